@@ -1,0 +1,26 @@
+# @package _global_
+# A GPT of 7 billion parameters, for 8 GPUs or more. Try `harness plan` first.
+defaults:
+  - override /model: gpt_7b
+  - override /data: random_tokens
+  - override /task: causal_lm
+  - override /scheduler: cosine
+
+# Random tokens measure speed and memory. To learn something, add: data=text data.path=... data.tokenizer=...
+data:
+  seq_len: 4096
+engine:
+  compile: true
+  activation_checkpointing: true
+optimizer:
+  lr: 3.0e-4
+  weight_decay: 0.1
+scheduler:
+  warmup_steps: 200
+  min_ratio: 0.1
+trainer:
+  batch_size: 1024
+  micro_batch_size: 2
+  max_steps: 5000
+  val_every: 500
+  clip_norm: 1.0

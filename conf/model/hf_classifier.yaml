@@ -1,0 +1,4 @@
+_target_: harness.models.hf.classifier
+name: ??? # a hub name or a folder
+num_labels: auto
+pretrained: true

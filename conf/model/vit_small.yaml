@@ -1,0 +1,9 @@
+_target_: harness.models.vit.ViT
+num_classes: auto
+in_channels: auto
+image_size: auto
+patch_size: 16
+layers: 12
+width: 384
+heads: 6
+dropout: 0.0

@@ -1,0 +1,9 @@
+_target_: harness.models.vit.ViT
+num_classes: auto
+in_channels: auto
+image_size: auto
+patch_size: 7
+layers: 4
+width: 96
+heads: 4
+dropout: 0.0

@@ -1,0 +1,1 @@
+"""The checkpoint format, and reading weights from other formats. docs/checkpoints.md describes both."""

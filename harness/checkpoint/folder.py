@@ -1,0 +1,134 @@
+"""A run's checkpoints/ folder: naming, finding, publishing and pruning. Does not import torch."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from harness.checkpoint import manifest
+from harness.checkpoint.manifest import Damaged, Manifest
+from harness.errors import Refusal, suggest
+from harness.files import sync
+
+_NAME = re.compile(r"step-(\d{8,})")
+
+
+def path_of(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:08d}"
+
+
+def by_step(folder: Path) -> dict[int, Path]:
+    """The published checkpoints, newest first."""
+    found = {int(match[1]): path for path in folder.glob("step-*") if (match := _NAME.fullmatch(path.name))}
+    return dict(sorted(found.items(), reverse=True))
+
+
+def is_checkpoint(path: Path) -> bool:
+    return (path / manifest.NAME).exists() or (path.is_dir() and _NAME.fullmatch(path.name) is not None)
+
+
+def holds_any(path: Path) -> bool:
+    return is_checkpoint(path) or bool(by_step(path / "checkpoints") or by_step(path))
+
+
+def candidates(path: Path) -> list[Path]:
+    """What PATH may mean, best guess first: itself, or the checkpoints of a run folder."""
+    if not path.exists():
+        beside = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
+        hint = suggest(str(path), beside) if len(beside) < 1000 else ""
+        raise Refusal(f"there is no checkpoint or run folder at {path}. {hint.partition('Choose')[0]}".strip())
+    found = [path] if is_checkpoint(path) else list((by_step(path / "checkpoints") or by_step(path)).values())
+    if not found:
+        raise Refusal(
+            f"{path} holds no checkpoint. Name a run folder or one of its checkpoints/step-*. "
+            "For a sweep, `harness report` lists the runs; for plain weights, use init.weights."
+        )
+    return found
+
+
+def first_sound(
+    paths: list[Path], check: Callable[[Path], Manifest], warn: Callable[[str], None]
+) -> tuple[Path, Manifest]:
+    """The first checkpoint that passes `check`. If none does, the last one's error is raised."""
+    for path in paths[:-1]:
+        try:
+            return path, check(path)
+        except Damaged as error:
+            warn(f"{str(error).partition('. Name an')[0]}. Trying the one before it.")
+    return paths[-1], check(paths[-1])
+
+
+def _print_warning(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def choose(
+    path: Path, which: str, check: Callable[[Path], Manifest], warn: Callable[[str], None] = _print_warning
+) -> tuple[Path, Manifest]:
+    """The checkpoint that a user means by PATH and `which`."""
+    paths = candidates(path)
+    if which == "best":
+        latest, content = first_sound(paths, manifest.read, warn)
+        if content["progress"]["best_step"] is None:
+            raise Refusal(f"{path} was stopped before its first validation, so it has no best. Use the latest.")
+        paths = candidates(path_of(latest.parent, content["progress"]["best_step"]))
+    return first_sound(paths, check, warn)
+
+
+def partial_path(target: Path) -> Path:
+    return target.with_name(f".{target.name}.partial")
+
+
+def publish(target: Path) -> None:
+    """Give a complete, synced checkpoint its name."""
+    old = target.with_name(f".{target.name}.old")
+    sync(partial_path(target))
+    if target.exists():  # saved again after a validation that a stop had cut short
+        target.rename(old)
+    partial_path(target).rename(target)
+    sync(target.parent)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def prune(folder: Path, keep: int, best_step: int | None) -> None:
+    """Keep the best, and the latest `keep` of the others."""
+    others = [path for step, path in by_step(folder).items() if step != best_step]
+    for path in others[keep:]:
+        path.rename(partial_path(path))  # so that a kill never leaves half of it under its name
+        shutil.rmtree(partial_path(path))
+
+
+def tidy(folder: Path) -> None:
+    """Clear up after a job that was killed while saving."""
+    for old in folder.glob(".step-*.old"):
+        target = old.with_name(old.stem[1:])
+        shutil.rmtree(old) if target.exists() else old.rename(target)
+    for partial in folder.glob(".step-*.partial"):
+        shutil.rmtree(partial)
+
+
+def set_aside_after(folder: Path, step: int) -> list[Path]:
+    """Rename the checkpoints that a resumed run is about to pass again. They may be damaged, or wanted."""
+    moved = []
+    for later in (path for number, path in by_step(folder).items() if number > step):
+        taken = len(list(folder.glob(f"superseded-*-{later.name}")))
+        moved.append(later.rename(later.with_name(f"superseded-{taken + 1}-{later.name}")))
+    return moved
+
+
+def adopt(checkpoint: Path, folder: Path) -> None:
+    """Bring another run's checkpoint into this folder, by hard links where the file system allows."""
+
+    def link(source: str, target: str) -> None:
+        try:
+            os.link(source, target)
+        except OSError:
+            shutil.copy2(source, target)
+            sync(Path(target))
+
+    target = path_of(folder, manifest.read(checkpoint)["progress"]["step"])
+    if not target.exists():
+        shutil.copytree(checkpoint, partial_path(target), copy_function=link)
+        publish(target)

@@ -1,0 +1,66 @@
+"""manifest.json: what a checkpoint is, and the checksums that prove it whole. Does not import torch."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from harness.distributed.pulse import heartbeat
+from harness.errors import Refusal
+
+NAME = "manifest.json"
+FORMAT_VERSION = 1
+
+Manifest = dict[str, Any]
+
+
+class Damaged(Refusal):
+    """A checkpoint that fails its checks."""
+
+    @classmethod
+    def at(cls, path: Path, problem: str) -> "Damaged":
+        return cls(f"the checkpoint is damaged: {path} {problem}. Name an earlier checkpoint, or use resume=auto.")
+
+
+def encode(manifest: Manifest) -> bytes:
+    content = json.loads(json.dumps({"format_version": FORMAT_VERSION, **manifest}, default=str))
+    return json.dumps({**content, "sha256": _own_checksum(content)}, indent=1).encode() + b"\n"
+
+
+def read(folder: Path) -> Manifest:
+    path = folder / NAME
+    try:
+        manifest = json.loads(path.read_bytes().decode("utf-8-sig"))
+        stated, version = manifest.pop("sha256"), manifest["format_version"]
+    except OSError as error:
+        raise Damaged.at(path, f"cannot be read ({error.strerror})") from None
+    except (ValueError, KeyError, AttributeError, TypeError):
+        raise Damaged.at(path, "is not a manifest") from None
+    if stated != _own_checksum(manifest):
+        raise Damaged.at(path, "does not match its checksum")
+    if version > FORMAT_VERSION:
+        raise Refusal(f"{folder} has format version {version}, newer than this release reads. Upgrade fsdp-harness.")
+    return manifest
+
+
+def verify(folder: Path, share: slice = slice(None)) -> Manifest:
+    """Read the manifest and check the files, or the share of them that falls to this rank."""
+    manifest = read(folder)
+    for name, stated in sorted(manifest["files"].items())[share]:
+        path, digest = folder / name, hashlib.sha256()
+        try:
+            if path.stat().st_size != stated["bytes"]:
+                raise Damaged.at(path, f"has {path.stat().st_size} bytes instead of {stated['bytes']}")
+            with path.open("rb") as file:
+                while block := file.read(2**22):
+                    digest.update(block)
+                    heartbeat()
+        except OSError as error:
+            raise Damaged.at(path, f"cannot be read ({error.strerror})") from None
+        if digest.hexdigest() != stated["sha256"]:
+            raise Damaged.at(path, "does not match its checksum")
+    return manifest
+
+
+def _own_checksum(manifest: Manifest) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

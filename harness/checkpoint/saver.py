@@ -1,0 +1,115 @@
+"""Writing a checkpoint from all ranks, in the background unless told otherwise."""
+
+import hashlib
+import shutil
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import torch
+
+from harness.checkpoint import dcp, folder, manifest
+from harness.checkpoint.dcp import Chunk, Part, Written
+from harness.distributed.board import Board
+from harness.distributed.pulse import heartbeat, phase
+from harness.distributed.world import World
+from harness.errors import HarnessError
+from harness.files import sync
+
+
+class Saver:
+    """Each rank writes one file. Rank 0 learns of the others' through the store, and publishes the folder."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._board: Board | None = None
+        self._thread: threading.Thread | None = None
+        self._own_file_done = threading.Event()
+        self._error: BaseException | None = None
+        self._count = 0
+
+    def save(
+        self, target: Path, parts: Iterable[Part], content: manifest.Manifest, then: Callable[[], None], wait: bool
+    ) -> None:
+        """Collective. `then` runs on rank 0 once the checkpoint is safe. Call `wait` on the previous save first."""
+        self._count += 1
+        self._own_file_done.clear()
+        if wait:
+            self._write(target, self._synchronised(dcp.copy_to_host(parts)), content, then)
+            self.check()
+            self._world.meet("finish saving")
+            return
+        snapshot = list(dcp.copy_to_host(parts))
+        if self._world.device.type == "cuda":
+            torch.cuda.synchronize()
+        snapshot.reverse()
+        chunks = (snapshot.pop() for _ in range(len(snapshot)))  # frees each as it is written
+        self._thread = threading.Thread(target=self._write, args=(target, chunks, content, then), daemon=True)
+        self._thread.start()
+
+    def check(self) -> None:
+        """Raise the error of a background write, if one failed."""
+        if self._error is not None:
+            raise self._error
+
+    def wait(self) -> None:
+        """Collective. Return once the last checkpoint is published."""
+        if self._thread is None:
+            return
+        with phase("save"):
+            # In two stages, so that the watchdog can tell a rank that is stuck on its file from one that waits.
+            self._own_file_done.wait()
+            self.check()
+            self._world.meet("finish writing")
+            self._thread.join()
+            self._thread = None
+            self.check()
+            self._world.meet("finish saving")
+
+    def linger(self) -> None:
+        """Give a write under way a moment to finish, when the job is failing."""
+        if self._thread is not None:
+            self._thread.join(3)
+
+    def _synchronised(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        for chunk in chunks:
+            if self._world.device.type == "cuda":
+                torch.cuda.synchronize()
+            heartbeat()
+            yield chunk
+
+    def _write(
+        self, target: Path, chunks: Iterable[Chunk], content: manifest.Manifest, then: Callable[[], None]
+    ) -> None:
+        world, partial = self._world, folder.partial_path(target)
+        try:
+            self._board = self._board or world.new_board()
+            partial.mkdir(parents=True, exist_ok=True)
+            key = f"written/{target.name}/{self._count}"
+            self._board.post(f"{key}/{world.rank}", dcp.write_chunks(partial, world.rank, chunks))
+            self._own_file_done.set()
+            if world.leads:
+                _describe(partial, [self._board.take(f"{key}/{rank}") for rank in range(world.size)], content)
+                folder.publish(target)
+                then()
+        except OSError as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            self._error = HarnessError(
+                f"rank {world.rank} could not write the checkpoint {target}: {error.strerror or error}. "
+                "Earlier checkpoints are intact. Free some space or mend the folder, then go on with resume=auto."
+            )
+        except BaseException as error:
+            self._error = error
+        self._own_file_done.set()
+
+
+def _describe(partial: Path, written: list[Written], content: manifest.Manifest) -> None:
+    aliases = {f"model.{alias}": f"model.{name}" for alias, name in content["aliases"].items()}
+    metadata = dcp.metadata_bytes(written, aliases)
+    files = {file.name: {"bytes": file.size, "sha256": file.sha256} for file in written}
+    files[dcp.METADATA] = {"bytes": len(metadata), "sha256": hashlib.sha256(metadata).hexdigest()}
+    for name, data in ((dcp.METADATA, metadata), (manifest.NAME, manifest.encode({**content, "files": files}))):
+        (partial / name).write_bytes(data)
+        sync(partial / name)
+    for file in written:
+        (partial / file.name).stat()  # fails if a rank wrote to a folder that this machine does not see

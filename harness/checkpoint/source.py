@@ -1,0 +1,26 @@
+"""Named tensors from which a rank can read just its own range."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+
+class Source(ABC):
+    shapes: dict[str, torch.Size]
+
+    @abstractmethod
+    def read(self, name: str, start: int, out: Tensor) -> None:
+        """Fill the flat `out` with the flattened tensor's elements from `start`, converting type and device."""
+
+    def read_whole(self, name: str, dtype: torch.dtype) -> Tensor:
+        whole = torch.empty(self.shapes[name], dtype=dtype)
+        self.read(name, 0, whole.view(-1))
+        return whole
+
+
+def copy_overlap(out: Tensor, out_start: int, values: Tensor, values_start: int) -> None:
+    """Copy what two flat ranges of one tensor have in common."""
+    start, stop = max(out_start, values_start), min(out_start + out.numel(), values_start + values.numel())
+    if start < stop:
+        out[start - out_start : stop - out_start].copy_(values[start - values_start : stop - values_start])

@@ -1,0 +1,72 @@
+"""A job's folder: keeping it from other jobs, and recording in it what was asked for and how it ended."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from harness.checkpoint import folder as checkpoints
+from harness.errors import HarnessError, Refusal, Stopped
+from harness.files import locked, write_json
+from harness.reporting import summary, sweep
+
+
+@dataclass
+class Request:
+    """One job, as Hydra composed it."""
+
+    command: str
+    composed: DictConfig
+    hydra: Any
+    folder: Path
+    identity: str | None = None  # in a sweep: of the config
+    swept: dict[str, Any] | None = None
+
+    @property
+    def has_checkpoints(self) -> bool:
+        return bool(checkpoints.by_step(self.folder / "checkpoints"))
+
+    def record(self) -> None:
+        """Hydra's usual files. Hydra itself would write them before the job can refuse another run's folder."""
+        write_json(self.folder / sweep.JOB, {"identity": self.identity, "swept": self.swept or {}})
+        OmegaConf.save(self.composed, self.folder / sweep.CONFIG)
+        OmegaConf.save({"hydra": OmegaConf.to_container(self.hydra)}, self.folder / ".hydra" / "hydra.yaml")
+        OmegaConf.save(self.hydra.overrides.task, self.folder / ".hydra" / "overrides.yaml")
+
+    def record_failure(self, error: HarnessError) -> None:
+        """A refusal leaves an earlier run's summary as it is."""
+        known = summary.read(self.folder)
+        if isinstance(error, Refusal | Stopped) and known.get("status") in ("finished", "stopped"):
+            return
+        status = {"status": "stopped"} if isinstance(error, Stopped) else {"status": "failed", "error": str(error)}
+        with contextlib.suppress(OSError):  # the disk may be full
+            self.record()
+            summary.write(self.folder, {"step": 0, "metrics": {}} | known | status)
+
+
+@contextlib.contextmanager
+def claimed(request: Request, resume: str | None, restarted: bool) -> Iterator[None]:
+    folder = request.folder
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(locked(folder / ".lock", patience_s=1))
+        except TimeoutError:
+            raise Refusal(f"another job is running in {folder}. Wait for it, or set another hydra.run.dir.") from None
+        except OSError as error:
+            raise Refusal(f"cannot write to {folder}: {error.strerror}. Set another hydra.run.dir.") from None
+        if not request.has_checkpoints:
+            request.record()
+        elif request.command != "train":
+            raise Refusal(
+                f"{folder} is a training run's folder, whose summary would be lost. Set another hydra.run.dir."
+            )
+        elif not (
+            resume == "auto" or restarted or (resume and Path(resume).resolve().is_relative_to(folder.resolve()))
+        ):
+            raise Refusal(f"{folder} holds another run's checkpoints. Add resume=auto to go on, or use another folder.")
+        elif request.identity and sweep.read_job(folder).get("identity") != request.identity:
+            raise Refusal(f"{folder} holds a job with another config. Leave hydra.sweep.subdir at its default.")
+        yield

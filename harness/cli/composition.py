@@ -1,0 +1,117 @@
+"""Handing the command line to Hydra, and turning its errors into ours."""
+
+import dataclasses
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from harness.cli import jobs, stored, sweeps
+from harness.cli.exits import show
+from harness.config.parse import flatten
+from harness.config.schema import Config
+from harness.errors import HarnessError, Refusal, first_line, suggest
+
+_PATH_KEYS = re.compile(
+    r"\+*(checkpoint|resume|predictions|init\.weights|model\.name|data\.(root|\w*path|tokenizer|\w+_column)|hydra\.\w+\.dir)"
+)
+_PLAIN = re.compile(r"[\w/.*@%+:-]*", re.ASCII)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Task:
+    """Hydra's task function. A class, since submitit has to pickle it."""
+
+    command: str
+
+    def __call__(self, config: DictConfig) -> Any:
+        try:
+            return jobs.plan(config) if self.command == "plan" else sweeps.dispatch(self.command, config)
+        except HarnessError as error:
+            raise SystemExit(show(error)) from None  # past Hydra, which would add a line of its own
+
+
+def run(command: str, arguments: list[str]) -> int:
+    if not arguments and command != "eval":
+        print(f"Choose an experiment: {jobs.command_line(command)} +experiment=NAME\n\n{experiments()}")
+        return 0
+    sweeping = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
+    arguments = _tidied(arguments, sweeping)
+    defaults = dataclasses.asdict(Config())
+    if command == "eval":
+        defaults, arguments = stored.base_for_eval(arguments)
+    elif command == "plan":
+        arguments.insert(0, "hydra.run.dir=.")  # it writes nothing
+    ConfigStore.instance().store("defaults", defaults)
+    sweeps.begin()
+    app = hydra.main("pkg://harness.conf", "eval" if command == "eval" else "config", "1.3")(_Task(command))
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that it raises, rather than prints and exits
+    program, sys.argv = sys.argv, [sys.argv[0], *arguments]
+    try:
+        app()
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise Refusal(_explain(error)) from None
+    except Exception as error:  # a launcher or sweeper gave up; the jobs that did run are still worth a table
+        if not sweeps.has_results():
+            raise
+        print(f"error: the sweep ended early: {first_line(error)}", file=sys.stderr)
+        return sweeps.finish() or 1
+    finally:
+        sys.argv = program
+    return sweeps.finish()
+
+
+def experiments() -> str:
+    """The shipped experiments, each with the comment under its package line."""
+    import harness.conf
+
+    files = sorted(Path(harness.conf.__file__).with_name("experiment").glob("*.yaml"))
+    return "\n".join(f"  {file.stem:<16}{file.read_text().splitlines()[1].lstrip('# ')}" for file in files)
+
+
+def _tidied(arguments: list[str], sweeping: bool) -> list[str]:
+    """Spare users Hydra's traps: a path with `=` in it, a missing `+`, a flag between overrides, a forgotten -m."""
+    flags: list[str] = []
+    overrides = []
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        takes_value = flags and flags[-1] in ("--config-dir", "-cd", "--config-path", "-cp", "--package", "-p")
+        if argument.startswith("-") or takes_value or not (equals or argument.startswith("~")):
+            flags.append(argument)
+            continue
+        is_grammar = value.startswith(("'", '"', "[")) or "${" in value or (sweeping and "," in value)
+        if _PATH_KEYS.fullmatch(key) and not _PLAIN.fullmatch(value) and not is_grammar:
+            argument = f"{key}={jobs.quoted(os.path.expanduser(value))}"
+        overrides.append("+" + argument if key in ("experiment", "debug") else argument)
+    if not sweeping and any(override.startswith(("hydra/launcher=", "hydra/sweeper=")) for override in overrides):
+        flags.append("--multirun")  # without it Hydra ignores both
+    return [*sorted(overrides, key=lambda override: override.startswith("+debug=")), *flags]
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        return f"there is no {group} called {name}. {suggest(name, error.options)}"
+    unknown = re.match(r"Could not override '(.+?)'\.\nTo append", str(error))
+    node = getattr(error.__cause__, "parent_node", None)
+    if unknown and node is not None:
+        tree: Any = OmegaConf.to_container(node._get_root())
+        keys = [key for key in flatten(tree) if key.startswith("hydra.") == unknown[1].startswith("hydra.")]
+        nearest = suggest(unknown[1], [*keys, *tree]).partition("Choose")[0].strip()
+        adding = f" To pass a new argument, write +{unknown[1]}=VALUE."
+        opens = unknown[1].split(".")[0] in ("model", "data", "task", "optimizer")
+        return f"{unknown[1]} is not a setting. {nearest}{adding if opens else ''}".strip()
+    text = str(error).partition("\nConfig search path")[0].partition("\nSee https://")[0]
+    if "Parse" in type(error).__name__ or "Lexer" in text:
+        text += "\nWrite overrides as KEY=VALUE, and quote a value with spaces or signs: \"KEY='a b'\"."
+    elif isinstance(error.__cause__, OmegaConfBaseException):
+        text += f": {first_line(error.__cause__)}"
+    return "\n".join(line for line in text.strip().splitlines() if line.strip())

@@ -1,0 +1,190 @@
+"""One job, from its composed config to its last lines on the terminal."""
+
+import contextlib
+import gc
+import os
+import re
+import shlex
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from harness.cli import settings
+from harness.cli.claims import Request, claimed
+from harness.config import targets
+from harness.config.schema import Config, EvalConfig
+from harness.distributed import environment
+from harness.engines import support
+from harness.errors import HarnessError, Stopped
+from harness.reporting.tables import as_text, metrics_line, number
+
+
+def run(request: Request, quiet: bool = False) -> dict[str, Any]:
+    """Returns the summary. Everything that can be refused without torch is refused before torch is imported."""
+    values, template = settings.resolve(request.composed)
+    config, options = settings.typed(request.command, values)
+    prepare_process(request.command, config)
+
+    from harness.distributed import cluster, launch
+    from harness.training.job import Job
+
+    restarted, placement = environment.was_restarted(), launch.place(config.launch)
+    group = cluster.connect(placement.nproc, config.launch.timeout_s)
+    support.shard_group_size(config.engine, group.size, group.local_size)
+    with contextlib.ExitStack() as stack:
+
+        def claim() -> tuple[Path, bool]:
+            # torchrun starts the script anew, under a new time stamp, but its store remembers the first folder.
+            request.folder, again = group.remembered("folder", request.folder)
+            stack.enter_context(claimed(request, config.resume, restarted or again))
+            return request.folder, restarted or again
+
+        own = request.folder
+        request.folder, restarted = group.from_lead(claim)
+        if own != request.folder:
+            discard_if_empty(own)
+        if (
+            group.joined
+            and group.leads
+            and (config.launch.max_restarts or config.launch.nproc not in (None, group.local_size))
+        ):
+            print("note: launch.nproc and launch.max_restarts have no effect under torchrun or srun", flush=True)
+        template["choices"] = dict(request.hydra.runtime.choices)
+        job = Job(config, request.folder, template, request.swept or {}, restarted, quiet)
+        try:
+            content = launch.run(
+                _function(request.command, job, options),
+                group,
+                config.launch,
+                request.folder / "logs",
+                offloads=config.engine.cpu_offload,
+                may_fork=True,
+            )[0]
+        except HarnessError as error:
+            if group.first_local_rank == 0:
+                request.record_failure(error)
+            raise
+        if group.leads:
+            request.record()
+    if group.leads and not quiet:
+        _conclude(request, content, options)
+    if content["status"] == "stopped":
+        raise Stopped(content["signal"])
+    return content
+
+
+def prepare_process(command: str, config: Config) -> None:
+    """Import all that the ranks need, once, so that forked ranks start at once; and check the targets."""
+    preload()
+    support.engine_class(config.engine)
+    for key in settings.needed_targets(command):
+        targets.check(settings.spec_at(config, key), key, supplied=key == "optimizer")
+    collate = config.data.get("collate")
+    targets.check({"_target_": collate, "_partial_": True} if isinstance(collate, str) else collate, "data.collate")
+
+
+@cache
+def preload() -> None:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    gc.disable()  # collecting during these imports finds nothing, and takes a fifth of their time
+    import torch._dynamo  # which any optimizer imports
+
+    import harness.distributed.launch
+    import harness.training.loop  # noqa: F401
+
+    torch.set_num_threads(1)  # a thread pool that users' imports start would hang the forked ranks
+    gc.freeze()
+    gc.enable()
+
+
+def plan(composed: DictConfig) -> None:
+    config, _ = settings.typed("plan", settings.resolve(composed)[0])
+    prepare_process("plan", config)
+
+    from harness.distributed.failure import MEMORY_ADVICE
+    from harness.training.planning import estimate
+
+    found, card = estimate(config), config.plan.memory_gib
+    print(
+        f"{found.parameters:,} parameters on {config.plan.world_size} rank(s), {config.engine.name}, {found.precision}"
+    )
+    print(f"each rank runs {found.accumulation} micro-batch(es) of {found.micro_batch} sample(s) a step\n")
+    sizes = found.memory | {"peak": found.peak} | ({"host memory": found.host_memory} if found.host_memory else {})
+    print(as_text(["at one rank's peak", "GiB"], [[name, number(size / 2**30)] for name, size in sizes.items()]))
+    print(f"\neach rank sends {number(found.traffic / 2**30)} GiB a step, and receives as much")
+    fits = found.peak * 1.1 + 2**31 <= card * 2**30
+    print(f"{'fits' if fits else 'does not fit'} a card of {card:g} GiB, allowing 10% and 2 GiB for what is left out:")
+    print("the CUDA context, NCCL's buffers, kernel workspaces and fragmentation. Compilation is not modelled.")
+    if not fits:
+        print(MEMORY_ADVICE.partition(" `harness plan`")[0])
+
+
+def command_line(command: str) -> str:
+    """How this user would type the command."""
+    program = Path(sys.argv[0])
+    if program.name in ("train.py", "eval.py") and command in ("train", "eval"):
+        return f"{_typed_as('python')} {shlex.quote(str(program.with_name(command + '.py')))}"
+    return f"{_typed_as('harness')} {command}"
+
+
+def _typed_as(name: str) -> str:
+    """A program of this environment, by its path unless the environment is activated."""
+    path = Path(sys.executable).with_name(name)
+    if str(path.parent) in os.environ.get("PATH", "").split(os.pathsep) or not path.exists():
+        return name
+    return shlex.quote(shown(path))
+
+
+def shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def quoted(text: str) -> str:
+    """The text as one value in Hydra's override grammar."""
+    return "'" + re.sub(r"(\\*)('|$)", lambda it: it[1] * 2 + (it[2] and r"\'"), text.replace("${", r"\${")) + "'"
+
+
+def next_steps(run: Path, logs: Path) -> str:
+    path = shown(run)
+    checkpoint = shlex.quote("checkpoint=" + (path if re.fullmatch(r"[\w/.+-]+", path, re.ASCII) else quoted(path)))
+    return (
+        f"evaluate   {command_line('eval')} {checkpoint} which=best\n"
+        f"curves     {_typed_as('tensorboard')} --logdir {shlex.quote(shown(logs))}"
+    )
+
+
+def discard_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def _function(command: str, job: Any, options: EvalConfig) -> Callable[[Any], dict[str, Any]]:
+    from harness.training import evaluation, loop, verification
+
+    if command == "eval":
+        return partial(evaluation.evaluate, job, options)
+    return partial(loop.train if command == "train" else verification.verify, job)
+
+
+def _conclude(request: Request, content: dict[str, Any], options: EvalConfig) -> None:
+    folder, best = request.folder, content.get("best")
+    if request.command == "eval":
+        print(
+            f"{metrics_line(content['metrics'])}\nwritten    {shown(folder / 'summary.json')}",
+            options.predictions or "",
+        )
+    elif content["status"] == "stopped":
+        again = shlex.quote(f"hydra.run.dir={shown(folder)}") + " " if request.identity is None else ""
+        print(f"saved at step {content['step']}. To go on, add: {again}resume=auto")
+    elif best:
+        print(
+            f"finished   step {content['step']}; best {best['metric']} {number(best['value'])} at step {best['step']}"
+        )
+        if request.identity is None:
+            print(next_steps(folder, folder))
+    sys.stdout.flush()

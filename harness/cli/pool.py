@@ -1,0 +1,77 @@
+"""Running several jobs of a sweep at once, each on its own GPUs or cores."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from harness.cli.exits import show
+from harness.distributed import signals
+from harness.errors import Refusal, Stopped
+
+
+class Pool:
+    def __init__(self, size: int, on_gpus: bool) -> None:
+        import torch
+
+        count = torch.cuda.device_count() if on_gpus else 0
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        self._gpus = (visible.split(",") if visible else [str(gpu) for gpu in range(count)])[:count]
+        if 0 < count < size:
+            raise Refusal(f"launch.jobs={size}, but there are {count} GPU(s) and each job needs its own.")
+        self._slots: list[tuple[object, Any] | None] = [None] * size
+        self._stop_signal = 0
+        self._listening = contextlib.ExitStack()
+        self._listening.enter_context(signals.listening(self._forward, lambda: None))
+
+    def start(self, key: object, job: Callable[[], None]) -> None:
+        """Wait for a free slot, and start the job in it."""
+        self.wait_for(key)
+        self._wait(lambda: None in self._slots)
+        slot = self._slots.index(None)
+        sys.stdout.flush()
+        process = multiprocessing.get_context("fork").Process(target=self._run, args=(slot, job, os.getpid()))
+        process.start()
+        self._slots[slot] = (key, process)
+
+    def wait_for(self, key: object) -> None:
+        self._wait(lambda: all(slot is None or slot[0] != key for slot in self._slots))
+
+    def close(self) -> None:
+        with self._listening:
+            self._wait(lambda: not any(self._slots))
+
+    def _wait(self, ready: Callable[[], bool]) -> None:
+        while True:
+            self._slots = [slot if slot and slot[1].is_alive() else None for slot in self._slots]
+            if self._stop_signal and not any(self._slots):
+                raise SystemExit(show(Stopped(self._stop_signal)))
+            if not self._stop_signal and ready():
+                return
+            time.sleep(0.02)
+
+    def _forward(self, signum: int) -> None:
+        self._stop_signal = self._stop_signal or signum
+        for _, process in filter(None, self._slots):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, signum)
+
+    def _run(self, slot: int, job: Callable[[], None], parent: int) -> None:
+        signals.die_with_parent(parent)
+        os.setpgid(0, 0)  # or a Ctrl-C would arrive twice: from the terminal, and forwarded
+        for number in signals.STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+
+        def share(items: list[Any]) -> list[Any]:
+            each = max(1, len(items) // len(self._slots))
+            return (items * len(self._slots))[slot * each : (slot + 1) * each]
+
+        if self._gpus:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(share(self._gpus))
+        if hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, share(sorted(os.sched_getaffinity(0))))
+        job()

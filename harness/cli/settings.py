@@ -1,0 +1,98 @@
+"""From Hydra's composed config to the typed one, with every check that needs no torch."""
+
+import os
+import re
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from harness.checkpoint import folder, hub
+from harness.config.parse import flatten, parse
+from harness.config.schema import Config, EvalConfig
+from harness.engines import support
+from harness.errors import Refusal, first_line, suggest
+
+_REFERENCE = re.compile(r"\$\{[\w.]+\}")
+_LOCATIONS = ("root", "path", "train_path", "val_path", "tokenizer")
+
+
+def resolve(composed: DictConfig) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The config's values; and the same with plain references such as `${data.root}` kept.
+
+    Paths become absolute, so that a checkpoint can be evaluated from any folder.
+    """
+    try:
+        for key in (*(f"data.{name}" for name in _LOCATIONS), "model.name"):
+            value = OmegaConf.select(composed, key)
+            is_name = key in ("model.name", "data.tokenizer")
+            if isinstance(value, str) and (not is_name or any(Path(value).expanduser().glob("*config.json"))):
+                located = os.path.abspath(os.path.expanduser(value))
+                if os.path.exists(located) or "*" in value:
+                    OmegaConf.update(composed, key, located.replace("${", r"\${"))
+        values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        raise Refusal(f"{error.full_key} is not set. Add {error.full_key}=VALUE.") from None
+    except OmegaConfBaseException as error:
+        missing = re.search(r"Missing mandatory value: (\S+)", str(error))
+        cause = (
+            f"{missing[1]} is not set. Add {missing[1]}=VALUE." if missing else f"{error.full_key}: {first_line(error)}"
+        )
+        raise Refusal(cause) from None
+    raw: Any = OmegaConf.to_container(composed)
+    _refuse_idle_data_keys(raw)
+    return values, _with_references(raw, values)
+
+
+def typed(command: str, values: dict[str, Any]) -> tuple[Config, EvalConfig]:
+    own = {field.name for field in fields(EvalConfig)} if command == "eval" else set()
+    options = parse(EvalConfig, {key: value for key, value in values.items() if key in own})
+    config = parse(Config, {key: value for key, value in values.items() if key not in own})
+    for key in needed_targets(command):
+        if "_target_" not in (spec_at(config, key) or {}):
+            group = key.partition(".")[0]
+            raise Refusal(f"{key} is not set. Choose +experiment=NAME, or {group}=NAME, or give {key}._target_.")
+    support.check(config.engine)
+    for key in ("lr", "weight_decay"):
+        value = config.optimizer.get(key, 0)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < float("inf"):
+            raise Refusal(f"optimizer.{key} must be a number, at least 0, but it is {value!r}.")
+    if config.launch.in_process and (config.launch.nproc or 1) > 1:
+        raise Refusal("launch.in_process=true runs one rank. Set launch.nproc=1, or use +debug=single.")
+    if command == "train" and config.resume not in (None, "auto"):
+        folder.candidates(Path(str(config.resume)))
+    elif command in ("train", "verify") and config.init.weights and config.resume is None:
+        hub.require(config.init.weights)
+    return config, options
+
+
+def needed_targets(command: str) -> list[str]:
+    training = [] if command == "eval" else ["data.train", "optimizer"]
+    return ["model", "task", *training, *(["data.val"] if command in ("train", "eval") else [])]
+
+
+def spec_at(config: Config, key: str) -> dict[str, Any] | None:
+    section, _, name = key.partition(".")
+    spec = getattr(config, section).get(name) if name else getattr(config, section)
+    return spec if isinstance(spec, dict) else None
+
+
+def _with_references(raw: Any, value: Any) -> Any:
+    if isinstance(raw, dict):
+        return {key: _with_references(raw[key], value[key]) for key in raw}
+    if isinstance(raw, str) and _REFERENCE.fullmatch(raw):
+        return raw
+    return value.replace("${", r"\${") if isinstance(value, str) else value
+
+
+def _refuse_idle_data_keys(raw: dict[str, Any]) -> None:
+    """A key beside `train` and `val` does something only if another key refers to it."""
+    data = raw["data"] if isinstance(raw.get("data"), dict) else {}
+    texts = " ".join(str(value) for value in flatten(raw).values() if "${" in str(value))
+    used = {"train", "val", "collate", *re.findall(r"(?:data\.|\$\{\.+)(\w+)", texts)}
+    for key in data if isinstance(data.get("train"), dict) else ():
+        if key not in used:
+            hint = suggest(f"data.{key}", (f"data.{name}" for name in used))
+            raise Refusal(f"data.{key} would have no effect: nothing refers to it as ${{data.{key}}}. {hint}")

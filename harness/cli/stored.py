@@ -1,0 +1,70 @@
+"""A checkpoint's stored config as the base on which eval.py's overrides apply."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from harness.checkpoint import folder, manifest
+from harness.config.parse import parse
+from harness.config.schema import Config, EvalConfig
+from harness.distributed import environment
+from harness.errors import Refusal
+
+
+def base_for_eval(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """The base config, and the arguments less those that choose again what the run had chosen."""
+    given = dict(argument.lstrip("+").split("=", 1) for argument in arguments if "=" in argument)
+    defaults = dataclasses.asdict(Config()) | dataclasses.asdict(EvalConfig())
+    if {"-h", "--help", "--hydra-help"} & set(arguments):
+        return defaults, arguments
+    if not given.get("checkpoint"):
+        raise Refusal("name what to evaluate: checkpoint=PATH, where PATH is a checkpoint or a run folder.")
+    options = parse(EvalConfig, {key: _value(key, given[key]) for key in ("checkpoint", "which") if key in given})
+    path, content = folder.choose(Path(options.checkpoint), options.which, manifest.read, lambda _: None)
+    if "template" not in content:
+        raise Refusal(
+            f"{path} was saved through the Python API, with no config. Use Trainer.load and Trainer.validate."
+        )
+    base, choices = dict(content["template"]), content["template"]["choices"]
+    del base["choices"]
+    # The run's own launch settings belong to the machine that it ran on.
+    fits = content["device"] == "cpu" and content["world_size"] <= environment.cores()
+    on_cpu = {"device": "cpu", "nproc": content["world_size"]} if fits and "launch.device" not in given else {}
+    base |= {"launch": defaults["launch"] | on_cpu, "resume": None} | dataclasses.asdict(EvalConfig())
+    for group in ("engine", "precision", "model", "data", "task"):
+        if group in given and given[group] == choices.get(group):
+            arguments = [argument for argument in arguments if argument != f"{group}={given[group]}"]
+        elif group in given:
+            base[group] = defaults[group] | ({"wrap": base[group]["wrap"]} if group == "engine" else {})
+    return base, _whole_of_other_data(arguments, given, content["config"]["data"])
+
+
+def _whole_of_other_data(arguments: list[str], given: dict[str, str], data: dict[str, Any]) -> list[str]:
+    """Other data has no part that training saw, so none of it is held back."""
+    for key in ("root", "path") if "data.val_fraction" not in given else ():
+        if f"data.{key}" not in given or not ("val_fraction" in data or given.get("data") in ("image_folder", "text")):
+            continue
+        if os.path.abspath(str(_value(key, given[f"data.{key}"]))) != data.get(key):
+            print(
+                f"note: data.{key} is not the run's own: its validation split is evaluated, or all of it if it has "
+                "none. If it is the same data, moved, add the run's data.val_fraction.",
+                file=sys.stderr,
+            )
+            own_val = ["data.val_path=null"] if data.get("val_path") and "data.val_path" not in given else []
+            return ["data.val_fraction=1", *own_val, *arguments]
+    return arguments
+
+
+def _value(key: str, text: str) -> Any:
+    with contextlib.suppress(HydraException):
+        override = OverridesParser.create().parse_override(f"{key}={text}")
+        if override.is_sweep_override():
+            raise Refusal(f"eval takes one {key} at a time. Call it once for each.")
+        return override.value()
+    return text

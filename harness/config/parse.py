@@ -1,0 +1,78 @@
+"""From plain dictionaries to the schema's dataclasses, refusing what does not fit."""
+
+import dataclasses
+import math
+import operator
+import types
+import typing
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any, Literal, TypeVar
+
+from harness.errors import Refusal, suggest
+
+Section = TypeVar("Section")
+
+_BOUNDS = {"least": (operator.ge, "at least"), "above": (operator.gt, "above"), "below": (operator.lt, "below")}
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a section of keys"}
+
+
+def parse(kind: type[Section], values: Any, prefix: str = "") -> Section:
+    """Build the dataclass `kind`. `prefix` is its key in the config, with a final dot."""
+    if not isinstance(values, Mapping):
+        raise Refusal(f"{prefix[:-1]} is a section of keys, but it was set to {values!r}. Set {prefix}KEY=VALUE.")
+    fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    parsed = {}
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if name not in fields:
+            raise Refusal(f"{key} is not a setting. {suggest(key, (prefix + known for known in fields))}")
+        parsed[name] = _convert(fields[name].type, value, key)
+        for bound, (holds, words) in _BOUNDS.items():
+            limit = fields[name].metadata.get(bound)
+            if limit is not None and value is not None and not holds(parsed[name], limit):
+                raise Refusal(f"{key} must be {words} {limit}, but it is {value}.")
+    return kind(**parsed)
+
+
+def _convert(kind: Any, value: Any, key: str) -> Any:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if dataclasses.is_dataclass(kind):
+        return parse(kind, value, key + ".")  # type: ignore[arg-type]
+    if origin is types.UnionType:
+        return None if value is None else _convert(arguments[0], value, key)
+    if origin is Literal:
+        if value not in arguments:
+            raise Refusal(f"{key} cannot be {value!r}. {suggest(str(value), arguments)}")
+        return value
+    if origin is list:
+        return [_convert(str, item, key) for item in (value if isinstance(value, list | tuple) else [value])]
+    kind = origin or kind
+    if type(value) in (int, float) and kind is not bool and math.isfinite(value):
+        # 1e5 steps is a whole number, and a folder or module may be called 3.
+        if kind in (float, str) or (kind is int and value == int(value)):
+            return kind(value)
+    elif type(value) is kind and kind is not float:
+        return value
+    raise Refusal(f"{key} must be {_KINDS[kind]}, but it is {value!r}.")
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested sections as dotted keys."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        flat.update(flatten(value, key + ".") if isinstance(value, Mapping) else {key: value})
+    return flat
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The dotted keys on which two configs differ, each with its two values."""
+    before, after = flatten(old), flatten(new)
+    pairs = {key: (before.get(key), after.get(key)) for key in {**before, **after}}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def matches(name: str, patterns: list[str]) -> bool:
+    """Whether a dotted name, or a module that it lies in, fits one of the shell-style patterns."""
+    return any(fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*") for pattern in patterns)

@@ -1,0 +1,166 @@
+"""Every setting, with its type, default, bounds and meaning. docs/config.md is generated from this file."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Spec = dict[str, Any]  # a `_target_` and its arguments
+
+
+def setting(default: Any, doc: str, **bounds: float) -> Any:
+    """A field with its documentation and any of the bounds `least`, `above` and `below`."""
+    metadata = {"doc": doc, **bounds}
+    if isinstance(default, list | dict):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    name: Literal["fsdp2", "fsdp1", "fairscale", "ddp"] = setting("fsdp2", "Set by `engine=NAME`.")
+    flatten_parameters: bool | None = setting(
+        None, "fairscale's own flag; on fsdp1, `use_orig_params` inverted. Null means true on both."
+    )
+    sharding: Literal["full", "grad_op", "hybrid"] = setting(
+        "full", "`grad_op` keeps gathered weights until backward; `hybrid` shards inside groups of ranks."
+    )
+    shard_size: int | None = setting(None, "Ranks in a `hybrid` group. Null: the ranks of one machine.", least=2)
+    wrap: list[str] | None = setting(None, "Class names of the units. Null finds the repeated blocks.")
+    cpu_offload: bool = setting(False, "Keep shards, gradients and optimizer state in host memory.")
+    activation_checkpointing: bool = setting(False, "Recompute each unit's activations in backward.")
+    compile: bool = setting(False, "`torch.compile` each unit.")
+    scaler: Literal["torch", "fairscale"] = setting("torch", "On fairscale: whose ShardedGradScaler fp16 uses.")
+
+
+@dataclass(frozen=True)
+class PrecisionConfig:
+    name: Literal["auto", "fp32", "bf16", "fp16"] = setting(
+        "auto", "Set by `precision=NAME`. `auto` is fp32 on CPU; on CUDA bf16, or fp16 on cards without it."
+    )
+    init_scale: float = setting(65536.0, "The first loss scale of fp16.", above=0)
+    growth_interval: int = setting(2000, "Good fp16 steps after which the scale doubles.", least=1)
+    emulate: bool | None = setting(None, "Emulate heavy half-precision operations on CPU. Null: where that is faster.")
+    tf32: bool = setting(False, "Let fp32 matrix products and convolutions use TF32 on CUDA.")
+
+
+@dataclass(frozen=True)
+class LaunchConfig:
+    nproc: int | None = setting(None, "Ranks on this machine. Null: one a GPU, or one on CPU.", least=1)
+    device: Literal["auto", "cpu", "cuda"] = setting("auto", "`auto` takes CUDA if there is a GPU.")
+    timeout_s: float = setting(300.0, "How long a rank may make no progress.", above=0)
+    max_restarts: int = setting(0, "Restarts from the last checkpoint after a crash or hang.", least=0)
+    threads: int | None = setting(None, "Threads a rank. Null: `OMP_NUM_THREADS`, or its share of the cores.", least=1)
+    jobs: int = setting(1, "Jobs of a sweep that run at once, each on its own GPUs or cores.", least=1)
+    in_process: bool = setting(False, "Run one rank in the calling process, with no watchdog, for a debugger.")
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    name: Literal["constant", "cosine", "linear", "step"] = setting("constant", "Set by `scheduler=NAME`.")
+    warmup_steps: int = setting(0, "Updates over which the rate rises linearly to `optimizer.lr`.", least=0)
+    min_ratio: float = setting(0.0, "Where `cosine` and `linear` end, as a share of `optimizer.lr`.", least=0)
+    step_size: int = setting(1000, "Updates between the drops of `step`, counted after warm-up.", least=1)
+    gamma: float = setting(0.1, "The factor of each drop of `step`.", above=0)
+
+
+@dataclass(frozen=True)
+class TrainerConfig:
+    batch_size: int = setting(64, "The global batch of one update. It need not divide by the rank count.", least=1)
+    micro_batch_size: int | None = setting(None, "The most samples that a rank takes at once.", least=1)
+    val_batch_size: int | None = setting(None, "The same for validation. Null: as in training.", least=1)
+    max_steps: int | None = setting(None, "The run ends at this step, or at `max_epochs` if that is first.", least=1)
+    max_epochs: int | None = setting(None, "Passes over the training data. With both limits null, one.", least=1)
+    shuffle: bool = setting(True, "Shuffle the training data anew each epoch.")
+    drop_last: bool = setting(True, "Leave out an epoch's last training batch if it is short.")
+    clip_norm: float | None = setting(None, "Clip the global gradient norm to this.", above=0)
+    val_every: int | None = setting(None, "Steps between validations. Null: after each epoch.", least=1)
+    log_every: int = setting(10, "Steps between logged training metrics.", least=1)
+    monitor: str | None = setting(
+        None, "The metric that picks the best checkpoint, stops early and is returned to sweepers. Null: the task's."
+    )
+    monitor_mode: Literal["auto", "min", "max"] = setting(
+        "auto", "`auto` minimises names with loss, perplexity, error, mae or mse in them, and maximises others."
+    )
+    patience: int | None = setting(None, "Stop after this many validations in a row with no new best.", least=1)
+    min_delta: float = setting(0.0, "A new best must beat the old one by more than this.", least=0)
+    ema_decay: float | None = setting(None, "Keep and validate a moving average of the weights.", above=0, below=1)
+    freeze: list[str] = setting([], "Parameters that do not train: module names or patterns such as `blocks.*.mlp`.")
+    max_bad_steps: int = setting(10, "Steps in a row with a non-finite loss or gradient that end the run.", least=1)
+    channels_last: bool = setting(False, "Feed images in channels-last layout, which speeds up most CNNs.")
+    deterministic: bool = setting(False, "Use only deterministic kernels, as bit-exact resume on CUDA needs.")
+    max_train_samples: int | None = setting(None, "Use only the first samples of the training data.", least=1)
+    max_val_samples: int | None = setting(None, "Use only the first samples of the validation data.", least=1)
+
+
+@dataclass(frozen=True)
+class LoaderConfig:
+    workers: int | None = setting(None, "Loader processes a rank. Null: the spare cores, up to 8.", least=0)
+    prefetch: int = setting(2, "Batches that each worker prepares ahead.", least=1)
+    stream: Literal["auto", "shared", "per_rank"] = setting(
+        "auto", "Whether an iterable dataset gives all ranks the same samples. `auto` compares the first ones."
+    )
+
+
+@dataclass(frozen=True)
+class InitConfig:
+    weights: str | None = setting(None, "Starting weights: a file, a folder or a hub name.")
+    mode: Literal["auto", "eager", "meta"] = setting(
+        "auto", "`meta` shards first and fills the shards. `auto` does so from 50M parameters."
+    )
+    allow_missing: list[str] = setting([], "Names or patterns that `weights` may lack, or hold in another shape.")
+    allow_unexpected: list[str] = setting([], "Names or patterns in `weights` that the model may lack.")
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: int | None = setting(1000, "Steps between checkpoints. A new best and the end also save.", least=1)
+    keep: int = setting(2, "How many of the latest to keep, besides the best.", least=1)
+    asynchronous: bool = setting(True, "Write in the background, from a copy in host memory.")
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    pictures: bool = setting(True, "Put inputs, mistakes, a confusion matrix or generated text in TensorBoard.")
+    profile_steps: int = setting(0, "Write a torch.profiler trace of this many steps, after three others.", least=0)
+    peak_tflops: float | None = setting(None, "One device's peak, for MFU. Null: known cards only.", above=0)
+
+
+@dataclass(frozen=True)
+class VerifyConfig:
+    steps: int = setting(3, "Steps that `harness verify` compares.", least=1)
+
+
+@dataclass(frozen=True)
+class PlanConfig:
+    world_size: int = setting(8, "The rank count that `harness plan` estimates for.", least=1)
+    memory_gib: float = setting(80.0, "The memory of the card that it must fit.", above=0)
+
+
+@dataclass(frozen=True)
+class Config:
+    seed: int = setting(0, "Decides initial weights, data order, augmentation and dropout.", least=0)
+    resume: str | None = setting(None, "A checkpoint, a run folder, or `auto`: this folder's newest sound one, if any.")
+    model: Spec = setting({}, "A `_target_` that builds an `nn.Module`, and its arguments.")
+    data: Spec = setting({}, "`train` and `val`: each a `_target_` that builds a dataset. Optionally `collate`.")
+    task: Spec = setting({}, "`task=classification`, `task=causal_lm`, or a `_target_`.")
+    optimizer: Spec = setting({}, "`optimizer=adamw`, `optimizer=sgd`, or a `_target_`, with torch's arguments.")
+    engine: EngineConfig = field(default_factory=EngineConfig)
+    precision: PrecisionConfig = field(default_factory=PrecisionConfig)
+    launch: LaunchConfig = field(default_factory=LaunchConfig)
+    scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    loader: LoaderConfig = field(default_factory=LoaderConfig)
+    init: InitConfig = field(default_factory=InitConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+    verify: VerifyConfig = field(default_factory=VerifyConfig)
+    plan: PlanConfig = field(default_factory=PlanConfig)
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    """What `eval.py` takes besides the stored config."""
+
+    checkpoint: str = setting("", "A checkpoint, or a run folder.")
+    which: Literal["latest", "best"] = setting("latest", "Which of a run folder's checkpoints.")
+    ema: bool | None = setting(None, "Evaluate the moving average. Null: if the run kept one.")
+    predictions: str | None = setting(None, "Write each sample's prediction to this CSV file.")

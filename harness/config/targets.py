@@ -1,0 +1,93 @@
+"""Importing, checking and calling what a `_target_` names."""
+
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from harness.config.schema import Spec
+from harness.errors import Refusal, first_line, suggest
+
+_HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
+
+
+def locate(target: str, key: str) -> Callable[..., Any]:
+    """Import the class or function with this dotted name."""
+    parts = str(target).split(".")
+    found: Any = None
+    for depth, part in enumerate(parts, start=1):
+        path = ".".join(parts[:depth])
+        if depth > 1 and hasattr(found, part):
+            found = getattr(found, part)
+            continue
+        try:
+            __import__(path)
+            found = sys.modules[path]
+        except Exception as error:
+            if not (isinstance(error, ModuleNotFoundError) and error.name == path):
+                cause = f"importing {path} raised {type(error).__name__}: {first_line(error)}"
+            elif depth == 1:
+                cause = f"there is no module {part}. Put it in the working folder or on PYTHONPATH."
+            else:
+                names = [name for name in dir(found) if not name.startswith("_")]
+                names += [module.name for module in pkgutil.iter_modules(getattr(found, "__path__", []))]
+                cause = f"{'.'.join(parts[: depth - 1])} has no {part}. {suggest(part, set(names))}"
+            raise Refusal(f"{key}._target_ is {target}, but {cause}") from None
+    if not callable(found):
+        raise Refusal(f"{key}._target_ is {target}, which is not a class or a function.")
+    return found
+
+
+def check(spec: Any, key: str, supplied: int = 0) -> None:
+    """Refuse a spec, or one nested in it, that does not import or whose arguments do not fit.
+
+    `supplied` is how many leading arguments the harness itself passes.
+    """
+    children = spec.items() if isinstance(spec, dict) else enumerate(spec) if isinstance(spec, list) else ()
+    for name, child in children:
+        check(child, f"{key}.{name}")
+    if not isinstance(spec, dict) or "_target_" not in spec:
+        return
+    parameters = _parameters(locate(spec["_target_"], key))
+    named = [name for name, it in parameters.items() if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
+    if parameters and not any(it.kind is it.VAR_KEYWORD for it in parameters.values()):
+        for name in spec:
+            if name not in named and name not in _HYDRA_KEYS:
+                raise Refusal(f"{key}.{name} is not an argument of {spec['_target_']}. {suggest(str(name), named)}")
+    for name in [] if spec.get("_partial_") else named[supplied + len(spec.get("_args_", [])) :]:
+        if parameters[name].default is inspect.Parameter.empty and name not in spec:
+            raise Refusal(f"{spec['_target_']} needs the argument {name}. Add +{key}.{name}=VALUE.")
+
+
+def factory(spec: Spec) -> Callable[..., Any]:
+    """The spec's target with its arguments bound, and nested targets built."""
+    try:
+        return instantiate({**spec, "_partial_": True}, _convert_="all")
+    except InstantiationException as error:
+        raise error.__cause__ or Refusal(first_line(error)) from None
+
+
+def build_model(spec: Spec) -> Any:
+    """Nested targets are built inside this call, so that they too are seeded and deferred."""
+    try:
+        return factory(spec)()
+    except LookupError as error:
+        if not hasattr(error, "choices"):  # models.errors.UnknownName has them
+            raise
+        raise Refusal(f"{error}. {suggest(error.name, error.choices)}".strip()) from None  # type: ignore[attr-defined]
+
+
+def accepts(spec: Spec, argument: str) -> bool:
+    """Whether the target has this argument and the config leaves it open."""
+    return spec.get(argument) is None and argument in _parameters(locate(spec["_target_"], "config"))
+
+
+def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    try:
+        return dict(inspect.signature(function).parameters)
+    except ValueError:  # functions written in C have no signature
+        return {}

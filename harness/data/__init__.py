@@ -1,0 +1,1 @@
+"""Datasets, and the order in which ranks take their samples."""

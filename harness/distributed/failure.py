@@ -1,0 +1,42 @@
+"""Turning a rank's exception into the one report that the user reads."""
+
+import errno
+import re
+import socket
+
+from harness.distributed import stacks
+from harness.distributed.pulse import PULSE
+from harness.errors import Crash, HarnessError
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|std::bad_alloc", re.IGNORECASE)
+_PEER_GONE = re.compile(
+    r"gloo/.*(Connection|Broken pipe|Read error|Timed out)|Connection (closed|reset) by peer"
+    r"|NCCL.*(remote process|aborted)|Failed to recv, got 0 bytes"
+)
+MEMORY_ADVICE = (
+    "To use less memory, try in this order: a smaller trainer.micro_batch_size, "
+    "engine.activation_checkpointing=true, precision=bf16, more ranks, engine.cpu_offload=true. "
+    "`harness plan` estimates each."
+)
+
+
+def explain(error: BaseException, who: str, when: str | None = None) -> HarnessError:
+    """The error as the launcher should show it. `who` is a phrase such as "rank 1"."""
+    if isinstance(error, HarnessError):
+        return error
+    lines = str(error).strip().splitlines() or [""]
+    text = "\n  ".join(line[:400] for line in lines[:3])
+    when = when or f"at step {PULSE.step} ({PULSE.phase})"
+    report = [f"{who} on {socket.gethostname()} failed {when}:"]
+    report += [f"  {frame}" for frame in stacks.user_frames(stacks.of_error(error))[-3:]]
+    report.append(f"  {type(error).__name__}: {text}")
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        report.append(MEMORY_ADVICE)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        report.append("The disk is full. Free some space, then go on with resume=auto.")
+    return Crash("\n".join(report))
+
+
+def is_echo(error: BaseException) -> bool:
+    """Whether the error says only that another rank went away."""
+    return isinstance(error, RuntimeError) and _PEER_GONE.search(str(error)) is not None

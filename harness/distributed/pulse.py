@@ -1,0 +1,35 @@
+"""What this rank is doing. The main thread writes it; the heartbeat thread reads it."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Pulse:
+    phase: str = "setup"
+    step: int = 0
+    beats: int = 0
+    stop_signal: int = 0
+    saves_on_stop: bool = False  # until there is something to save, a signal ends the job at once
+    # The latest collective operations, numbered. Healthy ranks all have the same name at the same number.
+    events: deque[tuple[int, str]] = field(default_factory=lambda: deque([(0, "start")], maxlen=4096))
+
+
+PULSE = Pulse()
+
+
+def heartbeat() -> None:
+    """Tell the watchdog that this rank is making progress. Call it inside long computations of your own."""
+    PULSE.beats += 1
+
+
+@contextmanager
+def phase(name: str) -> Iterator[None]:
+    """Name what the block does. After an exception the name stays, for the report."""
+    outer, PULSE.phase = PULSE.phase, name
+    heartbeat()
+    yield
+    PULSE.phase = outer
+    heartbeat()

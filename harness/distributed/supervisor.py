@@ -1,0 +1,136 @@
+"""One start of this process's ranks: run them, watch them, and end them all when one fails."""
+
+import contextlib
+import multiprocessing
+import pickle
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from harness.distributed import rank, stacks
+from harness.distributed.board import Board
+from harness.distributed.failure import MEMORY_ADVICE
+from harness.distributed.heartbeat import INTERVAL_S
+from harness.distributed.rank import RankPlan
+from harness.distributed.watchdog import Watchdog
+from harness.distributed.world import World
+from harness.errors import Crash, HarnessError
+
+_ECHO_GRACE_S = 3.0  # how long "connection closed" waits for the error that caused it
+
+
+class Attempt:
+    """The store is touched only by a thread of its own, since a call to it blocks for good if the link is cut."""
+
+    def __init__(self, plans: list[RankPlan], function: Callable[[World], Any], start_method: str) -> None:
+        self._plans = {plan.rank: plan for plan in plans}
+        self.results: dict[int, Any] = {}
+        self.failure: HarnessError | None = None
+        self.stop_signal = 0
+        self._ranks: dict[int, Any] = {}
+        self._pipes = {}
+        context: Any = multiprocessing.get_context(start_method)
+        sys.stdout.flush()
+        for plan in plans:
+            plan.log_file.parent.mkdir(parents=True, exist_ok=True)
+            self._pipes[plan.rank], sender = context.Pipe(duplex=False)
+            self._ranks[plan.rank] = context.Process(target=rank.main, args=(plan, function, sender))
+            self._ranks[plan.rank].start()
+            sender.close()
+        self._exits: dict[int, int] = {}
+        self._unheard_s, self._polled = 0.0, time.monotonic()
+        self._over = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        self._watcher.start()
+
+    @property
+    def pids(self) -> dict[int, int]:
+        return {number: process.pid for number, process in self._ranks.items()}
+
+    def poll(self) -> bool:
+        """Whether the attempt is over: `failure` is set, or `results` is complete."""
+        for number, process in self._ranks.items():
+            status = process.exitcode
+            if number not in self.results and self._pipes[number].poll():
+                with contextlib.suppress(EOFError, OSError):
+                    self.results[number] = pickle.loads(self._pipes[number].recv_bytes())
+            if status is not None:
+                self._exits[number] = status
+        now = time.monotonic()
+        self._unheard_s += min(now - self._polled, 1.0)
+        self._polled = now
+        if len(self.results) == len(self._ranks):
+            self.failure = None
+            return len(self._exits) == len(self._ranks)
+        if self.failure is None and self._unheard_s > self._first.timeout_s + 5:
+            self.failure = self._lost_contact()
+        return self.failure is not None
+
+    def end(self) -> None:
+        """Kill whatever still runs, loader workers included."""
+        self._over.set()
+        for process in self._ranks.values():
+            if process.exitcode is None:
+                with contextlib.suppress(psutil.Error):
+                    for victim in [*psutil.Process(process.pid).children(recursive=True)]:
+                        victim.kill()
+                process.kill()
+        for number, process in self._ranks.items():
+            process.join(5)
+            self._pipes[number].close()
+        self._watcher.join(1)
+
+    @property
+    def _first(self) -> RankPlan:
+        return next(iter(self._plans.values()))
+
+    def _watch(self) -> None:
+        own = range(min(self._plans), max(self._plans) + 1)
+        try:
+            board = Board(self._first.address.connect())
+            watchdog = Watchdog(board, own, self._first.size, self._first.timeout_s, self._probe)
+            echo_s, checked = 0.0, time.monotonic()
+            while not self._over.wait(INTERVAL_S / 2):
+                elapsed_s, checked = min(time.monotonic() - checked, 1.0), time.monotonic()
+                if self.stop_signal:
+                    board.post_first("stop", self.stop_signal)
+                running = [number for number in own if number not in self.results]
+                found = self._death(watchdog, running) or watchdog.check(elapsed_s, running)
+                if (echo := board.read("echo")) and (echo_s := echo_s + elapsed_s) > _ECHO_GRACE_S:
+                    found = found or Crash(f"another rank or its machine went away, and so {echo}")
+                self.failure = self.failure or (board.post_first("failure", found) if found else board.read("failure"))
+                self._unheard_s = 0.0
+        except RuntimeError:
+            if not self._over.wait(1):  # the lead may just have finished before this rank
+                self.failure = self.failure or self._lost_contact()
+
+    def _death(self, watchdog: Watchdog, running: list[int]) -> Crash | None:
+        for number in running:
+            status = self._exits.get(number, rank.REPORTED)
+            if status == rank.REPORTED or number in self.results:
+                continue
+            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+            lines = [f"{watchdog.last_seen(number)} {how}. Its output is in {self._plans[number].log_file}"]
+            if status == -signal.SIGKILL:
+                lines.append(f"If nobody killed it, the machine ran out of memory. {MEMORY_ADVICE}")
+            elif stack := stacks.of_fatal_error(self._plans[number].log_file):
+                lines.append(f"  It stood at {stacks.place(stack)}")
+            return Crash("\n".join(lines))
+        return None
+
+    def _probe(self, number: int) -> str:
+        return stacks.place(stacks.of_process(self._ranks[number].pid, self._plans[number].log_file))
+
+    def _lost_contact(self) -> Crash:
+        first = self._first
+        return Crash(
+            f"rank {first.rank} on {socket.gethostname()} lost contact with the job's store at "
+            f"{first.address.host}:{first.address.port}: that machine or the network link is down.\n"
+            f"  rank {first.rank} stood at {self._probe(first.rank)}"
+        )

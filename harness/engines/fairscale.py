@@ -1,0 +1,141 @@
+"""fairscale's FullyShardedDataParallel, nested: one wrapper a unit, inside one for the root.
+
+fairscale is frozen at 0.4.13, and has no public way to reach a rank's shard, so this file uses its private names.
+tests/engines/test_private_names.py fails when one moves.
+"""
+
+import warnings
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from fairscale.nn.data_parallel import fully_sharded_data_parallel as library
+from fairscale.nn.data_parallel.fully_sharded_data_parallel import FullyShardedDataParallel, TrainingState
+from torch import Tensor, nn
+
+from harness.engines import fairscale_cpu
+from harness.engines.base import Engine, Footprint
+from harness.engines.fairscale_scaler import MendedScaler
+from harness.engines.host_memory import pinning_optional
+from harness.engines.layout import Unit
+from harness.engines.scalars import store_scalars_as_vectors
+from harness.engines.shards import Block, pieces_of_flat, take_grad
+
+# fairscale's calls to names that torch has deprecated are nothing that a user can act on.
+warnings.filterwarnings("ignore", module=r"fairscale\.|torch\.distributed\.c10d_logger", message=".*deprecated")
+
+
+class Fairscale(Engine):
+    footprint = Footprint(gather_copies=0.0, gradient_copies=1.5)
+
+    def _wrap(self, unit: Unit, module: nn.Module) -> nn.Module:
+        if self.world.device.type == "cpu":
+            fairscale_cpu.install()
+        self._thaw_for_flattening(unit)
+        if not self.flattens:
+            store_scalars_as_vectors(unit)
+        if self.config.cpu_offload:
+            for entry in unit.entries:
+                entry.tensor.data = entry.tensor.data.cpu()
+        largest_mb = max(other.numel for other in [*self.layout.units, self.layout.root]) * 4 // 2**20 + 1
+        return _Wrapper(
+            module,
+            process_group=dist.group.WORLD,
+            # On CUDA, fairscale's default second group lets reductions overlap with gathers.
+            **({} if self.world.device.type == "cuda" else {"process_group_reduce_scatter": dist.group.WORLD}),
+            flatten_parameters=self.flattens,
+            reshard_after_forward=self.config.sharding != "grad_op",
+            mixed_precision=self.precision.is_mixed,
+            fp32_reduce_scatter=self.precision.is_mixed,
+            compute_dtype=self.precision.dtype,
+            compute_device=self.world.device,
+            move_params_to_cpu=self.config.cpu_offload,
+            bucket_cap_mb=0 if self.flattens else min(largest_mb, 25),  # a flat parameter is a bucket already
+        )
+
+    @property
+    def _wrappers(self) -> list[Any]:
+        return library.get_fsdp_instances(self.root)
+
+    def _list_blocks(self) -> list[Block]:
+        entries = {(id(module), name): entry for entry in self.layout.entries for module, name in entry.sites}
+        by_tensor = {id(entry.tensor): entry for entry in self.layout.entries}
+        blocks = []
+        for wrapper in self._wrappers:  # the root first
+            wrapper.training = True  # or it makes no buffer for offloaded gradients
+            # Otherwise the first forward does this, and under offload it moves the shards to pinned memory.
+            with pinning_optional(self.world.device):
+                wrapper._lazy_init()
+            for parameter in wrapper.params:
+                if self.flattens:
+                    held = [entries[id(module), name] for _, module, name in parameter._param_infos]
+                else:
+                    held = [by_tensor[id(parameter)]]
+                values = parameter._fp32_shard.view(-1)
+                pieces = pieces_of_flat(held, self.world.rank * values.numel(), values.numel())
+                blocks.append(Block(values, pieces, partial(_take, parameter)))
+        return blocks
+
+    def release(self) -> None:
+        for wrapper in self._wrappers:
+            wrapper._free_full_params()
+            wrapper._use_fp32_param_shard()
+
+    def make_scaler(self) -> torch.amp.GradScaler:
+        if self.config.scaler == "torch":
+            return super().make_scaler()
+        return MendedScaler(self.world.device, self.precision.config.init_scale, self.precision.config.growth_interval)
+
+
+def _take(parameter: Any) -> Tensor | None:
+    gradient = take_grad(parameter)
+    if gradient is not None and hasattr(parameter, "_cpu_grad"):  # one buffer that every backward overwrites
+        gradient = parameter._cpu_grad.clone()
+        parameter._cpu_grad.zero_()
+    return gradient
+
+
+class _Wrapper(FullyShardedDataParallel):
+    def _cast_buffers(self, *_: Any, **__: Any) -> None:
+        """Buffers keep their own type, and are on the device already. fairscale would cast them at each forward."""
+
+    def _register_post_backward_hooks(self) -> None:
+        """fairscale adds a hook at each forward and removes none, so in fp32 each step is slower than the last."""
+        before = [getattr(parameter, "_shard_bwd_hook", None) for parameter in self.params]
+        super()._register_post_backward_hooks()
+        for parameter, old in zip(self.params, before, strict=True):
+            if old is not None and old is not parameter._shard_bwd_hook and old[0] is parameter._shard_bwd_hook[0]:
+                old[1].remove()
+
+    def _wait_for_post_backward(self) -> None:
+        """fairscale insists that every unit took part in backward. The harness checks only that ranks agree."""
+        for wrapper in library.get_fsdp_instances(self):
+            trains = any(parameter.requires_grad for parameter in wrapper.params)
+            wrapper.training_state = TrainingState.BACKWARD_POST if trains else TrainingState.BACKWARD_PRE
+        super()._wait_for_post_backward()
+        self._free_full_params()
+        self._use_fp32_param_shard()
+
+    @torch.no_grad()
+    def _rebuild_full_params(self, force_full_precision: bool = False) -> Any:
+        """Gather a unit that is not flat in one collective, where fairscale would make one a parameter."""
+        if len(self.params) > 1 and self.world_size > 1 and not (self.has_full_params or force_full_precision):
+            with library.torch.cuda.stream(self._streams["all_gather"]):
+                casts = self.mixed_precision or self.move_params_to_cpu
+                if casts:
+                    self._cast_fp32_param_shards_to_fp16()
+                shards = [parameter._fp16_shard if casts else parameter._fp32_shard for parameter in self.params]
+                own = torch.cat(shards)
+                gathered = own.new_empty(self.world_size, own.numel())
+                library.dist._all_gather_base(gathered.view(-1), own, group=self.process_group)
+                fulls = [parameter._full_param_padded for parameter in self.params]
+                for full in fulls:
+                    full.untyped_storage().resize_(full.numel() * full.element_size())
+                outputs = [full.data.view(self.world_size, -1) for full in fulls]
+                torch.split_with_sizes_copy(gathered, [shard.numel() for shard in shards], dim=1, out=outputs)
+                if casts:
+                    self._free_fp16_param_shard()
+            library.torch.cuda.current_stream().wait_stream(self._streams["all_gather"])
+            self.has_full_params: bool = True
+        return super()._rebuild_full_params(force_full_precision)

@@ -1,0 +1,90 @@
+"""torch's FullyShardedDataParallel: each unit is one flat parameter, cut into equal parts.
+
+It has no public way to say which elements a rank holds, so this file reads the flat parameter's private fields.
+tests/engines/test_private_names.py fails when one moves.
+"""
+
+import warnings
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel, MixedPrecision, ShardingStrategy
+from torch.distributed.fsdp._runtime_utils import _lazy_init
+
+from harness.distributed import gloo
+from harness.engines.base import Engine, Footprint
+from harness.engines.host_memory import pinning_optional
+from harness.engines.layout import Unit
+from harness.engines.shards import Block, Piece, take_grad
+
+
+class Fsdp1(Engine):
+    footprint = Footprint(gather_copies=1.0, gradient_copies=1.0)
+
+    @cached_property
+    def _placement(self) -> dict[str, Any]:
+        if self.group_size < self.world.size:
+            return {"sharding_strategy": ShardingStrategy.HYBRID_SHARD, "device_mesh": self._mesh()}
+        keeps = self.config.sharding == "grad_op"
+        return {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP if keeps else ShardingStrategy.FULL_SHARD}
+
+    def _wrap(self, unit: Unit, module: nn.Module) -> nn.Module:
+        self._thaw_for_flattening(unit)
+        mixed = MixedPrecision(self.precision.dtype, reduce_dtype=torch.float32, cast_root_forward_inputs=False)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about one rank, and about frozen parameters beside trainable ones
+            return FullyShardedDataParallel(
+                module,
+                device_id=self.world.device,
+                use_orig_params=not self.flattens,
+                mixed_precision=mixed if self.precision.is_mixed else None,
+                cpu_offload=CPUOffload(self.config.cpu_offload),
+                **self._placement,
+            )
+
+    def _list_blocks(self) -> list[Block]:
+        root: Any = self.root
+        if self.world.device.type == "cpu" and 1 < self.group_size == self.world.size:
+            root.register_comm_hook(None, self._reduce_on_gloo)
+        # Otherwise the first forward does this, and under offload it moves the shards to pinned memory.
+        with pinning_optional(self.world.device):
+            _lazy_init(root, root)
+        entries = {(id(module), name): entry for entry in self.layout.entries for module, name in entry.sites}
+        blocks = []
+        for handle in root._all_handles:
+            flat = handle.flat_param
+            pieces = [
+                Piece(
+                    entries[id(where.module), where.param_name],
+                    part.intra_param_start_idx or 0,
+                    part.offset_in_shard or 0,
+                    part.numel_in_shard or 0,
+                )
+                for where, part in zip(flat._param_infos, flat._shard_param_infos, strict=True)
+            ]
+            flat.data = flat._local_shard
+            if not self.flattens:
+                handle._use_sharded_views()
+            blocks.append(Block(flat._local_shard, pieces, partial(_take, flat)))
+        return blocks
+
+    def release(self) -> None:
+        for handle in self.root._all_handles:  # type: ignore[union-attr]
+            if handle.uses_sharded_strategy and not handle.needs_unshard():
+                handle._free_unsharded_flat_param()
+
+    def _reduce_on_gloo(self, _state: None, full: Tensor, shard: Tensor) -> None:
+        gloo.reduce_scatter(shard, full)
+        shard /= self.world.size
+
+
+def _take(flat: Any) -> Tensor | None:
+    gradient = take_grad(flat)
+    for original in flat._params or []:  # with use_orig_params, views of the same gradient
+        original.grad = None
+    if hasattr(flat, "_cpu_grad"):  # under offload, one buffer that every backward overwrites
+        gradient = flat._cpu_grad.clone()
+        flat._cpu_grad.zero_()
+    return gradient

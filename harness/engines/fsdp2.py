@@ -1,0 +1,98 @@
+"""torch's `fully_shard`: each parameter is cut along its first dimension."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+from harness.distributed import gloo
+from harness.engines.base import Engine, Footprint
+from harness.engines.layout import Unit
+from harness.engines.scalars import store_scalars_as_vectors
+from harness.engines.shards import Block, Piece, take_grad
+
+_SMALL_MODEL = 32_000_000  # parameters whose full fp32 gradient (128 MB) any device can spare
+
+
+class Fsdp2(Engine):
+    footprint = Footprint(gather_copies=1.0, gradient_copies=1.5)
+
+    @cached_property
+    def mesh(self) -> DeviceMesh:
+        return self._mesh()
+
+    def _wrap(self, unit: Unit, module: nn.Module) -> nn.Module:
+        store_scalars_as_vectors(unit)
+        on_cuda = self.world.device.type == "cuda"
+        half = self.precision.dtype if self.precision.is_mixed else None
+        sharded: Any = fully_shard(
+            module,
+            mesh=self.mesh,
+            reshard_after_forward=self.config.sharding != "grad_op" and bool(unit.path),
+            mp_policy=MixedPrecisionPolicy(half, reduce_dtype=torch.float32, cast_forward_inputs=False),
+            offload_policy=CPUOffloadPolicy(pin_memory=on_cuda) if self.config.cpu_offload else OffloadPolicy(),
+        )
+        if not on_cuda:
+            sharded.set_custom_all_gather(_AllGather())
+            sharded.set_custom_reduce_scatter(_ReduceScatter())
+        return sharded
+
+    def _list_blocks(self) -> list[Block]:
+        blocks = []
+        for entry in self.layout.entries:
+            values = _local(entry.tensor).detach().view(-1)
+            rows_before = self.world.rank % self.group_size * math.ceil((entry.shape or [1])[0] / self.group_size)
+            start = min(rows_before * entry.shape[1:].numel(), entry.shape.numel())
+            blocks.append(Block(values, [Piece(entry, start, 0, values.numel())], partial(_take, entry.tensor)))
+        return blocks
+
+    def release(self) -> None:
+        for module in self.root.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def _postponing_reduction(self) -> AbstractContextManager[Any] | None:
+        small = sum(entry.shape.numel() for entry in self.layout.entries) <= _SMALL_MODEL
+        return self._without_sync() if small or self.config.sharding == "grad_op" else None
+
+    @contextmanager
+    def _without_sync(self) -> Iterator[None]:
+        root: Any = self.root
+        root.set_requires_gradient_sync(False)
+        yield
+        root.set_requires_gradient_sync(True)
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor._local_tensor  # type: ignore[attr-defined]  # to_local() adds an autograd node a tensor and step
+
+
+def _take(parameter: Tensor) -> Tensor | None:
+    gradient = take_grad(parameter)
+    return None if gradient is None else _local(gradient)
+
+
+class _Buffers:
+    def allocate(self, size: tuple[int, ...], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+
+class _AllGather(_Buffers):
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> None:
+        gloo.all_gather(output_tensor, input_tensor, group)
+
+
+class _ReduceScatter(_Buffers):
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
+    ) -> None:
+        gloo.reduce_scatter(output_tensor, input_tensor, group)
+        if op == dist.ReduceOp.AVG:
+            output_tensor /= group.size()

@@ -1,0 +1,160 @@
+"""The model as it was before wrapping: its parameters by true name, and the units that they fall into."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import nn
+
+from harness.errors import Refusal, listing, suggest
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+@dataclass
+class Entry:
+    """One parameter. A tied one has several names and sites; the first name is its own."""
+
+    index: int
+    shape: torch.Size
+    trainable: bool
+    names: list[str] = field(default_factory=list)
+    sites: list[tuple[nn.Module, str]] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        """What the module holds now: the parameter, or an engine's view of it."""
+        module, attribute = self.sites[0]
+        found = module._parameters.get(attribute)
+        return module.__dict__[attribute] if found is None else found
+
+    def replace(self, values: torch.Tensor, trainable: bool) -> None:
+        parameter = nn.Parameter(values, requires_grad=trainable)
+        for module, attribute in self.sites:
+            module._parameters[attribute] = parameter
+
+
+@dataclass
+class Unit:
+    """A module whose parameters are gathered together. The root, with the path "", has all that are left."""
+
+    path: str
+    module: nn.Module
+    entries: list[Entry] = field(default_factory=list)
+
+    @cached_property
+    def numel(self) -> int:
+        return sum(entry.shape.numel() for entry in self.entries)
+
+    @cached_property
+    def trainable_numel(self) -> int:
+        return sum(entry.shape.numel() for entry in self.entries if entry.trainable)
+
+
+def list_parameters(model: nn.Module) -> list[Entry]:
+    entries: dict[int, Entry] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for attribute, parameter in module._parameters.items():
+            if parameter is not None:
+                entry = entries.setdefault(id(parameter), Entry(len(entries), parameter.shape, parameter.requires_grad))
+                entry.names.append(f"{path}.{attribute}" if path else attribute)
+                entry.sites.append((module, attribute))
+    return list(entries.values())
+
+
+class Layout:
+    def __init__(self, model: nn.Module, wrap: list[str] | None) -> None:
+        self.entries = list_parameters(model)
+        self.root = Unit("", model)
+        self.notes: list[str] = []
+        self._modules = dict(model.named_modules())
+        self._persistent = [
+            (f"{path}.{name}" if path else name, module, name)
+            for path, module in model.named_modules(remove_duplicate=False)
+            for name in module._buffers
+            if name not in module._non_persistent_buffers_set
+        ]
+        self.all_buffer_names = [name for name, _ in model.named_buffers(remove_duplicate=False)]
+        paths = self._without_ties(_repeated_blocks(model) if wrap is None else self._of_classes(wrap))
+        units = {path: Unit(path, self._modules[path]) for path in self._modules if path in paths}
+        for entry in self.entries:
+            units.get(_owner(entry.name, paths), self.root).entries.append(entry)
+        # Innermost first, the order of wrapping.
+        self.units = sorted((unit for unit in units.values() if unit.entries), key=lambda unit: -unit.path.count("."))
+        counts = Counter(type(unit.module).__name__ for unit in self.units)
+        self.description = " + ".join([*(f"{count} x {name}" for name, count in counts.items()), "root"])
+
+    @property
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """The buffers of the state dict. Looked up anew, since modules may replace theirs."""
+        found = {name: module._buffers[attribute] for name, module, attribute in self._persistent}
+        return {name: buffer for name, buffer in found.items() if buffer is not None}
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        """The other names of tied parameters, each with the parameter's own."""
+        return {alias: entry.name for entry in self.entries for alias in entry.names[1:]}
+
+    def outermost(self) -> list[nn.Module]:
+        """The units that lie in no other; with no units, the model."""
+        paths = {unit.path for unit in self.units}
+        found = [unit.module for unit in self.units if not _owner(unit.path.rpartition(".")[0], paths)]
+        return found or [self.root.module]
+
+    def install(self, unit: Unit, wrapper: nn.Module) -> None:
+        """Put a wrapper in the unit's place."""
+        parent, _, name = unit.path.rpartition(".")
+        self._modules[parent]._modules[name] = wrapper
+
+    def _of_classes(self, names: list[str]) -> set[str]:
+        classes = {path: type(module).__name__ for path, module in self._modules.items() if _can_be_unit(module)}
+        for name in names:
+            if name not in classes.values():
+                hint = suggest(name, set(classes.values()))
+                raise Refusal(f"engine.wrap names {name}, but the model has no such module with parameters. {hint}")
+        return {path for path, name in classes.items() if name in names and path}
+
+    def _without_ties(self, paths: set[str]) -> set[str]:
+        """A tied parameter must lie in one unit, so the units that it would straddle are not wrapped."""
+        kept = set(paths)
+        for entry in self.entries:
+            while len(owners := {_owner(name, kept) for name in entry.names}) > 1:
+                kept.remove(max(owners, key=len))
+        if kept != paths:
+            self.notes.append(f"not wrapped, as they share parameters with others: {listing(sorted(paths - kept))}")
+        return kept
+
+
+def _owner(name: str, paths: set[str]) -> str:
+    while name and name not in paths:
+        name = name.rpartition(".")[0]
+    return name
+
+
+def _can_be_unit(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward and next(module.parameters(), None) is not None
+
+
+def _repeated_blocks(model: nn.Module) -> set[str]:
+    """The outermost listed modules of a class that occurs twice or more. Blocks are preferred to single layers."""
+    listed = {
+        f"{path}.{name}" if path else name: child
+        for path, parent in model.named_modules()
+        if isinstance(parent, _CONTAINERS)
+        for name, child in parent.named_children()
+        if _can_be_unit(child)
+    }
+    blocks = {path: module for path, module in listed.items() if next(module.children(), None) is not None}
+    named = {path: module for path, module in blocks.items() if type(module) is not nn.Sequential}
+    layers = {path: module for path, module in listed.items() if any(p.dim() > 1 for p in module.parameters())}
+    for candidates in (named, blocks, layers):
+        counts = Counter(type(module) for module in candidates.values())
+        paths = {path for path, module in candidates.items() if counts[type(module)] > 1}
+        if paths:
+            return {path for path in paths if not _owner(path.rpartition(".")[0], paths)}
+    return set()

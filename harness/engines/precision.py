@@ -1,0 +1,103 @@
+"""Which number format a job computes in, and what that takes on its device."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from harness.config.schema import PrecisionConfig
+from harness.engines import emulation
+from harness.errors import Refusal
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    device: torch.device
+    emulated: bool
+    config: PrecisionConfig
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.name]
+
+    @property
+    def is_mixed(self) -> bool:
+        return self.name != "fp32"
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.dtype) if self.is_mixed else nullcontext()
+
+    def describe(self) -> str:
+        parts = [self.name]
+        if self.is_mixed:
+            parts.append("fp32 master weights")
+        if self.name == "fp16":
+            parts.append("dynamic loss scale")
+        if self.emulated:
+            parts.append("heavy operations emulated in fp32")
+        return ", ".join(parts)
+
+    def notes(self) -> list[str]:
+        on_cuda, defaults = self.device.type == "cuda", PrecisionConfig()
+        scaling = (self.config.init_scale, self.config.growth_interval)
+        idle = {
+            "precision.tf32 has no effect on CPU": self.config.tf32 and not on_cuda,
+            "precision.emulate has no effect in fp32 or on CUDA": self.config.emulate and not self.emulated,
+            f"the loss scale settings have no effect in {self.name}": self.name != "fp16"
+            and scaling != (defaults.init_scale, defaults.growth_interval),
+        }
+        return [note for note, applies in idle.items() if applies]
+
+
+def choose(config: PrecisionConfig, device: torch.device) -> Precision:
+    """Settle `auto`, and set up this process's kernels."""
+    name: str = config.name
+    if device.type == "cuda":
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        if name == "bf16" and not has_bf16:
+            raise Refusal(f"precision=bf16, but {torch.cuda.get_device_name()} has no bf16 units. Use precision=fp16.")
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
+        return Precision(("bf16" if has_bf16 else "fp16") if name == "auto" else name, device, False, config)
+    name = "fp32" if name == "auto" else name
+    emulated = name != "fp32" and (not emulation.has_units(name) if config.emulate is None else config.emulate)
+    emulation.switch(emulated)
+    return Precision(name, device, emulated, config)
+
+
+def keep_norms_in_fp32(model: nn.Module, device: torch.device) -> None:
+    """Hand normalisation layers fp32 copies of their half weights, as their kernels want beside fp32 statistics.
+
+    The usual cure makes each such layer an fp32 unit of its own, which costs three collectives a layer and step.
+    """
+    kinds: tuple[type, ...] = (nn.modules.batchnorm._NormBase,)
+    if device.type == "cpu":  # where autocast does not do it for these
+        kinds += (nn.LayerNorm, nn.GroupNorm)
+    for module in model.modules():
+        if isinstance(module, kinds) and getattr(module, "weight", None) is not None:
+            module.forward = _WithFp32Weights(module)  # type: ignore[attr-defined]
+
+
+class _WithFp32Weights:
+    def __init__(self, module: Any) -> None:
+        self._module, self._forward = module, module.forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # An instance attribute hides the parameter of the same name, and is where flat engines keep their views.
+        attributes = self._module.__dict__
+        names = [name for name in ("weight", "bias") if getattr(self._module, name, None) is not None]
+        views = {name: attributes[name] for name in names if name in attributes}
+        for name in names:
+            attributes[name] = getattr(self._module, name).float()
+        try:
+            return self._forward(*args, **kwargs)
+        finally:
+            for name in names:
+                if name in views:
+                    attributes[name] = views[name]
+                else:
+                    del attributes[name]

@@ -1,0 +1,71 @@
+"""What each engine can do. The table in docs/engines.md is tested against this one."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from harness.config.schema import EngineConfig
+from harness.errors import Refusal
+
+if TYPE_CHECKING:
+    from harness.engines.base import Engine
+
+
+@dataclass(frozen=True)
+class Support:
+    location: str
+    shardings: tuple[str, ...] = ("full", "grad_op", "hybrid")
+    offloads: bool = True
+    flattens: bool = False
+    has_scaler: bool = False
+
+
+ENGINES = {
+    "fsdp2": Support("harness.engines.fsdp2.Fsdp2"),
+    "fsdp1": Support("harness.engines.fsdp1.Fsdp1", flattens=True),
+    "fairscale": Support("harness.engines.fairscale.Fairscale", ("full", "grad_op"), flattens=True, has_scaler=True),
+    "ddp": Support("harness.engines.ddp.Ddp", ("full",), offloads=False),
+}
+
+
+def engine_class(config: EngineConfig) -> "type[Engine]":
+    module, _, name = ENGINES[config.name].location.rpartition(".")
+    return getattr(import_module(module), name)
+
+
+def check(config: EngineConfig) -> list[str]:
+    """Refuse what the engine cannot do. Returns a note for each option that it accepts to no effect."""
+    own = ENGINES[config.name]
+    wanted = {
+        f"engine.sharding={config.sharding}": lambda engine: config.sharding in engine.shardings,
+        "engine.cpu_offload=true": lambda engine: engine.offloads or not config.cpu_offload,
+    }
+    able = [name for name, engine in ENGINES.items() if all(can(engine) for can in wanted.values())]
+    for option, can in wanted.items():
+        if not can(own):
+            raise Refusal(f"engine={config.name} cannot do {option}. Use engine={' or engine='.join(able)}.")
+    notes = []
+    if config.flatten_parameters is not None and not own.flattens:
+        notes.append(f"engine.flatten_parameters has no effect on {config.name}")
+    if config.scaler != "torch" and not own.has_scaler:
+        notes.append(f"engine.scaler has no effect on {config.name}, which uses torch's ShardedGradScaler")
+    if config.shard_size is not None and config.sharding != "hybrid":
+        notes.append("engine.shard_size has no effect without engine.sharding=hybrid")
+    if config.name == "ddp" and config.wrap is not None and not (config.compile or config.activation_checkpointing):
+        notes.append("engine.wrap has no effect on ddp without compile or activation_checkpointing")
+    return notes
+
+
+def shard_group_size(config: EngineConfig, world_size: int, local_size: int) -> int:
+    """How many ranks together hold one copy of the model."""
+    if config.name == "ddp":
+        return 1
+    if config.sharding != "hybrid" or world_size == 1:
+        return world_size
+    size = config.shard_size or local_size
+    if size < 2 or world_size % size:
+        raise Refusal(
+            f"engine.sharding=hybrid needs groups of 2 or more ranks that divide all {world_size}, but a group "
+            f"would have {size}. Set engine.shard_size, or use engine.sharding=full."
+        )
+    return size

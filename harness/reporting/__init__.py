@@ -1,0 +1,1 @@
+"""What users read: the console, TensorBoard, and the JSON and CSV files."""

@@ -1,0 +1,81 @@
+"""Rank 0's lines on the terminal: a progress bar, or plain lines when the output is not a terminal."""
+
+import contextlib
+import re
+import sys
+import time
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Any
+
+from harness.distributed.rank import terminal
+from harness.reporting.tables import as_text, number
+
+_LINE_EVERY_S = 10.0
+
+
+class Console:
+    def __init__(self, leads: bool, quiet: bool) -> None:
+        """Everything goes to the rank's log; unless `quiet`, to the terminal too."""
+        self._leads, self._shown = leads, leads and not quiet
+        self._bar: Any = None
+        self._last_line = -_LINE_EVERY_S
+
+    def say(self, text: str) -> None:
+        text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f]", "?", text)  # file and class names must not steer the terminal
+        with contextlib.suppress(OSError):  # a closed pipe or a full disk is no reason to lose a run
+            if self._shown and self._bar is not None:
+                self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+            elif self._shown:
+                print(text, file=terminal(), flush=True)
+            if self._leads and (terminal() is not sys.stdout or not self._shown):
+                print(text)
+
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}")
+
+    def notes(self, notes: Iterable[str]) -> None:
+        for note in dict.fromkeys(notes):
+            self.say(f"note: {note}")
+
+    def facts(self, facts: Mapping[str, str]) -> None:
+        self.say("\n".join(f"{name:<11}{text}" for name, text in facts.items()))
+
+    def per_class(self, scores: Mapping[str, Mapping[str, float]]) -> None:
+        """All classes if they are few; otherwise the worst."""
+        shown = list(scores) if len(scores) <= 20 else sorted(scores, key=lambda name: scores[name]["f1"])[:20]
+        rows = [[name, *map(number, scores[name].values())] for name in shown]
+        self.say(as_text(["class", *scores[shown[0]]], rows))
+        if len(shown) < len(scores):
+            self.say(f"These are the worst 20 of {len(scores)} classes; summary.json has all.")
+
+    def progress(self, step: int, total: int | None, details: str, step_s: float) -> None:
+        left = f"  {timedelta(seconds=round((total - step) * step_s))} left" if total else ""
+        line = f"step {step}{f'/{total}' if total else ''}  {details}{left}"
+        if self._shown and terminal().isatty() and terminal() is not sys.stdout:
+            self._draw(step, total, line)
+        elif time.monotonic() - self._last_line >= _LINE_EVERY_S or step == total:
+            self._last_line = time.monotonic()
+            self.say(line)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+
+    def _draw(self, step: int, total: int | None, line: str) -> None:
+        if self._bar is None:
+            from rich import console, progress
+
+            columns = progress.BarColumn(bar_width=16), progress.TextColumn("{task.description}", markup=False)
+            screen = console.Console(file=terminal())
+            self._bar = progress.Progress(
+                *columns, console=screen, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
+            )
+            self._bar.add_task(line, total=total)
+            self._bar.start()
+            screen.show_cursor(True)  # a killed rank could not bring it back
+        self._bar.update(0, completed=step, description=line)
+        if time.monotonic() - self._last_line >= 0.1:
+            self._last_line = time.monotonic()
+            self._bar.refresh()

@@ -1,0 +1,1 @@
+"""Losses and metrics. docs/your-own.md says what a task of your own needs."""

@@ -1,0 +1,82 @@
+"""What the built-in tasks share: taking a batch apart, calling the model, and checking labels against its head."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from harness.data.splits import LABEL_KEYS
+from harness.errors import Refusal, listing
+
+IGNORE = -100
+
+
+def unpack(batch: Any) -> tuple[Any, Tensor]:
+    """A batch's inputs and targets."""
+    if isinstance(batch, Mapping):
+        key = next((key for key in LABEL_KEYS if key in batch), None)
+        if key is None:
+            raise Refusal(f"the batch has the keys {listing(batch)}, but its targets belong in {listing(LABEL_KEYS)}.")
+        inputs = {name: value for name, value in batch.items() if name != key and isinstance(value, Tensor)}
+        inputs, targets = next(iter(inputs.values())) if len(inputs) == 1 else inputs, batch[key]  # type: ignore[assignment]
+    elif isinstance(batch, tuple | list) and len(batch) >= 2:
+        inputs, targets = batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1]  # type: ignore[assignment]
+    else:
+        raise Refusal(f"a sample must be an (input, target) pair or a dict, but the batch is a {type(batch).__name__}.")
+    if not isinstance(targets, Tensor):
+        raise Refusal(f"targets must be class numbers, but they are {str(targets)[:60]}. Number the classes from 0.")
+    return inputs, targets
+
+
+def logits_of(model: nn.Module, inputs: Any) -> Tensor:
+    if isinstance(inputs, Mapping):
+        output = model(**inputs)
+    else:
+        output = model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+    if isinstance(output, Mapping):
+        return output["logits"]
+    return output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
+
+
+class Supervised:
+    """On CUDA a label outside the head is a device assertion that names nothing, so labels are checked on the host."""
+
+    def __init__(self, label_smoothing: float = 0.0) -> None:
+        if not 0 <= label_smoothing < 1:
+            raise Refusal(f"task.label_smoothing must be in [0, 1), but it is {label_smoothing}.")
+        self.label_smoothing = label_smoothing
+        self._lowest = self._highest = 0
+
+    def expect_labels(self, lowest: int, highest: int) -> None:
+        self._lowest, self._highest = min(self._lowest, lowest), max(self._highest, highest)
+
+    def count(self, batch: Any) -> int:
+        targets = unpack(batch)[1]
+        if targets.is_floating_point():  # probabilities, as from mixup
+            if targets.dim() < 2:
+                raise Refusal("the targets are floats. Class numbers must be integers; regression needs its own task.")
+            return targets[..., 0].numel()
+        labels = targets[targets != IGNORE]
+        if labels.numel():
+            self.expect_labels(*map(int, torch.aminmax(labels.long())))
+        return labels.numel()
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        logits, targets = self._flat(model, batch)
+        total = nn.functional.cross_entropy(logits, targets, reduction="sum", label_smoothing=self.label_smoothing)
+        return total / (len(targets) if targets.is_floating_point() else (targets != IGNORE).sum().clamp(min=1))
+
+    def _flat(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+        """fp32 logits, one row a target."""
+        inputs, targets = unpack(batch)
+        logits = logits_of(model, inputs)
+        width, soft = logits.shape[-1], targets.is_floating_point()
+        if self._lowest < 0 or self._highest >= width:
+            raise Refusal(
+                f"the data has the label {self._lowest if self._lowest < 0 else self._highest}, but the model's head "
+                f"has {width} outputs, for labels 0 to {width - 1}. Enlarge the head, or number the labels from 0."
+            )
+        if targets.numel() != (logits.numel() if soft else logits.numel() // width):
+            raise Refusal(f"the model's output, {list(logits.shape)}, does not fit the targets, {list(targets.shape)}.")
+        return logits.reshape(-1, width).float(), targets.reshape(-1, width) if soft else targets.reshape(-1).long()

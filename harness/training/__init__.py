@@ -1,0 +1,1 @@
+"""Building the model, the update, validation, and the jobs that use them: train, evaluate, verify, plan."""

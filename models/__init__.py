@@ -1,0 +1,1 @@
+"""Plain single-device models. They import nothing from the harness, and install as `harness.models`."""

@@ -1,0 +1,28 @@
+"""Tests fork real launchers and ranks from the pytest process, which has imported everything once."""
+
+import os
+
+import pytest
+
+# A process that has touched CUDA cannot fork. The CUDA tests start fresh interpreters with this environment.
+ORIGINAL_ENVIRONMENT = dict(os.environ)
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+from hypothesis import settings  # noqa: E402
+
+from harness.cli import jobs  # noqa: E402
+
+jobs.preload()
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+import harness.api  # noqa: E402
+import harness.data.image_folder  # noqa: E402
+import harness.engines.fairscale  # noqa: E402, F401
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HARNESS_CACHE", str(tmp_path / "cache"))

@@ -1,0 +1,215 @@
+"""One answer on every engine: that of a plain PyTorch loop."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from harness import Refusal, Trainer
+from harness.config.schema import EngineConfig
+from harness.engines import support
+from tests import reference, toys
+from tests.running import ENGINES, SHARDED, assert_close, on_ranks
+
+STEPS = 6
+
+
+def run(engine, optimizer=reference.adamw, model=toys.Lm, data=toys.Tokens, precision="fp32", **trainer):
+    settings = {"batch_size": 7, "shuffle": False, "clip_norm": 0.5} | trainer
+    job = Trainer(
+        model,
+        "causal_lm",
+        lambda groups, **_: optimizer(groups),
+        engine=engine,
+        precision=precision,
+        trainer=settings,
+        init={"weights": "start.safetensors"},
+    )
+    stats = [job.step(batch) for batch in itertools.islice(job.batches(data()), STEPS)]
+    return [it.loss for it in stats], [it.grad_norm for it in stats], job.state_dict()
+
+
+def expect(optimizer=reference.adamw, model=toys.Lm, batch_size=7, drop_last=True, frozen=()):
+    net = reference.fresh(model)
+    reference.start_weights(net)
+    for name, parameter in net.named_parameters():
+        parameter.requires_grad_(not name.startswith(frozen))
+    batches = reference.in_order(toys.Tokens(), batch_size, drop_last)
+    losses, norms, _ = reference.train(net, batches, STEPS, optimizer, clip=0.5)
+    return losses, norms, net.state_dict()
+
+
+def check(actual, expected, tolerance=1e-5):
+    assert actual[0] == pytest.approx(expected[0], abs=tolerance)
+    assert actual[1] == pytest.approx(expected[1], abs=tolerance, rel=tolerance)
+    assert_close(actual[2], expected[2], tolerance)
+
+
+@pytest.mark.parametrize("nproc", [1, 2, 3])
+@pytest.mark.parametrize("engine", ENGINES)
+def test_fp32_matches_plain_pytorch(engine, nproc):
+    """Covers decay groups, global clipping, unequal token counts, ties, 0-d and never-used parameters."""
+    expected = expect(), expect(reference.sgd)
+    assert min(expected[0][1]) > 0.5, "clipping must bite"
+
+    def both():
+        return run(ENGINES[engine]), run(ENGINES[engine], reference.sgd, micro_batch_size=2)
+
+    for results in on_ranks(nproc, both):
+        check(results[0], expected[0])
+        check(results[1], expected[1])
+
+
+@pytest.mark.parametrize("nproc", [2, 3])
+@pytest.mark.parametrize("engine", ENGINES)
+def test_half_precision_is_close_but_really_half(engine, nproc):
+    expected = expect(reference.sgd)
+    formats = ["bf16", {"name": "fp16", "init_scale": 1024}]
+    results = on_ranks(nproc, lambda: [run(ENGINES[engine], reference.sgd, precision=it) for it in formats])[0]
+    for result, tolerance in zip(results, (3e-2, 4e-3), strict=True):
+        check(result, expected, tolerance)
+        assert result[0] != pytest.approx(expected[0], abs=1e-5)
+        assert all(tensor.dtype == torch.float32 for tensor in result[2].values())
+        assert not torch.equal(result[2]["embed.weight"], result[2]["embed.weight"].half().float())
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_ranks_with_no_samples_keep_step(engine):
+    expected = expect(batch_size=7, drop_last=False)  # the last batch of an epoch has 2 samples
+    check(on_ranks(3, lambda: run(ENGINES[engine], drop_last=False, micro_batch_size=1))[2], expected)
+
+
+OPTIONS = [
+    {"cpu_offload": True},
+    {"activation_checkpointing": True},
+    {"sharding": "grad_op"},
+    {"sharding": "hybrid", "shard_size": 2},
+    {"sharding": "grad_op", "cpu_offload": True, "activation_checkpointing": True},
+    {"wrap": ["Block", "Linear"]},
+    {"wrap": []},
+]
+
+
+@pytest.mark.parametrize("option", OPTIONS, ids=lambda option: "+".join(f"{k}={v}" for k, v in option.items()))
+@pytest.mark.parametrize("engine", ENGINES)
+def test_memory_options_change_nothing_or_are_refused(engine, option):
+    config = ENGINES[engine] | option
+    able = support.ENGINES[config["name"]]
+    if option.get("sharding", "full") not in able.shardings or (option.get("cpu_offload") and not able.offloads):
+        with pytest.raises(Refusal, match="Use engine=fsdp2"):
+            support.check(EngineConfig(**config))
+        return
+    expected = expect(reference.sgd)
+    half = {"name": "fp16", "init_scale": 1024}
+
+    def both():
+        return [run(config, reference.sgd, precision=it, micro_batch_size=1) for it in ("fp32", half)]
+
+    full, mixed = on_ranks(4 if "shard_size" in option else 2, both)[-1]
+    check(full, expected)
+    check(mixed, expected, 4e-3)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_compile_changes_nothing(engine):
+    expected = expect(reference.sgd)
+
+    def compiled():
+        result = run(ENGINES[engine] | {"compile": True, "activation_checkpointing": True}, reference.sgd)
+        return result, torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+    result, graphs = on_ranks(2, compiled)[0]
+    check(result, expected)
+    assert graphs > 0
+
+
+@pytest.mark.parametrize("frozen", [("blocks.0.up", "blocks.1.gate"), ("embed", "blocks.0", "temperature", "unused")])
+@pytest.mark.parametrize("engine", ENGINES)
+def test_frozen_weights_do_not_move(engine, frozen):
+    expected, before = expect(frozen=frozen), reference.fresh(toys.Lm).state_dict()
+    result = on_ranks(2, lambda: run(ENGINES[engine], freeze=list(frozen), micro_batch_size=2))[0]
+    check(result, expected)
+    assert all(torch.equal(result[2][name], before[name]) for name in before if name.startswith(frozen))
+
+
+class Routed(toys.Lm):
+    """Which of two equal-sized layers in each block runs depends on the data, so on the rank."""
+
+    class Fork(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.left, self.right = nn.Linear(7, 7), nn.Linear(7, 7)
+
+        def forward(self, x, rare):
+            return torch.stack([(self.left if r else self.right)(row) for row, r in zip(x, rare, strict=True)])
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([self.Fork(), self.Fork()])
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = block(x, (tokens[:, 0] < 2).tolist())
+        return self.head(x)
+
+
+class Skipping(toys.Lm):
+    """Never runs its second block."""
+
+    def forward(self, tokens):
+        return self.head(self.blocks[0](self.embed(tokens)))
+
+
+class Reentrant(toys.Lm):
+    def forward(self, tokens):
+        x = torch.utils.checkpoint.checkpoint(self.blocks[0].up, self.embed(tokens), use_reentrant=True)
+        return self.head(x[..., :7])
+
+
+@pytest.mark.parametrize("model", [Routed, Skipping])
+@pytest.mark.parametrize("engine", ENGINES)
+def test_parameters_used_on_some_ranks_or_none(engine, model):
+    expected = expect(model=model)
+    check(on_ranks(3, lambda: run(ENGINES[engine], model=model))[0], expected)
+
+
+def test_parameters_hidden_by_reentrant_checkpointing_still_train():
+    expected = expect(reference.sgd, model=Reentrant)
+    for engine in ("fsdp2", "ddp"):
+        result = on_ranks(2, run, {"name": engine, "wrap": []}, reference.sgd, Reentrant)[0]
+        check(result, expected)
+
+
+@pytest.mark.parametrize("nproc", [2, 3])
+@pytest.mark.parametrize("engine", ENGINES)
+def test_each_rank_holds_its_share(engine, nproc):
+    def wide():
+        return nn.Sequential(*(nn.Sequential(nn.Linear(96, 96), nn.Tanh()) for _ in range(3)))
+
+    def held():
+        job = Trainer(wide, engine=ENGINES[engine])
+        job.step((torch.randn(2, 96), torch.tensor([0, 1])))
+        learner = job._learner
+        local = [getattr(parameter, "_local_tensor", parameter) for parameter in learner.engine.root.parameters()]
+        storages = {it.untyped_storage().data_ptr(): it.untyped_storage().nbytes() for it in local}
+        states = [state["exp_avg"].nbytes for state in learner.updater.optimizer.inner.state.values()]
+        return sum(storages.values()), sum(states)
+
+    share = 4 * 3 * 97 * 96 / (nproc if engine in SHARDED else 1)
+    for weights, state in on_ranks(nproc, held):
+        assert math.isclose(weights, share, rel_tol=0.02) and math.isclose(state, share, rel_tol=0.02)
+
+
+@pytest.mark.parametrize("engine", ["fairscale", "fsdp1"])
+def test_flatten_parameters_switches_the_real_class(engine):
+    def kinds(flatten):
+        root = Trainer(toys.Lm, engine={"name": engine, "flatten_parameters": flatten})._learner.engine.root
+        wrappers = [module for module in root.modules() if type(module) is type(root)]
+        bases = [kind.__module__ for kind in type(root).__mro__ if kind.__name__ == "FullyShardedDataParallel"]
+        return bases[0].split(".")[0], len(wrappers), len(list(root.parameters()))
+
+    package, count = "fairscale" if engine == "fairscale" else "torch", len(list(toys.Lm().parameters()))
+    assert on_ranks(2, lambda: (kinds(True), kinds(False)))[0] == ((package, 3, 3), (package, 3, count))
