@@ -1,5 +1,6 @@
 """Which ranks this process answers for, and how it reaches the others: alone, under torchrun, or under srun."""
 
+import gc
 import os
 import re
 import socket
@@ -17,6 +18,9 @@ from harness.distributed.environment import Seat, given_seat
 from harness.errors import Crash, HarnessError, first_line
 
 T = TypeVar("T")
+
+# A forked child must never collect an earlier job's store: its destructor joins a thread that only the parent has.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 @dataclass

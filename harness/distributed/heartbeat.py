@@ -1,12 +1,14 @@
 """The thread in each rank that tells its supervisor whether, and where, the rank makes progress."""
 
 import contextlib
+import gc
 import re
 import socket
 import sys
 import threading
 import time
 from pathlib import Path
+from types import FrameType
 
 import psutil
 
@@ -53,7 +55,7 @@ class Heartbeat(threading.Thread):
 
     def _works_unseen(self) -> bool:
         """Downloads, file copies and the compiler cannot call `heartbeat`; bytes moved or CPU time show them."""
-        frames = [frame for top in sys._current_frames().values() for frame in stacks.of_frame(top)]
+        frames = [frame for top in _current_frames().values() for frame in stacks.of_frame(top)]
         work = None
         with contextlib.suppress(psutil.Error, OSError):
             if any(_COMPILER.search(frame.file) for frame in frames):
@@ -89,8 +91,19 @@ class Heartbeat(threading.Thread):
             self._board.post_first("failure", HarnessError(report))
 
 
+def _current_frames() -> dict[int, FrameType]:
+    """Python 3.11 before 3.11.9 can deadlock if a collection starts inside this call."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if collects:
+            gc.enable()
+
+
 def _main_stack() -> list[stacks.Frame]:
-    return stacks.of_frame(sys._current_frames()[threading.main_thread().ident or 0])
+    return stacks.of_frame(_current_frames()[threading.main_thread().ident or 0])
 
 
 def _bytes_moved() -> int:

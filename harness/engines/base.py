@@ -16,7 +16,7 @@ from harness.distributed.pulse import heartbeat
 from harness.distributed.world import World
 from harness.engines import blocks, support
 from harness.engines.layout import Layout, Unit
-from harness.engines.precision import Precision, keep_norms_in_fp32
+from harness.engines.precision import Precision
 from harness.engines.shards import Block, Shard
 from harness.engines.usage import Usage
 from harness.errors import HarnessError
@@ -110,8 +110,8 @@ class Engine(ABC):
 
     def run(self, compute: Callable[[nn.Module], Any]) -> Any:
         """Collective. Call `compute(model)` in the job's precision, without gradients."""
-        with torch.no_grad(), self.precision.autocast():
-            return self.usage.forward(lambda: self.root(compute))
+        with torch.no_grad(), self.precision.autocast(), self.usage.following():
+            return self.root(compute)
 
     def loss(self, compute: Callable[[nn.Module], Tensor]) -> Tensor:
         """Collective. The same with gradients. Call it, and `backward` on the result, inside `accumulating`."""
@@ -120,10 +120,10 @@ class Engine(ABC):
             loss = compute(model)
             if not loss.requires_grad:
                 raise HarnessError("the loss depends on no trainable parameter. Look for a detach() or no_grad().")
-            return self.usage.anchor("the root", self._anchored, loss)
+            return self.usage.complete(loss, self._anchored)
 
-        with self.precision.autocast():
-            return self.usage.forward(lambda: self.root(anchored))
+        with self.precision.autocast(), self.usage.following():
+            return self.root(anchored)
 
     @contextmanager
     def accumulating(self, last: bool, counts: bool = True) -> Iterator[None]:
@@ -168,15 +168,13 @@ class Engine(ABC):
             for name, buffer in module._buffers.items():
                 if buffer is not None:
                     module._buffers[name] = moved.setdefault(id(buffer), buffer.to(self.world.device))
-        if self.precision.is_mixed and self.footprint.gathers:
-            keep_norms_in_fp32(self.model, self.world.device)
-        for module in self.layout.outermost():
-            blocks.transform(module, self.config.activation_checkpointing, self.config.compile)
+        blocks.transform(self.layout, self.config, self.footprint.gathers, self.precision.is_mixed, self.world.device)
 
     def _allocate(self, unit: Unit) -> None:
         """Give the unit's parameters fp32 storage of their own on the device. Meta ones are filled in later."""
         for entry in unit.entries:
-            values = torch.empty(entry.shape, dtype=torch.float32, device=self.world.device)
+            shape = entry.shape or ((1,) if self.footprint.gathers else ())
+            values = torch.empty(shape, dtype=torch.float32, device=self.world.device)
             entry.replace(values if entry.tensor.is_meta else values.copy_(entry.tensor.detach()), entry.trainable)
         heartbeat()
 

@@ -1,4 +1,4 @@
-"""Activation checkpointing and compilation of one unit, in place, so that no parameter changes its name."""
+"""Activation checkpointing and compilation of the units, in place, so that no parameter changes its name."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,18 +9,29 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from harness.config.schema import EngineConfig
+from harness.engines.disguises import disguised
+from harness.engines.layout import Layout
 
-def transform(module: nn.Module, checkpoints: bool, compiles: bool) -> None:
-    forward: Any = module.forward
-    if checkpoints:
-        options: dict[str, Any] = {"use_reentrant": False}
-        if running_statistics(module) and not compiles:  # the compiler does not repeat side effects
-            options["context_fn"] = lambda: (nullcontext(), statistics_kept(module))
-        forward = partial(checkpoint, forward, **options)
-    if compiles:
-        forward = torch.compile(forward)
-    if checkpoints or compiles:
-        module.forward = forward  # type: ignore[method-assign]
+
+def transform(layout: Layout, config: EngineConfig, gathers: bool, mixed: bool, device: torch.device) -> None:
+    """Compilation goes innermost: the compiler gives up on a disguise, and a recomputation needs one."""
+    outermost = layout.outermost()
+    for unit in [*layout.units, layout.root]:
+        module, chosen = unit.module, unit.module in outermost
+        forward: Any = (plain := module.forward)
+        if config.compile and chosen:
+            forward = torch.compile(forward)
+        if gathers:
+            forward = disguised(unit, forward, mixed, device)
+        if config.activation_checkpointing and chosen:
+            forward = partial(checkpoint, forward, use_reentrant=False, context_fn=partial(_contexts, module))
+        if forward is not plain:
+            module.forward = forward  # type: ignore[method-assign]
+
+
+def _contexts(module: nn.Module) -> tuple[Any, Any]:
+    return nullcontext(), statistics_kept(module)
 
 
 def running_statistics(module: nn.Module) -> list[torch.Tensor]:

@@ -19,7 +19,6 @@ from harness.engines.base import Engine, Footprint
 from harness.engines.fairscale_scaler import MendedScaler
 from harness.engines.host_memory import pinning_optional
 from harness.engines.layout import Unit
-from harness.engines.scalars import store_scalars_as_vectors
 from harness.engines.shards import Block, pieces_of_flat, take_grad
 
 # fairscale's calls to names that torch has deprecated are nothing that a user can act on.
@@ -33,8 +32,6 @@ class Fairscale(Engine):
         if self.world.device.type == "cpu":
             fairscale_cpu.install()
         self._thaw_for_flattening(unit)
-        if not self.flattens:
-            store_scalars_as_vectors(unit)
         if self.config.cpu_offload:
             for entry in unit.entries:
                 entry.tensor.data = entry.tensor.data.cpu()
@@ -97,6 +94,23 @@ def _take(parameter: Any) -> Tensor | None:
 
 
 class _Wrapper(FullyShardedDataParallel):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._ready: set[int] = set()
+        self._trainable_count = sum(parameter.requires_grad for parameter in self.params)
+
+    def _post_backward_hook(self, parameter: Tensor, *_: Any) -> None:
+        """fairscale reduces gradients as they arrive, which mixes them up if ranks took different branches."""
+        self._ready.add(id(parameter))
+        if len(self._ready) == self._trainable_count:
+            self._reduce_ready()
+
+    def _reduce_ready(self) -> None:
+        for parameter in self.params:
+            if id(parameter) in self._ready:
+                super()._post_backward_hook(parameter)
+        self._ready.clear()
+
     def _cast_buffers(self, *_: Any, **__: Any) -> None:
         """Buffers keep their own type, and are on the device already. fairscale would cast them at each forward."""
 
@@ -111,7 +125,8 @@ class _Wrapper(FullyShardedDataParallel):
     def _wait_for_post_backward(self) -> None:
         """fairscale insists that every unit took part in backward. The harness checks only that ranks agree."""
         for wrapper in library.get_fsdp_instances(self):
-            trains = any(parameter.requires_grad for parameter in wrapper.params)
+            wrapper._reduce_ready()
+            trains = wrapper._trainable_count > 0
             wrapper.training_state = TrainingState.BACKWARD_POST if trains else TrainingState.BACKWARD_PRE
         super()._wait_for_post_backward()
         self._free_full_params()

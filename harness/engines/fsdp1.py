@@ -46,11 +46,11 @@ class Fsdp1(Engine):
 
     def _list_blocks(self) -> list[Block]:
         root: Any = self.root
-        if self.world.device.type == "cpu" and 1 < self.group_size == self.world.size:
-            root.register_comm_hook(None, self._reduce_on_gloo)
         # Otherwise the first forward does this, and under offload it moves the shards to pinned memory.
         with pinning_optional(self.world.device):
             _lazy_init(root, root)
+        if self.world.device.type == "cpu" and 1 < self.group_size == self.world.size:
+            root.register_comm_hook(None, self._reduce_on_gloo)
         entries = {(id(module), name): entry for entry in self.layout.entries for module, name in entry.sites}
         blocks = []
         for handle in root._all_handles:

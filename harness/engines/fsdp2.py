@@ -15,7 +15,6 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from harness.distributed import gloo
 from harness.engines.base import Engine, Footprint
 from harness.engines.layout import Unit
-from harness.engines.scalars import store_scalars_as_vectors
 from harness.engines.shards import Block, Piece, take_grad
 
 _SMALL_MODEL = 32_000_000  # parameters whose full fp32 gradient (128 MB) any device can spare
@@ -23,13 +22,13 @@ _SMALL_MODEL = 32_000_000  # parameters whose full fp32 gradient (128 MB) any de
 
 class Fsdp2(Engine):
     footprint = Footprint(gather_copies=1.0, gradient_copies=1.5)
+    _all_gathered_once = False
 
     @cached_property
     def mesh(self) -> DeviceMesh:
         return self._mesh()
 
     def _wrap(self, unit: Unit, module: nn.Module) -> nn.Module:
-        store_scalars_as_vectors(unit)
         on_cuda = self.world.device.type == "cuda"
         half = self.precision.dtype if self.precision.is_mixed else None
         sharded: Any = fully_shard(
@@ -65,6 +64,11 @@ class Fsdp2(Engine):
     @contextmanager
     def _without_sync(self) -> Iterator[None]:
         root: Any = self.root
+        if not self._all_gathered_once:  # without sync, FSDP2 fails on a unit that has never run
+            self._all_gathered_once = True
+            for module in (module for module in root.modules() if isinstance(module, FSDPModule)):
+                module.unshard()
+                module.reshard()
         root.set_requires_gradient_sync(False)
         yield
         root.set_requires_gradient_sync(True)

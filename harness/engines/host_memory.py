@@ -11,6 +11,7 @@ def pinning_optional(device: torch.device) -> Iterator[None]:
     if device.type == "cuda":
         yield
         return
+    torch.cpu.Stream.synchronize = lambda _: None  # type: ignore[attr-defined]  # FSDP1 calls it after each backward
     torch.Tensor.pin_memory = lambda self, *_, **__: self  # type: ignore[method-assign]
     try:
         yield

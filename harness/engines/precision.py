@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
 
 from harness.config.schema import PrecisionConfig
 from harness.engines import emulation
@@ -67,37 +66,3 @@ def choose(config: PrecisionConfig, device: torch.device) -> Precision:
     emulated = name != "fp32" and (not emulation.has_units(name) if config.emulate is None else config.emulate)
     emulation.switch(emulated)
     return Precision(name, device, emulated, config)
-
-
-def keep_norms_in_fp32(model: nn.Module, device: torch.device) -> None:
-    """Hand normalisation layers fp32 copies of their half weights, as their kernels want beside fp32 statistics.
-
-    The usual cure makes each such layer an fp32 unit of its own, which costs three collectives a layer and step.
-    """
-    kinds: tuple[type, ...] = (nn.modules.batchnorm._NormBase,)
-    if device.type == "cpu":  # where autocast does not do it for these
-        kinds += (nn.LayerNorm, nn.GroupNorm)
-    for module in model.modules():
-        if isinstance(module, kinds) and getattr(module, "weight", None) is not None:
-            module.forward = _WithFp32Weights(module)  # type: ignore[attr-defined]
-
-
-class _WithFp32Weights:
-    def __init__(self, module: Any) -> None:
-        self._module, self._forward = module, module.forward
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # An instance attribute hides the parameter of the same name, and is where flat engines keep their views.
-        attributes = self._module.__dict__
-        names = [name for name in ("weight", "bias") if getattr(self._module, name, None) is not None]
-        views = {name: attributes[name] for name in names if name in attributes}
-        for name in names:
-            attributes[name] = getattr(self._module, name).float()
-        try:
-            return self._forward(*args, **kwargs)
-        finally:
-            for name in names:
-                if name in views:
-                    attributes[name] = views[name]
-                else:
-                    del attributes[name]

@@ -5,7 +5,8 @@ lets the update skip those that no rank used, as plain PyTorch does. A unit that
 mended: ranks check with each other whenever they leave the order of the last pass, before any weights are gathered.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -49,25 +50,31 @@ class Usage:
 
     def watch_gradients(self, module: nn.Module, path: str, entries: list[Entry]) -> None:
         """Call before wrapping: the hook must see the gathered parameters."""
-        module.register_forward_hook(lambda _module, _inputs, output: self.anchor(path, entries, output))
+        module.register_forward_hook(lambda _module, _inputs, output: self._anchor(path, entries, output))
 
     def watch_order(self, wrapper: nn.Module, path: str) -> None:
         """Call after wrapping: the hook must run before the all-gather."""
         wrapper.register_forward_pre_hook(partial(self._follow, f"run {path}"), prepend=True)
 
-    def forward(self, compute: Callable[[], Any]) -> Any:
-        """Collective. One pass through the model. With gradients on, it must return the loss."""
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Collective. Around one pass through the model."""
         self._order, self._position = self._orders[torch.is_grad_enabled()], 0
         try:
-            result = compute()
-            left_out = self._trace(result) if torch.is_grad_enabled() else []
-            self._follow(f"a backward pass without {listing(left_out)}" if left_out else "the end of the model")
-            return result
+            yield
+            self._follow("the end of the model")
         finally:
             self._order = None
             self._anchors.clear()
 
-    def anchor(self, path: str, entries: list[Entry], output: Any) -> Any:
+    def complete(self, loss: Tensor, root: list[Entry]) -> Tensor:
+        """Collective. The loss, such that its backward gives a gradient to every parameter of the units that ran."""
+        anchored = self._anchor("the root", root, loss)
+        left_out = self._trace(anchored)
+        self._follow(f"a backward pass without {listing(left_out)}" if left_out else "a full backward pass")
+        return anchored if getattr(anchored.grad_fn, "unused", None) else loss
+
+    def _anchor(self, path: str, entries: list[Entry], output: Any) -> Any:
         entries = [entry for entry in entries if entry.trainable]
         if self._order is None or not entries or not torch.is_grad_enabled():
             return output
@@ -109,7 +116,7 @@ class Usage:
         # Reentrant checkpointing hides the parameters that it uses from the graph.
         hidden = "CheckpointFunctionBackward" in {kind.__name__ for kind in set(map(type, reached))}
         for node, (_, entries) in anchors.items():
-            seen = [hidden or edge in reached for edge, _ in node.next_functions[-len(entries) :]]
-            node.unused = [position for position, found in enumerate(seen) if not found]
+            seen = [edge in reached for edge, _ in node.next_functions[-len(entries) :]]
+            node.unused = [position for position, found in enumerate(seen) if not (found or hidden)]
             self.used.update(entry.index for entry, found in zip(entries, seen, strict=True) if found and self.counts)
         return [path for node, (path, _) in anchors.items() if node not in reached]

@@ -45,6 +45,8 @@ class Deferred(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is aten._has_compatible_shallow_copy_type.default:  # asked by point_at
+            return True
         raise CannotDefer("it uses its tensors from another thread")
 
     # The rest of this class is what tensors do without going through the dispatcher.

@@ -1,7 +1,7 @@
 """`harness plan`: one rank's tensor memory and traffic, from a step on fake tensors."""
 
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from harness.data import splits
 from harness.data.order import micro_batch_count
 from harness.engines import blocks, support
 from harness.engines.layout import Layout, Unit
-from harness.engines.precision import DTYPES, keep_norms_in_fp32
+from harness.engines.precision import DTYPES
 from harness.errors import Refusal, first_line
 from harness.training import costs, job, weights
 from harness.training.optimizer import trial
@@ -102,16 +102,13 @@ class _Step(TorchDispatchMode):
         task = job.make_task(config, [])
         task.count(batch, 1)
         mode, batch = costs.make_fake(self._model, batch, self.dtype if self.footprint.gathers else torch.float32)
-        if mixed:
-            keep_norms_in_fp32(self._model, cpu)
         for unit in self.units:
             for entry in (entry for entry in unit.entries if entry.trainable):
                 entry.tensor.register_post_accumulate_grad_hook(partial(self._got_gradient, unit))
         for unit in self.layout.units:
             unit.module.register_forward_pre_hook(lambda *_, unit=unit: self._gathered.update({unit.path: unit}))
             unit.module.register_forward_hook(partial(self._after_forward, unit))
-        for module in self.layout.outermost():
-            blocks.transform(module, config.engine.activation_checkpointing, compiles=False)
+        blocks.transform(self.layout, replace(config.engine, compile=False), self.footprint.gathers, mixed, cpu)
         self._live = {entry.tensor.untyped_storage()._cdata: 0 for entry in self.layout.entries}
         try:
             with mode, self:

@@ -25,7 +25,6 @@ from harness.training import job, weights
 from harness.training.construction import build_whole
 from harness.training.job import Data, Job
 from harness.training.learner import Learner
-from harness.training.optimizer import decay_groups
 
 _TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}  # relative, for the loss and the gradients
 _METHOD = (
@@ -98,8 +97,10 @@ class Reference:
         if pretrained:
             pretrained.load([Shard(it, 0, it.tensor.data.view(-1)) for it in layout.entries], layout.buffers)
         self._parameters = dict(self._model.named_parameters())
-        trainable: list[Tensor] = [it for it in self._parameters.values() if it.requires_grad]
-        self._optimizer = targets.factory(config.optimizer)(decay_groups(trainable, [it.dim() for it in trainable]))
+        trainable = [it for it in self._parameters.values() if it.requires_grad]
+        matrices, others = [it for it in trainable if it.dim() >= 2], [it for it in trainable if it.dim() < 2]
+        groups = [{"params": matrices}, {"params": others, "weight_decay": 0.0}]
+        self._optimizer = targets.factory(config.optimizer)(groups)
 
     def compare_weights(self, what: str, tolerance: float) -> None:
         for shard in self._learner.engine.shards:

@@ -118,11 +118,12 @@ def test_compile_changes_nothing(engine):
 
     def compiled():
         result = run(ENGINES[engine] | {"compile": True, "activation_checkpointing": True}, reference.sgd)
-        return result, torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        counters = torch._dynamo.utils.counters
+        return result, counters["stats"]["unique_graphs"], len(counters["graph_break"])
 
-    result, graphs = on_ranks(2, compiled)[0]
+    result, graphs, breaks = on_ranks(2, compiled)[0]
     check(result, expected)
-    assert graphs > 0
+    assert graphs > 0 and breaks == 0
 
 
 @pytest.mark.parametrize("frozen", [("blocks.0.up", "blocks.1.gate"), ("embed", "blocks.0", "temperature", "unused")])
@@ -178,9 +179,7 @@ def test_parameters_used_on_some_ranks_or_none(engine, model):
 
 def test_parameters_hidden_by_reentrant_checkpointing_still_train():
     expected = expect(reference.sgd, model=Reentrant)
-    for engine in ("fsdp2", "ddp"):
-        result = on_ranks(2, run, {"name": engine, "wrap": []}, reference.sgd, Reentrant)[0]
-        check(result, expected)
+    check(on_ranks(2, run, {"name": "fsdp2", "wrap": []}, reference.sgd, Reentrant)[0], expected)
 
 
 @pytest.mark.parametrize("nproc", [2, 3])

@@ -1,0 +1,101 @@
+"""The same scripts under other launchers."""
+
+import os
+import socket
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness.distributed.environment import first_host, tasks_per_node
+from tests.checkpoint.test_resume import assert_same_run
+from tests.running import ROOT, TOY, Command, summary, train
+
+ENVIRONMENT = {"PYTHONPATH": str(ROOT)}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def as_srun_tasks(*per_rank):
+    """One process for each list of arguments, in the environment that srun gives its tasks."""
+    step = {"SLURM_JOB_ID": 1, "SLURM_STEP_ID": 0, "SLURM_NODEID": 0, "SLURM_STEP_NODELIST": "localhost"}
+    step |= {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_TASKS_PER_NODE": 2, "MASTER_PORT": free_port()}
+
+    def seat(rank):
+        os.environ.update(
+            {name: str(it) for name, it in (step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank}).items()}
+        )
+
+    return [Command(*arguments, before=partial(seat, rank)) for rank, arguments in enumerate(per_rank)]
+
+
+def test_srun_tasks_agree_on_one_folder_and_evaluate_together():
+    outputs = [task.wait() for task in as_srun_tasks(["train", *TOY], ["train", *TOY])]
+    (run,) = Path("outputs").glob("*/*")
+    assert "finished" in outputs[0] and outputs[1] == ""
+    train("alone")
+    assert_same_run(run, "alone")
+    for task in as_srun_tasks(*[["eval", f"checkpoint={run}", "hydra.run.dir=eval"]] * 2):
+        task.wait()
+    assert summary("eval")["metrics"] == summary(run)["metrics"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "cause"),
+    [([], ["optimizer.lr=0.5"], "different configs: optimizer.lr (0.01 against 0.5)"), (["-m"], ["-m"], "every rank")],
+)
+def test_ranks_that_were_started_wrongly_are_refused(first, second, cause):
+    outputs = [task.wait(2) for task in as_srun_tasks(["train", *TOY, *first], ["train", *TOY, *second])]
+    assert cause in outputs[0] and "error" not in outputs[1]
+
+
+@pytest.mark.parametrize(
+    "rendezvous",
+    [["--master-port={}"], ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:{}"]],
+    ids=["static", "elastic"],
+)
+def test_torchrun_restarts_go_on_in_the_same_folder(rendezvous):
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--max-restarts=1",
+        "--local-addr=127.0.0.1",
+    ]
+    fault = ["model._target_=tests.toys.Faulty", "+model.how=raise", "+model.at=4", "+model.once=true"]
+    saves = ["checkpoint.every=2", "checkpoint.asynchronous=false"]
+    command = [*launcher, *(flag.format(free_port()) for flag in rendezvous), ROOT / "train.py", *TOY, *fault, *saves]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | ENVIRONMENT, timeout=240)
+    assert done.returncode == 0 and "resumed at step 2" in done.stdout and "planted fault" in done.stderr, done.stderr
+    (run,) = Path("outputs").glob("*/*")
+    train("alone", *saves)
+    assert_same_run(run, "alone")
+
+
+def test_submitits_local_executor_runs_a_job():
+    command = [sys.executable, ROOT / "train.py", *TOY, "hydra/launcher=submitit_local", "hydra.sweep.dir=sweep"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | ENVIRONMENT, timeout=240)
+    assert done.returncode == 0 and "Ranked by" in done.stdout, done.stderr
+    train("alone")
+    assert_same_run(next(Path("sweep").glob("*/summary.json")).parent, "alone")
+
+
+@pytest.mark.parametrize(
+    ("hosts", "first"), [("a", "a"), ("a,b", "a"), ("gpu[03-07,11],x", "gpu03"), ("r[1,2]n[08-09]", "r1n08")]
+)
+def test_slurm_host_lists(hosts, first):
+    assert first_host(hosts) == first
+
+
+@given(st.lists(st.tuples(st.integers(1, 20), st.integers(1, 12)), min_size=1))
+def test_slurm_task_counts(groups):
+    text = ",".join(f"{tasks}(x{times})" if times > 1 else str(tasks) for tasks, times in groups)
+    assert tasks_per_node(text) == [tasks for tasks, times in groups for _ in range(times)]

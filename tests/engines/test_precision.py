@@ -1,0 +1,157 @@
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+from harness import HarnessError, Trainer
+from harness.engines import emulation
+from tests import reference, toys
+from tests.running import ENGINES, assert_close, on_ranks
+
+SCALERS = [*ENGINES.values(), *({**ENGINES[name], "scaler": "fairscale"} for name in ("fairscale", "fairscale-flat"))]
+SCALERS.append({"name": "fairscale", "scaler": "fairscale", "cpu_offload": True})
+
+
+class Overflowing(toys.Lm):
+    """At its second forward, on rank 1, one element of one gradient is infinite."""
+
+    calls = 0
+
+    def forward(self, tokens):
+        self.calls += 1
+        row = self.embed.weight[0, 0]
+        if self.calls == 2 and dist.get_rank() == 1:
+            row.register_hook(lambda gradient: gradient + torch.inf)
+        return super().forward(tokens) + 0 * row
+
+
+@pytest.mark.parametrize("engine", SCALERS, ids=lambda engine: "-".join(map(str, engine.values())))
+def test_an_overflow_on_one_rank_skips_the_step_on_all(engine):
+    def run():
+        job = Trainer(
+            Overflowing,
+            "causal_lm",
+            engine=engine,
+            precision={"name": "fp16", "init_scale": 256, "growth_interval": 2},
+            scheduler={"warmup_steps": 10},
+            trainer={"batch_size": 6},
+        )
+        history = []
+        for batch in itertools.islice(job.batches(toys.Tokens()), 5):
+            stats = job.step(batch)
+            history.append((stats.skipped, stats.loss_scale, round(stats.lr * 1e4), job.state_dict()))
+        job.save("saved")
+        scaler = job._learner.updater.scaler
+        return history, [kind.__module__.split(".")[0] for kind in type(scaler).__mro__ if "Sharded" in kind.__name__]
+
+    for history, packages in on_ranks(3, run):
+        assert [step[:3] for step in history] == [
+            (False, 256, 1),
+            (True, 256, 2),
+            (False, 128, 2),
+            (False, 128, 3),
+            (False, 256, 4),
+        ]
+        assert_close(history[1][3], history[0][3], 0)
+        assert not torch.equal(history[2][3]["embed.weight"], history[1][3]["embed.weight"])
+        assert packages == [engine.get("scaler", "torch")]
+
+
+@pytest.mark.parametrize("engine", SCALERS[:-1], ids=lambda engine: "-".join(map(str, engine.values())))
+def test_a_rank_that_owns_no_gradient_steps_in_time(engine):
+    def run():
+        half = {"name": "fp16", "init_scale": 8}
+        job = Trainer(lambda: nn.Linear(1, 2, bias=False), engine=engine, precision=half, trainer={"clip_norm": 1})
+        return [job.step((torch.ones(1, 1), torch.tensor([0]))).loss for _ in range(3)]
+
+    first, *others = on_ranks(3, run)
+    assert first[2] < first[0] and others == [first, first]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("engine", ENGINES)
+def test_batchnorm_statistics_stay_fp32(engine, precision):
+    model = reference.fresh(toys.Cnn)
+    reference.start_weights(model)
+    images = toys.Images().images[:4]
+    model(images)
+
+    def run():
+        settings = {"engine": ENGINES[engine] | {"activation_checkpointing": True}, "precision": precision}
+        job = Trainer(toys.Cnn, init={"weights": "start.safetensors"}, **settings)
+        job.step((images, torch.zeros(4, dtype=torch.long)))
+        return job.state_dict()
+
+    state = on_ranks(2, run)[0]
+    variance = state["blocks.1.norm.running_var"]
+    assert variance.dtype == torch.float32 and not torch.equal(variance, variance.half().float())
+    assert_close({name: state[name] for name, _ in model.named_buffers()}, model.named_buffers(), 5e-3)
+
+
+class Poisoned:
+    def __init__(self, how):
+        self.how = how
+
+    def loss(self, model, batch):
+        output = model(batch).float().sum()
+        return output * torch.nan if self.how == "loss" else (output - output.detach()).sqrt()
+
+
+@pytest.mark.parametrize(
+    ("how", "precision", "message"),
+    [("loss", "fp32", "loss was not finite for 10 steps"), ("gradient", "fp16", "loss scale collapsed")],
+)
+def test_a_run_that_stays_non_finite_ends_with_the_reason(how, precision, message):
+    def run():
+        job = Trainer(lambda: nn.Linear(2, 2), Poisoned(how), precision=precision)
+        for _ in range(100):
+            job.step(torch.ones(1, 2))
+
+    with pytest.raises(HarnessError, match=message):
+        on_ranks(2, run)
+
+
+def test_running_ahead_of_the_device_gives_the_same_run():
+    """The way that CUDA jobs step, with no wait for the step's outcome, forced here on CPU."""
+
+    def run(ahead):
+        job = Trainer(
+            Overflowing, "causal_lm", scheduler={"warmup_steps": 9}, trainer={"batch_size": 6, "clip_norm": 1}
+        )
+        job._learner.updater.runs_ahead = ahead
+        stats = [job.step(batch) for batch in itertools.islice(job.batches(toys.Tokens()), 5)]
+        return [(it.skipped, it.lr) for it in stats], job.state_dict()
+
+    ahead, waiting = on_ranks(2, lambda: (run(True), run(False)))[0]
+    assert ahead[0] == waiting[0] and ahead[0][1][0]
+    assert_close(ahead[1], waiting[1], 1e-6)
+
+
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+def test_emulation_rounds_and_overflows_like_the_half_type(half):
+    def compute(dtype):
+        torch.manual_seed(0)
+        x, w = (torch.randn(2, 4, 6, 8).to(half).to(dtype).requires_grad_() for _ in range(2))
+        outputs = [
+            x @ w.mT,
+            F.linear(x, w[0, 0], w[0, 0, :, 0]),
+            F.conv2d(x, w),
+            F.scaled_dot_product_attention(x, w, w),
+        ]
+        return [*outputs, *(torch.autograd.grad(output.sum(), w)[0] for output in outputs)]
+
+    emulation.switch(True)
+    try:
+        emulated, exact = compute(half), compute(torch.float32)
+        huge = torch.full((2, 2), torch.finfo(half).max ** 0.5, dtype=half)
+        assert (huge @ huge).isinf().all()
+    finally:
+        emulation.switch(False)
+    assert all(torch.equal(emulated[index], exact[index].to(half)) for index in (0, 2))
+    for actual, expected in zip(emulated, exact, strict=True):
+        torch.testing.assert_close(
+            actual, expected.to(half), rtol=8 * torch.finfo(half).eps, atol=8 * torch.finfo(half).eps
+        )

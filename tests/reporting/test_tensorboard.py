@@ -1,0 +1,101 @@
+import os
+import shutil
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
+
+from tests.distributed.test_launchers import free_port
+from tests.running import TOY, cli, logged, until
+from tests.training.test_validation import CNN
+
+
+def events(run):
+    return EventAccumulator(str(Path(run, "tensorboard"))).Reload()
+
+
+def text_of(found, tag):
+    return found.Tensors(f"{tag}/text_summary")[-1].tensor_proto.string_val[0].decode()
+
+
+def test_scalars_pictures_config_and_hyperparameters():
+    cli("train", *TOY, *CNN, "-m", "hydra.sweep.dir=sweep", "optimizer.weight_decay=0.0,0.5")
+    (run,) = Path("sweep").glob("weight_decay-0.5_*")
+    found = events(run)
+    assert {tag.split("/")[0] for tag in found.Tags()["scalars"]} == {"train", "val", "perf"}
+    for tag in ("train/loss", "val/accuracy"):
+        assert [(it.step, pytest.approx(it.value)) for it in found.Scalars(tag)] == logged(run, tag)
+    assert set(found.Tags()["images"]) == {"train/inputs", "val/confusion", "val/worst_mistakes"}
+    assert "      weight_decay: 0.5" in text_of(found, "config")
+    (content,) = found.PluginTagToContent("hparams").values()
+    assert parse_session_start_info_plugin_data(content).hparams["optimizer.weight_decay"].number_value == 0.5
+
+
+def test_generated_text_is_shown_as_code():
+    Path("a.txt").write_text("<b>*hi*</b>\n" * 200)
+    data = ["data=text", "data.path=a.txt", "data.seq_len=48", "data.val_fraction=0.05", "trainer.batch_size=8"]
+    cli(
+        "train",
+        "+experiment=gpt_bytes",
+        *data,
+        "model.width=32",
+        "trainer.max_steps=100",
+        "optimizer.lr=0.01",
+        "launch.nproc=2",
+        "hydra.run.dir=run",
+    )
+    text = text_of(events("run"), "val/generated")
+    assert all(line.startswith("    ") for line in text.splitlines()) and "<b>*hi*</b>" in text.partition("»")[2]
+
+
+@pytest.mark.browser
+def test_a_sweep_in_a_real_browser():
+    """Leaves screenshots in the test's folder."""
+    from selenium import webdriver
+
+    grid = ["engine=fairscale,fsdp2", "optimizer.lr=3e-4,5e-3", "trainer.max_epochs=4", "trainer.log_every=4"]
+    cli("train", "+experiment=cnn_digits", "-m", *grid, "hydra.sweep.dir=sweep")
+    port = free_port()
+    server = subprocess.Popen(
+        [sys.executable, "-m", "tensorboard.main", "--logdir=sweep", "--host=127.0.0.1", f"--port={port}"]
+    )
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
+    for flag in ["--headless", "--window-size=1500,900", *quiet, *["--no-sandbox"] * (os.geteuid() == 0)]:
+        options.add_argument(flag)
+    all_text = "const all = n => (n.shadowRoot ? all(n.shadowRoot) : '')"
+    all_text += " + [...n.childNodes].map(c => c.data ?? all(c)).join(' ');"
+
+    def serving():
+        try:
+            return urllib.request.urlopen(f"http://127.0.0.1:{port}/data/runs").read().count(b"engine-") == 4
+        except OSError:
+            return False
+
+    try:
+        until(serving)
+        with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
+            best = f"{logged(next(Path('sweep').glob('engine-fsdp2_lr-0.005*')), 'val/accuracy')[-1][1]:.4f}"[:-1]
+            pages = {
+                "scalars&tagFilter=%5E(train%2Floss%7Cval%2Faccuracy)": ["engine-fairscale_lr-0.005", "val/accuracy"],
+                "hparams": ["optimizer.lr", "fairscale", best],
+                "images&tagFilter=val": ["val/confusion", "val/worst_mistakes"],
+            }
+            for page, words in pages.items():
+                browser.get("about:blank")
+                browser.get(f"http://127.0.0.1:{port}/#{page}")
+                until(
+                    lambda words=words: all(
+                        word in browser.execute_script(all_text + "return all(document.body)") for word in words
+                    )
+                )
+                time.sleep(2)  # for the charts to be drawn
+                browser.save_screenshot(page.partition("&")[0] + ".png")
+    finally:
+        server.kill()
