@@ -18,11 +18,13 @@ from harness.cli import jobs, stored, sweeps
 from harness.cli.exits import show
 from harness.config.parse import flatten
 from harness.config.schema import Config
+from harness.distributed import environment
 from harness.errors import HarnessError, Refusal, first_line, suggest
 
 _PATH_KEYS = re.compile(
     r"\+*(checkpoint|resume|predictions|init\.weights|model\.name|data\.(root|\w*path|tokenizer|\w+_column)|hydra\.\w+\.dir)"
 )
+_SWEEP_FLAGS = {"-m", "--multirun", "hydra.mode=MULTIRUN"}
 _PLAIN = re.compile(r"[\w/.*@%+:-]*", re.ASCII)
 
 
@@ -43,8 +45,10 @@ def run(command: str, arguments: list[str]) -> int:
     if not arguments and command != "eval":
         print(f"Choose an experiment: {jobs.command_line(command)} +experiment=NAME\n\n{experiments()}")
         return 0
-    sweeping = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
+    sweeping = bool(_SWEEP_FLAGS & set(arguments))
     arguments = _tidied(arguments, sweeping)
+    if _SWEEP_FLAGS & set(arguments) and environment.given_seat() is not None:
+        raise Refusal("under torchrun or srun every rank would run the sweep. Use -m alone, or with submitit.")
     defaults = dataclasses.asdict(Config())
     if command == "eval":
         defaults, arguments = stored.base_for_eval(arguments)
@@ -60,6 +64,8 @@ def run(command: str, arguments: list[str]) -> int:
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise Refusal(_explain(error)) from None
     except Exception as error:  # a launcher or sweeper gave up; the jobs that did run are still worth a table
+        if isinstance(error, OSError) and error.filename and not sweeps.has_results():  # Hydra makes the job's folder
+            raise Refusal(f"cannot use {error.filename}: {error.strerror}. Choose another folder.") from None
         if not sweeps.has_results():
             raise
         print(f"error: the sweep ended early: {first_line(error)}", file=sys.stderr)

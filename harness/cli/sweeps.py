@@ -21,8 +21,8 @@ from harness.cli.claims import Request
 from harness.cli.exits import show
 from harness.cli.pool import Pool
 from harness.config.parse import flatten
-from harness.distributed import environment, signals
-from harness.errors import HarnessError, Refusal, Stopped
+from harness.distributed import signals
+from harness.errors import HarnessError, Stopped
 from harness.files import write_json
 from harness.reporting import summary, sweep
 
@@ -37,8 +37,6 @@ class Announce(Callback):
     """Hydra calls this before the first job of a sweep."""
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
-        if environment.given_seat() is not None:
-            raise Refusal("under torchrun or srun every rank would run the sweep. Use -m alone, or with submitit.")
         params = [f"{key}={value}" for key, value in (config.hydra.sweeper.get("params") or {}).items()]
         parsed = OverridesParser.create().parse_overrides([*params, *config.hydra.overrides.task])
         keys = list(dict.fromkeys(it.key_or_group for it in parsed if it.is_sweep_override()))

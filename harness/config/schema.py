@@ -18,7 +18,7 @@ def setting(default: Any, doc: str, **bounds: float) -> Any:
 class EngineConfig:
     name: Literal["fsdp2", "fsdp1", "fairscale", "ddp"] = setting("fsdp2", "Set by `engine=NAME`.")
     flatten_parameters: bool | None = setting(
-        None, "fairscale's own flag; on fsdp1, `use_orig_params` inverted. Null means true on both."
+        None, "fairscale's own flag; on fsdp1, `use_orig_params` inverted. Null: true, unless fsdp1 compiles."
     )
     sharding: Literal["full", "grad_op", "hybrid"] = setting(
         "full", "`grad_op` keeps gathered weights until backward; `hybrid` shards inside groups of ranks."

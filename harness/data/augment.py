@@ -63,7 +63,7 @@ class _Mixed(Dataset):
         self._dataset, self.classes, self.notes = dataset, dataset.classes, getattr(dataset, "notes", [])
         kinds = ((v2.MixUp, mixup), (v2.CutMix, cutmix))
         self._mix = v2.RandomChoice(
-            [kind(alpha=alpha, num_classes=len(self.classes)) for kind, alpha in kinds if alpha]
+            [kind(alpha=float(alpha), num_classes=len(self.classes)) for kind, alpha in kinds if alpha]
         )
 
     def __len__(self) -> int:

@@ -1,9 +1,17 @@
-"""All-gather and reduce-scatter for CPU ranks, as direct sends between them.
+"""All-gather and reduce-scatter for CPU ranks, and keeping gloo's threads out of their way.
 
-gloo's own all-gather stages its result in a second buffer, and its reduce-scatter is a full all-reduce. Sending each
-piece straight to its place moves the least data, and summing in rank order is deterministic.
+gloo's own all-gather stages its result in a second buffer, and its reduce-scatter is a full all-reduce. Here each
+piece goes straight to the rank that wants it: through shared memory on one machine, and otherwise as a gloo send.
+Both ways add in the same order, and so give the same bits.
 """
 
+import contextlib
+import mmap
+import os
+import uuid
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,38 +19,99 @@ import torch.distributed as dist
 from torch import Tensor
 
 _TAG = 0x5A4D  # apart from any sends of the user's own
+_SHARED_FOLDER = Path("/dev/shm")
+_SLOT_BYTES = 2**22
 
 
 def all_gather(output: Tensor, piece: Tensor, group: Any = None) -> None:
     """Collective. Fill the flat `output` with every rank's `piece`."""
     group = group or dist.group.WORLD
-    slots = output.view(group.size(), -1)
-    piece = piece.view(-1)
-    pending = _exchange(group, [piece] * group.size(), list(slots))
+    slots, piece = output.data.view(group.size(), -1), piece.data.view(1, -1)  # .data: autograd has views of `output`
     if slots[group.rank()].data_ptr() != piece.data_ptr():
-        slots[group.rank()].data.copy_(piece)  # .data: autograd has saved views of `output`, whose values stay the same
-    for work in pending:
-        work.wait()
+        slots[group.rank()].copy_(piece[0])
+    if mailbox := _mailbox(group):
+        for span, received in mailbox.exchange(piece):
+            for peer, values in received.items():
+                slots[peer, span].copy_(values)
+    else:
+        _send(group, piece.expand_as(slots), slots)
 
 
 def reduce_scatter(output: Tensor, full: Tensor, group: Any = None) -> None:
     """Collective. Put the sum over ranks of this rank's part of `full` in `output`."""
     group = group or dist.group.WORLD
-    parts = list(full.view(group.size(), -1))
-    output = output.view(-1)
-    peers = [peer for peer in range(group.size()) if peer != group.rank()]
-    if not peers:
-        output.copy_(parts[0])
-        return
-    received = {peer: output if peer == peers[0] else torch.empty_like(output) for peer in peers}
-    for work in _exchange(group, parts, received):
+    parts, output = full.view(group.size(), -1), output.view(-1)
+    if mailbox := _mailbox(group):
+        rounds: Any = mailbox.exchange(parts)
+    else:
+        _send(group, parts, received := {peer: torch.empty_like(output) for peer in _peers(group)})
+        rounds = [(slice(None), received)]
+    for span, received in rounds:
+        total = parts[group.rank(), span]
+        for values in received.values():
+            total = torch.add(total, values, out=output[span])
+        if not received:
+            output.copy_(total)
+
+
+def calm_threads() -> None:
+    """gloo's socket thread spins on a lock. If it preempts the lock's holder, a message takes a whole time slice."""
+    for task in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):
+            if "gloo" in (task / "comm").read_text():
+                os.sched_setscheduler(int(task.name), os.SCHED_BATCH, os.sched_param(0))
+
+
+def _peers(group: Any) -> list[int]:
+    return [(group.rank() + shift) % group.size() for shift in range(1, group.size())]
+
+
+def _send(group: Any, outgoing: Any, incoming: Any) -> None:
+    pending = [group.recv([incoming[peer]], peer, _TAG) for peer in _peers(group)]
+    for work in pending + [group.send([outgoing[peer]], peer, _TAG) for peer in _peers(group)]:
         work.wait()
-    output += parts[group.rank()]
-    for peer in peers[1:]:
-        output += received[peer]
 
 
-def _exchange(group: Any, outgoing: Any, incoming: Any) -> list[Any]:
-    peers = [(group.rank() + shift) % group.size() for shift in range(1, group.size())]
-    pending = [group.recv([incoming[peer]], peer, _TAG) for peer in peers]
-    return pending + [group.send([outgoing[peer]], peer, _TAG) for peer in peers]
+class _Mailbox:
+    """Two slots a rank, used in turn. A peer's word that it has filled one says too that it has read the other."""
+
+    def __init__(self, group: Any, memory: mmap.mmap) -> None:
+        self._group, self._turn = group, 0
+        self._slots = torch.frombuffer(memory, dtype=torch.uint8).view(2, group.size(), _SLOT_BYTES)
+        self._words = torch.zeros(2, group.size(), 1)
+
+    def exchange(self, rows: Tensor) -> Iterator[tuple[slice, dict[int, Tensor]]]:
+        """`rows` has one row for all peers, or one for each rank. Yields what the peers sent, a stretch at a time."""
+        own, peers = self._group.rank(), _peers(self._group)
+        width = _SLOT_BYTES // rows.element_size() // len(rows)
+        for start in range(0, rows.shape[1], width):
+            span, count = slice(start, start + width), min(width, rows.shape[1] - start)
+            self._turn = 1 - self._turn
+            slots = self._slots[self._turn].view(rows.dtype)[:, : len(rows) * count].unflatten(1, (len(rows), count))
+            for row in peers if len(rows) > 1 else [0]:
+                slots[own, row].copy_(rows[row, span])
+            _send(self._group, self._words[0], self._words[1])
+            yield span, {peer: slots[peer, own if len(rows) > 1 else 0] for peer in peers}
+
+
+@cache
+def _mailbox(group: Any) -> _Mailbox | None:
+    """Collective, the first time. None unless all of the group's ranks can map one file."""
+    if group.size() == 1:
+        return None
+    calm_threads()
+    votes: list[Any] = [None] * group.size()
+    dist.all_gather_object(votes, uuid.uuid4().hex, group)
+    path, size, memory = _SHARED_FOLDER / f"fsdp-harness-{votes[0]}", 2 * group.size() * _SLOT_BYTES, None
+    with (
+        contextlib.suppress(OSError),
+        open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file,
+    ):
+        os.posix_fallocate(file.fileno(), 0, size)  # a full /dev/shm must show now, not as SIGBUS later
+        memory = mmap.mmap(file.fileno(), size)
+        memory[group.rank()] = 1
+    dist.barrier(group)
+    dist.all_gather_object(votes, memory is not None and all(memory[: group.size()]), group)
+    with contextlib.suppress(OSError):
+        path.unlink()
+    return _Mailbox(group, memory) if memory is not None and all(votes) else None

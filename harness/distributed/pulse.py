@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -13,6 +14,7 @@ class Pulse:
     beats: int = 0
     stop_signal: int = 0
     saves_on_stop: bool = False  # until there is something to save, a signal ends the job at once
+    mirror: Any = None  # shared with the supervisor, which so knows the exact step of a rank that is frozen or dead
     # The latest collective operations, numbered. Healthy ranks all have the same name at the same number.
     events: deque[tuple[int, str]] = field(default_factory=lambda: deque([(0, "start")], maxlen=4096))
 
@@ -28,8 +30,14 @@ def heartbeat() -> None:
 @contextmanager
 def phase(name: str) -> Iterator[None]:
     """Name what the block does. After an exception the name stays, for the report."""
-    outer, PULSE.phase = PULSE.phase, name
-    heartbeat()
+    outer = PULSE.phase
+    _enter(name)
     yield
-    PULSE.phase = outer
+    _enter(outer)
+
+
+def _enter(name: str) -> None:
+    PULSE.phase = name
     heartbeat()
+    if PULSE.mirror is not None:
+        PULSE.mirror.value = f"step {PULSE.step} ({name})".encode()

@@ -16,7 +16,7 @@ from typing import Any, NoReturn, TextIO
 import torch
 import torch.distributed as dist
 
-from harness.distributed import environment, failure, signals, stacks
+from harness.distributed import environment, failure, gloo, signals, stacks
 from harness.distributed.board import FOREVER, Address, Board
 from harness.distributed.heartbeat import Heartbeat
 from harness.distributed.pulse import PULSE
@@ -72,6 +72,7 @@ def join(plan: RankPlan) -> World:
         timeout=FOREVER,
         device_id=device if device.type == "cuda" else None,
     )
+    gloo.calm_threads()
     return World(
         plan.rank,
         plan.size,
@@ -84,7 +85,8 @@ def join(plan: RankPlan) -> World:
     )
 
 
-def main(plan: RankPlan, function: Callable[[World], Any], results: Connection) -> NoReturn:
+def main(plan: RankPlan, function: Callable[[World], Any], results: Connection, mirror: Any) -> NoReturn:
+    PULSE.mirror = mirror
     signals.die_with_parent(plan.supervisor_pid)
     place = {"RANK": plan.rank, "WORLD_SIZE": plan.size, "LOCAL_RANK": plan.local_rank}
     os.environ.update({name: str(value) for name, value in place.items()}, LOCAL_WORLD_SIZE=str(plan.local_size))

@@ -1,6 +1,7 @@
 """Where a process stands: the user's line in a stack, and the stack of a process that cannot answer."""
 
 import contextlib
+import ctypes
 import linecache
 import os
 import re
@@ -72,7 +73,9 @@ def of_process(pid: int, dump_file: Path) -> list[Frame]:
     text = ""
     with contextlib.suppress(OSError), dump_file.open(errors="replace") as file:
         file.seek(0, os.SEEK_END)
-        os.kill(pid, DUMP_SIGNAL)
+        # To the main thread, where possible: a frozen one would run on while another thread took the signal.
+        to_thread = getattr(ctypes.CDLL(None), "tgkill", None)
+        to_thread(pid, pid, DUMP_SIGNAL) if to_thread else os.kill(pid, DUMP_SIGNAL)
         os.kill(pid, signal.SIGCONT)
         for _ in range(20):
             time.sleep(0.05)

@@ -34,13 +34,15 @@ class Attempt:
         self.failure: HarnessError | None = None
         self.stop_signal = 0
         self._ranks: dict[int, Any] = {}
-        self._pipes = {}
+        self._pipes, self._mirrors = {}, {}
         context: Any = multiprocessing.get_context(start_method)
         sys.stdout.flush()
         for plan in plans:
             plan.log_file.parent.mkdir(parents=True, exist_ok=True)
             self._pipes[plan.rank], sender = context.Pipe(duplex=False)
-            self._ranks[plan.rank] = context.Process(target=rank.main, args=(plan, function, sender))
+            self._mirrors[plan.rank] = context.RawArray("c", 64)
+            arguments = (plan, function, sender, self._mirrors[plan.rank])
+            self._ranks[plan.rank] = context.Process(target=rank.main, args=arguments)
             self._ranks[plan.rank].start()
             sender.close()
         self._exits: dict[int, int] = {}
@@ -101,7 +103,7 @@ class Attempt:
                 if self.stop_signal:
                     board.post_first("stop", self.stop_signal)
                 running = [number for number in own if number not in self.results]
-                found = self._death(watchdog, running) or watchdog.check(elapsed_s, running)
+                found = self._death(running) or watchdog.check(elapsed_s, running)
                 if (echo := board.read("echo")) and (echo_s := echo_s + elapsed_s) > _ECHO_GRACE_S:
                     found = found or Crash(f"another rank or its machine went away, and so {echo}")
                 self.failure = self.failure or (board.post_first("failure", found) if found else board.read("failure"))
@@ -110,13 +112,13 @@ class Attempt:
             if not self._over.wait(1):  # the lead may just have finished before this rank
                 self.failure = self.failure or self._lost_contact()
 
-    def _death(self, watchdog: Watchdog, running: list[int]) -> Crash | None:
+    def _death(self, running: list[int]) -> Crash | None:
         for number in running:
             status = self._exits.get(number, rank.REPORTED)
             if status == rank.REPORTED or number in self.results:
                 continue
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-            lines = [f"{watchdog.last_seen(number)} {how}. Its output is in {self._plans[number].log_file}"]
+            lines = [f"{self._name(number)} {how}. Its output is in {self._plans[number].log_file}"]
             if status == -signal.SIGKILL:
                 lines.append(f"If nobody killed it, the machine ran out of memory. {MEMORY_ADVICE}")
             elif stack := stacks.of_fatal_error(self._plans[number].log_file):
@@ -124,13 +126,17 @@ class Attempt:
             return Crash("\n".join(lines))
         return None
 
-    def _probe(self, number: int) -> str:
-        return stacks.place(stacks.of_process(self._ranks[number].pid, self._plans[number].log_file))
+    def _probe(self, number: int, verb: str = "is frozen") -> str:
+        name, stack = self._name(number), stacks.of_process(self._ranks[number].pid, self._plans[number].log_file)
+        return f"{name} {verb} at {stacks.place(stack)}"
+
+    def _name(self, number: int) -> str:
+        return f"rank {number} on {socket.gethostname()} at {self._mirrors[number].value.decode() or 'its start'}"
 
     def _lost_contact(self) -> Crash:
         first = self._first
         return Crash(
             f"rank {first.rank} on {socket.gethostname()} lost contact with the job's store at "
             f"{first.address.host}:{first.address.port}: that machine or the network link is down.\n"
-            f"  rank {first.rank} stood at {self._probe(first.rank)}"
+            f"  {self._probe(first.rank, 'stood')}"
         )

@@ -35,7 +35,7 @@ class Watchdog:
             return self._report([rank for rank in range(self._size) if not self._waits(rank)])
         return None
 
-    def last_seen(self, rank: int) -> str:
+    def _last_seen(self, rank: int) -> str:
         beat = self._beats.get(rank)
         return f"rank {rank}" + (f" on {beat.host} at step {beat.step} ({beat.phase})" if beat else "")
 
@@ -53,11 +53,11 @@ class Watchdog:
         lines = [f"no progress for {self._timeout_s:g} s (launch.timeout_s)."]
         for rank in stuck[:3]:
             if self._silent_s[rank] < _SILENT_S:
-                lines.append(f"  {self.last_seen(rank)} is stuck at {self._beats[rank].place}")
+                lines.append(f"  {self._last_seen(rank)} is stuck at {self._beats[rank].place}")
             elif rank in self._own:
-                lines.append(f"  {self.last_seen(rank)} is frozen at {self._probe(rank)}")
+                lines.append(f"  {self._probe(rank)}")
             else:
-                lines.append(f"  {self.last_seen(rank)} went silent: its machine or the network link is down")
+                lines.append(f"  {self._last_seen(rank)} went silent: its machine or the network link is down")
         groups: dict[Beat, list[int]] = defaultdict(list)
         for rank, beat in sorted(self._beats.items()):
             if rank not in stuck[:3]:

@@ -106,7 +106,7 @@ class Engine(ABC):
 
     @property
     def flattens(self) -> bool:
-        return self.config.flatten_parameters is not False
+        return support.flattens(self.config)
 
     def run(self, compute: Callable[[nn.Module], Any]) -> Any:
         """Collective. Call `compute(model)` in the job's precision, without gradients."""

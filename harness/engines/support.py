@@ -44,6 +44,11 @@ def check(config: EngineConfig) -> list[str]:
     for option, can in wanted.items():
         if not can(own):
             raise Refusal(f"engine={config.name} cannot do {option}. Use engine={' or engine='.join(able)}.")
+    if config.name == "fsdp1" and config.compile and config.flatten_parameters:
+        raise Refusal(
+            "engine=fsdp1 cannot do engine.compile with flatten_parameters=true: the compiler skips such modules. "
+            "Use engine.flatten_parameters=false, engine=fsdp2 or engine=fairscale."
+        )
     notes = []
     if config.flatten_parameters is not None and not own.flattens:
         notes.append(f"engine.flatten_parameters has no effect on {config.name}")
@@ -54,6 +59,12 @@ def check(config: EngineConfig) -> list[str]:
     if config.name == "ddp" and config.wrap is not None and not (config.compile or config.activation_checkpointing):
         notes.append("engine.wrap has no effect on ddp without compile or activation_checkpointing")
     return notes
+
+
+def flattens(config: EngineConfig) -> bool:
+    if config.flatten_parameters is None:
+        return not (config.name == "fsdp1" and config.compile)
+    return config.flatten_parameters
 
 
 def shard_group_size(config: EngineConfig, world_size: int, local_size: int) -> int:

@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -85,12 +86,12 @@ def test_no_sample_is_repeated_skipped_or_replayed():
         train(
             "run",
             *data,
-            f"+data.train.file={leg}",
+            f"+data.train.file=read{leg}",
             f"launch.nproc={nproc}",
             f"trainer.batch_size={batch}",
             f"trainer.max_steps={steps}",
         )
-        own = Counter(map(int, Path(str(leg)).read_text().split()))
+        own = Counter(map(int, Path(f"read{leg}").read_text().split()))
         read += (own - Counter({0: nproc})).elements()  # each rank looks at the first sample once, for its shape
     assert sorted(read) == list(range(23)) != read
 
@@ -150,12 +151,9 @@ def test_a_signal_saves_and_stops(name, target):
 def test_a_second_interrupt_stops_at_once():
     job = start("run", "model._target_=tests.toys.Faulty", "+model.how=wait")
     until(Path("waiting").exists)
-
-    def interrupted():
+    for _ in range(2):
+        time.sleep(0.5)  # signals that arrive together count as one
         os.kill(job.pid, signal.SIGINT)
-        return "stopped by SIGINT" in job.output
-
-    until(interrupted)
     job.wait(130)
     assert summary("run")["status"] == "stopped" and not Path("go").exists()
 

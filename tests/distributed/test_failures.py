@@ -34,7 +34,11 @@ def last_lines(output):
         ("exit", "fsdp2", ["rank 1 on", "exited with status 7"]),
         ("hang", "fairscale", ["rank 1 on", "step 3 (forward) is stuck at", "time.sleep(1000)", "rank 0, 2 waits"]),
         ("hang", "fsdp1", ["rank 1 on", "time.sleep(1000)", "rank 0, 2 waits"]),
-        ("SIGSTOP", "fsdp2", ["rank 1 on", "is frozen at", "in misbehave: os.kill", "rank 0, 2 waits"]),
+        (
+            "SIGSTOP",
+            "fsdp2",
+            ["rank 1 on", "step 3 (forward) is frozen at", "in misbehave: os.kill", "rank 0, 2 waits"],
+        ),
     ],
 )
 def test_a_fault_in_the_model(how, engine, phrases):
@@ -126,7 +130,9 @@ def test_a_unit_that_only_some_ranks_run_is_named(engine):
 
 def test_mismatched_collectives_of_the_users_own_are_reported():
     def run():
-        dist.barrier() if dist.get_rank() else dist.recv(torch.zeros(1), 1)
+        if dist.get_rank() == 0:
+            dist.recv(torch.zeros(1), 1)
+        dist.barrier()
 
     with pytest.raises(HarnessError, match=r"(?s)rank 0 waits.*rank 1 waits.*different collective calls"):
         on_ranks(2, run, timeout_s=1)

@@ -114,6 +114,10 @@ def test_memory_options_change_nothing_or_are_refused(engine, option):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_compile_changes_nothing(engine):
+    if engine == "fsdp1-flat":
+        with pytest.raises(Refusal, match="engine=fsdp2"):
+            support.check(EngineConfig(**ENGINES[engine], compile=True))
+        return
     expected = expect(reference.sgd)
 
     def compiled():

@@ -76,8 +76,9 @@ def everything(model):
 @pytest.mark.parametrize("name", MODELS)
 def test_deferred_values_equal_an_eager_build_bit_for_bit(name):
     eager, deferred = construction.build_whole(MODELS[name], 3), construction.build_deferred(MODELS[name], 3)
-    assert len(deferred.pending) == len(list(eager.parameters()))
-    values = {name: deferred.compute(name) for name in deferred.pending}
+    made = dict(deferred.model.named_parameters())
+    assert all(it.is_meta or it.dim() == 0 for it in made.values())  # torch.tensor(0.5) is real from the start
+    values = made | {name: deferred.compute(name) for name in deferred.pending}
     assert_close(values, eager.named_parameters(), 0)
     assert_close(deferred.model.named_buffers(), eager.named_buffers(), 0)
     other = construction.build_whole(MODELS[name], 4)

@@ -1,0 +1,130 @@
+"""The loops that people would use instead. Each runs on one rank, and returns the clock at the end of each step."""
+
+import logging
+import os
+import time
+import warnings
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
+
+from benchmarks.workloads import Workload, adamw, loss_of
+
+
+def hand_written(
+    work: Workload, steps: int, engine: str, tuned_for_gpu: bool = False, log_every: int = 1
+) -> list[float]:
+    """The same units and a fused optimizer; no guards, metrics or files. `tuned_for_gpu`: bf16, compiled blocks."""
+    on_cuda = torch.cuda.is_available() and tuned_for_gpu
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_cuda else torch.device("cpu")
+    if on_cuda:
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if on_cuda else "gloo")
+    model = work.model().to(device)
+    for block in (module for module in model.modules() if tuned_for_gpu and isinstance(module, work.unit)):
+        block.compile()
+    model = _wrap(model, work.unit, engine, device, torch.bfloat16 if on_cuda else None)
+    optimizer, data, clock = adamw(model.parameters()), work.data(), []
+    loader = DataLoader(data, work.batch, sampler=DistributedSampler(data), pin_memory=on_cuda, num_workers=2 * on_cuda)
+    for step, (inputs, targets) in zip(range(1, steps + 1), loader, strict=False):
+        with torch.autocast(device.type, torch.bfloat16, enabled=on_cuda):
+            loss = loss_of(model(inputs.to(device, non_blocking=True)), targets.to(device, non_blocking=True))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % log_every == 0:
+            loss.item()
+            clock.append(time.perf_counter())
+    dist.barrier()
+    return clock
+
+
+def _wrap(model: nn.Module, unit: type, engine: str, device: torch.device, half: torch.dtype | None) -> nn.Module:
+    if engine == "ddp":
+        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if engine == "fsdp2":
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
+        for module in [*(module for module in model.modules() if isinstance(module, unit)), model]:
+            fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(half, torch.float32))
+        return model
+    if engine.startswith("fsdp1"):
+        from torch.distributed.fsdp import FullyShardedDataParallel
+        from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+        policy, original = ModuleWrapPolicy([unit]), not engine.endswith("flat")
+        return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=device, use_orig_params=original)
+    from fairscale.nn import FullyShardedDataParallel as Fairscale
+
+    from harness.engines import fairscale_cpu
+
+    warnings.simplefilter("ignore")
+    fairscale_cpu.install()  # fairscale cannot run on CPU without it, so the rival has our faster collectives too
+    shard = partial(Fairscale, flatten_parameters=engine.endswith("flat"), compute_device=device)
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, unit):
+                setattr(parent, name, shard(child))
+    return shard(model)
+
+
+def with_lightning(work: Workload, steps: int, engine: str) -> list[float]:
+    import lightning
+    from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    clock = []
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = work.model()
+
+        def configure_model(self) -> None:
+            if engine == "fsdp2":
+                self.model = _wrap(self.model, work.unit, engine, torch.device("cpu"), None)
+
+        def training_step(self, batch: Any) -> torch.Tensor:
+            self.log("loss", loss := loss_of(self.model(batch[0]), batch[1]))
+            return loss
+
+        def on_train_batch_end(self, *_: Any) -> None:
+            clock.append(time.perf_counter())
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return adamw(self.parameters())
+
+    strategies = {
+        "fsdp1": lambda: FSDPStrategy(auto_wrap_policy={work.unit}),
+        "fsdp2": lambda: ModelParallelStrategy(2, 1),
+    }
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    strategy = strategies.get(engine, lambda: "ddp")()
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_steps=steps, **quiet)
+    trainer.fit(Module(), DataLoader(work.data(), work.batch))
+    return clock
+
+
+def with_accelerate(work: Workload, steps: int, engine: str) -> list[float]:
+    from accelerate import Accelerator, FullyShardedDataParallelPlugin
+
+    plugin = None if engine == "ddp" else FullyShardedDataParallelPlugin(fsdp_version=int(engine[4]))
+    accelerator, model, clock = Accelerator(cpu=True, fsdp_plugin=plugin), work.model(), []
+    if plugin and accelerator.distributed_type != "FSDP":
+        raise RuntimeError("accelerate falls back to DDP on CPU")
+    model, optimizer, loader = accelerator.prepare(
+        model, adamw(model.parameters()), DataLoader(work.data(), work.batch)
+    )
+    for _, (inputs, targets) in zip(range(steps), loader, strict=False):
+        accelerator.backward(loss_of(model(inputs), targets))
+        optimizer.step()
+        optimizer.zero_grad()
+        clock.append(time.perf_counter())
+    accelerator.wait_for_everyone()
+    return clock

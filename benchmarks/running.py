@@ -1,0 +1,98 @@
+"""Starting contenders in processes forked from this one, so that none pays for imports or inherits another's state."""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import socket
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from harness.cli import main
+from harness.errors import first_line
+
+ROOT = Path(__file__).parent.parent
+ENGINES = {
+    "ddp": ["engine=ddp"],
+    "fsdp2": ["engine=fsdp2"],
+    "fsdp1-flat": ["engine=fsdp1", "engine.flatten_parameters=true"],
+    "fsdp1": ["engine=fsdp1", "engine.flatten_parameters=false"],
+    "fairscale-flat": ["engine=fairscale", "engine.flatten_parameters=true"],
+    "fairscale": ["engine=fairscale", "engine.flatten_parameters=false"],
+}
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def start_command(arguments: list[str]) -> multiprocessing.process.BaseProcess:
+    """A `harness` command in a process group of its own, with its ordinary output dropped."""
+
+    def command() -> None:
+        os.setsid()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        os._exit(main.run(arguments))
+
+    sys.stdout.flush()
+    process = multiprocessing.get_context("fork").Process(target=command)
+    process.start()
+    return process
+
+
+def run_command(arguments: list[str]) -> None:
+    process = start_command(arguments)
+    process.join()
+    if process.exitcode:
+        raise RuntimeError(f"harness {' '.join(arguments)} exited with status {process.exitcode}")
+
+
+def on_ranks(count: int, function: Callable[[], Any]) -> Any:
+    """Rank 0's result, in the environment that torchrun would give. Raises RuntimeError if it fails."""
+    port, (receiver, sender) = free_port(), multiprocessing.Pipe(duplex=False)
+
+    def rank(number: int) -> None:
+        place = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "GROUP_RANK": 0}
+        place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": 0, "OMP_NUM_THREADS": 1}
+        os.environ.update({name: str(value) for name, value in place.items()}, GLOO_SOCKET_IFNAME="lo")
+        try:
+            result = function()
+        except Exception as error:
+            result = RuntimeError(first_line(error))
+        if number == 0:
+            sender.send(result)
+        os._exit(0)
+
+    sys.stdout.flush()
+    ranks = [multiprocessing.get_context("fork").Process(target=rank, args=(number,)) for number in range(count)]
+    for process in ranks:
+        process.start()
+    sender.close()
+    result: Any = RuntimeError("rank 0 died")
+    with contextlib.suppress(EOFError):
+        result = receiver.recv()
+    for process in ranks:
+        process.join(2)
+        process.kill()
+    if isinstance(result, RuntimeError):
+        raise result
+    return result
+
+
+def logged(run: Path, tag: str) -> list[float]:
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [row[tag] for row in rows if tag in row]
+
+
+def workload_flags(name: str, task: str, batch_size: int) -> list[str]:
+    specs = {"model": "model_of", "data.train": "data_of", "data.val": "data_of"}
+    flags = [f"+{key}={{_target_:benchmarks.workloads.{target},workload:{name}}}" for key, target in specs.items()]
+    return ["train", *flags, f"task={task}", f"trainer.batch_size={batch_size}", "trainer.max_val_samples=2"]
+
+
+def table(header: list[str], rows: list[list[object]]) -> str:
+    """Markdown, to paste into the docs."""
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows]) + "\n"

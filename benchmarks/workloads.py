@@ -1,0 +1,62 @@
+"""The work that every contender does: one model, one dataset, one batch size."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torchvision
+from harness.models.gpt import GPT
+from harness.models.transformer import Block
+from torch import Tensor, nn
+
+from harness.data.builtin import RandomTokens, random_images
+
+LR, WEIGHT_DECAY = 1e-4, 0.01
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Callable[[], nn.Module]
+    unit: type[nn.Module]
+    data: Callable[[], Any]
+    batch: int  # a rank
+    task: str
+
+
+def gpt(vocab_size: int, seq_len: int, layers: int, width: int, heads: int, batch: int) -> Workload:
+    model = partial(GPT, vocab_size, seq_len, layers, width, heads)
+    return Workload(model, Block, partial(RandomTokens, 10**5, seq_len, vocab_size), batch, "causal_lm")
+
+
+WORKLOADS = {
+    "transformer": gpt(256, 128, layers=6, width=256, heads=4, batch=4),
+    "resnet18": Workload(
+        partial(torchvision.models.resnet18, num_classes=10),
+        torchvision.models.resnet.BasicBlock,
+        partial(random_images, 4096, 32, 10),
+        16,
+        "classification",
+    ),
+    "gpt2_124m": gpt(50304, 1024, layers=12, width=768, heads=12, batch=16),
+    "gpt_1b": gpt(50304, 2048, layers=18, width=2048, heads=16, batch=8),
+    "tiny": gpt(64, 16, layers=2, width=32, heads=2, batch=2),
+}
+
+
+# The harness takes `_target_` names, and these are its way to the same objects.
+def model_of(workload: str) -> nn.Module:
+    return WORKLOADS[workload].model()
+
+
+def data_of(workload: str) -> Any:
+    return WORKLOADS[workload].data()
+
+
+def loss_of(logits: Tensor, targets: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(logits.flatten(0, -2).float(), targets.flatten())
+
+
+def adamw(parameters: Any) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(parameters, lr=LR, weight_decay=WEIGHT_DECAY, fused=True)

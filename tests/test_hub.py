@@ -1,0 +1,82 @@
+"""Published models, downloaded by name. Run with: pytest -m hub"""
+
+import itertools
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import transformers
+from harness.models import hf
+
+from harness import Trainer
+from harness.data.text import python_manual
+from tests.data.test_text import table
+from tests.running import assert_close, cli, logged, on_ranks, summary
+
+pytestmark = pytest.mark.hub
+
+
+def manual():
+    data = python_manual("train", 60_000)
+    return data.decode(data[0][0].tolist())
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_the_loss_is_transformers_own(name):
+    tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(name)(manual()[:900]).input_ids[:75]).view(3, 25)
+    with torch.no_grad():
+        expected = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")(tokens, labels=tokens).loss
+
+    def loss(engine):
+        job = Trainer(lambda: hf.causal_lm(name), "causal_lm", engine=engine, trainer={"val_batch_size": 2})
+        return job.validate([(row[:-1], row[1:]) for row in tokens])["val/loss"], job._learner.origin
+
+    for engine in ("fairscale", "fsdp1", "fsdp2"):
+        actual, origin = on_ranks(2, loss, engine)[0]
+        print(name, engine, abs(actual - expected.item()))
+        assert actual == pytest.approx(expected.item(), abs=1e-4) and "sharded first" in origin
+
+
+def test_a_fine_tuned_distilgpt2_improves_and_generates():
+    Path("manual.txt").write_text(manual())
+    job = ["train", "model=hf_causal_lm", "model.name=distilbert/distilgpt2", "task=causal_lm", "data=text"]
+    job += ["data.path=manual.txt", "data.seq_len=32", "trainer.batch_size=4", "launch.nproc=2", "log.pictures=false"]
+    cli(*job, "trainer.max_steps=1", "optimizer.lr=0", "hydra.run.dir=before")
+    cli(*job, "trainer.max_steps=10", "optimizer.lr=1e-4", "hydra.run.dir=after")
+    print(logged("before", "val/loss"), logged("after", "val/loss"))
+    assert summary("after")["metrics"]["val/loss"] < summary("before")["metrics"]["val/loss"] - 0.2
+    cli("export", "after", "out")
+    generated = transformers.pipeline("text-generation", "out")("The assert", max_new_tokens=8, do_sample=False)
+    print(generated)
+    assert len(generated[0]["generated_text"].split()) > 3
+
+
+def test_a_bert_fine_tuned_from_a_csv_beats_the_majority_class():
+    """The rows come from templates, and validation uses adjectives that training never sees."""
+    good = ["great", "lovely", "superb", "charming", "brilliant", "enjoyable", "wonderful", "excellent", "delightful"]
+    bad = ["awful", "boring", "dreadful", "clumsy", "horrible", "tedious", "terrible", "lousy", "disappointing"]
+    for name, part in (("train.csv", slice(6)), ("val.csv", slice(6, None))):
+        words = [*((word, "good") for word in good[part]), *((word, "bad") for word in bad[part])]
+        things = ["film", "meal", "hotel", "book", "concert", "service"]
+        rows = [(f"Well, the {thing} was {word}.", label) for thing, (word, label) in itertools.product(things, words)]
+        Path(name).write_text(table(rows, delimiter=";"), newline="")
+    job = ["train", "model=hf_classifier", "model.name=distilbert/distilbert-base-uncased", "data=text_table"]
+    job += ["data.train_path=train.csv", "data.val_path=val.csv", "trainer.batch_size=12", "trainer.max_steps=18"]
+    cli(*job, "trainer.val_every=18", "optimizer.lr=5e-5", "launch.nproc=2", "engine=fairscale", "hydra.run.dir=run")
+    print(summary("run")["metrics"])
+    assert summary("run")["metrics"]["val/accuracy"] >= 0.85
+
+
+def test_old_bert_names_and_a_timm_model():
+    bert, resnet = "google-bert/bert-base-uncased", "timm/resnet18.a1_in1k"
+
+    def states():
+        norm = Trainer(lambda: hf.classifier(bert, 3)).state_dict()["bert.embeddings.LayerNorm.weight"]
+        return norm, Trainer(
+            lambda: timm.create_model("resnet18"), init={"weights": resnet, "mode": "meta"}
+        ).state_dict()
+
+    norm, state = on_ranks(2, states)[0]
+    assert torch.equal(norm, transformers.AutoModel.from_pretrained(bert).embeddings.LayerNorm.weight)
+    assert_close(state, timm.create_model(f"hf_hub:{resnet}", pretrained=True).state_dict(), 0)
