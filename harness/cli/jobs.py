@@ -91,6 +91,8 @@ def prepare_process(command: str, config: Config) -> None:
 def preload() -> None:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
+    if sys.platform == "linux":  # large CPU tensors, such as a checkpoint's copy, then fault in 2 MB at a time
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", str(int(Path("/sys/kernel/mm/transparent_hugepage").exists())))
     gc.disable()  # collecting during these imports finds nothing, and takes a fifth of their time
     import torch._dynamo  # which any optimizer imports
 

@@ -19,8 +19,24 @@ from harness.errors import Crash, HarnessError, first_line
 
 T = TypeVar("T")
 
-# A forked child must never collect an earlier job's store: its destructor joins a thread that only the parent has.
-os.register_at_fork(after_in_child=gc.freeze)
+
+def _keep_stores_from_forks() -> None:
+    """A forked child must never collect an earlier job's store: its destructor joins a thread that only we have."""
+    collecting = []
+
+    def pause() -> None:
+        collecting.append(gc.isenabled())
+        gc.disable()
+
+    def go_on() -> None:
+        if collecting.pop():
+            gc.enable()
+
+    os.register_at_fork(after_in_child=gc.freeze)
+    os.register_at_fork(before=pause, after_in_parent=go_on, after_in_child=go_on)
+
+
+_keep_stores_from_forks()
 
 
 @dataclass

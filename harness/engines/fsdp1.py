@@ -51,6 +51,8 @@ class Fsdp1(Engine):
             _lazy_init(root, root)
         if self.world.device.type == "cpu" and 1 < self.group_size == self.world.size:
             root.register_comm_hook(None, self._reduce_on_gloo)
+            for handle in root._all_handles:
+                handle._all_gather_flat_param = partial(_gather_on_gloo, handle.flat_param)
         entries = {(id(module), name): entry for entry in self.layout.entries for module, name in entry.sites}
         blocks = []
         for handle in root._all_handles:
@@ -78,6 +80,11 @@ class Fsdp1(Engine):
     def _reduce_on_gloo(self, _state: None, full: Tensor, shard: Tensor) -> None:
         gloo.reduce_scatter(shard, full)
         shard /= self.world.size
+
+
+def _gather_on_gloo(flat: Tensor, full: Tensor) -> Tensor:
+    gloo.all_gather(full, flat)
+    return full
 
 
 def _take(flat: Any) -> Tensor | None:

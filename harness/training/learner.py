@@ -21,8 +21,8 @@ from harness.distributed.world import World
 from harness.engines import precision, support
 from harness.reporting.summary import versions
 from harness.tasks.task import Task
-from harness.training import buffers, weights
-from harness.training.construction import Factory, construct
+from harness.training import allocator, buffers, weights
+from harness.training.construction import LARGE, Factory, construct
 from harness.training.optimizer import OptimizerFactory, ShardOptimizer
 from harness.training.progress import Progress
 from harness.training.update import Updater
@@ -62,6 +62,8 @@ class Learner:
         """The optimizer is made only here, over the shards, so it never holds parameters that wrapping replaced."""
         optimizer = ShardOptimizer(factory, self.engine.shards, whole=self.engine.group_size == 1)
         self.updater = Updater(self.engine, self.task, optimizer, self.config.trainer, self.progress)
+        if self.world.device.type == "cpu" and sum(shard.shape.numel() for shard in self.engine.shards) < LARGE:
+            allocator.keep_freed_memory()  # it costs a few percent more memory, which a large model may not have
 
     @contextmanager
     def as_validated(self) -> Iterator[None]:

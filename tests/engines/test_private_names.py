@@ -7,7 +7,13 @@ from tests import toys
 from tests.running import ENGINES, on_ranks
 
 FSDP1 = {
-    "handle": ["_use_sharded_views", "_free_unsharded_flat_param", "needs_unshard", "uses_sharded_strategy"],
+    "handle": [
+        "_all_gather_flat_param",
+        "_use_sharded_views",
+        "_free_unsharded_flat_param",
+        "needs_unshard",
+        "uses_sharded_strategy",
+    ],
     "flat": ["_param_infos", "_shard_param_infos", "_local_shard", "_params", "_cpu_grad"],
 }
 FAIRSCALE = {
