@@ -46,7 +46,7 @@ def step_times(workload: str, steps: int, rounds: int, only: list[str]) -> None:
             others |= {"Lightning": rivals.with_lightning, "accelerate": rivals.with_accelerate}
         for name, rival in others.items():
             contenders[engine, name] = partial(rival_steps, rival, workload, steps, engine)
-    for option in ("engine.sharding=grad_op", "precision=bf16", "precision=fp16"):
+    for option in ("precision=bf16", "precision=fp16"):
         contenders[f"fsdp1-flat {option}", "harness"] = partial(
             harness_steps, workload, steps, [*ENGINES["fsdp1-flat"], option]
         )

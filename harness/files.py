@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from harness.distributed.pulse import heartbeat
+
 
 def sync(path: Path) -> None:
     """Flush a file, or a folder's entries, to the disk."""
@@ -65,6 +67,7 @@ def locked(path: Path, patience_s: float = math.inf) -> Iterator[None]:
             except (BlockingIOError, PermissionError):
                 if time.monotonic() > deadline:
                     raise TimeoutError(path) from None
+                heartbeat()  # the holder has a watchdog of its own
                 time.sleep(0.05)
         yield
 

@@ -46,8 +46,8 @@ def train(model, batches, steps, optimizer, clip=float("inf"), factor=lambda _: 
     return losses, norms, optimizer
 
 
-def adamw(groups):
-    return torch.optim.AdamW(groups, lr=0.01, weight_decay=0.1)
+def adamw(groups, **options):
+    return torch.optim.AdamW(groups, lr=0.01, weight_decay=0.1, **options)
 
 
 def sgd(groups):

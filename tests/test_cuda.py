@@ -9,7 +9,8 @@ import torch
 import harness
 from tests import reference, toys
 from tests.conftest import ORIGINAL_ENVIRONMENT
-from tests.engines.test_equivalence import check, expect, run
+from tests.engines.test_equivalence import Recurrent, check, expect, run
+from tests.engines.test_precision import survive_a_nan
 from tests.running import ENGINES, ROOT, TOY, assert_close, stored, summary
 from tests.training.test_validation import CNN
 
@@ -34,6 +35,8 @@ def compare_all():
     half = {"name": "fp16", "init_scale": 1024}
     for name, engine in ENGINES.items():
         check(run(engine), torch.load("adamw.pt"), 1e-4)
+        check(run(engine, reference.sgd, Recurrent), torch.load("recurrent.pt"), 1e-4)
+        survive_a_nan(engine)
         options = [{}, {"activation_checkpointing": True}]
         options += [{"cpu_offload": True}, {"sharding": "grad_op"}] * (name != "ddp")
         options += [{"scaler": "fairscale", "cpu_offload": True}] * name.startswith("fairscale")
@@ -47,6 +50,7 @@ def compare_all():
 def test_every_engine_and_option_matches_plain_pytorch():
     torch.save(expect(), "adamw.pt")
     torch.save(expect(reference.sgd), "sgd.pt")
+    torch.save(expect(reference.sgd, Recurrent), "recurrent.pt")
     python("-m", __name__)
 
 

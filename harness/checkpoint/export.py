@@ -75,7 +75,7 @@ def _write_folder(
         if classes := manifest.get("classes"):
             config = config | {"id2label": dict(enumerate(classes)), "label2id": {c: i for i, c in enumerate(classes)}}
         write_json(aside / "config.json", config | {"dtype": str(dtype).removeprefix("torch.")})
-        remarks = _save_tokenizer(manifest["config"].get("data", {}).get("tokenizer"), aside)
+        remarks = _save_tokenizer(manifest.get("config", {}).get("data", {}).get("tokenizer"), aside)
         aside.replace(out)
     finally:
         shutil.rmtree(aside, ignore_errors=True)

@@ -1,5 +1,6 @@
 """A run's checkpoints/ folder: naming, finding, publishing and pruning. Does not import torch."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -60,6 +61,16 @@ def first_sound(
     return paths[-1], check(paths[-1])
 
 
+def find_best(folder: Path, content: Manifest) -> Path | None:
+    """The checkpoint that a manifest calls the best, by its value too, as a rewound run may have two of one step."""
+    step, value = content["progress"]["best_step"], content["progress"]["best_value"]
+    for path in sorted(folder.glob(f"*step-{step:08d}")):
+        with contextlib.suppress(Damaged):
+            if manifest.read(path)["progress"]["best_value"] == value:
+                return path
+    return None
+
+
 def _print_warning(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
@@ -73,7 +84,10 @@ def choose(
         latest, content = first_sound(paths, manifest.read, warn)
         if content["progress"]["best_step"] is None:
             raise Refusal(f"{path} was stopped before its first validation, so it has no best. Use the latest.")
-        paths = candidates(path_of(latest.parent, content["progress"]["best_step"]))
+        if (best := find_best(latest.parent, content)) is None:
+            step = content["progress"]["best_step"]
+            raise Refusal(f"the best checkpoint of {path}, of step {step}, is damaged or gone. Use the latest.")
+        paths = [best]
     return first_sound(paths, check, warn)
 
 

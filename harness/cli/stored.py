@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,13 @@ def base_for_eval(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
             arguments = [argument for argument in arguments if argument != f"{group}={given[group]}"]
         elif group in given:
             base[group] = defaults[group] | ({"wrap": base[group]["wrap"]} if group == "engine" else {})
+    if any(re.fullmatch(r"data(\.(root|\w*path))?", key) for key in given):
+        base["trainer"] = base["trainer"] | {"max_val_samples": None}
+    if "data.train_path" in given and "data.val_path" not in given:
+        print(
+            "note: data.train_path gives only its held-out rows; to evaluate a file, set data.val_path.",
+            file=sys.stderr,
+        )
     return base, _whole_of_other_data(arguments, given, content["config"]["data"])
 
 

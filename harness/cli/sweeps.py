@@ -6,6 +6,7 @@ import math
 import os
 import re
 import signal
+import subprocess
 import uuid
 from pathlib import Path
 from typing import Any
@@ -103,7 +104,7 @@ def _run_job(request: Request, quiet: bool) -> float:
     try:
         content = jobs.run(request, quiet)
     except Stopped as stop:
-        if signal.SIGUSR2 in signals.received and "SUBMITIT_EXECUTOR" in os.environ:
+        if _wants_requeue():
             signal.raise_signal(signal.SIGUSR2)  # now that the checkpoint is safe, submitit's handler requeues
         raise SystemExit(show(stop)) from None  # Hydra would catch an Exception, and start the next job
     except HarnessError as error:
@@ -113,6 +114,19 @@ def _run_job(request: Request, quiet: bool) -> float:
         return math.nan
     _record_outcome(request.folder, 0)
     return _score(content)
+
+
+def _wants_requeue() -> bool:
+    """Slurm sends SIGTERM to preempt and to cancel. Only a job that it is preempting still counts as running."""
+    if "SUBMITIT_EXECUTOR" not in os.environ:
+        return False
+    if signal.SIGUSR2 in signals.received:
+        return True
+    if signal.SIGTERM not in signals.received or os.environ["SUBMITIT_EXECUTOR"] != "slurm":
+        return False
+    query = ["squeue", "--noheader", "--format=%i %A %T", f"--jobs={os.environ['SLURM_JOB_ID']}"]
+    jobs_listed = subprocess.run(query, capture_output=True, text=True, check=False).stdout
+    return f" {os.environ['SLURM_JOB_ID']} RUNNING" in jobs_listed
 
 
 def _start_in_pool(request: Request, name: str, at_once: int) -> "_Later":

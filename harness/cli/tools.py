@@ -31,14 +31,15 @@ def _export(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     path, content = folder.choose(options.path, options.which, manifest.verify)
 
     import torch
+    from safetensors import SafetensorError
 
     from harness.checkpoint.export import export
 
     dtype = getattr(torch, names.get(options.dtype, options.dtype)) if options.dtype else None
     try:
         remarks = export(path, content, options.out, dtype, options.ema)
-    except OSError as error:
-        raise Refusal(f"cannot write {options.out}: {error.strerror or error}. Name another place.") from None
+    except (OSError, SafetensorError) as error:
+        raise Refusal(f"cannot write {options.out}: {error}. Name another place.") from None
     print(f"wrote {options.out} from {path}", *remarks, sep="\n")
 
 
@@ -92,6 +93,9 @@ def _report(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     if not runs:
         raise Refusal(f"{options.folder} holds no run: there is no summary.json below it.")
     for path, as_json in ((options.csv, False), (options.json, True)):
-        if path:
-            sweep.write(runs, path, as_json)
+        try:
+            if path:
+                sweep.write(runs, path, as_json)
+        except OSError as error:
+            raise Refusal(f"cannot write {path}: {error.strerror}. Name another file.") from None
     print(report(runs, options.folder))

@@ -96,10 +96,11 @@ def _rows(
         header = next(reader)
         places = _places(path, line, columns, header)
         width = max(place for place, name in enumerate(header) if name.strip()) + 1
-        line = start + reader.line_num + 1
+        line, usual = start + reader.line_num + 1, 0
         for cells in reader:
             if any(cell.strip() for cell in cells) and [cell.lstrip("\ufeff") for cell in cells] != header:
-                if len(cells) <= max(places) or any(cell.strip() for cell in cells[width:]):
+                usual = usual or max(len(header), len(cells))  # some programs end every row with a delimiter
+                if not max(places) < len(cells) <= usual or any(cell.strip() for cell in cells[width:]):
                     raise Refusal(
                         f"{path}, line {line}: {len(cells)} cell(s), but the header has {width}. A cell that holds "
                         f"{dialect['delimiter']!r} or a line break must be in double quotes."

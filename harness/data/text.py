@@ -65,8 +65,12 @@ def text(
 ) -> Sequences:
     coder = tokenizers.load(str(tokenizer))
     files, notes = _find(str(path), "data.path")
-    val_files = _find(str(val_path), "data.val_path")[0] if val_path else _named_val(files, Path(str(path)))
-    train_files = [file for file in files if file.resolve() not in {other.resolve() for other in val_files}]
+    train_files, val_files = _named_splits(files, Path(str(path)))
+    if unused := sorted({*files} - {*train_files, *val_files}):
+        notes.append(f"ignored {len(unused)} file(s) outside train and val in {path}: {listing(unused, 3)}")
+    val_files = _find(str(val_path), "data.val_path")[0] if val_path else val_files
+    held = {file.resolve() for file in val_files}
+    train_files = [file for file in train_files if file.resolve() not in held]
     own = val_files if split == "val" and val_files else train_files
     if not own:
         raise Refusal("data.path and data.val_path name the same files. Leave val_path null to hold out a part.")
@@ -108,10 +112,12 @@ def _part(arrays: list[np.ndarray], split: str, val_fraction: float) -> list[np.
     return [array[cut:] if split == "val" else array[:cut] for array, cut in zip(arrays, cuts, strict=True)]
 
 
-def _named_val(files: list[Path], root: Path) -> list[Path]:
-    """In a folder laid out as train.* and val.*, or train/ and val/, the validation files."""
-    names = {file: file.relative_to(root).parts[0].lower().split(".")[0] for file in files if root.is_dir()}
-    return [file for file, name in names.items() if name in _VAL_NAMES] if "train" in names.values() else []
+def _named_splits(files: list[Path], root: Path) -> tuple[list[Path], list[Path]]:
+    """A folder with train.* or train/ beside val or test is split by those names. Any other is all for training."""
+    names = {file: file.relative_to(root).parts[0].lower().split(".")[0] for file in files} if root.is_dir() else {}
+    if "train" not in names.values() or not {*_VAL_NAMES, "test"} & set(names.values()):
+        return files, []
+    return [file for file in files if names[file] == "train"], [file for file in files if names[file] in _VAL_NAMES]
 
 
 def _find(location: str, key: str) -> tuple[list[Path], list[str]]:

@@ -54,6 +54,18 @@ def reduce_scatter(output: Tensor, full: Tensor, group: Any = None) -> None:
             output.copy_(total)
 
 
+def average(values: Tensor) -> None:
+    """Collective. Replace the flat `values` with their mean over all ranks."""
+    ranks = dist.get_world_size()
+    even, rest = values.split([len(values) - len(values) % ranks, len(values) % ranks])
+    if len(even):
+        own = even.view(ranks, -1)[dist.get_rank()]
+        reduce_scatter(own, even)
+        all_gather(even, own.div_(ranks))
+    if len(rest):
+        dist.all_reduce(rest.div_(ranks))
+
+
 def calm_threads() -> None:
     """gloo's socket thread spins on a lock. If it preempts the lock's holder, a message takes a whole time slice."""
     for task in Path("/proc/self/task").glob("*"):

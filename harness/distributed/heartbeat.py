@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 from pathlib import Path
-from types import FrameType
 
 import psutil
 
@@ -44,18 +43,18 @@ class Heartbeat(threading.Thread):
                 self._idle_s += min(time.monotonic() - started, 1.0)
 
     def _beat(self, count: int) -> Beat:
-        stack = _main_stack()
         if PULSE.beats != self._beats or self._works_unseen():
             self._beats, self._idle_s = PULSE.beats, 0.0
+        stack = _main_stack() if self._idle_s else []  # a rank that makes progress is left alone
         place = stacks.place(stack) if self._idle_s else "a line that it had just reached"
         if PULSE.phase == "data" and self._idle_s > self._timeout_s - 1:
             place = self._worker_place() or place
-        waiting = stacks.is_waiting(stack)
+        waiting = stacks.is_waiting(stack) or (self._idle_s > 0 and PULSE.device_is_busy())
         return Beat(count, socket.gethostname(), PULSE.step, PULSE.phase, self._idle_s, waiting, place)
 
     def _works_unseen(self) -> bool:
         """Downloads, file copies and the compiler cannot call `heartbeat`; bytes moved or CPU time show them."""
-        frames = [frame for top in _current_frames().values() for frame in stacks.of_frame(top)]
+        frames = [frame for stack in _all_stacks().values() for frame in stack]
         work = None
         with contextlib.suppress(psutil.Error, OSError):
             if any(_COMPILER.search(frame.file) for frame in frames):
@@ -91,19 +90,24 @@ class Heartbeat(threading.Thread):
             self._board.post_first("failure", HarnessError(report))
 
 
-def _current_frames() -> dict[int, FrameType]:
-    """Python 3.11 before 3.11.9 can deadlock if a collection starts inside this call."""
+def _all_stacks() -> dict[int, list[stacks.Frame]]:
+    """In Python 3.11, a collection that starts while another thread's frames are read can deadlock or crash."""
     collects = gc.isenabled()
     gc.disable()
     try:
-        return sys._current_frames()
+        return {ident: stacks.of_frame(top) for ident, top in sys._current_frames().items()}
     finally:
         if collects:
             gc.enable()
 
 
 def _main_stack() -> list[stacks.Frame]:
-    return stacks.of_frame(_current_frames()[threading.main_thread().ident or 0])
+    found = _all_stacks()
+    stack = found[threading.main_thread().ident or 0]
+    if stack and "/torch/autograd/" in stack[-1].file:  # on CUDA, backward runs on a thread that torch started
+        ours = {thread.ident for thread in threading.enumerate() if not thread.name.startswith("Dummy")}
+        stack += [frame for ident, other in found.items() if ident not in ours for frame in other]
+    return stack
 
 
 def _bytes_moved() -> int:

@@ -1,7 +1,7 @@
 """What this rank is doing. The main thread writes it; the heartbeat thread reads it."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +14,7 @@ class Pulse:
     beats: int = 0
     stop_signal: int = 0
     saves_on_stop: bool = False  # until there is something to save, a signal ends the job at once
+    device_is_busy: Callable[[], bool] = bool  # NCCL calls return at once, so a rank may wait for them on any line
     mirror: Any = None  # shared with the supervisor, which so knows the exact step of a rank that is frozen or dead
     # The latest collective operations, numbered. Healthy ranks all have the same name at the same number.
     events: deque[tuple[int, str]] = field(default_factory=lambda: deque([(0, "start")], maxlen=4096))

@@ -63,6 +63,9 @@ def join(plan: RankPlan) -> World:
         # With srun's --gpus-per-task, each task sees only its own card.
         device = torch.device("cuda", plan.local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
+        PULSE.device_is_busy = lambda: not torch.cuda.default_stream(device).query()
+    # For the groups that engines make themselves.
+    dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = FOREVER
     store = plan.address.connect()
     dist.init_process_group(
         plan.backend,

@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from harness.config.schema import EngineConfig
 from harness.distributed.pulse import heartbeat
@@ -17,6 +16,7 @@ from harness.distributed.world import World
 from harness.engines import blocks, support
 from harness.engines.layout import Layout, Unit
 from harness.engines.precision import Precision
+from harness.engines.scaler import TorchScaler
 from harness.engines.shards import Block, Shard
 from harness.engines.usage import Usage
 from harness.errors import HarnessError
@@ -95,7 +95,7 @@ class Engine(ABC):
 
     def make_scaler(self) -> torch.amp.GradScaler:
         config = self.precision.config
-        return ShardedGradScaler(self.world.device.type, config.init_scale, growth_interval=config.growth_interval)
+        return TorchScaler(self.world.device.type, config.init_scale, growth_interval=config.growth_interval)
 
     def describe(self) -> str:
         options = [self.config.name, f"sharding={self.config.sharding}"]
@@ -165,6 +165,8 @@ class Engine(ABC):
     def _adapt_model(self) -> None:
         moved: dict[int, Tensor] = {}
         for module in self.model.modules():
+            if isinstance(module, nn.RNNBase):  # on CUDA this would move its weights out of the engine's storage
+                module.flatten_parameters = lambda: None  # type: ignore[method-assign]
             for name, buffer in module._buffers.items():
                 if buffer is not None:
                     module._buffers[name] = moved.setdefault(id(buffer), buffer.to(self.world.device))

@@ -4,9 +4,12 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from harness.distributed import gloo
 from harness.engines.base import Engine, Footprint
 from harness.engines.layout import Unit
 from harness.engines.shards import Block, Piece, take_grad
@@ -19,14 +22,17 @@ class Ddp(Engine):
         if not any(entry.trainable for entry in unit.entries):
             return module  # DDP refuses a model with nothing to train, which evaluation may have
         # Ranks start from the same weights already, and buffers are reconciled only when they are read.
-        return DistributedDataParallel(module, broadcast_buffers=False, init_sync=False, gradient_as_bucket_view=True)
+        ddp = DistributedDataParallel(module, broadcast_buffers=False, init_sync=False, gradient_as_bucket_view=True)
+        if self.world.device.type == "cpu" and 1 < self.world.size == self.world.local_size:
+            ddp.register_comm_hook(None, _average_in_shared_memory)
+        return ddp
 
     def _list_blocks(self) -> list[Block]:
         return [
             Block(
-                entry.tensor.data.view(-1), [Piece(entry, 0, 0, entry.shape.numel())], partial(take_grad, entry.tensor)
+                it.tensor.data.view(-1), [Piece(it, 0, 0, it.shape.numel())], partial(_take, it.tensor, it.tensor.data)
             )
-            for entry in self.layout.entries
+            for it in self.layout.entries
         ]
 
     def release(self) -> None:
@@ -37,3 +43,16 @@ class Ddp(Engine):
 
     def describe(self) -> str:
         return super().describe().replace("sharding=full", "not sharded")
+
+
+def _average_in_shared_memory(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    gloo.average(bucket.buffer())
+    done: torch.futures.Future[Tensor] = torch.futures.Future()
+    done.set_result(bucket.buffer())
+    return done
+
+
+def _take(parameter: Tensor, storage: Tensor) -> Tensor | None:
+    if parameter.data_ptr() != storage.data_ptr():  # the model assigned to .data, as max-norm layers do
+        parameter.data = storage.copy_(parameter.data)
+    return take_grad(parameter)

@@ -7,8 +7,10 @@ import torch
 import torch.distributed as dist
 from fairscale.optim.grad_scaler import OptState, ShardedGradScaler, _refresh_per_optimizer_state
 
+from harness.engines.scaler import WaitsForCopies
 
-class MendedScaler(ShardedGradScaler):
+
+class MendedScaler(WaitsForCopies, ShardedGradScaler):
     """Its `step` fails on fused optimizers; the harness never calls that, and steps the optimizer itself."""
 
     def __init__(self, device: torch.device, init_scale: float, growth_interval: int) -> None:

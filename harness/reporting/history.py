@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tensorboard.compat.proto.event_pb2 import Event
+
 from harness.files import replacing
 
 METRICS, EVENTS = "metrics.jsonl", "tensorboard"
@@ -26,6 +28,8 @@ def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
 
 def copy(source: Path, run: Path) -> None:
     """Start a run's history from that of the run that it resumes."""
+    if source.resolve() == run.resolve():
+        return
     if (source / METRICS).exists():
         shutil.copyfile(source / METRICS, run / METRICS)
     for events in (source / EVENTS).glob("events.out.tfevents.*"):
@@ -37,15 +41,13 @@ def rewind(run: Path, step: int, validated: bool) -> None:
     """Drop what was logged after the checkpoint of `step`, which was saved before or after that step's validation."""
 
     def stays(at: int, tag: str) -> bool:
-        return 0 < at < step or (at == step > 0 and (validated or not tag.startswith("val/")))
+        return 0 < at < step or (at == step > 0 and (validated or not tag.startswith(("val/", "perf/checkpoint"))))
 
     if (run / METRICS).exists():
         rows = [row for row in read_metrics(run) if all(stays(row["step"], tag) for tag in row)]
         with replacing(run / METRICS) as aside:
             aside.write_text("".join(json.dumps(row) + "\n" for row in rows))
     for path in list((run / EVENTS).glob("events.out.tfevents.*")):
-        from tensorboard.compat.proto.event_pb2 import Event
-
         # The config and the hyperparameters, at step 0, go too: the resumed run writes its own.
         events = [(record, Event.FromString(record[12:-4])) for record in _records(path.read_bytes())]
         kept = [record for record, event in events if all(stays(event.step, it.tag) for it in event.summary.value)]

@@ -2,6 +2,7 @@
 
 import json
 import statistics
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -58,9 +59,14 @@ def rank(folders: list[Path]) -> list[Run]:
         runs.append(Run(folder, summary.read(folder), settings))
     swept = [read_job(run.folder).get("swept", {}) for run in runs]
     groups = {key for own in swept for key in own if "." not in key and key != "seed"}
-    for run, own in zip(runs, swept, strict=True):  # a swept group stands for the keys that it sets
-        named = {key: value for key, value in run.settings.items() if key.split(".")[0] not in groups or key in own}
-        run.settings = own | named
+    # A swept group stands for the keys that it sets, unless they also vary under one choice of it.
+    values = defaultdict(set)
+    for run, own in zip(runs, swept, strict=True):
+        for key, value in run.settings.items():
+            values[key, repr(own.get(key.split(".")[0]))].add(repr(value))
+    own_right = {key for (key, _), found in values.items() if len(found) > 1 or key.split(".")[0] not in groups}
+    for run, own in zip(runs, swept, strict=True):
+        run.settings = own | {key: value for key, value in run.settings.items() if key in own_right or key in own}
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     varying = [key for key in keys if len({repr(run.settings.get(key)) for run in runs}) > 1]
     for run in runs:

@@ -11,6 +11,7 @@ from harness.tasks.supervised import IGNORE, Supervised, unpack
 
 class CausalLM(Supervised):
     monitor = "val/loss"
+    metric_names = ("perplexity", "accuracy", "tokens")
     counts_tokens = True
     _shift_checked = False
 

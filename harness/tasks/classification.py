@@ -13,6 +13,7 @@ class Classification(Supervised):
     """Cross-entropy. Label smoothing applies to training alone."""
 
     monitor = "val/accuracy"
+    metric_names = ("accuracy", "top5_accuracy", "f1")
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         logits, targets = self._flat(model, batch)

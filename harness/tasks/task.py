@@ -17,6 +17,8 @@ class Task:
             raise Refusal(f"the task {type(inner).__name__} has no method loss(model, batch). See docs/your-own.md.")
         self.inner = inner
         self.monitor: str = getattr(inner, "monitor", "val/loss")
+        names = getattr(inner, "metric_names", None)
+        self.metric_names = names and [f"val/{name}" for name in ("loss", "samples", *names)]
         self.counts_tokens: bool = getattr(inner, "counts_tokens", False)
 
     def count(self, batch: Any, samples: int) -> int:

@@ -16,7 +16,7 @@ from harness.errors import HarnessError, Refusal, Stopped
 from harness.reporting.console import Console
 from harness.training import costs, generation, job, resume, schedule
 from harness.training.job import Data, Job
-from harness.training.progress import Cadence
+from harness.training.progress import Cadence, UnknownMetric
 from harness.training.reporter import Reporter
 
 
@@ -54,7 +54,12 @@ class Run:
         progress, updater = self.progress, self.learner.updater
         self.learner.saver.check()
         if self.cadence.validates(progress) and not updater.stop_signal:
-            self._validate()
+            try:
+                self._validate()
+            except UnknownMetric:  # all ranks raise it together, and the training so far is sound
+                self._save()
+                self.learner.saver.wait()
+                raise
         self.stop_signal = updater.stop_signal
         state = (progress.step, progress.validated_step)
         if (self.cadence.saves(progress) or self.stop_signal) and state != self._saved:
@@ -100,13 +105,14 @@ class Run:
         if resumed:
             resume.require_same_classes(resumed, self.classes)
             self.learner.restore(resumed.path, resumed.manifest)
-        self.progress.watch(config.trainer.monitor or self.learner.task.monitor, config.trainer.monitor_mode)
+        task = self.learner.task
+        self.progress.watch(config.trainer.monitor or task.monitor, config.trainer.monitor_mode, task.metric_names)
         self._saved = (self.progress.step, self.progress.validated_step)
         total = self._total_steps()
         self.learner.updater.schedule = partial(schedule.factor, config.scheduler, total=total)
         self._stored = self._for_manifest(plan, world)
         world.from_lead(lambda: resume.ready_folder(plan.folder, resumed, console.warn))
-        ideal_s = costs.ideal_seconds(config, self.learner.task, train.split.collate, example, world.device)
+        ideal_s = costs.ideal_seconds(config, task, train.split.collate, example, world.device) if world.leads else None
         self.reporter = Reporter(plan, self.learner, console, total, self.classes, self.val.dataset, ideal_s)
         self.reporter.start([*train.notes, *self.val.notes], resumed and (resumed.path, resumed.changes(config, world)))
         PULSE.phase, PULSE.saves_on_stop = "training", True

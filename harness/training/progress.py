@@ -9,6 +9,10 @@ from harness.data.order import Position
 from harness.errors import Refusal, suggest
 
 
+class UnknownMetric(Refusal):
+    """`trainer.monitor` names nothing that validation reports."""
+
+
 @dataclass
 class Progress:
     step: int = 0
@@ -28,25 +32,28 @@ class Progress:
     def position(self) -> Position:
         return Position(self.epoch, self.offset)
 
-    def watch(self, monitor: str, mode: str) -> None:
+    def watch(self, monitor: str, mode: str, known: list[str] | None) -> None:
         """Choose the metric that decides what is best. A best by another metric is forgotten."""
         monitor = monitor if monitor.startswith("val/") else f"val/{monitor}"
+        _require_metric(monitor, known or [monitor])
         if mode == "auto":
             mode = "min" if re.search("loss|perplexity|error|mae|mse", monitor) else "max"
         if (monitor, mode) != (self.monitor, self.mode):
             self.monitor, self.mode, self.best_step, self.best_value, self.since_best = monitor, mode, None, None, 0
 
     def record_validation(self, metrics: dict[str, float], config: TrainerConfig) -> None:
-        if self.monitor not in metrics:
-            raise Refusal(
-                f"trainer.monitor is {self.monitor}, which is no metric. {suggest(str(self.monitor), metrics)}"
-            )
+        _require_metric(str(self.monitor), list(metrics))
         self.validated_step, self.metrics = self.step, metrics
-        value, sign = metrics[self.monitor], 1 if self.mode == "max" else -1
+        value, sign = metrics[str(self.monitor)], 1 if self.mode == "max" else -1
         if math.isfinite(value) and (self.best_value is None or sign * (value - self.best_value) > config.min_delta):
             self.best_step, self.best_value, self.since_best = self.step, value, 0
         else:
             self.since_best += 1
+
+
+def _require_metric(monitor: str, names: list[str]) -> None:
+    if monitor not in names:
+        raise UnknownMetric(f"trainer.monitor is {monitor}, which is no metric. {suggest(monitor, names)}")
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ class Reporter:
         self._lines = (job.folder / history.METRICS).open("a", buffering=1) if world.leads else None
         self._profiler = _profiler(learner.config.log.profile_steps, job.folder, world.rank)
         self._stall_s = 0.0
+        self._earlier_perf = summary.read(job.folder).get("perf")
         learner.updater.on_settled = self._settled
 
     def start(self, notes: list[str], resumed: tuple[Path, list[str]] | None) -> None:
@@ -121,6 +122,8 @@ class Reporter:
                 f"{number(perf['perf/step_time_s'] * 1000)} ms a step, {waiting:.0%} of it waiting for data; "
                 f"{self._stall_s:.2f} s stalled by checkpoints; peak memory {peak:,.0f} MiB a rank"
             )
+        else:  # no step was left to make
+            perf = self._earlier_perf or perf
         patience = self._learner.config.trainer.patience
         if patience and self._progress.since_best >= patience:
             self._console.say(f"stopped early: no new best {self._progress.monitor} in {patience} validation(s)")

@@ -59,14 +59,19 @@ def require_same_classes(resume: Resume, classes: list[str] | None) -> None:
 def ready_folder(run: Path, resume: Resume | None, warn: Callable[[str], None]) -> None:
     """On rank 0. Leave the folder as it was, or would have been, at the checkpoint's step."""
     checkpoints, step = run / "checkpoints", resume.manifest["progress"]["step"] if resume else 0
-    if moved := folder.set_aside_after(checkpoints, step):
-        warn(f"later checkpoints are kept under new names: {listing(path.name for path in moved)}")
-    if resume and resume.path.resolve().parent != checkpoints.resolve():
-        folder.adopt(resume.path, checkpoints)
-        best_step = resume.manifest["progress"]["best_step"]
-        if best_step is not None and (best := folder.path_of(resume.path.parent, best_step)).exists():
+    foreign = resume is not None and resume.path.resolve() != folder.path_of(checkpoints, step).resolve()
+    source = resume.path.resolve() if resume else run
+    if moved := folder.set_aside_after(checkpoints, -1 if foreign else step):
+        warn(f"the checkpoints that this run replaces are kept as {listing(path.name for path in moved)}")
+    if resume and foreign:
+        folder.adopt(source, checkpoints)
+        history.copy(source.parent.parent, run)
+    if resume and (best_step := resume.manifest["progress"]["best_step"]) not in (None, step):
+        best = folder.find_best(source.parent, resume.manifest)
+        if best is None:
+            warn(f"the best checkpoint so far, of step {best_step}, is gone. There is no best until it is beaten.")
+        else:
             folder.adopt(best, checkpoints)
-        history.copy(resume.path.resolve().parent.parent, run)
     validated = resume is not None and resume.manifest["progress"]["validated_step"] == step
     history.rewind(run, step, validated)
 

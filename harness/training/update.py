@@ -40,7 +40,7 @@ class Updater:
         self.runs_ahead = on_gpu and optimizer.is_fused_adam and not (self.scaler or self.average)
         self._unsettled: StepStats | None = None
         self._trainable = [shard.entry.index for shard in engine.shards if shard.entry.trainable]
-        self._watches_statistics = bool(self.scaler and blocks.running_statistics(engine.model))
+        self._statistics = [it for it in blocks.running_statistics(engine.model) if it.is_floating_point()]
 
     def step(self, parts: list[MicroBatch]) -> StepStats:
         """Collective. Train on this rank's micro-batches of one global batch."""
@@ -48,15 +48,16 @@ class Updater:
         PULSE.step = self._progress.step + 1
         if not self._engine.root.training:
             self._engine.root.train()
-        kept = blocks.running_statistics(self._engine.model) if self._watches_statistics else []
-        before = [buffer.clone() for buffer in kept]
+        statistics = torch.cat(self._statistics) if self._statistics else None
         loss, count = self._accumulate(parts)
         with phase("update"):
             stats = self._reduce(loss, sum(len(part.indices) for part in parts), count)
             self.settle()
             self._apply(stats)
-            if kept and not math.isfinite(stats.loss):  # an overflow in forward would stay in them for good
-                torch._foreach_copy_(kept, before)
+            if statistics is not None and (self.runs_ahead or not math.isfinite(stats.loss)):
+                # A NaN in one forward would stay in BatchNorm's statistics for good.
+                sound = torch.where(stats.on_device[0].isfinite(), torch.cat(self._statistics), statistics)
+                torch._foreach_copy_(self._statistics, sound.split([len(it) for it in self._statistics]))
             self._progress.step += 1
             self._unsettled = stats
             if not self.runs_ahead:

@@ -62,6 +62,19 @@ def test_resume_is_bit_identical(engine):
     assert ("train/loss", 1) in event_counts("again")
 
 
+def test_going_back_to_a_superseded_checkpoint_brings_back_its_own_best():
+    settings = [*EVERY, "trainer.val_every=2", "trainer.monitor_mode=max"]
+    train("run", *settings)
+    shutil.copytree("run", "first")
+    train("run", *settings, "resume=run/checkpoints/step-00000001", "optimizer.lr=0.5")
+    train("run", *settings, "resume=run/checkpoints/superseded-1-step-00000006")
+    for name in ("run", "first"):
+        cli("export", name, f"{name}.pt", "--which", "best")
+    assert_close(torch.load("run.pt"), torch.load("first.pt"), 0)
+    assert_close(stored("run")["model"], stored("first")["model"], 0)
+    assert "perf/step_time_s" in summary("run")["perf"]
+
+
 def test_one_run_through_every_engine_and_rank_count():
     model = reference.fresh(toys.Lm)
     settings = [f"init.weights={reference.start_weights(model)}", "trainer.shuffle=false", "resume=auto"]

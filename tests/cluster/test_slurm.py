@@ -34,12 +34,13 @@ def test_srun_and_a_sweep():
     assert output.partition("Ranked by")[2].count("finished") == 2
 
 
-def test_a_preempted_job_saves_and_is_requeued():
+@pytest.mark.parametrize("warning", ["USR2", "TERM"])
+def test_a_preempted_job_saves_and_is_requeued(warning):
     waits = ["model._target_=tests.toys.Faulty", "+model.how=wait", "hydra.launcher.max_num_timeout=1"]
     submitter = subprocess.Popen([*SUBMIT, *waits])
     until(Path("waiting").exists)
     job = slurm("squeue", "--noheader", "--format=%i")
-    slurm("scancel", "--signal=USR2", job)  # the warning that Slurm sends before a preemption or a time limit
+    slurm("scancel", f"--signal={warning}", job)  # what Slurm sends before a time limit, or to preempt
     Path("go").touch()
     until(lambda: slurm("squeue", "--noheader", "--format=%t") == "PD")
     (run,) = (path.parent for path in Path("sweep").glob("*/summary.json"))

@@ -87,9 +87,12 @@ def test_training_and_validation_do_not_overlap():
     Path("set").mkdir()
     np.arange(0, 100, dtype="uint16").tofile("set/train.bin")
     np.arange(100, 120, dtype="uint16").tofile("set/val.bin")
+    np.arange(120, 140, dtype="uint16").tofile("set/test.bin")
     for path, first_held in (("set", 100), ("set/train.bin", 80)):
         train, val = (text(path, split, 8, val_fraction=0.2) for split in ("train", "val"))
-        assert train[len(train) - 1][1].max() < first_held == val[0][0][0]
+        assert (
+            max(targets.max() for _, targets in map(train.__getitem__, range(len(train)))) < first_held == val[0][0][0]
+        )
 
 
 @pytest.mark.parametrize(
@@ -163,6 +166,7 @@ def test_unquoted_tsv_and_json_lines():
         ("Title\nreview;label\na;b\n", "a.csv, line 2: no column 'text'. The columns are: review, label"),
         ("text,label\na,b\nc, d,e\n", "line 3: 3 cell"),
         ('text,label\na,b\n"c,d\ne,f\n', "line 3: unexpected end"),
+        ("text,label,notes\na,b,\nHello, world,b,\n", "line 3: 4 cell"),
         ("text,label\na,\n", "line 2: the 'label' cell is empty"),
         ("text,label\na,good\nb,Good\n", "line 3: the label 'Good' is 'good' on line 2"),
         ("text,text,label\na,b,c\n", "2 columns are called 'text'"),

@@ -21,7 +21,7 @@ def run(engine, optimizer=reference.adamw, model=toys.Lm, data=toys.Tokens, prec
     job = Trainer(
         model,
         "causal_lm",
-        lambda groups, **_: optimizer(groups),
+        optimizer,
         engine=engine,
         precision=precision,
         trainer=settings,
@@ -174,7 +174,27 @@ class Reentrant(toys.Lm):
         return self.head(x[..., :7])
 
 
-@pytest.mark.parametrize("model", [Routed, Skipping])
+class Recurrent(toys.Lm):
+    def __init__(self):
+        super().__init__()
+        self.memory = nn.GRU(7, 7, batch_first=True)
+
+    def forward(self, tokens):
+        return self.head(self.memory(self.embed(tokens))[0])
+
+
+class MaxNorm(toys.Lm):
+    def forward(self, tokens):
+        self.embed.weight.data = self.embed.weight.data.clamp(-1, 1)
+        return super().forward(tokens)
+
+
+def test_a_model_that_assigns_to_its_weights_under_ddp():
+    expected = expect(model=MaxNorm)
+    check(on_ranks(2, lambda: run(ENGINES["ddp"], model=MaxNorm))[0], expected)
+
+
+@pytest.mark.parametrize("model", [Routed, Skipping, Recurrent])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_parameters_used_on_some_ranks_or_none(engine, model):
     expected = expect(model=model)

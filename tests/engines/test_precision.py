@@ -91,6 +91,22 @@ def test_batchnorm_statistics_stay_fp32(engine, precision):
     assert_close({name: state[name] for name, _ in model.named_buffers()}, model.named_buffers(), 5e-3)
 
 
+def survive_a_nan(engine, runs_ahead=None):
+    job, data = Trainer(toys.Cnn, engine=engine), toys.Images(4)
+    if runs_ahead is not None:
+        job._learner.updater.runs_ahead = runs_ahead
+    labels = torch.tensor(data.targets)
+    assert not job.step((data.images, labels)).skipped
+    before = job.state_dict()
+    assert job.step((data.images * (torch.nan if job.rank == 0 else 1), labels)).skipped
+    assert all(torch.equal(it, before[name]) for name, it in job.state_dict().items() if "tracked" not in name)
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_a_nan_sample_spoils_neither_weights_nor_batchnorm(runs_ahead):
+    on_ranks(2, survive_a_nan, "fsdp2", runs_ahead)
+
+
 class Poisoned:
     def __init__(self, how):
         self.how = how
