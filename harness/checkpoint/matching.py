@@ -1,7 +1,7 @@
 """Pairing a model's tensors with those of a weights file, whatever wrappers left in their names."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -34,7 +34,8 @@ class Match:
 
 def pair(wanted: Shapes, aliases: Mapping[str, str], stored: Shapes, keys: Mapping[str, str]) -> Match:
     """`keys` gives the file's key for each name, as the model would spell it."""
-    match, found = Match(), {}
+    match = Match()
+    found: dict[str, list[str]] = {}
     for name, key in keys.items():
         own = aliases.get(name, name)
         if own in wanted:
@@ -63,7 +64,7 @@ def respell(file_keys: Sequence[str], names: set[str], base: str, mixed: bool) -
         return stem + dot + _OLD_NAMES[last] if last in _OLD_NAMES and "LayerNorm" in stem else key
 
     cleaned = {modern(_WRAPPERS.sub("", key)): key for key in file_keys}
-    votes = Counter({("", ""): 0.5})  # a tie goes to the names as they are
+    votes: dict[tuple[str, str], float] = defaultdict(float, {("", ""): 0.5})  # a tie goes to the names as they are
     for key in cleaned:
         parts = key.split(".")
         for cut in range(min(len(parts), 4)):
@@ -71,7 +72,7 @@ def respell(file_keys: Sequence[str], names: set[str], base: str, mixed: bool) -
                 strip, rest = "".join(part + "." for part in parts[:cut]), ".".join(parts[cut:])
                 for add in {"", base and base + "."}:
                     votes[strip, add] += (add + rest in names) * (1.001 if "model" in parts[:cut] and mixed else 1)
-    strip, add = votes.most_common(1)[0][0]
+    strip, add = max(votes, key=votes.__getitem__)
     spelt = {}
     for name, key in cleaned.items():
         if name.startswith(strip):

@@ -94,13 +94,17 @@ def _folder_of(root: Path, split: str) -> tuple[Path, bool]:
 
 
 def _index(folder: Path, notes: list[str]) -> list[tuple[str, str]]:
-    files, others, empty = [], [], []
+    files: list[tuple[str, str]] = []
+    others, empty = [], []
     for class_folder in image_files.subfolders(folder):
         name = unicodedata.normalize("NFC", class_folder.name)  # macOS spells accents in another form
         before = len(files)
         for path in image_files.walk(class_folder):
             heartbeat()
-            files.append((path, name)) if image_files.is_image(path) else others.append(path)
+            if image_files.is_image(path):
+                files.append((path, name))
+            else:
+                others.append(path)
         if len(files) == before:
             empty.append(name)
     if not files:

@@ -76,7 +76,7 @@ def fill_model_arguments(model: Spec, dataset: Any, example: Any) -> Spec:
     """Replace `auto` in the arguments that follow from the data."""
     first = next(iter(example.values())) if isinstance(example, Mapping) else example
     first = first[0] if isinstance(first, tuple | list) else first
-    shape = getattr(first, "shape", ())
+    shape: Any = getattr(first, "shape", ())
     classes, labels = classes_of(dataset), label_range(dataset)
     head = len(classes) if classes else labels and labels[1] + 1
     known = {

@@ -117,6 +117,6 @@ def _json_rows(path: Path, columns: list[str], encoding: str | None) -> Iterator
     for line, record in text_files.json_records(path, encoding):
         values = list(record.values())
         cells = [values[place] for place in _places(path, line, columns, list(record))]
-        if any(isinstance(cell, list | dict) for cell in cells):
-            raise Refusal(f"{path}, line {line}: a list or object, where one text or one label belongs.")
-        yield line, [cell if isinstance(cell, str) else "" if cell is None else json.dumps(cell) for cell in cells]
+        if any(isinstance(cell, list | dict | None) for cell in cells):
+            raise Refusal(f"{path}, line {line}: null, a list or an object, where one text or one label belongs.")
+        yield line, [cell if isinstance(cell, str) else json.dumps(cell) for cell in cells]

@@ -103,4 +103,7 @@ def read_labelled(
         labels.append(label)
     if not labels:
         raise Refusal(f"{path} has no rows.")
+    for place, name in enumerate(text_columns):
+        if not any(row[place].strip() for row in texts):
+            raise Refusal(f"{path}: the column {name!r} is empty in every row. Set data.text_column to another.")
     return texts, labels

@@ -39,14 +39,14 @@ class Beat:
 
 class Board:
     def __init__(self, store: dist.Store) -> None:
-        self._store = store
+        self._store: Any = store  # its stubs do not know that it takes bytes
 
     def post(self, key: str, value: Any) -> None:
         self._store.set(key, pickle.dumps(value))
 
     def post_first(self, key: str, value: Any) -> Any:
         """Post unless somebody has; return the value that stands."""
-        return pickle.loads(self._store.compare_set(key, "", pickle.dumps(value)))  # type: ignore[call-overload]
+        return pickle.loads(self._store.compare_set(key, "", pickle.dumps(value)))
 
     def read(self, key: str) -> Any:
         """The posted value, or None."""

@@ -18,10 +18,10 @@ def unpack(batch: Any) -> tuple[Any, Tensor]:
         key = next((key for key in LABEL_KEYS if key in batch), None)
         if key is None:
             raise Refusal(f"the batch has the keys {listing(batch)}, but its targets belong in {listing(LABEL_KEYS)}.")
-        inputs = {name: value for name, value in batch.items() if name != key and isinstance(value, Tensor)}
-        inputs, targets = next(iter(inputs.values())) if len(inputs) == 1 else inputs, batch[key]  # type: ignore[assignment]
+        inputs: Any = {name: value for name, value in batch.items() if name != key and isinstance(value, Tensor)}
+        inputs, targets = next(iter(inputs.values())) if len(inputs) == 1 else inputs, batch[key]
     elif isinstance(batch, tuple | list) and len(batch) >= 2:
-        inputs, targets = batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1]  # type: ignore[assignment]
+        inputs, targets = batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1]
     else:
         raise Refusal(f"a sample must be an (input, target) pair or a dict, but the batch is a {type(batch).__name__}.")
     if not isinstance(targets, Tensor):

@@ -16,7 +16,7 @@ def agreed(engine: Engine, fed: bool) -> dict[str, Tensor]:
     if world.size == 1 or not buffers:
         return {name: buffer.clone() for name, buffer in buffers.items()}
     voters = max(1.0, world.add_up([fed])[0])
-    result = {}
+    result: dict[str, Tensor] = {}
     for dtype in dict.fromkeys(buffer.dtype for buffer in buffers.values()):
         alike = {name: buffer for name, buffer in buffers.items() if buffer.dtype == dtype}
         own = torch.cat([buffer.reshape(-1) for buffer in alike.values()])

@@ -34,6 +34,39 @@ def train(plan: Job, world: World) -> dict[str, Any]:
 
 
 class Run:
+    def __init__(self, plan: Job, world: World) -> None:
+        """Collective. Nothing in the folder changes until everything that could be refused has been accepted."""
+        job.prepare(plan.config, world)
+        console = Console(world.leads, plan.quiet)
+        self.folder, self.stop_signal = plan.folder, 0
+        shared.require_shared(plan.folder / "checkpoints", world)
+        resumed = resume.find(plan, world, console.warn)
+        train = Data("train", plan.config, world, None)
+        self.classes = splits.classes_of(train.dataset)
+        self.val = Data("val", plan.config, world, self.classes)
+        self.batches, self.val_batches = train.for_training(), self.val.for_validation()
+        example = train.example()
+        self.config = config = job.with_model_arguments(plan.config, train.dataset, example)
+        self.learner = job.make_learner(config, world, [train.dataset, self.val.dataset], initialises=not resumed)
+        self.learner.start_training(targets.factory(config.optimizer))
+        self.progress, self.cadence = self.learner.progress, Cadence(config.trainer, config.checkpoint.every)
+        if resumed:
+            resume.require_same_classes(resumed, self.classes)
+            self.learner.restore(resumed.path, resumed.manifest)
+        task = self.learner.task
+        self.progress.watch(config.trainer.monitor or task.monitor, config.trainer.monitor_mode, task.metric_names)
+        self._saved = (self.progress.step, self.progress.validated_step)
+        total = self._total_steps()
+        self.learner.updater.schedule = partial(schedule.factor, config.scheduler, total=total)
+        self._stored = self._for_manifest(plan, world)
+        world.from_lead(lambda: resume.ready_folder(plan.folder, resumed, console.warn))
+        ideal_s = costs.ideal_seconds(config, task, train.split.collate, example, world.device) if world.leads else None
+        self.reporter = Reporter(plan, self.learner, console, total, self.classes, self.val.dataset, ideal_s)
+        self.reporter.start(
+            [*train.notes, *self.val.notes], (resumed.path, resumed.changes(config, world)) if resumed else None
+        )
+        PULSE.phase, PULSE.saves_on_stop = "training", True
+
     def train(self) -> None:
         progress, cadence, updater = self.progress, self.cadence, self.learner.updater
         self._validate_and_save()  # what a stop may have cut short
@@ -85,37 +118,6 @@ class Run:
             started = time.perf_counter()
             self.learner.save(self.folder / "checkpoints", self._stored, wait=not self.config.checkpoint.asynchronous)
             self.reporter.saved(time.perf_counter() - started)
-
-    def __init__(self, plan: Job, world: World) -> None:
-        """Collective. Nothing in the folder changes until everything that could be refused has been accepted."""
-        job.prepare(plan.config, world)
-        console = Console(world.leads, plan.quiet)
-        self.folder, self.stop_signal = plan.folder, 0
-        shared.require_shared(plan.folder / "checkpoints", world)
-        resumed = resume.find(plan, world, console.warn)
-        train = Data("train", plan.config, world, None)
-        self.classes = splits.classes_of(train.dataset)
-        self.val = Data("val", plan.config, world, self.classes)
-        self.batches, self.val_batches = train.for_training(), self.val.for_validation()
-        example = train.example()
-        self.config = config = job.with_model_arguments(plan.config, train.dataset, example)
-        self.learner = job.make_learner(config, world, [train.dataset, self.val.dataset], initialises=not resumed)
-        self.learner.start_training(targets.factory(config.optimizer))
-        self.progress, self.cadence = self.learner.progress, Cadence(config.trainer, config.checkpoint.every)
-        if resumed:
-            resume.require_same_classes(resumed, self.classes)
-            self.learner.restore(resumed.path, resumed.manifest)
-        task = self.learner.task
-        self.progress.watch(config.trainer.monitor or task.monitor, config.trainer.monitor_mode, task.metric_names)
-        self._saved = (self.progress.step, self.progress.validated_step)
-        total = self._total_steps()
-        self.learner.updater.schedule = partial(schedule.factor, config.scheduler, total=total)
-        self._stored = self._for_manifest(plan, world)
-        world.from_lead(lambda: resume.ready_folder(plan.folder, resumed, console.warn))
-        ideal_s = costs.ideal_seconds(config, task, train.split.collate, example, world.device) if world.leads else None
-        self.reporter = Reporter(plan, self.learner, console, total, self.classes, self.val.dataset, ideal_s)
-        self.reporter.start([*train.notes, *self.val.notes], resumed and (resumed.path, resumed.changes(config, world)))
-        PULSE.phase, PULSE.saves_on_stop = "training", True
 
     def _total_steps(self) -> int | None:
         limits, epochs = [self.config.trainer.max_steps], self.cadence.max_epochs

@@ -31,9 +31,10 @@ class Pretrained:
 
     def load(self, shards: list[Shard], buffers: Mapping[str, Tensor]) -> None:
         for shard in shards:
-            own, *tied = self.keys.get(shard.name, [None])
-            if own is not None:
-                self.source.read(own, shard.start, shard.values)
+            if shard.name not in self.keys:
+                continue
+            own, *tied = self.keys[shard.name]
+            self.source.read(own, shard.start, shard.values)
             for key in tied:
                 self.source.read(key, shard.start, other := torch.empty_like(shard.values))
                 if not torch.equal(other, shard.values):

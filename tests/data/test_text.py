@@ -172,6 +172,7 @@ def test_unquoted_tsv_and_json_lines():
         ("text,text,label\na,b,c\n", "2 columns are called 'text'"),
         ('text\tlabel\n"a\tx\nb"\ty\n', "line 3.*data.quoted"),
         ("text,label\n", "no rows"),
+        ("text,label\n,a\n,b\n", "'text' is empty in every row"),
         ("PK\x03\x04", "spreadsheet"),
     ],
 )
