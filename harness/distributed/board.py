@@ -40,6 +40,7 @@ class Beat:
 class Board:
     def __init__(self, store: dist.Store) -> None:
         self._store: Any = store  # its stubs do not know that it takes bytes
+        self._seen: set[str] = set()
 
     def post(self, key: str, value: Any) -> None:
         self._store.set(key, pickle.dumps(value))
@@ -50,7 +51,10 @@ class Board:
 
     def read(self, key: str) -> Any:
         """The posted value, or None."""
-        return self.wait_for(key) if self._store.check([key]) else None
+        if key not in self._seen and not self._store.check([key]):
+            return None
+        self._seen.add(key)  # which spares a round trip from now on
+        return self.wait_for(key)
 
     def wait_for(self, key: str) -> Any:
         return pickle.loads(self._store.get(key))

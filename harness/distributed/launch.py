@@ -141,7 +141,7 @@ class _Agent(SimpleElasticAgent):
                 rdzv_handler=rendezvous,
                 entrypoint=rank.main,
                 max_restarts=restarts,
-                monitor_interval=0.02,
+                monitor_interval=0.05,
                 local_addr=host,
             )
         )

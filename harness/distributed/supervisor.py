@@ -70,7 +70,7 @@ class Attempt:
         if len(self.results) == len(self._ranks):
             self.failure = None
             return len(self._exits) == len(self._ranks)
-        if self.failure is None and self._unheard_s > self._first.timeout_s + 5:
+        if self.failure is None and self._unheard_s > self._first.timeout_s + 2:
             self.failure = self._lost_contact()
         return self.failure is not None
 
@@ -98,7 +98,7 @@ class Attempt:
             board = Board(self._first.address.connect())
             watchdog = Watchdog(board, own, self._first.size, self._first.timeout_s, self._probe)
             echo_s, checked = 0.0, time.monotonic()
-            while not self._over.wait(INTERVAL_S / 2):
+            while not self._over.wait(INTERVAL_S):
                 elapsed_s, checked = min(time.monotonic() - checked, 1.0), time.monotonic()
                 if self.stop_signal:
                     board.post_first("stop", self.stop_signal)

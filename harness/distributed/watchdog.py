@@ -9,7 +9,7 @@ from harness.errors import Crash, listing
 
 _SILENT_S = 1.5  # several missed heartbeats
 _STARTUP_S = 120.0  # before its first heartbeat a rank imports torch, perhaps from a slow file system
-_BLAME_GRACE_S = 4.0  # for the stuck rank's own supervisor, which can tell more, to report first
+_BLAME_GRACE_S = 3.0  # for the stuck rank's own supervisor, which can tell more, to report first
 
 
 class Watchdog:

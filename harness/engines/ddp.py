@@ -1,5 +1,6 @@
 """torch's DistributedDataParallel: every rank holds the whole model."""
 
+import warnings
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -22,7 +23,11 @@ class Ddp(Engine):
         if not any(entry.trainable for entry in unit.entries):
             return module  # DDP refuses a model with nothing to train, which evaluation may have
         # Ranks start from the same weights already, and buffers are reconciled only when they are read.
-        ddp = DistributedDataParallel(module, broadcast_buffers=False, init_sync=False, gradient_as_bucket_view=True)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # torch 2.11 lacks the new name of broadcast_buffers
+            ddp = DistributedDataParallel(
+                module, broadcast_buffers=False, init_sync=False, gradient_as_bucket_view=True
+            )
         if self.world.device.type == "cpu" and 1 < self.world.size == self.world.local_size:
             ddp.register_comm_hook(None, _average_in_shared_memory)
         return ddp
