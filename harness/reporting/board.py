@@ -7,6 +7,8 @@ from typing import Any
 
 from omegaconf import OmegaConf
 from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
@@ -18,18 +20,19 @@ from harness.reporting import history, pictures
 
 _ALWAYS = ("engine.name", "precision.name", "optimizer.lr", "trainer.batch_size", "seed")
 _MISTAKES = 16
+BEST_TAG = "val/best"
 
 
 class TensorBoard:
-    def __init__(self, run: Path, config: Config, swept: dict[str, Any]) -> None:
+    def __init__(self, run: Path, config: Config, swept: dict[str, Any], monitor: str) -> None:
         self._writer = SummaryWriter(str(run / history.EVENTS), max_queue=1000)
         settings = dataclasses.asdict(config)
         self.text(history.CONFIG_TAG, OmegaConf.to_yaml(OmegaConf.create(settings, flags={"allow_objects": True})), 0)
         flat = flatten(settings)
-        values = {key.removesuffix(".name"): flat.get(key) for key in _ALWAYS} | swept
+        values = swept | {key.removesuffix(".name"): flat.get(key) for key in _ALWAYS} | swept
         values = {key: it if isinstance(it, str | int | float) else json.dumps(it) for key, it in values.items()}
-        # With no experiment summary, the HParams tab takes its metrics from the run's real scalars.
-        self._writer._get_file_writer().add_event(Event(summary=hparams_pb(values, trial_id=run.name)), 0)
+        for summary in (_columns(values, monitor), hparams_pb(values, trial_id=run.name)):
+            self._writer._get_file_writer().add_event(Event(summary=summary), 0)
 
     def scalars(self, values: dict[str, float], step: int) -> None:
         for tag, value in values.items():
@@ -74,3 +77,21 @@ class TensorBoard:
 
     def close(self) -> None:
         self._writer.close()
+
+
+def _columns(values: dict[str, Any], monitor: str) -> Summary:
+    """What the HParams tab shows. Left to itself it takes the first five scalars by name, which are all `perf/`.
+
+    No column gets a list of values, as the tab would hide the runs that have others.
+    """
+    kinds = {str: api_pb2.DATA_TYPE_STRING, bool: api_pb2.DATA_TYPE_BOOL}
+    settings = [
+        api_pb2.HParamInfo(name=key, type=kinds.get(type(it), api_pb2.DATA_TYPE_FLOAT64)) for key, it in values.items()
+    ]
+    tags = dict.fromkeys([BEST_TAG, monitor, "val/loss", "train/loss", "perf/samples_per_s", "perf/peak_memory_mib"])
+    metrics = [api_pb2.MetricInfo(name=api_pb2.MetricName(tag=tag)) for tag in tags]
+    content = plugin_data_pb2.HParamsPluginData(
+        experiment=api_pb2.Experiment(hparam_infos=settings, metric_infos=metrics)
+    )
+    about = metadata.create_summary_metadata(content)
+    return Summary(value=[Summary.Value(tag=metadata.EXPERIMENT_TAG, metadata=about, tensor=metadata.NULL_TENSOR)])

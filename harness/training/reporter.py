@@ -12,7 +12,7 @@ from harness.data.batches import Batch
 from harness.data.order import micro_batch_count
 from harness.files import strict_json
 from harness.reporting import history, summary
-from harness.reporting.board import TensorBoard
+from harness.reporting.board import BEST_TAG, TensorBoard
 from harness.reporting.console import Console
 from harness.reporting.meter import Meter
 from harness.reporting.tables import metrics_line, number
@@ -35,9 +35,9 @@ class Reporter:
     ) -> None:
         self._job, self._learner, self._console, self._total = job, learner, console, total_steps
         self._classes, self._val_dataset, self._progress = classes, val_dataset, learner.progress
-        world = learner.world
+        world, monitor = learner.world, str(learner.progress.monitor)
         self._meter = Meter(world.device, world.size, learner.task.counts_tokens, ideal_s)
-        self._board = TensorBoard(job.folder, learner.config, job.swept) if world.leads else None
+        self._board = TensorBoard(job.folder, learner.config, job.swept, monitor) if world.leads else None
         self._lines = (job.folder / history.METRICS).open("a", buffering=1) if world.leads else None
         self._profiler = _profiler(learner.config.log.profile_steps, job.folder, world.rank)
         self._stall_s = 0.0
@@ -87,7 +87,8 @@ class Reporter:
 
     def validation(self, result: Validation, generated: str | None) -> None:
         step = self._progress.step
-        self._log(result.metrics)
+        best_value = self._progress.best_value
+        self._log(result.metrics | ({} if best_value is None else {BEST_TAG: best_value}))
         best = "  (best)" if self._progress.best_step == step else ""
         self._console.say(f"step {step}  {metrics_line(result.metrics)}{best}")
         if self._board and self._classes and result.records:

@@ -32,7 +32,7 @@ def test_scalars_pictures_config_and_hyperparameters():
         assert [(it.step, pytest.approx(it.value)) for it in found.Scalars(tag)] == logged(run, tag)
     assert set(found.Tags()["images"]) == {"train/inputs", "val/confusion", "val/worst_mistakes"}
     assert "      weight_decay: 0.5" in text_of(found, "config")
-    (content,) = found.PluginTagToContent("hparams").values()
+    content = found.PluginTagToContent("hparams")["_hparams_/session_start_info"]
     assert parse_session_start_info_plugin_data(content).hparams["optimizer.weight_decay"].number_value == 0.5
 
 
@@ -81,10 +81,10 @@ def test_a_sweep_in_a_real_browser():
     try:
         until(serving)
         with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
-            best = f"{logged(next(Path('sweep').glob('engine-fsdp2_lr-0.005*')), 'val/accuracy')[-1][1]:.4f}"[:-1]
+            best = f"{logged(next(Path('sweep').glob('engine-fsdp2_lr-0.005*')), 'val/accuracy')[-1][1]:.5f}"[:-1]
             pages = {
                 "scalars&tagFilter=%5E(train%2Floss%7Cval%2Faccuracy)": ["engine-fairscale_lr-0.005", "val/accuracy"],
-                "hparams": ["optimizer.lr", "fairscale", best],
+                "hparams": ["optimizer.lr", "fairscale", "fsdp2", "val/best", best],
                 "images&tagFilter=val": ["val/confusion", "val/worst_mistakes"],
             }
             for page, words in pages.items():
