@@ -150,7 +150,9 @@ def plan() -> None:
                 "optimizer": {"_target_": "torch.optim.AdamW"},
             }
             planned, real = (
-                planning.estimate(parse(Config, settings | specs)).peak,
+                on_ranks(1, planning.estimate, parse(Config, settings | specs))[
+                    0
+                ].peak,  # autograd must not precede a fork
                 on_ranks(2, _tensor_peak, sizes, settings)[0],
             )
             row.append(f"{planned / 2**20:.0f} / {real / 2**20:.0f} ({planned / real - 1:+.0%})")

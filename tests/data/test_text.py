@@ -144,6 +144,7 @@ def test_tables_as_people_save_them(content):
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.text("ab é,;\t|\"'\n=", max_size=8), min_size=1, max_size=5), st.sampled_from(",;|"))
 def test_text_stays_the_text_that_was_typed(texts, delimiter):
+    texts = [*texts, "a column with no text at all is refused"]
     Path("a.csv").write_bytes(table([(text, "x") for text in texts], delimiter=delimiter).encode())
     assert read_labelled(Path("a.csv"), "text", "label")[0] == [[text] for text in texts]
 
