@@ -97,6 +97,10 @@ def run(
             dist.destroy_process_group()
     forks = may_fork and device_type == "cpu" and sys.platform == "linux"
     agent = _Agent(function, first, len(cluster.ranks), 0 if cluster.joined else config.max_restarts, forks)
+    if cluster.leads:
+        agent.on_started = lambda: cluster.board.post("started", True)
+    else:  # no new connections while the store's host forks; see Attempt
+        cluster.board.wait_for("started")
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     try:
         with signals.listening(agent.request_stop, agent.abort):
@@ -150,6 +154,7 @@ class _Agent(SimpleElasticAgent):
         self._attempts: list[Attempt] = []
         self._stop_signal = 0
         self._aborted = False
+        self.on_started: Callable[[], None] = lambda: None
 
     def request_stop(self, signum: int) -> None:
         self._stop_signal = self._stop_signal or signum
@@ -179,6 +184,7 @@ class _Agent(SimpleElasticAgent):
             for index in range(self._count)
         ]
         self._attempts.append(Attempt(plans, self._function, self._start_method))
+        self.on_started()
         return dict(enumerate(self._attempts[-1].pids.values()))
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:

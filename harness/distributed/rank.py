@@ -94,6 +94,7 @@ def main(plan: RankPlan, function: Callable[[World], Any], results: Connection, 
     place = {"RANK": plan.rank, "WORLD_SIZE": plan.size, "LOCAL_RANK": plan.local_rank}
     os.environ.update({name: str(value) for name, value in place.items()}, LOCAL_WORLD_SIZE=str(plan.local_size))
     _direct_output(plan)
+    results.recv_bytes()  # the word that all ranks have been started
     board = Board(plan.address.connect())
 
     def request_stop(signum: int) -> None:

@@ -39,12 +39,17 @@ class Attempt:
         sys.stdout.flush()
         for plan in plans:
             plan.log_file.parent.mkdir(parents=True, exist_ok=True)
-            self._pipes[plan.rank], sender = context.Pipe(duplex=False)
+            self._pipes[plan.rank], sender = context.Pipe()
             self._mirrors[plan.rank] = context.RawArray("c", 64)
             arguments = (plan, function, sender, self._mirrors[plan.rank])
             self._ranks[plan.rank] = context.Process(target=rank.main, args=arguments)
             self._ranks[plan.rank].start()
             sender.close()
+        # Only now may they connect. The store's thread looks up each caller's name, and a rank that was forked
+        # meanwhile would inherit the resolver's lock, held for ever.
+        for pipe in self._pipes.values():
+            with contextlib.suppress(OSError):  # a rank that died already is reported below
+                pipe.send_bytes(b"go")
         self._exits: dict[int, int] = {}
         self._unheard_s, self._polled = 0.0, time.monotonic()
         self._over = threading.Event()
