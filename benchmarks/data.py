@@ -14,7 +14,7 @@ from PIL import Image
 
 from benchmarks.running import on_ranks, table
 from harness.data.image_folder import image_folder
-from harness.data.order import Order, Position
+from harness.data.loading.order import Order, Position
 from harness.data.text import text
 
 

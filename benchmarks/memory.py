@@ -23,9 +23,10 @@ from harness.cli import jobs
 from harness.config.parse import parse
 from harness.config.schema import Config, LaunchConfig
 from harness.data.builtin import RandomTokens
-from harness.distributed import cluster, launch
+from harness.distributed.launch import cluster
+from harness.distributed.launch import run as launch
+from harness.jobs.plan import estimate
 from harness.reporting import summary
-from harness.training import planning
 
 SHARDED = ("fairscale", "fsdp1", "fsdp2")
 
@@ -150,9 +151,7 @@ def plan() -> None:
                 "optimizer": {"_target_": "torch.optim.AdamW"},
             }
             planned, real = (
-                on_ranks(1, planning.estimate, parse(Config, settings | specs))[
-                    0
-                ].peak,  # autograd must not precede a fork
+                on_ranks(1, estimate, parse(Config, settings | specs))[0].peak,  # autograd must not precede a fork
                 on_ranks(2, _tensor_peak, sizes, settings)[0],
             )
             row.append(f"{planned / 2**20:.0f} / {real / 2**20:.0f} ({planned / real - 1:+.0%})")

@@ -61,7 +61,7 @@ def _wrap(model: nn.Module, unit: type, engine: str, device: torch.device, half:
         return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=device, use_orig_params=original)
     from fairscale.nn import FullyShardedDataParallel as Fairscale
 
-    from harness.engines import fairscale_cpu
+    from harness.compat import fairscale_cpu
 
     warnings.simplefilter("ignore")
     fairscale_cpu.install()  # fairscale cannot run on CPU without it, so the rival has our faster collectives too

@@ -14,21 +14,22 @@ from harness.checkpoint import folder as checkpoints
 from harness.checkpoint import shared
 from harness.config.parse import parse
 from harness.config.schema import Config, LaunchConfig
-from harness.data import splits
-from harness.data.batches import Batch, Collate, MicroBatch
-from harness.distributed import cluster
-from harness.distributed import launch as ranks
-from harness.distributed.pulse import PULSE
+from harness.data.loading import splits
+from harness.data.loading.batches import Batch, Collate, MicroBatch
+from harness.distributed.launch import cluster
+from harness.distributed.launch import run as ranks
 from harness.distributed.world import World
 from harness.engines import support
 from harness.errors import Refusal, Stopped, suggest
+from harness.optim import schedules
+from harness.optim.sharded import OptimizerFactory
+from harness.pulse import PULSE
 from harness.reporting.console import Console
 from harness.tasks.causal_lm import CausalLM
 from harness.tasks.classification import Classification
 from harness.tasks.task import Task
-from harness.training import job, schedule
+from harness.training import job
 from harness.training.learner import Learner
-from harness.training.optimizer import OptimizerFactory
 from harness.training.stats import StepStats
 
 _TASKS = {"classification": Classification, "causal_lm": CausalLM}
@@ -82,14 +83,14 @@ class Trainer:
         sections = {key: {"name": it} if key in named and isinstance(it, str) else it for key, it in settings.items()}
         self._config, self._world = parse(Config, sections), _world
         self.rank, self.world_size, self.device = _world.rank, _world.size, _world.device
-        self._console, total = Console(_world.leads, quiet=False), self._config.trainer.max_steps
-        if total is None and schedule.needs_length(self._config.scheduler):
+        self._console, total = Console(_world.is_main, quiet=False), self._config.trainer.max_steps
+        if total is None and schedules.needs_length(self._config.scheduler):
             raise Refusal("this scheduler needs the run's length. Pass trainer={'max_steps': N}.")
         support.check(self._config.engine)
         job.prepare(self._config, _world)
         self._learner = Learner(model, Task(_TASKS[task]() if isinstance(task, str) else task), self._config, _world)
         self._learner.start_training(optimizer)
-        self._learner.updater.schedule = partial(schedule.factor, self._config.scheduler, total=total)
+        self._learner.updater.schedule = partial(schedules.factor, self._config.scheduler, total=total)
         self._console.notes(self._learner.engine.notes)
         self._own_folders: set[Path] = set()
         self._save_on_stop = save_on_stop
@@ -123,7 +124,7 @@ class Trainer:
         return stats
 
     def validate(self, dataset: Any, collate: Collate | None = None) -> dict[str, float]:
-        self._world.meet("validate")
+        self._world.checked_barrier("validate")
         split = splits.describe("val", dataset, collate)
         batches = job.validation_batches(
             split, job.open_stream(split, self._config, self._world), self._config, self._world
@@ -137,27 +138,27 @@ class Trainer:
 
     def save(self, folder: str | Path) -> Path:
         """Write `folder`/step-N, and keep the latest `checkpoint.keep` there."""
-        self._world.meet("save")
+        self._world.checked_barrier("save")
         folder = Path(folder).resolve()
         if folder not in self._own_folders:
-            if self._world.from_lead(lambda: bool(checkpoints.by_step(folder))):
+            if self._world.broadcast_from_main(lambda: bool(checkpoints.by_step(folder))):
                 raise Refusal(f"{folder} holds another run's checkpoints. Load from it first, or use another folder.")
             shared.require_shared(folder, self._world)
-            self._world.from_lead(lambda: checkpoints.tidy(folder))
+            self._world.broadcast_from_main(lambda: checkpoints.tidy(folder))
             self._own_folders.add(folder)
         return self._learner.save(folder, {}, wait=True)
 
     def load(self, path: str | Path, missing_ok: bool = False) -> bool:
         """Go on from a checkpoint, or from a folder's newest sound one. Returns whether there was one."""
-        self._world.meet("load")
+        self._world.checked_barrier("load")
         path = Path(path)
-        if missing_ok and not self._world.from_lead(lambda: checkpoints.holds_any(path)):
+        if missing_ok and not self._world.broadcast_from_main(lambda: checkpoints.holds_any(path)):
             return False
         check = partial(shared.verify, world=self._world)
         found, manifest = checkpoints.choose(path, "latest", check, self._console.warn)
         self._learner.restore(found, manifest)
         if found != path:  # a folder that this run now continues
-            self._world.from_lead(lambda: checkpoints.set_aside_after(found.parent, self.steps))
+            self._world.broadcast_from_main(lambda: checkpoints.set_aside_after(found.parent, self.steps))
             self._own_folders.add(found.parent.resolve())
         return True
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from harness.distributed.pulse import heartbeat
+from harness.pulse import heartbeat
 
 
 def sync(path: Path) -> None:

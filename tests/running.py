@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from harness import api
 from harness.cli import main
 from harness.config.schema import LaunchConfig
-from harness.distributed import cluster, launch
+from harness.distributed.launch import cluster, run
 
 ROOT = Path(__file__).parent.parent
 TOY = ["--config-dir", str(ROOT / "tests" / "conf"), "+experiment=toy"]
@@ -40,7 +40,7 @@ def on_ranks(nproc, function, *args, **options):
     config = LaunchConfig(nproc=nproc, threads=1, **{"timeout_s": 60} | options)
     logs = Path(tempfile.mkdtemp(dir="."))
     job = partial(api.on_rank, function, args)
-    return launch.run(job, cluster.connect(nproc, 60), config, logs, captures_output=False, may_fork=True)
+    return run.run(job, cluster.connect(nproc, 60), config, logs, captures_output=False, may_fork=True)
 
 
 class Command:

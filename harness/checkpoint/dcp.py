@@ -20,14 +20,14 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo  # private, but
 
 from harness.checkpoint.boxes import Box, cover
 from harness.checkpoint.source import Source
-from harness.distributed.pulse import heartbeat
 from harness.errors import Refusal, first_line
+from harness.pulse import heartbeat
 
 METADATA = ".metadata"
 _BOX_ELEMENTS = 2**22  # bounds the memory that writing or reading needs besides the state itself
 
 
-class Part(NamedTuple):
+class SaveItem(NamedTuple):
     """A flat range, from `start`, of the tensor `key`."""
 
     key: str
@@ -36,7 +36,7 @@ class Part(NamedTuple):
     values: Tensor
 
     @classmethod
-    def whole(cls, key: str, tensor: Tensor) -> "Part":
+    def whole(cls, key: str, tensor: Tensor) -> "SaveItem":
         return cls(key, tensor.shape, 0, tensor.detach().reshape(-1))
 
 
@@ -57,7 +57,7 @@ class Written:
     chunks: list[tuple[str, torch.Size, torch.dtype, Box, int, int]]
 
 
-def copy_to_host(parts: Iterable[Part]) -> Iterator[Chunk]:
+def copy_to_host(parts: Iterable[SaveItem]) -> Iterator[Chunk]:
     """Copies of the parts, cut into boxes. Copies from a GPU are complete after the next synchronisation."""
     for key, shape, start, values in parts:
         boxes = list(cover(shape, start, start + values.numel(), _BOX_ELEMENTS))

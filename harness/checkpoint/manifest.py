@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from harness.distributed.pulse import heartbeat
 from harness.errors import Refusal
+from harness.pulse import heartbeat
 
 NAME = "manifest.json"
 FORMAT_VERSION = 1

@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 
 from harness.checkpoint import dcp, folder, manifest
-from harness.checkpoint.dcp import Chunk, Part, Written
-from harness.distributed.board import Board
-from harness.distributed.pulse import heartbeat, phase
+from harness.checkpoint.dcp import Chunk, SaveItem, Written
+from harness.distributed.store import StoreClient
 from harness.distributed.world import World
 from harness.errors import HarnessError
 from harness.files import sync
+from harness.pulse import heartbeat, phase
 
 
 class Saver:
@@ -22,14 +22,14 @@ class Saver:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._board: Board | None = None
+        self._board: StoreClient | None = None
         self._thread: threading.Thread | None = None
         self._own_file_done = threading.Event()
         self._error: BaseException | None = None
         self._count = 0
 
     def save(
-        self, target: Path, parts: Iterable[Part], content: manifest.Manifest, then: Callable[[], None], wait: bool
+        self, target: Path, parts: Iterable[SaveItem], content: manifest.Manifest, then: Callable[[], None], wait: bool
     ) -> None:
         """Collective. `then` runs on rank 0 once the checkpoint is safe. Call `wait` on the previous save first."""
         self._count += 1
@@ -37,7 +37,7 @@ class Saver:
         if wait:
             self._write(target, self._synchronised(dcp.copy_to_host(parts)), content, then)
             self.check()
-            self._world.meet("finish saving")
+            self._world.checked_barrier("finish saving")
             return
         snapshot = list(dcp.copy_to_host(parts))
         if self._world.device.type == "cuda":
@@ -60,11 +60,11 @@ class Saver:
             # In two stages, so that the watchdog can tell a rank that is stuck on its file from one that waits.
             self._own_file_done.wait()
             self.check()
-            self._world.meet("finish writing")
+            self._world.checked_barrier("finish writing")
             self._thread.join()
             self._thread = None
             self.check()
-            self._world.meet("finish saving")
+            self._world.checked_barrier("finish saving")
 
     def linger(self) -> None:
         """Give a write under way a moment to finish, when the job is failing."""
@@ -88,7 +88,7 @@ class Saver:
             key = f"written/{target.name}/{self._count}"
             self._board.post(f"{key}/{world.rank}", dcp.write_chunks(partial, world.rank, chunks))
             self._own_file_done.set()
-            if world.leads:
+            if world.is_main:
                 _describe(partial, [self._board.take(f"{key}/{rank}") for rank in range(world.size)], content)
                 folder.publish(target)
                 then()

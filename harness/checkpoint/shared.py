@@ -26,18 +26,18 @@ def verify(path: Path, world: World) -> Manifest:
 
 def require_shared(folder: Path, world: World) -> None:
     """Collective. Refuse a folder that is not writable, or not the same one on every machine."""
-    marker = folder / world.from_lead(lambda: f".shared-{uuid.uuid4().hex}")
+    marker = folder / world.broadcast_from_main(lambda: f".shared-{uuid.uuid4().hex}")
     try:
-        if world.leads:
+        if world.is_main:
             folder.mkdir(parents=True, exist_ok=True)
             marker.touch()
     except OSError as error:
         raise Refusal(f"cannot write checkpoints to {folder}: {error.strerror}. Choose another folder.") from None
-    world.meet("check the checkpoint folder")
+    world.checked_barrier("check the checkpoint folder")
     blind = [who for who in world.gather(not marker.exists() and f"{world.rank} on {socket.gethostname()}") if who]
-    if world.leads:
+    if world.is_main:
         marker.unlink()
-    world.meet("check the checkpoint folder")
+    world.checked_barrier("check the checkpoint folder")
     if blind:
         raise Refusal(
             f"{folder} is not shared: rank {listing(blind)} cannot see what rank 0 wrote there. "

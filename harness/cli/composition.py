@@ -47,7 +47,7 @@ def run(command: str, arguments: list[str]) -> int:
         return 0
     sweeping = bool(_SWEEP_FLAGS & set(arguments))
     arguments = _tidied(arguments, sweeping)
-    if _SWEEP_FLAGS & set(arguments) and environment.given_seat() is not None:
+    if _SWEEP_FLAGS & set(arguments) and environment.given_rank() is not None:
         raise Refusal("under torchrun or srun every rank would run the sweep. Use -m alone, or with submitit.")
     defaults = dataclasses.asdict(Config())
     if command == "eval":

@@ -29,8 +29,9 @@ def run(request: Request, quiet: bool = False) -> dict[str, Any]:
     config, options = settings.typed(request.command, values)
     prepare_process(request.command, config)
 
-    from harness.distributed import cluster, launch
-    from harness.training.job import Job
+    from harness.distributed.launch import cluster
+    from harness.distributed.launch import run as launch
+    from harness.training.job import JobSpec
 
     restarted, placement = environment.was_restarted(), launch.place(config.launch)
     group = cluster.connect(placement.nproc, config.launch.timeout_s)
@@ -44,17 +45,17 @@ def run(request: Request, quiet: bool = False) -> dict[str, Any]:
             return request.folder, restarted or again
 
         own = request.folder
-        request.folder, restarted = group.from_lead(claim)
+        request.folder, restarted = group.broadcast_from_main(claim)
         if own != request.folder:
             discard_if_empty(own)
         if (
             group.joined
-            and group.leads
+            and group.is_main
             and (config.launch.max_restarts or config.launch.nproc not in (None, group.local_size))
         ):
             print("note: launch.nproc and launch.max_restarts have no effect under torchrun or srun", flush=True)
         template["choices"] = dict(request.hydra.runtime.choices)
-        job = Job(config, request.folder, template, request.swept or {}, restarted, quiet)
+        job = JobSpec(config, request.folder, template, request.swept or {}, restarted, quiet)
         try:
             content = launch.run(
                 _function(request.command, job, options),
@@ -68,9 +69,9 @@ def run(request: Request, quiet: bool = False) -> dict[str, Any]:
             if group.first_local_rank == 0:
                 request.record_failure(error)
             raise
-        if group.leads:
+        if group.is_main:
             request.record()
-    if group.leads and not quiet:
+    if group.is_main and not quiet:
         _conclude(request, content, options)
     if content["status"] == "stopped":
         raise Stopped(content["signal"])
@@ -96,7 +97,7 @@ def preload() -> None:
     gc.disable()  # collecting during these imports finds nothing, and takes a fifth of their time
     import torch._dynamo  # which any optimizer imports
 
-    import harness.distributed.launch
+    import harness.distributed.launch.run
     import harness.training.loop  # noqa: F401
 
     torch.set_num_threads(1)  # a thread pool that users' imports start would hang the forked ranks
@@ -109,7 +110,7 @@ def plan(composed: DictConfig) -> None:
     prepare_process("plan", config)
 
     from harness.distributed.failure import MEMORY_ADVICE
-    from harness.training.planning import estimate
+    from harness.jobs.plan import estimate
 
     found, card = estimate(config), config.plan.memory_gib
     print(
@@ -166,11 +167,12 @@ def discard_if_empty(folder: Path) -> None:
 
 
 def _function(command: str, job: Any, options: EvalConfig) -> Callable[[Any], dict[str, Any]]:
-    from harness.training import evaluation, loop, verification
+    from harness.jobs import evaluate, verify
+    from harness.training import loop
 
     if command == "eval":
-        return partial(evaluation.evaluate, job, options)
-    return partial(loop.train if command == "train" else verification.verify, job)
+        return partial(evaluate.evaluate, job, options)
+    return partial(loop.train if command == "train" else verify.verify, job)
 
 
 def _conclude(request: Request, content: dict[str, Any], options: EvalConfig) -> None:

@@ -1,1 +1,1 @@
-"""Datasets, and the order in which ranks take their samples."""
+"""The datasets that configs name. Their paths are stored in checkpoints, so they never move."""

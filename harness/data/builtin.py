@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from harness.data.order import held_out
+from harness.data.loading.order import held_out
 from harness.errors import Refusal
 
 

@@ -10,12 +10,12 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from harness.data import cache, image_files
 from harness.data.augment import Pipeline, mixed
-from harness.data.order import held_out
-from harness.data.splits import unknown_classes
-from harness.distributed.pulse import heartbeat
+from harness.data.formats import cache, image_files
+from harness.data.loading.order import held_out
+from harness.data.loading.splits import unknown_classes
 from harness.errors import Refusal, listing
+from harness.pulse import heartbeat
 
 _SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation")}
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from harness.data import image_files, text_files, token_cache, tokenizers
+from harness.data import tokenizers
+from harness.data.formats import image_files, text_files, token_cache
 from harness.errors import Refusal, listing
 
 _TEXT = (".txt", ".text", ".md", ".jsonl", ".ndjson")

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from harness.data import tables, tokenizers
-from harness.data.order import held_out
-from harness.data.splits import unknown_classes
+from harness.data import tokenizers
+from harness.data.formats import tables
+from harness.data.loading.order import held_out
+from harness.data.loading.splits import unknown_classes
 from harness.errors import Refusal
 
 _WHOLE_NUMBER = re.compile(r"(-?\d+)([.,]0+)?")

@@ -12,7 +12,7 @@ from harness.errors import Refusal
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """A rank that another launcher has assigned to this process."""
 
     rank: int
@@ -23,17 +23,19 @@ class Seat:
     port: int
 
 
-def given_seat() -> Seat | None:
+def given_rank() -> RankInfo | None:
     env = os.environ
     try:
         if "RANK" in env and "WORLD_SIZE" in env:
             local = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
-            return Seat(int(env["RANK"]), int(env["WORLD_SIZE"]), *local, env["MASTER_ADDR"], int(env["MASTER_PORT"]))
+            return RankInfo(
+                int(env["RANK"]), int(env["WORLD_SIZE"]), *local, env["MASTER_ADDR"], int(env["MASTER_PORT"])
+            )
         # An sbatch script has SLURM_NTASKS too, but only srun starts a step.
         if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
             local_size = tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"])[int(env["SLURM_NODEID"])]
             step_port = 15000 + (int(env["SLURM_JOB_ID"]) * 31 + int(env["SLURM_STEP_ID"])) % 15000
-            return Seat(
+            return RankInfo(
                 int(env["SLURM_PROCID"]),
                 int(env["SLURM_STEP_NUM_TASKS"]),
                 int(env["SLURM_LOCALID"]),

@@ -4,9 +4,9 @@ import errno
 import re
 import socket
 
-from harness.distributed import stacks
-from harness.distributed.pulse import PULSE
+from harness.distributed.watchdog import stacks
 from harness.errors import Crash, HarnessError
+from harness.pulse import PULSE
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|std::bad_alloc", re.IGNORECASE)
 _PEER_GONE = re.compile(

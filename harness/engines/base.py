@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from harness.compat.torch_scaler import TorchScaler
 from harness.config.schema import EngineConfig
-from harness.distributed.pulse import heartbeat
 from harness.distributed.world import World
 from harness.engines import blocks, support
 from harness.engines.layout import Layout, Unit
 from harness.engines.precision import Precision
-from harness.engines.scaler import TorchScaler
-from harness.engines.shards import Block, Shard
+from harness.engines.shards import FlatBuffer, Shard
 from harness.engines.usage import Usage
 from harness.errors import HarnessError
+from harness.pulse import heartbeat
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,9 @@ class Engine(ABC):
         self.notes = [*support.check(config), *precision.notes(), *self.layout.notes, *self._idle_options()]
         self.usage = Usage(world)
         self._adapt_model()
-        self._anchored = self.layout.root.entries if self.footprint.gathers else self.layout.entries
+        self._anchored = self.layout.root.params if self.footprint.gathers else self.layout.params
         for unit in self.layout.units if self.footprint.gathers else []:
-            self.usage.watch_gradients(unit.module, unit.path, unit.entries)
+            self.usage.watch_gradients(unit.module, unit.path, unit.params)
             self._allocate(unit)
             wrapper = self._wrap(unit, unit.module)
             self.layout.install(unit, wrapper)
@@ -67,22 +67,28 @@ class Engine(ABC):
         rest = Unit("", model, self._anchored)
         self._allocate(rest)
         self.root = self._wrap(rest, Root(model))
-        self._blocks = self._list_blocks()
-        self._gradients: list[Tensor | None] = [None] * len(self._blocks)
-        copy, copies = world.rank // self.group_size, world.size // self.group_size
+        self._buffers = self._list_buffers()
+        self._gradients: list[Tensor | None] = [None] * len(self._buffers)
+        replica_index, replica_count = world.rank // self.group_size, world.size // self.group_size
         shards = [
-            Shard(piece.entry, piece.start, block.values[piece.offset : piece.offset + piece.length], copy, copies)
-            for block in self._blocks
-            for piece in block.pieces
+            Shard(
+                part.param,
+                part.start,
+                buffer.values[part.offset : part.offset + part.length],
+                replica_index,
+                replica_count,
+            )
+            for buffer in self._buffers
+            for part in buffer.slices
         ]
-        self.shards = sorted(shards, key=lambda shard: shard.entry.index)
+        self.shards = sorted(shards, key=lambda shard: shard.param.index)
 
     @abstractmethod
     def _wrap(self, unit: Unit, module: nn.Module) -> nn.Module:
         """Shard the unit's parameters, and return the module to call in place of `module`."""
 
     @abstractmethod
-    def _list_blocks(self) -> list[Block]:
+    def _list_buffers(self) -> list[FlatBuffer]:
         """This rank's tensors. They must keep their storage for the life of the engine."""
 
     @abstractmethod
@@ -135,19 +141,19 @@ class Engine(ABC):
         postponed = None if last else self._postponing_reduction()
         with postponed or nullcontext():
             yield
-        for index, block in enumerate(self._blocks if postponed is None else []):
-            new, held = block.take_gradient(), self._gradients[index]
+        for index, buffer in enumerate(self._buffers if postponed is None else []):
+            new, held = buffer.take_gradient(), self._gradients[index]
             if new is not None:
                 self._gradients[index] = new.reshape(-1) if held is None else held.add_(new.reshape(-1))
 
     def take_gradients(self) -> list[Tensor | None]:
         """The accumulated gradient of each of `shards`; None if it is frozen, or its unit did not run."""
         found: list[Tensor | None] = [None] * len(self.shards)
-        for block, gradient in zip(self._blocks, self._gradients, strict=True):
-            for piece in block.pieces if gradient is not None else []:
-                if piece.entry.trainable:
-                    found[piece.entry.index] = gradient[piece.offset : piece.offset + piece.length]  # type: ignore[index]
-        self._gradients = [None] * len(self._blocks)
+        for buffer, gradient in zip(self._buffers, self._gradients, strict=True):
+            for part in buffer.slices if gradient is not None else []:
+                if part.param.trainable:
+                    found[part.param.index] = gradient[part.offset : part.offset + part.length]  # type: ignore[index]
+        self._gradients = [None] * len(self._buffers)
         return found
 
     def _mesh(self) -> DeviceMesh:
@@ -158,9 +164,9 @@ class Engine(ABC):
 
     def _thaw_for_flattening(self, unit: Unit) -> None:
         """A flat parameter trains as a whole or not at all. Its frozen parts get gradients that nothing reads."""
-        if self.flattens and any(entry.trainable for entry in unit.entries):
-            for entry in unit.entries:
-                entry.tensor.requires_grad_(True)
+        if self.flattens and any(param.trainable for param in unit.params):
+            for param in unit.params:
+                param.tensor.requires_grad_(True)
 
     def _adapt_model(self) -> None:
         moved: dict[int, Tensor] = {}
@@ -174,10 +180,10 @@ class Engine(ABC):
 
     def _allocate(self, unit: Unit) -> None:
         """Give the unit's parameters fp32 storage of their own on the device. Meta ones are filled in later."""
-        for entry in unit.entries:
-            shape = entry.shape or ((1,) if self.footprint.gathers else ())
+        for param in unit.params:
+            shape = param.shape or ((1,) if self.footprint.gathers else ())
             values = torch.empty(shape, dtype=torch.float32, device=self.world.device)
-            entry.replace(values if entry.tensor.is_meta else values.copy_(entry.tensor.detach()), entry.trainable)
+            param.replace(values if param.tensor.is_meta else values.copy_(param.tensor.detach()), param.trainable)
         heartbeat()
 
     def _idle_options(self) -> list[str]:

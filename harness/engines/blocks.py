@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from harness.config.schema import EngineConfig
-from harness.engines.disguises import disguised
 from harness.engines.layout import Layout
+from harness.engines.param_casts import with_param_casts
 
 
 def transform(layout: Layout, config: EngineConfig, gathers: bool, mixed: bool, device: torch.device) -> None:
@@ -23,7 +23,7 @@ def transform(layout: Layout, config: EngineConfig, gathers: bool, mixed: bool, 
         if config.compile and chosen:
             forward = torch.compile(forward)
         if gathers:
-            forward = disguised(unit, forward, mixed, device)
+            forward = with_param_casts(unit, forward, mixed, device)
         if config.activation_checkpointing and chosen:
             forward = partial(checkpoint, forward, use_reentrant=False, context_fn=partial(_contexts, module))
         if forward is not plain:

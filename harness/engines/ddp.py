@@ -10,17 +10,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from harness.distributed import gloo
+from harness.compat import cpu_collectives
 from harness.engines.base import Engine, Footprint
 from harness.engines.layout import Unit
-from harness.engines.shards import Block, Piece, take_grad
+from harness.engines.shards import FlatBuffer, ParamSlice, take_grad
 
 
 class Ddp(Engine):
     footprint = Footprint(gathers=False)
 
     def _wrap(self, unit: Unit, module: nn.Module) -> nn.Module:
-        if not any(entry.trainable for entry in unit.entries):
+        if not any(param.trainable for param in unit.params):
             return module  # DDP refuses a model with nothing to train, which evaluation may have
         # Ranks start from the same weights already, and buffers are reconciled only when they are read.
         with warnings.catch_warnings():
@@ -32,12 +32,14 @@ class Ddp(Engine):
             ddp.register_comm_hook(None, _average_in_shared_memory)
         return ddp
 
-    def _list_blocks(self) -> list[Block]:
+    def _list_buffers(self) -> list[FlatBuffer]:
         return [
-            Block(
-                it.tensor.data.view(-1), [Piece(it, 0, 0, it.shape.numel())], partial(_take, it.tensor, it.tensor.data)
+            FlatBuffer(
+                it.tensor.data.view(-1),
+                [ParamSlice(it, 0, 0, it.shape.numel())],
+                partial(_take, it.tensor, it.tensor.data),
             )
-            for it in self.layout.entries
+            for it in self.layout.params
         ]
 
     def release(self) -> None:
@@ -51,7 +53,7 @@ class Ddp(Engine):
 
 
 def _average_in_shared_memory(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    gloo.average(bucket.buffer())
+    cpu_collectives.average(bucket.buffer())
     done: torch.futures.Future[Tensor] = torch.futures.Future()
     done.set_result(bucket.buffer())
     return done

@@ -14,12 +14,12 @@ from fairscale.nn.data_parallel import fully_sharded_data_parallel as library
 from fairscale.nn.data_parallel.fully_sharded_data_parallel import FullyShardedDataParallel, TrainingState
 from torch import Tensor, nn
 
-from harness.engines import fairscale_cpu
+from harness.compat import fairscale_cpu
+from harness.compat.fairscale_scaler import MendedScaler
+from harness.compat.host_memory import pinning_optional
 from harness.engines.base import Engine, Footprint
-from harness.engines.fairscale_scaler import MendedScaler
-from harness.engines.host_memory import pinning_optional
 from harness.engines.layout import Unit
-from harness.engines.shards import Block, pieces_of_flat, take_grad
+from harness.engines.shards import FlatBuffer, slices_of_flat, take_grad
 
 # fairscale's calls to names that torch has deprecated are nothing that a user can act on.
 warnings.filterwarnings("ignore", module=r"fairscale\.|torch\.distributed\.c10d_logger", message=".*deprecated")
@@ -33,8 +33,8 @@ class Fairscale(Engine):
             fairscale_cpu.install()
         self._thaw_for_flattening(unit)
         if self.config.cpu_offload:
-            for entry in unit.entries:
-                entry.tensor.data = entry.tensor.data.cpu()
+            for param in unit.params:
+                param.tensor.data = param.tensor.data.cpu()
         largest_mb = max(other.numel for other in [*self.layout.units, self.layout.root]) * 4 // 2**20 + 1
         return _Wrapper(
             module,
@@ -55,10 +55,10 @@ class Fairscale(Engine):
     def _wrappers(self) -> list[Any]:
         return library.get_fsdp_instances(self.root)
 
-    def _list_blocks(self) -> list[Block]:
-        entries = {(id(module), name): entry for entry in self.layout.entries for module, name in entry.sites}
-        by_tensor = {id(entry.tensor): entry for entry in self.layout.entries}
-        blocks = []
+    def _list_buffers(self) -> list[FlatBuffer]:
+        params = {(id(module), name): param for param in self.layout.params for module, name in param.sites}
+        by_tensor = {id(param.tensor): param for param in self.layout.params}
+        buffers = []
         for wrapper in self._wrappers:  # the root first
             wrapper.training = True  # or it makes no buffer for offloaded gradients
             # Otherwise the first forward does this, and under offload it moves the shards to pinned memory.
@@ -66,13 +66,13 @@ class Fairscale(Engine):
                 wrapper._lazy_init()
             for parameter in wrapper.params:
                 if self.flattens:
-                    held = [entries[id(module), name] for _, module, name in parameter._param_infos]
+                    held = [params[id(module), name] for _, module, name in parameter._param_infos]
                 else:
                     held = [by_tensor[id(parameter)]]
                 values = parameter._fp32_shard.view(-1)
-                pieces = pieces_of_flat(held, self.world.rank * values.numel(), values.numel())
-                blocks.append(Block(values, pieces, partial(_take, parameter)))
-        return blocks
+                slices = slices_of_flat(held, self.world.rank * values.numel(), values.numel())
+                buffers.append(FlatBuffer(values, slices, partial(_take, parameter)))
+        return buffers
 
     def release(self) -> None:
         for wrapper in self._wrappers:

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel, MixedPrecision, ShardingStrategy
 from torch.distributed.fsdp._runtime_utils import _lazy_init
 
-from harness.distributed import gloo
+from harness.compat import cpu_collectives
+from harness.compat.host_memory import pinning_optional
 from harness.engines.base import Engine, Footprint
-from harness.engines.host_memory import pinning_optional
 from harness.engines.layout import Unit
-from harness.engines.shards import Block, Piece, take_grad
+from harness.engines.shards import FlatBuffer, ParamSlice, take_grad
 
 
 class Fsdp1(Engine):
@@ -44,7 +44,7 @@ class Fsdp1(Engine):
                 **self._placement,
             )
 
-    def _list_blocks(self) -> list[Block]:
+    def _list_buffers(self) -> list[FlatBuffer]:
         root: Any = self.root
         # Otherwise the first forward does this, and under offload it moves the shards to pinned memory.
         with pinning_optional(self.world.device):
@@ -53,13 +53,13 @@ class Fsdp1(Engine):
             root.register_comm_hook(None, self._reduce_on_gloo)
             for handle in root._all_handles:
                 handle._all_gather_flat_param = partial(_gather_on_gloo, handle.flat_param)
-        entries = {(id(module), name): entry for entry in self.layout.entries for module, name in entry.sites}
-        blocks = []
+        params = {(id(module), name): param for param in self.layout.params for module, name in param.sites}
+        buffers = []
         for handle in root._all_handles:
             flat = handle.flat_param
-            pieces = [
-                Piece(
-                    entries[id(where.module), where.param_name],
+            slices = [
+                ParamSlice(
+                    params[id(where.module), where.param_name],
                     part.intra_param_start_idx or 0,
                     part.offset_in_shard or 0,
                     part.numel_in_shard or 0,
@@ -69,8 +69,8 @@ class Fsdp1(Engine):
             flat.data = flat._local_shard
             if not self.flattens:
                 handle._use_sharded_views()
-            blocks.append(Block(flat._local_shard, pieces, partial(_take, flat)))
-        return blocks
+            buffers.append(FlatBuffer(flat._local_shard, slices, partial(_take, flat)))
+        return buffers
 
     def release(self) -> None:
         for handle in self.root._all_handles:  # type: ignore[union-attr]
@@ -78,12 +78,12 @@ class Fsdp1(Engine):
                 handle._free_unsharded_flat_param()
 
     def _reduce_on_gloo(self, _state: None, full: Tensor, shard: Tensor) -> None:
-        gloo.reduce_scatter(shard, full)
+        cpu_collectives.reduce_scatter(shard, full)
         shard /= self.world.size
 
 
 def _gather_on_gloo(flat: Tensor, full: Tensor) -> Tensor:
-    gloo.all_gather(full, flat)
+    cpu_collectives.all_gather(full, flat)
     return full
 
 

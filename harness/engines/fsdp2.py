@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from harness.distributed import gloo
+from harness.compat import cpu_collectives
 from harness.engines.base import Engine, Footprint
 from harness.engines.layout import Unit
-from harness.engines.shards import Block, Piece, take_grad
+from harness.engines.shards import FlatBuffer, ParamSlice, take_grad
 
 _SMALL_MODEL = 32_000_000  # parameters whose full fp32 gradient (128 MB) any device can spare
 
@@ -43,14 +43,16 @@ class Fsdp2(Engine):
             sharded.set_custom_reduce_scatter(_ReduceScatter())
         return sharded
 
-    def _list_blocks(self) -> list[Block]:
-        blocks = []
-        for entry in self.layout.entries:
-            values = _local(entry.tensor).detach().view(-1)
-            rows_before = self.world.rank % self.group_size * math.ceil((entry.shape or [1])[0] / self.group_size)
-            start = min(rows_before * entry.shape[1:].numel(), entry.shape.numel())
-            blocks.append(Block(values, [Piece(entry, start, 0, values.numel())], partial(_take, entry.tensor)))
-        return blocks
+    def _list_buffers(self) -> list[FlatBuffer]:
+        buffers = []
+        for param in self.layout.params:
+            values = _local(param.tensor).detach().view(-1)
+            rows_before = self.world.rank % self.group_size * math.ceil((param.shape or [1])[0] / self.group_size)
+            start = min(rows_before * param.shape[1:].numel(), param.shape.numel())
+            buffers.append(
+                FlatBuffer(values, [ParamSlice(param, start, 0, values.numel())], partial(_take, param.tensor))
+            )
+        return buffers
 
     def release(self) -> None:
         for module in self.root.modules():
@@ -58,7 +60,7 @@ class Fsdp2(Engine):
                 module.reshard()
 
     def _postponing_reduction(self) -> AbstractContextManager[Any] | None:
-        small = sum(entry.shape.numel() for entry in self.layout.entries) <= _SMALL_MODEL
+        small = sum(param.shape.numel() for param in self.layout.params) <= _SMALL_MODEL
         return self._without_sync() if small or self.config.sharding == "grad_op" else None
 
     @contextmanager
@@ -90,13 +92,13 @@ class _Buffers:
 
 class _AllGather(_Buffers):
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> None:
-        gloo.all_gather(output_tensor, input_tensor, group)
+        cpu_collectives.all_gather(output_tensor, input_tensor, group)
 
 
 class _ReduceScatter(_Buffers):
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
     ) -> None:
-        gloo.reduce_scatter(output_tensor, input_tensor, group)
+        cpu_collectives.reduce_scatter(output_tensor, input_tensor, group)
         if op == dist.ReduceOp.AVG:
             output_tensor /= group.size()

@@ -13,7 +13,7 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 @dataclass
-class Entry:
+class ParamInfo:
     """One parameter. A tied one has several names and sites; the first name is its own."""
 
     index: int
@@ -45,31 +45,33 @@ class Unit:
 
     path: str
     module: nn.Module
-    entries: list[Entry] = field(default_factory=list)
+    params: list[ParamInfo] = field(default_factory=list)
 
     @cached_property
     def numel(self) -> int:
-        return sum(entry.shape.numel() for entry in self.entries)
+        return sum(param.shape.numel() for param in self.params)
 
     @cached_property
     def trainable_numel(self) -> int:
-        return sum(entry.shape.numel() for entry in self.entries if entry.trainable)
+        return sum(param.shape.numel() for param in self.params if param.trainable)
 
 
-def list_parameters(model: nn.Module) -> list[Entry]:
-    entries: dict[int, Entry] = {}
+def list_parameters(model: nn.Module) -> list[ParamInfo]:
+    params: dict[int, ParamInfo] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         for attribute, parameter in module._parameters.items():
             if parameter is not None:
-                entry = entries.setdefault(id(parameter), Entry(len(entries), parameter.shape, parameter.requires_grad))
-                entry.names.append(f"{path}.{attribute}" if path else attribute)
-                entry.sites.append((module, attribute))
-    return list(entries.values())
+                param = params.setdefault(
+                    id(parameter), ParamInfo(len(params), parameter.shape, parameter.requires_grad)
+                )
+                param.names.append(f"{path}.{attribute}" if path else attribute)
+                param.sites.append((module, attribute))
+    return list(params.values())
 
 
 class Layout:
     def __init__(self, model: nn.Module, wrap: list[str] | None) -> None:
-        self.entries = list_parameters(model)
+        self.params = list_parameters(model)
         self.root = Unit("", model)
         self.notes: list[str] = []
         self._modules = dict(model.named_modules())
@@ -82,10 +84,10 @@ class Layout:
         self.all_buffer_names = [name for name, _ in model.named_buffers(remove_duplicate=False)]
         paths = self._without_ties(_repeated_blocks(model) if wrap is None else self._of_classes(wrap))
         units = {path: Unit(path, self._modules[path]) for path in self._modules if path in paths}
-        for entry in self.entries:
-            units.get(_owner(entry.name, paths), self.root).entries.append(entry)
+        for param in self.params:
+            units.get(_owner(param.name, paths), self.root).params.append(param)
         # Innermost first, the order of wrapping.
-        self.units = sorted((unit for unit in units.values() if unit.entries), key=lambda unit: -unit.path.count("."))
+        self.units = sorted((unit for unit in units.values() if unit.params), key=lambda unit: -unit.path.count("."))
         counts = Counter(type(unit.module).__name__ for unit in self.units)
         self.description = " + ".join([*(f"{count} x {name}" for name, count in counts.items()), "root"])
 
@@ -98,7 +100,7 @@ class Layout:
     @property
     def aliases(self) -> dict[str, str]:
         """The other names of tied parameters, each with the parameter's own."""
-        return {alias: entry.name for entry in self.entries for alias in entry.names[1:]}
+        return {alias: param.name for param in self.params for alias in param.names[1:]}
 
     def outermost(self) -> list[nn.Module]:
         """The units that lie in no other; with no units, the model."""
@@ -122,8 +124,8 @@ class Layout:
     def _without_ties(self, paths: set[str]) -> set[str]:
         """A tied parameter must lie in one unit, so the units that it would straddle are not wrapped."""
         kept = set(paths)
-        for entry in self.entries:
-            while len(owners := {_owner(name, kept) for name in entry.names}) > 1:
+        for param in self.params:
+            while len(owners := {_owner(name, kept) for name in param.names}) > 1:
                 kept.remove(max(owners, key=len))
         if kept != paths:
             self.notes.append(f"not wrapped, as they share parameters with others: {listing(sorted(paths - kept))}")

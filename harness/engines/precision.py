@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from harness.compat import emulation
 from harness.config.schema import PrecisionConfig
-from harness.engines import emulation
 from harness.errors import Refusal
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

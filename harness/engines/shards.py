@@ -6,26 +6,26 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from harness.engines.layout import Entry
+from harness.engines.layout import ParamInfo
 
 
 @dataclass(frozen=True)
 class Shard:
     """This rank's range of one parameter, perhaps empty. `values` is a flat view of the fp32 master weights."""
 
-    entry: Entry
+    param: ParamInfo
     start: int
     values: Tensor
-    copy: int = 0  # under DDP or hybrid sharding, which of the ranks with this same range this one is
-    copies: int = 1
+    replica_index: int = 0  # under DDP or hybrid sharding, which of the ranks with this same range this one is
+    replica_count: int = 1
 
     @property
     def name(self) -> str:
-        return self.entry.name
+        return self.param.name
 
     @property
     def shape(self) -> torch.Size:
-        return self.entry.shape
+        return self.param.shape
 
     @property
     def span(self) -> slice:
@@ -33,44 +33,46 @@ class Shard:
         return slice(self.start, self.start + self.values.numel())
 
     @property
-    def duty(self) -> slice:
+    def owned_slice(self) -> slice:
         """The part of `values` that this rank saves and counts. Over all ranks, these cover the parameter once."""
         count = self.values.numel()
-        return slice(count * self.copy // self.copies, count * (self.copy + 1) // self.copies)
+        return slice(
+            count * self.replica_index // self.replica_count, count * (self.replica_index + 1) // self.replica_count
+        )
 
 
 @dataclass(frozen=True)
-class Piece:
+class ParamSlice:
     """`length` elements of a parameter, from `start`, which lie at `offset` in a block."""
 
-    entry: Entry
+    param: ParamInfo
     start: int
     offset: int
     length: int
 
 
 @dataclass(frozen=True)
-class Block:
+class FlatBuffer:
     """A flat tensor that an engine keeps on this rank: a shard of one parameter, or of several flattened together.
 
     `take_gradient` returns its reduced gradient, if it has one, and leaves the engine with none.
     """
 
     values: Tensor
-    pieces: list[Piece]
+    slices: list[ParamSlice]
     take_gradient: Callable[[], Tensor | None]
 
 
-def pieces_of_flat(entries: list[Entry], first: int, count: int) -> list[Piece]:
+def slices_of_flat(params: list[ParamInfo], first: int, count: int) -> list[ParamSlice]:
     """What falls in `count` elements, from `first`, of these parameters laid end to end."""
-    pieces, position = [], 0
-    for entry in entries:
-        size = entry.shape.numel()
+    slices, position = [], 0
+    for param in params:
+        size = param.shape.numel()
         start = min(max(first - position, 0), size)
         stop = min(max(first + count - position, 0), size)
-        pieces.append(Piece(entry, start, position + start - first if stop > start else 0, stop - start))
+        slices.append(ParamSlice(param, start, position + start - first if stop > start else 0, stop - start))
         position += size
-    return pieces
+    return slices
 
 
 def take_grad(parameter: Tensor) -> Tensor | None:

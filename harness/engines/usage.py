@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from harness.distributed.world import World
-from harness.engines.layout import Entry
+from harness.engines.layout import ParamInfo
 from harness.errors import listing
 
 
@@ -40,17 +40,17 @@ class _Anchor(torch.autograd.Function):
 
 class Usage:
     def __init__(self, world: World) -> None:
-        self.used: set[int] = set()  # the indices of the entries that got a gradient on this rank
+        self.used: set[int] = set()  # the indices of the params that got a gradient on this rank
         self.counts = True  # false for a pass over padding
         self._world = world
-        self._anchors: dict[Any, tuple[str, list[Entry]]] = {}
+        self._anchors: dict[Any, tuple[str, list[ParamInfo]]] = {}
         self._orders: dict[bool, list[str]] = {True: [], False: []}  # of the last pass, with and without gradients
         self._order: list[str] | None = None  # set during a pass
         self._position = 0
 
-    def watch_gradients(self, module: nn.Module, path: str, entries: list[Entry]) -> None:
+    def watch_gradients(self, module: nn.Module, path: str, params: list[ParamInfo]) -> None:
         """Call before wrapping: the hook must see the gathered parameters."""
-        module.register_forward_hook(lambda _module, _inputs, output: self._anchor(path, entries, output))
+        module.register_forward_hook(lambda _module, _inputs, output: self._anchor(path, params, output))
 
     def watch_order(self, wrapper: nn.Module, path: str) -> None:
         """Call after wrapping: the hook must run before the all-gather."""
@@ -67,25 +67,25 @@ class Usage:
             self._order = None
             self._anchors.clear()
 
-    def complete(self, loss: Tensor, root: list[Entry]) -> Tensor:
+    def complete(self, loss: Tensor, root: list[ParamInfo]) -> Tensor:
         """Collective. The loss, such that its backward gives a gradient to every parameter of the units that ran."""
         anchored = self._anchor("the root", root, loss)
         left_out = self._trace(anchored)
         self._follow(f"a backward pass without {listing(left_out)}" if left_out else "a full backward pass")
         return anchored if getattr(anchored.grad_fn, "unused", None) else loss
 
-    def _anchor(self, path: str, entries: list[Entry], output: Any) -> Any:
-        entries = [entry for entry in entries if entry.trainable]
-        if self._order is None or not entries or not torch.is_grad_enabled():
+    def _anchor(self, path: str, params: list[ParamInfo], output: Any) -> Any:
+        params = [param for param in params if param.trainable]
+        if self._order is None or not params or not torch.is_grad_enabled():
             return output
         leaves, structure = pytree.tree_flatten(output)
         places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
         if not places:
             return output
-        passed = _Anchor.apply(len(places), *(leaves[i] for i in places), *(entry.tensor for entry in entries))
+        passed = _Anchor.apply(len(places), *(leaves[i] for i in places), *(param.tensor for param in params))
         for place, tensor in zip(places, passed, strict=True):
             leaves[place] = tensor
-        self._anchors[passed[0].grad_fn] = (path, entries)
+        self._anchors[passed[0].grad_fn] = (path, params)
         return pytree.tree_unflatten(leaves, structure)
 
     def _follow(self, action: str, *_: Any) -> None:
@@ -94,7 +94,7 @@ class Usage:
         if self._order[self._position : self._position + 1] == [action]:
             self._world.announce(action)
         else:
-            self._world.meet(action)
+            self._world.checked_barrier(action)
             self._order[self._position :] = [action]
         self._position += 1
 
@@ -115,8 +115,8 @@ class Usage:
                 edges.extend(node.next_functions)  # type: ignore[union-attr]
         # Reentrant checkpointing hides the parameters that it uses from the graph.
         hidden = "CheckpointFunctionBackward" in {kind.__name__ for kind in set(map(type, reached))}
-        for node, (_, entries) in anchors.items():
-            seen = [edge in reached for edge, _ in node.next_functions[-len(entries) :]]
+        for node, (_, params) in anchors.items():
+            seen = [edge in reached for edge, _ in node.next_functions[-len(params) :]]
             node.unused = [position for position, found in enumerate(seen) if not (found or hidden)]
-            self.used.update(entry.index for entry, found in zip(entries, seen, strict=True) if found and self.counts)
+            self.used.update(param.index for param, found in zip(params, seen, strict=True) if found and self.counts)
         return [path for node, (path, _) in anchors.items() if node not in reached]

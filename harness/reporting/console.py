@@ -8,16 +8,16 @@ from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any
 
-from harness.distributed.rank import terminal
+from harness.distributed.launch.rank import terminal
 from harness.reporting.tables import as_text, number
 
 _LINE_EVERY_S = 10.0
 
 
 class Console:
-    def __init__(self, leads: bool, quiet: bool) -> None:
+    def __init__(self, is_main: bool, quiet: bool) -> None:
         """Everything goes to the rank's log; unless `quiet`, to the terminal too."""
-        self._leads, self._shown = leads, leads and not quiet
+        self._is_main, self._shown = is_main, is_main and not quiet
         self._bar: Any = None
         self._last_line = -_LINE_EVERY_S
 
@@ -28,7 +28,7 @@ class Console:
                 self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
             elif self._shown:
                 print(text, file=terminal(), flush=True)
-            if self._leads and (terminal() is not sys.stdout or not self._shown):
+            if self._is_main and (terminal() is not sys.stdout or not self._shown):
                 print(text)
 
     def warn(self, text: str) -> None:

@@ -40,7 +40,7 @@ def describe(
 
 def setup_lines(engine: "Engine") -> dict[str, str]:
     total = sum(shard.shape.numel() for shard in engine.shards)
-    frozen = sum(shard.shape.numel() for shard in engine.shards if not shard.entry.trainable)
+    frozen = sum(shard.shape.numel() for shard in engine.shards if not shard.param.trainable)
     own, world = sum(shard.values.numel() for shard in engine.shards), engine.world
     counts = f"{total:,} parameters" + (f" ({frozen:,} frozen)" if frozen else "") + f", {own:,} on rank 0"
     return {

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness.data.splits import LABEL_KEYS
+from harness.data.loading.splits import LABEL_KEYS
 from harness.errors import Refusal, listing
 
 IGNORE = -100

@@ -10,12 +10,12 @@ from torch import Tensor
 from harness.engines.base import Engine
 
 
-def agreed(engine: Engine, fed: bool) -> dict[str, Tensor]:
+def agreed(engine: Engine, has_seen_data: bool) -> dict[str, Tensor]:
     """Collective. Floats are averaged over the ranks that have had samples; other buffers are rank 0's."""
     world, buffers = engine.world, engine.layout.buffers
     if world.size == 1 or not buffers:
         return {name: buffer.clone() for name, buffer in buffers.items()}
-    voters = max(1.0, world.add_up([fed])[0])
+    voters = max(1.0, world.all_reduce_sum([has_seen_data])[0])
     result: dict[str, Tensor] = {}
     for dtype in dict.fromkeys(buffer.dtype for buffer in buffers.values()):
         alike = {name: buffer for name, buffer in buffers.items() if buffer.dtype == dtype}
@@ -24,7 +24,7 @@ def agreed(engine: Engine, fed: bool) -> dict[str, Tensor]:
         dist.broadcast(common.view(torch.uint8), 0)
         if dtype.is_floating_point:
             # As a mean of differences, so that buffers which are equal already stay so to the last bit.
-            differences = torch.where((own != common) & fed, own - common, 0).float()
+            differences = torch.where((own != common) & has_seen_data, own - common, 0).float()
             dist.all_reduce(differences)
             common += differences / voters
         pieces = common.split([buffer.numel() for buffer in alike.values()])
@@ -33,10 +33,10 @@ def agreed(engine: Engine, fed: bool) -> dict[str, Tensor]:
 
 
 @contextmanager
-def in_agreement(engine: Engine, fed: bool) -> Iterator[None]:
+def in_agreement(engine: Engine, has_seen_data: bool) -> Iterator[None]:
     """Collective. Use the agreed values inside the block; each rank then gets its own back."""
     own = {name: buffer.clone() for name, buffer in engine.layout.buffers.items()}
-    assign(engine, agreed(engine, fed))
+    assign(engine, agreed(engine, has_seen_data))
     try:
         yield
     finally:

@@ -15,7 +15,7 @@ def sample(learner: Learner, data: Data) -> str | None:
     """Collective. Continue the first validation sample greedily. None if the data has no `decode`."""
     if not isinstance(learner.task.inner, CausalLM) or not hasattr(data.dataset, "decode"):
         return None
-    example = learner.world.from_lead(data.example)
+    example = learner.world.broadcast_from_main(data.example)
     if not isinstance(example, tuple):
         return None
     # A window of fixed length needs no recompilation; a causal model does not see what lies past the position.

@@ -13,9 +13,9 @@ from harness import seeding
 from harness.config import targets
 from harness.config.parse import differences
 from harness.config.schema import Config
-from harness.data import splits
-from harness.data.batches import MapBatches, MapValidation, MicroBatch, Split
-from harness.data.streams import Stream, StreamBatches, StreamValidation
+from harness.data.loading import splits
+from harness.data.loading.batches import MapBatches, MapValidation, MicroBatch, Split
+from harness.data.loading.streams import Stream, StreamBatches, StreamValidation
 from harness.distributed.world import World
 from harness.errors import Refusal, listing
 from harness.tasks.task import Task
@@ -23,7 +23,7 @@ from harness.training.learner import Learner
 
 
 @dataclass(frozen=True)
-class Job:
+class JobSpec:
     config: Config
     folder: Path
     template: dict[str, Any]  # the config with its references to other keys kept, for eval.py to override
@@ -35,7 +35,7 @@ class Job:
 def prepare(config: Config, world: World) -> None:
     """Collective. Refuse ranks that were started with different configs."""
     own = dataclasses.asdict(config)
-    changed = differences(world.from_lead(lambda: own), own)
+    changed = differences(world.broadcast_from_main(lambda: own), own)
     if changed := {key: pair for key, pair in changed.items() if not key.startswith("launch.")}:
         listed = listing(f"{key} ({first!r} against {second!r})" for key, (first, second) in changed.items())
         raise Refusal(f"rank 0 and rank {world.rank} have different configs: {listed}. Start all with one command.")
@@ -51,7 +51,7 @@ class Data:
     def __init__(self, name: str, config: Config, world: World, classes: list[str] | None) -> None:
         self._config, self._world = config, world
         limit = config.trainer.max_train_samples if name == "train" else config.trainer.max_val_samples
-        with world.one_first(f"build data.{name}"):
+        with world.main_first(f"build data.{name}"):
             self.split = splits.build(config.data, name, config.seed, limit, classes)
         self.dataset = self.split.dataset
         self.notes = list(getattr(self.dataset, "notes", []))

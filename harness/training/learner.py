@@ -11,21 +11,23 @@ from torch import Tensor
 
 from harness import seeding
 from harness.checkpoint import folder, matching
-from harness.checkpoint.dcp import DcpFolder, Part
+from harness.checkpoint.dcp import DcpFolder, SaveItem
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.saver import Saver
+from harness.compat import allocator
 from harness.config.schema import Config
-from harness.data.batches import MicroBatch
-from harness.distributed.pulse import PULSE, phase
+from harness.data.loading.batches import MicroBatch
 from harness.distributed.world import World
 from harness.engines import precision, support
+from harness.init import weights
+from harness.init.construction import LARGE, Factory, construct
+from harness.optim.sharded import OptimizerFactory, ShardOptimizer
+from harness.pulse import PULSE, phase
 from harness.reporting.summary import versions
 from harness.tasks.task import Task
-from harness.training import allocator, buffers, weights
-from harness.training.construction import LARGE, Factory, construct
-from harness.training.optimizer import OptimizerFactory, ShardOptimizer
+from harness.training import buffers
 from harness.training.progress import Progress
-from harness.training.update import Updater
+from harness.training.step import Updater
 from harness.training.validation import Validation, validate
 
 
@@ -70,32 +72,32 @@ class Learner:
         """Collective. The model as validation sees it: with agreed buffers, and the moving average if there is one."""
         with ExitStack() as stack:
             if hasattr(self, "updater"):
-                stack.enter_context(buffers.in_agreement(self.engine, self.updater.fed))
-                if self.updater.average:
-                    stack.enter_context(self.updater.average.in_use())
+                stack.enter_context(buffers.in_agreement(self.engine, self.updater.has_seen_data))
+                if self.updater.ema:
+                    stack.enter_context(self.updater.ema.in_use())
             yield
 
     def validate(self, batches: Iterable[MicroBatch], keeps_records: bool = False) -> Validation:
         """Collective."""
-        self.world.meet("validate")
+        self.world.checked_barrier("validate")
         with self.as_validated():
             return validate(self.engine, self.task, batches, self.config.trainer.channels_last, keeps_records)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Collective. The whole model on the CPU of every rank, under its own names."""
-        self.world.meet("gather the state dict")
+        self.world.checked_barrier("gather the state dict")
         state = {shard.name: weights.gather(shard, shard.values, self.world) for shard in self.engine.shards}
         state |= {alias: state[name] for alias, name in self.engine.layout.aliases.items()}
-        return state | {name: it.cpu() for name, it in buffers.agreed(self.engine, self.updater.fed).items()}
+        return state | {name: it.cpu() for name, it in buffers.agreed(self.engine, self.updater.has_seen_data).items()}
 
     def save(self, checkpoints: Path, extra: Manifest, wait: bool) -> Path:
         """Collective. `extra` goes into the manifest."""
-        self.world.meet("save")
-        self.updater.settle()
+        self.world.checked_barrier("save")
+        self.updater.finish_pending_step()
         self.saver.wait()
         target, best_step = folder.path_of(checkpoints, self.progress.step), self.progress.best_step
         with phase("save"):
-            parts = self._parts(buffers.agreed(self.engine, self.updater.fed))
+            parts = self._parts(buffers.agreed(self.engine, self.updater.has_seen_data))
             keep = self.config.checkpoint.keep
             self.saver.save(
                 target, parts, self._manifest() | extra, lambda: folder.prune(checkpoints, keep, best_step), wait
@@ -119,12 +121,12 @@ class Learner:
 
     def restore(self, path: Path, manifest: Manifest) -> None:
         """Collective. Everything, from a verified checkpoint."""
-        self.world.meet("load")
+        self.world.checked_barrier("load")
         stored, updater = self.load_weights(path), self.updater
         with phase("load"):
             updater.optimizer.restore(stored, manifest["optimizer"])
-            if updater.average:
-                updater.average.restore(stored)
+            if updater.ema:
+                updater.ema.restore(stored)
         if updater.scaler and manifest["scaler"]:
             updater.scaler.load_state_dict(updater.scaler.state_dict() | manifest["scaler"])
         vars(self.progress).update(manifest["progress"])
@@ -136,27 +138,32 @@ class Learner:
         own = {key.removeprefix(prefix): stored.tensor(key) for key in stored.shapes if key.startswith(prefix)}
         buffers.assign(self.engine, {key.removeprefix("buffers."): it for key, it in own.items() if "buffers." in key})
         seeding.restore({key.removeprefix("rng."): it for key, it in own.items()}, self.world.device)
-        updater.fed = bool(own["fed"])
+        updater.has_seen_data = bool(own["fed"])
 
     def _seed_dropout(self) -> None:
         seeding.seed_all(
             seeding.derive(self.config.seed, "rank", self.world.rank, self.progress.step), self.world.device
         )
 
-    def _parts(self, agreed: dict[str, Tensor]) -> Iterator[Part]:
+    def _parts(self, agreed: dict[str, Tensor]) -> Iterator[SaveItem]:
         for shard in self.engine.shards:
-            if shard.shape.numel() or self.world.leads:
-                yield Part(f"model.{shard.name}", shard.shape, shard.start + shard.duty.start, shard.values[shard.duty])
+            if shard.shape.numel() or self.world.is_main:
+                yield SaveItem(
+                    f"model.{shard.name}",
+                    shard.shape,
+                    shard.start + shard.owned_slice.start,
+                    shard.values[shard.owned_slice],
+                )
         yield from self.updater.optimizer.parts()
-        yield from self.updater.average.parts() if self.updater.average else ()
+        yield from self.updater.ema.parts() if self.updater.ema else ()
         own = {f"rng.{name}": state for name, state in seeding.capture(self.world.device).items()}
-        own["fed"] = torch.tensor(self.updater.fed)
+        own["fed"] = torch.tensor(self.updater.has_seen_data)
         for name, buffer in self.engine.layout.buffers.items():
-            if self.world.leads:
-                yield Part.whole(f"model.{name}", agreed[name])
+            if self.world.is_main:
+                yield SaveItem.whole(f"model.{name}", agreed[name])
             if not torch.equal(buffer, agreed[name]):
                 own[f"buffers.{name}"] = buffer
-        yield from (Part.whole(f"rank.{self.world.rank}.{name}", tensor) for name, tensor in own.items())
+        yield from (SaveItem.whole(f"rank.{self.world.rank}.{name}", tensor) for name, tensor in own.items())
 
     def _manifest(self) -> Manifest:
         scaler = self.updater.scaler.state_dict() if self.updater.scaler else None
@@ -169,7 +176,7 @@ class Learner:
             "device": self.world.device.type,
             "optimizer": self.updater.optimizer.describe(),
             "scaler": scaler and {key: scaler[key] for key in ("scale", "_growth_tracker")},
-            "ema": self.updater.average is not None,
+            "ema": self.updater.ema is not None,
             "aliases": self.engine.layout.aliases,
             "parameters": sum(shard.shape.numel() for shard in self.engine.shards),
             "transformers_config": model_config.to_diff_dict() if hasattr(model_config, "to_diff_dict") else None,

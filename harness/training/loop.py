@@ -9,20 +9,22 @@ from typing import Any
 
 from harness.checkpoint import shared
 from harness.config import targets
-from harness.data import splits
-from harness.distributed.pulse import PULSE
+from harness.data.loading import splits
 from harness.distributed.world import World
 from harness.errors import HarnessError, Refusal, Stopped
+from harness.optim import schedules
+from harness.pulse import PULSE
+from harness.reporting import costs
 from harness.reporting.console import Console
-from harness.training import costs, generation, job, resume, schedule
-from harness.training.job import Data, Job
+from harness.training import generation, job, resume
+from harness.training.job import Data, JobSpec
 from harness.training.progress import Cadence, UnknownMetric
 from harness.training.reporter import Reporter
 
 
-def train(plan: Job, world: World) -> dict[str, Any]:
+def train(spec: JobSpec, world: World) -> dict[str, Any]:
     """Collective. Returns the summary."""
-    run = Run(plan, world)
+    run = Run(spec, world)
     try:
         run.train()
     except BaseException:
@@ -34,19 +36,19 @@ def train(plan: Job, world: World) -> dict[str, Any]:
 
 
 class Run:
-    def __init__(self, plan: Job, world: World) -> None:
+    def __init__(self, spec: JobSpec, world: World) -> None:
         """Collective. Nothing in the folder changes until everything that could be refused has been accepted."""
-        job.prepare(plan.config, world)
-        console = Console(world.leads, plan.quiet)
-        self.folder, self.stop_signal = plan.folder, 0
-        shared.require_shared(plan.folder / "checkpoints", world)
-        resumed = resume.find(plan, world, console.warn)
-        train = Data("train", plan.config, world, None)
+        job.prepare(spec.config, world)
+        console = Console(world.is_main, spec.quiet)
+        self.folder, self.stop_signal = spec.folder, 0
+        shared.require_shared(spec.folder / "checkpoints", world)
+        resumed = resume.find(spec, world, console.warn)
+        train = Data("train", spec.config, world, None)
         self.classes = splits.classes_of(train.dataset)
-        self.val = Data("val", plan.config, world, self.classes)
+        self.val = Data("val", spec.config, world, self.classes)
         self.batches, self.val_batches = train.for_training(), self.val.for_validation()
         example = train.example()
-        self.config = config = job.with_model_arguments(plan.config, train.dataset, example)
+        self.config = config = job.with_model_arguments(spec.config, train.dataset, example)
         self.learner = job.make_learner(config, world, [train.dataset, self.val.dataset], initialises=not resumed)
         self.learner.start_training(targets.factory(config.optimizer))
         self.progress, self.cadence = self.learner.progress, Cadence(config.trainer, config.checkpoint.every)
@@ -57,11 +59,13 @@ class Run:
         self.progress.watch(config.trainer.monitor or task.monitor, config.trainer.monitor_mode, task.metric_names)
         self._saved = (self.progress.step, self.progress.validated_step)
         total = self._total_steps()
-        self.learner.updater.schedule = partial(schedule.factor, config.scheduler, total=total)
-        self._stored = self._for_manifest(plan, world)
-        world.from_lead(lambda: resume.ready_folder(plan.folder, resumed, console.warn))
-        ideal_s = costs.ideal_seconds(config, task, train.split.collate, example, world.device) if world.leads else None
-        self.reporter = Reporter(plan, self.learner, console, total, self.classes, self.val.dataset, ideal_s)
+        self.learner.updater.schedule = partial(schedules.factor, config.scheduler, total=total)
+        self._stored = self._for_manifest(spec, world)
+        world.broadcast_from_main(lambda: resume.ready_folder(spec.folder, resumed, console.warn))
+        ideal_s = (
+            costs.ideal_seconds(config, task, train.split.collate, example, world.device) if world.is_main else None
+        )
+        self.reporter = Reporter(spec, self.learner, console, total, self.classes, self.val.dataset, ideal_s)
         self.reporter.start(
             [*train.notes, *self.val.notes], (resumed.path, resumed.changes(config, world)) if resumed else None
         )
@@ -76,7 +80,7 @@ class Run:
                 updater.step(batch.parts)
                 progress.epoch, progress.offset = batch.after
                 if cadence.logs(progress):
-                    updater.settle()
+                    updater.finish_pending_step()
                     self.reporter.train_step()
                 self._validate_and_save()
         self.learner.saver.wait()
@@ -101,7 +105,7 @@ class Run:
 
     def _validate(self) -> None:
         learner, pictures = self.learner, self.config.log.pictures
-        learner.updater.settle()
+        learner.updater.finish_pending_step()
         with self.reporter.pause():
             try:
                 result = learner.validate(self.val_batches, keeps_records=pictures and bool(self.classes))
@@ -124,17 +128,17 @@ class Run:
         if epochs and (left := self.batches.steps_until(self.progress.position, epochs)) is not None:
             limits.append(self.progress.step + left)
         total = min(filter(None, limits), default=None)
-        if total is None and schedule.needs_length(self.config.scheduler):
+        if total is None and schedules.needs_length(self.config.scheduler):
             raise Refusal(
                 f"scheduler={self.config.scheduler.name} needs a length, and a stream has none. Set trainer.max_steps."
             )
         return total
 
-    def _for_manifest(self, plan: Job, world: World) -> dict[str, Any]:
+    def _for_manifest(self, spec: JobSpec, world: World) -> dict[str, Any]:
         """The template has what was settled while running, so that eval.py needs neither the training data nor luck."""
-        template, model = plan.template, plan.template["model"]
+        template, model = spec.template, spec.template["model"]
         settled = {
-            "model": model | {key: self.config.model[key] for key in model if plan.config.model[key] == "auto"},
+            "model": model | {key: self.config.model[key] for key in model if spec.config.model[key] == "auto"},
             "precision": template["precision"] | {"name": self.learner.engine.precision.name},
             "trainer": template["trainer"] | {"val_batch_size": job.val_batch_size(self.config, world)},
         }

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 
 from harness.config.schema import TrainerConfig
-from harness.data.order import Position
+from harness.data.loading.order import Position
 from harness.errors import Refusal, suggest
 
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from harness.data.batches import Batch
-from harness.data.order import micro_batch_count
+from harness.data.loading.batches import Batch
+from harness.data.loading.order import micro_batch_count
 from harness.files import strict_json
 from harness.reporting import history, summary
-from harness.reporting.board import BEST_TAG, TensorBoard
 from harness.reporting.console import Console
+from harness.reporting.loggers.tensorboard import BEST_TAG, TensorBoard
 from harness.reporting.meter import Meter
 from harness.reporting.tables import metrics_line, number
-from harness.training.job import Job
+from harness.training.job import JobSpec
 from harness.training.learner import Learner
 from harness.training.stats import StepStats
 from harness.training.validation import Validation
@@ -25,7 +25,7 @@ from harness.training.validation import Validation
 class Reporter:
     def __init__(
         self,
-        job: Job,
+        job: JobSpec,
         learner: Learner,
         console: Console,
         total_steps: int | None,
@@ -37,8 +37,8 @@ class Reporter:
         self._classes, self._val_dataset, self._progress = classes, val_dataset, learner.progress
         world, monitor = learner.world, str(learner.progress.monitor)
         self._meter = Meter(world.device, world.size, learner.task.counts_tokens, ideal_s)
-        self._board = TensorBoard(job.folder, learner.config, job.swept, monitor) if world.leads else None
-        self._lines = (job.folder / history.METRICS).open("a", buffering=1) if world.leads else None
+        self._board = TensorBoard(job.folder, learner.config, job.swept, monitor) if world.is_main else None
+        self._lines = (job.folder / history.METRICS).open("a", buffering=1) if world.is_main else None
         self._profiler = _profiler(learner.config.log.profile_steps, job.folder, world.rank)
         self._stall_s = 0.0
         self._earlier_perf = summary.read(job.folder).get("perf")
@@ -150,7 +150,7 @@ class Reporter:
         content = summary.describe(status, progress.step, self._learner.engine, progress.metrics, self._classes)
         best = {"metric": progress.monitor, "mode": progress.mode, "value": progress.best_value}
         content |= {"best": best | {"step": progress.best_step}, **{key: it for key, it in extra.items() if it}}
-        if self._learner.world.leads:
+        if self._learner.world.is_main:
             summary.write(self._job.folder, content)
         return content
 

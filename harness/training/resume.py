@@ -10,11 +10,11 @@ from harness.checkpoint import folder, shared
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.config.parse import differences
 from harness.config.schema import Config
-from harness.distributed.pulse import phase
 from harness.distributed.world import World
 from harness.errors import Refusal, listing
+from harness.pulse import phase
 from harness.reporting import history
-from harness.training.job import Job
+from harness.training.job import JobSpec
 
 
 @dataclass
@@ -31,10 +31,10 @@ class Resume:
         return [f"{key}: {old} -> {new}" for key, (old, new) in changed.items() if key not in hidden]
 
 
-def find(job: Job, world: World, warn: Callable[[str], None]) -> Resume | None:
+def find(job: JobSpec, world: World, warn: Callable[[str], None]) -> Resume | None:
     """Collective. After a restart, the folder's own checkpoints come first, whatever `resume` says."""
     wanted = job.config.resume
-    own = world.from_lead(lambda: _own_checkpoints(job.folder / "checkpoints"))
+    own = world.broadcast_from_main(lambda: _own_checkpoints(job.folder / "checkpoints"))
     check = partial(shared.verify, world=world)
     with phase("load"):
         if own and (wanted == "auto" or job.restarted or world.attempt):
@@ -44,7 +44,9 @@ def find(job: Job, world: World, warn: Callable[[str], None]) -> Resume | None:
                 warn(f"{str(error).partition('. Name an')[0]}. This folder has no sound checkpoint to go on from.")
         if wanted in (None, "auto"):
             return None
-        return Resume(*folder.first_sound(world.from_lead(lambda: folder.candidates(Path(str(wanted)))), check, warn))
+        return Resume(
+            *folder.first_sound(world.broadcast_from_main(lambda: folder.candidates(Path(str(wanted)))), check, warn)
+        )
 
 
 def require_same_classes(resume: Resume, classes: list[str] | None) -> None:

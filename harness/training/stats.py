@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from harness.distributed.pulse import PULSE
 from harness.distributed.signals import STOP_SIGNALS
+from harness.pulse import PULSE
 
 _SIGNALS = slice(4, 4 + len(STOP_SIGNALS))
 

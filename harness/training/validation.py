@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from harness import seeding
-from harness.data.batches import MicroBatch, to_device
-from harness.distributed.pulse import PULSE, phase
+from harness.data.loading.batches import MicroBatch, to_device
 from harness.engines.base import Engine
 from harness.errors import Refusal, Stopped
+from harness.pulse import PULSE, phase
 from harness.tasks.task import PER_SAMPLE, Task
 
 _STOP_CHECK_EVERY = 16  # batches
@@ -64,7 +64,7 @@ def validate(
                 raise Stopped(signum)
         shares = world.gather((samples, count, {name: total.cpu() for name, total in totals.items()}))
         records = {name: torch.cat(values).cpu() for name, values in columns.items()}
-        records = _in_order(world.gather_to_lead(records)) if keeps_records else {}
+        records = _in_order(world.gather_to_main(records)) if keeps_records else {}
     samples, count = (sum(share[place] for share in shares) for place in (0, 1))  # type: ignore[misc]
     if not count:
         raise Refusal("data.val has nothing to validate on: all of its targets are -100.")

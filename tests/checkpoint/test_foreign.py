@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from harness import Refusal, Trainer
-from harness.engines import fairscale_cpu
+from harness.compat import fairscale_cpu
 from tests import reference, toys
 from tests.running import ENGINES, TOY, assert_close, cli, on_ranks, refused, stored, summary, train
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.cli.jobs import quoted
-from harness.distributed import launch
+from harness.distributed.launch.run import backend
 from tests.running import ROOT, TOY, cli, refused, summary, train
 
 
@@ -100,4 +100,4 @@ def test_awkward_paths_need_no_quoting():
 
 
 def test_cuda_gets_gloo_only_for_offload():
-    assert [launch.backend("cuda", offloads) for offloads in (False, True)] == ["nccl", "cuda:nccl,cpu:gloo"]
+    assert [backend("cuda", offloads) for offloads in (False, True)] == ["nccl", "cuda:nccl,cpu:gloo"]

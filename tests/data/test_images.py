@@ -9,8 +9,9 @@ from PIL import Image
 from torchvision import datasets, transforms
 
 from harness import Refusal
-from harness.data import image_files, published
+from harness.data import published
 from harness.data.augment import PRESETS
+from harness.data.formats import image_files
 from harness.data.image_folder import image_folder
 from tests.running import cli, logged, refused, summary
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import Trainer
-from harness.data.order import Order, Position, deal, held_out, shuffled
+from harness.data.loading.order import Order, Position, deal, held_out, shuffled
 from tests import toys
 from tests.running import on_ranks
 

@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from harness import Refusal
-from harness.data import text_files, token_cache
+from harness.data.formats import text_files, token_cache
 from harness.data.text import text
 from harness.data.text_table import read_labelled
 from tests.running import cli, refused, summary

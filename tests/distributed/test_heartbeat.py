@@ -3,7 +3,7 @@ import sys
 
 import torch
 
-from harness.distributed import heartbeat
+from harness.distributed.watchdog import heartbeat
 from tests.running import on_ranks
 
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from harness import Refusal
-from harness.engines.layout import Entry, Layout
-from harness.engines.shards import pieces_of_flat
+from harness.engines.layout import Layout, ParamInfo
+from harness.engines.shards import slices_of_flat
 from tests import toys
 
 
@@ -40,12 +40,12 @@ def test_an_unknown_class_is_refused_with_the_nearest():
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=6), st.integers(1, 5))
 def test_the_pieces_of_all_ranks_rebuild_each_parameter(sizes, ranks):
-    entries = [Entry(index, torch.Size([size]), True) for index, size in enumerate(sizes)]
+    entries = [ParamInfo(index, torch.Size([size]), True) for index, size in enumerate(sizes)]
     flat = [(index, element) for index, size in enumerate(sizes) for element in range(size)]
     count, seen = -(-len(flat) // ranks), []
     for rank in range(ranks):
-        for piece in pieces_of_flat(entries, rank * count, count):
+        for piece in slices_of_flat(entries, rank * count, count):
             own = flat[rank * count :][piece.offset : piece.offset + piece.length]
-            assert own == [(piece.entry.index, piece.start + step) for step in range(piece.length)]
+            assert own == [(piece.param.index, piece.start + step) for step in range(piece.length)]
             seen += own
     assert seen == flat

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from harness import HarnessError, Trainer
-from harness.engines import emulation
+from harness.compat import emulation
 from tests import reference, toys
 from tests.running import ENGINES, assert_close, on_ranks
 

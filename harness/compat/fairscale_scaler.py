@@ -1,0 +1,36 @@
+"""fairscale's ShardedGradScaler, mended."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from fairscale.optim.grad_scaler import OptState, ShardedGradScaler, _refresh_per_optimizer_state
+
+from harness.compat.torch_scaler import WaitsForCopies
+
+
+class MendedScaler(WaitsForCopies, ShardedGradScaler):
+    """Its `step` fails on fused optimizers; the harness never calls that, and steps the optimizer itself."""
+
+    def __init__(self, device: torch.device, init_scale: float, growth_interval: int) -> None:
+        # fairscale's constructor would turn scaling off without CUDA.
+        scaler: Any = self
+        torch.amp.GradScaler.__init__(scaler, device.type, init_scale, growth_interval=growth_interval)
+        self._per_optimizer_states: Any = defaultdict(_refresh_per_optimizer_state)
+
+    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
+        """Collective. fairscale's drops the reduced flag of CPU gradients, and skips the call on a rank with none."""
+        found = torch.zeros(1, device=self._scale.device)
+        inverse = self._scale.double().reciprocal().float()
+        for flag in self._unscale_grads_(optimizer, inverse, found, True).values():
+            found += flag.to(found.device)
+        dist.all_reduce(found, dist.ReduceOp.MAX)  # its update compares the flag with exactly 1
+        self._per_optimizer_states[id(optimizer)].update(
+            stage=OptState.UNSCALED, found_inf_per_device={found.device: found}
+        )
+
+    def _amp_update_scale_cpu_(self, found_inf: torch.Tensor) -> None:
+        super()._amp_update_scale_cpu_(found_inf)
+        # It leaves an int here, on which state_dict() fails.
+        self._growth_tracker: Any = torch.as_tensor(self._growth_tracker, dtype=torch.int32)

@@ -1,0 +1,1 @@
+"""Reading users' files, and caching what is derived from them."""

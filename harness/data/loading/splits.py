@@ -1,0 +1,145 @@
+"""Building the datasets that a config names, and learning from them what the model needs to know."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, IterableDataset, default_collate
+
+from harness import seeding
+from harness.config import targets
+from harness.config.schema import Spec
+from harness.data.loading.batches import Collate, Split
+from harness.errors import Refusal, listing
+
+LABEL_KEYS = ("labels", "label", "target", "targets", "y")
+
+
+def build(data: Spec, name: str, seed: int, limit: int | None, classes: list[str] | None) -> Split:
+    """Build `data.train` or `data.val`. Its labels are made to follow `classes`, if given."""
+    spec = data[name]
+    seeding.seed_all(seeding.derive(seed, "dataset"))  # the same for both, so that a random split agrees with itself
+    extra = {"classes": classes} if classes and targets.accepts(spec, "classes") else {}
+    dataset = targets.factory(spec)(**extra)
+    collate = None
+    if data.get("collate") is not None:
+        given = data["collate"]
+        collate = targets.locate(given, "data.collate") if isinstance(given, str) else targets.factory(given)
+        if isinstance(given, dict) and not given.get("_partial_"):
+            collate = collate()
+    return describe(name, _relabelled(dataset, classes, name), collate, limit)
+
+
+def describe(name: str, dataset: Any, collate: Collate | None = None, limit: int | None = None) -> Split:
+    collate = collate or getattr(dataset, "collate", None) or _collate
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        if not hasattr(dataset, "__iter__") or hasattr(dataset, "__next__"):
+            raise Refusal(
+                f"data.{name} is a {type(dataset).__name__}, not a dataset. It needs __len__ and __getitem__, "
+                "or an __iter__ that starts anew at each call."
+            )
+        return Split(name, dataset, collate, None)
+    if isinstance(dataset, Mapping):
+        raise Refusal(f"data.{name} holds several splits ({listing(dataset)}). Choose one with its split argument.")
+    if not len(dataset):
+        raise Refusal(f"data.{name} is empty.")
+    return Split(name, dataset, collate, min(len(dataset), limit or len(dataset)))
+
+
+def classes_of(dataset: Any) -> list[str] | None:
+    """The class names, from `classes` or from a Hugging Face ClassLabel."""
+    features = getattr(dataset, "features", None)
+    found = [getattr(dataset, "classes", None)]
+    if isinstance(features, Mapping):
+        found += [getattr(features.get(key), "names", None) for key in LABEL_KEYS]
+    names = next((it for it in found if isinstance(it, list | tuple | np.ndarray)), None)
+    return None if names is None else [str(name) for name in names]
+
+
+def label_range(dataset: Any) -> tuple[int, int] | None:
+    """The lowest and highest label, if the dataset lists its labels as torchvision's or TensorDataset do."""
+    tensors = getattr(dataset, "tensors", None)
+    listed = tensors[-1] if isinstance(tensors, tuple) else getattr(dataset, "targets", None)
+    if getattr(dataset, "target_transform", None) is not None:
+        return None
+    try:
+        labels = np.asarray(listed)
+    except (ValueError, TypeError):
+        return None
+    if labels.dtype.kind not in "iu" or not (labels := labels[labels != -100]).size:
+        return None
+    return int(labels.min()), int(labels.max())
+
+
+def fill_model_arguments(model: Spec, dataset: Any, example: Any) -> Spec:
+    """Replace `auto` in the arguments that follow from the data."""
+    first = next(iter(example.values())) if isinstance(example, Mapping) else example
+    first = first[0] if isinstance(first, tuple | list) else first
+    shape: Any = getattr(first, "shape", ())
+    classes, labels = classes_of(dataset), label_range(dataset)
+    head = len(classes) if classes else labels and labels[1] + 1
+    known = {
+        "num_classes": head,
+        "num_labels": head,
+        "vocab_size": getattr(dataset, "vocab_size", None),
+        "seq_len": shape[0] if len(shape) == 1 else None,
+        "in_channels": shape[0] if len(shape) == 3 else None,
+        "image_size": shape[-1] if len(shape) == 3 else None,
+    }
+    filled = {key: value for key, value in known.items() if model.get(key) == "auto"}
+    for key, value in filled.items():
+        if value is None:
+            raise Refusal(f"model.{key} is auto, but the training data does not tell it. Set model.{key}=N.")
+    return model | filled
+
+
+def unknown_classes(found: list[str], classes: list[str], where: object) -> None:
+    """Refuse classes that the class map lacks."""
+    if strangers := sorted(set(found) - set(classes)):
+        raise Refusal(
+            f"{where} has classes that the training data lacks: {listing(strangers)}. "
+            f"Training has: {listing(classes)}. Rename them, remove them, or add training samples."
+        )
+
+
+def _collate(samples: list[Any]) -> Any:
+    """torch's default, except that lists of numbers, as Hugging Face datasets give, become rows of a tensor."""
+
+    def tensors(value: Any) -> Any:
+        numbers = isinstance(value, list) and value and isinstance(value[0], int | float | list)
+        return torch.tensor(value) if numbers else value
+
+    if isinstance(samples[0], Mapping):
+        samples = [{key: tensors(value) for key, value in sample.items()} for sample in samples]
+    try:
+        return default_collate(samples)
+    except (RuntimeError, TypeError) as error:
+        raise Refusal(f"the samples do not stack into a batch ({error}). Set data.collate to a function.") from None
+
+
+def _relabelled(dataset: Any, classes: list[str] | None, name: str) -> Any:
+    own = classes_of(dataset)
+    if not classes or own is None or own == classes:
+        return dataset
+    unknown_classes(own, classes, f"data.{name}")
+    if isinstance(dataset, IterableDataset):
+        raise Refusal(f"data.{name} numbers its classes in another way than training. Give both the same `classes`.")
+    return _Relabelled(dataset, [classes.index(label) for label in own], classes)
+
+
+class _Relabelled(Dataset):
+    """A dataset that numbers its classes its own way, as ImageFolder does when a class folder is missing."""
+
+    def __init__(self, dataset: Any, numbers: list[int], classes: list[str]) -> None:
+        self._dataset, self._numbers, self.classes = dataset, numbers, classes
+        self.collate = getattr(dataset, "collate", None)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        sample = self._dataset[index]
+        if isinstance(sample, Mapping):
+            return {key: self._numbers[value] if key in LABEL_KEYS else value for key, value in sample.items()}
+        return sample[0], self._numbers[sample[1]]

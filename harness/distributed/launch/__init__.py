@@ -1,0 +1,1 @@
+"""Starting or joining ranks, and supervising them until they exit."""

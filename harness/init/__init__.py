@@ -1,0 +1,1 @@
+"""Building a model and giving it its first weights: seeded, deferred or pretrained."""

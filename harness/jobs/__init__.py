@@ -1,0 +1,1 @@
+"""What each command does once its config is typed: one file a command."""

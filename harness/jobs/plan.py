@@ -1,0 +1,170 @@
+"""`harness plan`: one rank's tensor memory and traffic, from a step on fake tensors."""
+
+import weakref
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from harness.config import targets
+from harness.config.schema import Config
+from harness.data.loading import splits
+from harness.data.loading.order import micro_batch_count
+from harness.engines import blocks, support
+from harness.engines.layout import Layout, Unit
+from harness.engines.precision import DTYPES
+from harness.errors import Refusal, first_line
+from harness.init import weights
+from harness.optim.sharded import trial
+from harness.reporting import costs
+from harness.training import job
+
+_RANKS_A_MACHINE = 8  # the hybrid group, unless engine.shard_size says otherwise
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes on one rank."""
+
+    parameters: int
+    precision: str
+    micro_batch: int
+    accumulation: int
+    memory: dict[str, float]
+    host_memory: float
+    traffic: float
+
+    @property
+    def peak(self) -> float:
+        return sum(self.memory.values())
+
+
+def estimate(config: Config) -> Estimate:
+    ranks, trainer = config.plan.world_size, config.trainer
+    split = splits.build(config.data, "train", config.seed, None, None)
+    example = next(iter(split.dataset)) if split.length is None else split.dataset[0]
+    config = job.with_model_arguments(config, split.dataset, example)
+    share = -(-trainer.batch_size // ranks)
+    accumulation = micro_batch_count(share, trainer.micro_batch_size)
+    micro_batch = -(-share // accumulation)
+    precision: str = config.precision.name
+    if precision == "auto":
+        precision = "fp32" if config.launch.device == "cpu" else "bf16"
+    group = support.shard_group_size(config.engine, ranks, min(ranks, _RANKS_A_MACHINE))
+    step = _Step(config, DTYPES[precision], group, accumulation)
+    step.run(split.collate([example] * micro_batch))
+
+    matrix, optimizer = trial(targets.factory(config.optimizer))
+    states = sum(getattr(state, "shape", None) == matrix.shape for state in optimizer.state[matrix].values())
+    total, trainable = sum(it.numel for it in step.units), sum(it.trainable_numel for it in step.units)
+    resident = {
+        "parameters": 4 * total / group,
+        "gradients": 4 * trainable / group,
+        "optimizer": 4 * trainable / group * (states + bool(trainer.ema_decay)),
+    }
+    host = sum(resident.values()) * config.engine.cpu_offload
+    memory = {name: size * (not config.engine.cpu_offload) for name, size in resident.items()}
+    # Gradients grow while activations shrink, so what counts is each one's size at the peak.
+    memory["gradients"] = step.at_peak["gradients"]
+    memory |= {"activations": step.at_peak["activations"], "gathered weights and buffers": step.at_peak["engine"]}
+
+    inside, across = (group - 1) / group, 1 - group / ranks
+    regathered = 0 if config.engine.sharding == "grad_op" else total - step.layout.root.numel
+    each_pass = inside * ((total + regathered) * step.dtype.itemsize + 4 * trainable)
+    reductions = accumulation if step.footprint.gathers else 1
+    traffic = accumulation * each_pass + reductions * 2 * across * 4 * trainable / group
+    return Estimate(total, precision, micro_batch, accumulation, memory, host, traffic)
+
+
+class _Step(TorchDispatchMode):
+    """Follows the live tensors of an unsharded forward and backward, and adds what the engine holds at each moment."""
+
+    def __init__(self, config: Config, dtype: torch.dtype, group: int, accumulation: int) -> None:
+        super().__init__()
+        self._config, self.dtype, self._group = config, dtype, group
+        self.footprint = support.engine_class(config.engine).footprint
+        self._model = costs.skeleton(config).train()
+        weights.freeze(self._model, config.trainer.freeze)
+        self.layout = Layout(self._model, config.engine.wrap)
+        self.units = [*self.layout.units, self.layout.root]
+        self.at_peak = {"activations": 0.0, "gradients": 0.0, "engine": 0.0}
+        self._live: dict[int, int] = {}
+        self._live_bytes = self._full_gradients = 0
+        self._gathered = {self.layout.root.path: self.layout.root}
+        # From the second micro-batch on, and always under DDP, the whole reduced gradient is there from the start.
+        self._reduced = {unit.path: unit for unit in self.units if accumulation > 1 or not self.footprint.gathers}
+        self._waiting = {unit.path: sum(param.trainable for param in unit.params) for unit in self.units}
+
+    def run(self, batch: Any) -> None:
+        config, mixed, cpu = self._config, self.dtype != torch.float32, torch.device("cpu")
+        task = job.make_task(config, [])
+        task.count(batch, 1)
+        mode, batch = costs.make_fake(self._model, batch, self.dtype if self.footprint.gathers else torch.float32)
+        for unit in self.units:
+            for param in (param for param in unit.params if param.trainable):
+                param.tensor.register_post_accumulate_grad_hook(partial(self._got_gradient, unit))
+        for unit in self.layout.units:
+            unit.module.register_forward_pre_hook(lambda *_, unit=unit: self._gathered.update({unit.path: unit}))
+            unit.module.register_forward_hook(partial(self._after_forward, unit))
+        blocks.transform(self.layout, replace(config.engine, compile=False), self.footprint.gathers, mixed, cpu)
+        self._live = {param.tensor.untyped_storage()._cdata: 0 for param in self.layout.params}
+        try:
+            with mode, self:
+                with torch.autocast("cpu", self.dtype if mixed else None, enabled=mixed):
+                    loss = task.loss(self._model, batch)
+                loss.backward()
+        except (RuntimeError, TypeError) as error:
+            raise Refusal(f"the model cannot run on tensors with no values: {first_line(error)}") from None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for storage in (leaf.untyped_storage() for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)):
+            if storage._cdata not in self._live:
+                self._live[storage._cdata] = storage.nbytes()
+                self._live_bytes += storage.nbytes()
+                weakref.finalize(storage, self._freed, storage._cdata)
+                self._measure()
+        return result
+
+    def _freed(self, storage: int) -> None:
+        self._live_bytes -= self._live.pop(storage)
+
+    def _after_forward(self, unit: Unit, _module: Any, _inputs: Any, output: Any) -> None:
+        if self._config.engine.sharding != "grad_op":
+            self._gathered.pop(unit.path)
+            for leaf in pytree.tree_leaves(output):
+                if isinstance(leaf, Tensor) and leaf.requires_grad and self._waiting[unit.path]:
+                    leaf.register_hook(lambda _: self._gathered.update({unit.path: unit}))
+
+    def _got_gradient(self, unit: Unit, parameter: Tensor) -> None:
+        if not self.footprint.gathers:
+            parameter.grad = None  # copied into DDP's bucket
+            return
+        self._full_gradients += parameter.nbytes
+        self._waiting[unit.path] -= 1
+        if not self._waiting[unit.path]:
+            self._gathered.pop(unit.path, None)
+            self._measure(reducing=4 * unit.numel * self.footprint.gradient_copies)
+            self._reduced[unit.path] = unit
+            for param in (param for param in unit.params if param.trainable):
+                self._full_gradients -= param.tensor.nbytes
+                param.tensor.grad = None
+
+    def _measure(self, reducing: float = 0.0) -> None:
+        gathered = 0.0
+        if self.footprint.gathers and (self._group > 1 or self.dtype != torch.float32):
+            largest = max((unit.numel for unit in self._gathered.values() if unit.path), default=0)
+            held = sum(unit.numel for unit in self._gathered.values())
+            gathered = (held + self.footprint.gather_copies * largest) * self.dtype.itemsize
+        reduced = sum(unit.trainable_numel for unit in self._reduced.values()) * (not self._config.engine.cpu_offload)
+        now = {
+            "activations": self._live_bytes - self._full_gradients,
+            "gradients": 4 * reduced / self._group,
+            "engine": gathered + reducing + self._full_gradients,
+        }
+        if sum(now.values()) > sum(self.at_peak.values()):
+            self.at_peak = now

@@ -1,0 +1,179 @@
+"""`harness verify`: a few steps on the chosen engine, beside an unsharded model on rank 0."""
+
+import dataclasses
+import itertools
+import shutil
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness import seeding
+from harness.checkpoint import shared
+from harness.config import targets
+from harness.config.schema import Config
+from harness.data.loading.batches import MicroBatch, to_device
+from harness.data.loading.order import Position
+from harness.distributed.world import World
+from harness.engines.layout import Layout
+from harness.engines.shards import Shard
+from harness.errors import HarnessError
+from harness.init import weights
+from harness.init.construction import build_whole
+from harness.pulse import heartbeat
+from harness.reporting import summary
+from harness.reporting.console import Console
+from harness.training import job
+from harness.training.job import Data, JobSpec
+from harness.training.learner import Learner
+
+_TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}  # relative, for the loss and the gradients
+_METHOD = (
+    "The reference runs each rank's micro-batches in turn, from that rank's random state, so dropout masks and "
+    "BatchNorm's batch statistics are the same. After the gradients are compared it steps with the engine's, "
+    "since Adam would blow up rounding differences in gradients near zero."
+)
+
+
+def verify(spec: JobSpec, world: World) -> dict[str, Any]:
+    """Collective. Raises at the first difference."""
+    job.prepare(spec.config, world)
+    console, data = Console(world.is_main, spec.quiet), Data("train", spec.config, world, None)
+    config = job.with_model_arguments(spec.config, data.dataset, data.example())
+    if config.engine.compile:
+        torch._inductor.config.fallback_random = True  # the compiler's own dropout draws other masks
+    learner = job.make_learner(config, world, [data.dataset], initialises=True)
+    learner.start_training(targets.factory(config.optimizer))
+    console.facts(summary.setup_lines(learner.engine))
+    console.notes([*learner.engine.notes, _METHOD])
+    reference = Reference(config, learner)
+    reference.compare_weights("the initial weights", tolerance=0.0)
+    console.say("ok  initial weights")
+    gradients: dict[str, Tensor] = {}
+    optimizer = learner.updater.optimizer
+    optimizer.inner.register_step_pre_hook(
+        lambda *_: gradients.update(
+            (shard.name, it.grad.clone())
+            for shard, it in zip(optimizer.shards, optimizer.tensors, strict=True)
+            if it.grad is not None
+        )
+    )
+    for batch in itertools.islice(data.for_training().starting_at(Position()), config.verify.steps):
+        gradients.clear()
+        shares = world.gather_to_main((seeding.capture(world.device), batch.parts))
+        stats = learner.updater.step(batch.parts)
+        if stats.skipped:
+            console.say(f"--  step {learner.progress.step} overflowed and was skipped")
+            continue
+        reference.compare_step(shares, stats.loss, stats.grad_norm, stats.loss_scale or 1.0, gradients)
+        console.say(
+            f"ok  step {learner.progress.step}: loss {stats.loss:.6f}, gradient norm {stats.grad_norm:.6f}, weights"
+        )
+    learner.updater.finish_pending_step()
+    if not learner.progress.updates:
+        raise HarnessError("every step was skipped as not finite. Lower precision.init_scale, or raise verify.steps.")
+    _round_trip(learner, spec)
+    reference.compare_weights("the weights after a save and a load", tolerance=1e-5)
+    console.say("ok  save and load\nPASS")
+    content = summary.describe("finished", learner.progress.step, learner.engine, {}, None)
+    world.broadcast_from_main(lambda: summary.write(spec.folder, content))
+    return content
+
+
+class Reference:
+    """Plain PyTorch on rank 0. Its methods are collective, since they gather what they compare."""
+
+    def __init__(self, config: Config, learner: Learner) -> None:
+        self._config, self._learner, self._world = config, learner, learner.world
+        engine = learner.engine
+        self._tolerance = _TOLERANCE[engine.precision.name]
+        pretrained = weights.open_pretrained(engine.model, engine.layout, config.init, self._world)
+        if not self._world.is_main:
+            return
+        with seeding.preserved(self._world.device):
+            self._model = build_whole(lambda: targets.build_model(config.model), config.seed).float().train()
+        weights.freeze(self._model, config.trainer.freeze)
+        self._model.to(self._world.device)
+        layout = Layout(self._model, [])
+        if pretrained:
+            pretrained.load([Shard(it, 0, it.tensor.data.view(-1)) for it in layout.params], layout.buffers)
+        self._parameters = dict(self._model.named_parameters())
+        trainable = [it for it in self._parameters.values() if it.requires_grad]
+        matrices, others = [it for it in trainable if it.dim() >= 2], [it for it in trainable if it.dim() < 2]
+        groups = [{"params": matrices}, {"params": others, "weight_decay": 0.0}]
+        self._optimizer = targets.factory(config.optimizer)(groups)
+
+    def compare_weights(self, what: str, tolerance: float) -> None:
+        for shard in self._learner.engine.shards:
+            actual = weights.gather(shard, shard.values, self._world)
+            if self._world.is_main:
+                expected = self._parameters[shard.name].detach().cpu()
+                if not torch.allclose(actual, expected, rtol=tolerance, atol=tolerance / 10):
+                    raise _differs(what, f"{shard.name}, by up to {(actual - expected).abs().max():.3g}")
+
+    def compare_step(self, shares: list[Any], loss: float, norm: float, scale: float, own: dict[str, Tensor]) -> None:
+        step, is_main = f"at step {self._learner.progress.step}", self._world.is_main
+        expected_loss, expected_norm = self._backward(shares, scale) if is_main else (loss, norm)
+        if not abs(loss - expected_loss) <= self._tolerance * max(abs(expected_loss), 0.01):
+            raise _differs(f"the losses {step}", f"{loss:.6g} against {expected_loss:.6g}")
+        floor = 0.01 * min(expected_norm, self._config.trainer.clip_norm or expected_norm)
+        for shard in (shard for shard in self._learner.engine.shards if shard.param.trainable):
+            actual = weights.gather(shard, own.get(shard.name, torch.zeros_like(shard.values)), self._world)
+            if is_main:
+                parameter = self._parameters[shard.name]
+                expected = torch.zeros_like(actual) if parameter.grad is None else parameter.grad.cpu()
+                if not (gap := (actual - expected).norm()) <= self._tolerance * (expected.norm() + floor):
+                    raise _differs(
+                        f"the gradients {step}", f"{shard.name}, by {gap:.3g} in a norm of {expected.norm():.3g}"
+                    )
+                parameter.grad = None if parameter.grad is None else actual.to(parameter.device)
+        if not abs(norm - expected_norm) <= 10 * self._tolerance * expected_norm:
+            raise _differs(f"the gradient norms {step}", f"{norm:.6g} against {expected_norm:.6g}")
+        if is_main:
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+        self.compare_weights(f"the updated weights {step}", tolerance=1e-5)
+
+    def _backward(self, shares: list[tuple[dict[str, Tensor], list[MicroBatch]]], scale: float) -> tuple[float, float]:
+        task, device, mean = self._learner.task, self._world.device, 0.0
+        total = sum(task.count(data, len(indices)) for _, parts in shares for data, indices in parts if indices)
+        with seeding.preserved(device):
+            for state, parts in shares:
+                seeding.restore(state, device)
+                for data, indices in (part for part in parts if part.indices):
+                    with self._learner.engine.precision.autocast():
+                        loss = task.loss(self._model, to_device(data, device, self._config.trainer.channels_last))
+                    loss = loss * task.count(data, len(indices)) / max(total, 1)
+                    (loss * scale).backward()
+                    mean += loss.item()
+                    heartbeat()
+        for parameter in self._parameters.values():
+            parameter.grad = None if parameter.grad is None else parameter.grad / scale
+        limit = self._config.trainer.clip_norm or float("inf")
+        return mean, float(torch.nn.utils.clip_grad_norm_(self._parameters.values(), limit))
+
+
+def _round_trip(learner: Learner, spec: JobSpec) -> None:
+    """Save, spoil everything that was saved, load, and compare bit for bit."""
+
+    def state() -> dict[str, Tensor]:
+        optimizer = {part.key: part.values for part in learner.updater.optimizer.parts()}
+        return {shard.name: shard.values for shard in learner.engine.shards} | optimizer | learner.engine.layout.buffers
+
+    before, progress = {name: it.clone() for name, it in state().items()}, dataclasses.replace(learner.progress)
+    path = learner.save(spec.folder / "verify", {}, wait=True)
+    for tensor in state().values():
+        tensor.zero_()
+    learner.restore(path, shared.verify(path, learner.world))
+    after = state()
+    for name, tensor in before.items():
+        if name not in after or not torch.equal(tensor, after[name]):
+            raise _differs("the states before a save and after its load", name)
+    if progress != learner.progress:
+        raise _differs("the states before a save and after its load", "the progress")
+    learner.world.checked_barrier("remove the checkpoint")
+    learner.world.broadcast_from_main(lambda: shutil.rmtree(path.parent))
+
+
+def _differs(what: str, where: str) -> HarnessError:
+    return HarnessError(f"FAIL: {what} differ between the engine and the reference: {where}")

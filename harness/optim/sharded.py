@@ -1,0 +1,131 @@
+"""An ordinary torch optimizer over this rank's views of the parameters, with its state kept by parameter name."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.checkpoint.dcp import DcpFolder, SaveItem
+from harness.engines.shards import Shard
+from harness.errors import Refusal, first_line
+
+OptimizerFactory = Callable[..., torch.optim.Optimizer]
+_PREFIX = "optimizer.state."
+
+
+def decay_groups(tensors: list[Tensor], ranks: list[int]) -> list[dict[str, Any]]:
+    """Weight decay is for parameters of two or more dimensions. `ranks` are the true dimension counts."""
+    pairs = list(zip(tensors, ranks, strict=True))
+    return [
+        {"params": [tensor for tensor, rank in pairs if rank >= 2]},
+        {"params": [tensor for tensor, rank in pairs if rank < 2], "weight_decay": 0.0},
+    ]
+
+
+def trial(factory: OptimizerFactory, cuts: list[int] | None = None) -> tuple[Tensor, torch.optim.Optimizer]:
+    """Three steps on a small matrix, whole or as flat pieces."""
+    generator = torch.Generator().manual_seed(0)
+    matrix = torch.randn(6, 8, generator=generator)
+    pieces = list(matrix.view(-1).split(cuts)) if cuts else [matrix]
+    optimizer = factory([{"params": pieces}])
+    for _ in range(3):
+        gradient = torch.randn(6, 8, generator=generator)
+        for piece, part in zip(pieces, gradient.view(-1).split(cuts) if cuts else [gradient], strict=True):
+            piece.grad = part
+        optimizer.step()
+    return matrix, optimizer
+
+
+class ShardOptimizer:
+    def __init__(self, factory: OptimizerFactory, shards: list[Shard], whole: bool) -> None:
+        """`whole` says that every rank holds every parameter entirely."""
+        if not any(shard.param.trainable for shard in shards):
+            raise Refusal("every parameter is frozen, so there is nothing to train. Shorten trainer.freeze.")
+        try:
+            expected, probe = trial(factory)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise Refusal(f"the optimizer's settings do not work: {first_line(error)}") from None
+        self.name = type(probe).__name__
+        if not whole and not _is_elementwise(factory, expected):
+            raise Refusal(f"{self.name} needs whole matrices, but a sharded rank holds only pieces. Use engine=ddp.")
+        self.shards = [shard for shard in shards if shard.param.trainable and shard.values.numel()]
+        self.tensors = [shard.values.view(shard.shape or 1) if whole else shard.values for shard in self.shards]
+        chosen = probe.defaults.get("fused") is not None or probe.defaults.get("foreach") is not None
+        options = {"fused": True} if isinstance(probe, torch.optim.Adam) and not chosen else {}
+        try:
+            self.inner = factory(decay_groups(self.tensors, [len(shard.shape) for shard in self.shards]), **options)
+        except ValueError as error:
+            raise Refusal(f"{self.name} does not take this model: {first_line(error)}") from None
+        self.base_lr = float(self.inner.defaults["lr"])
+        self.is_fused_adam = isinstance(probe, torch.optim.Adam) and bool(self.inner.defaults["fused"])
+        # What kind of thing each state is: one value an element, a tensor of its own shape, or a Python number.
+        self._kinds = {
+            key: "elements" if getattr(value, "shape", None) == expected.shape else type(value).__name__
+            for key, value in probe.state[expected].items()
+        }
+
+    def attach(self, gradients: list[Tensor | None]) -> None:
+        """`gradients` has one item for each of the engine's shards."""
+        for shard, tensor in zip(self.shards, self.tensors, strict=True):
+            gradient = gradients[shard.param.index]
+            tensor.grad = gradient if gradient is None or tensor.dim() == 1 else gradient.view_as(tensor)
+
+    def scale_gradients(self, factor: Tensor) -> None:
+        if gradients := [tensor.grad for tensor in self.tensors if tensor.grad is not None]:
+            torch._foreach_mul_(gradients, factor.to(gradients[0].device))
+
+    def step(self, lr: float) -> None:
+        for group in self.inner.param_groups:
+            group["lr"] = lr
+        self.inner.step()
+
+    def describe(self) -> dict[str, Any]:
+        return {"class": self.name, "state": self._kinds}
+
+    def parts(self) -> Iterator[SaveItem]:
+        """What this rank saves."""
+        for shard, tensor in zip(self.shards, self.tensors, strict=True):
+            duty = shard.owned_slice
+            for key, value in self.inner.state.get(tensor, {}).items():
+                name = f"{_PREFIX}{shard.name}.{key}"
+                if self._kinds.get(key) == "elements":
+                    yield SaveItem(name, shard.shape, shard.start + duty.start, value.view(-1)[duty])
+                elif value is not None and shard.start + duty.start == 0 < duty.stop:
+                    yield SaveItem.whole(
+                        name, torch.as_tensor(value, dtype=torch.float64 if type(value) is float else None)
+                    )
+
+    def restore(self, stored: DcpFolder, description: dict[str, Any]) -> None:
+        if description["class"] != self.name:
+            raise Refusal(
+                f"the checkpoint holds the state of {description['class']}, but this run uses {self.name}. "
+                "To take only its weights, use init.weights instead of resume."
+            )
+        keys: dict[str, list[str]] = {}
+        for name in stored.shapes:
+            parameter, _, key = name.rpartition(".")
+            keys.setdefault(parameter, []).append(key)
+        self.inner.state.clear()
+        for shard, tensor in zip(self.shards, self.tensors, strict=True):
+            for key in keys.get(_PREFIX + shard.name, []):
+                name, kind = f"{_PREFIX}{shard.name}.{key}", description["state"].get(key, "Tensor")
+                if kind == "elements":
+                    value: Any = torch.empty_like(tensor)
+                    stored.read(name, shard.start, value.view(-1))
+                elif kind != "Tensor":
+                    value = stored.tensor(name).item()
+                else:  # torch keeps step counts on the CPU, unless a kernel reads them
+                    on_device = (
+                        key != "step" or self.inner.defaults.get("fused") or self.inner.defaults.get("capturable")
+                    )
+                    value = stored.tensor(name).to(tensor.device if on_device else "cpu")
+                self.inner.state[tensor][key] = value
+
+
+def _is_elementwise(factory: OptimizerFactory, expected: Tensor) -> bool:
+    """Found by trial, so that users' own optimizers need no list."""
+    try:
+        return torch.allclose(trial(factory, [13, 35])[0], expected, rtol=1e-6, atol=1e-7)
+    except (ValueError, RuntimeError, IndexError):
+        return False
