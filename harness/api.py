@@ -72,20 +72,20 @@ class Trainer:
     ) -> None:
         """`model` builds the model; `optimizer` takes parameter groups. `settings` are sections of the config."""
         if _world is None:
-            raise Refusal("a Trainer needs ranks. Make it inside a function that harness.launch calls.")
+            raise Refusal("a Trainer needs ranks.", "Make it inside a function that harness.launch calls.")
         if isinstance(model, nn.Module) or isinstance(optimizer, torch.optim.Optimizer):
             raise Refusal(
                 "pass functions that build the model and the optimizer, such as lambda: Net(), not the objects."
             )
         if isinstance(task, str) and task not in _TASKS:
-            raise Refusal(f"there is no task called {task}. {suggest(task, _TASKS)}")
+            raise Refusal(f"there is no task called {task}.", suggest(task, _TASKS))
         named = ("engine", "precision", "scheduler")
         sections = {key: {"name": it} if key in named and isinstance(it, str) else it for key, it in settings.items()}
         self._config, self._world = parse(Config, sections), _world
         self.rank, self.world_size, self.device = _world.rank, _world.size, _world.device
         self._console, total = Console(_world.is_main, quiet=False), self._config.trainer.max_steps
         if total is None and schedules.needs_length(self._config.scheduler):
-            raise Refusal("this scheduler needs the run's length. Pass trainer={'max_steps': N}.")
+            raise Refusal("this scheduler needs the run's length.", "Pass trainer={'max_steps': N}.")
         support.check(self._config.engine)
         job.prepare(self._config, _world)
         self._learner = Learner(model, Task(_TASKS[task]() if isinstance(task, str) else task), self._config, _world)
@@ -142,7 +142,9 @@ class Trainer:
         folder = Path(folder).resolve()
         if folder not in self._own_folders:
             if self._world.broadcast_from_main(lambda: bool(checkpoints.by_step(folder))):
-                raise Refusal(f"{folder} holds another run's checkpoints. Load from it first, or use another folder.")
+                raise Refusal(
+                    f"{folder} holds another run's checkpoints.", "Load from it first, or use another folder."
+                )
             shared.require_shared(folder, self._world)
             self._world.broadcast_from_main(lambda: checkpoints.tidy(folder))
             self._own_folders.add(folder)

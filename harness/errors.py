@@ -6,9 +6,17 @@ from collections.abc import Iterable
 
 
 class HarnessError(Exception):
-    """The job failed while running. The message names the cause and the cure."""
+    """The job failed while running. `cause` says what went wrong and where; `cure`, if known, what to do about it."""
 
-    status = 1
+    status = 1  # the exit status of a command that ends with this error
+
+    def __init__(self, cause: object = "", cure: object = "") -> None:
+        super().__init__(cause, *([cure] if cure else []))
+        self.cause, self.cure = str(cause), str(cure)
+
+    def __str__(self) -> str:
+        on_one_line = self.cause.endswith((".", "?")) and "\n" not in self.cause
+        return (" " if on_one_line else "\n").join(filter(None, (self.cause, self.cure)))
 
 
 class Refusal(HarnessError):
@@ -25,22 +33,25 @@ class Stopped(HarnessError):
     """A signal ended the job."""
 
     def __init__(self, signum: int) -> None:
-        super().__init__(signum)
+        super().__init__(f"stopped by {signal.Signals(signum).name}")
+        self.args = (signum,)  # pickle builds a copy from these
         self.signum = signum
         self.status = 128 + signum
 
-    def __str__(self) -> str:
-        return f"stopped by {signal.Signals(self.signum).name}"
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that gives the choice nearest to a mistyped word. Empty if none is near."""
+    nearest = difflib.get_close_matches(word, sorted(choices), n=1, cutoff=0.5)
+    return f"Did you mean {nearest[0]}?" if nearest else ""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that gives the choice nearest to a mistyped word, and the others if they are few."""
+    """`did_you_mean`, followed by the choices themselves if they are few or none is near."""
     options = sorted(choices)
-    nearest = difflib.get_close_matches(word, options, n=1, cutoff=0.5)
-    parts = [f"Did you mean {nearest[0]}?"] if nearest else []
+    nearest = did_you_mean(word, options)
     if options and (len(options) <= 16 or not nearest):
-        parts.append(f"Choose from: {listing(options, 16)}.")
-    return " ".join(parts)
+        return f"{nearest} Choose from: {listing(options, 16)}.".strip()
+    return nearest
 
 
 def listing(items: Iterable[object], limit: int = 8) -> str:

@@ -20,7 +20,7 @@ def export(checkpoint: Path, manifest: Manifest, out: Path, dtype: torch.dtype |
     """Returns remarks for the user."""
     stored = DcpFolder(checkpoint)
     if ema and not manifest["ema"]:
-        raise Refusal(f"{checkpoint} holds no moving average. Leave out --ema, or train with trainer.ema_decay.")
+        raise Refusal(f"{checkpoint} holds no moving average.", "Leave out --ema, or train with trainer.ema_decay.")
     aliases = manifest["aliases"]
     names = [key.removeprefix("model.") for key in stored.shapes if key.startswith("model.")]
     names = [name for name in names if name not in aliases]
@@ -30,7 +30,7 @@ def export(checkpoint: Path, manifest: Manifest, out: Path, dtype: torch.dtype |
         if dtype is None or not values.is_floating_point():
             return values
         if (values.to(dtype).isinf() & values.isfinite()).any():
-            raise Refusal(f"{name} holds values too large for {dtype}. Use --dtype bf16 or fp32.")
+            raise Refusal(f"{name} holds values too large for {dtype}.", "Use --dtype bf16 or fp32.")
         return values.to(dtype)
 
     remarks = ["The run was validated with its moving average; --ema exports that."] * (manifest["ema"] and not ema)
@@ -52,9 +52,9 @@ def _write_folder(
 ) -> list[str]:
     config = manifest.get("transformers_config")
     if config is None:
-        raise Refusal(f"only a transformers model exports to a folder. Name a file, such as {out}.safetensors.")
+        raise Refusal("only a transformers model exports to a folder.", f"Name a file, such as {out}.safetensors.")
     if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise Refusal(f"{out} is not an empty folder. Remove it, or name another.")
+        raise Refusal(f"{out} is not an empty folder.", "Remove it, or name another.")
     groups: list[list[str]] = [[]]
     for name, size in sizes.items():
         if groups[-1] and sum(sizes[other] for other in groups[-1]) + size > _FILE_BYTES:

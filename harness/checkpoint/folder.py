@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness.checkpoint import manifest
 from harness.checkpoint.manifest import Damaged, Manifest
-from harness.errors import Refusal, suggest
+from harness.errors import Refusal, did_you_mean
 from harness.files import sync
 
 _NAME = re.compile(r"step-(\d{8,})")
@@ -38,13 +38,14 @@ def candidates(path: Path) -> list[Path]:
     """What PATH may mean, best guess first: itself, or the checkpoints of a run folder."""
     if not path.exists():
         beside = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
-        hint = suggest(str(path), beside) if len(beside) < 1000 else ""
-        raise Refusal(f"there is no checkpoint or run folder at {path}. {hint.partition('Choose')[0]}".strip())
+        hint = did_you_mean(str(path), beside) if len(beside) < 1000 else ""
+        raise Refusal(f"there is no checkpoint or run folder at {path}.", hint)
     found = [path] if is_checkpoint(path) else list((by_step(path / "checkpoints") or by_step(path)).values())
     if not found:
         raise Refusal(
-            f"{path} holds no checkpoint. Name a run folder or one of its checkpoints/step-*. "
-            "For a sweep, `harness report` lists the runs; for plain weights, use init.weights."
+            f"{path} holds no checkpoint.",
+            "Name a run folder or one of its checkpoints/step-*. For a sweep, `harness report` lists the runs; for "
+            "plain weights, use init.weights.",
         )
     return found
 
@@ -57,7 +58,7 @@ def first_sound(
         try:
             return path, check(path)
         except Damaged as error:
-            warn(f"{str(error).partition('. Name an')[0]}. Trying the one before it.")
+            warn(f"{error.cause} Trying the one before it.")
     return paths[-1], check(paths[-1])
 
 
@@ -83,10 +84,10 @@ def choose(
     if which == "best":
         latest, content = first_sound(paths, manifest.read, warn)
         if content["progress"]["best_step"] is None:
-            raise Refusal(f"{path} was stopped before its first validation, so it has no best. Use the latest.")
+            raise Refusal(f"{path} was stopped before its first validation, so it has no best.", "Use the latest.")
         if (best := find_best(latest.parent, content)) is None:
             step = content["progress"]["best_step"]
-            raise Refusal(f"the best checkpoint of {path}, of step {step}, is damaged or gone. Use the latest.")
+            raise Refusal(f"the best checkpoint of {path}, of step {step}, is damaged or gone.", "Use the latest.")
         paths = [best]
     return first_sound(paths, check, warn)
 

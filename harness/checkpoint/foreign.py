@@ -46,12 +46,14 @@ def _listed_in(index: Path) -> list[Path]:
     try:
         return [index.parent / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise Refusal(f"{index} is not an index of weights: it has no weight_map. Name the weights' folder.") from None
+        raise Refusal(
+            f"{index} is not an index of weights: it has no weight_map.", "Name the weights' folder."
+        ) from None
 
 
 def _open_files(paths: list[Path], location: str) -> Source:
     if not paths:
-        raise Refusal(f"found no weights at {location}. Name a safetensors or torch file, or a checkpoint folder.")
+        raise Refusal(f"found no weights at {location}.", "Name a safetensors or torch file, or a checkpoint folder.")
     # By the numbers in their names, so that rank 10 follows rank 9.
     paths = sorted(paths, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(12), str(path)))
     if paths[0].suffix == ".safetensors":
@@ -65,13 +67,13 @@ def _open_files(paths: list[Path], location: str) -> Source:
         raise Refusal(f"{location} holds no state dict, on its own or under one of the keys {listing(_NESTS)}.")
     _refuse_repeats([name for state in states for name in state], location)
     if any("flat_param" in name for name in states[0]):
-        raise Refusal(f"{location} is one rank's flat shard. Name the folder with all shards and their metadata.")
+        raise Refusal(f"{location} is one rank's flat shard.", "Name the folder with all shards and their metadata.")
     return Segments({name: (it.shape, [(0, it)]) for state in states for name, it in state.items()})
 
 
 def _refuse_repeats(names: list[str], location: object) -> None:
     if len(set(names)) < len(names):
-        raise Refusal(f"several files in {location} hold the same tensors. Name the one file to load.")
+        raise Refusal(f"several files in {location} hold the same tensors.", "Name the one file to load.")
 
 
 class Safetensors(Source):
@@ -118,8 +120,8 @@ def _torch_load(path: Path) -> Any:
         needed = re.search(r"GLOBAL (\S+)", str(error))
         if needed:
             raise Refusal(
-                f"{path} holds more than tensors: loading it would run {needed[1]}. If you trust it, load it "
-                "yourself and save only its state_dict."
+                f"{path} holds more than tensors: loading it would run {needed[1]}.",
+                "If you trust it, load it yourself and save only its state_dict.",
             ) from None
         raise Refusal(f"{path} is damaged, or was not written by torch.save.") from None
     except Exception as error:

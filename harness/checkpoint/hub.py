@@ -33,8 +33,8 @@ def fetch(location: str) -> str:
         return _from_url(location) if "://" in location else _from_hub(location)
     except Exception as error:
         raise Refusal(
-            f"{location} is not a local path, and downloading it failed: {first_line(error)}\n"
-            "Check the name, or download the weights elsewhere and set init.weights to their path."
+            f"{location} is not a local path, and downloading it failed: {first_line(error)}",
+            "Check the name, or download the weights elsewhere and set init.weights to their path.",
         ) from None
 
 

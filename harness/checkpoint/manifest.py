@@ -19,7 +19,7 @@ class Damaged(Refusal):
 
     @classmethod
     def at(cls, path: Path, problem: str) -> "Damaged":
-        return cls(f"the checkpoint is damaged: {path} {problem}. Name an earlier checkpoint, or use resume=auto.")
+        return cls(f"the checkpoint is damaged: {path} {problem}.", "Name an earlier checkpoint, or use resume=auto.")
 
 
 def encode(manifest: Manifest) -> bytes:
@@ -39,7 +39,7 @@ def read(folder: Path) -> Manifest:
     if stated != _own_checksum(manifest):
         raise Damaged.at(path, "does not match its checksum")
     if version > FORMAT_VERSION:
-        raise Refusal(f"{folder} has format version {version}, newer than this release reads. Upgrade fsdp-harness.")
+        raise Refusal(f"{folder} has format version {version}, newer than this release reads.", "Upgrade fsdp-harness.")
     return manifest
 
 

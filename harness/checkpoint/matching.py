@@ -29,7 +29,7 @@ class Match:
         }
         lines = [f"  {kind} ({len(names)}): {listing(names)}" for kind, names in problems.items() if names]
         if lines:
-            raise Refusal("\n".join([f"{where} does not fit the model.", *lines, cure]))
+            raise Refusal("\n".join([f"{where} does not fit the model.", *lines]), cure)
 
 
 def pair(wanted: Shapes, aliases: Mapping[str, str], stored: Shapes, keys: Mapping[str, str]) -> Match:

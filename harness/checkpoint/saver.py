@@ -95,8 +95,8 @@ class Saver:
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
             self._error = HarnessError(
-                f"rank {world.rank} could not write the checkpoint {target}: {error.strerror or error}. "
-                "Earlier checkpoints are intact. Free some space or mend the folder, then go on with resume=auto."
+                f"rank {world.rank} could not write the checkpoint {target}: {error.strerror or error}.",
+                "Earlier checkpoints are intact. Free some space or mend the folder, then go on with resume=auto.",
             )
         except BaseException as error:
             self._error = error

@@ -32,7 +32,7 @@ def require_shared(folder: Path, world: World) -> None:
             folder.mkdir(parents=True, exist_ok=True)
             marker.touch()
     except OSError as error:
-        raise Refusal(f"cannot write checkpoints to {folder}: {error.strerror}. Choose another folder.") from None
+        raise Refusal(f"cannot write checkpoints to {folder}: {error.strerror}.", "Choose another folder.") from None
     world.checked_barrier("check the checkpoint folder")
     blind = [who for who in world.gather(not marker.exists() and f"{world.rank} on {socket.gethostname()}") if who]
     if world.is_main:
@@ -40,6 +40,6 @@ def require_shared(folder: Path, world: World) -> None:
     world.checked_barrier("check the checkpoint folder")
     if blind:
         raise Refusal(
-            f"{folder} is not shared: rank {listing(blind)} cannot see what rank 0 wrote there. "
-            "Set hydra.run.dir to a file system that all machines mount."
+            f"{folder} is not shared: rank {listing(blind)} cannot see what rank 0 wrote there.",
+            "Set hydra.run.dir to a file system that all machines mount.",
         )

@@ -41,7 +41,8 @@ class Request:
         known = summary.read(self.folder)
         if isinstance(error, Refusal | Stopped) and known.get("status") in ("finished", "stopped"):
             return
-        status = {"status": "stopped"} if isinstance(error, Stopped) else {"status": "failed", "error": str(error)}
+        failed = {"status": "failed", "error": str(error), "cause": error.cause}
+        status = {"status": "stopped"} if isinstance(error, Stopped) else failed
         with contextlib.suppress(OSError):  # the disk may be full
             self.record()
             summary.write(self.folder, {"step": 0, "metrics": {}} | known | status)
@@ -54,19 +55,23 @@ def claimed(request: Request, resume: str | None, restarted: bool) -> Iterator[N
         try:
             stack.enter_context(locked(folder / ".lock", patience_s=1))
         except TimeoutError:
-            raise Refusal(f"another job is running in {folder}. Wait for it, or set another hydra.run.dir.") from None
+            raise Refusal(
+                f"another job is running in {folder}.", "Wait for it, or set another hydra.run.dir."
+            ) from None
         except OSError as error:
-            raise Refusal(f"cannot write to {folder}: {error.strerror}. Set another hydra.run.dir.") from None
+            raise Refusal(f"cannot write to {folder}: {error.strerror}.", "Set another hydra.run.dir.") from None
         if not request.has_checkpoints:
             request.record()
         elif request.command != "train":
             raise Refusal(
-                f"{folder} is a training run's folder, whose summary would be lost. Set another hydra.run.dir."
+                f"{folder} is a training run's folder, whose summary would be lost.", "Set another hydra.run.dir."
             )
         elif not (
             resume == "auto" or restarted or (resume and Path(resume).resolve().is_relative_to(folder.resolve()))
         ):
-            raise Refusal(f"{folder} holds another run's checkpoints. Add resume=auto to go on, or use another folder.")
+            raise Refusal(
+                f"{folder} holds another run's checkpoints.", "Add resume=auto to go on, or use another folder."
+            )
         elif request.identity and sweep.read_job(folder).get("identity") != request.identity:
-            raise Refusal(f"{folder} holds a job with another config. Leave hydra.sweep.subdir at its default.")
+            raise Refusal(f"{folder} holds a job with another config.", "Leave hydra.sweep.subdir at its default.")
         yield

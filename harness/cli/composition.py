@@ -19,7 +19,7 @@ from harness.cli.exits import show
 from harness.config.parse import flatten
 from harness.config.schema import Config
 from harness.distributed import environment
-from harness.errors import HarnessError, Refusal, first_line, suggest
+from harness.errors import HarnessError, Refusal, did_you_mean, first_line, suggest
 
 _PATH_KEYS = re.compile(
     r"\+*(checkpoint|resume|predictions|init\.weights|model\.name|data\.(root|\w*path|tokenizer|\w+_column)|hydra\.\w+\.dir)"
@@ -48,7 +48,7 @@ def run(command: str, arguments: list[str]) -> int:
     sweeping = bool(_SWEEP_FLAGS & set(arguments))
     arguments = _tidied(arguments, sweeping)
     if _SWEEP_FLAGS & set(arguments) and environment.given_rank() is not None:
-        raise Refusal("under torchrun or srun every rank would run the sweep. Use -m alone, or with submitit.")
+        raise Refusal("under torchrun or srun every rank would run the sweep.", "Use -m alone, or with submitit.")
     defaults = dataclasses.asdict(Config())
     if command == "eval":
         defaults, arguments = stored.base_for_eval(arguments)
@@ -62,10 +62,10 @@ def run(command: str, arguments: list[str]) -> int:
     try:
         app()
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        raise Refusal(_explain(error)) from None
+        raise _as_refusal(error) from None
     except Exception as error:  # a launcher or sweeper gave up; the jobs that did run are still worth a table
         if isinstance(error, OSError) and error.filename and not sweeps.has_results():  # Hydra makes the job's folder
-            raise Refusal(f"cannot use {error.filename}: {error.strerror}. Choose another folder.") from None
+            raise Refusal(f"cannot use {error.filename}: {error.strerror}.", "Choose another folder.") from None
         if not sweeps.has_results():
             raise
         print(f"error: the sweep ended early: {first_line(error)}", file=sys.stderr)
@@ -102,22 +102,23 @@ def _tidied(arguments: list[str], sweeping: bool) -> list[str]:
     return [*sorted(overrides, key=lambda override: override.startswith("+debug=")), *flags]
 
 
-def _explain(error: Exception) -> str:
+def _as_refusal(error: Exception) -> Refusal:
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
-        return f"there is no {group} called {name}. {suggest(name, error.options)}"
+        return Refusal(f"there is no {group} called {name}.", suggest(name, error.options))
     unknown = re.match(r"Could not override '(.+?)'\.\nTo append", str(error))
     node = getattr(error.__cause__, "parent_node", None)
     if unknown and node is not None:
         tree: Any = OmegaConf.to_container(node._get_root())
         keys = [key for key in flatten(tree) if key.startswith("hydra.") == unknown[1].startswith("hydra.")]
-        nearest = suggest(unknown[1], [*keys, *tree]).partition("Choose")[0].strip()
+        nearest = did_you_mean(unknown[1], [*keys, *tree])
         adding = f" To pass a new argument, write +{unknown[1]}=VALUE."
         opens = unknown[1].split(".")[0] in ("model", "data", "task", "optimizer")
-        return f"{unknown[1]} is not a setting. {nearest}{adding if opens else ''}".strip()
+        return Refusal(f"{unknown[1]} is not a setting.", (nearest + adding if opens else nearest).strip())
     text = str(error).partition("\nConfig search path")[0].partition("\nSee https://")[0]
+    cure = ""
     if "Parse" in type(error).__name__ or "Lexer" in text:
-        text += "\nWrite overrides as KEY=VALUE, and quote a value with spaces or signs: \"KEY='a b'\"."
+        cure = "Write overrides as KEY=VALUE, and quote a value with spaces or signs: \"KEY='a b'\"."
     elif isinstance(error.__cause__, OmegaConfBaseException):
         text += f": {first_line(error.__cause__)}"
-    return "\n".join(line for line in text.strip().splitlines() if line.strip())
+    return Refusal("\n".join(line for line in text.strip().splitlines() if line.strip()), cure)

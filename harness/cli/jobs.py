@@ -124,7 +124,7 @@ def plan(composed: DictConfig) -> None:
     print(f"{'fits' if fits else 'does not fit'} a card of {card:g} GiB, allowing 10% and 2 GiB for what is left out:")
     print("the CUDA context, NCCL's buffers, kernel workspaces and fragmentation. Compilation is not modelled.")
     if not fits:
-        print(MEMORY_ADVICE.partition(" `harness plan`")[0])
+        print(MEMORY_ADVICE)
 
 
 def command_line(command: str) -> str:

@@ -55,7 +55,7 @@ def _dispatch(command: str = "--help", *arguments: str) -> int:
         print(f"fsdp-harness {__version__}")
         return 0
     if command not in COMMANDS:
-        raise Refusal(f"there is no command {command}. {suggest(command, COMMANDS)}")
+        raise Refusal(f"there is no command {command}.", suggest(command, COMMANDS))
     if command in ("export", "inspect", "report"):
         from harness.cli import tools
 

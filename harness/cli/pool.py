@@ -22,7 +22,9 @@ class Pool:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._gpus = (visible.split(",") if visible else [str(gpu) for gpu in range(count)])[:count]
         if 0 < count < size:
-            raise Refusal(f"launch.jobs={size}, but there are {count} GPU(s) and each job needs its own.")
+            raise Refusal(
+                f"launch.jobs={size}, but there are {count} GPU(s) and each job needs its own.", "Lower launch.jobs."
+            )
         self._slots: list[tuple[object, Any] | None] = [None] * size
         self._stop_signal = 0
         self._listening = contextlib.ExitStack()

@@ -34,13 +34,12 @@ def resolve(composed: DictConfig) -> tuple[dict[str, Any], dict[str, Any]]:
                     OmegaConf.update(composed, key, located.replace("${", r"\${"))
         values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
-        raise Refusal(f"{error.full_key} is not set. Add {error.full_key}=VALUE.") from None
+        raise Refusal(f"{error.full_key} is not set.", f"Add {error.full_key}=VALUE.") from None
     except OmegaConfBaseException as error:
         missing = re.search(r"Missing mandatory value: (\S+)", str(error))
-        cause = (
-            f"{missing[1]} is not set. Add {missing[1]}=VALUE." if missing else f"{error.full_key}: {first_line(error)}"
-        )
-        raise Refusal(cause) from None
+        if missing:
+            raise Refusal(f"{missing[1]} is not set.", f"Add {missing[1]}=VALUE.") from None
+        raise Refusal(f"{error.full_key}: {first_line(error)}") from None
     raw: Any = OmegaConf.to_container(composed)
     _refuse_idle_data_keys(raw)
     return values, _with_references(raw, values)
@@ -53,14 +52,14 @@ def typed(command: str, values: dict[str, Any]) -> tuple[Config, EvalConfig]:
     for key in needed_targets(command):
         if "_target_" not in (spec_at(config, key) or {}):
             group = key.partition(".")[0]
-            raise Refusal(f"{key} is not set. Choose +experiment=NAME, or {group}=NAME, or give {key}._target_.")
+            raise Refusal(f"{key} is not set.", f"Choose +experiment=NAME, or {group}=NAME, or give {key}._target_.")
     support.check(config.engine)
     for key in ("lr", "weight_decay"):
         value = config.optimizer.get(key, 0)
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < float("inf"):
             raise Refusal(f"optimizer.{key} must be a number, at least 0, but it is {value!r}.")
     if config.launch.in_process and (config.launch.nproc or 1) > 1:
-        raise Refusal("launch.in_process=true runs one rank. Set launch.nproc=1, or use +debug=single.")
+        raise Refusal("launch.in_process=true runs one rank.", "Set launch.nproc=1, or use +debug=single.")
     if command == "train" and config.resume not in (None, "auto"):
         folder.candidates(Path(str(config.resume)))
     elif command in ("train", "verify") and config.init.weights and config.resume is None:
@@ -95,4 +94,4 @@ def _refuse_idle_data_keys(raw: dict[str, Any]) -> None:
     for key in data if isinstance(data.get("train"), dict) else ():
         if key not in used:
             hint = suggest(f"data.{key}", (f"data.{name}" for name in used))
-            raise Refusal(f"data.{key} would have no effect: nothing refers to it as ${{data.{key}}}. {hint}")
+            raise Refusal(f"data.{key} would have no effect: nothing refers to it as ${{data.{key}}}.", hint)

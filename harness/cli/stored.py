@@ -25,12 +25,14 @@ def base_for_eval(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
     if {"-h", "--help", "--hydra-help"} & set(arguments):
         return defaults, arguments
     if not given.get("checkpoint"):
-        raise Refusal("name what to evaluate: checkpoint=PATH, where PATH is a checkpoint or a run folder.")
+        raise Refusal(
+            "there is nothing to evaluate.", "Add checkpoint=PATH, where PATH is a checkpoint or a run folder."
+        )
     options = parse(EvalConfig, {key: _value(key, given[key]) for key in ("checkpoint", "which") if key in given})
     path, content = folder.choose(Path(options.checkpoint), options.which, manifest.read, lambda _: None)
     if "template" not in content:
         raise Refusal(
-            f"{path} was saved through the Python API, with no config. Use Trainer.load and Trainer.validate."
+            f"{path} was saved through the Python API, with no config.", "Use Trainer.load and Trainer.validate."
         )
     base, choices = dict(content["template"]), content["template"]["choices"]
     del base["choices"]
@@ -73,6 +75,6 @@ def _value(key: str, text: str) -> Any:
     with contextlib.suppress(HydraException):
         override = OverridesParser.create().parse_override(f"{key}={text}")
         if override.is_sweep_override():
-            raise Refusal(f"eval takes one {key} at a time. Call it once for each.")
+            raise Refusal(f"eval takes one {key} at a time.", "Call it once for each.")
         return override.value()
     return text

@@ -39,7 +39,7 @@ def _export(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     try:
         remarks = export(path, content, options.out, dtype, options.ema)
     except (OSError, SafetensorError) as error:
-        raise Refusal(f"cannot write {options.out}: {error}. Name another place.") from None
+        raise Refusal(f"cannot write {options.out}: {error}.", "Name another place.") from None
     print(f"wrote {options.out} from {path}", *remarks, sep="\n")
 
 
@@ -91,11 +91,11 @@ def _report(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
 
     runs = sweep.rank(sweep.find_runs(options.folder))
     if not runs:
-        raise Refusal(f"{options.folder} holds no run: there is no summary.json below it.")
+        raise Refusal(f"{options.folder} holds no run: there is no summary.json below it.", "Name a sweep's folder.")
     for path, as_json in ((options.csv, False), (options.json, True)):
         try:
             if path:
                 sweep.write(runs, path, as_json)
         except OSError as error:
-            raise Refusal(f"cannot write {path}: {error.strerror}. Name another file.") from None
+            raise Refusal(f"cannot write {path}: {error.strerror}.", "Name another file.") from None
     print(report(runs, options.folder))

@@ -20,13 +20,13 @@ _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 def parse(kind: type[Section], values: Any, prefix: str = "") -> Section:
     """Build the dataclass `kind`. `prefix` is its key in the config, with a final dot."""
     if not isinstance(values, Mapping):
-        raise Refusal(f"{prefix[:-1]} is a section of keys, but it was set to {values!r}. Set {prefix}KEY=VALUE.")
+        raise Refusal(f"{prefix[:-1]} is a section of keys, but it was set to {values!r}.", f"Set {prefix}KEY=VALUE.")
     fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     parsed = {}
     for name, value in values.items():
         key = f"{prefix}{name}"
         if name not in fields:
-            raise Refusal(f"{key} is not a setting. {suggest(key, (prefix + known for known in fields))}")
+            raise Refusal(f"{key} is not a setting.", suggest(key, (prefix + known for known in fields)))
         parsed[name] = _convert(fields[name].type, value, key)
         for bound, (holds, words) in _BOUNDS.items():
             limit = fields[name].metadata.get(bound)
@@ -43,7 +43,7 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
         return None if value is None else _convert(arguments[0], value, key)
     if origin is Literal:
         if value not in arguments:
-            raise Refusal(f"{key} cannot be {value!r}. {suggest(str(value), arguments)}")
+            raise Refusal(f"{key} cannot be {value!r}.", suggest(str(value), arguments))
         return value
     if origin is list:
         return [_convert(str, item, key) for item in (value if isinstance(value, list | tuple) else [value])]

@@ -29,14 +29,14 @@ def locate(target: str, key: str) -> Callable[..., Any]:
             found = sys.modules[path]
         except Exception as error:
             if not (isinstance(error, ModuleNotFoundError) and error.name == path):
-                cause = f"importing {path} raised {type(error).__name__}: {first_line(error)}"
+                cause, cure = f"importing {path} raised {type(error).__name__}: {first_line(error)}", ""
             elif depth == 1:
-                cause = f"there is no module {part}. Put it in the working folder or on PYTHONPATH."
+                cause, cure = f"there is no module {part}.", "Put it in the working folder or on PYTHONPATH."
             else:
                 names = [name for name in dir(found) if not name.startswith("_")]
                 names += [module.name for module in pkgutil.iter_modules(getattr(found, "__path__", []))]
-                cause = f"{'.'.join(parts[: depth - 1])} has no {part}. {suggest(part, set(names))}"
-            raise Refusal(f"{key}._target_ is {target}, but {cause}") from None
+                cause, cure = f"{'.'.join(parts[: depth - 1])} has no {part}.", suggest(part, set(names))
+            raise Refusal(f"{key}._target_ is {target}, but {cause}", cure) from None
     if not callable(found):
         raise Refusal(f"{key}._target_ is {target}, which is not a class or a function.")
     return found
@@ -57,10 +57,10 @@ def check(spec: Any, key: str, supplied: int = 0) -> None:
     if parameters and not any(it.kind is it.VAR_KEYWORD for it in parameters.values()):
         for name in spec:
             if name not in named and name not in _HYDRA_KEYS:
-                raise Refusal(f"{key}.{name} is not an argument of {spec['_target_']}. {suggest(str(name), named)}")
+                raise Refusal(f"{key}.{name} is not an argument of {spec['_target_']}.", suggest(str(name), named))
     for name in [] if spec.get("_partial_") else named[supplied + len(spec.get("_args_", [])) :]:
         if parameters[name].default is inspect.Parameter.empty and name not in spec:
-            raise Refusal(f"{spec['_target_']} needs the argument {name}. Add +{key}.{name}=VALUE.")
+            raise Refusal(f"{spec['_target_']} needs the argument {name}.", f"Add +{key}.{name}=VALUE.")
 
 
 def factory(spec: Spec) -> Callable[..., Any]:
@@ -78,7 +78,7 @@ def build_model(spec: Spec) -> Any:
     except LookupError as error:
         if not hasattr(error, "choices"):  # models.errors.UnknownName has them
             raise
-        raise Refusal(f"{error}. {suggest(error.name, error.choices)}".strip()) from None  # type: ignore[attr-defined]
+        raise Refusal(f"{error}.", suggest(error.name, error.choices)) from None  # type: ignore[attr-defined]
 
 
 def accepts(spec: Spec, argument: str) -> bool:

@@ -34,7 +34,7 @@ class Pipeline:
 
     def __init__(self, size: int, preset: str, mean: Sequence[float], std: Sequence[float]) -> None:
         if preset not in PRESETS:
-            raise Refusal(f"data.augment cannot be {preset!r}. {suggest(str(preset), PRESETS)}")
+            raise Refusal(f"data.augment cannot be {preset!r}.", suggest(str(preset), PRESETS))
         if not isinstance(size, int) or size < 1:
             raise Refusal(f"data.train_size and data.val_size must be whole numbers of pixels, but one is {size!r}.")
         self.is_random = preset != "none"
@@ -52,7 +52,7 @@ class Pipeline:
 
 def mixed(dataset: Any, mixup: float, cutmix: float) -> Any:
     if mixup < 0 or cutmix < 0:
-        raise Refusal("data.mixup and data.cutmix are Beta parameters, and cannot be negative. 0 turns one off.")
+        raise Refusal("data.mixup and data.cutmix are Beta parameters, and cannot be negative.", "0 turns one off.")
     return _Mixed(dataset, mixup, cutmix) if mixup or cutmix else dataset
 
 

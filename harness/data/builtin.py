@@ -33,7 +33,7 @@ def digits(split: str) -> Images:
     """scikit-learn's 1,797 handwritten digits of 8 x 8 pixels (Alpaydin and Kaynak). A fifth is held out."""
     package = importlib.util.find_spec("sklearn")
     if package is None or package.origin is None:
-        raise Refusal("data=digits needs scikit-learn. Install the digits extra: pip install scikit-learn.")
+        raise Refusal("data=digits needs scikit-learn.", "Install the digits extra: pip install scikit-learn.")
     # The file that load_digits reads. Importing scikit-learn would take longer than a short run.
     table = np.loadtxt(Path(package.origin).parent / "datasets" / "data" / "digits.csv.gz", delimiter=",", dtype=int)
     pixels, labels = table[:, :-1], table[:, -1]

@@ -66,7 +66,7 @@ def image_folder(
         files = [file for file in files if file[0] not in damaged]
         notes.append(f"skipped {len(damaged)} damaged {split} image(s): {listing(sorted(damaged), 3)}")
     if not files:
-        raise Refusal(f"no {split} images are left in {folder}. Each class needs at least two readable images.")
+        raise Refusal(f"no {split} images are left in {folder}.", "Each class needs at least two readable images.")
     found = sorted({name for _, name in files})
     unknown_classes(found, classes or found, folder)
     dataset = ImageFolder(files, classes or found, pipeline, size)
@@ -82,14 +82,14 @@ def _folder_of(root: Path, split: str) -> tuple[Path, bool]:
     named = {key: [path for path in folders if path.name.lower() in names] for key, names in _SPLIT_NAMES.items()}
     for paths in (named["train"], named["val"]):
         if len(paths) > 1:
-            raise Refusal(f"{root} has both {paths[0].name} and {paths[1].name}. Keep one, or rename the other.")
+            raise Refusal(f"{root} has both {paths[0].name} and {paths[1].name}.", "Keep one, or rename the other.")
     if split == "val" and named["val"]:
         return named["val"][0], False
     # A class may be called train, as in vehicles: a split holds class folders, not images.
     if named["train"] and (named["val"] or image_files.subfolders(named["train"][0])):
         return named["train"][0], not named["val"]
     if named["val"]:
-        raise Refusal(f"{root} has {named['val'][0].name} but no train folder. Put the training images in train/.")
+        raise Refusal(f"{root} has {named['val'][0].name} but no train folder.", "Put the training images in train/.")
     return root, True
 
 
@@ -108,7 +108,7 @@ def _index(folder: Path, notes: list[str]) -> list[tuple[str, str]]:
         if len(files) == before:
             empty.append(name)
     if not files:
-        raise Refusal(f"{folder} holds no class folder with images. Lay them out as {folder}/CLASS/IMAGE.")
+        raise Refusal(f"{folder} holds no class folder with images.", f"Lay them out as {folder}/CLASS/IMAGE.")
     others += [str(path) for path in folder.iterdir() if path.is_file() and image_files.is_image(path.name)]
     others = [path for path in others if not image_files.is_clutter(os.path.basename(path))]
     if empty:

@@ -35,7 +35,7 @@ def fashion_mnist(
         _download(FashionMNIST, home, "the four idx files")
     images, labels = (_read_idx(find(kind) or home) for kind in kinds)
     if len(images) != len(labels):
-        raise Refusal(f"{home} has {len(images)} {stem} images but {len(labels)} labels. Fetch the files again.")
+        raise Refusal(f"{home} has {len(images)} {stem} images but {len(labels)} labels.", "Fetch the files again.")
     pipeline = Pipeline(size, augment, [0.286], [0.353])
     return mixed(Images(images.unsqueeze(1), labels.tolist(), FashionMNIST.classes, pipeline), mixup, cutmix)
 
@@ -56,8 +56,8 @@ def _download(kind: Any, root: Path, contents: str, **options: Any) -> Any:
             return kind(str(root), download=True, **options)
     except (RuntimeError, OSError) as error:
         raise Refusal(
-            f"{kind.__name__} is not in {root}, and downloading it failed: {first_line(error)}\n"
-            f"Set data.root to a folder that holds {contents}."
+            f"{kind.__name__} is not in {root}, and downloading it failed: {first_line(error)}",
+            f"Set data.root to a folder that holds {contents}.",
         ) from None
 
 
@@ -70,4 +70,4 @@ def _read_idx(path: Path) -> Tensor:
         shape = np.frombuffer(content, ">u4", content[3], offset=4)
         return torch.from_numpy(np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape).copy())
     except (OSError, ValueError, EOFError, IndexError, zlib.error) as error:
-        raise Refusal(f"{path} is not a whole idx file: {first_line(error)}. Fetch it again.") from None
+        raise Refusal(f"{path} is not a whole idx file: {first_line(error)}.", "Fetch it again.") from None

@@ -36,8 +36,8 @@ class Sequences(Dataset):
         self._ends = list(itertools.accumulate(max(0, len(array) - 1 + spare) // seq_len for array in arrays))
         if not len(self):
             raise Refusal(
-                f"the {split} text has {sum(map(len, arrays))} tokens, too few for one sequence of {seq_len}. "
-                "Use more text, or a smaller data.seq_len."
+                f"the {split} text has {sum(map(len, arrays))} tokens, too few for one sequence of {seq_len}.",
+                "Use more text, or a smaller data.seq_len.",
             )
 
     def __len__(self) -> int:
@@ -74,10 +74,10 @@ def text(
     train_files = [file for file in train_files if file.resolve() not in held]
     own = val_files if split == "val" and val_files else train_files
     if not own:
-        raise Refusal("data.path and data.val_path name the same files. Leave val_path null to hold out a part.")
+        raise Refusal("data.path and data.val_path name the same files.", "Leave val_path null to hold out a part.")
     ready = [file for file in [*train_files, *val_files] if file.suffix.lower() in _TOKENS]
     if ready and len(ready) < len(train_files) + len(val_files):
-        raise Refusal(f"{path} mixes text with token files ({listing(ready, 2)}). Name one kind, with a pattern.")
+        raise Refusal(f"{path} mixes text with token files ({listing(ready, 2)}).", "Name one kind, with a pattern.")
     vocab_size = coder.vocab_size
     if ready:
         mapped = {file: token_cache.ready_made(file, token_dtype) for file in ready}

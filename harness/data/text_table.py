@@ -59,7 +59,7 @@ def text_table(
 ) -> TextTable:
     path = val_path if split == "val" and val_path else train_path
     if not path:
-        raise Refusal("data=text_table needs a file. Set data.train_path=FILE.")
+        raise Refusal("data=text_table needs a file.", "Set data.train_path=FILE.")
     texts, labels = read_labelled(Path(str(path)), text_column, label_column, encoding, quoted)
     found = sorted(set(labels), key=lambda name: (0, int(name), "") if _WHOLE_NUMBER.fullmatch(name) else (1, 0, name))
     unknown_classes(found, classes or found, path)
@@ -70,9 +70,11 @@ def text_table(
         kept = [row for row, mark in enumerate(marks) if mark == (split == "val")]
         texts, labels = [texts[row] for row in kept], [labels[row] for row in kept]
     if len(classes or found) < 2:
-        raise Refusal(f"every row of {path} has the label {found[0]!r}. A classifier needs two classes or more.")
+        raise Refusal(f"every row of {path} has the label {found[0]!r}.", "A classifier needs two classes or more.")
     if tokenizer in (None, "bytes"):
-        raise Refusal("data=text_table needs a Hugging Face tokenizer. Set data.tokenizer to a hub name or a folder.")
+        raise Refusal(
+            "data=text_table needs a Hugging Face tokenizer.", "Set data.tokenizer to a hub name or a folder."
+        )
     coder = tokenizers.load_pretrained(str(tokenizer))
     if coder.pad_token is None:
         coder.pad_token = coder.eos_token
@@ -93,12 +95,12 @@ def read_labelled(
         label = number[1] if (number := _WHOLE_NUMBER.fullmatch(label)) else label
         if not label:
             raise Refusal(
-                f"{path}, line {line}: the {label_column!r} cell is empty. Give the row a label or remove it."
+                f"{path}, line {line}: the {label_column!r} cell is empty.", "Give the row a label or remove it."
             )
         first, first_line = spellings.setdefault(label.casefold() if len(label) > 1 else label, (label, line))
         if first != label:
             raise Refusal(
-                f"{path}, line {line}: the label {label!r} is {first!r} on line {first_line}. Spell it one way."
+                f"{path}, line {line}: the label {label!r} is {first!r} on line {first_line}.", "Spell it one way."
             )
         texts.append([text.encode(errors="replace").decode() for text in own])
         labels.append(label)
@@ -106,5 +108,5 @@ def read_labelled(
         raise Refusal(f"{path} has no rows.")
     for place, name in enumerate(text_columns):
         if not any(row[place].strip() for row in texts):
-            raise Refusal(f"{path}: the column {name!r} is empty in every row. Set data.text_column to another.")
+            raise Refusal(f"{path}: the column {name!r} is empty in every row.", "Set data.text_column to another.")
     return texts, labels

@@ -47,11 +47,11 @@ def load_pretrained(name: str) -> Any:
     try:
         from transformers import AutoTokenizer
     except ImportError:
-        raise Refusal(f"data.tokenizer={name} needs transformers. Install the hf extra.") from None
+        raise Refusal(f"data.tokenizer={name} needs transformers.", "Install the hf extra.") from None
     try:
         tokenizer = AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
         raise Refusal(f"cannot load data.tokenizer={name}: {first_line(error)}") from None
     if len(tokenizer) <= len(tokenizer.all_special_tokens):  # transformers makes an empty one from config.json alone
-        raise Refusal(f"{name} holds no tokenizer. Set data.tokenizer to a hub name or a folder that has one.")
+        raise Refusal(f"{name} holds no tokenizer.", "Set data.tokenizer to a hub name or a folder that has one.")
     return tokenizer

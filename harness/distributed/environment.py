@@ -45,8 +45,8 @@ def given_rank() -> RankInfo | None:
             )
     except (KeyError, ValueError) as error:
         raise Refusal(
-            f"the environment describes a rank of a larger job, but {error} is missing or wrong. "
-            "Start the job with torchrun or srun, or unset RANK and WORLD_SIZE."
+            f"the environment describes a rank of a larger job, but {error} is missing or wrong.",
+            "Start the job with torchrun or srun, or unset RANK and WORLD_SIZE.",
         ) from None
     return None
 

@@ -15,8 +15,7 @@ _PEER_GONE = re.compile(
 )
 MEMORY_ADVICE = (
     "To use less memory, try in this order: a smaller trainer.micro_batch_size, "
-    "engine.activation_checkpointing=true, precision=bf16, more ranks, engine.cpu_offload=true. "
-    "`harness plan` estimates each."
+    "engine.activation_checkpointing=true, precision=bf16, more ranks, engine.cpu_offload=true."
 )
 
 
@@ -30,11 +29,15 @@ def explain(error: BaseException, who: str, when: str | None = None) -> HarnessE
     report = [f"{who} on {socket.gethostname()} failed {when}:"]
     report += [f"  {frame}" for frame in stacks.user_frames(stacks.of_error(error))[-3:]]
     report.append(f"  {type(error).__name__}: {text}")
+    return Crash("\n".join(report), _cure_for(error))
+
+
+def _cure_for(error: BaseException) -> str:
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
-        report.append(MEMORY_ADVICE)
+        return f"{MEMORY_ADVICE} `harness plan` estimates each."
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        report.append("The disk is full. Free some space, then go on with resume=auto.")
-    return Crash("\n".join(report))
+        return "The disk is full. Free some space, then go on with resume=auto."
+    return ""
 
 
 def is_echo(error: BaseException) -> bool:

@@ -125,7 +125,7 @@ class Engine(ABC):
         def anchored(model: nn.Module) -> Tensor:
             loss = compute(model)
             if not loss.requires_grad:
-                raise HarnessError("the loss depends on no trainable parameter. Look for a detach() or no_grad().")
+                raise HarnessError("the loss depends on no trainable parameter.", "Look for a detach() or no_grad().")
             return self.usage.complete(loss, self._anchored)
 
         with self.precision.autocast(), self.usage.following():

@@ -118,7 +118,7 @@ class Layout:
         for name in names:
             if name not in classes.values():
                 hint = suggest(name, set(classes.values()))
-                raise Refusal(f"engine.wrap names {name}, but the model has no such module with parameters. {hint}")
+                raise Refusal(f"engine.wrap names {name}, but the model has no such module with parameters.", hint)
         return {path for path, name in classes.items() if name in names and path}
 
     def _without_ties(self, paths: set[str]) -> set[str]:

@@ -59,7 +59,9 @@ def choose(config: PrecisionConfig, device: torch.device) -> Precision:
     if device.type == "cuda":
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         if name == "bf16" and not has_bf16:
-            raise Refusal(f"precision=bf16, but {torch.cuda.get_device_name()} has no bf16 units. Use precision=fp16.")
+            raise Refusal(
+                f"precision=bf16, but {torch.cuda.get_device_name()} has no bf16 units.", "Use precision=fp16."
+            )
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
         return Precision(("bf16" if has_bf16 else "fp16") if name == "auto" else name, device, False, config)
     name = "fp32" if name == "auto" else name

@@ -43,11 +43,11 @@ def check(config: EngineConfig) -> list[str]:
     able = [name for name, engine in ENGINES.items() if all(can(engine) for can in wanted.values())]
     for option, can in wanted.items():
         if not can(own):
-            raise Refusal(f"engine={config.name} cannot do {option}. Use engine={' or engine='.join(able)}.")
+            raise Refusal(f"engine={config.name} cannot do {option}.", f"Use engine={' or engine='.join(able)}.")
     if config.name == "fsdp1" and config.compile and config.flatten_parameters:
         raise Refusal(
-            "engine=fsdp1 cannot do engine.compile with flatten_parameters=true: the compiler skips such modules. "
-            "Use engine.flatten_parameters=false, engine=fsdp2 or engine=fairscale."
+            "engine=fsdp1 cannot do engine.compile with flatten_parameters=true: the compiler skips such modules.",
+            "Use engine.flatten_parameters=false, engine=fsdp2 or engine=fairscale.",
         )
     notes = []
     if config.flatten_parameters is not None and not own.flattens:
@@ -76,7 +76,8 @@ def shard_group_size(config: EngineConfig, world_size: int, local_size: int) -> 
     size = config.shard_size or local_size
     if size < 2 or world_size % size:
         raise Refusal(
-            f"engine.sharding=hybrid needs groups of 2 or more ranks that divide all {world_size}, but a group "
-            f"would have {size}. Set engine.shard_size, or use engine.sharding=full."
+            f"engine.sharding=hybrid needs groups of 2 or more ranks that divide all {world_size}, but a group would "
+            f"have {size}.",
+            "Set engine.shard_size, or use engine.sharding=full.",
         )
     return size

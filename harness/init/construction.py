@@ -99,9 +99,9 @@ def _checked(model: nn.Module) -> nn.Module:
         raise Refusal(f"model._target_ built a {type(model).__name__}, but it must build an nn.Module.")
     for name, parameter in model.named_parameters():
         if isinstance(parameter, nn.UninitializedParameter):
-            raise Refusal(f"{name} is a lazy parameter with no shape yet. Give its layer explicit sizes.")
+            raise Refusal(f"{name} is a lazy parameter with no shape yet.", "Give its layer explicit sizes.")
         if not parameter.is_floating_point():
-            raise Refusal(f"the parameter {name} is {parameter.dtype}. Only floats can train; make it a buffer.")
+            raise Refusal(f"the parameter {name} is {parameter.dtype}.", "Only floats can train; make it a buffer.")
     return model
 
 
@@ -110,8 +110,8 @@ def _refuse_shared_memory(addresses: dict[str, object]) -> None:
     for name, address in addresses.items():
         if first.setdefault(address, name) != name:
             raise Refusal(
-                f"{first[address]} and {name} are two parameters on the same memory, which sharding would untie. "
-                "Tie them as one: a.weight = b.weight."
+                f"{first[address]} and {name} are two parameters on the same memory, which sharding would untie.",
+                "Tie them as one: a.weight = b.weight.",
             )
 
 

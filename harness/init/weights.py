@@ -38,7 +38,7 @@ class Pretrained:
             for key in tied:
                 self.source.read(key, shard.start, other := torch.empty_like(shard.values))
                 if not torch.equal(other, shard.values):
-                    raise Refusal(f"the model ties {own} to {key}, but the weights differ in them. Untie the model.")
+                    raise Refusal(f"the model ties {own} to {key}, but the weights differ in them.", "Untie the model.")
             heartbeat()
         for name, buffer in buffers.items():
             if name in self.keys:
@@ -86,7 +86,7 @@ def freeze(model: nn.Module, patterns: list[str]) -> None:
         chosen = [param for param in params if any(matches(name, [pattern]) for name in param.names)]
         if not chosen:
             hint = suggest(pattern, (name for name, _ in model.named_modules() if name))
-            raise Refusal(f"trainer.freeze has {pattern}, which matches no parameter. {hint}")
+            raise Refusal(f"trainer.freeze has {pattern}, which matches no parameter.", hint)
         for param in chosen:
             param.tensor.requires_grad_(False)
 
@@ -95,11 +95,16 @@ def require_same_model(model: nn.Module, world: World) -> None:
     """Collective."""
     own = [(name, list(it.shape), it.requires_grad) for name, it in model.named_parameters()]
     if not own:
-        raise Refusal("the model has no parameters.")
+        raise Refusal(
+            "the model has no parameters.", "Keep its layers in attributes or an nn.ModuleList, not a plain list."
+        )
     first = world.broadcast_from_main(lambda: own)
     if own != first:
         odd = next((mine for mine, theirs in zip(own, first, strict=False) if mine != theirs), own[-1])
-        raise Refusal(f"rank {world.rank} built another model than rank 0; they differ at {odd[0]} {odd[1]}.")
+        raise Refusal(
+            f"rank {world.rank} built another model than rank 0; they differ at {odd[0]} {odd[1]}.",
+            "Build the same one on every rank.",
+        )
 
 
 def require_sound(engine: Engine) -> None:
@@ -112,13 +117,15 @@ def require_sound(engine: Engine) -> None:
     bad += [name for name, buffer in named if buffer.is_meta or buffer.isnan().any()]  # masks may be infinite
     if bad:
         raise Refusal(
-            f"these tensors were never initialised, or are not finite: {listing(bad)}. "
-            "Initialise them in the model's constructor, or load them with init.weights."
+            f"these tensors were never initialised, or are not finite: {listing(bad)}.",
+            "Initialise them in the model's constructor, or load them with init.weights.",
         )
     if engine.group_size < world.size:
         first = world.gather(sums)[world.rank % engine.group_size]
         if differing := [name for name in sums if abs(sums[name] - first[name]) > 1e-3 * (1 + abs(first[name]))]:
-            raise Refusal(f"ranks built different values for {listing(differing)}. Draw only from seeded generators.")
+            raise Refusal(
+                f"ranks built different values for {listing(differing)}.", "Draw only from seeded generators."
+            )
 
 
 def gather(shard: Shard, values: Tensor, world: World) -> Tensor:

@@ -23,7 +23,7 @@ def evaluate(spec: JobSpec, options: EvalConfig, world: World) -> dict[str, Any]
         Path(options.checkpoint), options.which, lambda it: shared.verify(it, world), console.warn
     )
     if options.ema and not manifest["ema"]:
-        raise Refusal(f"ema=true, but {path} holds no moving average. Leave ema out.")
+        raise Refusal(f"ema=true, but {path} holds no moving average.", "Leave ema out.")
     ema, classes = manifest["ema"] and options.ema is not False, manifest.get("classes")
     data = Data("val", config, world, classes)
     learner = job.make_learner(config, world, [data.dataset], initialises=False)

@@ -71,7 +71,9 @@ def verify(spec: JobSpec, world: World) -> dict[str, Any]:
         )
     learner.updater.finish_pending_step()
     if not learner.progress.updates:
-        raise HarnessError("every step was skipped as not finite. Lower precision.init_scale, or raise verify.steps.")
+        raise HarnessError(
+            "every step was skipped as not finite.", "Lower precision.init_scale, or raise verify.steps."
+        )
     _round_trip(learner, spec)
     reference.compare_weights("the weights after a save and a load", tolerance=1e-5)
     console.say("ok  save and load\nPASS")

@@ -41,14 +41,14 @@ class ShardOptimizer:
     def __init__(self, factory: OptimizerFactory, shards: list[Shard], whole: bool) -> None:
         """`whole` says that every rank holds every parameter entirely."""
         if not any(shard.param.trainable for shard in shards):
-            raise Refusal("every parameter is frozen, so there is nothing to train. Shorten trainer.freeze.")
+            raise Refusal("every parameter is frozen, so there is nothing to train.", "Shorten trainer.freeze.")
         try:
             expected, probe = trial(factory)
         except (TypeError, ValueError, RuntimeError) as error:
             raise Refusal(f"the optimizer's settings do not work: {first_line(error)}") from None
         self.name = type(probe).__name__
         if not whole and not _is_elementwise(factory, expected):
-            raise Refusal(f"{self.name} needs whole matrices, but a sharded rank holds only pieces. Use engine=ddp.")
+            raise Refusal(f"{self.name} needs whole matrices, but a sharded rank holds only pieces.", "Use engine=ddp.")
         self.shards = [shard for shard in shards if shard.param.trainable and shard.values.numel()]
         self.tensors = [shard.values.view(shard.shape or 1) if whole else shard.values for shard in self.shards]
         chosen = probe.defaults.get("fused") is not None or probe.defaults.get("foreach") is not None
@@ -99,8 +99,8 @@ class ShardOptimizer:
     def restore(self, stored: DcpFolder, description: dict[str, Any]) -> None:
         if description["class"] != self.name:
             raise Refusal(
-                f"the checkpoint holds the state of {description['class']}, but this run uses {self.name}. "
-                "To take only its weights, use init.weights instead of resume."
+                f"the checkpoint holds the state of {description['class']}, but this run uses {self.name}.",
+                "To take only its weights, use init.weights instead of resume.",
             )
         keys: dict[str, list[str]] = {}
         for name in stored.shapes:

@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import textwrap
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,7 +47,7 @@ def read_job(run: Path) -> dict[str, Any]:
 
 def find_runs(folder: Path) -> list[Path]:
     if not folder.is_dir():
-        raise Refusal(f"there is no folder {folder}. Name a sweep's folder, such as multirun/DATE/TIME.")
+        raise Refusal(f"there is no folder {folder}.", "Name a sweep's folder, such as multirun/DATE/TIME.")
     return sorted(path.parent for path in folder.rglob(summary.NAME) if summary.read(path.parent))
 
 
@@ -114,7 +115,11 @@ def as_report(runs: list[Run]) -> str:
     parts = [f"Ranked by the best {' or '.join(metrics) or 'metric'}:\n" + _table(rows, shown)]
     if seeds := over_seeds(runs):
         parts.append("Over seeds:\n" + _table(seeds, list(seeds[0])))
-    failures = [f"#{row['rank']} failed ({row['folder']}):\n  {_cause(row['error'])}" for row in rows if row["error"]]
+    failures = [
+        f"#{place} failed ({run.folder}):\n" + textwrap.indent(run.summary.get("cause") or run.summary["error"], "  ")
+        for place, run in enumerate(runs, start=1)
+        if run.summary.get("error")
+    ]
     return "\n\n".join([*parts, *failures])
 
 
@@ -129,10 +134,3 @@ def write(runs: list[Run], path: Path, as_json: bool) -> None:
 
 def _table(rows: list[dict[str, Any]], columns: list[str]) -> str:
     return as_text(columns, [[number(row[column])[:60] for column in columns] for row in rows])
-
-
-def _cause(error: str) -> str:
-    """A crash's report ends with the exception, indented; any other starts with its cause."""
-    lines = error.splitlines()
-    indented = [line.strip() for line in lines if line.startswith("  ")]
-    return indented[-1] if lines[0].endswith(":") and indented else lines[0]

@@ -37,4 +37,4 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
             writer.writerow(map(inert, header))
             writer.writerows(map(inert, row) for row in rows)
     except OSError as error:
-        raise Refusal(f"cannot write {path}: {error.strerror}. Name another file.") from None
+        raise Refusal(f"cannot write {path}: {error.strerror}.", "Name another file.") from None

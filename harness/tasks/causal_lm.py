@@ -43,6 +43,6 @@ def _require_shifted(inputs: Any, targets: Tensor) -> None:
         counted = targets != IGNORE
         if len(targets[counted].unique()) > 4 and bool((tokens == targets)[counted].all()):
             raise Refusal(
-                "the targets equal the inputs, but causal_lm wants them shifted: target[i] is input[i + 1]. "
-                "Return tokens[:-1] and tokens[1:]."
+                "the targets equal the inputs, but causal_lm wants them shifted: target[i] is input[i + 1].",
+                "Return tokens[:-1] and tokens[1:].",
             )

@@ -25,7 +25,7 @@ def unpack(batch: Any) -> tuple[Any, Tensor]:
     else:
         raise Refusal(f"a sample must be an (input, target) pair or a dict, but the batch is a {type(batch).__name__}.")
     if not isinstance(targets, Tensor):
-        raise Refusal(f"targets must be class numbers, but they are {str(targets)[:60]}. Number the classes from 0.")
+        raise Refusal(f"targets must be class numbers, but they are {str(targets)[:60]}.", "Number the classes from 0.")
     return inputs, targets
 
 
@@ -55,7 +55,9 @@ class Supervised:
         targets = unpack(batch)[1]
         if targets.is_floating_point():  # probabilities, as from mixup
             if targets.dim() < 2:
-                raise Refusal("the targets are floats. Class numbers must be integers; regression needs its own task.")
+                raise Refusal(
+                    "the targets are floats.", "Class numbers must be integers; regression needs its own task."
+                )
             return targets[..., 0].numel()
         labels = targets[targets != IGNORE]
         if labels.numel():
@@ -75,7 +77,8 @@ class Supervised:
         if self._lowest < 0 or self._highest >= width:
             raise Refusal(
                 f"the data has the label {self._lowest if self._lowest < 0 else self._highest}, but the model's head "
-                f"has {width} outputs, for labels 0 to {width - 1}. Enlarge the head, or number the labels from 0."
+                f"has {width} outputs, for labels 0 to {width - 1}.",
+                "Enlarge the head, or number the labels from 0.",
             )
         if targets.numel() != (logits.numel() if soft else logits.numel() // width):
             raise Refusal(f"the model's output, {list(logits.shape)}, does not fit the targets, {list(targets.shape)}.")

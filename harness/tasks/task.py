@@ -14,7 +14,7 @@ PER_SAMPLE = "each/"  # the prefix of evaluated values that are kept for each sa
 class Task:
     def __init__(self, inner: Any) -> None:
         if not callable(getattr(inner, "loss", None)):
-            raise Refusal(f"the task {type(inner).__name__} has no method loss(model, batch). See docs/your-own.md.")
+            raise Refusal(f"the task {type(inner).__name__} has no method loss(model, batch).", "See docs/your-own.md.")
         self.inner = inner
         self.monitor: str = getattr(inner, "monitor", "val/loss")
         names = getattr(inner, "metric_names", None)
@@ -28,7 +28,7 @@ class Task:
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         loss = self.inner.loss(model, batch)
         if not isinstance(loss, Tensor):
-            raise Refusal(f"the task's loss returned a {type(loss).__name__}. It must return the batch's mean loss.")
+            raise Refusal(f"the task's loss returned a {type(loss).__name__}.", "It must return the batch's mean loss.")
         return loss.float().mean() if loss.dim() else loss.float()
 
     def evaluate(self, model: nn.Module, batch: Any, count: int) -> dict[str, Tensor]:

@@ -38,7 +38,7 @@ def prepare(config: Config, world: World) -> None:
     changed = differences(world.broadcast_from_main(lambda: own), own)
     if changed := {key: pair for key, pair in changed.items() if not key.startswith("launch.")}:
         listed = listing(f"{key} ({first!r} against {second!r})" for key, (first, second) in changed.items())
-        raise Refusal(f"rank 0 and rank {world.rank} have different configs: {listed}. Start all with one command.")
+        raise Refusal(f"rank 0 and rank {world.rank} have different configs: {listed}.", "Start all with one command.")
     if config.trainer.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
@@ -77,8 +77,8 @@ def open_stream(split: Split, config: Config, world: World, limit: int | None = 
     if len(set(lengths)) > 1:
         rank = next(rank for rank, length in enumerate(lengths) if length != lengths[0])
         raise Refusal(
-            f"data.{split.name} has {lengths[0]} samples on rank 0 but {lengths[rank]} on rank {rank}. "
-            "Give every rank the whole dataset; the harness divides it."
+            f"data.{split.name} has {lengths[0]} samples on rank 0 but {lengths[rank]} on rank {rank}.",
+            "Give every rank the whole dataset; the harness divides it.",
         )
     return Stream(split, config.loader, config.seed, world, limit) if split.length is None else None
 
@@ -89,8 +89,8 @@ def training_batches(split: Split, stream: Stream | None, config: Config, world:
         return StreamBatches(stream, trainer)
     if trainer.drop_last and (split.length or 0) < trainer.batch_size:
         raise Refusal(
-            f"data.train has {split.length} samples, fewer than one batch of {trainer.batch_size}. "
-            "Lower trainer.batch_size, or set trainer.drop_last=false."
+            f"data.train has {split.length} samples, fewer than one batch of {trainer.batch_size}.",
+            "Lower trainer.batch_size, or set trainer.drop_last=false.",
         )
     return MapBatches(split, trainer, config.loader, config.seed, world)
 
@@ -128,5 +128,5 @@ def make_learner(config: Config, world: World, datasets: list[Any], initialises:
     known = getattr(getattr(model, "config", model), "vocab_size", None)
     needed = max(getattr(dataset, "vocab_size", 0) for dataset in datasets)
     if isinstance(known, int) and needed > known:
-        raise Refusal(f"the data has {needed} token ids, but the model only {known}. Use the model's own tokenizer.")
+        raise Refusal(f"the data has {needed} token ids, but the model only {known}.", "Use the model's own tokenizer.")
     return learner

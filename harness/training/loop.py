@@ -85,7 +85,7 @@ class Run:
                 self._validate_and_save()
         self.learner.saver.wait()
         if not self.stop_signal and not math.isfinite(progress.metrics["val/loss"]):
-            raise HarnessError("the run ended with a validation loss that is not finite. Lower optimizer.lr.")
+            raise HarnessError("the run ended with a validation loss that is not finite.", "Lower optimizer.lr.")
 
     def _validate_and_save(self) -> None:
         progress, updater = self.progress, self.learner.updater
@@ -130,7 +130,8 @@ class Run:
         total = min(filter(None, limits), default=None)
         if total is None and schedules.needs_length(self.config.scheduler):
             raise Refusal(
-                f"scheduler={self.config.scheduler.name} needs a length, and a stream has none. Set trainer.max_steps."
+                f"scheduler={self.config.scheduler.name} needs a length, and a stream has none.",
+                "Set trainer.max_steps.",
             )
         return total
 

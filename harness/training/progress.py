@@ -53,7 +53,7 @@ class Progress:
 
 def _require_metric(monitor: str, names: list[str]) -> None:
     if monitor not in names:
-        raise UnknownMetric(f"trainer.monitor is {monitor}, which is no metric. {suggest(monitor, names)}")
+        raise UnknownMetric(f"trainer.monitor is {monitor}, which is no metric.", suggest(monitor, names))
 
 
 @dataclass(frozen=True)

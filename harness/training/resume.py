@@ -41,7 +41,7 @@ def find(job: JobSpec, world: World, warn: Callable[[str], None]) -> Resume | No
             try:
                 return Resume(*folder.first_sound(own, check, warn))
             except Damaged as error:
-                warn(f"{str(error).partition('. Name an')[0]}. This folder has no sound checkpoint to go on from.")
+                warn(f"{error.cause} This folder has no sound checkpoint to go on from.")
         if wanted in (None, "auto"):
             return None
         return Resume(
@@ -53,8 +53,8 @@ def require_same_classes(resume: Resume, classes: list[str] | None) -> None:
     stored = resume.manifest.get("classes")
     if stored and classes and stored != classes:
         raise Refusal(
-            f"the checkpoint was trained on the classes {listing(stored)}, but the data now has {listing(classes)}. "
-            "To fine-tune on other classes, use init.weights instead of resume."
+            f"the checkpoint was trained on the classes {listing(stored)}, but the data now has {listing(classes)}.",
+            "To fine-tune on other classes, use init.weights instead of resume.",
         )
 
 

@@ -77,13 +77,14 @@ class Updater:
         if progress.bad_steps >= self._config.max_bad_steps:
             raise HarnessError(
                 f"the {'gradients were' if math.isfinite(stats.loss) else 'loss was'} not finite for "
-                f"{progress.bad_steps} steps in a row, up to step {progress.step}. Those steps changed no weights. "
-                "Lower optimizer.lr, set trainer.clip_norm, try a wider precision, or look for NaN in the data."
+                f"{progress.bad_steps} steps in a row, up to step {progress.step}. Those steps changed no weights.",
+                "Lower optimizer.lr, set trainer.clip_norm, try a wider precision, or look for NaN in the data.",
             )
         if self.scaler and stats.skipped and self.scaler.get_scale() < _LOWEST_SCALE:
             raise HarnessError(
                 f"the fp16 loss scale collapsed to {self.scaler.get_scale():g} by step {progress.step}: gradients "
-                "overflow at any scale. Use precision=bf16 or fp32, or lower optimizer.lr."
+                "overflow at any scale.",
+                "Use precision=bf16 or fp32, or lower optimizer.lr.",
             )
 
     def _accumulate(self, parts: list[MicroBatch]) -> tuple[Tensor, int]:

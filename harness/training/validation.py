@@ -67,7 +67,9 @@ def validate(
         records = _in_order(world.gather_to_main(records)) if keeps_records else {}
     samples, count = (sum(share[place] for share in shares) for place in (0, 1))  # type: ignore[misc]
     if not count:
-        raise Refusal("data.val has nothing to validate on: all of its targets are -100.")
+        raise Refusal(
+            "data.val has nothing to validate on: all of its targets are -100.", "Give some samples a target."
+        )
     totals = {}
     for name, total in (item for share in shares for item in share[2].items()):
         totals[name] = totals.get(name, 0) + total

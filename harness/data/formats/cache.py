@@ -29,5 +29,5 @@ def cached(kind: str, name: object, version: object, make: Callable[[Path], None
                 for old in {*path.parent.glob(f"{stem}-*"), *path.parent.glob(f".{stem}-*")} - {path}:
                     old.unlink()
     except OSError as error:
-        raise Refusal(f"cannot build the cache {path}: {error}. Set HARNESS_CACHE to a folder with room.") from None
+        raise Refusal(f"cannot build the cache {path}: {error}.", "Set HARNESS_CACHE to a folder with room.") from None
     return path

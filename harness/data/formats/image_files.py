@@ -60,8 +60,8 @@ def decode(path: str, at_least: int) -> Image.Image:
             return _to_rgb(ImageOps.exif_transpose(image))
     except Exception as error:
         raise Refusal(
-            f"cannot read the image {path}: {first_line(error)}. "
-            "Remove or replace it, or set data.skip_damaged=true to leave out such files."
+            f"cannot read the image {path}: {first_line(error)}.",
+            "Remove or replace it, or set data.skip_damaged=true to leave out such files.",
         ) from None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from harness.data.formats import text_files
 from harness.data.formats.text_files import plain_name
-from harness.errors import Refusal, listing, suggest
+from harness.errors import Refusal, did_you_mean, listing
 
 Row = tuple[int, list[str]]  # the line where it starts, and its cells
 _DELIMITERS = ",;\t|"
@@ -39,8 +39,8 @@ def read_columns(path: Path, columns: list[str], encoding: str | None, quoted: b
     if len(readings[0]) != len(readings[-1]):
         line = min({number for number, _ in readings[-1]} - {number for number, _ in readings[0]})
         raise Refusal(
-            f"{path}, line {line}: this is a row if quotation marks are text, and part of a quoted cell if not. "
-            "Set data.quoted=false or true."
+            f"{path}, line {line}: this is a row if quotation marks are text, and part of a quoted cell if not.",
+            "Set data.quoted=false or true.",
         )
     return readings[0]
 
@@ -69,8 +69,8 @@ def _no_column(path: Path, line: int, columns: list[str], present: list[str]) ->
     missing = next(column for column in columns if plain_name(column) not in map(plain_name, present))
     shown = [name[:40] for name in present]
     return Refusal(
-        f"{path}, line {line}: no column {missing!r}. The columns are: {listing(shown, 30)}. "
-        f"{suggest(missing, shown).partition('Choose')[0]}Set data.text_column and data.label_column."
+        f"{path}, line {line}: no column {missing!r}. The columns are: {listing(shown, 30)}.",
+        f"{did_you_mean(missing, shown)} Set data.text_column and data.label_column.".strip(),
     )
 
 
@@ -82,7 +82,7 @@ def _places(path: Path, line: int, columns: list[str], header: list[str]) -> lis
         if not alike:
             raise _no_column(path, line, columns, header)
         if len(alike) > 1:
-            raise Refusal(f"{path}, line {line}: {len(alike)} columns are called {column!r}. Rename all but one.")
+            raise Refusal(f"{path}, line {line}: {len(alike)} columns are called {column!r}.", "Rename all but one.")
         places += alike
     return places
 
@@ -102,14 +102,14 @@ def _rows(
                 usual = usual or max(len(header), len(cells))  # some programs end every row with a delimiter
                 if not max(places) < len(cells) <= usual or any(cell.strip() for cell in cells[width:]):
                     raise Refusal(
-                        f"{path}, line {line}: {len(cells)} cell(s), but the header has {width}. A cell that holds "
-                        f"{dialect['delimiter']!r} or a line break must be in double quotes."
+                        f"{path}, line {line}: {len(cells)} cell(s), but the header has {width}.",
+                        f"A cell that holds {dialect['delimiter']!r} or a line break must be in double quotes.",
                     )
                 yield line, [cells[place] for place in places]
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise Refusal(
-            f"{path}, line {line}: {error}. Close the quoted cell that starts there, and double any quote in it."
+            f"{path}, line {line}: {error}.", "Close the quoted cell that starts there, and double any quote in it."
         ) from None
 
 

@@ -46,9 +46,9 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
     except LookupError as error:
         if type(error) is not LookupError:
             raise
-        raise Refusal(f"data.encoding is {encoding}, which is no encoding. Try utf-8 or cp1252.") from None
+        raise Refusal(f"data.encoding is {encoding}, which is no encoding.", "Try utf-8 or cp1252.") from None
     except UnicodeError as error:
-        raise Refusal(f"{path} is not valid {encoding}: {first_line(error)}. Set data.encoding.") from None
+        raise Refusal(f"{path} is not valid {encoding}: {first_line(error)}.", "Set data.encoding.") from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise Refusal(f"{path} is a damaged or incomplete gzip file: {first_line(error)}") from None
 
@@ -56,7 +56,7 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
 def lines(file: TextIO, path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), start=1):
         if len(line) > MAX_RECORD:
-            raise Refusal(f"{path}, line {number}: longer than the limit of {MAX_RECORD:,} characters. Split it.")
+            raise Refusal(f"{path}, line {number}: longer than the limit of {MAX_RECORD:,} characters.", "Split it.")
         yield line
 
 
@@ -70,9 +70,9 @@ def json_records(path: Path, encoding: str | None) -> Iterator[tuple[int, dict[s
             try:
                 record = json.loads(line)
             except (ValueError, RecursionError) as error:
-                raise Refusal(f"{path}, line {number}: not JSON ({error}). Each line must be one object.") from None
+                raise Refusal(f"{path}, line {number}: not JSON ({error}).", "Each line must be one object.") from None
             if not isinstance(record, dict):
-                raise Refusal(f"{path}, line {number}: not a JSON object. Write one {{...}} on each line.")
+                raise Refusal(f"{path}, line {number}: not a JSON object.", "Write one {...} on each line.")
             yield number, record
 
 
@@ -96,7 +96,7 @@ def _detect(raw: BinaryIO, path: Path) -> str:
         if head.startswith(mark):
             return name
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"%PDF")):
-        raise Refusal(f"{path} is a spreadsheet, an archive or a document, not text. Save it as CSV or plain text.")
+        raise Refusal(f"{path} is a spreadsheet, an archive or a document, not text.", "Save it as CSV or plain text.")
     for half, name in ((head[1::2], "utf-16-le"), (head[::2], "utf-16-be")):
         if half.count(0) > len(half) // 2:
             return name
@@ -117,6 +117,6 @@ def _detect(raw: BinaryIO, path: Path) -> str:
     if bad_line is None or western:
         return "cp1252" if bad_line else "utf-8"
     raise Refusal(
-        f"{path}, line {bad_line}: not UTF-8, and the file is not Windows-1252 either. "
-        "Mend that line, or set data.encoding (for example cp1251 or shift_jis)."
+        f"{path}, line {bad_line}: not UTF-8, and the file is not Windows-1252 either.",
+        "Mend that line, or set data.encoding (for example cp1251 or shift_jis).",
     )

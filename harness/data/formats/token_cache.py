@@ -84,8 +84,8 @@ def _pieces(path: Path, field: str, encoding: str | None) -> Iterator[tuple[str,
             text = record.get(field, named[0] if len(named) == 1 else None)
             if not isinstance(text, str):
                 raise Refusal(
-                    f"{path}, line {number}: no text under {field!r}. The keys there are: {listing(record)}. "
-                    "Mend the line, or set data.text_field."
+                    f"{path}, line {number}: no text under {field!r}. The keys there are: {listing(record)}.",
+                    "Mend the line, or set data.text_field.",
                 )
             while len(text) > _PIECE:
                 piece, text = _cut(text[:_PIECE], text[_PIECE:])

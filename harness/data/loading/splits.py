@@ -36,14 +36,14 @@ def describe(name: str, dataset: Any, collate: Collate | None = None, limit: int
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         if not hasattr(dataset, "__iter__") or hasattr(dataset, "__next__"):
             raise Refusal(
-                f"data.{name} is a {type(dataset).__name__}, not a dataset. It needs __len__ and __getitem__, "
-                "or an __iter__ that starts anew at each call."
+                f"data.{name} is a {type(dataset).__name__}, not a dataset.",
+                "It needs __len__ and __getitem__, or an __iter__ that starts anew at each call.",
             )
         return Split(name, dataset, collate, None)
     if isinstance(dataset, Mapping):
-        raise Refusal(f"data.{name} holds several splits ({listing(dataset)}). Choose one with its split argument.")
+        raise Refusal(f"data.{name} holds several splits ({listing(dataset)}).", "Choose one with its split argument.")
     if not len(dataset):
-        raise Refusal(f"data.{name} is empty.")
+        raise Refusal(f"data.{name} is empty.", "Check its path and filters.")
     return Split(name, dataset, collate, min(len(dataset), limit or len(dataset)))
 
 
@@ -90,7 +90,7 @@ def fill_model_arguments(model: Spec, dataset: Any, example: Any) -> Spec:
     filled = {key: value for key, value in known.items() if model.get(key) == "auto"}
     for key, value in filled.items():
         if value is None:
-            raise Refusal(f"model.{key} is auto, but the training data does not tell it. Set model.{key}=N.")
+            raise Refusal(f"model.{key} is auto, but the training data does not tell it.", f"Set model.{key}=N.")
     return model | filled
 
 
@@ -98,8 +98,8 @@ def unknown_classes(found: list[str], classes: list[str], where: object) -> None
     """Refuse classes that the class map lacks."""
     if strangers := sorted(set(found) - set(classes)):
         raise Refusal(
-            f"{where} has classes that the training data lacks: {listing(strangers)}. "
-            f"Training has: {listing(classes)}. Rename them, remove them, or add training samples."
+            f"{where} has classes that the training data lacks: {listing(strangers)}.",
+            f"Training has: {listing(classes)}. Rename them, remove them, or add training samples.",
         )
 
 
@@ -115,7 +115,7 @@ def _collate(samples: list[Any]) -> Any:
     try:
         return default_collate(samples)
     except (RuntimeError, TypeError) as error:
-        raise Refusal(f"the samples do not stack into a batch ({error}). Set data.collate to a function.") from None
+        raise Refusal(f"the samples do not stack into a batch ({error}).", "Set data.collate to a function.") from None
 
 
 def _relabelled(dataset: Any, classes: list[str] | None, name: str) -> Any:
@@ -124,7 +124,7 @@ def _relabelled(dataset: Any, classes: list[str] | None, name: str) -> Any:
         return dataset
     unknown_classes(own, classes, f"data.{name}")
     if isinstance(dataset, IterableDataset):
-        raise Refusal(f"data.{name} numbers its classes in another way than training. Give both the same `classes`.")
+        raise Refusal(f"data.{name} numbers its classes in another way than training.", "Give both the same `classes`.")
     return _Relabelled(dataset, [classes.index(label) for label in own], classes)
 
 

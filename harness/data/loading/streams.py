@@ -30,10 +30,12 @@ class Stream:
         prints = world.gather((_fingerprint(first), first[:1]))
         self.example = next((samples[0] for _, samples in prints if samples), _END)
         if self.example is _END:
-            raise Refusal(f"data.{source.name} is empty: it yields no sample on any rank.")
+            raise Refusal(
+                f"data.{source.name} is empty: it yields no sample on any rank.", "Check its path and filters."
+            )
         alike = len({fingerprint for fingerprint, _ in prints}) == 1
         if config.stream == "shared" and not alike:
-            raise Refusal(f"loader.stream=shared, but data.{source.name} differs between ranks. Use per_rank.")
+            raise Refusal(f"loader.stream=shared, but data.{source.name} differs between ranks.", "Use per_rank.")
         self.shared = alike if config.stream == "auto" else config.stream == "shared"
 
     def rounds(self, epoch: int, size: int, micro: int | None, skip: int = 0) -> Iterator[tuple[list[MicroBatch], int]]:
@@ -95,7 +97,10 @@ class StreamBatches:
             batches = (parts for parts, count in rounds if count == size or not drops)
             current = next(batches, None)
             if current is None and not offset:
-                raise Refusal(f"data.train yields less than one batch of {size} in epoch {epoch + 1}.")
+                raise Refusal(
+                    f"data.train yields less than one batch of {size} in epoch {epoch + 1}.",
+                    "Lower trainer.batch_size, or set trainer.drop_last=false.",
+                )
             while current is not None:
                 following = next(batches, None)  # to know where the epoch ends
                 offset += size

@@ -119,8 +119,8 @@ def _join(given: RankInfo, timeout_s: float) -> Cluster:
     except (RuntimeError, OSError) as error:
         cause = re.sub(r"\s+", " ", first_line(error))
         raise Crash(
-            f"rank {given.rank} on {socket.gethostname()} could not meet the others at {host}:{given.port}: {cause}\n"
-            "Check that every rank started, and that MASTER_ADDR and MASTER_PORT are reachable and free."
+            f"rank {given.rank} on {socket.gethostname()} could not meet the others at {host}:{given.port}: {cause}",
+            "Check that every rank started, and that MASTER_ADDR and MASTER_PORT are reachable and free.",
         ) from None
     own = range(given.rank, given.rank + 1)
     return Cluster(Address(host, given.port, prefix), store, given.size, own, given.local_rank, given.local_size, True)

@@ -130,7 +130,7 @@ def _direct_output(spec: RankSpec) -> None:
 def _report(error: BaseException, spec: RankSpec, board: StoreClient) -> None:
     explained = failure.explain(error, f"rank {spec.rank}")
     if isinstance(explained, Crash) and spec.captures_output:
-        explained = Crash(f"{explained}\nThe full traceback is in {spec.log_file}")
+        explained = Crash(explained.cause, f"{explained.cure}\nThe full traceback is in {spec.log_file}".strip())
     with contextlib.suppress(OSError), spec.log_file.open("a", errors="replace") as log:  # the disk may be full
         traceback.print_exception(error, file=log)
     with contextlib.suppress(RuntimeError):  # the store may be gone, which the supervisor reports

@@ -43,12 +43,12 @@ def place(config: LaunchConfig) -> Placement:
     """Settle `auto` settings against this machine, without initialising CUDA."""
     gpus = 0 if config.device == "cpu" else torch.cuda.device_count()
     if config.device == "cuda" and not gpus:
-        raise Refusal("launch.device=cuda, but torch finds no GPU on this machine. Use launch.device=cpu or auto.")
+        raise Refusal("launch.device=cuda, but torch finds no GPU on this machine.", "Use launch.device=cpu or auto.")
     nproc = 1 if config.in_process else config.nproc or max(gpus, 1)
     if gpus and nproc > gpus and environment.given_rank() is None:
         raise Refusal(
-            f"launch.nproc={nproc}, but this machine has {gpus} GPU(s) and each rank needs its own. "
-            f"Use launch.nproc={gpus}, or launch.device=cpu."
+            f"launch.nproc={nproc}, but this machine has {gpus} GPU(s) and each rank needs its own.",
+            f"Use launch.nproc={gpus}, or launch.device=cpu.",
         )
     return Placement("cuda" if gpus else "cpu", nproc)
 
