@@ -81,7 +81,9 @@ def run(request: Request, quiet: bool = False) -> dict[str, Any]:
 def prepare_process(command: str, config: Config) -> None:
     """Import all that the ranks need, once, so that forked ranks start at once; and check the targets."""
     preload()
-    support.engine_class(config.engine)
+    from harness.engines import registry
+
+    registry.engine_class(config.engine)
     for key in settings.needed_targets(command):
         targets.check(settings.spec_at(config, key), key, supplied=key == "optimizer")
     collate = config.data.get("collate")

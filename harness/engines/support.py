@@ -1,19 +1,15 @@
 """What each engine can do. The table in docs/engines.md is tested against this one."""
 
 from dataclasses import dataclass
-from importlib import import_module
-from typing import TYPE_CHECKING
 
 from harness.config.schema import EngineConfig
 from harness.errors import Refusal
 
-if TYPE_CHECKING:
-    from harness.engines.base import Engine
-
 
 @dataclass(frozen=True)
 class Support:
-    location: str
+    """The options that one engine honours."""
+
     shardings: tuple[str, ...] = ("full", "grad_op", "hybrid")
     offloads: bool = True
     flattens: bool = False
@@ -21,16 +17,11 @@ class Support:
 
 
 ENGINES = {
-    "fsdp2": Support("harness.engines.fsdp2.Fsdp2"),
-    "fsdp1": Support("harness.engines.fsdp1.Fsdp1", flattens=True),
-    "fairscale": Support("harness.engines.fairscale.Fairscale", ("full", "grad_op"), flattens=True, has_scaler=True),
-    "ddp": Support("harness.engines.ddp.Ddp", ("full",), offloads=False),
+    "fsdp2": Support(),
+    "fsdp1": Support(flattens=True),
+    "fairscale": Support(("full", "grad_op"), flattens=True, has_scaler=True),
+    "ddp": Support(("full",), offloads=False),
 }
-
-
-def engine_class(config: EngineConfig) -> "type[Engine]":
-    module, _, name = ENGINES[config.name].location.rpartition(".")
-    return getattr(import_module(module), name)
 
 
 def check(config: EngineConfig) -> list[str]:

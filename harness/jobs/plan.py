@@ -14,7 +14,7 @@ from harness.config import targets
 from harness.config.schema import Config
 from harness.data.loading import splits
 from harness.data.loading.order import micro_batch_count
-from harness.engines import blocks, support
+from harness.engines import blocks, registry, support
 from harness.engines.layout import Layout, Unit
 from harness.engines.precision import DTYPES
 from harness.errors import Refusal, first_line
@@ -86,7 +86,7 @@ class _Step(TorchDispatchMode):
     def __init__(self, config: Config, dtype: torch.dtype, group: int, accumulation: int) -> None:
         super().__init__()
         self._config, self.dtype, self._group = config, dtype, group
-        self.footprint = support.engine_class(config.engine).footprint
+        self.footprint = registry.engine_class(config.engine).footprint
         self._model = costs.skeleton(config).train()
         weights.freeze(self._model, config.trainer.freeze)
         self.layout = Layout(self._model, config.engine.wrap)

@@ -18,7 +18,7 @@ from harness.compat import allocator
 from harness.config.schema import Config
 from harness.data.loading.batches import MicroBatch
 from harness.distributed.world import World
-from harness.engines import precision, support
+from harness.engines import precision, registry
 from harness.init import weights
 from harness.init.construction import LARGE, Factory, construct
 from harness.optim.sharded import OptimizerFactory, ShardOptimizer
@@ -44,7 +44,7 @@ class Learner:
         weights.freeze(built.model, config.trainer.freeze)
         weights.require_same_model(built.model, world)
         unset = {name for name, it in built.model.named_parameters() if it.is_meta} - built.pending
-        self.engine = engine = support.engine_class(config.engine)(built.model, config.engine, number_format, world)
+        self.engine = engine = registry.engine_class(config.engine)(built.model, config.engine, number_format, world)
         self.origin = built.how
         if initialises:
             pretrained = weights.open_pretrained(built.model, engine.layout, config.init, world)
