@@ -61,10 +61,10 @@ def _wrap(model: nn.Module, unit: type, engine: str, device: torch.device, half:
         return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=device, use_orig_params=original)
     from fairscale.nn import FullyShardedDataParallel as Fairscale
 
-    from harness.compat import fairscale_cpu
+    from harness.compat import fairscale_patches
 
     warnings.simplefilter("ignore")
-    fairscale_cpu.install()  # fairscale cannot run on CPU without it, so the rival has our faster collectives too
+    fairscale_patches.install()  # fairscale cannot run on CPU without it, so the rival has our faster collectives too
     shard = partial(Fairscale, flatten_parameters=engine.endswith("flat"), compute_device=device)
     for parent in list(model.modules()):
         for name, child in parent.named_children():

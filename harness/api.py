@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from harness.checkpoint import folder as checkpoints
 from harness.checkpoint import shared
+from harness.compat.torch_names import tree_leaves
 from harness.config.parse import parse
 from harness.config.schema import Config, LaunchConfig
 from harness.data.loading import splits
@@ -116,7 +117,7 @@ class Trainer:
             stats = updater.step(batch.parts)
             progress.epoch, progress.offset = batch.after
         else:
-            first = next(it for it in torch.utils._pytree.tree_leaves(batch) if isinstance(it, Tensor))
+            first = next(it for it in tree_leaves(batch) if isinstance(it, Tensor))
             stats = updater.step([MicroBatch(batch, range(len(first) if samples is None else samples))])
         if updater.stop_signal and self._save_on_stop is not None:
             self.save(self._save_on_stop)

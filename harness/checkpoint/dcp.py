@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
-from torch.distributed.checkpoint.filesystem import _StorageInfo  # private, but part of the file format
 
 from harness.checkpoint.boxes import Box, cover
 from harness.checkpoint.source import Source
+from harness.compat.torch_names import StorageInfo
 from harness.errors import Refusal, first_line
 from harness.pulse import heartbeat
 
@@ -94,7 +94,7 @@ def metadata_bytes(files: list[Written], aliases: dict[str, str]) -> bytes:
             for key in (own_key, *others.get(own_key, ())):
                 entry = tensors.setdefault(key, dcp.TensorStorageMetadata(dcp.TensorProperties(dtype), shape, []))
                 entry.chunks.append(dcp.ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)))
-                places[dcp.MetadataIndex(key, box.offsets)] = _StorageInfo(file.name, offset, length)
+                places[dcp.MetadataIndex(key, box.offsets)] = StorageInfo(file.name, offset, length)
     nesting = {key: tuple(key.split(".", 1)) for key in tensors}
     return pickle.dumps(dcp.Metadata(tensors, nesting, places, version="1.0.0"), protocol=4)
 
@@ -150,7 +150,7 @@ class _DataOnly(pickle.Unpickler):
     _RECORDS = "Metadata MetadataIndex StorageMeta TensorProperties _MEM_FORMAT_ENCODING"
     _ALLOWED = {
         dcp.__name__: f"{_RECORDS} TensorStorageMetadata BytesStorageMetadata ChunkStorageMetadata".split(),
-        _StorageInfo.__module__: ["_StorageInfo"],
+        StorageInfo.__module__: ["_StorageInfo"],
         "torch": ["Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))],
         "torch.serialization": ["_get_layout"],
         "collections": ["OrderedDict"],

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from harness.checkpoint.dcp import DcpFolder
+from harness.checkpoint.folder import partial_path
 from harness.checkpoint.manifest import Manifest
 from harness.errors import Refusal, first_line
 from harness.files import replacing, write_json
@@ -60,7 +61,7 @@ def _write_folder(
         if groups[-1] and sum(sizes[other] for other in groups[-1]) + size > _FILE_BYTES:
             groups.append([])
         groups[-1].append(name)
-    aside = out.resolve().with_name(f".{out.resolve().name}.partial")
+    aside = partial_path(out.resolve())
     shutil.rmtree(aside, ignore_errors=True)
     aside.mkdir(parents=True)
     try:

@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from harness.cli import jobs, stored, sweeps
 from harness.cli.exits import show
+from harness.compat.omegaconf_names import root_of
 from harness.config.parse import flatten
 from harness.config.schema import Config
 from harness.distributed import environment
@@ -109,7 +110,7 @@ def _as_refusal(error: Exception) -> Refusal:
     unknown = re.match(r"Could not override '(.+?)'\.\nTo append", str(error))
     node = getattr(error.__cause__, "parent_node", None)
     if unknown and node is not None:
-        tree: Any = OmegaConf.to_container(node._get_root())
+        tree: Any = OmegaConf.to_container(root_of(node))
         keys = [key for key in flatten(tree) if key.startswith("hydra.") == unknown[1].startswith("hydra.")]
         nearest = did_you_mean(unknown[1], [*keys, *tree])
         adding = f" To pass a new argument, write +{unknown[1]}=VALUE."

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from harness.compat.limits import pillow_allowing
 from harness.data.augment import Pipeline, mixed
 from harness.data.formats import cache, image_files
 from harness.data.loading.order import held_out
@@ -32,7 +33,9 @@ class ImageFolder(Dataset):
         return len(self.paths)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return self._pipeline(image_files.decode(self.paths[index], 2 * self._size)), self.targets[index]
+        image = image_files.decode(self.paths[index], 2 * self._size)
+        with pillow_allowing(image.width * image.height):  # Pillow checks the size of a crop too
+            return self._pipeline(image), self.targets[index]
 
     def sample_name(self, index: int) -> str:
         return self.paths[index]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from harness.compat.torch_names import buffer_slots
 from harness.compat.torch_scaler import TorchScaler
 from harness.config.schema import EngineConfig
 from harness.distributed.world import World
@@ -173,9 +174,9 @@ class Engine(ABC):
         for module in self.model.modules():
             if isinstance(module, nn.RNNBase):  # on CUDA this would move its weights out of the engine's storage
                 module.flatten_parameters = lambda: None  # type: ignore[method-assign]
-            for name, buffer in module._buffers.items():
+            for name, buffer in buffer_slots(module).items():
                 if buffer is not None:
-                    module._buffers[name] = moved.setdefault(id(buffer), buffer.to(self.world.device))
+                    buffer_slots(module)[name] = moved.setdefault(id(buffer), buffer.to(self.world.device))
         blocks.transform(self.layout, self.config, self.footprint.gathers, self.precision.is_mixed, self.world.device)
 
     def _allocate(self, unit: Unit) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from harness.compat.torch_names import NormBase
 from harness.config.schema import EngineConfig
 from harness.engines.layout import Layout
 from harness.engines.param_casts import with_param_casts
@@ -35,7 +36,7 @@ def _contexts(module: nn.Module) -> tuple[Any, Any]:
 
 
 def running_statistics(module: nn.Module) -> list[torch.Tensor]:
-    norms = (layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._NormBase))
+    norms = (layer for layer in module.modules() if isinstance(layer, NormBase))
     return [buffer for layer in norms for buffer in layer.buffers(recurse=False)]
 
 

@@ -1,10 +1,9 @@
 """fairscale's FullyShardedDataParallel, nested: one wrapper a unit, inside one for the root.
 
 fairscale is frozen at 0.4.13, and has no public way to reach a rank's shard, so this file uses its private names.
-tests/engines/test_private_names.py fails when one moves.
+tests/compat/test_private_names.py fails when one moves.
 """
 
-import warnings
 from functools import partial
 from typing import Any
 
@@ -14,23 +13,19 @@ from fairscale.nn.data_parallel import fully_sharded_data_parallel as library
 from fairscale.nn.data_parallel.fully_sharded_data_parallel import FullyShardedDataParallel, TrainingState
 from torch import Tensor, nn
 
-from harness.compat import fairscale_cpu
+from harness.compat import fairscale_patches
 from harness.compat.fairscale_scaler import MendedScaler
 from harness.compat.host_memory import pinning_optional
 from harness.engines.base import Engine, Footprint
 from harness.engines.layout import Unit
 from harness.engines.shards import FlatBuffer, slices_of_flat, take_grad
 
-# fairscale's calls to names that torch has deprecated are nothing that a user can act on.
-warnings.filterwarnings("ignore", module=r"fairscale\.|torch\.distributed\.c10d_logger", message=".*deprecated")
-
 
 class Fairscale(Engine):
     footprint = Footprint(gather_copies=0.0, gradient_copies=1.5)
 
     def _wrap(self, unit: Unit, module: nn.Module) -> nn.Module:
-        if self.world.device.type == "cpu":
-            fairscale_cpu.install()
+        fairscale_patches.install(self.world.device.type)
         self._thaw_for_flattening(unit)
         if self.config.cpu_offload:
             for param in unit.params:

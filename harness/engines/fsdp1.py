@@ -1,7 +1,7 @@
 """torch's FullyShardedDataParallel: each unit is one flat parameter, cut into equal parts.
 
 It has no public way to say which elements a rank holds, so this file reads the flat parameter's private fields.
-tests/engines/test_private_names.py fails when one moves.
+tests/compat/test_private_names.py fails when one moves.
 """
 
 import warnings
@@ -14,7 +14,7 @@ from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel, MixedPr
 from torch.distributed.fsdp._runtime_utils import _lazy_init
 
 from harness.compat import cpu_collectives
-from harness.compat.host_memory import pinning_optional
+from harness.compat.host_memory import cpu_with_synchronisable_stream, pinning_optional
 from harness.engines.base import Engine, Footprint
 from harness.engines.layout import Unit
 from harness.engines.shards import FlatBuffer, ParamSlice, take_grad
@@ -49,6 +49,8 @@ class Fsdp1(Engine):
         # Otherwise the first forward does this, and under offload it moves the shards to pinned memory.
         with pinning_optional(self.world.device):
             _lazy_init(root, root)
+        if self.world.device.type == "cpu" and self.config.cpu_offload:
+            root._device_handle = cpu_with_synchronisable_stream(root._device_handle)
         if self.world.device.type == "cpu" and 1 < self.group_size == self.world.size:
             root.register_comm_hook(None, self._reduce_on_gloo)
             for handle in root._all_handles:

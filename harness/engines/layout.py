@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import nn
 
+from harness.compat.torch_names import buffer_slots, child_slots, is_persistent, parameter_slots
 from harness.errors import Refusal, listing, suggest
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -30,13 +31,13 @@ class ParamInfo:
     def tensor(self) -> torch.Tensor:
         """What the module holds now: the parameter, or an engine's view of it."""
         module, attribute = self.sites[0]
-        found = module._parameters.get(attribute)
+        found = parameter_slots(module).get(attribute)
         return module.__dict__[attribute] if found is None else found
 
     def replace(self, values: torch.Tensor, trainable: bool) -> None:
         parameter = nn.Parameter(values, requires_grad=trainable)
         for module, attribute in self.sites:
-            module._parameters[attribute] = parameter
+            parameter_slots(module)[attribute] = parameter
 
 
 @dataclass
@@ -59,7 +60,7 @@ class Unit:
 def list_parameters(model: nn.Module) -> list[ParamInfo]:
     params: dict[int, ParamInfo] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        for attribute, parameter in module._parameters.items():
+        for attribute, parameter in parameter_slots(module).items():
             if parameter is not None:
                 param = params.setdefault(
                     id(parameter), ParamInfo(len(params), parameter.shape, parameter.requires_grad)
@@ -78,8 +79,8 @@ class Layout:
         self._persistent = [
             (f"{path}.{name}" if path else name, module, name)
             for path, module in model.named_modules(remove_duplicate=False)
-            for name in module._buffers
-            if name not in module._non_persistent_buffers_set
+            for name in buffer_slots(module)
+            if is_persistent(module, name)
         ]
         self.all_buffer_names = [name for name, _ in model.named_buffers(remove_duplicate=False)]
         paths = self._without_ties(_repeated_blocks(model) if wrap is None else self._of_classes(wrap))
@@ -94,7 +95,7 @@ class Layout:
     @property
     def buffers(self) -> dict[str, torch.Tensor]:
         """The buffers of the state dict. Looked up anew, since modules may replace theirs."""
-        found = {name: module._buffers[attribute] for name, module, attribute in self._persistent}
+        found = {name: buffer_slots(module)[attribute] for name, module, attribute in self._persistent}
         return {name: buffer for name, buffer in found.items() if buffer is not None}
 
     @property
@@ -111,7 +112,7 @@ class Layout:
     def install(self, unit: Unit, wrapper: nn.Module) -> None:
         """Put a wrapper in the unit's place."""
         parent, _, name = unit.path.rpartition(".")
-        self._modules[parent]._modules[name] = wrapper
+        child_slots(self._modules[parent])[name] = wrapper
 
     def _of_classes(self, names: list[str]) -> set[str]:
         classes = {path: type(module).__name__ for path, module in self._modules.items() if _can_be_unit(module)}

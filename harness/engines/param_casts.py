@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from harness.compat.torch_names import NormBase
 from harness.engines.layout import Unit
 
 
@@ -16,7 +17,7 @@ def with_param_casts(unit: Unit, forward: Callable[..., Any], mixed: bool, devic
     layers want fp32 weights beside their fp32 statistics; the usual cure, an fp32 unit for each such layer, costs
     three collectives a layer and step.
     """
-    norms: tuple[type, ...] = (nn.modules.batchnorm._NormBase,)
+    norms: tuple[type, ...] = (NormBase,)
     if device.type == "cpu":  # where autocast does not do it for these
         norms += (nn.LayerNorm, nn.GroupNorm)
     sites: list[tuple[nn.Module, str, Callable[[Tensor], Tensor]]] = []

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from harness.compat.torch_names import tree_flatten, tree_unflatten
 from harness.distributed.world import World
 from harness.engines.layout import ParamInfo
 from harness.errors import listing
@@ -78,7 +78,7 @@ class Usage:
         params = [param for param in params if param.trainable]
         if self._order is None or not params or not torch.is_grad_enabled():
             return output
-        leaves, structure = pytree.tree_flatten(output)
+        leaves, structure = tree_flatten(output)
         places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
         if not places:
             return output
@@ -86,7 +86,7 @@ class Usage:
         for place, tensor in zip(places, passed, strict=True):
             leaves[place] = tensor
         self._anchors[passed[0].grad_fn] = (path, params)
-        return pytree.tree_unflatten(leaves, structure)
+        return tree_unflatten(leaves, structure)
 
     def _follow(self, action: str, *_: Any) -> None:
         if self._order is None:  # a recomputation in backward

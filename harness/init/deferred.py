@@ -11,9 +11,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from harness.compat.torch_names import (
+    NO_TORCH_FUNCTION,
+    SHALLOW_COPY_CHECK,
+    TorchDispatchMode,
+    buffer_slots,
+    disable_dispatch_modes,
+    make_wrapper_subclass,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
 from harness.engines.layout import list_parameters
 from harness.init.seeded import aten, draw_seed, execute
 from harness.init.tape import Tape, View
@@ -29,11 +38,11 @@ class CannotDefer(BaseException):
 class Deferred(Tensor):
     meta: Tensor
     recorder: "Recorder"
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
     def __new__(cls, meta: Tensor, recorder: "Recorder") -> "Deferred":
-        self = Tensor._make_wrapper_subclass(
+        self = make_wrapper_subclass(
             cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=torch.device("cpu")
         )
         self.meta, self.recorder = meta, recorder
@@ -45,7 +54,7 @@ class Deferred(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func is aten._has_compatible_shallow_copy_type.default:  # asked by point_at
+        if func is SHALLOW_COPY_CHECK:  # asked by point_at
             return True
         raise CannotDefer("it uses its tensors from another thread")
 
@@ -62,19 +71,19 @@ class Deferred(Tensor):
         self.point_at(value.meta)  # type: ignore[attr-defined]
 
     def point_at(self, meta: Tensor) -> None:
-        with _disable_current_modes():
+        with disable_dispatch_modes():
             self.meta = meta.detach()
             Tensor.data.__set__(self, Deferred(self.meta, self.recorder))  # type: ignore[attr-defined]
 
     def compute(self) -> Tensor:
-        with _disable_current_modes():
+        with disable_dispatch_modes():
             return self.recorder.tape.compute(View.of(self.meta))
 
     def tolist(self) -> Any:
         return self.compute().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        with _disable_current_modes():
+        with disable_dispatch_modes():
             values = self.compute().numpy()
         values.flags.writeable = False  # a write would be lost; an error makes rank 0 build instead
         return values
@@ -98,10 +107,10 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         heartbeat()
         seed = draw_seed(func, kwargs)
-        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-        changed = [it.name for it in func._schema.arguments if it.alias_info and it.alias_info.is_write]
-        written = [leaf for name in changed for leaf in pytree.tree_leaves(given.get(name)) if leaf is not None]
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        given = dict(zip((argument.name for argument in schema_of(func).arguments), args, strict=False)) | kwargs
+        changed = [it.name for it in schema_of(func).arguments if it.alias_info and it.alias_info.is_write]
+        written = [leaf for name in changed for leaf in tree_leaves(given.get(name)) if leaf is not None]
         elsewhere = torch.device(kwargs.get("device") or "cpu").type != "cpu"
         real_target = any(not isinstance(tensor, Deferred) for tensor in written)
         if elsewhere or real_target or (tensors and not any(isinstance(tensor, Deferred) for tensor in tensors)):
@@ -110,35 +119,35 @@ class Recorder(TorchDispatchMode):
             raise CannotDefer("it draws from a generator of its own")
         if torch.Tag.inplace_view in func.tags:
             return self._reshape_in_place(func, args, kwargs)
-        arguments = pytree.tree_map_only(Tensor, self._recordable, (args, kwargs))
+        arguments = tree_map_only(Tensor, self._recordable, (args, kwargs))
         if written and func.overloadpacket.__name__.endswith("_"):
             self.tape.add(func, arguments, seed, [], [View.of(tensor.meta) for tensor in written])
-            return args[0] if func._schema.returns else None
+            return args[0] if schema_of(func).returns else None
         try:
             result = self._on_meta(func, args, kwargs)
         except (RuntimeError, NotImplementedError):  # the result's shape or value depends on the values
             return self._for_real(func, args, kwargs, seed, written)
         known = {View.of(tensor.meta).storage for tensor in tensors if isinstance(tensor, Deferred)}
-        views = [View.of(leaf) if isinstance(leaf, Tensor) else None for leaf in pytree.tree_leaves(result)]
+        views = [View.of(leaf) if isinstance(leaf, Tensor) else None for leaf in tree_leaves(result)]
         new = [view if view and view.storage not in known else None for view in views]
         if written or any(new):
             self.tape.add(func, arguments, seed, new, [View.of(tensor.meta) for tensor in written])
         same = {id(tensor.meta): tensor for tensor in written}
-        return pytree.tree_map_only(Tensor, lambda it: same[id(it)] if id(it) in same else Deferred(it, self), result)
+        return tree_map_only(Tensor, lambda it: same[id(it)] if id(it) in same else Deferred(it, self), result)
 
     def _on_meta(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         def shadow(tensor: Tensor) -> Tensor:
             return tensor.meta if isinstance(tensor, Deferred) else tensor.to("meta")
 
-        args, kwargs = pytree.tree_map_only(Tensor, shadow, (args, kwargs))
-        if any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments):
+        args, kwargs = tree_map_only(Tensor, shadow, (args, kwargs))
+        if any(argument.name == "device" and argument.kwarg_only for argument in schema_of(func).arguments):
             kwargs["device"] = torch.device("meta")
         return func(*args, **kwargs)
 
     def _for_real(self, func: Any, args: Any, kwargs: dict[str, Any], seed: int | None, written: list[Any]) -> Any:
         if any(isinstance(tensor, Deferred) for tensor in written):
             raise CannotDefer(f"it calls {func}, which cannot be recorded")
-        args, kwargs = pytree.tree_map_only(Deferred, Deferred.compute, (args, kwargs))
+        args, kwargs = tree_map_only(Deferred, Deferred.compute, (args, kwargs))
         return execute(func, args, kwargs, seed)
 
     def _reshape_in_place(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -185,8 +194,8 @@ def _settle(model: nn.Module) -> dict[str, View]:
         return settled[id(tensor)][1]
 
     for module in model.modules():
-        for holder in (module._buffers, module.__dict__):
+        for holder in (buffer_slots(module), module.__dict__):
             for name, value in holder.items():
-                if name != "_buffers" and any(isinstance(leaf, Deferred) for leaf in pytree.tree_leaves(value)):
-                    holder[name] = pytree.tree_map_only(Deferred, real, value)
+                if name != "_buffers" and any(isinstance(leaf, Deferred) for leaf in tree_leaves(value)):
+                    holder[name] = tree_map_only(Deferred, real, value)
     return views

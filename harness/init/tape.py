@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from harness.compat.torch_names import storage_id, tree_leaves, tree_map_only
 from harness.init.seeded import aten, execute
 
 # These replace all of their first argument, so whatever wrote to it before can be skipped.
@@ -28,7 +28,9 @@ class View:
     @classmethod
     def of(cls, meta: Tensor) -> "View":
         storage = meta.untyped_storage()
-        return cls(storage._cdata, storage.nbytes(), meta.dtype, meta.shape, meta.stride(), int(meta.storage_offset()))
+        return cls(
+            storage_id(storage), storage.nbytes(), meta.dtype, meta.shape, meta.stride(), int(meta.storage_offset())
+        )
 
     @property
     def is_whole(self) -> bool:
@@ -58,7 +60,7 @@ class Tape:
     def add(
         self, operation: Any, arguments: Any, seed: int | None, results: list[View | None], writes: list[View]
     ) -> None:
-        inputs = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, View)]
+        inputs = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, View)]
         replaces = {view.storage for view in results if view is not None}
         if operation.overloadpacket in _OVERWRITE and inputs[0].is_whole:
             replaces.add(inputs.pop(0).storage)
@@ -80,8 +82,8 @@ class Tape:
 
     @staticmethod
     def _run(step: Step, storages: dict[int, Any]) -> None:
-        args, kwargs = pytree.tree_map_only(View, lambda view: view.on(storages), step.arguments)
-        results = pytree.tree_leaves(execute(step.operation, args, kwargs, step.seed))
+        args, kwargs = tree_map_only(View, lambda view: view.on(storages), step.arguments)
+        results = tree_leaves(execute(step.operation, args, kwargs, step.seed))
         for view, result in zip(step.results, results, strict=False):
             if view is None:
                 continue

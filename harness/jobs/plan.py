@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from harness.compat.torch_names import TorchDispatchMode, storage_id, tree_leaves
 from harness.config import targets
 from harness.config.schema import Config
 from harness.data.loading import splits
@@ -111,7 +110,7 @@ class _Step(TorchDispatchMode):
             unit.module.register_forward_pre_hook(lambda *_, unit=unit: self._gathered.update({unit.path: unit}))
             unit.module.register_forward_hook(partial(self._after_forward, unit))
         blocks.transform(self.layout, replace(config.engine, compile=False), self.footprint.gathers, mixed, cpu)
-        self._live = {param.tensor.untyped_storage()._cdata: 0 for param in self.layout.params}
+        self._live = {storage_id(param.tensor.untyped_storage()): 0 for param in self.layout.params}
         try:
             with mode, self:
                 with torch.autocast("cpu", self.dtype if mixed else None, enabled=mixed):
@@ -122,11 +121,11 @@ class _Step(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        for storage in (leaf.untyped_storage() for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)):
-            if storage._cdata not in self._live:
-                self._live[storage._cdata] = storage.nbytes()
+        for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, Tensor)):
+            if storage_id(storage) not in self._live:
+                self._live[storage_id(storage)] = storage.nbytes()
                 self._live_bytes += storage.nbytes()
-                weakref.finalize(storage, self._freed, storage._cdata)
+                weakref.finalize(storage, self._freed, storage_id(storage))
                 self._measure()
         return result
 
@@ -136,7 +135,7 @@ class _Step(TorchDispatchMode):
     def _after_forward(self, unit: Unit, _module: Any, _inputs: Any, output: Any) -> None:
         if self._config.engine.sharding != "grad_op":
             self._gathered.pop(unit.path)
-            for leaf in pytree.tree_leaves(output):
+            for leaf in tree_leaves(output):
                 if isinstance(leaf, Tensor) and leaf.requires_grad and self._waiting[unit.path]:
                     leaf.register_hook(lambda _: self._gathered.update({unit.path: unit}))
 

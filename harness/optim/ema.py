@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
 from harness.checkpoint.dcp import DcpFolder, SaveItem
+from harness.compat.torch_names import foreach_lerp_
 from harness.engines.base import Engine
 
 
@@ -17,7 +16,7 @@ class EMA:
         self.values = [weights.clone() for weights in self._weights]
 
     def update(self) -> None:
-        torch._foreach_lerp_(self.values, self._weights, 1 - self._decay)
+        foreach_lerp_(self.values, self._weights, 1 - self._decay)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from harness.checkpoint.dcp import DcpFolder, SaveItem
+from harness.compat.torch_names import foreach_mul_
 from harness.engines.shards import Shard
 from harness.errors import Refusal, first_line
 
@@ -73,7 +74,7 @@ class ShardOptimizer:
 
     def scale_gradients(self, factor: Tensor) -> None:
         if gradients := [tensor.grad for tensor in self.tensors if tensor.grad is not None]:
-            torch._foreach_mul_(gradients, factor.to(gradients[0].device))
+            foreach_mul_(gradients, factor.to(gradients[0].device))
 
     def step(self, lr: float) -> None:
         for group in self.inner.param_groups:

@@ -5,11 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils import _pytree as pytree
 from torch.utils import flop_counter
 
 from harness import seeding
+from harness.compat.torch_names import (
+    CPU_ATTENTION,
+    CPU_ATTENTION_BACKWARD,
+    FakeTensorMode,
+    buffer_slots,
+    tree_map_only,
+)
 from harness.config import targets
 from harness.config.schema import Config
 from harness.data.loading.batches import Collate
@@ -36,11 +41,13 @@ def make_fake(model: nn.Module, batch: Any, dtype: torch.dtype) -> tuple[FakeTen
     """Turn the model's tensors into fake CPU ones. Returns the mode to run it in, and the batch to run it on."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     for module in model.modules():
-        module._buffers.update({name: mode.from_tensor(it) for name, it in module._buffers.items() if it is not None})
+        buffer_slots(module).update(
+            {name: mode.from_tensor(it) for name, it in buffer_slots(module).items() if it is not None}
+        )
     with mode:
         for param in list_parameters(model):
             param.replace(torch.empty(param.shape, dtype=dtype), param.trainable)
-    return mode, pytree.tree_map_only(Tensor, mode.from_tensor, batch)
+    return mode, tree_map_only(Tensor, mode.from_tensor, batch)
 
 
 def flops_of_sample(config: Config, task: Task, batch_of_two: Any) -> float:
@@ -55,10 +62,9 @@ def flops_of_sample(config: Config, task: Task, batch_of_two: Any) -> float:
 
         return count
 
-    aten = torch.ops.aten
     on_cpu = {
-        aten._scaled_dot_product_flash_attention_for_cpu: attention(backward=False),
-        aten._scaled_dot_product_flash_attention_for_cpu_backward: attention(backward=True),
+        CPU_ATTENTION: attention(backward=False),
+        CPU_ATTENTION_BACKWARD: attention(backward=True),
     }
     with mode, flop_counter.FlopCounterMode(display=False, custom_mapping=on_cpu) as counter:
         task.loss(model, batch).backward()

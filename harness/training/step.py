@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from harness.compat.torch_names import foreach_copy_, foreach_norm
 from harness.config.schema import TrainerConfig
 from harness.data.loading.batches import MicroBatch, to_device
 from harness.engines import blocks
@@ -57,7 +58,7 @@ class Updater:
             if statistics is not None and (self.runs_ahead or not math.isfinite(stats.loss)):
                 # A NaN in one forward would stay in BatchNorm's statistics for good.
                 sound = torch.where(stats.on_device[0].isfinite(), torch.cat(self._statistics), statistics)
-                torch._foreach_copy_(self._statistics, sound.split([len(it) for it in self._statistics]))
+                foreach_copy_(self._statistics, sound.split([len(it) for it in self._statistics]))
             self._progress.step += 1
             self._unsettled = stats
             if not self.runs_ahead:
@@ -148,4 +149,4 @@ def _sum_of_squares(tensors: list[Tensor]) -> Tensor:
         return torch.zeros(())
     if tensors[0].is_cpu:  # where dot is faster than norm, and loses less on long tensors
         return torch.stack([torch.dot(tensor, tensor) for tensor in tensors]).sum()
-    return torch.stack(torch._foreach_norm(tensors)).square().sum()
+    return torch.stack(foreach_norm(tensors)).square().sum()

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from harness import Refusal, Trainer
-from harness.compat import fairscale_cpu
+from harness.compat import fairscale_patches
 from tests import reference, toys
 from tests.running import ENGINES, TOY, assert_close, cli, on_ranks, refused, stored, summary, train
 
@@ -77,7 +77,7 @@ def test_a_dcp_folder_from_a_plain_fsdp2_script(state):
 @pytest.mark.parametrize("flatten", [True, False])
 def test_fairscales_per_rank_shards(state, flatten):
     def save():
-        fairscale_cpu.install()
+        fairscale_patches.install()
         model, options = toys.Cnn(), {"flatten_parameters": flatten, "compute_device": torch.device("cpu")}
         model.load_state_dict(state)
         model.blocks = nn.Sequential(*(FullyShardedDataParallel(block, **options) for block in model.blocks))

@@ -1,5 +1,6 @@
 """Finding image files among what else lies in a folder, and decoding any of them to upright RGB."""
 
+import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from harness.compat.limits import pillow_allowing
 from harness.errors import Refusal, first_line
 
 MAX_PIXELS = 256_000_000  # above a 200-megapixel camera
@@ -50,19 +52,29 @@ def is_image(path: str) -> bool:
 
 def decode(path: str, at_least: int) -> Image.Image:
     """A large JPEG is decoded at a reduced size, of `at_least` pixels a side or more."""
-    Image.MAX_IMAGE_PIXELS = None  # our own limit follows
     try:
-        with warnings.catch_warnings(), Image.open(path, formats=sorted(set(_formats().values()))) as image:
-            warnings.simplefilter("ignore")  # about odd EXIF data
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"it has {image.width} x {image.height} pixels, above the limit of {MAX_PIXELS:,}")
-            image.draft(None, (at_least, at_least))
-            return _to_rgb(ImageOps.exif_transpose(image))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about odd EXIF data, or a size that is below our own limit
+            with _open(path) as image, pillow_allowing(image.width * image.height):
+                if image.width * image.height > MAX_PIXELS:
+                    raise ValueError(f"it has {image.width} x {image.height} pixels, above the limit of {MAX_PIXELS:,}")
+                image.draft(None, (at_least, at_least))
+                return _to_rgb(ImageOps.exif_transpose(image))
     except Exception as error:
         raise Refusal(
             f"cannot read the image {path}: {first_line(error)}.",
             "Remove or replace it, or set data.skip_damaged=true to leave out such files.",
         ) from None
+
+
+def _open(path: str) -> Image.Image:
+    """Read only the header, whatever size it states."""
+    formats = sorted(set(_formats().values()))
+    try:
+        return Image.open(path, formats=formats)
+    except Image.DecompressionBombError:
+        with pillow_allowing(math.inf):
+            return Image.open(path, formats=formats)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from harness.compat.limits import csv_field_limit
 from harness.data.formats import text_files
 from harness.data.formats.text_files import plain_name
 from harness.errors import Refusal, did_you_mean, listing
@@ -23,7 +24,11 @@ def read_columns(path: Path, columns: list[str], encoding: str | None, quoted: b
         lines = list(text_files.lines(file, path))
     if lines and lines[-1].strip() == "\x1a":
         lines.pop()
-    csv.field_size_limit(text_files.MAX_RECORD)
+    with csv_field_limit(text_files.MAX_RECORD):
+        return _delimited_rows(path, lines, columns, quoted)
+
+
+def _delimited_rows(path: Path, lines: list[str], columns: list[str], quoted: bool | None) -> list[Row]:
     start, dialect = _find_header(path, lines, columns)
     if quoted is not None or dialect["delimiter"] != "\t":
         return list(_rows(path, lines, start, columns, dialect, quoted is not False))

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, Dataset
 
 from harness import seeding
+from harness.compat.torch_names import tree_map
 from harness.config.schema import LoaderConfig, TrainerConfig
 from harness.data.loading.order import Order, Position, deal
 from harness.distributed import environment, failure, signals
@@ -134,7 +134,7 @@ def to_device(data: Any, device: torch.device, channels_last: bool) -> Any:
         layout = torch.channels_last if channels_last and leaf.dim() == 4 else torch.preserve_format
         return leaf.to(device, non_blocking=True, memory_format=layout)
 
-    return data if device.type == "cpu" and not channels_last else pytree.tree_map(move, data)
+    return data if device.type == "cpu" and not channels_last else tree_map(move, data)
 
 
 def _data_loader(fetcher: Fetcher, requests: Iterable[Request], config: LoaderConfig, world: World) -> DataLoader:

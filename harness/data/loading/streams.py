@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from harness import seeding
+from harness.compat.torch_names import tree_leaves
 from harness.config.schema import LoaderConfig, TrainerConfig
 from harness.data.loading.batches import Batch, MicroBatch, Split
 from harness.data.loading.order import Position, micro_batch_count, split
@@ -119,7 +119,7 @@ class StreamValidation:
 
 def _fingerprint(samples: list[Any]) -> str:
     digest = hashlib.sha256()
-    for leaf in pytree.tree_leaves(samples):
+    for leaf in tree_leaves(samples):
         if isinstance(leaf, torch.Tensor):
             digest.update(leaf.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
         elif isinstance(leaf, np.ndarray) or hasattr(leaf, "tobytes"):  # also images

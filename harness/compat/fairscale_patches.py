@@ -1,0 +1,68 @@
+"""What fairscale's FSDP needs beyond its own code. The patches reach only fairscale's modules and its own streams."""
+
+import warnings
+from contextlib import nullcontext
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from fairscale.internal import reduce_scatter_bucketer
+from fairscale.nn.data_parallel import fully_sharded_data_parallel
+
+from harness.compat import cpu_collectives
+
+
+class _Overlay:
+    """A module with some names replaced."""
+
+    def __init__(self, module: Any, **names: Any) -> None:
+        self.__dict__.update(vars(module), **names)
+
+
+class _CpuStream:
+    """CPU work is done when its call returns, so there is never anything to wait for."""
+
+    def wait_stream(self, _other: object) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+
+def install(device_type: str = "cpu") -> None:
+    """Call before wrapping a model.
+
+    fairscale calls collectives by names that torch has deprecated, so it gets their successors. On CPU ranks it gets
+    ours, as gloo rejects its 2-D reduce-scatter, and a stand-in for the CUDA streams on which it orders its work.
+    """
+    warnings.filterwarnings("ignore", module=r"fairscale\.", message=".*deprecated")  # nothing a user can act on
+    if device_type == "cpu":
+        gather, scatter = cpu_collectives.all_gather, cpu_collectives.reduce_scatter
+        _stand_in_for_cuda()
+    else:  # torch renamed these again after 2.11
+        gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+        scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+    for module in (fully_sharded_data_parallel, reduce_scatter_bucketer):
+        module.dist = _Overlay(dist, _all_gather_base=gather, _reduce_scatter_base=scatter)
+        module.enable_nccl_base_collectives = True
+
+
+@cache
+def _stand_in_for_cuda() -> None:
+    stream, record_stream = _CpuStream(), torch.Tensor.record_stream
+    cuda = SimpleNamespace(
+        is_available=lambda: True,
+        Stream=lambda: stream,
+        current_stream=lambda: stream,
+        stream=lambda _: nullcontext(),
+        synchronize=stream.synchronize,
+    )
+    fully_sharded_data_parallel.torch = _Overlay(torch, cuda=cuda)
+
+    def record_unless_stand_in(tensor: torch.Tensor, s: Any) -> None:
+        if s is not stream:
+            record_stream(tensor, s)
+
+    torch.Tensor.record_stream = record_unless_stand_in  # type: ignore[method-assign, assignment]

@@ -1,0 +1,8 @@
+"""The private names of OmegaConf that the harness needs."""
+
+from typing import Any
+
+
+def root_of(node: Any) -> Any:
+    """The whole config that a node belongs to. Hydra's errors carry only the node."""
+    return node._get_root()

@@ -1,0 +1,85 @@
+"""The private names of torch that the harness needs, each under a name of ours. torch has no public form of them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch._dynamo  # any optimizer imports it; doing so here lets forked ranks inherit it
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+# Nested containers of tensors.
+tree_flatten, tree_unflatten, tree_leaves = _pytree.tree_flatten, _pytree.tree_unflatten, _pytree.tree_leaves
+tree_map, tree_map_only = _pytree.tree_map, _pytree.tree_map_only
+
+# One kernel launch for a list of tensors.
+foreach_copy_, foreach_lerp_, foreach_mul_ = torch._foreach_copy_, torch._foreach_lerp_, torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+
+NormBase = nn.modules.batchnorm._NormBase  # of the BatchNorm and InstanceNorm classes
+StorageInfo = _StorageInfo  # pickled into every DCP folder, and so part of its file format
+
+# What a tensor subclass with no storage needs.
+disable_dispatch_modes = _disable_current_modes
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+SHALLOW_COPY_CHECK = torch.ops.aten._has_compatible_shallow_copy_type.default  # run by an assignment to `.data`
+
+CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+def schema_of(operator: Any) -> Any:
+    """An operator's arguments and results, with which of them it writes to."""
+    return operator._schema
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    """What tells storages apart, even those on the meta device, whose addresses are all 0."""
+    return storage._cdata
+
+
+def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    """The module's own parameters, with those that are None. Writing here runs none of `setattr`'s checks or hooks."""
+    return module._parameters
+
+
+def buffer_slots(module: nn.Module) -> dict[str, Any]:
+    """The same for its buffers."""
+    return module._buffers
+
+
+def child_slots(module: nn.Module) -> dict[str, Any]:
+    """The same for its submodules."""
+    return module._modules
+
+
+def is_persistent(module: nn.Module, buffer_name: str) -> bool:
+    """Whether the buffer belongs in the module's state dict."""
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+@contextmanager
+def eager_random_numbers() -> Iterator[None]:
+    """Inside the block, compiled code draws the same dropout masks as uncompiled code."""
+    with torch._inductor.config.patch(fallback_random=True):
+        yield
+
+
+@contextmanager
+def default_group_timeout(timeout: timedelta) -> Iterator[None]:
+    """The timeout of process groups that libraries make inside the block, where they take no argument for it."""
+    c10d = dist.distributed_c10d
+    before = c10d.default_pg_timeout, c10d.default_pg_nccl_timeout
+    c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout
+    try:
+        yield
+    finally:
+        c10d.default_pg_timeout, c10d.default_pg_nccl_timeout = before
