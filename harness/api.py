@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from harness import pulse
 from harness.checkpoint import folder as checkpoints
 from harness.checkpoint import shared
 from harness.compat.torch_names import tree_leaves
@@ -17,14 +18,13 @@ from harness.config.parse import parse
 from harness.config.schema import Config, LaunchConfig
 from harness.data.loading import splits
 from harness.data.loading.batches import Batch, Collate, MicroBatch
-from harness.distributed.launch import cluster
+from harness.distributed.launch import cluster, devices
 from harness.distributed.launch import run as ranks
-from harness.distributed.world import World
+from harness.distributed.world import current_world
 from harness.engines import support
 from harness.errors import Refusal, Stopped, suggest
 from harness.optim import schedules
 from harness.optim.sharded import OptimizerFactory
-from harness.pulse import PULSE
 from harness.reporting.console import Console
 from harness.tasks.causal_lm import CausalLM
 from harness.tasks.classification import Classification
@@ -34,7 +34,6 @@ from harness.training.learner import Learner
 from harness.training.stats import StepStats
 
 _TASKS = {"classification": Classification, "causal_lm": CausalLM}
-_world: World | None = None
 
 
 def launch(function: Callable[..., Any], *args: Any, logs: str | Path | None = None, **options: Any) -> list[Any]:
@@ -43,20 +42,17 @@ def launch(function: Callable[..., Any], *args: Any, logs: str | Path | None = N
     `options` are the config's `launch` keys. With `logs`, each rank's output goes to a file in that folder.
     Raises HarnessError if a rank fails, hangs or dies.
     """
-    config = parse(LaunchConfig, options, "launch.")
-    group = cluster.connect(ranks.place(config).nproc, config.timeout_s)
-    with contextlib.ExitStack() as stack:
+    return launch_ranks(partial(function, *args), parse(LaunchConfig, options, "launch."), logs)
+
+
+def launch_ranks(
+    function: Callable[[], Any], config: LaunchConfig, logs: str | Path | None, may_fork: bool = False
+) -> list[Any]:
+    """`launch` with typed settings. See `distributed.launch.run` for what `may_fork` promises."""
+    with cluster.connect(devices.place(config).nproc, config.timeout_s) as group, contextlib.ExitStack() as stack:
         folder = Path(logs or stack.enter_context(tempfile.TemporaryDirectory()))
         # Whether the function offloads is not known yet, and its own code may well reduce CPU tensors.
-        return ranks.run(
-            partial(on_rank, function, args), group, config, folder, offloads=True, captures_output=bool(logs)
-        )
-
-
-def on_rank(function: Callable[..., Any], args: tuple[Any, ...], world: World) -> Any:
-    global _world
-    _world = world
-    return function(*args)
+        return ranks.run(function, group, config, folder, offloads=True, captures_output=bool(logs), may_fork=may_fork)
 
 
 class Trainer:
@@ -72,8 +68,7 @@ class Trainer:
         **settings: Any,
     ) -> None:
         """`model` builds the model; `optimizer` takes parameter groups. `settings` are sections of the config."""
-        if _world is None:
-            raise Refusal("a Trainer needs ranks.", "Make it inside a function that harness.launch calls.")
+        _world = current_world()
         if isinstance(model, nn.Module) or isinstance(optimizer, torch.optim.Optimizer):
             raise Refusal(
                 "pass functions that build the model and the optimizer, such as lambda: Net(), not the objects."
@@ -95,7 +90,8 @@ class Trainer:
         self._console.notes(self._learner.engine.notes)
         self._own_folders: set[Path] = set()
         self._save_on_stop = save_on_stop
-        PULSE.phase, PULSE.saves_on_stop = "your loop", save_on_stop is not None
+        pulse.set_phase("your loop")
+        _world.stop_points.enable(save_on_stop is not None)
 
     @property
     def steps(self) -> int:

@@ -16,7 +16,6 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from harness import api
 from harness.cli import main
 from harness.config.schema import LaunchConfig
-from harness.distributed.launch import cluster, run
 
 ROOT = Path(__file__).parent.parent
 TOY = ["--config-dir", str(ROOT / "tests" / "conf"), "+experiment=toy"]
@@ -38,9 +37,7 @@ def engine_flags(name):
 def on_ranks(nproc, function, *args, **options):
     """`harness.launch`, but with forked ranks."""
     config = LaunchConfig(nproc=nproc, threads=1, **{"timeout_s": 60} | options)
-    logs = Path(tempfile.mkdtemp(dir="."))
-    job = partial(api.on_rank, function, args)
-    return run.run(job, cluster.connect(nproc, 60), config, logs, captures_output=False, may_fork=True)
+    return api.launch_ranks(partial(function, *args), config, None, may_fork=True)
 
 
 class Command:

@@ -3,14 +3,15 @@
 import hashlib
 import shutil
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
 
+from harness import pulse
 from harness.checkpoint import dcp, folder, manifest
 from harness.checkpoint.dcp import Chunk, SaveItem, Written
-from harness.distributed.store import StoreClient
 from harness.distributed.world import World
 from harness.errors import HarnessError
 from harness.files import sync
@@ -22,17 +23,16 @@ class Saver:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._board: StoreClient | None = None
         self._thread: threading.Thread | None = None
         self._own_file_done = threading.Event()
         self._error: BaseException | None = None
-        self._count = 0
+        self._number = 0
 
     def save(
         self, target: Path, parts: Iterable[SaveItem], content: manifest.Manifest, then: Callable[[], None], wait: bool
     ) -> None:
         """Collective. `then` runs on rank 0 once the checkpoint is safe. Call `wait` on the previous save first."""
-        self._count += 1
+        self._number = pulse.announce("write a checkpoint")  # the same on all ranks, and never used again
         self._own_file_done.clear()
         if wait:
             self._write(target, self._synchronised(dcp.copy_to_host(parts)), content, then)
@@ -83,13 +83,15 @@ class Saver:
     ) -> None:
         world, partial = self._world, folder.partial_path(target)
         try:
-            self._board = self._board or world.new_board()
             partial.mkdir(parents=True, exist_ok=True)
-            key = f"written/{target.name}/{self._count}"
-            self._board.post(f"{key}/{world.rank}", dcp.write_chunks(partial, world.rank, chunks))
+            key = f"written/{self._number}"
+            world.store.post(f"{key}/{world.rank}", dcp.write_chunks(partial, world.rank, chunks))
+            world.store.count(key)
             self._own_file_done.set()
             if world.is_main:
-                _describe(partial, [self._board.take(f"{key}/{rank}") for rank in range(world.size)], content)
+                while world.store.count(key, 0) < world.size:  # waiting for a key would block the main thread's calls
+                    time.sleep(0.005)
+                _describe(partial, [world.store.take(f"{key}/{rank}") for rank in range(world.size)], content)
                 folder.publish(target)
                 then()
         except OSError as error:

@@ -36,8 +36,8 @@ class Request:
         OmegaConf.save({"hydra": OmegaConf.to_container(self.hydra)}, self.folder / ".hydra" / "hydra.yaml")
         OmegaConf.save(self.hydra.overrides.task, self.folder / ".hydra" / "overrides.yaml")
 
-    def record_failure(self, error: HarnessError) -> None:
-        """A refusal leaves an earlier run's summary as it is."""
+    def record_failure(self, error: HarnessError, step: int | None = None) -> None:
+        """`step` is the one that the ranks had reached. A refusal leaves an earlier run's summary as it is."""
         known = summary.read(self.folder)
         if isinstance(error, Refusal | Stopped) and known.get("status") in ("finished", "stopped"):
             return
@@ -45,7 +45,7 @@ class Request:
         status = {"status": "stopped"} if isinstance(error, Stopped) else failed
         with contextlib.suppress(OSError):  # the disk may be full
             self.record()
-            summary.write(self.folder, {"step": 0, "metrics": {}} | known | status)
+            summary.write(self.folder, {"step": 0, "metrics": {}} | known | status | ({"step": step} if step else {}))
 
 
 @contextlib.contextmanager

@@ -13,7 +13,8 @@ from harness.errors import HarnessError, Stopped
 def show(error: HarnessError) -> int:
     """Print the error, once a machine, and return its exit status."""
     if os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
-        print(error if isinstance(error, Stopped) else f"error: {error}", file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):  # after SIGHUP there is no terminal
+            print(error if isinstance(error, Stopped) else f"error: {error}", file=sys.stderr, flush=True)
     elif "TORCHELASTIC_RUN_ID" in os.environ:
         time.sleep(1)  # torchrun ends the rank that prints as soon as another exits
     if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun ends its own report with this text

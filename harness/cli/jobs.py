@@ -1,7 +1,6 @@
 """One job, from its composed config to its last lines on the terminal."""
 
 import contextlib
-import gc
 import os
 import re
 import shlex
@@ -15,6 +14,7 @@ from omegaconf import DictConfig
 
 from harness.cli import settings
 from harness.cli.claims import Request, claimed
+from harness.compat import interpreter
 from harness.config import targets
 from harness.config.schema import Config, EvalConfig
 from harness.distributed import environment
@@ -22,21 +22,31 @@ from harness.engines import support
 from harness.errors import HarnessError, Stopped
 from harness.reporting.tables import as_text, metrics_line, number
 
+_may_have_touched_cuda = False  # through the imports of an earlier job of the sweep; such a process cannot fork
+
 
 def run(request: Request, quiet: bool = False) -> dict[str, Any]:
     """Returns the summary. Everything that can be refused without torch is refused before torch is imported."""
     values, template = settings.resolve(request.composed)
     config, options = settings.typed(request.command, values)
-    prepare_process(request.command, config)
+    with environment.gpus_hidden(config.launch.device == "cpu"):
+        return _run(request, config, options, template, quiet)
 
-    from harness.distributed.launch import cluster
-    from harness.distributed.launch import run as launch
+
+def _run(
+    request: Request, config: Config, options: EvalConfig, template: dict[str, Any], quiet: bool
+) -> dict[str, Any]:
+    global _may_have_touched_cuda
+    preload()
+    from harness.distributed.launch import cluster, devices, run
     from harness.training.job import JobSpec
 
-    restarted, placement = environment.was_restarted(), launch.place(config.launch)
-    group = cluster.connect(placement.nproc, config.launch.timeout_s)
-    support.shard_group_size(config.engine, group.size, group.local_size)
-    with contextlib.ExitStack() as stack:
+    restarted, placement = environment.was_restarted(), devices.place(config.launch)
+    _may_have_touched_cuda = _may_have_touched_cuda or placement.device_type == "cuda"
+    prepare_process(request.command, config)
+    with cluster.connect(placement.nproc, config.launch.timeout_s) as group, contextlib.ExitStack() as stack:
+        share = group.share
+        support.shard_group_size(config.engine, share.size, share.local_size)
 
         def claim() -> tuple[Path, bool]:
             # torchrun starts the script anew, under a new time stamp, but its store remembers the first folder.
@@ -44,35 +54,33 @@ def run(request: Request, quiet: bool = False) -> dict[str, Any]:
             stack.enter_context(claimed(request, config.resume, restarted or again))
             return request.folder, restarted or again
 
+        def record_failure(error: HarnessError, step: int | None) -> None:
+            if share.first_local_rank == 0:
+                request.record_failure(error, step)
+
         own = request.folder
         request.folder, restarted = group.broadcast_from_main(claim)
         if own != request.folder:
             discard_if_empty(own)
-        if (
-            group.joined
-            and group.is_main
-            and (config.launch.max_restarts or config.launch.nproc not in (None, group.local_size))
-        ):
+        ignored = config.launch.max_restarts or config.launch.nproc not in (None, share.local_size)
+        if group.joined and group.is_main and ignored:
             print("note: launch.nproc and launch.max_restarts have no effect under torchrun or srun", flush=True)
         template["choices"] = dict(request.hydra.runtime.choices)
         job = JobSpec(config, request.folder, template, request.swept or {}, restarted, quiet)
-        try:
-            content = launch.run(
-                _function(request.command, job, options),
-                group,
-                config.launch,
-                request.folder / "logs",
-                offloads=config.engine.cpu_offload,
-                may_fork=True,
-            )[0]
-        except HarnessError as error:
-            if group.first_local_rank == 0:
-                request.record_failure(error)
-            raise
+        content = run.run(
+            _function(request.command, job, options),
+            group,
+            config.launch,
+            request.folder / "logs",
+            offloads=config.engine.cpu_offload,
+            may_fork=not _may_have_touched_cuda,
+            on_failure=record_failure,
+        )[0]
         if group.is_main:
             request.record()
     if group.is_main and not quiet:
-        _conclude(request, content, options)
+        with contextlib.suppress(OSError):  # after SIGHUP there is no terminal
+            _conclude(request, content, options)
     if content["status"] == "stopped":
         raise Stopped(content["signal"])
     return content
@@ -96,15 +104,13 @@ def preload() -> None:
         sys.path.append(os.getcwd())
     if sys.platform == "linux":  # large CPU tensors, such as a checkpoint's copy, then fault in 2 MB at a time
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", str(int(Path("/sys/kernel/mm/transparent_hugepage").exists())))
-    gc.disable()  # collecting during these imports finds nothing, and takes a fifth of their time
-    import torch._dynamo  # which any optimizer imports
+    with interpreter.importing_for_good():
+        import torch
 
-    import harness.distributed.launch.run
-    import harness.training.loop  # noqa: F401
+        import harness.distributed.launch.run
+        import harness.training.loop  # noqa: F401
 
     torch.set_num_threads(1)  # a thread pool that users' imports start would hang the forked ranks
-    gc.freeze()
-    gc.enable()
 
 
 def plan(composed: DictConfig) -> None:
@@ -168,7 +174,7 @@ def discard_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _function(command: str, job: Any, options: EvalConfig) -> Callable[[Any], dict[str, Any]]:
+def _function(command: str, job: Any, options: EvalConfig) -> Callable[[], dict[str, Any]]:
     from harness.jobs import evaluate, verify
     from harness.training import loop
 

@@ -1,7 +1,5 @@
 """The `harness` command, and what train.py and eval.py call."""
 
-import atexit
-import contextlib
 import os
 import signal
 import sys
@@ -9,6 +7,7 @@ from typing import NoReturn
 
 from harness import __version__
 from harness.cli.exits import show
+from harness.compat.interpreter import run_exit_handlers
 from harness.errors import HarnessError, Refusal, Stopped, suggest
 
 COMMANDS = {
@@ -25,10 +24,7 @@ COMMANDS = {
 def main(command: str | None = None) -> NoReturn:
     status = run([command, *sys.argv[1:]] if command else sys.argv[1:])
     # Unloading torch takes half a second, and closing a store whose link is cut never ends.
-    atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError):
-            stream.flush()
+    run_exit_handlers()
     os._exit(status)
 
 

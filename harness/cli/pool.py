@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from harness.cli.exits import show
+from harness.compat import interpreter
 from harness.distributed import signals
 from harness.errors import Refusal, Stopped
 
@@ -37,7 +38,8 @@ class Pool:
         slot = self._slots.index(None)
         sys.stdout.flush()
         process = multiprocessing.get_context("fork").Process(target=self._run, args=(slot, job, os.getpid()))
-        process.start()
+        with interpreter.collection_paused():
+            process.start()
         self._slots[slot] = (key, process)
 
     def wait_for(self, key: object) -> None:
@@ -63,9 +65,10 @@ class Pool:
                 os.kill(process.pid, signum)
 
     def _run(self, slot: int, job: Callable[[], None], parent: int) -> None:
+        interpreter.after_fork()
         signals.die_with_parent(parent)
         os.setpgid(0, 0)  # or a Ctrl-C would arrive twice: from the terminal, and forwarded
-        for number in signals.STOP_SIGNALS:
+        for number in signals.heeded():
             signal.signal(number, signal.SIG_DFL)
 
         def share(items: list[Any]) -> list[Any]:

@@ -18,6 +18,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from harness.pulse import waits_for_ranks
+
 _TAG = 0x5A4D  # apart from any sends of the user's own
 _SHARED_FOLDER = Path("/dev/shm")
 _SLOT_BYTES = 2**22
@@ -78,6 +80,7 @@ def _peers(group: Any) -> list[int]:
     return [(group.rank() + shift) % group.size() for shift in range(1, group.size())]
 
 
+@waits_for_ranks
 def _send(group: Any, outgoing: Any, incoming: Any) -> None:
     pending = [group.recv([incoming[peer]], peer, _TAG) for peer in _peers(group)]
     for work in pending + [group.send([outgoing[peer]], peer, _TAG) for peer in _peers(group)]:
@@ -85,7 +88,12 @@ def _send(group: Any, outgoing: Any, incoming: Any) -> None:
 
 
 class _Mailbox:
-    """Two slots a rank, used in turn. A peer's word that it has filled one says too that it has read the other."""
+    """Shared memory with two slots for each rank, which it fills in alternate rounds.
+
+    In a round, a rank fills its slot, sends a one-word message to every peer, waits for theirs, and reads their slots.
+    It fills the same slot again two rounds later. By then it has had every peer's message of the round between, and
+    a peer sends that only after it has finished reading the earlier round. So no slot is overwritten while it is read.
+    """
 
     def __init__(self, group: Any, memory: mmap.mmap) -> None:
         self._group, self._turn = group, 0

@@ -38,6 +38,8 @@ def install(device_type: str = "cpu") -> None:
     ours, as gloo rejects its 2-D reduce-scatter, and a stand-in for the CUDA streams on which it orders its work.
     """
     warnings.filterwarnings("ignore", module=r"fairscale\.", message=".*deprecated")  # nothing a user can act on
+    gather: Any
+    scatter: Any
     if device_type == "cpu":
         gather, scatter = cpu_collectives.all_gather, cpu_collectives.reduce_scatter
         _stand_in_for_cuda()

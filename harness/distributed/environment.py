@@ -4,7 +4,9 @@ import contextlib
 import os
 import re
 import socket
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -13,24 +15,26 @@ from harness.errors import Refusal
 
 @dataclass(frozen=True)
 class RankInfo:
-    """A rank that another launcher has assigned to this process."""
+    """The place that another launcher has given this process. torchrun calls it a rank, and Slurm a task."""
 
     rank: int
     size: int
-    local_rank: int
-    local_size: int
+    local_rank: int | None  # None if the launcher does not say, as with pods that set only RANK and WORLD_SIZE
+    local_size: int | None
     host: str
     port: int
+    is_one_rank: bool = False  # whether the launcher means exactly one rank by it, however many GPUs it sees
 
 
 def given_rank() -> RankInfo | None:
+    """What torchrun, srun or a pod's variables say about this process. None if it runs on its own."""
     env = os.environ
     try:
         if "RANK" in env and "WORLD_SIZE" in env:
-            local = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
-            return RankInfo(
-                int(env["RANK"]), int(env["WORLD_SIZE"]), *local, env["MASTER_ADDR"], int(env["MASTER_PORT"])
-            )
+            local_rank, local_size = (int(env[it]) if it in env else None for it in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+            meeting_point = env["MASTER_ADDR"], int(env["MASTER_PORT"])
+            rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+            return RankInfo(rank, size, local_rank, local_size, *meeting_point, is_one_rank=local_rank is not None)
         # An sbatch script has SLURM_NTASKS too, but only srun starts a step.
         if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
             local_size = tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"])[int(env["SLURM_NODEID"])]
@@ -77,12 +81,39 @@ def interface_towards(host: str) -> str | None:
     return None
 
 
+@contextlib.contextmanager
+def gpus_hidden(hidden: bool) -> Iterator[None]:
+    """Hide all GPUs from this process and its children inside the block, for a job on CPU ranks.
+
+    torch would otherwise open GPU 0 in every rank, and fail in a forked one if the user's imports had asked for CUDA.
+    """
+    before = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if hidden:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    try:
+        yield
+    finally:
+        if hidden and before is None:
+            del os.environ["CUDA_VISIBLE_DEVICES"]
+        elif hidden and before is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = before
+
+
+def machine_id() -> str:
+    """The same for processes that share a host name and a loopback interface."""
+    network = Path("/proc/self/ns/net")
+    return f"{socket.gethostname()}/{network.stat().st_ino if network.exists() else ''}"
+
+
 def cores() -> int:
+    """How many cores this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def cores_per_rank(local_size: int) -> int:
     """A rank's share of the cores. Slurm has already divided them if it binds each task to its own."""
-    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_CPUS_PER_TASK" in os.environ:
-        return min(cores(), int(os.environ["SLURM_CPUS_PER_TASK"]))
+    env = os.environ
+    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_CPUS_PER_TASK" in env:
+        tasks = tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"])[int(env["SLURM_NODEID"])]
+        return max(1, min(cores(), int(env["SLURM_CPUS_PER_TASK"])) * tasks // max(local_size, tasks))
     return max(1, cores() // local_size)

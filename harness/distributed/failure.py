@@ -4,9 +4,10 @@ import errno
 import re
 import socket
 
+from harness import pulse
+from harness.distributed import limits
 from harness.distributed.watchdog import stacks
 from harness.errors import Crash, HarnessError
-from harness.pulse import PULSE
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|std::bad_alloc", re.IGNORECASE)
 _PEER_GONE = re.compile(
@@ -25,7 +26,7 @@ def explain(error: BaseException, who: str, when: str | None = None) -> HarnessE
         return error
     lines = str(error).strip().splitlines() or [""]
     text = "\n  ".join(line[:400] for line in lines[:3])
-    when = when or f"at step {PULSE.step} ({PULSE.phase})"
+    when = when or f"at step {pulse.read().step} ({pulse.read().phase})"
     report = [f"{who} on {socket.gethostname()} failed {when}:"]
     report += [f"  {frame}" for frame in stacks.user_frames(stacks.of_error(error))[-3:]]
     report.append(f"  {type(error).__name__}: {text}")
@@ -33,6 +34,10 @@ def explain(error: BaseException, who: str, when: str | None = None) -> HarnessE
 
 
 def _cure_for(error: BaseException) -> str:
+    if shortage := limits.cure_for_shortage(error):
+        return shortage
+    if "does not have a deterministic implementation" in str(error):
+        return "Set trainer.deterministic=false, or replace that operation in the model."
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
         return f"{MEMORY_ADVICE} `harness plan` estimates each."
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

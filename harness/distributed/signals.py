@@ -9,11 +9,17 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-# SIGUSR2 is what submitit has Slurm send before a time limit.
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+# SIGUSR2 is what submitit has Slurm send before a time limit, and SIGHUP what a closed terminal sends.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
 
 received: set[int] = set()  # the stop signals that this process has had
+
+
+def heeded() -> list[signal.Signals]:
+    """The stop signals, less SIGHUP under `nohup`, whose purpose is that the job outlives the terminal."""
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
 
 
 @contextmanager
@@ -30,7 +36,7 @@ def listening(on_stop: Callable[[int], None], on_second_interrupt: Callable[[], 
         on_stop(signum)
 
     in_main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS if in_main}
+    previous = {number: signal.signal(number, handle) for number in heeded() if in_main}
     try:
         yield
     finally:

@@ -1,57 +1,63 @@
 """This rank's place in the job, and the collective calls that the harness itself makes."""
 
-import sys
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from harness import pulse
+from harness.config.schema import LaunchConfig
+from harness.distributed.stopping import StopPoints
 from harness.distributed.store import StoreClient
-from harness.distributed.watchdog import stacks
-from harness.pulse import PULSE, heartbeat
+from harness.distributed.watchdog import notices, stacks
+from harness.errors import Refusal
 
 T = TypeVar("T")
+
+_current: "World | None" = None
 
 
 @dataclass(frozen=True)
 class World:
+    """The ranks of a job, as one of them sees them."""
+
     rank: int
     size: int
     local_rank: int
     local_size: int
+    data_rank: int  # which share of each batch this rank takes
+    data_size: int  # how many shares there are; the same as `size` while all parallelism is over data
     device: torch.device
-    board: StoreClient
-    new_board: Callable[[], StoreClient]  # for another thread
+    store: StoreClient
+    stop_points: StopPoints
+    launch: LaunchConfig
     attempt: int = 0  # how often the job was restarted
+    notes: list[str] = field(default_factory=list)  # about the placement, for the start-up lines
+    finishers: list[Callable[[], None]] = field(default_factory=list)  # run, last first, when the job's function ends
 
     @property
     def is_main(self) -> bool:
+        """Whether this is rank 0, which writes the run's files."""
         return self.rank == 0
-
-    def announce(self, action: str) -> int:
-        """Record that this rank enters a collective operation, at no cost. `action` completes "rank 1 went to"."""
-        number = PULSE.events[-1][0] + 1
-        PULSE.events.append((number, action))
-        heartbeat()
-        return number
 
     def checked_barrier(self, action: str) -> None:
         """Collective. Wait for all ranks to announce the same action, without touching the process group.
 
         A rank that went elsewhere sees the notice on its next heartbeat, and ends the job with both actions named.
         """
-        number = self.announce(action)
+        number = pulse.announce(action)
         if self.size == 1:
             return
-        key = f"meet/{number}/{action}"
-        if self.board.count(key) == self.size:
-            self.board.post(key + "/all", True)
+        key, stack = f"barrier/{number}/{action}", stacks.of_frame(inspect.currentframe())
+        self.store.post(notices.BARRIER, notices.Barrier(number, action, self.rank, stacks.user_frames(stack)[-1]))
+        if self.store.count(key) == self.size:
+            self.store.post(key + "/all", True)
         else:
-            self.board.post("meeting", (number, action, self.rank, stacks.of_frame(sys._getframe())))
-            self.board.wait_for(key + "/all")
+            self.store.wait_for(key + "/all")
 
     def gather(self, value: T) -> list[T]:
         """Collective. Every rank's value, on every rank."""
@@ -77,7 +83,9 @@ class World:
         return box[0]
 
     def all_reduce_sum(self, values: list[float]) -> list[float]:
-        """Collective. The sums over all ranks."""
+        """Collective. The sums over all ranks. On CUDA it waits for the device."""
+        if self.size == 1:
+            return [float(value) for value in values]
         totals = torch.tensor(values, dtype=torch.float64, device=self.device)
         dist.all_reduce(totals)
         return totals.tolist()
@@ -94,3 +102,23 @@ class World:
         yield
         for _ in range(2 - turn):
             self.checked_barrier(action)
+
+    def run(self, function: Callable[[], T]) -> T:
+        """Collective. Call the job's function with this as the current world, and then the finishers."""
+        global _current
+        _current = self
+        try:
+            result = function()
+            while self.finishers:
+                self.finishers.pop()()
+        finally:
+            _current = None
+        self.checked_barrier("finish")
+        return result
+
+
+def current_world() -> World:
+    """The world of the rank that this code runs in."""
+    if _current is None:
+        raise Refusal("a Trainer needs ranks.", "Make it inside a function that harness.launch calls.")
+    return _current

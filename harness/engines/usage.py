@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from harness import pulse
 from harness.compat.torch_names import tree_flatten, tree_unflatten
 from harness.distributed.world import World
 from harness.engines.layout import ParamInfo
@@ -92,7 +93,7 @@ class Usage:
         if self._order is None:  # a recomputation in backward
             return
         if self._order[self._position : self._position + 1] == [action]:
-            self._world.announce(action)
+            pulse.announce(action)
         else:
             self._world.checked_barrier(action)
             self._order[self._position :] = [action]

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from harness import pulse
 from harness.checkpoint import folder, shared
 from harness.config.schema import EvalConfig
-from harness.distributed.world import World
+from harness.distributed.world import current_world
 from harness.errors import Refusal
-from harness.pulse import PULSE
 from harness.reporting import predictions, summary
 from harness.reporting.console import Console
 from harness.tasks.classification import Classification, class_scores
@@ -15,8 +15,9 @@ from harness.training import job
 from harness.training.job import Data, JobSpec
 
 
-def evaluate(spec: JobSpec, options: EvalConfig, world: World) -> dict[str, Any]:
+def evaluate(spec: JobSpec, options: EvalConfig) -> dict[str, Any]:
     """Collective. Returns the summary."""
+    world = current_world()
     config, console = spec.config, Console(world.is_main, spec.quiet)
     job.prepare(config, world)
     path, manifest = folder.choose(
@@ -28,13 +29,13 @@ def evaluate(spec: JobSpec, options: EvalConfig, world: World) -> dict[str, Any]
     data = Data("val", config, world, classes)
     learner = job.make_learner(config, world, [data.dataset], initialises=False)
     learner.load_weights(path, ema)
-    PULSE.step = manifest["progress"]["step"]
+    pulse.set_step(manifest["progress"]["step"])
     console.facts(
         {"checkpoint": f"{path}" + (" (moving average)" if ema else ""), **summary.setup_lines(learner.engine)}
     )
     console.notes([*learner.engine.notes, *data.notes])
     result = learner.validate(data.for_validation(), keeps_records=options.predictions is not None)
-    content = summary.describe("finished", PULSE.step, learner.engine, result.metrics, classes)
+    content = summary.describe("finished", manifest["progress"]["step"], learner.engine, result.metrics, classes)
     content |= {"checkpoint": str(path.absolute()), "ema": ema}
     if isinstance(learner.task.inner, Classification):
         scores = class_scores(result.totals)

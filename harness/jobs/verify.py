@@ -14,7 +14,7 @@ from harness.config import targets
 from harness.config.schema import Config
 from harness.data.loading.batches import MicroBatch, to_device
 from harness.data.loading.order import Position
-from harness.distributed.world import World
+from harness.distributed.world import current_world
 from harness.engines.layout import Layout
 from harness.engines.shards import Shard
 from harness.errors import HarnessError
@@ -35,8 +35,9 @@ _METHOD = (
 )
 
 
-def verify(spec: JobSpec, world: World) -> dict[str, Any]:
+def verify(spec: JobSpec) -> dict[str, Any]:
     """Collective. Raises at the first difference."""
+    world = current_world()
     job.prepare(spec.config, world)
     console, data = Console(world.is_main, spec.quiet), Data("train", spec.config, world, None)
     config = job.with_model_arguments(spec.config, data.dataset, data.example())

@@ -53,14 +53,16 @@ class Console:
         left = f"  {timedelta(seconds=round((total - step) * step_s))} left" if total else ""
         line = f"step {step}{f'/{total}' if total else ''}  {details}{left}"
         if self._shown and terminal().isatty() and terminal() is not sys.stdout:
-            self._draw(step, total, line)
+            with contextlib.suppress(OSError):  # the terminal may have been closed
+                self._draw(step, total, line)
         elif time.monotonic() - self._last_line >= _LINE_EVERY_S or step == total:
             self._last_line = time.monotonic()
             self.say(line)
 
     def close(self) -> None:
         if self._bar is not None:
-            self._bar.stop()
+            with contextlib.suppress(OSError):
+                self._bar.stop()
             self._bar = None
 
     def _draw(self, step: int, total: int | None, line: str) -> None:

@@ -9,20 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness import seeding
+from harness import pulse, seeding
 from harness.checkpoint import folder, matching
 from harness.checkpoint.dcp import DcpFolder, SaveItem
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.saver import Saver
 from harness.compat import allocator
+from harness.compat.torch_names import default_group_timeout
 from harness.config.schema import Config
 from harness.data.loading.batches import MicroBatch
+from harness.distributed.store import FOREVER
 from harness.distributed.world import World
 from harness.engines import precision, registry
 from harness.init import weights
 from harness.init.construction import LARGE, Factory, construct
 from harness.optim.sharded import OptimizerFactory, ShardOptimizer
-from harness.pulse import PULSE, phase
+from harness.pulse import phase
 from harness.reporting.summary import versions
 from harness.tasks.task import Task
 from harness.training import buffers
@@ -44,7 +46,10 @@ class Learner:
         weights.freeze(built.model, config.trainer.freeze)
         weights.require_same_model(built.model, world)
         unset = {name for name, it in built.model.named_parameters() if it.is_meta} - built.pending
-        self.engine = engine = registry.engine_class(config.engine)(built.model, config.engine, number_format, world)
+        with default_group_timeout(FOREVER):
+            self.engine = engine = registry.engine_class(config.engine)(
+                built.model, config.engine, number_format, world
+            )
         self.origin = built.how
         if initialises:
             pretrained = weights.open_pretrained(built.model, engine.layout, config.init, world)
@@ -130,7 +135,7 @@ class Learner:
         if updater.scaler and manifest["scaler"]:
             updater.scaler.load_state_dict(updater.scaler.state_dict() | manifest["scaler"])
         vars(self.progress).update(manifest["progress"])
-        PULSE.step = self.progress.step
+        pulse.set_step(self.progress.step)
         if manifest["world_size"] != self.world.size:
             self._seed_dropout()
             return

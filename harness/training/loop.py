@@ -7,13 +7,13 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+from harness import pulse
 from harness.checkpoint import shared
 from harness.config import targets
 from harness.data.loading import splits
-from harness.distributed.world import World
+from harness.distributed.world import World, current_world
 from harness.errors import HarnessError, Refusal, Stopped
 from harness.optim import schedules
-from harness.pulse import PULSE
 from harness.reporting import costs
 from harness.reporting.console import Console
 from harness.training import generation, job, resume
@@ -22,9 +22,9 @@ from harness.training.progress import Cadence, UnknownMetric
 from harness.training.reporter import Reporter
 
 
-def train(spec: JobSpec, world: World) -> dict[str, Any]:
+def train(spec: JobSpec) -> dict[str, Any]:
     """Collective. Returns the summary."""
-    run = Run(spec, world)
+    run = Run(spec, current_world())
     try:
         run.train()
     except BaseException:
@@ -69,7 +69,8 @@ class Run:
         self.reporter.start(
             [*train.notes, *self.val.notes], (resumed.path, resumed.changes(config, world)) if resumed else None
         )
-        PULSE.phase, PULSE.saves_on_stop = "training", True
+        pulse.set_phase("training")
+        world.stop_points.enable(True)
 
     def train(self) -> None:
         progress, cadence, updater = self.progress, self.cadence, self.learner.updater

@@ -7,11 +7,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from harness.distributed.signals import STOP_SIGNALS
-from harness.pulse import PULSE
-
-_SIGNALS = slice(4, 4 + len(STOP_SIGNALS))
-
 
 class StepStats:
     """Collective."""
@@ -22,7 +17,7 @@ class StepStats:
     def __init__(self, loss: Tensor, squares: Tensor, samples: int, count: int, used: Tensor) -> None:
         """This rank's shares of the mean loss and of the squared gradient norm, and a flag for each parameter."""
         device = loss.device
-        known = torch.tensor([samples, count, *(PULSE.stop_signal == number for number in STOP_SIGNALS)])
+        known = torch.tensor([samples, count])
         if device.type == "cuda":
             known, used = (it.pin_memory() if it.is_cpu else it for it in (known.float(), used))
         pieces = [piece.to(device, torch.float32, non_blocking=True).view(-1) for piece in (loss, squares, known, used)]
@@ -59,9 +54,5 @@ class StepStats:
     def skipped(self) -> bool:
         return not math.isfinite(self.loss + self._values[1])
 
-    @property
-    def stop_signal(self) -> int:
-        return next((int(number) for number, seen in zip(STOP_SIGNALS, self._values[_SIGNALS], strict=True) if seen), 0)
-
     def was_used(self, index: int) -> bool:
-        return self._values[_SIGNALS.stop + index] > 0
+        return self._values[4 + index] > 0

@@ -8,15 +8,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from harness import pulse
 from harness.compat.torch_names import foreach_copy_, foreach_norm
 from harness.config.schema import TrainerConfig
 from harness.data.loading.batches import MicroBatch, to_device
 from harness.engines import blocks
 from harness.engines.base import Engine
-from harness.errors import HarnessError
+from harness.errors import HarnessError, Stopped
 from harness.optim.ema import EMA
 from harness.optim.sharded import ShardOptimizer
-from harness.pulse import PULSE, phase
+from harness.pulse import phase
 from harness.tasks.task import Task
 from harness.training.progress import Progress
 from harness.training.stats import StepStats
@@ -45,8 +46,8 @@ class Updater:
 
     def step(self, parts: list[MicroBatch]) -> StepStats:
         """Collective. Train on this rank's micro-batches of one global batch."""
-        self._engine.world.announce("a training step")
-        PULSE.step = self._progress.step + 1
+        pulse.announce("a training step")
+        pulse.set_step(self._progress.step + 1)
         if not self._engine.root.training:
             self._engine.root.train()
         statistics = torch.cat(self._statistics) if self._statistics else None
@@ -63,6 +64,10 @@ class Updater:
             self._unsettled = stats
             if not self.runs_ahead:
                 self.finish_pending_step()
+        try:
+            self._engine.world.stop_points.check()
+        except Stopped as stop:
+            self.stop_signal = stop.signum
         return stats
 
     def finish_pending_step(self) -> None:
@@ -70,7 +75,6 @@ class Updater:
         stats, self._unsettled, progress = self._unsettled, None, self._progress
         if stats is None:
             return
-        self.stop_signal = self.stop_signal or stats.stop_signal
         progress.updates += not stats.skipped
         mendable = self.scaler is not None and math.isfinite(stats.loss)  # by a lower scale
         progress.bad_steps = progress.bad_steps + 1 if stats.skipped and not mendable else 0
@@ -104,9 +108,9 @@ class Updater:
                 with phase("forward"):
                     loss = engine.loss(lambda model, data=data: self._task.loss(model, data))  # type: ignore[misc]
                 with phase("backward"):
-                    counting.wait()
+                    _wait_for(counting)
                     loss = loss * (count / total.clamp(min=1))
-                    scaled = loss * engine.world.size  # engines average over the ranks
+                    scaled = loss * engine.world.data_size  # engines average over the ranks
                     (self.scaler.scale(scaled) if self.scaler else scaled).backward()
             share += loss.detach()
         return share, sum(counts)
@@ -142,6 +146,11 @@ class Updater:
             stats.loss_scale = self.scaler.get_scale()
             self.scaler.update()
         optimizer.inner.zero_grad()
+
+
+@pulse.waits_for_ranks
+def _wait_for(work: dist.Work) -> None:
+    work.wait()
 
 
 def _sum_of_squares(tensors: list[Tensor]) -> Tensor:

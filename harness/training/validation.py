@@ -11,11 +11,9 @@ from torch import Tensor
 from harness import seeding
 from harness.data.loading.batches import MicroBatch, to_device
 from harness.engines.base import Engine
-from harness.errors import Refusal, Stopped
-from harness.pulse import PULSE, phase
+from harness.errors import Refusal
+from harness.pulse import phase
 from harness.tasks.task import PER_SAMPLE, Task
-
-_STOP_CHECK_EVERY = 16  # batches
 
 
 @dataclass
@@ -48,7 +46,8 @@ def validate(
     columns: dict[str, list[Tensor]] = defaultdict(list)
     samples = count = 0
     with phase("validation"), evaluating(engine):
-        for number, (data, indices) in enumerate(batches, start=1):
+        for data, indices in batches:
+            world.stop_points.check()
             own_count = task.count(data, len(indices) or 1)
             data = to_device(data, world.device, channels_last)
             sums = engine.run(lambda model, data=data, n=own_count: task.evaluate(model, data, n))  # type: ignore[misc]
@@ -60,8 +59,6 @@ def validate(
                     totals[name] = totals.get(name, 0) + value.double()
                 elif keeps_records and len(value) == len(indices):
                     columns[name.removeprefix(PER_SAMPLE)].append(value)
-            if number % _STOP_CHECK_EVERY == 0 and (signum := max(world.gather(PULSE.stop_signal))):
-                raise Stopped(signum)
         shares = world.gather((samples, count, {name: total.cpu() for name, total in totals.items()}))
         records = {name: torch.cat(values).cpu() for name, values in columns.items()}
         records = _in_order(world.gather_to_main(records)) if keeps_records else {}

@@ -1,24 +1,18 @@
 """Loading a map-style dataset's batches for one rank."""
 
-import os
-import signal
-import sys
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, Dataset
 
 from harness import seeding
 from harness.compat.torch_names import tree_map
 from harness.config.schema import LoaderConfig, TrainerConfig
 from harness.data.loading.order import Order, Position, deal
-from harness.distributed import environment, failure, signals
+from harness.data.loading.workers import Loader
 from harness.distributed.world import World
-from harness.errors import HarnessError
-from harness.pulse import heartbeat, phase
+from harness.pulse import heartbeat
 
 Collate = Callable[[list[Any]], Any]
 
@@ -54,24 +48,15 @@ class Request(NamedTuple):
     after: Position
 
 
-class Fetcher(Dataset):
+class Fetcher:
     """Builds a request's batch. Each sample is drawn under a seed of its own, wherever and whenever that happens."""
 
-    def __init__(self, split: Split, seed: int, rank: int) -> None:
-        self._split, self._seed, self._rank = split, seed, rank
+    def __init__(self, split: Split, seed: int) -> None:
+        self._split, self._seed = split, seed
         self._is_random = getattr(split.dataset, "is_random", True)
 
-    def __getitem__(self, request: Request) -> Batch | HarnessError:
-        if torch.utils.data.get_worker_info() is None:
-            with seeding.preserved():
-                return self.fetch(request)
-        try:
-            return self.fetch(request)
-        except Exception as error:  # DataLoader would flatten it into a string
-            traceback.print_exc()
-            return failure.explain(error, f"a loader worker of rank {self._rank}", "while loading data")
-
     def fetch(self, request: Request) -> Batch:
+        """Load and collate the request's samples."""
         parts = []
         for group in request.groups:
             samples = [self._sample(request.epoch, index) for index in group or request.padding]
@@ -90,12 +75,8 @@ class MapBatches:
 
     def __init__(self, split: Split, trainer: TrainerConfig, loader: LoaderConfig, seed: int, world: World) -> None:
         self._order = Order(split.length or 0, trainer.batch_size, seed, trainer.shuffle, trainer.drop_last)
-        self._fetcher, self._trainer, self._loader, self._world = (
-            Fetcher(split, seed, world.rank),
-            trainer,
-            loader,
-            world,
-        )
+        self._fetcher = Fetcher(split, seed)
+        self._trainer, self._loader, self._world = trainer, loader, world
 
     def steps_until(self, position: Position, epochs: int) -> int | None:
         if position.epoch >= epochs:
@@ -108,10 +89,10 @@ class MapBatches:
         world, micro = self._world, self._trainer.micro_batch_size
         requests = (
             # Padding has two samples, as BatchNorm refuses one.
-            Request(epoch, deal(indices, world.rank, world.size, micro), (indices * 2)[:2], after)
+            Request(epoch, deal(indices, world.data_rank, world.data_size, micro), (indices * 2)[:2], after)
             for epoch, indices, after in self._order.batches(position)
         )
-        return _checked(_data_loader(self._fetcher, requests, self._loader, world))
+        return iter(Loader(self._fetcher.fetch, requests, self._loader, world))
 
 
 class MapValidation:
@@ -119,12 +100,14 @@ class MapValidation:
 
     def __init__(self, split: Split, batch_size: int, loader: LoaderConfig, seed: int, world: World) -> None:
         everything = range(split.length or 0)
-        starts = range(world.rank * batch_size, len(everything) + world.rank * batch_size, batch_size * world.size)
+        starts = range(
+            world.data_rank * batch_size, len(everything) + world.data_rank * batch_size, batch_size * world.data_size
+        )
         requests = [Request(0, [everything[start : start + batch_size]], [0], Position()) for start in starts]
-        self._loader = _data_loader(Fetcher(split, seed, world.rank), requests, loader, world)
+        self._loader = Loader(Fetcher(split, seed).fetch, requests, loader, world)
 
     def __iter__(self) -> Iterator[MicroBatch]:
-        return (batch.parts[0] for batch in _checked(self._loader))
+        return (batch.parts[0] for batch in self._loader)
 
 
 def to_device(data: Any, device: torch.device, channels_last: bool) -> Any:
@@ -135,48 +118,3 @@ def to_device(data: Any, device: torch.device, channels_last: bool) -> Any:
         return leaf.to(device, non_blocking=True, memory_format=layout)
 
     return data if device.type == "cpu" and not channels_last else tree_map(move, data)
-
-
-def _data_loader(fetcher: Fetcher, requests: Iterable[Request], config: LoaderConfig, world: World) -> DataLoader:
-    computing = torch.get_num_threads() if world.device.type == "cpu" else 1
-    spare = max(0, environment.cores_per_rank(world.local_size) - computing)
-    workers = min(8, spare) if config.workers is None else config.workers
-    with_workers: dict[str, Any] = {
-        "prefetch_factor": config.prefetch,
-        "persistent_workers": True,
-        "worker_init_fn": _start_worker,
-        "multiprocessing_context": "fork" if sys.platform == "linux" else None,
-    }
-    return DataLoader(
-        fetcher,
-        batch_size=None,
-        sampler=requests,
-        collate_fn=_as_it_is,
-        num_workers=workers,
-        pin_memory=world.device.type == "cuda",
-        generator=torch.Generator(),  # or starting an iterator would draw from the run's
-        **(with_workers if workers else {}),
-    )
-
-
-def _checked(loader: DataLoader) -> Iterator[Batch]:
-    batches = iter(loader)
-    while True:
-        with phase("data"):
-            batch = next(batches, None)
-            if isinstance(batch, HarnessError):
-                raise batch
-        if batch is None:
-            return
-        yield batch
-
-
-def _as_it_is(batch: Any) -> Any:
-    return batch
-
-
-def _start_worker(_: int) -> None:
-    signals.die_with_parent(os.getppid())
-    for number in signals.STOP_SIGNALS:  # a scheduler signals every process, and the rank needs data until it has saved
-        signal.signal(number, signal.SIG_IGN)
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"

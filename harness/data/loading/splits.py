@@ -11,6 +11,7 @@ from harness import seeding
 from harness.config import targets
 from harness.config.schema import Spec
 from harness.data.loading.batches import Collate, Split
+from harness.distributed import limits
 from harness.errors import Refusal, listing
 
 LABEL_KEYS = ("labels", "label", "target", "targets", "y")
@@ -115,6 +116,8 @@ def _collate(samples: list[Any]) -> Any:
     try:
         return default_collate(samples)
     except (RuntimeError, TypeError) as error:
+        if limits.cure_for_shortage(error):
+            raise
         raise Refusal(f"the samples do not stack into a batch ({error}).", "Set data.collate to a function.") from None
 
 

@@ -41,10 +41,10 @@ class Stream:
     def rounds(self, epoch: int, size: int, micro: int | None, skip: int = 0) -> Iterator[tuple[list[MicroBatch], int]]:
         """Collective. This rank's micro-batches of up to `size` samples over all ranks, and how many those are."""
         world = self._world
-        shares = [len(share) for share in split(range(size), world.size)]
+        shares = [len(share) for share in split(range(size), world.data_size)]
         if not self.shared and not shares[-1]:
-            raise Refusal(f"each rank reads its own stream, so trainer.batch_size must be at least {world.size}.")
-        wanted = size if self.shared else shares[world.rank]
+            raise Refusal(f"each rank reads its own stream, so trainer.batch_size must be at least {world.data_size}.")
+        wanted = size if self.shared else shares[world.data_rank]
         samples = self._samples(epoch)
         with phase("data"), seeding.preserved():
             for _ in itertools.islice(samples, skip if self.shared else skip // size * wanted):
@@ -53,13 +53,14 @@ class Stream:
         while True:
             with phase("data"), seeding.preserved():
                 own = list(itertools.islice(samples, wanted))
-            own = split(own, world.size)[world.rank] if self.shared else own  # type: ignore[assignment]
+            own = split(own, world.data_size)[world.data_rank] if self.shared else own  # type: ignore[assignment]
             counts = [
-                int(count) for count in world.all_reduce_sum([len(own) * (r == world.rank) for r in range(world.size)])
+                int(count)
+                for count in world.all_reduce_sum([len(own) * (r == world.data_rank) for r in range(world.data_size)])
             ]
             if not sum(counts):
                 return
-            first = taken + sum(counts[: world.rank])
+            first = taken + sum(counts[: world.data_rank])
             groups = split(range(len(own)), micro_batch_count(max(counts), micro))
             with phase("data"), seeding.preserved():
                 collated = [self._source.collate([own[i] for i in group] or [self.example] * 2) for group in groups]

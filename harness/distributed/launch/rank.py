@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,22 +17,27 @@ from typing import Any, NoReturn, TextIO
 import torch
 import torch.distributed as dist
 
-from harness.compat import cpu_collectives
+from harness import pulse
+from harness.compat import cpu_collectives, interpreter
+from harness.config.schema import LaunchConfig
 from harness.distributed import environment, failure, signals
+from harness.distributed.launch import devices
+from harness.distributed.link import Link, Message
+from harness.distributed.stopping import StopPoints
 from harness.distributed.store import FOREVER, Address, StoreClient
-from harness.distributed.watchdog import stacks
+from harness.distributed.watchdog import gpu, stacks
 from harness.distributed.watchdog.heartbeat import Heartbeat
 from harness.distributed.world import World
-from harness.errors import Crash, Stopped
-from harness.pulse import PULSE
-
-REPORTED = 86  # the exit status of a rank that has posted its own error
+from harness.errors import Crash, HarnessError, Stopped
 
 _terminal: TextIO | None = None
+_leaving = threading.Lock()  # taken for good by the first thread that ends the process
 
 
 @dataclass(frozen=True)
 class RankSpec:
+    """What a rank is told when it starts."""
+
     address: Address
     rank: int
     size: int
@@ -41,10 +47,15 @@ class RankSpec:
     device_type: str
     backend: str
     threads: int
-    timeout_s: float
+    config: LaunchConfig
     log_file: Path
     captures_output: bool
     supervisor_pid: int
+
+    @property
+    def timeout_s(self) -> float:
+        """How long the rank may make no progress."""
+        return self.config.timeout_s
 
 
 def terminal() -> TextIO:
@@ -52,26 +63,23 @@ def terminal() -> TextIO:
     return _terminal or sys.stdout
 
 
-def join(spec: RankSpec) -> World:
-    """Collective. Form the process group."""
+def join(spec: RankSpec, stop_points: StopPoints) -> World:
+    """Collective. Form the process group, over this rank's one connection to the store."""
     torch.set_num_threads(spec.threads)
     if spec.size == spec.local_size:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
     elif interface := environment.interface_towards(spec.address.host):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    device = torch.device("cpu")
+    connection = spec.address.connect()
+    store, device = StoreClient(connection), torch.device("cpu")
+    notes: list[str] = []
     if spec.device_type == "cuda":
-        # With srun's --gpus-per-task, each task sees only its own card.
-        device = torch.device("cuda", spec.local_rank % torch.cuda.device_count())
-        torch.cuda.set_device(device)
-        PULSE.device_is_busy = lambda: not torch.cuda.default_stream(device).query()
-    # For the groups that engines make themselves.
-    dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = FOREVER
-    store = spec.address.connect()
+        device, notes = devices.claim_gpu(store, spec.rank, spec.size, spec.local_rank, spec.config.nproc)
+        gpu.enable_recording()
     dist.init_process_group(
         spec.backend,
-        store=dist.PrefixStore("group", store),
+        store=dist.PrefixStore("group", connection),
         rank=spec.rank,
         world_size=spec.size,
         timeout=FOREVER,
@@ -79,40 +87,51 @@ def join(spec: RankSpec) -> World:
     )
     cpu_collectives.calm_threads()
     return World(
-        spec.rank,
-        spec.size,
-        spec.local_rank,
-        spec.local_size,
-        device,
-        StoreClient(store),
-        lambda: StoreClient(spec.address.connect()),
-        spec.attempt,
+        rank=spec.rank,
+        size=spec.size,
+        local_rank=spec.local_rank,
+        local_size=spec.local_size,
+        data_rank=spec.rank,
+        data_size=spec.size,
+        device=device,
+        store=store,
+        stop_points=stop_points,
+        launch=spec.config,
+        attempt=spec.attempt,
+        notes=notes,
     )
 
 
-def main(spec: RankSpec, function: Callable[[World], Any], results: Connection, mirror: Any) -> NoReturn:
-    PULSE.mirror = mirror
+def run_rank(
+    spec: RankSpec, function: Callable[[], Any], pipe: Connection, mirror: Any, forked: bool, collects: bool
+) -> NoReturn:
+    """The whole of a rank's process. `stacks.RANK_ENTRY` has this function's name."""
+    if forked:
+        interpreter.after_fork(collects)
+    pulse.mirror_to(mirror)
     signals.die_with_parent(spec.supervisor_pid)
     place = {"RANK": spec.rank, "WORLD_SIZE": spec.size, "LOCAL_RANK": spec.local_rank}
     os.environ.update({name: str(value) for name, value in place.items()}, LOCAL_WORLD_SIZE=str(spec.local_size))
     _direct_output(spec)
-    results.recv_bytes()  # the word that all ranks have been started
-    board = StoreClient(spec.address.connect())
-
-    def request_stop(signum: int) -> None:
-        PULSE.stop_signal = PULSE.stop_signal or signum
-
-    with signals.listening(request_stop, lambda: board.post_first("failure", Stopped(signal.SIGINT))):
-        Heartbeat(StoreClient(spec.address.connect()), spec.rank, spec.log_file, spec.timeout_s).start()
+    link, stop_points = Link(pipe), StopPoints()
+    link.receive_one()  # Message.START
+    heartbeat = Heartbeat(link, spec.rank, spec.log_file, spec.timeout_s, stop_points, lambda: _leave(1))
+    with signals.listening(heartbeat.notify, on_second_interrupt=_raise_interrupted):
+        heartbeat.start()
         try:
-            world = join(spec)
-            result = function(world)
-            world.checked_barrier("finish")
-            results.send_bytes(pickle.dumps(result))
+            world = join(spec, stop_points)
+            if world.device.type == "cuda":
+                heartbeat.watch_gpu(gpu.Gpu(world.device, spec.log_file.with_name(f"nccl-trace-{spec.rank}")))
+            link.send(Message.RESULT, pickle.dumps(world.run(function)))
         except BaseException as error:
-            _report(error, spec, board)
-            _exit(REPORTED)
-        _exit(0)
+            _report(error, spec, link)
+            _leave(1)
+        interpreter.finish_threads()
+        _leave(0)
+
+
+def _raise_interrupted() -> None:
+    raise Stopped(signal.SIGINT)
 
 
 def _direct_output(spec: RankSpec) -> None:
@@ -127,19 +146,24 @@ def _direct_output(spec: RankSpec) -> None:
         sys.stdout = sys.stderr = os.fdopen(log, "w", buffering=1, encoding="utf-8", errors="replace")
 
 
-def _report(error: BaseException, spec: RankSpec, board: StoreClient) -> None:
+def _report(error: BaseException, spec: RankSpec, link: Link) -> None:
     explained = failure.explain(error, f"rank {spec.rank}")
     if isinstance(explained, Crash) and spec.captures_output:
         explained = Crash(explained.cause, f"{explained.cure}\nThe full traceback is in {spec.log_file}".strip())
+    try:
+        pickle.loads(pickle.dumps(explained))
+    except Exception:  # a subclass of the user's own, which the supervisor could not build again
+        explained = HarnessError(explained.cause, explained.cure)
     with contextlib.suppress(OSError), spec.log_file.open("a", errors="replace") as log:  # the disk may be full
         traceback.print_exception(error, file=log)
-    with contextlib.suppress(RuntimeError):  # the store may be gone, which the supervisor reports
-        board.post_first("echo" if failure.is_echo(error) else "failure", explained)
+    with contextlib.suppress(OSError):
+        link.send(Message.ECHO if failure.is_echo(error) else Message.FAILURE, explained)
 
 
-def _exit(status: int) -> NoReturn:
-    """Leave without running destructors: gloo's threads can abort a finished job while the interpreter unwinds."""
-    for stream in (sys.stdout, sys.stderr, terminal()):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
-    os._exit(status)
+def _leave(status: int) -> NoReturn:
+    """Run the exit handlers and flush files, but no destructors: gloo's threads can abort a job while those run."""
+    _leaving.acquire()
+    try:
+        interpreter.run_exit_handlers()
+    finally:
+        os._exit(status)

@@ -1,56 +1,26 @@
-"""Running a function on every rank, through a torch elastic agent."""
+"""Running a function on every rank, and starting them all again after a crash."""
 
 import contextlib
-import logging
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch.distributed.elastic.agent.server.api import (
-    RunResult,
-    SimpleElasticAgent,
-    WorkerGroup,
-    WorkerSpec,
-    WorkerState,
-)
-from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
-from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
 from harness.config.schema import LaunchConfig
 from harness.distributed import environment, signals
-from harness.distributed.launch import rank
+from harness.distributed.launch import devices, rank
 from harness.distributed.launch.cluster import Cluster
 from harness.distributed.launch.rank import RankSpec
 from harness.distributed.launch.supervisor import Attempt
-from harness.distributed.world import World
-from harness.errors import Crash, HarnessError, Refusal, Stopped
-
-
-@dataclass(frozen=True)
-class Placement:
-    device_type: str
-    nproc: int
-
-
-def place(config: LaunchConfig) -> Placement:
-    """Settle `auto` settings against this machine, without initialising CUDA."""
-    gpus = 0 if config.device == "cpu" else torch.cuda.device_count()
-    if config.device == "cuda" and not gpus:
-        raise Refusal("launch.device=cuda, but torch finds no GPU on this machine.", "Use launch.device=cpu or auto.")
-    nproc = 1 if config.in_process else config.nproc or max(gpus, 1)
-    if gpus and nproc > gpus and environment.given_rank() is None:
-        raise Refusal(
-            f"launch.nproc={nproc}, but this machine has {gpus} GPU(s) and each rank needs its own.",
-            f"Use launch.nproc={gpus}, or launch.device=cpu.",
-        )
-    return Placement("cuda" if gpus else "cpu", nproc)
+from harness.distributed.stopping import StopPoints
+from harness.distributed.watchdog import notices
+from harness.errors import Crash, HarnessError, Stopped
 
 
 def backend(device_type: str, offloads: bool) -> str:
@@ -61,7 +31,7 @@ def backend(device_type: str, offloads: bool) -> str:
 
 
 def run(
-    function: Callable[[World], Any],
+    function: Callable[[], Any],
     cluster: Cluster,
     config: LaunchConfig,
     log_folder: Path,
@@ -69,47 +39,116 @@ def run(
     offloads: bool = False,
     captures_output: bool = True,
     may_fork: bool = False,
+    on_failure: Callable[[HarnessError, int | None], None] = lambda _error, _step: None,
 ) -> list[Any]:
     """Return the results of this process's ranks, or raise the job's one error.
 
-    `may_fork` promises that this process has run no multi-threaded torch operation, whose pool would hang a fork.
+    `may_fork` promises that this process has not touched CUDA, and has run no multi-threaded torch operation, whose
+    pool would hang a fork. `on_failure` is given the error and the step that the ranks had reached.
     """
-    device_type = place(config).device_type
+    device_type, share = devices.place(config).device_type, cluster.share
     threads = os.environ.get("OMP_NUM_THREADS", "")
     first = RankSpec(
         address=cluster.address,
-        rank=cluster.ranks[0],
-        size=cluster.size,
-        local_rank=cluster.first_local_rank,
-        local_size=cluster.local_size,
+        rank=share.ranks[0],
+        size=share.size,
+        local_rank=share.first_local_rank,
+        local_size=share.local_size,
         attempt=0,
         device_type=device_type,
         backend=backend(device_type, offloads),
-        threads=config.threads or int(threads.isdigit() and threads) or environment.cores_per_rank(cluster.local_size),
-        timeout_s=config.timeout_s,
+        threads=config.threads or int(threads.isdigit() and threads) or environment.cores_per_rank(share.local_size),
+        config=config,
         log_file=log_folder,
         captures_output=captures_output,
         supervisor_pid=os.getpid(),
     )
-    if config.in_process:
-        try:
-            return [function(rank.join(first))]
-        finally:
-            dist.destroy_process_group()
-    forks = may_fork and device_type == "cpu" and sys.platform == "linux"
-    agent = _Agent(function, first, len(cluster.ranks), 0 if cluster.joined else config.max_restarts, forks)
-    if cluster.is_main:
-        agent.on_started = lambda: cluster.board.post("started", True)
-    else:  # no new connections while the store's host forks; see Attempt
-        cluster.board.wait_for("started")
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    launcher = _Launcher(function, cluster, first, forks=may_fork and device_type == "cpu" and sys.platform == "linux")
     try:
-        with signals.listening(agent.request_stop, agent.abort):
-            agent.run()
+        with environment.gpus_hidden(device_type == "cpu"):
+            return [_in_process(function, first)] if config.in_process else launcher.run()
+    except HarnessError as error:
+        on_failure(error, launcher.step)
+        raise
+
+
+def _in_process(function: Callable[[], Any], spec: RankSpec) -> Any:
+    world = rank.join(spec, StopPoints())
+    try:
+        return world.run(function)
     finally:
-        if cluster.joined:
-            _leave(cluster)
-    return agent.results()
+        dist.destroy_process_group()
+
+
+class _Launcher:
+    """The restart loop. torch elastic's agent is not used: it answers a signal or a failure with SIGTERM and a wait of
+    30 s, whereas our ranks take SIGTERM as a request to save, and a failed job must end at once."""
+
+    def __init__(self, function: Callable[[], Any], cluster: Cluster, first: RankSpec, forks: bool) -> None:
+        self._function, self._cluster, self._first, self._forks = function, cluster, first, forks
+        self._attempt: Attempt | None = None
+        self._stop_signal = 0
+        self._aborted = False
+
+    @property
+    def step(self) -> int | None:
+        return self._attempt.step if self._attempt else None
+
+    def run(self) -> list[Any]:
+        restarts = 0 if self._cluster.joined else self._first.config.max_restarts
+        if not self._cluster.is_main:  # no new connections while the store's host forks; see Attempt
+            self._cluster.store().wait_for("started")
+        with signals.listening(self._request_stop, self._abort):
+            attempt = self._run_attempt(0)
+            for number in range(1, restarts + 1):
+                if not isinstance(attempt.failure, Crash) or self._stop_signal:
+                    break
+                print(f"warning: {attempt.failure}\nRestart {number} of {restarts}.", file=sys.stderr)
+                attempt = self._run_attempt(number)
+        if self._aborted:
+            raise Stopped(signal.SIGINT)
+        if attempt.failure is not None:
+            raise attempt.failure
+        return [result for _, result in sorted(attempt.results.items())]
+
+    def _run_attempt(self, number: int) -> Attempt:
+        first, cluster = self._first, self._cluster
+        address = replace(first.address, prefix=f"{first.address.prefix}/{number}")
+        specs = [
+            replace(
+                first,
+                address=address,
+                rank=own,
+                local_rank=first.local_rank + index,
+                attempt=number,
+                log_file=first.log_file / f"rank-{own}.log",
+            )
+            for index, own in enumerate(cluster.share.ranks)
+        ]
+        store = cluster.store(address.prefix)
+        if cluster.is_main:
+            notices.create(store, first.size)
+        self._attempt = attempt = Attempt(specs, self._function, store, self._forks)
+        try:
+            if cluster.is_main:
+                cluster.store().post("started", True)
+            if self._stop_signal:  # it came while the ranks were being started
+                attempt.request_stop(self._stop_signal)
+            while not (attempt.poll() or self._aborted):
+                pass
+        finally:
+            attempt.end(at_once=self._aborted)
+            if cluster.joined:
+                _leave(cluster)
+        return attempt
+
+    def _request_stop(self, signum: int) -> None:
+        self._stop_signal = self._stop_signal or signum
+        if self._attempt is not None:
+            self._attempt.request_stop(self._stop_signal)
+
+    def _abort(self) -> None:
+        self._aborted = True
 
 
 def _leave(cluster: Cluster) -> None:
@@ -120,87 +159,3 @@ def _leave(cluster: Cluster) -> None:
     farewell = threading.Thread(target=leave, daemon=True)  # it blocks if the link is cut
     farewell.start()
     farewell.join(2.5)
-
-
-class _Alone(StaticTCPRendezvous):
-    """This agent meets no other: the cluster is already settled, and it needs no second port."""
-
-    def next_rendezvous(self) -> RendezvousInfo:
-        return RendezvousInfo(dist.HashStore(), 0, 1, RendezvousStoreInfo(self.master_addr, self.master_port))
-
-
-class _Agent(SimpleElasticAgent):
-    """Elastic's restart loop around our own processes.
-
-    The stock local agent answers a signal or a failure with SIGTERM and a 30 s wait. Our ranks take SIGTERM as a
-    request to save, and a failed job must end at once.
-    """
-
-    def __init__(self, function: Callable[[World], Any], first: RankSpec, count: int, restarts: int, forks: bool):
-        host = first.address.host
-        rendezvous = _Alone(host, first.address.port, rank=0, world_size=1, run_id="harness", timeout=60)
-        super().__init__(
-            WorkerSpec(
-                role="rank",
-                local_world_size=count,
-                rdzv_handler=rendezvous,
-                entrypoint=rank.main,
-                max_restarts=restarts,
-                monitor_interval=0.05,
-                local_addr=host,
-            )
-        )
-        self._function, self._first, self._count, self._restarts = function, first, count, restarts
-        self._start_method = "fork" if forks else "spawn"
-        self._attempts: list[Attempt] = []
-        self._stop_signal = 0
-        self._aborted = False
-        self.on_started: Callable[[], None] = lambda: None
-
-    def request_stop(self, signum: int) -> None:
-        self._stop_signal = self._stop_signal or signum
-
-    def abort(self) -> None:
-        self._aborted = True
-
-    def results(self) -> list[Any]:
-        last = self._attempts[-1]
-        if self._aborted:
-            raise Stopped(signal.SIGINT)
-        if isinstance(last.failure, HarnessError):
-            raise last.failure
-        return [result for _, result in sorted(last.results.items())]
-
-    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        first, attempt = self._first, len(self._attempts)
-        specs = [
-            replace(
-                first,
-                address=replace(first.address, prefix=f"{first.address.prefix}/{attempt}"),
-                rank=first.rank + index,
-                local_rank=first.local_rank + index,
-                attempt=attempt,
-                log_file=first.log_file / f"rank-{first.rank + index}.log",
-            )
-            for index in range(self._count)
-        ]
-        self._attempts.append(Attempt(specs, self._function, self._start_method))
-        self.on_started()
-        return dict(enumerate(self._attempts[-1].pids.values()))
-
-    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        attempt = self._attempts[-1]
-        attempt.stop_signal = self._stop_signal
-        if not attempt.poll() and not self._aborted:
-            return RunResult(WorkerState.HEALTHY)
-        if isinstance(attempt.failure, Crash) and not self._stop_signal and len(self._attempts) <= self._restarts:
-            print(f"warning: {attempt.failure}\nRestart {len(self._attempts)} of {self._restarts}.", file=sys.stderr)
-            return RunResult(WorkerState.FAILED)
-        return RunResult(WorkerState.SUCCEEDED, dict.fromkeys(range(self._count)))  # to elastic: do not restart
-
-    def _stop_workers(self, worker_group: WorkerGroup, *_: Any, **__: Any) -> None:
-        self._shutdown()
-
-    def _shutdown(self, *_: Any, **__: Any) -> None:
-        if self._attempts:
-            self._attempts[-1].end()

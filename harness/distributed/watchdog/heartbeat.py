@@ -1,118 +1,152 @@
-"""The thread in each rank that tells its supervisor whether, and where, the rank makes progress."""
+"""The thread in each rank that tells its supervisor where the rank stands, and acts on the supervisor's messages."""
 
 import contextlib
-import gc
-import re
+import itertools
+import multiprocessing.connection
+import os
+import signal
 import socket
-import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
-from harness.distributed.store import Beat, StoreClient
+from harness import pulse
+from harness.distributed.link import Link, Message
+from harness.distributed.signals import STOP_SIGNALS
+from harness.distributed.stopping import StopPoints
 from harness.distributed.watchdog import stacks
+from harness.distributed.watchdog.beat import INTERVAL_S, Beat
+from harness.distributed.watchdog.gpu import Gpu
+from harness.distributed.watchdog.notices import Barrier
+from harness.distributed.watchdog.stragglers import WaitShare
 from harness.errors import HarnessError, Stopped
-from harness.pulse import PULSE
 
-INTERVAL_S = 0.25
 _FILE_PHASES = ("setup", "load", "save")
-_COMPILER = re.compile(r"/torch/(_dynamo/convert_frame|_inductor/(compile_fx|codecache|async_compile))")
+_COMPILER = {
+    "torch._dynamo.convert_frame",
+    *(f"torch._inductor.{it}" for it in ("compile_fx", "codecache", "async_compile")),
+}
 
 
 class Heartbeat(threading.Thread):
-    def __init__(self, board: StoreClient, rank: int, dump_file: Path, timeout_s: float) -> None:
+    """Make it on the main thread. `leave` ends the process, and is called when another rank has failed."""
+
+    def __init__(
+        self, link: Link, rank: int, log_file: Path, timeout_s: float, stops: StopPoints, leave: Callable[[], None]
+    ) -> None:
         super().__init__(name="heartbeat", daemon=True)
-        self._board, self._rank, self._dump_file, self._timeout_s = board, rank, dump_file, timeout_s
-        self._idle_s = 0.0
-        self._beats = -1
+        self._link, self._rank, self._log_file, self._timeout_s = link, rank, log_file, timeout_s
+        self._stops, self._leave = stops, leave
+        self._gpu: Gpu | None = None
+        self._barrier: Barrier | None = None
+        self._wait_share = WaitShare()
+        self._idle_s, self._progress, self._dumped_at = 0.0, -1, -1
         self._work: float | None = None
+        # Python runs signal handlers on the main thread, which may be inside one long native call. But it writes
+        # each signal's number to this socket at once.
+        self._signals, self._signal_sink = socket.socketpair()
+        self._signal_sink.setblocking(False)
+        signal.set_wakeup_fd(self._signal_sink.fileno(), warn_on_full_buffer=False)
+
+    def watch_gpu(self, gpu: Gpu) -> None:
+        """From now on, look at this GPU too."""
+        self._gpu = gpu
+
+    def notify(self, signum: int) -> None:
+        """Pass on a stop signal. A signal handler may call it, in case the user's code has taken the wake-up socket."""
+        with contextlib.suppress(OSError):
+            self._signal_sink.send(bytes([signum]))
 
     def run(self) -> None:
-        with contextlib.suppress(RuntimeError):  # the store is gone, which the supervisor reports
-            for count in range(sys.maxsize):
-                self._board.post(f"beat/{self._rank}", self._beat(count))
-                self._check_meeting()
-                PULSE.stop_signal = PULSE.stop_signal or self._board.read("stop") or 0
-                if PULSE.stop_signal and not PULSE.saves_on_stop:
-                    self._board.post_first("failure", Stopped(PULSE.stop_signal))
+        with contextlib.suppress(EOFError, OSError):  # the supervisor is gone, and this process goes with it
+            for serial in itertools.count():
+                self._link.send(Message.BEAT, self._beat(serial))
+                self._check_barrier()
                 started = time.monotonic()
-                time.sleep(INTERVAL_S)
+                while (left_s := started + INTERVAL_S - time.monotonic()) > 0:
+                    self._listen(left_s)
                 # Capped, so that a job that was suspended as a whole does not wake up overdue.
                 self._idle_s += min(time.monotonic() - started, 1.0)
 
-    def _beat(self, count: int) -> Beat:
-        if PULSE.beats != self._beats or self._works_unseen():
-            self._beats, self._idle_s = PULSE.beats, 0.0
-        stack = _main_stack() if self._idle_s else []  # a rank that makes progress is left alone
-        place = stacks.place(stack) if self._idle_s else "a line that it had just reached"
-        if PULSE.phase == "data" and self._idle_s > self._timeout_s - 1:
-            place = self._worker_place() or place
-        waiting = stacks.is_waiting(stack) or (self._idle_s > 0 and PULSE.device_is_busy())
-        return Beat(count, socket.gethostname(), PULSE.step, PULSE.phase, self._idle_s, waiting, place)
+    def _listen(self, timeout_s: float) -> None:
+        if self._signals in multiprocessing.connection.wait([self._link.connection, self._signals], timeout_s):
+            for signum in set(self._signals.recv(256)) & set(STOP_SIGNALS):
+                self._link.send(Message.SIGNAL, signum)
+        for message, value in self._link.receive():
+            if message is Message.HOLD and self._stops.can_save:
+                self._link.send(Message.HELD, self._stops.hold(value))
+            elif message is Message.HOLD:
+                self._link.send(Message.FAILURE, Stopped(value))
+            elif message is Message.STOP_AT:
+                self._stops.decide(value)
+            elif message is Message.BARRIER:
+                self._barrier = value
+            elif message is Message.LEAVE:
+                self._leave()
 
-    def _works_unseen(self) -> bool:
+    def _beat(self, serial: int) -> Beat:
+        now, threads = pulse.read(), stacks.of_threads()
+        if now.progress != self._progress or self._works_unseen(now.phase, threads):
+            self._progress, self._idle_s = now.progress, 0.0
+        stack, gpu = stacks.of_main_thread(threads), self._gpu
+        in_nccl = gpu.is_in_collective() if gpu else None
+        self._wait_share.sample(now.step, now.phase, bool(in_nccl) or stacks.is_in_collective(stack))
+        place = stacks.place(stack) if self._idle_s else "a line that it had just reached"
+        if self._idle_s > self._timeout_s - 1 and self._dumped_at != now.progress and gpu:
+            self._dumped_at = now.progress
+            gpu.dump()
+        if self._idle_s > self._timeout_s - 1 and now.phase == "data":
+            place = self._worker_place() or place
+        gpu_is_busy = gpu is not None and self._idle_s > 0 and gpu.is_busy()
+        gpu_hangs = gpu_is_busy and in_nccl is False
+        waiting = not gpu_hangs and (gpu_is_busy or stacks.may_be_waiting(stack))
+        samples, share = self._wait_share.estimate()
+        host = socket.gethostname()
+        return Beat(serial, host, now.step, now.phase, self._idle_s, waiting, place, gpu_hangs, samples, share)
+
+    def _works_unseen(self, phase: str, threads: dict[int, list[stacks.Frame]]) -> bool:
         """Downloads, file copies and the compiler cannot call `heartbeat`; bytes moved or CPU time show them."""
-        frames = [frame for stack in _all_stacks().values() for frame in stack]
         work = None
         with contextlib.suppress(psutil.Error, OSError):
-            if any(_COMPILER.search(frame.file) for frame in frames):
+            if any(frame.module in _COMPILER for stack in threads.values() for frame in stack):
                 family = [psutil.Process(), *psutil.Process().children(recursive=True)]
                 work = sum(sum(process.cpu_times()[:4]) for process in family) // 1
-            elif PULSE.phase in _FILE_PHASES:
+            elif phase in _FILE_PHASES:
                 work = _bytes_moved()
         before, self._work = self._work, work
         return work is not None and before is not None and work != before
 
     def _worker_place(self) -> str | None:
         for worker in psutil.Process().children():
-            stack = stacks.of_process(worker.pid, self._dump_file)
+            stack = stacks.of_process(worker.pid, self._log_file)
             if any(frame.function == "fetch" for frame in stack):  # the others wait for work
                 return f"{stacks.place(stack)} (in a loader worker)"
         return None
 
-    def _check_meeting(self) -> None:
-        meeting = self._board.read("meeting")
-        if meeting is None:
-            return
-        number, action, rank, stack = meeting
-        events = list(PULSE.events)
-        own = events[number - events[0][0]][1] if events[0][0] <= number <= events[-1][0] else action
-        if own != action:
-            report = (
-                f"the ranks went separate ways at step {PULSE.step}:\n"
-                f"  rank {rank} went to {action}, at {stacks.place(stack)}\n"
-                f"  rank {self._rank} went to {own}, and waits at {stacks.place(_main_stack())}\n"
+    def _check_barrier(self) -> None:
+        theirs = self._barrier
+        own = theirs and pulse.action_at(theirs.number)
+        if theirs and own and own != theirs.action:
+            error = HarnessError(
+                f"the ranks went separate ways at step {pulse.read().step}:\n"
+                f"  rank {theirs.rank} went to {theirs.action}, at {theirs.place}\n"
+                f"  rank {self._rank} went to {own}, and waits at "
+                f"{stacks.place(stacks.of_main_thread(stacks.of_threads()))}",
                 "All ranks must validate, save and run the model's units together, in the same order. "
-                "For a unit that only some samples use, leave its class out of engine.wrap."
+                "For a unit that only some samples use, leave its class out of engine.wrap.",
             )
-            self._board.post_first("failure", HarnessError(report))
-
-
-def _all_stacks() -> dict[int, list[stacks.Frame]]:
-    """In Python 3.11, a collection that starts while another thread's frames are read can deadlock or crash."""
-    collects = gc.isenabled()
-    gc.disable()
-    try:
-        return {ident: stacks.of_frame(top) for ident, top in sys._current_frames().items()}
-    finally:
-        if collects:
-            gc.enable()
-
-
-def _main_stack() -> list[stacks.Frame]:
-    found = _all_stacks()
-    stack = found[threading.main_thread().ident or 0]
-    if stack and "/torch/autograd/" in stack[-1].file:  # on CUDA, backward runs on a thread that torch started
-        ours = {thread.ident for thread in threading.enumerate() if not thread.name.startswith("Dummy")}
-        stack += [frame for ident, other in found.items() if ident not in ours for frame in other]
-    return stack
+            self._link.send(Message.FAILURE, error)
 
 
 def _bytes_moved() -> int:
-    """What the other Python threads and the child processes have read and written. Linux only."""
-    others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
-    files = [f"/proc/self/task/{thread.native_id}/io" for thread in others]
+    """What the other threads and the child processes have read and written. Linux only.
+
+    Native threads count too: Hugging Face's downloads run on some.
+    """
+    threads = set(os.listdir("/proc/self/task")) - {str(threading.get_native_id())}
+    files = [f"/proc/self/task/{thread}/io" for thread in threads]
     files += [f"/proc/{child.pid}/io" for child in psutil.Process().children(recursive=True)]
     return sum(int(line.split()[1]) for file in files for line in Path(file).read_text().splitlines()[:2])

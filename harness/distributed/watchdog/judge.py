@@ -1,41 +1,90 @@
-"""Reading the ranks' heartbeats, and naming the rank that holds up the job."""
+"""Reading the ranks' heartbeats, and naming the rank that holds up the job.
 
+A rank that is stuck in its own code is named by its own supervisor. Only a stall in which every rank seems to wait
+needs all heartbeats. One supervisor, the judge, then reads them, so that the store's load stays linear in the ranks.
+"""
+
+import itertools
+import random
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 
-from harness.distributed.store import Beat, StoreClient
+from harness.distributed.store import StoreClient
+from harness.distributed.watchdog import notices
+from harness.distributed.watchdog.beat import Beat
 from harness.errors import Crash, listing
 
-_SILENT_S = 1.5  # several missed heartbeats
+_EXCHANGE_S = 1.0  # between a supervisor's posts of its ranks' heartbeats, and between the judge's readings
+_SILENT_S = 3.0  # several missed heartbeats, or posts of them
 _STARTUP_S = 120.0  # before its first heartbeat a rank imports torch, perhaps from a slow file system
 _BLAME_GRACE_S = 3.0  # for the stuck rank's own supervisor, which can tell more, to report first
 
 
 class Watchdog:
-    """Judges the ranks of one supervisor. It reads the others' heartbeats only once one of its own has stalled."""
+    """Judges one supervisor's ranks, `own`. `probe` describes one of them that no longer answers."""
 
     def __init__(
-        self, board: StoreClient, own: range, size: int, timeout_s: float, probe: Callable[[int], str]
+        self, store: StoreClient, own: range, size: int, timeout_s: float, probe: Callable[[int], str]
     ) -> None:
-        self._board, self._own, self._size, self._timeout_s, self._probe = board, own, size, timeout_s, probe
+        self._store, self._own, self._size, self._timeout_s, self._probe = store, own, size, timeout_s, probe
         self._beats: dict[int, Beat] = {}
         self._silent_s: dict[int, float] = defaultdict(float)
+        self._since_exchange_s = _EXCHANGE_S
+        self._judges = False
+        self._tokens = itertools.count(random.SystemRandom().getrandbits(60))
+        self._judge_token: int | None = None  # the judge posts a new one at each reading
+        self._judge_silent_s = 0.0
 
-    def check(self, elapsed_s: float, running: list[int]) -> Crash | None:
-        """`running` are the own ranks that have not finished."""
+    def check(self, elapsed_s: float, own_beats: Mapping[int, Beat], running: list[int]) -> Crash | None:
+        """Take in the own ranks' latest heartbeats. `running` are those that have not finished."""
+        self._hear({rank: own_beats.get(rank) for rank in self._own}, elapsed_s)
         stalled = any(self._idle_s(rank) > min(2.0, self._timeout_s / 2) for rank in running)
-        for rank in range(self._size) if stalled else self._own:
-            beat = self._board.read(f"beat/{rank}")
+        self._since_exchange_s += elapsed_s
+        if len(self._own) < self._size and self._since_exchange_s >= _EXCHANGE_S:
+            self._exchange(stalled)
+        if stuck := [rank for rank in running if self._overdue(rank) and not self._waits(rank)]:
+            self._hear_others(0.0)
+            return self._report(stuck)
+        sees_all = len(self._own) == self._size or self._judges
+        if stalled and sees_all and all(self._overdue(rank, _BLAME_GRACE_S) for rank in range(self._size)):
+            return self._report([rank for rank in range(self._size) if not self._waits(rank)])
+        return None
+
+    def all_beats(self) -> dict[int, Beat]:
+        """Every rank's latest heartbeat. It costs the store a reading of them all."""
+        self._hear_others(0.0)
+        return self._beats
+
+    def _exchange(self, stalled: bool) -> None:
+        elapsed_s, self._since_exchange_s = self._since_exchange_s, 0.0
+        self._store.post_many({notices.beat_key(rank): self._beats.get(rank) for rank in self._own})
+        self._judges = stalled and self._keep_or_take_judging(elapsed_s)
+        if self._judges:
+            self._hear_others(elapsed_s)
+
+    def _keep_or_take_judging(self, elapsed_s: float) -> bool:
+        """Stay the judge, or take over if there is none or it has fallen silent. Of several who try, one succeeds."""
+        if not self._judges:
+            token = self._store.wait_for(notices.JUDGE)
+            self._judge_silent_s = self._judge_silent_s + elapsed_s if token == self._judge_token else 0.0
+            self._judge_token = token
+            if token is not None and self._judge_silent_s < _SILENT_S:
+                return False
+        own_token, self._judge_silent_s = next(self._tokens), 0.0
+        self._judge_token = self._store.swap(notices.JUDGE, self._judge_token, own_token)
+        return self._judge_token == own_token
+
+    def _hear_others(self, elapsed_s: float) -> None:
+        if others := [rank for rank in range(self._size) if rank not in self._own]:
+            self._hear(
+                dict(zip(others, self._store.wait_for_many(map(notices.beat_key, others)), strict=True)), elapsed_s
+            )
+
+    def _hear(self, beats: Mapping[int, Beat | None], elapsed_s: float) -> None:
+        for rank, beat in beats.items():
             self._silent_s[rank] = self._silent_s[rank] + elapsed_s if beat == self._beats.get(rank) else 0.0
             if beat is not None:
                 self._beats[rank] = beat
-        stuck = [rank for rank in running if self._overdue(rank) and not self._waits(rank)]
-        if stuck:
-            return self._report(stuck)
-        if stalled and all(self._overdue(rank, _BLAME_GRACE_S) for rank in range(self._size)):
-            return self._report([rank for rank in range(self._size) if not self._waits(rank)])
-        return None
 
     def _last_seen(self, rank: int) -> str:
         beat = self._beats.get(rank)
@@ -48,27 +97,35 @@ class Watchdog:
         limit = self._timeout_s if rank in self._beats else max(self._timeout_s, _STARTUP_S)
         return self._idle_s(rank) > limit + grace_s
 
+    def _answers(self, rank: int) -> bool:
+        return rank in self._beats and self._silent_s[rank] < (_SILENT_S / 2 if rank in self._own else _SILENT_S)
+
     def _waits(self, rank: int) -> bool:
-        return rank in self._beats and self._beats[rank].waiting and self._silent_s[rank] < _SILENT_S
+        return self._answers(rank) and self._beats[rank].waiting
+
+    def _describe_stuck(self, rank: int) -> str:
+        if not self._answers(rank) and rank in self._own:
+            return self._probe(rank)
+        if not self._answers(rank):
+            return f"{self._last_seen(rank)} went silent: its machine or the network link is down"
+        if self._beats[rank].gpu_hangs:
+            place = self._beats[rank].place
+            return f"{self._last_seen(rank)} has a hung GPU, outside any collective call; its host is at {place}"
+        return f"{self._last_seen(rank)} is stuck at {self._beats[rank].place}"
 
     def _report(self, stuck: list[int]) -> Crash:
         lines = [f"no progress for {self._timeout_s:g} s (launch.timeout_s)."]
-        for rank in stuck[:3]:
-            if self._silent_s[rank] < _SILENT_S:
-                lines.append(f"  {self._last_seen(rank)} is stuck at {self._beats[rank].place}")
-            elif rank in self._own:
-                lines.append(f"  {self._probe(rank)}")
-            else:
-                lines.append(f"  {self._last_seen(rank)} went silent: its machine or the network link is down")
-        groups: dict[Beat, list[int]] = defaultdict(list)
+        lines += [f"  {self._describe_stuck(rank)}" for rank in stuck[:3]]
+        groups: dict[tuple[bool, int, str, str], list[int]] = defaultdict(list)
         for rank, beat in sorted(self._beats.items()):
             if rank not in stuck[:3]:
-                groups[replace(beat, count=0, host="", idle_s=0.0)].append(rank)
-        for beat, ranks in list(groups.items())[:3]:
-            verb = "waits" if beat.waiting else "is"
-            lines.append(f"  rank {listing(ranks)} {verb} at step {beat.step} ({beat.phase}), at {beat.place}")
-        if stuck:
-            lines.append("If that work is only slow, raise launch.timeout_s or call harness.heartbeat() inside it.")
+                groups[beat.waiting, beat.step, beat.phase, beat.place].append(rank)
+        for (waiting, step, phase, place), ranks in list(groups.items())[:3]:
+            lines.append(f"  rank {listing(ranks)} {'waits' if waiting else 'is'} at step {step} ({phase}), at {place}")
+        if not stuck:
+            cure = "All ranks wait for each other: they entered different collective calls, or a link is down."
+        elif any(self._answers(rank) and self._beats[rank].gpu_hangs for rank in stuck):
+            cure = "Check that GPU with nvidia-smi and dmesg, or leave its machine out; then go on with resume=auto."
         else:
-            lines.append("All ranks wait for each other: they entered different collective calls, or a link is down.")
-        return Crash("\n".join(lines))
+            cure = "If that work is only slow, raise launch.timeout_s or call harness.heartbeat() inside it."
+        return Crash("\n".join(lines), cure)

@@ -7,53 +7,86 @@ import os
 import re
 import signal
 import sysconfig
+import threading
 import time
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
+from harness import pulse
+from harness.compat.interpreter import collection_paused, thread_frames
+
 # faulthandler dumps the stack on this signal. Schedulers do not send it, and by default it is ignored.
 DUMP_SIGNAL = signal.SIGURG
+RANK_ENTRY = "run_rank"  # the outermost function of a rank's process
 
-_HARNESS = str(Path(__file__).parents[2]) + os.sep
+# A stack that ends in one of these packages is inside a collective call. Ours are marked by pulse.waits_for_ranks.
+COLLECTIVE_PACKAGES = ("torch.distributed", "torch.nn.parallel", "fairscale")
+# A stack that ends in one of these may be too: backward reduces gradients, and a wait for the GPU may be for NCCL.
+MAYBE_COLLECTIVE_PACKAGES = ("torch.autograd", "torch.cuda")
+
+_HARNESS = str(Path(pulse.__file__).parent) + os.sep
 _LIBRARIES = re.compile(r"/(site|dist)-packages/(torch|fairscale|hydra|omegaconf)/")
-_WAITS = re.compile(
-    r"/torch/(distributed|nn/parallel|autograd|cuda)/|/fairscale/"
-    r"|/harness/(distributed|engines|compat|training/(step|stats|validation|buffers))"
-)
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
 class Frame(NamedTuple):
+    """One line of a stack. A dumped stack does not tell the module."""
+
     file: str
     line: int
     function: str
+    module: str = ""
 
     def __str__(self) -> str:
         source = linecache.getline(self.file, self.line).strip()
         return f"{self.file}:{self.line} in {self.function}" + (f": {source}" if source else "")
 
+    def is_in(self, *packages: str) -> bool:
+        """Whether the frame's module is one of these, or lies below one."""
+        return any(self.module == package or self.module.startswith(package + ".") for package in packages)
+
+
+def _frames(walked: Iterable[tuple[FrameType, int]]) -> list[Frame]:
+    return [Frame(f.f_code.co_filename, line, f.f_code.co_name, f.f_globals.get("__name__", "")) for f, line in walked]
+
 
 def of_frame(frame: FrameType | None) -> list[Frame]:
     """A live stack, outermost first."""
-    return [Frame(f.f_code.co_filename, line, f.f_code.co_name) for f, line in traceback.walk_stack(frame)][::-1]
+    return _frames(traceback.walk_stack(frame))[::-1]
 
 
 def of_error(error: BaseException) -> list[Frame]:
-    return [Frame(f.f_code.co_filename, line, f.f_code.co_name) for f, line in traceback.walk_tb(error.__traceback__)]
+    """The stack that raised the error, outermost first."""
+    return _frames(traceback.walk_tb(error.__traceback__))
+
+
+def of_threads() -> dict[int, list[Frame]]:
+    """Every thread's stack, by its id."""
+    # In Python 3.11, a collection that starts while another thread's frames are read can deadlock or crash.
+    with collection_paused():
+        return {ident: of_frame(top) for ident, top in thread_frames().items()}
+
+
+def of_main_thread(threads: dict[int, list[Frame]]) -> list[Frame]:
+    """The main thread's stack among `of_threads`, continued into the thread on which torch runs a CUDA backward."""
+    stack = threads[threading.main_thread().ident or 0]
+    if stack and stack[-1].is_in("torch.autograd"):
+        ours = {thread.ident for thread in threading.enumerate() if not thread.name.startswith("Dummy")}
+        return stack + [frame for ident, other in threads.items() if ident not in ours for frame in other]
+    return stack
 
 
 def user_frames(stack: list[Frame]) -> list[Frame]:
     """The frames of the user's own code; failing that, of other packages; failing that, of the harness."""
-    entry = max(
-        (i for i, frame in enumerate(stack) if frame.file == _HARNESS + "distributed/launch/rank.py"), default=-1
-    )
+    ours = {f for f in stack if f.file.startswith(_HARNESS) and not f.file.startswith(_HARNESS + "models")}
+    entry = max((i for i, frame in enumerate(stack) if frame in ours and frame.function == RANK_ENTRY), default=-1)
     stack = stack[entry + 1 :]  # a forked rank inherits the launcher's frames
-    ours = [f for f in stack if f.file.startswith(_HARNESS) and not f.file.startswith(_HARNESS + "models")]
     others = [f for f in stack if f not in ours and not _LIBRARIES.search(f.file) and not _is_standard(f.file)]
     own = [f for f in others if "-packages/" not in f.file]
-    return own or others or [f for f in ours if "/distributed/" not in f.file] or stack
+    return own or others or [f for f in stack if f in ours and not f.is_in("harness.distributed")] or stack
 
 
 def _is_standard(file: str) -> bool:
@@ -61,13 +94,21 @@ def _is_standard(file: str) -> bool:
 
 
 def place(stack: list[Frame]) -> str:
+    """The one line of a stack that its user would want to see."""
     frames = user_frames(stack)
     return str(frames[-1]) if frames else "an unknown line"
 
 
-def is_waiting(stack: list[Frame]) -> bool:
+def is_in_collective(stack: list[Frame]) -> bool:
     """Whether the stack ends in code that blocks on other ranks."""
-    return bool(stack) and _WAITS.search(stack[-1].file) is not None
+    return any(
+        top.is_in(*COLLECTIVE_PACKAGES) or pulse.is_marked_as_waiting(top.file, top.function) for top in stack[-1:]
+    )
+
+
+def may_be_waiting(stack: list[Frame]) -> bool:
+    """Whether a rank that has stalled with this stack could be waiting for another, and so is not to blame."""
+    return is_in_collective(stack) or any(top.is_in(*MAYBE_COLLECTIVE_PACKAGES) for top in stack[-1:])
 
 
 def of_process(pid: int, dump_file: Path) -> list[Frame]:

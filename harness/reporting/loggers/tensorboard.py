@@ -32,7 +32,7 @@ class TensorBoard:
         values = swept | {key.removesuffix(".name"): flat.get(key) for key in _ALWAYS} | swept
         values = {key: it if isinstance(it, str | int | float) else json.dumps(it) for key, it in values.items()}
         for summary in (_columns(values, monitor), hparams_pb(values, trial_id=run.name)):
-            self._writer.file_writer.add_event(Event(summary=summary), 0)  # type: ignore[union-attr]
+            self._writer.file_writer.add_event(Event(summary=summary), 0)  # type: ignore[attr-defined]
 
     def scalars(self, values: dict[str, float], step: int) -> None:
         for tag, value in values.items():

@@ -1,0 +1,81 @@
+"""Which device a job runs on, how many ranks it starts, and which GPU each of them takes."""
+
+import socket
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from harness.config.schema import LaunchConfig
+from harness.distributed import environment
+from harness.distributed.store import StoreClient
+from harness.errors import Refusal, listing
+
+_LEAST_RANK_BYTES = 200 * 2**20  # what an idle CPU rank takes
+
+
+@dataclass(frozen=True)
+class Placement:
+    """`nproc` is how many ranks this process starts if no other launcher has a say."""
+
+    device_type: str
+    nproc: int
+
+
+def place(config: LaunchConfig) -> Placement:
+    """Settle `auto` settings against this machine, without initialising CUDA."""
+    gpus = 0 if config.device == "cpu" else torch.cuda.device_count()
+    if config.device == "cuda" and not gpus:
+        raise Refusal("launch.device=cuda, but torch finds no GPU on this machine.", "Use launch.device=cpu or auto.")
+    nproc = 1 if config.in_process else config.nproc or max(gpus, 1)
+    if environment.given_rank() is not None:  # a task may stand for several GPUs, but only for one CPU rank
+        return Placement("cuda", min(nproc, gpus)) if gpus else Placement("cpu", 1)
+    if gpus and nproc > gpus:
+        raise Refusal(
+            f"launch.nproc={nproc}, but this machine has {gpus} GPU(s) and each rank needs its own.",
+            f"Use launch.nproc={gpus}, or launch.device=cpu.",
+        )
+    cores, memory = environment.cores(), psutil.virtual_memory().total
+    if nproc > min(max(128, 4 * cores), memory // _LEAST_RANK_BYTES):
+        raise Refusal(
+            f"launch.nproc={nproc} is more ranks than this machine can run: it has {cores} core(s) and "
+            f"{memory / 2**30:.0f} GiB.",
+            f"Use launch.nproc={cores}. To estimate a large job, use `harness plan` with plan.world_size={nproc}.",
+        )
+    return Placement("cuda" if gpus else "cpu", nproc)
+
+
+def claim_gpu(
+    store: StoreClient, rank: int, size: int, local_rank: int, nproc: int | None
+) -> tuple[torch.device, list[str]]:
+    """Collective. Choose this rank's GPU, and refuse two ranks on one. Also returns a note if GPUs are left idle.
+
+    GPUs are told apart by their UUIDs, since under Slurm each task may see a different one as GPU 0.
+    """
+    host, count = socket.gethostname(), torch.cuda.device_count()
+    visible = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
+    store.post(f"gpus/{rank}", (host, visible[local_rank % count], visible))
+    if rank == 0:
+        store.post("gpus/verdict", _judge_gpus(store.wait_for_many(f"gpus/{other}" for other in range(size)), nproc))
+    verdict = store.wait_for("gpus/verdict")
+    if isinstance(verdict, Refusal):
+        raise verdict
+    device = torch.device("cuda", local_rank % count)
+    torch.cuda.set_device(device)
+    return device, verdict
+
+
+def _judge_gpus(claims: list[tuple[str, str, list[str]]], nproc: int | None) -> Refusal | list[str]:
+    owners: dict[tuple[str, str], int] = {}
+    for rank, (host, own, visible) in enumerate(claims):
+        if (other := owners.setdefault((host, own), rank)) != rank:
+            return Refusal(
+                f"ranks {other} and {rank} would share one GPU on {host}, where they see {len(visible)} GPU(s).",
+                "Start no more ranks on a machine than it has GPUs, or use launch.device=cpu.",
+            )
+    idle = {(host, gpu) for host, _, visible in claims for gpu in visible} - set(owners)
+    if not idle:
+        return []
+    cure = "set launch.nproc=null" if nproc else "start a task for each GPU, or with srun one task a machine"
+    used = f"the job uses {len(owners)} of the {len(owners) + len(idle)} GPUs that it was given"
+    return [f"{used}, leaving some idle on {listing(sorted({host for host, _ in idle}), 3)}; to use all, {cure}"]
