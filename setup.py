@@ -9,10 +9,12 @@ EXTRAS = {
     "hf": ["transformers>=5.0"],
     "slurm": ["hydra-submitit-launcher>=1.2"],
     "optuna": ["hydra-optuna-sweeper>=1.2"],
+    "wandb": ["wandb>=0.20"],
+    "mlflow": ["mlflow>=3.0"],
     "rivals": ["lightning>=2.5", "accelerate>=1.0"],
 }
 EXTRAS["dev"] = [
-    *(package for name in ("digits", "hf", "slurm", "optuna") for package in EXTRAS[name]),
+    *(package for name in ("digits", "hf", "slurm", "optuna", "wandb", "mlflow") for package in EXTRAS[name]),
     "datasets",
     "hypothesis",
     "mypy",

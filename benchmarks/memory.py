@@ -27,6 +27,7 @@ from harness.distributed.launch import cluster
 from harness.distributed.launch import run as launch
 from harness.jobs.plan import estimate
 from harness.reporting import summary
+from harness.training.trainer import parts_of
 
 SHARDED = ("fairscale", "fsdp1", "fsdp2")
 
@@ -47,7 +48,7 @@ def _start_up(engine: str, layers: int, weights: str | None) -> tuple[float, flo
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     idle, started = _status_mib("VmRSS"), time.perf_counter()
     trainer = api.Trainer(partial(GPT, 8192, 256, layers, 2048, 16), engine=engine, init={"weights": weights})
-    layout = trainer._learner.engine.layout
+    layout = parts_of(trainer).engine.layout
     units = [unit.numel * 4 / 2**20 for unit in [*layout.units, layout.root]]
     return _status_mib("VmHWM") - idle, sum(units) / 4 + 2 * max(units), time.perf_counter() - started
 

@@ -5,7 +5,20 @@ from importlib import import_module
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from harness.api import Trainer as Trainer
+    from harness.api import launch as launch
+    from harness.callbacks.base import Callback as Callback
+    from harness.errors import HarnessError as HarnessError
+    from harness.errors import Refusal as Refusal
+    from harness.errors import Stopped as Stopped
+    from harness.pulse import heartbeat as heartbeat
+    from harness.reporting.loggers.base import Logger as Logger
+    from harness.reporting.loggers.base import RunInfo as RunInfo
+    from harness.tasks.task import Task as Task
+    from harness.training.stats import StepStats as StepStats
 
 __version__ = "0.1.0"
 
@@ -16,6 +29,12 @@ _EXPORTS = {
     "heartbeat": "harness.pulse",
     "HarnessError": "harness.errors",
     "Refusal": "harness.errors",
+    "Stopped": "harness.errors",
+    "Task": "harness.tasks.task",
+    "Callback": "harness.callbacks.base",
+    "Logger": "harness.reporting.loggers.base",
+    "RunInfo": "harness.reporting.loggers.base",
+    "StepStats": "harness.training.stats",
 }
 __all__ = list(_EXPORTS)
 

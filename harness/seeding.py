@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -49,13 +49,26 @@ def restore(state: dict[str, torch.Tensor], device: torch.device = CPU) -> None:
         torch.cuda.set_rng_state(state["cuda"], device)
 
 
-@contextmanager
-def preserved(device: torch.device = CPU) -> Iterator[None]:
-    """Undo whatever the block draws or seeds. Cheaper than capture and restore, as it runs for every batch."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            yield
-    finally:
+def snapshot(device: torch.device = CPU) -> Callable[[], None]:
+    """A function that puts the generators back as they are now. Cheap enough for every batch, unlike `capture`."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+
+    def put_back() -> None:
         random.setstate(python)
         np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        if cuda is not None:
+            torch.cuda.set_rng_state(cuda, device)
+
+    return put_back
+
+
+@contextmanager
+def preserved(device: torch.device = CPU) -> Iterator[None]:
+    """Undo whatever the block draws or seeds."""
+    put_back = snapshot(device)
+    try:
+        yield
+    finally:
+        put_back()

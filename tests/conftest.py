@@ -1,5 +1,6 @@
 """Tests fork real launchers and ranks from the pytest process, which has imported everything once."""
 
+import gc
 import os
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 ORIGINAL_ENVIRONMENT = dict(os.environ)
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
 
 from hypothesis import settings  # noqa: E402
 
@@ -20,6 +22,10 @@ settings.load_profile("seeded")
 import harness.api  # noqa: E402
 import harness.data.image_folder  # noqa: E402
 import harness.engines.fairscale  # noqa: E402, F401
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the test modules' imports, which each launch would otherwise scan for open files
 
 
 @pytest.fixture(autouse=True)

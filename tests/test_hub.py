@@ -11,6 +11,7 @@ from harness.models import hf
 
 from harness import Trainer
 from harness.data.text import python_manual
+from harness.training.trainer import parts_of
 from tests.data.test_text import table
 from tests.running import assert_close, cli, logged, on_ranks, summary
 
@@ -30,7 +31,7 @@ def test_the_loss_is_transformers_own(name):
 
     def loss(engine):
         job = Trainer(lambda: hf.causal_lm(name), "causal_lm", engine=engine, trainer={"val_batch_size": 2})
-        return job.validate([(row[:-1], row[1:]) for row in tokens])["val/loss"], job._learner.origin
+        return job.validate([(row[:-1], row[1:]) for row in tokens])["val/loss"], parts_of(job).origin
 
     for engine in ("fairscale", "fsdp1", "fsdp2"):
         actual, origin = on_ranks(2, loss, engine)[0]

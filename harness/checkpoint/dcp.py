@@ -20,6 +20,7 @@ from torch.distributed.checkpoint import metadata as dcp
 from harness.checkpoint.boxes import Box, cover
 from harness.checkpoint.source import Source
 from harness.compat.torch_names import StorageInfo
+from harness.engines.shards import Shard
 from harness.errors import Refusal, first_line
 from harness.pulse import heartbeat
 
@@ -37,7 +38,13 @@ class SaveItem(NamedTuple):
 
     @classmethod
     def whole(cls, key: str, tensor: Tensor) -> "SaveItem":
+        """All of a tensor."""
         return cls(key, tensor.shape, 0, tensor.detach().reshape(-1))
+
+    @classmethod
+    def of_shard(cls, key: str, shard: Shard, values: Tensor) -> "SaveItem":
+        """This rank's part of a tensor that is sharded like `shard`."""
+        return cls(key, shard.shape, shard.start + shard.owned_slice.start, values.view(-1)[shard.owned_slice])
 
 
 class Chunk(NamedTuple):

@@ -5,13 +5,13 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from harness.checkpoint import manifest
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.errors import Refusal, did_you_mean
-from harness.files import sync
+from harness.files import locked, sync
 
 _NAME = re.compile(r"step-(\d{8,})")
 
@@ -32,6 +32,26 @@ def is_checkpoint(path: Path) -> bool:
 
 def holds_any(path: Path) -> bool:
     return is_checkpoint(path) or bool(by_step(path / "checkpoints") or by_step(path))
+
+
+@contextlib.contextmanager
+def reserved(run: Path, key: str) -> Iterator[None]:
+    """Keep other jobs out of a run's folder inside the block. `key` is the setting that names the folder."""
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(locked(run / ".lock", patience_s=1))
+        except TimeoutError:
+            raise Refusal(f"another job is running in {run}.", f"Wait for it, or set another {key}.") from None
+        except OSError as error:
+            raise Refusal(f"cannot write to {run}: {error.strerror}.", f"Set another {key}.") from None
+        yield
+
+
+def require_own(run: Path, resume: str | None, restarted: bool) -> None:
+    """Refuse a run's folder that has checkpoints, unless this job goes on from them."""
+    goes_on = resume == "auto" or restarted or (resume and Path(resume).resolve().is_relative_to(run.resolve()))
+    if by_step(run / "checkpoints") and not goes_on:
+        raise Refusal(f"{run} holds another run's checkpoints.", "Add resume=auto to go on, or use another folder.")
 
 
 def candidates(path: Path) -> list[Path]:

@@ -47,6 +47,11 @@ class Saver:
         self._thread = threading.Thread(target=self._write, args=(target, chunks, content, then), daemon=True)
         self._thread.start()
 
+    @property
+    def is_done(self) -> bool:
+        """Whether this rank's part of the last save has ended well. On rank 0, that is once it is published."""
+        return not (self._thread and self._thread.is_alive()) and self._error is None
+
     def check(self) -> None:
         """Raise the error of a background write, if one failed."""
         if self._error is not None:

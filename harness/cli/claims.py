@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from harness.checkpoint import folder as checkpoints
 from harness.errors import HarnessError, Refusal, Stopped
-from harness.files import locked, write_json
+from harness.files import write_json
 from harness.reporting import summary, sweep
 
 
@@ -24,6 +24,7 @@ class Request:
     folder: Path
     identity: str | None = None  # in a sweep: of the config
     swept: dict[str, Any] | None = None
+    sweep: str | None = None  # the name of the sweep's folder
 
     @property
     def has_checkpoints(self) -> bool:
@@ -50,28 +51,17 @@ class Request:
 
 @contextlib.contextmanager
 def claimed(request: Request, resume: str | None, restarted: bool) -> Iterator[None]:
+    """Hold the job's folder inside the block, unless it belongs to another run."""
     folder = request.folder
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(locked(folder / ".lock", patience_s=1))
-        except TimeoutError:
-            raise Refusal(
-                f"another job is running in {folder}.", "Wait for it, or set another hydra.run.dir."
-            ) from None
-        except OSError as error:
-            raise Refusal(f"cannot write to {folder}: {error.strerror}.", "Set another hydra.run.dir.") from None
+    with checkpoints.reserved(folder, "hydra.run.dir"):
         if not request.has_checkpoints:
             request.record()
         elif request.command != "train":
             raise Refusal(
                 f"{folder} is a training run's folder, whose summary would be lost.", "Set another hydra.run.dir."
             )
-        elif not (
-            resume == "auto" or restarted or (resume and Path(resume).resolve().is_relative_to(folder.resolve()))
-        ):
-            raise Refusal(
-                f"{folder} holds another run's checkpoints.", "Add resume=auto to go on, or use another folder."
-            )
-        elif request.identity and sweep.read_job(folder).get("identity") != request.identity:
-            raise Refusal(f"{folder} holds a job with another config.", "Leave hydra.sweep.subdir at its default.")
+        else:
+            checkpoints.require_own(folder, resume, restarted)
+            if request.identity and sweep.read_job(folder).get("identity") != request.identity:
+                raise Refusal(f"{folder} holds a job with another config.", "Leave hydra.sweep.subdir at its default.")
         yield

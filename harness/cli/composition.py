@@ -25,6 +25,7 @@ from harness.errors import HarnessError, Refusal, did_you_mean, first_line, sugg
 _PATH_KEYS = re.compile(
     r"\+*(checkpoint|resume|predictions|init\.weights|model\.name|data\.(root|\w*path|tokenizer|\w+_column)|hydra\.\w+\.dir)"
 )
+_OPEN_GROUPS = ("callbacks", "loggers")
 _SWEEP_FLAGS = {"-m", "--multirun", "hydra.mode=MULTIRUN"}
 _PLAIN = re.compile(r"[\w/.*@%+:-]*", re.ASCII)
 
@@ -97,7 +98,12 @@ def _tidied(arguments: list[str], sweeping: bool) -> list[str]:
         is_grammar = value.startswith(("'", '"', "[")) or "${" in value or (sweeping and "," in value)
         if _PATH_KEYS.fullmatch(key) and not _PLAIN.fullmatch(value) and not is_grammar:
             argument = f"{key}={jobs.quoted(os.path.expanduser(value))}"
-        overrides.append("+" + argument if key in ("experiment", "debug") else argument)
+        overrides.append("+" + argument if key in ("experiment", "debug", *_OPEN_GROUPS) else argument)
+    for group in _OPEN_GROUPS:  # Hydra takes several choices from one group only as a list
+        chosen = [it for it in overrides if re.fullmatch(rf"\+{group}=\w+", it)]
+        if len(chosen) > 1:
+            merged = f"+{group}=[{','.join(it.partition('=')[2] for it in chosen)}]"
+            overrides = [merged, *(it for it in overrides if it not in chosen)]
     if not sweeping and any(override.startswith(("hydra/launcher=", "hydra/sweeper=")) for override in overrides):
         flags.append("--multirun")  # without it Hydra ignores both
     return [*sorted(overrides, key=lambda override: override.startswith("+debug=")), *flags]

@@ -39,7 +39,8 @@ def _run(
     global _may_have_touched_cuda
     preload()
     from harness.distributed.launch import cluster, devices, run
-    from harness.training.job import JobSpec
+    from harness.jobs.spec import JobSpec
+    from harness.training.run_folder import RunSpec
 
     restarted, placement = environment.was_restarted(), devices.place(config.launch)
     _may_have_touched_cuda = _may_have_touched_cuda or placement.device_type == "cuda"
@@ -66,9 +67,9 @@ def _run(
         if group.joined and group.is_main and ignored:
             print("note: launch.nproc and launch.max_restarts have no effect under torchrun or srun", flush=True)
         template["choices"] = dict(request.hydra.runtime.choices)
-        job = JobSpec(config, request.folder, template, request.swept or {}, restarted, quiet)
+        place = RunSpec(request.folder, template, request.swept or {}, request.sweep, restarted, quiet, is_claimed=True)
         content = run.run(
-            _function(request.command, job, options),
+            _function(request.command, JobSpec(config, place), options),
             group,
             config.launch,
             request.folder / "logs",
@@ -94,6 +95,8 @@ def prepare_process(command: str, config: Config) -> None:
     registry.engine_class(config.engine)
     for key in settings.needed_targets(command):
         targets.check(settings.spec_at(config, key), key, supplied=key == "optimizer")
+    for key in ("callbacks", "loggers") if command == "train" else ():
+        targets.check(getattr(config, key), key)
     collate = config.data.get("collate")
     targets.check({"_target_": collate, "_partial_": True} if isinstance(collate, str) else collate, "data.collate")
 
@@ -108,7 +111,7 @@ def preload() -> None:
         import torch
 
         import harness.distributed.launch.run
-        import harness.training.loop  # noqa: F401
+        import harness.jobs.train  # noqa: F401
 
     torch.set_num_threads(1)  # a thread pool that users' imports start would hang the forked ranks
 
@@ -175,12 +178,11 @@ def discard_if_empty(folder: Path) -> None:
 
 
 def _function(command: str, job: Any, options: EvalConfig) -> Callable[[], dict[str, Any]]:
-    from harness.jobs import evaluate, verify
-    from harness.training import loop
+    from harness.jobs import evaluate, train, verify
 
     if command == "eval":
         return partial(evaluate.evaluate, job, options)
-    return partial(loop.train if command == "train" else verify.verify, job)
+    return partial(train.train if command == "train" else verify.verify, job)
 
 
 def _conclude(request: Request, content: dict[str, Any], options: EvalConfig) -> None:
@@ -192,7 +194,8 @@ def _conclude(request: Request, content: dict[str, Any], options: EvalConfig) ->
         )
     elif content["status"] == "stopped":
         again = shlex.quote(f"hydra.run.dir={shown(folder)}") + " " if request.identity is None else ""
-        print(f"saved at step {content['step']}. To go on, add: {again}resume=auto")
+        state = f"saved at step {content['step']}" if content["step"] else "stopped before the first step"
+        print(f"{state}. To go on, add: {again}resume=auto")
     elif best:
         print(
             f"finished   step {content['step']}; best {best['metric']} {number(best['value'])} at step {best['step']}"

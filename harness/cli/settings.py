@@ -53,6 +53,8 @@ def typed(command: str, values: dict[str, Any]) -> tuple[Config, EvalConfig]:
         if "_target_" not in (spec_at(config, key) or {}):
             group = key.partition(".")[0]
             raise Refusal(f"{key} is not set.", f"Choose +experiment=NAME, or {group}=NAME, or give {key}._target_.")
+    if command == "eval" and (used := [key for key in ("callbacks", "loggers") if any(getattr(config, key).values())]):
+        raise Refusal(f"eval runs no {used[0]}.", "Leave them out: the metrics are in its summary.json.")
     support.check(config.engine)
     for key in ("lr", "weight_decay"):
         value = config.optimizer.get(key, 0)

@@ -12,7 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from harness.checkpoint import folder, manifest
-from harness.config.parse import parse
+from harness.config.parse import completed, parse
 from harness.config.schema import Config, EvalConfig
 from harness.distributed import environment
 from harness.errors import Refusal
@@ -34,12 +34,13 @@ def base_for_eval(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
         raise Refusal(
             f"{path} was saved through the Python API, with no config.", "Use Trainer.load and Trainer.validate."
         )
-    base, choices = dict(content["template"]), content["template"]["choices"]
+    base, choices = completed(content["template"], Config), content["template"]["choices"]
     del base["choices"]
     # The run's own launch settings belong to the machine that it ran on.
     fits = content["device"] == "cpu" and content["world_size"] <= environment.cores()
     on_cpu = {"device": "cpu", "nproc": content["world_size"]} if fits and "launch.device" not in given else {}
-    base |= {"launch": defaults["launch"] | on_cpu, "resume": None} | dataclasses.asdict(EvalConfig())
+    base |= {"launch": defaults["launch"] | on_cpu, "resume": None, "callbacks": {}, "loggers": {}}
+    base |= dataclasses.asdict(EvalConfig())
     for group in ("engine", "precision", "model", "data", "task"):
         if group in given and given[group] == choices.get(group):
             arguments = [argument for argument in arguments if argument != f"{group}={given[group]}"]

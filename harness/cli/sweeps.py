@@ -21,7 +21,8 @@ from harness.cli import jobs
 from harness.cli.claims import Request
 from harness.cli.exits import show
 from harness.cli.pool import Pool
-from harness.config.parse import flatten
+from harness.config.parse import added_settings, flatten, matches
+from harness.config.schema import Config
 from harness.distributed import signals
 from harness.errors import HarnessError, Stopped
 from harness.files import write_json
@@ -61,6 +62,7 @@ def dispatch(command: str, composed: DictConfig) -> Any:
         finally:
             jobs.discard_if_empty(request.folder)
     request.identity, request.swept = _identity(composed), _swept(composed, hydra)
+    request.sweep = Path(_call()["folder"]).name
     name = f"job {hydra.job.num + 1}: " + " ".join(f"{key}={value}" for key, value in request.swept.items())
     known = summary.read(request.folder)
     same = sweep.read_job(request.folder).get("identity") == request.identity
@@ -181,7 +183,10 @@ def _own_runs() -> dict[Path, int]:
 def _identity(config: Any) -> str:
     tree: Any = OmegaConf.to_container(config)
     flat = flatten({key: value for key, value in tree.items() if key != "hydra"})
-    kept = {key: value for key, value in flat.items() if key not in sweep.OPERATIONAL or key in _call()["keys"]}
+    added = added_settings(Config)  # left out at their defaults, so that the jobs of older releases keep their hashes
+    flat = {key: value for key, value in flat.items() if key not in added or value != added[key]}
+    swept = _call()["keys"]
+    kept = {key: value for key, value in flat.items() if not matches(key, sweep.OPERATIONAL) or matches(key, swept)}
     return hashlib.sha256(json.dumps(kept, sort_keys=True, default=str).encode()).hexdigest()[:10]
 
 

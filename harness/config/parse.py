@@ -57,6 +57,24 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
     raise Refusal(f"{key} must be {_KINDS[kind]}, but it is {value!r}.")
 
 
+def added_settings(kind: Any, prefix: str = "") -> dict[str, Any]:
+    """The dotted keys, with their defaults, that the dataclass `kind` has gained since the first release."""
+    found: dict[str, Any] = {}
+    for field in dataclasses.fields(kind):
+        if dataclasses.is_dataclass(field.type):
+            found |= added_settings(field.type, f"{prefix}{field.name}.")
+        elif field.metadata["added"]:
+            found |= flatten({prefix + field.name: getattr(kind(), field.name)})
+    return found
+
+
+def completed(stored: Mapping[str, Any], kind: Any) -> dict[str, Any]:
+    """A config that an earlier release stored, with the defaults of the settings that it did not have."""
+    values = dataclasses.asdict(kind()) | dict(stored)
+    sections = (field for field in dataclasses.fields(kind) if dataclasses.is_dataclass(field.type))
+    return values | {field.name: completed(values[field.name], field.type) for field in sections}
+
+
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested sections as dotted keys."""
     flat: dict[str, Any] = {}

@@ -1,21 +1,27 @@
 """Every setting, with its type, default, bounds and meaning. docs/config.md is generated from this file."""
 
+import copy
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Spec = dict[str, Any]  # a `_target_` and its arguments
 
 
-def setting(default: Any, doc: str, **bounds: float) -> Any:
-    """A field with its documentation and any of the bounds `least`, `above` and `below`."""
-    metadata = {"doc": doc, **bounds}
+def setting(default: Any, doc: str, added: bool = False, **bounds: float) -> Any:
+    """A field with its documentation and any of the bounds `least`, `above` and `below`.
+
+    Set `added` on each setting that the first release lacked, so that sweeps still recognise the jobs that it ran.
+    """
+    metadata = {"doc": doc, "added": added, **bounds}
     if isinstance(default, list | dict):
-        return field(default_factory=default.copy, metadata=metadata)
+        return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True)
 class EngineConfig:
+    """How the model is sharded."""
+
     name: Literal["fsdp2", "fsdp1", "fairscale", "ddp"] = setting("fsdp2", "Set by `engine=NAME`.")
     flatten_parameters: bool | None = setting(
         None, "fairscale's own flag; on fsdp1, `use_orig_params` inverted. Null: true, unless fsdp1 compiles."
@@ -33,6 +39,8 @@ class EngineConfig:
 
 @dataclass(frozen=True)
 class PrecisionConfig:
+    """The number format."""
+
     name: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto", "Set by `precision=NAME`. `auto` is fp32 on CPU; on CUDA bf16, or fp16 on cards without it."
     )
@@ -44,6 +52,8 @@ class PrecisionConfig:
 
 @dataclass(frozen=True)
 class LaunchConfig:
+    """The ranks and their supervision."""
+
     nproc: int | None = setting(None, "Ranks on this machine. Null: one a GPU, or one on CPU.", least=1)
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "`auto` takes CUDA if there is a GPU.")
     timeout_s: float = setting(300.0, "How long a rank may make no progress.", above=0)
@@ -55,6 +65,8 @@ class LaunchConfig:
 
 @dataclass(frozen=True)
 class SchedulerConfig:
+    """The schedule of the learning rate."""
+
     name: Literal["constant", "cosine", "linear", "step"] = setting("constant", "Set by `scheduler=NAME`.")
     warmup_steps: int = setting(0, "Updates over which the rate rises linearly to `optimizer.lr`.", least=0)
     min_ratio: float = setting(0.0, "Where `cosine` and `linear` end, as a share of `optimizer.lr`.", least=0)
@@ -64,6 +76,8 @@ class SchedulerConfig:
 
 @dataclass(frozen=True)
 class TrainerConfig:
+    """Batches, limits and validation."""
+
     batch_size: int = setting(64, "The global batch of one update. It need not divide by the rank count.", least=1)
     micro_batch_size: int | None = setting(None, "The most samples that a rank takes at once.", least=1)
     val_batch_size: int | None = setting(None, "The same for validation. Null: as in training.", least=1)
@@ -93,6 +107,8 @@ class TrainerConfig:
 
 @dataclass(frozen=True)
 class LoaderConfig:
+    """Loading data."""
+
     workers: int | None = setting(None, "Loader processes a rank. Null: the spare cores, up to 8.", least=0)
     prefetch: int = setting(2, "Batches that each worker prepares ahead.", least=1)
     stream: Literal["auto", "shared", "per_rank"] = setting(
@@ -102,6 +118,8 @@ class LoaderConfig:
 
 @dataclass(frozen=True)
 class InitConfig:
+    """The first weights."""
+
     weights: str | None = setting(None, "Starting weights: a file, a folder or a hub name.")
     mode: Literal["auto", "eager", "meta"] = setting(
         "auto", "`meta` shards first and fills the shards. `auto` does so from 50M parameters."
@@ -112,37 +130,58 @@ class InitConfig:
 
 @dataclass(frozen=True)
 class CheckpointConfig:
+    """When and how to save."""
+
     every: int | None = setting(1000, "Steps between checkpoints. A new best and the end also save.", least=1)
+    every_minutes: float | None = setting(
+        None, "Also save once this long has passed since the last checkpoint.", added=True, above=0
+    )
     keep: int = setting(2, "How many of the latest to keep, besides the best.", least=1)
     asynchronous: bool = setting(True, "Write in the background, from a copy in host memory.")
 
 
 @dataclass(frozen=True)
 class LogConfig:
-    pictures: bool = setting(True, "Put inputs, mistakes, a confusion matrix or generated text in TensorBoard.")
+    """What is logged besides the metrics."""
+
+    pictures: bool = setting(True, "Put inputs, mistakes, a confusion matrix or generated text in the loggers.")
     profile_steps: int = setting(0, "Write a torch.profiler trace of this many steps, after three others.", least=0)
     peak_tflops: float | None = setting(None, "One device's peak, for MFU. Null: known cards only.", above=0)
 
 
 @dataclass(frozen=True)
 class VerifyConfig:
+    """`harness verify`."""
+
     steps: int = setting(3, "Steps that `harness verify` compares.", least=1)
 
 
 @dataclass(frozen=True)
 class PlanConfig:
+    """`harness plan`."""
+
     world_size: int = setting(8, "The rank count that `harness plan` estimates for.", least=1)
     memory_gib: float = setting(80.0, "The memory of the card that it must fit.", above=0)
 
 
 @dataclass(frozen=True)
 class Config:
+    """The whole config of a job."""
+
     seed: int = setting(0, "Decides initial weights, data order, augmentation and dropout.", least=0)
     resume: str | None = setting(None, "A checkpoint, a run folder, or `auto`: this folder's newest sound one, if any.")
     model: Spec = setting({}, "A `_target_` that builds an `nn.Module`, and its arguments.")
     data: Spec = setting({}, "`train` and `val`: each a `_target_` that builds a dataset. Optionally `collate`.")
     task: Spec = setting({}, "`task=classification`, `task=causal_lm`, or a `_target_`.")
     optimizer: Spec = setting({}, "`optimizer=adamw`, `optimizer=sgd`, or a `_target_`, with torch's arguments.")
+    callbacks: Spec = setting(
+        {}, "Each entry is a `_target_` that builds a callback, or null. `+callbacks=norms` adds one.", added=True
+    )
+    loggers: Spec = setting(
+        {"tensorboard": {"_target_": "harness.reporting.loggers.tensorboard.TensorBoard"}},
+        "The same for loggers. `+loggers=wandb` and `+loggers=mlflow` add one; `loggers.tensorboard=null` removes it.",
+        added=True,
+    )
     engine: EngineConfig = field(default_factory=EngineConfig)
     precision: PrecisionConfig = field(default_factory=PrecisionConfig)
     launch: LaunchConfig = field(default_factory=LaunchConfig)

@@ -3,7 +3,7 @@
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from hydra.errors import InstantiationException
@@ -69,6 +69,11 @@ def factory(spec: Spec) -> Callable[..., Any]:
         return instantiate({**spec, "_partial_": True}, _convert_="all")
     except InstantiationException as error:
         raise error.__cause__ or Refusal(first_line(error)) from None
+
+
+def is_spec(value: Any) -> bool:
+    """Whether the value names something to build, as against being the thing itself."""
+    return isinstance(value, Mapping) and "_target_" in value
 
 
 def build_model(spec: Spec) -> Any:

@@ -21,6 +21,7 @@ class StopPoints:
         self._passed = 0
         self._signum = 0
         self._decision: int | None = None
+        self._raised: Stopped | None = None
 
     def enable(self, can_save: bool) -> None:
         """Say whether the caller answers `Stopped` by saving, and so whether a signal should wait for a stop point."""
@@ -31,8 +32,13 @@ class StopPoints:
         """Collective. Pass a stop point, or raise Stopped if it is the agreed one or comes after it."""
         with self._gate:
             if self._decision is not None and self._passed >= self._decision:
-                raise Stopped(self._signum)
+                self._raised = Stopped(self._signum)
+                raise self._raised
             self._passed += 1
+
+    def is_agreed(self, stop: Stopped) -> bool:
+        """Whether all ranks are raising it together. One from a second Ctrl-C may come on any line."""
+        return stop is self._raised
 
     def hold(self, signum: int) -> int:
         """Keep the rank from passing another point until `decide`. Returns how many it has passed."""

@@ -73,8 +73,12 @@ class StoreClient:
     def take(self, key: str) -> Any:
         """Wait for a value, and remove it."""
         value = self.wait_for(key)
-        self._store.delete_key(key)
+        self.delete(key)
         return value
+
+    def delete(self, key: str) -> None:
+        """Remove the key."""
+        self._store.delete_key(key)
 
     @waits_for_ranks
     def count(self, key: str, more: int = 1) -> int:

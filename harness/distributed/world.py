@@ -38,6 +38,7 @@ class World:
     attempt: int = 0  # how often the job was restarted
     notes: list[str] = field(default_factory=list)  # about the placement, for the start-up lines
     finishers: list[Callable[[], None]] = field(default_factory=list)  # run, last first, when the job's function ends
+    _passed_barriers: list[str] = field(default_factory=list)  # the key of the last one
 
     @property
     def is_main(self) -> bool:
@@ -56,8 +57,12 @@ class World:
         self.store.post(notices.BARRIER, notices.Barrier(number, action, self.rank, stacks.user_frames(stack)[-1]))
         if self.store.count(key) == self.size:
             self.store.post(key + "/all", True)
+            for old in self._passed_barriers:  # every rank has left that one, since all have reached this one
+                self.store.delete(old)
+                self.store.delete(old + "/all")
         else:
             self.store.wait_for(key + "/all")
+        self._passed_barriers[:] = [key]
 
     def gather(self, value: T) -> list[T]:
         """Collective. Every rank's value, on every rank."""
@@ -76,10 +81,16 @@ class World:
         return values
 
     def broadcast_from_main(self, compute: Callable[[], T]) -> T:
-        """Collective. Call `compute` on rank 0 alone, and give all ranks its result."""
-        box: list[Any] = [compute() if self.is_main else None]
+        """Collective. Call `compute` on rank 0 alone, and give all ranks its result. All raise its Refusal."""
+        box: list[Any] = [None, None]
+        try:
+            box[0] = compute() if self.is_main else None
+        except Refusal as refusal:
+            box[1] = refusal
         if self.size > 1:
             dist.broadcast_object_list(box)
+        if box[1] is not None:
+            raise box[1]
         return box[0]
 
     def all_reduce_sum(self, values: list[float]) -> list[float]:

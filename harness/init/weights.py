@@ -1,5 +1,6 @@
 """Getting a model onto an engine with the right starting weights, and checking that it has them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -111,7 +112,7 @@ def require_sound(engine: Engine) -> None:
     """Collective. Refuse values that are not finite, as those never initialised are, or that differ among copies."""
     world = engine.world
     sums = {shard.name: float(shard.values.sum()) for shard in engine.shards}  # finite only if every element is
-    bad = [name for name, total in sums.items() if total - total != 0]
+    bad = [name for name, total in sums.items() if not math.isfinite(total)]
     buffers = [buffer for _, buffer in engine.model.named_buffers(remove_duplicate=False)]
     named = zip(engine.layout.all_buffer_names, buffers, strict=True)
     bad += [name for name, buffer in named if buffer.is_meta or buffer.isnan().any()]  # masks may be infinite

@@ -20,7 +20,7 @@ from harness.errors import Refusal, first_line
 from harness.init import weights
 from harness.optim.sharded import trial
 from harness.reporting import costs
-from harness.training import job
+from harness.training import setup
 
 _RANKS_A_MACHINE = 8  # the hybrid group, unless engine.shard_size says otherwise
 
@@ -46,7 +46,7 @@ def estimate(config: Config) -> Estimate:
     ranks, trainer = config.plan.world_size, config.trainer
     split = splits.build(config.data, "train", config.seed, None, None)
     example = next(iter(split.dataset)) if split.length is None else split.dataset[0]
-    config = job.with_model_arguments(config, split.dataset, example)
+    config = replace(config, model=splits.fill_model_arguments(config.model, split.dataset, example))
     share = -(-trainer.batch_size // ranks)
     accumulation = micro_batch_count(share, trainer.micro_batch_size)
     micro_batch = -(-share // accumulation)
@@ -86,7 +86,7 @@ class _Step(TorchDispatchMode):
         super().__init__()
         self._config, self.dtype, self._group = config, dtype, group
         self.footprint = registry.engine_class(config.engine).footprint
-        self._model = costs.skeleton(config).train()
+        self._model = costs.skeleton(partial(targets.build_model, config.model), config.seed).train()
         weights.freeze(self._model, config.trainer.freeze)
         self.layout = Layout(self._model, config.engine.wrap)
         self.units = [*self.layout.units, self.layout.root]
@@ -100,7 +100,7 @@ class _Step(TorchDispatchMode):
 
     def run(self, batch: Any) -> None:
         config, mixed, cpu = self._config, self.dtype != torch.float32, torch.device("cpu")
-        task = job.make_task(config, [])
+        task = setup.make_task(config.task)
         task.count(batch, 1)
         mode, batch = costs.make_fake(self._model, batch, self.dtype if self.footprint.gathers else torch.float32)
         for unit in self.units:

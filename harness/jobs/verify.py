@@ -1,5 +1,6 @@
 """`harness verify`: a few steps on the chosen engine, beside an unsharded model on rank 0."""
 
+import contextlib
 import dataclasses
 import itertools
 import shutil
@@ -9,23 +10,22 @@ import torch
 from torch import Tensor
 
 from harness import seeding
-from harness.checkpoint import shared
+from harness.compat.torch_names import eager_random_numbers
 from harness.config import targets
-from harness.config.schema import Config
 from harness.data.loading.batches import MicroBatch, to_device
-from harness.data.loading.order import Position
 from harness.distributed.world import current_world
 from harness.engines.layout import Layout
 from harness.engines.shards import Shard
 from harness.errors import HarnessError
 from harness.init import weights
 from harness.init.construction import build_whole
+from harness.jobs.spec import JobSpec
 from harness.pulse import heartbeat
 from harness.reporting import summary
 from harness.reporting.console import Console
-from harness.training import job
-from harness.training.job import Data, JobSpec
-from harness.training.learner import Learner
+from harness.training.assembly import Assembly
+from harness.training.lifecycle import VALIDATION_KEYS
+from harness.training.trainer import Trainer, parts_of
 
 _TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}  # relative, for the loss and the gradients
 _METHOD = (
@@ -37,21 +37,28 @@ _METHOD = (
 
 def verify(spec: JobSpec) -> dict[str, Any]:
     """Collective. Raises at the first difference."""
-    world = current_world()
-    job.prepare(spec.config, world)
-    console, data = Console(world.is_main, spec.quiet), Data("train", spec.config, world, None)
-    config = job.with_model_arguments(spec.config, data.dataset, data.example())
-    if config.engine.compile:
-        torch._inductor.config.fallback_random = True  # the compiler's own dropout draws other masks
-    learner = job.make_learner(config, world, [data.dataset], initialises=True)
-    learner.start_training(targets.factory(config.optimizer))
-    console.facts(summary.setup_lines(learner.engine))
-    console.notes([*learner.engine.notes, _METHOD])
-    reference = Reference(config, learner)
+    with eager_random_numbers() if spec.config.engine.compile else contextlib.nullcontext():
+        return _verify(spec)
+
+
+def _verify(spec: JobSpec) -> dict[str, Any]:
+    world, console = current_world(), Console(current_world().is_main, spec.run.quiet)
+    arguments = spec.trainer_arguments()
+    # The reference has a constant rate and no callbacks, and nothing here validates, logs or saves by itself.
+    arguments |= {"scheduler": {}, "callbacks": {}, "loggers": {}, "log": {}, "checkpoint": {}, "resume": None}
+    arguments["data"] = arguments["data"] | {"val": None}
+    arguments["trainer"] = {
+        key: it for key, it in arguments["trainer"].items() if f"trainer.{key}" not in VALIDATION_KEYS
+    }
+    trainer = Trainer(**arguments)
+    parts = parts_of(trainer)
+    console.facts(summary.setup_lines(parts.engine))
+    console.notes([_METHOD, *(["callbacks are not run"] if any(spec.config.callbacks.values()) else [])])
+    reference = Reference(parts)
     reference.compare_weights("the initial weights", tolerance=0.0)
     console.say("ok  initial weights")
     gradients: dict[str, Tensor] = {}
-    optimizer = learner.updater.optimizer
+    optimizer = parts.loop.updater.optimizer
     optimizer.inner.register_step_pre_hook(
         lambda *_: gradients.update(
             (shard.name, it.grad.clone())
@@ -59,42 +66,42 @@ def verify(spec: JobSpec) -> dict[str, Any]:
             if it.grad is not None
         )
     )
-    for batch in itertools.islice(data.for_training().starting_at(Position()), config.verify.steps):
+    for batch in itertools.islice(trainer.batches(), spec.config.verify.steps):
         gradients.clear()
         shares = world.gather_to_main((seeding.capture(world.device), batch.parts))
-        stats = learner.updater.step(batch.parts)
+        stats = trainer.step(batch)
         if stats.skipped:
-            console.say(f"--  step {learner.progress.step} overflowed and was skipped")
+            console.say(f"--  step {parts.loop.progress.step} overflowed and was skipped")
             continue
         reference.compare_step(shares, stats.loss, stats.grad_norm, stats.loss_scale or 1.0, gradients)
         console.say(
-            f"ok  step {learner.progress.step}: loss {stats.loss:.6f}, gradient norm {stats.grad_norm:.6f}, weights"
+            f"ok  step {parts.loop.progress.step}: loss {stats.loss:.6f}, gradient norm {stats.grad_norm:.6f}, weights"
         )
-    learner.updater.finish_pending_step()
-    if not learner.progress.updates:
+    parts.loop.updater.finish_pending_step()
+    if not parts.loop.progress.updates:
         raise HarnessError(
             "every step was skipped as not finite.", "Lower precision.init_scale, or raise verify.steps."
         )
-    _round_trip(learner, spec)
+    _round_trip(trainer, spec)
     reference.compare_weights("the weights after a save and a load", tolerance=1e-5)
     console.say("ok  save and load\nPASS")
-    content = summary.describe("finished", learner.progress.step, learner.engine, {}, None)
-    world.broadcast_from_main(lambda: summary.write(spec.folder, content))
+    content = summary.describe("finished", parts.loop.progress.step, parts.engine, {}, None)
+    world.broadcast_from_main(lambda: summary.write(spec.run.folder, content))
     return content
 
 
 class Reference:
     """Plain PyTorch on rank 0. Its methods are collective, since they gather what they compare."""
 
-    def __init__(self, config: Config, learner: Learner) -> None:
-        self._config, self._learner, self._world = config, learner, learner.world
-        engine = learner.engine
+    def __init__(self, parts: Assembly) -> None:
+        config, engine = parts.loop.config, parts.engine
+        self._config, self._engine, self._loop, self._world = config, engine, parts.loop, engine.world
         self._tolerance = _TOLERANCE[engine.precision.name]
         pretrained = weights.open_pretrained(engine.model, engine.layout, config.init, self._world)
         if not self._world.is_main:
             return
         with seeding.preserved(self._world.device):
-            self._model = build_whole(lambda: targets.build_model(config.model), config.seed).float().train()
+            self._model = build_whole(parts.build_model, config.seed).float().train()
         weights.freeze(self._model, config.trainer.freeze)
         self._model.to(self._world.device)
         layout = Layout(self._model, [])
@@ -107,7 +114,7 @@ class Reference:
         self._optimizer = targets.factory(config.optimizer)(groups)
 
     def compare_weights(self, what: str, tolerance: float) -> None:
-        for shard in self._learner.engine.shards:
+        for shard in self._engine.shards:
             actual = weights.gather(shard, shard.values, self._world)
             if self._world.is_main:
                 expected = self._parameters[shard.name].detach().cpu()
@@ -115,12 +122,12 @@ class Reference:
                     raise _differs(what, f"{shard.name}, by up to {(actual - expected).abs().max():.3g}")
 
     def compare_step(self, shares: list[Any], loss: float, norm: float, scale: float, own: dict[str, Tensor]) -> None:
-        step, is_main = f"at step {self._learner.progress.step}", self._world.is_main
+        step, is_main = f"at step {self._loop.progress.step}", self._world.is_main
         expected_loss, expected_norm = self._backward(shares, scale) if is_main else (loss, norm)
         if not abs(loss - expected_loss) <= self._tolerance * max(abs(expected_loss), 0.01):
             raise _differs(f"the losses {step}", f"{loss:.6g} against {expected_loss:.6g}")
         floor = 0.01 * min(expected_norm, self._config.trainer.clip_norm or expected_norm)
-        for shard in (shard for shard in self._learner.engine.shards if shard.param.trainable):
+        for shard in (shard for shard in self._engine.shards if shard.param.trainable):
             actual = weights.gather(shard, own.get(shard.name, torch.zeros_like(shard.values)), self._world)
             if is_main:
                 parameter = self._parameters[shard.name]
@@ -138,13 +145,13 @@ class Reference:
         self.compare_weights(f"the updated weights {step}", tolerance=1e-5)
 
     def _backward(self, shares: list[tuple[dict[str, Tensor], list[MicroBatch]]], scale: float) -> tuple[float, float]:
-        task, device, mean = self._learner.task, self._world.device, 0.0
+        task, device, mean = self._loop.task, self._world.device, 0.0
         total = sum(task.count(data, len(indices)) for _, parts in shares for data, indices in parts if indices)
         with seeding.preserved(device):
             for state, parts in shares:
                 seeding.restore(state, device)
                 for data, indices in (part for part in parts if part.indices):
-                    with self._learner.engine.precision.autocast():
+                    with self._engine.precision.autocast():
                         loss = task.loss(self._model, to_device(data, device, self._config.trainer.channels_last))
                     loss = loss * task.count(data, len(indices)) / max(total, 1)
                     (loss * scale).backward()
@@ -156,26 +163,28 @@ class Reference:
         return mean, float(torch.nn.utils.clip_grad_norm_(self._parameters.values(), limit))
 
 
-def _round_trip(learner: Learner, spec: JobSpec) -> None:
+def _round_trip(trainer: Trainer, spec: JobSpec) -> None:
     """Save, spoil everything that was saved, load, and compare bit for bit."""
+    parts = parts_of(trainer)
+    engine, progress = parts.engine, parts.loop.progress
 
     def state() -> dict[str, Tensor]:
-        optimizer = {part.key: part.values for part in learner.updater.optimizer.parts()}
-        return {shard.name: shard.values for shard in learner.engine.shards} | optimizer | learner.engine.layout.buffers
+        optimizer = {item.key: item.values for item in parts.loop.updater.optimizer.state_dict().tensors}
+        return {shard.name: shard.values for shard in engine.shards} | optimizer | engine.layout.buffers
 
-    before, progress = {name: it.clone() for name, it in state().items()}, dataclasses.replace(learner.progress)
-    path = learner.save(spec.folder / "verify", {}, wait=True)
+    before, progress_before = {name: it.clone() for name, it in state().items()}, dataclasses.replace(progress)
+    path = trainer.save(spec.run.folder / "verify")
     for tensor in state().values():
         tensor.zero_()
-    learner.restore(path, shared.verify(path, learner.world))
+    trainer.load(path)
     after = state()
     for name, tensor in before.items():
         if name not in after or not torch.equal(tensor, after[name]):
             raise _differs("the states before a save and after its load", name)
-    if progress != learner.progress:
+    if progress != progress_before:
         raise _differs("the states before a save and after its load", "the progress")
-    learner.world.checked_barrier("remove the checkpoint")
-    learner.world.broadcast_from_main(lambda: shutil.rmtree(path.parent))
+    engine.world.checked_barrier("remove the checkpoint")
+    engine.world.broadcast_from_main(lambda: shutil.rmtree(path.parent))
 
 
 def _differs(what: str, where: str) -> HarnessError:

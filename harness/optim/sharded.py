@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.checkpoint.dcp import DcpFolder, SaveItem
+from harness.checkpoint.dcp import SaveItem
+from harness.checkpoint.register import SavedState, State
 from harness.compat.torch_names import foreach_mul_
 from harness.engines.shards import Shard
 from harness.errors import Refusal, first_line
@@ -39,6 +40,8 @@ def trial(factory: OptimizerFactory, cuts: list[int] | None = None) -> tuple[Ten
 
 
 class ShardOptimizer:
+    """Made only after wrapping, over the shards, so that it never holds parameters that wrapping replaced."""
+
     def __init__(self, factory: OptimizerFactory, shards: list[Shard], whole: bool) -> None:
         """`whole` says that every rank holds every parameter entirely."""
         if not any(shard.param.trainable for shard in shards):
@@ -58,6 +61,7 @@ class ShardOptimizer:
             self.inner = factory(decay_groups(self.tensors, [len(shard.shape) for shard in self.shards]), **options)
         except ValueError as error:
             raise Refusal(f"{self.name} does not take this model: {first_line(error)}") from None
+        self.gradients: list[tuple[Shard, Tensor]] = []  # flat, between `attach` and `zero_grad`
         self.base_lr = float(self.inner.defaults["lr"])
         self.is_fused_adam = isinstance(probe, torch.optim.Adam) and bool(self.inner.defaults["fused"])
         # What kind of thing each state is: one value an element, a tensor of its own shape, or a Python number.
@@ -67,37 +71,48 @@ class ShardOptimizer:
         }
 
     def attach(self, gradients: list[Tensor | None]) -> None:
-        """`gradients` has one item for each of the engine's shards."""
+        """Take a step's flat gradients, one for each of the engine's shards."""
+        self.gradients = []
         for shard, tensor in zip(self.shards, self.tensors, strict=True):
             gradient = gradients[shard.param.index]
             tensor.grad = gradient if gradient is None or tensor.dim() == 1 else gradient.view_as(tensor)
+            if gradient is not None:
+                self.gradients.append((shard, gradient))
 
     def scale_gradients(self, factor: Tensor) -> None:
-        if gradients := [tensor.grad for tensor in self.tensors if tensor.grad is not None]:
-            foreach_mul_(gradients, factor.to(gradients[0].device))
+        """Multiply the attached gradients in place."""
+        if self.gradients:
+            foreach_mul_([gradient for _, gradient in self.gradients], factor.to(self.gradients[0][1].device))
 
     def step(self, lr: float) -> None:
+        """Update the weights from the attached gradients."""
         for group in self.inner.param_groups:
             group["lr"] = lr
         self.inner.step()
 
-    def describe(self) -> dict[str, Any]:
-        return {"class": self.name, "state": self._kinds}
+    def zero_grad(self) -> None:
+        """Drop the attached gradients."""
+        self.inner.zero_grad()
+        self.gradients = []
 
-    def parts(self) -> Iterator[SaveItem]:
-        """What this rank saves."""
+    def state_dict(self) -> State:
+        """This rank's part of the state, by parameter name."""
+        return State(self._items(), {"class": self.name, "state": self._kinds})
+
+    def _items(self) -> Iterator[SaveItem]:
         for shard, tensor in zip(self.shards, self.tensors, strict=True):
-            duty = shard.owned_slice
+            owns_first_element = shard.start + shard.owned_slice.start == 0 < shard.owned_slice.stop
             for key, value in self.inner.state.get(tensor, {}).items():
                 name = f"{_PREFIX}{shard.name}.{key}"
                 if self._kinds.get(key) == "elements":
-                    yield SaveItem(name, shard.shape, shard.start + duty.start, value.view(-1)[duty])
-                elif value is not None and shard.start + duty.start == 0 < duty.stop:
-                    yield SaveItem.whole(
-                        name, torch.as_tensor(value, dtype=torch.float64 if type(value) is float else None)
-                    )
+                    yield SaveItem.of_shard(name, shard, value)
+                elif value is not None and owns_first_element:
+                    exact = torch.float64 if type(value) is float else None
+                    yield SaveItem.whole(name, torch.as_tensor(value, dtype=exact))
 
-    def restore(self, stored: DcpFolder, description: dict[str, Any]) -> None:
+    def load_state_dict(self, saved: SavedState) -> None:
+        """Replace all state with the checkpoint's."""
+        stored, description = saved.tensors, saved.info
         if description["class"] != self.name:
             raise Refusal(
                 f"the checkpoint holds the state of {description['class']}, but this run uses {self.name}.",

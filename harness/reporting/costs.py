@@ -1,5 +1,7 @@
 """Running a model on fake tensors, which have shapes but no memory, to count what a step costs."""
 
+import copy
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -15,26 +17,30 @@ from harness.compat.torch_names import (
     buffer_slots,
     tree_map_only,
 )
-from harness.config import targets
 from harness.config.schema import Config
-from harness.data.loading.batches import Collate
+from harness.data.loading.source import DataSource
 from harness.engines.layout import list_parameters
-from harness.init.construction import build_deferred, build_whole
+from harness.init.construction import Factory, build_deferred, build_whole
 from harness.init.deferred import CannotDefer
-from harness.tasks.task import Task
+from harness.tasks.task import TaskAdapter
 
-# Dense bf16 and fp16 peaks from NVIDIA's data sheets. The first name that the device's name contains counts.
-_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+# Dense bf16 and fp16 peaks from NVIDIA's data sheets. The first whose words are in the device's name counts.
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "GH200": 989, "A100": 312}
 
 
-def skeleton(config: Config) -> nn.Module:
-    def factory() -> nn.Module:
-        return targets.build_model(config.model)
+def peak_tflops(device_name: str) -> float | None:
+    """A whole card's peak. None for one that is not known, and for a MIG slice, which has only a part of it."""
+    words = set(re.split(r"[\s-]+", device_name))
+    found = (tflops for name, tflops in _PEAK_TFLOPS.items() if set(name.split()) <= words)
+    return None if "MIG" in words else next(found, None)
 
+
+def skeleton(factory: Factory, seed: int) -> nn.Module:
+    """The model, with no memory for its parameters if its constructor allows that."""
     try:
-        return build_deferred(factory, config.seed).model
+        return build_deferred(factory, seed).model
     except (CannotDefer, RuntimeError, TypeError, ValueError):
-        return build_whole(factory, config.seed)
+        return build_whole(factory, seed)
 
 
 def make_fake(model: nn.Module, batch: Any, dtype: torch.dtype) -> tuple[FakeTensorMode, Any]:
@@ -50,10 +56,9 @@ def make_fake(model: nn.Module, batch: Any, dtype: torch.dtype) -> tuple[FakeTen
     return mode, tree_map_only(Tensor, mode.from_tensor, batch)
 
 
-def flops_of_sample(config: Config, task: Task, batch_of_two: Any) -> float:
+def flops_of_sample(model: nn.Module, task: TaskAdapter, batch_of_two: Any) -> float:
     """Forward and backward, in matrix products, convolutions and attention. Recomputation does not count."""
-    model = skeleton(config).train()
-    mode, batch = make_fake(model, batch_of_two, torch.float32)
+    mode, batch = make_fake(model.train(), batch_of_two, torch.float32)
 
     def attention(backward: bool) -> Callable[..., int]:
         def count(*shapes: Any, **_: Any) -> int:
@@ -71,16 +76,25 @@ def flops_of_sample(config: Config, task: Task, batch_of_two: Any) -> float:
     return counter.get_total_flops() / 2
 
 
-def ideal_seconds(config: Config, task: Task, collate: Collate, example: Any, device: torch.device) -> float | None:
+def ideal_seconds(
+    factory: Factory, task: TaskAdapter, data: DataSource, config: Config, device: torch.device
+) -> float | None:
     """The seconds that one sample would take at the device's peak, which is what MFU needs. None if not known."""
     peak = config.log.peak_tflops
     if peak is None and device.type == "cuda" and config.precision.name != "fp32":
-        peak = next((tflops for name, tflops in _PEAK_TFLOPS.items() if name in torch.cuda.get_device_name()), None)
+        peak = peak_tflops(torch.cuda.get_device_name())
     if peak is None:
         return None
     try:
         with seeding.preserved(device):
-            return flops_of_sample(config, task, collate([example] * 2)) / (peak * 1e12)
+            batch = data.split.collate([data.example()] * 2)
+            return flops_of_sample(skeleton(factory, config.seed), _scratch_copy(task), batch) / (peak * 1e12)
     except Exception as error:  # a forward that reads values cannot run on fake tensors, and trains all the same
         print(f"MFU is not reported, as the model's operations could not be counted: {error}")
         return None
+
+
+def _scratch_copy(task: TaskAdapter) -> TaskAdapter:
+    """A running value in the task itself would be left holding fake tensors. Frozen weights need no copy."""
+    modules = [it for it in (task.inner, *getattr(task.inner, "__dict__", {}).values()) if isinstance(it, nn.Module)]
+    return copy.deepcopy(task, {id(it): it for module in modules for it in module.parameters() if not it.requires_grad})

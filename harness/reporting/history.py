@@ -41,14 +41,16 @@ def rewind(run: Path, step: int, validated: bool) -> None:
     """Drop what was logged after the checkpoint of `step`, which was saved before or after that step's validation."""
 
     def stays(at: int, tag: str) -> bool:
-        return 0 < at < step or (at == step > 0 and (validated or not tag.startswith(("val/", "perf/checkpoint"))))
+        if at == step > 0:
+            return validated or not tag.startswith(("val/", "perf/checkpoint"))
+        # The config and the hyperparameters, at step 0, go too: the resumed run writes its own.
+        return at < step and not (at == 0 and tag.startswith((CONFIG_TAG + "/", "_hparams_/")))
 
     if (run / METRICS).exists():
         rows = [row for row in read_metrics(run) if all(stays(row["step"], tag) for tag in row)]
         with replacing(run / METRICS) as aside:
             aside.write_text("".join(json.dumps(row) + "\n" for row in rows))
     for path in list((run / EVENTS).glob("events.out.tfevents.*")):
-        # The config and the hyperparameters, at step 0, go too: the resumed run writes its own.
         events = [(record, Event.FromString(record[12:-4])) for record in _records(path.read_bytes())]
         kept = [record for record, event in events if all(stays(event.step, it.tag) for it in event.summary.value)]
         with replacing(path) as aside:

@@ -10,7 +10,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from harness.config.parse import flatten
+from harness.config.parse import flatten, matches
 from harness.errors import Refusal
 from harness.files import write_json
 from harness.reporting import summary
@@ -18,7 +18,13 @@ from harness.reporting.tables import as_text, number, write_csv
 
 CONFIG = Path(".hydra", "config.yaml")
 JOB = Path(".hydra", "job.json")  # what the command layer knows of the job: its config's id and the swept settings
-OPERATIONAL = ("resume", "launch.jobs", "launch.timeout_s", "launch.max_restarts")  # no part of what a job is
+OPERATIONAL = [
+    "resume",
+    "launch.jobs",
+    "launch.timeout_s",
+    "launch.max_restarts",
+    "loggers",
+]  # no part of what a job is
 
 
 @dataclass
@@ -56,7 +62,7 @@ def rank(folders: list[Path]) -> list[Run]:
     runs = []
     for folder in folders:
         config: Any = OmegaConf.to_container(OmegaConf.load(folder / CONFIG)) if (folder / CONFIG).exists() else {}
-        settings = {key: value for key, value in flatten(config).items() if key not in OPERATIONAL}
+        settings = {key: value for key, value in flatten(config).items() if not matches(key, OPERATIONAL)}
         runs.append(Run(folder, summary.read(folder), settings))
     swept = [read_job(run.folder).get("swept", {}) for run in runs]
     groups = {key for own in swept for key in own if "." not in key and key != "seed"}

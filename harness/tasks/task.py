@@ -1,7 +1,7 @@
-"""Any object with a `loss` method, filled out to the whole task interface."""
+"""What a task is, and the adapter that fills in whatever a task leaves out."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,32 @@ from harness.errors import Refusal
 PER_SAMPLE = "each/"  # the prefix of evaluated values that are kept for each sample, not summed
 
 
-class Task:
+class Task(Protocol):
+    """A loss. A task may also have the methods of `FullTask`, one by one, and needs no base class."""
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        """The batch's mean loss."""
+
+
+class FullTask(Task, Protocol):
+    """Everything that a task can have. docs/your-own.md says what happens without each."""
+
+    monitor: str  # the metric that picks the best checkpoint
+    metric_names: tuple[str, ...]  # what `summarize` returns
+
+    def count(self, batch: Any) -> int:
+        """What the loss is a mean over, such as tokens. Called while the batch is still on the CPU."""
+
+    def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
+        """Sums over the batch. Values under keys that start with `each/` have one row a sample."""
+
+    def summarize(self, totals: Mapping[str, Tensor], count: int) -> Mapping[str, Any]:
+        """Metrics, from the sums over all of the data."""
+
+
+class TaskAdapter:
+    """Any `Task`, filled out to the whole interface."""
+
     def __init__(self, inner: Any) -> None:
         if not callable(getattr(inner, "loss", None)):
             raise Refusal(f"the task {type(inner).__name__} has no method loss(model, batch).", "See docs/your-own.md.")
@@ -19,13 +44,23 @@ class Task:
         self.monitor: str = getattr(inner, "monitor", "val/loss")
         names = getattr(inner, "metric_names", None)
         self.metric_names = names and [f"val/{name}" for name in ("loss", "samples", *names)]
+        # A task that is a module has a state dict whether or not its author meant it to, perhaps with a whole teacher.
+        self.keeps_state = (
+            hasattr(inner, "state_dict") and hasattr(inner, "load_state_dict") and not isinstance(inner, nn.Module)
+        )
         self.counts_tokens: bool = getattr(inner, "counts_tokens", False)
 
     def count(self, batch: Any, samples: int) -> int:
         """What the batch's mean loss is a mean over. Called while the batch is still on the CPU."""
         return int(self.inner.count(batch)) if hasattr(self.inner, "count") else samples
 
+    def expect_labels(self, labels: tuple[int, int] | None) -> None:
+        """Pass on a dataset's lowest and highest label, so that the first forward refuses them, not a late one."""
+        if labels and hasattr(self.inner, "expect_labels"):
+            self.inner.expect_labels(*labels)
+
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        """The batch's mean loss, in fp32."""
         loss = self.inner.loss(model, batch)
         if not isinstance(loss, Tensor):
             raise Refusal(f"the task's loss returned a {type(loss).__name__}.", "It must return the batch's mean loss.")

@@ -1,1 +1,1 @@
-"""Building the model, the update, validation, and the jobs that use them: train, evaluate, verify, plan."""
+"""The trainer and its parts. Start at trainer.py, which builds them, and loop.py, which runs them."""

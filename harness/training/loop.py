@@ -1,147 +1,139 @@
-"""The training job."""
+"""The order of things in a run: steps, callbacks, logging, validation and checkpoints.
 
-import dataclasses
+`fit` is the whole loop. A user's own loop calls `step`, `validate` and `save`, the very methods that `fit` is made of.
+"""
+
 import math
 import time
-from contextlib import closing
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from harness import pulse
-from harness.checkpoint import shared
-from harness.config import targets
-from harness.data.loading import splits
-from harness.distributed.world import World, current_world
-from harness.errors import HarnessError, Refusal, Stopped
-from harness.optim import schedules
-from harness.reporting import costs
-from harness.reporting.console import Console
-from harness.training import generation, job, resume
-from harness.training.job import Data, JobSpec
-from harness.training.progress import Cadence, UnknownMetric
+from harness.checkpoint.manifest import Manifest
+from harness.config.schema import Config
+from harness.data.loading.batches import Batch, MicroBatch
+from harness.data.loading.order import Position
+from harness.data.loading.source import DataSource
+from harness.distributed.world import World
+from harness.errors import HarnessError
+from harness.reporting import samples
+from harness.tasks.task import TaskAdapter
+from harness.training.checkpoints import Checkpoints
+from harness.training.hooks import Hooks
+from harness.training.progress import Cadence, Progress, UnknownMetric
 from harness.training.reporter import Reporter
+from harness.training.stats import StepStats
+from harness.training.step import Updater
+from harness.training.validation import Evaluator
 
 
-def train(spec: JobSpec) -> dict[str, Any]:
-    """Collective. Returns the summary."""
-    run = Run(spec, current_world())
-    try:
-        run.train()
-    except BaseException:
-        run.learner.saver.linger()
-        raise
-    finally:
-        run.reporter.close()
-    return run.reporter.finish(run.stop_signal)
+@dataclass
+class Loop:
+    """The parts that a Trainer has built. All methods are collective."""
 
+    config: Config
+    world: World
+    task: TaskAdapter
+    progress: Progress
+    cadence: Cadence
+    updater: Updater
+    evaluator: Evaluator
+    checkpoints: Checkpoints
+    reporter: Reporter
+    hooks: Hooks
+    home: Path | None  # the folder for the checkpoints that are not asked for by name
+    describe_run: Callable[[], Manifest]  # for each manifest
+    _save_requested: bool = False
 
-class Run:
-    def __init__(self, spec: JobSpec, world: World) -> None:
-        """Collective. Nothing in the folder changes until everything that could be refused has been accepted."""
-        job.prepare(spec.config, world)
-        console = Console(world.is_main, spec.quiet)
-        self.folder, self.stop_signal = spec.folder, 0
-        shared.require_shared(spec.folder / "checkpoints", world)
-        resumed = resume.find(spec, world, console.warn)
-        train = Data("train", spec.config, world, None)
-        self.classes = splits.classes_of(train.dataset)
-        self.val = Data("val", spec.config, world, self.classes)
-        self.batches, self.val_batches = train.for_training(), self.val.for_validation()
-        example = train.example()
-        self.config = config = job.with_model_arguments(spec.config, train.dataset, example)
-        self.learner = job.make_learner(config, world, [train.dataset, self.val.dataset], initialises=not resumed)
-        self.learner.start_training(targets.factory(config.optimizer))
-        self.progress, self.cadence = self.learner.progress, Cadence(config.trainer, config.checkpoint.every)
-        if resumed:
-            resume.require_same_classes(resumed, self.classes)
-            self.learner.restore(resumed.path, resumed.manifest)
-        task = self.learner.task
-        self.progress.watch(config.trainer.monitor or task.monitor, config.trainer.monitor_mode, task.metric_names)
-        self._saved = (self.progress.step, self.progress.validated_step)
-        total = self._total_steps()
-        self.learner.updater.schedule = partial(schedules.factor, config.scheduler, total=total)
-        self._stored = self._for_manifest(spec, world)
-        world.broadcast_from_main(lambda: resume.ready_folder(spec.folder, resumed, console.warn))
-        ideal_s = (
-            costs.ideal_seconds(config, task, train.split.collate, example, world.device) if world.is_main else None
-        )
-        self.reporter = Reporter(spec, self.learner, console, total, self.classes, self.val.dataset, ideal_s)
-        self.reporter.start(
-            [*train.notes, *self.val.notes], (resumed.path, resumed.changes(config, world)) if resumed else None
-        )
-        pulse.set_phase("training")
-        world.stop_points.enable(True)
-
-    def train(self) -> None:
-        progress, cadence, updater = self.progress, self.cadence, self.learner.updater
-        self._validate_and_save()  # what a stop may have cut short
-        with closing(self.batches.starting_at(progress.position)) as batches:  # type: ignore[type-var]
-            while not (cadence.ends(progress) or self.stop_signal):
-                batch = self.reporter.timed(batches)
-                updater.step(batch.parts)
-                progress.epoch, progress.offset = batch.after
-                if cadence.logs(progress):
-                    updater.finish_pending_step()
-                    self.reporter.train_step()
-                self._validate_and_save()
-        self.learner.saver.wait()
-        if not self.stop_signal and not math.isfinite(progress.metrics["val/loss"]):
+    def fit(self, batches: Iterator[Batch], val: DataSource | None) -> None:
+        """Train until the cadence ends the run. A stop signal raises Stopped."""
+        val_batches = val.for_validation() if val else ()
+        while True:
+            if val and self.cadence.validates:  # before any step, if a stop cut the last one's validation short
+                self._scheduled_validation(val, val_batches)
+            self.save_if(self.cadence.saves or self.updater.save_due_at > self.checkpoints.last_step)
+            if self.cadence.ends:
+                break
+            batch = next(batches)
+            self.step(batch.parts, batch.after, self.task, is_fitting=True)
+        self.finish_saving()
+        if not math.isfinite(self.progress.metrics.get("val/loss", 0.0)):
             raise HarnessError("the run ended with a validation loss that is not finite.", "Lower optimizer.lr.")
 
-    def _validate_and_save(self) -> None:
-        progress, updater = self.progress, self.learner.updater
-        self.learner.saver.check()
-        if self.cadence.validates(progress) and not updater.stop_signal:
-            try:
-                self._validate()
-            except UnknownMetric:  # all ranks raise it together, and the training so far is sound
-                self._save()
-                self.learner.saver.wait()
-                raise
-        self.stop_signal = updater.stop_signal
-        state = (progress.step, progress.validated_step)
-        if (self.cadence.saves(progress) or self.stop_signal) and state != self._saved:
-            self._save()
-            self._saved = state
+    def step(self, parts: list[MicroBatch], after: Position | None, task: TaskAdapter, is_fitting: bool) -> StepStats:
+        """One update, with its callbacks and its line in the logs."""
+        if self.progress.step == 0 and self.config.log.pictures:
+            with self.reporter.pause():
+                self.reporter.show(samples.of_inputs(parts[0].data), 1)
+        stats = self.updater.step(parts, task, after, self.checkpoints.is_due_by_clock)
+        self.call("on_step_end", stats)
+        self.checkpoints.check()
+        if (self.cadence.logs or (is_fitting and self.cadence.ends)) and (is_fitting or self.reporter.has_readers):
+            self.updater.finish_pending_step()
+            self.reporter.train_step(stats, self.updater.schedule.total, on_console=is_fitting)
+        self.world.stop_points.check()
+        return stats
 
-    def _validate(self) -> None:
-        learner, pictures = self.learner, self.config.log.pictures
-        learner.updater.finish_pending_step()
+    def validate(self, batches: Iterable[MicroBatch], name: str) -> dict[str, float]:
+        """A validation that the user's own loop asks for. It is logged, but does not compete for the best."""
+        self.updater.finish_pending_step()
         with self.reporter.pause():
-            try:
-                result = learner.validate(self.val_batches, keeps_records=pictures and bool(self.classes))
-            except Stopped as stop:
-                learner.updater.stop_signal = stop.signum
-                return
-            self.progress.record_validation(result.metrics, self.config.trainer)
-            text = generation.sample(learner, self.val) if pictures else None
-            self.reporter.validation(result, text)
+            metrics = self.evaluator.validate(self.task, batches, name).metrics
+            self.reporter.validation(metrics, is_scheduled=False)
+            if name == "val":
+                self.call("on_validation_end", dict(metrics))
+        return metrics
 
-    def _save(self) -> None:
+    def save(self, folder: Path, wait: bool) -> Path:
+        """Write a checkpoint. Unless it should `wait`, the write goes on in the background."""
+        self.world.checked_barrier("save")
+        self.updater.finish_pending_step()
         with self.reporter.pause():
-            self.reporter.flush()  # a checkpoint must never be ahead of the metrics
             started = time.perf_counter()
-            self.learner.save(self.folder / "checkpoints", self._stored, wait=not self.config.checkpoint.asynchronous)
+            self.finish_saving()
+            self.reporter.flush()  # a checkpoint must never be ahead of the metrics
+            self._save_requested = False
+            path = self.checkpoints.save(folder, self.describe_run(), wait)
             self.reporter.saved(time.perf_counter() - started)
+            if wait:
+                self.finish_saving()
+        return path
 
-    def _total_steps(self) -> int | None:
-        limits, epochs = [self.config.trainer.max_steps], self.cadence.max_epochs
-        if epochs and (left := self.batches.steps_until(self.progress.position, epochs)) is not None:
-            limits.append(self.progress.step + left)
-        total = min(filter(None, limits), default=None)
-        if total is None and schedules.needs_length(self.config.scheduler):
-            raise Refusal(
-                f"scheduler={self.config.scheduler.name} needs a length, and a stream has none.",
-                "Set trainer.max_steps.",
-            )
-        return total
+    def save_if(self, is_due: bool, wait: bool = False) -> None:
+        """Save to the run's own folder if that is due or requested, unless its last checkpoint is current."""
+        if self.home and (is_due or self._save_requested) and not self.checkpoints.is_current_in(self.home):
+            self.checkpoints.claim(self.home)
+            self.save(self.home, wait or not self.config.checkpoint.asynchronous)
+        self._save_requested = False
 
-    def _for_manifest(self, spec: JobSpec, world: World) -> dict[str, Any]:
-        """The template has what was settled while running, so that eval.py needs neither the training data nor luck."""
-        template, model = spec.template, spec.template["model"]
-        settled = {
-            "model": model | {key: self.config.model[key] for key in model if spec.config.model[key] == "auto"},
-            "precision": template["precision"] | {"name": self.learner.engine.precision.name},
-            "trainer": template["trainer"] | {"val_batch_size": job.val_batch_size(self.config, world)},
-        }
-        return {"config": dataclasses.asdict(self.config), "template": template | settled, "classes": self.classes}
+    def finish_saving(self) -> None:
+        """Wait until the last checkpoint is published, and tell the callbacks if they have not been told."""
+        self.checkpoints.wait()
+        if path := self.checkpoints.take_published():
+            self.call("on_checkpoint_saved", path)
+
+    def call(self, hook: str, *args: Any) -> None:
+        """Call the callbacks, and take up what they ask for."""
+        self.hooks.call(hook, self.progress.step, *args)
+        requests = self.hooks.agree(self.checkpoints.has_published)
+        self._save_requested |= requests.save
+        if requests.stop:
+            self.cadence.cut_short()
+        if requests.published:
+            self.finish_saving()
+
+    def _scheduled_validation(self, val: DataSource, batches: Iterable[MicroBatch]) -> None:
+        self.updater.finish_pending_step()
+        classes = val.classes if self.config.log.pictures else None
+        with self.reporter.pause():
+            result = self.evaluator.validate(self.task, batches, keeps_records=bool(classes))
+            try:
+                self.progress.record_validation(result.metrics, self.config.trainer)
+            except UnknownMetric:  # all ranks raise it together, and the training so far is sound
+                self.save_if(True, wait=True)
+                raise
+            self.reporter.validation(result.metrics, is_scheduled=True)
+            if classes and result.records:
+                self.reporter.show(samples.of_classifier(result.records, classes, val.dataset), self.progress.step)
+            self.call("on_validation_end", dict(result.metrics))

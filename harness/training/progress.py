@@ -2,8 +2,9 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
+from harness.checkpoint.register import SavedState, State
 from harness.config.schema import TrainerConfig
 from harness.data.loading.order import Position
 from harness.errors import Refusal, suggest
@@ -15,6 +16,8 @@ class UnknownMetric(Refusal):
 
 @dataclass
 class Progress:
+    """The step, the position in the data, and the best validation so far."""
+
     step: int = 0
     epoch: int = 0
     offset: int = 0
@@ -30,7 +33,26 @@ class Progress:
 
     @property
     def position(self) -> Position:
+        """Where the next batch starts."""
         return Position(self.epoch, self.offset)
+
+    def advance(self, after: Position | None) -> None:
+        """Count a step. `after` is the position after its batch, unless the user made the batch."""
+        self.step += 1
+        self.epoch, self.offset = after or self.position
+
+    def record_outcome(self, updated: bool, bad: bool) -> None:
+        """Count how a step went. A skipped one is not `bad` if a lower loss scale may mend it."""
+        self.updates += updated
+        self.bad_steps = self.bad_steps + 1 if bad else 0
+
+    def state_dict(self) -> State:
+        """All fields."""
+        return State(info=asdict(self))
+
+    def load_state_dict(self, saved: SavedState) -> None:
+        """All fields, those of the monitored metric too; `watch` then chooses it again."""
+        vars(self).update(saved.info)
 
     def watch(self, monitor: str, mode: str, known: list[str] | None) -> None:
         """Choose the metric that decides what is best. A best by another metric is forgotten."""
@@ -42,6 +64,7 @@ class Progress:
             self.monitor, self.mode, self.best_step, self.best_value, self.since_best = monitor, mode, None, None, 0
 
     def record_validation(self, metrics: dict[str, float], config: TrainerConfig) -> None:
+        """Take this step's metrics, and see whether they are a new best."""
         _require_metric(str(self.monitor), list(metrics))
         self.validated_step, self.metrics = self.step, metrics
         value, sign = metrics[str(self.monitor)], 1 if self.mode == "max" else -1
@@ -56,31 +79,44 @@ def _require_metric(monitor: str, names: list[str]) -> None:
         raise UnknownMetric(f"trainer.monitor is {monitor}, which is no metric.", suggest(monitor, names))
 
 
-@dataclass(frozen=True)
 class Cadence:
     """When to log, validate, save and end."""
 
-    config: TrainerConfig
-    save_every: int | None
+    def __init__(self, config: TrainerConfig, save_every: int | None, progress: Progress) -> None:
+        self._config, self._save_every, self._progress = config, save_every, progress
+        self.max_epochs = config.max_epochs or (None if config.max_steps else 1)
+        self.is_cut_short = False
+
+    def cut_short(self, wanted: bool = True) -> None:
+        """End the run at the present step, as all ranks have agreed to."""
+        self.is_cut_short = wanted
 
     @property
-    def max_epochs(self) -> int | None:
-        return self.config.max_epochs or (None if self.config.max_steps else 1)
+    def out_of_patience(self) -> bool:
+        """Whether `trainer.patience` validations have passed with no new best."""
+        return self._progress.since_best >= (self._config.patience or math.inf)
 
-    def out_of_patience(self, progress: Progress) -> bool:
-        return progress.since_best >= (self.config.patience or math.inf)
+    @property
+    def ends(self) -> bool:
+        """Whether the present step is the last."""
+        progress = self._progress
+        limits = progress.step >= (self._config.max_steps or math.inf), progress.epoch >= (self.max_epochs or math.inf)
+        return any(limits) or self.out_of_patience or self.is_cut_short
 
-    def ends(self, progress: Progress) -> bool:
-        limits = progress.step >= (self.config.max_steps or math.inf), progress.epoch >= (self.max_epochs or math.inf)
-        return any(limits) or self.out_of_patience(progress)
+    @property
+    def logs(self) -> bool:
+        """Whether the present step is one of every `trainer.log_every`."""
+        return self._progress.step % self._config.log_every == 0
 
-    def logs(self, progress: Progress) -> bool:
-        return progress.step % self.config.log_every == 0 or self.ends(progress)
+    @property
+    def validates(self) -> bool:
+        """Whether the present step is to be validated, and has not been."""
+        progress, every = self._progress, self._config.val_every
+        due = progress.step % every == 0 if every else progress.offset == 0
+        return (due or self.ends) and progress.step not in (0, progress.validated_step)
 
-    def validates(self, progress: Progress) -> bool:
-        due = progress.step % self.config.val_every == 0 if self.config.val_every else progress.offset == 0
-        return (due or self.ends(progress)) and progress.step not in (0, progress.validated_step)
-
-    def saves(self, progress: Progress) -> bool:
-        due = self.save_every is not None and progress.step % self.save_every == 0
-        return due or progress.best_step == progress.step or self.ends(progress)
+    @property
+    def saves(self) -> bool:
+        """Whether the present step is to be saved: by the count of steps, as the best, or as the last."""
+        due = self._save_every is not None and self._progress.step % self._save_every == 0
+        return due or self._progress.best_step == self._progress.step or self.ends

@@ -1,167 +1,164 @@
 """Everything that a training run tells its user. All ranks have a Reporter; only rank 0's writes."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import Any
+from functools import partial
+from typing import Any, TextIO
 
-import torch
-
-from harness.data.loading.batches import Batch
-from harness.data.loading.order import micro_batch_count
+from harness import seeding
+from harness.engines.base import Engine
 from harness.files import strict_json
 from harness.reporting import history, summary
 from harness.reporting.console import Console
-from harness.reporting.loggers.tensorboard import BEST_TAG, TensorBoard
+from harness.reporting.loggers.base import BEST_TAG, RunInfo
+from harness.reporting.loggers.group import Loggers
 from harness.reporting.meter import Meter
+from harness.reporting.samples import Exhibit
 from harness.reporting.tables import metrics_line, number
-from harness.training.job import JobSpec
-from harness.training.learner import Learner
+from harness.training.progress import Progress
 from harness.training.stats import StepStats
-from harness.training.validation import Validation
 
 
 class Reporter:
-    def __init__(
-        self,
-        job: JobSpec,
-        learner: Learner,
-        console: Console,
-        total_steps: int | None,
-        classes: list[str] | None,
-        val_dataset: Any,
-        ideal_s: float | None,
-    ) -> None:
-        self._job, self._learner, self._console, self._total = job, learner, console, total_steps
-        self._classes, self._val_dataset, self._progress = classes, val_dataset, learner.progress
-        world, monitor = learner.world, str(learner.progress.monitor)
-        self._meter = Meter(world.device, world.size, learner.task.counts_tokens, ideal_s)
-        self._board = TensorBoard(job.folder, learner.config, job.swept, monitor) if world.is_main else None
-        self._lines = (job.folder / history.METRICS).open("a", buffering=1) if world.is_main else None
-        self._profiler = _profiler(learner.config.log.profile_steps, job.folder, world.rank)
+    """Writes to the console, metrics.jsonl, the loggers and summary.json. What comes before `open` waits for it."""
+
+    def __init__(self, engine: Engine, progress: Progress, console: Console, loggers: Loggers, meter: Meter) -> None:
+        self._engine, self._progress, self._console, self.loggers, self.meter = (
+            engine,
+            progress,
+            console,
+            loggers,
+            meter,
+        )
+        self.latest: dict[str, float] = {}  # the last value logged under each name
+        self.status = "running"
+        self._run: RunInfo | None = None
+        self._lines: TextIO | None = None
+        self._validated: dict[str, float] = {}
+        self._classes: list[str] | None = None
+        self._early: list[Callable[[], None]] = []
         self._stall_s = 0.0
-        self._earlier_perf = summary.read(job.folder).get("perf")
-        learner.updater.on_settled = self._settled
+        self._earlier_perf: dict[str, float] | None = None
 
-    def start(self, notes: list[str], resumed: tuple[Path, list[str]] | None) -> None:
-        trainer, ranks = self._learner.config.trainer, self._learner.world.size
-        share = -(-trainer.batch_size // ranks)
-        parts = micro_batch_count(share, trainer.micro_batch_size)
-        facts = summary.setup_lines(self._learner.engine) | {
-            "weights": f"resumed at step {self._progress.step} from {resumed[0]}" if resumed else self._learner.origin,
-            "batch": f"{trainer.batch_size} global: up to {-(-share // parts)} samples x {parts} pass(es) a rank",
-            "folder": str(self._job.folder),
-        }
-        self._console.facts(facts | ({"changed": "; ".join(resumed[1])} if resumed and resumed[1] else {}))
-        self._console.notes([*self._learner.engine.notes, *notes])
-        self._write_summary("running")
+    @property
+    def has_readers(self) -> bool:
+        """Whether this rank's logged values go anywhere."""
+        return self._lines is not None or bool(self.loggers)
 
-    def timed(self, batches: Iterator[Batch]) -> Batch:
-        """The next batch."""
-        if self._profiler:
-            self._profiler.step()
-        started = time.perf_counter()
-        batch = next(batches)
-        self._meter.window.data_wait_s += time.perf_counter() - started
-        if self._board and self._progress.step == 0 and self._learner.config.log.pictures:
-            with self.pause():
-                self._board.inputs(batch.parts[0].data, 1)
-        return batch
+    def open(self, run: RunInfo, classes: list[str] | None) -> None:
+        """Start the run's files and loggers."""
+        self._run, self._classes = run, classes
+        if run.folder and self._engine.world.is_main:
+            self._earlier_perf = summary.read(run.folder).get("perf")
+            self._lines = (run.folder / history.METRICS).open("a", buffering=1)
+        with seeding.preserved():
+            self.loggers.start(run)
+        self.write_summary("running")
+        while self._early:
+            self._early.pop(0)()
 
     def pause(self) -> AbstractContextManager[None]:
         """Around work that is not training, to keep it out of the throughput."""
-        return self._meter.paused()
+        return self.meter.paused()
 
-    def train_step(self) -> None:
-        stats, progress, rates = self._stats, self._progress, self._meter.close_window()
+    def log(self, values: Mapping[str, float]) -> None:
+        """Record values under the present step."""
+        self.latest |= values
+        self._write(values, self._progress.step)
+
+    def show(self, exhibits: Iterable[Exhibit], step: int) -> None:
+        """Pass pictures and texts to the loggers. They are not even made if none would take them."""
+        if self._run is None:
+            self._early.append(partial(self.show, exhibits, step))
+            return
+        for tag, content in exhibits if self.loggers.take("log_image") or self.loggers.take("log_text") else ():
+            self._tell_loggers("log_text" if isinstance(content, str) else "log_image", tag, content, step)
+
+    def count_step(self, stats: StepStats) -> None:
+        """Take a step whose outcome is known."""
+        self.meter.count_step(stats.samples, stats.count)
+        if stats.skipped and self._progress.bad_steps == 1:
+            self._console.warn(f"step {stats.step} was skipped: its loss or gradients are not finite")
+
+    def train_step(self, stats: StepStats, total: int | None, on_console: bool) -> None:
+        """Log a step, and the throughput since the last one that was logged."""
+        progress, rates = self._progress, self.meter.close_window()
         values = {"train/loss": stats.loss, "train/grad_norm": stats.grad_norm, "train/lr": stats.lr}
         values["train/skipped_steps"] = progress.step - progress.updates
         if stats.loss_scale is not None:
             values["train/loss_scale"] = stats.loss_scale
-        self._log(values | rates)
-        unit = "tokens" if "perf/tokens_per_s" in rates else "samples"
-        details = f"loss {number(stats.loss)}  {rates[f'perf/{unit}_per_s']:,.0f} {unit}/s"
-        details += f"  MFU {rates['perf/mfu']:.0%}" if "perf/mfu" in rates else ""
-        self._console.progress(progress.step, self._total, details, rates["perf/step_time_s"])
+        self.log(values | rates)
+        if on_console:
+            unit = "tokens" if "perf/tokens_per_s" in rates else "samples"
+            details = f"loss {number(stats.loss)}  {rates[f'perf/{unit}_per_s']:,.0f} {unit}/s"
+            details += f"  MFU {rates['perf/mfu']:.0%}" if "perf/mfu" in rates else ""
+            self._console.progress(progress.step, total, details, rates["perf/step_time_s"])
 
-    def validation(self, result: Validation, generated: str | None) -> None:
-        step = self._progress.step
-        best_value = self._progress.best_value
-        self._log(result.metrics | ({} if best_value is None else {BEST_TAG: best_value}))
-        best = "  (best)" if self._progress.best_step == step else ""
-        self._console.say(f"step {step}  {metrics_line(result.metrics)}{best}")
-        if self._board and self._classes and result.records:
-            self._board.classifier(result.records, self._classes, self._val_dataset, step)
-        if self._board and generated:
-            self._board.text("val/generated", generated, step)
-        self._write_summary("running")
+    def validation(self, metrics: dict[str, float], is_scheduled: bool) -> None:
+        """Log a validation. One that `is_scheduled` by `fit` has been compared with the best, and is printed."""
+        step, best_value = self._progress.step, self._progress.best_value
+        self.log(metrics | ({BEST_TAG: best_value} if is_scheduled and best_value is not None else {}))
+        self._validated = {} if is_scheduled else self._validated | metrics
+        if is_scheduled:
+            best = "  (best)" if self._progress.best_step == step else ""
+            self._console.say(f"step {step}  {metrics_line(metrics)}{best}")
+            self.write_summary("running")
 
     def saved(self, stall_s: float) -> None:
+        """Log how long a checkpoint held up training."""
         self._stall_s += stall_s
-        self._log({"perf/checkpoint_stall_s": stall_s})
+        self.log({"perf/checkpoint_stall_s": stall_s})
 
     def flush(self) -> None:
-        if self._board:
-            self._board.flush()
+        """Have the loggers write out what they hold."""
+        self._tell_loggers("flush")
 
-    def close(self) -> None:
+    def performance(self, on_console: bool) -> dict[str, float]:
+        """Collective. The whole run's speed and memory."""
         self._console.close()
-        for sink in (self._board, self._lines):
-            if sink:
-                sink.close()
-        if self._profiler:
-            self._profiler.stop()
-
-    def finish(self, stop_signal: int) -> dict[str, Any]:
-        """Collective."""
-        peak = max(self._learner.world.gather(self._meter.peak_memory_mib()))
-        perf = self._meter.overall() | {"perf/peak_memory_mib": peak, "perf/checkpoint_stall_s": self._stall_s}
-        if "perf/step_time_s" in perf:
+        peak = max(self._engine.world.gather(self.meter.peak_memory_mib()))
+        perf = self.meter.overall() | {"perf/peak_memory_mib": peak, "perf/checkpoint_stall_s": self._stall_s}
+        if "perf/step_time_s" not in perf:  # no step was left to make
+            return self._earlier_perf or perf
+        if on_console:
             waiting = perf["perf/data_wait_s"] / perf["perf/step_time_s"]
             self._console.say(
                 f"{number(perf['perf/step_time_s'] * 1000)} ms a step, {waiting:.0%} of it waiting for data; "
                 f"{self._stall_s:.2f} s stalled by checkpoints; peak memory {peak:,.0f} MiB a rank"
             )
-        else:  # no step was left to make
-            perf = self._earlier_perf or perf
-        patience = self._learner.config.trainer.patience
-        if patience and self._progress.since_best >= patience:
-            self._console.say(f"stopped early: no new best {self._progress.monitor} in {patience} validation(s)")
-        return self._write_summary("stopped" if stop_signal else "finished", perf=perf, signal=stop_signal or None)
+        self._earlier_perf = perf
+        return perf
 
-    def _settled(self, stats: StepStats) -> None:
-        self._stats, window = stats, self._meter.window
-        window.steps, window.samples, window.tokens = (
-            window.steps + 1,
-            window.samples + stats.samples,
-            window.tokens + stats.count,
+    def write_summary(self, status: str, **extra: Any) -> dict[str, Any]:
+        """Write summary.json, and return its content. Empty values of `extra` are left out."""
+        progress, self.status = self._progress, status
+        content = summary.describe(
+            status, progress.step, self._engine, progress.metrics | self._validated, self._classes
         )
-        if stats.skipped and self._progress.bad_steps == 1:
-            self._console.warn(f"step {self._progress.step} was skipped: its loss or gradients are not finite")
-
-    def _log(self, values: dict[str, float]) -> None:
-        if self._lines and self._board:
-            self._lines.write(strict_json({"step": self._progress.step, **values}) + "\n")
-            self._board.scalars(values, self._progress.step)
-
-    def _write_summary(self, status: str, **extra: Any) -> dict[str, Any]:
-        progress = self._progress
-        content = summary.describe(status, progress.step, self._learner.engine, progress.metrics, self._classes)
         best = {"metric": progress.monitor, "mode": progress.mode, "value": progress.best_value}
         content |= {"best": best | {"step": progress.best_step}, **{key: it for key, it in extra.items() if it}}
-        if self._learner.world.is_main:
-            summary.write(self._job.folder, content)
+        if self._run and self._run.folder and self._engine.world.is_main:
+            summary.write(self._run.folder, content)
         return content
 
+    def close(self) -> None:
+        """End the loggers' run with the present status, and close the files."""
+        self._console.close()
+        if self._run is not None:
+            self.loggers.close(self.status)
+        if self._lines:
+            lines, self._lines = self._lines, None
+            lines.close()
 
-def _profiler(steps: int, run: Path, rank: int) -> torch.profiler.profile | None:
-    if not steps:
-        return None
-    (run / "profile").mkdir(exist_ok=True)
-    profiler = torch.profiler.profile(
-        schedule=torch.profiler.schedule(wait=3, warmup=1, active=steps, repeat=1),  # the first wait ends before step 1
-        on_trace_ready=lambda done: done.export_chrome_trace(str(run / "profile" / f"rank-{rank}.json")),
-    )
-    profiler.start()
-    return profiler
+    def _write(self, values: Mapping[str, float], step: int) -> None:
+        if self._run is None:
+            self._early.append(partial(self._write, values, step))
+            return
+        if self._lines:
+            self._lines.write(strict_json({"step": step, **values}) + "\n")
+        self._tell_loggers("log_metrics", dict(values), step)
+
+    def _tell_loggers(self, method: str, *args: Any) -> None:
+        if self.loggers:
+            with seeding.preserved():  # what a logger draws on rank 0 must not move that rank's dropout masks
+                self.loggers.call(method, *args)

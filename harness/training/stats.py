@@ -2,29 +2,76 @@
 
 import math
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 
+class HostValues(NamedTuple):
+    """What a rank's host adds to the sums."""
+
+    samples: float
+    counted: float  # what the loss is a mean over
+    save_due: float  # 1 on rank 0 when the clock calls for a checkpoint
+    lr_mark: float  # a small hash of the learning rate, which shows whether the ranks have the same
+
+
+_FIRST_HOST_VALUE, _FIRST_FLAG = 2, 2 + len(HostValues._fields)
+
+
 class StepStats:
-    """Collective."""
+    """What a step did, over all ranks. On CUDA, the first read of a value waits for the step to finish."""
 
-    lr: float = 0.0
-    loss_scale: float | None = None
+    def __init__(self, step: int, sums: "StepSums", lr: float, loss_scale: float | None) -> None:
+        self.step = step  # counted from 1
+        self.lr = lr
+        self.loss_scale = loss_scale  # None unless the precision is fp16
+        self._sums = sums
 
-    def __init__(self, loss: Tensor, squares: Tensor, samples: int, count: int, used: Tensor) -> None:
-        """This rank's shares of the mean loss and of the squared gradient norm, and a flag for each parameter."""
-        device = loss.device
-        known = torch.tensor([samples, count])
+    @property
+    def loss(self) -> float:
+        """The mean over the global batch's samples or tokens."""
+        return self._sums.loss
+
+    @property
+    def grad_norm(self) -> float:
+        """The norm of all gradients together, before clipping."""
+        return self._sums.grad_norm
+
+    @property
+    def samples(self) -> int:
+        """The samples in the global batch."""
+        return int(self._sums.from_hosts.samples)
+
+    @property
+    def count(self) -> int:
+        """What the loss is a mean over: samples, or what the task counts."""
+        return int(self._sums.from_hosts.counted)
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the weights were left as they were, since the loss or a gradient was not finite."""
+        return not self._sums.is_finite
+
+
+class StepSums:
+    """Collective. Adds up each rank's share of the mean loss and of the squared gradient norm, with some flags."""
+
+    def __init__(self, loss: Tensor, squares: Tensor, host: HostValues, used: Tensor) -> None:
+        """`used` has a flag for each parameter."""
+        device, known = loss.device, torch.tensor(host, dtype=torch.float32)
         if device.type == "cuda":
-            known, used = (it.pin_memory() if it.is_cpu else it for it in (known.float(), used))
+            known, used = (it.pin_memory() if it.is_cpu else it for it in (known, used))
         pieces = [piece.to(device, torch.float32, non_blocking=True).view(-1) for piece in (loss, squares, known, used)]
         self.on_device = torch.cat(pieces)
         dist.all_reduce(self.on_device)
         self._on_host = self.on_device.to("cpu", non_blocking=True)
         self._copied = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_values": self._values}  # a CUDA event cannot be pickled
 
     @cached_property
     def _values(self) -> list[float]:
@@ -34,25 +81,24 @@ class StepStats:
 
     @property
     def loss(self) -> float:
-        """The mean over the global batch's samples or tokens."""
+        """The mean loss."""
         return self._values[0]
 
     @property
     def grad_norm(self) -> float:
-        """Before clipping."""
+        """The norm of all gradients."""
         return math.sqrt(self._values[1])
 
     @property
-    def samples(self) -> int:
-        return int(self._values[2])
+    def is_finite(self) -> bool:
+        """Whether both are."""
+        return math.isfinite(self._values[0] + self._values[1])
 
     @property
-    def count(self) -> int:
-        return int(self._values[3])
-
-    @property
-    def skipped(self) -> bool:
-        return not math.isfinite(self.loss + self._values[1])
+    def from_hosts(self) -> HostValues:
+        """The sums of the hosts' values."""
+        return HostValues(*self._values[_FIRST_HOST_VALUE:_FIRST_FLAG])
 
     def was_used(self, index: int) -> bool:
-        return self._values[4 + index] > 0
+        """Whether any rank's loss depended on this parameter."""
+        return self._values[_FIRST_FLAG + index] > 0

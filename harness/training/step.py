@@ -1,84 +1,116 @@
 """One step: accumulate over micro-batches, unscale, clip, and update unless something overflowed."""
 
+import copy
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from harness import pulse
-from harness.compat.torch_names import foreach_copy_, foreach_norm
+from harness import pulse, seeding
+from harness.compat.torch_names import foreach_copy_
 from harness.config.schema import TrainerConfig
 from harness.data.loading.batches import MicroBatch, to_device
+from harness.data.loading.order import Position
 from harness.engines import blocks
 from harness.engines.base import Engine
 from harness.errors import HarnessError, Stopped
 from harness.optim.ema import EMA
+from harness.optim.norms import sum_of_squares
+from harness.optim.schedules import Schedule
 from harness.optim.sharded import ShardOptimizer
-from harness.pulse import phase
-from harness.tasks.task import Task
+from harness.tasks.task import TaskAdapter
+from harness.training.buffers import RankBuffers
 from harness.training.progress import Progress
-from harness.training.stats import StepStats
+from harness.training.stats import HostValues, StepStats, StepSums
 
 _LOWEST_SCALE = 2.0**-8
+_LR_MARKS = 1021  # few enough that their sum over 16,000 ranks is exact in fp32
+
+
+class _Pending(NamedTuple):
+    stats: StepStats
+    sums: StepSums
+    lr_mark: int
 
 
 class Updater:
+    """Makes steps. `before_update` is called when the gradients are ready, and `on_outcome` once a step's is known."""
+
     def __init__(
-        self, engine: Engine, task: Task, optimizer: ShardOptimizer, config: TrainerConfig, progress: Progress
+        self,
+        engine: Engine,
+        optimizer: ShardOptimizer,
+        schedule: Schedule,
+        buffers: RankBuffers,
+        progress: Progress,
+        config: TrainerConfig,
+        before_update: Callable[[], None],
+        on_outcome: Callable[[StepStats], None],
     ) -> None:
-        self._engine, self._task, self._config, self._progress = engine, task, config, progress
-        self.optimizer = optimizer
+        self.optimizer, self.schedule = optimizer, schedule
+        self._engine, self._buffers, self._progress, self._config = engine, buffers, progress, config
+        self._before_update, self._on_outcome = before_update, on_outcome
         self.scaler = engine.make_scaler() if engine.precision.name == "fp16" else None
         self.ema = EMA(engine, config.ema_decay) if config.ema_decay else None
-        self.schedule: Callable[[int], float] = lambda _updates: 1.0
-        self.on_settled: Callable[[StepStats], None] = lambda _stats: None
-        self.stop_signal = 0  # the same on all ranks
-        self.has_seen_data = False  # whether this rank has had a sample that was not padding
         # Fused Adam can skip a bad step by itself, so the host need not wait for the GPU to learn whether it was one.
         on_gpu = engine.world.device.type == "cuda" and not engine.config.cpu_offload
         self.runs_ahead = on_gpu and optimizer.is_fused_adam and not (self.scaler or self.ema)
-        self._unsettled: StepStats | None = None
+        self.save_due_at = 0  # the last step at which rank 0's clock called for a checkpoint; the same on all ranks
+        self._pending: _Pending | None = None  # a step whose outcome the host has not read
+        self._last: _Pending | None = None
         self._trainable = [shard.param.index for shard in engine.shards if shard.param.trainable]
         self._statistics = [it for it in blocks.running_statistics(engine.model) if it.is_floating_point()]
 
-    def step(self, parts: list[MicroBatch]) -> StepStats:
-        """Collective. Train on this rank's micro-batches of one global batch."""
+    def step(self, parts: list[MicroBatch], task: TaskAdapter, after: Position | None, save_due: bool) -> StepStats:
+        """Collective. Train on this rank's micro-batches of one global batch, which ends at the position `after`.
+
+        If a stop signal comes between micro-batches, it raises Stopped and leaves the run as it was before the step.
+        """
         pulse.announce("a training step")
+        self._engine.world.stop_points.check()
         pulse.set_step(self._progress.step + 1)
         if not self._engine.root.training:
             self._engine.root.train()
         statistics = torch.cat(self._statistics) if self._statistics else None
-        loss, count = self._accumulate(parts)
-        with phase("update"):
-            stats = self._reduce(loss, sum(len(part.indices) for part in parts), count)
+        loss, count = self._accumulate(parts, task)
+        with pulse.phase("update"):
+            lr_mark = hash(self.schedule.base_lr) % _LR_MARKS
+            sums = self._reduce(loss, HostValues(sum(len(part.indices) for part in parts), count, save_due, lr_mark))
             self.finish_pending_step()
-            self._apply(stats)
+            self._before_update()
+            stats = self._apply(sums)
             if statistics is not None and (self.runs_ahead or not math.isfinite(stats.loss)):
                 # A NaN in one forward would stay in BatchNorm's statistics for good.
-                sound = torch.where(stats.on_device[0].isfinite(), torch.cat(self._statistics), statistics)
+                sound = torch.where(sums.on_device[0].isfinite(), torch.cat(self._statistics), statistics)
                 foreach_copy_(self._statistics, sound.split([len(it) for it in self._statistics]))
-            self._progress.step += 1
-            self._unsettled = stats
+            self._progress.advance(after)
+            previous, self._last = self._last, _Pending(stats, sums, lr_mark)
+            self._pending = self._last
             if not self.runs_ahead:
                 self.finish_pending_step()
-        try:
-            self._engine.world.stop_points.check()
-        except Stopped as stop:
-            self.stop_signal = stop.signum
+            known = previous if self.runs_ahead else self._last  # the latest step that every rank has read
+            if known and known.sums.from_hosts.save_due:
+                self.save_due_at = known.stats.step
         return stats
 
     def finish_pending_step(self) -> None:
-        """Count the last step's outcome into the progress. Ranks must call it at the same points."""
-        stats, self._unsettled, progress = self._unsettled, None, self._progress
-        if stats is None:
+        """Count the last step's outcome into the progress, if that is still to do. On CUDA it waits for the step."""
+        pending, self._pending, progress = self._pending, None, self._progress
+        if pending is None:
             return
-        progress.updates += not stats.skipped
+        stats = pending.stats
         mendable = self.scaler is not None and math.isfinite(stats.loss)  # by a lower scale
-        progress.bad_steps = progress.bad_steps + 1 if stats.skipped and not mendable else 0
-        self.on_settled(stats)
+        progress.record_outcome(updated=not stats.skipped, bad=stats.skipped and not mendable)
+        self._on_outcome(stats)
+        if pending.sums.from_hosts.lr_mark != pending.lr_mark * self._engine.world.size:
+            raise HarnessError(
+                f"the ranks have different learning rates at step {stats.step}.",
+                "Set trainer.lr on every rank, to the same value.",
+            )
         if progress.bad_steps >= self._config.max_bad_steps:
             raise HarnessError(
                 f"the {'gradients were' if math.isfinite(stats.loss) else 'loss was'} not finite for "
@@ -92,70 +124,87 @@ class Updater:
                 "Use precision=bf16 or fp32, or lower optimizer.lr.",
             )
 
-    def _accumulate(self, parts: list[MicroBatch]) -> tuple[Tensor, int]:
+    def _accumulate(self, parts: list[MicroBatch], task: TaskAdapter) -> tuple[Tensor, int]:
         """Each micro-batch weighs by its share of the global batch's samples or tokens."""
-        engine, device = self._engine, self._engine.world.device
-        counts = [self._task.count(part.data, len(part.indices)) if part.indices else 0 for part in parts]
-        total = torch.full((), float(sum(counts)), device=device)
+        engine, world = self._engine, self._engine.world
+        undo = self._remember_start(task) if len(parts) > 1 and world.stop_points.can_save else lambda: None
+        counts = [task.count(part.data, len(part.indices)) if part.indices else 0 for part in parts]
+        total = torch.full((), float(sum(counts)), device=world.device)
         counting = dist.all_reduce(total, async_op=True)  # overlaps with the first forward
-        share = torch.zeros((), device=device)
+        share = torch.zeros((), device=world.device)
         engine.usage.used.clear()
-        for part, count in zip(parts, counts, strict=True):
-            data = to_device(part.data, device, self._config.channels_last)
-            self.has_seen_data = self.has_seen_data or bool(part.indices)
+        for number, (part, count) in enumerate(zip(parts, counts, strict=True)):
+            try:
+                if number:
+                    world.stop_points.check()
+            except Stopped:
+                undo()
+                raise
+            data = to_device(part.data, world.device, self._config.channels_last)
+            if part.indices:
+                self._buffers.record_data()
             padding = nullcontext() if part.indices else blocks.statistics_kept(engine.model)
-            with padding, engine.accumulating(last=part is parts[-1], counts=bool(part.indices)):
-                with phase("forward"):
-                    loss = engine.loss(lambda model, data=data: self._task.loss(model, data))  # type: ignore[misc]
-                with phase("backward"):
+            with padding, engine.accumulating(last=number == len(parts) - 1, counts=bool(part.indices)):
+                with pulse.phase("forward"):
+                    loss = engine.loss(lambda model, data=data: task.loss(model, data))  # type: ignore[misc]
+                with pulse.phase("backward"):
                     _wait_for(counting)
                     loss = loss * (count / total.clamp(min=1))
-                    scaled = loss * engine.world.data_size  # engines average over the ranks
+                    scaled = loss * world.data_size  # engines average over the ranks
                     (self.scaler.scale(scaled) if self.scaler else scaled).backward()
             share += loss.detach()
         return share, sum(counts)
 
-    def _reduce(self, loss: Tensor, samples: int, count: int) -> StepStats:
+    def _remember_start(self, task: TaskAdapter) -> Callable[[], None]:
+        """A function that undoes what micro-batches change of the saved state, so that the step can be dropped."""
+        put_back_generators = seeding.snapshot(self._engine.world.device)
+        buffers, has_seen_data = self._buffers.own(), self._buffers.has_seen_data
+        task_state = copy.deepcopy(task.inner.state_dict()) if task.keeps_state else None
+
+        def undo() -> None:
+            self._engine.take_gradients()
+            self._engine.release()
+            put_back_generators()
+            self._buffers.assign(buffers)
+            self._buffers.record_data(has_seen_data)
+            if task.keeps_state:
+                task.inner.load_state_dict(task_state)
+            pulse.set_step(self._progress.step)
+
+        return undo
+
+    def _reduce(self, loss: Tensor, host: HostValues) -> StepSums:
         optimizer, gradients = self.optimizer, self._engine.take_gradients()
         optimizer.attach(gradients)
         if self.scaler:
             self.scaler.unscale_(optimizer.inner)
-        held = [(shard, gradients[shard.param.index]) for shard in optimizer.shards]
-        own = [it if shard.replica_count == 1 else it[shard.owned_slice] for shard, it in held if it is not None]
         unseen = [index for index in self._trainable if index not in self._engine.usage.used]
         used = torch.ones(len(gradients))
         for index in unseen:  # a custom autograd function may have given it a gradient behind the graph's back
             used[index] = (gradient := gradients[index]) is not None and bool(gradient.any())
-        stats = StepStats(loss, _sum_of_squares(own), samples, count, used)
+        sums = StepSums(loss, sum_of_squares(optimizer.gradients), host, used)
         if unseen:  # as in plain PyTorch, no gradient means no decay and no momentum either
-            optimizer.attach([it if stats.was_used(index) else None for index, it in enumerate(gradients)])
-        return stats
+            optimizer.attach([it if sums.was_used(index) else None for index, it in enumerate(gradients)])
+        return sums
 
-    def _apply(self, stats: StepStats) -> None:
+    def _apply(self, sums: StepSums) -> StepStats:
         optimizer, limit = self.optimizer, self._config.clip_norm
-        stats.lr = optimizer.base_lr * self.schedule(self._progress.updates)
+        lr, loss_scale = self.schedule.lr(self._progress.updates), None
         if self.runs_ahead:
-            optimizer.inner.found_inf = (~stats.on_device[:2].sum().isfinite()).float()  # type: ignore[attr-defined]
-        if self.runs_ahead or not stats.skipped:
-            if limit and (self.runs_ahead or stats.grad_norm > limit):
-                optimizer.scale_gradients((limit / (stats.on_device[1].sqrt() + 1e-6)).clamp(max=1))
-            optimizer.step(stats.lr)
+            optimizer.inner.found_inf = (~sums.on_device[:2].sum().isfinite()).float()  # type: ignore[attr-defined]
+        if self.runs_ahead or sums.is_finite:
+            if limit and (self.runs_ahead or sums.grad_norm > limit):
+                optimizer.scale_gradients((limit / (sums.on_device[1].sqrt() + 1e-6)).clamp(max=1))
+            optimizer.step(lr)
             if self.ema:
                 self.ema.update()
         if self.scaler:
-            stats.loss_scale = self.scaler.get_scale()
+            loss_scale = self.scaler.get_scale()
             self.scaler.update()
-        optimizer.inner.zero_grad()
+        optimizer.zero_grad()
+        return StepStats(self._progress.step + 1, sums, lr, loss_scale)
 
 
 @pulse.waits_for_ranks
 def _wait_for(work: dist.Work) -> None:
     work.wait()
-
-
-def _sum_of_squares(tensors: list[Tensor]) -> Tensor:
-    if not tensors:
-        return torch.zeros(())
-    if tensors[0].is_cpu:  # where dot is faster than norm, and loses less on long tensors
-        return torch.stack([torch.dot(tensor, tensor) for tensor in tensors]).sum()
-    return torch.stack(foreach_norm(tensors)).square().sum()

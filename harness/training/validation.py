@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,66 +14,102 @@ from harness import seeding
 from harness.data.loading.batches import MicroBatch, to_device
 from harness.engines.base import Engine
 from harness.errors import Refusal
+from harness.optim.ema import EMA
 from harness.pulse import phase
-from harness.tasks.task import PER_SAMPLE, Task
+from harness.tasks.task import PER_SAMPLE, TaskAdapter
+from harness.training.buffers import RankBuffers
 
 
 @dataclass
 class Validation:
+    """The result of one pass over a dataset."""
+
     metrics: dict[str, float]
     totals: dict[str, Tensor]
     records: dict[str, Tensor]  # if asked for, on rank 0: "index" and the task's per-sample values, in dataset order
 
 
-@contextmanager
-def evaluating(engine: Engine) -> Iterator[None]:
-    """Eval mode. Afterwards each module has its own mode back, and the random generators their state."""
-    modes = [(module, module.training) for module in engine.root.modules()]
-    engine.root.eval()
-    try:
-        with seeding.preserved(engine.world.device):
+class Evaluator:
+    """Runs a model without training it. Give it the `buffers` and the `ema` of a model that is being trained."""
+
+    def __init__(
+        self, engine: Engine, channels_last: bool, buffers: RankBuffers | None = None, ema: EMA | None = None
+    ) -> None:
+        self._engine, self._channels_last, self._buffers, self._ema = engine, channels_last, buffers, ema
+        self.is_active = False
+
+    @contextmanager
+    def active(self, ema: bool = True) -> Iterator[None]:
+        """Collective. Eval mode, agreed buffers and the moving average. Afterwards the run is as it was.
+
+        Inside such a block, another changes nothing.
+        """
+        if self.is_active:
             yield
-    finally:
-        engine.release()
-        for module, training in modes:
-            module.training = training
+            return
+        engine = self._engine
+        modes = [(module, module.training) for module in engine.root.modules()]
+        with ExitStack() as stack:
+            if self._buffers:
+                stack.enter_context(self._buffers.in_agreement())
+            if self._ema and ema:
+                stack.enter_context(self._ema.in_use())
+            stack.enter_context(seeding.preserved(engine.world.device))
+            engine.root.eval()
+            self.is_active = True
+            try:
+                yield
+            finally:
+                self.is_active = False
+                engine.release()
+                for module, training in modes:
+                    module.training = training
 
+    def to_device(self, data: Any) -> Any:
+        """A batch as the model is given it."""
+        return to_device(data, self._engine.world.device, self._channels_last)
 
-def validate(
-    engine: Engine, task: Task, batches: Iterable[MicroBatch], channels_last: bool, keeps_records: bool
-) -> Validation:
-    """Collective. Raises Stopped, on all ranks at once, if a signal comes during a long validation."""
-    world = engine.world
-    totals: dict[str, Tensor] = {}
-    columns: dict[str, list[Tensor]] = defaultdict(list)
-    samples = count = 0
-    with phase("validation"), evaluating(engine):
-        for data, indices in batches:
-            world.stop_points.check()
-            own_count = task.count(data, len(indices) or 1)
-            data = to_device(data, world.device, channels_last)
-            sums = engine.run(lambda model, data=data, n=own_count: task.evaluate(model, data, n))  # type: ignore[misc]
-            if indices:
+    def validate(
+        self,
+        task: TaskAdapter,
+        batches: Iterable[MicroBatch],
+        name: str = "val",
+        keeps_records: bool = False,
+        may_stop: bool = True,
+    ) -> Validation:
+        """Collective. If it `may_stop`, a stop signal raises Stopped, on all ranks at the same batch."""
+        world = self._engine.world
+        world.checked_barrier("validate")
+        totals: dict[str, Tensor] = {}
+        columns: dict[str, list[Tensor]] = defaultdict(list)
+        samples = count = 0
+        with phase("validation"), self.active():
+            for data, indices in batches:
+                if may_stop:
+                    world.stop_points.check()
+                own_count = task.count(data, len(indices) or 1)
+                sums = self._engine.run(partial(task.evaluate, batch=self.to_device(data), count=own_count))
+                if not indices:  # padding
+                    continue
                 samples, count = samples + len(indices), count + own_count
-                sums[PER_SAMPLE + "index"] = torch.tensor(indices)
-            for name, value in sums.items() if indices else ():
-                if not name.startswith(PER_SAMPLE):
-                    totals[name] = totals.get(name, 0) + value.double()
-                elif keeps_records and len(value) == len(indices):
-                    columns[name.removeprefix(PER_SAMPLE)].append(value)
-        shares = world.gather((samples, count, {name: total.cpu() for name, total in totals.items()}))
-        records = {name: torch.cat(values).cpu() for name, values in columns.items()}
-        records = _in_order(world.gather_to_main(records)) if keeps_records else {}
-    samples, count = (sum(share[place] for share in shares) for place in (0, 1))  # type: ignore[misc]
-    if not count:
-        raise Refusal(
-            "data.val has nothing to validate on: all of its targets are -100.", "Give some samples a target."
-        )
-    totals = {}
-    for name, total in (item for share in shares for item in share[2].items()):
-        totals[name] = totals.get(name, 0) + total
-    metrics = task.summarize(totals, count) | {"samples": samples}
-    return Validation({f"val/{name}": value for name, value in metrics.items()}, totals, records)
+                for key, value in (sums | {PER_SAMPLE + "index": torch.tensor(indices)}).items():
+                    if not key.startswith(PER_SAMPLE):
+                        totals[key] = totals.get(key, 0) + value.double()
+                    elif keeps_records and len(value) == len(indices):
+                        columns[key.removeprefix(PER_SAMPLE)].append(value)
+            shares = world.gather((samples, count, {key: total.cpu() for key, total in totals.items()}))
+            records = {key: torch.cat(values).cpu() for key, values in columns.items()}
+            records = _in_order(world.gather_to_main(records)) if keeps_records else {}
+        samples, count = (sum(share[place] for share in shares) for place in (0, 1))  # type: ignore[misc]
+        if not count:
+            raise Refusal(
+                "data.val has nothing to validate on: all of its targets are -100.", "Give some samples a target."
+            )
+        totals = {}
+        for key, total in (item for share in shares for item in share[2].items()):
+            totals[key] = totals.get(key, 0) + total
+        metrics = task.summarize(totals, count) | {"samples": samples}
+        return Validation({f"{name}/{key}": value for key, value in metrics.items()}, totals, records)
 
 
 def _in_order(shares: list[dict[str, Tensor]]) -> dict[str, Tensor]:

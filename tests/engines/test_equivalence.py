@@ -10,6 +10,7 @@ from torch import nn
 from harness import Refusal, Trainer
 from harness.config.schema import EngineConfig
 from harness.engines import support
+from harness.training.trainer import parts_of
 from tests import reference, toys
 from tests.running import ENGINES, SHARDED, assert_close, on_ranks
 
@@ -215,10 +216,10 @@ def test_each_rank_holds_its_share(engine, nproc):
     def held():
         job = Trainer(wide, engine=ENGINES[engine])
         job.step((torch.randn(2, 96), torch.tensor([0, 1])))
-        learner = job._learner
-        local = [getattr(parameter, "_local_tensor", parameter) for parameter in learner.engine.root.parameters()]
+        parts = parts_of(job)
+        local = [getattr(parameter, "_local_tensor", parameter) for parameter in parts.engine.root.parameters()]
         storages = {it.untyped_storage().data_ptr(): it.untyped_storage().nbytes() for it in local}
-        states = [state["exp_avg"].nbytes for state in learner.updater.optimizer.inner.state.values()]
+        states = [state["exp_avg"].nbytes for state in parts.loop.updater.optimizer.inner.state.values()]
         return sum(storages.values()), sum(states)
 
     share = 4 * 3 * 97 * 96 / (nproc if engine in SHARDED else 1)
@@ -229,7 +230,7 @@ def test_each_rank_holds_its_share(engine, nproc):
 @pytest.mark.parametrize("engine", ["fairscale", "fsdp1"])
 def test_flatten_parameters_switches_the_real_class(engine):
     def kinds(flatten):
-        root = Trainer(toys.Lm, engine={"name": engine, "flatten_parameters": flatten})._learner.engine.root
+        root = parts_of(Trainer(toys.Lm, engine={"name": engine, "flatten_parameters": flatten})).engine.root
         wrappers = [module for module in root.modules() if type(module) is type(root)]
         bases = [kind.__module__ for kind in type(root).__mro__ if kind.__name__ == "FullyShardedDataParallel"]
         return bases[0].split(".")[0], len(wrappers), len(list(root.parameters()))

@@ -8,6 +8,7 @@ from torch import nn
 
 from harness import HarnessError, Trainer
 from harness.compat import emulation
+from harness.training.trainer import parts_of
 from tests import reference, toys
 from tests.running import ENGINES, assert_close, on_ranks
 
@@ -44,7 +45,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(engine):
             stats = job.step(batch)
             history.append((stats.skipped, stats.loss_scale, round(stats.lr * 1e4), job.state_dict()))
         job.save("saved")
-        scaler = job._learner.updater.scaler
+        scaler = parts_of(job).loop.updater.scaler
         return history, [kind.__module__.split(".")[0] for kind in type(scaler).__mro__ if "Sharded" in kind.__name__]
 
     for history, packages in on_ranks(3, run):
@@ -94,7 +95,7 @@ def test_batchnorm_statistics_stay_fp32(engine, precision):
 def survive_a_nan(engine, runs_ahead=None):
     job, data = Trainer(toys.Cnn, engine=engine), toys.Images(4)
     if runs_ahead is not None:
-        job._learner.updater.runs_ahead = runs_ahead
+        parts_of(job).loop.updater.runs_ahead = runs_ahead
     labels = torch.tensor(data.targets)
     assert not job.step((data.images, labels)).skipped
     before = job.state_dict()
@@ -137,7 +138,7 @@ def test_running_ahead_of_the_device_gives_the_same_run():
         job = Trainer(
             Overflowing, "causal_lm", scheduler={"warmup_steps": 9}, trainer={"batch_size": 6, "clip_norm": 1}
         )
-        job._learner.updater.runs_ahead = ahead
+        parts_of(job).loop.updater.runs_ahead = ahead
         stats = [job.step(batch) for batch in itertools.islice(job.batches(toys.Tokens()), 5)]
         return [(it.skipped, it.lr) for it in stats], job.state_dict()
 

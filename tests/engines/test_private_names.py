@@ -3,6 +3,7 @@
 import pytest
 
 from harness import Trainer
+from harness.training.trainer import parts_of
 from tests import toys
 from tests.running import ENGINES, on_ranks
 
@@ -29,7 +30,7 @@ FAIRSCALE = {
 @pytest.mark.parametrize("engine", ["fsdp1-flat", "fairscale-flat", "fsdp2"])
 def test_private_names_are_where_they_were(engine):
     def missing():
-        root = Trainer(toys.Lm, engine=ENGINES[engine] | {"cpu_offload": True})._learner.engine.root
+        root = parts_of(Trainer(toys.Lm, engine=ENGINES[engine] | {"cpu_offload": True})).engine.root
         if engine == "fsdp2":
             holders, names = {"shard": next(root.parameters())}, {"shard": ["_local_tensor"]}
         elif engine == "fsdp1-flat":

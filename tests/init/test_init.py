@@ -11,6 +11,7 @@ from torch import nn
 
 from harness import Refusal, Trainer
 from harness.init import construction
+from harness.training.trainer import parts_of
 from tests import toys
 from tests.running import ENGINES, SHARDED, assert_close, on_ranks
 
@@ -85,7 +86,7 @@ def test_deferred_values_equal_an_eager_build_bit_for_bit(name):
     assert any(not torch.equal(values[name], parameter) for name, parameter in other.named_parameters())
 
 
-@pytest.mark.parametrize(("engine", "nproc"), zip(ENGINES, itertools.cycle([2, 3]), strict=False))
+@pytest.mark.parametrize(("engine", "nproc"), list(zip(ENGINES, itertools.cycle([2, 3]), strict=False)))
 def test_meta_equals_eager_on_every_engine_and_ties_hold(engine, nproc):
     expected = construction.build_whole(Fussy, 3)
 
@@ -93,10 +94,10 @@ def test_meta_equals_eager_on_every_engine_and_ties_hold(engine, nproc):
         job = Trainer(
             Fussy, "causal_lm", engine=ENGINES[engine], seed=3, init={"mode": mode}, trainer={"batch_size": 6}
         )
-        model = job._learner.engine.model
+        model = parts_of(job).engine.model
         first = job.state_dict() | {"wave": model.wave, "mask": model.mask}
         job.step(next(job.batches(toys.Tokens())))
-        return first, job.state_dict(), job._learner.origin, (model.rates, model.table.tolist())
+        return first, job.state_dict(), parts_of(job).origin, (model.rates, model.table.tolist())
 
     for meta, eager in on_ranks(nproc, lambda: (run("meta"), run("eager"))):
         assert "sharded first" in meta[2] and meta[3] == eager[3]
@@ -112,7 +113,7 @@ def test_meta_equals_eager_on_every_engine_and_ties_hold(engine, nproc):
 def test_a_model_that_defeats_deferral_is_built_by_rank_0(engine, model, how, builders):
     def run():
         job = Trainer(model, engine=ENGINES[engine], init={"mode": "meta"})
-        return job.state_dict(), job._learner.origin
+        return job.state_dict(), parts_of(job).origin
 
     state, origin = on_ranks(3, run)[2]
     with open("builders") as file:
@@ -122,7 +123,7 @@ def test_a_model_that_defeats_deferral_is_built_by_rank_0(engine, model, how, bu
 
 def test_auto_chooses_by_size(monkeypatch):
     def origin():
-        return Trainer(toys.Lm)._learner.origin
+        return parts_of(Trainer(toys.Lm)).origin
 
     assert on_ranks(1, origin) == ["built on every rank"]
     monkeypatch.setattr(construction, "LARGE", 200)

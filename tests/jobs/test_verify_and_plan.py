@@ -40,7 +40,7 @@ def wrong_gradient():
 
 
 def local_norm():
-    step._sum_of_squares = lambda tensors: torch.ones(())
+    step.sum_of_squares = lambda tensors: torch.ones(())
 
 
 def no_decay():
@@ -48,7 +48,7 @@ def no_decay():
 
 
 def lost_state():
-    sharded.ShardOptimizer.restore = lambda *_: None
+    sharded.ShardOptimizer.load_state_dict = lambda *_: None
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 
 from harness import seeding
-from harness.compat.torch_names import tree_map
+from harness.compat.torch_names import tree_leaves, tree_map
 from harness.config.schema import LoaderConfig, TrainerConfig
-from harness.data.loading.order import Order, Position, deal
+from harness.data.loading.order import Order, Position, deal, micro_batch_count, split
 from harness.data.loading.workers import Loader
 from harness.distributed.world import World
 from harness.pulse import heartbeat
@@ -110,7 +111,23 @@ class MapValidation:
         return (batch.parts[0] for batch in self._loader)
 
 
+def cut_own_batch(data: Any, samples: int, micro_batch_size: int, world: World) -> list[MicroBatch] | None:
+    """Collective. A batch that the user made, as micro-batches, equally many on all ranks.
+
+    None unless every rank's batch is nothing but tensors with a row for each sample.
+    """
+    has_rows = samples and all(isinstance(it, torch.Tensor) and it.shape[:1] == (samples,) for it in tree_leaves(data))
+    sizes = world.gather(samples if has_rows else 0)
+    if not all(sizes):
+        return None
+    groups = split(range(samples), micro_batch_count(max(sizes), micro_batch_size))
+    rows = [list(group) or [0, 0] for group in groups]
+    return [MicroBatch(tree_map(itemgetter(own), data), group) for own, group in zip(rows, groups, strict=True)]
+
+
 def to_device(data: Any, device: torch.device, channels_last: bool) -> Any:
+    """A batch with its tensors on the device. Copies to a GPU do not block."""
+
     def move(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf.to(device) if hasattr(leaf, "to") else leaf

@@ -10,7 +10,7 @@ from torch.utils.data import Dataset, IterableDataset, default_collate
 from harness import seeding
 from harness.config import targets
 from harness.config.schema import Spec
-from harness.data.loading.batches import Collate, Split
+from harness.data.loading.batches import Split
 from harness.distributed import limits
 from harness.errors import Refusal, listing
 
@@ -23,16 +23,16 @@ def build(data: Spec, name: str, seed: int, limit: int | None, classes: list[str
     seeding.seed_all(seeding.derive(seed, "dataset"))  # the same for both, so that a random split agrees with itself
     extra = {"classes": classes} if classes and targets.accepts(spec, "classes") else {}
     dataset = targets.factory(spec)(**extra)
-    collate = None
-    if data.get("collate") is not None:
-        given = data["collate"]
-        collate = targets.locate(given, "data.collate") if isinstance(given, str) else targets.factory(given)
-        if isinstance(given, dict) and not given.get("_partial_"):
-            collate = collate()
-    return describe(name, _relabelled(dataset, classes, name), collate, limit)
+    return describe(name, dataset, data.get("collate"), limit, classes)
 
 
-def describe(name: str, dataset: Any, collate: Collate | None = None, limit: int | None = None) -> Split:
+def describe(name: str, dataset: Any, collate: Any, limit: int | None, classes: list[str] | None) -> Split:
+    """Check that `dataset` is one. `collate` is a function, its dotted name, a spec that builds one, or None."""
+    dataset = _relabelled(dataset, classes, name)
+    if isinstance(collate, str):
+        collate = targets.locate(collate, "data.collate")
+    elif targets.is_spec(collate):
+        collate = targets.factory(collate) if collate.get("_partial_") else targets.factory(collate)()
     collate = collate or getattr(dataset, "collate", None) or _collate
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         if not hasattr(dataset, "__iter__") or hasattr(dataset, "__next__"):
@@ -145,4 +145,4 @@ class _Relabelled(Dataset):
         sample = self._dataset[index]
         if isinstance(sample, Mapping):
             return {key: self._numbers[value] if key in LABEL_KEYS else value for key, value in sample.items()}
-        return sample[0], self._numbers[sample[1]]
+        return *sample[:-1], self._numbers[sample[-1]]

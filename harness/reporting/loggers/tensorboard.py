@@ -1,81 +1,61 @@
-"""A run's TensorBoard events."""
+"""The default logger: TensorBoard events in the run's folder."""
 
-import dataclasses
 import json
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from omegaconf import OmegaConf
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
-from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
-from harness import seeding
 from harness.config.parse import flatten
-from harness.config.schema import Config
-from harness.reporting import history, pictures
+from harness.reporting import history
+from harness.reporting.loggers.base import BEST_TAG, RunInfo
 
 _ALWAYS = ("engine.name", "precision.name", "optimizer.lr", "trainer.batch_size", "seed")
-_MISTAKES = 16
-BEST_TAG = "val/best"
 
 
 class TensorBoard:
-    def __init__(self, run: Path, config: Config, swept: dict[str, Any], monitor: str) -> None:
-        self._writer = SummaryWriter(str(run / history.EVENTS), max_queue=1000)
-        settings = dataclasses.asdict(config)
-        self.text(history.CONFIG_TAG, OmegaConf.to_yaml(OmegaConf.create(settings, flags={"allow_objects": True})), 0)
-        flat = flatten(settings)
-        values = swept | {key.removesuffix(".name"): flat.get(key) for key in _ALWAYS} | swept
-        values = {key: it if isinstance(it, str | int | float) else json.dumps(it) for key, it in values.items()}
-        for summary in (_columns(values, monitor), hparams_pb(values, trial_id=run.name)):
-            self._writer.file_writer.add_event(Event(summary=summary), 0)  # type: ignore[attr-defined]
+    """Writes to `tensorboard/` in the run's folder."""
 
-    def scalars(self, values: dict[str, float], step: int) -> None:
-        for tag, value in values.items():
+    _writer: Any
+
+    def start_run(self, run: RunInfo) -> None:
+        """Write the config, and the hyperparameters for the HParams tab."""
+        if run.folder is None:
+            raise ValueError("it writes to the run's folder, and the Trainer was given no `folder`")
+        self._writer = SummaryWriter(str(run.folder / history.EVENTS), max_queue=1000)
+        config = OmegaConf.create(run.config, flags={"allow_objects": True})
+        self.log_text(history.CONFIG_TAG, OmegaConf.to_yaml(config), 0)
+        flat = flatten(run.config)
+        values = run.swept | {key.removesuffix(".name"): flat.get(key) for key in _ALWAYS} | run.swept
+        values = {key: it if isinstance(it, str | int | float) else json.dumps(it) for key, it in values.items()}
+        for summary in (_columns(values, run.monitor), hparams_pb(values, trial_id=run.name)):
+            self._writer.file_writer.add_event(Event(summary=summary), 0)
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
+        """Write one scalar a value."""
+        for tag, value in metrics.items():
             self._writer.add_scalar(tag, value, step)
 
-    def text(self, tag: str, text: str, step: int) -> None:
-        """As a code block, since TensorBoard would read it as Markdown and HTML."""
+    def log_text(self, tag: str, text: str, step: int) -> None:
+        """Write the text as a code block, since TensorBoard would read it as Markdown and HTML."""
         self._writer.add_text(tag, "\n".join("    " + line for line in text.splitlines()), step)
 
-    def inputs(self, batch: Any, step: int) -> None:
-        images = next(iter(batch.values() if isinstance(batch, dict) else batch), None)
-        if isinstance(images, Tensor) and images.dim() == 4 and pictures.is_image(images[0]):
-            self._writer.add_image("train/inputs", pictures.grid(list(images[:32])), step, dataformats="HWC")
-
-    def classifier(self, records: dict[str, Tensor], classes: list[str], dataset: Any, step: int) -> None:
-        if not {"label", "prediction", "loss"} <= set(records):
-            return
-        labels, predictions = records["label"], records["prediction"]
-        self._writer.add_image(
-            "val/confusion", pictures.confusion(labels, predictions, classes), step, dataformats="HWC"
-        )
-        wrong = ((labels != predictions) & (labels >= 0)).nonzero().flatten()
-        worst = wrong[records["loss"][wrong].argsort(descending=True)[:_MISTAKES]].tolist()
-        if not worst or not hasattr(dataset, "__len__"):
-            return
-        names = dict(enumerate(classes))
-        pairs = [[names.get(int(it[row]), str(int(it[row]))) for it in (labels, predictions)] for row in worst]
-        indices = records["index"][worst].tolist()
-        with seeding.preserved():
-            samples = [dataset[index] for index in indices]
-        images = [next(iter(sample.values() if isinstance(sample, dict) else sample)) for sample in samples]
-        if all(map(pictures.is_image, images)):
-            captions = [f"is {pictures.short(true, 14)}\nsaid {pictures.short(said, 12)}" for true, said in pairs]
-            self._writer.add_image("val/worst_mistakes", pictures.grid(images, captions), step, dataformats="HWC")
-        else:
-            name = getattr(dataset, "sample_name", lambda index: f"sample {index}")
-            lines = [f"is {true}, said {said}: {name(i)[:300]}" for (true, said), i in zip(pairs, indices, strict=True)]
-            self.text("val/worst_mistakes", "\n".join(lines), step)
+    def log_image(self, tag: str, image: np.ndarray, step: int) -> None:
+        """Write a picture."""
+        self._writer.add_image(tag, image, step, dataformats="HWC")
 
     def flush(self) -> None:
+        """Wait until all events are in the file."""
         self._writer.flush()
 
     def close(self) -> None:
+        """Close the file."""
         self._writer.close()
 
 

@@ -1,0 +1,34 @@
+"""Norms of tensors that are sharded like the parameters."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from harness.compat.torch_names import foreach_norm
+from harness.distributed.world import World
+from harness.engines.shards import Shard
+
+Sharded = list[tuple[Shard, Tensor]]  # flat tensors, each with the shard that it matches
+
+
+def sum_of_squares(tensors: Sharded) -> Tensor:
+    """This rank's share of the squared norm of them all."""
+    return _squares(tensors).sum()
+
+
+def norms_by_name(tensors: Sharded, shards: list[Shard], world: World) -> dict[str, float]:
+    """Collective. The norm of each parameter of `shards` in `tensors`; 0 where no rank has any of it."""
+    places = {shard.name: place for place, shard in enumerate(shards)}
+    squares = torch.zeros(len(shards), device=world.device)
+    squares[[places[shard.name] for shard, _ in tensors]] = _squares(tensors).to(world.device)
+    dist.all_reduce(squares)
+    return dict(zip(places, squares.sqrt().tolist(), strict=True))
+
+
+def _squares(tensors: Sharded) -> Tensor:
+    owned = [it if shard.replica_count == 1 else it[shard.owned_slice] for shard, it in tensors]
+    if not owned:
+        return torch.zeros(0)
+    if owned[0].is_cpu:  # where dot is faster than norm, and loses less on long tensors
+        return torch.stack([torch.dot(tensor, tensor) for tensor in owned])
+    return torch.stack(foreach_norm(owned)).square()

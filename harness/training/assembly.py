@@ -1,0 +1,141 @@
+"""Building every part of a trainer from its recipe. The commands and the Python API both come through here."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from harness.callbacks.profiler import Profiler
+from harness.checkpoint.register import StateRegister
+from harness.compat import allocator
+from harness.config import targets
+from harness.data.loading import splits
+from harness.data.loading.source import DataSource
+from harness.distributed.world import World
+from harness.engines.base import Engine
+from harness.init import construction
+from harness.init.sharding import shard_model
+from harness.optim.loss_scale import LossScaleState
+from harness.optim.schedules import Schedule
+from harness.optim.sharded import ShardOptimizer
+from harness.reporting.console import Console
+from harness.reporting.loggers.group import Loggers
+from harness.reporting.meter import Meter
+from harness.training import run_folder, setup
+from harness.training.buffers import RankBuffers
+from harness.training.checkpoints import Checkpoints
+from harness.training.hooks import Hooks
+from harness.training.loop import Loop
+from harness.training.progress import Cadence, Progress
+from harness.training.recipe import Recipe
+from harness.training.record import RunRecord
+from harness.training.reporter import Reporter
+from harness.training.run_folder import RunSpec
+from harness.training.state import ModelState, ObjectState, RandomState
+from harness.training.step import Updater
+from harness.training.validation import Evaluator
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """A trainer's parts. Those that a run drives are in `loop`."""
+
+    loop: Loop
+    engine: Engine
+    buffers: RankBuffers
+    record: RunRecord
+    console: Console
+    build_model: Callable[[], nn.Module]
+    origin: str  # where the first weights came from
+    train: DataSource | None  # the recipe's datasets, if it has any
+    val: DataSource | None
+    folder_lock: contextlib.ExitStack
+
+
+def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | None, world: World) -> Assembly:
+    """Collective. `trainer` is what callbacks are given, and `home` the folder for unnamed checkpoints."""
+    config, console = recipe.config, Console(world.is_main, quiet=bool(run and run.quiet))
+    setup.prepare_rank(config, world)
+    loggers = Loggers(recipe.loggers if world.is_main else {}, console.warn)
+    hooks = Hooks(recipe.callbacks, trainer, config.seed, world)
+    if run and config.log.profile_steps:
+        hooks.add("log.profile_steps", Profiler(config.log.profile_steps, run.folder / "profile"))
+    folder_lock = run_folder.claim(run, config.resume, world) if run else contextlib.ExitStack()
+    resume = run_folder.find_resume(config.resume, run, world, console.warn)
+
+    train = _source("train", recipe, world, None)
+    val = _source("val", recipe, world, train.classes if train else None)
+    if train:
+        train.for_training()  # refuses data that is too short, before the model is built
+    if targets.is_spec(recipe.model):
+        model = splits.fill_model_arguments(config.model, train and train.dataset, train and train.example())
+        config = dataclasses.replace(config, model=model)
+    build_model = partial(targets.build_model, config.model) if targets.is_spec(recipe.model) else recipe.model
+    task = setup.make_task(recipe.task)
+    engine, origin = shard_model(build_model, config, world, initialises=resume is None)  # type: ignore[arg-type]
+    generators = RandomState(config.seed, world)
+    make_optimizer: Any = targets.factory(config.optimizer) if targets.is_spec(recipe.optimizer) else recipe.optimizer
+    optimizer = ShardOptimizer(make_optimizer, engine.shards, whole=engine.group_size == 1)
+    if world.device.type == "cpu" and sum(shard.shape.numel() for shard in engine.shards) < construction.LARGE:
+        allocator.keep_freed_memory()  # it costs a few percent more memory, which a large model may not have
+
+    progress, buffers = Progress(), RankBuffers(engine)
+    schedule = Schedule(config.scheduler, optimizer.base_lr, config.trainer.max_steps)
+    reporter = Reporter(engine, progress, console, loggers, Meter(world.device, world.size, task.counts_tokens))
+    updater = Updater(
+        engine,
+        optimizer,
+        schedule,
+        buffers,
+        progress,
+        config.trainer,
+        before_update=lambda: hooks.call("on_before_update", progress.step),
+        on_outcome=reporter.count_step,
+    )
+    owners = {f"callbacks.{name}": callback for name, callback in hooks.callbacks.items()}
+    owners |= {"task": task.inner} if task.keeps_state else {}
+    register = StateRegister(
+        {
+            "model": ModelState(engine, buffers),
+            "optimizer": optimizer,
+            "schedule": schedule,
+            "ema": updater.ema,
+            "scaler": LossScaleState(updater.scaler) if updater.scaler else None,
+            "progress": progress,
+            **{name: ObjectState.of(name, owner, world, console.warn) for name, owner in owners.items()},
+            "generators": generators,
+        }
+    )
+    checkpoints = Checkpoints(register, engine, progress, config.checkpoint)
+    record = RunRecord(recipe, config, run, engine, origin)
+    if run:
+        checkpoints.own(run.checkpoints)
+    if resume:
+        checkpoints.load(resume.path, resume.manifest)
+        record.resumed_from(resume)
+    loop = Loop(
+        config=config,
+        world=world,
+        task=task,
+        progress=progress,
+        cadence=Cadence(config.trainer, config.checkpoint.every, progress),
+        updater=updater,
+        evaluator=Evaluator(engine, config.trainer.channels_last, buffers, updater.ema),
+        checkpoints=checkpoints,
+        reporter=reporter,
+        hooks=hooks,
+        home=home,
+        describe_run=record.for_manifest,
+    )
+    return Assembly(loop, engine, buffers, record, console, build_model, origin, train, val, folder_lock)  # type: ignore[arg-type]
+
+
+def _source(name: str, recipe: Recipe, world: World, classes: list[str] | None) -> DataSource | None:
+    if recipe.data.get(name) is None:
+        return None
+    return DataSource(name, recipe.data[name], recipe.data.get("collate"), recipe.config, world, classes)

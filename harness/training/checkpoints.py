@@ -1,0 +1,124 @@
+"""Saving the register of state to a folder of checkpoints, and loading it from one."""
+
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from harness import pulse
+from harness.checkpoint import folder, shared
+from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.register import StateRegister
+from harness.checkpoint.saver import Saver
+from harness.config.schema import CheckpointConfig
+from harness.engines.base import Engine
+from harness.errors import Refusal
+from harness.reporting.summary import versions
+from harness.training.progress import Progress
+
+
+class Checkpoints:
+    """Its methods are collective, except where they only look."""
+
+    def __init__(self, register: StateRegister, engine: Engine, progress: Progress, config: CheckpointConfig) -> None:
+        self.register = register
+        self._engine, self._world, self._progress, self._config = engine, engine.world, progress, config
+        self._saver = Saver(engine.world)
+        self._own_folders: set[Path] = set()
+        self._unannounced: Path | None = None
+        self._saved_at: tuple[int, int | None] = (0, None)  # the step, and the step last validated
+        self._saved_in: Path | None = None
+        self._saved_when = time.monotonic()
+
+    @property
+    def last_step(self) -> int:
+        """The step of the last checkpoint that was saved or loaded."""
+        return self._saved_at[0]
+
+    @property
+    def is_due_by_clock(self) -> bool:
+        """Whether `checkpoint.every_minutes` have passed. Only rank 0's clock counts."""
+        minutes = self._config.every_minutes
+        return minutes is not None and self._world.is_main and time.monotonic() - self._saved_when >= 60 * minutes
+
+    @property
+    def has_published(self) -> bool:
+        """Whether this is rank 0, and a background write that `take_published` has not yet returned is complete."""
+        return self._unannounced is not None and self._world.is_main and self._saver.is_done
+
+    def is_current_in(self, checkpoints: Path) -> bool:
+        """Whether nothing has happened since the last load, or since a save to this folder."""
+        unchanged = self._saved_at == (self._progress.step, self._progress.validated_step)
+        return unchanged and self._saved_in in (None, checkpoints)
+
+    def own(self, checkpoints: Path) -> None:
+        """Treat a folder as this run's, whatever it holds."""
+        self._own_folders.add(checkpoints.resolve())
+
+    def claim(self, checkpoints: Path) -> None:
+        """Make a folder this run's, unless it holds another run's checkpoints."""
+        if checkpoints.resolve() in self._own_folders:
+            return
+        if self._world.broadcast_from_main(lambda: bool(folder.by_step(checkpoints))):
+            raise Refusal(
+                f"{checkpoints} holds another run's checkpoints.", "Load from it first, or use another folder."
+            )
+        shared.require_shared(checkpoints, self._world)
+        self._world.broadcast_from_main(lambda: folder.tidy(checkpoints))
+        self.own(checkpoints)
+
+    def save(self, checkpoints: Path, extra: Manifest, wait: bool) -> Path:
+        """Write the present step, and prune the folder. `extra` goes into the manifest. Call `wait` first."""
+        target, best_step = folder.path_of(checkpoints, self._progress.step), self._progress.best_step
+        with pulse.phase("save"):
+            items, infos = self.register.collect()
+            prune = partial(folder.prune, checkpoints, self._config.keep, best_step)
+            self._saver.save(target, items, self._about_the_writer() | infos | extra, prune, wait)
+        self._unannounced = target
+        self._mark_saved(checkpoints)
+        return target
+
+    def load(self, path: Path, manifest: Manifest) -> None:
+        """Replace all state with that of a verified checkpoint."""
+        self._world.checked_barrier("load")
+        with pulse.phase("load"):
+            self.register.load(path, manifest)
+        pulse.set_step(self._progress.step)
+        self._mark_saved(None)
+
+    def wait(self) -> None:
+        """Return once the last checkpoint is published."""
+        self._saver.wait()
+
+    def take_published(self) -> Path | None:
+        """The last checkpoint's path, once. Call it when all ranks know that it is published."""
+        path, self._unannounced = self._unannounced, None
+        return path
+
+    def check(self) -> None:
+        """Raise the error of a background write, if one failed. Not collective."""
+        self._saver.check()
+
+    def linger(self) -> None:
+        """Give a write under way a moment to finish, when the job is failing. Not collective."""
+        self._saver.linger()
+
+    def _mark_saved(self, checkpoints: Path | None) -> None:
+        self._saved_in = checkpoints
+        self._saved_at, self._saved_when = (self._progress.step, self._progress.validated_step), time.monotonic()
+
+    def _about_the_writer(self) -> Manifest:
+        engine = self._engine
+        model_config: Any = getattr(engine.model, "config", None)
+        return {
+            "engine": engine.config.name,
+            "precision": engine.precision.name,
+            "world_size": self._world.size,
+            "device": self._world.device.type,
+            "scaler": None,
+            "ema": False,
+            "aliases": engine.layout.aliases,
+            "parameters": sum(shard.shape.numel() for shard in engine.shards),
+            "transformers_config": model_config.to_diff_dict() if hasattr(model_config, "to_diff_dict") else None,
+            "versions": versions(),
+        }

@@ -1,0 +1,167 @@
+"""The beginning and the end of a run, under `fit` or under the user's own loop, and what a failure leaves behind."""
+
+import atexit
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from harness import pulse
+from harness.callbacks.generated_text import GeneratedText
+from harness.data.loading.source import DataSource
+from harness.errors import Stopped, listing
+from harness.reporting import costs
+from harness.tasks.causal_lm import CausalLM
+from harness.training import setup
+from harness.training.assembly import Assembly
+from harness.training.recipe import Recipe
+
+VALIDATION_KEYS = [f"trainer.{key}" for key in ("val_every", "monitor", "monitor_mode", "patience", "min_delta")]
+_FIT_ONLY = [*VALIDATION_KEYS, "checkpoint.every", "checkpoint.every_minutes"]
+_BATCHES_ONLY = ["trainer.shuffle", "trainer.drop_last", "trainer.max_train_samples"]
+
+
+class Lifecycle:
+    """Opens a run at its first step or logged value, and closes it when the launched function returns.
+
+    All methods are collective.
+    """
+
+    def __init__(self, parts: Assembly, recipe: Recipe) -> None:
+        self._parts, self._loop, self._recipe = parts, parts.loop, recipe
+        self._train: DataSource | None = None
+        self._is_training = self._is_closed = False
+        self._noted: set[str] = set()
+        # Any other run needs no closing, and nothing here should keep its model in memory.
+        self._keeps_records = any(
+            self._loop.world.gather(bool(recipe.callbacks or recipe.loggers or parts.record.has_folder))
+        )
+        self.note(*self._loop.world.notes, *parts.engine.notes, *self._loop.hooks.notes)
+        if self._keeps_records:
+            self._loop.world.finishers.append(self.close)
+        if parts.train:
+            self.admit_training_data(parts.train)
+
+    def note(self, *notes: str) -> None:
+        """Show each note, unless it has been shown."""
+        self._parts.console.notes(note for note in notes if note not in self._noted)
+        self._noted.update(notes)
+
+    def admit(self, data: DataSource) -> None:
+        """Check a dataset against the model, and show its notes."""
+        setup.require_fit(data.dataset, self._parts.engine, self._loop.task)
+        self.note(*data.notes)
+
+    def admit_training_data(self, data: DataSource) -> None:
+        """The same for the data that the run trains on."""
+        self._parts.record.trains_on(data.classes)
+        self.admit(data)
+        self._train = data
+
+    def open(self) -> None:
+        """Ready the folder and start the loggers, unless that is done."""
+        loop, record = self._loop, self._parts.record
+        if record.info is None:
+            loop.reporter.open(record.open(loop.progress, self._parts.console), record.classes)
+            if self._keeps_records:
+                atexit.register(self._abandon)
+
+    def start_fit(self, val: DataSource | None) -> None:
+        """Everything between the checks of `fit` and its first step."""
+        loop, config = self._loop, self._loop.config
+        if not val:
+            self._note_idle("without validation data", VALIDATION_KEYS)
+        if not loop.home:
+            self._note_idle("without a `folder`", ["checkpoint.keep", "checkpoint.asynchronous"])
+        self._parts.console.facts(self._parts.record.facts(loop.progress.step))
+        self.open()
+        if val and config.log.pictures and isinstance(loop.task.inner, CausalLM) and hasattr(val.dataset, "decode"):
+            wanted = loop.reporter.loggers.take("log_text")
+            example = loop.world.broadcast_from_main(lambda: val.example() if wanted else None)
+            if isinstance(example, tuple):
+                loop.hooks.add("log.pictures", GeneratedText(example[0], val.dataset.decode))
+        loop.cadence.cut_short(False)
+        self._start_training("training")
+
+    def start_own_loop(self, with_own_batches: bool) -> None:
+        """Before each step of the user's own loop; it acts before the first."""
+        if self._is_training:
+            return
+        self._loop.updater.schedule.require_length()
+        self._note_idle("in a loop of your own, only in `fit`", _FIT_ONLY)
+        if with_own_batches:
+            self._note_idle("on batches of your own, only on those of `batches`", _BATCHES_ONLY)
+        if self._train is None:
+            self._note_idle("without a dataset to count the operations on", ["log.peak_tflops"])
+        self.open()
+        self._start_training("your loop")
+
+    @contextlib.contextmanager
+    def ending_on_stop(self, is_fit: bool) -> Iterator[None]:
+        """If a stop signal ends the block, save and end the run before Stopped goes on its way."""
+        try:
+            yield
+        except Stopped as stop:
+            if self._loop.world.stop_points.is_agreed(stop):
+                self._loop.save_if(True, wait=True)
+                self.end_training(stop, is_fit)
+            raise
+        except Exception:
+            if is_fit:  # also if the user's code catches it
+                with contextlib.suppress(OSError):
+                    self._loop.reporter.write_summary("failed")
+            raise
+
+    def end_training(self, stop: Stopped | None, is_fit: bool) -> dict[str, Any]:
+        """Tell the callbacks, and write the summary. Returns it."""
+        loop = self._loop
+        loop.updater.finish_pending_step()
+        loop.finish_saving()
+        if self._is_training:
+            self._is_training = False
+            loop.call("on_train_end")
+        perf = loop.reporter.performance(on_console=is_fit)
+        if is_fit and loop.cadence.out_of_patience:
+            patience = loop.config.trainer.patience
+            self._parts.console.say(f"stopped early: no new best {loop.progress.monitor} in {patience} validation(s)")
+        elif is_fit and loop.cadence.is_cut_short:
+            self._parts.console.say(f"stopped early: a callback asked for it at step {loop.progress.step}")
+        loop.reporter.flush()
+        return loop.reporter.write_summary("stopped" if stop else "finished", perf=perf, signal=stop and stop.signum)
+
+    def close(self) -> None:
+        """End the run's records. The model can still be run and saved."""
+        if self._is_closed:
+            return
+        loop = self._loop
+        if self._parts.record.info is not None and loop.reporter.status in ("running", "finished"):
+            self.end_training(None, is_fit=False)
+        self._is_closed = True
+        loop.reporter.close()
+        self._parts.folder_lock.close()
+        atexit.unregister(self._abandon)
+        with contextlib.suppress(ValueError):  # it is the finishers that are calling
+            loop.world.finishers.remove(self.close)
+
+    def _start_training(self, phase: str) -> None:
+        loop, parts = self._loop, self._parts
+        ideal_s = None
+        if self._train and loop.reporter.has_readers:
+            ideal_s = costs.ideal_seconds(parts.build_model, loop.task, self._train, loop.config, loop.world.device)
+        pulse.set_phase(phase)
+        loop.reporter.write_summary("running")
+        self._is_training = True
+        loop.call("on_train_start")
+        loop.reporter.meter.start(ideal_s)
+
+    def _note_idle(self, when: str, keys: list[str]) -> None:
+        if idle := self._recipe.changed_among(*keys):
+            self.note(f"{listing(idle)} {'has' if len(idle) == 1 else 'have'} no effect {when}")
+
+    def _abandon(self) -> None:
+        """The exit handler of a rank whose job has failed. It may run on any thread, and is not collective."""
+        reporter = self._loop.reporter
+        if reporter.status == "running":
+            with contextlib.suppress(OSError):  # the disk may be full
+                reporter.write_summary("failed")
+        reporter.close()
+        self._loop.checkpoints.linger()

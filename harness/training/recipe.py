@@ -1,0 +1,177 @@
+"""What to train: the arguments of a Trainer, checked and brought into one form.
+
+Each part may be given as the thing itself, as the Python API usually does, or as a `_target_` spec, as commands do.
+"""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from omegaconf import OmegaConf
+from torch import nn
+
+from harness.config import targets
+from harness.config.parse import differences, parse
+from harness.config.schema import Config, Spec
+from harness.distributed.world import World
+from harness.engines import support
+from harness.errors import Refusal, listing, suggest
+from harness.optim import schedules
+
+_TASKS = {
+    "classification": "harness.tasks.classification.Classification",
+    "causal_lm": "harness.tasks.causal_lm.CausalLM",
+}
+_LOGGERS = {
+    "tensorboard": "harness.reporting.loggers.tensorboard.TensorBoard",
+    "wandb": "harness.reporting.loggers.wandb.WandB",
+    "mlflow": "harness.reporting.loggers.mlflow.MLflow",
+}
+_CHOSEN_BY_NAME = ("engine", "precision", "scheduler")
+_DATA_KEYS = ("train", "val", "collate")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`config` describes all of it in plain values, with an `_object_` entry for each thing given ready-made."""
+
+    config: Config
+    changed: frozenset[str]  # the dotted keys whose values are not the defaults
+    model: Callable[[], nn.Module] | Spec
+    task: Any
+    has_own_task: bool  # whether a task was named at all
+    optimizer: Callable[..., torch.optim.Optimizer] | Spec
+    data: dict[str, Any]
+    callbacks: dict[str, Any]
+    loggers: dict[str, Any]
+
+    @property
+    def is_all_specs(self) -> bool:
+        """Whether `eval.py` could rebuild the model, the task and the validation data from the config."""
+        parts = [self.model, self.task, self.data.get("val")]
+        return all(map(targets.is_spec, parts)) and not callable(self.data.get("collate"))
+
+    def changed_among(self, *keys: str) -> list[str]:
+        """Those of these settings that are not at their defaults."""
+        return [key for key in keys if key in self.changed]
+
+
+def read_arguments(model: Any, task: Any, optimizer: Any, settings: Mapping[str, Any], has_folder: bool) -> Recipe:
+    """Check a Trainer's arguments as the commands check a config."""
+    if isinstance(model, nn.Module) or isinstance(optimizer, torch.optim.Optimizer):
+        raise Refusal(
+            "the model and the optimizer must be built by the Trainer, which shards them as they are made.",
+            "Do not pass the objects: pass functions that build them, such as lambda: Net().",
+        )
+    for key, value in (("model", model), ("optimizer", optimizer)):
+        if not (callable(value) or targets.is_spec(value)):
+            raise Refusal(f"{key} is {value!r}.", "Pass a function that builds it, or a dict with a _target_.")
+    settings = {key: os.fspath(it) if isinstance(it, os.PathLike) else _plain(it) for key, it in settings.items()}
+    defaults = Config().loggers if has_folder else {}
+    parts = {
+        "model": _plain(model),
+        "task": _by_name("task", _plain("classification" if task is None else task), _TASKS),
+        "optimizer": _plain(optimizer),
+        "data": _data(settings.pop("data", None)),
+        "callbacks": _named("callbacks", settings.pop("callbacks", None), {}, {}),
+        "loggers": _named("loggers", settings.pop("loggers", None), _LOGGERS, defaults),
+    }
+    sections = {
+        key: {"name": it} if key in _CHOSEN_BY_NAME and isinstance(it, str) else it for key, it in settings.items()
+    }
+    described = {key: _describe(parts[key]) for key in ("model", "task", "optimizer")}
+    described |= {
+        key: {name: _describe(it) for name, it in parts[key].items()} for key in ("data", "callbacks", "loggers")
+    }
+    config = parse(Config, sections | described)
+    support.check(config.engine)
+    for key in ("model", "task", "optimizer", "callbacks", "loggers"):
+        targets.check(getattr(config, key), key, supplied=key == "optimizer")
+    changed = frozenset(differences(dataclasses.asdict(Config()), dataclasses.asdict(config)))
+    return Recipe(config, changed, has_own_task=task is not None, **parts)
+
+
+def refuse_unusable_settings(recipe: Recipe, world: World, has_folder: bool, saves_on_stop: bool) -> None:
+    """Refuse what this Trainer could not honour."""
+    config = recipe.config
+    if keys := sorted(key for key in recipe.changed if key.startswith(("verify.", "plan."))):
+        raise Refusal(f"a Trainer has no use for {listing(keys)}.", "Leave it out: it is for the command of that name.")
+    in_effect = {"nproc": world.local_size, "device": world.device.type, "threads": torch.get_num_threads()}
+    for name, value in vars(config.launch).items():
+        if f"launch.{name}" in recipe.changed and value not in (vars(world.launch)[name], in_effect.get(name)):
+            raise Refusal(
+                f"the ranks are running already, and not with launch.{name}={value}.", "Pass it to harness.launch."
+            )
+    needs_folder = {
+        "resume=auto": config.resume == "auto",
+        "log.profile_steps": config.log.profile_steps,
+        "the TensorBoard logger": any(it == Config().loggers["tensorboard"] for it in config.loggers.values()),
+    }
+    if not has_folder and (wanted := [name for name, is_set in needs_folder.items() if is_set]):
+        raise Refusal(f"{wanted[0]} needs a run's folder.", "Pass folder=... to the Trainer.")
+    if has_folder and saves_on_stop:
+        raise Refusal("both folder and save_on_stop are given.", "Leave out save_on_stop: a stop saves in the folder.")
+    has_length = config.trainer.max_steps or config.trainer.max_epochs or recipe.data.get("train") is not None
+    if schedules.needs_length(config.scheduler) and not has_length:
+        raise Refusal("this scheduler needs the run's length.", "Pass trainer={'max_steps': N} or {'max_epochs': N}.")
+
+
+def _plain(value: Any) -> Any:
+    """A section of the user's own Hydra config is as good as a dict."""
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+
+def _by_name(key: str, value: Any, known: Mapping[str, str]) -> Any:
+    if isinstance(value, str) and value not in known:
+        hint = suggest(value, known) or "Pass the object itself, or a dict with a _target_."
+        raise Refusal(f"there is no {key.removesuffix('s')} called {value}.", hint)
+    return {"_target_": known[value]} if isinstance(value, str) else value
+
+
+def _named(key: str, given: Any, known: Mapping[str, str], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A mapping, a list or one item, as a mapping on top of `defaults`. An entry of None removes that name."""
+    if not isinstance(given, Mapping) or targets.is_spec(given):
+        items, given = given if isinstance(given, list | tuple) else [] if given is None else [given], {}
+        for item in items:
+            name = item if isinstance(item, str) else _qualified_name(item).rpartition(".")[2]
+            given[name if name not in given else f"{name}_{len(given)}"] = item
+    for name, value in given.items():
+        if isinstance(value, Mapping) and not targets.is_spec(value):
+            raise Refusal(f"{key}.{name} has no _target_.", f"Add +{key}.{name}._target_=MODULE.CLASS.")
+    merged = {**defaults, **given}
+    return {str(name): _by_name(key, value, known) for name, value in merged.items() if value is not None}
+
+
+def _data(given: Any) -> dict[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise Refusal(f"data is a {type(given).__name__}.", "Pass data={'train': ..., 'val': ...}, or give it to fit.")
+    if given and not any(targets.is_spec(given.get(key)) for key in _DATA_KEYS):  # beside specs, others are variables
+        for key in (key for key in given if key not in _DATA_KEYS):
+            raise Refusal(f"data.{key} is not a setting.", suggest(key, _DATA_KEYS))
+    return dict(given or {})
+
+
+def _describe(value: Any) -> Any:
+    """Plain values and specs as they are. Of any other object, its name, and a partial's plain arguments."""
+    if targets.is_spec(value) or _is_plain(value) or (type(value) is dict and all(map(_is_plain, value.values()))):
+        return value
+    arguments = value.keywords if isinstance(value, partial) else {}
+    return {"_object_": _qualified_name(value), **{key: it for key, it in arguments.items() if _is_plain(it)}}
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple) and len(value) <= 16:
+        return all(isinstance(item, str | int | float | None) for item in value)
+    return isinstance(value, str | int | float | None)
+
+
+def _qualified_name(value: Any) -> str:
+    if targets.is_spec(value):
+        return str(value["_target_"])
+    named = value.func if isinstance(value, partial) else value
+    named = named if hasattr(named, "__qualname__") else type(named)
+    return f"{named.__module__}.{named.__qualname__}"

@@ -1,0 +1,100 @@
+"""What is on record about a run: its identity, where it came from, and the config that its checkpoints store."""
+
+from typing import Any
+
+from harness.checkpoint.manifest import Manifest
+from harness.config.schema import Config
+from harness.data.loading.order import micro_batch_count
+from harness.data.loading.source import val_batch_size
+from harness.engines.base import Engine
+from harness.reporting import summary
+from harness.reporting.console import Console
+from harness.reporting.loggers.base import RunInfo
+from harness.training import run_folder
+from harness.training.progress import Progress
+from harness.training.recipe import Recipe
+from harness.training.run_folder import Resume, RunSpec
+
+
+class RunRecord:
+    """`config` is the recipe's, with what the data has settled. `origin` says where fresh weights came from."""
+
+    def __init__(self, recipe: Recipe, config: Config, run: RunSpec | None, engine: Engine, origin: str) -> None:
+        self._config, self._run, self._engine, self._origin = config, run, engine, origin
+        self._template = _template(recipe, config, run, engine)
+        self.has_folder = run is not None
+        self._resume: Resume | None = None
+        self.info: RunInfo | None = None  # once it is open
+        self.classes: list[str] | None = None
+
+    def resumed_from(self, resume: Resume) -> None:
+        """Note the checkpoint that was loaded, and check it against the data."""
+        resume.require_classes(self.classes)
+        self._resume = resume
+
+    def trains_on(self, classes: list[str] | None) -> None:
+        """Note the training data's classes, and check them against the checkpoint."""
+        if self._resume:
+            self._resume.require_classes(classes)
+        self.classes = classes
+
+    def open(self, progress: Progress, console: Console) -> RunInfo:
+        """Collective. Ready the run's folder. Until this call, nothing that an earlier job left there has changed."""
+        run, world = self._run, self._engine.world
+
+        def on_main() -> tuple[str, bool]:
+            identity = run_folder.identify(run, self._resume, self._config, world)
+            if run:
+                run_folder.make_ready(run, self._resume, console.warn)
+            return identity
+
+        run_id, is_new = world.broadcast_from_main(on_main)
+        self.info = RunInfo(
+            id=run_id,
+            name=run.folder.name if run else run_id,
+            folder=run.folder if run else None,
+            config=run_folder.json_values(self._config),
+            swept=run.swept if run else {},
+            sweep=run.sweep if run else None,
+            monitor=progress.monitor or "val/loss",
+            step=progress.step,
+            is_new=is_new,
+        )
+        return self.info
+
+    def for_manifest(self) -> Manifest:
+        """What each checkpoint says about the run."""
+        content = {"config": run_folder.json_values(self._config), "classes": self.classes}
+        return (
+            content | {"run_id": self.info and self.info.id} | ({"template": self._template} if self._template else {})
+        )
+
+    def facts(self, step: int) -> dict[str, str]:
+        """The lines that say what is about to run."""
+        trainer, world, resume = self._config.trainer, self._engine.world, self._resume
+        share = -(-trainer.batch_size // world.data_size)
+        passes = micro_batch_count(share, trainer.micro_batch_size)
+        changes = resume.changes(self._config, world) if resume else {}
+        facts = summary.setup_lines(self._engine) | {
+            "weights": f"resumed at step {step} from {resume.path}" if resume else self._origin,
+            "batch": f"{trainer.batch_size} global: up to {-(-share // passes)} samples x {passes} pass(es) a rank",
+            "folder": str(self._run.folder) if self._run else "",
+            "callbacks": ", ".join(self._config.callbacks),
+            "changed": "; ".join(f"{key}: {old} -> {new}" for key, (old, new) in changes.items()),
+        }
+        return {name: text for name, text in facts.items() if text}
+
+
+def _template(recipe: Recipe, config: Config, run: RunSpec | None, engine: Engine) -> dict[str, Any] | None:
+    """The config for eval.py, with the values that `auto` took, so that it gives the logged numbers on any machine."""
+    template = run.template if run else None
+    if template is None and recipe.is_all_specs:
+        template = run_folder.json_values(recipe.config) | {"choices": {}}
+    if template is None:
+        return None
+    model = template["model"]
+    return template | {
+        "model": model | {key: config.model[key] for key in model if recipe.config.model[key] == "auto"},
+        "precision": template["precision"] | {"name": engine.precision.name},
+        "trainer": template["trainer"] | {"val_batch_size": val_batch_size(config, engine.world)},
+    }

@@ -1,0 +1,343 @@
+"""`harness.Trainer`: what the commands run, what callbacks are given, and what the Python API builds."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Literal, SupportsFloat
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from harness import pulse
+from harness.checkpoint import folder as checkpoints
+from harness.checkpoint import shared
+from harness.compat.torch_names import tree_leaves
+from harness.config.schema import Config, Spec
+from harness.data.loading import splits
+from harness.data.loading.batches import Batch, Collate, MicroBatch, cut_own_batch
+from harness.data.loading.source import DataSource
+from harness.distributed.environment import was_restarted
+from harness.distributed.world import current_world
+from harness.errors import Refusal
+from harness.init import weights
+from harness.optim.norms import norms_by_name
+from harness.optim.sharded import OptimizerFactory
+from harness.tasks.task import Task, TaskAdapter
+from harness.training import recipe as recipes
+from harness.training.assembly import Assembly, assemble
+from harness.training.lifecycle import Lifecycle
+from harness.training.run_folder import Resume, RunSpec
+from harness.training.stats import StepStats
+
+
+class Trainer:
+    """A model on an engine, with its optimizer, callbacks, loggers and checkpoints.
+
+    Call `fit`, or keep a loop of your own with `batches`, `step`, `validate` and `save`. Every rank must make the
+    Trainer, and must make each call whose description starts with "Collective", in the same order.
+    """
+
+    def __init__(
+        self,
+        model: Callable[[], nn.Module] | Spec,
+        task: Task | Spec | str | None = None,
+        optimizer: OptimizerFactory | Spec = torch.optim.AdamW,
+        *,
+        folder: str | Path | RunSpec | None = None,
+        save_on_stop: str | Path | None = None,
+        **settings: Any,
+    ) -> None:
+        """Collective. `model` builds the model, and `optimizer` takes parameter groups. No `task` means classification.
+
+        `settings` are sections of the config. `folder` becomes a run's folder, like that of `train.py`. Without one,
+        `save_on_stop` names a folder of checkpoints, for a stop signal and for `fit`.
+        """
+        world = current_world()
+        run = RunSpec(Path(folder).resolve(), restarted=was_restarted()) if isinstance(folder, str | Path) else folder
+        self._recipe = recipe = recipes.read_arguments(model, task, optimizer, settings, has_folder=run is not None)
+        home = run.checkpoints if run else Path(save_on_stop).resolve() if save_on_stop else None
+        recipes.refuse_unusable_settings(recipe, world, run is not None, save_on_stop is not None)
+        self._parts = parts = assemble(self, recipe, run, home, world)
+        self._loop, self._world = parts.loop, world
+        self._lifecycle = Lifecycle(parts, recipe)
+        self.rank: int = world.rank
+        self.world_size: int = world.size
+        self.device: torch.device = world.device
+        self.folder: Path | None = run.folder if run else None
+        pulse.set_phase("your loop")
+        world.stop_points.enable(can_save=home is not None)
+
+    @property
+    def config(self) -> Config:
+        """The settings, as frozen dataclasses."""
+        return self._loop.config
+
+    @property
+    def model(self) -> nn.Module:
+        """The model, for its attributes. Its parameters are sharded: call it through `predict` or `run`."""
+        return self._parts.engine.model
+
+    @property
+    def task(self) -> Any:
+        """The task object."""
+        return self._loop.task.inner
+
+    @property
+    def steps(self) -> int:
+        """How many steps have been made, counting those before a resume."""
+        return self._loop.progress.step
+
+    @property
+    def epochs(self) -> int:
+        """How many whole passes over the training data have been made."""
+        return self._loop.progress.epoch
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The last validation's metrics, and the last value logged under every other name."""
+        return self._loop.progress.metrics | self._loop.reporter.latest
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether `max_steps` or `max_epochs` is reached, or a callback has asked for a stop. Alike on all ranks."""
+        return self._loop.cadence.ends
+
+    @property
+    def lr(self) -> float:
+        """The learning rate of the next update. Set it on all ranks; the schedule then goes on in proportion."""
+        self._loop.updater.finish_pending_step()
+        return self._loop.updater.schedule.lr(self._loop.progress.updates)
+
+    @lr.setter
+    def lr(self, value: SupportsFloat) -> None:
+        self._loop.updater.finish_pending_step()
+        self._loop.updater.schedule.set_lr(float(value), self._loop.progress.updates)
+
+    def fit(self, train: Any = None, val: Any = None, collate: Collate | None = None) -> dict[str, Any]:
+        """Collective. Train, validate, log and save as `train.py` does, and return what summary.json holds.
+
+        Without datasets it takes those of the `data` setting. On a stop signal it saves and raises `Stopped`.
+        """
+        self._refuse_while_busy("fit")
+        loop, lifecycle, settings = self._loop, self._lifecycle, self.config.trainer
+        if loop.home is None and (keys := self._recipe.changed_among("checkpoint.every", "checkpoint.every_minutes")):
+            raise Refusal(f"{keys[0]} is set, but there is nowhere to save.", "Pass folder=... to the Trainer.")
+        train_data = self._training_data(train, collate)
+        classes = self._parts.record.classes
+        val_data = self._parts.val if val is None else self._source("val", val, collate, classes)
+        if val_data:
+            lifecycle.admit(val_data)
+            loop.progress.watch(settings.monitor or loop.task.monitor, settings.monitor_mode, loop.task.metric_names)
+        batches = self._batches(train_data, measures_length=True)
+        loop.updater.schedule.require_length()
+        if loop.home:
+            loop.checkpoints.claim(loop.home)
+        lifecycle.start_fit(val_data)
+        with lifecycle.ending_on_stop(is_fit=True), contextlib.closing(batches):  # type: ignore[type-var]
+            loop.fit(batches, val_data)
+        return lifecycle.end_training(None, is_fit=True)
+
+    def batches(self, dataset: Any = None, collate: Collate | None = None) -> Iterator[Batch]:
+        """Collective. This rank's share of each global batch, from the present position and without end."""
+        return self._batches(self._training_data(dataset, collate), measures_length=not self.config.trainer.max_steps)
+
+    def step(
+        self,
+        batch: Any,
+        samples: int | None = None,
+        *,
+        loss: Callable[[nn.Module, Any], Tensor] | None = None,
+        count: Callable[[Any], int] | None = None,
+    ) -> StepStats:
+        """Collective. One update, from one of `batches`, or from this rank's own batch of `samples` samples.
+
+        `loss(model, micro_batch)` stands in for the task's. It is a mean over `count(micro_batch)` things: by default
+        what the task counts if one was given, and otherwise the samples.
+        """
+        self._refuse_while_busy("step")
+        loop, is_ours = self._loop, isinstance(batch, Batch)
+        self._lifecycle.start_own_loop(with_own_batches=not is_ours)
+        parts, after = (batch.parts, batch.after) if is_ours else (self._micro_batches(batch, samples), None)
+        with self._lifecycle.ending_on_stop(is_fit=False):
+            stats = loop.step(parts, after, self._task_with(loss, count), is_fitting=False)
+            loop.save_if(False, wait=True)
+        return stats
+
+    def validate(self, dataset: Any = None, collate: Collate | None = None, name: str = "val") -> dict[str, float]:
+        """Collective. Exact metrics under `name`/, the same on all ranks. They are logged, unless a callback asks."""
+        self._world.checked_barrier("validate")
+        loop, known = self._loop, self._parts.record.classes
+        own_classes = set(splits.classes_of(dataset) or ())
+        data = self._parts.val
+        if dataset is not None:
+            data = self._source("val", dataset, collate, known if own_classes <= set(known or ()) else None)
+        if data is None:
+            raise Refusal("there is no data to validate on.", "Pass a dataset, or set data.val.")
+        self._lifecycle.admit(data)
+        if loop.hooks.running or loop.evaluator.is_active:
+            return loop.evaluator.validate(loop.task, data.for_validation(), name, may_stop=False).metrics
+        self._lifecycle.open()
+        with self._lifecycle.ending_on_stop(is_fit=False):
+            metrics = loop.validate(data.for_validation(), name)
+            loop.save_if(False, wait=True)
+        return metrics
+
+    def predict(self, *inputs: Any, **keywords: Any) -> Any:
+        """Collective. The model's output for this rank's inputs, as in `run`. Tensors are moved to the device."""
+        inputs, keywords = self._loop.evaluator.to_device((inputs, keywords))
+        return self.run(lambda model: model(*inputs, **keywords))
+
+    def run(self, function: Callable[[nn.Module], Any]) -> Any:
+        """Collective. `function(model)` with no gradients, in the run's precision, and with the model as validated."""
+        with self.evaluating():
+            return self._parts.engine.run(function)
+
+    @contextlib.contextmanager
+    def evaluating(self, ema: bool = True) -> Iterator[None]:
+        """Collective. Switch once for all `predict` and `run` calls in the block. `ema=False`: the plain weights."""
+        if not self._loop.evaluator.is_active:
+            self._world.checked_barrier("run the model")
+        with self._loop.evaluator.active(ema):
+            yield
+
+    def gradient_norms(self) -> dict[str, float]:
+        """Collective. Each trainable parameter's gradient norm, before clipping. For `on_before_update`."""
+        if self._loop.hooks.running != "on_before_update":
+            raise Refusal(
+                "there are no gradients at this point.", "Call gradient_norms in a callback's on_before_update."
+            )
+        self._world.checked_barrier("measure the gradients")
+        trainable = [shard for shard in self._parts.engine.shards if shard.param.trainable]
+        return norms_by_name(self._loop.updater.optimizer.gradients, trainable, self._world)
+
+    def weight_norms(self) -> dict[str, float]:
+        """Collective. Each parameter's norm."""
+        self._world.checked_barrier("measure the weights")
+        shards = self._parts.engine.shards
+        return norms_by_name([(shard, shard.values) for shard in shards], shards, self._world)
+
+    def log(self, values: Mapping[str, SupportsFloat]) -> None:
+        """Record numbers under the present step, in metrics.jsonl and the loggers. Only rank 0's are written."""
+        self._loop.reporter.log({name: _as_number(name, value) for name, value in values.items()})
+
+    def log_text(self, tag: str, text: str) -> None:
+        """Give rank 0's text to the loggers that take text."""
+        self._loop.reporter.show([(tag, str(text))], self.steps)
+
+    def log_image(self, tag: str, image: np.ndarray) -> None:
+        """Give rank 0's picture, uint8 and height x width x 3, to the loggers that take pictures."""
+        self._loop.reporter.show([(tag, np.asarray(image))], self.steps)
+
+    def request_save(self) -> None:
+        """From a callback, on any one rank or all: have all ranks save at this step."""
+        if self._loop.home is None:
+            raise Refusal("a save was requested, but there is nowhere to save.", "Pass folder=... to the Trainer.")
+        self._loop.hooks.request(save=True)
+
+    def request_stop(self) -> None:
+        """From a callback, on any one rank or all: make this step the last. `fit` validates, saves and finishes."""
+        self._loop.hooks.request(stop=True)
+
+    def save(self, folder: str | Path | None = None) -> Path:
+        """Collective. Write `folder`/step-N, and keep the latest `checkpoint.keep` there. By default, the run's own."""
+        self._refuse_while_busy("save", "In a callback, call trainer.request_save().")
+        self._world.checked_barrier("save")
+        target = self._loop.home if folder is None else Path(folder).resolve()
+        if target is None:
+            raise Refusal("there is nowhere to save.", "Pass a folder to save, or to the Trainer.")
+        self._lifecycle.open()
+        self._loop.checkpoints.claim(target)
+        return self._loop.save(target, wait=True)
+
+    def load(self, path: str | Path, missing_ok: bool = False, which: Literal["latest", "best"] = "latest") -> bool:
+        """Collective. Go on from a checkpoint, or a folder's newest sound or best one. Returns whether it did."""
+        self._refuse_while_busy("load")
+        loop, world, path = self._loop, self._world, Path(path)
+        world.checked_barrier("load")
+        loop.updater.finish_pending_step()
+        loop.finish_saving()
+        if missing_ok and not world.broadcast_from_main(lambda: checkpoints.holds_any(path)):
+            return False
+        found, manifest = checkpoints.choose(path, which, partial(shared.verify, world=world), self._parts.console.warn)
+        self._parts.record.resumed_from(Resume(found, manifest))
+        loop.checkpoints.load(found, manifest)
+        if found != path and which == "latest":  # a folder that this run now continues
+            world.broadcast_from_main(lambda: checkpoints.set_aside_after(found.parent, self.steps))
+            loop.checkpoints.own(found.parent)
+        return True
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Collective. The whole model, on the CPU of every rank, under its own names."""
+        engine = self._parts.engine
+        self._world.checked_barrier("gather the state dict")
+        state = {shard.name: weights.gather(shard, shard.values, self._world) for shard in engine.shards}
+        state |= {alias: state[name] for alias, name in engine.layout.aliases.items()}
+        return state | {name: it.cpu() for name, it in self._parts.buffers.agreed().items()}
+
+    def close(self) -> None:
+        """Collective. End the run for the callbacks and loggers. Done anyway when the launched function returns."""
+        self._lifecycle.close()
+
+    def _source(self, name: str, dataset: Any, collate: Collate | None, classes: list[str] | None) -> DataSource:
+        return DataSource(name, dataset, collate or self._recipe.data.get("collate"), self.config, self._world, classes)
+
+    def _training_data(self, dataset: Any, collate: Collate | None) -> DataSource:
+        data = self._parts.train if dataset is None else self._source("train", dataset, collate, None)
+        if data is None:
+            raise Refusal("there is no data to train on.", "Pass a dataset, or set data.train.")
+        self._lifecycle.admit_training_data(data)
+        return data
+
+    def _batches(self, data: DataSource, measures_length: bool) -> Iterator[Batch]:
+        loop, batches = self._loop, data.for_training()
+        if measures_length:
+            epochs = loop.cadence.max_epochs
+            left = batches.steps_until(loop.progress.position, epochs) if epochs else None
+            limits = [self.config.trainer.max_steps, None if left is None else self.steps + left]
+            loop.updater.schedule.set_length(min(filter(None, limits), default=None))
+        return loop.reporter.meter.timed(batches.starting_at(loop.progress.position))
+
+    def _micro_batches(self, batch: Any, samples: int | None) -> list[MicroBatch]:
+        if samples is None:
+            first = next((it for it in tree_leaves(batch) if isinstance(it, Tensor) and it.dim()), None)
+            if first is None:
+                raise Refusal(
+                    "the batch has no tensor that shows how many samples it holds.", "Pass samples=N to step."
+                )
+            samples = len(first)
+        size = self.config.trainer.micro_batch_size
+        parts = cut_own_batch(batch, samples, size, self._world) if size else None
+        if size and parts is None:
+            self._lifecycle.note(
+                "trainer.micro_batch_size has no effect on a batch that is not all tensors with a row a sample"
+            )
+        return parts or [MicroBatch(batch, range(samples))]
+
+    def _task_with(self, loss: Callable[..., Tensor] | None, count: Callable[[Any], int] | None) -> TaskAdapter:
+        if loss is None and count is None:
+            return self._loop.task
+        count = count or (getattr(self.task, "count", None) if self._recipe.has_own_task else None)
+        return TaskAdapter(SimpleNamespace(loss=loss or self.task.loss, **({"count": count} if count else {})))
+
+    def _refuse_while_busy(self, action: str, cure: str = "Call it from outside.") -> None:
+        if self._loop.hooks.running or self._loop.evaluator.is_active:
+            raise Refusal(f"`{action}` cannot be called inside a callback, or inside `evaluating`.", cure)
+
+
+def parts_of(trainer: Trainer) -> Assembly:
+    """A trainer's insides, for `harness verify`, the tests and the benchmarks. They are not public."""
+    return trainer._parts
+
+
+def _as_number(name: str, value: Any) -> float:
+    if not isinstance(name, str) or name in ("", "step"):
+        raise Refusal(f"a value cannot be logged as {name!r}.", "Give it another name, such as train/NAME.")
+    try:
+        return float(value.detach() if isinstance(value, Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise Refusal(
+            f"the logged value {name} is not one number.", "Log a number, or a tensor of one element."
+        ) from None
