@@ -119,7 +119,9 @@ def stored(path):
     path = path if Path(path, dcp.filesystem._metadata_fn).exists() else latest(path)
     with tempfile.NamedTemporaryFile(dir=".") as file:
         dcp_to_torch_save(path, file.name)
-        return torch.load(file.name)
+        content = torch.load(file.name)
+    content["optimizer"] = {key: it for key, it in content["optimizer"].items() if not key.startswith("param_groups")}
+    return content
 
 
 def assert_close(actual, expected, tolerance=1e-5):

@@ -7,24 +7,21 @@ checksums, and unpickle `.metadata` unrestricted. The files are theirs all the s
 import hashlib
 import io
 import os
-import pickle
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import metadata as dcp
 
+from harness.checkpoint import dcp_metadata, index
 from harness.checkpoint.boxes import Box, cover
+from harness.checkpoint.index import Place, RowCollector, Written
 from harness.checkpoint.source import Source
-from harness.compat.torch_names import StorageInfo
 from harness.engines.shards import Shard
 from harness.errors import Refusal, first_line
 from harness.pulse import heartbeat
 
-METADATA = ".metadata"
 _BOX_ELEMENTS = 2**22  # bounds the memory that writing or reading needs besides the state itself
 
 
@@ -47,101 +44,91 @@ class SaveItem(NamedTuple):
         return cls(key, shard.shape, shard.start + shard.owned_slice.start, values.view(-1)[shard.owned_slice])
 
 
+class SaveObject(NamedTuple):
+    """A plain Python value, for torch's own reader. The harness reads none back."""
+
+    key: str
+    value: Any
+
+
 class Chunk(NamedTuple):
+    """A copy of one box of a tensor, which begins at its element `start`."""
+
     key: str
     shape: torch.Size
+    start: int
     box: Box
     values: Tensor
 
 
-@dataclass
-class Written:
-    """One rank's file: its checksum, and where each chunk lies in it."""
-
-    name: str
-    size: int
-    sha256: str
-    chunks: list[tuple[str, torch.Size, torch.dtype, Box, int, int]]
-
-
-def copy_to_host(parts: Iterable[SaveItem]) -> Iterator[Chunk]:
-    """Copies of the parts, cut into boxes. Copies from a GPU are complete after the next synchronisation."""
-    for key, shape, start, values in parts:
+def copy_to_host(items: Iterable[SaveItem | SaveObject]) -> Iterator[Chunk | SaveObject]:
+    """Copies of the items, cut into boxes. They are not pinned: torch would keep pinned memory for good."""
+    for item in items:
+        if isinstance(item, SaveObject):
+            yield item
+            continue
+        key, shape, start, values = item
         boxes = list(cover(shape, start, start + values.numel(), _BOX_ELEMENTS))
         if not shape.numel():
             boxes = [Box((0,) * len(shape), tuple(shape))]
         for box, piece in zip(boxes, values.split([box.numel for box in boxes]) if boxes else (), strict=True):
-            copy = torch.empty(box.sizes, dtype=values.dtype, pin_memory=values.is_cuda)
-            yield Chunk(key, shape, box, copy.copy_(piece.view(box.sizes), non_blocking=True))
+            yield Chunk(key, shape, start, box, torch.empty(box.sizes, dtype=values.dtype).copy_(piece.view(box.sizes)))
+            start += box.numel
+            heartbeat()
 
 
-def write_chunks(folder: Path, rank: int, chunks: Iterable[Chunk]) -> Written:
-    path, digest, index = folder / f"__{rank}_0.distcp", hashlib.sha256(), []
+def write_chunks(folder: Path, rank: int, chunks: Iterable[Chunk | SaveObject]) -> Written:
+    """Write and sync this rank's file."""
+    path, digest, collector, objects = folder / f"__{rank}_0.distcp", hashlib.sha256(), RowCollector(rank), {}
     with path.open("wb") as file:
-        for key, shape, box, values in chunks:
+        for chunk in chunks:
             buffer = io.BytesIO()
-            torch.save(values, buffer)
+            torch.save(chunk.value if isinstance(chunk, SaveObject) else chunk.values, buffer)
+            if isinstance(chunk, SaveObject):
+                objects[chunk.key] = Place(path.name, file.tell(), buffer.tell())
+            else:
+                key, shape, start, box, values = chunk
+                collector.add(key, shape, values.dtype, start, box, file.tell(), buffer.tell())
             digest.update(buffer.getbuffer())
-            index.append((key, shape, values.dtype, box, file.tell(), buffer.tell()))
             file.write(buffer.getbuffer())
         file.flush()
         os.fsync(file.fileno())
-        return Written(path.name, file.tell(), digest.hexdigest(), index)
-
-
-def metadata_bytes(files: list[Written], aliases: dict[str, str]) -> bytes:
-    """The content of `.metadata`. Each alias is a second key for the same stored bytes."""
-    others: dict[str, list[str]] = {}
-    for alias, key in aliases.items():
-        others.setdefault(key, []).append(alias)
-    tensors: dict[str, Any] = {}
-    places = {}
-    for file in files:
-        for own_key, shape, dtype, box, offset, length in file.chunks:
-            for key in (own_key, *others.get(own_key, ())):
-                entry = tensors.setdefault(key, dcp.TensorStorageMetadata(dcp.TensorProperties(dtype), shape, []))
-                entry.chunks.append(dcp.ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)))
-                places[dcp.MetadataIndex(key, box.offsets)] = StorageInfo(file.name, offset, length)
-    nesting = {key: tuple(key.split(".", 1)) for key in tensors}
-    return pickle.dumps(dcp.Metadata(tensors, nesting, places, version="1.0.0"), protocol=4)
+        return Written(path.name, file.tell(), digest.hexdigest(), collector.rows(), collector.tensors, objects)
 
 
 class DcpFolder(Source):
     """The tensors of any DCP folder, ours or not."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, is_indexed = folder, (folder / index.CHUNKS).exists()
         try:
-            with (folder / METADATA).open("rb") as file:
-                metadata = _DataOnly(file).load()
-            entries = metadata.state_dict_metadata.items()
-            self._tensors = {key: entry for key, entry in entries if isinstance(entry, dcp.TensorStorageMetadata)}
-            self._places = metadata.storage_data
+            self._index = index.Index(folder) if is_indexed else dcp_metadata.Metadata(folder)
         except Exception as error:
-            raise Refusal(f"cannot read {folder / METADATA}: {first_line(error)}") from None
-        self.shapes = {key: entry.size for key, entry in self._tensors.items()}
-        self.dtypes = {key: entry.properties.dtype for key, entry in self._tensors.items()}
+            names = f"{index.TENSORS} and {index.CHUNKS}" if is_indexed else dcp_metadata.NAME
+            raise Refusal(f"cannot read {folder}/{names}: {first_line(error)}") from None
+        self.shapes, self.dtypes = self._index.shapes, self._index.dtypes
 
     def read(self, name: str, start: int, out: Tensor) -> None:
+        """Load only the chunks that overlap the range."""
         boxes = list(cover(self.shapes[name], start, start + out.numel()))
         targets = out.split([box.numel for box in boxes]) if boxes else ()
         missing = out.numel()
-        for chunk in self._tensors[name].chunks:
-            stored, values = Box(tuple(chunk.offsets), tuple(chunk.sizes)), None
+        for stored, place in self._index.chunks(name, start, start + out.numel()):
+            values = None
             for box, target in zip(boxes, targets, strict=True):
                 if (common := box.overlap(stored)) is not None:
-                    values = self._load(name, stored) if values is None else values
+                    values = self._load(name, place) if values is None else values
                     target.view(box.sizes)[common.within(box)] = values[common.within(stored)]
                     missing -= common.numel
         if missing > 0:
             raise Refusal(f"{self.folder} holds only a part of {name}. It was not saved by all ranks.")
 
     def tensor(self, name: str) -> Tensor:
+        """A whole tensor, in the type that it was stored in."""
         return self.read_whole(name, self.dtypes[name])
 
-    def _load(self, name: str, box: Box) -> Tensor:
-        place = self._places[dcp.MetadataIndex(name, box.offsets)]
-        path = self.folder / place.relative_path
+    def _load(self, name: str, place: Place) -> Tensor:
+        path = self.folder / place.file
         heartbeat()
         try:
             with path.open("rb") as file:
@@ -149,23 +136,3 @@ class DcpFolder(Source):
                 return torch.load(io.BytesIO(file.read(place.length)), map_location="cpu", weights_only=True)
         except Exception as error:
             raise Refusal(f"cannot read {name} from {path}: {first_line(error)}") from None
-
-
-class _DataOnly(pickle.Unpickler):
-    """Builds DCP's record classes and nothing else, so that a file cannot run code."""
-
-    _RECORDS = "Metadata MetadataIndex StorageMeta TensorProperties _MEM_FORMAT_ENCODING"
-    _ALLOWED = {
-        dcp.__name__: f"{_RECORDS} TensorStorageMetadata BytesStorageMetadata ChunkStorageMetadata".split(),
-        StorageInfo.__module__: ["_StorageInfo"],
-        "torch": ["Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))],
-        "torch.serialization": ["_get_layout"],
-        "collections": ["OrderedDict"],
-    }
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module.split(".")[0] == "pathlib" and name.endswith("Path"):
-            return lambda *_: None  # where the folder was first saved, which nothing needs
-        if name not in self._ALLOWED.get(module, ()):
-            raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which a checkpoint has no need of")
-        return super().find_class(module, name)

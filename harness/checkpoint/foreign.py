@@ -14,8 +14,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from harness.checkpoint import folder, manifest
-from harness.checkpoint.dcp import METADATA, DcpFolder
+from harness.checkpoint import dcp_metadata, folder, manifest
+from harness.checkpoint.dcp import DcpFolder
 from harness.checkpoint.source import Source, copy_overlap
 from harness.errors import Refusal, first_line, listing
 
@@ -33,7 +33,7 @@ def open_weights(location: str) -> Source:
         return _open_files(_listed_in(path) if path.suffix == ".json" else [path], location)
     if folder.holds_any(path):
         return DcpFolder(folder.choose(path, "latest", manifest.read)[0])
-    if (path / METADATA).exists():
+    if (path / dcp_metadata.NAME).exists():
         return DcpFolder(path)
     for name in ("model.safetensors", "*.safetensors.index.json", "pytorch_model.bin", "*.bin.index.json"):
         if len(found := list(path.glob(name))) == 1:
@@ -77,6 +77,8 @@ def _refuse_repeats(names: list[str], location: object) -> None:
 
 
 class Safetensors(Source):
+    """The tensors of one or more safetensors files."""
+
     def __init__(self, paths: list[Path]) -> None:
         self.shapes, self._paths, names = {}, {}, []
         for path in paths:
@@ -90,6 +92,7 @@ class Safetensors(Source):
         _refuse_repeats(names, paths[0].parent)
 
     def read(self, name: str, start: int, out: Tensor) -> None:
+        """Read only the rows that hold the range, a few at a time."""
         if not out.numel():
             return
         row = self.shapes[name][1:].numel()
@@ -108,6 +111,7 @@ class Segments(Source):
         self.shapes = {name: shape for name, (shape, _) in tensors.items()}
 
     def read(self, name: str, start: int, out: Tensor) -> None:
+        """Copy from each range that overlaps."""
         for at, values in self._tensors[name][1]:
             copy_overlap(out, start, values.detach().reshape(-1), at)
 

@@ -9,7 +9,7 @@ from harness.errors import Refusal
 from harness.pulse import heartbeat
 
 NAME = "manifest.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Manifest = dict[str, Any]
 
@@ -19,15 +19,18 @@ class Damaged(Refusal):
 
     @classmethod
     def at(cls, path: Path, problem: str) -> "Damaged":
+        """The error for one file. `problem` completes a sentence that starts with its path."""
         return cls(f"the checkpoint is damaged: {path} {problem}.", "Name an earlier checkpoint, or use resume=auto.")
 
 
 def encode(manifest: Manifest) -> bytes:
+    """The file's content, with the format version and its own checksum."""
     content = json.loads(json.dumps({"format_version": FORMAT_VERSION, **manifest}, default=str))
     return json.dumps({**content, "sha256": _own_checksum(content)}, indent=1).encode() + b"\n"
 
 
 def read(folder: Path) -> Manifest:
+    """A checkpoint's manifest, checked against its own checksum. The other files are not looked at."""
     path = folder / NAME
     try:
         manifest = json.loads(path.read_bytes().decode("utf-8-sig"))

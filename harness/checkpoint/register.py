@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from harness.checkpoint.dcp import DcpFolder, SaveItem
+from harness.checkpoint.dcp import DcpFolder, SaveItem, SaveObject
 from harness.checkpoint.manifest import Manifest
 
 
 class State(NamedTuple):
     """What one entry of the register saves from this rank."""
 
-    tensors: Iterable[SaveItem] = ()  # under keys that docs/checkpoints.md lists
+    items: Iterable[SaveItem | SaveObject] = ()  # under keys that docs/checkpoints.md lists
     info: Any = None  # JSON values. Rank 0's go into the manifest, under the entry's name.
 
 
@@ -40,11 +40,11 @@ class StateRegister:
     def __init__(self, entries: Mapping[str, Stateful | None]) -> None:
         self.entries = {name: entry for name, entry in entries.items() if entry is not None}
 
-    def collect(self) -> tuple[Iterator[SaveItem], Manifest]:
-        """Collective. This rank's tensors, and the entries' part of the manifest."""
+    def collect(self) -> tuple[Iterator[SaveItem | SaveObject], Manifest]:
+        """Collective. This rank's items, and the entries' part of the manifest."""
         states = {name: entry.state_dict() for name, entry in self.entries.items()}
         infos = {name: state.info for name, state in states.items() if state.info is not None}
-        return itertools.chain.from_iterable(state.tensors for state in states.values()), infos
+        return itertools.chain.from_iterable(state.items for state in states.values()), infos
 
     def load(self, path: Path, manifest: Manifest) -> None:
         """Collective. Give every entry its state from a verified checkpoint."""

@@ -4,18 +4,18 @@ import hashlib
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
-
-import torch
+from typing import Any
 
 from harness import pulse
-from harness.checkpoint import dcp, folder, manifest
-from harness.checkpoint.dcp import Chunk, SaveItem, Written
+from harness.checkpoint import dcp, dcp_metadata, folder, manifest
+from harness.checkpoint.dcp import Chunk, SaveItem, SaveObject
+from harness.checkpoint.index import Table, Written
 from harness.distributed.world import World
 from harness.errors import HarnessError
 from harness.files import sync
-from harness.pulse import heartbeat, phase
+from harness.pulse import phase
 
 
 class Saver:
@@ -29,19 +29,22 @@ class Saver:
         self._number = 0
 
     def save(
-        self, target: Path, parts: Iterable[SaveItem], content: manifest.Manifest, then: Callable[[], None], wait: bool
+        self,
+        target: Path,
+        items: Iterable[SaveItem | SaveObject],
+        content: manifest.Manifest,
+        then: Callable[[], None],
+        wait: bool,
     ) -> None:
-        """Collective. `then` runs on rank 0 once the checkpoint is safe. Call `wait` on the previous save first."""
+        """Collective. Write a checkpoint, and then call `then` on rank 0. Call `wait` on the previous save first."""
         self._number = pulse.announce("write a checkpoint")  # the same on all ranks, and never used again
         self._own_file_done.clear()
         if wait:
-            self._write(target, self._synchronised(dcp.copy_to_host(parts)), content, then)
+            self._write(target, dcp.copy_to_host(items), content, then)
             self.check()
             self._world.checked_barrier("finish saving")
             return
-        snapshot = list(dcp.copy_to_host(parts))
-        if self._world.device.type == "cuda":
-            torch.cuda.synchronize()
+        snapshot = list(dcp.copy_to_host(items))
         snapshot.reverse()
         chunks = (snapshot.pop() for _ in range(len(snapshot)))  # frees each as it is written
         self._thread = threading.Thread(target=self._write, args=(target, chunks, content, then), daemon=True)
@@ -76,15 +79,8 @@ class Saver:
         if self._thread is not None:
             self._thread.join(3)
 
-    def _synchronised(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-        for chunk in chunks:
-            if self._world.device.type == "cuda":
-                torch.cuda.synchronize()
-            heartbeat()
-            yield chunk
-
     def _write(
-        self, target: Path, chunks: Iterable[Chunk], content: manifest.Manifest, then: Callable[[], None]
+        self, target: Path, chunks: Iterable[Chunk | SaveObject], content: manifest.Manifest, then: Callable[[], None]
     ) -> None:
         world, partial = self._world, folder.partial_path(target)
         try:
@@ -96,7 +92,7 @@ class Saver:
             if world.is_main:
                 while world.store.count(key, 0) < world.size:  # waiting for a key would block the main thread's calls
                     time.sleep(0.005)
-                _describe(partial, [world.store.take(f"{key}/{rank}") for rank in range(world.size)], content)
+                describe(partial, [world.store.take(f"{key}/{rank}") for rank in range(world.size)], content)
                 folder.publish(target)
                 then()
         except OSError as error:
@@ -110,13 +106,22 @@ class Saver:
         self._own_file_done.set()
 
 
-def _describe(partial: Path, written: list[Written], content: manifest.Manifest) -> None:
-    aliases = {f"model.{alias}": f"model.{name}" for alias, name in content["aliases"].items()}
-    metadata = dcp.metadata_bytes(written, aliases)
+def describe(partial: Path, written: list[Written], content: manifest.Manifest) -> None:
+    """On rank 0. Add the index, DCP's metadata and the manifest to the files that the ranks have written."""
+    table = Table.merge(written, {f"model.{alias}": f"model.{name}" for alias, name in content["aliases"].items()})
     files = {file.name: {"bytes": file.size, "sha256": file.sha256} for file in written}
-    files[dcp.METADATA] = {"bytes": len(metadata), "sha256": hashlib.sha256(metadata).hexdigest()}
-    for name, data in ((dcp.METADATA, metadata), (manifest.NAME, manifest.encode({**content, "files": files}))):
-        (partial / name).write_bytes(data)
-        sync(partial / name)
+    files |= {name: _write_file(partial / name, [data]) for name, data in table.encode().items()}
+    files[dcp_metadata.NAME] = _write_file(partial / dcp_metadata.NAME, dcp_metadata.encode(table))
+    _write_file(partial / manifest.NAME, [manifest.encode({**content, "files": files})])
     for file in written:
         (partial / file.name).stat()  # fails if a rank wrote to a folder that this machine does not see
+
+
+def _write_file(path: Path, pieces: Iterable[bytes]) -> dict[str, Any]:
+    digest, size = hashlib.sha256(), 0
+    with path.open("wb") as file:
+        for piece in pieces:
+            digest.update(piece)
+            size += file.write(piece)
+    sync(path)
+    return {"bytes": size, "sha256": digest.hexdigest()}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from harness import seeding
+from harness.checkpoint.dcp import SaveItem
 from harness.compat.torch_names import eager_random_numbers
 from harness.config import targets
 from harness.data.loading.batches import MicroBatch, to_device
@@ -114,6 +115,7 @@ class Reference:
         self._optimizer = targets.factory(config.optimizer)(groups)
 
     def compare_weights(self, what: str, tolerance: float) -> None:
+        """Raise if any parameter differs by more than the relative tolerance."""
         for shard in self._engine.shards:
             actual = weights.gather(shard, shard.values, self._world)
             if self._world.is_main:
@@ -122,6 +124,7 @@ class Reference:
                     raise _differs(what, f"{shard.name}, by up to {(actual - expected).abs().max():.3g}")
 
     def compare_step(self, shares: list[Any], loss: float, norm: float, scale: float, own: dict[str, Tensor]) -> None:
+        """Make the step on the reference, and raise if its loss, gradients or weights differ."""
         step, is_main = f"at step {self._loop.progress.step}", self._world.is_main
         expected_loss, expected_norm = self._backward(shares, scale) if is_main else (loss, norm)
         if not abs(loss - expected_loss) <= self._tolerance * max(abs(expected_loss), 0.01):
@@ -169,7 +172,8 @@ def _round_trip(trainer: Trainer, spec: JobSpec) -> None:
     engine, progress = parts.engine, parts.loop.progress
 
     def state() -> dict[str, Tensor]:
-        optimizer = {item.key: item.values for item in parts.loop.updater.optimizer.state_dict().tensors}
+        items = parts.loop.updater.optimizer.state_dict().items
+        optimizer = {item.key: item.values for item in items if isinstance(item, SaveItem)}
         return {shard.name: shard.values for shard in engine.shards} | optimizer | engine.layout.buffers
 
     before, progress_before = {name: it.clone() for name, it in state().items()}, dataclasses.replace(progress)

@@ -1,14 +1,15 @@
 """An ordinary torch optimizer over this rank's views of the parameters, with its state kept by parameter name."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness.checkpoint.dcp import SaveItem
+from harness.checkpoint.dcp import SaveItem, SaveObject
 from harness.checkpoint.register import SavedState, State
-from harness.compat.torch_names import foreach_mul_
+from harness.compat.torch_names import foreach_mul_, tree_leaves
 from harness.engines.shards import Shard
 from harness.errors import Refusal, first_line
 
@@ -16,7 +17,7 @@ OptimizerFactory = Callable[..., torch.optim.Optimizer]
 _PREFIX = "optimizer.state."
 
 
-def decay_groups(tensors: list[Tensor], ranks: list[int]) -> list[dict[str, Any]]:
+def decay_groups(tensors: list[Any], ranks: list[int]) -> list[dict[str, Any]]:
     """Weight decay is for parameters of two or more dimensions. `ranks` are the true dimension counts."""
     pairs = list(zip(tensors, ranks, strict=True))
     return [
@@ -42,8 +43,8 @@ def trial(factory: OptimizerFactory, cuts: list[int] | None = None) -> tuple[Ten
 class ShardOptimizer:
     """Made only after wrapping, over the shards, so that it never holds parameters that wrapping replaced."""
 
-    def __init__(self, factory: OptimizerFactory, shards: list[Shard], whole: bool) -> None:
-        """`whole` says that every rank holds every parameter entirely."""
+    def __init__(self, factory: OptimizerFactory, shards: list[Shard], whole: bool, is_main: bool) -> None:
+        """`whole` says that every rank holds every parameter entirely, and `is_main` that this is rank 0."""
         if not any(shard.param.trainable for shard in shards):
             raise Refusal("every parameter is frozen, so there is nothing to train.", "Shorten trainer.freeze.")
         try:
@@ -62,6 +63,8 @@ class ShardOptimizer:
         except ValueError as error:
             raise Refusal(f"{self.name} does not take this model: {first_line(error)}") from None
         self.gradients: list[tuple[Shard, Tensor]] = []  # flat, between `attach` and `zero_grad`
+        self._chosen_options, self._is_main = set(options), is_main
+        self._trainable = [shard for shard in shards if shard.param.trainable]
         self.base_lr = float(self.inner.defaults["lr"])
         self.is_fused_adam = isinstance(probe, torch.optim.Adam) and bool(self.inner.defaults["fused"])
         # What kind of thing each state is: one value an element, a tensor of its own shape, or a Python number.
@@ -97,7 +100,10 @@ class ShardOptimizer:
 
     def state_dict(self) -> State:
         """This rank's part of the state, by parameter name."""
-        return State(self._items(), {"class": self.name, "state": self._kinds})
+        return State(
+            itertools.chain(self._items(), self._groups() if self._is_main else ()),
+            {"class": self.name, "state": self._kinds},
+        )
 
     def _items(self) -> Iterator[SaveItem]:
         for shard, tensor in zip(self.shards, self.tensors, strict=True):
@@ -109,6 +115,16 @@ class ShardOptimizer:
                 elif value is not None and owns_first_element:
                     exact = torch.float64 if type(value) is float else None
                     yield SaveItem.whole(name, torch.as_tensor(value, dtype=exact))
+
+    def _groups(self) -> Iterator[SaveObject]:
+        """The parameter groups as torch's `get_state_dict` has them, without which `dcp.load` refuses an optimizer."""
+        named = decay_groups([shard.name for shard in self._trainable], [len(shard.shape) for shard in self._trainable])
+        for number, (group, names) in enumerate(zip(self.inner.param_groups, named, strict=False)):
+            settings = {key: None if key in self._chosen_options else value for key, value in group.items()}
+            settings |= {"params": names["params"], "param_names": names["params"], "initial_lr": self.base_lr}
+            for key, value in settings.items():
+                if all(isinstance(leaf, bool | int | float | str | None) for leaf in tree_leaves(value)):
+                    yield SaveObject(f"optimizer.param_groups.{number}.{key}", value)
 
     def load_state_dict(self, saved: SavedState) -> None:
         """Replace all state with the checkpoint's."""

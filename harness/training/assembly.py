@@ -80,7 +80,7 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
     engine, origin = shard_model(build_model, config, world, initialises=resume is None)  # type: ignore[arg-type]
     generators = RandomState(config.seed, world)
     make_optimizer: Any = targets.factory(config.optimizer) if targets.is_spec(recipe.optimizer) else recipe.optimizer
-    optimizer = ShardOptimizer(make_optimizer, engine.shards, whole=engine.group_size == 1)
+    optimizer = ShardOptimizer(make_optimizer, engine.shards, whole=engine.group_size == 1, is_main=world.is_main)
     if world.device.type == "cpu" and sum(shard.shape.numel() for shard in engine.shards) < construction.LARGE:
         allocator.keep_freed_memory()  # it costs a few percent more memory, which a large model may not have
 
