@@ -1,17 +1,22 @@
 """Writing files so that a crash leaves the old content or the new, and locking them."""
 
+import errno
 import fcntl
 import json
 import math
 import os
+import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from harness.pulse import heartbeat
+
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
+_LEASE_S = 15.0
 
 
 def sync(path: Path) -> None:
@@ -50,26 +55,78 @@ def strict_json(value: Any, indent: int | None = None) -> str:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Replace the file with the value as strict JSON."""
     with replacing(path) as aside:
         aside.write_text(strict_json(value, indent=2) + "\n", encoding="utf-8")
 
 
 @contextmanager
 def locked(path: Path, patience_s: float = math.inf) -> Iterator[None]:
-    """Hold a lock that the system frees when this process dies. Raises TimeoutError if another keeps it."""
+    """Hold a lock that is freed when this process dies. Raises TimeoutError if another keeps it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + patience_s
-    with path.open("a") as file:
+    with path.open("a") as file, ExitStack() as stack:
         while True:
             try:
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             except (BlockingIOError, PermissionError):
-                if time.monotonic() > deadline:
-                    raise TimeoutError(path) from None
-                heartbeat()  # the holder has a watchdog of its own
-                time.sleep(0.05)
+                _wait_a_moment(path, deadline)
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+                stack.enter_context(_leased(path.with_name(path.name + ".lease"), deadline))
+                break
         yield
+
+
+@contextmanager
+def _leased(path: Path, deadline: float) -> Iterator[None]:
+    """A lock for Lustre and NFS mounts that have none: a file whose holder keeps changing it.
+
+    One that has not changed for a while was left by a killed process, and is taken over. Only the waiting process's
+    own clock is used, as those of two machines may differ.
+    """
+    seen, seen_since = None, time.monotonic()
+    while True:
+        try:
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            break
+        except FileExistsError:
+            with suppress(FileNotFoundError):  # its holder has just let go
+                content = path.read_bytes()
+                if content != seen:  # a second value proves that the holder lives, and only then may patience end
+                    _wait_a_moment(path, math.inf if seen is None else deadline)
+                    seen, seen_since = content, time.monotonic()
+                elif time.monotonic() - seen_since > _LEASE_S:
+                    path.unlink()
+                else:
+                    _wait_a_moment(path, math.inf)
+    released = threading.Event()
+
+    def renew() -> None:
+        while not released.is_set():
+            with suppress(OSError):
+                os.pwrite(descriptor, uuid.uuid4().hex.encode(), 0)
+                os.fsync(descriptor)
+            released.wait(_LEASE_S / 15)
+
+    renewer = threading.Thread(target=renew, name="lease", daemon=True)
+    renewer.start()
+    try:
+        yield
+    finally:
+        released.set()
+        renewer.join()
+        os.close(descriptor)
+        path.unlink(missing_ok=True)
+
+
+def _wait_a_moment(path: Path, deadline: float) -> None:
+    if time.monotonic() > deadline:
+        raise TimeoutError(path) from None
+    heartbeat()  # the holder has a watchdog of its own
+    time.sleep(0.05)
 
 
 def cache_folder() -> Path:
