@@ -12,13 +12,7 @@ from fairscale.internal import reduce_scatter_bucketer
 from fairscale.nn.data_parallel import fully_sharded_data_parallel
 
 from harness.compat import cpu_collectives
-
-
-class _Overlay:
-    """A module with some names replaced."""
-
-    def __init__(self, module: Any, **names: Any) -> None:
-        self.__dict__.update(vars(module), **names)
+from harness.compat.overlay import Overlay
 
 
 class _CpuStream:
@@ -47,7 +41,7 @@ def install(device_type: str = "cpu") -> None:
         gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
         scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
     for module in (fully_sharded_data_parallel, reduce_scatter_bucketer):
-        module.dist = _Overlay(dist, _all_gather_base=gather, _reduce_scatter_base=scatter)
+        module.dist = Overlay(dist, _all_gather_base=gather, _reduce_scatter_base=scatter)
         module.enable_nccl_base_collectives = True
 
 
@@ -61,7 +55,7 @@ def _stand_in_for_cuda() -> None:
         stream=lambda _: nullcontext(),
         synchronize=stream.synchronize,
     )
-    fully_sharded_data_parallel.torch = _Overlay(torch, cuda=cuda)
+    fully_sharded_data_parallel.torch = Overlay(torch, cuda=cuda)
 
     def record_unless_stand_in(tensor: torch.Tensor, s: Any) -> None:
         if s is not stream:

@@ -11,7 +11,10 @@ from harness.compat.torch_scaler import WaitsForCopies
 
 
 class MendedScaler(WaitsForCopies, ShardedGradScaler):
-    """Its `step` fails on fused optimizers; the harness never calls that, and steps the optimizer itself."""
+    """fairscale's scaler, made to work on CPU ranks and on ranks that hold no gradient.
+
+    Its `step` fails on fused optimizers. The harness never calls that, and steps the optimizer itself.
+    """
 
     def __init__(self, device: torch.device, init_scale: float, growth_interval: int) -> None:
         # fairscale's constructor would turn scaling off without CUDA.

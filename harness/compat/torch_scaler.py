@@ -8,7 +8,7 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 
 class WaitsForCopies:
-    """Both libraries' scalers copy the scale to the host without blocking, and may read it before it arrives."""
+    """A mixin for both libraries' scalers, which copy the scale to the host and may read it before it arrives."""
 
     def _unscale_grads_(self, optimizer: torch.optim.Optimizer, inverse: Tensor, found: Tensor, *rest: Any) -> Any:
         if any(tensor.is_cpu for group in optimizer.param_groups for tensor in group["params"][:1]):
@@ -17,4 +17,6 @@ class WaitsForCopies:
 
 
 class TorchScaler(WaitsForCopies, ShardedGradScaler):  # type: ignore[misc]
+    """torch's ShardedGradScaler with that mend."""
+
     pass

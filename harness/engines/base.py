@@ -40,6 +40,7 @@ class Root(nn.Module):
         self.model = model
 
     def forward(self, compute: Callable[[nn.Module], Any]) -> Any:
+        """Call the function on the model, with the root's parameters gathered."""
         return compute(self.model)
 
 
@@ -93,18 +94,26 @@ class Engine(ABC):
         """This rank's tensors. They must keep their storage for the life of the engine."""
 
     @abstractmethod
+    def _drop_gathered(self) -> None:
+        """Drop the gathered weights that a forward with no backward left behind."""
+
     def release(self) -> None:
-        """Drop gathered weights that a forward with no backward left behind, so that changed shards take effect."""
+        """Call before changing the shards outside an optimizer's step, so that the change is safe and takes effect."""
+        self._drop_gathered()
+        if self.config.cpu_offload and self.world.device.type == "cuda":
+            torch.cuda.synchronize()  # the GPU may still be copying from the pinned shards
 
     def _postponing_reduction(self) -> AbstractContextManager[Any] | None:
         """A context in which gradients add up locally, if the engine can do that exactly and has the memory."""
         return None
 
     def make_scaler(self) -> torch.amp.GradScaler:
+        """The gradient scaler for fp16."""
         config = self.precision.config
         return TorchScaler(self.world.device.type, config.init_scale, growth_interval=config.growth_interval)
 
     def describe(self) -> str:
+        """The engine, its options and its units, for the start-up lines."""
         options = [self.config.name, f"sharding={self.config.sharding}"]
         if support.ENGINES[self.config.name].flattens:
             options.append(f"flatten_parameters={str(self.flattens).lower()}")
@@ -113,6 +122,7 @@ class Engine(ABC):
 
     @property
     def flattens(self) -> bool:
+        """Whether each unit's parameters are laid end to end in one flat parameter."""
         return support.flattens(self.config)
 
     def run(self, compute: Callable[[nn.Module], Any]) -> Any:
@@ -164,7 +174,7 @@ class Engine(ABC):
         return init_device_mesh(kind, (size // self.group_size, self.group_size), mesh_dim_names=("copies", "shards"))
 
     def _thaw_for_flattening(self, unit: Unit) -> None:
-        """A flat parameter trains as a whole or not at all. Its frozen parts get gradients that nothing reads."""
+        """A flat parameter needs one `requires_grad` for all its parts, so frozen ones get gradients that go unread."""
         if self.flattens and any(param.trainable for param in unit.params):
             for param in unit.params:
                 param.tensor.requires_grad_(True)

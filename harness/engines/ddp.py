@@ -17,6 +17,8 @@ from harness.engines.shards import FlatBuffer, ParamSlice, take_grad
 
 
 class Ddp(Engine):
+    """The engine that shards nothing, and only averages gradients."""
+
     footprint = Footprint(gathers=False)
 
     def _wrap(self, unit: Unit, module: nn.Module) -> nn.Module:
@@ -42,13 +44,14 @@ class Ddp(Engine):
             for it in self.layout.params
         ]
 
-    def release(self) -> None:
+    def _drop_gathered(self) -> None:
         """Nothing is ever gathered."""
 
     def _postponing_reduction(self) -> AbstractContextManager[Any]:
         return self.root.no_sync()  # type: ignore[operator]
 
     def describe(self) -> str:
+        """The same line as for the others, but saying that nothing is sharded."""
         return super().describe().replace("sharding=full", "not sharded")
 
 

@@ -22,6 +22,8 @@ from harness.engines.shards import FlatBuffer, slices_of_flat, take_grad
 
 
 class Fairscale(Engine):
+    """The engine on fairscale's FSDP."""
+
     footprint = Footprint(gather_copies=0.0, gradient_copies=1.5)
 
     def _wrap(self, unit: Unit, module: nn.Module) -> nn.Module:
@@ -69,12 +71,13 @@ class Fairscale(Engine):
                 buffers.append(FlatBuffer(values, slices, partial(_take, parameter)))
         return buffers
 
-    def release(self) -> None:
+    def _drop_gathered(self) -> None:
         for wrapper in self._wrappers:
             wrapper._free_full_params()
             wrapper._use_fp32_param_shard()
 
     def make_scaler(self) -> torch.amp.GradScaler:
+        """torch's scaler or fairscale's, as `engine.scaler` says."""
         if self.config.scaler == "torch":
             return super().make_scaler()
         return MendedScaler(self.world.device, self.precision.config.init_scale, self.precision.config.growth_interval)

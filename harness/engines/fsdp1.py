@@ -21,6 +21,8 @@ from harness.engines.shards import FlatBuffer, ParamSlice, take_grad
 
 
 class Fsdp1(Engine):
+    """The engine on torch's older FSDP, nested: one wrapper a unit, inside one for the root."""
+
     footprint = Footprint(gather_copies=1.0, gradient_copies=1.0)
 
     @cached_property
@@ -74,7 +76,7 @@ class Fsdp1(Engine):
             buffers.append(FlatBuffer(flat._local_shard, slices, partial(_take, flat)))
         return buffers
 
-    def release(self) -> None:
+    def _drop_gathered(self) -> None:
         for handle in self.root._all_handles:  # type: ignore[union-attr]
             if handle.uses_sharded_strategy and not handle.needs_unshard():
                 handle._free_unsharded_flat_param()

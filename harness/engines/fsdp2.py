@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from harness.compat import cpu_collectives
+from harness.compat import cpu_collectives, fsdp2_patches
 from harness.engines.base import Engine, Footprint
 from harness.engines.layout import Unit
 from harness.engines.shards import FlatBuffer, ParamSlice, take_grad
@@ -21,11 +21,14 @@ _SMALL_MODEL = 32_000_000  # parameters whose full fp32 gradient (128 MB) any de
 
 
 class Fsdp2(Engine):
+    """The engine on torch's `fully_shard`."""
+
     footprint = Footprint(gather_copies=1.0, gradient_copies=1.5)
     _all_gathered_once = False
 
     @cached_property
     def mesh(self) -> DeviceMesh:
+        """The ranks' device mesh, made once for all units."""
         return self._mesh()
 
     def _wrap(self, unit: Unit, module: nn.Module) -> nn.Module:
@@ -38,7 +41,9 @@ class Fsdp2(Engine):
             mp_policy=MixedPrecisionPolicy(half, reduce_dtype=torch.float32, cast_forward_inputs=False),
             offload_policy=CPUOffloadPolicy(pin_memory=on_cuda) if self.config.cpu_offload else OffloadPolicy(),
         )
-        if not on_cuda:
+        if on_cuda:
+            fsdp2_patches.wait_for_unused_prefetch()
+        else:
             sharded.set_custom_all_gather(_AllGather())
             sharded.set_custom_reduce_scatter(_ReduceScatter())
         return sharded
@@ -54,7 +59,7 @@ class Fsdp2(Engine):
             )
         return buffers
 
-    def release(self) -> None:
+    def _drop_gathered(self) -> None:
         for module in self.root.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
