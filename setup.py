@@ -48,7 +48,7 @@ setup(
         "psutil>=5.9",
         "rich>=13.0",
         "safetensors>=0.5",
-        "tensorboard>=2.20",
+        "tensorboard>=2.21",
     ],
     extras_require=EXTRAS,
     entry_points={"console_scripts": ["harness = harness.cli.main:main"]},

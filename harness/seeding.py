@@ -18,6 +18,7 @@ def derive(*parts: object) -> int:
 
 
 def seed_all(seed: int, device: torch.device = CPU) -> None:
+    """Seed the global generators of torch, NumPy and Python."""
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -40,6 +41,7 @@ def capture(device: torch.device = CPU) -> dict[str, torch.Tensor]:
 
 
 def restore(state: dict[str, torch.Tensor], device: torch.device = CPU) -> None:
+    """Set the generators to a state from `capture`."""
     torch.set_rng_state(state["torch"])
     *words, has_gauss, gauss = state["python"].tolist()
     random.setstate((3, tuple(map(int, words)), gauss if has_gauss else None))

@@ -6,14 +6,18 @@ from typing import NamedTuple
 
 
 class Box(NamedTuple):
+    """A rectangular part of a tensor."""
+
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
 
     @property
     def numel(self) -> int:
+        """The elements in it."""
         return math.prod(self.sizes)
 
     def overlap(self, other: "Box") -> "Box | None":
+        """What two boxes have in common, or None."""
         starts = tuple(map(max, self.offsets, other.offsets))
         stops = [min(a + n, b + m) for a, n, b, m in zip(*self, *other, strict=True)]
         sizes = tuple(stop - start for start, stop in zip(starts, stops, strict=True))
@@ -27,7 +31,8 @@ class Box(NamedTuple):
 def cover(shape: Sequence[int], start: int, stop: int, limit: int = 2**62) -> Iterator[Box]:
     """Boxes of at most `limit` elements that, flattened and laid end to end, are elements `start` to `stop`."""
     if not shape:
-        yield from [Box((), ())] * (stop - start)
+        if start < stop:
+            yield Box((), ())
         return
     row = math.prod(shape[1:])
     while start < stop:

@@ -34,7 +34,9 @@ def export(checkpoint: Path, manifest: Manifest, out: Path, dtype: torch.dtype |
             raise Refusal(f"{name} holds values too large for {dtype}.", "Use --dtype bf16 or fp32.")
         return values.to(dtype)
 
-    remarks = ["The run was validated with its moving average; --ema exports that."] * (manifest["ema"] and not ema)
+    remarks = []
+    if manifest["ema"] and not ema:
+        remarks.append("The run was validated with its moving average; --ema exports that.")
     if out.suffix not in (".safetensors", ".pt", ".pth"):
         sizes = {name: stored.shapes[f"model.{name}"].numel() * (dtype or torch.float32).itemsize for name in names}
         return remarks + _write_folder(out, manifest, sizes, read, dtype or torch.float32)

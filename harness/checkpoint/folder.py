@@ -17,6 +17,7 @@ _NAME = re.compile(r"step-(\d{8,})")
 
 
 def path_of(folder: Path, step: int) -> Path:
+    """Where the checkpoint of a step belongs."""
     return folder / f"step-{step:08d}"
 
 
@@ -27,10 +28,12 @@ def by_step(folder: Path) -> dict[int, Path]:
 
 
 def is_checkpoint(path: Path) -> bool:
+    """Whether the path is one checkpoint, sound or not."""
     return (path / manifest.NAME).exists() or (path.is_dir() and _NAME.fullmatch(path.name) is not None)
 
 
 def holds_any(path: Path) -> bool:
+    """Whether the path is a checkpoint, a folder of them, or a run's folder that has one."""
     return is_checkpoint(path) or bool(by_step(path / "checkpoints") or by_step(path))
 
 
@@ -113,6 +116,7 @@ def choose(
 
 
 def partial_path(target: Path) -> Path:
+    """The hidden name under which a folder is written until it is whole."""
     return target.with_name(f".{target.name}.partial")
 
 

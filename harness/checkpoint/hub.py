@@ -14,6 +14,7 @@ _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".json")
 
 
 def is_remote(location: str) -> bool:
+    """Whether the location is a URL, or looks like a hub name and no local path."""
     if location.startswith(("https://", "http://")):
         return True
     looks_local = location.endswith(_FILE_SUFFIXES) or Path(location.split("/")[0]).exists()
@@ -21,6 +22,7 @@ def is_remote(location: str) -> bool:
 
 
 def require(location: str) -> None:
+    """Refuse a local location where there is nothing."""
     if not (is_remote(location) or Path(location).exists() or glob.glob(location)):
         raise Refusal(f"init.weights is {location}, but there is no such file or folder.")
 

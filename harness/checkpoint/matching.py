@@ -16,12 +16,15 @@ Shapes = Mapping[str, Sequence[int]]
 
 @dataclass
 class Match:
+    """How a file's tensors fit a model's."""
+
     keys: dict[str, list[str]] = field(default_factory=dict)  # each tensor's keys in the file; tied ones have several
     missing: list[str] = field(default_factory=list)
     misshapen: dict[str, str] = field(default_factory=dict)
     unexpected: list[str] = field(default_factory=list)
 
     def require(self, where: str, allow_missing: list[str], allow_unexpected: list[str], cure: str) -> None:
+        """Refuse, with the names, whatever does not fit and is not allowed by the patterns."""
         problems = {
             "missing from it": [name for name in self.missing if not matches(name, allow_missing)],
             "of another shape": [text for name, text in self.misshapen.items() if not matches(name, allow_missing)],
@@ -64,6 +67,7 @@ def respell(file_keys: Sequence[str], names: set[str], base: str, mixed: bool) -
         return stem + dot + _OLD_NAMES[last] if last in _OLD_NAMES and "LayerNorm" in stem else key
 
     cleaned = {modern(_WRAPPERS.sub("", key)): key for key in file_keys}
+    # Each key votes for every way to strip a prefix and add one that turns it into a name of the model.
     votes: dict[tuple[str, str], float] = defaultdict(float, {("", ""): 0.5})  # a tie goes to the names as they are
     for key in cleaned:
         parts = key.split(".")
@@ -71,7 +75,8 @@ def respell(file_keys: Sequence[str], names: set[str], base: str, mixed: bool) -
             if mixed or set(parts[:cut]) <= {"module", "model", base}:
                 strip, rest = "".join(part + "." for part in parts[:cut]), ".".join(parts[cut:])
                 for add in {"", base and base + "."}:
-                    votes[strip, add] += (add + rest in names) * (1.001 if "model" in parts[:cut] and mixed else 1)
+                    if add + rest in names:  # of equal fits, as `ema.` and `model.` are, the model's own wins
+                        votes[strip, add] += 1.001 if mixed and "model" in parts[:cut] else 1
     strip, add = max(votes, key=votes.__getitem__)
     spelt = {}
     for name, key in cleaned.items():

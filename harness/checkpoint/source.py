@@ -7,6 +7,8 @@ from torch import Tensor
 
 
 class Source(ABC):
+    """A file or folder of weights, with the shape of each."""
+
     shapes: dict[str, torch.Size]
 
     @abstractmethod
@@ -14,6 +16,7 @@ class Source(ABC):
         """Fill the flat `out` with the flattened tensor's elements from `start`, converting type and device."""
 
     def read_whole(self, name: str, dtype: torch.dtype) -> Tensor:
+        """All of a tensor, on the CPU."""
         whole = torch.empty(self.shapes[name], dtype=dtype)
         self.read(name, 0, whole.view(-1))
         return whole

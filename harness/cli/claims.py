@@ -28,6 +28,7 @@ class Request:
 
     @property
     def has_checkpoints(self) -> bool:
+        """Whether the folder holds any."""
         return bool(checkpoints.by_step(self.folder / "checkpoints"))
 
     def record(self) -> None:

@@ -44,6 +44,7 @@ class _Task:
 
 
 def run(command: str, arguments: list[str]) -> int:
+    """Run one of the commands that take a config, and return its exit status."""
     if not arguments and command != "eval":
         print(f"Choose an experiment: {jobs.command_line(command)} +experiment=NAME\n\n{experiments()}")
         return 0

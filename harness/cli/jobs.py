@@ -103,6 +103,7 @@ def prepare_process(command: str, config: Config) -> None:
 
 @cache
 def preload() -> None:
+    """Import torch and the trainer, once, in the process that will fork the ranks."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     if sys.platform == "linux":  # large CPU tensors, such as a checkpoint's copy, then fault in 2 MB at a time
@@ -117,6 +118,7 @@ def preload() -> None:
 
 
 def plan(composed: DictConfig) -> None:
+    """Print the estimate of `harness plan`."""
     config, _ = settings.typed("plan", settings.resolve(composed)[0])
     prepare_process("plan", config)
 
@@ -128,7 +130,7 @@ def plan(composed: DictConfig) -> None:
         f"{found.parameters:,} parameters on {config.plan.world_size} rank(s), {config.engine.name}, {found.precision}"
     )
     print(f"each rank runs {found.accumulation} micro-batch(es) of {found.micro_batch} sample(s) a step\n")
-    sizes = found.memory | {"peak": found.peak} | ({"host memory": found.host_memory} if found.host_memory else {})
+    sizes = found.memory | {"peak": found.peak} | found.host_memory
     print(as_text(["at one rank's peak", "GiB"], [[name, number(size / 2**30)] for name, size in sizes.items()]))
     print(f"\neach rank sends {number(found.traffic / 2**30)} GiB a step, and receives as much")
     fits = found.peak * 1.1 + 2**31 <= card * 2**30
@@ -155,6 +157,7 @@ def _typed_as(name: str) -> str:
 
 
 def shown(path: Path) -> str:
+    """The path as short as it can be typed from the working folder."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
@@ -164,6 +167,7 @@ def quoted(text: str) -> str:
 
 
 def next_steps(run: Path, logs: Path) -> str:
+    """The commands that evaluate a run and show its curves."""
     path = shown(run)
     checkpoint = shlex.quote("checkpoint=" + (path if re.fullmatch(r"[\w/.+-]+", path, re.ASCII) else quoted(path)))
     return (
@@ -173,6 +177,7 @@ def next_steps(run: Path, logs: Path) -> str:
 
 
 def discard_if_empty(folder: Path) -> None:
+    """Remove a folder that Hydra made and the job never used."""
     with contextlib.suppress(OSError):
         folder.rmdir()
 

@@ -22,6 +22,7 @@ COMMANDS = {
 
 
 def main(command: str | None = None) -> NoReturn:
+    """Run the command in `sys.argv`, or `command` with its arguments, and exit."""
     status = run([command, *sys.argv[1:]] if command else sys.argv[1:])
     # Unloading torch takes half a second, and closing a store whose link is cut never ends.
     run_exit_handlers()

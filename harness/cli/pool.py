@@ -16,6 +16,8 @@ from harness.errors import Refusal, Stopped
 
 
 class Pool:
+    """A fixed number of slots, in each of which one job runs as a forked process."""
+
     def __init__(self, size: int, on_gpus: bool) -> None:
         import torch
 
@@ -43,9 +45,11 @@ class Pool:
         self._slots[slot] = (key, process)
 
     def wait_for(self, key: object) -> None:
+        """Wait until no job with this key is running."""
         self._wait(lambda: all(slot is None or slot[0] != key for slot in self._slots))
 
     def close(self) -> None:
+        """Wait for all jobs."""
         with self._listening:
             self._wait(lambda: not any(self._slots))
 

@@ -46,6 +46,7 @@ def resolve(composed: DictConfig) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def typed(command: str, values: dict[str, Any]) -> tuple[Config, EvalConfig]:
+    """The typed config and eval.py's options, refusing what the command could not run with."""
     own = {field.name for field in fields(EvalConfig)} if command == "eval" else set()
     options = parse(EvalConfig, {key: value for key, value in values.items() if key in own})
     config = parse(Config, {key: value for key, value in values.items() if key not in own})
@@ -70,11 +71,13 @@ def typed(command: str, values: dict[str, Any]) -> tuple[Config, EvalConfig]:
 
 
 def needed_targets(command: str) -> list[str]:
+    """The keys that must name a `_target_` for this command."""
     training = [] if command == "eval" else ["data.train", "optimizer"]
     return ["model", "task", *training, *(["data.val"] if command in ("train", "eval") else [])]
 
 
 def spec_at(config: Config, key: str) -> dict[str, Any] | None:
+    """The section under a key such as `data.val`, or None."""
     section, _, name = key.partition(".")
     spec = getattr(config, section).get(name) if name else getattr(config, section)
     return spec if isinstance(spec, dict) else None

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import subprocess
+import time
 import uuid
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ from harness.reporting import summary, sweep
 
 # The environment carries this call's token, folder and swept keys, as it reaches jobs that submitit starts too.
 _CALL = "HARNESS_SWEEP"
+_REQUEUE_PATIENCE_S = 60.0
 _OUTCOME = Path(".hydra", "outcome.json")
 
 _pool: Pool | None = None
@@ -39,6 +41,7 @@ class Announce(Callback):
     """Hydra calls this before the first job of a sweep."""
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        """Note the sweep's folder and swept keys for its jobs, and print the folder."""
         params = [f"{key}={value}" for key, value in (config.hydra.sweeper.get("params") or {}).items()]
         parsed = OverridesParser.create().parse_overrides([*params, *config.hydra.overrides.task])
         keys = list(dict.fromkeys(it.key_or_group for it in parsed if it.is_sweep_override()))
@@ -48,7 +51,9 @@ class Announce(Callback):
 
 
 def begin() -> None:
+    """Forget any earlier call's sweep, and tell Hydra how to name a job's folder."""
     os.environ.pop(_CALL, None)
+    signals.received.clear()
     OmegaConf.register_new_resolver("job_folder", _job_folder, replace=True)
 
 
@@ -78,6 +83,7 @@ def dispatch(command: str, composed: DictConfig) -> Any:
 
 
 def has_results() -> bool:
+    """Whether this call was a sweep that ran or skipped any job."""
     return _CALL in os.environ and bool(_own_runs())
 
 
@@ -97,17 +103,21 @@ def finish() -> int:
 
 
 def report(runs: list[sweep.Run], folder: Path) -> str:
+    """The ranked table, and the commands that evaluate its winner."""
     winner = runs[0].best.get("value") is not None
     return sweep.as_report(runs) + (f"\n\n{jobs.next_steps(runs[0].folder, folder)}" if winner else "")
 
 
 def _run_job(request: Request, quiet: bool) -> float:
-    _record_outcome(request.folder, 1)  # stands if this process is killed
+    _record_outcome(request.folder, 1)  # a failure, which stays on record if this process is killed
     try:
         content = jobs.run(request, quiet)
     except Stopped as stop:
         if _wants_requeue():
             signal.raise_signal(signal.SIGUSR2)  # now that the checkpoint is safe, submitit's handler requeues
+            # That returns only in tasks other than the first. If they exited now, with a status that is not 0, Slurm
+            # might end the first before it has requeued the job. The requeue ends them instead.
+            time.sleep(_REQUEUE_PATIENCE_S if os.environ["SUBMITIT_EXECUTOR"] == "slurm" else 0)
         raise SystemExit(show(stop)) from None  # Hydra would catch an Exception, and start the next job
     except HarnessError as error:
         if not (request.has_checkpoints or summary.read(request.folder).get("status") == "running"):
@@ -115,6 +125,8 @@ def _run_job(request: Request, quiet: bool) -> float:
         _record_outcome(request.folder, show(error))
         return math.nan
     _record_outcome(request.folder, 0)
+    if signals.received and "SUBMITIT_EXECUTOR" not in os.environ:  # too late for this job, not for the next
+        raise SystemExit(show(Stopped(min(signals.received))))
     return _score(content)
 
 
@@ -197,7 +209,7 @@ def _swept(config: Any, hydra: Any) -> dict[str, Any]:
 
 
 def _job_folder(*, _root_: DictConfig) -> str:
-    """What varies, then the config's identity. No `=` or `,`, which would need quoting in an override."""
+    """A job's folder name: what varies, then the config's hash. It has no `=` or `,`, which would need quoting."""
     if _CALL not in os.environ:
         return "job"
     identity = _identity(_root_)

@@ -10,6 +10,7 @@ from harness.reporting.tables import as_text, metrics_line, number
 
 
 def run(command: str, arguments: list[str]) -> int:
+    """Run one of these commands, and return its exit status."""
     handler = {"export": _export, "inspect": _inspect, "report": _report}[command]
     handler(argparse.ArgumentParser(f"harness {command}", description=handler.__doc__), arguments)
     return 0
@@ -57,10 +58,11 @@ def _inspect(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         return
     progress, files = content["progress"], content["files"]
     target = content.get("config", {}).get("model", {}).get("_target_", "")
+    average = ", with a moving average" if content["ema"] else ""
     facts = {
         "checkpoint": f"{path} (format version {content['format_version']})",
         "step": f"{progress['step']}, with {progress['epoch']} epoch(s) and {progress['offset']} sample(s) done",
-        "model": f"{target} {content['parameters']:,} parameters".strip() + ", with a moving average" * content["ema"],
+        "model": f"{target} {content['parameters']:,} parameters".strip() + average,
         "optimizer": content["optimizer"]["class"],
         "written by": f"{content['engine']}, {content['precision']}, {content['world_size']} rank(s) on "
         f"{content['device']}, torch {content['versions']['torch']}",

@@ -51,6 +51,7 @@ class Pipeline:
 
 
 def mixed(dataset: Any, mixup: float, cutmix: float) -> Any:
+    """The dataset with mixup and cutmix, if either is on."""
     if mixup < 0 or cutmix < 0:
         raise Refusal("data.mixup and data.cutmix are Beta parameters, and cannot be negative.", "0 turns one off.")
     return _Mixed(dataset, mixup, cutmix) if mixup or cutmix else dataset

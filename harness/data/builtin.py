@@ -43,6 +43,8 @@ def digits(split: str) -> Images:
 
 
 class RandomTokens(Dataset):
+    """Random sequences with their shifted targets. Each follows from its index."""
+
     is_random = False
 
     def __init__(self, length: int, seq_len: int, vocab_size: int) -> None:
@@ -57,6 +59,7 @@ class RandomTokens(Dataset):
 
 
 def random_images(length: int, size: int, num_classes: int) -> Images:
+    """Noise with random labels."""
     generator = torch.Generator().manual_seed(0)
     images = torch.randn(length, 3, size, size, generator=generator)
     labels = torch.randint(num_classes, (length,), generator=generator)

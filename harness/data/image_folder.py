@@ -22,6 +22,8 @@ _SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validat
 
 
 class ImageFolder(Dataset):
+    """Image files with their class names, decoded and augmented one at a time."""
+
     def __init__(self, files: list[tuple[str, str]], classes: list[str], pipeline: Pipeline, size: int) -> None:
         numbers = {name: number for number, name in enumerate(classes)}
         self.paths, self.targets = [path for path, _ in files], [numbers[name] for _, name in files]
@@ -38,6 +40,7 @@ class ImageFolder(Dataset):
             return self._pipeline(image), self.targets[index]
 
     def sample_name(self, index: int) -> str:
+        """The image's path, for the predictions file."""
         return self.paths[index]
 
 
@@ -55,6 +58,7 @@ def image_folder(
     skip_damaged: bool = False,
     classes: list[str] | None = None,
 ) -> Any:
+    """Index one split. docs/data.md describes the arguments."""
     pipeline = Pipeline(size, augment, mean, std)
     folder, carve = _folder_of(Path(str(root)), split)
     notes: list[str] = []

@@ -64,6 +64,7 @@ def text(
     encoding: str | None = None,
     token_dtype: str | None = None,
 ) -> Sequences:
+    """Read one split, tokenizing it unless that is cached. docs/data.md describes the arguments."""
     coder = tokenizers.load(str(tokenizer))
     files, notes = _find(str(path), "data.path")
     train_files, val_files = _named_splits(files, Path(str(path)))
@@ -135,4 +136,4 @@ def _find(location: str, key: str) -> tuple[list[Path], list[str]]:
     if not files:
         raise Refusal(f"{key} is {location}, but no such file, and no {listing(_TEXT + _TOKENS)} file in it, exists.")
     others = sorted(set(everything) - set(files))
-    return files, [f"ignored {len(others)} file(s) of other types in {path}: {listing(others, 3)}"] * bool(others)
+    return files, [f"ignored {len(others)} file(s) of other types in {path}: {listing(others, 3)}"] if others else []

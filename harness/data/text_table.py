@@ -19,6 +19,8 @@ _WHOLE_NUMBER = re.compile(r"(-?\d+)([.,]0+)?")
 
 
 class TextTable(Dataset):
+    """Texts with class numbers. They are tokenized a batch at a time, by `collate`."""
+
     is_random = False
 
     def __init__(self, texts: list[list[str]], labels: list[str], classes: list[str], tokenizer: Any, limit: int):
@@ -34,6 +36,7 @@ class TextTable(Dataset):
         return self.texts[index], self.targets[index]
 
     def sample_name(self, index: int) -> str:
+        """The sample's texts, for the predictions file."""
         return " | ".join(self.texts[index])
 
     def collate(self, samples: list[tuple[list[str], int]]) -> tuple[dict[str, Tensor], Tensor]:
@@ -57,6 +60,7 @@ def text_table(
     quoted: bool | None = None,
     classes: list[str] | None = None,
 ) -> TextTable:
+    """Read one split. docs/data.md describes the arguments."""
     path = val_path if split == "val" and val_path else train_path
     if not path:
         raise Refusal("data=text_table needs a file.", "Set data.train_path=FILE.")

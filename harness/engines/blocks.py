@@ -16,7 +16,11 @@ from harness.engines.param_casts import with_param_casts
 
 
 def transform(layout: Layout, config: EngineConfig, gathers: bool, mixed: bool, device: torch.device) -> None:
-    """Compilation goes innermost: the compiler gives up on a disguise, and a recomputation needs one."""
+    """Wrap each unit's `forward` in compilation, then in the casts of its parameters, then in checkpointing.
+
+    The order matters. The compiler cannot trace the casts, so they go outside it. A recomputation must make them
+    again, so they go inside the checkpointing.
+    """
     outermost = layout.outermost()
     for unit in [*layout.units, layout.root]:
         module, chosen = unit.module, unit.module in outermost
@@ -36,6 +40,7 @@ def _contexts(module: nn.Module) -> tuple[Any, Any]:
 
 
 def running_statistics(module: nn.Module) -> list[torch.Tensor]:
+    """The buffers of the module's BatchNorm and InstanceNorm layers."""
     norms = (layer for layer in module.modules() if isinstance(layer, NormBase))
     return [buffer for layer in norms for buffer in layer.buffers(recurse=False)]
 

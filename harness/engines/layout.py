@@ -25,6 +25,7 @@ class ParamInfo:
 
     @property
     def name(self) -> str:
+        """The name under which it is saved."""
         return self.names[0]
 
     @property
@@ -35,6 +36,7 @@ class ParamInfo:
         return module.__dict__[attribute] if found is None else found
 
     def replace(self, values: torch.Tensor, trainable: bool) -> None:
+        """Put a new parameter with these values at each of its sites."""
         parameter = nn.Parameter(values, requires_grad=trainable)
         for module, attribute in self.sites:
             parameter_slots(module)[attribute] = parameter
@@ -50,14 +52,17 @@ class Unit:
 
     @cached_property
     def numel(self) -> int:
+        """The elements of its parameters."""
         return sum(param.shape.numel() for param in self.params)
 
     @cached_property
     def trainable_numel(self) -> int:
+        """The elements of those that train."""
         return sum(param.shape.numel() for param in self.params if param.trainable)
 
 
 def list_parameters(model: nn.Module) -> list[ParamInfo]:
+    """Each parameter once, in the model's order, with all its names."""
     params: dict[int, ParamInfo] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         for attribute, parameter in parameter_slots(module).items():
@@ -71,6 +76,8 @@ def list_parameters(model: nn.Module) -> list[ParamInfo]:
 
 
 class Layout:
+    """A model's parameters, buffers and units. `wrap` names the units' classes; None finds the repeated blocks."""
+
     def __init__(self, model: nn.Module, wrap: list[str] | None) -> None:
         self.params = list_parameters(model)
         self.root = Unit("", model)

@@ -15,6 +15,8 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass(frozen=True)
 class Precision:
+    """The chosen number format, on one device."""
+
     name: str
     device: torch.device
     emulated: bool
@@ -22,16 +24,20 @@ class Precision:
 
     @property
     def dtype(self) -> torch.dtype:
+        """The type that forward and backward compute in."""
         return DTYPES[self.name]
 
     @property
     def is_mixed(self) -> bool:
+        """Whether that is a half type, beside fp32 master weights."""
         return self.name != "fp32"
 
     def autocast(self) -> AbstractContextManager[Any]:
+        """The context in which to call the model."""
         return torch.autocast(self.device.type, self.dtype) if self.is_mixed else nullcontext()
 
     def describe(self) -> str:
+        """The format, for the start-up lines."""
         parts = [self.name]
         if self.is_mixed:
             parts.append("fp32 master weights")
@@ -42,6 +48,7 @@ class Precision:
         return ", ".join(parts)
 
     def notes(self) -> list[str]:
+        """A note for each precision setting that has no effect here."""
         on_cuda, defaults = self.device.type == "cuda", PrecisionConfig()
         scaling = (self.config.init_scale, self.config.growth_interval)
         idle = {

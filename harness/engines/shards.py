@@ -21,10 +21,12 @@ class Shard:
 
     @property
     def name(self) -> str:
+        """The parameter's name."""
         return self.param.name
 
     @property
     def shape(self) -> torch.Size:
+        """The shape of the whole parameter."""
         return self.param.shape
 
     @property
@@ -76,5 +78,6 @@ def slices_of_flat(params: list[ParamInfo], first: int, count: int) -> list[Para
 
 
 def take_grad(parameter: Tensor) -> Tensor | None:
+    """The parameter's gradient, which it then no longer has."""
     gradient, parameter.grad = parameter.grad, None
     return gradient

@@ -53,6 +53,7 @@ def check(config: EngineConfig) -> list[str]:
 
 
 def flattens(config: EngineConfig) -> bool:
+    """The value of `flatten_parameters`, with null settled."""
     if config.flatten_parameters is None:
         return not (config.name == "fsdp1" and config.compile)
     return config.flatten_parameters

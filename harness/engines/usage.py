@@ -40,6 +40,8 @@ class _Anchor(torch.autograd.Function):
 
 
 class Usage:
+    """Follows which units run and which parameters get a gradient, in each pass through the model."""
+
     def __init__(self, world: World) -> None:
         self.used: set[int] = set()  # the indices of the params that got a gradient on this rank
         self.counts = True  # false for a pass over padding

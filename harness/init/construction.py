@@ -25,6 +25,8 @@ _SEND_ELEMENTS = 2**21
 
 @dataclass
 class Construction:
+    """A built model, `how` it was built, and the way to the values that it still lacks."""
+
     model: nn.Module
     how: str
     pending: set[str] = field(default_factory=set)  # the parameters that are still on the meta device
@@ -44,7 +46,7 @@ class Construction:
 
 
 def construct(factory: Factory, seed: int, mode: str, world: World) -> Construction:
-    """Collective."""
+    """Collective. Build the model in the way that `init.mode` asks for, or the nearest that its constructor allows."""
     if mode != "meta":
         try:
             return Construction(build_whole(factory, seed, LARGE if mode == "auto" else None), "built on every rank")
@@ -54,7 +56,7 @@ def construct(factory: Factory, seed: int, mode: str, world: World) -> Construct
         recorded, obstacle = build_deferred(factory, seed), None
     except Refusal:
         raise
-    except (deferred.CannotDefer, Exception) as error:  # a fault of the constructor's own will come again below
+    except (deferred.CannotDefer, Exception) as error:  # a real bug is raised again by the build below
         recorded, obstacle = None, first_line(error)
     obstacle = next(filter(None, world.gather(obstacle)), None)
     if recorded is not None and obstacle is None:
@@ -63,6 +65,7 @@ def construct(factory: Factory, seed: int, mode: str, world: World) -> Construct
 
 
 def build_whole(factory: Factory, seed: int, limit: int | None = None) -> nn.Module:
+    """Build the model with real tensors. With a `limit`, give up once it has that many parameters."""
     seen: dict[int, int] = {}
     total = 0
 
@@ -84,6 +87,7 @@ def build_whole(factory: Factory, seed: int, limit: int | None = None) -> nn.Mod
 
 
 def build_deferred(factory: Factory, seed: int) -> Construction:
+    """Build the model with parameters on the meta device, and a recording from which to compute them."""
     seeding.seed_all(seeding.derive(seed, "init"))
     model, tape, views = deferred.record(lambda: _checked(factory()))
     _refuse_shared_memory({name: (view.storage, view.offset) for name, view in views.items() if all(view.size)})

@@ -36,6 +36,8 @@ class CannotDefer(BaseException):
 
 
 class Deferred(Tensor):
+    """A stand-in for a CPU tensor, with no memory. `meta` says which part of which storage it is."""
+
     meta: Tensor
     recorder: "Recorder"
     __torch_function__ = NO_TORCH_FUNCTION
@@ -46,7 +48,7 @@ class Deferred(Tensor):
             cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=torch.device("cpu")
         )
         self.meta, self.recorder = meta, recorder
-        recorder.made.append((weakref.ref(self), meta.untyped_storage()))  # the storage's address must stay unique
+        recorder.made.append((weakref.ref(self), meta.untyped_storage()))  # held, so that no other takes its id
         return self
 
     def __init__(self, meta: Tensor, recorder: "Recorder") -> None:
@@ -62,6 +64,7 @@ class Deferred(Tensor):
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
+        """The same values, detached. Assigning to it makes this tensor a view of others."""
         return self.detach()
 
     @data.setter
@@ -71,18 +74,22 @@ class Deferred(Tensor):
         self.point_at(value.meta)  # type: ignore[attr-defined]
 
     def point_at(self, meta: Tensor) -> None:
+        """Make this tensor stand for another part of the recording."""
         with disable_dispatch_modes():
             self.meta = meta.detach()
             Tensor.data.__set__(self, Deferred(self.meta, self.recorder))  # type: ignore[attr-defined]
 
     def compute(self) -> Tensor:
+        """Its real values, from the operations recorded so far."""
         with disable_dispatch_modes():
             return self.recorder.tape.compute(View.of(self.meta))
 
     def tolist(self) -> Any:
+        """Its real values, as lists."""
         return self.compute().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
+        """Its real values, as a read-only array."""
         with disable_dispatch_modes():
             values = self.compute().numpy()
         values.flags.writeable = False  # a write would be lost; an error makes rank 0 build instead
@@ -97,6 +104,8 @@ class Deferred(Tensor):
 
 
 class Recorder(TorchDispatchMode):
+    """While active, records operations on the tape and returns stand-ins, in place of running them."""
+
     def __init__(self) -> None:
         super().__init__()
         self.tape = Tape()
@@ -170,7 +179,7 @@ def record(factory: Callable[[], nn.Module]) -> tuple[nn.Module, Tape, dict[str,
     recorder = Recorder()
     with recorder:
         model = factory()
-    views = _settle(model)
+    views = _replace_stand_ins(model)
     if any(reference() is not None for reference, _ in recorder.made):
         gc.collect()
         if any(reference() is not None for reference, _ in recorder.made):
@@ -178,20 +187,20 @@ def record(factory: Callable[[], nn.Module]) -> tuple[nn.Module, Tape, dict[str,
     return model, recorder.tape, views
 
 
-def _settle(model: nn.Module) -> dict[str, View]:
+def _replace_stand_ins(model: nn.Module) -> dict[str, View]:
     """Replace every stand-in that the modules hold."""
     views: dict[str, View] = {}
-    settled: dict[int, tuple[Tensor, Tensor]] = {}  # each beside its stand-in, which keeps the id in use
+    replaced: dict[int, tuple[Tensor, Tensor]] = {}  # each stand-in is held too, so that its id stays its own
     for param in list_parameters(model):
         if isinstance(old := param.tensor, Deferred):
             views[param.name] = View.of(old.meta)
             param.replace(torch.empty(param.shape, dtype=old.dtype, device="meta"), param.trainable)
-            settled[id(old)] = (old, param.tensor)
+            replaced[id(old)] = (old, param.tensor)
 
     def real(tensor: Deferred) -> Tensor:
-        if id(tensor) not in settled:
-            settled[id(tensor)] = (tensor, tensor.compute())
-        return settled[id(tensor)][1]
+        if id(tensor) not in replaced:
+            replaced[id(tensor)] = (tensor, tensor.compute())
+        return replaced[id(tensor)][1]
 
     for module in model.modules():
         for holder in (buffer_slots(module), module.__dict__):

@@ -34,5 +34,7 @@ def execute(operation: Any, args: Any, kwargs: dict[str, Any], seed: int | None)
 
 
 class SeededInit(TorchDispatchMode):
+    """While active, each random operation runs under a seed of its own."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return execute(func, args, kwargs or {}, draw_seed(func, kwargs or {}))

@@ -27,6 +27,7 @@ class View:
 
     @classmethod
     def of(cls, meta: Tensor) -> "View":
+        """The view that a meta tensor is."""
         storage = meta.untyped_storage()
         return cls(
             storage_id(storage), storage.nbytes(), meta.dtype, meta.shape, meta.stride(), int(meta.storage_offset())
@@ -34,9 +35,11 @@ class View:
 
     @property
     def is_whole(self) -> bool:
+        """Whether it covers all of its storage."""
         return torch.Size(self.size).numel() * self.dtype.itemsize == self.storage_bytes and 0 not in self.stride
 
     def on(self, storages: dict[int, Any]) -> Tensor:
+        """The real tensor, on its storage among `storages`, which is allocated if it is not there."""
         if self.storage not in storages:
             storages[self.storage] = torch.UntypedStorage(self.storage_bytes)
         return torch.empty(0, dtype=self.dtype).set_(storages[self.storage], self.offset, self.size, self.stride)
@@ -44,6 +47,8 @@ class View:
 
 @dataclass
 class Step:
+    """One recorded operation, with the storages that it reads, and those that it fills entirely."""
+
     operation: Any
     arguments: Any  # (args, kwargs), with a View for each deferred tensor
     seed: int | None
@@ -53,6 +58,8 @@ class Step:
 
 
 class Tape:
+    """A constructor's operations, in order."""
+
     def __init__(self) -> None:
         self._steps: list[Step] = []
         self._writers: dict[int, list[int]] = defaultdict(list)
@@ -60,6 +67,7 @@ class Tape:
     def add(
         self, operation: Any, arguments: Any, seed: int | None, results: list[View | None], writes: list[View]
     ) -> None:
+        """Record an operation that makes `results` and changes `writes`."""
         inputs = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, View)]
         replaces = {view.storage for view in results if view is not None}
         if operation.overloadpacket in _OVERWRITE and inputs[0].is_whole:
@@ -70,6 +78,7 @@ class Tape:
 
     @torch.no_grad()
     def compute(self, wanted: View) -> Tensor:
+        """Run just the operations that this tensor depends on."""
         needed = self._needed(wanted.storage)
         last_use = {storage: index for index in needed for storage in self._steps[index].reads}
         storages: dict[int, Any] = {}

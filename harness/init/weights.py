@@ -31,6 +31,7 @@ class Pretrained:
     summary: str
 
     def load(self, shards: list[Shard], buffers: Mapping[str, Tensor]) -> None:
+        """Read this rank's ranges, and the buffers, from the file."""
         for shard in shards:
             if shard.name not in self.keys:
                 continue
@@ -77,11 +78,13 @@ def open_pretrained(model: nn.Module, layout: Layout, config: InitConfig, world:
 
 
 def shapes_of(layout: Layout) -> dict[str, torch.Size]:
+    """The shape of each parameter and saved buffer."""
     buffers = {name: buffer.shape for name, buffer in layout.buffers.items()}
     return {param.name: param.shape for param in layout.params} | buffers
 
 
 def freeze(model: nn.Module, patterns: list[str]) -> None:
+    """Turn off the gradients of the parameters that the patterns match. Each must match one."""
     params = list_parameters(model)
     for pattern in patterns:
         chosen = [param for param in params if any(matches(name, [pattern]) for name in param.names)]
@@ -93,7 +96,7 @@ def freeze(model: nn.Module, patterns: list[str]) -> None:
 
 
 def require_same_model(model: nn.Module, world: World) -> None:
-    """Collective."""
+    """Collective. Refuse a model whose parameters differ from rank 0's in name, shape or freezing."""
     own = [(name, list(it.shape), it.requires_grad) for name, it in model.named_parameters()]
     if not own:
         raise Refusal(

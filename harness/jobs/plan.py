@@ -34,15 +34,17 @@ class Estimate:
     micro_batch: int
     accumulation: int
     memory: dict[str, float]
-    host_memory: float
+    host_memory: dict[str, float]
     traffic: float
 
     @property
     def peak(self) -> float:
+        """The device memory in use at the fullest moment."""
         return sum(self.memory.values())
 
 
 def estimate(config: Config) -> Estimate:
+    """Run one step on fake tensors, and work out what one rank of the planned job holds and sends."""
     ranks, trainer = config.plan.world_size, config.trainer
     split = splits.build(config.data, "train", config.seed, None, None)
     example = next(iter(split.dataset)) if split.length is None else split.dataset[0]
@@ -65,7 +67,9 @@ def estimate(config: Config) -> Estimate:
         "gradients": 4 * trainable / group,
         "optimizer": 4 * trainable / group * (states + bool(trainer.ema_decay)),
     }
-    host = sum(resident.values()) * config.engine.cpu_offload
+    host = {"host memory": sum(resident.values())} if config.engine.cpu_offload else {}
+    if config.checkpoint.asynchronous:  # replicas share the work of saving, so all ranks have equal parts
+        host["host memory while saving"] = (resident["parameters"] + resident["optimizer"]) * group / ranks
     memory = {name: size * (not config.engine.cpu_offload) for name, size in resident.items()}
     # Gradients grow while activations shrink, so what counts is each one's size at the peak.
     memory["gradients"] = step.at_peak["gradients"]

@@ -15,6 +15,8 @@ _LINE_EVERY_S = 10.0
 
 
 class Console:
+    """What a run prints. On ranks other than 0 it prints nothing."""
+
     def __init__(self, is_main: bool, quiet: bool) -> None:
         """Everything goes to the rank's log; unless `quiet`, to the terminal too."""
         self._is_main, self._shown = is_main, is_main and not quiet
@@ -22,6 +24,7 @@ class Console:
         self._last_line = -_LINE_EVERY_S
 
     def say(self, text: str) -> None:
+        """Print the text, above the progress bar if there is one."""
         text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f]", "?", text)  # file and class names must not steer the terminal
         with contextlib.suppress(OSError):  # a closed pipe or a full disk is no reason to lose a run
             if self._shown and self._bar is not None:
@@ -32,13 +35,16 @@ class Console:
                 print(text)
 
     def warn(self, text: str) -> None:
+        """Print the text as a warning."""
         self.say(f"warning: {text}")
 
     def notes(self, notes: Iterable[str]) -> None:
+        """Print each different note on a line of its own."""
         for note in dict.fromkeys(notes):
             self.say(f"note: {note}")
 
     def facts(self, facts: Mapping[str, str]) -> None:
+        """Print names and values in two columns."""
         self.say("\n".join(f"{name:<11}{text}" for name, text in facts.items()))
 
     def per_class(self, scores: Mapping[str, Mapping[str, float]]) -> None:
@@ -50,6 +56,7 @@ class Console:
             self.say(f"These are the worst 20 of {len(scores)} classes; summary.json has all.")
 
     def progress(self, step: int, total: int | None, details: str, step_s: float) -> None:
+        """Move the progress bar, or print a line if the last one is some seconds old."""
         left = f"  {timedelta(seconds=round((total - step) * step_s))} left" if total else ""
         line = f"step {step}{f'/{total}' if total else ''}  {details}{left}"
         if self._shown and terminal().isatty() and terminal() is not sys.stdout:
@@ -60,6 +67,7 @@ class Console:
             self.say(line)
 
     def close(self) -> None:
+        """End the progress bar."""
         if self._bar is not None:
             with contextlib.suppress(OSError):
                 self._bar.stop()

@@ -24,6 +24,7 @@ class Window:
     tokens: int = 0
 
     def add(self, other: "Window") -> None:
+        """Count another window into this one."""
         for name, value in vars(other).items():
             setattr(self, name, getattr(self, name) + value)
 

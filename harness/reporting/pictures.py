@@ -12,6 +12,7 @@ _MOST_CLASSES = 30
 
 
 def is_image(value: object) -> bool:
+    """Whether the value is one grey or RGB picture, channels first."""
     return isinstance(value, Tensor) and value.dim() == 3 and value.shape[0] in (1, 3)
 
 
@@ -56,4 +57,5 @@ def confusion(labels: Tensor, predictions: Tensor, classes: list[str]) -> np.nda
 
 
 def short(name: str, length: int) -> str:
+    """The name on one line, cut to a length."""
     return " ".join(name.split())[:length]

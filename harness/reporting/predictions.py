@@ -9,6 +9,7 @@ from harness.reporting.tables import write_csv
 
 
 def write(path: Path, records: dict[str, Tensor], classes: list[str] | None, dataset: Any) -> None:
+    """Write a validation's records, with class names for class numbers."""
     columns = {"index": records["index"].tolist()}
     if hasattr(dataset, "sample_name"):
         columns["sample"] = [dataset.sample_name(index) for index in columns["index"]]

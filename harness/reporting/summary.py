@@ -18,6 +18,7 @@ NAME = "summary.json"
 
 @cache
 def versions() -> dict[str, str]:
+    """The versions of Python and of the packages that decide results."""
     packages = {name: metadata.version(name) for name in ("torch", "torchvision", "fairscale", "hydra-core")}
     return {"fsdp-harness": harness.__version__, "python": platform.python_version(), **packages}
 
@@ -25,6 +26,7 @@ def versions() -> dict[str, str]:
 def describe(
     status: str, step: int, engine: "Engine", metrics: dict[str, float], classes: list[str] | None
 ) -> dict[str, Any]:
+    """What the summary of every kind of job holds."""
     return {
         "status": status,
         "step": step,
@@ -39,6 +41,7 @@ def describe(
 
 
 def setup_lines(engine: "Engine") -> dict[str, str]:
+    """The engine, ranks, precision and model, for the start-up lines."""
     total = sum(shard.shape.numel() for shard in engine.shards)
     frozen = sum(shard.shape.numel() for shard in engine.shards if not shard.param.trainable)
     own, world = sum(shard.values.numel() for shard in engine.shards), engine.world
@@ -61,4 +64,5 @@ def read(run: Path) -> dict[str, Any]:
 
 
 def write(run: Path, content: dict[str, Any]) -> None:
+    """Replace the run's summary."""
     write_json(run / NAME, content)

@@ -29,22 +29,27 @@ OPERATIONAL = [
 
 @dataclass
 class Run:
+    """One run of a sweep, with its summary and the settings that vary."""
+
     folder: Path
     summary: dict[str, Any]
     settings: dict[str, Any]
 
     @property
     def best(self) -> dict[str, Any]:
+        """The monitored metric, with its best value and step."""
         return self.summary.get("best") or {}
 
     @property
     def rank_key(self) -> tuple[bool, float]:
+        """Sorts better runs first, and failed ones last."""
         value = self.best.get("value")
         score = float("inf") if value is None else -value if self.best["mode"] == "max" else value
         return self.summary["status"] == "failed", score
 
 
 def read_job(run: Path) -> dict[str, Any]:
+    """A run's identity and swept settings. Empty if they were not recorded."""
     try:
         return json.loads((run / JOB).read_bytes())
     except (OSError, ValueError):
@@ -52,6 +57,7 @@ def read_job(run: Path) -> dict[str, Any]:
 
 
 def find_runs(folder: Path) -> list[Path]:
+    """The folders below this one that have a summary."""
     if not folder.is_dir():
         raise Refusal(f"there is no folder {folder}.", "Name a sweep's folder, such as multirun/DATE/TIME.")
     return sorted(path.parent for path in folder.rglob(summary.NAME) if summary.read(path.parent))
@@ -82,6 +88,7 @@ def rank(folders: list[Path]) -> list[Run]:
 
 
 def records(runs: list[Run]) -> list[dict[str, Any]]:
+    """One row for each run, as the CSV and JSON files have them."""
     return [
         {
             "rank": place,
@@ -116,6 +123,7 @@ def over_seeds(runs: list[Run]) -> list[dict[str, Any]]:
 
 
 def as_report(runs: list[Run]) -> str:
+    """The ranked table, the means over seeds, and each failure's cause."""
     rows, metrics = records(runs), sorted({run.best["metric"] for run in runs if run.best})
     shown = [key for key in rows[0] if key not in ("error", "folder") and (key != "metric" or len(metrics) > 1)]
     parts = [f"Ranked by the best {' or '.join(metrics) or 'metric'}:\n" + _table(rows, shown)]
@@ -130,6 +138,7 @@ def as_report(runs: list[Run]) -> str:
 
 
 def write(runs: list[Run], path: Path, as_json: bool) -> None:
+    """Write the ranking as CSV or JSON."""
     rows = records(runs)
     if as_json:
         write_json(path, {"runs": rows, "over_seeds": over_seeds(runs)})

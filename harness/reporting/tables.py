@@ -10,16 +10,19 @@ from harness.files import replacing
 
 
 def number(value: object) -> str:
+    """A value as a table shows it."""
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1e4 or value.is_integer() else f"{value:.4g}"
     return "-" if value is None else str(value)
 
 
 def metrics_line(metrics: Mapping[str, float]) -> str:
+    """Names and values on one line."""
     return "  ".join(f"{name} {number(value)}" for name, value in metrics.items())
 
 
 def as_text(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """The rows in aligned columns."""
     cells = [[re.sub(r"[\x00-\x1f\x7f]+", " ", cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -10,18 +10,22 @@ from harness.tasks.supervised import IGNORE, Supervised, unpack
 
 
 class CausalLM(Supervised):
+    """Cross-entropy over the tokens that have a target."""
+
     monitor = "val/loss"
     metric_names = ("perplexity", "accuracy", "tokens")
     counts_tokens = True
     _shift_checked = False
 
     def count(self, batch: Any) -> int:
+        """The tokens that have a target. The first call also checks that the targets are shifted."""
         if not self._shift_checked:
             self._shift_checked = True
             _require_shifted(*unpack(batch))
         return super().count(batch)
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        """The summed loss and hits, and each sample's mean loss."""
         logits, targets = self._flat(model, batch)
         losses = nn.functional.cross_entropy(logits, targets, reduction="none").view(len(unpack(batch)[1]), -1)
         tokens = (targets != IGNORE).view_as(losses).sum(1)
@@ -33,6 +37,7 @@ class CausalLM(Supervised):
         }
 
     def summarize(self, totals: Mapping[str, Tensor], count: int) -> dict[str, Any]:
+        """Perplexity, accuracy, and the number of tokens."""
         return {"perplexity": (totals["loss"] / count).exp(), "accuracy": totals["hits"] / count, "tokens": count}
 
 

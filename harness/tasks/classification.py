@@ -16,6 +16,7 @@ class Classification(Supervised):
     metric_names = ("accuracy", "top5_accuracy", "f1")
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        """The summed loss, the counts by class, and each sample's prediction."""
         logits, targets = self._flat(model, batch)
         losses = nn.functional.cross_entropy(logits, targets, reduction="none")
         labels = targets.argmax(1) if targets.is_floating_point() else targets
@@ -37,6 +38,7 @@ class Classification(Supervised):
         }
 
     def summarize(self, totals: Mapping[str, Tensor], count: int) -> dict[str, Any]:
+        """Accuracy, top-5 accuracy, and the macro F1 of the classes that occur."""
         occurs = totals["support"] + totals["predicted"] > 0
         return {
             "accuracy": totals["hits"].sum() / count,
@@ -46,6 +48,7 @@ class Classification(Supervised):
 
 
 def class_scores(totals: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Precision, recall, F1 and support for each class."""
     hits, predicted, support = totals["hits"], totals["predicted"], totals["support"]
     return {
         "precision": hits / predicted.clamp(min=1),

@@ -30,6 +30,7 @@ def unpack(batch: Any) -> tuple[Any, Tensor]:
 
 
 def logits_of(model: nn.Module, inputs: Any) -> Tensor:
+    """Call the model, and find the logits in what it returns."""
     if isinstance(inputs, Mapping):
         output = model(**inputs)
     else:
@@ -40,7 +41,10 @@ def logits_of(model: nn.Module, inputs: Any) -> Tensor:
 
 
 class Supervised:
-    """On CUDA a label outside the head is a device assertion that names nothing, so labels are checked on the host."""
+    """Cross-entropy between a model's logits and a batch's targets.
+
+    Labels are checked on the host. On CUDA, one outside the head would be a device assertion that names nothing.
+    """
 
     def __init__(self, label_smoothing: float = 0.0) -> None:
         if not 0 <= label_smoothing < 1:
@@ -49,9 +53,11 @@ class Supervised:
         self._lowest = self._highest = 0
 
     def expect_labels(self, lowest: int, highest: int) -> None:
+        """Note labels that the data holds. The next forward refuses them if the head is too small."""
         self._lowest, self._highest = min(self._lowest, lowest), max(self._highest, highest)
 
     def count(self, batch: Any) -> int:
+        """The targets that are not ignored."""
         targets = unpack(batch)[1]
         if targets.is_floating_point():  # probabilities, as from mixup
             if targets.dim() < 2:
@@ -65,6 +71,7 @@ class Supervised:
         return labels.numel()
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        """The mean cross-entropy over those targets."""
         logits, targets = self._flat(model, batch)
         total = nn.functional.cross_entropy(logits, targets, reduction="sum", label_smoothing=self.label_smoothing)
         return total / (len(targets) if targets.is_floating_point() else (targets != IGNORE).sum().clamp(min=1))

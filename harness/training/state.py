@@ -35,7 +35,7 @@ class ModelState:
         self._engine, self._buffers, self._world = engine, buffers, engine.world
 
     def state_dict(self) -> State:
-        """Collective."""
+        """Collective. This rank's part of the weights, and the buffers."""
         return State(self._items(self._buffers.agreed()))
 
     def load_state_dict(self, saved: SavedState) -> None:
@@ -97,7 +97,7 @@ class ObjectState:
         return cls(name, owner, world, warn) if methods else None
 
     def state_dict(self) -> State:
-        """Collective."""
+        """Collective. The owner's state as one tensor of bytes."""
         content, world = self._encoded(), self._world
         digests = world.gather(hashlib.sha256(content).digest())
         key = self._name if world.is_main else f"rank.{world.rank}.{self._name}"

@@ -25,6 +25,7 @@ def is_clutter(name: str) -> bool:
 
 
 def subfolders(folder: Path) -> list[Path]:
+    """The folders in a folder, sorted, without clutter."""
     return sorted(path for path in folder.iterdir() if not is_clutter(path.name) and path.is_dir())
 
 
@@ -47,6 +48,7 @@ def _formats() -> dict[str, str]:
 
 
 def is_image(path: str) -> bool:
+    """Whether the name ends as that of a picture that Pillow reads."""
     return os.path.splitext(path)[1].lower() in _formats()
 
 

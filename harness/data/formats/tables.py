@@ -18,6 +18,7 @@ _HEADER_WITHIN = 100  # lines
 
 
 def read_columns(path: Path, columns: list[str], encoding: str | None, quoted: bool | None) -> list[Row]:
+    """Each row's cells in these columns, with its line number."""
     if text_files.is_json_lines(path):
         return list(_json_rows(path, columns, encoding))
     with text_files.open_text(path, encoding) as file:

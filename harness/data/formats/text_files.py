@@ -32,6 +32,7 @@ def suffix(path: Path) -> str:
 
 
 def is_json_lines(path: Path) -> bool:
+    """Whether the name says that the file has one JSON object a line."""
     return suffix(path) in (".jsonl", ".ndjson", ".json")
 
 
@@ -54,6 +55,7 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
 
 
 def lines(file: TextIO, path: Path) -> Iterator[str]:
+    """The file's lines, refusing one that is too long to hold."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), start=1):
         if len(line) > MAX_RECORD:
             raise Refusal(f"{path}, line {number}: longer than the limit of {MAX_RECORD:,} characters.", "Split it.")

@@ -19,7 +19,10 @@ Collate = Callable[[list[Any]], Any]
 
 
 class MicroBatch(NamedTuple):
-    """With no indices it is padding: real samples that weigh nothing, so that this rank makes the same calls."""
+    """Collated samples, and their indices.
+
+    One with no indices is padding: real samples that weigh nothing, so that this rank makes the others' calls too.
+    """
 
     data: Any
     indices: Sequence[int]
@@ -43,6 +46,8 @@ class Split:
 
 
 class Request(NamedTuple):
+    """One batch to load: the indices of each micro-batch, and those that stand in for an empty one."""
+
     epoch: int
     groups: list[Sequence[int]]
     padding: Sequence[int]
@@ -80,6 +85,7 @@ class MapBatches:
         self._trainer, self._loader, self._world = trainer, loader, world
 
     def steps_until(self, position: Position, epochs: int) -> int | None:
+        """The steps from a position to the end of so many epochs."""
         if position.epoch >= epochs:
             return 0
         order = self._order
@@ -87,6 +93,7 @@ class MapBatches:
         return max(0, order.steps_in(order.length - position.offset)) + whole_epochs
 
     def starting_at(self, position: Position) -> Iterator[Batch]:
+        """This rank's batches from a position on, without end."""
         world, micro = self._world, self._trainer.micro_batch_size
         requests = (
             # Padding has two samples, as BatchNorm refuses one.

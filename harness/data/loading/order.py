@@ -42,6 +42,8 @@ def shuffled(places: np.ndarray, length: int, key: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Order:
+    """The global batches of a dataset of this length."""
+
     length: int
     batch_size: int
     seed: int
@@ -49,6 +51,7 @@ class Order:
     drop_last: bool
 
     def steps_in(self, samples: int) -> int:
+        """How many batches so many samples make."""
         return samples // self.batch_size if self.drop_last else -(-samples // self.batch_size)
 
     def batches(self, position: Position) -> Iterator[tuple[int, list[int], Position]]:
@@ -78,6 +81,7 @@ def split(items: Sequence[T], parts: int) -> list[Sequence[T]]:
 
 
 def micro_batch_count(largest_share: int, micro_batch_size: int | None) -> int:
+    """How many micro-batches every rank runs, given the largest share of a batch that any has."""
     return -(-largest_share // micro_batch_size) if micro_batch_size else 1
 
 

@@ -21,7 +21,7 @@ _END = object()
 
 
 class Stream:
-    """Collective. Reads in the rank's own process, a global batch at a time."""
+    """Collective. An iterable dataset, read in the rank's own process, a global batch at a time."""
 
     def __init__(self, source: Split, config: LoaderConfig, seed: int, world: World, limit: int | None) -> None:
         self._source, self._seed, self._world, self._limit = source, seed, world, limit
@@ -54,10 +54,8 @@ class Stream:
             with phase("data"), seeding.preserved():
                 own = list(itertools.islice(samples, wanted))
             own = split(own, world.data_size)[world.data_rank] if self.shared else own  # type: ignore[assignment]
-            counts = [
-                int(count)
-                for count in world.all_reduce_sum([len(own) * (r == world.data_rank) for r in range(world.data_size)])
-            ]
+            own_count = [len(own) if rank == world.data_rank else 0 for rank in range(world.data_size)]
+            counts = [int(count) for count in world.all_reduce_sum(own_count)]
             if not sum(counts):
                 return
             first = taken + sum(counts[: world.data_rank])
@@ -83,10 +81,13 @@ class Stream:
 
 
 class StreamBatches:
+    """Training batches of an iterable dataset."""
+
     def __init__(self, stream: Stream, trainer: TrainerConfig) -> None:
         self._stream, self._trainer = stream, trainer
 
     def steps_until(self, position: Position, epochs: int) -> int | None:
+        """None, since a stream's length is not known."""
         return None
 
     def starting_at(self, position: Position) -> Iterator[Batch]:
@@ -111,6 +112,8 @@ class StreamBatches:
 
 
 class StreamValidation:
+    """Validation batches of an iterable dataset: one pass, of `round_size` samples over all ranks at a time."""
+
     def __init__(self, stream: Stream, round_size: int) -> None:
         self._stream, self._round_size = stream, round_size
 

@@ -1,5 +1,6 @@
 """Which device a job runs on, how many ranks it starts, and which GPU each of them takes."""
 
+import os
 import socket
 from dataclasses import dataclass
 
@@ -53,7 +54,7 @@ def claim_gpu(
     GPUs are told apart by their UUIDs, since under Slurm each task may see a different one as GPU 0.
     """
     host, count = socket.gethostname(), torch.cuda.device_count()
-    visible = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
+    visible = [_identity(index) for index in range(count)]
     store.post(f"gpus/{rank}", (host, visible[local_rank % count], visible))
     if rank == 0:
         store.post("gpus/verdict", _judge_gpus(store.wait_for_many(f"gpus/{other}" for other in range(size)), nproc))
@@ -63,6 +64,12 @@ def claim_gpu(
     device = torch.device("cuda", local_rank % count)
     torch.cuda.set_device(device)
     return device, verdict
+
+
+def _identity(index: int) -> str:
+    """A GPU's UUID; or, where the driver gives only zeros, its number on the machine."""
+    uuid, chosen = str(torch.cuda.get_device_properties(index).uuid), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return uuid if uuid.strip("0-") else chosen.split(",")[index] if chosen else str(index)
 
 
 def _judge_gpus(claims: list[tuple[str, str, list[str]]], nproc: int | None) -> Refusal | list[str]:

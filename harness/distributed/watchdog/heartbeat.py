@@ -61,6 +61,7 @@ class Heartbeat(threading.Thread):
             self._signal_sink.send(bytes([signum]))
 
     def run(self) -> None:
+        """Send a heartbeat a few times a second, and listen between them."""
         with contextlib.suppress(EOFError, OSError):  # the supervisor is gone, and this process goes with it
             for serial in itertools.count():
                 self._link.send(Message.BEAT, self._beat(serial))
@@ -92,7 +93,7 @@ class Heartbeat(threading.Thread):
         if now.progress != self._progress or self._works_unseen(now.phase, threads):
             self._progress, self._idle_s = now.progress, 0.0
         stack, gpu = stacks.of_main_thread(threads), self._gpu
-        in_nccl = gpu.is_in_collective() if gpu else None
+        in_nccl = gpu.is_in_collective() if gpu and (self._idle_s or now.step > 1) else None
         self._wait_share.sample(now.step, now.phase, bool(in_nccl) or stacks.is_in_collective(stack))
         place = stacks.place(stack) if self._idle_s else "a line that it had just reached"
         if self._idle_s > self._timeout_s - 1 and self._dumped_at != now.progress and gpu:
@@ -102,7 +103,7 @@ class Heartbeat(threading.Thread):
             place = self._worker_place() or place
         gpu_is_busy = gpu is not None and self._idle_s > 0 and gpu.is_busy()
         gpu_hangs = gpu_is_busy and in_nccl is False
-        waiting = not gpu_hangs and (gpu_is_busy or stacks.may_be_waiting(stack))
+        waiting = stacks.is_in_collective(stack) if gpu_hangs else gpu_is_busy or stacks.may_be_waiting(stack)
         samples, share = self._wait_share.estimate()
         host = socket.gethostname()
         return Beat(serial, host, now.step, now.phase, self._idle_s, waiting, place, gpu_hangs, samples, share)

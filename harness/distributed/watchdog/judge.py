@@ -47,7 +47,10 @@ class Watchdog:
             return self._report(stuck)
         sees_all = len(self._own) == self._size or self._judges
         if stalled and sees_all and all(self._overdue(rank, _BLAME_GRACE_S) for rank in range(self._size)):
-            return self._report([rank for rank in range(self._size) if not self._waits(rank)])
+            stuck = [rank for rank in range(self._size) if not self._waits(rank)]
+            # A host may be inside a collective call that its GPU, unlike the others', never reaches.
+            behind = [rank for rank, beat in sorted(self._beats.items()) if beat.gpu_hangs]
+            return self._report(stuck or (behind if len(behind) < self._size else []))
         return None
 
     def all_beats(self) -> dict[int, Beat]:

@@ -72,6 +72,7 @@ class Monitor(threading.Thread):
         self.join(1)
 
     def run(self) -> None:
+        """Do the supervisor's errands as they come, and check on the ranks between them."""
         checked = time.monotonic()
         try:
             while True:
