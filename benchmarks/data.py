@@ -12,7 +12,7 @@ from typing import Any
 
 from PIL import Image
 
-from benchmarks.running import on_ranks, table
+from benchmarks.running import as_under_torchrun, table
 from harness.data.image_folder import image_folder
 from harness.data.loading.order import Order, Position
 from harness.data.text import text
@@ -29,7 +29,7 @@ def measure(build: Callable[[], Any]) -> list[object]:
         grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - idle
         return [f"{time.perf_counter() - started:.2f}", f"{grown / 1024:.0f}"]
 
-    return on_ranks(1, run)
+    return as_under_torchrun(1, run)
 
 
 if __name__ == "__main__":

@@ -13,8 +13,9 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import rivals
-from benchmarks.running import ROOT, logged, on_ranks, table, workload_flags
+from benchmarks.running import as_under_torchrun, logged, table, workload_flags
 from benchmarks.workloads import LR, WORKLOADS
+from tests.running import ROOT
 
 _STEPS, _WINDOW = 30, 5
 
@@ -22,7 +23,9 @@ _STEPS, _WINDOW = 30, 5
 def compare(name: str, small: bool) -> list[object]:
     work = WORKLOADS[name]
     # This process never touches CUDA, so it can fork.
-    clock = on_ranks(1, partial(rivals.hand_written, work, _STEPS, "fsdp2", tuned_for_gpu=True, log_every=_WINDOW))
+    clock = as_under_torchrun(
+        1, partial(rivals.hand_written, work, _STEPS, "fsdp2", tuned_for_gpu=True, log_every=_WINDOW)
+    )
     theirs = statistics.median(after - before for before, after in itertools.pairwise(clock)) / _WINDOW
     with tempfile.TemporaryDirectory() as run:
         settings = ["engine.compile=true", "launch.nproc=1", f"optimizer.lr={LR}", "log.pictures=false"]
@@ -40,9 +43,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true")
     small = parser.parse_args().small
-    tests = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "tests/test_cuda.py"], cwd=ROOT, check=False
-    )
+    tests = subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", "cuda", "tests/cuda"], cwd=ROOT, check=False)
     rows = [compare(name, small) for name in (["tiny"] if small else ["gpt2_124m", "gpt_1b"])]
     print(table(["model", "harness ms", "hand-written ms", "ratio", "MFU"], rows))
     sys.exit(tests.returncode)

@@ -21,21 +21,14 @@ from benchmarks.running import logged, run_command, table
 from harness import api
 from harness.cli import jobs
 from harness.config.parse import parse
-from harness.config.schema import Config, LaunchConfig
+from harness.config.schema import Config
 from harness.data.builtin import RandomTokens
-from harness.distributed.launch import cluster
-from harness.distributed.launch import run as launch
 from harness.jobs.plan import estimate
 from harness.reporting import summary
 from harness.training.trainer import parts_of
+from tests.running import on_ranks
 
 SHARDED = ("fairscale", "fsdp1", "fsdp2")
-
-
-def on_ranks(count: int, function: Any, *args: Any) -> list[Any]:
-    with tempfile.TemporaryDirectory() as logs:
-        job, config = partial(api.on_rank, function, args), LaunchConfig(count, "cpu", threads=1)
-        return launch.run(job, cluster.connect(count, 300), config, Path(logs), may_fork=True)
 
 
 def _status_mib(key: str) -> float:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import multiprocessing
 import os
-import socket
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -12,8 +11,8 @@ from typing import Any
 
 from harness.cli import main
 from harness.errors import first_line
+from tests.running import free_port
 
-ROOT = Path(__file__).parent.parent
 ENGINES = {
     "ddp": ["engine=ddp"],
     "fsdp2": ["engine=fsdp2"],
@@ -22,11 +21,6 @@ ENGINES = {
     "fairscale-flat": ["engine=fairscale", "engine.flatten_parameters=true"],
     "fairscale": ["engine=fairscale", "engine.flatten_parameters=false"],
 }
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def start_command(arguments: list[str]) -> multiprocessing.process.BaseProcess:
@@ -50,8 +44,8 @@ def run_command(arguments: list[str]) -> None:
         raise RuntimeError(f"harness {' '.join(arguments)} exited with status {process.exitcode}")
 
 
-def on_ranks(count: int, function: Callable[[], Any]) -> Any:
-    """Rank 0's result, in the environment that torchrun would give. Raises RuntimeError if it fails."""
+def as_under_torchrun(count: int, function: Callable[[], Any]) -> Any:
+    """Call the function in plain processes, with none of the harness. Returns rank 0's result, or raises."""
     port, (receiver, sender) = free_port(), multiprocessing.Pipe(duplex=False)
 
     def rank(number: int) -> None:

@@ -15,9 +15,10 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import rivals
-from benchmarks.running import ENGINES, ROOT, free_port, logged, on_ranks, run_command, table, workload_flags
+from benchmarks.running import ENGINES, as_under_torchrun, logged, run_command, table, workload_flags
 from benchmarks.workloads import LR, WORKLOADS
 from harness.cli import jobs
+from tests.running import ROOT, free_port
 
 _WARM_UP = 3
 
@@ -33,7 +34,7 @@ def harness_steps(workload: str, steps: int, flags: list[str]) -> list[float]:
 
 
 def rival_steps(rival: Callable[..., list[float]], workload: str, steps: int, engine: str) -> list[float]:
-    clock = on_ranks(2, partial(rival, WORKLOADS[workload], steps, engine))
+    clock = as_under_torchrun(2, partial(rival, WORKLOADS[workload], steps, engine))
     return [after - before for before, after in itertools.pairwise(clock[_WARM_UP - 1 :])]
 
 

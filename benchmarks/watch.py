@@ -5,10 +5,10 @@ import threading
 import time
 from pathlib import Path
 
-from benchmarks.memory import on_ranks
 from benchmarks.workloads import WORKLOADS
 from harness import Trainer
 from harness.cli import jobs
+from tests.running import on_ranks
 
 _STEPS = 20
 

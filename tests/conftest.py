@@ -5,15 +5,15 @@ import os
 
 import pytest
 
-# A process that has touched CUDA cannot fork. The CUDA tests start fresh interpreters with this environment.
-ORIGINAL_ENVIRONMENT = dict(os.environ)
+# A process that has touched CUDA cannot fork. The CUDA tests start fresh interpreters that see the GPUs again.
+os.environ["HIDDEN_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
 
-from hypothesis import settings  # noqa: E402
+from hypothesis import settings
 
-from harness.cli import jobs  # noqa: E402
+from harness.cli import jobs
 
 jobs.preload()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import socket
 import sys
 import tempfile
 import time
@@ -32,6 +33,11 @@ SHARDED = [name for name in ENGINES if name != "ddp"]
 
 def engine_flags(name):
     return [f"engine{'' if key == 'name' else '.' + key}={value}" for key, value in ENGINES[name].items()]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def on_ranks(nproc, function, *args, **options):

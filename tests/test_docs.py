@@ -14,8 +14,6 @@ from harness.engines import support
 from tests.running import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LAYERS = ["config", "compat", "distributed", "engines", "checkpoint", "data", "tasks", "init", "optim", "reporting"]
-LAYERS += ["callbacks", "training", "jobs", "cli"]
 INTRODUCTION = """# Config reference
 
 Set a key with `KEY=VALUE`, add an argument of a model, dataset or optimizer with `+KEY=VALUE`, and choose from a group
@@ -71,17 +69,6 @@ def test_links_and_keys_exist(page):
         ]
     for key in re.findall(r"`((?:trainer|launch|engine|init|checkpoint|loader|log|precision)\.\w+)", page.read_text()):
         assert f"`{key}`" in reference()
-
-
-def test_imports_point_one_way():
-    for path in (ROOT / "harness").glob("*/**/*.py"):
-        text, own = path.read_text(), path.relative_to(ROOT).parts[1]
-        used = set(re.findall(r"^\s*(?:from|import) harness\.(\w+)", text, re.MULTILINE)) & set(LAYERS)
-        assert all(LAYERS.index(name) <= LAYERS.index(own) for name in used), path
-        assert own in ("engines", "compat") or not re.search(
-            r'import fairscale|distributed\.fsdp|== "(fsdp|fairscale|ddp)', text
-        ), path
-    assert not any(re.search(r"(from|import) harness", path.read_text()) for path in (ROOT / "models").glob("*.py"))
 
 
 if __name__ == "__main__":

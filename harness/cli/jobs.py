@@ -44,7 +44,8 @@ def _run(
 
     restarted, placement = environment.was_restarted(), devices.place(config.launch)
     _may_have_touched_cuda = _may_have_touched_cuda or placement.device_type == "cuda"
-    prepare_process(request.command, config)
+    with interpreter.holding_users_exit_handlers():
+        prepare_process(request.command, config)
     with cluster.connect(placement.nproc, config.launch.timeout_s) as group, contextlib.ExitStack() as stack:
         share = group.share
         support.shard_group_size(config.engine, share.size, share.local_size)

@@ -4,7 +4,10 @@ import atexit
 import contextlib
 import gc
 import io
+import logging
+import multiprocessing.util
 import sys
+import sysconfig
 import threading
 import time
 import weakref
@@ -16,6 +19,7 @@ _THREAD_PATIENCE_S = 10.0
 _FILE_BASE: Any = io.IOBase.__base__  # the native class behind every file object
 
 _inherited_files: list[Any] = []
+_users_handlers: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
 
 
 @contextlib.contextmanager
@@ -42,13 +46,48 @@ def after_fork(collects: bool = True) -> None:
     """Call first in a process that the harness forked inside `collection_paused`.
 
     The child must never destroy what it inherited. A store's destructor joins a thread that only the parent has, a
-    CUDA tensor's calls into a driver that does not survive a fork, and a TemporaryDirectory's removes the folder.
+    CUDA tensor's calls into a driver that does not survive a fork, and exit handlers remove temporary folders.
     """
     gc.freeze()
-    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+    finalize: Any = weakref.finalize
+    for finalizer in list(finalize._registry):
         finalizer.atexit = False
+    atexit._clear()
+    # The standard library's own handlers act on whatever the process has made by the time it exits.
+    for handler in (logging.shutdown, multiprocessing.util._exit_function, finalize._exitfunc):  # type: ignore[attr-defined]
+        atexit.register(handler)
     if collects:
         gc.enable()
+
+
+@contextlib.contextmanager
+def holding_users_exit_handlers() -> Iterator[None]:
+    """Around the launcher's import of the user's modules. Their exit handlers are kept for the ranks.
+
+    Under torchrun each rank would import those modules, and the launcher would not. Run in the launcher, last, such a
+    handler could overwrite a rank's results with nothing. A library's handlers stay with the launcher.
+    """
+    register, holding = atexit.register, True
+
+    def register_or_hold(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(1).f_code.co_filename
+        if not holding or "-packages/" in caller or caller.startswith(("<", sysconfig.get_path("stdlib"))):
+            return register(function, *args, **kwargs)
+        _users_handlers.append((function, args, kwargs))
+        return function
+
+    atexit.register = register_or_hold  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        atexit.register, holding = register, False
+
+
+def adopt_users_exit_handlers() -> None:
+    """In a rank that has not imported the user's modules itself: register the handlers that were held for it."""
+    while _users_handlers:
+        function, args, kwargs = _users_handlers.pop(0)
+        atexit.register(function, *args, **kwargs)
 
 
 def flush_before_fork() -> None:

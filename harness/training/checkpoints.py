@@ -35,7 +35,6 @@ class Checkpoints:
         """The step of the last checkpoint that was saved or loaded."""
         return self._saved_at[0]
 
-    @property
     def is_due_by_clock(self) -> bool:
         """Whether `checkpoint.every_minutes` have passed. Only rank 0's clock counts."""
         minutes = self._config.every_minutes

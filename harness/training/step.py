@@ -65,7 +65,9 @@ class Updater:
         self._trainable = [shard.param.index for shard in engine.shards if shard.param.trainable]
         self._statistics = [it for it in blocks.running_statistics(engine.model) if it.is_floating_point()]
 
-    def step(self, parts: list[MicroBatch], task: TaskAdapter, after: Position | None, save_due: bool) -> StepStats:
+    def step(
+        self, parts: list[MicroBatch], task: TaskAdapter, after: Position | None, is_save_due: Callable[[], bool]
+    ) -> StepStats:
         """Collective. Train on this rank's micro-batches of one global batch, which ends at the position `after`.
 
         If a stop signal comes between micro-batches, it raises Stopped and leaves the run as it was before the step.
@@ -79,7 +81,9 @@ class Updater:
         loss, count = self._accumulate(parts, task)
         with pulse.phase("update"):
             lr_mark = hash(self.schedule.base_lr) % _LR_MARKS
-            sums = self._reduce(loss, HostValues(sum(len(part.indices) for part in parts), count, save_due, lr_mark))
+            sums = self._reduce(
+                loss, HostValues(sum(len(part.indices) for part in parts), count, is_save_due(), lr_mark)
+            )
             self.finish_pending_step()
             self._before_update()
             stats = self._apply(sums)

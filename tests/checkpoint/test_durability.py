@@ -37,6 +37,7 @@ def flip(path):
     [
         ("__1_0.distcp", flip),
         (".metadata", flip),
+        ("index.npy", flip),
         ("manifest.json", flip),
         ("__0_0.distcp", lambda path: os.truncate(path, 100)),
         ("manifest.json", Path.unlink),

@@ -9,6 +9,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
+from harness.checkpoint.manifest import FORMAT_VERSION
 from tests import reference, toys
 from tests.running import (
     ENGINES,
@@ -141,7 +142,14 @@ def test_a_model_or_optimizer_that_does_not_fit_is_refused():
 
 @pytest.mark.parametrize(
     ("name", "target"),
-    [("SIGTERM", "launcher"), ("SIGUSR1", "launcher"), ("SIGINT", "all"), ("SIGTERM", "all"), ("SIGUSR1", "rank")],
+    [
+        ("SIGTERM", "launcher"),
+        ("SIGUSR1", "launcher"),
+        ("SIGINT", "all"),
+        ("SIGTERM", "all"),
+        ("SIGUSR1", "rank"),
+        ("SIGHUP", "all"),
+    ],
 )
 def test_a_signal_saves_and_stops(name, target):
     import psutil
@@ -171,9 +179,10 @@ def test_a_second_interrupt_stops_at_once():
     assert summary("run")["status"] == "stopped" and not Path("go").exists()
 
 
-def test_a_checkpoint_of_format_version_1_opens_whole():
-    shutil.copytree(Path(__file__).with_name("format-1"), "old")
-    assert "format version 1" in cli("inspect", "old")
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_checkpoint_of_each_format_version_opens_whole(version):
+    shutil.copytree(Path(__file__).with_name(f"format-{version}"), "old")
+    assert f"format version {version}" in cli("inspect", "old")
     cli("eval", "checkpoint=old", "hydra.run.dir=evaluated")
     assert summary("evaluated")["metrics"] == pytest.approx(summary("old")["metrics"], abs=1e-5)
     before = stored("old")

@@ -1,4 +1,7 @@
-"""The private names of torch and fairscale that the engines use. A failure here says which one moved."""
+"""Every private name of a library that the harness uses. A failure here says which one moved, or is not listed."""
+
+import ast
+import pkgutil
 
 import pytest
 
@@ -6,6 +9,56 @@ from harness import Trainer
 from harness.training.trainer import parts_of
 from tests import toys
 from tests.running import ENGINES, on_ranks
+from tests.test_layout import SOURCES
+
+ENGINE_FILES = [f"harness.engines.{name}" for name in ("ddp", "fairscale", "fsdp1", "fsdp2")]
+# Names that can be looked up from their module.
+GLOBAL = [
+    "atexit._run_exitfuncs",
+    "sys._current_frames",
+    "threading._threading_atexits",
+    "weakref.finalize._registry",
+    "atexit._clear",
+    "sys._getframe",
+    "weakref.finalize._exitfunc",
+    "multiprocessing.util._exit_function",
+    "omegaconf.DictConfig._get_root",
+    "torch._foreach_copy_",
+    "torch._foreach_lerp_",
+    "torch._foreach_mul_",
+    "torch._foreach_norm",
+    "torch._dynamo",
+    "torch._inductor.config.fallback_random",
+    "torch._subclasses.fake_tensor.FakeTensorMode",
+    "torch._C._disabled_torch_function_impl",
+    "torch.Tensor._make_wrapper_subclass",
+    "torch.UntypedStorage._cdata",
+    "torch._C._distributed_c10d._dump_nccl_trace",
+    "torch._C._distributed_c10d._dump_nccl_trace_json",
+    "torch.ops.aten._has_compatible_shallow_copy_type",
+    "torch.ops.aten.add.Tensor._schema",
+    "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu",
+    "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward",
+    "torch.ops.aten._adaptive_avg_pool2d_backward",
+    "torch.ops.aten._adaptive_avg_pool3d_backward",
+    "torch.nn.modules.batchnorm._NormBase",
+    "torch.utils._pytree.tree_map_only",
+    "torch.utils._python_dispatch.TorchDispatchMode",
+    "torch.utils._python_dispatch._disable_current_modes",
+    "torch.utils.data._utils.collate.default_collate_fn_map",
+    "torch.distributed.checkpoint.filesystem._StorageInfo",
+    "torch.distributed.distributed_c10d.default_pg_timeout",
+    "torch.distributed.distributed_c10d.default_pg_nccl_timeout",
+    "torch.distributed._all_gather_base",
+    "torch.distributed.fsdp._runtime_utils._lazy_init",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group.torch",
+    "torch.distributed.fsdp.sharded_grad_scaler.ShardedGradScaler._unscale_grads_",
+    "fairscale.optim.grad_scaler._refresh_per_optimizer_state",
+    "fairscale.optim.grad_scaler.ShardedGradScaler._amp_update_scale_cpu_",
+]
+OF_A_MODULE = ["_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"]
+AFTER_A_FORWARD = ["_shard_bwd_hook"]  # on fairscale's parameters; no step would run without it
+NOT_PRIVATE = ["_exit", "_asdict", "_fields", "_replace"]  # of os and of named tuples
 
 FSDP1 = {
     "handle": [
@@ -16,6 +69,7 @@ FSDP1 = {
         "uses_sharded_strategy",
     ],
     "flat": ["_param_infos", "_shard_param_infos", "_local_shard", "_params", "_cpu_grad"],
+    "root": ["_all_handles", "_device_handle"],
 }
 FAIRSCALE = {
     "wrapper": [
@@ -34,9 +88,49 @@ def test_private_names_are_where_they_were(engine):
         if engine == "fsdp2":
             holders, names = {"shard": next(root.parameters())}, {"shard": ["_local_tensor"]}
         elif engine == "fsdp1-flat":
-            holders, names = {"handle": root._all_handles[0], "flat": root._all_handles[0].flat_param}, FSDP1
+            holders, names = (
+                {"root": root, "handle": root._all_handles[0], "flat": root._all_handles[0].flat_param},
+                FSDP1,
+            )
         else:
             holders, names = {"wrapper": type(root).__base__, "flat": root.params[0]}, FAIRSCALE
         return [name for key, holder in holders.items() for name in names[key] if not hasattr(holder, name)]
 
     assert on_ranks(2, missing)[0] == []
+
+
+def private_names(tree):
+    """Those that a module imports, or takes from any object but its own."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):
+            words = [node.attr]
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            words = ".".join([getattr(node, "module", ""), *(it.name for it in node.names)]).split(".")
+        else:
+            continue
+        yield from (word for word in words if word.startswith("_") and not word.endswith("__"))
+
+
+def own_names(tree):
+    """The methods that a module defines, and the attributes that they set."""
+    stored = (it for it in ast.walk(tree) if isinstance(it, ast.Attribute) and isinstance(it.ctx, ast.Store))
+    attributes = {it.attr for it in stored if ast.unparse(it.value) == "self"}
+    return attributes | {it.name for it in ast.walk(tree) if isinstance(it, ast.FunctionDef)}
+
+
+def test_private_names_are_listed_and_kept_to_compat_and_the_engines():
+    listed = {word for name in GLOBAL for word in name.split(".")} | {*OF_A_MODULE, *AFTER_A_FORWARD, "_local_tensor"}
+    listed |= {name for names in (*FSDP1.values(), *FAIRSCALE.values()) for name in names}
+    for module, tree in SOURCES.items():
+        allowed = listed if module.startswith("harness.compat.") or module in ENGINE_FILES else set()
+        assert set(private_names(tree)) - own_names(tree) - allowed - set(NOT_PRIVATE) == set(), module
+
+
+@pytest.mark.parametrize("name", GLOBAL)
+def test_a_private_name_exists(name):
+    owner, _, last = name.rpartition(".")
+    assert hasattr(pkgutil.resolve_name(owner.replace("torch.ops.", "torch:ops.")), last)
+
+
+def test_a_modules_private_names_exist():
+    assert set(OF_A_MODULE) <= set(vars(toys.Lm()))

@@ -1,72 +1,182 @@
-"""The CUDA path, on every GPU of the machine. Tests start new interpreters, as CUDA does not survive a fork."""
+"""Every engine and option on CUDA, against plain PyTorch on the CPU. One start of the ranks runs all the cases."""
 
-import subprocess
-import sys
+import itertools
+import os
+import tempfile
+import traceback
+from functools import partial
 
 import pytest
 import torch
 
-import harness
+from harness import Trainer
+from harness.training.trainer import parts_of
 from tests import reference, toys
-from tests.conftest import ORIGINAL_ENVIRONMENT
-from tests.engines.test_equivalence import Recurrent, check, expect, run
-from tests.engines.test_precision import survive_a_nan
-from tests.running import ENGINES, ROOT, TOY, assert_close, stored, summary
-from tests.training.test_validation import CNN
+from tests.cuda import simulator
+from tests.cuda.gpus import Gpus
+from tests.engines.test_equivalence import Routed, check, expect, run
+from tests.engines.test_precision import Overflowing, survive_a_nan
+from tests.running import ENGINES, SHARDED, assert_close
 
-ENVIRONMENT = ORIGINAL_ENVIRONMENT | {"PYTHONPATH": str(ROOT)}
 pytestmark = pytest.mark.cuda
+FP16 = {"name": "fp16", "init_scale": 1024}
+PRECISIONS = {"fp32": ("fp32", 1e-4), "bf16": ("bf16", 3e-2), "fp16": (FP16, 4e-3)}
+FROZEN = ("embed", "blocks.0", "temperature", "unused")
 
 
-def python(*arguments):
-    done = subprocess.run([sys.executable, *arguments], env=ENVIRONMENT, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+def matches_plain_pytorch(engine, precision="fp32", optimizer=reference.sgd, model=toys.Lm, frozen=(), **trainer):
+    settings, tolerance = PRECISIONS[precision]
+    expected = expect(optimizer, model, frozen=frozen)
+    check(run(engine, optimizer, model, precision=settings, freeze=list(frozen), **trainer), expected, tolerance)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def needs_a_gpu():
-    if python("-c", "import torch; print(torch.cuda.device_count())").strip() == "0":
-        pytest.skip("there is no GPU")
+def meta_init_equals_eager(engine):
+    meta, eager = (Trainer(toys.Cnn, engine=engine, init={"mode": mode}).state_dict() for mode in ("meta", "eager"))
+    assert_close(meta, eager, 0)
 
 
-def compare_all():
-    """On each rank."""
-    half = {"name": "fp16", "init_scale": 1024}
-    for name, engine in ENGINES.items():
-        check(run(engine), torch.load("adamw.pt"), 1e-4)
-        check(run(engine, reference.sgd, Recurrent), torch.load("recurrent.pt"), 1e-4)
-        survive_a_nan(engine)
-        options = [{}, {"activation_checkpointing": True}]
-        options += [{"cpu_offload": True}, {"sharding": "grad_op"}] * (name != "ddp")
-        options += [{"scaler": "fairscale", "cpu_offload": True}] * name.startswith("fairscale")
-        options += [{"compile": True}] * (name == "fsdp2")
-        for option in options:
-            for precision, tolerance in (("fp32", 1e-4), ("bf16", 3e-2), (half, 4e-3)):
-                result = run(engine | option, reference.sgd, precision=precision, micro_batch_size=2)
-                check(result, torch.load("sgd.pt"), tolerance)
+class Sampler:
+    """Runs the model just before the moving average is swapped out, as generated samples do."""
+
+    def on_step_end(self, trainer, stats):
+        self.logits = trainer.predict(toys.Tokens(2).inputs)
 
 
-def test_every_engine_and_option_matches_plain_pytorch():
-    torch.save(expect(), "adamw.pt")
-    torch.save(expect(reference.sgd), "sgd.pt")
-    torch.save(expect(reference.sgd, Recurrent), "recurrent.pt")
-    python("-m", __name__)
-
-
-def test_resume_is_exact_and_the_checkpoint_loads_on_cpu():
-    settings = ["-m", "harness", "train", *TOY, *CNN, "launch.nproc=null", "launch.device=cuda", "loader.workers=1"]
-    settings += ["trainer.deterministic=true", "trainer.channels_last=true", "checkpoint.every=2", "checkpoint.keep=9"]
-    python(*settings, "hydra.run.dir=whole")
-    python(*settings, "hydra.run.dir=again", "resume=whole/checkpoints/step-00000002")
-    assert summary("whole")["device"] == "cuda" and summary("whole")["precision"] != "fp32"
-    assert_close(stored("again")["model"], stored("whole")["model"], 0)
-    model, data = toys.Cnn().eval(), toys.Images(9, seed=1)
-    model.load_state_dict(stored("whole")["model"])
-    assert summary("whole")["metrics"]["val/loss"] == pytest.approx(
-        reference.mean_loss(model, list(data)).item(), abs=0.03
+def the_moving_average_is_a_plain_one(engine):
+    model = reference.fresh(toys.Lm)
+    average = torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.5))
+    average.update_parameters(model)
+    settings = {"init": {"weights": reference.start_weights(model)}, "callbacks": [sampler := Sampler()]}
+    limits = {"batch_size": 5, "shuffle": False, "max_steps": 2, "ema_decay": 0.5}
+    Trainer(toys.Lm, "causal_lm", reference.sgd, engine=engine, precision="fp32", trainer=limits, **settings).fit(
+        toys.Tokens()
     )
+    batches = reference.in_order(toys.Tokens(), 5)
+    reference.train(model, batches, 2, reference.sgd, after_step=lambda: average.update_parameters(model))
+    torch.testing.assert_close(sampler.logits.cpu(), average(toys.Tokens(2).inputs).detach(), rtol=0, atol=1e-4)
 
 
-if __name__ == "__main__":
-    harness.launch(compare_all, device=sys.argv[1] if sys.argv[1:] else "cuda")
+def an_overflow_is_skipped(engine):
+    job = Trainer(
+        Overflowing, "causal_lm", engine=engine, precision=FP16 | {"init_scale": 256}, trainer={"batch_size": 6}
+    )
+    stats = [job.step(batch) for batch in itertools.islice(job.batches(toys.Tokens()), 3)]
+    overflows = job.world_size > 1
+    assert [(it.skipped, it.loss_scale) for it in stats] == [(False, 256), (overflows, 256), (False, 256 >> overflows)]
+
+
+def resume_is_exact(engine, folder):
+    """With dropout, BatchNorm, augmentation, loader workers, a schedule and asynchronous saves."""
+
+    def fit(name, **more):
+        limits = {"batch_size": 7, "max_steps": 4, "val_every": 2, "deterministic": True, "channels_last": True}
+        settings = {"scheduler": "cosine", "loader": {"workers": 1}, "checkpoint": {"every": 1, "keep": 9}}
+        model, place = partial(toys.Cnn, dropout=0.3), f"../{folder}-{name}"
+        job = Trainer(model, engine=engine, trainer=limits, folder=place, **settings, **more)
+        metrics = job.fit(toys.Images(noise=0.1), toys.Images(5, seed=1))["metrics"]
+        job.close()
+        return job.state_dict(), metrics
+
+    whole, resumed = fit("whole"), fit("resumed", resume=f"../{folder}-whole/checkpoints/step-00000001")
+    torch.use_deterministic_algorithms(False)
+    assert_close(resumed[0], whole[0], 0)
+    assert resumed[1] == whole[1]
+
+
+def a_load_forgets_the_step_that_is_still_unread():
+    job = Trainer(toys.Lm, "causal_lm", scheduler={"warmup_steps": 10}, trainer={"batch_size": 4})
+    batches = job.batches(toys.Tokens())
+    job.step(next(batches))
+    path = job.save("../unread")
+    second = job.step(next(batches))
+    job.load(path)
+    assert parts_of(job).loop.updater.runs_ahead and job.step(next(batches)).lr == second.lr
+
+
+def an_asynchronous_save_keeps_nothing_pinned():
+    before = simulator.counter("pinned_bytes")
+    job = Trainer(lambda: torch.nn.Linear(512, 512), trainer={"batch_size": 2, "max_steps": 1}, folder="../pinned")
+    job.fit([(torch.ones(512), 0)] * 2)
+    assert simulator.counter("pinned_bytes") - before < 2**17
+
+
+def callbacks_that_make_no_requests_add_no_wait():
+    def waits(**settings):
+        job = Trainer(toys.Cnn, trainer={"batch_size": 4, "log_every": 100}, **settings)
+        batches = job.batches(toys.Images())
+        job.step(next(batches))
+        before = simulator.counter("waits")
+        for batch in itertools.islice(batches, 3):
+            job.step(batch)
+        return simulator.counter("waits") - before
+
+    quiet = [{"_target_": f"harness.callbacks.{name}"} for name in ("norms.Norms", "mean_loss.MeanLoss")]
+    assert waits(callbacks=quiet) == waits(checkpoint={"every_minutes": 9}) == waits() <= 3
+
+
+def cases():
+    yield "load", a_load_forgets_the_step_that_is_still_unread
+    yield "pinned", an_asynchronous_save_keeps_nothing_pinned
+    yield "waits", callbacks_that_make_no_requests_add_no_wait
+    yield "fsdp2-compile", partial(matches_plain_pytorch, ENGINES["fsdp2"] | {"compile": True})
+    for name, engine in ENGINES.items():
+        plain, offloaded = partial(matches_plain_pytorch, engine), engine | {"cpu_offload": True}
+        yield f"{name}-adamw", partial(plain, optimizer=reference.adamw)
+        yield from ((f"{name}-{it}-accumulated", partial(plain, it, micro_batch_size=2)) for it in PRECISIONS)
+        yield f"{name}-frozen", partial(plain, frozen=FROZEN, micro_batch_size=2)
+        yield f"{name}-routed", partial(plain, model=Routed)
+        yield f"{name}-recomputed", partial(matches_plain_pytorch, engine | {"activation_checkpointing": True}, "bf16")
+        yield f"{name}-meta", partial(meta_init_equals_eager, engine)
+        yield f"{name}-nan", partial(survive_a_nan, engine)
+        yield f"{name}-overflow", partial(an_overflow_is_skipped, engine)
+        yield f"{name}-ema", partial(the_moving_average_is_a_plain_one, offloaded if name in SHARDED else engine)
+        yield f"{name}-resume", partial(resume_is_exact, engine, name)
+        if name in SHARDED:
+            yield f"{name}-grad_op", partial(matches_plain_pytorch, engine | {"sharding": "grad_op"})
+            for it in ("fp32", "fp16"):
+                yield f"{name}-{it}-offloaded", partial(matches_plain_pytorch, offloaded, it, micro_batch_size=2)
+        for where, base in (("", engine), ("-offloaded", offloaded)) if name.startswith("fairscale") else ():
+            yield f"{name}-own-scaler{where}", partial(matches_plain_pytorch, base | {"scaler": "fairscale"}, "fp16")
+            yield f"{name}-own-scaler{where}-overflow", partial(an_overflow_is_skipped, base | {"scaler": "fairscale"})
+
+
+def enter_own_folder():
+    """Each rank writes the reference's weights for itself. Folders that they share lie above."""
+    os.chdir(tempfile.mkdtemp(dir="."))
+
+
+def run_cases():
+    """On each rank. A case that fails an assertion does so on all ranks, so the others can still run."""
+    outcomes = {}
+    enter_own_folder()
+    for name, case in cases():
+        races = simulator.counter("races")
+        try:
+            case()
+            torch.cuda.synchronize()
+            assert simulator.counter("races") == races, "it has a race"
+            outcomes[name] = None
+        except AssertionError:
+            outcomes[name] = traceback.format_exc()
+    job = Trainer(toys.Lm, "causal_lm", trainer={"batch_size": 4})
+    return outcomes, job.step(next(job.batches(toys.Tokens())))
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["one-gpu", "two-gpus"])
+def results(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cuda")
+    gpus = Gpus(request.param, folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        return gpus.on_ranks(run_cases, allow_faults=True), gpus.faults
+
+
+@pytest.mark.parametrize("name", dict(cases()))
+def test_case(results, name):
+    ranks, faults = results
+    assert not any(failures := [outcomes[name] for outcomes, _ in ranks]), "\n".join([*filter(None, failures), *faults])
+
+
+def test_no_fault_is_found_and_step_statistics_leave_the_ranks(results):
+    ranks, faults = results
+    assert faults == [] and len({(stats.loss, stats.samples) for _, stats in ranks}) == 1 and ranks[0][1].samples == 4

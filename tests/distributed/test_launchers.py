@@ -1,7 +1,6 @@
 """The same scripts under other launchers."""
 
 import os
-import socket
 import subprocess
 import sys
 from functools import partial
@@ -11,16 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.distributed.environment import first_host, tasks_per_node
+from harness.distributed.environment import RankInfo, first_host, tasks_per_node
+from harness.distributed.launch.cluster import divide_ranks
 from tests.checkpoint.test_resume import assert_same_run
-from tests.running import ROOT, TOY, Command, summary, train
+from tests.running import ROOT, TOY, Command, free_port, summary, train
 
 ENVIRONMENT = {"PYTHONPATH": str(ROOT)}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def as_srun_tasks(*per_rank):
@@ -99,3 +94,30 @@ def test_slurm_host_lists(hosts, first):
 def test_slurm_task_counts(groups):
     text = ",".join(f"{tasks}(x{times})" if times > 1 else str(tasks) for tasks, times in groups)
     assert tasks_per_node(text) == [tasks for tasks, times in groups for _ in range(times)]
+
+
+def test_pods_that_set_only_rank_and_world_size():
+    pod = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    job = ["train", *TOY, "hydra.run.dir=run"]
+    for task in [Command(*job, before=partial(os.environ.update, pod, RANK=str(rank))) for rank in range(2)]:
+        task.wait()
+    train("alone")
+    assert_same_run("run", "alone")
+
+
+@given(st.lists(st.tuples(st.integers(1, 3), st.integers(1, 8)), min_size=1, max_size=4), st.booleans())
+def test_a_task_with_a_machine_to_itself_takes_all_its_gpus(machines, told_local_ranks):
+    tasks, expected = [], []
+    for machine, (count, gpus) in enumerate(machines):
+        for local_rank in range(count):
+            local = (local_rank, count) if told_local_ranks else (None, None)
+            tasks.append((RankInfo(len(tasks), 0, *local, "", 0), f"host{machine}", gpus))
+        ranks = gpus if count == 1 else count
+        expected += [(local_rank, ranks) for local_rank in range(ranks)]
+    shares = divide_ranks(tasks)
+    assert [rank for share in shares for rank in share.ranks] == list(range(shares[0].size))
+    assert [(it.first_local_rank + n, it.local_size) for it in shares for n in range(len(it.ranks))] == expected
+
+
+def test_torchruns_one_rank_stays_one_rank():
+    assert divide_ranks([(RankInfo(0, 1, 0, 1, "", 0, is_one_rank=True), "host", 8)])[0].size == 1

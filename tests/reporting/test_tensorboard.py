@@ -10,8 +10,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
-from tests.distributed.test_launchers import free_port
-from tests.running import TOY, cli, logged, until
+from tests.running import TOY, cli, free_port, logged, until
 from tests.training.test_validation import CNN
 
 

@@ -108,6 +108,7 @@ def run_rank(
     """The whole of a rank's process. `stacks.RANK_ENTRY` has this function's name."""
     if forked:
         interpreter.after_fork(collects)
+        interpreter.adopt_users_exit_handlers()
     pulse.mirror_to(mirror)
     signals.die_with_parent(spec.supervisor_pid)
     place = {"RANK": spec.rank, "WORLD_SIZE": spec.size, "LOCAL_RANK": spec.local_rank}

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from harness.compat import interpreter
 from harness.config.schema import LaunchConfig
 from harness.distributed import environment, signals
 from harness.distributed.launch import devices, rank
@@ -73,6 +74,7 @@ def run(
 
 
 def _in_process(function: Callable[[], Any], spec: RankSpec) -> Any:
+    interpreter.adopt_users_exit_handlers()
     world = rank.join(spec, StopPoints())
     try:
         return world.run(function)

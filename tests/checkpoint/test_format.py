@@ -1,0 +1,75 @@
+"""Our index and DCP's metadata describe the same checkpoint, and torch's own tools read it."""
+
+import pickle
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+from harness.checkpoint import dcp_metadata, index, saver
+from harness.checkpoint.boxes import Box
+from harness.checkpoint.dcp import DcpFolder, SaveItem, copy_to_host, write_chunks
+from tests import reference, toys
+from tests.running import assert_close, latest, stored, train
+from tests.training.test_validation import CNN
+
+
+@given(st.lists(st.lists(st.integers(0, 5), max_size=4), min_size=1, max_size=4), st.integers(1, 4), st.data())
+def test_any_ranges_of_any_shapes_come_back_through_both_readers(shapes, ranks, data):
+    tensors = {f"model.é{n}": torch.arange(torch.Size(shape).numel()).view(shape) + n for n, shape in enumerate(shapes)}
+    items = [[] for _ in range(ranks)]
+    for key, tensor in tensors.items():
+        cuts = [0, *sorted(data.draw(st.integers(0, tensor.numel())) for _ in range(ranks - 1)), tensor.numel()]
+        for rank in range(ranks if tensor.numel() else 1):
+            items[rank].append(SaveItem(key, tensor.shape, cuts[rank], tensor.view(-1)[cuts[rank] : cuts[rank + 1]]))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        written = [write_chunks(folder, rank, copy_to_host(own)) for rank, own in enumerate(items)]
+        saver.describe(folder, written, {"aliases": {"tied": "é0"}})
+        tensors["model.tied"] = tensors["model.é0"]
+        for _ in ("with the index", "from .metadata alone"):
+            assert_close({key: DcpFolder(folder).tensor(key) for key in tensors}, tensors, 0)
+            (folder / index.CHUNKS).unlink(missing_ok=True)
+        loaded = {key: torch.empty_like(tensor) for key, tensor in tensors.items()}
+        with pytest.warns(UserWarning, match="single process"):
+            dcp.load(loaded, checkpoint_id=folder)
+        assert_close(loaded, tensors, 0)
+
+
+def test_numbers_past_32_bits():
+    collector, big = index.RowCollector(0), 2**33
+    for start in (0, big):
+        collector.add("a.b", torch.Size([2 * big]), torch.uint8, start, Box((start,), (big,)), start + 5, big + 7)
+    table = index.Table.merge([index.Written("file", 0, "", collector.rows(), collector.tensors, {})], {})
+    metadata = pickle.loads(b"".join(dcp_metadata.encode(table)))
+    place = metadata.storage_data[dcp.metadata.MetadataIndex("a.b", [big])]
+    assert (place.relative_path, place.offset, place.length) == ("file", big + 5, big + 7)
+    assert np.array_equal(
+        [[*it.offsets, *it.sizes] for it in metadata.state_dict_metadata["a.b"].chunks], [[0, big], [big, big]]
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*single process")
+@pytest.mark.parametrize("grouped", [False, True])
+def test_dcp_load_takes_torchs_usual_optimizer_dict(grouped):
+    train("run", *CNN, "engine=fairscale")
+    model = toys.Cnn()
+    groups = [{"params": [it for it in model.parameters() if (it.dim() > 1) == big]} for big in (True, False)]
+    optimizer = torch.optim.AdamW(groups if grouped else model.parameters())
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.load(state, checkpoint_id=latest("run"))
+    set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    named = {
+        f"state.{name}.{key}": it for name, p in model.named_parameters() for key, it in optimizer.state[p].items()
+    }
+    assert_close(named, stored("run")["optimizer"], 0)
+    assert_close(model.state_dict(), stored("run")["model"], 0)
+    assert [(it["lr"], it["weight_decay"]) for it in optimizer.param_groups] == [(0.01, 0.1), (0.01, 0)][: 1 + grouped]
+    reference.mean_loss(model, list(toys.Images())).backward()
+    optimizer.step()

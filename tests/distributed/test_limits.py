@@ -1,0 +1,132 @@
+"""Machines with little shared memory, few open files, or a file system with no locks."""
+
+import errno
+import fcntl
+import os
+import resource
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness import files
+from harness.data.loading.transport import Parcel
+from tests import toys
+from tests.checkpoint.test_resume import assert_same_run
+from tests.distributed.test_launchers import as_srun_tasks
+from tests.running import ROOT, TOY, cli, refused, start, summary, train, until
+
+
+class Heavy(toys.Tokens):
+    """Each sample comes with `count` more tensors of `size` floats."""
+
+    def __init__(self, count, size):
+        super().__init__()
+        self.count, self.size = count, size
+
+    def __getitem__(self, index):
+        tokens, labels = super().__getitem__(index)
+        return {"tokens": tokens, "labels": labels, "more": [torch.full((self.size,), index)] * self.count}
+
+
+def heavy(count, size):
+    return [f"data.train._target_={__name__}.Heavy", f"+data.train.count={count}", f"+data.train.size={size}"]
+
+
+def limit_files(soft, hard):
+    return lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+def test_batches_of_more_tensors_than_there_may_be_open_files():
+    train("run", *heavy(400, 64), "loader.workers=1", before=limit_files(256, 256))
+    train("plain")
+    assert_same_run("run", "plain")
+
+
+def test_batches_larger_than_shared_memory():
+    small = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=1m none /dev/shm && exec "$@"',
+        "sh",
+    ]
+    if not shutil.which("unshare") or subprocess.run([*small, "true"], capture_output=True).returncode:
+        pytest.skip("this user cannot make a mount namespace")
+    command = [sys.executable, ROOT / "train.py", *TOY, *heavy(2, 2**18), "loader.workers=2", "hydra.run.dir=run"]
+    subprocess.run([*small, *command], check=True, env=os.environ | {"PYTHONPATH": str(ROOT)}, timeout=200)
+    train("plain")
+    assert_same_run("run", "plain")
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([torch.bool, torch.bfloat16, torch.int64]), st.lists(st.integers(0, 40), max_size=3))
+    )
+)
+def test_a_parcel_brings_every_tensor_as_it_was(kinds):
+    tensors = [torch.arange(torch.Size(shape).numel()).to(dtype).view(shape) for dtype, shape in kinds]
+    images = torch.arange(240.0).view(2, 3, 5, 8).contiguous(memory_format=torch.channels_last)
+    batch = {"tensors": tensors, "views": (images, images[:, 1], images[0, 0, 0].expand(2, 8)), "range": range(3)}
+    unpack, arguments = Parcel(batch).__reduce__()
+    arrived = unpack(*arguments)
+    torch.testing.assert_close(arrived, batch, rtol=0, atol=0)
+    assert arrived["views"][0].stride() == images.stride()
+
+
+class Hoarding(toys.Tokens):
+    def __getitem__(self, index):
+        self.files = [open(os.devnull) for _ in range(300)]  # noqa: SIM115
+        return super().__getitem__(index)
+
+
+def test_the_soft_limit_is_raised_and_the_hard_one_is_named():
+    settings = [f"data.val._target_={__name__}.Hoarding", "trainer.max_steps=1", "loader.workers=1"]
+    train("run", *settings, before=limit_files(256, 2048))
+    output = train("failed", *settings, status=1, before=limit_files(256, 256))
+    assert "The limit on open files is 256" in output and "ulimit -n" in output and "collate" not in output
+    output = cli("train", *TOY, "launch.nproc=50", status=2, before=limit_files(256, 256))
+    assert "50 ranks need about" in output and "ulimit -n" in output
+
+
+def test_more_ranks_than_a_machine_could_run_are_refused():
+    assert "more ranks than this machine can run" in refused("train", *TOY, "launch.nproc=10000")
+
+
+def test_a_rank_and_its_supervisor_have_two_connections_to_the_store():
+    waits = ["train", *TOY, "model._target_=tests.toys.Faulty", "+model.how=wait", "checkpoint.every=1"]
+    tasks = as_srun_tasks(waits, waits)
+    until(Path("waiting").exists)
+    (port,) = (it.laddr.port for it in psutil.Process(tasks[0].pid).net_connections() if it.status == "LISTEN")
+    family = [psutil.Process(tasks[1].pid), *psutil.Process(tasks[1].pid).children(recursive=True)]
+    assert len({it.laddr for process in family for it in process.net_connections() if it.raddr[1:] == (port,)}) == 2
+    Path("go").touch()
+    for task in tasks:
+        task.wait()
+
+
+@pytest.fixture
+def no_locks(monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "lockf", unsupported)
+    monkeypatch.setattr(files, "_LEASE_S", 3.0)
+
+
+def test_without_locks_a_live_job_keeps_its_folder_and_a_killed_one_loses_it(no_locks):
+    job = start("run", "model._target_=tests.toys.Faulty", "+model.how=wait")
+    until(Path("waiting").exists)
+    assert "another job is running" in refused("train", *TOY, "hydra.run.dir=run", "resume=auto")
+    os.killpg(job.pid, 9)
+    job.wait(-9)
+    train("run", "resume=auto")
+    assert summary("run")["status"] == "finished" and not Path("run/.lock.lease").exists()
