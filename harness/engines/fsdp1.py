@@ -73,7 +73,7 @@ class Fsdp1(Engine):
             flat.data = flat._local_shard
             if not self.flattens:
                 handle._use_sharded_views()
-            buffers.append(FlatBuffer(flat._local_shard, slices, partial(_take, flat)))
+            buffers.append(FlatBuffer(flat._local_shard, slices, partial(_take, handle)))
         return buffers
 
     def _drop_gathered(self) -> None:
@@ -91,7 +91,12 @@ def _gather_on_gloo(flat: Tensor, full: Tensor) -> Tensor:
     return full
 
 
-def _take(flat: Any) -> Tensor | None:
+def _take(handle: Any) -> Tensor | None:
+    flat = handle.flat_param
+    if flat._params and not (flat.requires_grad or handle.uses_sharded_strategy):
+        # On one rank, backward leaves a frozen unit's modules holding plain views. The next forward would take those
+        # for parameters that the user has put there, and fail on a tied one.
+        handle._use_sharded_views()
     gradient = take_grad(flat)
     for original in flat._params or []:  # with use_orig_params, views of the same gradient
         original.grad = None

@@ -140,6 +140,13 @@ def test_frozen_weights_do_not_move(engine, frozen):
     assert all(torch.equal(result[2][name], before[name]) for name in before if name.startswith(frozen))
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_frozen_root_with_tied_weights_on_one_rank(engine):
+    frozen = ("embed", "blocks.0", "temperature", "unused")
+    expected = expect(frozen=frozen)
+    check(on_ranks(1, lambda: run(ENGINES[engine], freeze=list(frozen)))[0], expected)
+
+
 class Routed(toys.Lm):
     """Which of two equal-sized layers in each block runs depends on the data, so on the rank."""
 
