@@ -22,7 +22,7 @@ from harness.engines.shards import Shard
 from harness.errors import Refusal, first_line
 from harness.pulse import heartbeat
 
-_BOX_ELEMENTS = 2**22  # bounds the memory that writing or reading needs besides the state itself
+BOX_ELEMENTS = 2**22  # bounds the memory that writing or reading needs besides the state itself
 
 
 class SaveItem(NamedTuple):
@@ -68,7 +68,7 @@ def copy_to_host(items: Iterable[SaveItem | SaveObject]) -> Iterator[Chunk | Sav
             yield item
             continue
         key, shape, start, values = item
-        boxes = list(cover(shape, start, start + values.numel(), _BOX_ELEMENTS))
+        boxes = list(cover(shape, start, start + values.numel(), BOX_ELEMENTS))
         if not shape.numel():
             boxes = [Box((0,) * len(shape), tuple(shape))]
         for box, piece in zip(boxes, values.split([box.numel for box in boxes]) if boxes else (), strict=True):

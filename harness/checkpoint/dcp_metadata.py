@@ -71,8 +71,14 @@ def _places(table: Table, key: str) -> bytes:
 
 
 def _records(count: int, *parts: Part) -> bytes:
-    columns = [np.frombuffer(it, np.uint8)[None] if isinstance(it, bytes) else it for it in parts]
-    return np.concatenate([np.broadcast_to(it, (count, it.shape[1])) for it in columns], axis=1).tobytes()
+    """`count` copies of the shared instructions, with each record's own bytes filled into the gaps between them."""
+    pieces = [it if isinstance(it, bytes) else bytes(it.shape[1]) for it in parts]
+    records, end = np.tile(np.frombuffer(b"".join(pieces), np.uint8), (count, 1)), 0
+    for part, piece in zip(parts, pieces, strict=True):
+        end += len(piece)
+        if not isinstance(part, bytes):
+            records[:, end - len(piece) : end] = part
+    return records.tobytes()
 
 
 def _tuples(rows: np.ndarray) -> list[Part]:
