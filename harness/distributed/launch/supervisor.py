@@ -24,7 +24,7 @@ from harness.distributed.watchdog import notices, stacks
 from harness.distributed.watchdog.monitor import Monitor
 from harness.errors import Crash, HarnessError
 
-_POLL_S = 0.02
+_POLL_S = 0.05
 _EXIT_GRACE_S = 5.0  # for the exit handlers of a failed job's ranks
 _REPORTED_AS = {Message.FAILURE: notices.FAILURE, Message.ECHO: notices.ECHO, Message.SIGNAL: notices.STOP_SIGNAL}
 
