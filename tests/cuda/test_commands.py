@@ -113,7 +113,8 @@ def test_a_hung_gpu_is_named_and_the_flight_recorder_is_dumped(engine):
 def test_the_fairscale_script_and_its_port_give_the_same_weights():
     gpus, example = Gpus(2), ROOT / "examples" / "from_fairscale"
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
-    accuracies = [gpus.python(*it).split()[-1] for it in ([*torchrun, example / "before.py"], [example / "after.py"])]
+    outputs = [gpus.python(*it) for it in ([*torchrun, example / "before.py"], [example / "after.py"])]
+    accuracies = [output.partition("accuracy ")[2].split()[0] for output in outputs]
     assert_close(torch.load("after.pt"), torch.load("before.pt"), 5e-4)
     assert float(accuracies[0]) == pytest.approx(float(accuracies[1]), abs=0.01) and float(accuracies[1]) > 0.9
 
