@@ -4,25 +4,18 @@ torch has none, and so refuses such a model under `trainer.deterministic`. Pooli
 dimension, and so is its backward.
 """
 
-import warnings
-
 import torch
 from torch import Tensor
 
-_library: torch.library.Library | None = None
+from harness.compat.kernels import KernelOverrides
 
 
-def switch(on: bool) -> None:
-    """Use the deterministic kernels in this process, or torch's own again."""
-    global _library
-    if not on:
-        _library = None  # dropping a Library removes its kernels
-    elif _library is None:
-        _library = torch.library.Library("aten", "IMPL")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # "Overriding a previously registered kernel"
-            for name in ("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward"):
-                _library.impl(name, adaptive_avg_pool_backward, "CUDA")
+def _register(library: torch.library.Library) -> None:
+    for name in ("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward"):
+        library.impl(name, adaptive_avg_pool_backward, "CUDA")
+
+
+switch = KernelOverrides(_register).switch
 
 
 def adaptive_avg_pool_backward(gradient: Tensor, pooled_input: Tensor) -> Tensor:

@@ -5,18 +5,17 @@ is what hardware with fp32 accumulation computes, so storage, rounding and overf
 Only these operators' CPU kernels are replaced, so that no other operation pays for a detour through Python.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from harness.compat.kernels import KernelOverrides
+
 _HALVES = (torch.bfloat16, torch.float16)
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _OPERATORS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
 _OPERATORS += (_ATTENTION, _ATTENTION + "_backward", "mm.out", "addmm.out", "bmm.out")  # type: ignore[assignment]
-
-_library: torch.library.Library | None = None
 
 
 def has_units(name: str) -> bool:
@@ -26,17 +25,12 @@ def has_units(name: str) -> bool:
     return any(features.get(feature) for feature in wanted[name])
 
 
-def switch(on: bool) -> None:
-    """Turn emulation on or off for this process."""
-    global _library
-    if not on:
-        _library = None  # dropping a Library removes its kernels
-    elif _library is None:
-        _library = torch.library.Library("aten", "IMPL")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # "Overriding a previously registered kernel"
-            for name in _OPERATORS:
-                _library.impl(name, _through_fp32(name), "CPU", with_keyset=True)
+def _register(library: torch.library.Library) -> None:
+    for name in _OPERATORS:
+        library.impl(name, _through_fp32(name), "CPU", with_keyset=True)
+
+
+switch = KernelOverrides(_register).switch
 
 
 def _through_fp32(name: str) -> Callable[..., Any]:
