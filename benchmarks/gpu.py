@@ -5,6 +5,7 @@ It needs no network. With --small it checks itself on a tiny model, on any machi
 
 import argparse
 import itertools
+import os
 import statistics
 import subprocess
 import sys
@@ -43,7 +44,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true")
     small = parser.parse_args().small
-    tests = subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", "cuda", "tests/cuda"], cwd=ROOT, check=False)
+    tests = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "tests/cuda"]
+    # `make test` has the cases that would need simulated GPUs here, and they take minutes.
+    status = subprocess.call(tests, cwd=ROOT, env=os.environ | {"REAL_GPUS_ONLY": "1"})
     rows = [compare(name, small) for name in (["tiny"] if small else ["gpt2_124m", "gpt_1b"])]
     print(table(["model", "harness ms", "hand-written ms", "ratio", "MFU"], rows))
-    sys.exit(tests.returncode)
+    sys.exit(status)

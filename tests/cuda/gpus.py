@@ -34,7 +34,7 @@ class Gpus:
         self.are_simulated = must_simulate or real_gpus() < count
         self.environment = with_gpus_visible() | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
         if self.are_simulated:
-            if reason := simulator.obstacle():
+            if reason := "REAL_GPUS_ONLY is set" if "REAL_GPUS_ONLY" in os.environ else simulator.obstacle():
                 pytest.skip(f"this needs {count} GPU(s), and they cannot be simulated: {reason}")
             self.environment = simulator.environment(self.environment, count, self._folder)
         else:
