@@ -26,13 +26,7 @@ def verify(path: Path, world: World) -> Manifest:
 
 def require_shared(folder: Path, world: World) -> None:
     """Collective. Refuse a folder that is not writable, or not the same one on every machine."""
-    marker = folder / world.broadcast_from_main(lambda: f".shared-{uuid.uuid4().hex}")
-    try:
-        if world.is_main:
-            folder.mkdir(parents=True, exist_ok=True)
-            marker.touch()
-    except OSError as error:
-        raise Refusal(f"cannot write checkpoints to {folder}: {error.strerror}.", "Choose another folder.") from None
+    marker = folder / world.broadcast_from_main(lambda: _mark(folder))
     world.checked_barrier("check the checkpoint folder")
     blind = [who for who in world.gather(not marker.exists() and f"{world.rank} on {socket.gethostname()}") if who]
     if world.is_main:
@@ -43,3 +37,14 @@ def require_shared(folder: Path, world: World) -> None:
             f"{folder} is not shared: rank {listing(blind)} cannot see what rank 0 wrote there.",
             "Set hydra.run.dir to a file system that all machines mount.",
         )
+
+
+def _mark(folder: Path) -> str:
+    """Leave a new, empty file in the folder, and return its name."""
+    name = f".shared-{uuid.uuid4().hex}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    except OSError as error:
+        raise Refusal(f"cannot write checkpoints to {folder}: {error.strerror}.", "Choose another folder.") from None
+    return name
