@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from harness import seeding
 from harness.config import targets
@@ -28,6 +28,11 @@ def build(data: Spec, name: str, seed: int, limit: int | None, classes: list[str
 
 def describe(name: str, dataset: Any, collate: Any, limit: int | None, classes: list[str] | None) -> Split:
     """Check that `dataset` is one. `collate` is a function, its dotted name, a spec that builds one, or None."""
+    if isinstance(dataset, DataLoader) and dataset.batch_sampler is not None and collate is None:
+        raise Refusal(
+            f"data.{name} is a DataLoader, each of whose batches would count as one sample.",
+            "Pass its .dataset, and its collate_fn as collate: the harness makes the batches.",
+        )
     dataset = _relabelled(dataset, classes, name)
     if isinstance(collate, str):
         collate = targets.locate(collate, "data.collate")
