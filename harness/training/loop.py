@@ -53,10 +53,11 @@ class Loop:
             if val and self.cadence.validates:  # before any step, if a stop cut the last one's validation short
                 self._scheduled_validation(val, val_batches)
             self.save_if(self.cadence.saves or self.updater.save_due_at > self.checkpoints.last_step)
-            if self.cadence.ends:
+            if not self.cadence.ends:
+                batch = next(batches)
+                self.step(batch.parts, batch.after, self.task, is_fitting=True)
+            elif not (val and self.cadence.validates):  # a stop asked for during the save still gets its validation
                 break
-            batch = next(batches)
-            self.step(batch.parts, batch.after, self.task, is_fitting=True)
         self.finish_saving()
         if not math.isfinite(self.progress.metrics.get("val/loss", 0.0)):
             raise HarnessError("the run ended with a validation loss that is not finite.", "Lower optimizer.lr.")
