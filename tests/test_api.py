@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from harness import Refusal, Stopped, Trainer
+from harness import HarnessError, Refusal, Stopped, Trainer
 from tests import reference, toys
 from tests.checkpoint.test_resume import assert_same_run
 from tests.running import ENGINES, assert_close, cli, logged, on_ranks, steps_saved, stored, summary, train
@@ -150,6 +150,17 @@ def test_sample_limits_resume_and_the_best_are_honoured():
         (lambda: toy(checkpoint={"every": 2}).fit(toys.Tokens()), "nowhere to save"),
         (lambda: toy().fit(), "no data to train on"),
         (lambda: toy().log({"a": torch.ones(2)}), "not one number"),
+        (lambda: toy().log("a"), "Pass a dict"),
+        (lambda: toy().log_image("a", torch.zeros(3, 4, 4)), "Pass uint8"),
+        (lambda: toy().load(None), "Pass a path"),
+        (lambda: toy().load(".", which="Best"), "Use latest or best"),
+        (lambda: setattr(toy(), "lr", None), "learning rate is not one number"),
+        (lambda: toy().step(toys.Tokens()[:2], F.mse_loss), "A loss is passed as loss="),
+        (lambda: toy().step(toys.Tokens()[:2], -1), "samples is -1"),
+        (lambda: toy().step(toys.Tokens()[:2], count=4), "Pass a function of .batch"),
+        (lambda: toy().step(toys.Tokens()[:2], count=lambda _: -1), "count of a batch is -1"),
+        (lambda: toy().step(toys.Tokens()[:2], loss=torch.nn.MSELoss()), "takes outputs and targets"),
+        (lambda: toy().batches(torch.utils.data.DataLoader(toys.Tokens(), 2)), "Pass its .dataset"),
         (lambda: toy().gradient_norms(), "on_before_update"),
         (lambda: toy({"max_steps": None}, scheduler="cosine"), "needs the run's length"),
     ],
@@ -168,6 +179,94 @@ def test_settings_that_only_fit_reads_are_reported(capfd):
     output = capfd.readouterr().out
     assert "trainer.patience, checkpoint.every have no effect in a loop of your own" in output
     assert "trainer.shuffle has no effect on batches of your own" in output
+
+
+def test_batches_follow_a_load():
+    def run():
+        job = toy()
+        batches = job.batches(toys.Tokens())
+        job.step(next(batches))
+        saved, losses = job.save("saved"), []
+        for _ in range(2):
+            losses.append([job.step(next(batches)).loss for _ in range(3)])
+            job.load(saved)
+        return losses
+
+    first, again = on_ranks(2, run)[0]
+    assert first == again and len(set(first)) == 3
+
+
+def test_counts_may_be_fractions_or_zero():
+    """Rank 0's rows weigh 0.1 each and rank 1's 0.2, and rank 2 has none."""
+    model, inputs = reference.fresh(toys.Lm), toys.Tokens(3).inputs
+    weights = reference.start_weights(model)
+
+    def loss(model, batch):
+        return model(inputs)[batch].square().mean()
+
+    def run():
+        job = Trainer(toys.Lm, optimizer=partial(torch.optim.SGD, lr=0.1), init={"weights": weights})
+        rows = torch.arange(3)[[slice(2), slice(2, 3), slice(0)][job.rank]]
+        return job.step(rows, loss=loss, count=lambda batch: len(batch) * (job.rank + 1) / 10), job.state_dict()
+
+    stats, state = on_ranks(3, run)[0]
+    (expected := (loss(model, [0, 1]) + loss(model, [2])) / 2).backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    assert (stats.loss, stats.count) == pytest.approx((expected.item(), 0.4))
+    assert_close(state, model.state_dict())
+
+
+def test_no_step_builds_on_the_gradients_of_one_that_failed():
+    def run():
+        job, calls = toy({"micro_batch_size": 1}), itertools.count(-1)
+        before = job.state_dict()
+        with pytest.raises(ZeroDivisionError):
+            job.step(toys.Tokens()[:2], loss=lambda model, batch: 1 / next(calls) * model(batch[0]).mean())
+        with pytest.raises(Refusal, match="left a part of its gradients"):
+            job.step(toys.Tokens()[:2])
+        Path("file").touch()
+        with pytest.raises(Refusal, match="cannot write checkpoints"):  # on every rank
+            job.save("file")
+        return before, job.save("saved")
+
+    before, saved = on_ranks(2, run)[0]
+    assert_close(stored(saved)["model"], before, 0)
+
+
+def test_an_inner_evaluating_block_chooses_its_own_weights():
+    def run():
+        job, inputs = toy({"ema_decay": 0.5}), toys.Tokens(2).inputs
+        job.step(toys.Tokens()[:2])
+        averaged = job.predict(inputs)
+        with job.evaluating(ema=False):
+            plain = job.predict(inputs)
+        with job.evaluating():
+            with job.evaluating(ema=False):
+                inner = job.predict(inputs)
+            return averaged, plain, inner, job.predict(inputs)
+
+    averaged, plain, inner, outer = on_ranks(2, run)[0]
+    assert torch.equal(inner, plain) and torch.equal(outer, averaged) and not torch.equal(plain, averaged)
+
+
+def test_a_rate_that_one_rank_sets_for_the_last_update_fails_the_run():
+    class Lopsided:
+        def on_before_update(self, trainer):
+            if trainer.rank == 1:
+                trainer.lr = 0.5
+
+    with pytest.raises(HarnessError, match="different learning rates at step 1"):
+        on_ranks(2, lambda: toy({"max_steps": 1}, callbacks=Lopsided()).fit(toys.Tokens()))
+
+
+def test_a_stop_that_is_requested_after_a_save_is_validated():
+    class Once:
+        def on_checkpoint_saved(self, trainer, path):
+            trainer.request_stop()
+
+    settings = {"checkpoint": {"every": 2, "asynchronous": False}, "callbacks": Once(), "folder": "run"}
+    result = on_ranks(2, lambda: toy(**settings).fit(toys.Tokens(), toys.Tokens(9, 1)))[0]
+    assert result["step"] == result["best"]["step"] == 2 and steps_saved("run") == [2]
 
 
 def test_save_on_stop():

@@ -64,8 +64,8 @@ def _places(table: Table, key: str) -> bytes:
     """Adds `MetadataIndex(key, offsets): _StorageInfo(file, offset, length)` to the open dict, for each chunk."""
     rows, dimensions = table.rows_of(key), len(table.tensors[key].shape)
     index = [_recall(_INDEX) + _recall(_KEY), *_tuples(rows[:, BOX : BOX + 2 * dimensions : 2])]
-    file = [pickle.LONG_BINGET, _little_endian(rows[:, FILE] + _FIRST_FILE, 4)]
-    place = [_recall(_PLACE), *file, *_numbers(rows[:, OFFSET]), *_numbers(rows[:, LENGTH])]
+    file: list[Part] = [pickle.LONG_BINGET, _little_endian(rows[:, FILE] + _FIRST_FILE, 4)]
+    place: list[Part] = [_recall(_PLACE), *file, *_numbers(rows[:, OFFSET]), *_numbers(rows[:, LENGTH])]
     ends = pickle.TUPLE2 + pickle.REDUCE, pickle.TUPLE3 + pickle.REDUCE + pickle.SETITEM
     return _remember(_KEY, _text(key)) + _records(len(rows), *index, ends[0], *place, ends[1])
 

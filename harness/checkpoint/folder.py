@@ -103,6 +103,8 @@ def choose(
     path: Path, which: str, check: Callable[[Path], Manifest], warn: Callable[[str], None] = _print_warning
 ) -> tuple[Path, Manifest]:
     """The checkpoint that a user means by PATH and `which`."""
+    if which not in ("latest", "best"):
+        raise Refusal(f"which is {which!r}.", "Use latest or best.")
     paths = candidates(path)
     if which == "best":
         latest, content = first_sound(paths, manifest.read, warn)

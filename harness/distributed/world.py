@@ -1,7 +1,7 @@
 """This rank's place in the job, and the collective calls that the harness itself makes."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -93,7 +93,7 @@ class World:
             raise box[1]
         return box[0]
 
-    def all_reduce_sum(self, values: list[float]) -> list[float]:
+    def all_reduce_sum(self, values: Sequence[float]) -> list[float]:
         """Collective. The sums over all ranks. On CUDA it waits for the device."""
         if self.size == 1:
             return [float(value) for value in values]

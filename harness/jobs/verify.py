@@ -156,7 +156,7 @@ class Reference:
                 for data, indices in (part for part in parts if part.indices):
                     with self._engine.precision.autocast():
                         loss = task.loss(self._model, to_device(data, device, self._config.trainer.channels_last))
-                    loss = loss * task.count(data, len(indices)) / max(total, 1)
+                    loss = loss * task.count(data, len(indices)) / (total or 1)
                     (loss * scale).backward()
                     mean += loss.item()
                     heartbeat()

@@ -23,8 +23,8 @@ class EMA:
         foreach_lerp_(self._averages, self._weights, 1 - self._decay)
 
     @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Inside the block, the model has the averaged weights."""
+    def swapped(self) -> Iterator[None]:
+        """Inside the block, the weights and their average have changed places."""
         self._swap()
         try:
             yield

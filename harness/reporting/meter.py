@@ -21,7 +21,7 @@ class Window:
     data_wait_s: float = 0.0
     steps: int = 0
     samples: int = 0
-    tokens: int = 0
+    tokens: float = 0
 
     def add(self, other: "Window") -> None:
         """Count another window into this one."""
@@ -62,7 +62,7 @@ class Meter:
             self._window.data_wait_s += time.perf_counter() - started
             yield batch
 
-    def count_step(self, samples: int, tokens: int) -> None:
+    def count_step(self, samples: int, tokens: float) -> None:
         """Add a step to the window."""
         self._window.add(Window(steps=1, samples=samples, tokens=tokens))
 

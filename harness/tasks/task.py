@@ -1,5 +1,6 @@
 """What a task is, and the adapter that fills in whatever a task leaves out."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -50,9 +51,12 @@ class TaskAdapter:
         )
         self.counts_tokens: bool = getattr(inner, "counts_tokens", False)
 
-    def count(self, batch: Any, samples: int) -> int:
+    def count(self, batch: Any, samples: int) -> float:
         """What the batch's mean loss is a mean over. Called while the batch is still on the CPU."""
-        return int(self.inner.count(batch)) if hasattr(self.inner, "count") else samples
+        count = float(self.inner.count(batch)) if hasattr(self.inner, "count") else float(samples)
+        if not 0 <= count < math.inf:
+            raise Refusal(f"the count of a batch is {count}.", "It must be what the loss is a mean over: 0 or more.")
+        return whole_if_possible(count)
 
     def expect_labels(self, labels: tuple[int, int] | None) -> None:
         """Pass on a dataset's lowest and highest label, so that the first forward refuses them, not a late one."""
@@ -66,16 +70,26 @@ class TaskAdapter:
             raise Refusal(f"the task's loss returned a {type(loss).__name__}.", "It must return the batch's mean loss.")
         return loss.float().mean() if loss.dim() else loss.float()
 
-    def evaluate(self, model: nn.Module, batch: Any, count: int) -> dict[str, Tensor]:
+    def evaluate(self, model: nn.Module, batch: Any, count: float) -> dict[str, Tensor]:
         """Sums over the batch, "loss" among them."""
         sums = dict(self.inner.evaluate(model, batch)) if hasattr(self.inner, "evaluate") else {}
         if "loss" not in sums:
-            sums["loss"] = self.loss(model, batch).double() * count
+            sums["loss"] = zero_if_empty(self.loss(model, batch), count).double() * count
         return {name: torch.as_tensor(value) for name, value in sums.items()}
 
-    def summarize(self, totals: Mapping[str, Tensor], count: int) -> dict[str, float]:
+    def summarize(self, totals: Mapping[str, Tensor], count: float) -> dict[str, float]:
         """Metrics from the sums over all of the validation data."""
         metrics = {"loss": float(totals["loss"]) / count}
         if hasattr(self.inner, "summarize"):
             return metrics | {name: float(value) for name, value in self.inner.summarize(totals, count).items()}
         return metrics | {name: float(total.sum()) / count for name, total in totals.items()}
+
+
+def whole_if_possible(count: float) -> float:
+    """A count of things stays an int. A sum of weights need not be one."""
+    return int(count) if count.is_integer() else count
+
+
+def zero_if_empty(loss: Tensor, count: float) -> Tensor:
+    """A mean over nothing is NaN, which a weight of 0 would not remove."""
+    return loss if count else loss.nan_to_num(0.0, 0.0, 0.0)

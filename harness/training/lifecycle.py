@@ -17,7 +17,7 @@ from harness.training.recipe import Recipe
 
 VALIDATION_KEYS = [f"trainer.{key}" for key in ("val_every", "monitor", "monitor_mode", "patience", "min_delta")]
 _FIT_ONLY = [*VALIDATION_KEYS, "checkpoint.every", "checkpoint.every_minutes"]
-_BATCHES_ONLY = ["trainer.shuffle", "trainer.drop_last", "trainer.max_train_samples"]
+_BATCHES_ONLY = ["trainer.shuffle", "trainer.drop_last", "trainer.max_train_samples", "trainer.max_epochs"]
 
 
 class Lifecycle:
@@ -118,6 +118,7 @@ class Lifecycle:
         loop.finish_saving()
         if self._is_training:
             self._is_training = False
+            loop.updater.check_last_rate()
             loop.call("on_train_end")
         perf = loop.reporter.performance(on_console=is_fit)
         if is_fit and loop.cadence.out_of_patience:

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from harness.tasks.task import whole_if_possible
+
 
 class HostValues(NamedTuple):
     """What a rank's host adds to the sums."""
@@ -46,9 +48,9 @@ class StepStats:
         return int(self._sums.from_hosts.samples)
 
     @property
-    def count(self) -> int:
+    def count(self) -> float:
         """What the loss is a mean over: samples, or what the task counts."""
-        return int(self._sums.from_hosts.counted)
+        return whole_if_possible(self._sums.from_hosts.counted)
 
     @property
     def skipped(self) -> bool:

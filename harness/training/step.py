@@ -17,12 +17,12 @@ from harness.data.loading.batches import MicroBatch, to_device
 from harness.data.loading.order import Position
 from harness.engines import blocks
 from harness.engines.base import Engine
-from harness.errors import HarnessError, Stopped
+from harness.errors import HarnessError, Refusal, Stopped
 from harness.optim.ema import EMA
 from harness.optim.norms import sum_of_squares
 from harness.optim.schedules import Schedule
 from harness.optim.sharded import ShardOptimizer
-from harness.tasks.task import TaskAdapter
+from harness.tasks.task import TaskAdapter, zero_if_empty
 from harness.training.buffers import RankBuffers
 from harness.training.progress import Progress
 from harness.training.stats import HostValues, StepStats, StepSums
@@ -62,6 +62,7 @@ class Updater:
         self.save_due_at = 0  # the last step at which rank 0's clock called for a checkpoint; the same on all ranks
         self._pending: _Pending | None = None  # a step whose outcome the host has not read
         self._last: _Pending | None = None
+        self._holds_gradients = False  # from a step's first backward until its update
         self._trainable = [shard.param.index for shard in engine.shards if shard.param.trainable]
         self._statistics = [it for it in blocks.running_statistics(engine.model) if it.is_floating_point()]
 
@@ -74,6 +75,11 @@ class Updater:
         """
         pulse.announce("a training step")
         self._engine.world.stop_points.check()
+        if self._holds_gradients:
+            raise Refusal(
+                "an earlier step ended in an exception, and left a part of its gradients inside the engine.",
+                "The weights are sound: save, and go on with a new Trainer. Or catch the exception inside the loss.",
+            )
         pulse.set_step(self._progress.step + 1)
         if not self._engine.root.training:
             self._engine.root.train()
@@ -111,10 +117,7 @@ class Updater:
         progress.record_outcome(updated=not stats.skipped, bad=stats.skipped and not mendable)
         self._on_outcome(stats)
         if pending.sums.from_hosts.lr_mark != pending.lr_mark * self._engine.world.size:
-            raise HarnessError(
-                f"the ranks have different learning rates at step {stats.step}.",
-                "Set trainer.lr on every rank, to the same value.",
-            )
+            raise _different_rates(stats.step)
         if progress.bad_steps >= self._config.max_bad_steps:
             raise HarnessError(
                 f"the {'gradients were' if math.isfinite(stats.loss) else 'loss was'} not finite for "
@@ -128,7 +131,12 @@ class Updater:
                 "Use precision=bf16 or fp32, or lower optimizer.lr.",
             )
 
-    def _accumulate(self, parts: list[MicroBatch], task: TaskAdapter) -> tuple[Tensor, int]:
+    def check_last_rate(self) -> None:
+        """Collective. A rate set just before an update shows in the next step's sums, and the last step has none."""
+        if self._last and len(set(self._engine.world.gather(self._last.stats.lr))) > 1:
+            raise _different_rates(self._last.stats.step)
+
+    def _accumulate(self, parts: list[MicroBatch], task: TaskAdapter) -> tuple[Tensor, float]:
         """Each micro-batch weighs by its share of the global batch's samples or tokens."""
         engine, world = self._engine, self._engine.world
         undo = self._remember_start(task) if len(parts) > 1 and world.stop_points.can_save else lambda: None
@@ -153,7 +161,8 @@ class Updater:
                     loss = engine.loss(lambda model, data=data: task.loss(model, data))  # type: ignore[misc]
                 with pulse.phase("backward"):
                     _wait_for(counting)
-                    loss = loss * (count / total.clamp(min=1))
+                    loss = zero_if_empty(loss, count) * (count / (total + (total == 0)))
+                    self._holds_gradients = True
                     scaled = loss * world.data_size  # engines average over the ranks
                     (self.scaler.scale(scaled) if self.scaler else scaled).backward()
             share += loss.detach()
@@ -206,7 +215,14 @@ class Updater:
             loss_scale = self.scaler.get_scale()
             self.scaler.update()
         optimizer.zero_grad()
+        self._holds_gradients = False
         return StepStats(self._progress.step + 1, sums, lr, loss_scale)
+
+
+def _different_rates(step: int) -> HarnessError:
+    return HarnessError(
+        f"the ranks have different learning rates at step {step}.", "Set trainer.lr on every rank, to the same value."
+    )
 
 
 @pulse.waits_for_ranks

@@ -26,6 +26,7 @@ from harness.init import weights
 from harness.optim.norms import norms_by_name
 from harness.optim.sharded import OptimizerFactory
 from harness.tasks.task import Task, TaskAdapter
+from harness.training import arguments
 from harness.training import recipe as recipes
 from harness.training.assembly import Assembly, assemble
 from harness.training.lifecycle import Lifecycle
@@ -62,7 +63,7 @@ class Trainer:
         recipes.refuse_unusable_settings(recipe, world, run is not None, save_on_stop is not None)
         self._parts = parts = assemble(self, recipe, run, home, world)
         self._loop, self._world = parts.loop, world
-        self._lifecycle = Lifecycle(parts, recipe)
+        self._lifecycle, self._loads = Lifecycle(parts, recipe), 0
         self.rank: int = world.rank
         self.world_size: int = world.size
         self.device: torch.device = world.device
@@ -114,7 +115,7 @@ class Trainer:
     @lr.setter
     def lr(self, value: SupportsFloat) -> None:
         self._loop.updater.finish_pending_step()
-        self._loop.updater.schedule.set_lr(float(value), self._loop.progress.updates)
+        self._loop.updater.schedule.set_lr(arguments.number(value, "the learning rate"), self._loop.progress.updates)
 
     def fit(self, train: Any = None, val: Any = None, collate: Collate | None = None) -> dict[str, Any]:
         """Collective. Train, validate, log and save as `train.py` does, and return what summary.json holds.
@@ -142,7 +143,17 @@ class Trainer:
 
     def batches(self, dataset: Any = None, collate: Collate | None = None) -> Iterator[Batch]:
         """Collective. This rank's share of each global batch, from the present position and without end."""
-        return self._batches(self._training_data(dataset, collate), measures_length=not self.config.trainer.max_steps)
+        data = self._training_data(dataset, collate)
+        start = partial(self._batches, data, measures_length=not self.config.trainer.max_steps)
+
+        def following_loads(batches: Iterator[Batch], loads: int) -> Iterator[Batch]:
+            while True:
+                with contextlib.closing(batches):  # type: ignore[type-var]
+                    while loads == self._loads:
+                        yield next(batches)
+                batches, loads = start(), self._loads  # `load` has moved the position
+
+        return following_loads(start(), self._loads)
 
     def step(
         self,
@@ -158,6 +169,7 @@ class Trainer:
         what the task counts if one was given, and otherwise the samples.
         """
         self._refuse_while_busy("step")
+        arguments.check_step(samples, loss, count)
         loop, is_ours = self._loop, isinstance(batch, Batch)
         self._lifecycle.start_own_loop(with_own_batches=not is_ours)
         parts, after = (batch.parts, batch.after) if is_ours else (self._micro_batches(batch, samples), None)
@@ -192,16 +204,12 @@ class Trainer:
 
     def run(self, function: Callable[[nn.Module], Any]) -> Any:
         """Collective. `function(model)` with no gradients, in the run's precision, and with the model as validated."""
-        with self.evaluating():
+        with self._evaluating(None):
             return self._parts.engine.run(function)
 
-    @contextlib.contextmanager
-    def evaluating(self, ema: bool = True) -> Iterator[None]:
+    def evaluating(self, ema: bool = True) -> contextlib.AbstractContextManager[None]:
         """Collective. Switch once for all `predict` and `run` calls in the block. `ema=False`: the plain weights."""
-        if not self._loop.evaluator.is_active:
-            self._world.checked_barrier("run the model")
-        with self._loop.evaluator.active(ema):
-            yield
+        return self._evaluating(ema)
 
     def gradient_norms(self) -> dict[str, float]:
         """Collective. Each trainable parameter's gradient norm, before clipping. For `on_before_update`."""
@@ -221,7 +229,7 @@ class Trainer:
 
     def log(self, values: Mapping[str, SupportsFloat]) -> None:
         """Record numbers under the present step, in metrics.jsonl and the loggers. Only rank 0's are written."""
-        self._loop.reporter.log({name: _as_number(name, value) for name, value in values.items()})
+        self._loop.reporter.log(arguments.logged_values(values))
 
     def log_text(self, tag: str, text: str) -> None:
         """Give rank 0's text to the loggers that take text."""
@@ -229,7 +237,7 @@ class Trainer:
 
     def log_image(self, tag: str, image: np.ndarray) -> None:
         """Give rank 0's picture, uint8 and height x width x 3, to the loggers that take pictures."""
-        self._loop.reporter.show([(tag, np.asarray(image))], self.steps)
+        self._loop.reporter.show([(tag, arguments.image(tag, image))], self.steps)
 
     def request_save(self) -> None:
         """From a callback, on any one rank or all: have all ranks save at this step."""
@@ -245,7 +253,7 @@ class Trainer:
         """Collective. Write `folder`/step-N, and keep the latest `checkpoint.keep` there. By default, the run's own."""
         self._refuse_while_busy("save", "In a callback, call trainer.request_save().")
         self._world.checked_barrier("save")
-        target = self._loop.home if folder is None else Path(folder).resolve()
+        target = self._loop.home if folder is None else arguments.path(folder, "save").resolve()
         if target is None:
             raise Refusal("there is nowhere to save.", "Pass a folder to save, or to the Trainer.")
         self._lifecycle.open()
@@ -255,7 +263,7 @@ class Trainer:
     def load(self, path: str | Path, missing_ok: bool = False, which: Literal["latest", "best"] = "latest") -> bool:
         """Collective. Go on from a checkpoint, or a folder's newest sound or best one. Returns whether it did."""
         self._refuse_while_busy("load")
-        loop, world, path = self._loop, self._world, Path(path)
+        loop, world, path = self._loop, self._world, arguments.path(path, "load")
         world.checked_barrier("load")
         loop.updater.finish_pending_step()
         loop.finish_saving()
@@ -264,6 +272,7 @@ class Trainer:
         found, manifest = checkpoints.choose(path, which, partial(shared.verify, world=world), self._parts.console.warn)
         self._parts.record.resumed_from(Resume(found, manifest))
         loop.checkpoints.load(found, manifest)
+        self._loads += 1
         if found != path and which == "latest":  # a folder that this run now continues
             world.broadcast_from_main(lambda: checkpoints.set_aside_after(found.parent, self.steps))
             loop.checkpoints.own(found.parent)
@@ -280,6 +289,13 @@ class Trainer:
     def close(self) -> None:
         """Collective. End the run for the callbacks and loggers. Done anyway when the launched function returns."""
         self._lifecycle.close()
+
+    @contextlib.contextmanager
+    def _evaluating(self, ema: bool | None) -> Iterator[None]:
+        if not self._loop.evaluator.is_active:
+            self._world.checked_barrier("run the model")
+        with self._loop.evaluator.active(ema):
+            yield
 
     def _source(self, name: str, dataset: Any, collate: Collate | None, classes: list[str] | None) -> DataSource:
         return DataSource(name, dataset, collate or self._recipe.data.get("collate"), self.config, self._world, classes)
@@ -330,14 +346,3 @@ class Trainer:
 def parts_of(trainer: Trainer) -> Assembly:
     """A trainer's insides, for `harness verify`, the tests and the benchmarks. They are not public."""
     return trainer._parts
-
-
-def _as_number(name: str, value: Any) -> float:
-    if not isinstance(name, str) or name in ("", "step"):
-        raise Refusal(f"a value cannot be logged as {name!r}.", "Give it another name, such as train/NAME.")
-    try:
-        return float(value.detach() if isinstance(value, Tensor) else value)
-    except (TypeError, ValueError, RuntimeError):
-        raise Refusal(
-            f"the logged value {name} is not one number.", "Log a number, or a tensor of one element."
-        ) from None

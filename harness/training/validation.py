@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -36,24 +36,24 @@ class Evaluator:
         self, engine: Engine, channels_last: bool, buffers: RankBuffers | None = None, ema: EMA | None = None
     ) -> None:
         self._engine, self._channels_last, self._buffers, self._ema = engine, channels_last, buffers, ema
-        self.is_active = False
+        self.is_active = self._uses_ema = False
 
     @contextmanager
-    def active(self, ema: bool = True) -> Iterator[None]:
+    def active(self, ema: bool | None = None) -> Iterator[None]:
         """Collective. Eval mode, agreed buffers and the moving average. Afterwards the run is as it was.
 
-        Inside such a block, another changes nothing.
+        Inside such a block, another changes only the weights, and only if its `ema` is given.
         """
         if self.is_active:
-            yield
+            with self._weights(self._uses_ema if ema is None else ema):
+                yield
             return
         engine = self._engine
         modes = [(module, module.training) for module in engine.root.modules()]
         with ExitStack() as stack:
             if self._buffers:
                 stack.enter_context(self._buffers.in_agreement())
-            if self._ema and ema:
-                stack.enter_context(self._ema.in_use())
+            stack.enter_context(self._weights(ema is None or bool(ema)))
             stack.enter_context(seeding.preserved(engine.world.device))
             engine.root.eval()
             self.is_active = True
@@ -64,6 +64,15 @@ class Evaluator:
                 engine.release()
                 for module, training in modes:
                     module.training = training
+
+    @contextmanager
+    def _weights(self, ema: bool) -> Iterator[None]:
+        outer, self._uses_ema = self._uses_ema, ema
+        try:
+            with self._ema.swapped() if self._ema and ema != outer else nullcontext():
+                yield
+        finally:
+            self._uses_ema = outer
 
     def to_device(self, data: Any) -> Any:
         """A batch as the model is given it."""
@@ -82,7 +91,8 @@ class Evaluator:
         world.checked_barrier("validate")
         totals: dict[str, Tensor] = {}
         columns: dict[str, list[Tensor]] = defaultdict(list)
-        samples = count = 0
+        samples: int = 0
+        count: float = 0
         with phase("validation"), self.active():
             for data, indices in batches:
                 if may_stop:
