@@ -50,7 +50,8 @@ class Command:
     """A `harness` command in a process of its own."""
 
     def __init__(self, *arguments, before=None):
-        self._log = Path(tempfile.mkstemp(dir=".", suffix=".out")[1])
+        with tempfile.NamedTemporaryFile(dir=".", suffix=".out", delete=False) as log:
+            self._log = Path(log.name)
         self._process = multiprocessing.get_context("fork").Process(target=self._main, args=(arguments, before))
         self._process.start()
         self.pid = self._process.pid

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import gc
 import os
 import resource
 import shutil
@@ -40,6 +41,7 @@ def heavy(count, size):
 
 
 def limit_files(soft, hard):
+    gc.collect()  # a forked command inherits the files that earlier tests have not yet let go of
     return lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
