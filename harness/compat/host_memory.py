@@ -1,9 +1,7 @@
-"""Letting the offload code of FSDP1 and fairscale run on CPU ranks, which have no pinned memory and no streams."""
+"""Letting the offload code of FSDP1 and fairscale run on CPU ranks, which have no pinned memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
-from typing import Any
 
 import torch
 
@@ -19,15 +17,3 @@ def pinning_optional(device: torch.device) -> Iterator[None]:
         yield
     finally:
         del torch.Tensor.pin_memory  # uncovers the inherited method
-
-
-class _Stream(torch.cpu.Stream):
-    def synchronize(self) -> None:
-        """CPU work is done when its call returns."""
-
-
-def cpu_with_synchronisable_stream(device_handle: Any) -> Any:
-    """FSDP1's handle on the CPU, but with the `current_stream().synchronize()` that it calls under offload."""
-    stream = _Stream()
-    names = {name: getattr(device_handle, name) for name in dir(torch.cpu) if not name.startswith("__")}
-    return SimpleNamespace(**names | {"current_stream": lambda *_: stream})

@@ -56,9 +56,15 @@ def buffer_slots(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
-def child_slots(module: nn.Module) -> dict[str, Any]:
-    """The same for its submodules."""
-    return module._modules
+def has_own_state_dict(module: nn.Module) -> bool:
+    """Whether the module has hooks or methods of its own for saving or loading. torch's norm layers do not count."""
+    hooks = (module._state_dict_hooks, module._state_dict_pre_hooks)
+    hooks += (module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks)  # type: ignore[assignment]
+    methods = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict", "get_extra_state")
+    ordinary = (nn.Module, NormBase, nn.InstanceNorm1d)
+    return any(hooks) or any(
+        all(getattr(type(module), name) is not getattr(kind, name) for kind in ordinary) for name in methods
+    )
 
 
 def is_persistent(module: nn.Module, buffer_name: str) -> bool:

@@ -40,6 +40,8 @@ class World:
     finishers: list[Callable[[], None]] = field(default_factory=list)  # run, last first, when the job's function ends
     _passed_barriers: list[str] = field(default_factory=list)  # the key of the last one
 
+    _passed_polls: list[str] = field(default_factory=list)
+
     @property
     def is_main(self) -> bool:
         """Whether this is rank 0, which writes the run's files."""
@@ -63,6 +65,34 @@ class World:
         else:
             self.store.wait_for(key + "/all")
         self._passed_barriers[:] = [key]
+
+    def poll(self, action: str, value: T, usual: T | None = None) -> list[T]:
+        """Collective. The different values among those of all ranks, in one order. No rank waits for its device.
+
+        It costs the store a few requests a rank, and the least if all ranks have the `usual` value.
+        """
+        number = pulse.announce(action)
+        if self.size == 1:
+            return [value]
+        key, is_unusual = f"poll/{number}", value != usual
+        if is_unusual:
+            self.store.post(f"ballot/{self.rank}", (number, value))
+        elif not self._passed_polls:
+            self.store.post(f"ballot/{self.rank}", (None, None))  # reading a key that does not exist would wait
+        unusual, arrived = divmod(self.store.count(key, 1 + (self.size + 1) * is_unusual), self.size + 1)
+        if arrived < self.size:
+            values = self.store.wait_for(key + "/all")
+        else:
+            ballots = (
+                self.store.wait_for_many(f"ballot/{rank}" for rank in range(self.size)) if unusual else [(None, None)]
+            )
+            values = list(dict.fromkeys(it if cast_at == number else usual for cast_at, it in ballots))
+            self.store.post(key + "/all", values)
+            for old in self._passed_polls:  # every rank has left that one, since all have reached this one
+                self.store.delete(old)
+                self.store.delete(old + "/all")
+        self._passed_polls[:] = [key]
+        return values
 
     def gather(self, value: T) -> list[T]:
         """Collective. Every rank's value, on every rank."""

@@ -1,26 +1,30 @@
-"""The engine interface, and the work that is the same for all engines."""
+"""The engine interface, and the work that is the same for all engines: passes, and what they show about the model."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from harness.compat.autograd_names import no_torch_function
 from harness.compat.torch_names import buffer_slots
 from harness.compat.torch_scaler import TorchScaler
 from harness.config.schema import EngineConfig
 from harness.distributed.world import World
-from harness.engines import blocks, support
-from harness.engines.layout import Layout, Unit
+from harness.engines import blocks, findings, gradient_hooks, support
+from harness.engines.bindings import Binding, sparse_refusal, untrack
+from harness.engines.changes import Changes, differing_change, fingerprint
+from harness.engines.findings import Finding, Kind
+from harness.engines.layout import Layout, ParamInfo
+from harness.engines.order import Operation, Order
 from harness.engines.precision import Precision
+from harness.engines.recomputation import Recomputation
 from harness.engines.shards import FlatBuffer, Shard
-from harness.engines.usage import Usage
-from harness.errors import HarnessError
-from harness.pulse import heartbeat
 
 
 @dataclass(frozen=True)
@@ -32,80 +36,94 @@ class Footprint:
     gradient_copies: float = 1.0  # extra fp32 copies of a unit's gradient while it is reduced
 
 
-class Root(nn.Module):
-    """The outermost unit. Its input is a function, which no engine tries to cast or move."""
+@dataclass
+class Pass:
+    """One run of the model: a micro-batch's forward and backward, or a call without gradients."""
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, compute: Callable[[nn.Module], Any]) -> Any:
-        """Call the function on the model, with the root's parameters gathered."""
-        return compute(self.model)
+    trains: bool
+    reduces: bool = False  # otherwise gradients add up on this rank, until a later pass reduces them
+    counts: bool = True  # false for padding
+    is_watched: bool = False  # whether every operation on a parameter is intercepted
+    in_backward: bool = False
 
 
 class Engine(ABC):
-    """Collective. Takes over a model, whose parameters may be on the meta device, and shards it unit by unit.
+    """Collective. Takes over a model, whose parameters may be on the meta device, and holds their master values.
 
-    Gradients are averaged over the ranks, in fp32.
+    The model keeps its own modules and Parameter objects. Gradients are averaged over the ranks, in fp32.
     """
 
     footprint: ClassVar[Footprint] = Footprint()
+    root: nn.Module  # the library's own wrapper
 
     def __init__(self, model: nn.Module, config: EngineConfig, precision: Precision, world: World) -> None:
         self.model, self.config, self.precision, self.world = model, config, precision, world
+        for parameter in model.parameters():
+            untrack(parameter)
         self.layout = Layout(model, config.wrap)
         self.group_size = support.shard_group_size(config, world.size, world.local_size)
         self.notes = [*support.check(config), *precision.notes(), *self.layout.notes, *self._idle_options()]
-        self.usage = Usage(world)
-        self._adapt_model()
-        self._anchored = self.layout.root.params if self.footprint.gathers else self.layout.params
-        for unit in self.layout.units if self.footprint.gathers else []:
-            self.usage.watch_gradients(unit.module, unit.path, unit.params)
-            self._allocate(unit)
-            wrapper = self._wrap(unit, unit.module)
-            self.layout.install(unit, wrapper)
-            self.usage.watch_order(wrapper, unit.path)
-        rest = Unit("", model, self._anchored)
-        self._allocate(rest)
-        self.root = self._wrap(rest, Root(model))
-        self._buffers = self._list_buffers()
+        self.used: set[int] = set()  # the indices of the parameters that got a gradient on this rank in this step
+        self._pass: Pass | None = None
+        self._has_trained = False
+        self._news: set[Finding] = set()
+        self._known: set[tuple[Kind, int]] = set()  # what all ranks have been told
+        self._pending: dict[int, Tensor] = {}  # whole gradients that are not reduced yet
+        self._lent: dict[Binding, None] = {}  # given values of their own between passes
+        self._order, self._recomputation = Order(world, self._perform), Recomputation(world.device, self.notes)
+        self._move_buffers()
+        arrive = weakref.WeakMethod(self._arrive)
+        for param in self.layout.params:
+            gradient_hooks.on_gradient(param.tensor, partial(_call_if_alive, arrive, param.index))
+        self.bindings = [Binding(it, self, self.dtype_of(it), world.device) for it in self.layout.params]
+        self._buffers = self._shard()
         self._gradients: list[Tensor | None] = [None] * len(self._buffers)
-        replica_index, replica_count = world.rank // self.group_size, world.size // self.group_size
-        shards = [
-            Shard(
-                part.param,
-                part.start,
-                buffer.values[part.offset : part.offset + part.length],
-                replica_index,
-                replica_count,
-            )
-            for buffer in self._buffers
-            for part in buffer.slices
-        ]
-        self.shards = sorted(shards, key=lambda shard: shard.param.index)
+        self.shards = self._list_shards()
+        self.changes = Changes(self.shards, world)
+        blocks.transform(self.layout, config, self._recomputation, self._scope)
 
     @abstractmethod
-    def _wrap(self, unit: Unit, module: nn.Module) -> nn.Module:
-        """Shard the unit's parameters, and return the module to call in place of `module`."""
+    def _shard(self) -> list[FlatBuffer]:
+        """Move the parameters' values into the library's storage. Returns this rank's tensors, which must stay."""
 
     @abstractmethod
-    def _list_buffers(self) -> list[FlatBuffer]:
-        """This rank's tensors. They must keep their storage for the life of the engine."""
+    def _rest(self, binding: Binding) -> None:
+        """Put a parameter in the state that it has between passes."""
 
     @abstractmethod
-    def _drop_gathered(self) -> None:
-        """Drop the gathered weights that a forward with no backward left behind."""
+    def _postpones(self) -> bool:
+        """Whether gradients add up locally until a step's last micro-batch, which takes the memory of them all."""
 
-    def release(self) -> None:
-        """Call before changing the shards outside an optimizer's step, so that the change is safe and takes effect."""
-        self._drop_gathered()
-        if self.config.cpu_offload and self.world.device.type == "cuda":
-            torch.cuda.synchronize()  # the GPU may still be copying from the pinned shards
+    @abstractmethod
+    def _running(self) -> AbstractContextManager[Any]:
+        """Collective. The context of a pass."""
 
-    def _postponing_reduction(self) -> AbstractContextManager[Any] | None:
-        """A context in which gradients add up locally, if the engine can do that exactly and has the memory."""
-        return None
+    @abstractmethod
+    def _backward(self, loss: Tensor, trainable: list[Binding]) -> None:
+        """Collective. Backpropagate. If the pass reduces, leave nothing pending of the parameters that train."""
+
+    @abstractmethod
+    def _receive(self, binding: Binding) -> None:
+        """Take the gradient that backward has just given this parameter."""
+
+    @abstractmethod
+    def _complete(self, thawed: list[ParamInfo]) -> None:
+        """Collective. Finish a pass's reductions, with those of the parameters that have only now begun to train."""
+
+    @abstractmethod
+    def providing(self, bindings: list[Binding]) -> AbstractContextManager[Any]:
+        """A context in which these parameters have their values. Between passes it is collective."""
+
+    def _perform(self, operation: Operation, following: Operation | None) -> None:  # noqa: B027
+        """Collective. Make a call that some rank has asked `Order` for."""
+
+    def _scope(self, module: nn.Module) -> AbstractContextManager[Any]:
+        """A context in which a unit's module can run."""
+        return nullcontext()
+
+    def dtype_of(self, param: ParamInfo) -> torch.dtype:
+        """The type in which the model sees a parameter that is not kept whole."""
+        return torch.float32
 
     def make_scaler(self) -> torch.amp.GradScaler:
         """The gradient scaler for fp16."""
@@ -116,46 +134,52 @@ class Engine(ABC):
         """The engine, its options and its units, for the start-up lines."""
         options = [self.config.name, f"sharding={self.config.sharding}"]
         if support.ENGINES[self.config.name].flattens:
-            options.append(f"flatten_parameters={str(self.flattens).lower()}")
+            options.append(f"flatten_parameters={str(support.flattens(self.config)).lower()}")
         options += [name for name in ("cpu_offload", "activation_checkpointing", "compile") if vars(self.config)[name]]
         return f"{', '.join(options)}; units: {self.layout.description}"
 
     @property
-    def flattens(self) -> bool:
-        """Whether each unit's parameters are laid end to end in one flat parameter."""
-        return support.flattens(self.config)
+    def in_pass(self) -> bool:
+        """Whether the model is being run."""
+        return self._pass is not None
 
-    def run(self, compute: Callable[[nn.Module], Any]) -> Any:
-        """Collective. Call `compute(model)` in the job's precision, without gradients."""
-        with torch.no_grad(), self.precision.autocast(), self.usage.following():
-            return self.root(compute)
+    def run(self, compute: Callable[[nn.Module], Any], purpose: str = "run") -> Any:
+        """Collective. Call `compute(model)` in the job's precision, without gradients. It cannot change the weights.
+
+        Calls with the same `purpose` are expected to run the same units.
+        """
+        with self._passing(Pass(trains=False), purpose), torch.no_grad(), self.precision.autocast():
+            return compute(self.model)
+
+    def accumulating(self, last: bool, counts: bool = True) -> AbstractContextManager[None]:
+        """Collective. Around `loss` and `backward` for one micro-batch, which `counts` unless it is padding."""
+        reduces = last or not self._postpones()
+        return self._passing(Pass(True, reduces, counts, is_watched=not self._has_trained), ("train", reduces))
 
     def loss(self, compute: Callable[[nn.Module], Tensor]) -> Tensor:
-        """Collective. The same with gradients. Call it, and `backward` on the result, inside `accumulating`."""
+        """Call `compute(model)` in the job's precision."""
+        with self.precision.autocast():
+            return compute(self.model)
 
-        def anchored(model: nn.Module) -> Tensor:
-            loss = compute(model)
-            if not loss.requires_grad:
-                raise HarnessError("the loss depends on no trainable parameter.", "Look for a detach() or no_grad().")
-            return self.usage.complete(loss, self._anchored)
-
-        with self.precision.autocast(), self.usage.following():
-            return self.root(anchored)
-
-    @contextmanager
-    def accumulating(self, last: bool, counts: bool = True) -> Iterator[None]:
-        """Around one micro-batch, which `counts` unless it is padding.
-
-        Engines' own accumulation is not used: FSDP1's loses gradients under offload.
-        """
-        self.usage.counts = counts
-        postponed = None if last else self._postponing_reduction()
-        with postponed or nullcontext():
-            yield
-        for index, buffer in enumerate(self._buffers if postponed is None else []):
-            new, held = buffer.take_gradient(), self._gradients[index]
-            if new is not None:
-                self._gradients[index] = new.reshape(-1) if held is None else held.add_(new.reshape(-1))
+    def backward(self, loss: Tensor, weigh: Callable[[Tensor], Tensor]) -> None:
+        """Backpropagate `weigh(loss)`. It also weighs any gradients that the loss's own code has left."""
+        assert self._pass is not None
+        trainable, hooked = [], []
+        with no_torch_function():
+            for binding in self.bindings:
+                parameter, param = binding.parameter, binding.info
+                if parameter.grad is not None:
+                    self._stash(binding, weigh(self._take(binding).float()))
+                if parameter.requires_grad and param.shape.numel():
+                    trainable.append(binding)
+                    if not param.trainable:
+                        self._news.add(Finding(Kind.THAWED, param.index))
+                    if gradient_hooks.has_hooks(parameter):
+                        hooked.append(parameter)
+                        self._report(Kind.HOOKED, param.index)
+        self._pass.in_backward = True
+        with gradient_hooks.silenced(hooked):
+            self._backward(weigh(loss), trainable)
 
     def take_gradients(self) -> list[Tensor | None]:
         """The accumulated gradient of each of `shards`; None if it is frozen, or its unit did not run."""
@@ -165,37 +189,211 @@ class Engine(ABC):
                 if part.param.trainable:
                     found[part.param.index] = gradient[part.offset : part.offset + part.length]  # type: ignore[index]
         self._gradients = [None] * len(self._buffers)
+        self._pending.clear()
+        self.changes.outdate([binding for binding in self.changes.kept if binding.info.trainable])
         return found
 
-    def _mesh(self) -> DeviceMesh:
-        size, kind = self.world.size, self.world.device.type
-        if self.group_size == size:
-            return init_device_mesh(kind, (size,))
-        return init_device_mesh(kind, (size // self.group_size, self.group_size), mesh_dim_names=("copies", "shards"))
+    def run_gradient_hooks(self, gradients: list[Tensor | None]) -> None:
+        """Collective. Pass a step's unscaled gradients through the hooks that the user has put on parameters."""
+        hooked = [self.bindings[index] for index in sorted(index for kind, index in self._known if kind is Kind.HOOKED)]
+        if not hooked:
+            return
+        with no_torch_function():
+            own = [(gradient_hooks.has_hooks(it.parameter), it.info.index in self.used) for it in hooked]
+        if self.precision.name == "fp16" and not all(it is None or bool(it.isfinite().all()) for it in gradients):
+            own = []  # a hook that clamps would hide the overflow
+        ranks = self.world.gather(own)
+        for binding, states in zip(hooked, zip(*ranks, strict=False), strict=False):
+            having, using = map(list, zip(*states, strict=True))
+            gradient, shard = gradients[binding.info.index], self.shards[binding.info.index]
+            if any(having) and any(using) and gradient is not None:
+                gradient_hooks.run(binding.parameter, shard, gradient, having.index(True), self.world)
+                self.settle()
 
-    def _thaw_for_flattening(self, unit: Unit) -> None:
-        """A flat parameter needs one `requires_grad` for all its parts, so frozen ones get gradients that go unread."""
-        if self.flattens and any(param.trainable for param in unit.params):
-            for param in unit.params:
-                param.tensor.requires_grad_(True)
+    def before_change(self, binding: Binding, is_assignment: bool) -> None:
+        """Hear from a parameter that the user's code may be about to change it."""
+        if self._pass is None:
+            if is_assignment:
+                self._lent[binding] = None
+            return
+        self._recomputation.before_change(binding)
+        if self._pass.is_watched or not self._pass.trains:
+            self.changes.remember(binding)
 
-    def _adapt_model(self) -> None:
+    def settle(self) -> None:
+        """Call before reading the shards: write to them what the user's code has changed since the last pass."""
+        while self._lent:
+            self._take_back(next(iter(self._lent)))
+
+    def release(self) -> None:
+        """Call before changing the shards outside an optimizer's step, so that the change is safe and takes effect."""
+        self.settle()
+        self.changes.outdate(list(self.changes.kept))
+        self._wait_for_shards()
+
+    def _wait_for_shards(self) -> None:
+        if self.config.cpu_offload and self.world.device.type == "cuda":
+            torch.cuda.synchronize()  # the GPU may still be copying from the pinned shards
+
+    def _take_back(self, binding: Binding) -> None:
+        del self._lent[binding]
+        if binding.is_changed:
+            shard = self.shards[binding.info.index]
+            self._wait_for_shards()
+            shard.values.copy_(binding.values.reshape(-1)[shard.span])
+            self._news.add(Finding(Kind.EDITED, binding.info.index, binding.place))
+        self.changes.outdate([binding])
+        self._rest(binding)
+
+    @contextmanager
+    def _passing(self, new: Pass, purpose: Any) -> Iterator[None]:
+        self.settle()
+        self.layout.require_unchanged(thoroughly=new.is_watched)
+        for binding in self._changed():
+            self._lent[binding] = None
+            self._take_back(binding)
+        self.changes.begin_pass()
+        # The compiler cannot look through intercepted operations.
+        watched = (
+            [] if self.config.compile or not new.trains else self.bindings if new.is_watched else self.changes.kept
+        )
+        watched = list(watched)
+        for binding in watched:
+            binding.is_read_whole = False
+            binding.watch(True)
+        self._order.begin(purpose)
+        self._pass, changed = new, []
+        try:
+            with self._running():
+                yield
+                changed = self._changed()
+                self._conclude(new, changed)
+        finally:
+            self._pass = None
+            self._has_trained |= new.trains
+            for binding in watched:
+                binding.watch(False)
+            if leftover := [binding for binding in self._changed() if binding not in changed]:  # after an exception
+                changed += leftover
+                for binding in leftover:
+                    self.changes.discard(binding)
+            for binding in [*changed, *self.changes.kept]:
+                self._rest(binding)
+
+    def _changed(self) -> list[Binding]:
+        return [binding for binding in self.bindings if binding.has_values and binding.is_changed]
+
+    def _conclude(self, ended: Pass, changed: list[Binding]) -> None:
+        """Collective. Tell the other ranks what this one has found, and act on what all have."""
+        own, self._news = self._news | {Finding(Kind.CHANGED, it.info.index, it.place) for it in changed}, set()
+        news: Any = self._order.finish(own)
+        thawed = [self.layout.params[index] for index in findings.of_kind(news, Kind.THAWED)]
+        for param in thawed:
+            param.trainable = True
+        if ended.trains:
+            self._complete(thawed)
+        if not news:
+            return
+        for index, place in findings.of_kind(news, Kind.EDITED).items():
+            self._require_equal_replicas(self.shards[index], place)
+        changes = findings.of_kind(news, Kind.CHANGED)
+        if changes:
+            self._wait_for_shards()
+        for index, place in changes.items():
+            binding = self.bindings[index]
+            if not ended.trains:
+                self.changes.discard(binding)
+                continue
+            if not binding.is_watched:
+                binding.is_read_whole = index in self.used and not binding.info.is_renormalised
+            self.changes.keep(binding)
+            self.changes.merge(binding, ended.counts, place)
+        fresh = [it for it in news if (it.kind, it.param) not in self._known] if ended.trains else []
+        self._known.update((it.kind, it.param) for it in fresh)
+        self.notes += self._describe(fresh)
+
+    def _describe(self, fresh: list[Finding]) -> list[str]:
+        """Notes on findings that are new."""
+        notes = []
+        if places := findings.of_kind(fresh, Kind.CHANGED):
+            params = [self.layout.params[index] for index in places]
+            notes.append(
+                f"{findings.subject(params, places.values())} changed while the model runs, and so kept whole and in "
+                f"fp32: {findings.size(4 * sum(it.shape.numel() for it in params))} more a rank. Each micro-batch "
+                "makes that change, and validation does not"
+            )
+        if places := findings.of_kind(fresh, Kind.THAWED):
+            notes.append(f"{findings.subject([self.layout.params[index] for index in places])} no longer frozen")
+        return notes
+
+    def _require_equal_replicas(self, shard: Shard, place: str) -> None:
+        if shard.replica_count > 1:
+            prints = self.world.gather(fingerprint(shard.values))
+            if any(own != prints[rank % self.group_size] for rank, own in enumerate(prints)):
+                raise differing_change(shard.name, place)
+
+    def _report(self, kind: Kind, index: int, place: Callable[[], str] = str) -> None:
+        """Tell all ranks at the end of the pass, unless they know."""
+        if (kind, index) not in self._known:
+            self._news.add(Finding(kind, index, place()))
+
+    def _arrive(self, index: int, parameter: Tensor) -> None:
+        """A backward inside the loss's own code leaves its gradients where that code expects them."""
+        if self._pass is not None and self._pass.in_backward:
+            with no_torch_function():
+                if parameter.grad is not None and parameter.numel():
+                    self._receive(self.bindings[index])
+                else:
+                    parameter.grad = None
+
+    def _take(self, binding: Binding) -> Tensor:
+        """The gradient that the parameter has, which it then no longer has. Call it under `no_torch_function`."""
+        gradient: Any = binding.parameter.grad
+        binding.parameter.grad = None
+        self._count_use(binding, gradient)
+        return gradient.detach() if gradient.requires_grad else gradient
+
+    def _count_use(self, binding: Binding, gradient: Tensor) -> None:
+        if gradient.is_sparse:
+            raise sparse_refusal(binding.info.name, "")
+        if self._pass and self._pass.counts:
+            self.used.add(binding.info.index)
+
+    def _stash(self, binding: Binding, gradient: Tensor) -> None:
+        held = self._pending.get(binding.info.index)
+        self._pending[binding.info.index] = gradient if held is None else held.float().add_(gradient)
+
+    def _collect(self, positions: list[int] | range) -> None:
+        """Add what the library has reduced into these buffers to the step's gradients.
+
+        The libraries' own accumulation is not used: FSDP1's loses gradients under offload.
+        """
+        for position in positions:
+            new, held = self._buffers[position].take_gradient(), self._gradients[position]
+            if new is not None:
+                self._gradients[position] = new.reshape(-1) if held is None else held.add_(new.reshape(-1))
+
+    def _list_shards(self) -> list[Shard]:
+        replica = self.world.rank // self.group_size, self.world.size // self.group_size
+        shards = {
+            part.param.index: Shard(
+                part.param, part.start, buffer.values[part.offset : part.offset + part.length], *replica
+            )
+            for buffer in self._buffers
+            for part in buffer.slices
+        }
+        # No library takes a parameter with no elements.
+        empty = torch.empty(0, device=self._buffers[0].values.device)
+        return [shards.get(param.index) or Shard(param, 0, empty, *replica) for param in self.layout.params]
+
+    def _move_buffers(self) -> None:
         moved: dict[int, Tensor] = {}
         for module in self.model.modules():
             if isinstance(module, nn.RNNBase):  # on CUDA this would move its weights out of the engine's storage
-                module.flatten_parameters = lambda: None  # type: ignore[method-assign]
+                module.flatten_parameters = _do_nothing  # type: ignore[method-assign]
             for name, buffer in buffer_slots(module).items():
                 if buffer is not None:
                     buffer_slots(module)[name] = moved.setdefault(id(buffer), buffer.to(self.world.device))
-        blocks.transform(self.layout, self.config, self.footprint.gathers, self.precision.is_mixed, self.world.device)
-
-    def _allocate(self, unit: Unit) -> None:
-        """Give the unit's parameters fp32 storage of their own on the device. Meta ones are filled in later."""
-        for param in unit.params:
-            shape = param.shape or ((1,) if self.footprint.gathers else ())
-            values = torch.empty(shape, dtype=torch.float32, device=self.world.device)
-            param.replace(values if param.tensor.is_meta else values.copy_(param.tensor.detach()), param.trainable)
-        heartbeat()
 
     def _idle_options(self) -> list[str]:
         notes = []
@@ -204,3 +402,12 @@ class Engine(ABC):
         if self.config.sharding == "hybrid" and self.group_size == self.world.size:
             notes.append("engine.sharding=hybrid has no effect with one group of ranks; set engine.shard_size")
         return notes
+
+
+def _do_nothing() -> None:
+    pass
+
+
+def _call_if_alive(method: "weakref.WeakMethod[Any]", *args: Any) -> None:
+    if (bound := method()) is not None:
+        bound(*args)

@@ -1,42 +1,41 @@
 """Activation checkpointing and compilation of the units, in place, so that no parameter changes its name."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from harness.compat.torch_names import NormBase
 from harness.config.schema import EngineConfig
 from harness.engines.layout import Layout
-from harness.engines.param_casts import with_param_casts
+from harness.engines.recomputation import Recomputation
+
+Scope = Callable[[nn.Module], AbstractContextManager[Any]]
 
 
-def transform(layout: Layout, config: EngineConfig, gathers: bool, mixed: bool, device: torch.device) -> None:
-    """Wrap each unit's `forward` in compilation, then in the casts of its parameters, then in checkpointing.
+def transform(layout: Layout, config: EngineConfig, recomputation: Recomputation, scope: Scope) -> None:
+    """Wrap each outermost unit's `forward` in compilation, and then in checkpointing.
 
-    The order matters. The compiler cannot trace the casts, so they go outside it. A recomputation must make them
-    again, so they go inside the checkpointing.
+    `scope(module)` is a context in which the unit has its values. A recomputation calls `forward` and not the module,
+    so it lies between the two: compiled code cannot fetch values by itself.
     """
-    outermost = layout.outermost()
-    for unit in [*layout.units, layout.root]:
-        module, chosen = unit.module, unit.module in outermost
-        forward: Any = (plain := module.forward)
-        if config.compile and chosen:
-            forward = torch.compile(forward)
-        if gathers:
-            forward = with_param_casts(unit, forward, mixed, device)
-        if config.activation_checkpointing and chosen:
-            forward = partial(checkpoint, forward, use_reentrant=False, context_fn=partial(_contexts, module))
-        if forward is not plain:
-            module.forward = forward  # type: ignore[method-assign]
+    for module in layout.outermost() if config.compile or config.activation_checkpointing else []:
+        plain = module.forward
+        forward = _in_scope(torch.compile(plain) if config.compile else plain, functools.partial(scope, module))
+        if config.activation_checkpointing:
+            forward = functools.partial(recomputation.call, module, forward)
+        module.forward = functools.update_wrapper(forward, plain)  # type: ignore[method-assign]
 
 
-def _contexts(module: nn.Module) -> tuple[Any, Any]:
-    return nullcontext(), statistics_kept(module)
+def _in_scope(forward: Callable[..., Any], scope: Callable[[], AbstractContextManager[Any]]) -> Callable[..., Any]:
+    def scoped(*args: Any, **kwargs: Any) -> Any:
+        with scope():
+            return forward(*args, **kwargs)
+
+    return scoped
 
 
 def running_statistics(module: nn.Module) -> list[torch.Tensor]:
@@ -47,7 +46,7 @@ def running_statistics(module: nn.Module) -> list[torch.Tensor]:
 
 @contextmanager
 def statistics_kept(module: nn.Module) -> Iterator[None]:
-    """Undo the block's updates to BatchNorm statistics: a recomputed or padding batch must not count."""
+    """Undo the block's updates to BatchNorm statistics: a padding batch must not count."""
     saved = [(buffer, buffer.clone()) for buffer in running_statistics(module)]
     try:
         yield

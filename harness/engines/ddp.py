@@ -1,7 +1,7 @@
 """torch's DistributedDataParallel: every rank holds the whole model."""
 
 import warnings
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,44 +11,151 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from harness.compat import cpu_collectives
+from harness.compat.autograd_names import graph_task_id, no_torch_function, repoint
 from harness.engines.base import Engine, Footprint
-from harness.engines.layout import Unit
+from harness.engines.bindings import Binding
+from harness.engines.layout import ParamInfo
 from harness.engines.shards import FlatBuffer, ParamSlice, take_grad
+from harness.errors import HarnessError
+from harness.pulse import heartbeat
+
+
+class _Holder(nn.Module):
+    """The parameters that DDP reduces. Calling it through DDP readies DDP for one backward."""
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        super().__init__()
+        self.held = nn.ParameterList(parameters)
+
+    def forward(self, _nothing: None) -> None:
+        pass
 
 
 class Ddp(Engine):
-    """The engine that shards nothing, and only averages gradients."""
+    """The engine that shards nothing, and only averages gradients.
+
+    DDP wants exactly one gradient for each of its parameters in a backward. Those that got none are given zeros
+    afterwards. A backward inside another, as in reentrant checkpointing, may give one several; for such a model, and
+    in the first pass, which shows whether it is one, all gradients are handed to DDP after the backward.
+    """
 
     footprint = Footprint(gathers=False)
 
-    def _wrap(self, unit: Unit, module: nn.Module) -> nn.Module:
-        if not any(param.trainable for param in unit.params):
-            return module  # DDP refuses a model with nothing to train, which evaluation may have
+    def _shard(self) -> list[FlatBuffer]:
+        self._values: list[Tensor] = []
+        for binding in self.bindings:
+            old, own = binding.values, torch.empty(binding.info.shape, dtype=torch.float32, device=self.world.device)
+            self._values.append(own if old.is_meta else own.copy_(old))
+            repoint(binding.parameter, own)
+            self._rest(binding)
+            heartbeat()
+        self._nests_backward = self._overlaps = self._is_handing_over = False
+        self._arrived: dict[Binding, None] = {}  # in this backward, in order
+        self._task: int | None = None
+        self._reduced: dict[Binding, None] = {}
+        return [
+            FlatBuffer(values.view(-1), [ParamSlice(it.info, 0, 0, values.numel())], partial(take_grad, it.parameter))
+            for it, values in zip(self.bindings, self._values, strict=True)
+        ]
+
+    def _wrap(self, bindings: list[Binding]) -> None:
+        """Collective. DDP takes only parameters that require a gradient, and keeps them if they are frozen later."""
+        self._reduced = dict.fromkeys(bindings)
+        frozen = [it.parameter.requires_grad_(True) for it in bindings if not it.parameter.requires_grad]
         # Ranks start from the same weights already, and buffers are reconciled only when they are read.
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), no_torch_function():
             warnings.simplefilter("ignore", FutureWarning)  # torch 2.11 lacks the new name of broadcast_buffers
-            ddp = DistributedDataParallel(
-                module, broadcast_buffers=False, init_sync=False, gradient_as_bucket_view=True
+            self.root = ddp = DistributedDataParallel(
+                _Holder([it.parameter for it in bindings]),
+                broadcast_buffers=False,
+                init_sync=False,
+                gradient_as_bucket_view=True,
             )
         if self.world.device.type == "cpu" and 1 < self.world.size == self.world.local_size:
             ddp.register_comm_hook(None, _average_in_shared_memory)
-        return ddp
+        for parameter in frozen:
+            parameter.requires_grad_(False)
 
-    def _list_buffers(self) -> list[FlatBuffer]:
-        return [
-            FlatBuffer(
-                it.tensor.data.view(-1),
-                [ParamSlice(it, 0, 0, it.shape.numel())],
-                partial(_take, it.tensor, it.tensor.data),
+    def _rest(self, binding: Binding) -> None:
+        binding.bind(self._values[binding.info.index])
+
+    def _postpones(self) -> bool:
+        return True
+
+    def _running(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def providing(self, bindings: list[Binding]) -> AbstractContextManager[Any]:
+        """They always have their values."""
+        return nullcontext()
+
+    def _backward(self, loss: Tensor, trainable: list[Binding]) -> None:
+        assert self._pass is not None
+        reduced = [it for it in self.bindings if it.info.trainable and it.info.shape.numel()]
+        is_new = len(reduced) != len(self._reduced) or (not self._has_trained and self._pass.reduces)
+        self._overlaps = self._pass.reduces and not (is_new or self._nests_backward)
+        self._arrived, self._task = {}, None
+        if self._overlaps:
+            self.root(None)
+        if loss.requires_grad:
+            loss.backward()
+        with no_torch_function():
+            for binding in (it for it in trainable if it not in self._arrived and it.parameter.grad is not None):
+                self._stash(binding, self._take(binding))  # a custom autograd function has put it there by itself
+        if not self._pass.reduces:
+            return
+        if not self._overlaps:
+            if is_new:
+                self._wrap(reduced)
+            self.root(None)
+            # In the order of their arrival, from which DDP lays out its buckets.
+            self._hand_over([it for it in self._arrived if it in self._reduced])
+        self._hand_over([it for it in self._reduced if it not in self._arrived])
+
+    def _receive(self, binding: Binding) -> None:
+        if self._is_handing_over:
+            return
+        self._task = graph_task_id() if self._task is None else self._task
+        is_repeat = binding in self._arrived
+        self._nests_backward |= is_repeat or graph_task_id() != self._task
+        self._arrived[binding] = None
+        if not (self._overlaps and binding in self._reduced):
+            self._stash(binding, self._take(binding))
+            return
+        if is_repeat:
+            raise HarnessError(
+                f"{binding.info.name} got two gradients in one backward, which it did not in the first step.",
+                "Call torch.utils.checkpoint with use_reentrant=False, or use engine=fsdp2.",
             )
-            for it in self.layout.params
-        ]
+        gradient: Any = binding.parameter.grad
+        self._count_use(binding, gradient)
+        if (earlier := self._pending.pop(binding.info.index, None)) is not None:
+            gradient.add_(earlier)
 
-    def _drop_gathered(self) -> None:
-        """Nothing is ever gathered."""
+    def _hand_over(self, bindings: list[Binding]) -> None:
+        """Collective. Show DDP their pending gradients, or zeros, in a backward of their own."""
+        self._is_handing_over = True
+        try:
+            with no_torch_function():
+                for binding in bindings:
+                    parameter, requires_grad = binding.parameter, binding.parameter.requires_grad
+                    parameter.grad = self._pending.pop(binding.info.index, None)
+                    parameter.requires_grad_(True).backward(parameter.new_zeros(()).expand(parameter.shape))
+                    parameter.requires_grad_(requires_grad)
+        finally:
+            self._is_handing_over = False
 
-    def _postponing_reduction(self) -> AbstractContextManager[Any]:
-        return self.root.no_sync()  # type: ignore[operator]
+    def _complete(self, thawed: list[ParamInfo]) -> None:
+        assert self._pass is not None
+        if not self._pass.reduces:
+            return
+        with no_torch_function():
+            for param in thawed:  # DDP gets them in the next step
+                gradient = self._pending.pop(param.index, None)
+                gradient = torch.zeros_like(self._values[param.index]) if gradient is None else gradient.contiguous()
+                dist.all_reduce(gradient.div_(self.world.size))
+                self.bindings[param.index].parameter.grad = gradient
+            self._collect(range(len(self._buffers)))
 
     def describe(self) -> str:
         """The same line as for the others, but saying that nothing is sharded."""
@@ -60,9 +167,3 @@ def _average_in_shared_memory(_state: None, bucket: dist.GradBucket) -> torch.fu
     done: torch.futures.Future[Tensor] = torch.futures.Future()
     done.set_result(bucket.buffer())
     return done
-
-
-def _take(parameter: Tensor, storage: Tensor) -> Tensor | None:
-    if parameter.data_ptr() != storage.data_ptr():  # the model assigned to .data, as max-norm layers do
-        parameter.data = storage.copy_(parameter.data)
-    return take_grad(parameter)

@@ -1,9 +1,12 @@
 """fairscale's FullyShardedDataParallel, nested: one wrapper a unit, inside one for the root.
 
-fairscale is frozen at 0.4.13, and has no public way to reach a rank's shard, so this file uses its private names.
-tests/compat/test_private_names.py fails when one moves.
+fairscale is frozen at 0.4.13, and has no public way to reach a rank's shard, or to gather and reduce outside its own
+hooks, so this file uses its private names. tests/compat/test_private_names.py fails when one moves.
 """
 
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,65 +19,105 @@ from torch import Tensor, nn
 from harness.compat import fairscale_patches
 from harness.compat.fairscale_scaler import MendedScaler
 from harness.compat.host_memory import pinning_optional
-from harness.engines.base import Engine, Footprint
-from harness.engines.layout import Unit
+from harness.engines import support
+from harness.engines.base import Footprint
+from harness.engines.gathering import UnitState
+from harness.engines.sharded import Carrier, ShardedEngine, flat_gradient, split_flat
 from harness.engines.shards import FlatBuffer, slices_of_flat, take_grad
 
 
-class Fairscale(Engine):
+class Fairscale(ShardedEngine):
     """The engine on fairscale's FSDP."""
 
     footprint = Footprint(gather_copies=0.0, gradient_copies=1.5)
+    prefetches = False
+    root: Any
 
-    def _wrap(self, unit: Unit, module: nn.Module) -> nn.Module:
+    def _wrap(self, carrier: Carrier) -> nn.Module:
         fairscale_patches.install(self.world.device.type)
-        self._thaw_for_flattening(unit)
-        if self.config.cpu_offload:
-            for param in unit.params:
-                param.tensor.data = param.tensor.data.cpu()
+        self._flattens = support.flattens(self.config)
+        for parameter in carrier.parameters(recurse=False) if self.config.cpu_offload else []:
+            parameter.data = parameter.data.cpu()
         largest_mb = max(other.numel for other in [*self.layout.units, self.layout.root]) * 4 // 2**20 + 1
         return _Wrapper(
-            module,
+            carrier,
             process_group=dist.group.WORLD,
             # On CUDA, fairscale's default second group lets reductions overlap with gathers.
             **({} if self.world.device.type == "cuda" else {"process_group_reduce_scatter": dist.group.WORLD}),
-            flatten_parameters=self.flattens,
-            reshard_after_forward=self.config.sharding != "grad_op",
+            flatten_parameters=self._flattens,
             mixed_precision=self.precision.is_mixed,
             fp32_reduce_scatter=self.precision.is_mixed,
             compute_dtype=self.precision.dtype,
             compute_device=self.world.device,
             move_params_to_cpu=self.config.cpu_offload,
-            bucket_cap_mb=0 if self.flattens else min(largest_mb, 25),  # a flat parameter is a bucket already
+            bucket_cap_mb=0 if self._flattens else min(largest_mb, 25),  # a flat parameter is a bucket already
         )
 
-    @property
-    def _wrappers(self) -> list[Any]:
-        return library.get_fsdp_instances(self.root)
-
-    def _list_buffers(self) -> list[FlatBuffer]:
-        params = {(id(module), name): param for param in self.layout.params for module, name in param.sites}
-        by_tensor = {id(param.tensor): param for param in self.layout.params}
-        buffers = []
-        for wrapper in self._wrappers:  # the root first
-            wrapper.training = True  # or it makes no buffer for offloaded gradients
-            # Otherwise the first forward does this, and under offload it moves the shards to pinned memory.
-            with pinning_optional(self.world.device):
+    def _prepare(self) -> None:
+        for wrapper in library.get_fsdp_instances(self.root):  # the root first
+            with pinning_optional(self.world.device):  # under offload it moves the shards to pinned memory
                 wrapper._lazy_init()
-            for parameter in wrapper.params:
-                if self.flattens:
-                    held = [params[id(module), name] for _, module, name in parameter._param_infos]
-                else:
-                    held = [by_tensor[id(parameter)]]
-                values = parameter._fp32_shard.view(-1)
-                slices = slices_of_flat(held, self.world.rank * values.numel(), values.numel())
-                buffers.append(FlatBuffer(values, slices, partial(_take, parameter)))
+        self._offsets = {
+            state: list(itertools.accumulate((it.info.shape.numel() for it in state.bindings), initial=0))[:-1]
+            for state in self._states
+        }
+
+    def _list_buffers(self, state: UnitState) -> list[FlatBuffer]:
+        params, buffers = [binding.info for binding in state.bindings], []
+        for position, parameter in enumerate(state.carrier.params):
+            values = parameter._fp32_shard.view(-1)
+            held = params if self._flattens else [params[position]]
+            slices = slices_of_flat(held, self.world.rank * values.numel(), values.numel())
+            buffers.append(FlatBuffer(values, slices, partial(_take, parameter)))
         return buffers
 
-    def _drop_gathered(self) -> None:
-        for wrapper in self._wrappers:
-            wrapper._free_full_params()
-            wrapper._use_fp32_param_shard()
+    def _wait_for_update(self) -> None:
+        self.root._wait_for_previous_optim_step()
+
+    def start_gather(self, carrier: Any) -> None:
+        """Collective. On the library's own stream, which the current one then waits for."""
+        carrier._rebuild_full_params()
+
+    def finish_gather(self, carrier: Any) -> list[Tensor]:
+        """The flat parameter, or one tensor for each parameter."""
+        gathered = [parameter.data for parameter in carrier.params]
+        carrier._use_fp32_param_shard()
+        return gathered
+
+    def split(self, state: UnitState, buffers: list[Tensor]) -> list[Tensor]:
+        """A view of the gathered tensors for each of the unit's parameters."""
+        if self._flattens:
+            return split_flat(buffers[0], self._offsets[state], state.bindings)
+        return super().split(state, buffers)
+
+    def free(self, carrier: Any) -> None:
+        """Shrink the gathered tensors' storage."""
+        carrier._free_full_params()
+
+    def _reduce(self, state: UnitState, gradients: dict[int, Tensor | None]) -> None:
+        wrapper, device = state.carrier, self.world.device
+        if self._flattens:
+            length = wrapper.params[0]._fp32_shard.numel() * self.world.size
+            gradients = {0: flat_gradient(gradients, self._offsets[state], length, device)}
+        wrapper.training_state = TrainingState.BACKWARD_PRE
+        with _freeing_nothing():
+            for position in list(gradients):
+                parameter, gradient = wrapper.params[position], gradients.pop(position)
+                gradient = torch.zeros(parameter._orig_size, device=device) if gradient is None else gradient
+                parameter.data = gradient = gradient.reshape(-1)  # a gradient must be like its parameter
+                parameter.grad = gradient
+                wrapper._post_backward_hook(parameter)
+
+    def _finish_reductions(self) -> None:
+        """fairscale's own end of a backward insists that every unit took part in it."""
+        root = self.root
+        stream, current = root._streams["post_backward"], library.torch.cuda.current_stream()
+        with library.torch.cuda.stream(stream):
+            root._reducer.flush()
+        current.wait_stream(stream)
+        if self.config.cpu_offload:
+            current.synchronize()
+        root._reducer.teardown()
 
     def make_scaler(self) -> torch.amp.GradScaler:
         """torch's scaler or fairscale's, as `engine.scaler` says."""
@@ -84,51 +127,32 @@ class Fairscale(Engine):
 
 
 def _take(parameter: Any) -> Tensor | None:
-    gradient = take_grad(parameter)
-    if gradient is not None and hasattr(parameter, "_cpu_grad"):  # one buffer that every backward overwrites
-        gradient = parameter._cpu_grad.clone()
-        parameter._cpu_grad.zero_()
+    gradient = vars(parameter).pop("_saved_grad_shard", None) if parameter._is_sharded else take_grad(parameter)
+    if gradient is not None and hasattr(parameter, "_cpu_grad"):  # one buffer that every reduction overwrites
+        return parameter._cpu_grad.clone()
     return gradient
 
 
+@contextmanager
+def _freeing_nothing() -> Iterator[None]:
+    """fairscale frees a unit when it reduces its gradient, though the unit may still be in use."""
+    _Wrapper.may_free = False
+    try:
+        yield
+    finally:
+        _Wrapper.may_free = True
+
+
 class _Wrapper(FullyShardedDataParallel):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._ready: set[int] = set()
-        self._trainable_count = sum(parameter.requires_grad for parameter in self.params)
+    may_free = True
 
-    def _post_backward_hook(self, parameter: Tensor, *_: Any) -> None:
-        """fairscale reduces gradients as they arrive, which mixes them up if ranks took different branches."""
-        self._ready.add(id(parameter))
-        if len(self._ready) == self._trainable_count:
-            self._reduce_ready()
+    def _free_full_params(self, params: Any = None) -> None:
+        if self.may_free:
+            super()._free_full_params(params)
 
-    def _reduce_ready(self) -> None:
-        for parameter in self.params:
-            if id(parameter) in self._ready:
-                super()._post_backward_hook(parameter)
-        self._ready.clear()
-
-    def _cast_buffers(self, *_: Any, **__: Any) -> None:
-        """Buffers keep their own type, and are on the device already. fairscale would cast them at each forward."""
-
-    def _register_post_backward_hooks(self) -> None:
-        """fairscale adds a hook at each forward and removes none, so in fp32 each step is slower than the last."""
-        before = [getattr(parameter, "_shard_bwd_hook", None) for parameter in self.params]
-        super()._register_post_backward_hooks()
-        for parameter, old in zip(self.params, before, strict=True):
-            if old is not None and old is not parameter._shard_bwd_hook and old[0] is parameter._shard_bwd_hook[0]:
-                old[1].remove()
-
-    def _wait_for_post_backward(self) -> None:
-        """fairscale insists that every unit took part in backward. The harness checks only that ranks agree."""
-        for wrapper in library.get_fsdp_instances(self):
-            wrapper._reduce_ready()
-            trains = wrapper._trainable_count > 0
-            wrapper.training_state = TrainingState.BACKWARD_POST if trains else TrainingState.BACKWARD_PRE
-        super()._wait_for_post_backward()
-        self._free_full_params()
-        self._use_fp32_param_shard()
+    def _free_fp16_param_shard(self, params: Any = None) -> None:
+        if self.may_free:
+            super()._free_fp16_param_shard(params)
 
     @torch.no_grad()
     def _rebuild_full_params(self, force_full_precision: bool = False) -> Any:

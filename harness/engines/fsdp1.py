@@ -1,9 +1,10 @@
 """torch's FullyShardedDataParallel: each unit is one flat parameter, cut into equal parts.
 
-It has no public way to say which elements a rank holds, so this file reads the flat parameter's private fields.
-tests/compat/test_private_names.py fails when one moves.
+It has no public way to say which elements a rank holds, or to gather and reduce outside its own hooks, so this file
+uses its private names. tests/compat/test_private_names.py fails when one moves.
 """
 
+import itertools
 import warnings
 from functools import cached_property, partial
 from typing import Any
@@ -11,75 +12,123 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel, MixedPrecision, ShardingStrategy
-from torch.distributed.fsdp._runtime_utils import _lazy_init
+from torch.distributed.fsdp import _runtime_utils as runtime
+from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
 from harness.compat import cpu_collectives
-from harness.compat.host_memory import cpu_with_synchronisable_stream, pinning_optional
-from harness.engines.base import Engine, Footprint
-from harness.engines.layout import Unit
+from harness.compat.host_memory import pinning_optional
+from harness.engines import support
+from harness.engines.base import Footprint
+from harness.engines.gathering import UnitState
+from harness.engines.sharded import Carrier, ShardedEngine, flat_gradient, split_flat
 from harness.engines.shards import FlatBuffer, ParamSlice, take_grad
 
 
-class Fsdp1(Engine):
+class Fsdp1(ShardedEngine):
     """The engine on torch's older FSDP, nested: one wrapper a unit, inside one for the root."""
 
     footprint = Footprint(gather_copies=1.0, gradient_copies=1.0)
+    root: Any
 
     @cached_property
     def _placement(self) -> dict[str, Any]:
         if self.group_size < self.world.size:
             return {"sharding_strategy": ShardingStrategy.HYBRID_SHARD, "device_mesh": self._mesh()}
-        keeps = self.config.sharding == "grad_op"
-        return {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP if keeps else ShardingStrategy.FULL_SHARD}
+        return {"sharding_strategy": ShardingStrategy.FULL_SHARD}  # under grad_op, it is asked to free later
 
-    def _wrap(self, unit: Unit, module: nn.Module) -> nn.Module:
-        self._thaw_for_flattening(unit)
-        mixed = MixedPrecision(self.precision.dtype, reduce_dtype=torch.float32, cast_root_forward_inputs=False)
+    def _wrap(self, carrier: Carrier) -> nn.Module:
+        mixed = MixedPrecision(self.precision.dtype, reduce_dtype=torch.float32)
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about one rank, and about frozen parameters beside trainable ones
+            warnings.simplefilter("ignore")  # about one rank
             return FullyShardedDataParallel(
-                module,
+                carrier,
                 device_id=self.world.device,
-                use_orig_params=not self.flattens,
+                use_orig_params=not support.flattens(self.config),
                 mixed_precision=mixed if self.precision.is_mixed else None,
                 cpu_offload=CPUOffload(self.config.cpu_offload),
                 **self._placement,
             )
 
-    def _list_buffers(self) -> list[FlatBuffer]:
-        root: Any = self.root
-        # Otherwise the first forward does this, and under offload it moves the shards to pinned memory.
-        with pinning_optional(self.world.device):
-            _lazy_init(root, root)
-        if self.world.device.type == "cpu" and self.config.cpu_offload:
-            root._device_handle = cpu_with_synchronisable_stream(root._device_handle)
+    def _prepare(self) -> None:
+        root = self.root
+        with pinning_optional(self.world.device):  # under offload it moves the shards to pinned memory
+            runtime._lazy_init(root, root)
         if self.world.device.type == "cpu" and 1 < self.group_size == self.world.size:
             root.register_comm_hook(None, self._reduce_on_gloo)
             for handle in root._all_handles:
                 handle._all_gather_flat_param = partial(_gather_on_gloo, handle.flat_param)
-        params = {(id(module), name): param for param in self.layout.params for module, name in param.sites}
-        buffers = []
-        for handle in root._all_handles:
-            flat = handle.flat_param
-            slices = [
-                ParamSlice(
-                    params[id(where.module), where.param_name],
-                    part.intra_param_start_idx or 0,
-                    part.offset_in_shard or 0,
-                    part.numel_in_shard or 0,
-                )
-                for where, part in zip(flat._param_infos, flat._shard_param_infos, strict=True)
-            ]
-            flat.data = flat._local_shard
-            if not self.flattens:
-                handle._use_sharded_views()
-            buffers.append(FlatBuffer(flat._local_shard, slices, partial(_take, handle)))
-        return buffers
+        self._offsets: dict[UnitState, list[int]] = {}
 
-    def _drop_gathered(self) -> None:
-        for handle in self.root._all_handles:  # type: ignore[union-attr]
-            if handle.uses_sharded_strategy and not handle.needs_unshard():
-                handle._free_unsharded_flat_param()
+    def _list_buffers(self, state: UnitState) -> list[FlatBuffer]:
+        handle = state.carrier._handle
+        flat = handle.flat_param
+        starts = itertools.accumulate(flat._numels_with_padding, initial=0)
+        self._offsets[state] = [start for start, pads in zip(starts, flat._is_padding_mask, strict=False) if not pads]
+        slices = [
+            ParamSlice(it.info, part.intra_param_start_idx or 0, part.offset_in_shard or 0, part.numel_in_shard or 0)
+            for it, part in zip(state.bindings, flat._shard_param_infos, strict=True)
+        ]
+        handle.reshard(False)  # points it at the shards
+        return [FlatBuffer(flat._local_shard, slices, partial(_take, flat))]
+
+    def _wait_for_update(self) -> None:
+        root = self.root
+        current = root._device_handle.current_stream()
+        runtime._wait_for_computation_stream(current, root._unshard_stream, root._pre_unshard_stream)
+
+    def start_gather(self, carrier: Any) -> None:
+        """Collective. On the library's own streams, and under its limit on gathers in flight."""
+        runtime._unshard(carrier, carrier._handle, carrier._unshard_stream, carrier._pre_unshard_stream)
+
+    def finish_gather(self, carrier: Any) -> list[Tensor]:
+        """The flat parameter."""
+        carrier._device_handle.current_stream().wait_stream(carrier._unshard_stream)
+        flat = carrier._handle.flat_param.data
+        if flat.is_cuda and not carrier._handle.uses_sharded_strategy:
+            flat.record_stream(torch.cuda.current_stream())  # under offload, a copy that was made on another stream
+        return [flat]
+
+    def split(self, state: UnitState, buffers: list[Tensor]) -> list[Tensor]:
+        """A view of the flat parameter for each of the unit's parameters."""
+        return split_flat(buffers[0], self._offsets[state], state.bindings)
+
+    def free(self, carrier: Any) -> None:
+        """Shrink the flat parameter's storage."""
+        runtime._reshard(carrier, carrier._handle, carrier._handle.uses_sharded_strategy)
+
+    def _reduce(self, state: UnitState, gradients: dict[int, Tensor | None]) -> None:
+        wrapper = state.carrier
+        handle, streams = wrapper._handle, wrapper._device_handle
+        flat = handle.flat_param
+        length = flat._local_shard.numel() * self.group_size
+        gradient = flat_gradient(gradients, self._offsets[state], length, self.world.device)
+        if state.buffers is not None or state.is_prefetched:
+            handle.reshard(False)  # it checks the gradient against the shard
+        held = flat.data
+        flat.data = gradient  # a gradient must have the shape and the device of its parameter
+        flat.grad, flat.data = gradient.detach(), held
+        wrapper.training_state, handle._training_state = (
+            TrainingState.FORWARD_BACKWARD,
+            HandleTrainingState.BACKWARD_POST,
+        )
+        wrapper._post_backward_stream.wait_stream(streams.current_stream())
+        with streams.stream(wrapper._post_backward_stream):
+            if handle.uses_sharded_strategy:
+                runtime._reduce_grad(wrapper, handle)
+            else:  # one rank, which has nothing to reduce
+                flat._saved_grad_shard = take_grad(flat)
+                runtime._offload_grad(wrapper, handle, gradient)
+        if gradient.is_cuda:
+            gradient.record_stream(wrapper._post_backward_stream)
+        wrapper.training_state, handle._training_state = TrainingState.IDLE, HandleTrainingState.IDLE
+
+    def _finish_reductions(self) -> None:
+        if self.world.device.type == "cuda":
+            current = torch.cuda.current_stream()
+            current.wait_stream(self.root._post_backward_stream)
+            current.wait_stream(self.root._all_reduce_stream)
+            if self.config.cpu_offload:
+                current.synchronize()
 
     def _reduce_on_gloo(self, _state: None, full: Tensor, shard: Tensor) -> None:
         cpu_collectives.reduce_scatter(shard, full)
@@ -91,16 +140,9 @@ def _gather_on_gloo(flat: Tensor, full: Tensor) -> Tensor:
     return full
 
 
-def _take(handle: Any) -> Tensor | None:
-    flat = handle.flat_param
-    if flat._params and not (flat.requires_grad or handle.uses_sharded_strategy):
-        # On one rank, backward leaves a frozen unit's modules holding plain views. The next forward would take those
-        # for parameters that the user has put there, and fail on a tied one.
-        handle._use_sharded_views()
-    gradient = take_grad(flat)
+def _take(flat: Any) -> Tensor | None:
+    gradient = vars(flat).pop("_saved_grad_shard")
     for original in flat._params or []:  # with use_orig_params, views of the same gradient
         original.grad = None
-    if hasattr(flat, "_cpu_grad"):  # under offload, one buffer that every backward overwrites
-        gradient = flat._cpu_grad.clone()
-        flat._cpu_grad.zero_()
-    return gradient
+    # Under offload there is one buffer, which every reduction overwrites.
+    return flat._cpu_grad.clone() if hasattr(flat, "_cpu_grad") else gradient

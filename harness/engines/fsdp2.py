@@ -1,8 +1,10 @@
-"""torch's `fully_shard`: each parameter is cut along its first dimension."""
+"""torch's `fully_shard`: each parameter is cut along its first dimension.
+
+It has no public way to reduce given gradients, so this file uses the private names of its parameter groups.
+tests/compat/test_private_names.py fails when one moves.
+"""
 
 import math
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,75 +12,103 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from harness.compat import cpu_collectives, fsdp2_patches
-from harness.engines.base import Engine, Footprint
-from harness.engines.layout import Unit
+from harness.compat import cpu_collectives
+from harness.engines.base import Footprint
+from harness.engines.gathering import UnitState
+from harness.engines.sharded import Carrier, ShardedEngine
 from harness.engines.shards import FlatBuffer, ParamSlice, take_grad
 
 _SMALL_MODEL = 32_000_000  # parameters whose full fp32 gradient (128 MB) any device can spare
 
 
-class Fsdp2(Engine):
+class Fsdp2(ShardedEngine):
     """The engine on torch's `fully_shard`."""
 
     footprint = Footprint(gather_copies=1.0, gradient_copies=1.5)
-    _all_gathered_once = False
 
     @cached_property
     def mesh(self) -> DeviceMesh:
         """The ranks' device mesh, made once for all units."""
         return self._mesh()
 
-    def _wrap(self, unit: Unit, module: nn.Module) -> nn.Module:
+    @cached_property
+    def _is_small(self) -> bool:
+        return sum(param.shape.numel() for param in self.layout.params) <= _SMALL_MODEL
+
+    def _wrap(self, carrier: Carrier) -> nn.Module:
         on_cuda = self.world.device.type == "cuda"
         half = self.precision.dtype if self.precision.is_mixed else None
         sharded: Any = fully_shard(
-            module,
+            carrier,
             mesh=self.mesh,
-            reshard_after_forward=self.config.sharding != "grad_op" and bool(unit.path),
-            mp_policy=MixedPrecisionPolicy(half, reduce_dtype=torch.float32, cast_forward_inputs=False),
+            reshard_after_forward=True,
+            mp_policy=MixedPrecisionPolicy(half, reduce_dtype=torch.float32),
             offload_policy=CPUOffloadPolicy(pin_memory=on_cuda) if self.config.cpu_offload else OffloadPolicy(),
         )
-        if on_cuda:
-            fsdp2_patches.wait_for_unused_prefetch()
-        else:
+        sharded.set_reshard_after_backward(False, recurse=False)
+        if not on_cuda:
             sharded.set_custom_all_gather(_AllGather())
             sharded.set_custom_reduce_scatter(_ReduceScatter())
         return sharded
 
-    def _list_buffers(self) -> list[FlatBuffer]:
+    def _prepare(self) -> None:
+        self._library: Any = self.root._get_fsdp_state()  # type: ignore[operator]
+        self._library._lazy_init()
+        self._groups = {it.carrier: it.carrier._get_fsdp_state()._fsdp_param_group for it in self._states}
+
+    def _list_buffers(self, state: UnitState) -> list[FlatBuffer]:
         buffers = []
-        for param in self.layout.params:
-            values = _local(param.tensor).detach().view(-1)
+        for binding, sharded in zip(state.bindings, state.carrier.parameters(recurse=False), strict=True):
+            param, values = binding.info, _local(sharded).detach().view(-1)
             rows_before = self.world.rank % self.group_size * math.ceil((param.shape or [1])[0] / self.group_size)
             start = min(rows_before * param.shape[1:].numel(), param.shape.numel())
-            buffers.append(
-                FlatBuffer(values, [ParamSlice(param, start, 0, values.numel())], partial(_take, param.tensor))
-            )
+            buffers.append(FlatBuffer(values, [ParamSlice(param, start, 0, values.numel())], partial(_take, sharded)))
         return buffers
 
-    def _drop_gathered(self) -> None:
-        for module in self.root.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
+    def _postpones(self) -> bool:
+        return self._is_small or self.config.sharding == "grad_op"
 
-    def _postponing_reduction(self) -> AbstractContextManager[Any] | None:
-        small = sum(param.shape.numel() for param in self.layout.params) <= _SMALL_MODEL
-        return self._without_sync() if small or self.config.sharding == "grad_op" else None
+    def _wait_for_update(self) -> None:
+        streams, current = self._library._comm_ctx, self._library._device_handle.current_stream()
+        streams.all_gather_copy_in_stream.wait_stream(current)
+        streams.all_gather_stream.wait_stream(current)
 
-    @contextmanager
-    def _without_sync(self) -> Iterator[None]:
-        root: Any = self.root
-        if not self._all_gathered_once:  # without sync, FSDP2 fails on a unit that has never run
-            self._all_gathered_once = True
-            for module in (module for module in root.modules() if isinstance(module, FSDPModule)):
-                module.unshard()
-                module.reshard()
-        root.set_requires_gradient_sync(False)
-        yield
-        root.set_requires_gradient_sync(True)
+    def start_gather(self, carrier: Any) -> None:
+        """Collective. On the library's own streams, as it prefetches in backward."""
+        group = self._groups[carrier]
+        group._prefetch_unshard(group, "backward")
+
+    def finish_gather(self, carrier: Any) -> list[Tensor]:
+        """One tensor for each parameter."""
+        group = self._groups[carrier]
+        group.wait_for_unshard()
+        return [param.unsharded_param.data for param in group.fsdp_params]
+
+    def free(self, carrier: Any) -> None:
+        """Shrink the gathered tensors' storage."""
+        self._groups[carrier].reshard()
+
+    def _reduce(self, state: UnitState, gradients: dict[int, Tensor | None]) -> None:
+        group = self._groups[state.carrier]
+        if not hasattr(group.fsdp_params[0], "_unsharded_param"):  # it passes over a unit that it has never gathered
+            self.start_gather(state.carrier)
+            self.finish_gather(state.carrier)
+            self.free(state.carrier)
+        # It wants one type for all, which it casts to fp32 itself.
+        dtype = max((it for it in gradients.values() if it is not None), key=Tensor.numel, default=torch.empty(0)).dtype
+        for position in list(gradients):
+            param, gradient = group.fsdp_params[position], gradients.pop(position)
+            shape = param.unsharded_param.shape
+            if gradient is None:
+                gradient = torch.zeros(shape, dtype=dtype, device=self.world.device)
+            param.unsharded_accumulated_grad = gradient.to(dtype).reshape(shape)
+        gradient = None
+        group.post_backward()
+
+    def _finish_reductions(self) -> None:
+        self._library._root_post_backward_final_callback()
 
 
 def _local(tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import nn
 
-from harness.compat.torch_names import buffer_slots, child_slots, is_persistent, parameter_slots
+from harness.compat.torch_names import buffer_slots, is_persistent, parameter_slots
 from harness.errors import Refusal, listing, suggest
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -19,7 +19,7 @@ class ParamInfo:
 
     index: int
     shape: torch.Size
-    trainable: bool
+    trainable: bool  # whether it has required a gradient at any time in the run
     names: list[str] = field(default_factory=list)
     sites: list[tuple[nn.Module, str]] = field(default_factory=list)
 
@@ -30,19 +30,29 @@ class ParamInfo:
 
     @property
     def tensor(self) -> torch.Tensor:
-        """What the module holds now: the parameter, or an engine's view of it."""
+        """The parameter that the module holds."""
         module, attribute = self.sites[0]
-        found = parameter_slots(module).get(attribute)
-        return module.__dict__[attribute] if found is None else found
+        return parameter_slots(module)[attribute]
 
-    def replace(self, values: torch.Tensor, trainable: bool) -> None:
+    @cached_property
+    def strides(self) -> tuple[int, ...]:
+        """Those of a contiguous tensor of its shape."""
+        return tuple(self.shape[dimension + 1 :].numel() for dimension in range(len(self.shape)))
+
+    @property
+    def is_renormalised(self) -> bool:
+        """Whether it is an embedding with `max_norm`, whose rows change as they are looked up."""
+        embeddings = (module for module, _ in self.sites if isinstance(module, nn.Embedding | nn.EmbeddingBag))
+        return any(module.max_norm is not None for module in embeddings)
+
+    def replace(self, values: torch.Tensor) -> None:
         """Put a new parameter with these values at each of its sites."""
-        parameter = nn.Parameter(values, requires_grad=trainable)
+        parameter = nn.Parameter(values, requires_grad=self.trainable)
         for module, attribute in self.sites:
             parameter_slots(module)[attribute] = parameter
 
 
-@dataclass
+@dataclass(eq=False)
 class Unit:
     """A module whose parameters are gathered together. The root, with the path "", has all that are left."""
 
@@ -83,11 +93,9 @@ class Layout:
         self.root = Unit("", model)
         self.notes: list[str] = []
         self._modules = dict(model.named_modules())
-        self._persistent = [
-            (f"{path}.{name}" if path else name, module, name)
-            for path, module in model.named_modules(remove_duplicate=False)
-            for name in buffer_slots(module)
-            if is_persistent(module, name)
+        self.modules = dict(model.named_modules(remove_duplicate=False))
+        self._slots = [
+            (parameter_slots(module), name, it.tensor, it) for it in self.params for module, name in it.sites
         ]
         self.all_buffer_names = [name for name, _ in model.named_buffers(remove_duplicate=False)]
         paths = self._without_ties(_repeated_blocks(model) if wrap is None else self._of_classes(wrap))
@@ -101,9 +109,13 @@ class Layout:
 
     @property
     def buffers(self) -> dict[str, torch.Tensor]:
-        """The buffers of the state dict. Looked up anew, since modules may replace theirs."""
-        found = {name: buffer_slots(module)[attribute] for name, module, attribute in self._persistent}
-        return {name: buffer for name, buffer in found.items() if buffer is not None}
+        """The buffers of the state dict. Looked up anew, since modules may add or replace theirs."""
+        return {
+            f"{path}.{name}" if path else name: buffer
+            for path, module in self.modules.items()
+            for name, buffer in buffer_slots(module).items()
+            if buffer is not None and is_persistent(module, name)
+        }
 
     @property
     def aliases(self) -> dict[str, str]:
@@ -116,10 +128,18 @@ class Layout:
         found = [unit.module for unit in self.units if not _owner(unit.path.rpartition(".")[0], paths)]
         return found or [self.root.module]
 
-    def install(self, unit: Unit, wrapper: nn.Module) -> None:
-        """Put a wrapper in the unit's place."""
-        parent, _, name = unit.path.rpartition(".")
-        child_slots(self._modules[parent])[name] = wrapper
+    def require_unchanged(self, thoroughly: bool) -> None:
+        """Refuse a model in which a parameter has been replaced or removed; `thoroughly`, also one with a new one."""
+        changed = [it.name for slots, name, tensor, it in self._slots if name not in slots or slots[name] is not tensor]
+        if thoroughly:
+            known = {id(tensor) for _, _, tensor, _ in self._slots}
+            changed += [name for name, it in self.root.module.named_parameters() if id(it) not in known]
+        if changed:
+            raise Refusal(
+                f"these parameters were added, replaced or removed during the run: {listing(dict.fromkeys(changed))}.",
+                "They would be neither trained nor saved. Make all parameters in the model's constructor, and change "
+                "their values in place.",
+            )
 
     def _of_classes(self, names: list[str]) -> set[str]:
         classes = {path: type(module).__name__ for path, module in self._modules.items() if _can_be_unit(module)}

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from harness.distributed.world import World
 from harness.engines.layout import ParamInfo
 
 
@@ -75,6 +77,16 @@ def slices_of_flat(params: list[ParamInfo], first: int, count: int) -> list[Para
         slices.append(ParamSlice(param, start, position + start - first if stop > start else 0, stop - start))
         position += size
     return slices
+
+
+def gather_whole(shard: Shard, values: Tensor, world: World) -> Tensor:
+    """Collective, unless each rank holds all of it. A copy, on the device, of a tensor that is sharded like `shard`."""
+    if shard.replica_count == world.size:
+        return values.to(world.device, copy=True).view(shard.shape)
+    whole = torch.zeros(shard.shape, device=world.device)
+    whole.view(-1)[shard.span][shard.owned_slice] = values.view(-1)[shard.owned_slice]
+    dist.all_reduce(whole)
+    return whole
 
 
 def take_grad(parameter: Tensor) -> Tensor | None:

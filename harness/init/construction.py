@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from harness import seeding
 from harness.checkpoint.source import copy_overlap
+from harness.compat.autograd_names import repoint
 from harness.distributed.world import World
+from harness.engines.gradient_hooks import has_hooks
 from harness.engines.layout import list_parameters
 from harness.engines.shards import Shard
 from harness.errors import Refusal, first_line
@@ -125,10 +127,12 @@ def _build_on_main(factory: Factory, seed: int, world: World, reason: str) -> Co
         params = list_parameters(model)
         values = {param.name: param.tensor.detach() for param in params}
         for param in params:
-            param.replace(param.tensor.detach().to("meta"), param.trainable)
+            repoint(param.tensor, param.tensor.detach().to("meta"))
         return model, values
 
     def pickled() -> bytes | None:
+        if any(has_hooks(it) or type(it) is not nn.Parameter for it in model.parameters()):
+            return None  # pickle would drop the hooks and the class without a word
         try:
             return pickle.dumps(model)
         except (pickle.PicklingError, AttributeError, TypeError, RuntimeError):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from harness.compat.autograd_names import adopt_hooks, hook_tables
 from harness.compat.torch_names import (
     NO_TORCH_FUNCTION,
     SHALLOW_COPY_CHECK,
@@ -28,6 +29,7 @@ from harness.init.seeded import aten, draw_seed, execute
 from harness.init.tape import Tape, View
 from harness.pulse import heartbeat
 
+_STAND_INS_OWN = ("meta", "recorder", "_is_param")  # the attributes that the user did not put there
 _MOST_COPIED = 2**28  # bytes of real tensors; more means that the constructor loads its own weights
 
 
@@ -194,7 +196,9 @@ def _replace_stand_ins(model: nn.Module) -> dict[str, View]:
     for param in list_parameters(model):
         if isinstance(old := param.tensor, Deferred):
             views[param.name] = View.of(old.meta)
-            param.replace(torch.empty(param.shape, dtype=old.dtype, device="meta"), param.trainable)
+            param.replace(torch.empty(param.shape, dtype=old.dtype, device="meta"))
+            adopt_hooks(param.tensor, hook_tables(old))
+            vars(param.tensor).update({name: it for name, it in vars(old).items() if name not in _STAND_INS_OWN})
             replaced[id(old)] = (old, param.tensor)
 
     def real(tensor: Deferred) -> Tensor:

@@ -39,7 +39,7 @@ def shard_model(factory: Factory, config: Config, world: World, initialises: boo
                 pretrained.load(engine.shards, engine.layout.buffers)
             origin += f"; {pretrained.summary}"
         weights.require_sound(engine)
-    engine.root.train()
+    engine.model.train()
     return engine, origin
 
 

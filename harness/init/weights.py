@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from harness.checkpoint import foreign, hub, manifest, matching, shared
@@ -130,11 +129,3 @@ def require_sound(engine: Engine) -> None:
             raise Refusal(
                 f"ranks built different values for {listing(differing)}.", "Draw only from seeded generators."
             )
-
-
-def gather(shard: Shard, values: Tensor, world: World) -> Tensor:
-    """Collective. The whole of a tensor that is sharded like `shard`, on the CPU."""
-    whole = torch.zeros(shard.shape, device=world.device)
-    whole.view(-1)[shard.span][shard.owned_slice] = values.view(-1)[shard.owned_slice]
-    dist.all_reduce(whole)
-    return whole.cpu()

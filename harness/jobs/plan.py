@@ -1,6 +1,7 @@
 """`harness plan`: one rank's tensor memory and traffic, from a step on fake tensors."""
 
 import weakref
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,6 +17,8 @@ from harness.data.loading.order import micro_batch_count
 from harness.engines import blocks, registry, support
 from harness.engines.layout import Layout, Unit
 from harness.engines.precision import DTYPES
+from harness.engines.recomputation import Recomputation
+from harness.engines.sharded import seen_as
 from harness.errors import Refusal, first_line
 from harness.init import weights
 from harness.optim.sharded import trial
@@ -106,14 +109,19 @@ class _Step(TorchDispatchMode):
         config, mixed, cpu = self._config, self.dtype != torch.float32, torch.device("cpu")
         task = setup.make_task(config.task)
         task.count(batch, 1)
-        mode, batch = costs.make_fake(self._model, batch, self.dtype if self.footprint.gathers else torch.float32)
+        mode, batch = costs.make_fake(self._model, batch, torch.float32)
+        with mode:
+            for param in self.layout.params if self.footprint.gathers else []:
+                param.replace(torch.empty(param.shape, dtype=seen_as(param, self.dtype, cpu)))
         for unit in self.units:
             for param in (param for param in unit.params if param.trainable):
                 param.tensor.register_post_accumulate_grad_hook(partial(self._got_gradient, unit))
         for unit in self.layout.units:
             unit.module.register_forward_pre_hook(lambda *_, unit=unit: self._gathered.update({unit.path: unit}))
             unit.module.register_forward_hook(partial(self._after_forward, unit))
-        blocks.transform(self.layout, replace(config.engine, compile=False), self.footprint.gathers, mixed, cpu)
+        blocks.transform(
+            self.layout, replace(config.engine, compile=False), Recomputation(cpu, []), lambda _: nullcontext()
+        )
         self._live = {storage_id(param.tensor.untyped_storage()): 0 for param in self.layout.params}
         try:
             with mode, self:

@@ -16,7 +16,7 @@ from harness.config import targets
 from harness.data.loading.batches import MicroBatch, to_device
 from harness.distributed.world import current_world
 from harness.engines.layout import Layout
-from harness.engines.shards import Shard
+from harness.engines.shards import Shard, gather_whole
 from harness.errors import HarnessError
 from harness.init import weights
 from harness.init.construction import build_whole
@@ -117,7 +117,7 @@ class Reference:
     def compare_weights(self, what: str, tolerance: float) -> None:
         """Raise if any parameter differs by more than the relative tolerance."""
         for shard in self._engine.shards:
-            actual = weights.gather(shard, shard.values, self._world)
+            actual = gather_whole(shard, shard.values, self._world).cpu()
             if self._world.is_main:
                 expected = self._parameters[shard.name].detach().cpu()
                 if not torch.allclose(actual, expected, rtol=tolerance, atol=tolerance / 10):
@@ -131,7 +131,7 @@ class Reference:
             raise _differs(f"the losses {step}", f"{loss:.6g} against {expected_loss:.6g}")
         floor = 0.01 * min(expected_norm, self._config.trainer.clip_norm or expected_norm)
         for shard in (shard for shard in self._engine.shards if shard.param.trainable):
-            actual = weights.gather(shard, own.get(shard.name, torch.zeros_like(shard.values)), self._world)
+            actual = gather_whole(shard, own.get(shard.name, torch.zeros_like(shard.values)), self._world).cpu()
             if is_main:
                 parameter = self._parameters[shard.name]
                 expected = torch.zeros_like(actual) if parameter.grad is None else parameter.grad.cpu()

@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from torch import Tensor
+
 from harness.checkpoint.dcp import SaveItem
 from harness.checkpoint.register import SavedState, State
 from harness.compat.torch_names import foreach_lerp_
 from harness.engines.base import Engine
+from harness.engines.shards import Shard
 
 
 class EMA:
@@ -14,9 +17,18 @@ class EMA:
 
     def __init__(self, engine: Engine, decay: float) -> None:
         self._engine, self._decay = engine, decay
-        self._shards = [shard for shard in engine.shards if shard.param.trainable]
-        self._weights = [shard.values for shard in self._shards]
-        self._averages = [weights.clone() for weights in self._weights]
+        self._shards: list[Shard] = []
+        self._weights: list[Tensor] = []
+        self._averages: list[Tensor] = []
+        self.take_in_thawed()
+
+    def take_in_thawed(self) -> None:
+        """Start an average for each trainable parameter that has none. A frozen one's would be its value."""
+        known = {shard.name for shard in self._shards}
+        new = [shard for shard in self._engine.shards if shard.param.trainable and shard.name not in known]
+        self._shards += new
+        self._weights += [shard.values for shard in new]
+        self._averages += [shard.values.clone() for shard in new]
 
     def update(self) -> None:
         """Move the average towards the present weights."""

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,17 +55,13 @@ class ShardOptimizer:
         self.name = type(probe).__name__
         if not whole and not _is_elementwise(factory, expected):
             raise Refusal(f"{self.name} needs whole matrices, but a sharded rank holds only pieces.", "Use engine=ddp.")
-        self.shards = [shard for shard in shards if shard.param.trainable and shard.values.numel()]
-        self.tensors = [shard.values.view(shard.shape or 1) if whole else shard.values for shard in self.shards]
+        self._all = [(shard, shard.values.view(shard.shape or 1) if whole else shard.values) for shard in shards]
         chosen = probe.defaults.get("fused") is not None or probe.defaults.get("foreach") is not None
         options = {"fused": True} if isinstance(probe, torch.optim.Adam) and not chosen else {}
-        try:
-            self.inner = factory(decay_groups(self.tensors, [len(shard.shape) for shard in self.shards]), **options)
-        except ValueError as error:
-            raise Refusal(f"{self.name} does not take this model: {first_line(error)}") from None
+        self._factory = partial(factory, **options)
+        self.inner = self._build()
         self.gradients: list[tuple[Shard, Tensor]] = []  # flat, between `attach` and `zero_grad`
         self._chosen_options, self._is_main = set(options), is_main
-        self._trainable = [shard for shard in shards if shard.param.trainable]
         self.base_lr = float(self.inner.defaults["lr"])
         self.is_fused_adam = isinstance(probe, torch.optim.Adam) and bool(self.inner.defaults["fused"])
         # What kind of thing each state is: one value an element, a tensor of its own shape, or a Python number.
@@ -72,6 +69,20 @@ class ShardOptimizer:
             key: "elements" if getattr(value, "shape", None) == expected.shape else type(value).__name__
             for key, value in probe.state[expected].items()
         }
+
+    def _build(self) -> torch.optim.Optimizer:
+        self._trainable = [shard for shard, _ in self._all if shard.param.trainable]
+        own = [(shard, tensor) for shard, tensor in self._all if shard.param.trainable and tensor.numel()]
+        self.shards, self.tensors = [shard for shard, _ in own], [tensor for _, tensor in own]
+        try:
+            return self._factory(decay_groups(self.tensors, [len(shard.shape) for shard in self.shards]))
+        except ValueError as error:
+            raise Refusal(f"{self.name} does not take this model: {first_line(error)}") from None
+
+    def take_in_thawed(self) -> None:
+        """Add the parameters that have begun to train. Some optimizers make their state only in their constructor."""
+        old, self.inner = self.inner, self._build()
+        self.inner.state.update(old.state)
 
     def attach(self, gradients: list[Tensor | None]) -> None:
         """Take a step's flat gradients, one for each of the engine's shards."""

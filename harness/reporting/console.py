@@ -21,6 +21,7 @@ class Console:
         """Everything goes to the rank's log; unless `quiet`, to the terminal too."""
         self._is_main, self._shown = is_main, is_main and not quiet
         self._bar: Any = None
+        self._noted: set[str] = set()
         self._last_line = -_LINE_EVERY_S
 
     def say(self, text: str) -> None:
@@ -39,9 +40,11 @@ class Console:
         self.say(f"warning: {text}")
 
     def notes(self, notes: Iterable[str]) -> None:
-        """Print each different note on a line of its own."""
-        for note in dict.fromkeys(notes):
-            self.say(f"note: {note}")
+        """Print each note on a line of its own, unless it has been printed."""
+        for note in notes:
+            if note not in self._noted:
+                self._noted.add(note)
+                self.say(f"note: {note}")
 
     def facts(self, facts: Mapping[str, str]) -> None:
         """Print names and values in two columns."""

@@ -52,7 +52,7 @@ def make_fake(model: nn.Module, batch: Any, dtype: torch.dtype) -> tuple[FakeTen
         )
     with mode:
         for param in list_parameters(model):
-            param.replace(torch.empty(param.shape, dtype=dtype), param.trainable)
+            param.replace(torch.empty(param.shape, dtype=dtype))
     return mode, tree_map_only(Tensor, mode.from_tensor, batch)
 
 

@@ -87,6 +87,11 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
     progress, buffers = Progress(), RankBuffers(engine)
     schedule = Schedule(config.scheduler, optimizer.base_lr, config.trainer.max_steps)
     reporter = Reporter(engine, progress, console, loggers, Meter(world.device, world.size, task.counts_tokens))
+
+    def before_update() -> None:
+        console.notes([*engine.notes, *buffers.notes])  # running the model may have added some
+        hooks.call("on_before_update", progress.step)
+
     updater = Updater(
         engine,
         optimizer,
@@ -94,7 +99,7 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
         buffers,
         progress,
         config.trainer,
-        before_update=lambda: hooks.call("on_before_update", progress.step),
+        before_update=before_update,
         on_outcome=reporter.count_step,
     )
     owners = {f"callbacks.{name}": callback for name, callback in hooks.callbacks.items()}

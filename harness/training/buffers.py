@@ -15,6 +15,7 @@ class RankBuffers:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self.notes: list[str] = []
         self.has_seen_data = False  # whether this rank has had a sample that was not padding
 
     def record_data(self, seen: bool = True) -> None:

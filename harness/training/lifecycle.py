@@ -30,7 +30,6 @@ class Lifecycle:
         self._parts, self._loop, self._recipe = parts, parts.loop, recipe
         self._train: DataSource | None = None
         self._is_training = self._is_closed = False
-        self._noted: set[str] = set()
         # Any other run needs no closing, and nothing here should keep its model in memory.
         self._keeps_records = any(
             self._loop.world.gather(bool(recipe.callbacks or recipe.loggers or parts.record.has_folder))
@@ -43,8 +42,7 @@ class Lifecycle:
 
     def note(self, *notes: str) -> None:
         """Show each note, unless it has been shown."""
-        self._parts.console.notes(note for note in notes if note not in self._noted)
-        self._noted.update(notes)
+        self._parts.console.notes(notes)
 
     def admit(self, data: DataSource) -> None:
         """Check a dataset against the model, and show its notes."""

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -63,7 +64,9 @@ class Updater:
         self._pending: _Pending | None = None  # a step whose outcome the host has not read
         self._last: _Pending | None = None
         self._holds_gradients = False  # from a step's first backward until its update
-        self._trainable = [shard.param.index for shard in engine.shards if shard.param.trainable]
+        self._has_graph = False  # whether any of this step's losses on this rank requires a gradient
+        self._trainable: list[int] = []
+        self.follow_thawing()
         self._statistics = [it for it in blocks.running_statistics(engine.model) if it.is_floating_point()]
 
     def step(
@@ -81,8 +84,6 @@ class Updater:
                 "The weights are sound: save, and go on with a new Trainer. Or catch the exception inside the loss.",
             )
         pulse.set_step(self._progress.step + 1)
-        if not self._engine.root.training:
-            self._engine.root.train()
         statistics = torch.cat(self._statistics) if self._statistics else None
         loss, count = self._accumulate(parts, task)
         with pulse.phase("update"):
@@ -92,6 +93,7 @@ class Updater:
             )
             self.finish_pending_step()
             self._before_update()
+            self._engine.settle()
             stats = self._apply(sums)
             if statistics is not None and (self.runs_ahead or not math.isfinite(stats.loss)):
                 # A NaN in one forward would stay in BatchNorm's statistics for good.
@@ -131,6 +133,15 @@ class Updater:
                 "Use precision=bf16 or fp32, or lower optimizer.lr.",
             )
 
+    def follow_thawing(self) -> None:
+        """Give the optimizer and the moving average the parameters that have begun to train since they were made."""
+        trainable = [shard.param.index for shard in self._engine.shards if shard.param.trainable]
+        if self._trainable and trainable != self._trainable:
+            self.optimizer.take_in_thawed()
+            if self.ema:
+                self.ema.take_in_thawed()
+        self._trainable = trainable
+
     def check_last_rate(self) -> None:
         """Collective. A rate set just before an update shows in the next step's sums, and the last step has none."""
         if self._last and len(set(self._engine.world.gather(self._last.stats.lr))) > 1:
@@ -144,7 +155,8 @@ class Updater:
         total = torch.full((), float(sum(counts)), device=world.device)
         counting = dist.all_reduce(total, async_op=True)  # overlaps with the first forward
         share = torch.zeros((), device=world.device)
-        engine.usage.used.clear()
+        engine.used.clear()
+        self._has_graph = False
         for number, (part, count) in enumerate(zip(parts, counts, strict=True)):
             try:
                 if number:
@@ -161,12 +173,16 @@ class Updater:
                     loss = engine.loss(lambda model, data=data: task.loss(model, data))  # type: ignore[misc]
                 with pulse.phase("backward"):
                     _wait_for(counting)
-                    loss = zero_if_empty(loss, count) * (count / (total + (total == 0)))
+                    loss, weight = zero_if_empty(loss, count), count / (total + (total == 0))
                     self._holds_gradients = True
-                    scaled = loss * world.data_size  # engines average over the ranks
-                    (self.scaler.scale(scaled) if self.scaler else scaled).backward()
-            share += loss.detach()
+                    self._has_graph |= loss.requires_grad
+                    engine.backward(loss, partial(self._weigh, weight))
+            share += loss.detach() * weight
         return share, sum(counts)
+
+    def _weigh(self, weight: Tensor, tensor: Tensor) -> Tensor:
+        weighed = tensor * weight * self._engine.world.data_size  # engines average over the ranks
+        return self.scaler.scale(weighed) if self.scaler else weighed
 
     def _remember_start(self, task: TaskAdapter) -> Callable[[], None]:
         """A function that undoes what micro-batches change of the saved state, so that the step can be dropped."""
@@ -187,17 +203,22 @@ class Updater:
         return undo
 
     def _reduce(self, loss: Tensor, host: HostValues) -> StepSums:
-        optimizer, gradients = self.optimizer, self._engine.take_gradients()
+        engine, optimizer = self._engine, self.optimizer
+        gradients = engine.take_gradients()
+        self.follow_thawing()
         optimizer.attach(gradients)
         if self.scaler:
             self.scaler.unscale_(optimizer.inner)
-        unseen = [index for index in self._trainable if index not in self._engine.usage.used]
+        engine.run_gradient_hooks(gradients)
+        unseen = [index for index in self._trainable if index not in engine.used]
         used = torch.ones(len(gradients))
-        for index in unseen:  # a custom autograd function may have given it a gradient behind the graph's back
-            used[index] = (gradient := gradients[index]) is not None and bool(gradient.any())
+        if unseen:
+            used[unseen] = 0
         sums = StepSums(loss, sum_of_squares(optimizer.gradients), host, used)
         if unseen:  # as in plain PyTorch, no gradient means no decay and no momentum either
             optimizer.attach([it if sums.was_used(index) else None for index, it in enumerate(gradients)])
+        if not self._has_graph and not any(map(sums.was_used, self._trainable)):
+            raise HarnessError("the loss depends on no trainable parameter.", "Look for a detach() or no_grad().")
         return sums
 
     def _apply(self, sums: StepSums) -> StepStats:

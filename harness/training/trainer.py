@@ -21,8 +21,8 @@ from harness.data.loading.batches import Batch, Collate, MicroBatch, cut_own_bat
 from harness.data.loading.source import DataSource
 from harness.distributed.environment import was_restarted
 from harness.distributed.world import current_world
+from harness.engines.shards import gather_whole
 from harness.errors import Refusal
-from harness.init import weights
 from harness.optim.norms import norms_by_name
 from harness.optim.sharded import OptimizerFactory
 from harness.tasks.task import Task, TaskAdapter
@@ -282,7 +282,7 @@ class Trainer:
         """Collective. The whole model, on the CPU of every rank, under its own names."""
         engine = self._parts.engine
         self._world.checked_barrier("gather the state dict")
-        state = {shard.name: weights.gather(shard, shard.values, self._world) for shard in engine.shards}
+        state = {shard.name: gather_whole(shard, shard.values, self._world).cpu() for shard in engine.shards}
         state |= {alias: state[name] for alias, name in engine.layout.aliases.items()}
         return state | {name: it.cpu() for name, it in self._parts.buffers.agreed().items()}
 

@@ -49,13 +49,13 @@ class Evaluator:
                 yield
             return
         engine = self._engine
-        modes = [(module, module.training) for module in engine.root.modules()]
+        modes = [(module, module.training) for module in engine.model.modules()]
         with ExitStack() as stack:
             if self._buffers:
                 stack.enter_context(self._buffers.in_agreement())
             stack.enter_context(self._weights(ema is None or bool(ema)))
             stack.enter_context(seeding.preserved(engine.world.device))
-            engine.root.eval()
+            engine.model.eval()
             self.is_active = True
             try:
                 yield
@@ -98,7 +98,7 @@ class Evaluator:
                 if may_stop:
                     world.stop_points.check()
                 own_count = task.count(data, len(indices) or 1)
-                sums = self._engine.run(partial(task.evaluate, batch=self.to_device(data), count=own_count))
+                sums = self._engine.run(partial(task.evaluate, batch=self.to_device(data), count=own_count), "validate")
                 if not indices:  # padding
                     continue
                 samples, count = samples + len(indices), count + own_count

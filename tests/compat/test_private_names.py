@@ -19,6 +19,7 @@ GLOBAL = [
     "threading._threading_atexits",
     "weakref.finalize._registry",
     "atexit._clear",
+    "copy._deepcopy_dispatch",
     "sys._getframe",
     "weakref.finalize._exitfunc",
     "multiprocessing.util._exit_function",
@@ -50,34 +51,48 @@ GLOBAL = [
     "torch.distributed.distributed_c10d.default_pg_timeout",
     "torch.distributed.distributed_c10d.default_pg_nccl_timeout",
     "torch.distributed._all_gather_base",
-    "torch.distributed.fsdp._runtime_utils._lazy_init",
-    "torch.distributed.fsdp._fully_shard._fsdp_param_group.torch",
+    *(f"torch.distributed.fsdp._runtime_utils.{name}" for name in ("_lazy_init", "_unshard", "_reshard")),
+    *(f"torch.distributed.fsdp._runtime_utils.{name}" for name in ("_reduce_grad", "_offload_grad")),
+    "torch.distributed.fsdp._runtime_utils._wait_for_computation_stream",
+    "torch.distributed.fsdp._common_utils.HandleTrainingState",
+    *(f"torch.Tensor.{name}" for name in ("_version", "_backward_hooks", "_post_accumulate_grad_hooks", "_lazy_clone")),
+    *(f"torch._C.{name}" for name in ("_current_graph_task_id", "_storage_Use_Count", "_storage_address")),
+    *(f"torch._C.{name}" for name in ("_swap_tensor_impl", "_are_functorch_transforms_active", "_DisableFuncTorch")),
+    *(f"torch._C.{name}" for name in ("_len_torch_dispatch_stack", "_DisableAutocast")),
+    *(f"torch._C._autograd._{verb}_saved_tensors_default_hooks" for verb in ("push", "pop", "top")),
+    "torch.autograd._unsafe_preserve_version_counter",
     "torch.distributed.fsdp.sharded_grad_scaler.ShardedGradScaler._unscale_grads_",
     "fairscale.optim.grad_scaler._refresh_per_optimizer_state",
     "fairscale.optim.grad_scaler.ShardedGradScaler._amp_update_scale_cpu_",
 ]
-OF_A_MODULE = ["_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"]
-AFTER_A_FORWARD = ["_shard_bwd_hook"]  # on fairscale's parameters; no step would run without it
+OF_A_MODULE = ["_parameters", "_buffers", "_non_persistent_buffers_set", "_state_dict_hooks"]
+OF_A_MODULE += ["_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"]
 NOT_PRIVATE = ["_exit", "_asdict", "_fields", "_replace"]  # of os and of named tuples
+WHILE_IT_RUNS = ["_saved_grad_shard", "_unsharded_param"]  # on engines' parameters; no step would run without them
 
 FSDP1 = {
-    "handle": [
-        "_all_gather_flat_param",
-        "_use_sharded_views",
-        "_free_unsharded_flat_param",
-        "needs_unshard",
-        "uses_sharded_strategy",
+    "handle": ["_all_gather_flat_param", "_training_state"],
+    "flat": [
+        *("_shard_param_infos", "_local_shard", "_params", "_cpu_grad", "_numels_with_padding", "_is_padding_mask"),
     ],
-    "flat": ["_param_infos", "_shard_param_infos", "_local_shard", "_params", "_cpu_grad"],
-    "root": ["_all_handles", "_device_handle"],
+    "root": [
+        *("_all_handles", "_handle", "_device_handle"),
+        *("_unshard_stream", "_pre_unshard_stream", "_post_backward_stream", "_all_reduce_stream"),
+    ],
+}
+FSDP2 = {
+    "shard": ["_local_tensor"],
+    "root": ["_get_fsdp_state"],
+    "state": ["_lazy_init", "_fsdp_param_group", "_comm_ctx", "_device_handle", "_root_post_backward_final_callback"],
+    "group": ["_prefetch_unshard"],
 }
 FAIRSCALE = {
     "wrapper": [
-        *("_lazy_init", "_free_full_params", "_use_fp32_param_shard", "_cast_buffers", "_rebuild_full_params"),
-        *("_register_post_backward_hooks", "_post_backward_hook", "_wait_for_post_backward"),
-        *("_cast_fp32_param_shards_to_fp16", "_free_fp16_param_shard"),
+        *("_lazy_init", "_free_full_params", "_use_fp32_param_shard", "_rebuild_full_params", "_post_backward_hook"),
+        *("_cast_fp32_param_shards_to_fp16", "_free_fp16_param_shard", "_wait_for_previous_optim_step"),
     ],
-    "flat": ["_param_infos", "_fp32_shard", "_fp16_shard", "_full_param_padded", "_cpu_grad"],
+    "root": ["_streams", "_reducer"],
+    "flat": ["_fp32_shard", "_fp16_shard", "_full_param_padded", "_cpu_grad", "_orig_size", "_is_sharded"],
 }
 
 
@@ -86,14 +101,13 @@ def test_private_names_are_where_they_were(engine):
     def missing():
         root = parts_of(Trainer(toys.Lm, engine=ENGINES[engine] | {"cpu_offload": True})).engine.root
         if engine == "fsdp2":
-            holders, names = {"shard": next(root.parameters())}, {"shard": ["_local_tensor"]}
+            state = root._get_fsdp_state()
+            holders, names = {"shard": next(root.parameters()), "state": state, "group": state._fsdp_param_group}, FSDP2
         elif engine == "fsdp1-flat":
-            holders, names = (
-                {"root": root, "handle": root._all_handles[0], "flat": root._all_handles[0].flat_param},
-                FSDP1,
-            )
+            holders, names = {"handle": root._handle, "flat": root._handle.flat_param}, FSDP1
         else:
             holders, names = {"wrapper": type(root).__base__, "flat": root.params[0]}, FAIRSCALE
+        holders["root"] = root
         return [name for key, holder in holders.items() for name in names[key] if not hasattr(holder, name)]
 
     assert on_ranks(2, missing)[0] == []
@@ -119,8 +133,8 @@ def own_names(tree):
 
 
 def test_private_names_are_listed_and_kept_to_compat_and_the_engines():
-    listed = {word for name in GLOBAL for word in name.split(".")} | {*OF_A_MODULE, *AFTER_A_FORWARD, "_local_tensor"}
-    listed |= {name for names in (*FSDP1.values(), *FAIRSCALE.values()) for name in names}
+    listed = {word for name in GLOBAL for word in name.split(".")} | {*OF_A_MODULE, *WHILE_IT_RUNS}
+    listed |= {name for names in (*FSDP1.values(), *FSDP2.values(), *FAIRSCALE.values()) for name in names}
     for module, tree in SOURCES.items():
         allowed = listed if module.startswith("harness.compat.") or module in ENGINE_FILES else set()
         assert set(private_names(tree)) - own_names(tree) - allowed - set(NOT_PRIVATE) == set(), module

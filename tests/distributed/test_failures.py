@@ -121,11 +121,11 @@ class Experts(toys.Lm):
 
 
 @pytest.mark.parametrize("engine", ["fairscale-flat", "fsdp1", "fsdp2"])
-def test_a_unit_that_only_some_ranks_run_is_named(engine):
-    flags = [f"model._target_={__name__}.Experts", f"engine={ENGINES[engine]['name']}", "launch.timeout_s=1e6"]
-    report = last_lines(train("run", *flags, status=1))
-    assert "rank 1 went to run blocks.1" in report and "rank 0 went to run blocks.0" in report and "step 3" in report
-    train("cured", *flags, "engine.wrap=[]")
+def test_units_that_only_some_ranks_run_train_as_they_do_unsharded(engine):
+    flags = [f"model._target_={__name__}.Experts", "optimizer=sgd"]
+    assert "note: ranks run different units" in train("run", *flags, *engine_flags(engine))
+    train("whole", *flags, "engine=ddp")
+    assert_close(stored("run")["model"], stored("whole")["model"])
 
 
 def test_mismatched_collectives_of_the_users_own_are_reported():

@@ -1,0 +1,69 @@
+"""The user's hooks on parameters. They see what they see in one process: the whole batch's gradient, unscaled.
+
+So they are silenced during backward, which has only one rank's and one micro-batch's part, and run after it.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from harness.compat.autograd_names import hook_tables, no_torch_function
+from harness.distributed.world import World
+from harness.engines.shards import Shard, gather_whole
+
+_OURS = "harness"  # the key of the engine's own hook, among the user's
+
+
+def on_gradient(parameter: Tensor, hook: Callable[[Tensor], None]) -> None:
+    """Have `hook` called whenever backward has added to the parameter's gradient, even if it is frozen now."""
+    requires_grad = parameter.requires_grad
+    parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook).remove()  # that makes the table
+    hook_tables(parameter)[1][_OURS] = hook
+    parameter.requires_grad_(requires_grad)
+
+
+def has_hooks(parameter: Tensor) -> bool:
+    """Whether the user has put any hook on it."""
+    before, after = hook_tables(parameter)
+    return bool(before) or (bool(after) and len(after) > (_OURS in after))
+
+
+@contextmanager
+def silenced(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Inside the block, backward calls none of the user's hooks on these parameters."""
+    with no_torch_function():
+        tables = [table for parameter in parameters for table in hook_tables(parameter) if table]
+    taken = [{key: table.pop(key) for key in list(table) if key != _OURS} for table in tables]
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, taken, strict=True):
+            table.update(hooks)
+
+
+def run(parameter: Any, shard: Shard, gradient: Tensor, source: int, world: World) -> None:
+    """Collective. Pass the whole gradient through the hooks, and put this rank's part back in `gradient`.
+
+    Every rank that has hooks calls them, but all take the result of the rank `source`, since a hook may be random.
+    """
+    whole = gather_whole(shard, gradient, world)
+    with no_torch_function():
+        before, after = hook_tables(parameter)
+    with torch.no_grad():
+        for hook in list((before or {}).values()):
+            result = hook(whole)
+            whole = whole if result is None else result
+        if others := [hook for key, hook in after.items() if key != _OURS]:
+            parameter.detach()  # fetches its values, whose type its gradient must have
+            parameter.grad = whole
+            for hook in others:
+                hook(parameter)
+            whole, parameter.grad = torch.zeros_like(whole) if parameter.grad is None else parameter.grad, None
+    whole = whole.float().reshape(-1).clone()
+    if world.size > 1:
+        dist.broadcast(whole, source)
+    gradient.copy_(whole[shard.span])

@@ -1,0 +1,388 @@
+"""What the three sharding engines share: when to gather, free and reduce. Their libraries do those three things.
+
+A library never sees the user's modules. For each unit it shards a carrier, a module that holds nothing but a copy of
+the unit's parameters. The user's parameters are pointed at the carrier's gathered values, and their gradients are
+handed to it. So no library hook depends on what a block returns, or on how often and from where it is called.
+"""
+
+import weakref
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from harness.compat import saved_tensors
+from harness.compat.autograd_names import (
+    graph_task_id,
+    no_torch_function,
+    outside_modes,
+    repoint,
+    storage_id_of,
+    storage_users,
+)
+from harness.compat.torch_names import NormBase, foreach_copy_
+from harness.engines import findings
+from harness.engines.base import Engine
+from harness.engines.bindings import Binding, users_line
+from harness.engines.findings import Finding, Kind
+from harness.engines.gathering import Gatherer, UnitState
+from harness.engines.layout import ParamInfo, Unit
+from harness.engines.order import Operation
+from harness.engines.shards import FlatBuffer, gather_whole
+from harness.errors import listing
+from harness.pulse import heartbeat
+
+_MOST_LENT = 2**30  # bytes of whole parameters that code between passes may look at before the first are taken back
+
+
+class Carrier(nn.Module):
+    """A unit's parameters, in order, under the names "0", "1" and so on. The root's also holds the other carriers."""
+
+    def __init__(self, values: list[Tensor], children: list[nn.Module]) -> None:
+        super().__init__()
+        for position, tensor in enumerate(values):
+            self.register_parameter(str(position), nn.Parameter(tensor))
+        self.units = nn.ModuleList(children)
+
+    def forward(self) -> None:
+        """Nothing is computed here."""
+
+
+class ShardedEngine(Engine):
+    """An engine whose ranks each hold a part of every unit."""
+
+    prefetches = True  # whether the library can start a gather and wait for it later
+
+    @abstractmethod
+    def _wrap(self, carrier: Carrier) -> nn.Module:
+        """Shard a carrier. The root's comes last."""
+
+    @abstractmethod
+    def _prepare(self) -> None:
+        """Call once all are wrapped: do what the library would do in its first forward."""
+
+    @abstractmethod
+    def _list_buffers(self, state: UnitState) -> list[FlatBuffer]:
+        """This rank's tensors of a unit."""
+
+    @abstractmethod
+    def _wait_for_update(self) -> None:
+        """Make the library's streams wait for the work on the current one, such as the optimizer's."""
+
+    @abstractmethod
+    def start_gather(self, carrier: Any) -> None:
+        """Collective. Begin a unit's all-gather."""
+
+    @abstractmethod
+    def finish_gather(self, carrier: Any) -> list[Tensor]:
+        """The gathered tensors: one for each parameter, or a flat one."""
+
+    @abstractmethod
+    def free(self, carrier: Any) -> None:
+        """Shrink the gathered tensors' storage."""
+
+    @abstractmethod
+    def _reduce(self, state: UnitState, gradients: dict[int, Tensor | None]) -> None:
+        """Collective. Begin to reduce whole gradients, given by position in the unit; None means zeros.
+
+        It empties the dict, so that their memory is freed as early as the library can.
+        """
+
+    @abstractmethod
+    def _finish_reductions(self) -> None:
+        """Make the current stream wait for all reductions, so that the buffers' gradients can be taken."""
+
+    def split(self, state: UnitState, buffers: list[Tensor]) -> list[Tensor]:
+        """A view of the gathered tensors for each of the unit's parameters."""
+        return [buffer.view(binding.info.shape) for buffer, binding in zip(buffers, state.bindings, strict=True)]
+
+    def dtype_of(self, param: ParamInfo) -> torch.dtype:
+        """The type in which the model sees a parameter that is not kept whole."""
+        return seen_as(param, self.precision.dtype, self.world.device)
+
+    def demand(self, state: UnitState) -> None:
+        """Have all ranks gather the unit, now."""
+        in_backward = self._pass is not None and self._pass.in_backward
+        if in_backward:
+            self._reduce_others(state)
+        self._order.need(Operation(state.number, in_backward=in_backward))
+
+    def providing(self, bindings: list[Binding]) -> AbstractContextManager[Any]:
+        """A context in which these parameters have their values. Between passes it is collective."""
+        if self._pass is None:
+            for binding in (binding for binding in bindings if not binding.has_values):
+                self._lend(binding, bindings)
+            return nullcontext()
+        gatherer = self._gatherer
+        sharded = [it for it in bindings if it in gatherer.state_of and it not in self.changes.kept]
+        for binding in sharded if self._pass.trains and graph_task_id() < 0 else []:
+            if not gatherer.state_of[binding].users:
+                self._report(Kind.OUTSIDE, binding.info.index, users_line)
+        return gatherer.using(dict.fromkeys(gatherer.state_of[binding] for binding in sharded))
+
+    def _shard(self) -> list[FlatBuffer]:
+        order = {module: place for place, module in enumerate(self.model.modules())}
+        self._states: list[UnitState] = []
+        for unit in sorted(self.layout.units, key=lambda unit: order[unit.module]):
+            self._add_unit(unit, [])
+        self._add_unit(self.layout.root, [state.carrier for state in self._states])
+        self._root = self._states[-1]
+        self.root = self._root.carrier
+        self._prepare()
+        on_cuda = self.world.device.type == "cuda"  # a CPU rank's calls block, so a prefetch would only take memory
+        self._gatherer = Gatherer(self, self._states, self.prefetches and on_cuda)
+        self._state_of_module = {state.unit.module: state for state in self._states[:-1]}
+        # It looks at its first layer's weights to choose a path, on which it gives other values at padded positions.
+        for encoder in (module for module in order if isinstance(module, nn.TransformerEncoder)):
+            if len(encoder.layers) and encoder.layers[0] in self._state_of_module:
+                self._state_of_module.setdefault(encoder, self._state_of_module[encoder.layers[0]])
+        for module in self._state_of_module:
+            _follow_calls(module, weakref.ref(self))
+        self._expected: dict[UnitState, int] = {}  # how many gradients each unit has still to get in this backward
+        self._partial: dict[UnitState, None] = {}  # the units with some that are not reduced
+        self._reducing: dict[UnitState, None] = {}
+        self._positions: dict[UnitState, range] = {}  # of each unit's buffers
+        buffers: list[FlatBuffer] = []
+        for state in self._states:
+            own = self._list_buffers(state) if state.bindings else []
+            self._positions[state] = range(len(buffers), len(buffers) + len(own))
+            buffers += own
+        return buffers
+
+    def _add_unit(self, unit: Unit, children: list[nn.Module]) -> None:
+        """Move the unit's values, in fp32, to a carrier on the device. Those on the meta device are filled in later."""
+        bindings, values = [], []
+        for binding in (self.bindings[param.index] for param in unit.params):
+            old, shape = binding.values, binding.info.shape
+            own = torch.empty(shape or (1,), dtype=torch.float32, device=self.world.device)  # the FSDPs reject 0-d
+            if shape.numel():
+                bindings.append(binding)
+                values.append(own if old.is_meta else own.copy_(old))
+            repoint(binding.parameter, own.new_empty(0))
+            self._rest(binding)
+        if bindings or unit is self.layout.root:
+            self._states.append(UnitState(len(self._states), unit, bindings, self._wrap(Carrier(values, children))))
+        heartbeat()
+
+    def _mesh(self) -> DeviceMesh:
+        size, kind = self.world.size, self.world.device.type
+        if self.group_size == size:
+            return init_device_mesh(kind, (size,))
+        return init_device_mesh(kind, (size // self.group_size, self.group_size), mesh_dim_names=("copies", "shards"))
+
+    def _rest(self, binding: Binding) -> None:
+        if binding.info.shape.numel():
+            binding.unbind()
+        else:
+            binding.bind(torch.empty(binding.info.shape, dtype=binding.dtype, device=self.world.device))
+
+    def _postpones(self) -> bool:
+        return False
+
+    def _lend(self, binding: Binding, needed: list[Binding]) -> None:
+        self.world.checked_barrier(f"read the sharded parameter {binding.info.name}")
+        for old in list(self._lent) if 4 * sum(it.info.shape.numel() for it in self._lent) > _MOST_LENT else []:
+            if old not in needed and storage_users(storage_id_of(old.parameter)) == 1:
+                self._take_back(old)
+        shard = self.shards[binding.info.index]
+        with outside_modes():
+            binding.bind(gather_whole(shard, shard.values, self.world))
+        self._lent[binding] = None
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        assert self._pass is not None
+        gatherer = self._gatherer
+        gatherer.keeps_all = self.config.sharding == "grad_op" and self._pass.trains
+        self._wait_for_update()
+        try:
+            self._root.users += 1
+            if self._root.bindings:
+                gatherer.gather(self._root)
+            for state in [state for state in gatherer.gathered if state is not self._root]:
+                self.demand(state)  # the user's code has kept a view of it, which must follow the weights
+            with saved_tensors.claiming(gatherer.claim, gatherer.unseen):
+                yield
+        finally:
+            self._root.users = 0
+            self._partial.clear()
+            for binding in self._changed():  # before they lose their values, after an exception or a merge
+                if not self._pass.trains or binding not in self.changes.kept:
+                    self.changes.discard(binding)
+            gatherer.end_pass()
+
+    @contextmanager
+    def _scope(self, module: nn.Module) -> Iterator[None]:
+        self._enter(module)
+        try:
+            yield
+        finally:
+            self._leave(module)
+
+    def _enter(self, module: nn.Module) -> None:
+        if self._pass is not None and (state := self._state_of_module.get(module)):
+            self._gatherer.enter(state)
+
+    def _leave(self, module: nn.Module) -> None:
+        if self._pass is not None and (state := self._state_of_module.get(module)):
+            self._gatherer.leave(state)
+            if not self._gatherer.keeps_all and graph_task_id() < 0:  # after a recomputation, backward needs it
+                self._gatherer.release(state)
+
+    def _backward(self, loss: Tensor, trainable: list[Binding]) -> None:
+        assert self._pass is not None
+        gatherer = self._gatherer
+        for state in [state for state in gatherer.gathered if state is not self._root and not gatherer.keeps_all]:
+            if state.strangers > 0 or (state in gatherer.pinned and not any(it.is_changed for it in state.bound)):
+                self._report(Kind.HELD, state.bindings[0].info.index)
+        self._expected = dict.fromkeys(self._states, 0)
+        for binding in trainable:
+            self._expected[gatherer.state_of[binding]] += 1
+        if loss.requires_grad:
+            loss.backward()
+        with no_torch_function():
+            for binding in trainable:
+                if binding.parameter.grad is not None:  # a custom autograd function has put it there by itself
+                    self._stash(binding, self._take(binding))
+        if self._pass.reduces:
+            waiting = {gatherer.state_of[self.bindings[index]] for index in self._pending}
+            for state in sorted(waiting, key=lambda state: (state is self._root, -state.number)):
+                self._ask_to_reduce(state, now=True)
+
+    def _receive(self, binding: Binding) -> None:
+        assert self._pass is not None
+        state = self._gatherer.state_of[binding]
+        self._stash(binding, self._take(binding))
+        if state not in self._partial:
+            self._reduce_others(state)
+            self._partial[state] = None
+        self._expected[state] -= 1
+        if not self._expected[state]:
+            if not state.claims:
+                self._gatherer.release(state)
+            self._ask_to_reduce(state)
+
+    def _reduce_others(self, current: UnitState) -> None:
+        """Backward has moved on to this unit, so others that still lack some gradients will hardly get them."""
+        for state in list(self._partial):
+            encloses = not state.unit.path or f"{current.unit.path}.".startswith(f"{state.unit.path}.")
+            if not encloses:
+                if not state.claims:
+                    self._gatherer.release(state)
+                self._ask_to_reduce(state)
+
+    def _ask_to_reduce(self, state: UnitState, now: bool = False) -> None:
+        assert self._pass is not None
+        self._partial.pop(state, None)
+        operation = Operation(state.number, reduces=True, in_backward=True)
+        has_any = any(it.info.trainable and it.info.index in self._pending for it in state.bindings)
+        if self._pass.reduces and has_any and (now or self._order.is_near(operation)):
+            self._order.need(operation)
+
+    def _perform(self, operation: Operation, following: Operation | None) -> None:
+        state = self._states[operation.unit]
+        if not operation.reduces:
+            self._gatherer.gather(state, following and self._states[following.unit])
+            return
+        if state in self._reducing:  # the libraries hold one reduced gradient a unit
+            self._collect_reduced()
+        self._reducing[state] = None
+        gradients = {
+            position: self._pending.pop(binding.info.index, None)
+            for position, binding in enumerate(state.bindings)
+            if binding.info.trainable
+        }
+        with outside_modes(), self._gatherer.recounting([state]):
+            self._reduce(state, gradients)
+
+    def _complete(self, thawed: list[ParamInfo]) -> None:
+        assert self._pass is not None
+        for state in dict.fromkeys(self._gatherer.state_of[self.bindings[it.index]] for it in thawed):
+            if self._pass.reduces:
+                self._perform(Operation(state.number, reduces=True, in_backward=True), None)
+        self._collect_reduced()
+        note = "ranks run different units; one that skips a unit joins its collective calls, which takes no more memory"
+        if self._order.ranks_differ and note not in self.notes:
+            self.notes.append(note)
+
+    def _collect_reduced(self) -> None:
+        if self._reducing:
+            with outside_modes(), self._gatherer.recounting(self._gatherer.gathered):
+                self._finish_reductions()
+                self._collect([position for state in self._reducing for position in self._positions[state]])
+            self._reducing.clear()
+
+    def _describe(self, fresh: list[Finding]) -> list[str]:
+        notes, width = super()._describe(fresh), self.precision.dtype.itemsize
+        if self.group_size == 1:
+            return notes
+
+        def units_of(indices: dict[int, str]) -> set[Unit]:
+            return {self._gatherer.state_of[self.bindings[index]].unit for index in indices}
+
+        changed = findings.of_kind(fresh, Kind.CHANGED)
+        if places := {index: it for index, it in findings.of_kind(fresh, Kind.OUTSIDE).items() if index not in changed}:
+            params = [self.layout.params[index] for index in places]
+            weights = max(unit.numel for unit in units_of(places))
+            gradients = sum(param.shape.numel() for param in params if param.trainable)
+            notes.append(
+                f"{findings.subject(params, places.values())} used outside the forward of a unit, and so gathered on "
+                f"demand there: up to {findings.size(width * (weights + gradients))} more a rank"
+            )
+        if units := sorted(units_of(findings.of_kind(fresh, Kind.HELD)), key=lambda unit: unit.path):
+            notes.append(
+                f"{listing((unit.path for unit in units), 3)} cannot be freed after the forward, as a "
+                f"view of the weights is in use: {findings.size(width * sum(unit.numel for unit in units))} more a rank"
+            )
+        return notes
+
+
+def seen_as(param: ParamInfo, dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The compute type, but fp32 for normalisation layers, whose kernels want that beside their statistics.
+
+    They get copies of their gathered weights. The usual cure, an fp32 unit each, costs three collectives a layer.
+    """
+    norms: tuple[type, ...] = (NormBase,)
+    if device.type == "cpu":  # where autocast does not do it for these
+        norms += (nn.LayerNorm, nn.GroupNorm)
+    return torch.float32 if any(isinstance(owner, norms) for owner, _ in param.sites) else dtype
+
+
+def split_flat(flat: Tensor, offsets: list[int], bindings: list[Binding]) -> list[Tensor]:
+    """A view of each parameter in a flat tensor."""
+    pairs = zip(offsets, bindings, strict=True)
+    return [flat.as_strided(it.info.shape, it.info.strides, flat.storage_offset() + start) for start, it in pairs]
+
+
+def flat_gradient(gradients: dict[int, Tensor | None], offsets: list[int], length: int, device: torch.device) -> Tensor:
+    """The gradients laid out at their offsets in one fp32 tensor, with zeros for the rest. It empties the dict."""
+    present = {offsets[position]: it for position, it in gradients.items() if it is not None}
+    gradients.clear()
+    flat, end, targets = torch.empty(length, device=device), 0, []
+    for start, gradient in present.items():
+        if start > end:
+            flat[end:start].zero_()
+        end = start + gradient.numel()
+        targets.append(flat[start:end].view(gradient.shape))
+    if end < length:
+        flat[end:].zero_()
+    if targets:
+        foreach_copy_(targets, list(present.values()))
+    return flat
+
+
+def _follow_calls(module: nn.Module, reference: "weakref.ref[ShardedEngine]") -> None:
+    """The hooks look the module up, and so do nothing on a copy of it."""
+
+    @torch.compiler.disable
+    def call(method: str, called: nn.Module, *_: Any) -> None:
+        if (engine := reference()) is not None:
+            getattr(engine, method)(called)
+
+    module.register_forward_pre_hook(partial(call, "_enter"), prepend=True)
+    module.register_forward_hook(partial(call, "_leave"), always_call=True)

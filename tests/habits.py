@@ -1,0 +1,405 @@
+"""Small models with the habits of research code, written as for plain PyTorch. Each maps tokens to logits."""
+
+import dataclasses
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+
+WIDTH = 7
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 13), nn.Linear(13, WIDTH)
+
+    def forward(self, x):
+        return x + self.down(self.up(self.norm(x)).tanh())
+
+
+class Net(nn.Module):
+    """Its `extra` is added to the task's loss."""
+
+    block = Block
+    extra = 0.0
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(11, WIDTH)
+        self.blocks = nn.ModuleList(self.block() for _ in range(3))
+        self.head = nn.Linear(WIDTH, 11)
+
+    def body(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+    def forward(self, tokens):
+        self.tokens = tokens
+        return self.head(self.body(self.embed(tokens)))
+
+
+class Task:
+    def loss(self, model, batch):
+        logits = model(batch[0])
+        return F.cross_entropy(logits.flatten(0, 1).float(), (batch[0].flatten() * 3 + 1) % 11) + model.extra
+
+
+# The model stays the user's model.
+
+
+class AsksForTheClass(Net):
+    def __init__(self):
+        super().__init__()
+        self.again = [self.blocks[1]]
+
+    def body(self, x):
+        for block in self.blocks:
+            x = block(x) if isinstance(block, Block) and type(block).__name__ == "Block" else -x
+        return self.again[0](x) if self.again[0] is self.blocks[1] else x
+
+
+class Penalised(Net):
+    def body(self, x):
+        first = next(self.parameters())
+        assert first.device == x.device and first.shape == (11, WIDTH)
+        self.extra = 0.01 * sum(it.float().square().sum() for name, it in self.named_parameters() if "bias" not in name)
+        return super().body(x)
+
+
+class KeepsAList(Net):
+    def __init__(self):
+        super().__init__()
+        self.held = [self.blocks[0].up.weight, self.head.bias]
+        self.strength = {self.held[0]: 0.1, self.held[1]: 0.2}
+        self.held[0].sign_of_penalty = -1
+
+    def body(self, x):
+        self.extra = sum(self.strength[it] * getattr(it, "sign_of_penalty", 1) * it.abs().sum() for it in self.held)
+        return super().body(x)
+
+
+class Hooked(Net):
+    """The clamp and the division are not linear, so they must see the whole batch's gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks[0].up.weight.register_hook(lambda gradient: gradient * (torch.arange(WIDTH) % 2).to(gradient))
+        self.blocks[1].down.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+        self.blocks[2].up.bias.register_hook(lambda gradient: gradient * 100).remove()
+        self.head.weight.register_post_accumulate_grad_hook(self.normalise)
+
+    @staticmethod
+    def normalise(parameter):
+        parameter.grad /= parameter.grad.norm() * parameter.norm()
+
+
+class Tagged(nn.Parameter):
+    def doubled(self):
+        return 2 * self
+
+
+class OddParameters(Net):
+    class block(Block):
+        def __init__(self):
+            super().__init__()
+            self.prompt, self.gate = nn.Parameter(torch.zeros(0, WIDTH)), Tagged(torch.tensor(0.3))
+
+        def forward(self, x):
+            return self.gate.doubled() * super().forward(torch.cat([self.prompt.expand(len(x), -1, -1), x], dim=1))
+
+
+class Reparametrised(Net):
+    class block(Block):
+        def __init__(self):
+            super().__init__()
+            nn.utils.parametrizations.weight_norm(self.up)
+            nn.utils.parametrizations.orthogonal(self.down, orthogonal_map="cayley")
+
+
+# Parameters that are used elsewhere, or changed.
+
+
+class UsesABlocksWeight(Net):
+    def body(self, x):
+        x = x + F.linear(x, self.blocks[2].up.weight)[..., :WIDTH]
+        return super().body(x) @ (self.blocks[0].down.weight @ self.blocks[1].up.weight).T
+
+
+class CallsForward(Net):
+    def body(self, x):
+        return self.blocks[2].down(self.blocks[2].up(self.blocks[1].forward(self.blocks[0].forward(x))))
+
+
+class ReturnsAView(Net):
+    class block(Block):
+        def forward(self, x):
+            self.last = self.down.bias[None]
+            return super().forward(x), self.up.weight.T[:, :WIDTH], self.norm.bias
+
+    def body(self, x):
+        later = []
+        for block in self.blocks:
+            x, *views = block(x)
+            later.append(views)
+        for block, (matrix, bias) in zip(self.blocks, later, strict=True):
+            x = x + 0.1 * x @ matrix + bias + block.last
+        return x
+
+
+class Clamps(Net):
+    class block(Block):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.tensor(2.0))
+
+        def forward(self, x):
+            self.scale.data.clamp_(0, 0.75)
+            with torch.no_grad():
+                self.up.weight.clamp_(-0.25, 0.25)
+            return super().forward(x) * self.scale
+
+    def body(self, x):
+        self.head.weight.data = self.head.weight.data.renorm(2, 0, 0.5)
+        return super().body(x)
+
+
+class LimitsRows(Net):
+    def __init__(self):
+        super().__init__()
+        self.pairs = nn.Embedding(121, WIDTH, max_norm=1.0)
+        self.table = nn.Parameter(torch.randn(121, WIDTH))
+
+    def body(self, x):
+        pairs = self.tokens * 11 + self.tokens.roll(1, 1)
+        return super().body(x + self.pairs(pairs) + F.embedding(pairs, self.table, max_norm=0.5))
+
+
+class MomentumTeacher(Net):
+    def __init__(self):
+        super().__init__()
+        self.teacher = nn.ModuleList(Block() for _ in range(3)).requires_grad_(False)
+
+    def body(self, x):
+        target = x.detach()
+        with torch.no_grad():
+            for own, other in zip(self.teacher.parameters(), self.blocks.parameters(), strict=True):
+                own.data = own.data * 0.9 + other.data * 0.1
+            for block in self.teacher:
+                target = block(target)
+        x = super().body(x)
+        self.extra = F.mse_loss(x.float(), target.float())
+        return x
+
+
+class SwapsItsWeights(Net):
+    """As binary networks do: rounded weights for the forward, and the real ones again for the update."""
+
+    class block(Block):
+        def forward(self, x):
+            real = self.up.weight.data
+            self.up.weight.data = real.sign() * 0.25
+            x = super().forward(x)
+            self.up.weight.data = real
+            return x
+
+
+class Thaws(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.tensor(0))
+        self.blocks[0].requires_grad_(False)
+        self.blocks[1].up.requires_grad_(False)
+
+    def body(self, x):
+        self.calls += self.training
+        if self.calls == 2:
+            self.blocks[:2].requires_grad_(True)
+        if self.calls == 3:
+            self.blocks[2].requires_grad_(False)
+            self.head.bias.requires_grad = False
+        return super().body(x)
+
+
+# Ranks run different units.
+
+
+class Experts(Net):
+    """A sample goes to one expert, or to none. So a rank may have no use for some, and on one step all ranks."""
+
+    def body(self, x):
+        out = x.clone()
+        for number, block in enumerate(self.blocks):
+            if (chosen := self.tokens[:, 0] % 7 == number).any():
+                out[chosen] = block(x[chosen])
+        return out
+
+
+class DropsLayers(Net):
+    """Each sample has its own layers, in its own order, some of them twice."""
+
+    def body(self, x):
+        rows = []
+        for row, tokens in zip(x, self.tokens.tolist(), strict=True):
+            for number in (token for token in tokens if token < 3):
+                row = self.blocks[number](row)
+            rows.append(row)
+        return torch.stack(rows)
+
+
+class TrainsOnlyExperts(Experts):
+    """On a rank that uses no expert, the loss has no gradient at all."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed.requires_grad_(False)
+        self.head.requires_grad_(False)
+
+
+# Autograd is whole.
+
+
+class Checkpoints(Net):
+    def body(self, x):
+        x = checkpoint(self.blocks[0], x, use_reentrant=False)
+        x = checkpoint(lambda x: self.blocks[1].down(self.blocks[2].up(x)), x, use_reentrant=False)
+        return checkpoint_sequential(list(self.blocks), 2, x, use_reentrant=False)
+
+
+class CheckpointsReentrantly(Net):
+    def body(self, x):
+        for block in [*self.blocks, self.blocks[0]]:
+            x = checkpoint(block, x, use_reentrant=True)
+        return x
+
+
+class FrozenInsideACheckpoint(Checkpoints):
+    def __init__(self):
+        super().__init__()
+        for block in self.blocks:
+            block.norm.requires_grad_(False)
+            block.up.requires_grad_(False)
+
+
+class OffloadsActivations(Net):
+    class block(Block):
+        def forward(self, x):
+            with torch.autograd.graph.save_on_cpu():
+                return super().forward(x)
+
+
+@dataclasses.dataclass
+class Output:
+    hidden: torch.Tensor
+
+
+class ReturnsObjects(Net):
+    """One result is in a dataclass, and another is left in an attribute."""
+
+    class block(Block):
+        def forward(self, x):
+            result = Output(super().forward(x))
+            self.balance = self.up(x).softmax(-1).square().mean()
+            return result
+
+    def body(self, x):
+        for block in self.blocks:
+            x = block(x).hidden
+        self.extra = sum(block.balance for block in self.blocks)
+        return x
+
+
+class GradientPenalty(Net):
+    def body(self, x):
+        out = super().body(x)
+        if self.training:
+            (slope,) = torch.autograd.grad(out.sum(), x, create_graph=True)
+            self.extra = (slope.float().flatten(1).norm(dim=1) - 1).square().mean() * 0.01
+        return out
+
+
+class Adversarial(Net):
+    def body(self, x):
+        if self.training:
+            (slope,) = torch.autograd.grad(super().body(x).square().sum(), x)
+            x = x + 0.01 * slope.tanh()
+        return super().body(x)
+
+
+class CallsBackward(Net):
+    """The first backward's gradients are dropped; the second's are part of the update."""
+
+    def body(self, x):
+        if self.training:
+            probe = x.detach().requires_grad_()
+            super().body(probe).square().sum().backward()
+            self.zero_grad()
+            super().body(probe.detach() + 0.01 * probe.grad.tanh()).square().mean().backward()
+        return super().body(x)
+
+
+class LearnsToLearn(Net):
+    """An inner step for each sample, as in MAML."""
+
+    def body(self, x):
+        if not self.training:
+            return super().body(x)
+        block, rows = self.blocks[1], []
+        weights = dict(block.named_parameters())
+        for row in self.blocks[0](x):
+            slopes = torch.autograd.grad(block(row).square().mean(), list(weights.values()), create_graph=True)
+            adapted = {name: it - 0.1 * slope for (name, it), slope in zip(weights.items(), slopes, strict=True)}
+            rows.append(torch.func.functional_call(block, adapted, row))
+        return self.blocks[2](torch.stack(rows))
+
+
+class UsesTorchFunc(Net):
+    class block(Block):
+        def forward(self, x):
+            return super().forward(x) + 0.1 * torch.func.grad(lambda x: self.up(x).tanh().sum())(x)
+
+    def body(self, x):
+        with torch.inference_mode():
+            guess = Block.forward(self.blocks[2], x)
+        return torch.vmap(self.blocks[1])(self.blocks[0](x)) + guess.clone()
+
+
+class Scripted(Net):
+    def __init__(self):
+        super().__init__()
+        for block in self.blocks:
+            block.up = torch.jit.script(block.up)
+
+
+# State that changes in forward. A forward for each micro-batch changes it more often.
+
+
+class Counts(Net):
+    class block(Block):
+        def __init__(self):
+            super().__init__()
+            nn.utils.parametrizations.spectral_norm(self.up)
+            nn.utils.spectral_norm(self.down)
+            self.decaying = nn.Parameter(torch.ones(WIDTH))
+            self.register_buffer("calls", torch.tensor(0.0))
+            self.seen = []
+
+        def forward(self, x):
+            if self.training:
+                self.calls += 1
+                self.seen.append(len(x))
+                with torch.no_grad():
+                    self.decaying.mul_(0.9)
+            return (super().forward(x) * self.decaying).sin() * (1 + 0.1 * float(self.calls) + 0.1 * len(self.seen))
+
+
+SAME_FOR_ANY_MICRO_BATCHES = [
+    *(AsksForTheClass, Penalised, KeepsAList, Hooked, OddParameters, Reparametrised),
+    *(UsesABlocksWeight, CallsForward, ReturnsAView, Clamps, LimitsRows, SwapsItsWeights),
+    *(Experts, DropsLayers, TrainsOnlyExperts),
+    *(Checkpoints, CheckpointsReentrantly, FrozenInsideACheckpoint, OffloadsActivations, ReturnsObjects),
+    *(GradientPenalty, Adversarial, CallsBackward, LearnsToLearn, UsesTorchFunc, Scripted),
+]
+ALL = [*SAME_FOR_ANY_MICRO_BATCHES, MomentumTeacher, Thaws, Counts]
