@@ -11,7 +11,8 @@ from torch import Tensor
 from harness.checkpoint.dcp import DcpFolder
 from harness.checkpoint.folder import partial_path
 from harness.checkpoint.manifest import Manifest
-from harness.errors import Refusal, first_line
+from harness.checkpoint.naming import Naming, added_entries
+from harness.errors import Refusal, first_line, listing
 from harness.files import replacing, write_json
 
 _FILE_BYTES = 5 * 10**9
@@ -23,10 +24,24 @@ def export(checkpoint: Path, manifest: Manifest, out: Path, dtype: torch.dtype |
     if ema and not manifest["ema"]:
         raise Refusal(f"{checkpoint} holds no moving average.", "Leave out --ema, or train with trainer.ema_decay.")
     aliases = manifest["aliases"]
-    names = [key.removeprefix("model.") for key in stored.shapes if key.startswith("model.")]
-    names = [name for name in names if name not in aliases]
+    own = [key.removeprefix("model.") for key in stored.shapes if key.startswith("model.")]
+    # Each key of the model's own state dict, with the name of its tensor.
+    keys = {key: aliases.get(name, name) for key, name in Naming.of(manifest).keys([*own, *aliases]).items()}
+    first_keys = {name: key for key, name in reversed(keys.items())} | {it: it for it in keys if keys[it] == it}
+    added = added_entries(stored, torch.device("cpu"))
+    if out.suffix not in (".pt", ".pth") and (
+        objects := [key for key, it in added.items() if not isinstance(it, Tensor)]
+    ):
+        raise Refusal(f"safetensors cannot hold {listing(objects, 3)}: it is not a tensor.", "Name a .pt file.")
+    if ema and (computed := [name for name in Naming.of(manifest).hidden if name in added]):
+        raise Refusal(
+            f"the model's own hooks computed {listing(computed, 3)} from the plain weights.", "Leave out --ema."
+        )
 
-    def read(name: str) -> Tensor:
+    def read(key: str) -> Tensor:
+        if key in added:
+            return added[key]
+        name = keys[key]
         values = stored.tensor(f"ema.{name}" if ema and f"ema.{name}" in stored.shapes else f"model.{name}")
         if dtype is None or not values.is_floating_point():
             return values
@@ -38,15 +53,20 @@ def export(checkpoint: Path, manifest: Manifest, out: Path, dtype: torch.dtype |
     if manifest["ema"] and not ema:
         remarks.append("The run was validated with its moving average; --ema exports that.")
     if out.suffix not in (".safetensors", ".pt", ".pth"):
-        sizes = {name: stored.shapes[f"model.{name}"].numel() * (dtype or torch.float32).itemsize for name in names}
+        width = (dtype or torch.float32).itemsize
+        sizes = {
+            key: stored.shapes[f"model.{name}"].numel() * width for key, name in keys.items() if first_keys[name] == key
+        }
+        sizes |= {key: it.nbytes for key, it in added.items()}
         return remarks + _write_folder(out, manifest, sizes, read, dtype or torch.float32)
-    state = {name: read(name) for name in names}
+    state = {key: read(key) for key, name in keys.items() if first_keys[name] == key} | added
+    tied = {key: state[first_keys[name]] for key, name in keys.items() if key not in state}
     with replacing(out) as aside:
         if out.suffix == ".safetensors":  # which cannot share storage, and load_state_dict wants every name
-            save_file(state | {alias: state[name].clone() for alias, name in aliases.items()}, aside, {"format": "pt"})
+            save_file(state | {key: it.clone() for key, it in tied.items()}, aside, {"format": "pt"})
         else:
             with aside.open("wb") as file:
-                torch.save(state | {alias: state[name] for alias, name in aliases.items()}, file)
+                torch.save(state | tied, file)
     return remarks
 
 

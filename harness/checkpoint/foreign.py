@@ -62,13 +62,15 @@ def _open_files(paths: list[Path], location: str) -> Source:
     metadata = [found for content in contents if (found := _find(content, _is_shard_metadata))]
     states = [found for content in contents if (found := _state_dict_in(content))]
     if metadata:
-        return Segments(_fairscale_segments(states, metadata, location))
+        return Segments(_fairscale_segments(states, metadata, location), {})
     if len(states) < len(paths):
         raise Refusal(f"{location} holds no state dict, on its own or under one of the keys {listing(_NESTS)}.")
-    _refuse_repeats([name for state in states for name in state], location)
+    _refuse_repeats([name for state in states for name, it in state.items() if isinstance(it, Tensor)], location)
     if any("flat_param" in name for name in states[0]):
         raise Refusal(f"{location} is one rank's flat shard.", "Name the folder with all shards and their metadata.")
-    return Segments({name: (it.shape, [(0, it)]) for state in states for name, it in state.items()})
+    entries = {name: it for state in states for name, it in state.items()}
+    tensors = {name: (it.shape, [(0, it)]) for name, it in entries.items() if isinstance(it, Tensor)}
+    return Segments(tensors, {name: it for name, it in entries.items() if name not in tensors})
 
 
 def _refuse_repeats(names: list[str], location: object) -> None:
@@ -91,6 +93,11 @@ class Safetensors(Source):
                 raise Refusal(f"{path} is missing, cut short, or not safetensors: {first_line(error)}") from None
         _refuse_repeats(names, paths[0].parent)
 
+    def tensor(self, name: str) -> Tensor:
+        """A whole tensor, in the type that it was stored in."""
+        with safe_open(self._paths[name], "pt") as file:
+            return file.get_tensor(name)
+
     def read(self, name: str, start: int, out: Tensor) -> None:
         """Read only the rows that hold the range, a few at a time."""
         if not out.numel():
@@ -106,9 +113,15 @@ class Safetensors(Source):
 class Segments(Source):
     """Tensors in memory or mapped from files, each as one or more ranges with their starts."""
 
-    def __init__(self, tensors: dict[str, tuple[torch.Size, list[tuple[int, Tensor]]]]) -> None:
-        self._tensors = tensors
+    def __init__(
+        self, tensors: dict[str, tuple[torch.Size, list[tuple[int, Tensor]]]], objects: dict[str, Any]
+    ) -> None:
+        self._tensors, self.objects = tensors, objects
         self.shapes = {name: shape for name, (shape, _) in tensors.items()}
+
+    def tensor(self, name: str) -> Tensor:
+        """A whole tensor, in the type that it was stored in."""
+        return self.read_whole(name, self._tensors[name][1][0][1].dtype)
 
     def read(self, name: str, start: int, out: Tensor) -> None:
         """Copy from each range that overlaps."""
@@ -141,7 +154,7 @@ def _find(content: Any, wanted: Any) -> Any:
     return next((value for value in (content, *inside) if wanted(value)), None)
 
 
-def _state_dict_in(content: Any) -> dict[str, Tensor] | None:
+def _state_dict_in(content: Any) -> dict[str, Any] | None:
     def holds_tensors(value: Any) -> bool:
         return isinstance(value, Mapping) and any(isinstance(inner, Tensor) for inner in value.values())
 
@@ -150,7 +163,7 @@ def _state_dict_in(content: Any) -> dict[str, Tensor] | None:
             return nested
     # Beside fairscale's metadata the weights may be under any key.
     state = _find(content, holds_tensors) if _find(content, _is_shard_metadata) else content
-    return {str(name): it for name, it in state.items() if isinstance(it, Tensor)} if holds_tensors(state) else None
+    return {str(name): it for name, it in state.items()} if holds_tensors(state) else None
 
 
 def _fairscale_segments(states: list[dict[str, Tensor]], metadata: list[Any], location: str) -> dict[str, Any]:

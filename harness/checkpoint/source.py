@@ -1,6 +1,8 @@
 """Named tensors from which a rank can read just its own range."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +12,11 @@ class Source(ABC):
     """A file or folder of weights, with the shape of each."""
 
     shapes: dict[str, torch.Size]
+    objects: Mapping[str, Any] = {}  # the entries of a state dict that are not tensors
+
+    @abstractmethod
+    def tensor(self, name: str) -> Tensor:
+        """A whole tensor, in the type that it was stored in."""
 
     @abstractmethod
     def read(self, name: str, start: int, out: Tensor) -> None:

@@ -101,6 +101,11 @@ class TrainerConfig:
     max_bad_steps: int = setting(10, "Steps in a row with a non-finite loss or gradient that end the run.", least=1)
     channels_last: bool = setting(False, "Feed images in channels-last layout, which speeds up most CNNs.")
     deterministic: bool = setting(False, "Use only deterministic kernels, as bit-exact resume on CUDA needs.")
+    check_first_step: bool | None = setting(
+        None,
+        "Compare a fresh run's first step with an unsharded copy. Null: if the model is your own, and fits easily.",
+        added=True,
+    )
     max_train_samples: int | None = setting(None, "Use only the first samples of the training data.", least=1)
     max_val_samples: int | None = setting(None, "Use only the first samples of the validation data.", least=1)
 

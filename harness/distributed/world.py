@@ -117,10 +117,16 @@ class World:
             box[0] = compute() if self.is_main else None
         except Refusal as refusal:
             box[1] = refusal
-        if self.size > 1:
-            dist.broadcast_object_list(box)
+        box = self.broadcast(box, 0)
         if box[1] is not None:
             raise box[1]
+        return box[0]
+
+    def broadcast(self, value: T, source: int) -> T:
+        """Collective. The value that the rank `source` has given."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, source)
         return box[0]
 
     def all_reduce_sum(self, values: Sequence[float]) -> list[float]:

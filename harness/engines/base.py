@@ -25,6 +25,7 @@ from harness.engines.order import Operation, Order
 from harness.engines.precision import Precision
 from harness.engines.recomputation import Recomputation
 from harness.engines.shards import FlatBuffer, Shard
+from harness.errors import HarnessError
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Engine(ABC):
         self.notes = [*support.check(config), *precision.notes(), *self.layout.notes, *self._idle_options()]
         self.used: set[int] = set()  # the indices of the parameters that got a gradient on this rank in this step
         self._pass: Pass | None = None
-        self._has_trained = False
+        self._has_trained = self._is_off_limits = False
         self._news: set[Finding] = set()
         self._known: set[tuple[Kind, int]] = set()  # what all ranks have been told
         self._pending: dict[int, Tensor] = {}  # whole gradients that are not reduced yet
@@ -80,7 +81,9 @@ class Engine(ABC):
         self._gradients: list[Tensor | None] = [None] * len(self._buffers)
         self.shards = self._list_shards()
         self.changes = Changes(self.shards, world)
-        blocks.transform(self.layout, config, self._recomputation, self._scope)
+        for binding in (binding for binding in self.bindings if binding.info.is_renormalised):
+            self.changes.keep(binding)  # known beforehand, so that a first validation cannot change it
+        self.transformed = blocks.transform(self.layout, config, self._recomputation, self._scope)
 
     @abstractmethod
     def _shard(self) -> list[FlatBuffer]:
@@ -111,8 +114,8 @@ class Engine(ABC):
         """Collective. Finish a pass's reductions, with those of the parameters that have only now begun to train."""
 
     @abstractmethod
-    def providing(self, bindings: list[Binding]) -> AbstractContextManager[Any]:
-        """A context in which these parameters have their values. Between passes it is collective."""
+    def _provide(self, bindings: list[Binding]) -> AbstractContextManager[Any]:
+        """The work of `providing`."""
 
     def _perform(self, operation: Operation, following: Operation | None) -> None:  # noqa: B027
         """Collective. Make a call that some rank has asked `Order` for."""
@@ -220,10 +223,42 @@ class Engine(ABC):
         if self._pass.is_watched or not self._pass.trains:
             self.changes.remember(binding)
 
-    def settle(self) -> None:
-        """Call before reading the shards: write to them what the user's code has changed since the last pass."""
+    def settle(self, thoroughly: bool = False) -> list[str]:
+        """Call before reading the shards: write to them what the user's code has changed since the last pass.
+
+        Returns those parameters' names; `thoroughly`, with those that were changed in the shards themselves.
+        """
+        self._lent |= dict.fromkeys(self._changed() if thoroughly else ())
+        changed = [binding.info.name for binding in self._lent if binding.is_changed]
         while self._lent:
             self._take_back(next(iter(self._lent)))
+        return changed
+
+    @contextmanager
+    def off_limits(self) -> Iterator[None]:
+        """Inside the block, any use of a parameter's values raises an error."""
+        self.settle(thoroughly=True)
+        self._is_off_limits = True
+        for binding in self.bindings:
+            binding.watch(True)
+        try:
+            yield
+        finally:
+            self._is_off_limits = False
+            for binding in self.bindings:
+                binding.watch(False)
+                binding.parameter.grad = None  # native code is not intercepted
+
+    def providing(self, bindings: list[Binding]) -> AbstractContextManager[Any]:
+        """A context in which these parameters have their values. Between passes it is collective."""
+        if self._is_off_limits:
+            raise HarnessError(f"the code reaches the model's own {bindings[0].info.name} in some other way")
+        return self._provide(bindings)
+
+    def thaw(self, names: list[str]) -> None:
+        """Collective. Let these parameters have gradients and optimizer state, as in the run that is resumed."""
+        for param in (param for param in self.layout.params if param.name in names):
+            param.trainable = True
 
     def release(self) -> None:
         """Call before changing the shards outside an optimizer's step, so that the change is safe and takes effect."""
@@ -247,11 +282,7 @@ class Engine(ABC):
 
     @contextmanager
     def _passing(self, new: Pass, purpose: Any) -> Iterator[None]:
-        self.settle()
-        self.layout.require_unchanged(thoroughly=new.is_watched)
-        for binding in self._changed():
-            self._lent[binding] = None
-            self._take_back(binding)
+        self.settle(thoroughly=True)
         self.changes.begin_pass()
         # The compiler cannot look through intercepted operations.
         watched = (
@@ -285,6 +316,7 @@ class Engine(ABC):
 
     def _conclude(self, ended: Pass, changed: list[Binding]) -> None:
         """Collective. Tell the other ranks what this one has found, and act on what all have."""
+        self.layout.require_unchanged(thoroughly=ended.is_watched)
         own, self._news = self._news | {Finding(Kind.CHANGED, it.info.index, it.place) for it in changed}, set()
         news: Any = self._order.finish(own)
         thawed = [self.layout.params[index] for index in findings.of_kind(news, Kind.THAWED)]

@@ -114,6 +114,13 @@ class Binding:
         self.is_watched = is_watched
         self.parameter.__class__ = self._classes[is_watched or not self.has_values]
 
+    def plain_parameter(self, values: Tensor) -> Tensor:
+        """A new parameter of the user's own class, with these values and the same attributes."""
+        parameter = nn.Parameter(values, self.parameter.requires_grad)
+        parameter.__class__ = self.parameter.plain_class  # type: ignore[attr-defined]
+        vars(parameter).update({name: it for name, it in vars(self.parameter).items() if name != _KEY})
+        return parameter
+
     def note_use(self, operation: str, keywords: dict[str, Any], is_target: bool) -> None:
         """Take note of an intercepted operation. It `is_target` if it is in the operation's first argument."""
         is_lookup = operation in _LOOKUPS
@@ -213,10 +220,7 @@ class _Tracked(nn.Parameter):
         vars(self)[_KEY].assign(values)
 
     def _plain_copy(self) -> Tensor:
-        parameter = nn.Parameter(self.detach().clone(), self.requires_grad)
-        parameter.__class__ = self.plain_class
-        vars(parameter).update({name: it for name, it in vars(self).items() if name != _KEY})
-        return parameter
+        return vars(self)[_KEY].plain_parameter(self.detach().clone())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return memo.setdefault(id(self), copy.deepcopy(self._plain_copy()))

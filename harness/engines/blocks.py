@@ -16,18 +16,20 @@ from harness.engines.recomputation import Recomputation
 Scope = Callable[[nn.Module], AbstractContextManager[Any]]
 
 
-def transform(layout: Layout, config: EngineConfig, recomputation: Recomputation, scope: Scope) -> None:
-    """Wrap each outermost unit's `forward` in compilation, and then in checkpointing.
+def transform(layout: Layout, config: EngineConfig, recomputation: Recomputation, scope: Scope) -> list[nn.Module]:
+    """Wrap each outermost unit's `forward` in compilation, and then in checkpointing. Returns those modules.
 
     `scope(module)` is a context in which the unit has its values. A recomputation calls `forward` and not the module,
     so it lies between the two: compiled code cannot fetch values by itself.
     """
-    for module in layout.outermost() if config.compile or config.activation_checkpointing else []:
+    modules = layout.outermost() if config.compile or config.activation_checkpointing else []
+    for module in modules:
         plain = module.forward
         forward = _in_scope(torch.compile(plain) if config.compile else plain, functools.partial(scope, module))
         if config.activation_checkpointing:
             forward = functools.partial(recomputation.call, module, forward)
         module.forward = functools.update_wrapper(forward, plain)  # type: ignore[method-assign]
+    return modules
 
 
 def _in_scope(forward: Callable[..., Any], scope: Callable[[], AbstractContextManager[Any]]) -> Callable[..., Any]:

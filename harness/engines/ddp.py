@@ -85,8 +85,7 @@ class Ddp(Engine):
     def _running(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def providing(self, bindings: list[Binding]) -> AbstractContextManager[Any]:
-        """They always have their values."""
+    def _provide(self, bindings: list[Binding]) -> AbstractContextManager[Any]:
         return nullcontext()
 
     def _backward(self, loss: Tensor, trainable: list[Binding]) -> None:

@@ -86,12 +86,12 @@ class Gatherer:
 
     def enter(self, state: UnitState) -> None:
         """Give the unit its values, and keep them until `leave`."""
-        state.users += 1
         if state.buffers is None:
             self._backend.demand(state)
         elif not state.bound:
             with outside_modes():
                 self._bind(state)
+        state.users += 1
 
     def leave(self, state: UnitState) -> None:
         """Undo one `enter`. The unit stays until it is released, or another is gathered."""
@@ -103,8 +103,8 @@ class Gatherer:
         entered = []
         try:
             for state in states:
-                entered.append(state)
                 self.enter(state)
+                entered.append(state)
             yield
         finally:
             for state in entered:
@@ -161,7 +161,7 @@ class Gatherer:
             state = self._by_storage.get(storage_id_of(tensor))
         except (RuntimeError, NotImplementedError):  # it has no storage, as a sparse tensor has none
             return None
-        return state and _ViewClaim(self, state, tensor)
+        return _ViewClaim(self, state, tensor) if state else None
 
     def _start(self, state: UnitState) -> None:
         if state.buffers is None:

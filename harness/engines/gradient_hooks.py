@@ -3,6 +3,7 @@
 So they are silenced during backward, which has only one rank's and one micro-batch's part, and run after it.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,6 +25,14 @@ def on_gradient(parameter: Tensor, hook: Callable[[Tensor], None]) -> None:
     parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook).remove()  # that makes the table
     hook_tables(parameter)[1][_OURS] = hook
     parameter.requires_grad_(requires_grad)
+
+
+def users_tables(parameter: Tensor) -> tuple[Any, Any]:
+    """Copies of the parameter's two tables of hooks, without the engine's own. None for one that is then empty."""
+    before, after = (
+        OrderedDict(it for it in (table or {}).items() if it[0] != _OURS) for table in hook_tables(parameter)
+    )
+    return before or None, after or None
 
 
 def has_hooks(parameter: Tensor) -> bool:
@@ -52,15 +61,15 @@ def run(parameter: Any, shard: Shard, gradient: Tensor, source: int, world: Worl
     """
     whole = gather_whole(shard, gradient, world)
     with no_torch_function():
-        before, after = hook_tables(parameter)
+        before, after = users_tables(parameter)
     with torch.no_grad():
-        for hook in list((before or {}).values()):
+        for hook in (before or {}).values():
             result = hook(whole)
             whole = whole if result is None else result
-        if others := [hook for key, hook in after.items() if key != _OURS]:
+        if after:
             parameter.detach()  # fetches its values, whose type its gradient must have
             parameter.grad = whole
-            for hook in others:
+            for hook in after.values():
                 hook(parameter)
             whole, parameter.grad = torch.zeros_like(whole) if parameter.grad is None else parameter.grad, None
     whole = whole.float().reshape(-1).clone()

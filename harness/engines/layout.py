@@ -1,6 +1,7 @@
 """The model as it was before wrapping: its parameters by true name, and the units that they fall into."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -97,6 +98,7 @@ class Layout:
         self._slots = [
             (parameter_slots(module), name, it.tensor, it) for it in self.params for module, name in it.sites
         ]
+        self.first_shapes = {name: buffer.shape for name, buffer in self.buffers.items()}  # from the constructor
         self.all_buffer_names = [name for name, _ in model.named_buffers(remove_duplicate=False)]
         paths = self._without_ties(_repeated_blocks(model) if wrap is None else self._of_classes(wrap))
         units = {path: Unit(path, self._modules[path]) for path in self._modules if path in paths}
@@ -116,6 +118,45 @@ class Layout:
             for name, buffer in buffer_slots(module).items()
             if buffer is not None and is_persistent(module, name)
         }
+
+    def holder_of(self, buffer_name: str) -> tuple[nn.Module, str] | None:
+        """The module and the attribute where a buffer of this name is, or could be put."""
+        path, _, attribute = buffer_name.rpartition(".")
+        module = self.modules.get(path)
+        return None if module is None or attribute in parameter_slots(module) else (module, attribute)
+
+    def set_buffer(self, name: str, values: torch.Tensor | None, device: torch.device) -> None:
+        """Give a buffer these values: in place if they fit, and otherwise as a new tensor."""
+        module, attribute = self.holder_of(name) or (nn.Module(), name)
+        old = dict(buffer_slots(module).items()).get(attribute)
+        if old is not None and values is not None and old.shape == values.shape:
+            old.data.copy_(values)
+        else:
+            vars(module).pop(attribute, None)
+            buffer_slots(module)[attribute] = None if values is None else values.to(device, copy=True)
+
+    def remember_buffers(self) -> Callable[[], None]:
+        """A function that puts back the buffers of the state dict: the same tensors, with the values that they had."""
+        modules = [(module, set(buffer_slots(module).keys())) for module in self._modules.values()]
+        saved = [
+            (module, name, buffer, None if buffer is None else buffer.detach().clone())
+            for module, _ in modules
+            for name, buffer in buffer_slots(module).items()
+            if is_persistent(module, name)
+        ]
+
+        def put_back() -> None:
+            for module, names in modules:
+                for name in [it for it in set(buffer_slots(module).keys()) - names if is_persistent(module, it)]:
+                    del buffer_slots(module)[name]
+            for module, name, buffer, values in saved:
+                buffer_slots(module)[name] = buffer
+                if values is not None and buffer.shape == values.shape:
+                    buffer.data.copy_(values)
+                elif values is not None:  # it was resized in place
+                    buffer.data = values
+
+        return put_back
 
     @property
     def aliases(self) -> dict[str, str]:

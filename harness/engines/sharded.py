@@ -112,8 +112,7 @@ class ShardedEngine(Engine):
             self._reduce_others(state)
         self._order.need(Operation(state.number, in_backward=in_backward))
 
-    def providing(self, bindings: list[Binding]) -> AbstractContextManager[Any]:
-        """A context in which these parameters have their values. Between passes it is collective."""
+    def _provide(self, bindings: list[Binding]) -> AbstractContextManager[Any]:
         if self._pass is None:
             for binding in (binding for binding in bindings if not binding.has_values):
                 self._lend(binding, bindings)

@@ -2,8 +2,9 @@
 
 import torch
 
-from harness.checkpoint import matching
 from harness.checkpoint.dcp import DcpFolder
+from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.naming import added_entries
 from harness.compat.torch_names import default_group_timeout
 from harness.config.schema import Config
 from harness.distributed.store import FOREVER
@@ -29,28 +30,28 @@ def shard_model(factory: Factory, config: Config, world: World, initialises: boo
         engine = registry.engine_class(config.engine)(built.model, config.engine, number_format, world)
     origin = built.how
     if initialises:
-        pretrained = weights.open_pretrained(built.model, engine.layout, config.init, world)
+        pretrained = weights.open_pretrained(engine, config.init)
         fresh = [shard for shard in engine.shards if not pretrained or shard.name not in pretrained.keys]
         built.fill(fresh, world)
         for shard in (shard for shard in fresh if shard.name in left_on_meta):
             shard.values.fill_(torch.nan)  # so that require_sound names it
         if pretrained:
             with phase("load"):
-                pretrained.load(engine.shards, engine.layout.buffers)
+                pretrained.load(engine.shards, engine.layout, world.device)
+                pretrained.load_added(engine)
             origin += f"; {pretrained.summary}"
         weights.require_sound(engine)
     engine.model.train()
     return engine, origin
 
 
-def load_weights(engine: Engine, stored: DcpFolder, ema: bool = False) -> None:
-    """Read the parameters and buffers, or the moving average in place of those that have one, from a checkpoint."""
-    layout = engine.layout
-    keys = {key.removeprefix("model."): key for key in stored.shapes if key.startswith("model.")}
-    match = matching.pair(weights.shapes_of(layout), layout.aliases, stored.shapes, keys)
-    cure = "Use the run's own model settings, or load it with init.weights."
-    match.require(f"the checkpoint {stored.folder}", [], [], cure)
-    averaged = {name: f"ema.{name}" for name in match.keys if ema and f"ema.{name}" in stored.shapes}
-    chosen = {name: [averaged.get(name, found[0])] for name, found in match.keys.items()}
+def load_weights(engine: Engine, stored: DcpFolder, manifest: Manifest, ema: bool = False) -> None:
+    """Collective. Read the whole model from a checkpoint; with `ema`, the moving average in place of its weights."""
     engine.release()
-    weights.Pretrained(stored, chosen, "").load(engine.shards, layout.buffers)
+    checkpoint = weights.open_checkpoint(engine, stored, manifest, ema)
+    checkpoint.added = added_entries(stored, engine.world.device)
+    checkpoint.load(engine.shards, engine.layout, engine.world.device)
+    checkpoint.load_added(engine)
+    for binding in engine.bindings:
+        if binding.info.name in manifest.get("model", {}).get("kept_whole", ()):
+            engine.changes.keep(binding)  # in fp32, as the run had it

@@ -1,16 +1,19 @@
 """Getting a model onto an engine with the right starting weights, and checking that it has them."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from harness.checkpoint import foreign, hub, manifest, matching, shared
+from harness.checkpoint import foreign, hub, matching, shared
+from harness.checkpoint import manifest as manifests
 from harness.checkpoint.dcp import DcpFolder
+from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.naming import Naming, added_entries
 from harness.checkpoint.source import Source
+from harness.compat.torch_names import buffer_slots, has_own_state_dict, is_persistent
 from harness.config.parse import matches
 from harness.config.schema import InitConfig
 from harness.distributed.world import World
@@ -18,18 +21,20 @@ from harness.engines.base import Engine
 from harness.engines.layout import Layout, list_parameters
 from harness.engines.shards import Shard
 from harness.errors import Refusal, listing, suggest
+from harness.init import state_dicts
 from harness.pulse import heartbeat, phase
 
 
 @dataclass
 class Pretrained:
-    """A weights file, matched to a model."""
+    """A weights file, matched to a model. `added` has its entries that are neither parameters nor buffers."""
 
     source: Source
     keys: dict[str, list[str]]
     summary: str
+    added: dict[str, Any] = field(default_factory=dict)
 
-    def load(self, shards: list[Shard], buffers: Mapping[str, Tensor]) -> None:
+    def load(self, shards: list[Shard], layout: Layout, device: torch.device) -> None:
         """Read this rank's ranges, and the buffers, from the file."""
         for shard in shards:
             if shard.name not in self.keys:
@@ -41,13 +46,20 @@ class Pretrained:
                 if not torch.equal(other, shard.values):
                     raise Refusal(f"the model ties {own} to {key}, but the weights differ in them.", "Untie the model.")
             heartbeat()
-        for name, buffer in buffers.items():
-            if name in self.keys:
-                buffer.copy_(self.source.read_whole(self.keys[name][0], buffer.dtype))
+        parameters = {param.name for param in layout.params}
+        for name in (name for name in self.keys if name not in parameters):
+            layout.set_buffer(name, self.source.tensor(self.keys[name][0]), device)
+
+    def load_added(self, engine: Engine) -> None:
+        """Collective. Call after `load`: have the model's own hooks take `added`, and undo what else they write."""
+        if state_dicts.is_customised(engine.model):
+            written = state_dicts.load(engine, self.added)
+            self.load([shard for shard in engine.shards if shard.name in written], engine.layout, engine.world.device)
 
 
-def open_pretrained(model: nn.Module, layout: Layout, config: InitConfig, world: World) -> Pretrained | None:
+def open_pretrained(engine: Engine, config: InitConfig) -> Pretrained | None:
     """Collective. From `init.weights`, or else from what the model's `pretrained` attribute names."""
+    model, layout, world = engine.model, engine.layout, engine.world
     hints: Any = getattr(model, "pretrained", None)
     hints = hints if isinstance(hints, dict) else {}
     location = config.weights or hints.get("source")
@@ -56,24 +68,71 @@ def open_pretrained(model: nn.Module, layout: Layout, config: InitConfig, world:
     with phase("load"):
         with world.main_first("download the weights"):
             source = foreign.open_weights(hub.fetch(location))
-        if isinstance(source, DcpFolder) and (source.folder / manifest.NAME).exists():
-            shared.verify(source.folder, world)
-    wanted = shapes_of(layout)
+        ours = shared.verify(source.folder, world) if _is_ours(source) else None  # type: ignore[attr-defined]
+    # Our checkpoints have tensors under their own names; any other file is what the model's `state_dict` gave.
+    naming, expected = (Naming(), {}) if ours else state_dicts.describe(engine)
     base, mixed = getattr(model, "base_model_prefix", ""), isinstance(source, DcpFolder)
-    keys = matching.respell(list(source.shapes), {*wanted, *layout.aliases}, base, mixed)
+    names = {*shapes_of(layout), *layout.aliases, *naming.renamed, *expected}
+    keys = matching.respell([*source.shapes, *source.objects], names, base, mixed)
+    added = {
+        name: source.objects[key] if key in source.objects else source.tensor(key)
+        for name, key in keys.items()
+        if name in expected
+    }
+    keys = {
+        naming.renamed.get(name, name): key for name, key in keys.items() if name not in added and key in source.shapes
+    }
+    wanted = shapes_of(layout) | {name: source.shapes[keys[name]] for name in keys if _may_reshape(layout, name, ours)}
     match = matching.pair(wanted, layout.aliases, source.shapes, keys)
     # Buffers that this model computes may have been stored by an older version of it.
     match.unexpected = [name for name in match.unexpected if name not in layout.all_buffer_names]
-    match.missing = [name for name in match.missing if not name.endswith("num_batches_tracked")]
+    never_stored = set(naming.hidden) - set(naming.renamed.values())
+    match.missing = [it for it in match.missing if not it.endswith("num_batches_tracked") and it not in never_stored]
     match.require(
         location,
         config.allow_missing + hints.get("new", []),
         config.allow_unexpected + hints.get("ignored", []),
         "For a new head, list such names in init.allow_missing=[...] and init.allow_unexpected=[...].",
     )
-    fresh = [*match.missing, *match.misshapen]
+    fresh = [*match.missing, *match.misshapen, *(name for name in expected if name not in added)]
     summary = f"{len(match.keys)} tensors from {location}" + (f"; new: {listing(fresh, 4)}" if fresh else "")
-    return Pretrained(source, match.keys, summary)
+    return Pretrained(source, match.keys, summary, added_entries(source, world.device) if ours else added)  # type: ignore[arg-type]
+
+
+def open_checkpoint(engine: Engine, stored: DcpFolder, manifest: Manifest, ema: bool) -> Pretrained:
+    """The run's own parameters and buffers; with `ema`, the moving average in place of those that have one."""
+    layout = engine.layout
+    keys = {key.removeprefix("model."): key for key in stored.shapes if key.startswith("model.")}
+    wanted = shapes_of(layout)
+    for name in {*keys, *layout.buffers}:
+        if name in keys and _may_reshape(layout, name, manifest):
+            wanted[name] = stored.shapes[keys[name]]
+        elif name not in keys and (name not in layout.first_shapes or _may_reshape(layout, name, manifest)):
+            del wanted[name]  # it was None when the checkpoint was written
+            layout.set_buffer(name, None, engine.world.device)
+    match = matching.pair(wanted, layout.aliases, stored.shapes, keys)
+    cure = "Use the run's own model settings, or load it with init.weights."
+    match.require(f"the checkpoint {stored.folder}", [], [], cure)
+    averaged = {name: f"ema.{name}" for name in match.keys if ema and f"ema.{name}" in stored.shapes}
+    return Pretrained(stored, {name: [averaged.get(name, found[0])] for name, found in match.keys.items()}, "")
+
+
+def _is_ours(source: Source) -> bool:
+    return isinstance(source, DcpFolder) and (source.folder / manifests.NAME).exists()
+
+
+def _may_reshape(layout: Layout, name: str, manifest: Manifest | None) -> bool:
+    """Whether this is a buffer that takes the shape that is stored. Our checkpoints list those that have changed it."""
+    if (holder := layout.holder_of(name)) is None:
+        return False
+    module, attribute = holder
+    slots = dict(buffer_slots(module).items())
+    if manifest and "model" in manifest:
+        has_changed = attribute in slots and layout.first_shapes.get(name) != getattr(slots[attribute], "shape", None)
+        return is_persistent(module, attribute) and (has_changed or name in manifest["model"]["reshaped"])
+    if attribute not in slots or not is_persistent(module, attribute):
+        return False
+    return bool(manifest) or slots[attribute] is None or not slots[attribute].numel() or has_own_state_dict(module)
 
 
 def shapes_of(layout: Layout) -> dict[str, torch.Size]:

@@ -37,7 +37,7 @@ def evaluate(spec: JobSpec, options: EvalConfig) -> dict[str, Any]:
     engine, _ = shard_model(partial(targets.build_model, config.model), config, world, initialises=False)
     setup.require_fit(data.dataset, engine, task)
     with pulse.phase("load"):
-        load_weights(engine, DcpFolder(path), ema)
+        load_weights(engine, DcpFolder(path), manifest, ema)
     pulse.set_step(manifest["progress"]["step"])
     console.facts({"checkpoint": f"{path}" + (" (moving average)" if ema else ""), **summary.setup_lines(engine)})
     console.notes([*world.notes, *engine.notes, *data.notes])

@@ -1,9 +1,11 @@
-"""`harness verify`: a few steps on the chosen engine, beside an unsharded model on rank 0."""
+"""`harness verify`: a few steps on the chosen engine, beside an unsharded model."""
 
 import contextlib
 import dataclasses
 import itertools
+import math
 import shutil
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from harness import seeding
 from harness.checkpoint.dcp import SaveItem
 from harness.compat.torch_names import eager_random_numbers
 from harness.config import targets
-from harness.data.loading.batches import MicroBatch, to_device
+from harness.data.loading.batches import MicroBatch
 from harness.distributed.world import current_world
 from harness.engines.layout import Layout
 from harness.engines.shards import Shard, gather_whole
@@ -21,16 +23,19 @@ from harness.errors import HarnessError
 from harness.init import weights
 from harness.init.construction import build_whole
 from harness.jobs.spec import JobSpec
-from harness.pulse import heartbeat
+from harness.optim.norms import Sharded, sum_of_squares
 from harness.reporting import summary
 from harness.reporting.console import Console
+from harness.training import plain_step, setup
 from harness.training.assembly import Assembly
 from harness.training.lifecycle import VALIDATION_KEYS
+from harness.training.stats import StepStats
+from harness.training.step import Inspector
 from harness.training.trainer import Trainer, parts_of
 
 _TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}  # relative, for the loss and the gradients
 _METHOD = (
-    "The reference runs each rank's micro-batches in turn, from that rank's random state, so dropout masks and "
+    "The reference runs each rank's micro-batches from that rank's random state, so dropout masks and "
     "BatchNorm's batch statistics are the same. After the gradients are compared it steps with the engine's, "
     "since Adam would blow up rounding differences in gradients near zero."
 )
@@ -58,26 +63,15 @@ def _verify(spec: JobSpec) -> dict[str, Any]:
     reference = Reference(parts)
     reference.compare_weights("the initial weights", tolerance=0.0)
     console.say("ok  initial weights")
-    gradients: dict[str, Tensor] = {}
-    optimizer = parts.loop.updater.optimizer
-    optimizer.inner.register_step_pre_hook(
-        lambda *_: gradients.update(
-            (shard.name, it.grad.clone())
-            for shard, it in zip(optimizer.shards, optimizer.tensors, strict=True)
-            if it.grad is not None
-        )
-    )
+    loop = parts.loop
     for batch in itertools.islice(trainer.batches(), spec.config.verify.steps):
-        gradients.clear()
-        shares = world.gather_to_main((seeding.capture(world.device), batch.parts))
-        stats = trainer.step(batch)
+        inspect = reference.prepare(batch.parts)
+        stats = loop.updater.step(batch.parts, loop.task, batch.after, lambda: False, inspect)
         if stats.skipped:
-            console.say(f"--  step {parts.loop.progress.step} overflowed and was skipped")
+            console.say(f"--  step {stats.step} overflowed and was skipped")
             continue
-        reference.compare_step(shares, stats.loss, stats.grad_norm, stats.loss_scale or 1.0, gradients)
-        console.say(
-            f"ok  step {parts.loop.progress.step}: loss {stats.loss:.6f}, gradient norm {stats.grad_norm:.6f}, weights"
-        )
+        reference.update(stats)
+        console.say(f"ok  step {stats.step}: loss {stats.loss:.6f}, gradient norm {stats.grad_norm:.6f}, weights")
     parts.loop.updater.finish_pending_step()
     if not parts.loop.progress.updates:
         raise HarnessError(
@@ -92,78 +86,76 @@ def _verify(spec: JobSpec) -> dict[str, Any]:
 
 
 class Reference:
-    """Plain PyTorch on rank 0. Its methods are collective, since they gather what they compare."""
+    """Plain PyTorch, on a model that each rank builds anew. Its methods are collective."""
 
     def __init__(self, parts: Assembly) -> None:
         config, engine = parts.loop.config, parts.engine
         self._config, self._engine, self._loop, self._world = config, engine, parts.loop, engine.world
-        self._tolerance = _TOLERANCE[engine.precision.name]
-        pretrained = weights.open_pretrained(engine.model, engine.layout, config.init, self._world)
-        if not self._world.is_main:
-            return
-        with seeding.preserved(self._world.device):
+        self._tolerance, device = _TOLERANCE[engine.precision.name], engine.world.device
+        pretrained = weights.open_pretrained(engine, config.init)
+        with seeding.preserved(device):
             self._model = build_whole(parts.build_model, config.seed).float().train()
+            self._task = setup.make_task(config.task)
         weights.freeze(self._model, config.trainer.freeze)
-        self._model.to(self._world.device)
+        self._model.to(device)
         layout = Layout(self._model, [])
         if pretrained:
-            pretrained.load([Shard(it, 0, it.tensor.data.view(-1)) for it in layout.params], layout.buffers)
+            pretrained.load([Shard(it, 0, it.tensor.data.view(-1)) for it in layout.params], layout, device)
+            if pretrained.added:
+                self._model.load_state_dict(self._model.state_dict() | pretrained.added, strict=False)
         self._parameters = dict(self._model.named_parameters())
-        trainable = [it for it in self._parameters.values() if it.requires_grad]
-        matrices, others = [it for it in trainable if it.dim() >= 2], [it for it in trainable if it.dim() < 2]
-        groups = [{"params": matrices}, {"params": others, "weight_decay": 0.0}]
-        self._optimizer = targets.factory(config.optimizer)(groups)
+        self._optimizers: list[torch.optim.Optimizer] = []
+        self._optimized: set[str] = set()
+        self._difference: plain_step.Difference | None = None
+        self._norm = 0.0
 
     def compare_weights(self, what: str, tolerance: float) -> None:
         """Raise if any parameter differs by more than the relative tolerance."""
         for shard in self._engine.shards:
-            actual = gather_whole(shard, shard.values, self._world).cpu()
-            if self._world.is_main:
-                expected = self._parameters[shard.name].detach().cpu()
-                if not torch.allclose(actual, expected, rtol=tolerance, atol=tolerance / 10):
-                    raise _differs(what, f"{shard.name}, by up to {(actual - expected).abs().max():.3g}")
+            actual, expected = gather_whole(shard, shard.values, self._world), self._parameters[shard.name].detach()
+            if not torch.allclose(actual, expected, rtol=tolerance, atol=tolerance / 10):
+                raise _differs(what, f"{shard.name}, by up to {(actual - expected).abs().max():.3g}")
 
-    def compare_step(self, shares: list[Any], loss: float, norm: float, scale: float, own: dict[str, Tensor]) -> None:
-        """Make the step on the reference, and raise if its loss, gradients or weights differ."""
-        step, is_main = f"at step {self._loop.progress.step}", self._world.is_main
-        expected_loss, expected_norm = self._backward(shares, scale) if is_main else (loss, norm)
-        if not abs(loss - expected_loss) <= self._tolerance * max(abs(expected_loss), 0.01):
-            raise _differs(f"the losses {step}", f"{loss:.6g} against {expected_loss:.6g}")
-        floor = 0.01 * min(expected_norm, self._config.trainer.clip_norm or expected_norm)
-        for shard in (shard for shard in self._engine.shards if shard.param.trainable):
-            actual = gather_whole(shard, own.get(shard.name, torch.zeros_like(shard.values)), self._world).cpu()
-            if is_main:
-                parameter = self._parameters[shard.name]
-                expected = torch.zeros_like(actual) if parameter.grad is None else parameter.grad.cpu()
-                if not (gap := (actual - expected).norm()) <= self._tolerance * (expected.norm() + floor):
-                    raise _differs(
-                        f"the gradients {step}", f"{shard.name}, by {gap:.3g} in a norm of {expected.norm():.3g}"
-                    )
-                parameter.grad = None if parameter.grad is None else actual.to(parameter.device)
-        if not abs(norm - expected_norm) <= 10 * self._tolerance * expected_norm:
-            raise _differs(f"the gradient norms {step}", f"{norm:.6g} against {expected_norm:.6g}")
-        if is_main:
-            self._optimizer.step()
-            self._optimizer.zero_grad()
+    def prepare(self, parts: list[MicroBatch]) -> Inspector:
+        """Compute a step's gradients. Returns what compares the engine's with them."""
+        step = plain_step.PlainStep(self._model, self._task, self._engine, parts)
+        step.backward(self._config.trainer.channels_last, self._loop.updater.loss_scale)
+        gradients = step.reduce()
+        self._norm = sum(float(it.square().sum()) for it in gradients.values()) ** 0.5
+        return partial(self._inspect, (step.loss, plain_step.own_parts(gradients, self._engine)), set(gradients))
+
+    def update(self, stats: StepStats) -> None:
+        """Raise if the step's loss or gradients differed. Otherwise update the weights, and compare those."""
+        step = f"at step {stats.step}"
+        if self._difference:
+            raise _differs(
+                f"the {'gradients' if self._difference.parameter else 'losses'} {step}", self._difference.details
+            )
+        if not abs(stats.grad_norm - self._norm) <= 10 * self._tolerance * self._norm:
+            raise _differs(f"the gradient norms {step}", f"{stats.grad_norm:.6g} against {self._norm:.6g}")
+        torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._config.trainer.clip_norm or float("inf"))
+        if new := {
+            name: it for name, it in self._parameters.items() if it.grad is not None and name not in self._optimized
+        }:
+            groups = [{"params": [it for it in new.values() if it.dim() >= 2]}]
+            groups += [{"params": [it for it in new.values() if it.dim() < 2], "weight_decay": 0.0}]  # type: ignore[dict-item]
+            self._optimizers.append(targets.factory(self._config.optimizer)(groups))
+            self._optimized |= new.keys()
+        for optimizer in self._optimizers:
+            optimizer.step()
+        self._model.zero_grad()
         self.compare_weights(f"the updated weights {step}", tolerance=1e-5)
 
-    def _backward(self, shares: list[tuple[dict[str, Tensor], list[MicroBatch]]], scale: float) -> tuple[float, float]:
-        task, device, mean = self._loop.task, self._world.device, 0.0
-        total = sum(task.count(data, len(indices)) for _, parts in shares for data, indices in parts if indices)
-        with seeding.preserved(device):
-            for state, parts in shares:
-                seeding.restore(state, device)
-                for data, indices in (part for part in parts if part.indices):
-                    with self._engine.precision.autocast():
-                        loss = task.loss(self._model, to_device(data, device, self._config.trainer.channels_last))
-                    loss = loss * task.count(data, len(indices)) / (total or 1)
-                    (loss * scale).backward()
-                    mean += loss.item()
-                    heartbeat()
-        for parameter in self._parameters.values():
-            parameter.grad = None if parameter.grad is None else parameter.grad / scale
-        limit = self._config.trainer.clip_norm or float("inf")
-        return mean, float(torch.nn.utils.clip_grad_norm_(self._parameters.values(), limit))
+    def _inspect(self, expected: tuple[float, Sharded], used: set[str], loss: float, gradients: Sharded) -> None:
+        engine, own = self._engine, {shard.name: tensor for shard, tensor in gradients}
+        self._difference = plain_step.compare((loss, gradients), expected, engine, self._tolerance)
+        # Each reference has made only one rank's in-place changes, and goes on with those of all.
+        for shard in (engine.shards[binding.info.index] for binding in engine.changes.kept):
+            self._parameters[shard.name].data.copy_(gather_whole(shard, shard.values, self._world))
+        if math.isfinite(self._norm) and math.isfinite(sum(self._world.gather(float(sum_of_squares(gradients))))):
+            for shard in (shard for shard in engine.shards if shard.name in used):
+                values = own.get(shard.name, torch.zeros_like(shard.values))
+                self._parameters[shard.name].grad = gather_whole(shard, values, self._world)
 
 
 def _round_trip(trainer: Trainer, spec: JobSpec) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from harness.callbacks.profiler import Profiler
+from harness.checkpoint import naming
 from harness.checkpoint.register import StateRegister
 from harness.compat import allocator
 from harness.config import targets
@@ -18,7 +19,7 @@ from harness.data.loading import splits
 from harness.data.loading.source import DataSource
 from harness.distributed.world import World
 from harness.engines.base import Engine
-from harness.init import construction
+from harness.init import construction, state_dicts
 from harness.init.sharding import shard_model
 from harness.optim.loss_scale import LossScaleState
 from harness.optim.schedules import Schedule
@@ -29,6 +30,7 @@ from harness.reporting.meter import Meter
 from harness.training import run_folder, setup
 from harness.training.buffers import RankBuffers
 from harness.training.checkpoints import Checkpoints
+from harness.training.first_step import FirstStepCheck
 from harness.training.hooks import Hooks
 from harness.training.loop import Loop
 from harness.training.progress import Cadence, Progress
@@ -36,7 +38,7 @@ from harness.training.recipe import Recipe
 from harness.training.record import RunRecord
 from harness.training.reporter import Reporter
 from harness.training.run_folder import RunSpec
-from harness.training.state import ModelState, ObjectState, RandomState
+from harness.training.state import ModelState, ModuleState, ObjectState, RandomState
 from harness.training.step import Updater
 from harness.training.validation import Evaluator
 
@@ -86,7 +88,9 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
 
     progress, buffers = Progress(), RankBuffers(engine)
     schedule = Schedule(config.scheduler, optimizer.base_lr, config.trainer.max_steps)
-    reporter = Reporter(engine, progress, console, loggers, Meter(world.device, world.size, task.counts_tokens))
+    check = FirstStepCheck(engine, config.trainer, setup.is_built_in(recipe.model), trainer, console)
+    meter = Meter(world.device, world.size, task.counts_tokens)
+    reporter = Reporter(engine, progress, console, loggers, meter, check.outcome)
 
     def before_update() -> None:
         console.notes([*engine.notes, *buffers.notes])  # running the model may have added some
@@ -104,15 +108,17 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
     )
     owners = {f"callbacks.{name}": callback for name, callback in hooks.callbacks.items()}
     owners |= {"task": task.inner} if task.keeps_state else {}
+    owners |= {naming.ENTRY: ModuleState(engine)} if state_dicts.is_customised(engine.model) else {}
     register = StateRegister(
         {
-            "model": ModelState(engine, buffers),
+            "model": ModelState(engine, buffers, updater.follow_thawing),
             "optimizer": optimizer,
             "schedule": schedule,
             "ema": updater.ema,
             "scaler": LossScaleState(updater.scaler) if updater.scaler else None,
             "progress": progress,
             **{name: ObjectState.of(name, owner, world, console.warn) for name, owner in owners.items()},
+            "first_step_check": check,
             "generators": generators,
         }
     )
@@ -134,6 +140,7 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
         checkpoints=checkpoints,
         reporter=reporter,
         hooks=hooks,
+        check=check,
         home=home,
         describe_run=record.for_manifest,
     )

@@ -1,5 +1,6 @@
-"""One value for buffers that drift apart across ranks, as BatchNorm's statistics do."""
+"""One value for buffers that drift apart across ranks, as BatchNorm's statistics do, and for modules' extra state."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,14 +8,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from harness.checkpoint import objects
+from harness.engines import blocks
 from harness.engines.base import Engine
+from harness.engines.changes import fingerprint
+from harness.errors import listing
+from harness.init.state_dicts import ExtraStates
 
 
 class RankBuffers:
     """This rank's copy of the model's buffers."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self._engine, self._extra = engine, ExtraStates(engine.model)
         self.notes: list[str] = []
         self.has_seen_data = False  # whether this rank has had a sample that was not padding
 
@@ -27,15 +33,25 @@ class RankBuffers:
         return {name: buffer.clone() for name, buffer in self._engine.layout.buffers.items()}
 
     def agreed(self) -> dict[str, Tensor]:
-        """Collective. Floats are averaged over the ranks that have had samples; other buffers are rank 0's."""
+        """Collective. Floats are averaged over the ranks that have had samples; other buffers are rank 0's.
+
+        One that ranks have in different shapes, or that some lack, is that of the first rank that has it.
+        """
         world, buffers = self._engine.world, self._engine.layout.buffers
-        if world.size == 1 or not buffers:
+        if world.size == 1:
             return self.own()
-        voters = max(1.0, world.all_reduce_sum([self.has_seen_data])[0])
+        kinds = tuple((name, buffer.shape, buffer.dtype) for name, buffer in buffers.items())
+        all_kinds = world.poll("compare the buffers", kinds, usual=())
         result: dict[str, Tensor] = {}
-        for dtype in dict.fromkeys(buffer.dtype for buffer in buffers.values()):
-            alike = {name: buffer for name, buffer in buffers.items() if buffer.dtype == dtype}
-            own = torch.cat([buffer.reshape(-1) for buffer in alike.values()])
+        shared = set.intersection(*map(set, all_kinds))
+        even = [name for name, *kind in all_kinds[0] if (name, *kind) in shared]
+        if len(all_kinds) > 1:
+            for uneven in reversed(world.gather({name: it.cpu() for name, it in buffers.items() if name not in even})):
+                result |= {name: it.to(world.device) for name, it in uneven.items()}
+        voters = max(1.0, world.all_reduce_sum([self.has_seen_data])[0]) if even else 1.0
+        for dtype in dict.fromkeys(buffers[name].dtype for name in even):
+            alike = {name: buffers[name] for name in even if buffers[name].dtype == dtype}
+            own = torch.cat([buffer.detach().reshape(-1) for buffer in alike.values()])
             common = own.clone()
             dist.broadcast(common.view(torch.uint8), 0)
             if dtype.is_floating_point:
@@ -49,16 +65,44 @@ class RankBuffers:
 
     @contextmanager
     def in_agreement(self) -> Iterator[None]:
-        """Collective. Use the agreed values inside the block; each rank then gets its own back."""
-        own = self.own()
-        self.assign(self.agreed())
+        """Collective. Use the agreed values and rank 0's extra state inside the block; each rank then gets its own."""
+        world, extra = self._engine.world, copy.deepcopy(self._extra.get())
+        with self.kept():
+            self.assign(self.agreed())
+            if self._extra and world.size > 1:
+                self._extra.set(objects.decode(world.broadcast_from_main(lambda: objects.encode(extra)), world.device))
+            try:
+                yield
+            finally:
+                self._extra.set(extra)
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Undo whatever the block does to the buffers."""
+        put_back = self._engine.layout.remember_buffers()
         try:
             yield
         finally:
-            self.assign(own)
+            put_back()
 
     def assign(self, values: dict[str, Tensor]) -> None:
         """Overwrite the buffers that `values` names."""
-        for name, buffer in self._engine.layout.buffers.items():
-            if name in values:
-                buffer.data.copy_(values[name])
+        for name, tensor in values.items():
+            self._engine.layout.set_buffer(name, tensor, self._engine.world.device)
+
+    def note_changes(self, before: dict[str, Tensor], passes: int) -> None:
+        """Collective. Say if a step of so many micro-batches has changed buffers otherwise than one forward would."""
+        world, statistics = self._engine.world, set(map(id, blocks.running_statistics(self._engine.model)))
+        changed = tuple(
+            (name, fingerprint(buffer))
+            for name, buffer in self._engine.layout.buffers.items()
+            if id(buffer) not in statistics and not (name in before and torch.equal(buffer, before[name]))
+        )
+        ranks = [set(it) for it in world.poll("compare the buffers", changed, usual=())]
+        if differing := sorted({name for name, _ in set.union(*ranks) - set.intersection(*ranks)}):
+            self.notes.append(
+                f"each rank changes its own copy of {listing(differing, 3)}, from its own samples. Validation and "
+                "checkpoints use the mean over the ranks, or rank 0's where there is none"
+            )
+        if passes > 1 and (names := sorted({name for name, _ in set.union(*ranks)})):
+            self.notes.append(f"each of a step's {passes} micro-batches changes {listing(names, 3)}")

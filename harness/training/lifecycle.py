@@ -114,11 +114,13 @@ class Lifecycle:
         loop = self._loop
         loop.updater.finish_pending_step()
         loop.finish_saving()
-        if self._is_training:
+        if was_training := self._is_training:
             self._is_training = False
             loop.updater.check_last_rate()
             loop.call("on_train_end")
         perf = loop.reporter.performance(on_console=is_fit)
+        if was_training:
+            loop.check.warn()
         if is_fit and loop.cadence.out_of_patience:
             patience = loop.config.trainer.patience
             self._parts.console.say(f"stopped early: no new best {loop.progress.monitor} in {patience} validation(s)")

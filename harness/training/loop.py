@@ -20,6 +20,7 @@ from harness.errors import HarnessError
 from harness.reporting import samples
 from harness.tasks.task import TaskAdapter
 from harness.training.checkpoints import Checkpoints
+from harness.training.first_step import FirstStepCheck
 from harness.training.hooks import Hooks
 from harness.training.progress import Cadence, Progress, UnknownMetric
 from harness.training.reporter import Reporter
@@ -42,6 +43,7 @@ class Loop:
     checkpoints: Checkpoints
     reporter: Reporter
     hooks: Hooks
+    check: FirstStepCheck
     home: Path | None  # the folder for the checkpoints that are not asked for by name
     describe_run: Callable[[], Manifest]  # for each manifest
     _save_requested: bool = False
@@ -67,7 +69,11 @@ class Loop:
         if self.progress.step == 0 and self.config.log.pictures:
             with self.reporter.pause():
                 self.reporter.show(samples.of_inputs(parts[0].data), 1)
-        stats = self.updater.step(parts, task, after, self.checkpoints.is_due_by_clock)
+        inspect = None
+        if self.progress.step == 0:
+            with self.reporter.pause():
+                inspect = self.check.prepare(parts, task, self.updater.loss_scale)
+        stats = self.updater.step(parts, task, after, self.checkpoints.is_due_by_clock, inspect)
         self.call("on_step_end", stats)
         self.checkpoints.check()
         if (self.cadence.logs or (is_fitting and self.cadence.ends)) and (is_fitting or self.reporter.has_readers):

@@ -22,7 +22,16 @@ from harness.training.stats import StepStats
 class Reporter:
     """Writes to the console, metrics.jsonl, the loggers and summary.json. What comes before `open` waits for it."""
 
-    def __init__(self, engine: Engine, progress: Progress, console: Console, loggers: Loggers, meter: Meter) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        progress: Progress,
+        console: Console,
+        loggers: Loggers,
+        meter: Meter,
+        check: dict[str, Any],
+    ) -> None:
+        """`check` is the outcome of the first step's check, which is filled in when it is known."""
         self._engine, self._progress, self._console, self.loggers, self.meter = (
             engine,
             progress,
@@ -32,6 +41,7 @@ class Reporter:
         )
         self.latest: dict[str, float] = {}  # the last value logged under each name
         self.status = "running"
+        self._check = check
         self._run: RunInfo | None = None
         self._lines: TextIO | None = None
         self._validated: dict[str, float] = {}
@@ -137,6 +147,7 @@ class Reporter:
         )
         best = {"metric": progress.monitor, "mode": progress.mode, "value": progress.best_value}
         content |= {"best": best | {"step": progress.best_step}, **{key: it for key, it in extra.items() if it}}
+        content |= {"first_step_check": dict(self._check)} if self._check else {}
         if self._run and self._run.folder and self._engine.world.is_main:
             summary.write(self._run.folder, content)
         return content

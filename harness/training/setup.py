@@ -38,6 +38,13 @@ def make_task(task: Any) -> TaskAdapter:
     return TaskAdapter(targets.factory(task)() if targets.is_spec(task) else task)
 
 
+def is_built_in(model: Any) -> bool:
+    """Whether a spec or a function builds one of the harness's own models."""
+    function = getattr(model, "func", model)  # of a partial
+    name = model["_target_"] if targets.is_spec(model) else getattr(function, "__module__", "")
+    return str(name).startswith("harness.models.")
+
+
 def require_fit(dataset: Any, engine: Engine, task: TaskAdapter) -> None:
     """Refuse a dataset with tokens that the model lacks, and have the task watch for labels that it lacks."""
     task.expect_labels(splits.label_range(dataset))

@@ -1,5 +1,6 @@
 """The entries of the register of saved state that have no other home: the model, the generators, users' objects."""
 
+import dataclasses
 import hashlib
 import pickle
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from harness.checkpoint.register import SavedState, State
 from harness.distributed.world import World
 from harness.engines.base import Engine
 from harness.errors import Refusal
+from harness.init import state_dicts
 from harness.init.sharding import load_weights
 from harness.training.buffers import RankBuffers
 
@@ -29,31 +31,74 @@ def _own_tensors(saved: SavedState, world: World, kind: str) -> dict[str, Tensor
 
 
 class ModelState:
-    """The parameters; the buffers' agreed values; and each rank's own buffers where they differ from those."""
+    """The parameters and which of them train; the buffers' agreed values; and each rank's own where they differ."""
 
-    def __init__(self, engine: Engine, buffers: RankBuffers) -> None:
-        self._engine, self._buffers, self._world = engine, buffers, engine.world
+    def __init__(self, engine: Engine, buffers: RankBuffers, after_thawing: Callable[[], None]) -> None:
+        self._engine, self._buffers, self._world, self._after_thawing = engine, buffers, engine.world, after_thawing
+        self._trained_at_first = {param.name: param.trainable for param in engine.layout.params}
 
     def state_dict(self) -> State:
         """Collective. This rank's part of the weights, and the buffers."""
-        return State(self._items(self._buffers.agreed()))
+        engine, layout, at_first = self._engine, self._engine.layout, self._trained_at_first
+        engine.settle()
+        layout.require_unchanged(thoroughly=True)
+        naming, agreed = state_dicts.describe(engine)[0], self._buffers.agreed()
+        shapes = {name: it.shape for name, it in agreed.items()}
+        # Only what has changed since the model was built, so that a resumed run can still change trainer.freeze.
+        info = {
+            "requires_grad": {
+                it.name: not at_first[it.name] for it in layout.params if it.tensor.requires_grad != at_first[it.name]
+            },
+            "thawed": [it.name for it in layout.params if it.trainable and not at_first[it.name]],
+            "kept_whole": [binding.info.name for binding in engine.changes.kept],
+            "reshaped": sorted({name for name, _ in shapes.items() ^ layout.first_shapes.items()}),
+        }
+        return State(self._items(agreed), info | dataclasses.asdict(naming))
 
     def load_state_dict(self, saved: SavedState) -> None:
         """On another rank count, every rank starts from the agreed buffers."""
-        load_weights(self._engine, saved.tensors)
+        load_weights(self._engine, saved.tensors, saved.manifest)
         self._buffers.assign(_own_tensors(saved, self._world, "buffers."))
         self._buffers.record_data(any(_own_tensors(saved, self._world, "fed").values()))
+        if saved.info:
+            wanted = self._trained_at_first | saved.info["requires_grad"]
+            for param in self._engine.layout.params:
+                param.tensor.requires_grad_(wanted[param.name])
+            self._engine.thaw(saved.info["thawed"])
+            self._after_thawing()
 
     def _items(self, agreed: dict[str, Tensor]) -> Iterator[SaveItem]:
         own, is_main = f"rank.{self._world.rank}", self._world.is_main
         for shard in (shard for shard in self._engine.shards if shard.shape.numel() or is_main):
             yield SaveItem.of_shard(f"model.{shard.name}", shard, shard.values)
         yield SaveItem.whole(f"{own}.fed", torch.tensor(self._buffers.has_seen_data))
+        yield from (SaveItem.whole(f"model.{name}", it) for name, it in agreed.items() if is_main)
         for name, buffer in self._engine.layout.buffers.items():
-            if is_main:
-                yield SaveItem.whole(f"model.{name}", agreed[name])
             if not torch.equal(buffer, agreed[name]):
                 yield SaveItem.whole(f"{own}.buffers.{name}", buffer)
+
+
+class ModuleState:
+    """What the model's own `state_dict` has besides parameters and buffers. An ObjectState saves it."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def state_dict(self) -> dict[str, Any]:
+        """Collective. This rank's extra state, and whatever else hooks have added."""
+        return state_dicts.describe(self._engine)[1]
+
+    def load_state_dict(self, added: dict[str, Any]) -> None:
+        """Collective. The model has rank 0's by now. Give the rank its own, and leave the tensors as they are."""
+        engine = self._engine
+        if not any(engine.world.gather(objects.encode(added) != objects.encode(self.state_dict()))):
+            return
+        put_back_buffers, values = engine.layout.remember_buffers(), [it.values.clone() for it in engine.shards]
+        state_dicts.load(engine, added)
+        engine.release()
+        put_back_buffers()
+        for shard, exact in zip(engine.shards, values, strict=True):
+            shard.values.copy_(exact)
 
 
 class RandomState:
@@ -108,7 +153,8 @@ class ObjectState:
     def load_state_dict(self, saved: SavedState) -> None:
         """On the same rank count each rank gets its own state; on another, all get rank 0's."""
         if saved.info is None:
-            self._warn(f"the checkpoint has no state for {self._name}, which starts anew")
+            if not isinstance(self._owner, ModuleState) or self._owner.state_dict():
+                self._warn(f"the checkpoint has no state for {self._name}, which starts anew")
             return
         key = f"state.rank.{self._world.rank}.{self._name}"
         same_ranks = saved.manifest["world_size"] == self._world.size

@@ -19,8 +19,9 @@ from harness.data.loading.order import Position
 from harness.engines import blocks
 from harness.engines.base import Engine
 from harness.errors import HarnessError, Refusal, Stopped
+from harness.init import state_dicts
 from harness.optim.ema import EMA
-from harness.optim.norms import sum_of_squares
+from harness.optim.norms import Sharded, sum_of_squares
 from harness.optim.schedules import Schedule
 from harness.optim.sharded import ShardOptimizer
 from harness.tasks.task import TaskAdapter, zero_if_empty
@@ -28,6 +29,7 @@ from harness.training.buffers import RankBuffers
 from harness.training.progress import Progress
 from harness.training.stats import HostValues, StepStats, StepSums
 
+Inspector = Callable[[float, Sharded], None]
 _LOWEST_SCALE = 2.0**-8
 _LR_MARKS = 1021  # few enough that their sum over 16,000 ranks is exact in fp32
 
@@ -65,16 +67,23 @@ class Updater:
         self._last: _Pending | None = None
         self._holds_gradients = False  # from a step's first backward until its update
         self._has_graph = False  # whether any of this step's losses on this rank requires a gradient
+        self._has_module_state = bool(state_dicts.describe(engine)[1])
         self._trainable: list[int] = []
         self.follow_thawing()
         self._statistics = [it for it in blocks.running_statistics(engine.model) if it.is_floating_point()]
 
     def step(
-        self, parts: list[MicroBatch], task: TaskAdapter, after: Position | None, is_save_due: Callable[[], bool]
+        self,
+        parts: list[MicroBatch],
+        task: TaskAdapter,
+        after: Position | None,
+        is_save_due: Callable[[], bool],
+        inspect: Inspector | None = None,
     ) -> StepStats:
         """Collective. Train on this rank's micro-batches of one global batch, which ends at the position `after`.
 
         If a stop signal comes between micro-batches, it raises Stopped and leaves the run as it was before the step.
+        `inspect` is shown the loss and the gradients, before any callback and before clipping.
         """
         pulse.announce("a training step")
         self._engine.world.stop_points.check()
@@ -85,13 +94,18 @@ class Updater:
             )
         pulse.set_step(self._progress.step + 1)
         statistics = torch.cat(self._statistics) if self._statistics else None
+        buffers_before = None if self._last else self._buffers.own()
         loss, count = self._accumulate(parts, task)
+        if buffers_before is not None:
+            self._buffers.note_changes(buffers_before, len(parts))
         with pulse.phase("update"):
             lr_mark = hash(self.schedule.base_lr) % _LR_MARKS
             sums = self._reduce(
                 loss, HostValues(sum(len(part.indices) for part in parts), count, is_save_due(), lr_mark)
             )
             self.finish_pending_step()
+            if inspect:
+                inspect(sums.loss, self.optimizer.gradients)
             self._before_update()
             self._engine.settle()
             stats = self._apply(sums)
@@ -133,6 +147,11 @@ class Updater:
                 "Use precision=bf16 or fp32, or lower optimizer.lr.",
             )
 
+    @property
+    def loss_scale(self) -> float:
+        """What the next step's loss is multiplied by. On CUDA, reading it waits for the device."""
+        return self.scaler.get_scale() if self.scaler else 1.0
+
     def follow_thawing(self) -> None:
         """Give the optimizer and the moving average the parameters that have begun to train since they were made."""
         trainable = [shard.param.index for shard in self._engine.shards if shard.param.trainable]
@@ -159,7 +178,7 @@ class Updater:
         self._has_graph = False
         for number, (part, count) in enumerate(zip(parts, counts, strict=True)):
             try:
-                if number:
+                if number and not (engine.changes.kept or self._has_module_state):  # those could not be undone
                     world.stop_points.check()
             except Stopped:
                 undo()
@@ -187,14 +206,14 @@ class Updater:
     def _remember_start(self, task: TaskAdapter) -> Callable[[], None]:
         """A function that undoes what micro-batches change of the saved state, so that the step can be dropped."""
         put_back_generators = seeding.snapshot(self._engine.world.device)
-        buffers, has_seen_data = self._buffers.own(), self._buffers.has_seen_data
+        put_back_buffers, has_seen_data = self._engine.layout.remember_buffers(), self._buffers.has_seen_data
         task_state = copy.deepcopy(task.inner.state_dict()) if task.keeps_state else None
 
         def undo() -> None:
             self._engine.take_gradients()
             self._engine.release()
             put_back_generators()
-            self._buffers.assign(buffers)
+            put_back_buffers()
             self._buffers.record_data(has_seen_data)
             if task.keeps_state:
                 task.inner.load_state_dict(task_state)

@@ -1,6 +1,7 @@
 """`harness.Trainer`: what the commands run, what callbacks are given, and what the Python API builds."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from harness import pulse
 from harness.checkpoint import folder as checkpoints
 from harness.checkpoint import shared
-from harness.compat.torch_names import tree_leaves
+from harness.compat.torch_names import tree_leaves, tree_map_only
 from harness.config.schema import Config, Spec
 from harness.data.loading import splits
 from harness.data.loading.batches import Batch, Collate, MicroBatch, cut_own_batch
@@ -23,6 +24,7 @@ from harness.distributed.environment import was_restarted
 from harness.distributed.world import current_world
 from harness.engines.shards import gather_whole
 from harness.errors import Refusal
+from harness.init import state_dicts
 from harness.optim.norms import norms_by_name
 from harness.optim.sharded import OptimizerFactory
 from harness.tasks.task import Task, TaskAdapter
@@ -78,7 +80,7 @@ class Trainer:
 
     @property
     def model(self) -> nn.Module:
-        """The model, for its attributes. Its parameters are sharded: call it through `predict` or `run`."""
+        """The model itself. Call it through `predict` or `run`. Using a sharded parameter's values is collective."""
         return self._parts.engine.model
 
     @property
@@ -224,6 +226,7 @@ class Trainer:
     def weight_norms(self) -> dict[str, float]:
         """Collective. Each parameter's norm."""
         self._world.checked_barrier("measure the weights")
+        self._parts.engine.settle()
         shards = self._parts.engine.shards
         return norms_by_name([(shard, shard.values) for shard in shards], shards, self._world)
 
@@ -278,13 +281,18 @@ class Trainer:
             loop.checkpoints.own(found.parent)
         return True
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """Collective. The whole model, on the CPU of every rank, under its own names."""
+    def state_dict(self) -> dict[str, Any]:
+        """Collective. The whole model's `state_dict()`, on the CPU of every rank."""
         engine = self._parts.engine
         self._world.checked_barrier("gather the state dict")
+        engine.settle()
         state = {shard.name: gather_whole(shard, shard.values, self._world).cpu() for shard in engine.shards}
         state |= {alias: state[name] for alias, name in engine.layout.aliases.items()}
-        return state | {name: it.cpu() for name, it in self._parts.buffers.agreed().items()}
+        state |= {name: it.cpu() for name, it in self._parts.buffers.agreed().items()}
+        naming, added = state_dicts.describe(engine)
+        added = copy.deepcopy(tree_map_only(Tensor, Tensor.cpu, added))
+        added = self._world.broadcast_from_main(lambda: added) if state_dicts.is_customised(engine.model) else added
+        return {key: state[name] for key, name in naming.keys(state).items()} | added
 
     def close(self) -> None:
         """Collective. End the run for the callbacks and loggers. Done anyway when the launched function returns."""

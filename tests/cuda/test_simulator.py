@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from harness.compat import fsdp2_patches
 from harness.engines.base import Engine
+from harness.engines.fsdp2 import Fsdp2
 from tests.cuda import simulator
 from tests.cuda import test_training as training
 from tests.cuda.gpus import Gpus
@@ -61,11 +61,11 @@ def plant_faults():
     found["engine without wait_stream"] = with_patch(
         torch.cuda.Stream, "wait_stream", lambda *_: None, lambda: training.matches_plain_pytorch(ENGINES["fairscale"])
     )
-    found["torch's own prefetch"] = with_patch(
-        fsdp2_patches, "wait_for_unused_prefetch", lambda: None, dict(training.cases())["fsdp2-frozen"]
+    found["gradients read before their reduction"] = with_patch(
+        Fsdp2, "_finish_reductions", lambda _: None, dict(training.cases())["fsdp2-frozen"]
     )
     found["pinned shards overwritten"] = with_patch(
-        Engine, "release", lambda engine: engine._drop_gathered(), dict(training.cases())["fsdp2-ema"]
+        Engine, "_wait_for_shards", lambda _: None, dict(training.cases())["fsdp2-ema"]
     )
     return found
 

@@ -14,7 +14,18 @@ from harness import HarnessError, Trainer
 from harness.checkpoint import dcp
 from tests import toys
 from tests.checkpoint.test_resume import assert_same_run
-from tests.running import ENGINES, TOY, on_ranks, refused, start, summary, train, until
+from tests.running import (
+    TOY,
+    assert_close,
+    engine_flags,
+    on_ranks,
+    refused,
+    start,
+    stored,
+    summary,
+    train,
+    until,
+)
 
 FAULTY = "model._target_=tests.toys.Faulty"
 

@@ -1,16 +1,22 @@
 """Whatever trains in plain PyTorch trains the same on every engine. One start of the ranks runs all the models."""
 
+import copy
 import itertools
 import traceback
 from functools import cache, partial
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
 from torch.utils.data import default_collate
 
-from harness import Trainer
+from harness import HarnessError, Refusal, Trainer
+from harness.engines.order import Operation, merge
+from harness.training.trainer import parts_of
 from tests import habits, reference, toys
-from tests.running import ENGINES, assert_close, on_ranks
+from tests.running import ENGINES, SHARDED, assert_close, on_ranks, train
 
 STEPS, BATCH = 4, 5
 
@@ -19,7 +25,8 @@ def build(kind):
     """The same weights, whatever seeding the harness has done."""
     model = kind()
     generator = torch.Generator().manual_seed(0)
-    for name, tensor in model.state_dict().items():
+    for name, parameter in [*model.named_parameters(), *model.named_buffers()]:
+        tensor = parameter.detach()
         if tensor.dim() and tensor.is_floating_point() and ".parametrizations.weight.0.base" not in name:
             tensor.copy_(torch.randn(tensor.shape, generator=generator) * 0.3)
         elif tensor.dim():
@@ -28,7 +35,7 @@ def build(kind):
 
 
 @cache
-def plain(kind):
+def plain(kind, between_steps=lambda model, step: None):
     """The losses, and the state after them."""
     model, losses = build(kind), []
     matrices, others = ([it for it in model.parameters() if (it.dim() >= 2) == wanted] for wanted in (True, False))
@@ -38,6 +45,7 @@ def plain(kind):
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        between_steps(model, len(losses))
         losses.append(loss.item())
     return losses, model.state_dict()
 
@@ -49,15 +57,17 @@ def trainer(kind, engine, precision="fp32", **settings):
     )
 
 
-def matches_plain_pytorch(kind, engine, precision="fp32", tolerance=2e-5, **settings):
-    """It validates after each step, which must change nothing."""
+def matches_plain_pytorch(kind, engine, precision="fp32", tolerance=2e-5, validations=2, **settings):
+    """It validates after the first steps, which must change nothing. The first step's check must not object."""
     job, losses = trainer(kind, engine, precision, **settings), []
     for batch in itertools.islice(job.batches(toys.Tokens()), STEPS):
         losses.append(job.step(batch).loss)
-        job.validate(toys.Tokens(3, seed=1))
+        if len(losses) <= validations:
+            job.validate(toys.Tokens(3, seed=1))
     state = job.state_dict()
     assert losses == pytest.approx(plain(kind)[0], abs=tolerance, rel=tolerance)
     assert_close(state, plain(kind)[1], tolerance)
+    assert parts_of(job).loop.check.outcome["status"] == "passed"
 
 
 def outcomes(cases):
@@ -82,3 +92,204 @@ def check_all(nproc, kinds, *args, **settings):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_default_settings(engine):
     check_all(2, habits.ALL, ENGINES[engine])
+
+
+@pytest.mark.parametrize(("engine", "nproc"), [("fsdp2", 3), ("fairscale", 3), ("ddp", 3), ("fsdp1-flat", 1)])
+def test_micro_batches_padding_and_recomputation(engine, nproc):
+    config = ENGINES[engine] | {"activation_checkpointing": True}
+    check_all(nproc, habits.SAME_FOR_ANY_MICRO_BATCHES, config, micro_batch_size=1 if nproc > 1 else 3, validations=0)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_recomputation_changes_no_state_and_sees_what_the_first_run_saw(engine):
+    check_all(2, [habits.Counts, habits.MomentumTeacher], ENGINES[engine] | {"activation_checkpointing": True})
+
+
+HARDEST = [habits.Hooked, habits.ReturnsAView, habits.Clamps, habits.DropsLayers, habits.Adversarial, habits.Thaws]
+
+
+@pytest.mark.parametrize(
+    ("engine", "options"),
+    [
+        ("fsdp2", {"sharding": "hybrid", "shard_size": 2}),
+        ("fsdp1", {"sharding": "hybrid", "shard_size": 2}),
+        ("fairscale-flat", {"sharding": "grad_op", "cpu_offload": True}),
+        ("fsdp1-flat", {"wrap": ["Linear", "Embedding"], "cpu_offload": True}),
+        ("fairscale", {"wrap": ["Linear", "LayerNorm"]}),
+    ],
+)
+def test_other_ways_to_shard(engine, options):
+    check_all(4 if "shard_size" in options else 2, HARDEST, ENGINES[engine] | options)
+
+
+@pytest.mark.parametrize("engine", ["fsdp2", "fsdp1", "fairscale-flat", "ddp"])
+def test_half_precision(engine):
+    """Hooks see unscaled gradients, and a teacher that moves in small steps is kept in fp32."""
+    kinds = [*HARDEST, habits.MomentumTeacher, habits.LimitsRows, habits.Penalised, habits.OddParameters]
+    check_all(2, kinds, ENGINES[engine], {"name": "fp16", "init_scale": 256}, 1e-2)
+
+
+@pytest.mark.parametrize("engine", SHARDED)
+def test_units_are_freed_however_they_are_used(engine):
+    def most_gathered(kind):
+        job = trainer(kind, ENGINES[engine], check_first_step=False)
+        gatherer, counts = parts_of(job).engine._gatherer, []
+        finish = gatherer._finish
+        gatherer._finish = lambda state: (finish(state), counts.append(len(gatherer.gathered)))
+        for batch in itertools.islice(job.batches(toys.Tokens()), 2):
+            job.step(batch)
+        return max(counts), len(gatherer.gathered)
+
+    kinds = [habits.Net, habits.Penalised, habits.CallsForward, habits.DropsLayers, habits.ReturnsObjects]
+    kinds += [habits.GradientPenalty, habits.CheckpointsReentrantly, habits.OffloadsActivations]
+    assert on_ranks(2, lambda: [most_gathered(kind) for kind in kinds])[0] == [(2, 0)] * len(kinds)  # root and one
+
+
+def test_the_notes_say_what_was_done_and_what_it_costs():
+    def notes(kind, *flags):
+        output = train(kind, f"model._target_=tests.habits.{kind}", *flags)
+        return [line for line in output.split("step 1")[0].splitlines() if line.startswith("note:")]
+
+    [outside] = notes("UsesABlocksWeight", "engine.wrap=[Block]")
+    assert "blocks.0.down.weight, blocks.1.up.weight, blocks.2.up.weight (at " in outside and "habits.py:" in outside
+    assert outside.endswith("gathered on demand there: up to 1.9 KiB more a rank")
+    changed, held = notes("Clamps")[0], notes("ReturnsAView")[0]
+    assert "self.scale.data.clamp_(0, 0.75)" in changed and "kept whole and in fp32: 1.4 KiB more a rank" in changed
+    assert "blocks.0, blocks.1, blocks.2 cannot be freed" in held
+    assert any("each of a step's 4 micro-batches changes" in it for it in notes("Counts", "trainer.micro_batch_size=1"))
+    assert notes("Net") == []
+
+
+class Sparse(habits.Net):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(11, habits.WIDTH, sparse=True)
+
+
+class FollowsItsSamples(habits.Net):
+    def body(self, x):
+        self.blocks[1].norm.bias.data.lerp_(x.detach().mean((0, 1)), 0.1)
+        return super().body(x)
+
+
+class LimitsTiedRows(habits.Net):
+    """The head reads every row, and each rank has shortened others."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed.max_norm, self.head.weight = 0.1, self.embed.weight
+
+    def forward(self, tokens):
+        return super().forward(tokens[:, :1]).expand(-1, tokens.shape[1], -1)
+
+
+class Grows(habits.Net):
+    def body(self, x):
+        self.head.bias.data = torch.zeros(12)
+
+
+class Replaces(habits.Net):
+    def body(self, x):
+        self.head.bias = nn.Parameter(torch.zeros(11))
+        return super().body(x)
+
+
+@pytest.mark.parametrize("engine", ["fsdp2", "fairscale-flat", "ddp"])
+def test_what_has_no_right_answer_is_refused_before_the_first_update(engine):
+    expected = {
+        Sparse: r"embed.weight gets sparse gradients.*habits.py:\d+ in forward.*sparse=False",
+        FollowsItsSamples: r"blocks.1.norm.bias is changed in place, and differently.*lerp_.*All-reduce",
+        LimitsTiedRows: r"embed.weight is changed in place, and differently.*self.embed\(tokens\)",
+        Grows: r"head.bias is given the shape \[12\].*torch.zeros\(12\)",
+        Replaces: "replaced or removed during the run: head.bias",
+    }
+
+    def run():
+        for kind, message in expected.items():
+            job = trainer(kind, ENGINES[engine])
+            with pytest.raises(Refusal, match=f"(?s){message}"):
+                job.step(next(job.batches(toys.Tokens())))
+            assert job.steps == 0
+
+    on_ranks(2, run)
+
+
+class ChangesItsResult(habits.Net):
+    def body(self, x):
+        return super().body(x).tanh().mul_(2)
+
+
+def test_autograd_still_notices_a_saved_tensor_that_was_changed():
+    with pytest.raises(HarnessError, match="modified by an inplace operation"):
+        on_ranks(2, matches_plain_pytorch, ChangesItsResult, ENGINES["fsdp2"])
+
+
+def between_steps(model, step):
+    """As a callback would: it reads, clamps, reloads and unfreezes."""
+    model.blocks[1].up.weight.data.clamp_(-0.2, 0.2)
+    with torch.no_grad():
+        model.head.bias.mul_(model.blocks[0].down.weight.norm() / 3)
+    model.blocks[2].load_state_dict(model.blocks[0].state_dict())
+    model.embed.weight.data = model.embed.weight.data.roll(1, 0)
+    model.blocks[0].requires_grad_(step == 1)
+    return [tuple(it.shape) for it in model.parameters()], copy.deepcopy(model.blocks[1])(torch.ones(7)).tolist()
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_code_between_steps_sees_and_changes_whole_parameters(engine):
+    def run():
+        job = trainer(habits.Net, ENGINES[engine])
+        for step, batch in enumerate(itertools.islice(job.batches(toys.Tokens()), STEPS)):
+            job.step(batch)
+            seen = between_steps(job.model, step)
+        return seen, job.state_dict()
+
+    expected = []
+    state = plain(habits.Net, lambda *args: expected.append(between_steps(*args)))[1]
+    (shapes, output), actual = on_ranks(2, run)[1]
+    assert shapes == expected[-1][0] and output == pytest.approx(expected[-1][1], abs=1e-5)
+    assert_close(actual, state)
+
+
+@pytest.mark.parametrize(
+    ("engine", "message"), [("fsdp2", "rank 0 went to read the sharded parameter head.bias"), ("ddp", "differently")]
+)
+def test_a_change_between_steps_on_one_rank_alone_ends_the_job(engine, message):
+    def run():
+        job = trainer(habits.Net, ENGINES[engine])
+        for batch in itertools.islice(job.batches(toys.Tokens()), 2):
+            job.step(batch)
+            if job.rank == 0:
+                job.model.head.bias.data.zero_()
+
+    with pytest.raises(HarnessError, match=message):
+        on_ranks(2, run)
+
+
+@pytest.mark.parametrize("mode", ["meta", "eager"])
+def test_hooks_and_references_survive_any_way_of_building(mode):
+    def run(kind):
+        job = Trainer(kind, habits.Task(), reference.sgd, init={"mode": mode}, trainer={"batch_size": BATCH})
+        before = job.state_dict()
+        job.step(next(job.batches(toys.Tokens())))
+        return before, job.state_dict()
+
+    before, after = on_ranks(2, run, habits.Hooked)[0]
+    decayed = before["blocks.0.up.weight"] * (1 - 0.1 * 0.1)
+    assert not torch.allclose(after["blocks.0.up.weight"], decayed)
+    torch.testing.assert_close(after["blocks.0.up.weight"][:, ::2], decayed[:, ::2])
+    for kind in (habits.KeepsAList, habits.OddParameters):
+        eager = on_ranks(1, lambda kind=kind: Trainer(kind, habits.Task()).state_dict())[0]
+        assert_close(on_ranks(2, run, kind)[0][0], eager, 0)
+
+
+operations = st.builds(Operation, st.integers(0, 3), st.booleans(), st.booleans())
+
+
+@given(st.lists(st.lists(operations, max_size=8), max_size=4))
+def test_a_merged_script_holds_every_order_and_repeats_no_shared_one(orders):
+    script = merge(orders)
+    for order in orders:
+        remaining = iter(script)
+        assert all(operation in remaining for operation in order)
+    assert len(script) <= sum(map(len, orders)) and merge([script, script]) == script

@@ -89,6 +89,11 @@ def user_frames(stack: list[Frame]) -> list[Frame]:
     return own or others or [f for f in stack if f in ours and not f.is_in("harness.distributed")] or stack
 
 
+def is_users_file(file: str | None) -> bool:
+    """Whether a source file belongs neither to Python, nor to an installed package, nor to the harness."""
+    return bool(file and not (_is_standard(file) or "-packages/" in file or file.startswith(_HARNESS)))
+
+
 def _is_standard(file: str) -> bool:
     return file.startswith("<") or (file.startswith(sysconfig.get_path("stdlib")) and "-packages/" not in file)
 

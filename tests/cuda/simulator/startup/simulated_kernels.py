@@ -91,7 +91,9 @@ class Kernel:
             return operator(args[0].float(), args[1], False)
         if self.name in ("_softmax_backward_data", "_log_softmax_backward_data"):
             return operator(*args[:3], args[0].dtype).to(args[3])
-        if self.name.startswith("bitwise_"):  # a wrapped number arrives as a number, which another overload takes
+        if self.name.startswith(
+            ("bitwise_", "remainder")
+        ):  # a wrapped number arrives as a number, for another overload
             return operator.overloadpacket(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded not in operator.tags:
             return operator(*args, **kwargs)

@@ -1,0 +1,164 @@
+"""Published architectures on every engine, against plain PyTorch: python -m benchmarks.architectures [PATTERN ...]
+
+Each trains three steps on 2 ranks, twice. In eval mode the yardstick is one process on the whole batch. In training
+mode, with dropout, LayerDrop and BatchNorm, it is one process that takes each rank's half in turn, from the same seed.
+"""
+
+import argparse
+import contextlib
+import copy
+import fnmatch
+import io
+import json
+import random
+import warnings
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import transformers
+from torch import Tensor, nn
+
+from benchmarks.running import table
+from benchmarks.zoo import Architecture, architectures
+from harness import HarnessError, Trainer
+from harness.cli import jobs
+from harness.errors import first_line
+from harness.training.trainer import parts_of
+from tests.running import ENGINES, on_ranks
+
+STEPS, RANKS, CLIP, TOLERANCE = 3, 2, 1.0, 2e-3
+# Each engine runs in both modes, and those that can flatten do so in one.
+RUNS = [(name, False) for name in ("fsdp2", "fsdp1", "fairscale", "ddp")]
+RUNS += [(name, True) for name in ("fsdp2", "fsdp1-flat", "fairscale-flat", "ddp")]
+Result = tuple[list[float], dict[str, Tensor]]  # the losses, and the parameters after them
+
+
+def sgd(parameters: object) -> torch.optim.Optimizer:
+    return torch.optim.SGD(parameters, lr=0.01, momentum=0.9)  # type: ignore[arg-type]
+
+
+def seeded_loss(architecture: Architecture, model: nn.Module, batch: tuple[Tensor, int]) -> Tensor:
+    for seed in (torch.manual_seed, random.seed, np.random.seed):
+        seed(batch[1])
+    return architecture.loss(model, batch[0])
+
+
+def share(architecture: Architecture, step: int, rank: int, ranks: int) -> tuple[Tensor, int]:
+    return architecture.inputs(step).chunk(ranks)[rank], step * RANKS + rank
+
+
+def plain(architecture: Architecture, start: nn.Module, training: bool) -> Result:
+    model, shares, losses = copy.deepcopy(start).train(training), RANKS if training else 1, []
+    optimizer = sgd(model.parameters())
+    for step in range(STEPS):
+        losses.append(0.0)
+        for rank in range(shares):
+            loss = seeded_loss(architecture, model, share(architecture, step, rank, shares)) / shares
+            loss.backward()
+            losses[-1] += loss.item()
+        nn.utils.clip_grad_norm_(model.parameters(), CLIP, error_if_nonfinite=True)
+        optimizer.step()
+        optimizer.zero_grad()
+    return losses, {name: it.detach() for name, it in model.named_parameters()}
+
+
+def harness(architecture: Architecture, start: nn.Module, engine: str, training: bool, **options: object) -> Trainer:
+    task = SimpleNamespace(loss=partial(seeded_loss, architecture))
+    settings = {"clip_norm": CLIP, "check_first_step": bool(options)}
+    trainer = Trainer(partial(copy.deepcopy, start), task, sgd, engine=ENGINES[engine], trainer=settings, **options)
+    trainer.model.train(training)
+    return trainer
+
+
+def difference(start: nn.Module, actual: Result, expected: Result) -> str | None:
+    """Compares what the steps have changed, since the weights themselves would agree with no training at all."""
+    if not np.allclose(actual[0], expected[0], rtol=TOLERANCE / 10, atol=1e-6):
+        return f"losses {actual[0]} against {expected[0]}"
+    moves = {name: (expected[1][name] - it.detach()).norm() for name, it in start.named_parameters()}
+    floor = 0.01 * torch.stack(list(moves.values())).norm()
+    for name, move in moves.items():
+        if not (gap := (actual[1][name] - expected[1][name]).norm()) <= TOLERANCE * (move + floor):
+            return f"{name} is off by {gap:.3g} in a move of {move:.3g}"
+    return None
+
+
+def judge(architecture: Architecture) -> str:
+    """Collective. "right", "not built: ...", or "WRONG: ..."."""
+    rank, yardsticks = dist.get_rank(), [None] * RANKS
+    try:
+        torch.manual_seed(0)
+        start = architecture.build()
+        own: object = plain(architecture, start, training=bool(rank))
+    except Exception as error:
+        own = first_line(error)
+    dist.all_gather_object(yardsticks, own)
+    if failures := [it for it in yardsticks if isinstance(it, str)]:
+        return f"not built: {failures[0]}"
+    for engine, training in RUNS:
+        trainer = harness(architecture, start, engine, training)
+        losses = [trainer.step(share(architecture, step, rank, RANKS)).loss for step in range(STEPS)]
+        if found := difference(start, (losses, trainer.state_dict()), yardsticks[training]):  # type: ignore[arg-type]
+            return f"WRONG: {engine}, {'training' if training else 'eval'} mode: {found}"
+    return "right"
+
+
+def judge_check(architecture: Architecture) -> str:
+    """Collective. What the check of the first step says in bf16 and training mode, where it could most easily err."""
+    try:
+        torch.manual_seed(0)
+        start = architecture.build()
+        with torch.autocast("cpu", torch.bfloat16):
+            architecture.loss(copy.deepcopy(start).train(), architecture.inputs(0)[:2])
+    except Exception as error:
+        return f"not built: {first_line(error)}"
+    trainer = harness(architecture, start, "fsdp2", True, precision="bf16")
+    trainer.step(share(architecture, 0, dist.get_rank(), RANKS))
+    outcome = parts_of(trainer).loop.check.outcome
+    return "passed" if outcome["status"] == "passed" else f"{outcome['status']}: {outcome['message']}"
+
+
+def judge_all(function: object, chosen: list[Architecture]) -> dict[str, str]:
+    """The ranks are started again after an architecture that ends them."""
+    verdicts: dict[str, str] = {}
+
+    def work(file: Path, remaining: list[Architecture]) -> None:
+        warnings.simplefilter("ignore")
+        for architecture in remaining:
+            with contextlib.redirect_stdout(io.StringIO()):
+                verdicts[architecture.name] = verdict = function(architecture)  # type: ignore[operator]
+            if dist.get_rank() == 0:
+                file.write_text(json.dumps(verdicts))
+                print(f"{architecture.name}: {verdict}", flush=True)
+
+    with TemporaryDirectory() as folder:
+        (file := Path(folder, "verdicts.json")).write_text("{}")
+        while remaining := [it for it in chosen if it.name not in verdicts]:
+            try:
+                on_ranks(RANKS, work, file, remaining[:20], timeout_s=120)
+                verdicts |= json.loads(file.read_text())
+            except HarnessError as error:
+                verdicts |= json.loads(file.read_text())
+                culprit = next(it.name for it in remaining if it.name not in verdicts)
+                verdicts[culprit] = f"FAILED: {error}"
+                print(f"{culprit}: {verdicts[culprit]}", flush=True)
+    return verdicts
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'timm/*'")
+    parser.add_argument("--check", action="store_true", help="try the check of the first step instead, in bf16")
+    options = parser.parse_args()
+    jobs.preload()
+    transformers.logging.set_verbosity_error()
+    chosen = [it for it in architectures() if any(fnmatch.fnmatch(it.name, pattern) for pattern in options.patterns)]
+    verdicts = judge_all(judge_check if options.check else judge, chosen)
+    counts = Counter((name.split("/")[0], verdict.split(":")[0]) for name, verdict in verdicts.items())
+    print(table(["library", "verdict", "architectures"], [[*key, count] for key, count in sorted(counts.items())]))
+    raise SystemExit(any(verdict.startswith(("WRONG", "FAILED", "differs")) for verdict in verdicts.values()))

@@ -1,0 +1,99 @@
+"""An unsharded copy of a model that an engine has taken over, which can be run without any effect on the original."""
+
+import copy
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from harness.compat.autograd_names import adopt_hooks, copy_on_write, no_torch_function
+from harness.compat.deep_copies import deep_copy
+from harness.compat.torch_names import parameter_slots
+from harness.distributed.watchdog.stacks import is_users_file
+from harness.engines import gradient_hooks
+from harness.engines.base import Engine
+from harness.engines.shards import gather_whole
+from harness.tasks.task import TaskAdapter
+
+_PLAIN_VALUES = (bool, int, float, str, type(None))
+
+
+def gather_parameters(engine: Engine) -> list[Tensor]:
+    """Collective. Each parameter's whole values, in the type in which the model sees them."""
+    return [
+        gather_whole(shard, shard.values, engine.world).to(torch.float32 if it in engine.changes.kept else it.dtype)
+        for shard, it in zip(engine.shards, engine.bindings, strict=True)
+    ]
+
+
+def copy_with_task(
+    engine: Engine, values: list[Tensor], task: TaskAdapter, trainer: Any
+) -> tuple[nn.Module, TaskAdapter]:
+    """The copies have these `values`, and none of the engine's checkpointing or compilation. They share the trainer."""
+    memo: dict[int, Any] = {id(trainer): trainer}
+    memo |= {id(buffer): copy_on_write(buffer.detach()) for buffer in engine.model.buffers()}
+    teachers = [it for it in (task.inner, *getattr(task.inner, "__dict__", {}).values()) if isinstance(it, nn.Module)]
+    memo |= {id(it): it for module in teachers for it in module.parameters() if not it.requires_grad}
+    memo |= {id(it.parameter): it.plain_parameter(tensor) for it, tensor in zip(engine.bindings, values, strict=True)}
+    memo |= {id(module.forward): None for module in engine.transformed}
+    with torch.no_grad():
+        model, task = deep_copy((engine.model, task), memo)
+    for module in engine.transformed:
+        memo[id(module)].forward = deep_copy(module.forward.__wrapped__, memo)  # type: ignore[attr-defined]
+    for binding in engine.bindings:
+        twin = memo[id(binding.parameter)]
+        for path, _, attribute in (name.rpartition(".") for name in binding.info.names):
+            parameter_slots(model.get_submodule(path))[attribute] = twin  # TorchScript makes copies of its own
+        vars(twin).update(deep_copy(dict(vars(twin)), memo))
+        with no_torch_function():
+            adopt_hooks(twin, deep_copy(gradient_hooks.users_tables(binding.parameter), memo))
+    return model, task
+
+
+@contextmanager
+def globals_kept(*objects: Any) -> Iterator[None]:
+    """Undo what the block does to the user's counters, lists and generators that are not inside these objects.
+
+    Those are the simple variables of the objects' classes, and of the files that define them.
+    """
+    classes = {kind for it in objects for kind in type(it).__mro__}
+    files = {kind: sys.modules.get(kind.__module__) for kind in classes}
+    holders = {
+        it for kind, file in files.items() if is_users_file(getattr(file, "__file__", "")) for it in (kind, file)
+    }
+    saved = [
+        (holder, name, value, _content(value))
+        for holder in holders
+        for name, value in vars(holder).items()
+        if not name.startswith("__")
+        and type(value) in (*_PLAIN_VALUES, list, dict, set, torch.Generator, random.Random)
+    ]
+    try:
+        yield
+    finally:
+        for holder, name, value, content in saved:
+            if vars(holder).get(name) is not value:
+                setattr(holder, name, value)
+            _put_back(value, content)
+
+
+def _content(value: Any) -> Any:
+    if isinstance(value, torch.Generator):
+        return value.get_state()
+    return value.getstate() if isinstance(value, random.Random) else copy.copy(value)
+
+
+def _put_back(value: Any, content: Any) -> None:
+    if isinstance(value, torch.Generator):
+        value.set_state(content)
+    elif isinstance(value, random.Random):
+        value.setstate(content)
+    elif isinstance(value, list):
+        value[:] = content
+    elif isinstance(value, dict | set):
+        value.clear()
+        value.update(content)
