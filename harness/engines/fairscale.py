@@ -104,7 +104,8 @@ class Fairscale(ShardedEngine):
             for position in list(gradients):
                 parameter, gradient = wrapper.params[position], gradients.pop(position)
                 gradient = torch.zeros(parameter._orig_size, device=device) if gradient is None else gradient
-                parameter.data = gradient = gradient.reshape(-1)  # a gradient must be like its parameter
+                gradient = gradient if self._flattens else gradient.reshape(parameter._orig_size)
+                parameter.data = gradient  # a gradient must have the shape and the device of its parameter
                 parameter.grad = gradient
                 wrapper._post_backward_hook(parameter)
 

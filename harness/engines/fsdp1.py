@@ -69,6 +69,7 @@ class Fsdp1(ShardedEngine):
             for it, part in zip(state.bindings, flat._shard_param_infos, strict=True)
         ]
         handle.reshard(False)  # points it at the shards
+        handle._skip_writeback_check = True  # nothing else ever assigns to a carrier's parameters
         return [FlatBuffer(flat._local_shard, slices, partial(_take, flat))]
 
     def _wait_for_update(self) -> None:
@@ -102,7 +103,7 @@ class Fsdp1(ShardedEngine):
         flat = handle.flat_param
         length = flat._local_shard.numel() * self.group_size
         gradient = flat_gradient(gradients, self._offsets[state], length, self.world.device)
-        if state.buffers is not None or state.is_prefetched:
+        if state.buffers is not None:
             handle.reshard(False)  # it checks the gradient against the shard
         held = flat.data
         flat.data = gradient  # a gradient must have the shape and the device of its parameter

@@ -122,13 +122,17 @@ class Gatherer:
         self._unbind(state)
         self._free(state)
 
+    def finish_prefetch(self) -> None:
+        """Wait for the gather that is under way, if any. An engine's other work on that unit would drop it."""
+        if self._prefetched is not None and self._prefetched.buffers is None:
+            with outside_modes():
+                self._finish(self._prefetched)
+
     def end_pass(self) -> None:
         """Take all values away from the parameters. A unit of which the user's code still holds a view stays."""
+        self.finish_prefetch()
         if (state := self._prefetched) is not None:  # the pass ended in an exception
             state.is_prefetched, self._prefetched = False, None
-            if state.buffers is None:
-                with outside_modes():
-                    self._finish(state)
         self.pinned.clear()
         for state in list(self.gathered):
             state.users = 0
@@ -172,9 +176,16 @@ class Gatherer:
             changed = [(binding, binding.values.clone()) for binding in state.bound if binding.is_changed]
             self._backend.free(state.carrier)
             self._backend.start_gather(state.carrier)
-            self._backend.finish_gather(state.carrier)
+            self._refresh(state.buffers, self._backend.finish_gather(state.carrier))
             for binding, values in changed:
                 binding.values.copy_(values)
+
+    @staticmethod
+    def _refresh(held: list[Tensor], gathered: list[Tensor]) -> None:
+        """FSDP1 on one rank under offload gathers into a new storage each time."""
+        for old, new in zip(held, gathered, strict=True):
+            if storage_id_of(old) != storage_id_of(new):
+                old.copy_(new)
 
     def _finish(self, state: UnitState) -> None:
         state.buffers = self._backend.finish_gather(state.carrier)

@@ -290,6 +290,8 @@ class ShardedEngine(Engine):
             return
         if state in self._reducing:  # the libraries hold one reduced gradient a unit
             self._collect_reduced()
+        if state.is_prefetched:
+            self._gatherer.finish_prefetch()
         self._reducing[state] = None
         gradients = {
             position: self._pending.pop(binding.info.index, None)
@@ -311,6 +313,7 @@ class ShardedEngine(Engine):
 
     def _collect_reduced(self) -> None:
         if self._reducing:
+            self._gatherer.finish_prefetch()
             with outside_modes(), self._gatherer.recounting(self._gatherer.gathered):
                 self._finish_reductions()
                 self._collect([position for state in self._reducing for position in self._positions[state]])

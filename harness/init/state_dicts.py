@@ -14,6 +14,7 @@ from harness.checkpoint.naming import Naming
 from harness.compat.torch_names import has_own_state_dict, tree_map_only
 from harness.engines.base import Engine
 from harness.engines.bindings import binding_of
+from harness.errors import Refusal, listing
 
 
 def is_customised(model: nn.Module) -> bool:
@@ -48,9 +49,15 @@ def load(engine: Engine, added: dict[str, Any]) -> list[str]:
     if not is_customised(engine.model):
         return []
     state = _state_dict(engine.model)
+    own = set(state)
     state.update(added)
     with torch.no_grad():
-        engine.model.load_state_dict(state, **_if_accepted(engine.model.load_state_dict, strict=False))
+        result = engine.model.load_state_dict(state, **_if_accepted(engine.model.load_state_dict, strict=False))
+    if unknown := [key for key in getattr(result, "unexpected_keys", ()) if key in added and key not in own]:
+        raise Refusal(
+            f"the weights hold {listing(unknown)}, which the model does not take.",
+            "Use the model that they were saved from, or init.weights with such names in init.allow_unexpected=[...].",
+        )
     return engine.settle(thoroughly=True)
 
 

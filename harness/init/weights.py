@@ -77,7 +77,7 @@ def open_pretrained(engine: Engine, config: InitConfig) -> Pretrained | None:
     added = {
         name: source.objects[key] if key in source.objects else source.tensor(key)
         for name, key in keys.items()
-        if name in expected
+        if name in expected or (not ours and name not in names and _may_take(layout, name, config))
     }
     keys = {
         naming.renamed.get(name, name): key for name, key in keys.items() if name not in added and key in source.shapes
@@ -119,6 +119,12 @@ def open_checkpoint(engine: Engine, stored: DcpFolder, manifest: Manifest, ema: 
 
 def _is_ours(source: Source) -> bool:
     return isinstance(source, DcpFolder) and (source.folder / manifests.NAME).exists()
+
+
+def _may_take(layout: Layout, name: str, config: InitConfig) -> bool:
+    """Whether an entry that the model lacks is one that its module's own loading code may know what to do with."""
+    holder = layout.holder_of(name)
+    return holder is not None and has_own_state_dict(holder[0]) and not matches(name, config.allow_unexpected)
 
 
 def _may_reshape(layout: Layout, name: str, manifest: Manifest | None) -> bool:
@@ -174,8 +180,7 @@ def require_sound(engine: Engine) -> None:
     world = engine.world
     sums = {shard.name: float(shard.values.sum()) for shard in engine.shards}  # finite only if every element is
     bad = [name for name, total in sums.items() if not math.isfinite(total)]
-    buffers = [buffer for _, buffer in engine.model.named_buffers(remove_duplicate=False)]
-    named = zip(engine.layout.all_buffer_names, buffers, strict=True)
+    named = engine.model.named_buffers(remove_duplicate=False)
     bad += [name for name, buffer in named if buffer.is_meta or buffer.isnan().any()]  # masks may be infinite
     if bad:
         raise Refusal(

@@ -71,7 +71,7 @@ NOT_PRIVATE = ["_exit", "_asdict", "_fields", "_replace"]  # of os and of named 
 WHILE_IT_RUNS = ["_saved_grad_shard", "_unsharded_param"]  # on engines' parameters; no step would run without them
 
 FSDP1 = {
-    "handle": ["_all_gather_flat_param", "_training_state"],
+    "handle": ["_all_gather_flat_param", "_training_state", "_skip_writeback_check"],
     "flat": [
         *("_shard_param_infos", "_local_shard", "_params", "_cpu_grad", "_numels_with_padding", "_is_padding_mask"),
     ],

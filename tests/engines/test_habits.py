@@ -153,7 +153,7 @@ def test_the_notes_say_what_was_done_and_what_it_costs():
     [outside] = notes("UsesABlocksWeight", "engine.wrap=[Block]")
     assert "blocks.0.down.weight, blocks.1.up.weight, blocks.2.up.weight (at " in outside and "habits.py:" in outside
     assert outside.endswith("gathered on demand there: up to 1.9 KiB more a rank")
-    changed, held = notes("Clamps")[0], notes("ReturnsAView")[0]
+    changed, held = notes("Clamps")[0], notes("ReturnsAView")[1]
     assert "self.scale.data.clamp_(0, 0.75)" in changed and "kept whole and in fp32: 1.4 KiB more a rank" in changed
     assert "blocks.0, blocks.1, blocks.2 cannot be freed" in held
     assert any("each of a step's 4 micro-batches changes" in it for it in notes("Counts", "trainer.micro_batch_size=1"))
