@@ -41,6 +41,7 @@ WORKLOADS = {
     ),
     "gpt2_124m": gpt(50304, 1024, layers=12, width=768, heads=12, batch=16),
     "gpt_1b": gpt(50304, 2048, layers=18, width=2048, heads=16, batch=8),
+    "six_tiny_blocks": gpt(64, 16, layers=6, width=32, heads=2, batch=2),
     "tiny": gpt(64, 16, layers=2, width=32, heads=2, batch=2),
 }
 

@@ -1,7 +1,7 @@
 """The private names of torch that it takes to change a parameter's values and keep the parameter itself."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -55,15 +55,27 @@ def copy_on_write(tensor: Tensor) -> Tensor:
     return tensor.clone()
 
 
-@contextmanager
-def outside_modes() -> Iterator[None]:
+def outside_modes() -> AbstractContextManager[Any]:
     """For an engine's work in the middle of the user's code, whose modes and transforms must not apply to it."""
-    with ExitStack() as stack:
-        if torch.is_inference_mode_enabled():
-            stack.enter_context(torch.inference_mode(False))
-        if in_func_transform():
-            stack.enter_context(torch._C._DisableFuncTorch())
-        if torch._C._len_torch_dispatch_stack():
-            stack.enter_context(disable_dispatch_modes())
-        with torch.no_grad(), torch._C._DisableAutocast():
-            yield
+    if torch.is_inference_mode_enabled() or in_func_transform() or torch._C._len_torch_dispatch_stack():
+        return _outside_all_modes()
+    return _WithoutAutograd()
+
+
+@contextmanager
+def _outside_all_modes() -> Iterator[None]:
+    with torch.inference_mode(False), torch._C._DisableFuncTorch(), disable_dispatch_modes(), _WithoutAutograd():
+        yield
+
+
+class _WithoutAutograd:
+    """`no_grad` with autocast off, for less than torch's own contexts cost. It is entered at every gather."""
+
+    def __enter__(self) -> None:
+        self._had_grad, self._no_autocast = torch.is_grad_enabled(), torch._C._DisableAutocast()
+        self._no_autocast.__enter__()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        torch._C._set_grad_enabled(self._had_grad)
+        self._no_autocast.__exit__(*error)

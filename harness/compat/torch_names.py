@@ -22,6 +22,7 @@ tree_map, tree_map_only = _pytree.tree_map, _pytree.tree_map_only
 # One kernel launch for a list of tensors.
 foreach_copy_, foreach_lerp_, foreach_mul_ = torch._foreach_copy_, torch._foreach_lerp_, torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+flatten_tensors = torch._C._nn.flatten_dense_tensors  # `cat` of the flattened tensors
 
 NormBase = nn.modules.batchnorm._NormBase  # of the BatchNorm and InstanceNorm classes
 StorageInfo = _StorageInfo  # pickled into every DCP folder, and so part of its file format

@@ -40,7 +40,7 @@ class World:
     finishers: list[Callable[[], None]] = field(default_factory=list)  # run, last first, when the job's function ends
     _passed_barriers: list[str] = field(default_factory=list)  # the key of the last one
 
-    _passed_polls: list[str] = field(default_factory=list)
+    _passed_polls: list[str] = field(default_factory=list)  # of the last two
 
     @property
     def is_main(self) -> bool:
@@ -75,11 +75,13 @@ class World:
         if self.size == 1:
             return [value]
         key, is_unusual = f"poll/{number}", value != usual
-        if is_unusual:
+        if is_unusual or not self._passed_polls:  # reading a ballot that was never cast would wait for it
             self.store.post(f"ballot/{self.rank}", (number, value))
-        elif not self._passed_polls:
-            self.store.post(f"ballot/{self.rank}", (None, None))  # reading a key that does not exist would wait
         unusual, arrived = divmod(self.store.count(key, 1 + (self.size + 1) * is_unusual), self.size + 1)
+        # The first to arrive has time to tidy up. Every rank has left the poll before the last.
+        for old in self._passed_polls[-2:-1] if arrived == 1 else ():
+            self.store.delete(old)
+            self.store.delete(old + "/all")
         if arrived < self.size:
             values = self.store.wait_for(key + "/all")
         else:
@@ -88,10 +90,7 @@ class World:
             )
             values = list(dict.fromkeys(it if cast_at == number else usual for cast_at, it in ballots))
             self.store.post(key + "/all", values)
-            for old in self._passed_polls:  # every rank has left that one, since all have reached this one
-                self.store.delete(old)
-                self.store.delete(old + "/all")
-        self._passed_polls[:] = [key]
+        self._passed_polls[:] = [*self._passed_polls[-1:], key]
         return values
 
     def gather(self, value: T) -> list[T]:

@@ -73,11 +73,11 @@ class Engine(ABC):
         self._lent: dict[Binding, None] = {}  # given values of their own between passes
         self._order, self._recomputation = Order(world, self._perform), Recomputation(world.device, self.notes)
         self._move_buffers()
-        arrive = weakref.WeakMethod(self._arrive)
-        for param in self.layout.params:
-            gradient_hooks.on_gradient(param.tensor, partial(_call_if_alive, arrive, param.index))
         self.bindings = [Binding(it, self, self.dtype_of(it), world.device) for it in self.layout.params]
+        self._nonempty = [binding for binding in self.bindings if binding.info.shape.numel()]
         self._buffers = self._shard()
+        self._is_listening = False
+        self._listen(True)
         self._gradients: list[Tensor | None] = [None] * len(self._buffers)
         self.shards = self._list_shards()
         self.changes = Changes(self.shards, world)
@@ -167,30 +167,27 @@ class Engine(ABC):
     def backward(self, loss: Tensor, weigh: Callable[[Tensor], Tensor]) -> None:
         """Backpropagate `weigh(loss)`. It also weighs any gradients that the loss's own code has left."""
         assert self._pass is not None
-        trainable, hooked = [], []
         with no_torch_function():
-            for binding in self.bindings:
-                parameter, param = binding.parameter, binding.info
-                if parameter.grad is not None:
-                    self._stash(binding, weigh(self._take(binding).float()))
-                if parameter.requires_grad and param.shape.numel():
-                    trainable.append(binding)
-                    if not param.trainable:
-                        self._news.add(Finding(Kind.THAWED, param.index))
-                    if gradient_hooks.has_hooks(parameter):
-                        hooked.append(parameter)
-                        self._report(Kind.HOOKED, param.index)
+            trainable = [it for it in self._nonempty if it.parameter.requires_grad]
+            hooked = [it for it in trainable if gradient_hooks.has_hooks(it.parameter)]
+            for binding in [it for it in self._nonempty if it.parameter.grad is not None]:
+                self._stash(binding, weigh(self._take(binding).float()))
+        self._news.update(Finding(Kind.THAWED, it.info.index) for it in trainable if not it.info.trainable)
+        for binding in hooked:
+            self._report(Kind.HOOKED, binding.info.index)
         self._pass.in_backward = True
-        with gradient_hooks.silenced(hooked):
+        with gradient_hooks.silenced(it.parameter for it in hooked):
             self._backward(weigh(loss), trainable)
 
     def take_gradients(self) -> list[Tensor | None]:
         """The accumulated gradient of each of `shards`; None if it is frozen, or its unit did not run."""
         found: list[Tensor | None] = [None] * len(self.shards)
         for buffer, gradient in zip(self._buffers, self._gradients, strict=True):
-            for part in buffer.slices if gradient is not None else []:
-                if part.param.trainable:
-                    found[part.param.index] = gradient[part.offset : part.offset + part.length]  # type: ignore[index]
+            if gradient is not None:
+                for part in buffer.slices:
+                    if part.param.trainable:
+                        is_all = part.length == gradient.numel()
+                        found[part.param.index] = gradient if is_all else gradient.narrow(0, part.offset, part.length)
         self._gradients = [None] * len(self._buffers)
         self._pending.clear()
         self.changes.outdate([binding for binding in self.changes.kept if binding.info.trainable])
@@ -296,23 +293,25 @@ class Engine(ABC):
         self._pass, changed = new, []
         try:
             with self._running():
-                yield
-                changed = self._changed()
-                self._conclude(new, changed)
+                try:
+                    yield
+                    changed = self._changed()
+                    self._conclude(new, changed)
+                except BaseException:
+                    changed = self._changed()
+                    for binding in changed:
+                        self.changes.discard(binding)
+                    raise
         finally:
             self._pass = None
             self._has_trained |= new.trains
             for binding in watched:
                 binding.watch(False)
-            if leftover := [binding for binding in self._changed() if binding not in changed]:  # after an exception
-                changed += leftover
-                for binding in leftover:
-                    self.changes.discard(binding)
             for binding in [*changed, *self.changes.kept]:
                 self._rest(binding)
 
     def _changed(self) -> list[Binding]:
-        return [binding for binding in self.bindings if binding.has_values and binding.is_changed]
+        return Binding.changed_among(self.bindings)
 
     def _conclude(self, ended: Pass, changed: list[Binding]) -> None:
         """Collective. Tell the other ranks what this one has found, and act on what all have."""
@@ -369,14 +368,23 @@ class Engine(ABC):
         if (kind, index) not in self._known:
             self._news.add(Finding(kind, index, place()))
 
-    def _arrive(self, index: int, parameter: Tensor) -> None:
-        """A backward inside the loss's own code leaves its gradients where that code expects them."""
-        if self._pass is not None and self._pass.in_backward:
+    def _listen(self, listens: bool) -> None:
+        """Have `_receive` called as each gradient arrives, or not."""
+        if listens != self._is_listening:
+            self._is_listening, reference = listens, weakref.ref(self)
             with no_torch_function():
-                if parameter.grad is not None and parameter.numel():
+                for binding in self._nonempty:
+                    hook = partial(self._arrive, reference, binding.info.index)
+                    gradient_hooks.on_gradient(binding.parameter, hook if listens else None)
+
+    @staticmethod
+    def _arrive(reference: "weakref.ref[Engine]", index: int, parameter: Tensor) -> None:
+        """A backward inside the loss's own code leaves its gradients where that code expects them."""
+        self = reference()
+        if self is not None and self._pass is not None and self._pass.in_backward:
+            with no_torch_function():
+                if parameter.grad is not None:
                     self._receive(self.bindings[index])
-                else:
-                    parameter.grad = None
 
     def _take(self, binding: Binding) -> Tensor:
         """The gradient that the parameter has, which it then no longer has. Call it under `no_torch_function`."""
@@ -403,7 +411,7 @@ class Engine(ABC):
         for position in positions:
             new, held = self._buffers[position].take_gradient(), self._gradients[position]
             if new is not None:
-                self._gradients[position] = new.reshape(-1) if held is None else held.add_(new.reshape(-1))
+                self._gradients[position] = new.ravel() if held is None else held.add_(new.ravel())
 
     def _list_shards(self) -> list[Shard]:
         replica = self.world.rank // self.group_size, self.world.size // self.group_size
@@ -438,8 +446,3 @@ class Engine(ABC):
 
 def _do_nothing() -> None:
     pass
-
-
-def _call_if_alive(method: "weakref.WeakMethod[Any]", *args: Any) -> None:
-    if (bound := method()) is not None:
-        bound(*args)

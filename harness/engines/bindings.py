@@ -8,7 +8,7 @@ own. While it has no values, that subclass intercepts every operation and fetche
 import copy
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, Protocol
@@ -23,6 +23,7 @@ from harness.engines.layout import ParamInfo
 from harness.errors import Refusal
 
 _KEY = "_harness_binding"  # the attribute under which a parameter holds its Binding
+_TRACKED_CLASSES: set[type] = set()
 _NOTHING = torch.empty(0)
 # Methods that need no values. Nor do properties, except those that give views.
 _VIEW_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
@@ -85,14 +86,22 @@ class Binding:
     @property
     def is_changed(self) -> bool:
         """Whether the user's code has written to the values since `bind`."""
-        if not self.has_values:
-            return False
+        return bool(self.changed_among([self]))
+
+    @staticmethod
+    def changed_among(bindings: Iterable["Binding"]) -> list["Binding"]:
+        """Those that are `is_changed`. It is asked of every parameter in every pass, so it makes few calls."""
         with no_torch_function():
-            return (
-                version_of(self.parameter) != self._version
-                or self._is_assigned
-                or any(version_of(counter) for _, counter in self._aliases)
-            )
+            return [
+                it
+                for it in bindings
+                if it.has_values
+                and (
+                    version_of(it.parameter) != it._version
+                    or it._is_assigned
+                    or (it._aliases and any(version_of(counter) for _, counter in it._aliases))
+                )
+            ]
 
     def bind(self, values: Tensor) -> None:
         """Point the parameter at these values, which count as unchanged."""
@@ -100,11 +109,13 @@ class Binding:
         set_data(self.parameter, values)
         self.has_values, self._is_assigned, self._aliases = True, False, []
         self._version = version_of(self.parameter)
-        self.watch(self.is_watched)
+        if self.is_watched:
+            self.parameter.__class__ = self._classes[1]
 
     def unbind(self) -> None:
         """Take its values away."""
-        self.parameter.__class__ = self._classes[0]
+        if self.is_watched or not self.has_values:
+            self.parameter.__class__ = self._classes[0]
         set_data(self.parameter, self._placeholder)
         self.parameter.__class__ = self._classes[1]
         self.has_values = False
@@ -180,7 +191,7 @@ class Binding:
 
 def binding_of(tensor: Any) -> Binding | None:
     """None for anything but a parameter that an engine has taken over."""
-    return vars(tensor).get(_KEY) if _Tracked in type(tensor).__mro__ else None
+    return vars(tensor).get(_KEY) if type(tensor) in _TRACKED_CLASSES else None
 
 
 def untrack(parameter: Tensor) -> None:
@@ -237,7 +248,9 @@ def _tracked_classes(plain: type) -> tuple[type, type]:
     """The subclass that leaves operations alone, and the one that intercepts them."""
     bases = (_Tracked,) if plain is nn.Parameter else (_Tracked, plain)
     direct = type(plain.__name__, bases, {"plain_class": plain})
-    return direct, type(plain.__name__, (direct,), {"__torch_function__": classmethod(_intercept)})
+    classes = direct, type(plain.__name__, (direct,), {"__torch_function__": classmethod(_intercept)})
+    _TRACKED_CLASSES.update(classes)
+    return classes
 
 
 @torch.compiler.disable

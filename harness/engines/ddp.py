@@ -90,17 +90,26 @@ class Ddp(Engine):
 
     def _backward(self, loss: Tensor, trainable: list[Binding]) -> None:
         assert self._pass is not None
-        reduced = [it for it in self.bindings if it.info.trainable and it.info.shape.numel()]
+        reduced = [it for it in self._nonempty if it.info.trainable]
         is_new = len(reduced) != len(self._reduced) or (not self._has_trained and self._pass.reduces)
         self._overlaps = self._pass.reduces and not (is_new or self._nests_backward)
         self._arrived, self._task = {}, None
+        self._listen(not self._overlaps or bool(self._pending))  # it takes time, and a plain step does without
         if self._overlaps:
             self.root(None)
-        if loss.requires_grad:
-            loss.backward()
+        try:
+            if loss.requires_grad:
+                loss.backward()
+        except RuntimeError as error:
+            if "marked as ready twice" not in str(error) and "mark a variable ready only once" not in str(error):
+                raise
+            raise HarnessError(
+                "a parameter got two gradients in one backward, which none did in the first step.",
+                "Call torch.utils.checkpoint with use_reentrant=False, or use engine=fsdp2.",
+            ) from None
         with no_torch_function():
-            for binding in (it for it in trainable if it not in self._arrived and it.parameter.grad is not None):
-                self._stash(binding, self._take(binding))  # a custom autograd function has put it there by itself
+            for binding in [it for it in trainable if it not in self._arrived and it.parameter.grad is not None]:
+                self._receive(binding)
         if not self._pass.reduces:
             return
         if not self._overlaps:
@@ -114,21 +123,16 @@ class Ddp(Engine):
     def _receive(self, binding: Binding) -> None:
         if self._is_handing_over:
             return
-        self._task = graph_task_id() if self._task is None else self._task
-        is_repeat = binding in self._arrived
-        self._nests_backward |= is_repeat or graph_task_id() != self._task
+        if self._is_listening:
+            self._task = graph_task_id() if self._task is None else self._task
+            self._nests_backward |= binding in self._arrived or graph_task_id() != self._task
         self._arrived[binding] = None
         if not (self._overlaps and binding in self._reduced):
             self._stash(binding, self._take(binding))
             return
-        if is_repeat:
-            raise HarnessError(
-                f"{binding.info.name} got two gradients in one backward, which it did not in the first step.",
-                "Call torch.utils.checkpoint with use_reentrant=False, or use engine=fsdp2.",
-            )
         gradient: Any = binding.parameter.grad
         self._count_use(binding, gradient)
-        if (earlier := self._pending.pop(binding.info.index, None)) is not None:
+        if self._pending and (earlier := self._pending.pop(binding.info.index, None)) is not None:
             gradient.add_(earlier)
 
     def _hand_over(self, bindings: list[Binding]) -> None:

@@ -5,8 +5,6 @@ hooks, so this file uses its private names. tests/compat/test_private_names.py f
 """
 
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -21,8 +19,9 @@ from harness.compat.fairscale_scaler import MendedScaler
 from harness.compat.host_memory import pinning_optional
 from harness.engines import support
 from harness.engines.base import Footprint
+from harness.engines.flattening import flat_gradient, split_flat
 from harness.engines.gathering import UnitState
-from harness.engines.sharded import Carrier, ShardedEngine, flat_gradient, split_flat
+from harness.engines.sharded import Carrier, ShardedEngine
 from harness.engines.shards import FlatBuffer, slices_of_flat, take_grad
 
 
@@ -100,14 +99,17 @@ class Fairscale(ShardedEngine):
             length = wrapper.params[0]._fp32_shard.numel() * self.world.size
             gradients = {0: flat_gradient(gradients, self._offsets[state], length, device)}
         wrapper.training_state = TrainingState.BACKWARD_PRE
-        with _freeing_nothing():
+        wrapper.is_reducing = True
+        try:
             for position in list(gradients):
                 parameter, gradient = wrapper.params[position], gradients.pop(position)
                 gradient = torch.zeros(parameter._orig_size, device=device) if gradient is None else gradient
-                gradient = gradient if self._flattens else gradient.reshape(parameter._orig_size)
+                gradient = gradient if gradient.dim() else gradient.view(1)
                 parameter.data = gradient  # a gradient must have the shape and the device of its parameter
                 parameter.grad = gradient
                 wrapper._post_backward_hook(parameter)
+        finally:
+            wrapper.is_reducing = False
 
     def _finish_reductions(self) -> None:
         """fairscale's own end of a backward insists that every unit took part in it."""
@@ -134,25 +136,17 @@ def _take(parameter: Any) -> Tensor | None:
     return gradient
 
 
-@contextmanager
-def _freeing_nothing() -> Iterator[None]:
-    """fairscale frees a unit when it reduces its gradient, though the unit may still be in use."""
-    _Wrapper.may_free = False
-    try:
-        yield
-    finally:
-        _Wrapper.may_free = True
-
-
 class _Wrapper(FullyShardedDataParallel):
-    may_free = True
+    """fairscale frees a unit when it reduces its gradient, though the unit may still be in use."""
+
+    is_reducing = False
 
     def _free_full_params(self, params: Any = None) -> None:
-        if self.may_free:
+        if not self.is_reducing:
             super()._free_full_params(params)
 
     def _free_fp16_param_shard(self, params: Any = None) -> None:
-        if self.may_free:
+        if not self.is_reducing:
             super()._free_fp16_param_shard(params)
 
     @torch.no_grad()

@@ -19,8 +19,9 @@ from harness.compat import cpu_collectives
 from harness.compat.host_memory import pinning_optional
 from harness.engines import support
 from harness.engines.base import Footprint
+from harness.engines.flattening import flat_gradient, split_flat
 from harness.engines.gathering import UnitState
-from harness.engines.sharded import Carrier, ShardedEngine, flat_gradient, split_flat
+from harness.engines.sharded import Carrier, ShardedEngine
 from harness.engines.shards import FlatBuffer, ParamSlice, take_grad
 
 

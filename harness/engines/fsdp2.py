@@ -16,6 +16,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 from harness.compat import cpu_collectives
 from harness.engines.base import Footprint
+from harness.engines.flattening import main_dtype
 from harness.engines.gathering import UnitState
 from harness.engines.sharded import Carrier, ShardedEngine
 from harness.engines.shards import FlatBuffer, ParamSlice, take_grad
@@ -27,6 +28,7 @@ class Fsdp2(ShardedEngine):
     """The engine on torch's `fully_shard`."""
 
     footprint = Footprint(gather_copies=1.0, gradient_copies=1.5)
+    copies_on_one_rank = True
 
     @cached_property
     def mesh(self) -> DeviceMesh:
@@ -84,7 +86,7 @@ class Fsdp2(ShardedEngine):
         """One tensor for each parameter."""
         group = self._groups[carrier]
         group.wait_for_unshard()
-        return [param.unsharded_param.data for param in group.fsdp_params]
+        return [param.unsharded_param for param in group.fsdp_params]
 
     def free(self, carrier: Any) -> None:
         """Shrink the gathered tensors' storage."""
@@ -96,14 +98,14 @@ class Fsdp2(ShardedEngine):
             self.start_gather(state.carrier)
             self.finish_gather(state.carrier)
             self.free(state.carrier)
-        # It wants one type for all, which it casts to fp32 itself.
-        dtype = max((it for it in gradients.values() if it is not None), key=Tensor.numel, default=torch.empty(0)).dtype
+        dtype = main_dtype(gradients)  # it casts them to fp32 itself
         for position in list(gradients):
             param, gradient = group.fsdp_params[position], gradients.pop(position)
-            shape = param.unsharded_param.shape
             if gradient is None:
-                gradient = torch.zeros(shape, dtype=dtype, device=self.world.device)
-            param.unsharded_accumulated_grad = gradient.to(dtype).reshape(shape)
+                gradient = torch.zeros(param.unsharded_param.shape, dtype=dtype, device=self.world.device)
+            elif gradient.dtype != dtype or not gradient.dim():
+                gradient = gradient.to(dtype).reshape(param.unsharded_param.shape)
+            param.unsharded_accumulated_grad = gradient
         gradient = None
         group.post_backward()
 

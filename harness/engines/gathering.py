@@ -116,10 +116,12 @@ class Gatherer:
             self.pinned.add(state)
         if state.buffers is None or state.users or state.is_prefetched or state in self.pinned or state.strangers > 0:
             return
-        if any(binding.is_changed for binding in state.bound):
+        if Binding.changed_among(state.bound):
             self.pinned.add(state)
             return
-        self._unbind(state)
+        for binding in state.bound:
+            binding.unbind()
+        state.bound = []
         self._free(state)
 
     def finish_prefetch(self) -> None:
@@ -136,8 +138,10 @@ class Gatherer:
         self.pinned.clear()
         for state in list(self.gathered):
             state.users = 0
-            self._unbind(state)
             self.release(state)
+            if state.buffers is not None:
+                self._unbind(state)
+                self.release(state)
 
     @contextmanager
     def recounting(self, states: Iterable[UnitState]) -> Iterator[None]:
@@ -173,7 +177,7 @@ class Gatherer:
             return
         # Other ranks need the call, which an engine makes only for a unit that it has freed.
         with self.recounting([state]):
-            changed = [(binding, binding.values.clone()) for binding in state.bound if binding.is_changed]
+            changed = [(binding, binding.values.clone()) for binding in Binding.changed_among(state.bound)]
             self._backend.free(state.carrier)
             self._backend.start_gather(state.carrier)
             self._refresh(state.buffers, self._backend.finish_gather(state.carrier))

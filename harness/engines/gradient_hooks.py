@@ -19,8 +19,11 @@ from harness.engines.shards import Shard, gather_whole
 _OURS = "harness"  # the key of the engine's own hook, among the user's
 
 
-def on_gradient(parameter: Tensor, hook: Callable[[Tensor], None]) -> None:
-    """Have `hook` called whenever backward has added to the parameter's gradient, even if it is frozen now."""
+def on_gradient(parameter: Tensor, hook: Callable[[Tensor], None] | None) -> None:
+    """Have `hook` called whenever backward has added to the gradient, even if that is frozen now. None removes it."""
+    if hook is None:
+        del hook_tables(parameter)[1][_OURS]
+        return
     requires_grad = parameter.requires_grad
     parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook).remove()  # that makes the table
     hook_tables(parameter)[1][_OURS] = hook

@@ -25,7 +25,7 @@ from harness.compat.autograd_names import (
     storage_id_of,
     storage_users,
 )
-from harness.compat.torch_names import NormBase, foreach_copy_
+from harness.compat.torch_names import NormBase
 from harness.engines import findings
 from harness.engines.base import Engine
 from harness.engines.bindings import Binding, users_line
@@ -37,6 +37,7 @@ from harness.engines.shards import FlatBuffer, gather_whole
 from harness.errors import listing
 from harness.pulse import heartbeat
 
+_SMALL_UNIT = 2**20  # elements
 _MOST_LENT = 2**30  # bytes of whole parameters that code between passes may look at before the first are taken back
 
 
@@ -56,6 +57,7 @@ class Carrier(nn.Module):
 class ShardedEngine(Engine):
     """An engine whose ranks each hold a part of every unit."""
 
+    copies_on_one_rank = False  # whether the library gathers into new memory even when the shard is the whole
     prefetches = True  # whether the library can start a gather and wait for it later
 
     @abstractmethod
@@ -99,7 +101,7 @@ class ShardedEngine(Engine):
 
     def split(self, state: UnitState, buffers: list[Tensor]) -> list[Tensor]:
         """A view of the gathered tensors for each of the unit's parameters."""
-        return [buffer.view(binding.info.shape) for buffer, binding in zip(buffers, state.bindings, strict=True)]
+        return [it if binding.info.shape else it.view(()) for it, binding in zip(buffers, state.bindings, strict=True)]
 
     def dtype_of(self, param: ParamInfo) -> torch.dtype:
         """The type in which the model sees a parameter that is not kept whole."""
@@ -142,6 +144,8 @@ class ShardedEngine(Engine):
                 self._state_of_module.setdefault(encoder, self._state_of_module[encoder.layers[0]])
         for module in self._state_of_module:
             _follow_calls(module, weakref.ref(self))
+        is_whole = self.group_size == 1 and not (self.precision.is_mixed or self.config.cpu_offload)
+        self._gathers_in_place = is_whole and not self.copies_on_one_rank
         self._expected: dict[UnitState, int] = {}  # how many gradients each unit has still to get in this backward
         self._partial: dict[UnitState, None] = {}  # the units with some that are not reduced
         self._reducing: dict[UnitState, None] = {}
@@ -197,7 +201,7 @@ class ShardedEngine(Engine):
     def _running(self) -> Iterator[None]:
         assert self._pass is not None
         gatherer = self._gatherer
-        gatherer.keeps_all = self.config.sharding == "grad_op" and self._pass.trains
+        gatherer.keeps_all = self._gathers_in_place or (self.config.sharding == "grad_op" and self._pass.trains)
         self._wait_for_update()
         try:
             self._root.users += 1
@@ -210,9 +214,6 @@ class ShardedEngine(Engine):
         finally:
             self._root.users = 0
             self._partial.clear()
-            for binding in self._changed():  # before they lose their values, after an exception or a merge
-                if not self._pass.trains or binding not in self.changes.kept:
-                    self.changes.discard(binding)
             gatherer.end_pass()
 
     @contextmanager
@@ -230,14 +231,16 @@ class ShardedEngine(Engine):
     def _leave(self, module: nn.Module) -> None:
         if self._pass is not None and (state := self._state_of_module.get(module)):
             self._gatherer.leave(state)
-            if not self._gatherer.keeps_all and graph_task_id() < 0:  # after a recomputation, backward needs it
+            # A small one is left until the next gather, so that backward still finds the last.
+            is_large = state.unit.numel > _SMALL_UNIT
+            if is_large and not self._gatherer.keeps_all and graph_task_id() < 0:  # backward needs a recomputed one
                 self._gatherer.release(state)
 
     def _backward(self, loss: Tensor, trainable: list[Binding]) -> None:
         assert self._pass is not None
         gatherer = self._gatherer
         for state in [state for state in gatherer.gathered if state is not self._root and not gatherer.keeps_all]:
-            if state.strangers > 0 or (state in gatherer.pinned and not any(it.is_changed for it in state.bound)):
+            if state.strangers > 0 or (state in gatherer.pinned and not Binding.changed_among(state.bound)):
                 self._report(Kind.HELD, state.bindings[0].info.index)
         self._expected = dict.fromkeys(self._states, 0)
         for binding in trainable:
@@ -353,29 +356,6 @@ def seen_as(param: ParamInfo, dtype: torch.dtype, device: torch.device) -> torch
     if device.type == "cpu":  # where autocast does not do it for these
         norms += (nn.LayerNorm, nn.GroupNorm)
     return torch.float32 if any(isinstance(owner, norms) for owner, _ in param.sites) else dtype
-
-
-def split_flat(flat: Tensor, offsets: list[int], bindings: list[Binding]) -> list[Tensor]:
-    """A view of each parameter in a flat tensor."""
-    pairs = zip(offsets, bindings, strict=True)
-    return [flat.as_strided(it.info.shape, it.info.strides, flat.storage_offset() + start) for start, it in pairs]
-
-
-def flat_gradient(gradients: dict[int, Tensor | None], offsets: list[int], length: int, device: torch.device) -> Tensor:
-    """The gradients laid out at their offsets in one fp32 tensor, with zeros for the rest. It empties the dict."""
-    present = {offsets[position]: it for position, it in gradients.items() if it is not None}
-    gradients.clear()
-    flat, end, targets = torch.empty(length, device=device), 0, []
-    for start, gradient in present.items():
-        if start > end:
-            flat[end:start].zero_()
-        end = start + gradient.numel()
-        targets.append(flat[start:end].view(gradient.shape))
-    if end < length:
-        flat[end:].zero_()
-    if targets:
-        foreach_copy_(targets, list(present.values()))
-    return flat
 
 
 def _follow_calls(module: nn.Module, reference: "weakref.ref[ShardedEngine]") -> None:
