@@ -54,18 +54,24 @@ def share(architecture: Architecture, step: int, rank: int, ranks: int) -> tuple
 
 
 def plain(architecture: Architecture, start: nn.Module, training: bool) -> Result:
-    model, shares, losses = copy.deepcopy(start).train(training), RANKS if training else 1, []
-    optimizer = sgd(model.parameters())
+    """In training mode each half has its own copy of the model, whose buffers and first-call work are then its own."""
+    models = [copy.deepcopy(start).train(training) for _ in range(RANKS if training else 1)]
+    first, losses = models[0], []
+    for other in models[1:]:
+        for name, parameter in first.named_parameters(remove_duplicate=False):
+            path, _, attribute = name.rpartition(".")
+            setattr(other.get_submodule(path), attribute, parameter)
+    optimizer = sgd(first.parameters())
     for step in range(STEPS):
         losses.append(0.0)
-        for rank in range(shares):
-            loss = seeded_loss(architecture, model, share(architecture, step, rank, shares)) / shares
+        for rank, model in enumerate(models):
+            loss = seeded_loss(architecture, model, share(architecture, step, rank, len(models))) / len(models)
             loss.backward()
             losses[-1] += loss.item()
-        nn.utils.clip_grad_norm_(model.parameters(), CLIP, error_if_nonfinite=True)
+        nn.utils.clip_grad_norm_(first.parameters(), CLIP, error_if_nonfinite=True)
         optimizer.step()
         optimizer.zero_grad()
-    return losses, {name: it.detach() for name, it in model.named_parameters()}
+    return losses, {name: it.detach() for name, it in first.named_parameters()}
 
 
 def harness(architecture: Architecture, start: nn.Module, engine: str, training: bool, **options: object) -> Trainer:

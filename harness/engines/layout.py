@@ -94,7 +94,6 @@ class Layout:
         self.root = Unit("", model)
         self.notes: list[str] = []
         self._modules = dict(model.named_modules())
-        self.modules = dict(model.named_modules(remove_duplicate=False))
         self._slots = [
             (parameter_slots(module), name, it.tensor, it) for it in self.params for module, name in it.sites
         ]
@@ -111,10 +110,10 @@ class Layout:
 
     @property
     def buffers(self) -> dict[str, torch.Tensor]:
-        """The buffers of the state dict. Looked up anew, since modules may add or replace theirs."""
+        """The buffers of the state dict. Looked up anew, since the model may add or replace them."""
         return {
             f"{path}.{name}" if path else name: buffer
-            for path, module in self.modules.items()
+            for path, module in self.root.module.named_modules(remove_duplicate=False)
             for name, buffer in buffer_slots(module).items()
             if buffer is not None and is_persistent(module, name)
         }
@@ -122,8 +121,11 @@ class Layout:
     def holder_of(self, buffer_name: str) -> tuple[nn.Module, str] | None:
         """The module and the attribute where a buffer of this name is, or could be put."""
         path, _, attribute = buffer_name.rpartition(".")
-        module = self.modules.get(path)
-        return None if module is None or attribute in parameter_slots(module) else (module, attribute)
+        try:
+            module = self.root.module.get_submodule(path)
+        except AttributeError:
+            return None
+        return None if attribute in parameter_slots(module) else (module, attribute)
 
     def set_buffer(self, name: str, values: torch.Tensor | None, device: torch.device) -> None:
         """Give a buffer these values: in place if they fit, and otherwise as a new tensor."""
@@ -137,7 +139,7 @@ class Layout:
 
     def remember_buffers(self) -> Callable[[], None]:
         """A function that puts back the buffers of the state dict: the same tensors, with the values that they had."""
-        modules = [(module, set(buffer_slots(module).keys())) for module in self._modules.values()]
+        modules = [(module, set(buffer_slots(module).keys())) for module in self.root.module.modules()]
         saved = [
             (module, name, buffer, None if buffer is None else buffer.detach().clone())
             for module, _ in modules
