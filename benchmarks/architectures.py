@@ -10,6 +10,7 @@ import copy
 import fnmatch
 import io
 import json
+import math
 import random
 import warnings
 from collections import Counter
@@ -17,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,21 +28,26 @@ from torch import Tensor, nn
 
 from benchmarks.running import table
 from benchmarks.zoo import Architecture, architectures
-from harness import HarnessError, Trainer
+from harness import Refusal, Trainer
 from harness.cli import jobs
-from harness.errors import first_line
+from harness.errors import Crash, first_line
 from harness.training.trainer import parts_of
 from tests.running import ENGINES, on_ranks
 
-STEPS, RANKS, CLIP, TOLERANCE = 3, 2, 1.0, 2e-3
+STEPS, RANKS, TOLERANCE = 3, 2, 2e-3
 # Each engine runs in both modes, and those that can flatten do so in one.
 RUNS = [(name, False) for name in ("fsdp2", "fsdp1", "fairscale", "ddp")]
 RUNS += [(name, True) for name in ("fsdp2", "fsdp1-flat", "fairscale-flat", "ddp")]
 Result = tuple[list[float], dict[str, Tensor]]  # the losses, and the parameters after them
 
 
-def sgd(parameters: object) -> torch.optim.Optimizer:
-    return torch.optim.SGD(parameters, lr=0.01, momentum=0.9)  # type: ignore[arg-type]
+def sgd(lr: float, parameters: Any) -> torch.optim.Optimizer:
+    return torch.optim.SGD(parameters, lr=lr, momentum=0.5)
+
+
+def rate_for(gradient_norm: float) -> float:
+    """For a first step of about 0.02. A power of 2 adds no rounding, which BatchNorm on 2 images would blow up."""
+    return 2.0 ** round(math.log2(0.02 / gradient_norm))
 
 
 def seeded_loss(architecture: Architecture, model: nn.Module, batch: tuple[Tensor, int]) -> Tensor:
@@ -53,7 +60,7 @@ def share(architecture: Architecture, step: int, rank: int, ranks: int) -> tuple
     return architecture.inputs(step).chunk(ranks)[rank], step * RANKS + rank
 
 
-def plain(architecture: Architecture, start: nn.Module, training: bool) -> Result:
+def plain(architecture: Architecture, start: nn.Module, training: bool) -> tuple[float, Result]:
     """In training mode each half has its own copy of the model, whose buffers and first-call work are then its own."""
     models = [copy.deepcopy(start).train(training) for _ in range(RANKS if training else 1)]
     first, losses = models[0], []
@@ -61,23 +68,30 @@ def plain(architecture: Architecture, start: nn.Module, training: bool) -> Resul
         for name, parameter in first.named_parameters(remove_duplicate=False):
             path, _, attribute = name.rpartition(".")
             setattr(other.get_submodule(path), attribute, parameter)
-    optimizer = sgd(first.parameters())
+    optimizer = sgd(1.0, first.parameters())
     for step in range(STEPS):
         losses.append(0.0)
         for rank, model in enumerate(models):
             loss = seeded_loss(architecture, model, share(architecture, step, rank, len(models))) / len(models)
             loss.backward()
             losses[-1] += loss.item()
-        nn.utils.clip_grad_norm_(first.parameters(), CLIP, error_if_nonfinite=True)
+        gradients = [it.grad for it in first.parameters() if it.grad is not None]
+        norm = float(nn.utils.get_total_norm(gradients, error_if_nonfinite=True))
+        if step == 0:
+            optimizer.param_groups[0]["lr"] = lr = rate_for(norm)
         optimizer.step()
         optimizer.zero_grad()
-    return losses, {name: it.detach() for name, it in first.named_parameters()}
+    return lr, (losses, {name: it.detach() for name, it in first.named_parameters()})
 
 
-def harness(architecture: Architecture, start: nn.Module, engine: str, training: bool, **options: object) -> Trainer:
+def harness(
+    architecture: Architecture, start: nn.Module, engine: str, training: bool, lr: float, **options: object
+) -> Trainer:
     task = SimpleNamespace(loss=partial(seeded_loss, architecture))
-    settings = {"clip_norm": CLIP, "check_first_step": bool(options)}
-    trainer = Trainer(partial(copy.deepcopy, start), task, sgd, engine=ENGINES[engine], trainer=settings, **options)
+    settings = {"check_first_step": bool(options)}
+    trainer = Trainer(
+        partial(copy.deepcopy, start), task, partial(sgd, lr), engine=ENGINES[engine], trainer=settings, **options
+    )
     trainer.model.train(training)
     return trainer
 
@@ -107,9 +121,10 @@ def judge(architecture: Architecture) -> str:
     if failures := [it for it in yardsticks if isinstance(it, str)]:
         return f"not built: {failures[0]}"
     for engine, training in RUNS:
-        trainer = harness(architecture, start, engine, training)
+        lr, expected = yardsticks[training]
+        trainer = harness(architecture, start, engine, training, lr)
         losses = [trainer.step(share(architecture, step, rank, RANKS)).loss for step in range(STEPS)]
-        if found := difference(start, (losses, trainer.state_dict()), yardsticks[training]):  # type: ignore[arg-type]
+        if found := difference(start, (losses, trainer.state_dict()), expected):
             return f"WRONG: {engine}, {'training' if training else 'eval'} mode: {found}"
     return "right"
 
@@ -123,7 +138,7 @@ def judge_check(architecture: Architecture) -> str:
             architecture.loss(copy.deepcopy(start).train(), architecture.inputs(0)[:2])
     except Exception as error:
         return f"not built: {first_line(error)}"
-    trainer = harness(architecture, start, "fsdp2", True, precision="bf16")
+    trainer = harness(architecture, start, "fsdp2", True, 0.01, precision="bf16")
     trainer.step(share(architecture, 0, dist.get_rank(), RANKS))
     outcome = parts_of(trainer).loop.check.outcome
     return "passed" if outcome["status"] == "passed" else f"{outcome['status']}: {outcome['message']}"
@@ -148,7 +163,7 @@ def judge_all(function: object, chosen: list[Architecture]) -> dict[str, str]:
             try:
                 on_ranks(RANKS, work, file, remaining[:20], timeout_s=120)
                 verdicts |= json.loads(file.read_text())
-            except HarnessError as error:
+            except (Crash, Refusal) as error:
                 verdicts |= json.loads(file.read_text())
                 culprit = next(it.name for it in remaining if it.name not in verdicts)
                 verdicts[culprit] = f"FAILED: {error}"

@@ -31,7 +31,7 @@ _SMALL = {
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp",
     2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers "
     "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads num_key_value_heads "
-    "num_experts_per_tok num_conv_pos_embedding_groups",
+    "num_experts_per_tok moe_k num_experts_per_token num_conv_pos_embedding_groups",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts",
     16: "head_dim d_kv d_head rotary_dim kv_lora_rank q_lora_rank v_head_dim num_conv_pos_embeddings",
     8: "qk_rope_head_dim qk_nope_head_dim",
@@ -42,10 +42,12 @@ _SMALL = {
 _SETTINGS = {name: value for value, names in _SMALL.items() for name in names.split()}
 # Tried in turn on a timm family's smallest member, until it has few enough parameters.
 _TIMM_CUTS: list[dict[str, Any]] = [
+    {"depth": 2, "embed_dim": 48, "num_heads": 2},
     {"depth": 2},
     {"depths": (1, 1, 2, 1)},
     {"layers": (1, 1, 2, 1)},
     {"depths": (1, 2, 1)},
+    {"block_config": (2, 2)},
     {},
 ]
 _TORCHVISION = [
@@ -127,6 +129,8 @@ def _shrunk(config: Any) -> Any:
             changes[name] = _SETTINGS[name]
         elif name.endswith("_token_id") and type(value) is int and value >= VOCABULARY:
             changes[name] = 1
+        elif value is None and name in ("head_dim", "num_key_value_heads", "num_experts_per_tok"):
+            changes[name] = _SETTINGS[name]
         elif name.endswith("layer_types") and isinstance(value, list | tuple):
             changes[name] = [value[0], next((it for it in value if it != value[0]), value[0])]
         elif name == "depths":
@@ -146,7 +150,7 @@ def _from_timm(family: str) -> nn.Module:
     ]
     entry = inspect.getmodule(timm.models.model_entrypoint(names[0]))
     sized = [{"img_size": SIDE}, {}] if "img_size" in inspect.getsource(entry) else [{}]  # type: ignore[arg-type]
-    for name in list(dict.fromkeys([*small, *names]))[:2]:
+    for name in list(dict.fromkeys([*small, *names]))[:3]:
         for options in ({"num_classes": 10} | cut | size for cut in _TIMM_CUTS for size in sized):
             try:
                 if _size(partial(timm.create_model, name, **options)) <= MOST_PARAMETERS:

@@ -149,6 +149,19 @@ class ReturnsAView(Net):
         return x
 
 
+class MadeViews(Net):
+    """They follow the weights, on the CPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.turned, self.rows = self.blocks[0].up.weight.T, [self.blocks[1].down.weight.data[:2]]
+        self.register_buffer("shift", self.head.bias.detach()[:WIDTH])
+
+    def body(self, x):
+        self.rows[0].clamp_(-0.2, 0.2)
+        return super().body(x + (x @ self.turned)[..., :WIDTH] + self.rows[0].sum() + self.shift)
+
+
 class Clamps(Net):
     class block(Block):
         def __init__(self):
@@ -403,3 +416,4 @@ SAME_FOR_ANY_MICRO_BATCHES = [
     *(GradientPenalty, Adversarial, CallsBackward, LearnsToLearn, UsesTorchFunc, Scripted),
 ]
 ALL = [*SAME_FOR_ANY_MICRO_BATCHES, MomentumTeacher, Thaws, Counts]
+ON_CPU_ONLY = [MadeViews]

@@ -75,6 +75,7 @@ class Engine(ABC):
         self._move_buffers()
         self.bindings = [Binding(it, self, self.dtype_of(it), world.device) for it in self.layout.params]
         self._nonempty = [binding for binding in self.bindings if binding.info.shape.numel()]
+        homes = self._find_homes()
         self._buffers = self._shard()
         self._is_listening = False
         self._listen(True)
@@ -83,7 +84,9 @@ class Engine(ABC):
         self.changes = Changes(self.shards, world)
         for binding in (binding for binding in self.bindings if binding.info.is_renormalised):
             self.changes.keep(binding)  # known beforehand, so that a first validation cannot change it
-        self.transformed = blocks.transform(self.layout, config, self._recomputation, self._scope)
+        for binding, home in homes.items():
+            self.changes.keep(binding, home)
+        blocks.transform(self.layout, config, self._recomputation, self._scope)
 
     @abstractmethod
     def _shard(self) -> list[FlatBuffer]:
@@ -223,12 +226,15 @@ class Engine(ABC):
     def settle(self, thoroughly: bool = False) -> list[str]:
         """Call before reading the shards: write to them what the user's code has changed since the last pass.
 
-        Returns those parameters' names; `thoroughly`, with those that were changed in the shards themselves.
+        Returns those parameters' names. Done `thoroughly` it is collective, finds those too that were changed in the
+        shards themselves, and updates the model's views of parameters.
         """
         self._lent |= dict.fromkeys(self._changed() if thoroughly else ())
         changed = [binding.info.name for binding in self._lent if binding.is_changed]
         while self._lent:
             self._take_back(next(iter(self._lent)))
+        if thoroughly:
+            self.changes.refresh_homes()
         return changed
 
     @contextmanager
@@ -244,7 +250,6 @@ class Engine(ABC):
             self._is_off_limits = False
             for binding in self.bindings:
                 binding.watch(False)
-                binding.parameter.grad = None  # native code is not intercepted
 
     def providing(self, bindings: list[Binding]) -> AbstractContextManager[Any]:
         """A context in which these parameters have their values. Between passes it is collective."""
@@ -281,6 +286,9 @@ class Engine(ABC):
     def _passing(self, new: Pass, purpose: Any) -> Iterator[None]:
         self.settle(thoroughly=True)
         self.changes.begin_pass()
+        with no_torch_function():
+            for binding in [it for it in self._nonempty if it.parameter.grad is not None]:
+                binding.parameter.grad = None  # from a backward in validation, or between steps
         # The compiler cannot look through intercepted operations.
         watched = (
             [] if self.config.compile or not new.trains else self.bindings if new.is_watched else self.changes.kept
@@ -425,6 +433,20 @@ class Engine(ABC):
         # No library takes a parameter with no elements.
         empty = torch.empty(0, device=self._buffers[0].values.device)
         return [shards.get(param.index) or Shard(param, 0, empty, *replica) for param in self.layout.params]
+
+    def _find_homes(self) -> dict[Binding, Tensor]:
+        """The memory of the parameters that the model has views of. Moving it to a GPU would untie them anyway."""
+        homes = {}
+        for index, views in self.layout.views_of_parameters().items() if self.world.device.type == "cpu" else ():
+            binding = self.bindings[index]
+            if (values := binding.values).is_cpu and values.dtype == torch.float32 and values.is_contiguous():
+                homes[binding], binding.views = values, views
+        if homes:
+            self.notes.append(
+                f"{findings.subject([it.info for it in homes])} kept whole, as other tensors of the model are views of "
+                f"the same memory: {findings.size(sum(it.nbytes for it in homes.values()))} more a rank"
+            )
+        return homes
 
     def _move_buffers(self) -> None:
         moved: dict[int, Tensor] = {}

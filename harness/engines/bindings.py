@@ -64,7 +64,9 @@ class Binding:
         self.has_values = False
         self.is_watched = False  # whether operations are intercepted even while it has values
         self.is_read_whole = False  # whether an operation other than a lookup was intercepted in this pass
-        self.place = ""  # the user's line that last may have changed it
+        self.place = ""  # the user's line that has changed it, as far as that is known
+        self.views: list[Tensor] = []  # the model's other tensors on its memory, which the constructor made
+        self._view_versions: list[int] = []
         self._version = 0
         self._is_assigned = False
         self._aliases: list[tuple[weakref.ref[Tensor], Tensor]] = []  # from `.data`, each with its version counter
@@ -99,6 +101,7 @@ class Binding:
                 and (
                     version_of(it.parameter) != it._version
                     or it._is_assigned
+                    or (it.views and it._view_versions != list(map(version_of, it.views)))
                     or (it._aliases and any(version_of(counter) for _, counter in it._aliases))
                 )
             ]
@@ -109,6 +112,8 @@ class Binding:
         set_data(self.parameter, values)
         self.has_values, self._is_assigned, self._aliases = True, False, []
         self._version = version_of(self.parameter)
+        if self.views:
+            self._view_versions = list(map(version_of, self.views))
         if self.is_watched:
             self.parameter.__class__ = self._classes[1]
 
@@ -184,7 +189,7 @@ class Binding:
             self._is_assigned = True
 
     def _announce_change(self, is_assignment: bool) -> None:
-        if self.is_watched or not self.place:
+        if not self.place or (self.is_watched and not self.is_changed):
             self.place = users_line()
         self.owner.before_change(self, is_assignment)
 

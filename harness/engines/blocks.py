@@ -1,5 +1,6 @@
 """Activation checkpointing and compilation of the units, in place, so that no parameter changes its name."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -16,28 +17,32 @@ from harness.engines.recomputation import Recomputation
 Scope = Callable[[nn.Module], AbstractContextManager[Any]]
 
 
-def transform(layout: Layout, config: EngineConfig, recomputation: Recomputation, scope: Scope) -> list[nn.Module]:
-    """Wrap each outermost unit's `forward` in compilation, and then in checkpointing. Returns those modules.
+def transform(layout: Layout, config: EngineConfig, recomputation: Recomputation, scope: Scope) -> None:
+    """Wrap each outermost unit's `forward` in compilation, and then in checkpointing.
 
     `scope(module)` is a context in which the unit has its values. A recomputation calls `forward` and not the module,
     so it lies between the two: compiled code cannot fetch values by itself.
     """
-    modules = layout.outermost() if config.compile or config.activation_checkpointing else []
-    for module in modules:
+    for module in layout.outermost() if config.compile or config.activation_checkpointing else []:
         plain = module.forward
-        forward = _in_scope(torch.compile(plain) if config.compile else plain, functools.partial(scope, module))
+        forward = functools.partial(_in_scope, scope, module, torch.compile(plain) if config.compile else plain)
         if config.activation_checkpointing:
             forward = functools.partial(recomputation.call, module, forward)
-        module.forward = functools.update_wrapper(forward, plain)  # type: ignore[method-assign]
-    return modules
+        module.forward = functools.update_wrapper(_Forward(forward), plain)  # type: ignore[method-assign]
 
 
-def _in_scope(forward: Callable[..., Any], scope: Callable[[], AbstractContextManager[Any]]) -> Callable[..., Any]:
-    def scoped(*args: Any, **kwargs: Any) -> Any:
-        with scope():
-            return forward(*args, **kwargs)
+class _Forward(functools.partial):
+    """A transformed `forward`. A copy of its module gets the plain one, bound to the copy."""
 
-    return scoped
+    __wrapped__: Any
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.__wrapped__, memo)
+
+
+def _in_scope(scope: Scope, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with scope(module):
+        return forward(*args, **kwargs)
 
 
 def running_statistics(module: nn.Module) -> list[torch.Tensor]:

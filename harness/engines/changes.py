@@ -24,10 +24,19 @@ class Changes:
         self._shards, self._world = shards, world
         self.kept: dict[Binding, Tensor | None] = {}  # None while the shards are newer
         self._before: dict[Binding, Tensor] = {}
+        self._homes: dict[Binding, Tensor] = {}
 
-    def keep(self, binding: Binding) -> None:
-        """Give the model this parameter whole from the next pass on."""
+    def keep(self, binding: Binding, home: Tensor | None = None) -> None:
+        """Give the model this parameter whole from the next pass on; in `home`, if other tensors are views of that."""
         self.kept.setdefault(binding)
+        if home is not None:
+            self._homes[binding] = home
+
+    def refresh_homes(self) -> None:
+        """Collective. Bring those views up to date."""
+        for binding, home in self._homes.items():
+            shard = self._shards[binding.info.index]
+            home.copy_(gather_whole(shard, shard.values, self._world))
 
     def outdate(self, bindings: list[Binding]) -> None:
         """Hear that their shards have changed, or are about to."""
@@ -37,6 +46,7 @@ class Changes:
         """Collective. Bind the kept parameters."""
         self._before.clear()
         for binding, values in self.kept.items():
+            values = self._homes.get(binding, values)
             if values is None:
                 shard = self._shards[binding.info.index]
                 self.kept[binding] = values = gather_whole(shard, shard.values, self._world)

@@ -91,7 +91,7 @@ class Ddp(Engine):
     def _backward(self, loss: Tensor, trainable: list[Binding]) -> None:
         assert self._pass is not None
         reduced = [it for it in self._nonempty if it.info.trainable]
-        is_new = len(reduced) != len(self._reduced) or (not self._has_trained and self._pass.reduces)
+        is_new = len(reduced) != len(self._reduced)
         self._overlaps = self._pass.reduces and not (is_new or self._nests_backward)
         self._arrived, self._task = {}, None
         self._listen(not self._overlaps or bool(self._pending))  # it takes time, and a plain step does without

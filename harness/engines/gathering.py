@@ -114,7 +114,9 @@ class Gatherer:
         """Free the unit, unless something still needs its values where they are."""
         if self._unseen_depth:
             self.pinned.add(state)
-        if state.buffers is None or state.users or state.is_prefetched or state in self.pinned or state.strangers > 0:
+        if state.buffers is None or state.users > 0 or state.is_prefetched or state in self.pinned:
+            return
+        if state.strangers > 0:
             return
         if Binding.changed_among(state.bound):
             self.pinned.add(state)

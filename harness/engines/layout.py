@@ -1,6 +1,6 @@
 """The model as it was before wrapping: its parameters by true name, and the units that they fall into."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import nn
 
-from harness.compat.torch_names import buffer_slots, is_persistent, parameter_slots
+from harness.compat.torch_names import buffer_slots, is_persistent, parameter_slots, storage_id, tree_leaves
 from harness.errors import Refusal, listing, suggest
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -117,6 +117,21 @@ class Layout:
             for name, buffer in buffer_slots(module).items()
             if buffer is not None and is_persistent(module, name)
         }
+
+    def views_of_parameters(self) -> dict[int, list[torch.Tensor]]:
+        """The buffers and attributes that lie on a parameter's memory, by the parameter's index."""
+        indices = {storage_id(it.tensor.untyped_storage()): it.index for it in self.params if it.shape.numel()}
+        views = defaultdict(list)
+        for module in self._modules.values():
+            for name, value in [*vars(module).items(), *buffer_slots(module).items()]:
+                # torch's older spectral_norm leaves such an attribute, which it replaces before any use.
+                is_left_out = name in ("_parameters", "_buffers", "_modules") or f"{name}_orig" in parameter_slots(
+                    module
+                )
+                for leaf in tree_leaves(value) if value is not None and not is_left_out else ():
+                    if type(leaf) is torch.Tensor and leaf.layout == torch.strided:
+                        views[indices.get(storage_id(leaf.untyped_storage()), -1)].append(leaf)
+        return {index: found for index, found in views.items() if index >= 0}
 
     def holder_of(self, buffer_name: str) -> tuple[nn.Module, str] | None:
         """The module and the attribute where a buffer of this name is, or could be put."""

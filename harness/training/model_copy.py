@@ -17,6 +17,7 @@ from harness.distributed.watchdog.stacks import is_users_file
 from harness.engines import gradient_hooks
 from harness.engines.base import Engine
 from harness.engines.shards import gather_whole
+from harness.pulse import heartbeat
 from harness.tasks.task import TaskAdapter
 
 _PLAIN_VALUES = (bool, int, float, str, type(None))
@@ -39,11 +40,15 @@ def copy_with_task(
     teachers = [it for it in (task.inner, *getattr(task.inner, "__dict__", {}).values()) if isinstance(it, nn.Module)]
     memo |= {id(it): it for module in teachers for it in module.parameters() if not it.requires_grad}
     memo |= {id(it.parameter): it.plain_parameter(tensor) for it, tensor in zip(engine.bindings, values, strict=True)}
-    memo |= {id(module.forward): None for module in engine.transformed}
+    for binding in engine.bindings:
+        twin = memo[id(binding.parameter)]
+        for view in binding.views:
+            base, start = twin if view.requires_grad else twin.data, view.storage_offset()
+            memo[id(view)] = base.as_strided(view.shape, view.stride(), start)
     with torch.no_grad():
         model, task = deep_copy((engine.model, task), memo)
-    for module in engine.transformed:
-        memo[id(module)].forward = deep_copy(module.forward.__wrapped__, memo)  # type: ignore[attr-defined]
+    for unit in engine.layout.units:
+        memo.get(id(unit.module), model).register_forward_hook(lambda *_: heartbeat())
     for binding in engine.bindings:
         twin = memo[id(binding.parameter)]
         for path, _, attribute in (name.rpartition(".") for name in binding.info.names):

@@ -40,7 +40,7 @@ class ModelState:
     def state_dict(self) -> State:
         """Collective. This rank's part of the weights, and the buffers."""
         engine, layout, at_first = self._engine, self._engine.layout, self._trained_at_first
-        engine.settle()
+        engine.settle(thoroughly=True)
         layout.require_unchanged(thoroughly=True)
         naming, agreed = state_dicts.describe(engine)[0], self._buffers.agreed()
         shapes = {name: it.shape for name, it in agreed.items()}

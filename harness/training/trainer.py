@@ -285,7 +285,7 @@ class Trainer:
         """Collective. The whole model's `state_dict()`, on the CPU of every rank."""
         engine = self._parts.engine
         self._world.checked_barrier("gather the state dict")
-        engine.settle()
+        engine.settle(thoroughly=True)
         state = {shard.name: gather_whole(shard, shard.values, self._world).cpu() for shard in engine.shards}
         state |= {alias: state[name] for alias, name in engine.layout.aliases.items()}
         state |= {name: it.cpu() for name, it in self._parts.buffers.agreed().items()}

@@ -91,7 +91,7 @@ def check_all(nproc, kinds, *args, **settings):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_default_settings(engine):
-    check_all(2, habits.ALL, ENGINES[engine])
+    check_all(2, habits.ALL + habits.ON_CPU_ONLY, ENGINES[engine])
 
 
 @pytest.mark.parametrize(("engine", "nproc"), [("fsdp2", 3), ("fairscale", 3), ("ddp", 3), ("fsdp1-flat", 1)])
