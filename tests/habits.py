@@ -1,8 +1,10 @@
 """Small models with the habits of research code, written as for plain PyTorch. Each maps tokens to logits."""
 
 import dataclasses
+import random
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
@@ -96,6 +98,21 @@ class Hooked(Net):
         parameter.grad /= parameter.grad.norm() * parameter.norm()
 
 
+class HooksInOrder(Net):
+    """Backward reaches the head first. A hook on an activation sees each sample's own gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed.weight.register_hook(lambda gradient: gradient * self.last_norm)
+        self.head.weight.register_hook(lambda gradient: setattr(self, "last_norm", gradient.norm()))
+
+    def body(self, x):
+        x = super().body(x)
+        if x.requires_grad:
+            x.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+        return x
+
+
 class Tagged(nn.Parameter):
     def doubled(self):
         return 2 * self
@@ -179,6 +196,13 @@ class Clamps(Net):
         return super().body(x)
 
 
+class ShrinksInValidation(Net):
+    def body(self, x):
+        if not self.training:
+            self.blocks[1].up.weight.mul_(0.5)
+        return super().body(x)
+
+
 class LimitsRows(Net):
     def __init__(self):
         super().__init__()
@@ -219,6 +243,60 @@ class SwapsItsWeights(Net):
             return x
 
 
+class MovesItsTeacherInOneCall(MomentumTeacher):
+    def body(self, x):
+        with torch.no_grad():
+            torch._foreach_lerp_(list(self.teacher.parameters()), list(self.blocks.parameters()), 0.1)
+        return super().body(x)
+
+
+class KeepsItsStateDicts(Net):
+    def __init__(self):
+        super().__init__()
+        self.teacher, self.states = Block().requires_grad_(False), None
+
+    def body(self, x):
+        if self.training:
+            self.states = self.states or (self.teacher.state_dict(), self.blocks[0].state_dict())
+            for name, tensor in self.states[0].items():
+                tensor.lerp_(self.states[1][name], 0.3)
+        return super().body(self.teacher(x))
+
+
+class MergesForEvaluation(Net):
+    """As adapters do: one weight when the mode is set, and another in the first forward after that."""
+
+    class block(Block):
+        is_merged = False
+
+        def train(self, mode=True):
+            self.norm.bias.data += 0.25 * (self.training - mode)
+            return super().train(mode)
+
+        def forward(self, x):
+            if self.is_merged == self.training:
+                self.is_merged = not self.training
+                self.down.bias.data += 0.5 if self.is_merged else -0.5
+            return super().forward(x)
+
+
+class CachesByVersion(Net):
+    version = None
+
+    def body(self, x):
+        weight = self.blocks[1].norm.weight
+        if self.version != weight._version:
+            self.version, self.cached = weight._version, weight.detach().clone()
+        return super().body(x * self.cached)
+
+
+class LogsWithNumpy(Net):
+    class block(Block):
+        def forward(self, x):
+            self.largest = float(self.up.weight.detach().cpu().numpy().max())
+            return super().forward(x) * self.largest
+
+
 class Thaws(Net):
     def __init__(self):
         super().__init__()
@@ -248,6 +326,19 @@ class Experts(Net):
             if (chosen := self.tokens[:, 0] % 7 == number).any():
                 out[chosen] = block(x[chosen])
         return out
+
+
+class CountsItsExperts(Experts):
+    """It has collective calls of its own, between units that not all ranks run."""
+
+    def body(self, x):
+        for _ in range(2):
+            x, calls = super().body(x), x.new_ones(())
+            if dist.is_initialized():
+                dist.all_reduce(calls)
+                calls /= dist.get_world_size()
+            x = x * calls
+        return x
 
 
 class DropsLayers(Net):
@@ -397,12 +488,13 @@ class Counts(Net):
             nn.utils.spectral_norm(self.down)
             self.decaying = nn.Parameter(torch.ones(WIDTH))
             self.register_buffer("calls", torch.tensor(0.0))
-            self.seen = []
+            self.seen, self.generator, self.level = [], random.Random(0), torch.zeros(())
 
         def forward(self, x):
             if self.training:
                 self.calls += 1
                 self.seen.append(len(x))
+                x = x + self.generator.random() + float(self.level.add_(0.1))
                 with torch.no_grad():
                     self.decaying.mul_(0.9)
             return (super().forward(x) * self.decaying).sin() * (1 + 0.1 * float(self.calls) + 0.1 * len(self.seen))
@@ -410,10 +502,11 @@ class Counts(Net):
 
 SAME_FOR_ANY_MICRO_BATCHES = [
     *(AsksForTheClass, Penalised, KeepsAList, Hooked, OddParameters, Reparametrised),
-    *(UsesABlocksWeight, CallsForward, ReturnsAView, Clamps, LimitsRows, SwapsItsWeights),
-    *(Experts, DropsLayers, TrainsOnlyExperts),
+    *(UsesABlocksWeight, CallsForward, ReturnsAView, Clamps, ShrinksInValidation, LimitsRows, SwapsItsWeights),
+    *(HooksInOrder, MergesForEvaluation, CachesByVersion, LogsWithNumpy),
+    *(CountsItsExperts, Experts, DropsLayers, TrainsOnlyExperts),
     *(Checkpoints, CheckpointsReentrantly, FrozenInsideACheckpoint, OffloadsActivations, ReturnsObjects),
     *(GradientPenalty, Adversarial, CallsBackward, LearnsToLearn, UsesTorchFunc, Scripted),
 ]
-ALL = [*SAME_FOR_ANY_MICRO_BATCHES, MomentumTeacher, Thaws, Counts]
+ALL = [*SAME_FOR_ANY_MICRO_BATCHES, MovesItsTeacherInOneCall, KeepsItsStateDicts, Thaws, Counts]
 ON_CPU_ONLY = [MadeViews]

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from harness.compat.torch_names import disable_dispatch_modes
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 no_torch_function: Any = torch._C.DisableTorchFunctionSubclass  # a context in which subclasses intercept nothing
 version_kept: Any = torch.autograd._unsafe_preserve_version_counter  # a context that hides changes from autograd
@@ -53,6 +55,14 @@ def copy_on_write(tensor: Tensor) -> Tensor:
         except RuntimeError:  # memory that torch does not own, such as NumPy's
             pass
     return tensor.clone()
+
+
+def never_compiled(function: Function) -> Function:
+    """Keep `torch.compile` out of a function and all that it calls. Unlike `torch.compiler.disable`, it is free."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def outside_modes() -> AbstractContextManager[Any]:

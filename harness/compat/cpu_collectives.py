@@ -56,16 +56,16 @@ def reduce_scatter(output: Tensor, full: Tensor, group: Any = None) -> None:
             output.copy_(total)
 
 
-def average(values: Tensor) -> None:
-    """Collective. Replace the flat `values` with their mean over all ranks."""
+def all_reduce(values: Tensor) -> None:
+    """Collective. Replace the flat `values` with their sum over all ranks."""
     ranks = dist.get_world_size()
     even, rest = values.split([len(values) - len(values) % ranks, len(values) % ranks])
     if len(even):
         own = even.view(ranks, -1)[dist.get_rank()]
         reduce_scatter(own, even)
-        all_gather(even, own.div_(ranks))
+        all_gather(even, own)
     if len(rest):
-        dist.all_reduce(rest.div_(ranks))
+        dist.all_reduce(rest)
 
 
 def calm_threads() -> None:

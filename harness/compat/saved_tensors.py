@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import graph
 
-from harness.compat.autograd_names import version_of
+from harness.compat.autograd_names import never_compiled, version_of
 
 _push, _pop = torch._C._autograd._push_saved_tensors_default_hooks, torch._C._autograd._pop_saved_tensors_default_hooks
 
@@ -46,10 +46,12 @@ def claiming(
     """Offer `claim` each tensor that is saved inside the block. `unseen` is entered wherever that is not possible."""
     enter, disable = graph.saved_tensors_hooks.__enter__, graph.disable_saved_tensors_hooks
 
+    @never_compiled
     def pack(tensor: Tensor) -> Any:
         # Detached, since a node that holds its own output would never be freed.
         return claim(tensor) or (tensor.detach(), version_of(tensor))
 
+    @never_compiled
     def unpack(saved: Any) -> Tensor:
         return require_unchanged(*saved) if type(saved) is tuple else saved.redeem()
 
@@ -59,8 +61,8 @@ def claiming(
             _push(lambda it: hooks.pack_hook(it.detach() if isinstance(it, nn.Parameter) else it), hooks.unpack_hook)
             return
         _push(
-            lambda tensor: claim(tensor) or hooks.pack_hook(tensor),
-            lambda saved: saved.redeem() if isinstance(saved, Claim) else hooks.unpack_hook(saved),
+            never_compiled(lambda tensor: claim(tensor) or hooks.pack_hook(tensor)),
+            never_compiled(lambda saved: saved.redeem() if isinstance(saved, Claim) else hooks.unpack_hook(saved)),
         )
 
     @contextmanager

@@ -2,7 +2,7 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -12,19 +12,19 @@ import torch
 from torch import Tensor, nn
 
 from harness.compat.autograd_names import no_torch_function
-from harness.compat.torch_names import buffer_slots
 from harness.compat.torch_scaler import TorchScaler
 from harness.config.schema import EngineConfig
 from harness.distributed.world import World
 from harness.engines import blocks, findings, gradient_hooks, support
-from harness.engines.bindings import Binding, sparse_refusal, untrack
-from harness.engines.changes import Changes, differing_change, fingerprint
-from harness.engines.findings import Finding, Kind
+from harness.engines.bindings import Binding, untrack
+from harness.engines.changes import Changes
+from harness.engines.findings import Finding, Findings, Kind
+from harness.engines.gradients import Gradients
 from harness.engines.layout import Layout, ParamInfo
 from harness.engines.order import Operation, Order
 from harness.engines.precision import Precision
-from harness.engines.recomputation import Recomputation
-from harness.engines.shards import FlatBuffer, Shard
+from harness.engines.recomputation import ModuleSnapshot, Recomputation
+from harness.engines.shards import FlatBuffer, list_shards
 from harness.errors import HarnessError
 
 
@@ -44,14 +44,15 @@ class Pass:
     trains: bool
     reduces: bool = False  # otherwise gradients add up on this rank, until a later pass reduces them
     counts: bool = True  # false for padding
-    is_watched: bool = False  # whether every operation on a parameter is intercepted
+    is_first: bool = False  # of its kind
     in_backward: bool = False
+    has_ended: bool = False  # whether the user's code is done
 
 
 class Engine(ABC):
     """Collective. Takes over a model, whose parameters may be on the meta device, and holds their master values.
 
-    The model keeps its own modules and Parameter objects. Gradients are averaged over the ranks, in fp32.
+    The model keeps its own modules and Parameter objects. Gradients are added up over the ranks, in fp32.
     """
 
     footprint: ClassVar[Footprint] = Footprint()
@@ -63,29 +64,30 @@ class Engine(ABC):
             untrack(parameter)
         self.layout = Layout(model, config.wrap)
         self.group_size = support.shard_group_size(config, world.size, world.local_size)
-        self.notes = [*support.check(config), *precision.notes(), *self.layout.notes, *self._idle_options()]
-        self.used: set[int] = set()  # the indices of the parameters that got a gradient on this rank in this step
-        self._pass: Pass | None = None
-        self._has_trained = self._is_off_limits = False
-        self._news: set[Finding] = set()
-        self._known: set[tuple[Kind, int]] = set()  # what all ranks have been told
-        self._pending: dict[int, Tensor] = {}  # whole gradients that are not reduced yet
-        self._lent: dict[Binding, None] = {}  # given values of their own between passes
+        self.notes = [*support.check(config), *precision.notes(), *self.layout.notes]
+        self.notes += support.idle_options(config, world.device.type, self.group_size == world.size)
+        self._findings = Findings(self.layout, precision.dtype.itemsize if self.group_size > 1 else None)
         self._order, self._recomputation = Order(world, self._perform), Recomputation(world.device, self.notes)
-        self._move_buffers()
+        self._pass: Pass | None = None
+        self._purposes: set[Hashable] = set()  # of the passes so far
+        self._changed_in_evaluation: dict[Binding, None] = {}
+        self._updated: list[Binding] = []  # whose shards have changed since the last pass
+        self._lent: dict[Binding, None] = {}  # given values of their own between passes
+        self._is_listening = self._is_off_limits = False
+        blocks.move_to(model, world.device)
         self.bindings = [Binding(it, self, self.dtype_of(it), world.device) for it in self.layout.params]
         self._nonempty = [binding for binding in self.bindings if binding.info.shape.numel()]
         homes = self._find_homes()
         self._buffers = self._shard()
-        self._is_listening = False
-        self._listen(True)
-        self._gradients: list[Tensor | None] = [None] * len(self._buffers)
-        self.shards = self._list_shards()
+        self.shards = list_shards(self.layout.params, self._buffers, self.group_size, world)
+        self.gradients = Gradients(self._buffers, len(self.shards))
         self.changes = Changes(self.shards, world)
-        for binding in (binding for binding in self.bindings if binding.info.is_renormalised):
-            self.changes.keep(binding)  # known beforehand, so that a first validation cannot change it
-        for binding, home in homes.items():
-            self.changes.keep(binding, home)
+        for binding in self.bindings:
+            if binding in homes:
+                self.changes.keep(binding, homes[binding])
+            elif binding.info.is_renormalised:
+                self._keep(binding)
+        self._listen(True)
         blocks.transform(self.layout, config, self._recomputation, self._scope)
 
     @abstractmethod
@@ -95,6 +97,10 @@ class Engine(ABC):
     @abstractmethod
     def _rest(self, binding: Binding) -> None:
         """Put a parameter in the state that it has between passes."""
+
+    @abstractmethod
+    def _keep(self, binding: Binding) -> None:
+        """Have a parameter kept whole and in fp32 from the next pass on."""
 
     @abstractmethod
     def _postpones(self) -> bool:
@@ -122,6 +128,10 @@ class Engine(ABC):
 
     def _perform(self, operation: Operation, following: Operation | None) -> None:  # noqa: B027
         """Collective. Make a call that some rank has asked `Order` for."""
+
+    def _is_aliased(self, binding: Binding) -> bool:
+        """Whether the user's code holds a view of values that `_keep` would replace."""
+        return False
 
     def _scope(self, module: nn.Module) -> AbstractContextManager[Any]:
         """A context in which a unit's module can run."""
@@ -154,13 +164,17 @@ class Engine(ABC):
 
         Calls with the same `purpose` are expected to run the same units.
         """
+        attributes = ModuleSnapshot(self.model, copies=False)
         with self._passing(Pass(trains=False), purpose), torch.no_grad(), self.precision.autocast():
-            return compute(self.model)
+            result = compute(self.model)
+            if self._changed():  # an attribute may record that change, which is about to be undone
+                attributes.restore()
+            return result
 
     def accumulating(self, last: bool, counts: bool = True) -> AbstractContextManager[None]:
         """Collective. Around `loss` and `backward` for one micro-batch, which `counts` unless it is padding."""
         reduces = last or not self._postpones()
-        return self._passing(Pass(True, reduces, counts, is_watched=not self._has_trained), ("train", reduces))
+        return self._passing(Pass(True, reduces, counts), ("train", reduces))
 
     def loss(self, compute: Callable[[nn.Module], Tensor]) -> Tensor:
         """Call `compute(model)` in the job's precision."""
@@ -174,44 +188,32 @@ class Engine(ABC):
             trainable = [it for it in self._nonempty if it.parameter.requires_grad]
             hooked = [it for it in trainable if gradient_hooks.has_hooks(it.parameter)]
             for binding in [it for it in self._nonempty if it.parameter.grad is not None]:
-                self._stash(binding, weigh(self._take(binding).float()))
-        self._news.update(Finding(Kind.THAWED, it.info.index) for it in trainable if not it.info.trainable)
+                binding.parameter.grad = weigh(self.gradients.note(binding).detach()).to(binding.values.dtype)
+                self.gradients.stash(binding)
+        for binding in [it for it in trainable if not it.info.trainable]:
+            self._findings.report(Kind.THAWED, binding.info.index)
         for binding in hooked:
-            self._report(Kind.HOOKED, binding.info.index)
+            self._findings.report_once(Kind.HOOKED, binding.info.index)
         self._pass.in_backward = True
         with gradient_hooks.silenced(it.parameter for it in hooked):
             self._backward(weigh(loss), trainable)
 
     def take_gradients(self) -> list[Tensor | None]:
         """The accumulated gradient of each of `shards`; None if it is frozen, or its unit did not run."""
-        found: list[Tensor | None] = [None] * len(self.shards)
-        for buffer, gradient in zip(self._buffers, self._gradients, strict=True):
-            if gradient is not None:
-                for part in buffer.slices:
-                    if part.param.trainable:
-                        is_all = part.length == gradient.numel()
-                        found[part.param.index] = gradient if is_all else gradient.narrow(0, part.offset, part.length)
-        self._gradients = [None] * len(self._buffers)
-        self._pending.clear()
         self.changes.outdate([binding for binding in self.changes.kept if binding.info.trainable])
-        return found
+        self._updated = [binding for binding in self._nonempty if binding.info.trainable]
+        return self.gradients.take()
 
     def run_gradient_hooks(self, gradients: list[Tensor | None]) -> None:
         """Collective. Pass a step's unscaled gradients through the hooks that the user has put on parameters."""
-        hooked = [self.bindings[index] for index in sorted(index for kind, index in self._known if kind is Kind.HOOKED)]
-        if not hooked:
-            return
-        with no_torch_function():
-            own = [(gradient_hooks.has_hooks(it.parameter), it.info.index in self.used) for it in hooked]
-        if self.precision.name == "fp16" and not all(it is None or bool(it.isfinite().all()) for it in gradients):
-            own = []  # a hook that clamps would hide the overflow
-        ranks = self.world.gather(own)
-        for binding, states in zip(hooked, zip(*ranks, strict=False), strict=False):
-            having, using = map(list, zip(*states, strict=True))
-            gradient, shard = gradients[binding.info.index], self.shards[binding.info.index]
-            if any(having) and any(using) and gradient is not None:
-                gradient_hooks.run(binding.parameter, shard, gradient, having.index(True), self.world)
-                self.settle()
+        if known := self._findings.known[Kind.HOOKED]:
+            in_order = [index for index in self.gradients.arrivals | dict.fromkeys(known) if index in known]
+            indices = self.world.broadcast(in_order, 0)
+            # A hook that clamps would hide an overflow.
+            overflows = self.precision.name == "fp16" and not all(it is None or it.isfinite().all() for it in gradients)
+            hooked = [(self.bindings[index].parameter, self.shards[index], gradients[index]) for index in indices]
+            gradient_hooks.run_all([] if overflows else hooked, self.gradients.used, self.world)
+            self.settle()
 
     def before_change(self, binding: Binding, is_assignment: bool) -> None:
         """Hear from a parameter that the user's code may be about to change it."""
@@ -220,7 +222,7 @@ class Engine(ABC):
                 self._lent[binding] = None
             return
         self._recomputation.before_change(binding)
-        if self._pass.is_watched or not self._pass.trains:
+        if self._pass.is_first or not self._pass.trains:
             self.changes.remember(binding)
 
     def settle(self, thoroughly: bool = False) -> list[str]:
@@ -262,10 +264,16 @@ class Engine(ABC):
         for param in (param for param in self.layout.params if param.name in names):
             param.trainable = True
 
+    def keep_whole(self, names: list[str]) -> None:
+        """Collective. Keep these parameters whole and in fp32, as the run that wrote a checkpoint did."""
+        for binding in (binding for binding in self.bindings if binding.info.name in names):
+            self._keep(binding)
+
     def release(self) -> None:
         """Call before changing the shards outside an optimizer's step, so that the change is safe and takes effect."""
         self.settle()
         self.changes.outdate(list(self.changes.kept))
+        self._updated = self._nonempty
         self._wait_for_shards()
 
     def _wait_for_shards(self) -> None:
@@ -278,22 +286,22 @@ class Engine(ABC):
             shard = self.shards[binding.info.index]
             self._wait_for_shards()
             shard.values.copy_(binding.values.reshape(-1)[shard.span])
-            self._news.add(Finding(Kind.EDITED, binding.info.index, binding.place))
+            self._findings.report(Kind.EDITED, binding.info.index, binding.place)
         self.changes.outdate([binding])
         self._rest(binding)
 
     @contextmanager
-    def _passing(self, new: Pass, purpose: Any) -> Iterator[None]:
+    def _passing(self, new: Pass, purpose: Hashable) -> Iterator[None]:
         self.settle(thoroughly=True)
+        Binding.count_update(self._updated)
+        self._updated = []
         self.changes.begin_pass()
         with no_torch_function():
             for binding in [it for it in self._nonempty if it.parameter.grad is not None]:
                 binding.parameter.grad = None  # from a backward in validation, or between steps
-        # The compiler cannot look through intercepted operations.
-        watched = (
-            [] if self.config.compile or not new.trains else self.bindings if new.is_watched else self.changes.kept
-        )
-        watched = list(watched)
+        new.is_first = purpose not in self._purposes
+        self._purposes.add(purpose)
+        self.gradients.counts, watched = new.counts, self._to_watch(new)
         for binding in watched:
             binding.is_read_whole = False
             binding.watch(True)
@@ -303,6 +311,7 @@ class Engine(ABC):
             with self._running():
                 try:
                     yield
+                    new.has_ended = True
                     changed = self._changed()
                     self._conclude(new, changed)
                 except BaseException:
@@ -312,20 +321,38 @@ class Engine(ABC):
                     raise
         finally:
             self._pass = None
-            self._has_trained |= new.trains
             for binding in watched:
                 binding.watch(False)
             for binding in [*changed, *self.changes.kept]:
                 self._rest(binding)
+
+    def _to_watch(self, new: Pass) -> list[Binding]:
+        """The parameters whose every use is intercepted: at first all, and then those that are known to change."""
+        if self.config.compile:  # the compiler cannot look through that
+            return []
+        if new.trains:
+            return self.bindings if new.is_first else list(self.changes.kept)
+        # Here it only serves to undo a change to the shards themselves. torch's attention would take another path.
+        candidates = self.bindings if new.is_first and self.group_size == 1 else self._changed_in_evaluation
+        attention = (nn.TransformerEncoderLayer, nn.MultiheadAttention)
+        layers = (it for it in self.model.modules() if isinstance(it, attention)) if candidates else ()
+        exempt = {id(parameter) for layer in layers for parameter in layer.parameters()}
+        return [binding for binding in candidates if id(binding.parameter) not in exempt]
 
     def _changed(self) -> list[Binding]:
         return Binding.changed_among(self.bindings)
 
     def _conclude(self, ended: Pass, changed: list[Binding]) -> None:
         """Collective. Tell the other ranks what this one has found, and act on what all have."""
-        self.layout.require_unchanged(thoroughly=ended.is_watched)
-        own, self._news = self._news | {Finding(Kind.CHANGED, it.info.index, it.place) for it in changed}, set()
-        news: Any = self._order.finish(own)
+        self.layout.require_unchanged(thoroughly=ended.is_first)
+        for binding in filter(self._is_aliased, changed):
+            self._findings.report(Kind.ALIASED, binding.info.index)
+        if self.precision.is_mixed and (shapes := {it.info.shape for it in changed if it not in self.changes.kept}):
+            for binding in (it for it in self.bindings if it.is_read_detached and it.info.shape in shapes):
+                self._findings.report(Kind.SOURCE, binding.info.index)
+        for binding in changed:
+            self._findings.report(Kind.CHANGED, binding.info.index, binding.place)
+        news: Any = self._order.finish(self._findings.take_news())
         thawed = [self.layout.params[index] for index in findings.of_kind(news, Kind.THAWED)]
         for param in thawed:
             param.trainable = True
@@ -334,7 +361,7 @@ class Engine(ABC):
         if not news:
             return
         for index, place in findings.of_kind(news, Kind.EDITED).items():
-            self._require_equal_replicas(self.shards[index], place)
+            self.changes.require_equal_replicas(self.shards[index], place)
         changes = findings.of_kind(news, Kind.CHANGED)
         if changes:
             self._wait_for_shards()
@@ -342,39 +369,18 @@ class Engine(ABC):
             binding = self.bindings[index]
             if not ended.trains:
                 self.changes.discard(binding)
+                if binding not in self.changes.kept:
+                    self._changed_in_evaluation[binding] = None
                 continue
             if not binding.is_watched:
-                binding.is_read_whole = index in self.used and not binding.info.is_renormalised
-            self.changes.keep(binding)
+                binding.is_read_whole = index in self.gradients.used and not binding.info.is_renormalised
+            if Finding(Kind.ALIASED, index) not in news:  # other values would cut it off from the user's view of it
+                self._keep(binding)
             self.changes.merge(binding, ended.counts, place)
-        fresh = [it for it in news if (it.kind, it.param) not in self._known] if ended.trains else []
-        self._known.update((it.kind, it.param) for it in fresh)
-        self.notes += self._describe(fresh)
-
-    def _describe(self, fresh: list[Finding]) -> list[str]:
-        """Notes on findings that are new."""
-        notes = []
-        if places := findings.of_kind(fresh, Kind.CHANGED):
-            params = [self.layout.params[index] for index in places]
-            notes.append(
-                f"{findings.subject(params, places.values())} changed while the model runs, and so kept whole and in "
-                f"fp32: {findings.size(4 * sum(it.shape.numel() for it in params))} more a rank. Each micro-batch "
-                "makes that change, and validation does not"
-            )
-        if places := findings.of_kind(fresh, Kind.THAWED):
-            notes.append(f"{findings.subject([self.layout.params[index] for index in places])} no longer frozen")
-        return notes
-
-    def _require_equal_replicas(self, shard: Shard, place: str) -> None:
-        if shard.replica_count > 1:
-            prints = self.world.gather(fingerprint(shard.values))
-            if any(own != prints[rank % self.group_size] for rank, own in enumerate(prints)):
-                raise differing_change(shard.name, place)
-
-    def _report(self, kind: Kind, index: int, place: Callable[[], str] = str) -> None:
-        """Tell all ranks at the end of the pass, unless they know."""
-        if (kind, index) not in self._known:
-            self._news.add(Finding(kind, index, place()))
+        if ended.trains:
+            for index in findings.of_kind(news, Kind.SOURCE):
+                self._keep(self.bindings[index])
+            self.notes += self._findings.learn(news)
 
     def _listen(self, listens: bool) -> None:
         """Have `_receive` called as each gradient arrives, or not."""
@@ -394,46 +400,6 @@ class Engine(ABC):
                 if parameter.grad is not None:
                     self._receive(self.bindings[index])
 
-    def _take(self, binding: Binding) -> Tensor:
-        """The gradient that the parameter has, which it then no longer has. Call it under `no_torch_function`."""
-        gradient: Any = binding.parameter.grad
-        binding.parameter.grad = None
-        self._count_use(binding, gradient)
-        return gradient.detach() if gradient.requires_grad else gradient
-
-    def _count_use(self, binding: Binding, gradient: Tensor) -> None:
-        if gradient.is_sparse:
-            raise sparse_refusal(binding.info.name, "")
-        if self._pass and self._pass.counts:
-            self.used.add(binding.info.index)
-
-    def _stash(self, binding: Binding, gradient: Tensor) -> None:
-        held = self._pending.get(binding.info.index)
-        self._pending[binding.info.index] = gradient if held is None else held.float().add_(gradient)
-
-    def _collect(self, positions: list[int] | range) -> None:
-        """Add what the library has reduced into these buffers to the step's gradients.
-
-        The libraries' own accumulation is not used: FSDP1's loses gradients under offload.
-        """
-        for position in positions:
-            new, held = self._buffers[position].take_gradient(), self._gradients[position]
-            if new is not None:
-                self._gradients[position] = new.ravel() if held is None else held.add_(new.ravel())
-
-    def _list_shards(self) -> list[Shard]:
-        replica = self.world.rank // self.group_size, self.world.size // self.group_size
-        shards = {
-            part.param.index: Shard(
-                part.param, part.start, buffer.values[part.offset : part.offset + part.length], *replica
-            )
-            for buffer in self._buffers
-            for part in buffer.slices
-        }
-        # No library takes a parameter with no elements.
-        empty = torch.empty(0, device=self._buffers[0].values.device)
-        return [shards.get(param.index) or Shard(param, 0, empty, *replica) for param in self.layout.params]
-
     def _find_homes(self) -> dict[Binding, Tensor]:
         """The memory of the parameters that the model has views of. Moving it to a GPU would untie them anyway."""
         homes = {}
@@ -447,24 +413,3 @@ class Engine(ABC):
                 f"the same memory: {findings.size(sum(it.nbytes for it in homes.values()))} more a rank"
             )
         return homes
-
-    def _move_buffers(self) -> None:
-        moved: dict[int, Tensor] = {}
-        for module in self.model.modules():
-            if isinstance(module, nn.RNNBase):  # on CUDA this would move its weights out of the engine's storage
-                module.flatten_parameters = _do_nothing  # type: ignore[method-assign]
-            for name, buffer in buffer_slots(module).items():
-                if buffer is not None:
-                    buffer_slots(module)[name] = moved.setdefault(id(buffer), buffer.to(self.world.device))
-
-    def _idle_options(self) -> list[str]:
-        notes = []
-        if self.config.cpu_offload and self.world.device.type == "cpu":
-            notes.append("engine.cpu_offload saves no memory on CPU ranks; its code path runs all the same")
-        if self.config.sharding == "hybrid" and self.group_size == self.world.size:
-            notes.append("engine.sharding=hybrid has no effect with one group of ranks; set engine.shard_size")
-        return notes
-
-
-def _do_nothing() -> None:
-    pass

@@ -31,7 +31,7 @@ _METADATA = {
     *("size", "dim", "ndimension", "numel", "nelement", "element_size", "__len__", "__dir__", "get_device"),
     *("is_floating_point", "is_complex", "is_inference", "requires_grad_", "retain_grad"),
     *("register_hook", "register_post_accumulate_grad_hook"),
-    *("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
+    *("new_empty", "new_zeros", "new_ones", "new_full"),
 }
 _LOOKUPS = {"embedding", "embedding_bag"}  # they read some rows only, and with max_norm change those
 _MAY_WRITE = {"detach", "__setitem__", "__getitem__", "view", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
@@ -64,6 +64,7 @@ class Binding:
         self.has_values = False
         self.is_watched = False  # whether operations are intercepted even while it has values
         self.is_read_whole = False  # whether an operation other than a lookup was intercepted in this pass
+        self.is_read_detached = False  # whether it has been seen to be read out of autograd's sight, while it trains
         self.place = ""  # the user's line that has changed it, as far as that is known
         self.views: list[Tensor] = []  # the model's other tensors on its memory, which the constructor made
         self._view_versions: list[int] = []
@@ -106,6 +107,16 @@ class Binding:
                 )
             ]
 
+    @staticmethod
+    def count_update(bindings: list["Binding"]) -> None:
+        """Raise their version counters, as an optimizer's step does, since the user's caches may go by them."""
+        with no_torch_function():
+            torch.autograd.graph.increment_version([it.parameter for it in bindings])
+        for binding in bindings:
+            binding._version += 1
+            if binding.views:
+                binding._view_versions = list(map(version_of, binding.views))
+
     def bind(self, values: Tensor) -> None:
         """Point the parameter at these values, which count as unchanged."""
         self.parameter.__class__ = self._classes[0]
@@ -143,6 +154,7 @@ class Binding:
         if is_lookup and keywords.get("sparse") and self.parameter.requires_grad and torch.is_grad_enabled():
             raise sparse_refusal(self.info.name, users_line())
         self.is_read_whole |= not is_lookup
+        self.is_read_detached |= self.info.trainable and (operation == "detach" or not torch.is_grad_enabled())
         in_place = operation in _MAY_WRITE or (operation.endswith("_") and not operation.endswith("__"))
         if (
             (in_place and is_target)
@@ -157,6 +169,7 @@ class Binding:
             return self.values
         with self.owner.providing([self]), torch.inference_mode(False):
             self._announce_change(is_assignment=False)
+            self.is_read_detached |= self.info.trainable
             alias = self.values
             counter = alias.detach()
             set_data(counter, _NOTHING)  # it still shares the version counter, but no longer holds the memory

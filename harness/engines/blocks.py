@@ -1,4 +1,4 @@
-"""Activation checkpointing and compilation of the units, in place, so that no parameter changes its name."""
+"""Readying the modules: their buffers, checkpointing and compilation. No module is replaced."""
 
 import copy
 import functools
@@ -9,12 +9,27 @@ from typing import Any
 import torch
 from torch import nn
 
-from harness.compat.torch_names import NormBase
+from harness.compat.torch_names import NormBase, buffer_slots
 from harness.config.schema import EngineConfig
 from harness.engines.layout import Layout
 from harness.engines.recomputation import Recomputation
 
 Scope = Callable[[nn.Module], AbstractContextManager[Any]]
+
+
+def move_to(model: nn.Module, device: torch.device) -> None:
+    """Move the buffers. The parameters are the engine's to move."""
+    moved: dict[int, torch.Tensor] = {}
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):  # on CUDA this would move its weights out of the engine's storage
+            module.flatten_parameters = _do_nothing  # type: ignore[method-assign]
+        for name, buffer in buffer_slots(module).items():
+            if buffer is not None:
+                buffer_slots(module)[name] = moved.setdefault(id(buffer), buffer.to(device))
+
+
+def _do_nothing() -> None:
+    pass
 
 
 def transform(layout: Layout, config: EngineConfig, recomputation: Recomputation, scope: Scope) -> None:

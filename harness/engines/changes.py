@@ -30,13 +30,14 @@ class Changes:
         """Give the model this parameter whole from the next pass on; in `home`, if other tensors are views of that."""
         self.kept.setdefault(binding)
         if home is not None:
-            self._homes[binding] = home
+            self._homes.setdefault(binding, home)
 
     def refresh_homes(self) -> None:
         """Collective. Bring those views up to date."""
         for binding, home in self._homes.items():
             shard = self._shards[binding.info.index]
-            home.copy_(gather_whole(shard, shard.values, self._world))
+            if home.data_ptr() != shard.values.data_ptr():
+                home.copy_(gather_whole(shard, shard.values, self._world))
 
     def outdate(self, bindings: list[Binding]) -> None:
         """Hear that their shards have changed, or are about to."""
@@ -51,6 +52,7 @@ class Changes:
                 shard = self._shards[binding.info.index]
                 self.kept[binding] = values = gather_whole(shard, shard.values, self._world)
             binding.bind(values)
+            self.remember(binding)
 
     def remember(self, binding: Binding) -> None:
         """Call before a change: where a rank holds a whole parameter, the model may write to the shard itself."""
@@ -82,6 +84,13 @@ class Changes:
             if own.dtype == torch.float32 and binding in self.kept:
                 self.kept[binding] = own.view(shard.shape)
 
+    def require_equal_replicas(self, shard: Shard, place: str) -> None:
+        """Collective. Refuse a change between passes that has left ranks with different copies of one range."""
+        if shard.replica_count > 1:
+            prints, group_size = self._world.gather(fingerprint(shard.values)), self._world.size // shard.replica_count
+            if any(own != prints[rank % group_size] for rank, own in enumerate(prints)):
+                raise _differing_change(shard.name, place)
+
     def _combine(
         self, binding: Binding, own: Tensor | None, is_original_lost: bool, counts: bool, place: str
     ) -> Tensor:
@@ -98,7 +107,7 @@ class Changes:
         margin = _TOLERANCE * highest.abs() + _TOLERANCE / 100
         differs = (highest - lowest > margin) | (((highest - after).abs() > margin) & reads_all)
         if any(self._world.gather(bool((differs & by_any).any()))):
-            raise differing_change(binding.info.name, place)
+            raise _differing_change(binding.info.name, place)
         return torch.where(by_any, highest, before)
 
 
@@ -109,8 +118,7 @@ def fingerprint(values: Tensor) -> tuple[int, str]:
     return int(flat.view(torch.int32).sum()), float(flat.nan_to_num(0, 0, 0).dot(weights)).hex()
 
 
-def differing_change(name: str, place: str) -> Refusal:
-    """The error for a parameter that ranks change in different ways."""
+def _differing_change(name: str, place: str) -> Refusal:
     return Refusal(
         f"{name} is changed in place, and differently on different ranks" + (f", at {place}" if place else "."),
         "One process would compute that change from the whole batch. All-reduce what it depends on, and draw any "

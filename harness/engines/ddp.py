@@ -32,7 +32,7 @@ class _Holder(nn.Module):
 
 
 class Ddp(Engine):
-    """The engine that shards nothing, and only averages gradients.
+    """The engine that shards nothing, and only adds up gradients.
 
     DDP wants exactly one gradient for each of its parameters in a backward. Those that got none are given zeros
     afterwards. A backward inside another, as in reentrant checkpointing, may give one several; for such a model, and
@@ -71,13 +71,17 @@ class Ddp(Engine):
                 init_sync=False,
                 gradient_as_bucket_view=True,
             )
-        if self.world.device.type == "cpu" and 1 < self.world.size == self.world.local_size:
-            ddp.register_comm_hook(None, _average_in_shared_memory)
+        if self.world.size > 1:
+            shares_memory = self.world.device.type == "cpu" and self.world.size == self.world.local_size
+            ddp.register_comm_hook(None, _sum_in_shared_memory if shares_memory else _sum)
         for parameter in frozen:
             parameter.requires_grad_(False)
 
     def _rest(self, binding: Binding) -> None:
         binding.bind(self._values[binding.info.index])
+
+    def _keep(self, binding: Binding) -> None:
+        self.changes.keep(binding, self._values[binding.info.index])
 
     def _postpones(self) -> bool:
         return True
@@ -94,7 +98,7 @@ class Ddp(Engine):
         is_new = len(reduced) != len(self._reduced)
         self._overlaps = self._pass.reduces and not (is_new or self._nests_backward)
         self._arrived, self._task = {}, None
-        self._listen(not self._overlaps or bool(self._pending))  # it takes time, and a plain step does without
+        self._listen(not self._overlaps or bool(self.gradients.pending))  # it takes time, and a plain step does without
         if self._overlaps:
             self.root(None)
         try:
@@ -128,11 +132,10 @@ class Ddp(Engine):
             self._nests_backward |= binding in self._arrived or graph_task_id() != self._task
         self._arrived[binding] = None
         if not (self._overlaps and binding in self._reduced):
-            self._stash(binding, self._take(binding))
+            self.gradients.stash(binding)
             return
-        gradient: Any = binding.parameter.grad
-        self._count_use(binding, gradient)
-        if self._pending and (earlier := self._pending.pop(binding.info.index, None)) is not None:
+        gradient = self.gradients.note(binding)
+        if self.gradients.pending and (earlier := self.gradients.pending.pop(binding.info.index, None)) is not None:
             gradient.add_(earlier)
 
     def _hand_over(self, bindings: list[Binding]) -> None:
@@ -142,7 +145,7 @@ class Ddp(Engine):
             with no_torch_function():
                 for binding in bindings:
                     parameter, requires_grad = binding.parameter, binding.parameter.requires_grad
-                    parameter.grad = self._pending.pop(binding.info.index, None)
+                    parameter.grad = self.gradients.pending.pop(binding.info.index, None)
                     parameter.requires_grad_(True).backward(parameter.new_zeros(()).expand(parameter.shape))
                     parameter.requires_grad_(requires_grad)
         finally:
@@ -154,19 +157,23 @@ class Ddp(Engine):
             return
         with no_torch_function():
             for param in thawed:  # DDP gets them in the next step
-                gradient = self._pending.pop(param.index, None)
+                gradient = self.gradients.pending.pop(param.index, None)
                 gradient = torch.zeros_like(self._values[param.index]) if gradient is None else gradient.contiguous()
-                dist.all_reduce(gradient.div_(self.world.size))
+                dist.all_reduce(gradient)
                 self.bindings[param.index].parameter.grad = gradient
-            self._collect(range(len(self._buffers)))
+            self.gradients.collect(range(len(self._buffers)))
 
     def describe(self) -> str:
         """The same line as for the others, but saying that nothing is sharded."""
         return super().describe().replace("sharding=full", "not sharded")
 
 
-def _average_in_shared_memory(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    cpu_collectives.average(bucket.buffer())
+def _sum(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+
+
+def _sum_in_shared_memory(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    cpu_collectives.all_reduce(bucket.buffer())
     done: torch.futures.Future[Tensor] = torch.futures.Future()
     done.set_result(bucket.buffer())
     return done

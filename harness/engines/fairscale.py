@@ -56,6 +56,7 @@ class Fairscale(ShardedEngine):
         for wrapper in library.get_fsdp_instances(self.root):  # the root first
             with pinning_optional(self.world.device):  # under offload it moves the shards to pinned memory
                 wrapper._lazy_init()
+            wrapper.gradient_predivide_factor = wrapper.gradient_postdivide_factor = 1
         self._offsets = {
             state: list(itertools.accumulate((it.info.shape.numel() for it in state.bindings), initial=0))[:-1]
             for state in self._states
@@ -92,6 +93,10 @@ class Fairscale(ShardedEngine):
     def free(self, carrier: Any) -> None:
         """Shrink the gathered tensors' storage."""
         carrier._free_full_params()
+
+    def gather_targets(self, carrier: Any) -> list[Tensor]:
+        """The library's own tensors on that storage."""
+        return [it._full_param_padded if it._is_sharded else it._fp16_shard for it in carrier.params]
 
     def _reduce(self, state: UnitState, gradients: dict[int, Tensor | None]) -> None:
         wrapper, device = state.carrier, self.world.device

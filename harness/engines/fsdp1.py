@@ -55,13 +55,14 @@ class Fsdp1(ShardedEngine):
         with pinning_optional(self.world.device):  # under offload it moves the shards to pinned memory
             runtime._lazy_init(root, root)
         if self.world.device.type == "cpu" and 1 < self.group_size == self.world.size:
-            root.register_comm_hook(None, self._reduce_on_gloo)
+            root.register_comm_hook(None, _reduce_on_gloo)
             for handle in root._all_handles:
                 handle._all_gather_flat_param = partial(_gather_on_gloo, handle.flat_param)
         self._offsets: dict[UnitState, list[int]] = {}
 
     def _list_buffers(self, state: UnitState) -> list[FlatBuffer]:
         handle = state.carrier._handle
+        state.carrier._gradient_predivide_factor = state.carrier._gradient_postdivide_factor = 1
         flat = handle.flat_param
         starts = itertools.accumulate(flat._numels_with_padding, initial=0)
         self._offsets[state] = [start for start, pads in zip(starts, flat._is_padding_mask, strict=False) if not pads]
@@ -98,6 +99,11 @@ class Fsdp1(ShardedEngine):
         """Shrink the flat parameter's storage."""
         runtime._reshard(carrier, carrier._handle, carrier._handle.uses_sharded_strategy)
 
+    def gather_targets(self, carrier: Any) -> list[Tensor]:
+        """The library's own tensors on that storage."""
+        handle = carrier._handle
+        return [handle.flat_param._full_param_padded if handle.uses_sharded_strategy else handle.flat_param._mp_shard]
+
     def _reduce(self, state: UnitState, gradients: dict[int, Tensor | None]) -> None:
         wrapper = state.carrier
         handle, streams = wrapper._handle, wrapper._device_handle
@@ -132,9 +138,9 @@ class Fsdp1(ShardedEngine):
             if self.config.cpu_offload:
                 current.synchronize()
 
-    def _reduce_on_gloo(self, _state: None, full: Tensor, shard: Tensor) -> None:
-        cpu_collectives.reduce_scatter(shard, full)
-        shard /= self.world.size
+
+def _reduce_on_gloo(_state: None, full: Tensor, shard: Tensor) -> None:
+    cpu_collectives.reduce_scatter(shard, full)
 
 
 def _gather_on_gloo(flat: Tensor, full: Tensor) -> Tensor:

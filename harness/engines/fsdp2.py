@@ -9,7 +9,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
@@ -50,6 +49,8 @@ class Fsdp2(ShardedEngine):
             offload_policy=CPUOffloadPolicy(pin_memory=on_cuda) if self.config.cpu_offload else OffloadPolicy(),
         )
         sharded.set_reshard_after_backward(False, recurse=False)
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
         if not on_cuda:
             sharded.set_custom_all_gather(_AllGather())
             sharded.set_custom_reduce_scatter(_ReduceScatter())
@@ -86,11 +87,19 @@ class Fsdp2(ShardedEngine):
         """One tensor for each parameter."""
         group = self._groups[carrier]
         group.wait_for_unshard()
-        return [param.unsharded_param for param in group.fsdp_params]
+        return [param.unsharded_param.data for param in group.fsdp_params]
 
     def free(self, carrier: Any) -> None:
         """Shrink the gathered tensors' storage."""
         self._groups[carrier].reshard()
+
+    def gather_targets(self, carrier: Any) -> list[Tensor]:
+        """The library's own tensors on that storage."""
+        return [
+            it
+            for param in self._groups[carrier].fsdp_params
+            for it in (*param.all_gather_outputs, param.unsharded_param)
+        ]
 
     def _reduce(self, state: UnitState, gradients: dict[int, Tensor | None]) -> None:
         group = self._groups[state.carrier]
@@ -137,5 +146,3 @@ class _ReduceScatter(_Buffers):
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
     ) -> None:
         cpu_collectives.reduce_scatter(output_tensor, input_tensor, group)
-        if op == dist.ReduceOp.AVG:
-            output_tensor /= group.size()

@@ -9,9 +9,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
-from harness.compat.autograd_names import no_torch_function, outside_modes, storage_id_of, storage_users, version_of
+from harness.compat.autograd_names import (
+    never_compiled,
+    no_torch_function,
+    outside_modes,
+    storage_id_of,
+    storage_users,
+    version_of,
+)
 from harness.compat.saved_tensors import Claim, require_unchanged
 from harness.engines.bindings import Binding, binding_of
 from harness.engines.layout import Unit
@@ -50,6 +58,9 @@ class Backend(Protocol):
 
     def free(self, carrier: Any) -> None:
         """Shrink the gathered tensors' storage."""
+
+    def gather_targets(self, carrier: Any) -> list[Tensor]:
+        """The engine's own tensors on that storage."""
 
     def demand(self, state: UnitState) -> None:
         """Have all ranks gather the unit."""
@@ -180,7 +191,7 @@ class Gatherer:
         # Other ranks need the call, which an engine makes only for a unit that it has freed.
         with self.recounting([state]):
             changed = [(binding, binding.values.clone()) for binding in Binding.changed_among(state.bound)]
-            self._backend.free(state.carrier)
+            self._shrink(state)
             self._backend.start_gather(state.carrier)
             self._refresh(state.buffers, self._backend.finish_gather(state.carrier))
             for binding, values in changed:
@@ -188,7 +199,7 @@ class Gatherer:
 
     @staticmethod
     def _refresh(held: list[Tensor], gathered: list[Tensor]) -> None:
-        """FSDP1 on one rank under offload gathers into a new storage each time."""
+        """An engine may have gathered into a new storage, as FSDP1 always does on one rank under offload."""
         for old, new in zip(held, gathered, strict=True):
             if storage_id_of(old) != storage_id_of(new):
                 old.copy_(new)
@@ -214,9 +225,21 @@ class Gatherer:
                 binding.unbind()
         state.bound = []
 
+    def _shrink(self, state: UnitState) -> None:
+        try:
+            self._backend.free(state.carrier)
+        except RuntimeError:
+            # `.numpy()` fixes a storage's size for good. It is left to those who use it, and the engine gets another.
+            fresh: dict[int, torch.UntypedStorage] = {}
+            for tensor in self._backend.gather_targets(state.carrier):
+                if not (old := tensor.untyped_storage()).resizable():
+                    new = fresh.setdefault(storage_id_of(tensor), torch.UntypedStorage(old.nbytes()))
+                    tensor.data = tensor.new_empty(0).set_(new, tensor.storage_offset(), tensor.shape, tensor.stride())
+            self._backend.free(state.carrier)
+
     def _free(self, state: UnitState) -> None:
         with outside_modes():
-            self._backend.free(state.carrier)
+            self._shrink(state)
         for storage in state.storages:
             del self._by_storage[storage]
         del self.gathered[state]
@@ -239,6 +262,7 @@ class _ParameterClaim(Claim):
         with no_torch_function():
             return require_unchanged(self._binding.parameter, self._version).detach()
 
+    @never_compiled
     def __del__(self) -> None:
         self._state.claims -= 1
 
@@ -258,6 +282,7 @@ class _ViewClaim(Claim):
         # A second tensor, which counts as a stranger and so keeps the unit gathered while backward works with it.
         return require_unchanged(self._view, self._version).detach()
 
+    @never_compiled
     def __del__(self) -> None:
         self._state.claims -= 1
-        self._state.known_tensors -= 1
+        self._state.known_tensors -= storage_id_of(self._view) in self._state.storages

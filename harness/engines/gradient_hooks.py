@@ -57,11 +57,21 @@ def silenced(parameters: Iterable[Tensor]) -> Iterator[None]:
             table.update(hooks)
 
 
-def run(parameter: Any, shard: Shard, gradient: Tensor, source: int, world: World) -> None:
-    """Collective. Pass the whole gradient through the hooks, and put this rank's part back in `gradient`.
+def run_all(hooked: list[tuple[Tensor, Shard, Tensor | None]], used: set[int], world: World) -> None:
+    """Collective. Pass each whole gradient through its parameter's hooks, and put this rank's part back in place.
 
-    Every rank that has hooks calls them, but all take the result of the rank `source`, since a hook may be random.
+    Every rank that has hooks calls them, but all take the first one's result, since a hook may be random. If any rank
+    gives no parameters, none are run.
     """
+    with no_torch_function():
+        ranks = world.gather([(has_hooks(parameter), shard.param.index in used) for parameter, shard, _ in hooked])
+    for (parameter, shard, gradient), states in zip(hooked, zip(*ranks, strict=False), strict=False):
+        having, using = zip(*states, strict=True)
+        if any(having) and any(using) and gradient is not None:
+            _run(parameter, shard, gradient, having.index(True), world)
+
+
+def _run(parameter: Any, shard: Shard, gradient: Tensor, source: int, world: World) -> None:
     whole = gather_whole(shard, gradient, world)
     with no_torch_function():
         before, after = users_tables(parameter)

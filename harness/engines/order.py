@@ -4,6 +4,9 @@ Ranks share a script: the operations of earlier passes, in one order. Every rank
 rank that needs a later operation first joins those before it, and one that is done joins the rest. That takes no
 messages. A rank that needs something that is no longer to come plays the script to its end too. There all ranks vote,
 and perform what any of them still needs, one operation a round. Afterwards they merge their orders into a new script.
+
+A collective call of the model's own is one that no rank can join. It divides the pass into stretches, each with its own
+script and vote, so that all ranks come to it with nothing left to do for the others.
 """
 
 from collections import Counter, deque
@@ -12,6 +15,7 @@ from typing import NamedTuple
 
 from harness import pulse
 from harness.distributed.world import World
+from harness.errors import HarnessError
 
 
 class Operation(NamedTuple):
@@ -31,6 +35,7 @@ class _Ballot(NamedTuple):
     request: Operation | None  # None from a rank that is done
     news: frozenset[Hashable] = frozenset()
     finds_script_long: bool = False
+    place: str = ""  # from a rank that is at a collective call of the model's, the line of it
 
 
 class Order:
@@ -39,7 +44,7 @@ class Order:
     def __init__(self, world: World, perform: Callable[[Operation, Operation | None], None]) -> None:
         self._world, self._perform = world, perform
         self._scripts: dict[Hashable, list[Operation]] = {}
-        self._purpose: Hashable = None
+        self._stretch: tuple[Hashable, int] = (None, 0)  # the pass's purpose, and the fences that it has passed
         self._to_come: deque[Operation] = deque()
         self._needed: list[Operation] = []
         self._was_extended = False
@@ -47,7 +52,15 @@ class Order:
 
     def begin(self, purpose: Hashable) -> None:
         """Start a pass. Passes with the same `purpose` share a script."""
-        self._purpose, self._to_come = purpose, deque(self._scripts.get(purpose, ()))
+        self._begin_stretch((purpose, 0))
+
+    def fence(self, place: str) -> None:
+        """Return once all ranks have come to the model's next collective call, which is at this line."""
+        self.finish((), place)
+        self._begin_stretch((self._stretch[0], self._stretch[1] + 1))
+
+    def _begin_stretch(self, stretch: tuple[Hashable, int]) -> None:
+        self._stretch, self._to_come = stretch, deque(self._scripts.get(stretch, ()))
         self._needed, self._was_extended = [], False
 
     def need(self, operation: Operation) -> None:
@@ -63,21 +76,26 @@ class Order:
         """Whether `need` would leave the rest of the script to be used."""
         return not self._to_come or operation in self._to_come
 
-    def finish(self, news: Iterable[Hashable]) -> set[Hashable]:
+    def finish(self, news: Iterable[Hashable], place: str = "") -> set[Hashable]:
         """End the pass, once all ranks have what they need. Returns what any rank gave as `news`."""
         while self._to_come:
             self._play()
-        script = self._scripts.get(self._purpose, [])
-        own = _Ballot(None, frozenset(news), 2 * len(self._needed) < len(script))
+        script = self._scripts.get(self._stretch, [])
+        own = _Ballot(None, frozenset(news), 2 * len(self._needed) < len(script), place)
         while (result := self._vote(own))[0] is not None:
             pass
         ballots = result[1]
+        if len(places := sorted({ballot.place for ballot in ballots})) > 1 and not places[0]:
+            raise HarnessError(
+                f"some ranks have finished with the model, while others make a collective call at {places[1]}",
+                "Every rank must make the model's own collective calls, even one that skips the code around them.",
+            )
         if self._was_extended or all(ballot.finds_script_long for ballot in ballots):
             orders = self._world.poll("agree on the order of the units", tuple(self._needed))
             self.ranks_differ |= len({frozenset(it.unit for it in order) for order in orders}) > 1
             fresh = merge(orders)
             both = merge([script, fresh])
-            self._scripts[self._purpose] = both if len(both) <= 2 * len(fresh) else fresh
+            self._scripts[self._stretch] = both if len(both) <= 2 * len(fresh) else fresh
         return set().union(*(ballot.news for ballot in ballots))
 
     def _play(self) -> Operation:

@@ -4,7 +4,6 @@ torch's own restores only its generators. Here the same goes for buffers, plain 
 changes, and the generators of Python and NumPy.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -17,6 +16,7 @@ from harness import seeding
 from harness.compat.autograd_names import copy_on_write, in_func_transform, no_torch_function, set_data, version_kept
 from harness.compat.torch_names import buffer_slots, parameter_slots
 from harness.engines.bindings import Binding
+from harness.engines.plain_state import copied
 
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}  # the attributes that every module has
 
@@ -25,7 +25,7 @@ class ModuleSnapshot:
     """The buffers and plain attributes of a module and all below it, and which tensors stand in as its parameters."""
 
     def __init__(self, module: nn.Module, copies: bool) -> None:
-        """If it `copies`, later changes inside buffers, lists, dicts and sets do not reach it."""
+        """If it `copies`, later changes inside buffers, containers and generators do not reach it."""
         self._copies = copies
         self._parts = [
             (it, self._attributes(vars(it)), self._buffers(buffer_slots(it)), dict(parameter_slots(it).items()))
@@ -48,9 +48,7 @@ class ModuleSnapshot:
 
     def _attributes(self, attributes: dict[str, Any]) -> dict[str, Any]:
         own = {name: attributes[name] for name in attributes.keys() - _TORCHS_OWN}
-        if self._copies:
-            own |= {name: it.copy() for name, it in own.items() if type(it) in (list, dict, set)}
-        return own
+        return {name: copied(it) for name, it in own.items()} if self._copies else own
 
     def _buffers(self, buffers: Any) -> dict[str, Tensor | None]:
         return {name: copy_on_write(it) if self._copies and it is not None else it for name, it in buffers.items()}
@@ -70,9 +68,19 @@ class Recomputation:
         if not torch.is_grad_enabled() or module in self._exempt or in_func_transform():
             return forward(*args, **kwargs)
         replay = _Replay(module, self._device)
+        # The block may change a list that it is given. Tensors are kept, and checked, by `checkpoint` itself.
+        found = {key: copied(it) for key, it in [*enumerate(args), *kwargs.items()] if not isinstance(it, Tensor)}
+
+        def run(*given: Any) -> Any:
+            if not replay.is_active:
+                return forward(*given, **kwargs)
+            again = {key: copied(it) for key, it in found.items()}
+            given = tuple(again.get(position, it) for position, it in enumerate(given))
+            return forward(*given, **{name: again.get(name, it) for name, it in kwargs.items()})
+
         try:
             return checkpoint(
-                functools.partial(forward, **kwargs),  # `checkpoint` would take some keywords for its own
+                run,
                 *args,
                 use_reentrant=False,
                 preserve_rng_state=False,
@@ -109,7 +117,7 @@ class _Replay:
         self.originals: dict[Binding, Tensor] = {}
         self._module, self._device, self._start = module, device, ModuleSnapshot(module, copies=True)
         self._put_back_generators = seeding.snapshot(device)
-        self._undo = ExitStack()
+        self._undo, self.is_active = ExitStack(), False
 
     def rewind(self) -> None:
         self._start.restore()
@@ -124,8 +132,10 @@ class _Replay:
             self._undo.callback(_point, binding, binding.values)
             self._undo.enter_context(version_kept(binding.parameter))
         self.rewind()
+        self.is_active = True
 
     def __exit__(self, *_: Any) -> None:
+        self.is_active = False
         self._undo.close()
 
 

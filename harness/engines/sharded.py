@@ -9,14 +9,14 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from harness.compat import saved_tensors
+from harness.compat import collective_calls, saved_tensors
 from harness.compat.autograd_names import (
     graph_task_id,
     no_torch_function,
@@ -26,19 +26,21 @@ from harness.compat.autograd_names import (
     storage_users,
 )
 from harness.compat.torch_names import NormBase
-from harness.engines import findings
 from harness.engines.base import Engine
 from harness.engines.bindings import Binding, users_line
-from harness.engines.findings import Finding, Kind
+from harness.engines.findings import Kind
 from harness.engines.gathering import Gatherer, UnitState
 from harness.engines.layout import ParamInfo, Unit
 from harness.engines.order import Operation
 from harness.engines.shards import FlatBuffer, gather_whole
-from harness.errors import listing
 from harness.pulse import heartbeat
 
 _SMALL_UNIT = 2**20  # elements
 _MOST_LENT = 2**30  # bytes of whole parameters that code between passes may look at before the first are taken back
+_SNAPSHOTS = (
+    "your code keeps tensors that it took from sharded parameters between steps, as model.state_dict() gives them. "
+    "They are copies: they do not follow training, and writing to them changes nothing. Keep the parameters"
+)
 
 
 class Carrier(nn.Module):
@@ -89,8 +91,12 @@ class ShardedEngine(Engine):
         """Shrink the gathered tensors' storage."""
 
     @abstractmethod
+    def gather_targets(self, carrier: Any) -> list[Tensor]:
+        """The library's own tensors on that storage."""
+
+    @abstractmethod
     def _reduce(self, state: UnitState, gradients: dict[int, Tensor | None]) -> None:
-        """Collective. Begin to reduce whole gradients, given by position in the unit; None means zeros.
+        """Collective. Begin to add up the ranks' whole gradients, given by position in the unit; None means zeros.
 
         It empties the dict, so that their memory is freed as early as the library can.
         """
@@ -123,7 +129,7 @@ class ShardedEngine(Engine):
         sharded = [it for it in bindings if it in gatherer.state_of and it not in self.changes.kept]
         for binding in sharded if self._pass.trains and graph_task_id() < 0 else []:
             if not gatherer.state_of[binding].users:
-                self._report(Kind.OUTSIDE, binding.info.index, users_line)
+                self._findings.report_once(Kind.OUTSIDE, binding.info.index, users_line)
         return gatherer.using(dict.fromkeys(gatherer.state_of[binding] for binding in sharded))
 
     def _shard(self) -> list[FlatBuffer]:
@@ -143,11 +149,14 @@ class ShardedEngine(Engine):
             if len(encoder.layers) and encoder.layers[0] in self._state_of_module:
                 self._state_of_module.setdefault(encoder, self._state_of_module[encoder.layers[0]])
         for module in self._state_of_module:
-            _follow_calls(module, weakref.ref(self))
+            module.register_forward_pre_hook(_ModuleHook(weakref.WeakMethod(self._enter)), prepend=True)
+            module.register_forward_hook(_ModuleHook(weakref.WeakMethod(self._leave)), always_call=True)
         is_whole = self.group_size == 1 and not (self.precision.is_mixed or self.config.cpu_offload)
         self._gathers_in_place = is_whole and not self.copies_on_one_rank
+        self._is_performing = False  # whether the collective calls that are being made are the library's
         self._expected: dict[UnitState, int] = {}  # how many gradients each unit has still to get in this backward
         self._partial: dict[UnitState, None] = {}  # the units with some that are not reduced
+        self._viewed_loans: list[StorageWeakRef] = []  # lent values of which the user's code has kept a view
         self._reducing: dict[UnitState, None] = {}
         self._positions: dict[UnitState, range] = {}  # of each unit's buffers
         buffers: list[FlatBuffer] = []
@@ -184,6 +193,17 @@ class ShardedEngine(Engine):
         else:
             binding.bind(torch.empty(binding.info.shape, dtype=binding.dtype, device=self.world.device))
 
+    def _keep(self, binding: Binding) -> None:
+        self.changes.keep(binding)
+
+    def _is_aliased(self, binding: Binding) -> bool:
+        return binding not in self.changes.kept and self._gatherer.state_of[binding].strangers > 0
+
+    def _take_back(self, binding: Binding) -> None:
+        if storage_users(storage_id_of(binding.parameter)) > 1:
+            self._viewed_loans.append(StorageWeakRef(binding.values.untyped_storage()))
+        super()._take_back(binding)
+
     def _postpones(self) -> bool:
         return False
 
@@ -203,18 +223,27 @@ class ShardedEngine(Engine):
         gatherer = self._gatherer
         gatherer.keeps_all = self._gathers_in_place or (self.config.sharding == "grad_op" and self._pass.trains)
         self._wait_for_update()
+        if self._viewed_loans and self._pass.trains:
+            if not all(loan.expired() for loan in self._viewed_loans) and _SNAPSHOTS not in self.notes:
+                self.notes.append(_SNAPSHOTS)
+            self._viewed_loans.clear()
         try:
             self._root.users += 1
             if self._root.bindings:
                 gatherer.gather(self._root)
             for state in [state for state in gatherer.gathered if state is not self._root]:
                 self.demand(state)  # the user's code has kept a view of it, which must follow the weights
-            with saved_tensors.claiming(gatherer.claim, gatherer.unseen):
+            fences = collective_calls.announced(self._fence) if self.world.size > 1 else nullcontext()
+            with saved_tensors.claiming(gatherer.claim, gatherer.unseen), fences:
                 yield
         finally:
             self._root.users = 0
             self._partial.clear()
             gatherer.end_pass()
+
+    def _fence(self) -> None:
+        if self._pass is not None and not (self._pass.has_ended or self._is_performing):
+            self._order.fence(users_line())
 
     @contextmanager
     def _scope(self, module: nn.Module) -> Iterator[None]:
@@ -241,7 +270,7 @@ class ShardedEngine(Engine):
         gatherer = self._gatherer
         for state in [state for state in gatherer.gathered if state is not self._root and not gatherer.keeps_all]:
             if state.strangers > 0 or (state in gatherer.pinned and not Binding.changed_among(state.bound)):
-                self._report(Kind.HELD, state.bindings[0].info.index)
+                self._findings.report_once(Kind.HELD, state.bindings[0].info.index)
         self._expected = dict.fromkeys(self._states, 0)
         for binding in trainable:
             self._expected[gatherer.state_of[binding]] += 1
@@ -250,16 +279,16 @@ class ShardedEngine(Engine):
         with no_torch_function():
             for binding in trainable:
                 if binding.parameter.grad is not None:  # a custom autograd function has put it there by itself
-                    self._stash(binding, self._take(binding))
+                    self.gradients.stash(binding)
         if self._pass.reduces:
-            waiting = {gatherer.state_of[self.bindings[index]] for index in self._pending}
+            waiting = {gatherer.state_of[self.bindings[index]] for index in self.gradients.pending}
             for state in sorted(waiting, key=lambda state: (state is self._root, -state.number)):
                 self._ask_to_reduce(state, now=True)
 
     def _receive(self, binding: Binding) -> None:
         assert self._pass is not None
         state = self._gatherer.state_of[binding]
-        self._stash(binding, self._take(binding))
+        self.gradients.stash(binding)
         if state not in self._partial:
             self._reduce_others(state)
             self._partial[state] = None
@@ -282,22 +311,28 @@ class ShardedEngine(Engine):
         assert self._pass is not None
         self._partial.pop(state, None)
         operation = Operation(state.number, reduces=True, in_backward=True)
-        has_any = any(it.info.trainable and it.info.index in self._pending for it in state.bindings)
+        has_any = any(it.info.trainable and it.info.index in self.gradients.pending for it in state.bindings)
         if self._pass.reduces and has_any and (now or self._order.is_near(operation)):
             self._order.need(operation)
 
     def _perform(self, operation: Operation, following: Operation | None) -> None:
-        state = self._states[operation.unit]
-        if not operation.reduces:
-            self._gatherer.gather(state, following and self._states[following.unit])
-            return
+        self._is_performing = True
+        try:
+            if operation.reduces:
+                self._reduce_pending(self._states[operation.unit])
+            else:
+                self._gatherer.gather(self._states[operation.unit], following and self._states[following.unit])
+        finally:
+            self._is_performing = False
+
+    def _reduce_pending(self, state: UnitState) -> None:
         if state in self._reducing:  # the libraries hold one reduced gradient a unit
             self._collect_reduced()
         if state.is_prefetched:
             self._gatherer.finish_prefetch()
         self._reducing[state] = None
         gradients = {
-            position: self._pending.pop(binding.info.index, None)
+            position: self.gradients.pending.pop(binding.info.index, None)
             for position, binding in enumerate(state.bindings)
             if binding.info.trainable
         }
@@ -308,7 +343,7 @@ class ShardedEngine(Engine):
         assert self._pass is not None
         for state in dict.fromkeys(self._gatherer.state_of[self.bindings[it.index]] for it in thawed):
             if self._pass.reduces:
-                self._perform(Operation(state.number, reduces=True, in_backward=True), None)
+                self._reduce_pending(state)
         self._collect_reduced()
         note = "ranks run different units; one that skips a unit joins its collective calls, which takes no more memory"
         if self._order.ranks_differ and note not in self.notes:
@@ -319,32 +354,8 @@ class ShardedEngine(Engine):
             self._gatherer.finish_prefetch()
             with outside_modes(), self._gatherer.recounting(self._gatherer.gathered):
                 self._finish_reductions()
-                self._collect([position for state in self._reducing for position in self._positions[state]])
+                self.gradients.collect([position for state in self._reducing for position in self._positions[state]])
             self._reducing.clear()
-
-    def _describe(self, fresh: list[Finding]) -> list[str]:
-        notes, width = super()._describe(fresh), self.precision.dtype.itemsize
-        if self.group_size == 1:
-            return notes
-
-        def units_of(indices: dict[int, str]) -> set[Unit]:
-            return {self._gatherer.state_of[self.bindings[index]].unit for index in indices}
-
-        changed = findings.of_kind(fresh, Kind.CHANGED)
-        if places := {index: it for index, it in findings.of_kind(fresh, Kind.OUTSIDE).items() if index not in changed}:
-            params = [self.layout.params[index] for index in places]
-            weights = max(unit.numel for unit in units_of(places))
-            gradients = sum(param.shape.numel() for param in params if param.trainable)
-            notes.append(
-                f"{findings.subject(params, places.values())} used outside the forward of a unit, and so gathered on "
-                f"demand there: up to {findings.size(width * (weights + gradients))} more a rank"
-            )
-        if units := sorted(units_of(findings.of_kind(fresh, Kind.HELD)), key=lambda unit: unit.path):
-            notes.append(
-                f"{listing((unit.path for unit in units), 3)} cannot be freed after the forward, as a "
-                f"view of the weights is in use: {findings.size(width * sum(unit.numel for unit in units))} more a rank"
-            )
-        return notes
 
 
 def seen_as(param: ParamInfo, dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -358,13 +369,16 @@ def seen_as(param: ParamInfo, dtype: torch.dtype, device: torch.device) -> torch
     return torch.float32 if any(isinstance(owner, norms) for owner, _ in param.sites) else dtype
 
 
-def _follow_calls(module: nn.Module, reference: "weakref.ref[ShardedEngine]") -> None:
-    """The hooks look the module up, and so do nothing on a copy of it."""
+class _ModuleHook:
+    """Tells the engine of a call of a unit's module. On a copy of the module it does nothing."""
+
+    def __init__(self, method: Any = None) -> None:
+        self._method = method
 
     @torch.compiler.disable
-    def call(method: str, called: nn.Module, *_: Any) -> None:
-        if (engine := reference()) is not None:
-            getattr(engine, method)(called)
+    def __call__(self, module: nn.Module, *_: Any) -> None:
+        if self._method and (method := self._method()):
+            method(module)
 
-    module.register_forward_pre_hook(partial(call, "_enter"), prepend=True)
-    module.register_forward_hook(partial(call, "_leave"), always_call=True)
+    def __reduce__(self) -> Any:
+        return _ModuleHook, ()

@@ -67,6 +67,18 @@ class FlatBuffer:
     take_gradient: Callable[[], Tensor | None]
 
 
+def list_shards(params: list[ParamInfo], buffers: list[FlatBuffer], group_size: int, world: World) -> list[Shard]:
+    """This rank's shard of each parameter. One with no elements is in no buffer, as no library takes it."""
+    replica = world.rank // group_size, world.size // group_size
+    shards = {
+        part.param.index: Shard(part.param, part.start, buffer.values.narrow(0, part.offset, part.length), *replica)
+        for buffer in buffers
+        for part in buffer.slices
+    }
+    empty = torch.empty(0, device=buffers[0].values.device)
+    return [shards.get(param.index) or Shard(param, 0, empty, *replica) for param in params]
+
+
 def slices_of_flat(params: list[ParamInfo], first: int, count: int) -> list[ParamSlice]:
     """What falls in `count` elements, from `first`, of these parameters laid end to end."""
     slices, position = [], 0

@@ -52,6 +52,16 @@ def check(config: EngineConfig) -> list[str]:
     return notes
 
 
+def idle_options(config: EngineConfig, device_type: str, is_one_group: bool) -> list[str]:
+    """A note for each option that has no effect on these ranks."""
+    notes = []
+    if config.cpu_offload and device_type == "cpu":
+        notes.append("engine.cpu_offload saves no memory on CPU ranks; its code path runs all the same")
+    if config.sharding == "hybrid" and is_one_group:
+        notes.append("engine.sharding=hybrid has no effect with one group of ranks; set engine.shard_size")
+    return notes
+
+
 def flattens(config: EngineConfig) -> bool:
     """The value of `flatten_parameters`, with null settled."""
     if config.flatten_parameters is None:

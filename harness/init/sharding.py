@@ -52,6 +52,4 @@ def load_weights(engine: Engine, stored: DcpFolder, manifest: Manifest, ema: boo
     checkpoint.added = added_entries(stored, engine.world.device)
     checkpoint.load(engine.shards, engine.layout, engine.world.device)
     checkpoint.load_added(engine)
-    for binding in engine.bindings:
-        if binding.info.name in manifest.get("model", {}).get("kept_whole", ()):
-            engine.changes.keep(binding)  # in fp32, as the run had it
+    engine.keep_whole(manifest.get("model", {}).get("kept_whole", []))

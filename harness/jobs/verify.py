@@ -121,6 +121,8 @@ class Reference:
         step = plain_step.PlainStep(self._model, self._task, self._engine, parts)
         step.backward(self._config.trainer.channels_last, self._loop.updater.loss_scale)
         gradients = step.reduce()
+        step.run_hooks(gradients)
+        step.agree_on_hooks(gradients)
         self._norm = sum(float(it.square().sum()) for it in gradients.values()) ** 0.5
         return partial(self._inspect, (step.loss, plain_step.own_parts(gradients, self._engine)), set(gradients))
 

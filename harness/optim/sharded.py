@@ -93,10 +93,11 @@ class ShardOptimizer:
             if gradient is not None:
                 self.gradients.append((shard, gradient))
 
-    def scale_gradients(self, factor: Tensor) -> None:
+    def scale_gradients(self, factor: Tensor | float) -> None:
         """Multiply the attached gradients in place."""
         if self.gradients:
-            foreach_mul_([gradient for _, gradient in self.gradients], factor.to(self.gradients[0][1].device))
+            factor = factor.to(self.gradients[0][1].device) if isinstance(factor, Tensor) else factor
+            foreach_mul_([gradient for _, gradient in self.gradients], factor)
 
     def step(self, lr: float) -> None:
         """Update the weights from the attached gradients."""

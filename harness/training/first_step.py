@@ -92,6 +92,9 @@ class FirstStepCheck:
                 engine.config.compile and step.drew_random_numbers and "compiled code draws other random numbers"
             )
             gradients = step.reduce()
+            with self._skipping_on_errors("a hook failed on the copy"):
+                step.run_hooks(gradients)
+            step.agree_on_hooks(gradients)
         return step.loss, plain_step.own_parts(gradients, engine)
 
     def _compare(self, expected: tuple[float, Sharded], loss: float, gradients: Sharded) -> None:

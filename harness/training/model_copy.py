@@ -1,7 +1,5 @@
 """An unsharded copy of a model that an engine has taken over, which can be run without any effect on the original."""
 
-import copy
-import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,14 +11,11 @@ from torch import Tensor, nn
 from harness.compat.autograd_names import adopt_hooks, copy_on_write, no_torch_function
 from harness.compat.deep_copies import deep_copy
 from harness.compat.torch_names import parameter_slots
-from harness.distributed.watchdog.stacks import is_users_file
-from harness.engines import gradient_hooks
+from harness.engines import gradient_hooks, plain_state
 from harness.engines.base import Engine
 from harness.engines.shards import gather_whole
 from harness.pulse import heartbeat
 from harness.tasks.task import TaskAdapter
-
-_PLAIN_VALUES = (bool, int, float, str, type(None))
 
 
 def gather_parameters(engine: Engine) -> list[Tensor]:
@@ -63,42 +58,19 @@ def copy_with_task(
 def globals_kept(*objects: Any) -> Iterator[None]:
     """Undo what the block does to the user's counters, lists and generators that are not inside these objects.
 
-    Those are the simple variables of the objects' classes, and of the files that define them.
+    Those are the variables of the objects' classes, and of the files that define them.
     """
-    classes = {kind for it in objects for kind in type(it).__mro__}
-    files = {kind: sys.modules.get(kind.__module__) for kind in classes}
-    holders = {
-        it for kind, file in files.items() if is_users_file(getattr(file, "__file__", "")) for it in (kind, file)
-    }
+    classes = {kind for it in objects for kind in type(it).__mro__ if plain_state.is_users_class(kind)}
     saved = [
-        (holder, name, value, _content(value))
-        for holder in holders
+        (holder, name, value, plain_state.remember(value))
+        for holder in [*classes, *{sys.modules[kind.__module__] for kind in classes}]
         for name, value in vars(holder).items()
         if not name.startswith("__")
-        and type(value) in (*_PLAIN_VALUES, list, dict, set, torch.Generator, random.Random)
     ]
     try:
         yield
     finally:
-        for holder, name, value, content in saved:
+        for holder, name, value, put_back in saved:
             if vars(holder).get(name) is not value:
                 setattr(holder, name, value)
-            _put_back(value, content)
-
-
-def _content(value: Any) -> Any:
-    if isinstance(value, torch.Generator):
-        return value.get_state()
-    return value.getstate() if isinstance(value, random.Random) else copy.copy(value)
-
-
-def _put_back(value: Any, content: Any) -> None:
-    if isinstance(value, torch.Generator):
-        value.set_state(content)
-    elif isinstance(value, random.Random):
-        value.setstate(content)
-    elif isinstance(value, list):
-        value[:] = content
-    elif isinstance(value, dict | set):
-        value.clear()
-        value.update(content)
+            put_back()

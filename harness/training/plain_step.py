@@ -5,8 +5,8 @@ BatchNorm's batch statistics are the engine's. Ranks 0 and 1 swap theirs, which 
 """
 
 import pickle
-import random
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,11 +21,10 @@ from harness.data.loading.batches import MicroBatch, to_device
 from harness.distributed.world import World
 from harness.engines import blocks, gradient_hooks
 from harness.engines.base import Engine
+from harness.engines.plain_state import GENERATORS
 from harness.optim.norms import Sharded, norms_by_name
 from harness.pulse import heartbeat
 from harness.tasks.task import TaskAdapter, zero_if_empty
-
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 class Difference(NamedTuple):
@@ -36,7 +35,7 @@ class Difference(NamedTuple):
 
 
 class PlainStep:
-    """Collective. Call `backward`, and then `reduce`. Neither touches the engine or leaves the generators changed."""
+    """Collective. Call its methods in their order. None touches the engine or leaves the generators changed."""
 
     def __init__(self, model: nn.Module, task: TaskAdapter, engine: Engine, parts: list[MicroBatch]) -> None:
         self._model, self._task, self._engine, self._world = model, task, engine, engine.world
@@ -44,12 +43,11 @@ class PlainStep:
         self._runs_first_share = 0  # the rank that does
         # A generator that the user's code holds may be seeded by rank, and cannot be swapped along.
         holders = (*model.modules(), task.inner)
-        if not any(
-            isinstance(it, _GENERATORS) for holder in holders for it in getattr(holder, "__dict__", {}).values()
-        ):
+        if not any(isinstance(it, GENERATORS) for holder in holders for it in getattr(holder, "__dict__", {}).values()):
             self._swap_shares()
         counts = [task.count(data, len(indices)) if indices else 0 for data, indices in self._parts]
         self._counts, self._total = counts, self._world.all_reduce_sum([sum(counts)])[0] or 1
+        self._arrivals: dict[str, Any] = {}  # the parameters with hooks, in the order of their gradients
         self.loss = 0.0
         self.drew_random_numbers = False
 
@@ -57,6 +55,10 @@ class PlainStep:
         """Run this rank's share. `scale` is the loss scale of fp16."""
         device, parameters = self._world.device, list(self._model.parameters())
         sums: dict[Tensor, Tensor] = {}
+        scale *= self._world.size if self._engine.precision.name == "fp16" else 1  # as the engine's, to round alike
+        for name, parameter in self._model.named_parameters():
+            if gradient_hooks.has_hooks(parameter):
+                gradient_hooks.on_gradient(parameter, partial(self._arrive, name))
         with seeding.preserved(device):
             seeding.restore(self._random_state, device)
             for (data, indices), count in zip(self._parts, self._counts, strict=True):
@@ -64,7 +66,7 @@ class PlainStep:
                 with nullcontext() if indices else blocks.statistics_kept(self._model):
                     with self._engine.precision.autocast():
                         loss = zero_if_empty(self._task.loss(self._model, batch), count)
-                    weight = count / self._total * scale * self._world.size  # as large as the engine's, to round alike
+                    weight = count / self._total * scale
                     _add_gradients(sums, parameters, weight if indices else None)  # of a backward inside the loss
                     with gradient_hooks.silenced(parameters):
                         if loss.requires_grad:
@@ -74,26 +76,41 @@ class PlainStep:
                 heartbeat()
             start, self._random_state = self._random_state, seeding.capture(device)
         self.drew_random_numbers = not all(map(torch.equal, start.values(), self._random_state.values()))
-        self._sums = {parameter: total / (scale * self._world.size) for parameter, total in sums.items()}
+        self._sums = {parameter: total / scale for parameter, total in sums.items()}
 
     def reduce(self) -> dict[str, Tensor]:
-        """Collective. The whole batch's gradients, after the parameters' hooks. Unused parameters have none."""
-        world, named = self._world, dict(self._model.named_parameters())
-        self.loss, *users = world.all_reduce_sum([self.loss, *(it in self._sums for it in named.values())])
+        """Collective. The whole batch's gradients, before the parameters' hooks. Unused parameters have none."""
+        named = dict(self._model.named_parameters())
+        self.loss, *users = self._world.all_reduce_sum([self.loss, *(it in self._sums for it in named.values())])
         gradients = {}
-        with seeding.preserved(world.device):
-            seeding.restore(self._random_state, world.device)
-            for name, parameter in (item for item, used in zip(named.items(), users, strict=True) if used):
-                total = self._sums.pop(parameter, None)
-                total = torch.zeros_like(parameter, dtype=torch.float32) if total is None else total.contiguous()
-                dist.all_reduce(total)
-                if gradient_hooks.has_hooks(parameter):
-                    parameter.requires_grad_(True).data = parameter.data.float()
-                    parameter.backward(total)
-                    total, parameter.grad = parameter.grad.contiguous(), None  # type: ignore[union-attr]
-                    dist.broadcast(total, self._runs_first_share)
-                gradients[name] = total
+        for name, parameter in (item for item, used in zip(named.items(), users, strict=True) if used):
+            total = self._sums.pop(parameter, None)
+            gradients[name] = (
+                torch.zeros(parameter.shape, device=parameter.device) if total is None else total.contiguous()
+            )
+            dist.all_reduce(gradients[name])
         return gradients
+
+    def run_hooks(self, gradients: dict[str, Tensor]) -> None:
+        """Pass them through the parameters' hooks, by a backward from each parameter."""
+        named = {name: it for name, it in self._model.named_parameters() if gradient_hooks.has_hooks(it)}
+        with seeding.preserved(self._world.device):
+            seeding.restore(self._random_state, self._world.device)
+            for name in (name for name in self._arrivals | named if name in gradients and name in named):
+                parameter, requires_grad = named[name], named[name].requires_grad
+                parameter.data = parameter.data.float()
+                parameter.requires_grad_(True).backward(gradients[name])
+                gradients[name] = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.contiguous()
+                parameter.requires_grad_(requires_grad).grad = None
+
+    def agree_on_hooks(self, gradients: dict[str, Tensor]) -> None:
+        """Collective. All take the results of one rank, as on the engine, since a hook may be random."""
+        hooked = [name for name, it in self._model.named_parameters() if gradient_hooks.has_hooks(it)]
+        for name in (name for name in self._world.broadcast(hooked, self._runs_first_share) if name in gradients):
+            dist.broadcast(gradients[name], self._runs_first_share)
+
+    def _arrive(self, name: str, _parameter: Tensor) -> None:
+        self._arrivals.setdefault(name)
 
     def _swap_shares(self) -> None:
         world = self._world

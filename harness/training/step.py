@@ -174,7 +174,7 @@ class Updater:
         total = torch.full((), float(sum(counts)), device=world.device)
         counting = dist.all_reduce(total, async_op=True)  # overlaps with the first forward
         share = torch.zeros((), device=world.device)
-        engine.used.clear()
+        engine.gradients.used.clear()
         self._has_graph = False
         for number, (part, count) in enumerate(zip(parts, counts, strict=True)):
             try:
@@ -200,8 +200,9 @@ class Updater:
         return share, sum(counts)
 
     def _weigh(self, weight: Tensor, tensor: Tensor) -> Tensor:
-        weighed = tensor * weight * self._engine.world.data_size  # engines average over the ranks
-        return self.scaler.scale(weighed) if self.scaler else weighed
+        """Each sample's gradients are then those of one process. In fp16 they do not shrink with the rank count."""
+        weighed = tensor * weight
+        return self.scaler.scale(weighed * self._engine.world.data_size) if self.scaler else weighed
 
     def _remember_start(self, task: TaskAdapter) -> Callable[[], None]:
         """A function that undoes what micro-batches change of the saved state, so that the step can be dropped."""
@@ -227,9 +228,11 @@ class Updater:
         self.follow_thawing()
         optimizer.attach(gradients)
         if self.scaler:
+            if engine.world.data_size > 1:
+                optimizer.scale_gradients(1 / engine.world.data_size)
             self.scaler.unscale_(optimizer.inner)
         engine.run_gradient_hooks(gradients)
-        unseen = [index for index in self._trainable if index not in engine.used]
+        unseen = [index for index in self._trainable if index not in engine.gradients.used]
         used = torch.ones(len(gradients))
         if unseen:
             used[unseen] = 0

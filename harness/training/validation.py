@@ -61,6 +61,9 @@ class Evaluator:
                 yield
             finally:
                 self.is_active = False
+                for module, training in modes:  # outermost first
+                    if module.training != training:
+                        module.train(training)  # its own method may undo more than the flag
                 engine.release()
                 for module, training in modes:
                     module.training = training

@@ -30,6 +30,8 @@ GLOBAL = [
     "torch._foreach_norm",
     "torch._C._nn.flatten_dense_tensors",
     "torch._dynamo",
+    "torch._C._dynamo.eval_frame._FrameExecStrategy",
+    "torch._C._dynamo.eval_frame._FrameAction",
     "torch._inductor.config.fallback_random",
     "torch._subclasses.fake_tensor.FakeTensorMode",
     "torch._C._disabled_torch_function_impl",
@@ -69,14 +71,20 @@ GLOBAL = [
 OF_A_MODULE = ["_parameters", "_buffers", "_non_persistent_buffers_set", "_state_dict_hooks"]
 OF_A_MODULE += ["_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"]
 NOT_PRIVATE = ["_exit", "_asdict", "_fields", "_replace"]  # of os and of named tuples
-WHILE_IT_RUNS = ["_saved_grad_shard", "_unsharded_param"]  # on engines' parameters; no step would run without them
+WHILE_IT_RUNS = [
+    "_saved_grad_shard",
+    "_unsharded_param",
+    "_mp_shard",
+]  # on engines' parameters; no step would run without them
 
 FSDP1 = {
     "handle": ["_all_gather_flat_param", "_training_state", "_skip_writeback_check"],
     "flat": [
         *("_shard_param_infos", "_local_shard", "_params", "_cpu_grad", "_numels_with_padding", "_is_padding_mask"),
+        "_full_param_padded",
     ],
     "root": [
+        *("_gradient_predivide_factor", "_gradient_postdivide_factor"),
         *("_all_handles", "_handle", "_device_handle"),
         *("_unshard_stream", "_pre_unshard_stream", "_post_backward_stream", "_all_reduce_stream"),
     ],

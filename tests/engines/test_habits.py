@@ -125,7 +125,7 @@ def test_other_ways_to_shard(engine, options):
 @pytest.mark.parametrize("engine", ["fsdp2", "fsdp1", "fairscale-flat", "ddp"])
 def test_half_precision(engine):
     """Hooks see unscaled gradients, and a teacher that moves in small steps is kept in fp32."""
-    kinds = [*HARDEST, habits.MomentumTeacher, habits.LimitsRows, habits.Penalised, habits.OddParameters]
+    kinds = [*HARDEST, habits.MovesItsTeacherInOneCall, habits.LimitsRows, habits.Penalised, habits.OddParameters]
     check_all(2, kinds, ENGINES[engine], {"name": "fp16", "init_scale": 256}, 1e-2)
 
 

@@ -1,0 +1,61 @@
+"""A step's gradients on their way: from the user's parameters, through the library's reduction, to the shards."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from harness.engines.bindings import Binding, sparse_refusal
+from harness.engines.shards import FlatBuffer
+
+
+class Gradients:
+    """Call the methods that take a binding under `no_torch_function`."""
+
+    def __init__(self, buffers: list[FlatBuffer], count: int) -> None:
+        """`count` is the number of the model's parameters."""
+        self._buffers, self._count = buffers, count
+        self._reduced: list[Tensor | None] = [None] * len(buffers)
+        self.pending: dict[int, Tensor] = {}  # whole gradients that are not reduced yet, by parameter index
+        self.used: set[int] = set()  # the parameters that got one from this rank's samples in this step
+        self.arrivals: dict[int, None] = {}  # all that ever got one, in the order in which backward first gave it
+        self.counts = True  # false in a pass over padding
+
+    def note(self, binding: Binding) -> Tensor:
+        """The gradient that the parameter has, which makes it a used one."""
+        gradient: Any = binding.parameter.grad
+        if gradient.is_sparse:
+            raise sparse_refusal(binding.info.name, "")
+        self.arrivals.setdefault(binding.info.index)
+        if self.counts:
+            self.used.add(binding.info.index)
+        return gradient
+
+    def stash(self, binding: Binding) -> None:
+        """Move the parameter's gradient to `pending`. Sums are kept in fp32."""
+        gradient, held = self.note(binding), self.pending.get(binding.info.index)
+        gradient, binding.parameter.grad = gradient.detach() if gradient.requires_grad else gradient, None
+        self.pending[binding.info.index] = gradient if held is None else held.float().add_(gradient)
+
+    def collect(self, positions: Iterable[int]) -> None:
+        """Take what the library has reduced into these buffers.
+
+        The libraries' own accumulation is not used: FSDP1's loses gradients under offload.
+        """
+        for position in positions:
+            new, held = self._buffers[position].take_gradient(), self._reduced[position]
+            if new is not None:
+                self._reduced[position] = new.ravel() if held is None else held.add_(new.ravel())
+
+    def take(self) -> list[Tensor | None]:
+        """This rank's range of each parameter's gradient; None if it is frozen, or its unit did not run."""
+        found: list[Tensor | None] = [None] * self._count
+        for buffer, gradient in zip(self._buffers, self._reduced, strict=True):
+            if gradient is not None:
+                for part in buffer.slices:
+                    if part.param.trainable:
+                        is_all = part.length == gradient.numel()
+                        found[part.param.index] = gradient if is_all else gradient.narrow(0, part.offset, part.length)
+        self._reduced = [None] * len(self._buffers)
+        self.pending.clear()
+        return found
