@@ -92,6 +92,13 @@ class Hooked(Net):
         self.blocks[1].down.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
         self.blocks[2].up.bias.register_hook(lambda gradient: gradient * 100).remove()
         self.head.weight.register_post_accumulate_grad_hook(self.normalise)
+        self.head.bias.register_post_accumulate_grad_hook(self.step_at_once)
+        self.embed.weight.register_post_accumulate_grad_hook(self.step_at_once)
+
+    @staticmethod
+    def step_at_once(parameter):
+        parameter.data.sub_(0.05 * parameter.grad)
+        parameter.grad = None
 
     @staticmethod
     def normalise(parameter):

@@ -68,10 +68,13 @@ def run_all(hooked: list[tuple[Tensor, Shard, Tensor | None]], used: set[int], w
     for (parameter, shard, gradient), states in zip(hooked, zip(*ranks, strict=False), strict=False):
         having, using = zip(*states, strict=True)
         if any(having) and any(using) and gradient is not None:
-            _run(parameter, shard, gradient, having.index(True), world)
+            is_dropped = _run(parameter, shard, gradient, having.index(True), world)
+            used.difference_update([shard.param.index] if is_dropped else [])
 
 
-def _run(parameter: Any, shard: Shard, gradient: Tensor, source: int, world: World) -> None:
+def _run(parameter: Any, shard: Shard, gradient: Tensor, source: int, world: World) -> bool:
+    """Returns whether a hook has set `.grad` to None, as one that steps an optimizer of its own does."""
+    is_dropped = False
     whole = gather_whole(shard, gradient, world)
     with no_torch_function():
         before, after = users_tables(parameter)
@@ -84,8 +87,10 @@ def _run(parameter: Any, shard: Shard, gradient: Tensor, source: int, world: Wor
             parameter.grad = whole
             for hook in after.values():
                 hook(parameter)
-            whole, parameter.grad = torch.zeros_like(whole) if parameter.grad is None else parameter.grad, None
+            is_dropped = parameter.grad is None
+            whole, parameter.grad = torch.zeros_like(whole) if is_dropped else parameter.grad, None
     whole = whole.float().reshape(-1).clone()
     if world.size > 1:
         dist.broadcast(whole, source)
     gradient.copy_(whole[shard.span])
+    return world.broadcast(is_dropped, source)

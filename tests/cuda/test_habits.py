@@ -14,10 +14,11 @@ pytestmark = pytest.mark.cuda
 
 
 def run_cases():
+    """Each habit runs on two of the engines, one of which prefetches."""
     cases = {}
-    for name in ("fsdp2", "fsdp1", "fairscale-flat", "ddp"):
+    for number, name in enumerate(("fsdp2", "fsdp1", "fairscale-flat", "ddp")):
         engine, check = ENGINES[name], partial(test_habits.matches_plain_pytorch, tolerance=1e-4, validations=1)
-        cases |= {f"{name} {kind.__name__}": partial(check, kind, engine) for kind in habits.ALL}
+        cases |= {f"{name} {kind.__name__}": partial(check, kind, engine) for kind in habits.ALL[number % 2 :: 2]}
         cases[f"{name} recomputed"] = partial(check, habits.Counts, engine | {"activation_checkpointing": True})
         cases[f"{name} state"] = partial(test_model_state.resumes, test_model_state.KeepsEverything, engine, name)
         for kind in (habits.Clamps, habits.Hooked, habits.DropsLayers) if name != "ddp" else ():

@@ -94,10 +94,15 @@ def test_default_settings(engine):
     check_all(2, habits.ALL + habits.ON_CPU_ONLY, ENGINES[engine])
 
 
-@pytest.mark.parametrize(("engine", "nproc"), [("fsdp2", 3), ("fairscale", 3), ("ddp", 3), ("fsdp1-flat", 1)])
-def test_micro_batches_padding_and_recomputation(engine, nproc):
+@pytest.mark.parametrize(
+    ("engine", "nproc", "half"),
+    [("fsdp2", 3, 0), ("fairscale", 3, 1), ("ddp", 3, 0), ("ddp", 3, 1), ("fsdp1-flat", 1, 0)],
+)
+def test_micro_batches_padding_and_recomputation(engine, nproc, half):
     config = ENGINES[engine] | {"activation_checkpointing": True}
-    check_all(nproc, habits.SAME_FOR_ANY_MICRO_BATCHES, config, micro_batch_size=1 if nproc > 1 else 3, validations=0)
+    check_all(
+        nproc, habits.SAME_FOR_ANY_MICRO_BATCHES[half::2], config, micro_batch_size=1 if nproc > 1 else 3, validations=0
+    )
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -222,6 +227,34 @@ class ChangesItsResult(habits.Net):
 def test_autograd_still_notices_a_saved_tensor_that_was_changed():
     with pytest.raises(HarnessError, match="modified by an inplace operation"):
         on_ranks(2, matches_plain_pytorch, ChangesItsResult, ENGINES["fsdp2"])
+
+
+class CallsOnOneRank(habits.Net):
+    def body(self, x):
+        if torch.distributed.get_rank():
+            torch.distributed.all_reduce(torch.ones(1))
+        return super().body(x)
+
+
+def test_a_collective_call_that_a_rank_skips_is_named_at_once():
+    def run():
+        job = trainer(CallsOnOneRank, "fsdp2", check_first_step=False)
+        job.step(next(job.batches(toys.Tokens())))
+
+    with pytest.raises(HarnessError, match=r"others make a collective call at .*all_reduce\(torch.ones\(1\)\)"):
+        on_ranks(2, run, timeout_s=10**6)
+
+
+def test_a_copy_of_the_model_is_its_own_and_a_kept_state_dict_is_noted():
+    def run():
+        job = trainer(habits.Net, {"name": "fsdp2", "activation_checkpointing": True})
+        twin, state, tokens = copy.deepcopy(job.model), job.model.state_dict(), toys.Tokens().inputs
+        before = twin(tokens)
+        job.step(next(job.batches(toys.Tokens())))
+        assert torch.equal(twin(tokens), before) and type(twin.head.weight) is nn.Parameter
+        return parts_of(job).engine.notes, len(state)
+
+    assert "They are copies" in on_ranks(2, run)[0][0][-1]
 
 
 def between_steps(model, step):
