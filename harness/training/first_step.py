@@ -37,25 +37,33 @@ class FirstStepCheck:
     ) -> None:
         self._engine, self._config, self._trainer, self._console = engine, config, trainer, console
         self._is_due = not is_built_in if config.check_first_step is None else config.check_first_step
+        self._step: plain_step.PlainStep | None = None
+        self._budget = 0.0  # bytes
         self.outcome: dict[str, Any] = {}
 
     def prepare(self, parts: list[MicroBatch], task: TaskAdapter, loss_scale: float) -> Inspector | None:
-        """Collective. Make the step on the copy. Returns what compares the engine's step with it."""
+        """Collective. Copy the model as it is now. Returns what makes the step on the copy, and compares.
+
+        The copy's turn comes second, so that whatever a model does only once is done by the real one.
+        """
         if not self._is_due:
             return None
         self._is_due = False
         pulse.announce("a training step")
-        pulse.set_step(1)
-        with pulse.phase("forward"):
-            try:
-                expected = self._plain_step(parts, task, loss_scale)
-            except _Skipped as reason:
-                self.outcome.update(status="skipped", message=str(reason))
-                self._console.notes([f"the first step is not checked against an unsharded copy, as {reason}"])
-                return None
-        if sum(shard.shape.numel() for shard in self._engine.shards) > 1_000_000:
-            gc.collect()  # the copy may have cycles, and its memory is needed now
-        return partial(self._compare, expected)
+        with self._noting_a_skip():
+            engine, self._budget = self._engine, self._free_bytes() * _SHARE_OF_MEMORY
+            count = sum(shard.shape.numel() for shard in engine.shards)
+            is_large = _BYTES_AN_ELEMENT * count > self._budget
+            is_large |= engine.world.device.type == "cpu" and count > _MOST_ON_CPU
+            self._skip_if(is_large and not self._config.check_first_step and f"that takes much memory; {_INSIST}")
+            with engine.off_limits():
+                values = model_copy.gather_parameters(engine)
+                with self._skipping_on_errors("the model or the task cannot be copied"):
+                    model, twin_task = model_copy.copy_with_task(engine, values, task, self._trainer)
+            self._step = plain_step.PlainStep(model, twin_task, engine, parts)
+            users_globals = model_copy.Globals(*engine.model.modules(), task.inner)
+            return partial(self._inspect, users_globals, loss_scale)
+        return None
 
     def warn(self) -> None:
         """Print the warning, if the check has found a difference."""
@@ -74,27 +82,27 @@ class FirstStepCheck:
         self.outcome.update(saved.info or {})
         self.warn()
 
-    def _plain_step(self, parts: list[MicroBatch], task: TaskAdapter, loss_scale: float) -> tuple[float, Sharded]:
-        engine, budget = self._engine, self._free_bytes() * _SHARE_OF_MEMORY
-        count, is_forced = sum(shard.shape.numel() for shard in engine.shards), self._config.check_first_step
-        is_large = _BYTES_AN_ELEMENT * count > budget or (engine.world.device.type == "cpu" and count > _MOST_ON_CPU)
-        self._skip_if(is_large and not is_forced and f"that takes much memory; {_INSIST}")
-        with engine.off_limits(), model_copy.globals_kept(*engine.model.modules(), task.inner):
-            values = model_copy.gather_parameters(engine)
-            with self._skipping_on_errors("the model or the task cannot be copied"):
-                model, task = model_copy.copy_with_task(engine, values, task, self._trainer)
-            step = plain_step.PlainStep(model, task, engine, parts)
-            # Without checkpointing, the real step needs as much memory for activations as the copy's.
-            is_bounded = engine.config.activation_checkpointing and not is_forced
-            with self._skipping_on_errors("the copy failed"), _saving_at_most(budget) if is_bounded else nullcontext():
-                step.backward(self._config.channels_last, loss_scale)
-            self._skip_if(
-                engine.config.compile and step.drew_random_numbers and "compiled code draws other random numbers"
-            )
-            gradients = step.reduce()
-            with self._skipping_on_errors("a hook failed on the copy"):
-                step.run_hooks(gradients)
-            step.agree_on_hooks(gradients)
+    def _inspect(self, users_globals: model_copy.Globals, loss_scale: float, loss: float, gradients: Sharded) -> None:
+        with self._noting_a_skip(), pulse.phase("check"):
+            with self._engine.off_limits(), users_globals.kept():
+                expected = self._plain_step(loss_scale)
+            self._compare(expected, loss, gradients)
+        if sum(shard.shape.numel() for shard in self._engine.shards) > 1_000_000:
+            gc.collect()  # the copy may have cycles, and the optimizer is about to need memory
+
+    def _plain_step(self, loss_scale: float) -> tuple[float, Sharded]:
+        engine, step, self._step = self._engine, self._step, None
+        assert step is not None
+        # Without checkpointing, the real step has needed as much memory for activations as the copy's will.
+        is_bounded = engine.config.activation_checkpointing and not self._config.check_first_step
+        bound = _saving_at_most(self._budget) if is_bounded else nullcontext()
+        with self._skipping_on_errors("the copy failed"), bound:
+            step.backward(self._config.channels_last, loss_scale)
+        self._skip_if(engine.config.compile and step.drew_random_numbers and "compiled code draws other random numbers")
+        gradients = step.reduce()
+        with self._skipping_on_errors("a hook failed on the copy"):
+            step.run_hooks(gradients)
+        step.agree_on_hooks(gradients)
         return step.loss, plain_step.own_parts(gradients, engine)
 
     def _compare(self, expected: tuple[float, Sharded], loss: float, gradients: Sharded) -> None:
@@ -126,8 +134,16 @@ class FirstStepCheck:
             raise _Skipped(reasons[0])
 
     @contextmanager
+    def _noting_a_skip(self) -> Iterator[None]:
+        try:
+            yield
+        except _Skipped as reason:
+            self.outcome.update(status="skipped", message=str(reason))
+            self._console.notes([f"the first step is not checked against an unsharded copy, as {reason}"])
+
+    @contextmanager
     def _skipping_on_errors(self, what: str) -> Iterator[None]:
-        """Collective. A fault in the user's code is left for the real step to report."""
+        """Collective. An error in the block ends the check on all ranks, but not the run."""
         reason = None
         try:
             yield

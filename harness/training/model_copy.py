@@ -54,23 +54,30 @@ def copy_with_task(
     return model, task
 
 
-@contextmanager
-def globals_kept(*objects: Any) -> Iterator[None]:
-    """Undo what the block does to the user's counters, lists and generators that are not inside these objects.
+class Globals:
+    """The variables of the user's own classes of these objects, and of the files that define those."""
 
-    Those are the variables of the objects' classes, and of the files that define them.
-    """
-    classes = {kind for it in objects for kind in type(it).__mro__ if plain_state.is_users_class(kind)}
-    saved = [
-        (holder, name, value, plain_state.remember(value))
-        for holder in [*classes, *{sys.modules[kind.__module__] for kind in classes}]
-        for name, value in vars(holder).items()
-        if not name.startswith("__")
-    ]
-    try:
-        yield
-    finally:
-        for holder, name, value, put_back in saved:
-            if vars(holder).get(name) is not value:
-                setattr(holder, name, value)
-            put_back()
+    def __init__(self, *objects: Any) -> None:
+        classes = {kind for it in objects for kind in type(it).__mro__ if plain_state.is_users_class(kind)}
+        self._holders = [*classes, *{sys.modules[kind.__module__] for kind in classes}]
+        generators = (value for _, _, value in self._variables() if isinstance(value, plain_state.GENERATORS))
+        self._rewind = list(map(plain_state.remember, generators))
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Undo what the block does to them. In it, random generators start from where they were at construction."""
+        saved = [(holder, name, value, plain_state.remember(value)) for holder, name, value in self._variables()]
+        for rewind in self._rewind:
+            rewind()
+        try:
+            yield
+        finally:
+            for holder, name, value, put_back in saved:
+                if vars(holder).get(name) is not value:
+                    setattr(holder, name, value)
+                put_back()
+
+    def _variables(self) -> list[tuple[Any, str, Any]]:
+        return [
+            (it, name, value) for it in self._holders for name, value in vars(it).items() if not name.startswith("__")
+        ]

@@ -39,7 +39,7 @@ class PlainStep:
 
     def __init__(self, model: nn.Module, task: TaskAdapter, engine: Engine, parts: list[MicroBatch]) -> None:
         self._model, self._task, self._engine, self._world = model, task, engine, engine.world
-        self._random_state, self._parts = seeding.capture(self._world.device), parts
+        self._random_state, self._parts = seeding.capture(self._world.device), deep_copy(parts, {})
         self._runs_first_share = 0  # the rank that does
         # A generator that the user's code holds may be seeded by rank, and cannot be swapped along.
         holders = (*model.modules(), task.inner)
@@ -62,7 +62,7 @@ class PlainStep:
         with seeding.preserved(device):
             seeding.restore(self._random_state, device)
             for (data, indices), count in zip(self._parts, self._counts, strict=True):
-                batch = to_device(deep_copy(data, {}), device, channels_last)
+                batch = to_device(data, device, channels_last)
                 with nullcontext() if indices else blocks.statistics_kept(self._model):
                     with self._engine.precision.autocast():
                         loss = zero_if_empty(self._task.loss(self._model, batch), count)

@@ -46,7 +46,7 @@ def outcome(model, data=toys.Tokens, task="causal_lm", **settings):
 
 def test_a_fault_of_the_engine_is_found_and_its_first_parameter_named(monkeypatch):
     monkeypatch.setattr(Engine, "run_gradient_hooks", lambda *_: None)
-    assert on_ranks(2, partial(outcome, habits.Hooked, task=habits.Task()))[0]["parameter"] == "blocks.0.up.weight"
+    assert on_ranks(2, partial(outcome, habits.Hooked, task=habits.Task()))[0]["parameter"] == "embed.weight"
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -76,9 +76,7 @@ class LeavesTraces(toys.Lm):
         tokens[0, 0] = (tokens[0, 0] + 1) % 11
         logits = super().forward(tokens) + self.seen[-1]
         self.seen[-1] = self.seen[-1].detach()
-        return logits * (
-            len(CALLS) + self.calls + len(self.seen) + random.random() + torch.rand((), generator=GENERATOR)
-        )
+        return logits * (len(self.seen) + random.random() + torch.rand((), generator=GENERATOR))
 
 
 def test_it_changes_nothing_in_the_run():
@@ -92,6 +90,7 @@ def test_it_changes_nothing_in_the_run():
 
         for batch in itertools.islice(job.batches(toys.Tokens()), 3):
             job.step(batch, loss=loss)
+        assert len(CALLS) == LeavesTraces.calls == 3
         return job.state_dict(), losses, parts_of(job).loop.check.outcome
 
     checked, unchecked = on_ranks(2, run, None)[0], on_ranks(2, run, False)[0]
