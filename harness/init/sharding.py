@@ -4,7 +4,6 @@ import torch
 
 from harness.checkpoint.dcp import DcpFolder
 from harness.checkpoint.manifest import Manifest
-from harness.checkpoint.naming import added_entries
 from harness.compat.torch_names import default_group_timeout
 from harness.config.schema import Config
 from harness.distributed.store import FOREVER
@@ -49,7 +48,6 @@ def load_weights(engine: Engine, stored: DcpFolder, manifest: Manifest, ema: boo
     """Collective. Read the whole model from a checkpoint; with `ema`, the moving average in place of its weights."""
     engine.release()
     checkpoint = weights.open_checkpoint(engine, stored, manifest, ema)
-    checkpoint.added = added_entries(stored, engine.world.device)
     checkpoint.load(engine.shards, engine.layout, engine.world.device)
     checkpoint.load_added(engine)
     engine.keep_whole(manifest.get("model", {}).get("kept_whole", []))

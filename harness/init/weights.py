@@ -1,7 +1,7 @@
 """Getting a model onto an engine with the right starting weights, and checking that it has them."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -32,7 +32,8 @@ class Pretrained:
     source: Source
     keys: dict[str, list[str]]
     summary: str
-    added: dict[str, Any] = field(default_factory=dict)
+    added: dict[str, Any]
+    is_ours: bool  # whether it has the tensors as the model held them, and not as its `state_dict` gave them
 
     def load(self, shards: list[Shard], layout: Layout, device: torch.device) -> None:
         """Read this rank's ranges, and the buffers, from the file."""
@@ -51,10 +52,11 @@ class Pretrained:
             layout.set_buffer(name, self.source.tensor(self.keys[name][0]), device)
 
     def load_added(self, engine: Engine) -> None:
-        """Collective. Call after `load`: have the model's own hooks take `added`, and undo what else they write."""
+        """Collective. Call after `load`: have the model's own hooks take `added`, and see the other tensors."""
         if state_dicts.is_customised(engine.model):
             written = state_dicts.load(engine, self.added)
-            self.load([shard for shard in engine.shards if shard.name in written], engine.layout, engine.world.device)
+            if self.is_ours:  # undo what else they wrote
+                self.load([it for it in engine.shards if it.name in written], engine.layout, engine.world.device)
 
 
 def open_pretrained(engine: Engine, config: InitConfig) -> Pretrained | None:
@@ -74,10 +76,13 @@ def open_pretrained(engine: Engine, config: InitConfig) -> Pretrained | None:
     base, mixed = getattr(model, "base_model_prefix", ""), isinstance(source, DcpFolder)
     names = {*shapes_of(layout), *layout.aliases, *naming.renamed, *expected}
     keys = matching.respell([*source.shapes, *source.objects], names, base, mixed)
+    ignored = config.allow_unexpected + hints.get("ignored", [])
+    unknown = [name for name, key in keys.items() if name not in names and key in source.shapes and not ours]
+    taken = {*expected, *(name for name in unknown if _may_take(layout, name) and not matches(name, ignored))}
     added = {
         name: source.objects[key] if key in source.objects else source.tensor(key)
         for name, key in keys.items()
-        if name in expected or (not ours and name not in names and _may_take(layout, name, config))
+        if name in taken
     }
     keys = {
         naming.renamed.get(name, name): key for name, key in keys.items() if name not in added and key in source.shapes
@@ -88,43 +93,42 @@ def open_pretrained(engine: Engine, config: InitConfig) -> Pretrained | None:
     match.unexpected = [name for name in match.unexpected if name not in layout.all_buffer_names]
     never_stored = set(naming.hidden) - set(naming.renamed.values())
     match.missing = [it for it in match.missing if not it.endswith("num_batches_tracked") and it not in never_stored]
-    match.require(
-        location,
-        config.allow_missing + hints.get("new", []),
-        config.allow_unexpected + hints.get("ignored", []),
-        "For a new head, list such names in init.allow_missing=[...] and init.allow_unexpected=[...].",
-    )
+    cure = "For a new head, list such names in init.allow_missing=[...] and init.allow_unexpected=[...]."
+    match.require(location, config.allow_missing + hints.get("new", []), ignored, cure)
     fresh = [*match.missing, *match.misshapen, *(name for name in expected if name not in added)]
     summary = f"{len(match.keys)} tensors from {location}" + (f"; new: {listing(fresh, 4)}" if fresh else "")
-    return Pretrained(source, match.keys, summary, added_entries(source, world.device) if ours else added)  # type: ignore[arg-type]
+    if ours and isinstance(source, DcpFolder):
+        added = {key: it for key, it in added_entries(source, world.device).items() if not matches(key, ignored)}
+    return Pretrained(source, match.keys, summary, added, is_ours=bool(ours))
 
 
 def open_checkpoint(engine: Engine, stored: DcpFolder, manifest: Manifest, ema: bool) -> Pretrained:
     """The run's own parameters and buffers; with `ema`, the moving average in place of those that have one."""
     layout = engine.layout
     keys = {key.removeprefix("model."): key for key in stored.shapes if key.startswith("model.")}
-    wanted = shapes_of(layout)
+    wanted, reshaped = shapes_of(layout), manifest.get("model", {}).get("reshaped", [])
     for name in {*keys, *layout.buffers}:
         if name in keys and _may_reshape(layout, name, manifest):
             wanted[name] = stored.shapes[keys[name]]
-        elif name not in keys and (name not in layout.first_shapes or _may_reshape(layout, name, manifest)):
+        elif name not in keys and (name not in layout.first_shapes or name in reshaped):
             del wanted[name]  # it was None when the checkpoint was written
             layout.set_buffer(name, None, engine.world.device)
     match = matching.pair(wanted, layout.aliases, stored.shapes, keys)
     cure = "Use the run's own model settings, or load it with init.weights."
     match.require(f"the checkpoint {stored.folder}", [], [], cure)
     averaged = {name: f"ema.{name}" for name in match.keys if ema and f"ema.{name}" in stored.shapes}
-    return Pretrained(stored, {name: [averaged.get(name, found[0])] for name, found in match.keys.items()}, "")
+    chosen = {name: [averaged.get(name, found[0])] for name, found in match.keys.items()}
+    return Pretrained(stored, chosen, "", added_entries(stored, engine.world.device), is_ours=True)
 
 
 def _is_ours(source: Source) -> bool:
     return isinstance(source, DcpFolder) and (source.folder / manifests.NAME).exists()
 
 
-def _may_take(layout: Layout, name: str, config: InitConfig) -> bool:
+def _may_take(layout: Layout, name: str) -> bool:
     """Whether an entry that the model lacks is one that its module's own loading code may know what to do with."""
     holder = layout.holder_of(name)
-    return holder is not None and has_own_state_dict(holder[0]) and not matches(name, config.allow_unexpected)
+    return holder is not None and has_own_state_dict(holder[0]) and name not in layout.all_buffer_names
 
 
 def _may_reshape(layout: Layout, name: str, manifest: Manifest | None) -> bool:

@@ -87,6 +87,8 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
         allocator.keep_freed_memory()  # it costs a few percent more memory, which a large model may not have
 
     progress, buffers = Progress(), RankBuffers(engine)
+    if home:
+        buffers.require_dense()
     schedule = Schedule(config.scheduler, optimizer.base_lr, config.trainer.max_steps)
     check = FirstStepCheck(engine, config.trainer, setup.is_built_in(recipe.model), trainer, console)
     meter = Meter(world.device, world.size, task.counts_tokens)

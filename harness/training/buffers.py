@@ -12,7 +12,7 @@ from harness.checkpoint import objects
 from harness.engines import blocks
 from harness.engines.base import Engine
 from harness.engines.changes import fingerprint
-from harness.errors import listing
+from harness.errors import Refusal, listing
 from harness.init.state_dicts import ExtraStates
 
 
@@ -27,6 +27,14 @@ class RankBuffers:
     def record_data(self, seen: bool = True) -> None:
         """Note whether this rank's buffers reflect any samples, and so count in the mean."""
         self.has_seen_data = seen
+
+    def require_dense(self) -> None:
+        """Refuse a buffer that could be neither saved nor compared between ranks."""
+        if sparse := [name for name, it in self._engine.layout.buffers.items() if it.layout != torch.strided]:
+            raise Refusal(
+                f"sparse buffers cannot be saved: {listing(sparse)}.",
+                "Register them with persistent=False, or densely.",
+            )
 
     def own(self) -> dict[str, Tensor]:
         """Copies of the values on this rank."""
@@ -96,7 +104,9 @@ class RankBuffers:
         changed = tuple(
             (name, fingerprint(buffer))
             for name, buffer in self._engine.layout.buffers.items()
-            if id(buffer) not in statistics and not (name in before and torch.equal(buffer, before[name]))
+            if id(buffer) not in statistics
+            and buffer.layout == torch.strided
+            and not (name in before and torch.equal(buffer, before[name]))
         )
         ranks = [set(it) for it in world.poll("compare the buffers", changed, usual=())]
         if differing := sorted({name for name, _ in set.union(*ranks) - set.intersection(*ranks)}):

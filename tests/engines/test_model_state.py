@@ -12,7 +12,7 @@ from torch import nn
 from harness import Trainer
 from tests import habits, reference, toys
 from tests.engines.test_habits import build, plain, trainer
-from tests.running import ENGINES, assert_close, cli, on_ranks, refused, summary, train
+from tests.running import ENGINES, TOY, assert_close, cli, on_ranks, refused, summary, train
 
 
 class KeepsEverything(habits.Net):
@@ -173,6 +173,17 @@ def test_extra_state_that_is_not_plain_data_is_refused_at_the_start():
 
     with pytest.raises(Exception, match="module_state cannot be saved.*Keep to numbers"):
         on_ranks(1, lambda: Trainer(partial(Odd, 2, 2)))
+
+
+def graph(persistent):
+    model = habits.Net()
+    model.register_buffer("edges", torch.eye(3).to_sparse(), persistent=persistent)
+    return model
+
+
+def test_a_sparse_buffer_is_refused_at_the_start_and_the_cure_works():
+    assert "persistent=False" in refused("train", *TOY, *own_flags("graph", "+model.persistent=true"))
+    train("run", *own_flags("graph", "+model.persistent=false"))
 
 
 def test_a_buffer_of_another_size_is_still_refused():
