@@ -123,7 +123,7 @@ def over_seeds(runs: list[Run]) -> list[dict[str, Any]]:
 
 
 def as_report(runs: list[Run]) -> str:
-    """The ranked table, the means over seeds, and each failure's cause."""
+    """The ranked table, the means over seeds, each failure's cause, and each first step that differed."""
     rows, metrics = records(runs), sorted({run.best["metric"] for run in runs if run.best})
     shown = [key for key in rows[0] if key not in ("error", "folder") and (key != "metric" or len(metrics) > 1)]
     parts = [f"Ranked by the best {' or '.join(metrics) or 'metric'}:\n" + _table(rows, shown)]
@@ -134,7 +134,9 @@ def as_report(runs: list[Run]) -> str:
         for place, run in enumerate(runs, start=1)
         if run.summary.get("error")
     ]
-    return "\n\n".join([*parts, *failures])
+    checks = {place: run.summary.get("first_step_check", {}) for place, run in enumerate(runs, start=1)}
+    warnings = [f"#{place} warning: {it['message']}" for place, it in checks.items() if it.get("status") == "differs"]
+    return "\n\n".join([*parts, *failures, *warnings])
 
 
 def write(runs: list[Run], path: Path, as_json: bool) -> None:

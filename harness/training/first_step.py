@@ -56,10 +56,9 @@ class FirstStepCheck:
             is_large = _BYTES_AN_ELEMENT * count > self._budget
             is_large |= engine.world.device.type == "cpu" and count > _MOST_ON_CPU
             self._skip_if(is_large and not self._config.check_first_step and f"that takes much memory; {_INSIST}")
-            with engine.off_limits():
-                values = model_copy.gather_parameters(engine)
-                with self._skipping_on_errors("the model or the task cannot be copied"):
-                    model, twin_task = model_copy.copy_with_task(engine, values, task, self._trainer)
+            values = model_copy.gather_parameters(engine)
+            with self._skipping_on_errors("the model or the task cannot be copied"):
+                model, twin_task = model_copy.copy_with_task(engine, values, task, self._trainer)
             self._step = plain_step.PlainStep(model, twin_task, engine, parts)
             users_globals = model_copy.Globals(*engine.model.modules(), task.inner)
             return partial(self._inspect, users_globals, loss_scale)

@@ -20,6 +20,7 @@ from harness.tasks.task import TaskAdapter
 
 def gather_parameters(engine: Engine) -> list[Tensor]:
     """Collective. Each parameter's whole values, in the type in which the model sees them."""
+    engine.settle(thoroughly=True)
     return [
         gather_whole(shard, shard.values, engine.world).to(torch.float32 if it in engine.changes.kept else it.dtype)
         for shard, it in zip(engine.shards, engine.bindings, strict=True)

@@ -13,7 +13,7 @@ from harness.engines.base import Engine
 from harness.training import first_step
 from harness.training.trainer import parts_of
 from tests import habits, toys
-from tests.running import ENGINES, assert_close, on_ranks, summary, train
+from tests.running import ENGINES, assert_close, cli, on_ranks, summary, train
 
 CALLS = []
 GENERATOR = torch.Generator().manual_seed(0)
@@ -33,6 +33,7 @@ def test_a_difference_is_told_at_the_start_at_the_end_in_the_summary_and_after_a
     assert (found["status"], found["parameter"]) == ("differs", "temperature") and found["message"] in output
     assert found["message"] in train("run", flags[0], "trainer.max_steps=3", "resume=auto")
     assert summary("run")["first_step_check"] == found
+    assert f"#1 warning: {found['message']}" in cli("report", ".")
     assert "warning" not in train("off", *flags, "trainer.check_first_step=false")
     assert "first_step_check" not in summary("off")
 
