@@ -108,8 +108,19 @@ def difference(start: nn.Module, actual: Result, expected: Result) -> str | None
     return None
 
 
+def is_too_sensitive(architecture: Architecture, start: nn.Module, training: bool, expected: Result) -> bool:
+    """Whether plain PyTorch fails the same comparison once its first weights are changed in their last bit."""
+    for seed in range(3):
+        nudged, generator = copy.deepcopy(start), torch.Generator().manual_seed(seed)
+        for parameter in nudged.parameters():
+            parameter.data.mul_(1 + 2**-23 * torch.randint(-1, 2, parameter.shape, generator=generator))
+        if difference(start, plain(architecture, nudged, training)[1], expected):
+            return True
+    return False
+
+
 def judge(architecture: Architecture) -> str:
-    """Collective. "right", "not built: ...", or "WRONG: ..."."""
+    """Collective. "right"; or "not built", "too sensitive" or "WRONG", with details."""
     rank, yardsticks = dist.get_rank(), [None] * RANKS
     try:
         torch.manual_seed(0)
@@ -125,7 +136,8 @@ def judge(architecture: Architecture) -> str:
         trainer = harness(architecture, start, engine, training, lr)
         losses = [trainer.step(share(architecture, step, rank, RANKS)).loss for step in range(STEPS)]
         if found := difference(start, (losses, trainer.state_dict()), expected):
-            return f"WRONG: {engine}, {'training' if training else 'eval'} mode: {found}"
+            verdict = "too sensitive" if is_too_sensitive(architecture, start, training, expected) else "WRONG"
+            return f"{verdict}: {engine}, {'training' if training else 'eval'} mode: {found}"
     return "right"
 
 
