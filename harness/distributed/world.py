@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from harness import pulse
+from harness.compat import cpu_collectives
 from harness.config.schema import LaunchConfig
 from harness.distributed.stopping import StopPoints
 from harness.distributed.store import StoreClient
@@ -127,6 +128,13 @@ class World:
         if self.size > 1:
             dist.broadcast_object_list(box, source)
         return box[0]
+
+    def all_reduce_(self, tensor: torch.Tensor) -> None:
+        """Collective. Replace a contiguous tensor with its sum over all ranks."""
+        if tensor.is_cpu and 1 < self.size == self.local_size and tensor.numel() > 2**16:
+            cpu_collectives.all_reduce(tensor.view(-1))  # through shared memory
+        else:
+            dist.all_reduce(tensor)
 
     def all_reduce_sum(self, values: Sequence[float]) -> list[float]:
         """Collective. The sums over all ranks. On CUDA it waits for the device."""

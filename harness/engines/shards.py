@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from harness.distributed.world import World
@@ -97,7 +96,7 @@ def gather_whole(shard: Shard, values: Tensor, world: World) -> Tensor:
         return values.to(world.device, copy=True).view(shard.shape)
     whole = torch.zeros(shard.shape, device=world.device)
     whole.view(-1)[shard.span][shard.owned_slice] = values.view(-1)[shard.owned_slice]
-    dist.all_reduce(whole)
+    world.all_reduce_(whole)
     return whole
 
 

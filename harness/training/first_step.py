@@ -1,6 +1,5 @@
 """The check of a fresh run's first step against an unsharded copy of the model. It warns, and changes nothing."""
 
-import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -38,6 +37,7 @@ class FirstStepCheck:
         self._engine, self._config, self._trainer, self._console = engine, config, trainer, console
         self._is_due = not is_built_in if config.check_first_step is None else config.check_first_step
         self._step: plain_step.PlainStep | None = None
+        self._copied: list[Tensor] = []
         self._budget = 0.0  # bytes
         self.outcome: dict[str, Any] = {}
 
@@ -60,6 +60,7 @@ class FirstStepCheck:
             with self._skipping_on_errors("the model or the task cannot be copied"):
                 model, twin_task = model_copy.copy_with_task(engine, values, task, self._trainer)
             self._step = plain_step.PlainStep(model, twin_task, engine, parts)
+            self._copied = list(model.parameters())
             users_globals = model_copy.Globals(*engine.model.modules(), task.inner)
             return partial(self._inspect, users_globals, loss_scale)
         return None
@@ -86,8 +87,9 @@ class FirstStepCheck:
             with self._engine.off_limits(), users_globals.kept():
                 expected = self._plain_step(loss_scale)
             self._compare(expected, loss, gradients)
-        if sum(shard.shape.numel() for shard in self._engine.shards) > 1_000_000:
-            gc.collect()  # the copy may have cycles, and the optimizer is about to need memory
+        while self._copied:  # the copy may have cycles, and the optimizer is about to need the memory
+            parameter = self._copied.pop()
+            parameter.grad, parameter.data = None, parameter.new_empty(0)
 
     def _plain_step(self, loss_scale: float) -> tuple[float, Sharded]:
         engine, step, self._step = self._engine, self._step, None

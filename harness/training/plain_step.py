@@ -88,7 +88,7 @@ class PlainStep:
             gradients[name] = (
                 torch.zeros(parameter.shape, device=parameter.device) if total is None else total.contiguous()
             )
-            dist.all_reduce(gradients[name])
+            self._world.all_reduce_(gradients[name])
         return gradients
 
     def run_hooks(self, gradients: dict[str, Tensor]) -> None:
