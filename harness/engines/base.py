@@ -155,6 +155,11 @@ class Engine(ABC):
         return f"{', '.join(options)}; units: {self.layout.description}"
 
     @property
+    def recomputes_all_units(self) -> bool:
+        """Whether activation checkpointing is on, and no unit has had to do without it."""
+        return self.config.activation_checkpointing and not self._recomputation.exempt
+
+    @property
     def in_pass(self) -> bool:
         """Whether the model is being run."""
         return self._pass is not None

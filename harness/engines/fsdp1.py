@@ -56,8 +56,10 @@ class Fsdp1(ShardedEngine):
             runtime._lazy_init(root, root)
         if self.world.device.type == "cpu" and 1 < self.group_size == self.world.size:
             root.register_comm_hook(None, _reduce_on_gloo)
-            for handle in root._all_handles:
-                handle._all_gather_flat_param = partial(_gather_on_gloo, handle.flat_param)
+        # Not only for speed: gloo's own all-gather leaves views of the result with a thread for a while, which would
+        # upset the count of the tensors on a gathered storage.
+        for handle in root._all_handles if self.world.device.type == "cpu" and self.group_size > 1 else ():
+            handle._all_gather_flat_param = partial(_gather_on_gloo, handle.flat_param, handle.process_group)
         self._offsets: dict[UnitState, list[int]] = {}
 
     def _list_buffers(self, state: UnitState) -> list[FlatBuffer]:
@@ -143,8 +145,8 @@ def _reduce_on_gloo(_state: None, full: Tensor, shard: Tensor) -> None:
     cpu_collectives.reduce_scatter(shard, full)
 
 
-def _gather_on_gloo(flat: Tensor, full: Tensor) -> Tensor:
-    cpu_collectives.all_gather(full, flat)
+def _gather_on_gloo(flat: Tensor, group: Any, full: Tensor) -> Tensor:
+    cpu_collectives.all_gather(full, flat, group)
     return full
 
 

@@ -61,11 +61,11 @@ class Recomputation:
         """It adds to `notes` when a module turns out to be one that cannot be recomputed."""
         self._device, self._notes = device, notes
         self._originals: dict[Binding, Tensor] | None = None  # while a first run is under way
-        self._exempt: set[nn.Module] = set()
+        self.exempt: set[nn.Module] = set()  # those that use torch.func
 
     def call(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`forward(*args, **kwargs)`, with its activations dropped and recomputed in backward."""
-        if not torch.is_grad_enabled() or module in self._exempt or in_func_transform():
+        if not torch.is_grad_enabled() or module in self.exempt or in_func_transform():
             return forward(*args, **kwargs)
         replay = _Replay(module, self._device)
         # The block may change a list that it is given. Tensors are kept, and checked, by `checkpoint` itself.
@@ -89,7 +89,7 @@ class Recomputation:
         except RuntimeError as error:
             if "support saved tensor hooks" not in str(error):
                 raise
-        self._exempt.add(module)
+        self.exempt.add(module)
         self._notes.append(f"{type(module).__name__} is not recomputed, as torch.func cannot run under checkpointing")
         replay.rewind()
         return forward(*args, **kwargs)

@@ -95,7 +95,7 @@ class FirstStepCheck:
         engine, step, self._step = self._engine, self._step, None
         assert step is not None
         # Without checkpointing, the real step has needed as much memory for activations as the copy's will.
-        is_bounded = engine.config.activation_checkpointing and not self._config.check_first_step
+        is_bounded = engine.recomputes_all_units and not self._config.check_first_step
         bound = _saving_at_most(self._budget) if is_bounded else nullcontext()
         with self._skipping_on_errors("the copy failed"), bound:
             step.backward(self._config.channels_last, loss_scale)

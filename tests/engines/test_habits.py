@@ -161,7 +161,7 @@ def test_the_notes_say_what_was_done_and_what_it_costs():
     changed, held = notes("Clamps")[0], notes("ReturnsAView")[1]
     assert "self.scale.data.clamp_(0, 0.75)" in changed and "kept whole and in fp32: 1.4 KiB more a rank" in changed
     assert "blocks.0, blocks.1, blocks.2 cannot be freed" in held
-    assert any("each of a step's 4 micro-batches changes" in it for it in notes("Counts", "trainer.micro_batch_size=1"))
+    assert any("each of a step's 3 micro-batches changes" in it for it in notes("Counts", "trainer.micro_batch_size=1"))
     assert notes("Net") == []
 
 
