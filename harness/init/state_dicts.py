@@ -46,8 +46,6 @@ def load(engine: Engine, added: dict[str, Any]) -> list[str]:
 
     Returns the names of the parameters that the hooks have written to.
     """
-    if not is_customised(engine.model):
-        return []
     state = _state_dict(engine.model)
     own = set(state)
     state.update(added)

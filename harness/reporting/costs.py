@@ -96,5 +96,4 @@ def ideal_seconds(
 
 def _scratch_copy(task: TaskAdapter) -> TaskAdapter:
     """A running value in the task itself would be left holding fake tensors. Frozen weights need no copy."""
-    modules = [it for it in (task.inner, *getattr(task.inner, "__dict__", {}).values()) if isinstance(it, nn.Module)]
-    return copy.deepcopy(task, {id(it): it for module in modules for it in module.parameters() if not it.requires_grad})
+    return copy.deepcopy(task, task.frozen_weights())

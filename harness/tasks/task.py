@@ -58,6 +58,12 @@ class TaskAdapter:
             raise Refusal(f"the count of a batch is {count}.", "It must be what the loss is a mean over: 0 or more.")
         return whole_if_possible(count)
 
+    def frozen_weights(self) -> dict[int, Any]:
+        """Those of the task's own modules, such as a teacher's, as a memo with which `deepcopy` shares them."""
+        held = (self.inner, *getattr(self.inner, "__dict__", {}).values())
+        modules = [it for it in held if isinstance(it, nn.Module)]
+        return {id(it): it for module in modules for it in module.parameters() if not it.requires_grad}
+
     def expect_labels(self, labels: tuple[int, int] | None) -> None:
         """Pass on a dataset's lowest and highest label, so that the first forward refuses them, not a late one."""
         if labels and hasattr(self.inner, "expect_labels"):

@@ -75,23 +75,15 @@ class RankBuffers:
     def in_agreement(self) -> Iterator[None]:
         """Collective. Use the agreed values and rank 0's extra state inside the block; each rank then gets its own."""
         world, extra = self._engine.world, copy.deepcopy(self._extra.get())
-        with self.kept():
+        put_back_buffers = self._engine.layout.remember_buffers()
+        try:
             self.assign(self.agreed())
             if self._extra and world.size > 1:
                 self._extra.set(objects.decode(world.broadcast_from_main(lambda: objects.encode(extra)), world.device))
-            try:
-                yield
-            finally:
-                self._extra.set(extra)
-
-    @contextmanager
-    def kept(self) -> Iterator[None]:
-        """Undo whatever the block does to the buffers."""
-        put_back = self._engine.layout.remember_buffers()
-        try:
             yield
         finally:
-            put_back()
+            self._extra.set(extra)
+            put_back_buffers()
 
     def assign(self, values: dict[str, Tensor]) -> None:
         """Overwrite the buffers that `values` names."""

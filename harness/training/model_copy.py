@@ -33,8 +33,7 @@ def copy_with_task(
     """The copies have these `values`, and none of the engine's checkpointing or compilation. They share the trainer."""
     memo: dict[int, Any] = {id(trainer): trainer}
     memo |= {id(buffer): copy_on_write(buffer.detach()) for buffer in engine.model.buffers()}
-    teachers = [it for it in (task.inner, *getattr(task.inner, "__dict__", {}).values()) if isinstance(it, nn.Module)]
-    memo |= {id(it): it for module in teachers for it in module.parameters() if not it.requires_grad}
+    memo |= task.frozen_weights()
     memo |= {id(it.parameter): it.plain_parameter(tensor) for it, tensor in zip(engine.bindings, values, strict=True)}
     for binding in engine.bindings:
         twin = memo[id(binding.parameter)]
