@@ -7,6 +7,7 @@ from setuptools import find_packages, setup
 EXTRAS = {
     "digits": ["scikit-learn>=1.3"],
     "hf": ["transformers>=5.0"],
+    "timm": ["timm>=1.0.15"],
     "slurm": ["hydra-submitit-launcher>=1.2"],
     "optuna": ["hydra-optuna-sweeper>=1.2"],
     "wandb": ["wandb>=0.20"],
@@ -14,14 +15,15 @@ EXTRAS = {
     "rivals": ["lightning>=2.5", "accelerate>=1.0"],
 }
 EXTRAS["dev"] = [
-    *(package for name in ("digits", "hf", "slurm", "optuna", "wandb", "mlflow") for package in EXTRAS[name]),
+    *(package for name in ("digits", "hf", "timm", "slurm", "optuna", "wandb", "mlflow") for package in EXTRAS[name]),
     "datasets",
     "hypothesis",
     "mypy",
+    "prodigyopt",
     "pytest",
     "ruff",
+    "schedulefree",
     "selenium",
-    "timm",
     "types-psutil",
 ]
 

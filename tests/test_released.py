@@ -33,6 +33,7 @@ TARGETS = [
     "harness.callbacks.mean_loss.MeanLoss",
     "harness.callbacks.norms.Norms",
     "harness.callbacks.stop_at.StopAt",
+    "harness.optim.muon.Muon",
     "harness.reporting.loggers.mlflow.MLflow",
     "harness.reporting.loggers.tensorboard.TensorBoard",
     "harness.reporting.loggers.wandb.WandB",

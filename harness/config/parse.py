@@ -13,7 +13,12 @@ from harness.errors import Refusal, suggest
 
 Section = TypeVar("Section")
 
-_BOUNDS = {"least": (operator.ge, "at least"), "above": (operator.gt, "above"), "below": (operator.lt, "below")}
+_BOUNDS = {
+    "least": (operator.ge, "at least"),
+    "most": (operator.le, "at most"),
+    "above": (operator.gt, "above"),
+    "below": (operator.lt, "below"),
+}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a section of keys"}
 
 
@@ -23,7 +28,7 @@ def parse(kind: type[Section], values: Any, prefix: str = "") -> Section:
         raise Refusal(f"{prefix[:-1]} is a section of keys, but it was set to {values!r}.", f"Set {prefix}KEY=VALUE.")
     fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     parsed = {}
-    for name, value in values.items():
+    for name, value in getattr(kind, "arranged", dict)(values).items():
         key = f"{prefix}{name}"
         if name not in fields:
             raise Refusal(f"{key} is not a setting.", suggest(key, (prefix + known for known in fields)))
@@ -33,6 +38,14 @@ def parse(kind: type[Section], values: Any, prefix: str = "") -> Section:
             if limit is not None and value is not None and not holds(parsed[name], limit):
                 raise Refusal(f"{key} must be {words} {limit}, but it is {value}.")
     return kind(**parsed)
+
+
+def setting_value(kind: Any, value: Any, key: str, least: float | None = None) -> Any:
+    """One value of an open section, converted and checked as those of the schema are."""
+    converted = _convert(kind, value, key)
+    if least is not None and converted is not None and converted < least:
+        raise Refusal(f"{key} must be at least {least}, but it is {value}.")
+    return converted
 
 
 def _convert(kind: Any, value: Any, key: str) -> Any:
@@ -46,7 +59,7 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
             raise Refusal(f"{key} cannot be {value!r}.", suggest(str(value), arguments))
         return value
     if origin is list:
-        return [_convert(str, item, key) for item in (value if isinstance(value, list | tuple) else [value])]
+        return [_convert(arguments[0], item, key) for item in (value if isinstance(value, list | tuple) else [value])]
     kind = origin or kind
     if type(value) in (int, float) and kind is not bool and math.isfinite(value):
         # 1e5 steps is a whole number, and a folder or module may be called 3.

@@ -8,7 +8,7 @@ Spec = dict[str, Any]  # a `_target_` and its arguments
 
 
 def setting(default: Any, doc: str, added: bool = False, **bounds: float) -> Any:
-    """A field with its documentation and any of the bounds `least`, `above` and `below`.
+    """A field with its documentation and any of the bounds `least`, `most`, `above` and `below`.
 
     Set `added` on each setting that the first release lacked, so that sweeps still recognise the jobs that it ran.
     """
@@ -67,11 +67,35 @@ class LaunchConfig:
 class SchedulerConfig:
     """The schedule of the learning rate."""
 
-    name: Literal["constant", "cosine", "linear", "step"] = setting("constant", "Set by `scheduler=NAME`.")
+    name: Literal["constant", "cosine", "linear", "step", "wsd", "onecycle", "plateau"] = setting(
+        "constant", "Set by `scheduler=NAME`."
+    )
     warmup_steps: int = setting(0, "Updates over which the rate rises linearly to `optimizer.lr`.", least=0)
-    min_ratio: float = setting(0.0, "Where `cosine` and `linear` end, as a share of `optimizer.lr`.", least=0)
+    min_ratio: float = setting(0.0, "Where a falling rate ends, as a share of `optimizer.lr`.", least=0)
     step_size: int = setting(1000, "Updates between the drops of `step`, counted after warm-up.", least=1)
-    gamma: float = setting(0.1, "The factor of each drop of `step`.", above=0)
+    gamma: float = setting(0.1, "The factor of each drop of `step` and `plateau`.", above=0)
+    warmup_ratio: float | None = setting(
+        None, "The warm-up as a share of the run, in place of `warmup_steps`.", added=True, least=0, below=1
+    )
+    decay_ratio: float = setting(0.2, "The last share of the run, in which `wsd` decays.", added=True, least=0, most=1)
+    decay_steps: int | None = setting(None, "The same in updates, in place of `decay_ratio`.", added=True, least=0)
+    decay_shape: Literal["linear", "cosine", "sqrt"] = setting("linear", "How `wsd` decays.", added=True)
+    cycle_momentum: bool = setting(True, "Whether `onecycle` moves the momentum against the rate.", added=True)
+    patience: int = setting(10, "Validations with no gain that `plateau` lets pass before a drop.", added=True, least=0)
+    threshold: float = setting(1e-4, "The relative change that `plateau` counts as a gain.", added=True, least=0)
+    cooldown: int = setting(0, "Validations that `plateau` ignores after a drop.", added=True, least=0)
+    interval: Literal["step", "epoch"] = setting("step", "How often a torch scheduler is stepped.", added=True)
+    custom: Spec | None = setting(
+        None, "A torch scheduler. Write `scheduler._target_` and its arguments; they are moved here.", added=True
+    )
+
+    @staticmethod
+    def arranged(values: dict[str, Any]) -> dict[str, Any]:
+        """Move a `_target_` and its arguments to `custom`."""
+        if "_target_" not in values:
+            return values
+        own = {key: it for key, it in values.items() if key in ("warmup_steps", "warmup_ratio", "interval")}
+        return own | {"custom": {key: it for key, it in values.items() if key not in own}}
 
 
 @dataclass(frozen=True)
@@ -108,6 +132,15 @@ class TrainerConfig:
     )
     max_train_samples: int | None = setting(None, "Use only the first samples of the training data.", least=1)
     max_val_samples: int | None = setting(None, "Use only the first samples of the validation data.", least=1)
+    layer_decay: float | None = setting(
+        None, "Each layer's rate is this share of the next one's, from the head down.", added=True, above=0, most=1
+    )
+    use_no_weight_decay: bool = setting(
+        False, "Give no weight decay to what the model's own `no_weight_decay()` lists.", added=True
+    )
+    optimizer_kind: Literal["auto", "elementwise", "per_parameter"] = setting(
+        "auto", "Declares what an optimizer that the harness does not know needs to see at once.", added=True
+    )
 
 
 @dataclass(frozen=True)
@@ -131,6 +164,9 @@ class InitConfig:
     )
     allow_missing: list[str] = setting([], "Names or patterns that `weights` may lack, or hold in another shape.")
     allow_unexpected: list[str] = setting([], "Names or patterns in `weights` that the model may lack.")
+    optimizer_state: str | None = setting(
+        None, "The optimizer's starting state, from a torch or fairscale script: a file, folder or pattern.", added=True
+    )
 
 
 @dataclass(frozen=True)
@@ -178,7 +214,7 @@ class Config:
     model: Spec = setting({}, "A `_target_` that builds an `nn.Module`, and its arguments.")
     data: Spec = setting({}, "`train` and `val`: each a `_target_` that builds a dataset. Optionally `collate`.")
     task: Spec = setting({}, "`task=classification`, `task=causal_lm`, or a `_target_`.")
-    optimizer: Spec = setting({}, "`optimizer=adamw`, `optimizer=sgd`, or a `_target_`, with torch's arguments.")
+    optimizer: Spec = setting({}, "`optimizer=adamw`, `sgd`, `muon`, `adafactor`, `lamb` or `lars`; or a `_target_`.")
     callbacks: Spec = setting(
         {}, "Each entry is a `_target_` that builds a callback, or null. `+callbacks=norms` adds one.", added=True
     )
@@ -198,6 +234,9 @@ class Config:
     log: LogConfig = field(default_factory=LogConfig)
     verify: VerifyConfig = field(default_factory=VerifyConfig)
     plan: PlanConfig = field(default_factory=PlanConfig)
+    param_groups: list[Spec] = setting(
+        [], "Each item has `match`, and the rate or other settings of the parameters that it matches.", added=True
+    )
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,14 @@ def accepts(spec: Spec, argument: str) -> bool:
     return spec.get(argument) is None and argument in _parameters(locate(spec["_target_"], "config"))
 
 
+def arguments_of(function: Callable[..., Any]) -> dict[str, bool] | None:
+    """The arguments that it takes by name, each with whether it is required. None if it takes any."""
+    parameters = _parameters(function)
+    if not parameters or any(it.kind is it.VAR_KEYWORD for it in parameters.values()):
+        return None
+    return {name: it.default is it.empty for name, it in parameters.items() if it.kind is not it.VAR_POSITIONAL}
+
+
 def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     try:
         return dict(inspect.signature(function).parameters)

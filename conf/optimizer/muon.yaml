@@ -1,0 +1,12 @@
+# Muon for hidden matrices and convolutions; AdamW for embeddings, heads and vectors.
+_target_: harness.optim.muon.Muon
+lr: 1.0e-3
+weight_decay: 0.01
+momentum: 0.95
+nesterov: true
+ns_steps: 5
+ns_dtype: null # float32 under precision=fp32 and on CPU, otherwise bfloat16
+adjust_lr_fn: match_rms_adamw # so that AdamW's rate and decay suit Muon too. With `original`, try lr 0.02 and set adamw_lr.
+adamw_lr: null # null: the same as lr
+betas: [0.9, 0.95]
+eps: 1.0e-8
