@@ -68,6 +68,11 @@ def has_own_state_dict(module: nn.Module) -> bool:
     )
 
 
+def has_step_hooks(optimizer: Any) -> bool:
+    """Whether any hook is registered to run before or after this optimizer's step."""
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
 def is_persistent(module: nn.Module, buffer_name: str) -> bool:
     """Whether the buffer belongs in the module's state dict."""
     return buffer_name not in module._non_persistent_buffers_set

@@ -226,6 +226,11 @@ def users_line() -> str:
     return stacks.place(stacks.of_frame(inspect.currentframe()))
 
 
+def users_attributes(parameter: Tensor) -> dict[str, Any]:
+    """What the model's code has noted on a parameter, such as a flag for its optimizer."""
+    return {name: value for name, value in vars(parameter).items() if name != _KEY}
+
+
 def sparse_refusal(name: str, place: str) -> Refusal:
     """The error for a parameter whose gradient is sparse."""
     return Refusal(

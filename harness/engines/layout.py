@@ -99,7 +99,7 @@ class Layout:
         ]
         self.first_shapes = {name: buffer.shape for name, buffer in self.buffers.items()}  # from the constructor
         self.all_buffer_names = [name for name, _ in model.named_buffers(remove_duplicate=False)]
-        paths = self._without_ties(_repeated_blocks(model) if wrap is None else self._of_classes(wrap))
+        paths = self._without_ties(repeated_blocks(model) if wrap is None else self._of_classes(wrap))
         units = {path: Unit(path, self._modules[path]) for path in self._modules if path in paths}
         for param in self.params:
             units.get(_owner(param.name, paths), self.root).params.append(param)
@@ -228,7 +228,7 @@ def _can_be_unit(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward and next(module.parameters(), None) is not None
 
 
-def _repeated_blocks(model: nn.Module) -> set[str]:
+def repeated_blocks(model: nn.Module) -> set[str]:
     """The outermost listed modules of a class that occurs twice or more. Blocks are preferred to single layers."""
     listed = {
         f"{path}.{name}" if path else name: child

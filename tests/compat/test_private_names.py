@@ -4,6 +4,7 @@ import ast
 import pkgutil
 
 import pytest
+import torch
 
 from harness import Trainer
 from harness.training.trainer import parts_of
@@ -68,6 +69,7 @@ GLOBAL = [
     "fairscale.optim.grad_scaler._refresh_per_optimizer_state",
     "fairscale.optim.grad_scaler.ShardedGradScaler._amp_update_scale_cpu_",
 ]
+OF_AN_OPTIMIZER = ["_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"]
 OF_A_MODULE = ["_parameters", "_buffers", "_non_persistent_buffers_set", "_state_dict_hooks"]
 OF_A_MODULE += ["_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"]
 NOT_PRIVATE = ["_exit", "_asdict", "_fields", "_replace"]  # of os and of named tuples
@@ -142,7 +144,7 @@ def own_names(tree):
 
 
 def test_private_names_are_listed_and_kept_to_compat_and_the_engines():
-    listed = {word for name in GLOBAL for word in name.split(".")} | {*OF_A_MODULE, *WHILE_IT_RUNS}
+    listed = {word for name in GLOBAL for word in name.split(".")} | {*OF_A_MODULE, *OF_AN_OPTIMIZER, *WHILE_IT_RUNS}
     listed |= {name for names in (*FSDP1.values(), *FSDP2.values(), *FAIRSCALE.values()) for name in names}
     for module, tree in SOURCES.items():
         allowed = listed if module.startswith("harness.compat.") or module in ENGINE_FILES else set()
@@ -153,6 +155,10 @@ def test_private_names_are_listed_and_kept_to_compat_and_the_engines():
 def test_a_private_name_exists(name):
     owner, _, last = name.rpartition(".")
     assert hasattr(pkgutil.resolve_name(owner.replace("torch.ops.", "torch:ops.")), last)
+
+
+def test_an_optimizers_private_names_exist():
+    assert set(OF_AN_OPTIMIZER) <= set(vars(torch.optim.SGD(toys.Lm().parameters())))
 
 
 def test_a_modules_private_names_exist():
