@@ -6,7 +6,7 @@ import json
 import pickle
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,27 @@ def open_weights(location: str) -> Source:
     return _open_files(files, location)
 
 
+def load_torch_files(location: str, missing_ok: bool = False) -> list[Any]:
+    """The content of a file that `torch.save` wrote, or of each in a folder or a pattern. Tensors are mapped."""
+    path = Path(location)
+    paths = [path] if path.is_file() else list(path.iterdir()) if path.is_dir() else map(Path, glob.glob(location))
+    if missing_ok or path.is_dir():
+        paths = [it for it in paths if it.suffix in _TORCH_SUFFIXES]
+    if not (contents := [_torch_load(it) for it in _in_rank_order(paths)]) and not missing_ok:
+        raise Refusal(f"found no torch file at {location}.", "Name a file, a folder or a pattern of files.")
+    return contents
+
+
+def shard_metadata(contents: list[Any]) -> list[Any]:
+    """fairscale's `local_metadata_dict()`, from each of the files that has one."""
+    return [found for content in contents if (found := _find(content, _is_shard_metadata))]
+
+
+def _in_rank_order(paths: Iterable[Path]) -> list[Path]:
+    """By the numbers in their names, so that rank 10 follows rank 9."""
+    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(12), str(path)))
+
+
 def _listed_in(index: Path) -> list[Path]:
     try:
         return [index.parent / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
@@ -54,12 +75,11 @@ def _listed_in(index: Path) -> list[Path]:
 def _open_files(paths: list[Path], location: str) -> Source:
     if not paths:
         raise Refusal(f"found no weights at {location}.", "Name a safetensors or torch file, or a checkpoint folder.")
-    # By the numbers in their names, so that rank 10 follows rank 9.
-    paths = sorted(paths, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(12), str(path)))
+    paths = _in_rank_order(paths)
     if paths[0].suffix == ".safetensors":
         return Safetensors(paths)
     contents = [_torch_load(path) for path in paths]
-    metadata = [found for content in contents if (found := _find(content, _is_shard_metadata))]
+    metadata = shard_metadata(contents)
     states = [found for content in contents if (found := _state_dict_in(content))]
     if metadata:
         return Segments(_fairscale_segments(states, metadata, location), {})
