@@ -11,6 +11,7 @@ from torch import Tensor
 
 from harness.compat.torch_names import TorchDispatchMode, storage_id, tree_leaves
 from harness.config import targets
+from harness.config.param_groups import read_rules
 from harness.config.schema import Config
 from harness.data.loading import splits
 from harness.data.loading.order import micro_batch_count
@@ -21,7 +22,8 @@ from harness.engines.recomputation import Recomputation
 from harness.engines.sharded import seen_as
 from harness.errors import Refusal, first_line
 from harness.init import weights
-from harness.optim.sharded import trial
+from harness.optim.footprint import optimizer_footprint
+from harness.optim.groups import Grouping
 from harness.reporting import costs
 from harness.training import setup
 
@@ -62,13 +64,12 @@ def estimate(config: Config) -> Estimate:
     step = _Step(config, DTYPES[precision], group, accumulation)
     step.run(split.collate([example] * micro_batch))
 
-    matrix, optimizer = trial(targets.factory(config.optimizer))
-    states = sum(getattr(state, "shape", None) == matrix.shape for state in optimizer.state[matrix].values())
+    optimizer = optimizer_footprint(step.grouping, trainer.optimizer_kind, group, ranks)
     total, trainable = sum(it.numel for it in step.units), sum(it.trainable_numel for it in step.units)
     resident = {
         "parameters": 4 * total / group,
         "gradients": 4 * trainable / group,
-        "optimizer": 4 * trainable / group * (states + bool(trainer.ema_decay)),
+        "optimizer": optimizer.state + 4 * trainable / group * bool(trainer.ema_decay),
     }
     host = {"host memory": sum(resident.values())} if config.engine.cpu_offload else {}
     if config.checkpoint.asynchronous:  # replicas share the work of saving, so all ranks have equal parts
@@ -77,12 +78,17 @@ def estimate(config: Config) -> Estimate:
     # Gradients grow while activations shrink, so what counts is each one's size at the peak.
     memory["gradients"] = step.at_peak["gradients"]
     memory |= {"activations": step.at_peak["activations"], "gathered weights and buffers": step.at_peak["engine"]}
+    in_update = resident | {"activations": 0.0, "gathered weights and buffers": optimizer.in_step}
+    if config.engine.cpu_offload:
+        host["host memory"] += optimizer.in_step
+    elif sum(in_update.values()) > sum(memory.values()):
+        memory = in_update
 
     inside, across = (group - 1) / group, 1 - group / ranks
     regathered = 0 if config.engine.sharding == "grad_op" else total - step.layout.root.numel
     each_pass = inside * ((total + regathered) * step.dtype.itemsize + 4 * trainable)
     reductions = accumulation if step.footprint.gathers else 1
-    traffic = accumulation * each_pass + reductions * 2 * across * 4 * trainable / group
+    traffic = accumulation * each_pass + reductions * 2 * across * 4 * trainable / group + optimizer.traffic
     return Estimate(total, precision, micro_batch, accumulation, memory, host, traffic)
 
 
@@ -96,6 +102,8 @@ class _Step(TorchDispatchMode):
         self._model = costs.skeleton(partial(targets.build_model, config.model), config.seed).train()
         weights.freeze(self._model, config.trainer.freeze)
         self.layout = Layout(self._model, config.engine.wrap)
+        rules, exact = read_rules(config.param_groups), dtype == torch.float32
+        self.grouping = Grouping(self._model, self.layout.params, config.optimizer, rules, config.trainer, exact)
         self.units = [*self.layout.units, self.layout.root]
         self.at_peak = {"activations": 0.0, "gradients": 0.0, "engine": 0.0}
         self._live: dict[int, int] = {}

@@ -14,7 +14,7 @@ from torch import Tensor
 from harness import seeding
 from harness.checkpoint.dcp import SaveItem
 from harness.compat.torch_names import eager_random_numbers
-from harness.config import targets
+from harness.config.param_groups import read_rules
 from harness.data.loading.batches import MicroBatch
 from harness.distributed.world import current_world
 from harness.engines.layout import Layout
@@ -23,6 +23,9 @@ from harness.errors import HarnessError
 from harness.init import weights
 from harness.init.construction import build_whole
 from harness.jobs.spec import JobSpec
+from harness.optim.building import Builder
+from harness.optim.groups import Grouping
+from harness.optim.muon import Muon
 from harness.optim.norms import Sharded, sum_of_squares
 from harness.reporting import summary
 from harness.reporting.console import Console
@@ -56,6 +59,7 @@ def _verify(spec: JobSpec) -> dict[str, Any]:
     arguments["trainer"] = {
         key: it for key, it in arguments["trainer"].items() if f"trainer.{key}" not in VALIDATION_KEYS
     }
+    arguments["init"] = arguments["init"] | {"optimizer_state": None}
     trainer = Trainer(**arguments)
     parts = parts_of(trainer)
     console.facts(summary.setup_lines(parts.engine))
@@ -65,8 +69,9 @@ def _verify(spec: JobSpec) -> dict[str, Any]:
     console.say("ok  initial weights")
     loop = parts.loop
     for batch in itertools.islice(trainer.batches(), spec.config.verify.steps):
-        inspect = reference.prepare(batch.parts)
-        stats = loop.updater.step(batch.parts, loop.task, batch.after, lambda: False, inspect)
+        with loop.updater.holding_back():
+            inspect = reference.prepare(batch.parts)
+            stats = loop.updater.step(batch.parts, loop.task, batch.after, lambda: False, inspect)
         if stats.skipped:
             console.say(f"--  step {stats.step} overflowed and was skipped")
             continue
@@ -78,7 +83,7 @@ def _verify(spec: JobSpec) -> dict[str, Any]:
             "every step was skipped as not finite.", "Lower precision.init_scale, or raise verify.steps."
         )
     _round_trip(trainer, spec)
-    reference.compare_weights("the weights after a save and a load", tolerance=1e-5)
+    reference.compare_weights("the weights after a save and a load", reference.weight_tolerance)
     console.say("ok  save and load\nPASS")
     content = summary.describe("finished", parts.loop.progress.step, parts.engine, {}, None)
     world.broadcast_from_main(lambda: summary.write(spec.run.folder, content))
@@ -104,8 +109,16 @@ class Reference:
             if pretrained.added:
                 self._model.load_state_dict(self._model.state_dict() | pretrained.added, strict=False)
         self._parameters = dict(self._model.named_parameters())
-        self._optimizers: list[torch.optim.Optimizer] = []
+        rules, exact = read_rules(config.param_groups), not engine.precision.is_mixed
+        self._grouping = Grouping(self._model, layout.params, config.optimizer, rules, config.trainer, exact)
+        self._optimizers: list[Any] = []
         self._optimized: set[str] = set()
+        self._take_in_thawed()
+        # Orthogonalising in bf16 turns the last bits of a gradient into a percent of the update.
+        is_rough = any(
+            isinstance(it, torch.optim.Muon) or (isinstance(it, Muon) and not exact) for it in self._optimizers
+        )
+        self.weight_tolerance = 1e-2 if is_rough else 1e-5
         self._difference: plain_step.Difference | None = None
         self._norm = 0.0
 
@@ -119,7 +132,11 @@ class Reference:
     def prepare(self, parts: list[MicroBatch]) -> Inspector:
         """Compute a step's gradients. Returns what compares the engine's with them."""
         step = plain_step.PlainStep(self._model, self._task, self._engine, parts)
+        waiting = [it.tensor for it in self._grouping.waiting_at(self._loop.progress.step + 1)]
+        frozen = [it.requires_grad_(False) for it in waiting if it.requires_grad]
         step.backward(self._config.trainer.channels_last, self._loop.updater.loss_scale)
+        for parameter in frozen:
+            parameter.requires_grad_(True)
         gradients = step.reduce()
         step.run_hooks(gradients)
         step.agree_on_hooks(gradients)
@@ -136,17 +153,21 @@ class Reference:
         if not abs(stats.grad_norm - self._norm) <= 10 * self._tolerance * self._norm:
             raise _differs(f"the gradient norms {step}", f"{stats.grad_norm:.6g} against {self._norm:.6g}")
         torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._config.trainer.clip_norm or float("inf"))
-        if new := {
-            name: it for name, it in self._parameters.items() if it.grad is not None and name not in self._optimized
-        }:
-            groups = [{"params": [it for it in new.values() if it.dim() >= 2]}]
-            groups += [{"params": [it for it in new.values() if it.dim() < 2], "weight_decay": 0.0}]  # type: ignore[dict-item]
-            self._optimizers.append(targets.factory(self._config.optimizer)(groups))
-            self._optimized |= new.keys()
+        self._take_in_thawed()
         for optimizer in self._optimizers:
             optimizer.step()
         self._model.zero_grad()
-        self.compare_weights(f"the updated weights {step}", tolerance=1e-5)
+        self.compare_weights(f"the updated weights {step}", self.weight_tolerance)
+
+    def _take_in_thawed(self) -> None:
+        """Plain optimizers over whole parameters, for those that train and have none yet."""
+        for plan in self._grouping.plans:
+            names = [param.name for group in plan.groups for param in group.params if param.name not in self._optimized]
+            if new := {name: it for name in names if (it := self._parameters[name]).requires_grad and it.numel()}:
+                self._optimizers.append(optimizer := Builder(plan, new).build())
+                self._optimized |= new.keys()
+                if hasattr(optimizer, "train") and hasattr(optimizer, "eval"):
+                    optimizer.train()
 
     def _inspect(self, expected: tuple[float, Sharded], used: set[str], loss: float, gradients: Sharded) -> None:
         engine, own = self._engine, {shard.name: tensor for shard, tensor in gradients}
@@ -168,6 +189,7 @@ def _round_trip(trainer: Trainer, spec: JobSpec) -> None:
     def state() -> dict[str, Tensor]:
         items = parts.loop.updater.optimizer.state_dict().items
         optimizer = {item.key: item.values for item in items if isinstance(item, SaveItem)}
+        optimizer = {key: it for key, it in optimizer.items() if ".state." in key}
         return {shard.name: shard.values for shard in engine.shards} | optimizer | engine.layout.buffers
 
     before, progress_before = {name: it.clone() for name, it in state().items()}, dataclasses.replace(progress)

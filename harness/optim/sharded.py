@@ -1,8 +1,14 @@
-"""An ordinary torch optimizer over this rank's views of the parameters, with its state kept by parameter name."""
+"""A run's optimizers as one: their groups, a step of them all, and their entry in the register of saved state."""
 
+import hashlib
 import itertools
-from collections.abc import Callable, Iterator
-from functools import partial
+import traceback
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,88 +16,98 @@ from torch import Tensor
 
 from harness.checkpoint.dcp import SaveItem, SaveObject
 from harness.checkpoint.register import SavedState, State
-from harness.compat.torch_names import foreach_mul_, tree_leaves
+from harness.compat.torch_names import foreach_copy_, foreach_mul_, tree_leaves
+from harness.engines.base import Engine
 from harness.engines.shards import Shard
-from harness.errors import Refusal, first_line
+from harness.errors import Refusal, first_line, listing
+from harness.optim import saving
+from harness.optim.groups import Grouping, OptimizerPlan, as_tag
+from harness.optim.local import LocalOptimizer
+from harness.optim.norms import Sharded
+from harness.optim.owners import Exchange, Owners
 
-OptimizerFactory = Callable[..., torch.optim.Optimizer]
-_PREFIX = "optimizer.state."
-
-
-def decay_groups(tensors: list[Any], ranks: list[int]) -> list[dict[str, Any]]:
-    """Weight decay is for parameters of two or more dimensions. `ranks` are the true dimension counts."""
-    pairs = list(zip(tensors, ranks, strict=True))
-    return [
-        {"params": [tensor for tensor, rank in pairs if rank >= 2]},
-        {"params": [tensor for tensor, rank in pairs if rank < 2], "weight_decay": 0.0},
-    ]
+Settings = dict[str, Any]
+_TRAINING_WEIGHTS = "optimizer.training_weights."
 
 
-def trial(factory: OptimizerFactory, cuts: list[int] | None = None) -> tuple[Tensor, torch.optim.Optimizer]:
-    """Three steps on a small matrix, whole or as flat pieces."""
-    generator = torch.Generator().manual_seed(0)
-    matrix = torch.randn(6, 8, generator=generator)
-    pieces = list(matrix.view(-1).split(cuts)) if cuts else [matrix]
-    optimizer = factory([{"params": pieces}])
-    for _ in range(3):
-        gradient = torch.randn(6, 8, generator=generator)
-        for piece, part in zip(pieces, gradient.view(-1).split(cuts) if cuts else [gradient], strict=True):
-            piece.grad = part
-        optimizer.step()
-    return matrix, optimizer
+@dataclass(eq=False)
+class LiveGroup:
+    """One group of one optimizer."""
+
+    optimizer: LocalOptimizer
+    number: int
+    label: str
+    configured: Settings  # as it was built
+
+    @property
+    def settings(self) -> Settings:
+        """The optimizer's own dict. Between steps it has none of the schedule's changes."""
+        return self.optimizer.inner.param_groups[self.number]
+
+    @property
+    def names(self) -> list[str]:
+        """The names of its parameters."""
+        return [name for name in map(self.optimizer.common.packer.name_of, self.settings["params"]) if name]
 
 
 class ShardOptimizer:
-    """Made only after wrapping, over the shards, so that it never holds parameters that wrapping replaced."""
+    """Collective. `declared` is `trainer.optimizer_kind`, and `saves` says that the run will write checkpoints."""
 
-    def __init__(self, factory: OptimizerFactory, shards: list[Shard], whole: bool, is_main: bool) -> None:
-        """`whole` says that every rank holds every parameter entirely, and `is_main` that this is rank 0."""
-        if not any(shard.param.trainable for shard in shards):
-            raise Refusal("every parameter is frozen, so there is nothing to train.", "Shorten trainer.freeze.")
-        try:
-            expected, probe = trial(factory)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise Refusal(f"the optimizer's settings do not work: {first_line(error)}") from None
-        self.name = type(probe).__name__
-        if not whole and not _is_elementwise(factory, expected):
-            raise Refusal(f"{self.name} needs whole matrices, but a sharded rank holds only pieces.", "Use engine=ddp.")
-        self._all = [(shard, shard.values.view(shard.shape or 1) if whole else shard.values) for shard in shards]
-        chosen = probe.defaults.get("fused") is not None or probe.defaults.get("foreach") is not None
-        options = {"fused": True} if isinstance(probe, torch.optim.Adam) and not chosen else {}
-        self._factory = partial(factory, **options)
-        self.inner = self._build()
-        self.gradients: list[tuple[Shard, Tensor]] = []  # flat, between `attach` and `zero_grad`
-        self._chosen_options, self._is_main = set(options), is_main
-        self.base_lr = float(self.inner.defaults["lr"])
-        self.is_fused_adam = isinstance(probe, torch.optim.Adam) and bool(self.inner.defaults["fused"])
-        # What kind of thing each state is: one value an element, a tensor of its own shape, or a Python number.
-        self._kinds = {
-            key: "elements" if getattr(value, "shape", None) == expected.shape else type(value).__name__
-            for key, value in probe.state[expected].items()
-        }
+    def __init__(self, grouping: Grouping, engine: Engine, declared: str, seed: int, saves: bool) -> None:
+        self.grouping, self._engine, self._saves = grouping, engine, saves
+        self.owners, self.is_main = Owners(engine.world.size), engine.world.is_main
+        exchange = cache(partial(Exchange, engine.shards, engine.world))
+        self._make = partial(
+            LocalOptimizer, engine=engine, owners=self.owners, exchange=exchange, declared=declared, seed=seed
+        )
+        self._optimizers: dict[OptimizerPlan, LocalOptimizer] = {}
+        self._groups: dict[tuple[int, int], LiveGroup] = {}
+        self._attached: list[Tensor | None] = []
+        self._last_changes: dict[LiveGroup, Settings] = {}
+        self._training_weights: Sharded | None = None  # inside `evaluating`
+        self._has_stepped = False
+        self.gradients: Sharded = []  # flat, between `attach` and `zero_grad`
+        self.take_in_thawed()
+        self.notes = [*grouping.notes, *self._notes(declared)]
 
-    def _build(self) -> torch.optim.Optimizer:
-        self._trainable = [shard for shard, _ in self._all if shard.param.trainable]
-        own = [(shard, tensor) for shard, tensor in self._all if shard.param.trainable and tensor.numel()]
-        self.shards, self.tensors = [shard for shard, _ in own], [tensor for _, tensor in own]
-        try:
-            return self._factory(decay_groups(self.tensors, [len(shard.shape) for shard in self.shards]))
-        except ValueError as error:
-            raise Refusal(f"{self.name} does not take this model: {first_line(error)}") from None
+    @property
+    def optimizers(self) -> list[LocalOptimizer]:
+        """Those that have anything to train, the run's own first."""
+        return [self._optimizers[plan] for plan in self.grouping.plans if plan in self._optimizers]
+
+    @property
+    def groups(self) -> list[LiveGroup]:
+        """All optimizers' groups, with any that the user's code has added since."""
+        places = [(it, number) for it in self.optimizers for number in range(len(it.inner.param_groups))]
+        if new := [(it, number) for it, number in places if (id(it), number) not in self._groups]:
+            self._take_groups(new)
+        return [self._groups[id(it), number] for it, number in places]
+
+    @property
+    def is_fused_adam(self) -> bool:
+        """Whether every optimizer can skip a bad step by itself, on the device."""
+        waiting = len(self.optimizers) < sum(any(group.params for group in it.groups) for it in self.grouping.plans)
+        return not waiting and all(optimizer.is_fused_adam for optimizer in self.optimizers)
 
     def take_in_thawed(self) -> None:
-        """Add the parameters that have begun to train. Some optimizers make their state only in their constructor."""
-        old, self.inner = self.inner, self._build()
-        self.inner.state.update(old.state)
+        """Collective. Add the parameters that have begun to train."""
+        for plan in self.grouping.plans:
+            if plan in self._optimizers:
+                if self._optimizers[plan].take_in_thawed():
+                    self._groups = {key: it for key, it in self._groups.items() if it.optimizer.plan is not plan}
+            elif any(group.trainable for group in plan.groups):
+                self._optimizers[plan] = optimizer = self._make(plan)
+                self._take_groups([(optimizer, number) for number in range(len(optimizer.inner.param_groups))])
+                if optimizer.has_modes:
+                    optimizer.set_mode("train")
+        self._trainable = [shard for shard in self._engine.shards if shard.param.trainable and shard.values.numel()]
 
     def attach(self, gradients: list[Tensor | None]) -> None:
-        """Take a step's flat gradients, one for each of the engine's shards."""
-        self.gradients = []
-        for shard, tensor in zip(self.shards, self.tensors, strict=True):
-            gradient = gradients[shard.param.index]
-            tensor.grad = gradient if gradient is None or tensor.dim() == 1 else gradient.view_as(tensor)
-            if gradient is not None:
-                self.gradients.append((shard, gradient))
+        """Take a step's flat gradients: one for each of the engine's shards, or None on all ranks if it has none."""
+        self._attached = gradients
+        self.gradients = [
+            (it, gradient) for it in self._trainable if (gradient := gradients[it.param.index]) is not None
+        ]
 
     def scale_gradients(self, factor: Tensor | float) -> None:
         """Multiply the attached gradients in place."""
@@ -99,77 +115,139 @@ class ShardOptimizer:
             factor = factor.to(self.gradients[0][1].device) if isinstance(factor, Tensor) else factor
             foreach_mul_([gradient for _, gradient in self.gradients], factor)
 
-    def step(self, lr: float) -> None:
-        """Update the weights from the attached gradients."""
-        for group in self.inner.param_groups:
-            group["lr"] = lr
-        self.inner.step()
+    def for_scaler(self) -> Any:
+        """The attached gradients, in the form of an optimizer for a GradScaler to unscale."""
+        carriers = [shard.values.detach() for shard, _ in self.gradients]
+        for carrier, (_, gradient) in zip(carriers, self.gradients, strict=True):
+            carrier.grad = gradient
+        return SimpleNamespace(param_groups=[{"params": carriers}])
+
+    def step(self, changes: dict[LiveGroup, Settings], number: int, is_bad: Tensor | None = None) -> None:
+        """Collective. Update the weights, with the schedule's `changes` in force. Fused Adam skips if it `is_bad`."""
+        self._last_changes = changes
+        before = {group: {key: group.settings.get(key) for key in change} for group, change in changes.items()}
+        for group, change in changes.items():
+            group.settings.update(change)
+        try:
+            for optimizer in sorted(self.optimizers, key=lambda it: not it.is_checked):  # those that may refuse, first
+                if is_bad is not None:
+                    optimizer.inner.found_inf = is_bad
+                with self._explaining_failure(optimizer):
+                    optimizer.step(self._attached, number)
+        finally:
+            for group, change in changes.items():
+                _take_back(group.settings, change, before[group])
+        for optimizer in self.optimizers if self._saves and not self._has_stepped else ():
+            saving.require_savable(optimizer)
+        self._has_stepped = True
 
     def zero_grad(self) -> None:
         """Drop the attached gradients."""
-        self.inner.zero_grad()
-        self.gradients = []
+        self._attached, self.gradients = [], []
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Collective. Between the optimizers' `eval()` and `train()`. Afterwards the weights are as they were."""
+        optimizers = [it for it in self.optimizers if it.has_modes]
+        if not optimizers or self._training_weights is not None:
+            yield
+            return
+        self._engine.release()
+        self._training_weights = held = [(shard, shard.values.clone()) for shard in self._shards_of(optimizers)]
+        for optimizer in optimizers:
+            optimizer.set_mode("eval")
+        try:
+            yield
+        finally:
+            self._training_weights = None
+            self._engine.release()
+            for optimizer in optimizers:
+                optimizer.set_mode("train")
+            foreach_copy_([shard.values for shard, _ in held], [it for _, it in held])  # there and back would round
+
+    def resume_training(self) -> None:
+        """Collective. Call `train()`, for state that may have been saved after `eval()`."""
+        self._engine.release()
+        for optimizer in (it for it in self.optimizers if it.has_modes):
+            optimizer.set_mode("train")
 
     def state_dict(self) -> State:
-        """This rank's part of the state, by parameter name."""
-        return State(
-            itertools.chain(self._items(), self._groups() if self._is_main else ()),
-            {"class": self.name, "state": self._kinds},
+        """Collective. This rank's part of the state, by parameter name."""
+        items, info = saving.collect(self.optimizers, self._placement(), self._engine.world)
+        weights = (
+            SaveItem.of_shard(_TRAINING_WEIGHTS + it.name, it, held) for it, held in self._training_weights or ()
         )
+        return State(itertools.chain(items, weights, self._plain_groups() if self.is_main else ()), info)
 
-    def _items(self) -> Iterator[SaveItem]:
-        for shard, tensor in zip(self.shards, self.tensors, strict=True):
-            owns_first_element = shard.start + shard.owned_slice.start == 0 < shard.owned_slice.stop
-            for key, value in self.inner.state.get(tensor, {}).items():
-                name = f"{_PREFIX}{shard.name}.{key}"
-                if self._kinds.get(key) == "elements":
-                    yield SaveItem.of_shard(name, shard, value)
-                elif value is not None and owns_first_element:
-                    exact = torch.float64 if type(value) is float else None
-                    yield SaveItem.whole(name, torch.as_tensor(value, dtype=exact))
+    def load_state_dict(self, saved: SavedState) -> None:
+        """Collective. Replace all state with the checkpoint's. The model has its weights by now."""
+        self.load_state(saved)
+        for shard in (it for it in self._engine.shards if _TRAINING_WEIGHTS + it.name in saved.tensors.shapes):
+            saved.tensors.read(_TRAINING_WEIGHTS + shard.name, shard.start, shard.values)
 
-    def _groups(self) -> Iterator[SaveObject]:
-        """The parameter groups as torch's `get_state_dict` has them, without which `dcp.load` refuses an optimizer."""
-        named = decay_groups([shard.name for shard in self._trainable], [len(shard.shape) for shard in self._trainable])
-        for number, (group, names) in enumerate(zip(self.inner.param_groups, named, strict=False)):
-            settings = {key: None if key in self._chosen_options else value for key, value in group.items()}
-            settings |= {"params": names["params"], "param_names": names["params"], "initial_lr": self.base_lr}
-            for key, value in settings.items():
+    def load_state(self, saved: SavedState) -> None:
+        """Collective. The same, but without the weights that the optimizers had between `train()` and `eval()`."""
+        saving.load(self.optimizers, saved, self._placement(), self._engine.world)
+        self.resume_training()
+
+    def _shards_of(self, optimizers: list[LocalOptimizer]) -> list[Shard]:
+        return [shard for optimizer in optimizers for shard, _ in (*optimizer.direct, *optimizer.moved)]
+
+    def _placement(self) -> str:
+        engine = self._engine
+        layout = (engine.describe(), engine.world.size, engine.group_size, sorted(self.owners.of.items()))
+        return hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
+
+    def _take_groups(self, places: list[tuple[LocalOptimizer, int]]) -> None:
+        """Groups share a label only if they start with the same rate."""
+        labels = {it.name: group.label for plan in self.grouping.plans for group in plan.groups for it in group.params}
+        rates = {group.label: group.configured.get("lr") for group in self._groups.values()}
+        for optimizer, number in places:
+            self._groups[id(optimizer), number] = group = LiveGroup(optimizer, number, "", {})
+            group.configured = optimizer.common.first_settings(number)
+            name, common = group.settings.get("name"), Counter(labels[it] for it in group.names).most_common(1)
+            group.label = (as_tag(name) if isinstance(name, str) else "") or (common[0][0] if common else "default")
+            if rates.setdefault(group.label, group.configured.get("lr")) != group.configured.get("lr"):
+                group.label = f"group_{len(self._groups) - 1}"
+
+    def _notes(self, declared: str) -> Iterator[str]:
+        for optimizer in self.optimizers:
+            if left_out := sorted(optimizer.parameters.keys() - optimizer.builder.holders(optimizer.inner).keys()):
+                yield f"the optimizer's function has left out {listing(left_out, 4)}, which it therefore does not train"
+            if any("initial_lr" in group for group in optimizer.inner.param_groups):
+                yield (
+                    "the optimizer has a scheduler of its own, which your code must step and save. Passed as "
+                    "scheduler=..., the harness does both"
+                )
+        if declared != "auto" and all(optimizer.is_known for optimizer in self.optimizers):
+            yield f"trainer.optimizer_kind has no effect: the harness knows {self.optimizers[0].name}"
+
+    @contextmanager
+    def _explaining_failure(self, optimizer: LocalOptimizer) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError, RuntimeError, AssertionError, AttributeError) as error:
+            if self._has_stepped or isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
+                raise
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            raise Refusal(
+                f"{optimizer.name} fails in its first step, at {place.filename}:{place.lineno}: {first_line(error)}"
+            ) from None
+
+    def _plain_groups(self) -> Iterator[SaveObject]:
+        """The groups as torch's `get_state_dict` has them, without which `dcp.load` refuses an optimizer."""
+        for number, group in enumerate(self.groups):
+            settings = {"initial_lr": group.configured.get("lr")} | group.settings | self._last_changes.get(group, {})
+            settings |= {"params": group.names, "param_names": group.names}
+            for key, value in (settings | ({"fused": None} if group.optimizer.chose_fused else {})).items():
                 if all(isinstance(leaf, bool | int | float | str | None) for leaf in tree_leaves(value)):
                     yield SaveObject(f"optimizer.param_groups.{number}.{key}", value)
 
-    def load_state_dict(self, saved: SavedState) -> None:
-        """Replace all state with the checkpoint's."""
-        stored, description = saved.tensors, saved.info
-        if description["class"] != self.name:
-            raise Refusal(
-                f"the checkpoint holds the state of {description['class']}, but this run uses {self.name}.",
-                "To take only its weights, use init.weights instead of resume.",
-            )
-        keys: dict[str, list[str]] = {}
-        for name in stored.shapes:
-            parameter, _, key = name.rpartition(".")
-            keys.setdefault(parameter, []).append(key)
-        self.inner.state.clear()
-        for shard, tensor in zip(self.shards, self.tensors, strict=True):
-            for key in keys.get(_PREFIX + shard.name, []):
-                name, kind = f"{_PREFIX}{shard.name}.{key}", description["state"].get(key, "Tensor")
-                if kind == "elements":
-                    value: Any = torch.empty_like(tensor)
-                    stored.read(name, shard.start, value.view(-1))
-                elif kind != "Tensor":
-                    value = stored.tensor(name).item()
-                else:  # torch keeps step counts on the CPU, unless a kernel reads them
-                    on_device = (
-                        key != "step" or self.inner.defaults.get("fused") or self.inner.defaults.get("capturable")
-                    )
-                    value = stored.tensor(name).to(tensor.device if on_device else "cpu")
-                self.inner.state[tensor][key] = value
 
-
-def _is_elementwise(factory: OptimizerFactory, expected: Tensor) -> bool:
-    """Found by trial, so that users' own optimizers need no list."""
-    try:
-        return torch.allclose(trial(factory, [13, 35])[0], expected, rtol=1e-6, atol=1e-7)
-    except (ValueError, RuntimeError, IndexError):
-        return False
+def _take_back(settings: Settings, change: Settings, before: Settings) -> None:
+    """Undo the schedule's changes. If the optimizer has moved its rate in the step, it stays moved in proportion."""
+    for key, value in change.items():
+        if settings[key] is value:
+            settings[key] = before[key]
+        elif key == "lr":
+            settings[key] = settings[key] * before[key] / value if value else before[key]

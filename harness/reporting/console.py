@@ -48,7 +48,7 @@ class Console:
 
     def facts(self, facts: Mapping[str, str]) -> None:
         """Print names and values in two columns."""
-        self.say("\n".join(f"{name:<11}{text}" for name, text in facts.items()))
+        self.say("\n".join(f"{name:<11}{text}".replace("\n", "\n" + " " * 11) for name, text in facts.items()))
 
     def per_class(self, scores: Mapping[str, Mapping[str, float]]) -> None:
         """All classes if they are few; otherwise the worst."""

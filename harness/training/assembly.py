@@ -21,8 +21,10 @@ from harness.distributed.world import World
 from harness.engines.base import Engine
 from harness.init import construction, state_dicts
 from harness.init.sharding import shard_model
+from harness.optim import importing
+from harness.optim.groups import Grouping
 from harness.optim.loss_scale import LossScaleState
-from harness.optim.schedules import Schedule
+from harness.optim.schedules import Moment, Schedule
 from harness.optim.sharded import ShardOptimizer
 from harness.reporting.console import Console
 from harness.reporting.loggers.group import Loggers
@@ -33,7 +35,7 @@ from harness.training.checkpoints import Checkpoints
 from harness.training.first_step import FirstStepCheck
 from harness.training.hooks import Hooks
 from harness.training.loop import Loop
-from harness.training.progress import Cadence, Progress
+from harness.training.progress import Cadence, Progress, monitored
 from harness.training.recipe import Recipe
 from harness.training.record import RunRecord
 from harness.training.reporter import Reporter
@@ -70,6 +72,10 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
     folder_lock = run_folder.claim(run, config.resume, world) if run else contextlib.ExitStack()
     resume = run_folder.find_resume(config.resume, run, world, console.warn)
 
+    if resume and run:
+        recipe = recipe.with_optimizer_arguments(resume.inherited_arguments(config.optimizer, run.not_inherited))
+        config = recipe.config
+
     train = _source("train", recipe, world, None)
     val = _source("val", recipe, world, train.classes if train else None)
     if train:
@@ -81,15 +87,26 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
     task = setup.make_task(recipe.task)
     engine, origin = shard_model(build_model, config, world, initialises=resume is None)  # type: ignore[arg-type]
     generators = RandomState(config.seed, world)
-    make_optimizer: Any = targets.factory(config.optimizer) if targets.is_spec(recipe.optimizer) else recipe.optimizer
-    optimizer = ShardOptimizer(make_optimizer, engine.shards, whole=engine.group_size == 1, is_main=world.is_main)
+    exact = not engine.precision.is_mixed
+    grouping = Grouping(engine.model, engine.layout.params, recipe.optimizer, recipe.rules, config.trainer, exact)
+    optimizer = ShardOptimizer(grouping, engine, config.trainer.optimizer_kind, config.seed, saves=home is not None)
+    if config.init.optimizer_state and resume is None:
+        origin += f"; {importing.load(config.init, optimizer, engine)}"
     if world.device.type == "cpu" and sum(shard.shape.numel() for shard in engine.shards) < construction.LARGE:
         allocator.keep_freed_memory()  # it costs a few percent more memory, which a large model may not have
 
     progress, buffers = Progress(), RankBuffers(engine)
     if home:
         buffers.require_dense()
-    schedule = Schedule(config.scheduler, optimizer.base_lr, config.trainer.max_steps)
+    monitor = monitored(config.trainer.monitor or task.monitor, config.trainer.monitor_mode)
+    schedule = Schedule(
+        config.scheduler,
+        recipe.scheduler,
+        optimizer,
+        lambda: Moment(progress.updates, progress.epoch),
+        monitor,
+        config.trainer.max_steps,
+    )
     check = FirstStepCheck(engine, config.trainer, setup.is_built_in(recipe.model), trainer, console)
     meter = Meter(world.device, world.size, task.counts_tokens)
     reporter = Reporter(engine, progress, console, loggers, meter, check.outcome)
@@ -138,7 +155,7 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
         progress=progress,
         cadence=Cadence(config.trainer, config.checkpoint.every, progress),
         updater=updater,
-        evaluator=Evaluator(engine, config.trainer.channels_last, buffers, updater.ema),
+        evaluator=Evaluator(engine, config.trainer.channels_last, buffers, updater.ema, optimizer),
         checkpoints=checkpoints,
         reporter=reporter,
         hooks=hooks,

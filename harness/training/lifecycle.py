@@ -8,8 +8,9 @@ from typing import Any
 from harness import pulse
 from harness.callbacks.generated_text import GeneratedText
 from harness.data.loading.source import DataSource
-from harness.errors import Stopped, listing
+from harness.errors import Refusal, Stopped, listing
 from harness.reporting import costs
+from harness.reporting.optimizers import optimizer_lines
 from harness.tasks.causal_lm import CausalLM
 from harness.training import setup
 from harness.training.assembly import Assembly
@@ -34,7 +35,9 @@ class Lifecycle:
         self._keeps_records = any(
             self._loop.world.gather(bool(recipe.callbacks or recipe.loggers or parts.record.has_folder))
         )
-        self.note(*self._loop.world.notes, *parts.engine.notes, *self._loop.hooks.notes)
+        self.note(
+            *self._loop.world.notes, *parts.engine.notes, *self._loop.hooks.notes, *self._loop.updater.optimizer.notes
+        )
         if self._keeps_records:
             self._loop.world.finishers.append(self.close)
         if parts.train:
@@ -63,6 +66,14 @@ class Lifecycle:
             if self._keeps_records:
                 atexit.register(self._abandon)
 
+    def require_schedule(self, has_validation: bool) -> None:
+        """Refuse a schedule that could not work in this run, and show its notes."""
+        schedule = self._loop.updater.schedule
+        schedule.require_length()
+        if schedule.watches_a_metric and not has_validation:
+            raise Refusal("the scheduler goes by a validation metric, and there is none.", "Give fit validation data.")
+        self.note(*schedule.notes)
+
     def start_fit(self, val: DataSource | None) -> None:
         """Everything between the checks of `fit` and its first step."""
         loop, config = self._loop, self._loop.config
@@ -70,7 +81,8 @@ class Lifecycle:
             self._note_idle("without validation data", VALIDATION_KEYS)
         if not loop.home:
             self._note_idle("without a `folder`", ["checkpoint.keep", "checkpoint.asynchronous"])
-        self._parts.console.facts(self._parts.record.facts(loop.progress.step))
+        optimizing = optimizer_lines(loop.updater.optimizer, loop.updater.schedule)
+        self._parts.console.facts(self._parts.record.facts(loop.progress.step) | optimizing)
         self.open()
         if val and config.log.pictures and isinstance(loop.task.inner, CausalLM) and hasattr(val.dataset, "decode"):
             wanted = loop.reporter.loggers.take("log_text")
@@ -84,7 +96,9 @@ class Lifecycle:
         """Before each step of the user's own loop; it acts before the first."""
         if self._is_training:
             return
-        self._loop.updater.schedule.require_length()
+        self.require_schedule(has_validation=True)
+        if with_own_batches and self._loop.config.scheduler.interval == "epoch":
+            raise Refusal("scheduler.interval is epoch, but batches of your own have none.", "Use `batches`.")
         self._note_idle("in a loop of your own, only in `fit`", _FIT_ONLY)
         if with_own_batches:
             self._note_idle("on batches of your own, only on those of `batches`", _BATCHES_ONLY)

@@ -70,10 +70,11 @@ class Loop:
             with self.reporter.pause():
                 self.reporter.show(samples.of_inputs(parts[0].data), 1)
         inspect = None
-        if self.progress.step == 0:
-            with self.reporter.pause():
-                inspect = self.check.prepare(parts, task, self.updater.loss_scale)
-        stats = self.updater.step(parts, task, after, self.checkpoints.is_due_by_clock, inspect)
+        with self.updater.holding_back():
+            if self.progress.step == 0:
+                with self.reporter.pause():
+                    inspect = self.check.prepare(parts, task, self.updater.loss_scale)
+            stats = self.updater.step(parts, task, after, self.checkpoints.is_due_by_clock, inspect)
         self.call("on_step_end", stats)
         self.checkpoints.check()
         if (self.cadence.logs or (is_fitting and self.cadence.ends)) and (is_fitting or self.reporter.has_readers):
@@ -89,6 +90,7 @@ class Loop:
             metrics = self.evaluator.validate(self.task, batches, name).metrics
             self.reporter.validation(metrics, is_scheduled=False)
             if name == "val":
+                self._tell_schedule(metrics)
                 self.call("on_validation_end", dict(metrics))
         return metrics
 
@@ -101,7 +103,8 @@ class Loop:
             self.finish_saving()
             self.reporter.flush()  # a checkpoint must never be ahead of the metrics
             self._save_requested = False
-            path = self.checkpoints.save(folder, self.describe_run(), wait)
+            with self.updater.optimizer.evaluating():
+                path = self.checkpoints.save(folder, self.describe_run(), wait)
             self.reporter.saved(time.perf_counter() - started)
             if wait:
                 self.finish_saving()
@@ -130,6 +133,11 @@ class Loop:
         if requests.published:
             self.finish_saving()
 
+    def _tell_schedule(self, metrics: dict[str, float]) -> None:
+        """All ranks go by rank 0's numbers, which a task's own code might compute differently on each."""
+        if self.updater.schedule.watches_a_metric:
+            self.updater.schedule.observe(self.world.broadcast(metrics, 0))
+
     def _scheduled_validation(self, val: DataSource, batches: Iterable[MicroBatch]) -> None:
         self.updater.finish_pending_step()
         classes = val.classes if self.config.log.pictures else None
@@ -140,6 +148,8 @@ class Loop:
             except UnknownMetric:  # all ranks raise it together, and the training so far is sound
                 self.save_if(True, wait=True)
                 raise
+            if self.cadence.is_validation_due:  # not one that is made only because the run ends here
+                self._tell_schedule(result.metrics)
             self.reporter.validation(result.metrics, is_scheduled=True)
             if classes and result.records:
                 self.reporter.show(samples.of_classifier(result.records, classes, val.dataset), self.progress.step)

@@ -8,6 +8,7 @@ from harness.checkpoint.register import SavedState, State
 from harness.config.schema import TrainerConfig
 from harness.data.loading.order import Position
 from harness.errors import Refusal, suggest
+from harness.optim.schedules import Monitor
 
 
 class UnknownMetric(Refusal):
@@ -56,10 +57,8 @@ class Progress:
 
     def watch(self, monitor: str, mode: str, known: list[str] | None) -> None:
         """Choose the metric that decides what is best. A best by another metric is forgotten."""
-        monitor = monitor if monitor.startswith("val/") else f"val/{monitor}"
+        monitor, mode = monitored(monitor, mode)
         _require_metric(monitor, known or [monitor])
-        if mode == "auto":
-            mode = "min" if re.search("loss|perplexity|error|mae|mse", monitor) else "max"
         if (monitor, mode) != (self.monitor, self.mode):
             self.monitor, self.mode, self.best_step, self.best_value, self.since_best = monitor, mode, None, None, 0
 
@@ -72,6 +71,14 @@ class Progress:
             self.best_step, self.best_value, self.since_best = self.step, value, 0
         else:
             self.since_best += 1
+
+
+def monitored(name: str, mode: str) -> Monitor:
+    """The metric's full name, and its direction where that is `auto`."""
+    name = name if name.startswith("val/") else f"val/{name}"
+    if mode == "auto":
+        mode = "min" if re.search("loss|perplexity|error|mae|mse", name) else "max"
+    return Monitor(name, mode)
 
 
 def _require_metric(monitor: str, names: list[str]) -> None:
@@ -109,11 +116,16 @@ class Cadence:
         return self._progress.step % self._config.log_every == 0
 
     @property
+    def is_validation_due(self) -> bool:
+        """Whether the present step is one of every `trainer.val_every`, or else ends an epoch."""
+        every = self._config.val_every
+        return self._progress.step % every == 0 if every else self._progress.offset == 0
+
+    @property
     def validates(self) -> bool:
         """Whether the present step is to be validated, and has not been."""
-        progress, every = self._progress, self._config.val_every
-        due = progress.step % every == 0 if every else progress.offset == 0
-        return (due or self.ends) and progress.step not in (0, progress.validated_step)
+        progress = self._progress
+        return (self.is_validation_due or self.ends) and progress.step not in (0, progress.validated_step)
 
     @property
     def saves(self) -> bool:

@@ -14,7 +14,8 @@ import torch
 from omegaconf import OmegaConf
 from torch import nn
 
-from harness.config import targets
+from harness.config import param_groups, targets
+from harness.config.param_groups import Rule
 from harness.config.parse import differences, parse
 from harness.config.schema import Config, Spec
 from harness.distributed.world import World
@@ -45,6 +46,8 @@ class Recipe:
     task: Any
     has_own_task: bool  # whether a task was named at all
     optimizer: Callable[..., torch.optim.Optimizer] | Spec
+    rules: list[Rule]  # of param_groups
+    scheduler: Callable[[torch.optim.Optimizer], Any] | Spec | None  # a torch scheduler
     data: dict[str, Any]
     callbacks: dict[str, Any]
     loggers: dict[str, Any]
@@ -55,6 +58,12 @@ class Recipe:
         parts = [self.model, self.task, self.data.get("val")]
         return all(map(targets.is_spec, parts)) and not callable(self.data.get("collate"))
 
+    def with_optimizer_arguments(self, arguments: dict[str, Any]) -> "Recipe":
+        """The same recipe, with more arguments in its optimizer's spec."""
+        spec = self.config.optimizer | arguments
+        config = dataclasses.replace(self.config, optimizer=spec)
+        return dataclasses.replace(self, config=config, optimizer=spec) if arguments else self
+
     def changed_among(self, *keys: str) -> list[str]:
         """Those of these settings that are not at their defaults."""
         return [key for key in keys if key in self.changed]
@@ -62,11 +71,14 @@ class Recipe:
 
 def read_arguments(model: Any, task: Any, optimizer: Any, settings: Mapping[str, Any], has_folder: bool) -> Recipe:
     """Check a Trainer's arguments as the commands check a config."""
+    if isinstance(settings.get("scheduler"), torch.optim.lr_scheduler.LRScheduler):
+        raise Refusal("the scheduler must be built by the Trainer.", "Pass a function from an optimizer to one.")
     if isinstance(model, nn.Module) or isinstance(optimizer, torch.optim.Optimizer):
         raise Refusal(
             "the model and the optimizer must be built by the Trainer, which shards them as they are made.",
             "Do not pass the objects: pass functions that build them, such as lambda: Net().",
         )
+    optimizer = param_groups.by_name(_plain(optimizer), "optimizer")
     for key, value in (("model", model), ("optimizer", optimizer)):
         if not (callable(value) or targets.is_spec(value)):
             raise Refusal(f"{key} is {value!r}.", "Pass a function that builds it, or a dict with a _target_.")
@@ -75,7 +87,8 @@ def read_arguments(model: Any, task: Any, optimizer: Any, settings: Mapping[str,
     parts = {
         "model": _plain(model),
         "task": _by_name("task", _plain("classification" if task is None else task), _TASKS),
-        "optimizer": _plain(optimizer),
+        "optimizer": optimizer,
+        "rules": param_groups.read_rules(groups := _as_list(settings.pop("param_groups", None))),
         "data": _data(settings.pop("data", None)),
         "callbacks": _named("callbacks", settings.pop("callbacks", None), {}, {}),
         "loggers": _named("loggers", settings.pop("loggers", None), _LOGGERS, defaults),
@@ -87,12 +100,34 @@ def read_arguments(model: Any, task: Any, optimizer: Any, settings: Mapping[str,
     described |= {
         key: {name: _describe(it) for name, it in parts[key].items()} for key in ("data", "callbacks", "loggers")
     }
+    described["param_groups"] = [{key: _describe(it) for key, it in group.items()} for group in groups]
+    scheduler: Any = {"custom": it} if callable(it := sections.get("scheduler")) else it
+    function = scheduler.get("custom") if isinstance(scheduler, Mapping) else None
+    if callable(function):
+        sections["scheduler"] = {**scheduler, "custom": _describe(function)}
     config = parse(Config, sections | described)
+    parts["scheduler"] = function if callable(function) else config.scheduler.custom
+    check_optimizing(config)
     support.check(config.engine)
-    for key in ("model", "task", "optimizer", "callbacks", "loggers"):
-        targets.check(getattr(config, key), key, supplied=key == "optimizer")
+    for key in ("model", "task", "callbacks", "loggers"):
+        targets.check(getattr(config, key), key)
     changed = frozenset(differences(dataclasses.asdict(Config()), dataclasses.asdict(config)))
     return Recipe(config, changed, has_own_task=task is not None, **parts)
+
+
+def check_optimizing(config: Config) -> None:
+    """Refuse an optimizer or a scheduler that does not import, or whose arguments do not fit."""
+    targets.check(config.optimizer, "optimizer", supplied=1)
+    for number, group in enumerate(config.param_groups):
+        key = f"param_groups.{number}.optimizer"
+        targets.check(param_groups.by_name(group.get("optimizer"), key), key, supplied=1)
+    if (custom := config.scheduler.custom) is not None:
+        if config.scheduler.name != "constant" or not ("_target_" in custom or "_object_" in custom):
+            raise Refusal("scheduler.custom is set by the harness.", "Write scheduler._target_ and its arguments.")
+        warm_up = {
+            key: 0 for key in ("warmup_steps", "warmup_ratio") if "_target_" in custom and targets.accepts(custom, key)
+        }
+        targets.check(custom | warm_up, "scheduler", supplied=1)
 
 
 def refuse_unusable_settings(recipe: Recipe, world: World, has_folder: bool, saves_on_stop: bool) -> None:
@@ -123,6 +158,10 @@ def refuse_unusable_settings(recipe: Recipe, world: World, has_folder: bool, sav
 def _plain(value: Any) -> Any:
     """A section of the user's own Hydra config is as good as a dict."""
     return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [_plain(it) for it in value] if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
 def _by_name(key: str, value: Any, known: Mapping[str, str]) -> Any:

@@ -94,6 +94,8 @@ class Reporter:
         """Log a step, and the throughput since the last one that was logged."""
         progress, rates = self._progress, self.meter.close_window()
         values = {"train/loss": stats.loss, "train/grad_norm": stats.grad_norm, "train/lr": stats.lr}
+        if len(stats.lrs) > 1:
+            values |= {f"train/lr/{label}": rate for label, rate in stats.lrs.items()}
         values["train/skipped_steps"] = progress.step - progress.updates
         if stats.loss_scale is not None:
             values["train/loss_scale"] = stats.loss_scale

@@ -13,7 +13,7 @@ from typing import Any
 from harness.checkpoint import folder, shared
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.config.parse import completed, differences, matches
-from harness.config.schema import Config
+from harness.config.schema import Config, Spec
 from harness.distributed.world import World
 from harness.errors import Refusal, listing
 from harness.files import replacing
@@ -37,6 +37,7 @@ class RunSpec:
     restarted: bool = False  # a launcher may have run this very job before
     quiet: bool = False  # other jobs share the terminal
     is_claimed: bool = False  # the command has locked the folder, and has checked what is in it
+    not_inherited: dict[str, Any] = field(default_factory=dict)  # another optimizer's defaults, which were left out
 
     @property
     def checkpoints(self) -> Path:
@@ -58,6 +59,12 @@ class Resume:
         if self.manifest["world_size"] != world.size:
             changed["ranks"] = (self.manifest["world_size"], world.size)
         return {key: pair for key, pair in changed.items() if key not in ("resume", "launch.nproc")}
+
+    def inherited_arguments(self, optimizer: Spec, candidates: dict[str, Any]) -> dict[str, Any]:
+        """Those that the run was started with: the first release passed AdamW's defaults on to any other `_target_`."""
+        stored = self.manifest.get("config", {}).get("optimizer", {})
+        is_same = stored.get("_target_") == optimizer.get("_target_")
+        return {key: value for key, value in candidates.items() if is_same and key in stored and stored[key] == value}
 
     def require_classes(self, classes: list[str] | None) -> None:
         """Refuse data with other classes than the checkpoint was trained on."""

@@ -26,9 +26,10 @@ _FIRST_HOST_VALUE, _FIRST_FLAG = 2, 2 + len(HostValues._fields)
 class StepStats:
     """What a step did, over all ranks. On CUDA, the first read of a value waits for the step to finish."""
 
-    def __init__(self, step: int, sums: "StepSums", lr: float, loss_scale: float | None) -> None:
+    def __init__(self, step: int, sums: "StepSums", lr: float, loss_scale: float | None, lrs: dict[str, float]) -> None:
         self.step = step  # counted from 1
-        self.lr = lr
+        self.lr = lr  # of the parameters that have the optimizer's own; if none has, the highest
+        self.lrs = lrs  # of each group, by its label
         self.loss_scale = loss_scale  # None unless the precision is fp16
         self._sums = sums
 

@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -69,6 +69,7 @@ class Updater:
         self._has_graph = False  # whether any of this step's losses on this rank requires a gradient
         self._has_module_state = bool(state_dicts.describe(engine)[1])
         self._trainable: list[int] = []
+        self._waiting: set[int] = set()  # for their start_step
         self.follow_thawing()
         self._statistics = [it for it in blocks.running_statistics(engine.model) if it.is_floating_point()]
 
@@ -99,7 +100,7 @@ class Updater:
         if buffers_before is not None:
             self._buffers.note_changes(buffers_before, len(parts))
         with pulse.phase("update"):
-            lr_mark = hash(self.schedule.base_lr) % _LR_MARKS
+            lr_mark = self.schedule.mark % _LR_MARKS
             sums = self._reduce(
                 loss, HostValues(sum(len(part.indices) for part in parts), count, is_save_due(), lr_mark)
             )
@@ -122,6 +123,18 @@ class Updater:
             if known and known.sums.from_hosts.save_due:
                 self.save_due_at = known.stats.step
         return stats
+
+    @contextmanager
+    def holding_back(self) -> Iterator[None]:
+        """Around a step. Inside the block, the parameters whose `start_step` has not come are frozen."""
+        waiting = self.optimizer.grouping.waiting_at(self._progress.step + 1)
+        self._waiting = {param.index for param in waiting}
+        frozen = [param.tensor.requires_grad_(False) for param in waiting if param.tensor.requires_grad]
+        try:
+            yield
+        finally:
+            for parameter in frozen:
+                parameter.requires_grad_(True)
 
     def finish_pending_step(self) -> None:
         """Count the last step's outcome into the progress, if that is still to do. On CUDA it waits for the step."""
@@ -226,32 +239,38 @@ class Updater:
         engine, optimizer = self._engine, self.optimizer
         gradients = engine.take_gradients()
         self.follow_thawing()
+        active = [index for index in self._trainable if index not in self._waiting]
+        for index in self._waiting:
+            gradients[index] = None
+        for index in [
+            index for index in active if gradients[index] is None and not engine.shards[index].values.numel()
+        ]:
+            gradients[index] = engine.shards[index].values.new_empty(0)  # all ranks must agree that there is one
         optimizer.attach(gradients)
         if self.scaler:
             if engine.world.data_size > 1:
                 optimizer.scale_gradients(1 / engine.world.data_size)
-            self.scaler.unscale_(optimizer.inner)
+            self.scaler.unscale_(optimizer.for_scaler())
         engine.run_gradient_hooks(gradients)
-        unseen = [index for index in self._trainable if index not in engine.gradients.used]
+        unseen = [index for index in active if index not in engine.gradients.used]
         used = torch.ones(len(gradients))
         if unseen:
             used[unseen] = 0
         sums = StepSums(loss, sum_of_squares(optimizer.gradients), host, used)
         if unseen:  # as in plain PyTorch, no gradient means no decay and no momentum either
             optimizer.attach([it if sums.was_used(index) else None for index, it in enumerate(gradients)])
-        if not self._has_graph and not any(map(sums.was_used, self._trainable)):
+        if not self._has_graph and not any(map(sums.was_used, active)):
             raise HarnessError("the loss depends on no trainable parameter.", "Look for a detach() or no_grad().")
         return sums
 
     def _apply(self, sums: StepSums) -> StepStats:
         optimizer, limit = self.optimizer, self._config.clip_norm
-        lr, loss_scale = self.schedule.lr(self._progress.updates), None
-        if self.runs_ahead:
-            optimizer.inner.found_inf = (~sums.on_device[:2].sum().isfinite()).float()  # type: ignore[attr-defined]
+        (changes, rates, lr), loss_scale = self.schedule.next_update(), None
+        is_bad = (~sums.on_device[:2].sum().isfinite()).float() if self.runs_ahead else None
         if self.runs_ahead or sums.is_finite:
             if limit and (self.runs_ahead or sums.grad_norm > limit):
                 optimizer.scale_gradients((limit / (sums.on_device[1].sqrt() + 1e-6)).clamp(max=1))
-            optimizer.step(lr)
+            optimizer.step(changes, self._progress.step + 1, is_bad)
             if self.ema:
                 self.ema.update()
         if self.scaler:
@@ -259,7 +278,7 @@ class Updater:
             self.scaler.update()
         optimizer.zero_grad()
         self._holds_gradients = False
-        return StepStats(self._progress.step + 1, sums, lr, loss_scale)
+        return StepStats(self._progress.step + 1, sums, lr, loss_scale, rates)
 
 
 def _different_rates(step: int) -> HarnessError:

@@ -19,14 +19,15 @@ from harness.compat.torch_names import tree_leaves, tree_map_only
 from harness.config.schema import Config, Spec
 from harness.data.loading import splits
 from harness.data.loading.batches import Batch, Collate, MicroBatch, cut_own_batch
+from harness.data.loading.order import Position
 from harness.data.loading.source import DataSource
 from harness.distributed.environment import was_restarted
 from harness.distributed.world import current_world
 from harness.engines.shards import gather_whole
 from harness.errors import Refusal
 from harness.init import state_dicts
+from harness.optim.groups import OptimizerFactory
 from harness.optim.norms import norms_by_name
-from harness.optim.sharded import OptimizerFactory
 from harness.tasks.task import Task, TaskAdapter
 from harness.training import arguments
 from harness.training import recipe as recipes
@@ -47,7 +48,7 @@ class Trainer:
         self,
         model: Callable[[], nn.Module] | Spec,
         task: Task | Spec | str | None = None,
-        optimizer: OptimizerFactory | Spec = torch.optim.AdamW,
+        optimizer: OptimizerFactory | Spec | str = torch.optim.AdamW,
         *,
         folder: str | Path | RunSpec | None = None,
         save_on_stop: str | Path | None = None,
@@ -112,12 +113,12 @@ class Trainer:
     def lr(self) -> float:
         """The learning rate of the next update. Set it on all ranks; the schedule then goes on in proportion."""
         self._loop.updater.finish_pending_step()
-        return self._loop.updater.schedule.lr(self._loop.progress.updates)
+        return self._loop.updater.schedule.next_update().lr
 
     @lr.setter
     def lr(self, value: SupportsFloat) -> None:
         self._loop.updater.finish_pending_step()
-        self._loop.updater.schedule.set_lr(arguments.number(value, "the learning rate"), self._loop.progress.updates)
+        self._loop.updater.schedule.set_lr(arguments.number(value, "the learning rate"))
 
     def fit(self, train: Any = None, val: Any = None, collate: Collate | None = None) -> dict[str, Any]:
         """Collective. Train, validate, log and save as `train.py` does, and return what summary.json holds.
@@ -135,7 +136,7 @@ class Trainer:
             lifecycle.admit(val_data)
             loop.progress.watch(settings.monitor or loop.task.monitor, settings.monitor_mode, loop.task.metric_names)
         batches = self._batches(train_data, measures_length=True)
-        loop.updater.schedule.require_length()
+        lifecycle.require_schedule(has_validation=val_data is not None)
         if loop.home:
             loop.checkpoints.claim(loop.home)
         lifecycle.start_fit(val_data)
@@ -286,7 +287,8 @@ class Trainer:
         engine = self._parts.engine
         self._world.checked_barrier("gather the state dict")
         engine.settle(thoroughly=True)
-        state = {shard.name: gather_whole(shard, shard.values, self._world).cpu() for shard in engine.shards}
+        with self._loop.updater.optimizer.evaluating():
+            state = {shard.name: gather_whole(shard, shard.values, self._world).cpu() for shard in engine.shards}
         state |= {alias: state[name] for alias, name in engine.layout.aliases.items()}
         state |= {name: it.cpu() for name, it in self._parts.buffers.agreed().items()}
         naming, added = state_dicts.describe(engine)
@@ -321,7 +323,9 @@ class Trainer:
             epochs = loop.cadence.max_epochs
             left = batches.steps_until(loop.progress.position, epochs) if epochs else None
             limits = [self.config.trainer.max_steps, None if left is None else self.steps + left]
-            loop.updater.schedule.set_length(min(filter(None, limits), default=None))
+            total = min(filter(None, limits), default=None)
+            per_epoch = batches.steps_until(Position(0, 0), 1)
+            loop.updater.schedule.set_length(total, -(-total // per_epoch) if total and per_epoch else epochs)
         return loop.reporter.meter.timed(batches.starting_at(loop.progress.position))
 
     def _micro_batches(self, batch: Any, samples: int | None) -> list[MicroBatch]:

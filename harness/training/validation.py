@@ -15,6 +15,7 @@ from harness.data.loading.batches import MicroBatch, to_device
 from harness.engines.base import Engine
 from harness.errors import Refusal
 from harness.optim.ema import EMA
+from harness.optim.sharded import ShardOptimizer
 from harness.pulse import phase
 from harness.tasks.task import PER_SAMPLE, TaskAdapter
 from harness.training.buffers import RankBuffers
@@ -30,12 +31,18 @@ class Validation:
 
 
 class Evaluator:
-    """Runs a model without training it. Give it the `buffers` and the `ema` of a model that is being trained."""
+    """Runs a model without training it. Of one that is being trained, give it the `buffers`, `ema` and `optimizer`."""
 
     def __init__(
-        self, engine: Engine, channels_last: bool, buffers: RankBuffers | None = None, ema: EMA | None = None
+        self,
+        engine: Engine,
+        channels_last: bool,
+        buffers: RankBuffers | None = None,
+        ema: EMA | None = None,
+        optimizer: ShardOptimizer | None = None,
     ) -> None:
         self._engine, self._channels_last, self._buffers, self._ema = engine, channels_last, buffers, ema
+        self._optimizer = optimizer
         self.is_active = self._uses_ema = False
 
     @contextmanager
@@ -53,6 +60,8 @@ class Evaluator:
         with ExitStack() as stack:
             if self._buffers:
                 stack.enter_context(self._buffers.in_agreement())
+            if self._optimizer:
+                stack.enter_context(self._optimizer.evaluating())
             stack.enter_context(self._weights(ema is None or bool(ema)))
             stack.enter_context(seeding.preserved(engine.world.device))
             engine.model.eval()

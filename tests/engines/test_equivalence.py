@@ -226,7 +226,7 @@ def test_each_rank_holds_its_share(engine, nproc):
         parts = parts_of(job)
         local = [getattr(parameter, "_local_tensor", parameter) for parameter in parts.engine.root.parameters()]
         storages = {it.untyped_storage().data_ptr(): it.untyped_storage().nbytes() for it in local}
-        states = [state["exp_avg"].nbytes for state in parts.loop.updater.optimizer.inner.state.values()]
+        states = [state["exp_avg"].nbytes for state in parts.loop.updater.optimizer.optimizers[0].inner.state.values()]
         return sum(storages.values()), sum(states)
 
     share = 4 * 3 * 97 * 96 / (nproc if engine in SHARDED else 1)

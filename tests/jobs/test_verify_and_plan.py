@@ -44,7 +44,10 @@ def local_norm():
 
 
 def no_decay():
-    sharded.decay_groups = lambda tensors, ranks: [{"params": tensors, "weight_decay": 0.0}]
+    step_with = sharded.ShardOptimizer.step
+    sharded.ShardOptimizer.step = lambda self, _, *rest: step_with(
+        self, {it: {"weight_decay": 0.0} for it in self.groups}, *rest
+    )
 
 
 def lost_state():

@@ -82,12 +82,6 @@ def test_other_optimizers_run_and_resume_where_they_are_right(kind, engine):
     assert_close(on_ranks(3, two_steps)[0], model.state_dict(), 1e-4)
 
 
-@pytest.mark.parametrize("kind", [torch.optim.Adafactor, torch.optim.Muon])
-def test_optimizers_that_need_whole_matrices_are_refused_on_shards(kind):
-    with pytest.raises(Refusal, match="needs whole matrices.*engine=ddp"):
-        on_ranks(2, lambda: Trainer(toys.Lm, optimizer=kind))
-
-
 def test_an_optimizer_cannot_be_built_before_wrapping():
     with pytest.raises(Refusal, match="pass functions"):
         on_ranks(1, lambda: Trainer(toys.Lm, optimizer=torch.optim.SGD(toys.Lm().parameters())))

@@ -1,0 +1,124 @@
+"""Giving each parameter an owner among the ranks, and moving its pieces there and back."""
+
+import heapq
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from harness.compat.torch_names import foreach_copy_
+from harness.distributed.world import World
+from harness.engines.layout import ParamInfo
+from harness.engines.shards import Shard
+from harness.optim.muon import matrix_shape
+
+ROUND_ELEMENTS = 2**25  # all owners together take about this many in one call, which bounds the staging memory
+
+
+class Owners:
+    """The owner of each parameter, by its index. All ranks arrive at the same."""
+
+    def __init__(self, ranks: int) -> None:
+        self.of: dict[int, int] = {}
+        self._loads = [(0, rank) for rank in range(ranks)]
+
+    def assign(self, bundles: list[dict[int, int]]) -> None:
+        """Each bundle, which gives its parameters' costs, goes to the rank with the least so far, the dearest first."""
+        for bundle in sorted(bundles, key=lambda it: -sum(it.values())):
+            load, rank = self._loads[0]
+            heapq.heapreplace(self._loads, (load + sum(bundle.values()), rank))
+            self.of.update(dict.fromkeys(bundle, rank))
+
+
+class Transfer(NamedTuple):
+    """One tensor that is sharded like a parameter."""
+
+    shard: Shard
+    owner: int
+    piece: Tensor  # this rank's, flat
+    whole: Tensor | None  # on the owner
+
+
+class Exchange:
+    """Collective, like all its methods. Each makes one all-to-all for each round of transfers."""
+
+    def __init__(self, shards: list[Shard], world: World) -> None:
+        self._world, self._device = world, shards[0].values.device
+        ranges = [(it.span.start, it.span.stop, it.owned_slice.start, it.owned_slice.stop) for it in shards]
+        table = np.stack(world.gather(np.array(ranges, np.int64)), axis=1)  # by parameter, then by rank
+        # What each rank holds, and the part of that which it sends. Replicas hold the same, and share the sending.
+        self._held, self._sent = table[:, :, :2], table[:, :, :1] + table[:, :, 2:]
+
+    def to_owners(self, transfers: list[Transfer]) -> None:
+        """Fill each whole from all ranks' pieces."""
+        for some in self._rounds(transfers):
+            pieces = self._by_owner([it._replace(piece=it.piece[it.shard.owned_slice]) for it in some])
+            self._swap(pieces, self._by_holder(some, self._sent))
+
+    def to_holders(self, transfers: list[Transfer]) -> None:
+        """Fill all ranks' pieces from each whole."""
+        for some in self._rounds(transfers):
+            self._swap(self._by_holder(some, self._held), self._by_owner(some))
+
+    def _rounds(self, transfers: list[Transfer]) -> Iterator[list[Transfer]]:
+        rounds: dict[int, list[Transfer]] = {}
+        filled = [0] * self._world.size
+        for transfer in transfers:
+            rounds.setdefault(filled[transfer.owner] * self._world.size // ROUND_ELEMENTS, []).append(transfer)
+            filled[transfer.owner] += transfer.shard.shape.numel()
+        return iter(rounds.values())
+
+    def _by_owner(self, transfers: list[Transfer]) -> list[list[Tensor]]:
+        pieces: list[list[Tensor]] = [[] for _ in range(self._world.size)]
+        for transfer in (it for it in transfers if it.piece.numel()):
+            pieces[transfer.owner].append(transfer.piece)
+        return pieces
+
+    def _by_holder(self, transfers: list[Transfer], ranges: np.ndarray) -> list[list[Tensor]]:
+        pieces: list[list[Tensor]] = [[] for _ in range(self._world.size)]
+        for shard, _, _, whole in transfers:
+            if whole is not None:
+                for rank, (start, stop) in enumerate(ranges[shard.param.index].tolist()):
+                    if start < stop:
+                        pieces[rank].append(whole.view(-1)[start:stop])
+        return pieces
+
+    def _swap(self, outgoing: list[list[Tensor]], incoming: list[list[Tensor]]) -> None:
+        """Both have a list of tensors for each rank."""
+        own = self._world.rank
+        if outgoing[own]:
+            foreach_copy_(incoming[own], outgoing[own])
+        outgoing[own], incoming[own] = [], []
+        sending, receiving = ([sum(map(Tensor.numel, some)) for some in side] for side in (outgoing, incoming))
+        nothing = torch.empty(0, device=self._device)
+        received = nothing.new_empty(sum(receiving))
+        dist.all_to_all_single(
+            received, torch.cat([it for some in outgoing for it in some] or [nothing]), receiving, sending
+        )
+        if targets := [it for some in incoming for it in some]:
+            foreach_copy_(targets, received.split([len(it) for it in targets]))
+
+
+def bundles(params: list[ParamInfo], optimizer: Any, holders: dict[str, Any], pairs_up: bool) -> list[dict[int, int]]:
+    """The parameters' costs, for `Owners.assign`. `holders` has the optimizer's group of each.
+
+    A coupling shows only on a rank that has two parameters. So if it `pairs_up`, the two smallest of each group stay
+    together; or the two smallest of all, if no group has two.
+    """
+    costs = {param.index: _cost(param, optimizer, holders.get(param.name, {})) for param in params}
+    groups: dict[int, list[int]] = {}
+    for param in sorted(params, key=lambda it: costs[it.index]) if pairs_up else ():
+        groups.setdefault(id(holders.get(param.name)), []).append(param.index)
+    pairs = [it[:2] for it in groups.values() if len(it) > 1] or [[it[0] for it in groups.values()][:2]]
+    paired = [{index: costs.pop(index) for index in pair} for pair in pairs]
+    return [*filter(None, paired), *({index: cost} for index, cost in costs.items())]
+
+
+def _cost(param: ParamInfo, optimizer: Any, group: dict[str, Any]) -> int:
+    """Muon multiplies matrices. Most others pass over the elements a few times."""
+    if "Muon" in type(optimizer).__name__ and len(param.shape) > 1:
+        return param.shape.numel() * min(matrix_shape(param.shape, group.get("stacked", False))[1:])
+    return param.shape.numel()
