@@ -23,7 +23,7 @@ from harness.distributed import environment
 from harness.errors import HarnessError, Refusal, did_you_mean, first_line, suggest
 
 _PATH_KEYS = re.compile(
-    r"\+*(checkpoint|resume|predictions|init\.weights|model\.name|data\.(root|\w*path|tokenizer|\w+_column)|hydra\.\w+\.dir)"
+    r"\+*(checkpoint|resume|predictions|init\.(weights|optimizer_state)|model\.name|data\.(root|\w*path|tokenizer|\w+_column)|hydra\.\w+\.dir)"
 )
 _OPEN_GROUPS = ("callbacks", "loggers")
 _SWEEP_FLAGS = {"-m", "--multirun", "hydra.mode=MULTIRUN"}
@@ -100,6 +100,9 @@ def _tidied(arguments: list[str], sweeping: bool) -> list[str]:
         if _PATH_KEYS.fullmatch(key) and not _PLAIN.fullmatch(value) and not is_grammar:
             argument = f"{key}={jobs.quoted(os.path.expanduser(value))}"
         overrides.append("+" + argument if key in ("experiment", "debug", *_OPEN_GROUPS) else argument)
+    for section in ("optimizer", "scheduler"):  # nobody can tell which arguments of a new `_target_` need a `+`
+        if any(it.lstrip("+").startswith(f"{section}._target_=") for it in overrides):
+            overrides = [re.sub(rf"^\+?(?={section}\.)", "++", it) for it in overrides]
     for group in _OPEN_GROUPS:  # Hydra takes several choices from one group only as a list
         chosen = [it for it in overrides if re.fullmatch(rf"\+{group}=\w+", it)]
         if len(chosen) > 1:
@@ -121,7 +124,7 @@ def _as_refusal(error: Exception) -> Refusal:
         keys = [key for key in flatten(tree) if key.startswith("hydra.") == unknown[1].startswith("hydra.")]
         nearest = did_you_mean(unknown[1], [*keys, *tree])
         adding = f" To pass a new argument, write +{unknown[1]}=VALUE."
-        opens = unknown[1].split(".")[0] in ("model", "data", "task", "optimizer")
+        opens = unknown[1].split(".")[0] in ("model", "data", "task", "optimizer", "scheduler")
         return Refusal(f"{unknown[1]} is not a setting.", (nearest + adding if opens else nearest).strip())
     text = str(error).partition("\nConfig search path")[0].partition("\nSee https://")[0]
     cure = ""

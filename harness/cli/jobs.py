@@ -10,9 +10,10 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from harness.cli import settings
+from harness.cli import leftovers, settings
 from harness.cli.claims import Request, claimed
 from harness.compat import interpreter
 from harness.config import targets
@@ -45,6 +46,10 @@ def _run(
     restarted, placement = environment.was_restarted(), devices.place(config.launch)
     _may_have_touched_cuda = _may_have_touched_cuda or placement.device_type == "cuda"
     with interpreter.holding_users_exit_handlers():
+        dropped = leftovers.drop(request.composed, request.hydra) if request.command != "eval" else leftovers.Dropped()
+        if dropped.has_changed:
+            values, template = settings.resolve(request.composed)
+            config, options = settings.typed(request.command, values)
         prepare_process(request.command, config)
     with cluster.connect(placement.nproc, config.launch.timeout_s) as group, contextlib.ExitStack() as stack:
         share = group.share
@@ -67,8 +72,19 @@ def _run(
         ignored = config.launch.max_restarts or config.launch.nproc not in (None, share.local_size)
         if group.joined and group.is_main and ignored:
             print("note: launch.nproc and launch.max_restarts have no effect under torchrun or srun", flush=True)
+        for note in dropped.notes if group.is_main and not quiet else ():
+            print(f"note: {note}", flush=True)
         template["choices"] = dict(request.hydra.runtime.choices)
-        place = RunSpec(request.folder, template, request.swept or {}, request.sweep, restarted, quiet, is_claimed=True)
+        place = RunSpec(
+            request.folder,
+            template,
+            request.swept or {},
+            request.sweep,
+            restarted,
+            quiet,
+            True,
+            dropped.optimizer_defaults,
+        )
         content = run.run(
             _function(request.command, JobSpec(config, place), options),
             group,
@@ -92,10 +108,13 @@ def prepare_process(command: str, config: Config) -> None:
     """Import all that the ranks need, once, so that forked ranks start at once; and check the targets."""
     preload()
     from harness.engines import registry
+    from harness.training.recipe import check_optimizing
 
     registry.engine_class(config.engine)
-    for key in settings.needed_targets(command):
-        targets.check(settings.spec_at(config, key), key, supplied=key == "optimizer")
+    for key in (key for key in settings.needed_targets(command) if key != "optimizer"):
+        targets.check(settings.spec_at(config, key), key)
+    if command != "eval":
+        check_optimizing(config)
     for key in ("callbacks", "loggers") if command == "train" else ():
         targets.check(getattr(config, key), key)
     collate = config.data.get("collate")
@@ -120,6 +139,9 @@ def preload() -> None:
 
 def plan(composed: DictConfig) -> None:
     """Print the estimate of `harness plan`."""
+    settings.typed("plan", settings.resolve(composed)[0])  # refuses what it can before torch is imported
+    preload()
+    leftovers.drop(composed, HydraConfig.get())
     config, _ = settings.typed("plan", settings.resolve(composed)[0])
     prepare_process("plan", config)
 

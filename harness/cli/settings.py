@@ -10,6 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from harness.checkpoint import folder, hub
+from harness.config.param_groups import read_rules
 from harness.config.parse import flatten, parse
 from harness.config.schema import Config, EvalConfig
 from harness.engines import support
@@ -61,6 +62,7 @@ def typed(command: str, values: dict[str, Any]) -> tuple[Config, EvalConfig]:
         value = config.optimizer.get(key, 0)
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < float("inf"):
             raise Refusal(f"optimizer.{key} must be a number, at least 0, but it is {value!r}.")
+    read_rules(config.param_groups)
     if config.launch.in_process and (config.launch.nproc or 1) > 1:
         raise Refusal("launch.in_process=true runs one rank.", "Set launch.nproc=1, or use +debug=single.")
     if command == "train" and config.resume not in (None, "auto"):
