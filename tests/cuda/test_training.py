@@ -16,6 +16,9 @@ from tests.cuda import simulator
 from tests.cuda.gpus import Gpus
 from tests.engines.test_equivalence import Routed, check, expect, run
 from tests.engines.test_precision import Overflowing, survive_a_nan
+from tests.optim import recipes
+from tests.optim.test_importing import fairscale_script, fairscales_run_goes_on
+from tests.optim.test_recipes import ADAFACTOR, GROUPED, MUON, SCHEDULE_FREE, STEPS, grouped_adamw, muon_with_adamw
 from tests.running import ENGINES, SHARDED, assert_close
 
 pytestmark = pytest.mark.cuda
@@ -114,7 +117,42 @@ def callbacks_that_make_no_requests_add_no_wait():
     assert waits(callbacks=quiet) == waits(checkpoint={"every_minutes": 9}) == waits() <= 3
 
 
+def an_optimizer_matches_across_a_resume(optimizer, engines):
+    recipes.assert_matches(recipes.resumed(engines, optimizer, 4), recipes.plain(optimizer, 4), 1e-4)
+
+
+def muon_matches(engine, precision="fp32", tolerance=1e-4):
+    recipes.assert_matches(recipes.run(engine, MUON, STEPS, precision=precision), muon_with_adamw(), tolerance)
+
+
+def groups_and_one_cycle_match_while_the_host_runs_ahead():
+    recipes.assert_matches(recipes.run("fsdp2", reference.adamw, STEPS, **GROUPED), grouped_adamw(), 1e-4)
+
+
+def fairscales_gathered_state_goes_on():
+    fairscale_script(f"cuda:{torch.cuda.current_device()}")
+    fairscales_run_goes_on("weights-True", "gathered.pt")
+
+
+def in_shared_folder(case):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir("..")
+        case()
+
+
+def optimizer_cases():
+    offloaded = ENGINES["fsdp1-flat"] | {"cpu_offload": True}
+    yield "grouped", groups_and_one_cycle_match_while_the_host_runs_ahead
+    yield from ((f"muon-{name}", partial(muon_matches, name)) for name in ("fairscale-flat", "fsdp2", "ddp"))
+    yield "gathered", fairscales_gathered_state_goes_on
+    yield "muon-offloaded", partial(muon_matches, offloaded)
+    yield "muon-fp16", partial(muon_matches, "fsdp1", FP16, 4e-3)
+    for name, optimizer in {"adafactor": ADAFACTOR, "schedule-free": SCHEDULE_FREE, "own": recipes.Own}.items():
+        yield name, partial(an_optimizer_matches_across_a_resume, optimizer, ["fairscale", offloaded, "fsdp2"])
+
+
 def cases():
+    yield from ((name, partial(in_shared_folder, case)) for name, case in optimizer_cases())
     yield "load", a_load_forgets_the_step_that_is_still_unread
     yield "pinned", an_asynchronous_save_keeps_nothing_pinned
     yield "waits", callbacks_that_make_no_requests_add_no_wait
