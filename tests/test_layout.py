@@ -8,7 +8,7 @@ import re
 import harness
 from tests.running import ROOT
 
-LAYERS = ["config", "compat", "distributed", "engines", "checkpoint", "data", "tasks", "init", "optim", "reporting"]
+LAYERS = ["config", "compat", "distributed", "engines", "checkpoint", "data", "init", "tasks", "optim", "reporting"]
 LAYERS += ["callbacks", "training", "jobs", "cli"]
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_text())

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+Listener = Callable[[str, tuple[Any, ...]], None]  # it is given the process group's method, and the arguments
 # Every function of torch.distributed that all ranks of a group must call ends in a method that starts like these.
 _STEMS = ("allreduce", "allgather", "all_gather", "alltoall", "all_to_all", "broadcast", "reduce", "gather", "scatter")
 _METHODS = {
@@ -13,24 +14,27 @@ _METHODS = {
     for name, method in vars(dist.ProcessGroup).items()
     if name.lstrip("_").startswith((*_STEMS, "barrier"))
 }
+_listeners: list[Listener] = []
 
 
 @contextmanager
-def announced(before_call: Callable[[], None]) -> Iterator[None]:
-    """Inside the block, `before_call` runs before each collective call on a group of all ranks."""
-
-    def announcing(method: Any) -> Any:
-        def call(group: Any, *args: Any, **kwargs: Any) -> Any:
-            if group.size() == dist.get_world_size():
-                before_call()
-            return method(group, *args, **kwargs)
-
-        return call
-
-    for name, method in _METHODS.items():
-        setattr(dist.ProcessGroup, name, announcing(method))
+def announced(before_call: Listener) -> Iterator[None]:
+    """Inside the block, `before_call` runs before each collective call on a group of all ranks; outer blocks' first."""
+    for name, method in () if _listeners else _METHODS.items():
+        setattr(dist.ProcessGroup, name, _announcing(name, method))
+    _listeners.append(before_call)
     try:
         yield
     finally:
-        for name, method in _METHODS.items():
+        _listeners.pop()
+        for name, method in () if _listeners else _METHODS.items():
             setattr(dist.ProcessGroup, name, method)
+
+
+def _announcing(name: str, method: Any) -> Any:
+    def call(group: Any, *args: Any, **kwargs: Any) -> Any:
+        for listener in _listeners if group.size() == dist.get_world_size() else ():
+            listener(name, args)
+        return method(group, *args, **kwargs)
+
+    return call

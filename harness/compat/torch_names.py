@@ -25,6 +25,7 @@ foreach_norm = torch._foreach_norm
 flatten_tensors = torch._C._nn.flatten_dense_tensors  # `cat` of the flattened tensors
 
 NormBase = nn.modules.batchnorm._NormBase  # of the BatchNorm and InstanceNorm classes
+BatchNorm = nn.modules.batchnorm._BatchNorm
 StorageInfo = _StorageInfo  # pickled into every DCP folder, and so part of its file format
 
 # What a tensor subclass with no storage needs.
@@ -55,6 +56,11 @@ def parameter_slots(module: nn.Module) -> dict[str, Any]:
 def buffer_slots(module: nn.Module) -> dict[str, Any]:
     """The same for its buffers."""
     return module._buffers
+
+
+def module_slots(module: nn.Module) -> dict[str, Any]:
+    """The same for its children."""
+    return module._modules
 
 
 def has_own_state_dict(module: nn.Module) -> bool:

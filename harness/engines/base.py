@@ -22,10 +22,11 @@ from harness.engines.findings import Finding, Findings, Kind
 from harness.engines.gradients import Gradients
 from harness.engines.layout import Layout, ParamInfo
 from harness.engines.order import Operation, Order
-from harness.engines.precision import Precision
+from harness.engines.precision import Precision, seen_as
 from harness.engines.recomputation import ModuleSnapshot, Recomputation
 from harness.engines.shards import FlatBuffer, list_shards
-from harness.errors import HarnessError
+from harness.engines.tree import model_of
+from harness.errors import HarnessError, Refusal
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Pass:
 
 
 class Engine(ABC):
-    """Collective. Takes over a model, whose parameters may be on the meta device, and holds their master values.
+    """Collective. Takes over a model or a Tree, perhaps on the meta device, and holds its master weights.
 
     The model keeps its own modules and Parameter objects. Gradients are added up over the ranks, in fp32.
     """
@@ -58,11 +59,11 @@ class Engine(ABC):
     footprint: ClassVar[Footprint] = Footprint()
     root: nn.Module  # the library's own wrapper
 
-    def __init__(self, model: nn.Module, config: EngineConfig, precision: Precision, world: World) -> None:
-        self.model, self.config, self.precision, self.world = model, config, precision, world
-        for parameter in model.parameters():
+    def __init__(self, tree: nn.Module, config: EngineConfig, precision: Precision, world: World) -> None:
+        self.tree, self.model, self.config, self.precision, self.world = tree, model_of(tree), config, precision, world
+        for parameter in tree.parameters():
             untrack(parameter)
-        self.layout = Layout(model, config.wrap)
+        self.layout = Layout(tree, config.wrap)
         self.group_size = support.shard_group_size(config, world.size, world.local_size)
         self.notes = [*support.check(config), *precision.notes(), *self.layout.notes]
         self.notes += support.idle_options(config, world.device.type, self.group_size == world.size)
@@ -72,11 +73,14 @@ class Engine(ABC):
         self._purposes: set[Hashable] = set()  # of the passes so far
         self._changed_in_evaluation: dict[Binding, None] = {}
         self._updated: list[Binding] = []  # whose shards have changed since the last pass
+        self.words: list[str] = []  # all that any rank has given to `tell_all`, in one order
+        self._untold: set[str] = set()
         self._lent: dict[Binding, None] = {}  # given values of their own between passes
         self._is_listening = self._is_off_limits = False
-        blocks.move_to(model, world.device)
+        blocks.move_to(tree, world.device)
         self.bindings = [Binding(it, self, self.dtype_of(it), world.device) for it in self.layout.params]
         self._nonempty = [binding for binding in self.bindings if binding.info.shape.numel()]
+        self._tasks_bindings = [it for it in self.bindings if self.layout.is_tasks(it.info.name)]
         homes = self._find_homes()
         self._buffers = self._shard()
         self.shards = list_shards(self.layout.params, self._buffers, self.group_size, world)
@@ -139,7 +143,25 @@ class Engine(ABC):
 
     def dtype_of(self, param: ParamInfo) -> torch.dtype:
         """The type in which the model sees a parameter that is not kept whole."""
+        if param.teacher is None or param.follows:
+            return self._usual_dtype(param)
+        if param.teacher.dtype is None:
+            return param.dtype
+        is_computed_in = param.teacher.dtype == self.precision.dtype
+        return seen_as(param, self.precision.dtype, self.world.device) if is_computed_in else torch.float32
+
+    def _usual_dtype(self, param: ParamInfo) -> torch.dtype:
         return torch.float32
+
+    def lives_with_task(self) -> None:
+        """Let the task's parameters keep this engine, without which they have no values, for a later Trainer."""
+        for binding in (it for it in self._tasks_bindings if not it.has_values):
+            binding.hold_owner()
+
+    def tell_all(self, word: str) -> None:
+        """Inside a pass: have it among every rank's `words` when the pass ends, for no extra message."""
+        if word not in self.words:
+            self._untold.add(word)
 
     def make_scaler(self) -> torch.amp.GradScaler:
         """The gradient scaler for fp16."""
@@ -181,7 +203,7 @@ class Engine(ABC):
         reduces = last or not self._postpones()
         return self._passing(Pass(True, reduces, counts), ("train", reduces))
 
-    def loss(self, compute: Callable[[nn.Module], Tensor]) -> Tensor:
+    def loss(self, compute: Callable[[nn.Module], Any]) -> Any:
         """Call `compute(model)` in the job's precision."""
         with self.precision.autocast():
             return compute(self.model)
@@ -196,6 +218,11 @@ class Engine(ABC):
                 binding.parameter.grad = weigh(self.gradients.note(binding).detach()).to(binding.values.dtype)
                 self.gradients.stash(binding)
         for binding in [it for it in trainable if not it.info.trainable]:
+            if binding.info.teacher:
+                raise Refusal(
+                    f"{binding.info.name} now requires a gradient, but {binding.info.teacher.path} was built frozen.",
+                    "Build it trainable and in training mode, and hold it back with trainer.freeze or a start_step.",
+                )
             self._findings.report(Kind.THAWED, binding.info.index)
         for binding in hooked:
             self._findings.report_once(Kind.HOOKED, binding.info.index)
@@ -297,6 +324,8 @@ class Engine(ABC):
 
     @contextmanager
     def _passing(self, new: Pass, purpose: Hashable) -> Iterator[None]:
+        if any(it.info.trainable and it.parameter is not it.info.tensor for it in self._tasks_bindings):
+            raise Refusal("a later Trainer has taken over this task's parameters.", "Make a task for each Trainer.")
         self.settle(thoroughly=True)
         Binding.count_update(self._updated)
         self._updated = []
@@ -340,7 +369,7 @@ class Engine(ABC):
         # Here it only serves to undo a change to the shards themselves. torch's attention would take another path.
         candidates = self.bindings if new.is_first and self.group_size == 1 else self._changed_in_evaluation
         attention = (nn.TransformerEncoderLayer, nn.MultiheadAttention)
-        layers = (it for it in self.model.modules() if isinstance(it, attention)) if candidates else ()
+        layers = (it for it in self.tree.modules() if isinstance(it, attention)) if candidates else ()
         exempt = {id(parameter) for layer in layers for parameter in layer.parameters()}
         return [binding for binding in candidates if id(binding.parameter) not in exempt]
 
@@ -357,7 +386,9 @@ class Engine(ABC):
                 self._findings.report(Kind.SOURCE, binding.info.index)
         for binding in changed:
             self._findings.report(Kind.CHANGED, binding.info.index, binding.place)
-        news: Any = self._order.finish(self._findings.take_news())
+        news: Any = self._order.finish([*self._findings.take_news(), *self._untold])
+        if words := {it for it in news if isinstance(it, str)}:
+            self.words, self._untold, news = self.words + sorted(words - set(self.words)), set(), news - words
         thawed = [self.layout.params[index] for index in findings.of_kind(news, Kind.THAWED)]
         for param in thawed:
             param.trainable = True
@@ -410,6 +441,8 @@ class Engine(ABC):
         homes = {}
         for index, views in self.layout.views_of_parameters().items() if self.world.device.type == "cpu" else ():
             binding = self.bindings[index]
+            if binding.info.teacher:
+                continue
             if (values := binding.values).is_cpu and values.dtype == torch.float32 and values.is_contiguous():
                 homes[binding], binding.views = values, views
         if homes:

@@ -6,7 +6,6 @@ own. While it has no values, that subclass intercepts every operation and fetche
 """
 
 import copy
-import inspect
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 
 from harness.compat.autograd_names import get_data, no_torch_function, set_data, version_of
 from harness.compat.torch_names import tree_leaves
-from harness.distributed.watchdog import stacks
+from harness.distributed.watchdog.stacks import users_line
 from harness.engines.layout import ParamInfo
 from harness.errors import Refusal
 
@@ -79,6 +78,22 @@ class Binding:
         if (owner := self._owner()) is None:
             raise Refusal(f"{self.info.name} was sharded by a Trainer that is gone.", "Keep trainer.state_dict().")
         return owner
+
+    @property
+    def dtype_between_passes(self) -> torch.dtype:
+        """fp32, unless it is a teacher's that the user has made in another type."""
+        return self.info.dtype if self.info.teacher and not self.info.teacher.dtype else torch.float32
+
+    def hold_owner(self) -> None:
+        """Keep the engine for as long as the parameter lives."""
+        self._held_owner = self.owner
+
+    def let_go(self) -> None:
+        """Leave the parameter to a later engine. This one goes on with a stand-in."""
+        with no_torch_function():
+            self.parameter = nn.Parameter(self.values, requires_grad=False)
+        vars(self.parameter)[_KEY] = self
+        self.bind(self.values) if self.has_values else self.unbind()
 
     @property
     def values(self) -> Tensor:
@@ -214,16 +229,12 @@ def binding_of(tensor: Any) -> Binding | None:
 
 def untrack(parameter: Tensor) -> None:
     """Make a parameter that an earlier engine took over an ordinary one again, with values of its own."""
-    if binding_of(parameter):
+    if binding := binding_of(parameter):
         values = parameter.detach().clone()
+        binding.let_go()
         parameter.__class__ = parameter.plain_class  # type: ignore[attr-defined]
         set_data(parameter, values)
         del vars(parameter)[_KEY]
-
-
-def users_line() -> str:
-    """The line of the user's code that led to this call."""
-    return stacks.place(stacks.of_frame(inspect.currentframe()))
 
 
 def users_attributes(parameter: Tensor) -> dict[str, Any]:
@@ -286,7 +297,7 @@ def _intercept(_cls: type, function: Any, _types: Any, args: Any = (), kwargs: A
         needs_values = operation not in _METADATA
     if not needs_values:
         if operation == "dtype" and not vars(args[0])[_KEY].owner.in_pass:
-            return torch.float32
+            return vars(args[0])[_KEY].dtype_between_passes
         with no_torch_function():
             return function(*args, **kwargs)
     if function is torch.autograd.grad or function is torch.autograd.backward:

@@ -60,16 +60,17 @@ def _in_scope(scope: Scope, module: nn.Module, forward: Callable[..., Any], /, *
         return forward(*args, **kwargs)
 
 
-def running_statistics(module: nn.Module) -> list[torch.Tensor]:
-    """The buffers of the module's BatchNorm and InstanceNorm layers."""
-    norms = (layer for layer in module.modules() if isinstance(layer, NormBase))
+def running_statistics(module: nn.Module, kinds: Any = NormBase) -> list[torch.Tensor]:
+    """The buffers of the module's BatchNorm and InstanceNorm layers, or of some `kinds` of those."""
+    norms = (layer for layer in module.modules() if isinstance(layer, kinds))
     return [buffer for layer in norms for buffer in layer.buffers(recurse=False)]
 
 
 @contextmanager
-def statistics_kept(module: nn.Module) -> Iterator[None]:
-    """Undo the block's updates to BatchNorm statistics: a padding batch must not count."""
-    saved = [(buffer, buffer.clone()) for buffer in running_statistics(module)]
+def statistics_kept(module: nn.Module, is_synced: bool) -> Iterator[None]:
+    """Undo a padding batch's updates to running statistics. Those of a BatchNorm that `is_synced` leave it out."""
+    kinds = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d) if is_synced else NormBase
+    saved = [(buffer, buffer.clone()) for buffer in running_statistics(module, kinds)]
     try:
         yield
     finally:

@@ -44,7 +44,7 @@ class Ddp(Engine):
     def _shard(self) -> list[FlatBuffer]:
         self._values: list[Tensor] = []
         for binding in self.bindings:
-            old, own = binding.values, torch.empty(binding.info.shape, dtype=torch.float32, device=self.world.device)
+            old, own = binding.values, torch.empty(binding.info.shape, dtype=binding.dtype, device=self.world.device)
             self._values.append(own if old.is_meta else own.copy_(old))
             repoint(binding.parameter, own)
             self._rest(binding)

@@ -22,6 +22,7 @@ from harness.compat.autograd_names import (
 )
 from harness.compat.saved_tensors import Claim, require_unchanged
 from harness.engines.bindings import Binding, binding_of
+from harness.engines.frozen import FrozenUnit
 from harness.engines.layout import Unit
 
 
@@ -184,16 +185,19 @@ class Gatherer:
             return None
         return _ViewClaim(self, state, tensor) if state else None
 
+    def _keeper(self, state: UnitState) -> Backend | FrozenUnit:
+        return state.carrier if type(state.carrier) is FrozenUnit else self._backend
+
     def _start(self, state: UnitState) -> None:
         if state.buffers is None:
-            self._backend.start_gather(state.carrier)
+            self._keeper(state).start_gather(state.carrier)
             return
         # Other ranks need the call, which an engine makes only for a unit that it has freed.
         with self.recounting([state]):
             changed = [(binding, binding.values.clone()) for binding in Binding.changed_among(state.bound)]
             self._shrink(state)
-            self._backend.start_gather(state.carrier)
-            self._refresh(state.buffers, self._backend.finish_gather(state.carrier))
+            self._keeper(state).start_gather(state.carrier)
+            self._refresh(state.buffers, self._keeper(state).finish_gather(state.carrier))
             for binding, values in changed:
                 binding.values.copy_(values)
 
@@ -205,14 +209,14 @@ class Gatherer:
                 old.copy_(new)
 
     def _finish(self, state: UnitState) -> None:
-        state.buffers = self._backend.finish_gather(state.carrier)
+        state.buffers = self._keeper(state).finish_gather(state.carrier)
         state.storages = set(map(storage_id_of, state.buffers))
         state.known_tensors = sum(map(storage_users, state.storages))
         self._by_storage.update(dict.fromkeys(state.storages, state))
         self.gathered[state] = None
 
     def _bind(self, state: UnitState) -> None:
-        for binding, view in zip(state.bindings, self._backend.split(state, state.buffers or []), strict=True):
+        for binding, view in zip(state.bindings, self._keeper(state).split(state, state.buffers or []), strict=True):
             if not binding.has_values:  # otherwise it is kept whole
                 is_view = view.dtype == binding.dtype
                 binding.bind(view if is_view else view.to(binding.dtype))
@@ -227,15 +231,15 @@ class Gatherer:
 
     def _shrink(self, state: UnitState) -> None:
         try:
-            self._backend.free(state.carrier)
+            self._keeper(state).free(state.carrier)
         except RuntimeError:
             # `.numpy()` fixes a storage's size for good. It is left to those who use it, and the engine gets another.
             fresh: dict[int, torch.UntypedStorage] = {}
-            for tensor in self._backend.gather_targets(state.carrier):
+            for tensor in self._keeper(state).gather_targets(state.carrier):
                 if not (old := tensor.untyped_storage()).resizable():
                     new = fresh.setdefault(storage_id_of(tensor), torch.UntypedStorage(old.nbytes()))
                     tensor.data = tensor.new_empty(0).set_(new, tensor.storage_offset(), tensor.shape, tensor.stride())
-            self._backend.free(state.carrier)
+            self._keeper(state).free(state.carrier)
 
     def _free(self, state: UnitState) -> None:
         with outside_modes():

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from harness.compat.torch_names import buffer_slots, is_persistent, parameter_slots, storage_id, tree_leaves
+from harness.engines.tree import Teacher, Tree, model_of
 from harness.errors import Refusal, listing, suggest
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -23,6 +24,9 @@ class ParamInfo:
     trainable: bool  # whether it has required a gradient at any time in the run
     names: list[str] = field(default_factory=list)
     sites: list[tuple[nn.Module, str]] = field(default_factory=list)
+    dtype: torch.dtype = torch.float32  # as it was built
+    teacher: Teacher | None = None  # that it belongs to
+    follows: "ParamInfo | None" = None  # the model's parameter, if this one holds its moving average
 
     @property
     def name(self) -> str:
@@ -66,6 +70,11 @@ class Unit:
         """The elements of its parameters."""
         return sum(param.shape.numel() for param in self.params)
 
+    @property
+    def is_teachers(self) -> bool:
+        """Whether its parameters are a teacher's."""
+        return bool(self.params) and self.params[0].teacher is not None
+
     @cached_property
     def trainable_numel(self) -> int:
         """The elements of those that train."""
@@ -79,7 +88,8 @@ def list_parameters(model: nn.Module) -> list[ParamInfo]:
         for attribute, parameter in parameter_slots(module).items():
             if parameter is not None:
                 param = params.setdefault(
-                    id(parameter), ParamInfo(len(params), parameter.shape, parameter.requires_grad)
+                    id(parameter),
+                    ParamInfo(len(params), parameter.shape, parameter.requires_grad, dtype=parameter.dtype),
                 )
                 param.names.append(f"{path}.{attribute}" if path else attribute)
                 param.sites.append((module, attribute))
@@ -87,7 +97,10 @@ def list_parameters(model: nn.Module) -> list[ParamInfo]:
 
 
 class Layout:
-    """A model's parameters, buffers and units. `wrap` names the units' classes; None finds the repeated blocks."""
+    """A model's or a Tree's parameters, buffers and units.
+
+    `wrap` names the units' classes; None finds the repeated blocks.
+    """
 
     def __init__(self, model: nn.Module, wrap: list[str] | None) -> None:
         self.params = list_parameters(model)
@@ -99,13 +112,18 @@ class Layout:
         ]
         self.first_shapes = {name: buffer.shape for name, buffer in self.buffers.items()}  # from the constructor
         self.all_buffer_names = [name for name, _ in model.named_buffers(remove_duplicate=False)]
-        paths = self._without_ties(repeated_blocks(model) if wrap is None else self._of_classes(wrap))
+        self.teachers = model.teachers if isinstance(model, Tree) else []
+        self.task_prefix = f"{model.task_path}." if isinstance(model, Tree) else None
+        self.model_params = [param for param in self.params if not self.is_tasks(param.name)]
+        self._mark_teachers()
+        paths = self._repeated_blocks() if wrap is None else self._of_classes(wrap)
+        paths = self._without_ties(paths | {teacher.path for teacher in self.teachers})
         units = {path: Unit(path, self._modules[path]) for path in self._modules if path in paths}
         for param in self.params:
             units.get(_owner(param.name, paths), self.root).params.append(param)
         # Innermost first, the order of wrapping.
         self.units = sorted((unit for unit in units.values() if unit.params), key=lambda unit: -unit.path.count("."))
-        counts = Counter(type(unit.module).__name__ for unit in self.units)
+        counts = Counter(type(unit.module).__name__ for unit in self.units if not unit.is_teachers)
         self.description = " + ".join([*(f"{count} x {name}" for name, count in counts.items()), "root"])
 
     @property
@@ -117,6 +135,15 @@ class Layout:
             for name, buffer in buffer_slots(module).items()
             if buffer is not None and is_persistent(module, name)
         }
+
+    @property
+    def model_buffers(self) -> dict[str, torch.Tensor]:
+        """Those of them that are not the task's."""
+        return {name: buffer for name, buffer in self.buffers.items() if not self.is_tasks(name)}
+
+    def is_tasks(self, name: str) -> bool:
+        """Whether a tensor or a module of this name belongs to the task."""
+        return self.task_prefix is not None and f"{name}.".startswith(self.task_prefix)
 
     def views_of_parameters(self) -> dict[int, list[torch.Tensor]]:
         """The buffers and attributes that lie on a parameter's memory, by the parameter's index."""
@@ -177,14 +204,14 @@ class Layout:
 
     @property
     def aliases(self) -> dict[str, str]:
-        """The other names of tied parameters, each with the parameter's own."""
-        return {alias: param.name for param in self.params for alias in param.names[1:]}
+        """The other names of the model's tied parameters, each with the parameter's own."""
+        return {alias: param.name for param in self.params for alias in param.names[1:] if not self.is_tasks(alias)}
 
     def outermost(self) -> list[nn.Module]:
-        """The units that lie in no other; with no units, the model."""
-        paths = {unit.path for unit in self.units}
-        found = [unit.module for unit in self.units if not _owner(unit.path.rpartition(".")[0], paths)]
-        return found or [self.root.module]
+        """The model's units that lie in no other; with no units, the model."""
+        units = {unit.path: unit for unit in self.units if not self.is_tasks(unit.path)}
+        found = [unit.module for path, unit in units.items() if not _owner(path.rpartition(".")[0], set(units))]
+        return found or [model_of(self.root.module)]
 
     def require_unchanged(self, thoroughly: bool) -> None:
         """Refuse a model in which a parameter has been replaced or removed; `thoroughly`, also one with a new one."""
@@ -198,6 +225,18 @@ class Layout:
                 "They would be neither trained nor saved. Make all parameters in the model's constructor, and change "
                 "their values in place.",
             )
+
+    def _mark_teachers(self) -> None:
+        originals = {param.name: param for param in self.model_params}
+        for teacher in self.teachers:
+            for param in (it for it in self.params if it.name.startswith(f"{teacher.path}.")):
+                param.teacher = teacher
+                param.follows = originals[param.name.removeprefix(f"{teacher.path}.")] if teacher.follows_ema else None
+
+    def _repeated_blocks(self) -> set[str]:
+        """Of the model, and of each teacher. What else a task has is usually small, and is left to the root."""
+        found = repeated_blocks(model_of(self.root.module))
+        return found | {f"{it.path}.{path}" for it in self.teachers for path in repeated_blocks(it.module)}
 
     def _of_classes(self, names: list[str]) -> set[str]:
         classes = {path: type(module).__name__ for path, module in self._modules.items() if _can_be_unit(module)}

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from harness.compat import emulation
+from harness.compat.torch_names import NormBase
 from harness.config.schema import PrecisionConfig
+from harness.engines.layout import ParamInfo
 from harness.errors import Refusal
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -75,3 +78,14 @@ def choose(config: PrecisionConfig, device: torch.device) -> Precision:
     emulated = name != "fp32" and (not emulation.has_units(name) if config.emulate is None else config.emulate)
     emulation.switch(emulated)
     return Precision(name, device, emulated, config)
+
+
+def seen_as(param: ParamInfo, dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The compute type, but fp32 for normalisation layers, whose kernels want that beside their statistics.
+
+    They get copies of their gathered weights. The usual cure, an fp32 unit each, costs three collectives a layer.
+    """
+    norms: tuple[type, ...] = (NormBase,)
+    if device.type == "cpu":  # where autocast does not do it for these
+        norms += (nn.LayerNorm, nn.GroupNorm)
+    return torch.float32 if any(isinstance(owner, norms) for owner, _ in param.sites) else dtype

@@ -5,6 +5,7 @@ the unit's parameters. The user's parameters are pointed at the carrier's gather
 handed to it. So no library hook depends on what a block returns, or on how often and from where it is called.
 """
 
+import functools
 import weakref
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -25,14 +27,16 @@ from harness.compat.autograd_names import (
     storage_id_of,
     storage_users,
 )
-from harness.compat.torch_names import NormBase
+from harness.distributed.watchdog.stacks import users_line
 from harness.engines.base import Engine
-from harness.engines.bindings import Binding, users_line
+from harness.engines.bindings import Binding
 from harness.engines.findings import Kind
+from harness.engines.frozen import FrozenUnit, even_slices
 from harness.engines.gathering import Gatherer, UnitState
 from harness.engines.layout import ParamInfo, Unit
 from harness.engines.order import Operation
-from harness.engines.shards import FlatBuffer, gather_whole
+from harness.engines.precision import seen_as
+from harness.engines.shards import FlatBuffer, ParamSlice, gather_whole
 from harness.pulse import heartbeat
 
 _SMALL_UNIT = 2**20  # elements
@@ -109,8 +113,7 @@ class ShardedEngine(Engine):
         """A view of the gathered tensors for each of the unit's parameters."""
         return [it if binding.info.shape else it.view(()) for it, binding in zip(buffers, state.bindings, strict=True)]
 
-    def dtype_of(self, param: ParamInfo) -> torch.dtype:
-        """The type in which the model sees a parameter that is not kept whole."""
+    def _usual_dtype(self, param: ParamInfo) -> torch.dtype:
         return seen_as(param, self.precision.dtype, self.world.device)
 
     def demand(self, state: UnitState) -> None:
@@ -133,17 +136,25 @@ class ShardedEngine(Engine):
         return gatherer.using(dict.fromkeys(gatherer.state_of[binding] for binding in sharded))
 
     def _shard(self) -> list[FlatBuffer]:
-        order = {module: place for place, module in enumerate(self.model.modules())}
+        order = {module: place for place, module in enumerate(self.tree.modules())}
         self._states: list[UnitState] = []
-        for unit in sorted(self.layout.units, key=lambda unit: order[unit.module]):
+        units = sorted(self.layout.units, key=lambda unit: order[unit.module])
+        for unit in (unit for unit in units if not unit.is_teachers):
             self._add_unit(unit, [])
         self._add_unit(self.layout.root, [state.carrier for state in self._states])
         self._root = self._states[-1]
         self.root = self._root.carrier
         self._prepare()
+        self._positions: dict[UnitState, range] = {}  # of each unit's buffers
+        buffers: list[FlatBuffer] = []
+        for state in self._states:
+            own = self._list_buffers(state) if state.bindings else []
+            self._positions[state] = range(len(buffers), len(buffers) + len(own))
+            buffers += own
+        buffers += self._add_teachers([unit for unit in units if unit.is_teachers], buffers)
         on_cuda = self.world.device.type == "cuda"  # a CPU rank's calls block, so a prefetch would only take memory
         self._gatherer = Gatherer(self, self._states, self.prefetches and on_cuda)
-        self._state_of_module = {state.unit.module: state for state in self._states[:-1]}
+        self._state_of_module = {state.unit.module: state for state in self._states if state is not self._root}
         # It looks at its first layer's weights to choose a path, on which it gives other values at padded positions.
         for encoder in (module for module in order if isinstance(module, nn.TransformerEncoder)):
             if len(encoder.layers) and encoder.layers[0] in self._state_of_module:
@@ -158,12 +169,39 @@ class ShardedEngine(Engine):
         self._partial: dict[UnitState, None] = {}  # the units with some that are not reduced
         self._viewed_loans: list[StorageWeakRef] = []  # lent values of which the user's code has kept a view
         self._reducing: dict[UnitState, None] = {}
-        self._positions: dict[UnitState, range] = {}  # of each unit's buffers
-        buffers: list[FlatBuffer] = []
-        for state in self._states:
-            own = self._list_buffers(state) if state.bindings else []
-            self._positions[state] = range(len(buffers), len(buffers) + len(own))
-            buffers += own
+        return buffers
+
+    def _add_teachers(self, units: list[Unit], others: list[FlatBuffer]) -> list[FlatBuffer]:
+        """Each rank keeps an equal share of a unit; of a moving average, the ranges that it has of the model."""
+        if not units:
+            return []
+        world, size, buffers = self.world, self.group_size, []
+        group = dist.group.WORLD if size == world.size else dist.new_subgroups(size)[0]
+        held = {part.param.index: part for buffer in others for part in buffer.slices}
+        for unit in units:
+            bindings = [self.bindings[param.index] for param in unit.params if param.shape.numel()]
+            if params := [binding.info for binding in bindings]:
+                teacher: Any = params[0].teacher
+                if teacher.follows_ema:
+                    pairs = [(it, held[it.follows.index]) for it in params if it.follows]
+                    slices = [ParamSlice(param, part.start, 0, part.length) for param, part in pairs]
+                else:
+                    slices = even_slices(params, world.rank % size, size)
+                dtype = teacher.dtype or functools.reduce(torch.promote_types, [param.dtype for param in params])
+                kept = torch.empty(0, dtype=dtype, device="cpu" if self.config.cpu_offload else world.device)
+                gathered = kept.to(world.device, self.precision.dtype if teacher.follows_ema else dtype)
+                ranges = world.gather([(it.start, it.length) for it in slices])[:size]
+                frozen = FrozenUnit(slices, kept, gathered, group, ranges)
+                for binding, part in zip(bindings, frozen.buffer.slices, strict=True):
+                    if not (old := binding.values).is_meta:
+                        values = old.reshape(-1).narrow(0, part.start, part.length)
+                        frozen.buffer.values.narrow(0, part.offset, part.length).copy_(values)
+                self._states.append(UnitState(len(self._states), unit, bindings, frozen))
+                buffers.append(frozen.buffer)
+            for binding in (self.bindings[param.index] for param in unit.params):
+                repoint(binding.parameter, torch.empty(0, dtype=binding.dtype, device=world.device))
+                self._rest(binding)
+            heartbeat()
         return buffers
 
     def _add_unit(self, unit: Unit, children: list[nn.Module]) -> None:
@@ -214,7 +252,8 @@ class ShardedEngine(Engine):
                 self._take_back(old)
         shard = self.shards[binding.info.index]
         with outside_modes():
-            binding.bind(gather_whole(shard, shard.values, self.world))
+            whole = gather_whole(shard, shard.values, self.world)
+            binding.bind(whole.to(binding.dtype_between_passes))
         self._lent[binding] = None
 
     @contextmanager
@@ -241,7 +280,7 @@ class ShardedEngine(Engine):
             self._partial.clear()
             gatherer.end_pass()
 
-    def _fence(self) -> None:
+    def _fence(self, *_: Any) -> None:
         if self._pass is not None and not (self._pass.has_ended or self._is_performing):
             self._order.fence(users_line())
 
@@ -356,17 +395,6 @@ class ShardedEngine(Engine):
                 self._finish_reductions()
                 self.gradients.collect([position for state in self._reducing for position in self._positions[state]])
             self._reducing.clear()
-
-
-def seen_as(param: ParamInfo, dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """The compute type, but fp32 for normalisation layers, whose kernels want that beside their statistics.
-
-    They get copies of their gathered weights. The usual cure, an fp32 unit each, costs three collectives a layer.
-    """
-    norms: tuple[type, ...] = (NormBase,)
-    if device.type == "cpu":  # where autocast does not do it for these
-        norms += (nn.LayerNorm, nn.GroupNorm)
-    return torch.float32 if any(isinstance(owner, norms) for owner, _ in param.sites) else dtype
 
 
 class _ModuleHook:

@@ -1,5 +1,6 @@
 """Building the model for a seed: whole on every rank, or as a skeleton whose shards are filled after wrapping."""
 
+import contextlib
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -64,6 +65,15 @@ def construct(factory: Factory, seed: int, mode: str, world: World) -> Construct
     if recorded is not None and obstacle is None:
         return recorded
     return _build_on_main(factory, seed, world, f"its constructor cannot be deferred: {obstacle}")
+
+
+def construct_alone(factory: Factory, seed: int) -> Construction:
+    """Without the other ranks: deferred if the model is large and its constructor allows that, and otherwise whole."""
+    with contextlib.suppress(_TooLarge):
+        return Construction(build_whole(factory, seed, LARGE), "built on every rank")
+    with contextlib.suppress(deferred.CannotDefer, Exception):  # a real bug is raised again by the build below
+        return build_deferred(factory, seed)
+    return Construction(build_whole(factory, seed), "built on every rank")
 
 
 def build_whole(factory: Factory, seed: int, limit: int | None = None) -> nn.Module:

@@ -1,47 +1,63 @@
 """From a function that builds a model to that model on an engine, with its first weights."""
 
+from typing import Any, NamedTuple
+
 import torch
 
 from harness.checkpoint.dcp import DcpFolder
 from harness.checkpoint.manifest import Manifest
 from harness.compat.torch_names import default_group_timeout
 from harness.config.schema import Config
+from harness.distributed import sync_batchnorm
 from harness.distributed.store import FOREVER
 from harness.distributed.world import World
 from harness.engines import precision, registry
 from harness.engines.base import Engine
-from harness.init import weights
+from harness.errors import listing
+from harness.init import modes, task_modules, weights
 from harness.init.construction import Factory, construct
 from harness.pulse import phase
 
 
-def shard_model(factory: Factory, config: Config, world: World, initialises: bool) -> tuple[Engine, str]:
-    """Collective. The engine, and a phrase that says where its weights came from.
+class ShardedModel(NamedTuple):
+    """A model on an engine, with what the start-up lines say of it."""
 
-    Unless it `initialises` them, the weights have no values until `load_weights`.
-    """
+    engine: Engine
+    origin: str  # where its weights came from
+    teachers: list[str]  # a line for each
+    kept_in_eval: list[str]  # the parts of the model that stay in eval mode
+
+
+def shard_model(factory: Factory, task: Any, config: Config, world: World, initialises: bool) -> ShardedModel:
+    """Collective. Unless it `initialises` them, the model's weights have no values until `load_weights`."""
     number_format = precision.choose(config.precision, world.device)
     built = construct(factory, config.seed, config.init.mode, world)
-    weights.freeze(built.model, config.trainer.freeze)
-    weights.require_same_model(built.model, world)
-    left_on_meta = {name for name, it in built.model.named_parameters() if it.is_meta} - built.pending
+    kept_in_eval = modes.built_frozen(built.model)
+    notes = [f"{listing(kept_in_eval, 3)}: built frozen and in eval mode, and so left in it"] if kept_in_eval else []
+    tree = task_modules.join(built.model, task, notes)
+    notes += sync_batchnorm.prepare(tree, config.trainer.sync_batchnorm, world.size, world.device)
+    weights.freeze(tree, config.trainer.freeze)
+    weights.require_same_model(tree, world)
+    task_modules.take_rank_zeros_values(tree, world)
+    left_on_meta = {name for name, it in tree.named_parameters() if it.is_meta} - built.pending
     with default_group_timeout(FOREVER):
-        engine = registry.engine_class(config.engine)(built.model, config.engine, number_format, world)
-    origin = built.how
+        engine = registry.engine_class(config.engine)(tree, config.engine, number_format, world)
+    engine.notes += notes
+    origin, teachers = built.how, task_modules.fill_teachers(engine, left_on_meta)
+    for shard in (shard for shard in engine.shards if shard.name in left_on_meta and not shard.param.teacher):
+        shard.values.fill_(torch.nan)  # so that require_sound names it, if nothing fills it
     if initialises:
         pretrained = weights.open_pretrained(engine, config.init)
-        fresh = [shard for shard in engine.shards if not pretrained or shard.name not in pretrained.keys]
-        built.fill(fresh, world)
-        for shard in (shard for shard in fresh if shard.name in left_on_meta):
-            shard.values.fill_(torch.nan)  # so that require_sound names it
+        built.fill([shard for shard in engine.shards if not pretrained or shard.name not in pretrained.keys], world)
         if pretrained:
             with phase("load"):
                 pretrained.load(engine.shards, engine.layout, world.device)
-                pretrained.load_added(engine)
+                pretrained.load_added(engine, engine.shards)
             origin += f"; {pretrained.summary}"
-        weights.require_sound(engine)
-    engine.model.train()
-    return engine, origin
+    filled = [it for it in engine.shards if not it.param.follows and (initialises or engine.layout.is_tasks(it.name))]
+    weights.require_sound(engine, filled, with_buffers=initialises)
+    modes.start_training(engine.model, kept_in_eval)
+    return ShardedModel(engine, origin, teachers, kept_in_eval)
 
 
 def load_weights(engine: Engine, stored: DcpFolder, manifest: Manifest, ema: bool = False) -> None:
@@ -49,5 +65,14 @@ def load_weights(engine: Engine, stored: DcpFolder, manifest: Manifest, ema: boo
     engine.release()
     checkpoint = weights.open_checkpoint(engine, stored, manifest, ema)
     checkpoint.load(engine.shards, engine.layout, engine.world.device)
-    checkpoint.load_added(engine)
+    checkpoint.load_added(engine, engine.shards)
     engine.keep_whole(manifest.get("model", {}).get("kept_whole", []))
+
+
+def load_for_evaluation(engine: Engine, stored: DcpFolder, manifest: Manifest, ema: bool) -> None:
+    """Collective. The same where no EMA object keeps an EMATeacher's weights, which are read here too."""
+    load_weights(engine, stored, manifest, ema)
+    for shard in engine.shards:
+        if original := shard.param.follows:
+            kind = "ema" if f"ema.{original.name}" in stored.shapes else "model"
+            stored.read(f"{kind}.{original.name}", shard.start, shard.values)

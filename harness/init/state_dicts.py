@@ -5,6 +5,7 @@ that the model gets all its state back, and so that an export equals the state d
 """
 
 import inspect
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,9 +13,31 @@ from torch import Tensor, nn
 
 from harness.checkpoint.naming import Naming
 from harness.compat.torch_names import has_own_state_dict, tree_map_only
+from harness.distributed.world import World
 from harness.engines.base import Engine
 from harness.engines.bindings import binding_of
+from harness.engines.layout import Layout
 from harness.errors import Refusal, listing
+
+
+@dataclass(frozen=True)
+class Part:
+    """One of the task's modules, with the names that it has by itself. It stands in for the engine that holds it."""
+
+    model: nn.Module
+    layout: Layout
+    engine: Engine
+
+    @property
+    def world(self) -> World:
+        """The engine's ranks."""
+        return self.engine.world
+
+    def settle(self, thoroughly: bool = False) -> list[str]:
+        """As the engine does."""
+        changed = set(self.engine.settle(thoroughly))
+        tensors = {id(it.tensor) for it in self.engine.layout.params if it.name in changed}
+        return [param.name for param in self.layout.params if id(param.tensor) in tensors]
 
 
 def is_customised(model: nn.Module) -> bool:
@@ -22,12 +45,13 @@ def is_customised(model: nn.Module) -> bool:
     return any(map(has_own_state_dict, model.modules()))
 
 
-def describe(engine: Engine) -> tuple[Naming, dict[str, Any]]:
+def describe(engine: Engine | Part) -> tuple[Naming, dict[str, Any]]:
     """Collective. How the state dict names the parameters and buffers, and its other entries, with their values."""
     if not is_customised(engine.model):
         return Naming(), {}
     layout = engine.layout
     own: dict[str, Tensor] = {name: param.tensor for param in layout.params for name in param.names} | layout.buffers
+    own = {name: tensor for name, tensor in own.items() if not layout.is_tasks(name)}
     names = {id(tensor): name for name, tensor in reversed(own.items())}
     renamed, kept, added = {}, set(), {}
     for key, value in _state_dict(engine.model).items():
@@ -41,7 +65,7 @@ def describe(engine: Engine) -> tuple[Naming, dict[str, Any]]:
     return Naming(renamed, [name for name in own if name not in kept]), added
 
 
-def load(engine: Engine, added: dict[str, Any]) -> list[str]:
+def load(engine: Engine | Part, added: dict[str, Any]) -> list[str]:
     """Collective. Have the model load these entries beside its present tensors, through its own hooks.
 
     Returns the names of the parameters that the hooks have written to.

@@ -20,9 +20,13 @@ from harness.distributed.world import World
 from harness.engines.base import Engine
 from harness.engines.layout import Layout, list_parameters
 from harness.engines.shards import Shard
+from harness.engines.tree import model_of
 from harness.errors import Refusal, listing, suggest
 from harness.init import state_dicts
+from harness.init.state_dicts import Part
 from harness.pulse import heartbeat, phase
+
+_NEW_HEAD = "For a new head, list such names in init.allow_missing=[...] and init.allow_unexpected=[...]."
 
 
 @dataclass
@@ -51,15 +55,15 @@ class Pretrained:
         for name in (name for name in self.keys if name not in parameters):
             layout.set_buffer(name, self.source.tensor(self.keys[name][0]), device)
 
-    def load_added(self, engine: Engine) -> None:
+    def load_added(self, engine: Engine | Part, shards: list[Shard]) -> None:
         """Collective. Call after `load`: have the model's own hooks take `added`, and see the other tensors."""
         if state_dicts.is_customised(engine.model):
             written = state_dicts.load(engine, self.added)
             if self.is_ours:  # undo what else they wrote
-                self.load([it for it in engine.shards if it.name in written], engine.layout, engine.world.device)
+                self.load([it for it in shards if it.name in written], engine.layout, engine.world.device)
 
 
-def open_pretrained(engine: Engine, config: InitConfig) -> Pretrained | None:
+def open_pretrained(engine: Engine | Part, config: InitConfig, cure: str = _NEW_HEAD) -> Pretrained | None:
     """Collective. From `init.weights`, or else from what the model's `pretrained` attribute names."""
     model, layout, world = engine.model, engine.layout, engine.world
     hints: Any = getattr(model, "pretrained", None)
@@ -93,7 +97,6 @@ def open_pretrained(engine: Engine, config: InitConfig) -> Pretrained | None:
     match.unexpected = [name for name in match.unexpected if name not in layout.all_buffer_names]
     never_stored = set(naming.hidden) - set(naming.renamed.values())
     match.missing = [it for it in match.missing if not it.endswith("num_batches_tracked") and it not in never_stored]
-    cure = "For a new head, list such names in init.allow_missing=[...] and init.allow_unexpected=[...]."
     match.require(location, config.allow_missing + hints.get("new", []), ignored, cure)
     fresh = [*match.missing, *match.misshapen, *(name for name in expected if name not in added)]
     summary = f"{len(match.keys)} tensors from {location}" + (f"; new: {listing(fresh, 4)}" if fresh else "")
@@ -107,7 +110,7 @@ def open_checkpoint(engine: Engine, stored: DcpFolder, manifest: Manifest, ema: 
     layout = engine.layout
     keys = {key.removeprefix("model."): key for key in stored.shapes if key.startswith("model.")}
     wanted, reshaped = shapes_of(layout), manifest.get("model", {}).get("reshaped", [])
-    for name in {*keys, *layout.buffers}:
+    for name in {*keys, *layout.model_buffers}:
         if name in keys and _may_reshape(layout, name, manifest):
             wanted[name] = stored.shapes[keys[name]]
         elif name not in keys and (name not in layout.first_shapes or name in reshaped):
@@ -147,8 +150,8 @@ def _may_reshape(layout: Layout, name: str, manifest: Manifest | None) -> bool:
 
 def shapes_of(layout: Layout) -> dict[str, torch.Size]:
     """The shape of each parameter and saved buffer."""
-    buffers = {name: buffer.shape for name, buffer in layout.buffers.items()}
-    return {param.name: param.shape for param in layout.params} | buffers
+    buffers = {name: buffer.shape for name, buffer in layout.model_buffers.items()}
+    return {param.name: param.shape for param in layout.model_params} | buffers
 
 
 def freeze(model: nn.Module, patterns: list[str]) -> None:
@@ -166,7 +169,7 @@ def freeze(model: nn.Module, patterns: list[str]) -> None:
 def require_same_model(model: nn.Module, world: World) -> None:
     """Collective. Refuse a model whose parameters differ from rank 0's in name, shape or freezing."""
     own = [(name, list(it.shape), it.requires_grad) for name, it in model.named_parameters()]
-    if not own:
+    if not list(model_of(model).parameters()):
         raise Refusal(
             "the model has no parameters.", "Keep its layers in attributes or an nn.ModuleList, not a plain list."
         )
@@ -179,12 +182,12 @@ def require_same_model(model: nn.Module, world: World) -> None:
         )
 
 
-def require_sound(engine: Engine) -> None:
+def require_sound(engine: Engine, shards: list[Shard], with_buffers: bool) -> None:
     """Collective. Refuse values that are not finite, as those never initialised are, or that differ among copies."""
     world = engine.world
-    sums = {shard.name: float(shard.values.sum()) for shard in engine.shards}  # finite only if every element is
+    sums = {shard.name: float(shard.values.sum(dtype=torch.float32)) for shard in shards}  # finite if all elements are
     bad = [name for name, total in sums.items() if not math.isfinite(total)]
-    named = engine.model.named_buffers(remove_duplicate=False)
+    named = engine.model.named_buffers(remove_duplicate=False) if with_buffers else ()
     bad += [name for name, buffer in named if buffer.is_meta or buffer.isnan().any()]  # masks may be infinite
     if bad:
         raise Refusal(

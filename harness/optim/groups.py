@@ -2,19 +2,20 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from harness.config import targets
 from harness.config.param_groups import Rule
 from harness.config.parse import matches
 from harness.config.schema import TrainerConfig
-from harness.engines.layout import ParamInfo
+from harness.engines.layout import Layout, ParamInfo
+from harness.engines.tree import model_of
 from harness.errors import Refusal, listing, suggest
 from harness.optim import layers
 from harness.optim.muon import Muon
@@ -52,15 +53,17 @@ class Grouping:
 
     def __init__(
         self,
-        model: nn.Module,
-        params: list[ParamInfo],
+        layout: Layout,
         optimizer: Any,
         rules: list[Rule],
         config: TrainerConfig,
         exact: bool,
     ) -> None:
         self.notes: list[str] = []
-        self._model, self._params, self._exact = model, params, exact
+        self._tree, self._model, self._exact = layout.root.module, model_of(layout.root.module), exact
+        self._params = params = [param for param in layout.params if not param.teacher]
+        self._model_params = layout.model_params
+        self._of_task = {param.name for param in params if layout.is_tasks(param.name)}  # they count as heads
         self._heads: set[str] | None = None
         self._plans: list[tuple[Any, OptimizerPlan]] = []
         self._groups: dict[Any, Group] = {}
@@ -95,6 +98,16 @@ class Grouping:
         """The parameters whose `start_step` is later than this step."""
         return [param for param, start in self._starts if step < start]
 
+    @contextmanager
+    def holding_back(self, step: int) -> Iterator[None]:
+        """Inside the block, those parameters are frozen."""
+        frozen = [it.tensor.requires_grad_(False) for it in self.waiting_at(step) if it.tensor.requires_grad]
+        try:
+            yield
+        finally:
+            for parameter in frozen:
+                parameter.requires_grad_(True)
+
     def _apply(self, rules: list[Rule]) -> dict[str, Rule]:
         """The first rule that matches each parameter."""
         chosen: dict[str, Rule] = {}
@@ -102,7 +115,7 @@ class Grouping:
             for pattern in rule.match:
                 found = [it for it in self._params if any(matches(name, [pattern]) for name in it.names)]
                 if not found:
-                    names = {name for name, _ in self._model.named_modules() if name} | {it.name for it in self._params}
+                    names = {name for name, _ in self._tree.named_modules() if name} | {it.name for it in self._params}
                     raise Refusal(
                         f"{rule.key}.match has {pattern}, which matches no parameter.", suggest(pattern, names)
                     )
@@ -118,14 +131,15 @@ class Grouping:
             if callable(getattr(self._model, "no_weight_decay", None)):
                 self.notes.append("the model's no_weight_decay() is not used; set trainer.use_no_weight_decay=true")
             return set()
-        if (listed := layers.exempt_from_decay(self._model, self._params)) is None:
+        if (listed := layers.exempt_from_decay(self._tree, self._params)) is None:
             self.notes.append("trainer.use_no_weight_decay has no effect: the model has no no_weight_decay()")
         return listed or set()
 
     def _depths(self, config: TrainerConfig) -> dict[str, int]:
         if config.layer_decay in (None, 1):
             return {}
-        depths = layers.depths(self._model, self._params)
+        depths = layers.depths(self._model, self._model_params)
+        depths |= dict.fromkeys(self._of_task, max(depths.values()))
         if len(set(depths.values())) == 1:
             self.notes.append("trainer.layer_decay has no effect: the model has one layer")
         return depths
@@ -149,7 +163,7 @@ class Grouping:
 
     def _muon_settings(self, param: ParamInfo, factory: OptimizerFactory) -> dict[str, Any]:
         if self._heads is None:
-            self._heads = layers.heads(self._model, self._params)
+            self._heads = layers.heads(self._model, self._model_params) | self._of_task
         is_matrix = sum(size > 1 for size in param.shape) > 1 and (param.shape[0] > 1 or layers.is_convolution(param))
         settings: dict[str, Any] = {
             "use_muon": is_matrix and not layers.is_embedding(param) and param.name not in self._heads

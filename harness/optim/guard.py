@@ -110,7 +110,7 @@ class Guard:
         )
 
 
-def _refuse_collective() -> None:
+def _refuse_collective(*_: Any) -> None:
     raise Refusal(
         "the optimizer makes collective calls of its own, as if every rank had every parameter.", "Use engine=ddp."
     )

@@ -42,7 +42,7 @@ def load(config: InitConfig, optimizer: ShardOptimizer, engine: Engine) -> str:
         is_elementwise = all(
             kinds.kind_of(it.optimizer.inner, it.settings, "auto") is kinds.Kind.ELEMENTWISE for it in groups
         )
-        target = Target(engine.model, engine.layout.params, _groupings(groups, engine), is_elementwise)
+        target = Target(engine.model, engine.layout.model_params, _groupings(groups, engine), is_elementwise)
         entries = foreign_optimizer.read(location, config.weights, target)
         for group in groups:
             optimizer.notes += _take_group(group, entries, location)
@@ -71,7 +71,9 @@ def _groupings(groups: list[LiveGroup], engine: Engine) -> list[list[KnownGroup]
 
     def known(some: list[LiveGroup]) -> KnownGroup:
         names = {name for group in some for name in group.names}
-        return KnownGroup([it for it in engine.layout.params if it.name in names], some[0].configured.get("lr") or 0.0)
+        return KnownGroup(
+            [it for it in engine.layout.model_params if it.name in names], some[0].configured.get("lr") or 0.0
+        )
 
     return [[known([group]) for group in groups], [known(some) for some in by_label.values()]]
 

@@ -141,6 +141,13 @@ class Schedule:
             words.append(f"stepped after each {'epoch' if self._config.interval == 'epoch' else 'update'}")
         return ", ".join([*words, *([f"after {warmup} updates of warm-up"] if warmup else [])])
 
+    def watch(self, monitor: Monitor) -> None:
+        """Follow another metric from now on, if the scheduler watches one."""
+        if monitor != self._monitor:
+            self._set_aside()
+            self._saved = None if self._observed else self._saved
+            self._monitor, self._observed = monitor, []
+
     def set_length(self, total: int | None, epochs: int | None) -> None:
         """Give the run's length, once the data has shown it. None if it has no end in sight."""
         if (total, epochs) != (self.total, self._total_epochs):
@@ -215,8 +222,9 @@ class Schedule:
         info = saved.info or {}
         self.base_lr = info["base_lr"] if info.get("configured_lr") == self._configured_lr else self._configured_lr
         self._schedulers, self._saved = None, None
-        self._observed = list(map(float, info["observed"])) if info.get("monitor") == list(self._monitor) else []
-        if "fingerprint" in info and len(self._observed) == len(info["observed"]):
+        self._observed = list(map(float, info.get("observed", [])))
+        if "fingerprint" in info:
+            self._monitor = Monitor(*info["monitor"]) if self._observed else self._monitor
             self._saved = info["fingerprint"], saved.tensors.tensor(_SAVED).numpy().tobytes()
 
     @property
@@ -277,7 +285,7 @@ class Schedule:
             raise Refusal(
                 f"the scheduler has mode=max, but {self._monitor.name} is better when lower.", "Set trainer.monitor."
             )
-        return self._monitor.name if mode == self._monitor.mode else "val/loss"
+        return self._monitor.name if mode == self._monitor.mode else self._monitor.name.rpartition("/")[0] + "/loss"
 
     def _rescaled(self, rate: float) -> float:
         """By as much as the user's code has moved `trainer.lr`."""

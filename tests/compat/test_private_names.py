@@ -5,6 +5,7 @@ import pkgutil
 
 import pytest
 import torch
+import torchmetrics
 
 from harness import Trainer
 from harness.training.trainer import parts_of
@@ -47,6 +48,7 @@ GLOBAL = [
     "torch.ops.aten._adaptive_avg_pool2d_backward",
     "torch.ops.aten._adaptive_avg_pool3d_backward",
     "torch.nn.modules.batchnorm._NormBase",
+    "torch.nn.modules.batchnorm._BatchNorm",
     "torch.utils._pytree.tree_map_only",
     "torch.utils._python_dispatch.TorchDispatchMode",
     "torch.utils._python_dispatch._disable_current_modes",
@@ -70,7 +72,8 @@ GLOBAL = [
     "fairscale.optim.grad_scaler.ShardedGradScaler._amp_update_scale_cpu_",
 ]
 OF_AN_OPTIMIZER = ["_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"]
-OF_A_MODULE = ["_parameters", "_buffers", "_non_persistent_buffers_set", "_state_dict_hooks"]
+OF_A_METRIC = ["_reductions", "_defaults", "_computed", "_update_count", "_to_sync"]
+OF_A_MODULE = ["_parameters", "_modules", "_buffers", "_non_persistent_buffers_set", "_state_dict_hooks"]
 OF_A_MODULE += ["_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"]
 NOT_PRIVATE = ["_exit", "_asdict", "_fields", "_replace"]  # of os and of named tuples
 WHILE_IT_RUNS = [
@@ -144,7 +147,12 @@ def own_names(tree):
 
 
 def test_private_names_are_listed_and_kept_to_compat_and_the_engines():
-    listed = {word for name in GLOBAL for word in name.split(".")} | {*OF_A_MODULE, *OF_AN_OPTIMIZER, *WHILE_IT_RUNS}
+    listed = {word for name in GLOBAL for word in name.split(".")} | {
+        *OF_A_MODULE,
+        *OF_AN_OPTIMIZER,
+        *OF_A_METRIC,
+        *WHILE_IT_RUNS,
+    }
     listed |= {name for names in (*FSDP1.values(), *FSDP2.values(), *FAIRSCALE.values()) for name in names}
     for module, tree in SOURCES.items():
         allowed = listed if module.startswith("harness.compat.") or module in ENGINE_FILES else set()
@@ -159,6 +167,10 @@ def test_a_private_name_exists(name):
 
 def test_an_optimizers_private_names_exist():
     assert set(OF_AN_OPTIMIZER) <= set(vars(torch.optim.SGD(toys.Lm().parameters())))
+
+
+def test_a_metrics_private_names_exist():
+    assert set(OF_A_METRIC) <= set(vars(torchmetrics.SumMetric()))
 
 
 def test_a_modules_private_names_exist():

@@ -1,0 +1,95 @@
+"""Sharded units that never train, such as a teacher's.
+
+The libraries keep fp32 shards and reduce gradients, and these need neither. So the harness holds and gathers them, in
+any type, and in whatever ranges it is told: those of a moving average are the ranges that a library gave the model.
+"""
+
+import itertools
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from harness.compat import cpu_collectives
+from harness.compat.torch_names import foreach_copy_
+from harness.engines.layout import ParamInfo
+from harness.engines.shards import FlatBuffer, ParamSlice, slices_of_flat
+
+
+class FrozenUnit:
+    """Collective, within the ranks of `group`. It gathers and frees as an engine does for a library's carrier."""
+
+    def __init__(
+        self, slices: list[ParamSlice], kept: Tensor, gathered: Tensor, group: Any, ranges: list[list[tuple[int, int]]]
+    ) -> None:
+        """`kept` and `gathered` give a type and a device each. `ranges` has each rank's starts and lengths."""
+        self._params, self._group = [it.param for it in slices], group
+        self._sizes = [param.shape.numel() for param in self._params]
+        width = max(sum(length for _, length in own) for own in ranges)
+        self._shard = kept.new_zeros(width)
+        offsets = itertools.accumulate((it.length for it in slices), initial=0)
+        own = [ParamSlice(it.param, it.start, offset, it.length) for it, offset in zip(slices, offsets, strict=False)]
+        self.buffer = FlatBuffer(self._shard, own, lambda: None)
+        self._is_whole = len(ranges) == 1 and (kept.dtype, kept.device) == (gathered.dtype, gathered.device)
+        self._full = self._shard if self._is_whole else gathered.new_empty(sum(self._sizes))
+        self._moves = _moves(self._sizes, ranges, width)
+        self._arriving: tuple[Tensor, Any] | None = None
+        self.free(None)
+
+    def start_gather(self, _carrier: Any) -> None:
+        """Collective. On CUDA it goes on beside the current stream."""
+        if self._is_whole:
+            return
+        piece, ranks, work = self._shard.to(self._full.device, self._full.dtype), self._group.size(), None
+        pieces = piece.new_empty(ranks * len(piece)) if ranks > 1 else piece
+        if ranks > 1 and piece.is_cpu:
+            cpu_collectives.all_gather(pieces, piece, self._group)
+        elif ranks > 1:
+            gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed after torch 2.11
+            work = gather(pieces, piece, self._group, async_op=True)
+        self._arriving = pieces, work
+
+    def finish_gather(self, _carrier: Any) -> list[Tensor]:
+        """One flat tensor."""
+        if self._arriving is not None:
+            (pieces, work), self._arriving = self._arriving, None
+            if work is not None:
+                work.wait()
+            self._full.untyped_storage().resize_(self._full.nbytes)
+            sources = [pieces.narrow(0, source, length) for _, source, length in self._moves]
+            foreach_copy_([self._full.narrow(0, target, length) for target, _, length in self._moves], sources)
+        return [self._full]
+
+    def split(self, _state: Any, buffers: list[Tensor]) -> list[Tensor]:
+        """A view of that tensor for each parameter."""
+        return [it.view(param.shape) for it, param in zip(buffers[0].split(self._sizes), self._params, strict=True)]
+
+    def free(self, _carrier: Any) -> None:
+        """Shrink the gathered tensor's storage."""
+        if not self._is_whole:
+            self._full.untyped_storage().resize_(0)
+
+    def gather_targets(self, _carrier: Any) -> list[Tensor]:
+        """The unit's own tensor on that storage."""
+        return [self._full]
+
+
+def even_slices(params: list[ParamInfo], rank: int, ranks: int) -> list[ParamSlice]:
+    """A rank's equal share of the parameters, laid end to end."""
+    count = -(-sum(param.shape.numel() for param in params) // ranks)
+    return slices_of_flat(params, rank * count, count)
+
+
+def _moves(sizes: list[int], ranges: list[list[tuple[int, int]]], width: int) -> list[tuple[int, int, int]]:
+    """The copies from the ranks' padded shards to the whole: target, source and length. Neighbours are joined."""
+    moves: list[tuple[int, int, int]] = []
+    for rank, own in enumerate(ranges):
+        source = rank * width
+        for first, (start, length) in zip(itertools.accumulate(sizes, initial=0), own, strict=False):
+            last_target, last_source, last_length = moves[-1] if moves else (-1, -1, 0)
+            if (last_target + last_length, last_source + last_length) == (first + start, source):
+                moves[-1] = (last_target, last_source, last_length + length)
+            elif length:
+                moves.append((first + start, source, length))
+            source += length
+    return moves
