@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import inspect
 import linecache
 import os
 import re
@@ -145,3 +146,8 @@ def of_fatal_error(log_file: Path) -> list[Frame]:
 def _last_dumped(text: str) -> list[Frame]:
     main_thread = text.rpartition("(most recent call first):")[2]  # faulthandler prints it last
     return [Frame(file, int(line), name) for file, line, name in _DUMPED_FRAME.findall(main_thread)][::-1]
+
+
+def users_line() -> str:
+    """The line of the user's code that led to this call."""
+    return place(of_frame(inspect.currentframe()))
