@@ -62,6 +62,7 @@ class _Mixed(Dataset):
 
     def __init__(self, dataset: Any, mixup: float, cutmix: float) -> None:
         self._dataset, self.classes, self.notes = dataset, dataset.classes, getattr(dataset, "notes", [])
+        self.targets = dataset.targets  # before mixing, which leaves the classes as frequent as they were
         kinds = ((v2.MixUp, mixup), (v2.CutMix, cutmix))
         self._mix = v2.RandomChoice(
             [kind(alpha=float(alpha), num_classes=len(self.classes)) for kind, alpha in kinds if alpha]

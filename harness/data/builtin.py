@@ -7,10 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, TensorDataset
 
 from harness.data.loading.order import held_out
-from harness.errors import Refusal
+from harness.errors import Refusal, suggest
+
+DIGITS = 8, [0.5], [0.5]  # their size, and the mean and deviation that take grey values to their range of -1 to 1
+_DIGIT_TARGETS = ("class", "properties", "value", "mask")
+_PROPERTIES = {
+    "even": [0, 2, 4, 6, 8],
+    "prime": [2, 3, 5, 7],
+    "above_four": [5, 6, 7, 8, 9],
+    "has_a_loop": [0, 6, 8, 9],
+}
 
 
 class Images(Dataset):
@@ -29,8 +38,15 @@ class Images(Dataset):
         return self._pipeline(image) if self._pipeline else image, self.targets[index]
 
 
-def digits(split: str) -> Images:
-    """scikit-learn's 1,797 handwritten digits of 8 x 8 pixels (Alpaydin and Kaynak). A fifth is held out."""
+def digits(split: str, target: str = "class") -> Dataset:
+    """scikit-learn's 1,797 handwritten digits of 8 x 8 pixels (Alpaydin and Kaynak). A fifth is held out.
+
+    The `target` is a digit's class; or, derived from that, its properties, its value, or a mask of its ink.
+    """
+    if target not in _DIGIT_TARGETS:
+        raise Refusal(f"the digits have no target {target}.", suggest(str(target), _DIGIT_TARGETS))
+    if split == "test":
+        raise Refusal("the digits have no test split.", "Use val.")
     package = importlib.util.find_spec("sklearn")
     if package is None or package.origin is None:
         raise Refusal("data=digits needs scikit-learn.", "Install the digits extra: pip install scikit-learn.")
@@ -39,7 +55,21 @@ def digits(split: str) -> Images:
     pixels, labels = table[:, :-1], table[:, -1]
     own = np.array(held_out(labels.tolist(), 0.2, seed=0)) == (split == "val")
     images = torch.tensor(pixels[own], dtype=torch.float32).view(-1, 1, 8, 8) / 8 - 1
-    return Images(images, labels[own], list("0123456789"))
+    if target == "class":
+        return Images(images, labels[own], list("0123456789"))
+    values = torch.tensor(labels[own])
+    if target == "value":
+        return TensorDataset(images, values.float())
+    if target == "mask":
+        dataset, classes = (
+            TensorDataset(images, (images[:, 0] > -0.5) * (values[:, None, None] + 1)),
+            ["paper", *"0123456789"],
+        )
+    else:
+        has = [torch.isin(values, torch.tensor(some)) for some in _PROPERTIES.values()]
+        dataset, classes = TensorDataset(images, torch.stack(has, 1).float()), list(_PROPERTIES)
+    dataset.classes = classes  # type: ignore[attr-defined]
+    return dataset
 
 
 class RandomTokens(Dataset):

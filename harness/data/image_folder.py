@@ -69,9 +69,9 @@ def image_folder(
         marks = held_out([name for _, name in files], val_fraction, split_seed)
         files = [file for file, mark in zip(files, marks, strict=True) if mark == (split == "val")]
         notes = [f"no val folder: {len(files)} images of {folder} are held out"] if split == "val" else notes
-    if skip_damaged and (damaged := _damaged([path for path, _ in files], f"{folder}:{split}")):
-        files = [file for file in files if file[0] not in damaged]
-        notes.append(f"skipped {len(damaged)} damaged {split} image(s): {listing(sorted(damaged), 3)}")
+    if skip_damaged:
+        sound = set(without_damaged([path for path, _ in files], f"{folder}:{split}", notes, f"{split} "))
+        files = [file for file in files if file[0] in sound]
     if not files:
         raise Refusal(f"no {split} images are left in {folder}.", "Each class needs at least two readable images.")
     found = sorted({name for _, name in files})
@@ -86,6 +86,10 @@ def _folder_of(root: Path, split: str) -> tuple[Path, bool]:
     if not root.is_dir():
         raise Refusal(f"data.root is {root}, but there is no such folder.")
     folders = image_files.subfolders(root)
+    if split == "test":
+        if not (found := [path for path in folders if path.name.lower() in ("test", "testing")]):
+            raise Refusal(f"{root} has no test folder.", "Make one beside train/, or set data.test.root=FOLDER.")
+        return found[0], False
     named = {key: [path for path in folders if path.name.lower() in names] for key, names in _SPLIT_NAMES.items()}
     for paths in (named["train"], named["val"]):
         if len(paths) > 1:
@@ -125,8 +129,8 @@ def _index(folder: Path, notes: list[str]) -> list[tuple[str, str]]:
     return files
 
 
-def _damaged(paths: list[str], name: str) -> set[str]:
-    """Decode every file once, so that the batches are settled before training. The answer is cached."""
+def without_damaged(paths: list[str], name: str, notes: list[str], kind: str = "") -> list[str]:
+    """Decode every file once, so that the batches are settled before training. The answer is cached under `name`."""
 
     def scan(out: Path) -> None:
         damaged = []
@@ -138,4 +142,6 @@ def _damaged(paths: list[str], name: str) -> set[str]:
                 damaged.append(path)
         out.write_text(json.dumps(damaged))
 
-    return set(json.loads(cache.cached("damaged", name, cache.stamps(paths), scan).read_text()))
+    if damaged := set(json.loads(cache.cached("damaged", name, cache.stamps(paths), scan).read_text())):
+        notes.append(f"skipped {len(damaged)} damaged {kind}image(s): {listing(sorted(damaged), 3)}")
+    return [path for path in paths if path not in damaged]

@@ -15,6 +15,8 @@ from harness.data.builtin import Images
 from harness.errors import Refusal, first_line
 from harness.files import cache_folder, locked
 
+# Each one's size, and the mean and deviation of its channels.
+STATISTICS = {"fashion_mnist": (28, [0.286], [0.353]), "cifar10": (32, [0.491, 0.482, 0.447], [0.247, 0.243, 0.262])}
 _DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
@@ -36,7 +38,7 @@ def fashion_mnist(
     images, labels = (_read_idx(find(kind) or home) for kind in kinds)
     if len(images) != len(labels):
         raise Refusal(f"{home} has {len(images)} {stem} images but {len(labels)} labels.", "Fetch the files again.")
-    pipeline = Pipeline(size, augment, [0.286], [0.353])
+    pipeline = Pipeline(size, augment, *STATISTICS["fashion_mnist"][1:])
     return mixed(Images(images.unsqueeze(1), labels.tolist(), FashionMNIST.classes, pipeline), mixup, cutmix)
 
 
@@ -45,7 +47,7 @@ def cifar10(
 ) -> Any:
     """Krizhevsky's CIFAR-10. Validation is its 10,000 test images."""
     source = _download(CIFAR10, Path(root) if root else cache_folder(), "cifar-10-batches-py", train=split == "train")
-    pipeline = Pipeline(size, augment, [0.491, 0.482, 0.447], [0.247, 0.243, 0.262])
+    pipeline = Pipeline(size, augment, *STATISTICS["cifar10"][1:])
     images = torch.from_numpy(source.data).permute(0, 3, 1, 2)
     return mixed(Images(images, source.targets, source.classes, pipeline), mixup, cutmix)
 

@@ -65,6 +65,7 @@ def text(
     token_dtype: str | None = None,
 ) -> Sequences:
     """Read one split, tokenizing it unless that is cached. docs/data.md describes the arguments."""
+    _require_split(split)
     coder = tokenizers.load(str(tokenizer))
     files, notes = _find(str(path), "data.path")
     train_files, val_files = _named_splits(files, Path(str(path)))
@@ -97,6 +98,7 @@ def text(
 
 def python_manual(split: str, seq_len: int) -> Sequences:
     """The language reference that ships with Python for `help()`, as bytes."""
+    _require_split(split)
     from pydoc_data.topics import topics
 
     coder = tokenizers.Bytes()
@@ -104,6 +106,11 @@ def python_manual(split: str, seq_len: int) -> Sequences:
     dataset = Sequences(_part(tokens, split, 0.05), seq_len, split, coder.vocab_size)
     dataset.decode = coder.decode
     return dataset
+
+
+def _require_split(split: str) -> None:
+    if split not in ("train", "val"):
+        raise Refusal(f"a text has no split {split}.", "Name the test set's own files as data.test.path=PATH.")
 
 
 def _part(arrays: list[np.ndarray], split: str, val_fraction: float) -> list[np.ndarray]:

@@ -61,6 +61,8 @@ def text_table(
     classes: list[str] | None = None,
 ) -> TextTable:
     """Read one split. docs/data.md describes the arguments."""
+    if split == "test":
+        raise Refusal("a table has no test split.", "Name the test set's file as data.test.val_path=FILE.")
     path = val_path if split == "val" and val_path else train_path
     if not path:
         raise Refusal("data=text_table needs a file.", "Set data.train_path=FILE.")
@@ -75,26 +77,47 @@ def text_table(
         texts, labels = [texts[row] for row in kept], [labels[row] for row in kept]
     if len(classes or found) < 2:
         raise Refusal(f"every row of {path} has the label {found[0]!r}.", "A classifier needs two classes or more.")
-    if tokenizer in (None, "bytes"):
+    return TextTable(texts, labels, classes or found, padding_tokenizer(tokenizer), max_length)
+
+
+def padding_tokenizer(name: str | None) -> Any:
+    """A Hugging Face tokenizer. One with no padding token pads with its end token."""
+    if name in (None, "bytes"):
         raise Refusal(
             "data=text_table needs a Hugging Face tokenizer.", "Set data.tokenizer to a hub name or a folder."
         )
-    coder = tokenizers.load_pretrained(str(tokenizer))
+    coder = tokenizers.load_pretrained(str(name))
     if coder.pad_token is None:
         coder.pad_token = coder.eos_token
-    return TextTable(texts, labels, classes or found, coder, max_length)
+    return coder
+
+
+def read_rows(
+    path: Path, text_column: str | list[str], others: list[str], encoding: str | None, quoted: bool | None
+) -> list[tuple[int, list[str], list[str]]]:
+    """Each row's line, its one or two texts, exactly as typed, and its cells in the other columns."""
+    columns = [str(name) for name in (text_column if isinstance(text_column, list) else [text_column])]
+    if len(columns) not in (1, 2):
+        raise Refusal("data.text_column must name one column, or two for text pairs, as in [premise,hypothesis].")
+    rows = [
+        (line, [text.encode(errors="replace").decode() for text in cells[: len(columns)]], cells[len(columns) :])
+        for line, cells in tables.read_columns(path, [*columns, *others], encoding, quoted)
+    ]
+    if not rows:
+        raise Refusal(f"{path} has no rows.")
+    for place, name in enumerate(columns):
+        if not any(texts[place].strip() for _, texts, _ in rows):
+            raise Refusal(f"{path}: the column {name!r} is empty in every row.", "Set data.text_column to another.")
+    return rows
 
 
 def read_labelled(
     path: Path, text_column: str | list[str], label_column: str, encoding: str | None = None, quoted: bool | None = None
 ) -> tuple[list[list[str]], list[str]]:
     """Each row's one or two texts, exactly as typed, and its label."""
-    text_columns = [str(name) for name in (text_column if isinstance(text_column, list) else [text_column])]
-    if len(text_columns) not in (1, 2):
-        raise Refusal("data.text_column must name one column, or two for text pairs, as in [premise,hypothesis].")
     texts, labels = [], []
     spellings: dict[str, tuple[str, int]] = {}
-    for line, (*own, typed) in tables.read_columns(path, [*text_columns, str(label_column)], encoding, quoted):
+    for line, own, (typed,) in read_rows(path, text_column, [str(label_column)], encoding, quoted):
         label = unicodedata.normalize("NFC", typed.strip())
         label = number[1] if (number := _WHOLE_NUMBER.fullmatch(label)) else label
         if not label:
@@ -106,11 +129,6 @@ def read_labelled(
             raise Refusal(
                 f"{path}, line {line}: the label {label!r} is {first!r} on line {first_line}.", "Spell it one way."
             )
-        texts.append([text.encode(errors="replace").decode() for text in own])
+        texts.append(own)
         labels.append(label)
-    if not labels:
-        raise Refusal(f"{path} has no rows.")
-    for place, name in enumerate(text_columns):
-        if not any(row[place].strip() for row in texts):
-            raise Refusal(f"{path}: the column {name!r} is empty in every row.", "Set data.text_column to another.")
     return texts, labels

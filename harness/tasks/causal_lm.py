@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from harness.errors import Refusal
-from harness.tasks.supervised import IGNORE, Supervised, unpack
+from harness.tasks.supervised import IGNORE, Supervised, logits_of, unpack
 
 
 class CausalLM(Supervised):
@@ -14,10 +14,11 @@ class CausalLM(Supervised):
 
     monitor = "val/loss"
     metric_names = ("perplexity", "accuracy", "tokens")
+    higher_is_better = {"perplexity": False, "accuracy": True}
     counts_tokens = True
     _shift_checked = False
 
-    def count(self, batch: Any) -> int:
+    def count(self, batch: Any) -> float:
         """The tokens that have a target. The first call also checks that the targets are shifted."""
         if not self._shift_checked:
             self._shift_checked = True
@@ -39,6 +40,10 @@ class CausalLM(Supervised):
     def summarize(self, totals: Mapping[str, Tensor], count: int) -> dict[str, Any]:
         """Perplexity, accuracy, and the number of tokens."""
         return {"perplexity": (totals["loss"] / count).exp(), "accuracy": totals["hits"] / count, "tokens": count}
+
+    def predict(self, model: nn.Module, inputs: Any) -> dict[str, Tensor]:
+        """The likeliest next token after each position."""
+        return {"next_tokens": logits_of(model, inputs).argmax(-1)}
 
 
 def _require_shifted(inputs: Any, targets: Tensor) -> None:

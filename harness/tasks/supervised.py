@@ -1,5 +1,6 @@
 """What the built-in tasks share: taking a batch apart, calling the model, and checking labels against its head."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,6 +30,21 @@ def unpack(batch: Any) -> tuple[Any, Tensor]:
     return inputs, targets
 
 
+def without_labels(batch: Any, model: nn.Module) -> Any:
+    """The inputs of a batch that may have labels. A tuple's last item is one if the model does not require it."""
+    if isinstance(batch, Mapping):
+        tensors = {name: it for name, it in batch.items() if name not in LABEL_KEYS and isinstance(it, Tensor)}
+        return next(iter(tensors.values())) if len(tensors) == 1 else tensors
+    if not isinstance(batch, tuple | list):
+        return batch
+    arguments = inspect.signature(model.forward).parameters.values()
+    required = sum(
+        it.default is it.empty and it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD) for it in arguments
+    )
+    items = batch[:-1] if len(batch) > max(1, required) else batch
+    return items[0] if len(items) == 1 else tuple(items)
+
+
 def logits_of(model: nn.Module, inputs: Any) -> Tensor:
     """Call the model, and find the logits in what it returns."""
     if isinstance(inputs, Mapping):
@@ -36,7 +52,7 @@ def logits_of(model: nn.Module, inputs: Any) -> Tensor:
     else:
         output = model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
     if isinstance(output, Mapping):
-        return output["logits"]
+        return output["out" if "out" in output and "logits" not in output else "logits"]  # torchvision's name
     return output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
 
 
@@ -56,13 +72,13 @@ class Supervised:
         """Note labels that the data holds. The next forward refuses them if the head is too small."""
         self._lowest, self._highest = min(self._lowest, lowest), max(self._highest, highest)
 
-    def count(self, batch: Any) -> int:
+    def count(self, batch: Any) -> float:
         """The targets that are not ignored."""
-        targets = unpack(batch)[1]
+        targets = self._unpack(batch)[1]
         if targets.is_floating_point():  # probabilities, as from mixup
             if targets.dim() < 2:
                 raise Refusal(
-                    "the targets are floats.", "Class numbers must be integers; regression needs its own task."
+                    "the targets are floats.", "Class numbers must be integers; for other numbers, use task=regression."
                 )
             return targets[..., 0].numel()
         labels = targets[targets != IGNORE]
@@ -72,14 +88,23 @@ class Supervised:
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         """The mean cross-entropy over those targets."""
-        logits, targets = self._flat(model, batch)
+        return self._cross_entropy(*self._flat(model, batch))
+
+    def _unpack(self, batch: Any) -> tuple[Any, Tensor]:
+        return unpack(batch)
+
+    def _logits(self, model: nn.Module, inputs: Any, targets: Tensor) -> Tensor:
+        """With the classes in the last dimension."""
+        return logits_of(model, inputs)
+
+    def _cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
         total = nn.functional.cross_entropy(logits, targets, reduction="sum", label_smoothing=self.label_smoothing)
         return total / (len(targets) if targets.is_floating_point() else (targets != IGNORE).sum().clamp(min=1))
 
     def _flat(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         """fp32 logits, one row a target."""
-        inputs, targets = unpack(batch)
-        logits = logits_of(model, inputs)
+        inputs, targets = self._unpack(batch)
+        logits = self._logits(model, inputs, targets)
         width, soft = logits.shape[-1], targets.is_floating_point()
         if self._lowest < 0 or self._highest >= width:
             raise Refusal(

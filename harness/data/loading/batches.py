@@ -65,11 +65,12 @@ class Fetcher:
         """Load and collate the request's samples."""
         parts = []
         for group in request.groups:
-            samples = [self._sample(request.epoch, index) for index in group or request.padding]
+            samples = [self.sample(request.epoch, index) for index in group or request.padding]
             parts.append(MicroBatch(self._split.collate(samples), group))
         return Batch(parts, request.after)
 
-    def _sample(self, epoch: int, index: int) -> Any:
+    def sample(self, epoch: int, index: int) -> Any:
+        """One sample. It leaves the generators seeded."""
         heartbeat()
         if self._is_random:
             seeding.seed_all(seeding.derive(self._seed, self._split.name, epoch, index))
@@ -104,15 +105,20 @@ class MapBatches:
 
 
 class MapValidation:
-    """Validation batches. They are the same on any rank count, and dealt out in turn."""
+    """Validation batches of `batch_size`, which are the same on any rank count.
 
-    def __init__(self, split: Split, batch_size: int, loader: LoaderConfig, seed: int, world: World) -> None:
-        everything = range(split.length or 0)
-        starts = range(
-            world.data_rank * batch_size, len(everything) + world.data_rank * batch_size, batch_size * world.data_size
-        )
-        requests = [Request(0, [everything[start : start + batch_size]], [0], Position()) for start in starts]
-        self._loader = Loader(Fetcher(split, seed).fetch, requests, loader, world)
+    They are dealt out in turn; or if the ranks work on each `together`, each is divided among them.
+    """
+
+    def __init__(
+        self, source: Split, batch_size: int, together: bool, loader: LoaderConfig, seed: int, world: World
+    ) -> None:
+        everything, rank, ranks = range(source.length or 0), world.data_rank, world.data_size
+        size = batch_size if together else batch_size * ranks
+        rounds = (everything[start : start + size] for start in everything[::size])
+        groups = [split(it, ranks)[rank] if together else it[rank * batch_size :][:batch_size] for it in rounds]
+        requests = [Request(0, [group], [0], Position()) for group in groups]
+        self._loader = Loader(Fetcher(source, seed).fetch, requests, loader, world)
 
     def __iter__(self) -> Iterator[MicroBatch]:
         return (batch.parts[0] for batch in self._loader)

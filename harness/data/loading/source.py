@@ -7,14 +7,14 @@ from harness import seeding
 from harness.config import targets
 from harness.config.schema import Config, Spec
 from harness.data.loading import splits
-from harness.data.loading.batches import Collate, MapBatches, MapValidation, MicroBatch
+from harness.data.loading.batches import Collate, Fetcher, MapBatches, MapValidation, MicroBatch
 from harness.data.loading.streams import Stream, StreamBatches, StreamValidation
 from harness.distributed.world import World
 from harness.errors import Refusal
 
 
 class DataSource:
-    """Collective. `name` is "train" or "val". `dataset` is the dataset itself, or a spec that builds it.
+    """Collective. `name` is its key under `data`. `dataset` is the dataset itself, or a spec that builds it.
 
     Its labels are renumbered to follow `classes`, if those are given.
     """
@@ -29,7 +29,11 @@ class DataSource:
         classes: list[str] | None = None,
     ) -> None:
         self._config, self._world = config, world
-        limit = config.trainer.max_train_samples if name == "train" else config.trainer.max_val_samples
+        trainer = config.trainer
+        limit = trainer.max_train_samples if name == "train" else None
+        limit = trainer.max_val_samples if name.startswith("val") else limit
+        self.batch_of_one_process = trainer.val_batch_size or trainer.micro_batch_size or trainer.batch_size
+        self._validations: dict[bool, Iterable[MicroBatch]] = {}  # kept, with their workers
         if targets.is_spec(dataset):
             with world.main_first(f"build data.{name}"):
                 self.split = splits.build({name: dataset, "collate": collate}, name, config.seed, limit, classes)
@@ -52,6 +56,14 @@ class DataSource:
         with seeding.preserved():
             return self._stream.example if self._stream else self.dataset[0]
 
+    def first_samples(self, most: int) -> list[Any]:
+        """Up to so many, and no more than a rank validates at once. The same on all ranks."""
+        if self._stream:
+            return self._stream.first_samples[: min(most, val_batch_size(self._config, self._world))]
+        indices = range(min(most, val_batch_size(self._config, self._world), self.split.length or 0))
+        with seeding.preserved():
+            return [Fetcher(self.split, self._config.seed).sample(0, index) for index in indices]
+
     def for_training(self) -> MapBatches | StreamBatches:
         """Global batches of `trainer.batch_size`, epoch after epoch."""
         trainer, length = self._config.trainer, self.split.length or 0
@@ -64,12 +76,15 @@ class DataSource:
             )
         return MapBatches(self.split, trainer, self._config.loader, self._config.seed, self._world)
 
-    def for_validation(self) -> Iterable[MicroBatch]:
-        """Each sample once, on one of the ranks. It can be iterated again."""
-        size = val_batch_size(self._config, self._world)
+    def for_validation(self, together: bool = False) -> Iterable[MicroBatch]:
+        """Each sample once, on one of the ranks. `together`, the ranks share each of one process's batches."""
+        config, world = self._config, self._world
+        size = self.batch_of_one_process if together else val_batch_size(config, world)
         if self._stream:
-            return StreamValidation(self._stream, size * self._world.data_size)
-        return MapValidation(self.split, size, self._config.loader, self._config.seed, self._world)
+            return StreamValidation(self._stream, size if together else size * world.data_size)
+        if together not in self._validations:
+            self._validations[together] = MapValidation(self.split, size, together, config.loader, config.seed, world)
+        return self._validations[together]
 
     def _require_same_length(self) -> None:
         lengths = self._world.gather(self.split.length)

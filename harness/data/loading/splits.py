@@ -18,7 +18,7 @@ LABEL_KEYS = ("labels", "label", "target", "targets", "y")
 
 
 def build(data: Spec, name: str, seed: int, limit: int | None, classes: list[str] | None) -> Split:
-    """Build `data.train` or `data.val`. Its labels are made to follow `classes`, if given."""
+    """Build one of the datasets in `data`. Its labels are made to follow `classes`, if given."""
     spec = data[name]
     seeding.seed_all(seeding.derive(seed, "dataset"))  # the same for both, so that a random split agrees with itself
     extra = {"classes": classes} if classes and targets.accepts(spec, "classes") else {}
@@ -63,8 +63,8 @@ def classes_of(dataset: Any) -> list[str] | None:
     return None if names is None else [str(name) for name in names]
 
 
-def label_range(dataset: Any) -> tuple[int, int] | None:
-    """The lowest and highest label, if the dataset lists its labels as torchvision's or TensorDataset do."""
+def listed_labels(dataset: Any) -> np.ndarray | None:
+    """All samples' class numbers, if the dataset lists them as torchvision's or TensorDataset do."""
     tensors = getattr(dataset, "tensors", None)
     listed = tensors[-1] if isinstance(tensors, tuple) else getattr(dataset, "targets", None)
     if getattr(dataset, "target_transform", None) is not None:
@@ -73,12 +73,17 @@ def label_range(dataset: Any) -> tuple[int, int] | None:
         labels = np.asarray(listed)
     except (ValueError, TypeError):
         return None
-    if labels.dtype.kind not in "iu" or not (labels := labels[labels != -100]).size:
+    return labels if labels.dtype.kind in "iu" else None
+
+
+def label_range(dataset: Any) -> tuple[int, int] | None:
+    """The lowest and the highest of those."""
+    if (labels := listed_labels(dataset)) is None or not (labels := labels[labels != -100]).size:
         return None
     return int(labels.min()), int(labels.max())
 
 
-def fill_model_arguments(model: Spec, dataset: Any, example: Any) -> Spec:
+def fill_model_arguments(model: Spec, dataset: Any, example: Any, section: str = "model") -> Spec:
     """Replace `auto` in the arguments that follow from the data."""
     first = next(iter(example.values())) if isinstance(example, Mapping) else example
     first = first[0] if isinstance(first, tuple | list) else first
@@ -96,8 +101,16 @@ def fill_model_arguments(model: Spec, dataset: Any, example: Any) -> Spec:
     filled = {key: value for key, value in known.items() if model.get(key) == "auto"}
     for key, value in filled.items():
         if value is None:
-            raise Refusal(f"model.{key} is auto, but the training data does not tell it.", f"Set model.{key}=N.")
+            raise Refusal(
+                f"{section}.{key} is auto, but the training data does not tell it.", f"Set {section}.{key}=N."
+            )
     return model | filled
+
+
+def fill_task_arguments(task: Spec, dataset: Any, example: Any) -> Spec:
+    """The same in the models that a task's spec holds, such as a teacher."""
+    models = {key: it for key, it in task.items() if targets.is_spec(it)}
+    return task | {key: fill_model_arguments(it, dataset, example, f"task.{key}") for key, it in models.items()}
 
 
 def unknown_classes(found: list[str], classes: list[str], where: object) -> None:
@@ -149,5 +162,14 @@ class _Relabelled(Dataset):
     def __getitem__(self, index: int) -> Any:
         sample = self._dataset[index]
         if isinstance(sample, Mapping):
-            return {key: self._numbers[value] if key in LABEL_KEYS else value for key, value in sample.items()}
-        return *sample[:-1], self._numbers[sample[-1]]
+            key = next((key for key in LABEL_KEYS if key in sample), None)
+            return sample if key is None else {**sample, key: self._renumbered(sample[key])}
+        return *sample[:-1], self._renumbered(sample[-1])
+
+    def _renumbered(self, label: Any) -> int:
+        if np.ndim(label) or np.asarray(label).dtype.kind not in "iu":
+            raise Refusal(
+                "an evaluated dataset has other `classes` than training, and its targets are not single class numbers.",
+                "Give both the same classes, in the same order.",
+            )
+        return label if label == -100 else self._numbers[label]

@@ -29,6 +29,7 @@ class Stream:
             first = list(itertools.islice(self._samples(0), 8))
         prints = world.gather((_fingerprint(first), first[:1]))
         self.example = next((samples[0] for _, samples in prints if samples), _END)
+        self.first_samples = world.broadcast(first, next((rank for rank, it in enumerate(prints) if it[1]), 0))
         if self.example is _END:
             raise Refusal(
                 f"data.{source.name} is empty: it yields no sample on any rank.", "Check its path and filters."

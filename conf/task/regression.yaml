@@ -1,0 +1,2 @@
+_target_: harness.tasks.regression.Regression
+criterion: mse # or l1, or huber
