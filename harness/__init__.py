@@ -11,9 +11,13 @@ if TYPE_CHECKING:
     from harness.api import Trainer as Trainer
     from harness.api import launch as launch
     from harness.callbacks.base import Callback as Callback
+    from harness.distributed.global_batch import all_gather as all_gather
+    from harness.distributed.global_batch import current_step as current_step
     from harness.errors import HarnessError as HarnessError
     from harness.errors import Refusal as Refusal
     from harness.errors import Stopped as Stopped
+    from harness.init.teachers import EMATeacher as EMATeacher
+    from harness.init.teachers import frozen as frozen
     from harness.pulse import heartbeat as heartbeat
     from harness.reporting.loggers.base import Logger as Logger
     from harness.reporting.loggers.base import RunInfo as RunInfo
@@ -30,6 +34,10 @@ _EXPORTS = {
     "HarnessError": "harness.errors",
     "Refusal": "harness.errors",
     "Stopped": "harness.errors",
+    "all_gather": "harness.distributed.global_batch",
+    "current_step": "harness.distributed.global_batch",
+    "frozen": "harness.init.teachers",
+    "EMATeacher": "harness.init.teachers",
     "Task": "harness.tasks.task",
     "Callback": "harness.callbacks.base",
     "Logger": "harness.reporting.loggers.base",

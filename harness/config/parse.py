@@ -50,6 +50,8 @@ def setting_value(kind: Any, value: Any, key: str, least: float | None = None) -
 
 def _convert(kind: Any, value: Any, key: str) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return value
     if dataclasses.is_dataclass(kind):
         return parse(kind, value, key + ".")  # type: ignore[arg-type]
     if origin is types.UnionType:

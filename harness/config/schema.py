@@ -138,6 +138,10 @@ class TrainerConfig:
     use_no_weight_decay: bool = setting(
         False, "Give no weight decay to what the model's own `no_weight_decay()` lists.", added=True
     )
+    sync_batchnorm: bool = setting(False, "BatchNorm takes its statistics over all ranks' samples.", added=True)
+    freeze_statistics: bool = setting(
+        False, "Run frozen BatchNorm layers in eval mode, so that their statistics stay as they are.", added=True
+    )
     optimizer_kind: Literal["auto", "elementwise", "per_parameter"] = setting(
         "auto", "Declares what an optimizer that the harness does not know needs to see at once.", added=True
     )
@@ -195,6 +199,7 @@ class VerifyConfig:
     """`harness verify`."""
 
     steps: int = setting(3, "Steps that `harness verify` compares.", least=1)
+    unsplit: bool = setting(True, "Also compare with the whole global batch in one forward.", added=True)
 
 
 @dataclass(frozen=True)
@@ -212,8 +217,14 @@ class Config:
     seed: int = setting(0, "Decides initial weights, data order, augmentation and dropout.", least=0)
     resume: str | None = setting(None, "A checkpoint, a run folder, or `auto`: this folder's newest sound one, if any.")
     model: Spec = setting({}, "A `_target_` that builds an `nn.Module`, and its arguments.")
-    data: Spec = setting({}, "`train` and `val`: each a `_target_` that builds a dataset. Optionally `collate`.")
-    task: Spec = setting({}, "`task=classification`, `task=causal_lm`, or a `_target_`.")
+    data: Spec = setting(
+        {},
+        "`train`; optionally `val`, `val_sets.NAME` and `test`: each builds a dataset. Optionally `collate`.",
+    )
+    task: Spec = setting(
+        {},
+        "`task=classification`, another that is [built in](tasks.md#built-in-tasks), or a `_target_`.",
+    )
     optimizer: Spec = setting({}, "`optimizer=adamw`, `sgd`, `muon`, `adafactor`, `lamb` or `lars`; or a `_target_`.")
     callbacks: Spec = setting(
         {}, "Each entry is a `_target_` that builds a callback, or null. `+callbacks=norms` adds one.", added=True
@@ -246,4 +257,16 @@ class EvalConfig:
     checkpoint: str = setting("", "A checkpoint, or a run folder.")
     which: Literal["latest", "best"] = setting("latest", "Which of a run folder's checkpoints.")
     ema: bool | None = setting(None, "Evaluate the moving average. Null: if the run kept one.")
-    predictions: str | None = setting(None, "Write each sample's prediction to this CSV file.")
+    predictions: str | None = setting(None, "Write each sample's prediction to this file: .csv, .jsonl or .pt.")
+    split: str | None = setting(
+        None, "`val`, `test`, or a name in `data.val_sets`. Null: all validation sets.", added=True
+    )
+
+
+@dataclass(frozen=True)
+class PredictConfig(EvalConfig):
+    """What `harness predict` takes besides the stored config."""
+
+    input: Any = setting(
+        None, "A folder of images, an image, a table, or a `_target_` that builds a dataset.", added=True
+    )

@@ -19,7 +19,10 @@ from harness.compat.torch_names import (
 )
 from harness.config.schema import Config
 from harness.data.loading.source import DataSource
+from harness.distributed import global_batch
+from harness.engines.base import Engine
 from harness.engines.layout import list_parameters
+from harness.init import task_modules
 from harness.init.construction import Factory, build_deferred, build_whole
 from harness.init.deferred import CannotDefer
 from harness.tasks.task import TaskAdapter
@@ -48,7 +51,7 @@ def make_fake(model: nn.Module, batch: Any, dtype: torch.dtype) -> tuple[FakeTen
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     for module in model.modules():
         buffer_slots(module).update(
-            {name: mode.from_tensor(it) for name, it in buffer_slots(module).items() if it is not None}
+            {name: mode.from_tensor(it.cpu()) for name, it in buffer_slots(module).items() if it is not None}
         )
     with mode:
         for param in list_parameters(model):
@@ -58,7 +61,7 @@ def make_fake(model: nn.Module, batch: Any, dtype: torch.dtype) -> tuple[FakeTen
 
 def flops_of_sample(model: nn.Module, task: TaskAdapter, batch_of_two: Any) -> float:
     """Forward and backward, in matrix products, convolutions and attention. Recomputation does not count."""
-    mode, batch = make_fake(model.train(), batch_of_two, torch.float32)
+    mode, batch = make_fake(task_modules.join(model.train(), task.inner, []), batch_of_two, torch.float32)
 
     def attention(backward: bool) -> Callable[..., int]:
         def count(*shapes: Any, **_: Any) -> int:
@@ -71,16 +74,17 @@ def flops_of_sample(model: nn.Module, task: TaskAdapter, batch_of_two: Any) -> f
         CPU_ATTENTION: attention(backward=False),
         CPU_ATTENTION_BACKWARD: attention(backward=True),
     }
-    with mode, flop_counter.FlopCounterMode(display=False, custom_mapping=on_cpu) as counter:
+    counter = flop_counter.FlopCounterMode(display=False, custom_mapping=on_cpu)
+    with global_batch.running(global_batch.Share(alone=1)), mode, counter:
         task.loss(model, batch).backward()
     return counter.get_total_flops() / 2
 
 
 def ideal_seconds(
-    factory: Factory, task: TaskAdapter, data: DataSource, config: Config, device: torch.device
+    factory: Factory, task: TaskAdapter, data: DataSource, config: Config, engine: Engine
 ) -> float | None:
     """The seconds that one sample would take at the device's peak, which is what MFU needs. None if not known."""
-    peak = config.log.peak_tflops
+    peak, device = config.log.peak_tflops, engine.world.device
     if peak is None and device.type == "cuda" and config.precision.name != "fp32":
         peak = peak_tflops(torch.cuda.get_device_name())
     if peak is None:
@@ -88,12 +92,17 @@ def ideal_seconds(
     try:
         with seeding.preserved(device):
             batch = data.split.collate([data.example()] * 2)
-            return flops_of_sample(skeleton(factory, config.seed), _scratch_copy(task), batch) / (peak * 1e12)
+            return flops_of_sample(skeleton(factory, config.seed), _scratch_copy(task, engine.tree), batch) / (
+                peak * 1e12
+            )
     except Exception as error:  # a forward that reads values cannot run on fake tensors, and trains all the same
         print(f"MFU is not reported, as the model's operations could not be counted: {error}")
         return None
 
 
-def _scratch_copy(task: TaskAdapter) -> TaskAdapter:
-    """A running value in the task itself would be left holding fake tensors. Frozen weights need no copy."""
-    return copy.deepcopy(task, task.frozen_weights())
+def _scratch_copy(task: TaskAdapter, tree: nn.Module) -> TaskAdapter:
+    """A running value in the task itself would be left holding fake tensors. The engine's parameters need no values."""
+    memo = {id(it): nn.Parameter(torch.empty(it.shape, device="meta"), it.requires_grad) for it in tree.parameters()}
+    twin = copy.deepcopy(task, task.shared_parts() | memo)
+    twin.move_metrics(torch.device("cpu"))
+    return twin

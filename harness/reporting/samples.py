@@ -24,7 +24,7 @@ def of_inputs(batch: Any) -> Iterator[Exhibit]:
 
 def of_classifier(records: dict[str, Tensor], classes: list[str], dataset: Any) -> Iterator[Exhibit]:
     """A confusion matrix, and the wrong predictions with the highest loss, from a validation's records."""
-    if not {"label", "prediction", "loss"} <= set(records):
+    if not all(isinstance(it := records.get(key), Tensor) and it.dim() == 1 for key in ("label", "prediction", "loss")):
         return
     labels, predictions = records["label"], records["prediction"]
     yield "val/confusion", pictures.confusion(labels, predictions, classes)

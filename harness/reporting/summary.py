@@ -42,15 +42,17 @@ def describe(
 
 def setup_lines(engine: "Engine") -> dict[str, str]:
     """The engine, ranks, precision and model, for the start-up lines."""
-    total = sum(shard.shape.numel() for shard in engine.shards)
-    frozen = sum(shard.shape.numel() for shard in engine.shards if not shard.param.trainable)
-    own, world = sum(shard.values.numel() for shard in engine.shards), engine.world
+    shards = [engine.shards[param.index] for param in engine.layout.model_params]
+    total = sum(shard.shape.numel() for shard in shards)
+    frozen = sum(shard.shape.numel() for shard in shards if not shard.param.trainable)
+    own, world = sum(shard.values.numel() for shard in shards), engine.world
+    of_task = sum(it.shape.numel() for it in engine.layout.params if not it.teacher) - total
     counts = f"{total:,} parameters" + (f" ({frozen:,} frozen)" if frozen else "") + f", {own:,} on rank 0"
     return {
         "engine": engine.describe(),
         "ranks": f"{world.size} on {world.device.type}",
         "precision": engine.precision.describe(),
-        "model": f"{type(engine.model).__name__}, {counts}",
+        "model": f"{type(engine.model).__name__}, {counts}" + (f"; the task has {of_task:,}" if of_task else ""),
     }
 
 

@@ -19,29 +19,32 @@ from harness.data.loading import splits
 from harness.data.loading.source import DataSource
 from harness.distributed.world import World
 from harness.engines.base import Engine
+from harness.errors import Refusal
 from harness.init import construction, state_dicts
 from harness.init.sharding import shard_model
 from harness.optim import importing
 from harness.optim.groups import Grouping
 from harness.optim.loss_scale import LossScaleState
-from harness.optim.schedules import Moment, Schedule
+from harness.optim.schedules import Moment, Monitor, Schedule
 from harness.optim.sharded import ShardOptimizer
 from harness.reporting.console import Console
 from harness.reporting.loggers.group import Loggers
 from harness.reporting.meter import Meter
-from harness.training import run_folder, setup
+from harness.training import data_sets, monitoring, run_folder, setup, task_state
 from harness.training.buffers import RankBuffers
 from harness.training.checkpoints import Checkpoints
+from harness.training.data_sets import EvaluationSets
 from harness.training.first_step import FirstStepCheck
 from harness.training.hooks import Hooks
 from harness.training.loop import Loop
-from harness.training.progress import Cadence, Progress, monitored
+from harness.training.progress import Cadence, Progress
 from harness.training.recipe import Recipe
 from harness.training.record import RunRecord
 from harness.training.reporter import Reporter
 from harness.training.run_folder import RunSpec
 from harness.training.state import ModelState, ModuleState, ObjectState, RandomState
 from harness.training.step import Updater
+from harness.training.task_state import TaskTensors
 from harness.training.validation import Evaluator
 
 
@@ -57,7 +60,9 @@ class Assembly:
     build_model: Callable[[], nn.Module]
     origin: str  # where the first weights came from
     train: DataSource | None  # the recipe's datasets, if it has any
-    val: DataSource | None
+    sets: EvaluationSets
+    task_tensors: TaskTensors | None
+    task_states: dict[str, ObjectState]
     folder_lock: contextlib.ExitStack
 
 
@@ -76,19 +81,30 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
         recipe = recipe.with_optimizer_arguments(resume.inherited_arguments(config.optimizer, run.not_inherited))
         config = recipe.config
 
-    train = _source("train", recipe, world, None)
-    val = _source("val", recipe, world, train.classes if train else None)
+    train = None
+    if recipe.data.get("train") is not None:
+        train = DataSource("train", recipe.data["train"], recipe.data.get("collate"), config, world)
+    sets = data_sets.build(recipe.data, config, world, train.classes if train else None)
     if train:
         train.for_training()  # refuses data that is too short, before the model is built
     if targets.is_spec(recipe.model):
         model = splits.fill_model_arguments(config.model, train and train.dataset, train and train.example())
         config = dataclasses.replace(config, model=model)
-    build_model = partial(targets.build_model, config.model) if targets.is_spec(recipe.model) else recipe.model
-    task = setup.make_task(recipe.task)
-    engine, origin = shard_model(build_model, config, world, initialises=resume is None)  # type: ignore[arg-type]
+    build_model: Any = partial(targets.build_model, config.model) if targets.is_spec(recipe.model) else recipe.model
+    if targets.is_spec(recipe.task) and any(map(targets.is_spec, config.task.values())):
+        filled = splits.fill_task_arguments(config.task, train and train.dataset, train and train.example())
+        config = dataclasses.replace(config, task=filled)
+    task = setup.make_task(config.task if targets.is_spec(recipe.task) else recipe.task)
+    task.move_metrics(world.device)
+    sharded = shard_model(build_model, task.inner, config, world, initialises=resume is None)
+    engine, origin = sharded.engine, sharded.origin
+    if any(teacher.follows_ema for teacher in engine.layout.teachers) and not config.trainer.ema_decay:
+        raise Refusal("the task's teacher is the moving average, but the run keeps none.", "Set trainer.ema_decay.")
+    if not targets.is_spec(recipe.task):
+        engine.lives_with_task()
     generators = RandomState(config.seed, world)
     exact = not engine.precision.is_mixed
-    grouping = Grouping(engine.model, engine.layout.params, recipe.optimizer, recipe.rules, config.trainer, exact)
+    grouping = Grouping(engine.layout, recipe.optimizer, recipe.rules, config.trainer, exact)
     optimizer = ShardOptimizer(grouping, engine, config.trainer.optimizer_kind, config.seed, saves=home is not None)
     if config.init.optimizer_state and resume is None:
         origin += f"; {importing.load(config.init, optimizer, engine)}"
@@ -98,7 +114,7 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
     progress, buffers = Progress(), RankBuffers(engine)
     if home:
         buffers.require_dense()
-    monitor = monitored(config.trainer.monitor or task.monitor, config.trainer.monitor_mode)
+    monitor = Monitor(*monitoring.choose(config.trainer, task, list(sets.validation))[:2])
     schedule = Schedule(
         config.scheduler,
         recipe.scheduler,
@@ -112,9 +128,10 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
     reporter = Reporter(engine, progress, console, loggers, meter, check.outcome)
 
     def before_update() -> None:
-        console.notes([*engine.notes, *buffers.notes])  # running the model may have added some
+        console.notes([*engine.notes, *buffers.notes, *updater.notes])  # running the model may have added some
         hooks.call("on_before_update", progress.step)
 
+    task_tensors, task_states = task_state.entries(engine, buffers, task, console.warn)
     updater = Updater(
         engine,
         optimizer,
@@ -122,27 +139,29 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
         buffers,
         progress,
         config.trainer,
+        has_extra_state="task_modules" in task_states,
         before_update=before_update,
         on_outcome=reporter.count_step,
     )
     owners = {f"callbacks.{name}": callback for name, callback in hooks.callbacks.items()}
-    owners |= {"task": task.inner} if task.keeps_state else {}
     owners |= {naming.ENTRY: ModuleState(engine)} if state_dicts.is_customised(engine.model) else {}
     register = StateRegister(
         {
-            "model": ModelState(engine, buffers, updater.follow_thawing),
+            "task_tensors": task_tensors,  # before the model's entry, which gives each rank its own buffers
+            "model": ModelState(engine, buffers, updater.follow_thawing, sharded.kept_in_eval),
             "optimizer": optimizer,
             "schedule": schedule,
             "ema": updater.ema,
             "scaler": LossScaleState(updater.scaler) if updater.scaler else None,
             "progress": progress,
             **{name: ObjectState.of(name, owner, world, console.warn) for name, owner in owners.items()},
+            **task_states,
             "first_step_check": check,
             "generators": generators,
         }
     )
     checkpoints = Checkpoints(register, engine, progress, config.checkpoint)
-    record = RunRecord(recipe, config, run, engine, origin)
+    record = RunRecord(recipe, config, run, engine, origin, sharded.teachers)
     if run:
         checkpoints.own(run.checkpoints)
     if resume:
@@ -155,7 +174,7 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
         progress=progress,
         cadence=Cadence(config.trainer, config.checkpoint.every, progress),
         updater=updater,
-        evaluator=Evaluator(engine, config.trainer.channels_last, buffers, updater.ema, optimizer),
+        evaluator=Evaluator(engine, config.trainer, lambda: progress.step, buffers, updater.ema, optimizer),
         checkpoints=checkpoints,
         reporter=reporter,
         hooks=hooks,
@@ -163,10 +182,6 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
         home=home,
         describe_run=record.for_manifest,
     )
-    return Assembly(loop, engine, buffers, record, console, build_model, origin, train, val, folder_lock)  # type: ignore[arg-type]
-
-
-def _source(name: str, recipe: Recipe, world: World, classes: list[str] | None) -> DataSource | None:
-    if recipe.data.get(name) is None:
-        return None
-    return DataSource(name, recipe.data[name], recipe.data.get("collate"), recipe.config, world, classes)
+    return Assembly(
+        loop, engine, buffers, record, console, build_model, origin, train, sets, task_tensors, task_states, folder_lock
+    )

@@ -20,7 +20,7 @@ class RankBuffers:
     """This rank's copy of the model's buffers."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._extra = engine, ExtraStates(engine.model)
+        self._engine, self._extra = engine, ExtraStates(engine.tree)
         self.notes: list[str] = []
         self.has_seen_data = False  # whether this rank has had a sample that was not padding
 
@@ -92,7 +92,7 @@ class RankBuffers:
 
     def note_changes(self, before: dict[str, Tensor], passes: int) -> None:
         """Collective. Say if a step of so many micro-batches has changed buffers otherwise than one forward would."""
-        world, statistics = self._engine.world, set(map(id, blocks.running_statistics(self._engine.model)))
+        world, statistics = self._engine.world, set(map(id, blocks.running_statistics(self._engine.tree)))
         changed = tuple(
             (name, fingerprint(buffer))
             for name, buffer in self._engine.layout.buffers.items()

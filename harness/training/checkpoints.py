@@ -117,7 +117,7 @@ class Checkpoints:
             "scaler": None,
             "ema": False,
             "aliases": engine.layout.aliases,
-            "parameters": sum(shard.shape.numel() for shard in engine.shards),
+            "parameters": sum(param.shape.numel() for param in engine.layout.model_params),
             "transformers_config": model_config.to_diff_dict() if hasattr(model_config, "to_diff_dict") else None,
             "versions": versions(),
         }

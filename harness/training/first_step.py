@@ -59,9 +59,9 @@ class FirstStepCheck:
             values = model_copy.gather_parameters(engine)
             with self._skipping_on_errors("the model or the task cannot be copied"):
                 model, twin_task = model_copy.copy_with_task(engine, values, task, self._trainer)
-            self._step = plain_step.PlainStep(model, twin_task, engine, parts)
+            self._step = plain_step.PlainStep(model, twin_task, engine, parts, self._config.sync_batchnorm)
             self._copied = list(model.parameters())
-            users_globals = model_copy.Globals(*engine.model.modules(), task.inner)
+            users_globals = model_copy.Globals(*engine.tree.modules(), task.inner)
             return partial(self._inspect, users_globals, loss_scale)
         return None
 

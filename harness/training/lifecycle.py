@@ -9,11 +9,13 @@ from harness import pulse
 from harness.callbacks.generated_text import GeneratedText
 from harness.data.loading.source import DataSource
 from harness.errors import Refusal, Stopped, listing
+from harness.optim.schedules import Monitor
 from harness.reporting import costs
 from harness.reporting.optimizers import optimizer_lines
 from harness.tasks.causal_lm import CausalLM
-from harness.training import setup
+from harness.training import final_test, monitoring, setup
 from harness.training.assembly import Assembly
+from harness.training.data_sets import EvaluationSets
 from harness.training.recipe import Recipe
 
 VALIDATION_KEYS = [f"trainer.{key}" for key in ("val_every", "monitor", "monitor_mode", "patience", "min_delta")]
@@ -31,12 +33,17 @@ class Lifecycle:
         self._parts, self._loop, self._recipe = parts, parts.loop, recipe
         self._train: DataSource | None = None
         self._is_training = self._is_closed = False
+        self._first_step = self._loop.progress.step
         # Any other run needs no closing, and nothing here should keep its model in memory.
         self._keeps_records = any(
             self._loop.world.gather(bool(recipe.callbacks or recipe.loggers or parts.record.has_folder))
         )
         self.note(
-            *self._loop.world.notes, *parts.engine.notes, *self._loop.hooks.notes, *self._loop.updater.optimizer.notes
+            *self._loop.world.notes,
+            *parts.engine.notes,
+            *self._loop.hooks.notes,
+            *self._loop.updater.optimizer.notes,
+            *self._loop.updater.notes,
         )
         if self._keeps_records:
             self._loop.world.finishers.append(self.close)
@@ -56,6 +63,8 @@ class Lifecycle:
         """The same for the data that the run trains on."""
         self._parts.record.trains_on(data.classes)
         self.admit(data)
+        if self._train is not data:
+            self.note(*self._loop.task.expect_training_data(data.split))
         self._train = data
 
     def open(self) -> None:
@@ -74,7 +83,29 @@ class Lifecycle:
             raise Refusal("the scheduler goes by a validation metric, and there is none.", "Give fit validation data.")
         self.note(*schedule.notes)
 
-    def start_fit(self, val: DataSource | None) -> None:
+    def admit_evaluated_data(self, sets: EvaluationSets) -> str:
+        """Check the sets, and choose the metric to watch. Returns a start-up line about that."""
+        loop = self._loop
+        for data in sets.all:
+            self.admit(data)
+        if sets.all:
+            loop.evaluator.check_task(loop.task, sets.all[0])
+            self.note(*loop.evaluator.notes)
+        if not sets.validation:
+            return "none, as there is no validation data"
+        choice = monitoring.watch(loop.progress, loop.config.trainer, loop.task, list(sets.validation))
+        loop.updater.schedule.watch(Monitor(choice.name, choice.mode))
+        return choice.describe()
+
+    def test(self, data: DataSource) -> None:
+        """Evaluate the test set, unless the job that this one continues has done so for the same step and settings."""
+        loop, earlier = self._loop, self._loop.world.broadcast(self._loop.reporter.earlier_test, 0)
+        if earlier and loop.progress.step == self._first_step and not self._parts.record.has_new_settings:
+            loop.reporter.keep_test(earlier)
+        else:
+            final_test.run(self._parts, data)
+
+    def start_fit(self, val: DataSource | None, monitor: str) -> None:
         """Everything between the checks of `fit` and its first step."""
         loop, config = self._loop, self._loop.config
         if not val:
@@ -82,7 +113,7 @@ class Lifecycle:
         if not loop.home:
             self._note_idle("without a `folder`", ["checkpoint.keep", "checkpoint.asynchronous"])
         optimizing = optimizer_lines(loop.updater.optimizer, loop.updater.schedule)
-        self._parts.console.facts(self._parts.record.facts(loop.progress.step) | optimizing)
+        self._parts.console.facts(self._parts.record.facts(loop.progress.step) | optimizing | {"monitor": monitor})
         self.open()
         if val and config.log.pictures and isinstance(loop.task.inner, CausalLM) and hasattr(val.dataset, "decode"):
             wanted = loop.reporter.loggers.take("log_text")
@@ -161,7 +192,7 @@ class Lifecycle:
         loop, parts = self._loop, self._parts
         ideal_s = None
         if self._train and loop.reporter.has_readers:
-            ideal_s = costs.ideal_seconds(parts.build_model, loop.task, self._train, loop.config, loop.world.device)
+            ideal_s = costs.ideal_seconds(parts.build_model, loop.task, self._train, loop.config, parts.engine)
         pulse.set_phase(phase)
         loop.reporter.write_summary("running")
         self._is_training = True

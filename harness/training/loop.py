@@ -5,7 +5,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,13 @@ from harness.data.loading.batches import Batch, MicroBatch
 from harness.data.loading.order import Position
 from harness.data.loading.source import DataSource
 from harness.distributed.world import World
-from harness.errors import HarnessError
+from harness.errors import HarnessError, JointRefusal
 from harness.reporting import samples
 from harness.tasks.task import TaskAdapter
 from harness.training.checkpoints import Checkpoints
 from harness.training.first_step import FirstStepCheck
 from harness.training.hooks import Hooks
-from harness.training.progress import Cadence, Progress, UnknownMetric
+from harness.training.progress import Cadence, Progress
 from harness.training.reporter import Reporter
 from harness.training.stats import StepStats
 from harness.training.step import Updater
@@ -48,12 +48,11 @@ class Loop:
     describe_run: Callable[[], Manifest]  # for each manifest
     _save_requested: bool = False
 
-    def fit(self, batches: Iterator[Batch], val: DataSource | None) -> None:
-        """Train until the cadence ends the run. A stop signal raises Stopped."""
-        val_batches = val.for_validation() if val else ()
+    def fit(self, batches: Iterator[Batch], val: dict[str, DataSource]) -> None:
+        """Train until the cadence ends the run. `val` is by the metrics' prefix. A stop signal raises Stopped."""
         while True:
             if val and self.cadence.validates:  # before any step, if a stop cut the last one's validation short
-                self._scheduled_validation(val, val_batches)
+                self._scheduled_validation(val)
             self.save_if(self.cadence.saves or self.updater.save_due_at > self.checkpoints.last_step)
             if not self.cadence.ends:
                 batch = next(batches)
@@ -61,7 +60,7 @@ class Loop:
             elif not (val and self.cadence.validates):  # a stop asked for during the save still gets its validation
                 break
         self.finish_saving()
-        if not math.isfinite(self.progress.metrics.get("val/loss", 0.0)):
+        if not all(math.isfinite(self.progress.metrics.get(f"{prefix}/loss", 0.0)) for prefix in val):
             raise HarnessError("the run ended with a validation loss that is not finite.", "Lower optimizer.lr.")
 
     def step(self, parts: list[MicroBatch], after: Position | None, task: TaskAdapter, is_fitting: bool) -> StepStats:
@@ -83,16 +82,22 @@ class Loop:
         self.world.stop_points.check()
         return stats
 
-    def validate(self, batches: Iterable[MicroBatch], name: str) -> dict[str, float]:
+    def validate(self, sets: dict[str, DataSource], is_the_runs: bool) -> dict[str, float]:
         """A validation that the user's own loop asks for. It is logged, but does not compete for the best."""
         self.updater.finish_pending_step()
         with self.reporter.pause():
-            metrics = self.evaluator.validate(self.task, batches, name).metrics
+            metrics = self.metrics_of(sets)
             self.reporter.validation(metrics, is_scheduled=False)
-            if name == "val":
-                self._tell_schedule(metrics)
+            if is_the_runs:
+                self.updater.schedule.observe(metrics)
                 self.call("on_validation_end", dict(metrics))
         return metrics
+
+    def metrics_of(self, sets: dict[str, DataSource], may_stop: bool = True) -> dict[str, float]:
+        """Each set's, under its prefix."""
+        results = [self.evaluator.validate(self.task, it, prefix, may_stop=may_stop) for prefix, it in sets.items()]
+        self.reporter.notes(self.evaluator.notes)
+        return {name: value for result in results for name, value in result.metrics.items()}
 
     def save(self, folder: Path, wait: bool) -> Path:
         """Write a checkpoint. Unless it should `wait`, the write goes on in the background."""
@@ -133,24 +138,21 @@ class Loop:
         if requests.published:
             self.finish_saving()
 
-    def _tell_schedule(self, metrics: dict[str, float]) -> None:
-        """All ranks go by rank 0's numbers, which a task's own code might compute differently on each."""
-        if self.updater.schedule.watches_a_metric:
-            self.updater.schedule.observe(self.world.broadcast(metrics, 0))
-
-    def _scheduled_validation(self, val: DataSource, batches: Iterable[MicroBatch]) -> None:
+    def _scheduled_validation(self, sets: dict[str, DataSource]) -> None:
         self.updater.finish_pending_step()
-        classes = val.classes if self.config.log.pictures else None
+        (prefix, first), *others = sets.items()
+        classes = first.classes if self.config.log.pictures else None
         with self.reporter.pause():
-            result = self.evaluator.validate(self.task, batches, keeps_records=bool(classes))
             try:
-                self.progress.record_validation(result.metrics, self.config.trainer)
-            except UnknownMetric:  # all ranks raise it together, and the training so far is sound
+                result = self.evaluator.validate(self.task, first, prefix, keeps_records=bool(classes))
+                metrics = result.metrics | self.metrics_of(dict(others))
+                self.progress.record_validation(metrics, self.config.trainer)
+            except JointRefusal:
                 self.save_if(True, wait=True)
                 raise
             if self.cadence.is_validation_due:  # not one that is made only because the run ends here
-                self._tell_schedule(result.metrics)
-            self.reporter.validation(result.metrics, is_scheduled=True)
+                self.updater.schedule.observe(metrics)
+            self.reporter.validation(metrics, is_scheduled=True)
             if classes and result.records:
-                self.reporter.show(samples.of_classifier(result.records, classes, val.dataset), self.progress.step)
-            self.call("on_validation_end", dict(result.metrics))
+                self.reporter.show(samples.of_classifier(result.records, classes, first.dataset), self.progress.step)
+            self.call("on_validation_end", dict(metrics))

@@ -32,8 +32,8 @@ def copy_with_task(
 ) -> tuple[nn.Module, TaskAdapter]:
     """The copies have these `values`, and none of the engine's checkpointing or compilation. They share the trainer."""
     memo: dict[int, Any] = {id(trainer): trainer}
-    memo |= {id(buffer): copy_on_write(buffer.detach()) for buffer in engine.model.buffers()}
-    memo |= task.frozen_weights()
+    memo |= {id(buffer): copy_on_write(buffer.detach()) for buffer in engine.tree.buffers()}
+    memo |= task.shared_parts()
     memo |= {id(it.parameter): it.plain_parameter(tensor) for it, tensor in zip(engine.bindings, values, strict=True)}
     for binding in engine.bindings:
         twin = memo[id(binding.parameter)]
@@ -41,7 +41,7 @@ def copy_with_task(
             base, start = twin if view.requires_grad else twin.data, view.storage_offset()
             memo[id(view)] = base.as_strided(view.shape, view.stride(), start)
     with torch.no_grad():
-        model, task = deep_copy((engine.model, task), memo)
+        model, task = deep_copy((engine.tree, task), memo)
     for unit in engine.layout.units:
         memo.get(id(unit.module), model).register_forward_hook(lambda *_: heartbeat())
     for binding in engine.bindings:

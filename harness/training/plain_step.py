@@ -18,13 +18,16 @@ from harness import seeding
 from harness.compat.deep_copies import deep_copy
 from harness.compat.torch_names import tree_map_only
 from harness.data.loading.batches import MicroBatch, to_device
+from harness.distributed.global_batch import Share
 from harness.distributed.world import World
-from harness.engines import blocks, gradient_hooks
+from harness.engines import gradient_hooks
 from harness.engines.base import Engine
 from harness.engines.plain_state import GENERATORS
+from harness.engines.tree import model_of
 from harness.optim.norms import Sharded, norms_by_name
 from harness.pulse import heartbeat
 from harness.tasks.task import TaskAdapter, zero_if_empty
+from harness.training.passes import Passes
 
 
 class Difference(NamedTuple):
@@ -37,25 +40,40 @@ class Difference(NamedTuple):
 class PlainStep:
     """Collective. Call its methods in their order. None touches the engine or leaves the generators changed."""
 
-    def __init__(self, model: nn.Module, task: TaskAdapter, engine: Engine, parts: list[MicroBatch]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        task: TaskAdapter,
+        engine: Engine,
+        parts: list[MicroBatch],
+        syncs: bool,
+        alone: bool = False,
+    ) -> None:
+        """`model` may be a Tree. `syncs` is `trainer.sync_batchnorm`. Run `alone`, `parts` is the whole batch."""
+        self._passes, self._is_alone = Passes(model, engine.world, syncs), alone
+        self.share = Share()  # of the last micro-batch
         self._model, self._task, self._engine, self._world = model, task, engine, engine.world
         self._random_state, self._parts = seeding.capture(self._world.device), deep_copy(parts, {})
         self._runs_first_share = 0  # the rank that does
         # A generator that the user's code holds may be seeded by rank, and cannot be swapped along.
         holders = (*model.modules(), task.inner)
-        if not any(isinstance(it, GENERATORS) for holder in holders for it in getattr(holder, "__dict__", {}).values()):
+        values = (it for holder in holders for it in getattr(holder, "__dict__", {}).values())
+        if not alone and not any(isinstance(it, GENERATORS) for it in values):
             self._swap_shares()
         counts = [task.count(data, len(indices)) if indices else 0 for data, indices in self._parts]
-        self._counts, self._total = counts, self._world.all_reduce_sum([sum(counts)])[0] or 1
+        self._counts = counts
+        self._total = (sum(counts) if alone else self._world.all_reduce_sum([sum(counts)])[0]) or 1
         self._arrivals: dict[str, Any] = {}  # the parameters with hooks, in the order of their gradients
         self.loss = 0.0
         self.drew_random_numbers = False
 
-    def backward(self, channels_last: bool, scale: float) -> None:
+    def backward(self, channels_last: bool, scale: float, autocasts: bool = True) -> None:
         """Run this rank's share. `scale` is the loss scale of fp16."""
         device, parameters = self._world.device, list(self._model.parameters())
         sums: dict[Tensor, Tensor] = {}
-        scale *= self._world.size if self._engine.precision.name == "fp16" else 1  # as the engine's, to round alike
+        scale *= (
+            self._world.size if self._engine.precision.name == "fp16" and autocasts else 1
+        )  # as the engine's, to round alike
         for name, parameter in self._model.named_parameters():
             if gradient_hooks.has_hooks(parameter):
                 gradient_hooks.on_gradient(parameter, partial(self._arrive, name))
@@ -63,9 +81,10 @@ class PlainStep:
             seeding.restore(self._random_state, device)
             for (data, indices), count in zip(self._parts, self._counts, strict=True):
                 batch = to_device(data, device, channels_last)
-                with nullcontext() if indices else blocks.statistics_kept(self._model):
-                    with self._engine.precision.autocast():
-                        loss = zero_if_empty(self._task.loss(self._model, batch), count)
+                self.share = Share(not indices, int(self._is_alone), is_swapped=bool(self._runs_first_share))
+                with self._passes.running(self.share, self._task, watches=True):
+                    with self._engine.precision.autocast() if autocasts else nullcontext():
+                        loss = zero_if_empty(self._task.loss(model_of(self._model), batch), count)
                     weight = count / self._total * scale
                     _add_gradients(sums, parameters, weight if indices else None)  # of a backward inside the loss
                     with gradient_hooks.silenced(parameters):
@@ -81,6 +100,8 @@ class PlainStep:
     def reduce(self) -> dict[str, Tensor]:
         """Collective. The whole batch's gradients, before the parameters' hooks. Unused parameters have none."""
         named = dict(self._model.named_parameters())
+        if self._is_alone:
+            return {name: self._sums[it] for name, it in named.items() if it in self._sums}
         self.loss, *users = self._world.all_reduce_sum([self.loss, *(it in self._sums for it in named.values())])
         gradients = {}
         for name, parameter in (item for item, used in zip(named.items(), users, strict=True) if used):

@@ -1,18 +1,12 @@
 """Where a run stands. Every rank has the same, and a checkpoint's manifest holds all of it."""
 
 import math
-import re
 from dataclasses import asdict, dataclass, field
 
 from harness.checkpoint.register import SavedState, State
 from harness.config.schema import TrainerConfig
 from harness.data.loading.order import Position
-from harness.errors import Refusal, suggest
-from harness.optim.schedules import Monitor
-
-
-class UnknownMetric(Refusal):
-    """`trainer.monitor` names nothing that validation reports."""
+from harness.errors import JointRefusal, suggest
 
 
 @dataclass
@@ -55,16 +49,14 @@ class Progress:
         """All fields, those of the monitored metric too; `watch` then chooses it again."""
         vars(self).update(saved.info)
 
-    def watch(self, monitor: str, mode: str, known: list[str] | None) -> None:
+    def watch(self, monitor: str, mode: str) -> None:
         """Choose the metric that decides what is best. A best by another metric is forgotten."""
-        monitor, mode = monitored(monitor, mode)
-        _require_metric(monitor, known or [monitor])
         if (monitor, mode) != (self.monitor, self.mode):
             self.monitor, self.mode, self.best_step, self.best_value, self.since_best = monitor, mode, None, None, 0
 
     def record_validation(self, metrics: dict[str, float], config: TrainerConfig) -> None:
         """Take this step's metrics, and see whether they are a new best."""
-        _require_metric(str(self.monitor), list(metrics))
+        require_metric(str(self.monitor), list(metrics))
         self.validated_step, self.metrics = self.step, metrics
         value, sign = metrics[str(self.monitor)], 1 if self.mode == "max" else -1
         if math.isfinite(value) and (self.best_value is None or sign * (value - self.best_value) > config.min_delta):
@@ -73,17 +65,10 @@ class Progress:
             self.since_best += 1
 
 
-def monitored(name: str, mode: str) -> Monitor:
-    """The metric's full name, and its direction where that is `auto`."""
-    name = name if name.startswith("val/") else f"val/{name}"
-    if mode == "auto":
-        mode = "min" if re.search("loss|perplexity|error|mae|mse", name) else "max"
-    return Monitor(name, mode)
-
-
-def _require_metric(monitor: str, names: list[str]) -> None:
+def require_metric(monitor: str, names: list[str]) -> None:
+    """Refuse a `trainer.monitor` that is not among the names."""
     if monitor not in names:
-        raise UnknownMetric(f"trainer.monitor is {monitor}, which is no metric.", suggest(monitor, names))
+        raise JointRefusal(f"trainer.monitor is {monitor}, which is no metric.", suggest(monitor, names))
 
 
 class Cadence:

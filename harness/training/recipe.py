@@ -22,10 +22,14 @@ from harness.distributed.world import World
 from harness.engines import support
 from harness.errors import Refusal, listing, suggest
 from harness.optim import schedules
+from harness.training import data_sets
 
 _TASKS = {
     "classification": "harness.tasks.classification.Classification",
     "causal_lm": "harness.tasks.causal_lm.CausalLM",
+    "multilabel": "harness.tasks.multilabel.MultiLabel",
+    "regression": "harness.tasks.regression.Regression",
+    "segmentation": "harness.tasks.segmentation.Segmentation",
 }
 _LOGGERS = {
     "tensorboard": "harness.reporting.loggers.tensorboard.TensorBoard",
@@ -33,7 +37,7 @@ _LOGGERS = {
     "mlflow": "harness.reporting.loggers.mlflow.MLflow",
 }
 _CHOSEN_BY_NAME = ("engine", "precision", "scheduler")
-_DATA_KEYS = ("train", "val", "collate")
+_DATA_KEYS = ("train", "val", "val_sets", "test", "collate")
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class Recipe:
     @property
     def is_all_specs(self) -> bool:
         """Whether `eval.py` could rebuild the model, the task and the validation data from the config."""
-        parts = [self.model, self.task, self.data.get("val")]
+        parts = [self.model, self.task, *(data_sets.datasets_in(self.data).values() or [self.data.get("train")])]
         return all(map(targets.is_spec, parts)) and not callable(self.data.get("collate"))
 
     def with_optimizer_arguments(self, arguments: dict[str, Any]) -> "Recipe":
@@ -191,6 +195,7 @@ def _data(given: Any) -> dict[str, Any]:
     if given and not any(targets.is_spec(given.get(key)) for key in _DATA_KEYS):  # beside specs, others are variables
         for key in (key for key in given if key not in _DATA_KEYS):
             raise Refusal(f"data.{key} is not a setting.", suggest(key, _DATA_KEYS))
+    data_sets.val_sets_in(given or {})
     return dict(given or {})
 
 
@@ -198,6 +203,10 @@ def _describe(value: Any) -> Any:
     """Plain values and specs as they are. Of any other object, its name, and a partial's plain arguments."""
     if targets.is_spec(value) or _is_plain(value) or (type(value) is dict and all(map(_is_plain, value.values()))):
         return value
+    if type(value) is dict and any(
+        it is None or targets.is_spec(it) or hasattr(it, "__len__") for it in value.values()
+    ):
+        return {key: _describe(it) for key, it in value.items()}
     arguments = value.keywords if isinstance(value, partial) else {}
     return {"_object_": _qualified_name(value), **{key: it for key, it in arguments.items() if _is_plain(it)}}
 

@@ -19,7 +19,10 @@ from harness.training.run_folder import Resume, RunSpec
 class RunRecord:
     """`config` is the recipe's, with what the data has settled. `origin` says where fresh weights came from."""
 
-    def __init__(self, recipe: Recipe, config: Config, run: RunSpec | None, engine: Engine, origin: str) -> None:
+    def __init__(
+        self, recipe: Recipe, config: Config, run: RunSpec | None, engine: Engine, origin: str, teachers: list[str]
+    ) -> None:
+        self._teachers = teachers
         self._config, self._run, self._engine, self._origin = config, run, engine, origin
         self._template = _template(recipe, config, run, engine)
         self.has_folder = run is not None
@@ -37,6 +40,12 @@ class RunRecord:
         if self._resume:
             self._resume.require_classes(classes)
         self.classes = classes
+
+    @property
+    def has_new_settings(self) -> bool:
+        """Whether the config differs from that of the checkpoint which the run goes on from."""
+        changes = self._resume.changes(self._config, self._engine.world) if self._resume else {}
+        return any(key.startswith(("data.", "task.", "model.", "trainer.", "precision.")) for key in changes)
 
     def open(self, progress: Progress, console: Console) -> RunInfo:
         """Collective. Ready the run's folder. Until this call, nothing that an earlier job left there has changed."""
@@ -77,6 +86,7 @@ class RunRecord:
         changes = resume.changes(self._config, world) if resume else {}
         facts = summary.setup_lines(self._engine) | {
             "weights": f"resumed at step {step} from {resume.path}" if resume else self._origin,
+            "teacher": "\n".join(self._teachers),
             "batch": f"{trainer.batch_size} global: up to {-(-share // passes)} samples x {passes} pass(es) a rank",
             "folder": str(self._run.folder) if self._run else "",
             "callbacks": ", ".join(self._config.callbacks),
@@ -95,6 +105,7 @@ def _template(recipe: Recipe, config: Config, run: RunSpec | None, engine: Engin
     model = template["model"]
     return template | {
         "model": model | {key: config.model[key] for key in model if recipe.config.model[key] == "auto"},
+        "task": template["task"] | {key: it for key, it in config.task.items() if it != recipe.config.task[key]},
         "precision": template["precision"] | {"name": engine.precision.name},
         "trainer": template["trainer"] | {"val_batch_size": val_batch_size(config, engine.world)},
     }

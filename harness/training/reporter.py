@@ -48,6 +48,8 @@ class Reporter:
         self._classes: list[str] | None = None
         self._early: list[Callable[[], None]] = []
         self._stall_s = 0.0
+        self._test: dict[str, Any] = {}
+        self.earlier_test: dict[str, Any] | None = None  # on rank 0, that of the job which this one continues
         self._earlier_perf: dict[str, float] | None = None
 
     @property
@@ -59,7 +61,9 @@ class Reporter:
         """Start the run's files and loggers."""
         self._run, self._classes = run, classes
         if run.folder and self._engine.world.is_main:
-            self._earlier_perf = summary.read(run.folder).get("perf")
+            earlier = summary.read(run.folder)
+            self._earlier_perf = earlier.get("perf")
+            self.earlier_test = earlier.get("test") if earlier.get("step") == self._progress.step else None
             self._lines = (run.folder / history.METRICS).open("a", buffering=1)
         with seeding.preserved():
             self.loggers.start(run)
@@ -92,8 +96,10 @@ class Reporter:
 
     def train_step(self, stats: StepStats, total: int | None, on_console: bool) -> None:
         """Log a step, and the throughput since the last one that was logged."""
+        self._test = {}  # it is that of older weights now
         progress, rates = self._progress, self.meter.close_window()
         values = {"train/loss": stats.loss, "train/grad_norm": stats.grad_norm, "train/lr": stats.lr}
+        values |= {f"train/{name}": mean for name, mean in stats.parts.items()}
         if len(stats.lrs) > 1:
             values |= {f"train/lr/{label}": rate for label, rate in stats.lrs.items()}
         values["train/skipped_steps"] = progress.step - progress.updates
@@ -115,6 +121,20 @@ class Reporter:
             best = "  (best)" if self._progress.best_step == step else ""
             self._console.say(f"step {step}  {metrics_line(metrics)}{best}")
             self.write_summary("running")
+
+    def test(self, metrics: dict[str, float], weights_step: int) -> None:
+        """Log the test set's metrics, which are those of the weights of that step."""
+        self.log(metrics)
+        self.keep_test({"step": weights_step, "metrics": metrics})
+
+    def keep_test(self, test: dict[str, Any]) -> None:
+        """Show a test's outcome, and have it in the summary."""
+        self._test = test
+        self._console.say(f"test, with the weights of step {test['step']}  {metrics_line(test['metrics'])}")
+
+    def notes(self, notes: list[str]) -> None:
+        """Show each note, unless it has been shown."""
+        self._console.notes(notes)
 
     def saved(self, stall_s: float) -> None:
         """Log how long a checkpoint held up training."""
@@ -145,10 +165,15 @@ class Reporter:
         """Write summary.json, and return its content. Empty values of `extra` are left out."""
         progress, self.status = self._progress, status
         content = summary.describe(
-            status, progress.step, self._engine, progress.metrics | self._validated, self._classes
+            status,
+            progress.step,
+            self._engine,
+            progress.metrics | self._validated | self._test.get("metrics", {}),
+            self._classes,
         )
         best = {"metric": progress.monitor, "mode": progress.mode, "value": progress.best_value}
         content |= {"best": best | {"step": progress.best_step}, **{key: it for key, it in extra.items() if it}}
+        content |= {"test": self._test} if self._test else {}
         content |= {"first_step_check": dict(self._check)} if self._check else {}
         if self._run and self._run.folder and self._engine.world.is_main:
             summary.write(self._run.folder, content)

@@ -16,7 +16,7 @@ from harness.checkpoint.register import SavedState, State
 from harness.distributed.world import World
 from harness.engines.base import Engine
 from harness.errors import Refusal
-from harness.init import state_dicts
+from harness.init import modes, state_dicts
 from harness.init.sharding import load_weights
 from harness.training.buffers import RankBuffers
 
@@ -33,7 +33,10 @@ def _own_tensors(saved: SavedState, world: World, kind: str) -> dict[str, Tensor
 class ModelState:
     """The parameters and which of them train; the buffers' agreed values; and each rank's own where they differ."""
 
-    def __init__(self, engine: Engine, buffers: RankBuffers, after_thawing: Callable[[], None]) -> None:
+    def __init__(
+        self, engine: Engine, buffers: RankBuffers, after_thawing: Callable[[], None], kept_in_eval: list[str]
+    ) -> None:
+        self._kept_in_eval = self._built_frozen = kept_in_eval
         self._engine, self._buffers, self._world, self._after_thawing = engine, buffers, engine.world, after_thawing
         self._trained_at_first = {param.name: param.trainable for param in engine.layout.params}
 
@@ -51,6 +54,7 @@ class ModelState:
             },
             "thawed": [it.name for it in layout.params if it.trainable and not at_first[it.name]],
             "kept_whole": [binding.info.name for binding in engine.changes.kept],
+            "kept_in_eval": self._kept_in_eval,
             "reshaped": sorted({name for name, _ in shapes.items() ^ layout.first_shapes.items()}),
         }
         return State(self._items(agreed), info | dataclasses.asdict(naming))
@@ -60,6 +64,11 @@ class ModelState:
         load_weights(self._engine, saved.tensors, saved.manifest)
         self._buffers.assign(_own_tensors(saved, self._world, "buffers."))
         self._buffers.record_data(any(_own_tensors(saved, self._world, "fed").values()))
+        # Releases that had no such list ran those parts in training mode, and such a run goes on as it began.
+        kept = [it for it in self._built_frozen if it in (saved.info or {}).get("kept_in_eval", ())]
+        if kept != self._kept_in_eval:
+            modes.start_training(self._engine.model, kept)
+            self._kept_in_eval = kept
         if saved.info:
             wanted = self._trained_at_first | saved.info["requires_grad"]
             for param in self._engine.layout.params:
@@ -69,10 +78,15 @@ class ModelState:
 
     def _items(self, agreed: dict[str, Tensor]) -> Iterator[SaveItem]:
         own, is_main = f"rank.{self._world.rank}", self._world.is_main
-        for shard in (shard for shard in self._engine.shards if shard.shape.numel() or is_main):
+        layout = self._engine.layout
+        for shard in (
+            it for it in self._engine.shards if (it.shape.numel() or is_main) and not layout.is_tasks(it.name)
+        ):
             yield SaveItem.of_shard(f"model.{shard.name}", shard, shard.values)
         yield SaveItem.whole(f"{own}.fed", torch.tensor(self._buffers.has_seen_data))
-        yield from (SaveItem.whole(f"model.{name}", it) for name, it in agreed.items() if is_main)
+        yield from (
+            SaveItem.whole(f"model.{name}", it) for name, it in agreed.items() if is_main and not layout.is_tasks(name)
+        )
         for name, buffer in self._engine.layout.buffers.items():
             if not torch.equal(buffer, agreed[name]):
                 yield SaveItem.whole(f"{own}.buffers.{name}", buffer)
@@ -128,7 +142,7 @@ class ObjectState:
     """A callback's or a task's own `state_dict`. Rank 0's is saved, and another rank's only if it differs."""
 
     def __init__(self, name: str, owner: Any, world: World, warn: Callable[[str], None]) -> None:
-        self._name, self._owner, self._world, self._warn = name, owner, world, warn
+        self._name, self.owner, self._world, self._warn = name, owner, world, warn
         self._encoded()  # so that a state that cannot be saved is refused before the first update
 
     @classmethod
@@ -153,7 +167,7 @@ class ObjectState:
     def load_state_dict(self, saved: SavedState) -> None:
         """On the same rank count each rank gets its own state; on another, all get rank 0's."""
         if saved.info is None:
-            if not isinstance(self._owner, ModuleState) or self._owner.state_dict():
+            if not isinstance(self.owner, ModuleState) or self.owner.state_dict():
                 self._warn(f"the checkpoint has no state for {self._name}, which starts anew")
             return
         key = f"state.rank.{self._world.rank}.{self._name}"
@@ -169,10 +183,10 @@ class ObjectState:
             raise Refusal(
                 f"the saved state of {self._name} is not plain data: {error}.", "Use init.weights instead."
             ) from None
-        self._owner.load_state_dict(state)
+        self.owner.load_state_dict(state)
 
     def _encoded(self) -> bytes:
-        state = self._owner.state_dict()
+        state = self.owner.state_dict()
         try:
             return objects.encode(state)
         except pickle.PickleError as error:

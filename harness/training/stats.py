@@ -39,6 +39,11 @@ class StepStats:
         return self._sums.loss
 
     @property
+    def parts(self) -> dict[str, float]:
+        """The same mean of each other value that the loss has named, over the micro-batches that had it."""
+        return self._sums.parts
+
+    @property
     def grad_norm(self) -> float:
         """The norm of all gradients together, before clipping."""
         return self._sums.grad_norm
@@ -62,19 +67,20 @@ class StepStats:
 class StepSums:
     """Collective. Adds up each rank's share of the mean loss and of the squared gradient norm, with some flags."""
 
-    def __init__(self, loss: Tensor, squares: Tensor, host: HostValues, used: Tensor) -> None:
-        """`used` has a flag for each parameter."""
+    def __init__(self, loss: Tensor, squares: Tensor, host: HostValues, used: Tensor, parts: dict[str, Tensor]) -> None:
+        """`used` has a flag for each parameter. `parts` has a weighted value and its weight under each name."""
+        self._part_names = list(parts)
         device, known = loss.device, torch.tensor(host, dtype=torch.float32)
         if device.type == "cuda":
             known, used = (it.pin_memory() if it.is_cpu else it for it in (known, used))
         pieces = [piece.to(device, torch.float32, non_blocking=True).view(-1) for piece in (loss, squares, known, used)]
-        self.on_device = torch.cat(pieces)
+        self.on_device = torch.cat([*pieces, *parts.values()])
         dist.all_reduce(self.on_device)
         self._on_host = self.on_device.to("cpu", non_blocking=True)
         self._copied = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_values": self._values}  # a CUDA event cannot be pickled
+        return {"_values": self._values, "_part_names": self._part_names}  # a CUDA event cannot be pickled
 
     @cached_property
     def _values(self) -> list[float]:
@@ -91,6 +97,13 @@ class StepSums:
     def grad_norm(self) -> float:
         """The norm of all gradients."""
         return math.sqrt(self._values[1])
+
+    @property
+    def parts(self) -> dict[str, float]:
+        """The means of the loss's named parts."""
+        pairs = self._values[len(self._values) - 2 * len(self._part_names) :]
+        named = zip(self._part_names, pairs[::2], pairs[1::2], strict=True)
+        return {name: total / weight for name, total, weight in named if weight}
 
     @property
     def is_finite(self) -> bool:

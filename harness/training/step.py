@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -16,16 +16,20 @@ from harness.compat.torch_names import foreach_copy_
 from harness.config.schema import TrainerConfig
 from harness.data.loading.batches import MicroBatch, to_device
 from harness.data.loading.order import Position
+from harness.distributed.global_batch import Share
 from harness.engines import blocks
 from harness.engines.base import Engine
 from harness.errors import HarnessError, Refusal, Stopped
 from harness.init import state_dicts
+from harness.init.modes import FrozenNorms
 from harness.optim.ema import EMA
 from harness.optim.norms import Sharded, sum_of_squares
 from harness.optim.schedules import Schedule
 from harness.optim.sharded import ShardOptimizer
 from harness.tasks.task import TaskAdapter, zero_if_empty
+from harness.training import passes
 from harness.training.buffers import RankBuffers
+from harness.training.passes import Passes
 from harness.training.progress import Progress
 from harness.training.stats import HostValues, StepStats, StepSums
 
@@ -51,6 +55,7 @@ class Updater:
         buffers: RankBuffers,
         progress: Progress,
         config: TrainerConfig,
+        has_extra_state: bool,
         before_update: Callable[[], None],
         on_outcome: Callable[[StepStats], None],
     ) -> None:
@@ -67,11 +72,16 @@ class Updater:
         self._last: _Pending | None = None
         self._holds_gradients = False  # from a step's first backward until its update
         self._has_graph = False  # whether any of this step's losses on this rank requires a gradient
-        self._has_module_state = bool(state_dicts.describe(engine)[1])
+        self._has_module_state = has_extra_state or bool(state_dicts.describe(engine)[1])
+        self._passes = Passes(engine.tree, engine.world, config.sync_batchnorm)
+        self._frozen_norms = FrozenNorms(engine.tree, config.freeze_statistics)
+        self._watches_calls = True  # at first, and for good if the user's code makes collective calls
+        self._parts: dict[str, Tensor] = {}  # of this step's loss
+        self.notes = self._frozen_norms.notes
         self._trainable: list[int] = []
         self._waiting: set[int] = set()  # for their start_step
         self.follow_thawing()
-        self._statistics = [it for it in blocks.running_statistics(engine.model) if it.is_floating_point()]
+        self._statistics = [it for it in blocks.running_statistics(engine.tree) if it.is_floating_point()]
 
     def step(
         self,
@@ -93,7 +103,6 @@ class Updater:
                 "an earlier step ended in an exception, and left a part of its gradients inside the engine.",
                 "The weights are sound: save, and go on with a new Trainer. Or catch the exception inside the loss.",
             )
-        pulse.set_step(self._progress.step + 1)
         statistics = torch.cat(self._statistics) if self._statistics else None
         buffers_before = None if self._last else self._buffers.own()
         loss, count = self._accumulate(parts, task)
@@ -127,14 +136,15 @@ class Updater:
     @contextmanager
     def holding_back(self) -> Iterator[None]:
         """Around a step. Inside the block, the parameters whose `start_step` has not come are frozen."""
-        waiting = self.optimizer.grouping.waiting_at(self._progress.step + 1)
-        self._waiting = {param.index for param in waiting}
-        frozen = [param.tensor.requires_grad_(False) for param in waiting if param.tensor.requires_grad]
+        step, grouping = self._progress.step + 1, self.optimizer.grouping
+        pulse.set_step(step)
+        self._waiting = {param.index for param in grouping.waiting_at(step)}
         try:
-            yield
-        finally:
-            for parameter in frozen:
-                parameter.requires_grad_(True)
+            with grouping.holding_back(step), self._frozen_norms.in_step():
+                yield
+        except Stopped:
+            pulse.set_step(self._progress.step)
+            raise
 
     def finish_pending_step(self) -> None:
         """Count the last step's outcome into the progress, if that is still to do. On CUDA it waits for the step."""
@@ -186,9 +196,9 @@ class Updater:
         counts = [task.count(part.data, len(part.indices)) if part.indices else 0 for part in parts]
         total = torch.full((), float(sum(counts)), device=world.device)
         counting = dist.all_reduce(total, async_op=True)  # overlaps with the first forward
-        share = torch.zeros((), device=world.device)
+        own_loss, self._parts = torch.zeros((), device=world.device), {}
         engine.gradients.used.clear()
-        self._has_graph = False
+        self._has_graph = makes_calls = False
         for number, (part, count) in enumerate(zip(parts, counts, strict=True)):
             try:
                 if number and not (engine.changes.kept or self._has_module_state):  # those could not be undone
@@ -199,18 +209,35 @@ class Updater:
             data = to_device(part.data, world.device, self._config.channels_last)
             if part.indices:
                 self._buffers.record_data()
-            padding = nullcontext() if part.indices else blocks.statistics_kept(engine.model)
-            with padding, engine.accumulating(last=number == len(parts) - 1, counts=bool(part.indices)):
+            share = Share(is_padding=not part.indices)
+            with (
+                engine.accumulating(last=number == len(parts) - 1, counts=bool(part.indices)),
+                self._passes.running(share, task, self._watches_calls),
+            ):
                 with pulse.phase("forward"):
-                    loss = engine.loss(lambda model, data=data: task.loss(model, data))  # type: ignore[misc]
+                    loss, named = engine.loss(partial(task.loss_and_parts, batch=data))
+                    for name in named:
+                        engine.tell_all(name)
+                    if self._last is None:
+                        self._note(passes.strangers_in(loss, engine.tree))
                 with pulse.phase("backward"):
                     _wait_for(counting)
                     loss, weight = zero_if_empty(loss, count), count / (total + (total == 0))
                     self._holds_gradients = True
                     self._has_graph |= loss.requires_grad
                     engine.backward(loss, partial(self._weigh, weight))
-            share += loss.detach() * weight
-        return share, sum(counts)
+            own_loss += loss.detach() * weight
+            for name, mean in named.items() if count else ():
+                pair = torch.stack([mean.to(weight.device, non_blocking=True) * weight, weight])
+                self._parts[name] = self._parts.get(name, 0) + pair
+            self._passes.require_same_layers(share)
+            self._note(passes.notes_on(share, len(parts), self._config.sync_batchnorm))
+            makes_calls |= bool(share.own_call_at)
+        self._watches_calls &= makes_calls or self._last is not None
+        return own_loss, sum(counts)
+
+    def _note(self, notes: list[str]) -> None:
+        self.notes += [note for note in notes if note not in self.notes]
 
     def _weigh(self, weight: Tensor, tensor: Tensor) -> Tensor:
         """Each sample's gradients are then those of one process. In fp16 they do not shrink with the rank count."""
@@ -231,7 +258,6 @@ class Updater:
             self._buffers.record_data(has_seen_data)
             if task.keeps_state:
                 task.inner.load_state_dict(task_state)
-            pulse.set_step(self._progress.step)
 
         return undo
 
@@ -256,12 +282,16 @@ class Updater:
         used = torch.ones(len(gradients))
         if unseen:
             used[unseen] = 0
-        sums = StepSums(loss, sum_of_squares(optimizer.gradients), host, used)
+        sums = StepSums(loss, sum_of_squares(optimizer.gradients), host, used, self._all_parts(loss))
         if unseen:  # as in plain PyTorch, no gradient means no decay and no momentum either
             optimizer.attach([it if sums.was_used(index) else None for index, it in enumerate(gradients)])
         if not self._has_graph and not any(map(sums.was_used, active)):
             raise HarnessError("the loss depends on no trainable parameter.", "Look for a detach() or no_grad().")
         return sums
+
+    def _all_parts(self, like: Tensor) -> dict[str, Tensor]:
+        """Under every name that any rank has given so far."""
+        return {name: self._parts[name] if name in self._parts else like.new_zeros(2) for name in self._engine.words}
 
     def _apply(self, sums: StepSums) -> StepStats:
         optimizer, limit = self.optimizer, self._config.clip_norm

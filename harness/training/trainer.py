@@ -29,7 +29,7 @@ from harness.init import state_dicts
 from harness.optim.groups import OptimizerFactory
 from harness.optim.norms import norms_by_name
 from harness.tasks.task import Task, TaskAdapter
-from harness.training import arguments
+from harness.training import arguments, data_sets
 from harness.training import recipe as recipes
 from harness.training.assembly import Assembly, assemble
 from harness.training.lifecycle import Lifecycle
@@ -120,28 +120,38 @@ class Trainer:
         self._loop.updater.finish_pending_step()
         self._loop.updater.schedule.set_lr(arguments.number(value, "the learning rate"))
 
-    def fit(self, train: Any = None, val: Any = None, collate: Collate | None = None) -> dict[str, Any]:
+    def fit(
+        self,
+        train: Any = None,
+        val: Any = None,
+        collate: Collate | None = None,
+        *,
+        val_sets: Mapping[str, Any] | None = None,
+        test: Any = None,
+    ) -> dict[str, Any]:
         """Collective. Train, validate, log and save as `train.py` does, and return what summary.json holds.
 
         Without datasets it takes those of the `data` setting. On a stop signal it saves and raises `Stopped`.
         """
         self._refuse_while_busy("fit")
-        loop, lifecycle, settings = self._loop, self._lifecycle, self.config.trainer
+        loop, lifecycle = self._loop, self._lifecycle
         if loop.home is None and (keys := self._recipe.changed_among("checkpoint.every", "checkpoint.every_minutes")):
             raise Refusal(f"{keys[0]} is set, but there is nowhere to save.", "Pass folder=... to the Trainer.")
         train_data = self._training_data(train, collate)
-        classes = self._parts.record.classes
-        val_data = self._parts.val if val is None else self._source("val", val, collate, classes)
-        if val_data:
-            lifecycle.admit(val_data)
-            loop.progress.watch(settings.monitor or loop.task.monitor, settings.monitor_mode, loop.task.metric_names)
+        given = {"val": val, "val_sets": val_sets, "test": test, "collate": collate or self._recipe.data.get("collate")}
+        sets = self._parts.sets.replaced_by(
+            data_sets.build(given, self.config, self._world, self._parts.record.classes)
+        )
+        monitor = lifecycle.admit_evaluated_data(sets)
         batches = self._batches(train_data, measures_length=True)
-        lifecycle.require_schedule(has_validation=val_data is not None)
+        lifecycle.require_schedule(has_validation=bool(sets.validation))
         if loop.home:
             loop.checkpoints.claim(loop.home)
-        lifecycle.start_fit(val_data)
+        lifecycle.start_fit(next(iter(sets.validation.values()), None), monitor)
         with lifecycle.ending_on_stop(is_fit=True), contextlib.closing(batches):  # type: ignore[type-var]
-            loop.fit(batches, val_data)
+            loop.fit(batches, sets.validation)
+            if sets.test:
+                lifecycle.test(sets.test)
         return lifecycle.end_training(None, is_fit=True)
 
     def batches(self, dataset: Any = None, collate: Collate | None = None) -> Iterator[Batch]:
@@ -186,17 +196,20 @@ class Trainer:
         self._world.checked_barrier("validate")
         loop, known = self._loop, self._parts.record.classes
         own_classes = set(splits.classes_of(dataset) or ())
-        data = self._parts.val
+        sets = {name + prefix.removeprefix("val"): it for prefix, it in self._parts.sets.validation.items()}
         if dataset is not None:
-            data = self._source("val", dataset, collate, known if own_classes <= set(known or ()) else None)
-        if data is None:
+            sets = {name: self._source("val", dataset, collate, known if own_classes <= set(known or ()) else None)}
+        elif name == "test" and self._parts.sets.test:
+            sets = {name: self._parts.sets.test}
+        if not sets:
             raise Refusal("there is no data to validate on.", "Pass a dataset, or set data.val.")
-        self._lifecycle.admit(data)
+        for data in sets.values():
+            self._lifecycle.admit(data)
         if loop.hooks.running or loop.evaluator.is_active:
-            return loop.evaluator.validate(loop.task, data.for_validation(), name, may_stop=False).metrics
+            return loop.metrics_of(sets, may_stop=False)
         self._lifecycle.open()
         with self._lifecycle.ending_on_stop(is_fit=False):
-            metrics = loop.validate(data.for_validation(), name)
+            metrics = loop.validate(sets, is_the_runs=name == "val")
             loop.save_if(False, wait=True)
         return metrics
 
@@ -228,7 +241,7 @@ class Trainer:
         """Collective. Each parameter's norm."""
         self._world.checked_barrier("measure the weights")
         self._parts.engine.settle()
-        shards = self._parts.engine.shards
+        shards = [shard for shard in self._parts.engine.shards if not shard.param.teacher]
         return norms_by_name([(shard, shard.values) for shard in shards], shards, self._world)
 
     def log(self, values: Mapping[str, SupportsFloat]) -> None:
@@ -288,9 +301,15 @@ class Trainer:
         self._world.checked_barrier("gather the state dict")
         engine.settle(thoroughly=True)
         with self._loop.updater.optimizer.evaluating():
-            state = {shard.name: gather_whole(shard, shard.values, self._world).cpu() for shard in engine.shards}
+            state = {
+                shard.name: gather_whole(shard, shard.values, self._world).cpu()
+                for shard in engine.shards
+                if not engine.layout.is_tasks(shard.name)
+            }
         state |= {alias: state[name] for alias, name in engine.layout.aliases.items()}
-        state |= {name: it.cpu() for name, it in self._parts.buffers.agreed().items()}
+        state |= {
+            name: it.cpu() for name, it in self._parts.buffers.agreed().items() if not engine.layout.is_tasks(name)
+        }
         naming, added = state_dicts.describe(engine)
         added = copy.deepcopy(tree_map_only(Tensor, Tensor.cpu, added))
         added = self._world.broadcast_from_main(lambda: added) if state_dicts.is_customised(engine.model) else added

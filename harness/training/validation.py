@@ -1,24 +1,31 @@
 """Validation that counts each sample once, on all ranks together, and leaves the run as it found it."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from harness import seeding
-from harness.data.loading.batches import MicroBatch, to_device
+from harness import pulse, seeding
+from harness.config.schema import TrainerConfig
+from harness.data.loading.batches import to_device
+from harness.data.loading.source import DataSource
+from harness.distributed.global_batch import Share
 from harness.engines.base import Engine
+from harness.engines.tree import outermost_modules
 from harness.errors import Refusal
 from harness.optim.ema import EMA
 from harness.optim.sharded import ShardOptimizer
 from harness.pulse import phase
-from harness.tasks.task import PER_SAMPLE, TaskAdapter
+from harness.tasks.metric_objects import MetricObjects
+from harness.tasks.tally import Tally
+from harness.tasks.task import TaskAdapter
+from harness.training import passes
 from harness.training.buffers import RankBuffers
+from harness.training.means_check import MeansCheck
+from harness.training.passes import Passes
 
 
 @dataclass
@@ -27,7 +34,7 @@ class Validation:
 
     metrics: dict[str, float]
     totals: dict[str, Tensor]
-    records: dict[str, Tensor]  # if asked for, on rank 0: "index" and the task's per-sample values, in dataset order
+    records: dict[str, Any]  # if asked for, on rank 0: "index" and the task's per-sample values, in dataset order
 
 
 class Evaluator:
@@ -36,13 +43,20 @@ class Evaluator:
     def __init__(
         self,
         engine: Engine,
-        channels_last: bool,
+        config: TrainerConfig,
+        step: Callable[[], int],
         buffers: RankBuffers | None = None,
         ema: EMA | None = None,
         optimizer: ShardOptimizer | None = None,
     ) -> None:
-        self._engine, self._channels_last, self._buffers, self._ema = engine, channels_last, buffers, ema
-        self._optimizer = optimizer
+        self._engine, self._channels_last, self._buffers, self._ema = engine, config.channels_last, buffers, ema
+        self._optimizer, self._step = optimizer, step
+        self._passes = Passes(engine.tree, engine.world, config.sync_batchnorm)
+        self._means = MeansCheck(engine, config.channels_last)
+        self._works_together = (
+            False  # on each batch: the task's values have been seen to depend on other ranks' samples
+        )
+        self.notes = self._means.notes
         self.is_active = self._uses_ema = False
 
     @contextmanager
@@ -56,7 +70,7 @@ class Evaluator:
                 yield
             return
         engine = self._engine
-        modes = [(module, module.training) for module in engine.model.modules()]
+        modes = [(module, module.training) for root in outermost_modules(engine.tree) for module in root.modules()]
         with ExitStack() as stack:
             if self._buffers:
                 stack.enter_context(self._buffers.in_agreement())
@@ -64,7 +78,9 @@ class Evaluator:
                 stack.enter_context(self._optimizer.evaluating())
             stack.enter_context(self._weights(ema is None or bool(ema)))
             stack.enter_context(seeding.preserved(engine.world.device))
-            engine.model.eval()
+            stack.enter_context(self.at_step(self._step()))
+            for root in outermost_modules(engine.tree):
+                root.eval()
             self.is_active = True
             try:
                 yield
@@ -76,6 +92,16 @@ class Evaluator:
                 engine.release()
                 for module, training in modes:
                     module.training = training
+
+    @contextmanager
+    def at_step(self, step: int) -> Iterator[None]:
+        """Inside the block, this is `harness.current_step()`."""
+        outer = pulse.read().step
+        pulse.set_step(step)
+        try:
+            yield
+        finally:
+            pulse.set_step(outer)
 
     @contextmanager
     def _weights(self, ema: bool) -> Iterator[None]:
@@ -90,54 +116,76 @@ class Evaluator:
         """A batch as the model is given it."""
         return to_device(data, self._engine.world.device, self._channels_last)
 
+    def check_task(self, task: TaskAdapter, data: DataSource) -> None:
+        """Collective. Refuse an `evaluate` that returns means. Each validation does so too, until that is settled."""
+        if task.has_own_evaluate and self._means.is_open:
+            with phase("validation"), self.active():
+                self._means.run(task, data)
+
     def validate(
-        self,
-        task: TaskAdapter,
-        batches: Iterable[MicroBatch],
-        name: str = "val",
-        keeps_records: bool = False,
-        may_stop: bool = True,
+        self, task: TaskAdapter, data: DataSource, name: str = "val", keeps_records: bool = False, may_stop: bool = True
     ) -> Validation:
         """Collective. If it `may_stop`, a stop signal raises Stopped, on all ranks at the same batch."""
         world = self._engine.world
         world.checked_barrier("validate")
-        totals: dict[str, Tensor] = {}
-        columns: dict[str, list[Tensor]] = defaultdict(list)
-        samples: int = 0
-        count: float = 0
         with phase("validation"), self.active():
-            for data, indices in batches:
-                if may_stop:
-                    world.stop_points.check()
-                own_count = task.count(data, len(indices) or 1)
-                sums = self._engine.run(partial(task.evaluate, batch=self.to_device(data), count=own_count), "validate")
-                if not indices:  # padding
-                    continue
-                samples, count = samples + len(indices), count + own_count
-                for key, value in (sums | {PER_SAMPLE + "index": torch.tensor(indices)}).items():
-                    if not key.startswith(PER_SAMPLE):
-                        totals[key] = totals.get(key, 0) + value.double()
-                    elif keeps_records and len(value) == len(indices):
-                        columns[key.removeprefix(PER_SAMPLE)].append(value)
-            shares = world.gather((samples, count, {key: total.cpu() for key, total in totals.items()}))
-            records = {key: torch.cat(values).cpu() for key, values in columns.items()}
-            records = _in_order(world.gather_to_main(records)) if keeps_records else {}
-        samples, count = (sum(share[place] for share in shares) for place in (0, 1))  # type: ignore[misc]
-        if not count:
+            self.check_task(task, data)
+            while True:
+                with MetricObjects(task.inner, world) as objects:
+                    tally = Tally(keeps_rows=keeps_records or task.summarizes_samples)
+                    if self._add_up(task, data, tally, objects, may_stop):
+                        metrics, records = self._summarize(task, data, tally, objects, keeps_records)
+                        return Validation({f"{name}/{key}": it for key, it in metrics.items()}, tally.totals, records)
+
+    def each_batch(
+        self, task: TaskAdapter, data: DataSource, compute: Callable[[nn.Module, Any], Any]
+    ) -> Iterator[tuple[Sequence[int], Any]]:
+        """Collective, inside `active`. This rank's samples of each round, and `compute(model, batch)` for them."""
+        for batch, indices in data.for_validation():
+            yield indices, self._run(task, Share(is_padding=not indices), compute, batch, "predict")
+
+    def _add_up(
+        self, task: TaskAdapter, data: DataSource, tally: Tally, objects: MetricObjects, may_stop: bool
+    ) -> bool:
+        """False if it has to start again, with the batches of one process, as the task looks across the ranks."""
+        for batch, indices in data.for_validation(self._works_together):
+            if may_stop:
+                self._engine.world.stop_points.check()
+            share, count = Share(is_padding=not indices), task.count(batch, len(indices) or 1)
+            values = self._run(task, share, partial(task.evaluate, count=count), batch, "validate")
+            if share.spans_ranks and not self._works_together:
+                self._works_together = True
+                return False
+            if indices:
+                tally.add(values, indices, count)
+                objects.note_batch(indices[0])
+        return True
+
+    def _run(self, task: TaskAdapter, share: Share, compute: Callable[..., Any], batch: Any, purpose: str) -> Any:
+        def in_pass(model: nn.Module) -> Any:
+            with self._passes.running(share, task, watches=True):
+                return compute(model, self.to_device(batch))
+
+        result = self._engine.run(in_pass, purpose)
+        self.notes += [note for note in passes.notes_on(share, 1, syncs=False) if note not in self.notes]
+        return result
+
+    def _summarize(
+        self, task: TaskAdapter, data: DataSource, tally: Tally, objects: MetricObjects, keeps_records: bool
+    ) -> tuple[dict[str, float], dict[str, Any]]:
+        """Every rank computes the metrics, so that the task's code may use its parameters. Rank 0's hold for all."""
+        world, records = self._engine.world, {}
+        tally.join_ranks(world)
+        objects.join_ranks()
+        if not tally.count:
             raise Refusal(
-                "data.val has nothing to validate on: all of its targets are -100.", "Give some samples a target."
+                f"data.{data.split.name} has nothing to validate on: all of its targets are -100.",
+                "Give some samples a target.",
             )
-        totals = {}
-        for key, total in (item for share in shares for item in share[2].items()):
-            totals[key] = totals.get(key, 0) + total
-        metrics = task.summarize(totals, count) | {"samples": samples}
-        return Validation({f"{name}/{key}": value for key, value in metrics.items()}, totals, records)
-
-
-def _in_order(shares: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    shares = [share for share in shares if share]
-    if not shares:
-        return {}
-    joined = {name: torch.cat([share[name] for share in shares]) for name in shares[0]}
-    order = joined["index"].argsort()
-    return {name: values[order] for name, values in joined.items()}
+        metrics = task.summarize(tally.totals, tally.count)
+        if keeps_records or task.summarizes_samples:
+            indices, values, incomplete = tally.rows(world, on_all_ranks=task.summarizes_samples)
+            records = values | {"index": indices} if keeps_records and world.is_main else {}
+            metrics |= task.summarize_samples(values, incomplete) if task.summarizes_samples else {}
+        metrics |= {name: it for name, it in objects.unreported().items() if name not in metrics}
+        return world.broadcast(metrics | {"samples": tally.samples}, 0), records

@@ -1,0 +1,120 @@
+"""Noticing an `evaluate` that returns means where sums are wanted, by running it on a few samples and their halves."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from harness import seeding
+from harness.compat.deep_copies import deep_copy
+from harness.data.loading.batches import to_device
+from harness.data.loading.source import DataSource
+from harness.distributed import global_batch
+from harness.distributed.global_batch import Share
+from harness.engines.base import Engine
+from harness.errors import JointRefusal, listing
+from harness.tasks.tally import PER_SAMPLE
+from harness.tasks.task import TaskAdapter
+from harness.training.model_copy import Globals
+
+_CURE = "Return sums over the batch: multiply each mean by the batch's count. The harness divides by the total."
+
+
+class _Result(NamedTuple):
+    values: dict[str, float]
+    counted: float
+
+
+class MeansCheck:
+    """A value that is a whole number, as the accuracy of few samples often is, is looked at again later."""
+
+    def __init__(self, engine: Engine, channels_last: bool) -> None:
+        self._engine, self._channels_last = engine, channels_last
+        self._tolerance = 2e-2 if engine.precision.is_mixed else 1e-3
+        self._tries_left = 8
+        self.notes: list[str] = []
+
+    @property
+    def is_open(self) -> bool:
+        """Whether another trial could tell more."""
+        return self._tries_left > 0
+
+    def run(self, task: TaskAdapter, data: DataSource) -> None:
+        """Collective, with the model in eval mode. It uses a copy of the task. Refuses a mean that would be divided."""
+        self._tries_left -= 1
+        engine = self._engine
+        units = (*engine.model.modules(), *(it.module for it in engine.layout.teachers))
+        shared = {id(it): it for it in (*units, *engine.tree.parameters())}
+        try:
+            twin = deep_copy(task, task.shared_parts() | shared)
+        except Exception:  # it holds something that cannot be copied, and a trial would leave traces in the task itself
+            twin = None
+        if any(engine.world.poll("check the task", twin is None, usual=False)):
+            self._tries_left = 0
+            return
+        with Globals(task.inner).kept(), seeding.preserved(engine.world.device):
+            verdicts = self._verdicts(twin, data)  # type: ignore[arg-type]
+        verdicts = engine.world.broadcast(verdicts, 0)
+        self._tries_left *= "open" in verdicts.values()
+        is_divided = not hasattr(task.inner, "summarize")
+        if means := [name for name, it in verdicts.items() if it == "mean" and (is_divided or name == "loss")]:
+            raise JointRefusal(f"the task's evaluate returns the batch's mean for {listing(means)}.", _CURE)
+        if suspects := [name for name, it in verdicts.items() if it in ("mean", "like a mean")]:
+            self.notes.append(
+                f"what the task's evaluate returns for {listing(suspects)} does NOT add up over samples, so its total "
+                "depends on the batch size. Return sums, or each sample's values for summarize_samples"
+            )
+
+    def _verdicts(self, task: TaskAdapter, data: DataSource) -> dict[str, str]:
+        samples = data.first_samples(8)
+        samples, half = (samples * 2)[: max(2, len(samples))], max(1, len(samples) // 2)
+        batches = [data.split.collate(it) for it in (samples, samples[:half], samples[half:])]
+        sizes = (len(samples), half, len(samples) - half)
+        seeding.seed_all(0, self._engine.world.device)
+        before = seeding.capture(self._engine.world.device)
+        whole, first, second = (self._evaluated(task, *pair) for pair in zip(batches, sizes, strict=True))
+        is_random = not all(map(torch.equal, before.values(), seeding.capture(self._engine.world.device).values()))
+        verdicts = {
+            name: self._verdict(name, whole, first, second)
+            for name in whole.values
+            if name in first.values and name in second.values and not is_random
+        }
+        if "loss" in whole.values and abs(whole.counted - 1) > 0.5 and verdicts.get("loss") != "mean":
+            seeding.seed_all(0, self._engine.world.device)
+            mean = float(self._run(partial(task.loss, batch=self._moved(batches[0]))))
+            verdicts |= {"loss": "mean"} if mean and self._is_near(whole.values["loss"], mean) else {}
+        return verdicts
+
+    def _verdict(self, name: str, whole: _Result, first: _Result, second: _Result) -> str:
+        value, (low, high) = whole.values[name], sorted(it.values[name] for it in (first, second))
+        if value.is_integer() or not (first.counted and second.counted):
+            return "sum" if value > 1 and value == low + high else "open"
+        if self._is_near(value, low + high) or not low - self._tolerance * abs(
+            low
+        ) <= value <= high + self._tolerance * abs(high):
+            return "sum"
+        means = [
+            (first.values[name] * share + second.values[name] * (1 - share))
+            for share in (first.counted / (first.counted + second.counted), 0.5)
+        ]
+        is_telling = high - low > 10 * self._tolerance * abs(value)  # equal halves would fit any constant too
+        return "mean" if is_telling and any(self._is_near(value, it) for it in means) else "like a mean"
+
+    def _is_near(self, value: float, other: float) -> bool:
+        return abs(value - other) <= self._tolerance * abs(other)
+
+    def _evaluated(self, task: TaskAdapter, batch: Any, samples: int) -> _Result:
+        count = task.count(batch, samples)
+        values = self._run(partial(task.own_evaluation, batch=self._moved(batch)))
+        scalars = {
+            name: it for name, it in values.items() if not name.startswith(PER_SAMPLE) and isinstance(it, Tensor)
+        }
+        return _Result({name: float(it) for name, it in scalars.items() if it.numel() == 1}, count)
+
+    def _moved(self, batch: Any) -> Any:
+        return to_device(batch, self._engine.world.device, self._channels_last)
+
+    def _run(self, compute: Any) -> Any:
+        with global_batch.running(Share(alone=1)):
+            return self._engine.run(compute, "validate")
