@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from harness.cli import jobs, stored, sweeps
 from harness.cli.exits import show
+from harness.cli.settings import STORED_CONFIG
 from harness.compat.omegaconf_names import root_of
 from harness.config.parse import flatten
 from harness.config.schema import Config
@@ -23,9 +24,11 @@ from harness.distributed import environment
 from harness.errors import HarnessError, Refusal, did_you_mean, first_line, suggest
 
 _PATH_KEYS = re.compile(
-    r"\+*(checkpoint|resume|predictions|init\.(weights|optimizer_state)|model\.name|data\.(root|\w*path|tokenizer|\w+_column)|hydra\.\w+\.dir)"
+    r"\+*(checkpoint|resume|predictions|input|task\.teacher_weights|init\.(weights|optimizer_state)|model\.name|data\.(test\.|val_sets\.[\w-]+\.)?(root|\w*path|tokenizer|\w+_column)|hydra\.\w+\.dir)"
 )
 _OPEN_GROUPS = ("callbacks", "loggers")
+# Settings that the shipped configs leave out, so that released runs and users' own targets do not get new arguments.
+_ABSENT_KEYS = r"(task\.(class_weights|auroc|teacher)|data\.(test|val_sets)|input)[.=]"
 _SWEEP_FLAGS = {"-m", "--multirun", "hydra.mode=MULTIRUN"}
 _PLAIN = re.compile(r"[\w/.*@%+:-]*", re.ASCII)
 
@@ -45,7 +48,7 @@ class _Task:
 
 def run(command: str, arguments: list[str]) -> int:
     """Run one of the commands that take a config, and return its exit status."""
-    if not arguments and command != "eval":
+    if not arguments and command not in STORED_CONFIG:
         print(f"Choose an experiment: {jobs.command_line(command)} +experiment=NAME\n\n{experiments()}")
         return 0
     sweeping = bool(_SWEEP_FLAGS & set(arguments))
@@ -53,13 +56,13 @@ def run(command: str, arguments: list[str]) -> int:
     if _SWEEP_FLAGS & set(arguments) and environment.given_rank() is not None:
         raise Refusal("under torchrun or srun every rank would run the sweep.", "Use -m alone, or with submitit.")
     defaults = dataclasses.asdict(Config())
-    if command == "eval":
-        defaults, arguments = stored.base_for_eval(arguments)
+    if command in STORED_CONFIG:
+        defaults, arguments = stored.base_for(command, arguments)
     elif command == "plan":
         arguments.insert(0, "hydra.run.dir=.")  # it writes nothing
     ConfigStore.instance().store("defaults", defaults)
     sweeps.begin()
-    app = hydra.main("pkg://harness.conf", "eval" if command == "eval" else "config", "1.3")(_Task(command))
+    app = hydra.main("pkg://harness.conf", command if command in STORED_CONFIG else "config", "1.3")(_Task(command))
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that it raises, rather than prints and exits
     program, sys.argv = sys.argv, [sys.argv[0], *arguments]
     try:
@@ -96,10 +99,11 @@ def _tidied(arguments: list[str], sweeping: bool) -> list[str]:
         if argument.startswith("-") or takes_value or not (equals or argument.startswith("~")):
             flags.append(argument)
             continue
-        is_grammar = value.startswith(("'", '"', "[")) or "${" in value or (sweeping and "," in value)
+        is_grammar = value.startswith(("'", '"', "[", "{_target_")) or "${" in value or (sweeping and "," in value)
         if _PATH_KEYS.fullmatch(key) and not _PLAIN.fullmatch(value) and not is_grammar:
             argument = f"{key}={jobs.quoted(os.path.expanduser(value))}"
         overrides.append("+" + argument if key in ("experiment", "debug", *_OPEN_GROUPS) else argument)
+    overrides = [re.sub(rf"^\+?(?={_ABSENT_KEYS})", "++", it) for it in overrides]
     for section in ("optimizer", "scheduler"):  # nobody can tell which arguments of a new `_target_` need a `+`
         if any(it.lstrip("+").startswith(f"{section}._target_=") for it in overrides):
             overrides = [re.sub(rf"^\+?(?={section}\.)", "++", it) for it in overrides]

@@ -17,7 +17,7 @@ from harness.cli import leftovers, settings
 from harness.cli.claims import Request, claimed
 from harness.compat import interpreter
 from harness.config import targets
-from harness.config.schema import Config, EvalConfig
+from harness.config.schema import Config, EvalConfig, PredictConfig
 from harness.distributed import environment
 from harness.engines import support
 from harness.errors import HarnessError, Stopped
@@ -46,11 +46,16 @@ def _run(
     restarted, placement = environment.was_restarted(), devices.place(config.launch)
     _may_have_touched_cuda = _may_have_touched_cuda or placement.device_type == "cuda"
     with interpreter.holding_users_exit_handlers():
-        dropped = leftovers.drop(request.composed, request.hydra) if request.command != "eval" else leftovers.Dropped()
+        dropped = (
+            leftovers.drop(request.composed, request.hydra)
+            if request.command not in settings.STORED_CONFIG
+            else leftovers.Dropped()
+        )
         if dropped.has_changed:
             values, template = settings.resolve(request.composed)
             config, options = settings.typed(request.command, values)
         prepare_process(request.command, config)
+        targets.check(getattr(options, "input", None), "input")
     with cluster.connect(placement.nproc, config.launch.timeout_s) as group, contextlib.ExitStack() as stack:
         share = group.share
         support.shard_group_size(config.engine, share.size, share.local_size)
@@ -111,10 +116,12 @@ def prepare_process(command: str, config: Config) -> None:
     from harness.training.recipe import check_optimizing
 
     registry.engine_class(config.engine)
-    for key in (key for key in settings.needed_targets(command) if key != "optimizer"):
+    for key in (key for key in settings.needed_targets(command, config) if key != "optimizer"):
         targets.check(settings.spec_at(config, key), key)
-    if command != "eval":
+    if command not in settings.STORED_CONFIG:
         check_optimizing(config)
+    for key in ("val_sets", "test") if command in ("train", "eval") else ():
+        targets.check(config.data.get(key), f"data.{key}")
     for key in ("callbacks", "loggers") if command == "train" else ():
         targets.check(getattr(config, key), key)
     collate = config.data.get("collate")
@@ -206,8 +213,10 @@ def discard_if_empty(folder: Path) -> None:
 
 
 def _function(command: str, job: Any, options: EvalConfig) -> Callable[[], dict[str, Any]]:
-    from harness.jobs import evaluate, train, verify
+    from harness.jobs import evaluate, predict, train, verify
 
+    if isinstance(options, PredictConfig):
+        return partial(predict.predict, job, options)
     if command == "eval":
         return partial(evaluate.evaluate, job, options)
     return partial(train.train if command == "train" else verify.verify, job)
@@ -220,10 +229,14 @@ def _conclude(request: Request, content: dict[str, Any], options: EvalConfig) ->
             f"{metrics_line(content['metrics'])}\nwritten    {shown(folder / 'summary.json')}",
             options.predictions or "",
         )
+    elif request.command == "predict":
+        print(f"written    {content['samples']:,} prediction(s) to {options.predictions}")
     elif content["status"] == "stopped":
         again = shlex.quote(f"hydra.run.dir={shown(folder)}") + " " if request.identity is None else ""
         state = f"saved at step {content['step']}" if content["step"] else "stopped before the first step"
         print(f"{state}. To go on, add: {again}resume=auto")
+    elif best and best["value"] is None:
+        print(f"finished   step {content['step']}")
     elif best:
         print(
             f"finished   step {content['step']}; best {best['metric']} {number(best['value'])} at step {best['step']}"

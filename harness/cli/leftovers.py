@@ -10,6 +10,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from harness.config import targets
+from harness.config.param_groups import OPTIMIZERS
 from harness.errors import listing
 
 _SECTIONS = ("optimizer", "scheduler")
@@ -31,7 +32,10 @@ def drop(composed: DictConfig, hydra: Any) -> Dropped:
     That is a shipped default, unless the new target requires the argument; and what the user wrote, if it has no such
     argument. This imports the target.
     """
-    dropped, sources = Dropped(), list(_sources(hydra))
+    dropped, usual = Dropped(), OPTIMIZERS.get(hydra.runtime.choices.get("optimizer"))
+    if [OmegaConf.select(composed, f"{section}._target_") for section in _SECTIONS] == [usual, None]:
+        return dropped  # reading the files again takes a while
+    sources = list(_sources(hydra))
     for section in _SECTIONS:
         node = composed.get(section)
         if not isinstance(node, DictConfig) or "_target_" not in node:

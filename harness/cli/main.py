@@ -13,6 +13,7 @@ from harness.errors import HarnessError, Refusal, Stopped, suggest
 COMMANDS = {
     "train": "+experiment=NAME [overrides]   Train. -m sweeps.",
     "eval": "checkpoint=PATH [overrides]    Evaluate a checkpoint, or a run's latest; which=best for its best.",
+    "predict": "checkpoint=PATH input=PATH predictions=OUT   Predict on images, a table or a dataset with no labels.",
     "export": "PATH OUT                       Write full weights: OUT.safetensors, OUT.pt or a transformers folder.",
     "inspect": "PATH                           Describe a checkpoint and verify its checksums.",
     "verify": "+experiment=NAME [overrides]   Compare a few sharded steps with unsharded ones.",

@@ -10,12 +10,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from harness.checkpoint import folder, hub
+from harness.cli import data_entries
 from harness.config.param_groups import read_rules
 from harness.config.parse import flatten, parse
-from harness.config.schema import Config, EvalConfig
+from harness.config.schema import Config, EvalConfig, PredictConfig
 from harness.engines import support
 from harness.errors import Refusal, first_line, suggest
 
+STORED_CONFIG = {"eval": EvalConfig, "predict": PredictConfig}  # the commands that start from a checkpoint's config
 _REFERENCE = re.compile(r"\$\{[\w.]+\}")
 _LOCATIONS = ("root", "path", "train_path", "val_path", "tokenizer")
 
@@ -26,9 +28,21 @@ def resolve(composed: DictConfig) -> tuple[dict[str, Any], dict[str, Any]]:
     Paths become absolute, so that a checkpoint can be evaluated from any folder.
     """
     try:
-        for key in (*(f"data.{name}" for name in _LOCATIONS), "model.name"):
+        data_entries.complete(composed)
+        names: Any = OmegaConf.select(composed, "data.val_sets")
+        entries = [
+            "data",
+            "data.test",
+            *(f"data.val_sets.{it!s}" for it in (names if isinstance(names, DictConfig) else ())),
+        ]
+        entries = [it for it in entries if isinstance(OmegaConf.select(composed, it), DictConfig)]
+        for key in (
+            *(f"{entry}.{name}" for entry in entries for name in _LOCATIONS),
+            "model.name",
+            "task.teacher_weights",
+        ):
             value = OmegaConf.select(composed, key)
-            is_name = key in ("model.name", "data.tokenizer")
+            is_name = key == "model.name" or key.endswith(".tokenizer")
             if isinstance(value, str) and (not is_name or any(Path(value).expanduser().glob("*config.json"))):
                 located = os.path.abspath(os.path.expanduser(value))
                 if os.path.exists(located) or "*" in value:
@@ -48,15 +62,19 @@ def resolve(composed: DictConfig) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def typed(command: str, values: dict[str, Any]) -> tuple[Config, EvalConfig]:
     """The typed config and eval.py's options, refusing what the command could not run with."""
-    own = {field.name for field in fields(EvalConfig)} if command == "eval" else set()
-    options = parse(EvalConfig, {key: value for key, value in values.items() if key in own})
+    own = {field.name for field in fields(STORED_CONFIG[command])} if command in STORED_CONFIG else set()
+    options = parse(STORED_CONFIG.get(command, EvalConfig), {key: value for key, value in values.items() if key in own})
     config = parse(Config, {key: value for key, value in values.items() if key not in own})
-    for key in needed_targets(command):
+    for key in needed_targets(command, config):
         if "_target_" not in (spec_at(config, key) or {}):
             group = key.partition(".")[0]
             raise Refusal(f"{key} is not set.", f"Choose +experiment=NAME, or {group}=NAME, or give {key}._target_.")
-    if command == "eval" and (used := [key for key in ("callbacks", "loggers") if any(getattr(config, key).values())]):
-        raise Refusal(f"eval runs no {used[0]}.", "Leave them out: the metrics are in its summary.json.")
+    if command in STORED_CONFIG and (
+        used := [key for key in ("callbacks", "loggers") if any(getattr(config, key).values())]
+    ):
+        raise Refusal(f"{command} runs no {used[0]}.", "Leave them out: the metrics are in its summary.json.")
+    if isinstance(options, PredictConfig):
+        _require_input_and_output(options)
     support.check(config.engine)
     for key in ("lr", "weight_decay"):
         value = config.optimizer.get(key, 0)
@@ -72,10 +90,22 @@ def typed(command: str, values: dict[str, Any]) -> tuple[Config, EvalConfig]:
     return config, options
 
 
-def needed_targets(command: str) -> list[str]:
+def needed_targets(command: str, config: Config) -> list[str]:
     """The keys that must name a `_target_` for this command."""
-    training = [] if command == "eval" else ["data.train", "optimizer"]
-    return ["model", "task", *training, *(["data.val"] if command in ("train", "eval") else [])]
+    training = [] if command in STORED_CONFIG else ["data.train", "optimizer"]
+    has_val = command in ("train", "eval") and config.data.get("val") is not None
+    return ["model", "task", *training, *(["data.val"] if has_val else [])]
+
+
+def _require_input_and_output(options: PredictConfig) -> None:
+    source = options.input
+    if not (
+        options.predictions
+        and ((isinstance(source, str) and source) or "_target_" in (source if isinstance(source, dict) else ()))
+    ):
+        raise Refusal("predict needs an input, and a file to write.", "Add input=PATH predictions=OUT.csv.")
+    if options.split:
+        raise Refusal("predict has no use for split.", "Leave it out; eval.py writes the predictions of a split.")
 
 
 def spec_at(config: Config, key: str) -> dict[str, Any] | None:
@@ -97,8 +127,19 @@ def _refuse_idle_data_keys(raw: dict[str, Any]) -> None:
     """A key beside `train` and `val` does something only if another key refers to it."""
     data = raw["data"] if isinstance(raw.get("data"), dict) else {}
     texts = " ".join(str(value) for value in flatten(raw).values() if "${" in str(value))
-    used = {"train", "val", "collate", *re.findall(r"(?:data\.|\$\{\.+)(\w+)", texts)}
+    used = {
+        "train",
+        "val",
+        "val_sets",
+        "collate",
+        *(["test"] if isinstance(data.get("test"), dict | None) else []),
+        *re.findall(r"(?:data\.|\$\{\.+)(\w+)", texts),
+    }
     for key in data if isinstance(data.get("train"), dict) else ():
-        if key not in used:
+        if key == "test" and key not in used and not str(data[key]).startswith("${"):
+            raise Refusal(
+                "data.test is not a dataset.", "Give it a _target_, or what differs from data.val: data.test.root=PATH."
+            )
+        if key not in used and key != "test":
             hint = suggest(f"data.{key}", (f"data.{name}" for name in used))
             raise Refusal(f"data.{key} would have no effect: nothing refers to it as ${{data.{key}}}.", hint)

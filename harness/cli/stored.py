@@ -1,4 +1,4 @@
-"""A checkpoint's stored config as the base on which eval.py's overrides apply."""
+"""A checkpoint's stored config as the base on which the overrides of `eval` and `predict` apply."""
 
 import contextlib
 import dataclasses
@@ -12,21 +12,24 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from harness.checkpoint import folder, manifest
+from harness.cli.settings import STORED_CONFIG
 from harness.config.parse import completed, parse
 from harness.config.schema import Config, EvalConfig
 from harness.distributed import environment
 from harness.errors import Refusal
 
 
-def base_for_eval(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
+def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
     """The base config, and the arguments less those that choose again what the run had chosen."""
     given = dict(argument.lstrip("+").split("=", 1) for argument in arguments if "=" in argument)
-    defaults = dataclasses.asdict(Config()) | dataclasses.asdict(EvalConfig())
+    own = {key: it for key, it in dataclasses.asdict(STORED_CONFIG[command]()).items() if key != "input"}
+    defaults = dataclasses.asdict(Config()) | own
     if {"-h", "--help", "--hydra-help"} & set(arguments):
         return defaults, arguments
     if not given.get("checkpoint"):
         raise Refusal(
-            "there is nothing to evaluate.", "Add checkpoint=PATH, where PATH is a checkpoint or a run folder."
+            "there is nothing to evaluate." if command == "eval" else "there is no model to predict with.",
+            "Add checkpoint=PATH, where PATH is a checkpoint or a run folder.",
         )
     options = parse(EvalConfig, {key: _value(key, given[key]) for key in ("checkpoint", "which") if key in given})
     path, content = folder.choose(Path(options.checkpoint), options.which, manifest.read, lambda _: None)
@@ -40,7 +43,7 @@ def base_for_eval(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
     fits = content["device"] == "cpu" and content["world_size"] <= environment.cores()
     on_cpu = {"device": "cpu", "nproc": content["world_size"]} if fits and "launch.device" not in given else {}
     base |= {"launch": defaults["launch"] | on_cpu, "resume": None, "callbacks": {}, "loggers": {}}
-    base |= dataclasses.asdict(EvalConfig())
+    base |= own
     for group in ("engine", "precision", "model", "data", "task"):
         if group in given and given[group] == choices.get(group):
             arguments = [argument for argument in arguments if argument != f"{group}={given[group]}"]

@@ -1,52 +1,38 @@
 """`harness eval`."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness import pulse
-from harness.checkpoint import folder, shared
-from harness.checkpoint.dcp import DcpFolder
-from harness.config import targets
-from harness.config.schema import EvalConfig
+from harness.config.schema import Config, EvalConfig
 from harness.data.loading.source import DataSource
-from harness.distributed.world import current_world
-from harness.errors import Refusal
-from harness.init.sharding import load_weights, shard_model
+from harness.distributed.world import World, current_world
+from harness.errors import Refusal, suggest
+from harness.jobs import restored
+from harness.jobs.restored import Chosen
 from harness.jobs.spec import JobSpec
 from harness.reporting import predictions, summary
 from harness.reporting.console import Console
 from harness.tasks.classification import Classification, class_scores
-from harness.training import setup
-from harness.training.validation import Evaluator
+from harness.training import data_sets, setup
 
 
 def evaluate(spec: JobSpec, options: EvalConfig) -> dict[str, Any]:
-    """Collective. Returns the summary."""
+    """Collective. Returns the summary. Scores by class and predictions are those of the first set."""
     world = current_world()
     config, console = spec.config, Console(world.is_main, spec.run.quiet)
     setup.prepare_rank(config, world)
-    path, manifest = folder.choose(
-        Path(options.checkpoint), options.which, lambda it: shared.verify(it, world), console.warn
-    )
-    if options.ema and not manifest["ema"]:
-        raise Refusal(f"ema=true, but {path} holds no moving average.", "Leave ema out.")
-    ema, classes = manifest["ema"] and options.ema is not False, manifest.get("classes")
-    data = DataSource("val", config.data["val"], config.data.get("collate"), config, world, classes)
-    task = setup.make_task(config.task)
-    engine, _ = shard_model(partial(targets.build_model, config.model), config, world, initialises=False)
-    setup.require_fit(data.dataset, engine, task)
-    with pulse.phase("load"):
-        load_weights(engine, DcpFolder(path), manifest, ema)
-    pulse.set_step(manifest["progress"]["step"])
-    console.facts({"checkpoint": f"{path}" + (" (moving average)" if ema else ""), **summary.setup_lines(engine)})
-    console.notes([*world.notes, *engine.notes, *data.notes])
-    evaluator = Evaluator(engine, config.trainer.channels_last)
-    result = evaluator.validate(task, data.for_validation(), keeps_records=options.predictions is not None)
-    content = summary.describe("finished", manifest["progress"]["step"], engine, result.metrics, classes)
-    content |= {"checkpoint": str(path.absolute()), "ema": ema}
+    chosen = restored.choose(options, world, console)
+    sets = _sets(config, options.split, chosen, world)
+    engine, task, evaluator = restored.restore(chosen, config, list(sets.values()), world, console)
+    first, classes = next(iter(sets.values())), chosen.classes
+    results = [
+        evaluator.validate(task, data, prefix, keeps_records=options.predictions is not None and data is first)
+        for prefix, data in sets.items()
+    ]
+    console.notes(evaluator.notes)
+    content = chosen.summary(engine, {name: value for result in results for name, value in result.metrics.items()})
     if isinstance(task.inner, Classification):
-        scores = class_scores(result.totals)
+        scores = class_scores(results[0].totals)
         names = (classes or []) + [str(label) for label in range(len(classes or []), len(scores["support"]))]
         content["per_class"] = {
             name: {key: values[label].item() for key, values in scores.items()}
@@ -55,6 +41,25 @@ def evaluate(spec: JobSpec, options: EvalConfig) -> dict[str, Any]:
         console.per_class(content["per_class"])
     if world.is_main:
         if options.predictions:
-            predictions.write(Path(options.predictions), result.records, classes, data.dataset)
+            records = results[0].records
+            batch = records["index"].tolist(), {name: it for name, it in records.items() if name != "index"}
+            predictions.write(Path(options.predictions), [batch], classes, first.dataset)
         summary.write(spec.run.folder, content)
     return content
+
+
+def _sets(config: Config, split: str | None, chosen: Chosen, world: World) -> dict[str, DataSource]:
+    """By default all validation sets; or the test set, if there is none."""
+    known = data_sets.datasets_in(config.data)
+    if not known:
+        raise Refusal("the run had no validation or test data.", "Choose some with data=NAME, or data.val._target_.")
+    by_split = {key.removeprefix("val_sets."): key for key in reversed(known)}
+    if split is not None and split not in by_split:
+        raise Refusal(f"split is {split}, but the run has no such data.", suggest(split, by_split))
+    wanted = [by_split[split]] if split else [key for key in known if key != "test"] or ["test"]
+    built = data_sets.build(config.data, config, world, chosen.classes, only=wanted)
+    # The stored template has a rank's share as val_batch_size. A task that looks across the ranks needs the whole.
+    own, template = (chosen.manifest.get(key, {}).get("trainer", {}) for key in ("config", "template"))
+    for data in built.all if template.get("val_batch_size") == config.trainer.val_batch_size else ():
+        data.batch_of_one_process = own["val_batch_size"] or own["micro_batch_size"] or own["batch_size"]
+    return built.validation | ({"test": built.test} if built.test else {})

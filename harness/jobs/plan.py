@@ -15,13 +15,13 @@ from harness.config.param_groups import read_rules
 from harness.config.schema import Config
 from harness.data.loading import splits
 from harness.data.loading.order import micro_batch_count
+from harness.distributed import global_batch
 from harness.engines import blocks, registry, support
-from harness.engines.layout import Layout, Unit
-from harness.engines.precision import DTYPES
+from harness.engines.layout import Layout, ParamInfo, Unit
+from harness.engines.precision import DTYPES, seen_as
 from harness.engines.recomputation import Recomputation
-from harness.engines.sharded import seen_as
 from harness.errors import Refusal, first_line
-from harness.init import weights
+from harness.init import task_modules, weights
 from harness.optim.footprint import optimizer_footprint
 from harness.optim.groups import Grouping
 from harness.reporting import costs
@@ -54,6 +54,7 @@ def estimate(config: Config) -> Estimate:
     split = splits.build(config.data, "train", config.seed, None, None)
     example = next(iter(split.dataset)) if split.length is None else split.dataset[0]
     config = replace(config, model=splits.fill_model_arguments(config.model, split.dataset, example))
+    config = replace(config, task=splits.fill_task_arguments(config.task, split.dataset, example))
     share = -(-trainer.batch_size // ranks)
     accumulation = micro_batch_count(share, trainer.micro_batch_size)
     micro_batch = -(-share // accumulation)
@@ -62,15 +63,20 @@ def estimate(config: Config) -> Estimate:
         precision = "fp32" if config.launch.device == "cpu" else "bf16"
     group = support.shard_group_size(config.engine, ranks, min(ranks, _RANKS_A_MACHINE))
     step = _Step(config, DTYPES[precision], group, accumulation)
+    step.task.expect_training_data(split)
     step.run(split.collate([example] * micro_batch))
 
     optimizer = optimizer_footprint(step.grouping, trainer.optimizer_kind, group, ranks)
-    total, trainable = sum(it.numel for it in step.units), sum(it.trainable_numel for it in step.units)
+    total = sum(it.numel for it in step.units if not it.is_teachers)
+    trainable = sum(it.trainable_numel for it in step.units)
+    teachers = [it for it in step.layout.params if it.teacher]
     resident = {
         "parameters": 4 * total / group,
         "gradients": 4 * trainable / group,
         "optimizer": optimizer.state + 4 * trainable / group * bool(trainer.ema_decay),
     }
+    if own_weights := sum(it.shape.numel() * _kept_as(it).itemsize for it in teachers if not it.follows):
+        resident["teacher"] = own_weights / group
     host = {"host memory": sum(resident.values())} if config.engine.cpu_offload else {}
     if config.checkpoint.asynchronous:  # replicas share the work of saving, so all ranks have equal parts
         host["host memory while saving"] = (resident["parameters"] + resident["optimizer"]) * group / ranks
@@ -87,9 +93,16 @@ def estimate(config: Config) -> Estimate:
     inside, across = (group - 1) / group, 1 - group / ranks
     regathered = 0 if config.engine.sharding == "grad_op" else total - step.layout.root.numel
     each_pass = inside * ((total + regathered) * step.dtype.itemsize + 4 * trainable)
+    each_pass += inside * sum(
+        it.shape.numel() * (step.dtype if it.follows else _kept_as(it)).itemsize for it in teachers
+    )
     reductions = accumulation if step.footprint.gathers else 1
     traffic = accumulation * each_pass + reductions * 2 * across * 4 * trainable / group + optimizer.traffic
     return Estimate(total, precision, micro_batch, accumulation, memory, host, traffic)
+
+
+def _kept_as(param: ParamInfo) -> torch.dtype:
+    return (param.teacher and param.teacher.dtype) or param.dtype
 
 
 class _Step(TorchDispatchMode):
@@ -100,10 +113,12 @@ class _Step(TorchDispatchMode):
         self._config, self.dtype, self._group = config, dtype, group
         self.footprint = registry.engine_class(config.engine).footprint
         self._model = costs.skeleton(partial(targets.build_model, config.model), config.seed).train()
-        weights.freeze(self._model, config.trainer.freeze)
-        self.layout = Layout(self._model, config.engine.wrap)
+        self.task = setup.make_task(config.task)
+        self._tree = task_modules.join(self._model, self.task.inner, [])
+        weights.freeze(self._tree, config.trainer.freeze)
+        self.layout = Layout(self._tree, config.engine.wrap)
         rules, exact = read_rules(config.param_groups), dtype == torch.float32
-        self.grouping = Grouping(self._model, self.layout.params, config.optimizer, rules, config.trainer, exact)
+        self.grouping = Grouping(self.layout, config.optimizer, rules, config.trainer, exact)
         self.units = [*self.layout.units, self.layout.root]
         self.at_peak = {"activations": 0.0, "gradients": 0.0, "engine": 0.0}
         self._live: dict[int, int] = {}
@@ -115,9 +130,9 @@ class _Step(TorchDispatchMode):
 
     def run(self, batch: Any) -> None:
         config, mixed, cpu = self._config, self.dtype != torch.float32, torch.device("cpu")
-        task = setup.make_task(config.task)
+        task = self.task
         task.count(batch, 1)
-        mode, batch = costs.make_fake(self._model, batch, torch.float32)
+        mode, batch = costs.make_fake(self._tree, batch, torch.float32)
         with mode:
             for param in self.layout.params if self.footprint.gathers else []:
                 param.replace(torch.empty(param.shape, dtype=seen_as(param, self.dtype, cpu)))
@@ -132,7 +147,7 @@ class _Step(TorchDispatchMode):
         )
         self._live = {storage_id(param.tensor.untyped_storage()): 0 for param in self.layout.params}
         try:
-            with mode, self:
+            with global_batch.running(global_batch.Share(alone=config.plan.world_size)), mode, self:
                 with torch.autocast("cpu", self.dtype if mixed else None, enabled=mixed):
                     loss = task.loss(self._model, batch)
                 loss.backward()
@@ -154,7 +169,7 @@ class _Step(TorchDispatchMode):
 
     def _after_forward(self, unit: Unit, _module: Any, _inputs: Any, output: Any) -> None:
         if self._config.engine.sharding != "grad_op":
-            self._gathered.pop(unit.path)
+            self._gathered.pop(unit.path, None)
             for leaf in tree_leaves(output):
                 if isinstance(leaf, Tensor) and leaf.requires_grad and self._waiting[unit.path]:
                     leaf.register_hook(lambda _: self._gathered.update({unit.path: unit}))

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import math
 import shutil
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -13,15 +14,20 @@ from torch import Tensor
 
 from harness import seeding
 from harness.checkpoint.dcp import SaveItem
+from harness.compat.autograd_names import repoint
 from harness.compat.torch_names import eager_random_numbers
 from harness.config.param_groups import read_rules
 from harness.data.loading.batches import MicroBatch
+from harness.distributed import sync_batchnorm
 from harness.distributed.world import current_world
+from harness.engines import blocks
 from harness.engines.layout import Layout
 from harness.engines.shards import Shard, gather_whole
 from harness.errors import HarnessError
-from harness.init import weights
+from harness.init import modes, task_modules, weights
 from harness.init.construction import build_whole
+from harness.init.modes import FrozenNorms
+from harness.jobs import unsplit
 from harness.jobs.spec import JobSpec
 from harness.optim.building import Builder
 from harness.optim.groups import Grouping
@@ -55,7 +61,7 @@ def _verify(spec: JobSpec) -> dict[str, Any]:
     arguments = spec.trainer_arguments()
     # The reference has a constant rate and no callbacks, and nothing here validates, logs or saves by itself.
     arguments |= {"scheduler": {}, "callbacks": {}, "loggers": {}, "log": {}, "checkpoint": {}, "resume": None}
-    arguments["data"] = arguments["data"] | {"val": None}
+    arguments["data"] = arguments["data"] | {"val": None, "val_sets": None, "test": None}
     arguments["trainer"] = {
         key: it for key, it in arguments["trainer"].items() if f"trainer.{key}" not in VALIDATION_KEYS
     }
@@ -67,16 +73,21 @@ def _verify(spec: JobSpec) -> dict[str, Any]:
     reference = Reference(parts)
     reference.compare_weights("the initial weights", tolerance=0.0)
     console.say("ok  initial weights")
-    loop = parts.loop
+    loop, compares_unsplit = parts.loop, spec.config.verify.unsplit
     for batch in itertools.islice(trainer.batches(), spec.config.verify.steps):
         with loop.updater.holding_back():
+            compares_unsplit = compares_unsplit and reference.compare_unsplit(batch.parts, console)
             inspect = reference.prepare(batch.parts)
             stats = loop.updater.step(batch.parts, loop.task, batch.after, lambda: False, inspect)
+        console.notes(loop.updater.notes)
         if stats.skipped:
             console.say(f"--  step {stats.step} overflowed and was skipped")
             continue
         reference.update(stats)
-        console.say(f"ok  step {stats.step}: loss {stats.loss:.6f}, gradient norm {stats.grad_norm:.6f}, weights")
+        console.say(
+            f"ok  step {stats.step}: loss {stats.loss:.6f}, gradient norm {stats.grad_norm:.6f}, weights"
+            + (", the unsplit batch" if compares_unsplit else "")
+        )
     parts.loop.updater.finish_pending_step()
     if not parts.loop.progress.updates:
         raise HarnessError(
@@ -98,19 +109,30 @@ class Reference:
         self._config, self._engine, self._loop, self._world = config, engine, parts.loop, engine.world
         self._tolerance, device = _TOLERANCE[engine.precision.name], engine.world.device
         pretrained = weights.open_pretrained(engine, config.init)
+        assert parts.train is not None
+        self._data = parts.train
         with seeding.preserved(device):
-            self._model = build_whole(parts.build_model, config.seed).float().train()
+            model = build_whole(parts.build_model, config.seed).float()
             self._task = setup.make_task(config.task)
-        weights.freeze(self._model, config.trainer.freeze)
-        self._model.to(device)
-        layout = Layout(self._model, [])
+        self._task.move_metrics(device)
+        self._task.expect_training_data(self._data.split)
+        kept_in_eval, own = modes.built_frozen(model), Layout(model.to(device), [])
         if pretrained:
-            pretrained.load([Shard(it, 0, it.tensor.data.view(-1)) for it in layout.params], layout, device)
+            pretrained.load([Shard(it, 0, it.tensor.data.view(-1)) for it in own.params], own, device)
             if pretrained.added:
-                self._model.load_state_dict(self._model.state_dict() | pretrained.added, strict=False)
-        self._parameters = dict(self._model.named_parameters())
+                model.load_state_dict(model.state_dict() | pretrained.added, strict=False)
+        self._model = task_modules.join(model, self._task.inner, [])
+        sync_batchnorm.prepare(self._model, config.trainer.sync_batchnorm, engine.world.size, device)
+        weights.freeze(self._model, config.trainer.freeze)
+        modes.start_training(model, kept_in_eval)
+        blocks.move_to(self._model, device)
+        layout, self._parameters = Layout(self._model, []), dict(self._model.named_parameters())
+        self._take_over([it for it in engine.shards if engine.layout.is_tasks(it.name)])
+        for name in (name for name in engine.layout.buffers if engine.layout.is_tasks(name)):
+            layout.set_buffer(name, engine.layout.buffers[name], device)
+        self._frozen_norms = FrozenNorms(self._model, config.trainer.freeze_statistics)
         rules, exact = read_rules(config.param_groups), not engine.precision.is_mixed
-        self._grouping = Grouping(self._model, layout.params, config.optimizer, rules, config.trainer, exact)
+        self._grouping = Grouping(layout, config.optimizer, rules, config.trainer, exact)
         self._optimizers: list[Any] = []
         self._optimized: set[str] = set()
         self._take_in_thawed()
@@ -125,18 +147,30 @@ class Reference:
     def compare_weights(self, what: str, tolerance: float) -> None:
         """Raise if any parameter differs by more than the relative tolerance."""
         for shard in self._engine.shards:
-            actual, expected = gather_whole(shard, shard.values, self._world), self._parameters[shard.name].detach()
+            actual, expected = (
+                gather_whole(shard, shard.values, self._world).float(),
+                self._parameters[shard.name].detach().float(),
+            )
             if not torch.allclose(actual, expected, rtol=tolerance, atol=tolerance / 10):
                 raise _differs(what, f"{shard.name}, by up to {(actual - expected).abs().max():.3g}")
 
+    def compare_unsplit(self, parts: list[MicroBatch], console: Console) -> bool:
+        """Raise if the next step depends on how its batch is split. Returns whether that could be told."""
+        try:
+            with self._holding_back():
+                epoch = self._loop.progress.epoch
+                unsplit.compare(self._model, self._task, self._engine, parts, self._data, epoch, self._config)
+        except unsplit.NotComparable as reason:
+            console.notes([f"the unsplit batch is not compared, as {reason}"])
+            return False
+        return True
+
     def prepare(self, parts: list[MicroBatch]) -> Inspector:
         """Compute a step's gradients. Returns what compares the engine's with them."""
-        step = plain_step.PlainStep(self._model, self._task, self._engine, parts)
-        waiting = [it.tensor for it in self._grouping.waiting_at(self._loop.progress.step + 1)]
-        frozen = [it.requires_grad_(False) for it in waiting if it.requires_grad]
-        step.backward(self._config.trainer.channels_last, self._loop.updater.loss_scale)
-        for parameter in frozen:
-            parameter.requires_grad_(True)
+        trainer = self._config.trainer
+        step = plain_step.PlainStep(self._model, self._task, self._engine, parts, trainer.sync_batchnorm)
+        with self._holding_back():
+            step.backward(trainer.channels_last, self._loop.updater.loss_scale)
         gradients = step.reduce()
         step.run_hooks(gradients)
         step.agree_on_hooks(gradients)
@@ -157,7 +191,21 @@ class Reference:
         for optimizer in self._optimizers:
             optimizer.step()
         self._model.zero_grad()
+        self._take_over([it for it in self._engine.shards if it.param.follows])
         self.compare_weights(f"the updated weights {step}", self.weight_tolerance)
+
+    @contextlib.contextmanager
+    def _holding_back(self) -> Iterator[None]:
+        with self._grouping.holding_back(self._loop.progress.step + 1), self._frozen_norms.in_step():
+            yield
+
+    def _take_over(self, shards: list[Shard]) -> None:
+        """A task draws its parameters anew each time, and a teacher's come from a file or the moving average."""
+        for shard in shards:
+            values = gather_whole(shard, shard.values, self._world).to(
+                self._engine.bindings[shard.param.index].dtype_between_passes
+            )
+            repoint(self._parameters[shard.name], values)
 
     def _take_in_thawed(self) -> None:
         """Plain optimizers over whole parameters, for those that train and have none yet."""
@@ -190,7 +238,9 @@ def _round_trip(trainer: Trainer, spec: JobSpec) -> None:
         items = parts.loop.updater.optimizer.state_dict().items
         optimizer = {item.key: item.values for item in items if isinstance(item, SaveItem)}
         optimizer = {key: it for key, it in optimizer.items() if ".state." in key}
-        return {shard.name: shard.values for shard in engine.shards} | optimizer | engine.layout.buffers
+        teachers = tuple(f"{it.path}." for it in engine.layout.teachers if not it.follows_ema)  # they are not saved
+        tensors = {shard.name: shard.values for shard in engine.shards} | engine.layout.buffers
+        return {name: it for name, it in tensors.items() if not name.startswith(teachers)} | optimizer
 
     before, progress_before = {name: it.clone() for name, it in state().items()}, dataclasses.replace(progress)
     path = trainer.save(spec.run.folder / "verify")
