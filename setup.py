@@ -21,9 +21,11 @@ EXTRAS["dev"] = [
     "mypy",
     "prodigyopt",
     "pytest",
+    "pytest-xdist",
     "ruff",
     "schedulefree",
     "selenium",
+    "torchmetrics",
     "types-psutil",
 ]
 

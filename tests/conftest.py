@@ -9,6 +9,7 @@ import pytest
 os.environ["HIDDEN_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["OMP_WAIT_POLICY"] = "passive"  # idle threads would spin on the cores that other tests need
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
 
 from hypothesis import settings
@@ -20,8 +21,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 import harness.api  # noqa: E402
+import harness.cli.composition  # noqa: E402
 import harness.data.image_folder  # noqa: E402
-import harness.engines.fairscale  # noqa: E402, F401
+import harness.engines.fairscale  # noqa: E402
+import harness.jobs.evaluate  # noqa: E402
+import harness.jobs.predict  # noqa: E402
+import harness.jobs.verify  # noqa: E402
+import harness.reporting.loggers.tensorboard  # noqa: E402, F401
 
 
 def pytest_collection_finish():

@@ -127,7 +127,9 @@ def stored(path):
     with tempfile.NamedTemporaryFile(dir=".") as file:
         dcp_to_torch_save(path, file.name)
         content = torch.load(file.name)
-    content["optimizer"] = {key: it for key, it in content["optimizer"].items() if not key.startswith("param_groups")}
+    content["optimizer"] = {
+        key: it for key, it in content["optimizer"].items() if not key.startswith(("param_groups", "common"))
+    }
     return content
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from harness import Refusal
 from harness.config.parse import parse
-from harness.config.schema import Config, EngineConfig, EvalConfig
+from harness.config.schema import Config, EngineConfig, PredictConfig
 from harness.engines import support
 from tests.running import ROOT
 
@@ -35,7 +35,9 @@ def section(title, kind, prefix):
 
 def reference():
     nested = [section(it.name, it.type, it.name + ".") for it in dataclasses.fields(Config) if not it.metadata]
-    return "".join([INTRODUCTION, section("Top level", Config, ""), *nested, section("eval.py", EvalConfig, "")])
+    return "".join(
+        [INTRODUCTION, section("Top level", Config, ""), *nested, section("eval.py and predict", PredictConfig, "")]
+    )
 
 
 def test_the_config_reference_is_current():

@@ -68,7 +68,7 @@ def test_dcp_load_takes_torchs_usual_optimizer_dict(grouped):
     named = {
         f"state.{name}.{key}": it for name, p in model.named_parameters() for key, it in optimizer.state[p].items()
     }
-    assert_close(named, {key: it for key, it in stored("run")["optimizer"].items() if key.startswith("state.")}, 0)
+    assert_close(named, stored("run")["optimizer"], 0)
     assert_close(model.state_dict(), stored("run")["model"], 0)
     assert [(it["lr"], it["weight_decay"]) for it in optimizer.param_groups] == [(0.01, 0.1), (0.01, 0)][: 1 + grouped]
     reference.mean_loss(model, list(toys.Images())).backward()

@@ -12,6 +12,7 @@ from tests.running import ROOT, cli, logged, summary, train
 
 EXPERIMENTS = sorted(path.stem for path in (ROOT / "conf" / "experiment").glob("*.yaml"))
 SMALL = {"cnn_digits": [], "gpt_bytes": [], "cnn_fashion": ["data.root=idx"], "vit_fashion": ["data.root=idx"]}
+SMALL |= {"digit_tags": [], "digit_values": [], "digit_masks": [], "digit_student": ["task.teacher_weights=teacher"]}
 SMALL["resnet_cifar10"] = ["data=digits", "model.width=4"]
 
 
@@ -22,6 +23,8 @@ def test_every_experiment_runs_or_composes(name):
         assert "peak" in cli("plan", f"+experiment={name}", "model.layers=2")
         return
     write_idx("idx")
+    if name == "digit_student":
+        cli("train", "debug=step", "+experiment=cnn_digits", "hydra.run.dir=teacher")
     cli("train", "debug=step", f"+experiment={name}", *SMALL[name], "trainer.batch_size=8", "hydra.run.dir=run")
     assert (summary("run")["status"], summary("run")["step"], summary("run")["metrics"]["val/samples"]) == (
         "finished",
@@ -112,6 +115,9 @@ def test_the_examples_run():
     arguments = ["--config-dir", folder / "conf", "+experiment=waves", "hydra.run.dir=run"]
     cli("train", *arguments, before=lambda: sys.path.append(str(folder)))
     assert summary("run")["best"]["metric"] == "val/mae" and summary("run")["best"]["value"] < 0.15
+    arguments[2:] = ["+experiment=pairs", "hydra.run.dir=pairs"]
+    cli("train", *arguments, before=lambda: sys.path.append(str(folder)))
+    assert summary("pairs")["metrics"]["test/recall"] > 0.8 and logged("pairs", "train/left")
 
 
 def test_a_wheel_works_beside_the_users_own_models_and_conf():

@@ -204,6 +204,10 @@ def test_a_classifier_learns_from_a_table_and_exports():
     assert summary("run")["metrics"]["val/f1"] == 1 and summary("run")["classes"] == ["bad", "good"]
     cli("export", "run", "out")
     assert transformers.pipeline("text-classification", "out")("very good film")[0]["label"] == "good"
+    Path("new.csv").write_text("id;Text\n1;very good film\n2;=1+1\n3;very bad film\n")
+    cli("predict", "checkpoint=run", "input=new.csv", "predictions=new.out.csv")
+    rows = list(csv.reader(Path("new.out.csv").read_text("utf-8-sig").splitlines()))
+    assert [rows[1][1:3], rows[2][1], rows[3][1:3]] == [["very good film", "good"], "'=1+1", ["very bad film", "bad"]]
     Path("b.csv").write_text("text,label\na,dull\n")
     assert "training data lacks: dull" in refused(*common, "data.val_path=b.csv")
 

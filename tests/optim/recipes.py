@@ -133,7 +133,10 @@ def run_cases(cases, folder, ranks=2):
     """Each case's failures, from one start of the ranks."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        by_rank = on_ranks(ranks, outcomes_of, cases)
+        try:
+            by_rank = on_ranks(ranks, outcomes_of, cases)
+        except HarnessError as error:
+            return dict.fromkeys(cases, f"the ranks did not finish: {error}")
     return {name: next(filter(None, (rank[name] for rank in by_rank)), None) for name in cases}
 
 

@@ -19,7 +19,7 @@ from tests import toys
 
 
 def grouping(model, optimizer=torch.optim.AdamW, rules=(), **trainer):
-    return Grouping(model, Layout(model, []).params, optimizer, read_rules(rules), TrainerConfig(**trainer), True)
+    return Grouping(Layout(model, []), optimizer, read_rules(rules), TrainerConfig(**trainer), True)
 
 
 def groups_by_name(*arguments, **settings):

@@ -67,7 +67,7 @@ def a_plain_script_goes_on(name):
         assert_matches(continued(engine, f"{name}.pt", f"{name}.pt", *SCRIPTS[name][1:]), expected)
 
 
-def fairscale_script(device="cpu"):
+def fairscale_script(device="cpu", copies=True):
     """Every rank takes the whole batch, so the mean of their gradients is one process's."""
     fairscale_patches.install((device := torch.device(device)).type)
     for flatten in (True, False):
@@ -86,12 +86,11 @@ def fairscale_script(device="cpu"):
         for folder, content in (("both", weights | {"optimizer": state}), ("weights", weights), ("states", state)):
             Path(f"{folder}-{flatten}").mkdir(exist_ok=True)
             torch.save(content, f"{folder}-{flatten}/rank-{dist.get_rank()}.pt")
-        for name in ("overwritten", "gathered") if flatten else ():
-            with pytest.MonkeyPatch.context() as patch:
-                if name == "gathered" and device.type == "cpu":  # fairscale counts on the copy that a GPU makes here
-                    patch.setattr(torch.Tensor, "cpu", torch.Tensor.clone)
-                if gathered := model.gather_full_optim_state_dict(optimizer):
-                    torch.save(gathered, f"{name}.pt")
+        with pytest.MonkeyPatch.context() as patch:
+            if copies and device.type == "cpu":  # fairscale counts on the copy that a GPU makes here
+                patch.setattr(torch.Tensor, "cpu", torch.Tensor.clone)
+            if flatten and (gathered := model.gather_full_optim_state_dict(optimizer)):
+                torch.save(gathered, "gathered.pt" if copies else "overwritten.pt")
     dist.barrier()
 
 
@@ -135,7 +134,7 @@ CASES |= {"ours": a_checkpoint_of_ours_gives_its_state, "mistakes": mistakes_are
 def failures(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder := tmp_path_factory.mktemp("cases"))
-        on_ranks(3, fairscale_script)
+        on_ranks(3, lambda: [fairscale_script(copies=it) for it in (False, True)])
     return recipes.run_cases(CASES, folder)
 
 
