@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import methodcaller
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,24 +17,29 @@ from torch import Tensor, nn
 from harness.compat import torchmetrics_names as names
 from harness.compat.torch_names import module_slots, tree_map_only
 from harness.distributed.world import World
+from harness.engines.plain_state import is_users_class
 
 
 def find(holder: Any, path: str = "", depth: int = 4) -> dict[str, Any]:
-    """The Metrics and MetricCollections in an object's attributes, its modules, and their lists and dicts."""
+    """The Metrics and MetricCollections in an object's attributes, and in the modules, lists and helpers there."""
     if names.is_metric(holder):
         return {path: holder}
     children: dict[Any, Any] = {}
     if isinstance(holder, list | tuple | dict):
         children = holder if isinstance(holder, dict) else dict(enumerate(holder))
-    elif not path or isinstance(holder, nn.Module):
+    elif not path or _is_searched(holder):
         children = {key: it for key, it in getattr(holder, "__dict__", {}).items() if key != "_modules"}
         children |= module_slots(holder) if isinstance(holder, nn.Module) else {}
     found: dict[int, tuple[str, Any]] = {}
     for key, child in children.items() if depth and names.is_imported() else ():
-        if isinstance(child, list | tuple | dict | nn.Module):
+        if isinstance(child, list | tuple | dict) or _is_searched(child):
             for name, metric in find(child, f"{path}.{key}" if path else str(key), depth - 1).items():
                 found.setdefault(id(metric), (name, metric))
     return dict(found.values())
+
+
+def _is_searched(value: Any) -> bool:
+    return isinstance(value, nn.Module | SimpleNamespace) or is_users_class(type(value))
 
 
 def directions(task: Any) -> dict[str, bool]:

@@ -139,7 +139,10 @@ class TaskAdapter:
             parts = {str(name): _part(name, it) for name, it in loss.items() if name != "loss" and it is not None}
             loss = loss["loss"]
         if not isinstance(loss, Tensor):
-            raise Refusal(f"the task's loss returned a {type(loss).__name__}.", "It must return the batch's mean loss.")
+            raise Refusal(
+                f"the task's loss returned a {type(loss).__name__}.",
+                'Return the batch\'s mean loss, or a dict with that under "loss".',
+            )
         return loss.float().mean() if loss.dim() else loss.float(), parts
 
     def own_evaluation(self, model: nn.Module, batch: Any) -> dict[str, Any]:

@@ -1,13 +1,16 @@
-"""Noticing an `evaluate` that returns means where sums are wanted, by running it on a few samples and their halves."""
+"""Noticing an `evaluate` whose values would not add up, by running it on a few samples and on their halves."""
 
+from collections import Counter, defaultdict
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from harness import seeding
 from harness.compat.deep_copies import deep_copy
+from harness.compat.torch_names import tree_leaves
 from harness.data.loading.batches import to_device
 from harness.data.loading.source import DataSource
 from harness.distributed import global_batch
@@ -53,8 +56,15 @@ class MeansCheck:
         if any(engine.world.poll("check the task", twin is None, usual=False)):
             self._tries_left = 0
             return
+        before = _sizes(task.inner)
         with Globals(task.inner).kept(), seeding.preserved(engine.world.device):
             verdicts = self._verdicts(twin, data)  # type: ignore[arg-type]
+        grown = [name for name, it in _sizes(twin.inner).items() if before.get(name) != it]  # type: ignore[union-attr]
+        if grown and engine.world.size > 1 and hasattr(task.inner, "summarize"):
+            self.notes.append(
+                f"the task's evaluate collects values in {listing(grown, 3)}, where each rank has ONLY its own samples, "
+                "and padding. Return them under each/NAME, and compute the metric in summarize_samples"
+            )
         verdicts = engine.world.broadcast(verdicts, 0)
         self._tries_left *= "open" in verdicts.values()
         is_divided = not hasattr(task.inner, "summarize")
@@ -118,3 +128,12 @@ class MeansCheck:
     def _run(self, compute: Any) -> Any:
         with global_batch.running(Share(alone=1)):
             return self._engine.run(compute, "validate")
+
+
+def _sizes(task: Any) -> dict[str, Any]:
+    """What shows that an attribute has taken something in: a container's length, or a number's value."""
+    attributes = getattr(task, "__dict__", {}).items()
+    sizes: dict[str, Any] = {name: repr(it) for name, it in attributes if type(it) in (int, float, Counter, np.ndarray)}
+    sizes |= {name: (it.shape, repr(it.sum())) for name, it in attributes if type(it) is Tensor}
+    sizes |= {name: len(tree_leaves(it)) for name, it in attributes if type(it) in (list, dict, defaultdict)}
+    return {name: it for name, it in sizes.items() if name not in ("_lowest", "_highest")}  # a built-in task's own

@@ -217,6 +217,17 @@ def evaluating(values, **members):
     return type("Task", (Plain,), {"evaluate": evaluate, **members})()
 
 
+class Collecting(Plain):
+    def __init__(self):
+        self.scores = []
+
+    def evaluate(self, model, batch):
+        self.scores.append(model(batch[0]))
+
+    def summarize(self, totals, count):
+        return {"highest": torch.cat(self.scores).max()}
+
+
 def means_are_noticed_before_the_first_update():
     def fit(task):
         job = recipes.trainer("fsdp2", task, trainer={"batch_size": 12, "max_steps": 1})
@@ -234,7 +245,9 @@ def means_are_noticed_before_the_first_update():
     by_batches = {"summarize": lambda self, totals, count: {"size": totals["size"] / totals["batches"]}}
     with output_has("for size does NOT add up"):
         fit(evaluating(lambda logits, _: {"size": logits.square().mean(), "batches": 1}, **by_batches))[1]()
-    with output_has(lacks=["add up"]):
+    with output_has("collects values in scores, where each rank has ONLY its own"):
+        fit(Collecting())[1]()
+    with output_has(lacks=["add up", "collects"]):
         fit(
             evaluating(
                 lambda logits, labels: {"loss": F.cross_entropy(logits, labels, reduction="sum"), "sum": logits.sum()}
