@@ -137,9 +137,10 @@ def fairscales_gathered_state_goes_on():
         fairscales_run_goes_on("weights-True", "gathered.pt")
 
 
-def in_shared_folder(case):
+def in_shared_folder(name, case):
+    os.makedirs(f"../{name}", exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.chdir("..")
+        patch.chdir(f"../{name}")
         case()
 
 
@@ -167,7 +168,7 @@ def task_cases():
 
 
 def cases():
-    yield from ((name, partial(in_shared_folder, case)) for name, case in (*optimizer_cases(), *task_cases()))
+    yield from ((name, partial(in_shared_folder, name, case)) for name, case in (*optimizer_cases(), *task_cases()))
     yield "load", a_load_forgets_the_step_that_is_still_unread
     yield "pinned", an_asynchronous_save_keeps_nothing_pinned
     yield "waits", callbacks_that_make_no_requests_add_no_wait
