@@ -10,6 +10,7 @@ from harness.compat.deep_copies import deep_copy
 from harness.compat.torch_names import BatchNorm, tree_flatten, tree_unflatten
 from harness.data.loading.batches import Fetcher, MicroBatch
 from harness.data.loading.source import DataSource
+from harness.engines import blocks
 from harness.engines.base import Engine
 from harness.engines.tree import outermost_modules
 from harness.errors import HarnessError
@@ -41,8 +42,13 @@ def compare(
     whole = _whole_batch(parts, data, epoch, config.seed, engine)
     is_half = any(it.dtype != torch.float32 for it in tree.parameters())
 
+    # Each rank has had running statistics of its own, and one process has one set.
+    statistics = engine.world.broadcast_from_main(lambda: [it.cpu() for it in blocks.running_statistics(tree)])
+
     def run(some: list[MicroBatch], alone: bool, in_eval: bool) -> PlainStep:
         twin, twin_task = deep_copy((tree, task), {})
+        for buffer, values in zip(blocks.running_statistics(twin), statistics, strict=True):
+            buffer.copy_(values)
         for root in outermost_modules(twin) if in_eval else ():
             root.eval()
         for layer, original in zip(twin.modules(), tree.modules(), strict=True):
