@@ -38,3 +38,7 @@ def _announcing(name: str, method: Any) -> Any:
         return method(group, *args, **kwargs)
 
     return call
+
+
+# The packages whose collective calls are not the user's own.
+LIBRARIES = ("harness.", "fairscale.", "torchmetrics.", "torch.distributed.fsdp.", "torch.nn.parallel.")

@@ -15,7 +15,6 @@ from harness.distributed.world import World
 from harness.errors import JointRefusal
 
 CURE = "Use harness.all_gather(tensor), which takes any numbers of rows, leaves out padding, and has gradients."
-_LIBRARIES = ("harness.", "fairscale.", "torchmetrics.", "torch.distributed.fsdp.", "torch.nn.parallel.")
 
 
 def watched(share: Share, world: World) -> AbstractContextManager[None]:
@@ -46,7 +45,7 @@ def _is_users() -> bool:
     while frame:
         module = frame.f_globals.get("__name__", "")
         if module not in (__name__, collective_calls.__name__):
-            if module.startswith(_LIBRARIES):
+            if module.startswith(collective_calls.LIBRARIES):
                 return False
             if not module.startswith("torch."):
                 return True

@@ -62,8 +62,8 @@ class MeansCheck:
         grown = [name for name, it in _sizes(twin.inner).items() if before.get(name) != it]  # type: ignore[union-attr]
         if grown and engine.world.size > 1 and hasattr(task.inner, "summarize"):
             self.notes.append(
-                f"the task's evaluate collects values in {listing(grown, 3)}, where each rank has ONLY its own samples, "
-                "and padding. Return them under each/NAME, and compute the metric in summarize_samples"
+                f"the task's evaluate collects values in {listing(grown, 3)}, where each rank has ONLY its own "
+                "samples, and padding. Return them under each/NAME, and compute the metric in summarize_samples"
             )
         verdicts = engine.world.broadcast(verdicts, 0)
         self._tries_left *= "open" in verdicts.values()
