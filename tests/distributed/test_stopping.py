@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from harness import Stopped
+from harness import Stopped, current_step
 from harness.distributed.stopping import StopPoints
 from harness.tasks.classification import Classification
 from tests import toys
@@ -63,7 +63,8 @@ class Interrupted(Classification):
         return super().loss(model, batch) * self.running
 
     def evaluate(self, model, batch):
-        self.maybe_signal(validating=True)
+        if current_step():  # before that, a copy of the task is tried out
+            self.maybe_signal(validating=True)
         return super().evaluate(model, batch)
 
     def state_dict(self):
