@@ -17,6 +17,7 @@ import torch
 from torch.utils.data import default_collate
 
 import harness
+from benchmarks.ratios import median_with_interval
 from benchmarks.workloads import WORKLOADS
 
 ENGINES = [("ddp", None), ("fsdp2", None), *((name, flat) for name in ("fsdp1", "fairscale") for flat in (True, False))]
@@ -87,15 +88,13 @@ def compare(ours: Checkout, theirs: Checkout, workload: str, engine: tuple[str, 
     for number in range(rounds):
         for checkout in (ours, theirs) if number % 2 else (theirs, ours):
             times[checkout].append(checkout.ask("steps", steps) / steps)
-    ratios = sorted(own / other for own, other in zip(times[ours], times[theirs], strict=True))
-    reach = round(rounds**0.5)  # the median's 95% interval spans about this many ranks on each side
-    interval = f"{ratios[rounds // 2 - reach]:.2f} to {ratios[rounds // 2 + reach]:.2f}"
+    ratios = [own / other for own, other in zip(times[ours], times[theirs], strict=True)]
     name = engine[0] + ("-flat" if engine[1] else "")
     cells = [
         workload,
         name,
         f"{statistics.median(times[ours]) * 1000:.0f}",
-        f"{statistics.median(ratios):.2f} ({interval})",
+        median_with_interval(ratios),
     ]
     return "| " + " | ".join([*cells, f"{ours.ask('memory'):.1f} / {theirs.ask('memory'):.1f}"]) + " |"
 
