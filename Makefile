@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PARALLEL := -n 2 --dist loadfile
 
-.PHONY: install demo test
+.PHONY: install demo lint test test-all
 install: .venv/installed
 
 .venv/installed: setup.py
@@ -12,8 +13,13 @@ install: .venv/installed
 demo: install
 	$(BIN)/python train.py +experiment=cnn_digits
 
-test: install
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+
+test: lint
+	$(BIN)/pytest $(PARALLEL)
+
+test-all: lint
+	$(BIN)/pytest $(PARALLEL) -m "not hub and not browser and not hosts and not slurm"

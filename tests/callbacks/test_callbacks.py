@@ -21,6 +21,7 @@ from tests.running import (
     assert_close,
     engine_flags,
     logged,
+    mostly,
     on_ranks,
     refused,
     steps_saved,
@@ -207,7 +208,7 @@ class Looker:
     on_train_start = on_before_update = on_step_end = on_validation_end = on_train_end = look
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", mostly(ENGINES, 2, 4))
 def test_running_the_model_in_a_callback_does_not_change_the_run(engine):
     settings = [*CNN, *engine_flags(engine), "trainer.ema_decay=0.5", "trainer.max_steps=3", "precision=fp16"]
     train("looked", *settings, flag(Looker))

@@ -19,6 +19,7 @@ from tests.running import (
     engine_flags,
     latest,
     logged,
+    mostly,
     refused,
     start,
     steps_saved,
@@ -47,7 +48,7 @@ def event_counts(run):
     return Counter((value.tag, event.step) for event in events for value in event.summary.value)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", mostly(ENGINES, 0, 3, 4))
 def test_resume_is_bit_identical(engine):
     """Dropout, BatchNorm, augmentation, shuffling, a scale that grows, a schedule and an average, from mid-epoch."""
     settings = [*CNN, *engine_flags(engine), *EVERY, "precision=fp16", "precision.growth_interval=3"]
@@ -142,14 +143,19 @@ def test_a_model_or_optimizer_that_does_not_fit_is_refused():
 
 @pytest.mark.parametrize(
     ("name", "target"),
-    [
-        ("SIGTERM", "launcher"),
-        ("SIGUSR1", "launcher"),
-        ("SIGINT", "all"),
-        ("SIGTERM", "all"),
-        ("SIGUSR1", "rank"),
-        ("SIGHUP", "all"),
-    ],
+    mostly(
+        [
+            ("SIGTERM", "launcher"),
+            ("SIGUSR1", "launcher"),
+            ("SIGINT", "all"),
+            ("SIGTERM", "all"),
+            ("SIGUSR1", "rank"),
+            ("SIGHUP", "all"),
+        ],
+        0,
+        2,
+        4,
+    ),
 )
 def test_a_signal_saves_and_stops(name, target):
     import psutil

@@ -16,7 +16,7 @@ from tests.checkpoint.test_resume import assert_same_run
 from tests.cuda import simulator
 from tests.cuda.gpus import Gpus
 from tests.distributed.test_stopping import INTERRUPTED
-from tests.running import ROOT, TOY, assert_close, cli, free_port, steps_saved, stored, summary
+from tests.running import ROOT, TOY, assert_close, cli, free_port, mostly, steps_saved, stored, summary
 
 pytestmark = pytest.mark.cuda
 TRAIN = [ROOT / "train.py", *TOY, "launch.nproc=null"]
@@ -100,7 +100,7 @@ class HungGpu(toys.Faulty):
         return toys.Lm.forward(self, tokens)
 
 
-@pytest.mark.parametrize("engine", ["fsdp2", "ddp"])
+@pytest.mark.parametrize("engine", mostly(["fsdp2", "ddp"], 0))
 def test_a_hung_gpu_is_named_and_the_flight_recorder_is_dumped(engine):
     settings = [f"model._target_={__name__}.HungGpu", "+model.how=null", "launch.timeout_s=8", f"engine={engine}"]
     output = Gpus(2, must_simulate=True).python(*TRAIN, *settings, "hydra.run.dir=run", status=1)

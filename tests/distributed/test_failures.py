@@ -18,6 +18,7 @@ from tests.running import (
     TOY,
     assert_close,
     engine_flags,
+    mostly,
     on_ranks,
     refused,
     start,
@@ -157,7 +158,7 @@ def test_datasets_of_different_lengths_are_refused():
     assert "9 samples on rank 0 but 10 on rank 1" in refused("train", *TOY, f"data.val._target_={__name__}.uneven")
 
 
-@pytest.mark.parametrize("how", ["raise", "SIGKILL", "hang"])
+@pytest.mark.parametrize("how", mostly(["raise", "SIGKILL", "hang"], 1))
 def test_a_restart_ends_with_the_same_weights(how):
     settings = ["+model.dropout=0.2", "checkpoint.every=2", "checkpoint.asynchronous=false"]
     fault = [FAULTY, f"+model.how={how}", "+model.at=4", "+model.once=true", "launch.timeout_s=3"]

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from harness.distributed.environment import RankInfo, first_host, tasks_per_node
 from harness.distributed.launch.cluster import divide_ranks
 from tests.checkpoint.test_resume import assert_same_run
-from tests.running import ROOT, TOY, Command, free_port, summary, train
+from tests.running import ROOT, TOY, Command, free_port, mostly, summary, train
 
 ENVIRONMENT = {"PYTHONPATH": str(ROOT)}
 
@@ -53,7 +53,7 @@ def test_ranks_that_were_started_wrongly_are_refused(first, second, cause):
 
 @pytest.mark.parametrize(
     "rendezvous",
-    [["--master-port={}"], ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:{}"]],
+    mostly([["--master-port={}"], ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:{}"]], 1),
     ids=["static", "elastic"],
 )
 def test_torchrun_restarts_go_on_in_the_same_folder(rendezvous):

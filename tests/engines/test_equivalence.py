@@ -12,7 +12,7 @@ from harness.config.schema import EngineConfig
 from harness.engines import support
 from harness.training.trainer import parts_of
 from tests import reference, toys
-from tests.running import ENGINES, SHARDED, assert_close, on_ranks
+from tests.running import ENGINES, SHARDED, assert_close, mostly, on_ranks
 
 STEPS = 6
 
@@ -94,7 +94,7 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize("option", OPTIONS, ids=lambda option: "+".join(f"{k}={v}" for k, v in option.items()))
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", mostly(ENGINES, 1, 2, 4))
 def test_memory_options_change_nothing_or_are_refused(engine, option):
     config = ENGINES[engine] | option
     able = support.ENGINES[config["name"]]
@@ -113,7 +113,7 @@ def test_memory_options_change_nothing_or_are_refused(engine, option):
     check(mixed, expected, 4e-3)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", mostly(ENGINES, 0, 2, 4))
 def test_compile_changes_nothing(engine):
     if engine == "fsdp1-flat":
         with pytest.raises(Refusal, match="engine=fsdp2"):

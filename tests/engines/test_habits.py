@@ -16,7 +16,7 @@ from harness import HarnessError, Refusal, Trainer
 from harness.engines.order import Operation, merge
 from harness.training.trainer import parts_of
 from tests import habits, reference, toys
-from tests.running import ENGINES, SHARDED, assert_close, on_ranks, train
+from tests.running import ENGINES, SHARDED, assert_close, mostly, on_ranks, train
 
 STEPS, BATCH = 4, 5
 
@@ -89,14 +89,14 @@ def check_all(nproc, kinds, *args, **settings):
     assert not failures, "\n".join(f"{name}: {failure}" for name, failure in failures.items())
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", mostly(ENGINES, 0, 3, 4, 5))
 def test_default_settings(engine):
     check_all(2, habits.ALL + habits.ON_CPU_ONLY, ENGINES[engine])
 
 
 @pytest.mark.parametrize(
     ("engine", "nproc", "half"),
-    [("fsdp2", 3, 0), ("fairscale", 3, 1), ("ddp", 3, 0), ("ddp", 3, 1), ("fsdp1-flat", 1, 0)],
+    mostly([("fsdp2", 3, 0), ("fairscale", 3, 1), ("ddp", 3, 0), ("ddp", 3, 1), ("fsdp1-flat", 1, 0)], 1, 2, 4),
 )
 def test_micro_batches_padding_and_recomputation(engine, nproc, half):
     config = ENGINES[engine] | {"activation_checkpointing": True}

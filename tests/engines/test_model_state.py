@@ -12,7 +12,7 @@ from torch import nn
 from harness import Trainer
 from tests import habits, reference, toys
 from tests.engines.test_habits import build, plain, trainer
-from tests.running import ENGINES, TOY, assert_close, cli, on_ranks, refused, summary, train
+from tests.running import ENGINES, TOY, assert_close, cli, mostly, on_ranks, refused, summary, train
 
 
 class KeepsEverything(habits.Net):
@@ -75,7 +75,7 @@ def resumes(kind, engine, folder, other=None, **settings):
         assert_close(resumed.state_dict(), plain(kind)[1], 1e-3)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", mostly(ENGINES, 1, 2, 5))
 def test_resume(engine):
     def all_kinds():
         resumes(KeepsEverything, ENGINES[engine], "same")

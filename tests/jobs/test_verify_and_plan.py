@@ -5,11 +5,11 @@ from harness.engines.base import Engine
 from harness.init import construction
 from harness.optim import sharded
 from harness.training import step
-from tests.running import ENGINES, TOY, cli, engine_flags
+from tests.running import ENGINES, TOY, cli, engine_flags, mostly
 from tests.training.test_validation import CNN
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", mostly(ENGINES, 0, 4))
 def test_verify_passes_with_dropout_and_batchnorm(engine):
     extra = ["trainer.clip_norm=0.1", "init.mode=meta", "trainer.micro_batch_size=2"]
     output = cli("verify", *TOY, *CNN, *engine_flags(engine), *extra)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from harness import Trainer
 from tests import reference, toys
-from tests.running import ENGINES, assert_close, cli, engine_flags, logged, on_ranks, stored, summary, train
+from tests.running import ENGINES, assert_close, cli, engine_flags, logged, mostly, on_ranks, stored, summary, train
 
 CNN = ["task=classification", "model._target_=tests.toys.Cnn", "+model.dropout=0.3", "trainer.batch_size=7"]
 CNN += ["data.train._target_=tests.toys.Images", "+data.train.noise=0.1", "data.val._target_=tests.toys.Images"]
@@ -33,7 +33,7 @@ def test_each_sample_counts_once_however_they_fall(engine):
         assert (metrics["val/loss"], metrics["val/perplexity"]) == pytest.approx((loss.item(), loss.exp().item()))
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", mostly(ENGINES, 0, 5))
 def test_eval_and_plain_pytorch_give_the_logged_number(engine):
     """With BatchNorm statistics that differ by rank, and at another resolution than training's."""
     train("run", *CNN, *engine_flags(engine), "+data.val.size=9", "+model.num_classes=8")
@@ -51,7 +51,7 @@ def test_eval_and_plain_pytorch_give_the_logged_number(engine):
     assert metrics["val/top5_accuracy"] == pytest.approx((logits.topk(5).indices == labels[:, None]).sum().item() / 9)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", mostly(ENGINES, 1, 4))
 def test_validating_and_saving_do_not_change_the_run(engine):
     settings = [*CNN, *engine_flags(engine), "trainer.ema_decay=0.5", "precision=bf16"]
     train("seldom", *settings, "trainer.val_every=100", "log.pictures=false")
