@@ -174,6 +174,21 @@ class InitConfig:
 
 
 @dataclass(frozen=True)
+class LoraConfig:
+    """Low-rank adapters, through peft."""
+
+    rank: int | None = setting(None, "The adapters' rank. Null: no LoRA.", added=True, least=1)
+    alpha: float | None = setting(None, "Their output is scaled by alpha / rank. Null: the rank.", added=True, above=0)
+    dropout: float = setting(0.0, "Dropout on their input.", added=True, least=0, below=1)
+    targets: list[str] | None = setting(
+        None, "Names or patterns of the layers to adapt, or `all-linear`. Null: peft's choice, or else all.", added=True
+    )
+    train: list[str] = setting(
+        [], "Modules that train in full beside the adapters. A new head always does.", added=True
+    )
+
+
+@dataclass(frozen=True)
 class CheckpointConfig:
     """When and how to save."""
 
@@ -248,6 +263,7 @@ class Config:
     param_groups: list[Spec] = setting(
         [], "Each item has `match`, and the rate or other settings of the parameters that it matches.", added=True
     )
+    lora: LoraConfig = field(default_factory=LoraConfig)
 
 
 @dataclass(frozen=True)

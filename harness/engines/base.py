@@ -143,6 +143,8 @@ class Engine(ABC):
 
     def dtype_of(self, param: ParamInfo) -> torch.dtype:
         """The type in which the model sees a parameter that is not kept whole."""
+        if param.is_base:
+            return seen_as(param, self.precision.dtype, self.world.device)
         if param.teacher is None or param.follows:
             return self._usual_dtype(param)
         if param.teacher.dtype is None:
@@ -218,6 +220,11 @@ class Engine(ABC):
                 binding.parameter.grad = weigh(self.gradients.note(binding).detach()).to(binding.values.dtype)
                 self.gradients.stash(binding)
         for binding in [it for it in trainable if not it.info.trainable]:
+            if binding.info.is_base:
+                raise Refusal(
+                    f"{binding.info.name} now requires a gradient, but it belongs to LoRA's frozen base.",
+                    "Name it in lora.train, and hold it back with trainer.freeze or a start_step.",
+                )
             if binding.info.teacher:
                 raise Refusal(
                     f"{binding.info.name} now requires a gradient, but {binding.info.teacher.path} was built frozen.",
@@ -441,7 +448,7 @@ class Engine(ABC):
         homes = {}
         for index, views in self.layout.views_of_parameters().items() if self.world.device.type == "cpu" else ():
             binding = self.bindings[index]
-            if binding.info.teacher:
+            if binding.info.never_trains:
                 continue
             if (values := binding.values).is_cpu and values.dtype == torch.float32 and values.is_contiguous():
                 homes[binding], binding.views = values, views

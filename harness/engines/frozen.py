@@ -1,4 +1,4 @@
-"""Sharded units that never train, such as a teacher's.
+"""Sharded units that never train, such as a teacher's and those of LoRA's base.
 
 The libraries keep fp32 shards and reduce gradients, and these need neither. So the harness holds and gathers them, in
 any type, and in whatever ranges it is told: those of a moving average are the ranges that a library gave the model.

@@ -36,7 +36,7 @@ class Fsdp2(ShardedEngine):
 
     @cached_property
     def _is_small(self) -> bool:
-        return sum(param.shape.numel() for param in self.layout.params if not param.teacher) <= _SMALL_MODEL
+        return sum(param.shape.numel() for param in self.layout.params if not param.never_trains) <= _SMALL_MODEL
 
     def _wrap(self, carrier: Carrier) -> nn.Module:
         on_cuda = self.world.device.type == "cuda"

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from harness.compat.torch_names import buffer_slots, is_persistent, parameter_slots, storage_id, tree_leaves
-from harness.engines.tree import Teacher, Tree, model_of
+from harness.engines.tree import Teacher, Tree, base_of, model_of
 from harness.errors import Refusal, listing, suggest
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -27,6 +27,12 @@ class ParamInfo:
     dtype: torch.dtype = torch.float32  # as it was built
     teacher: Teacher | None = None  # that it belongs to
     follows: "ParamInfo | None" = None  # the model's parameter, if this one holds its moving average
+    is_base: bool = False  # under LoRA: it never trains, and is kept in the type that the run computes in
+
+    @property
+    def never_trains(self) -> bool:
+        """Whether it needs no gradient, fp32 copy or optimizer state, so that no sharding library sees it."""
+        return self.is_base or self.teacher is not None
 
     @property
     def name(self) -> str:
@@ -75,6 +81,11 @@ class Unit:
         """Whether its parameters are a teacher's."""
         return bool(self.params) and self.params[0].teacher is not None
 
+    @property
+    def never_trains(self) -> bool:
+        """Whether they are a teacher's or LoRA's base. A unit has either only such parameters, or none."""
+        return bool(self.params) and self.params[0].never_trains
+
     @cached_property
     def trainable_numel(self) -> int:
         """The elements of those that train."""
@@ -119,8 +130,14 @@ class Layout:
         paths = self._repeated_blocks() if wrap is None else self._of_classes(wrap)
         paths = self._without_ties(paths | {teacher.path for teacher in self.teachers})
         units = {path: Unit(path, self._modules[path]) for path in self._modules if path in paths}
+        # Under LoRA the units have the base. What trains is small, and is gathered and reduced at once, as the root.
+        base, self.base_root = base_of(model), Unit("", model)
         for param in self.params:
-            units.get(_owner(param.name, paths), self.root).params.append(param)
+            param.is_base = param.name in base
+            if base and not param.never_trains:
+                self.root.params.append(param)
+            else:
+                units.get(_owner(param.name, paths), self.base_root if base else self.root).params.append(param)
         # Innermost first, the order of wrapping.
         self.units = sorted((unit for unit in units.values() if unit.params), key=lambda unit: -unit.path.count("."))
         counts = Counter(type(unit.module).__name__ for unit in self.units if not unit.is_teachers)

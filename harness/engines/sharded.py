@@ -37,6 +37,7 @@ from harness.engines.layout import ParamInfo, Unit
 from harness.engines.order import Operation
 from harness.engines.precision import seen_as
 from harness.engines.shards import FlatBuffer, ParamSlice, gather_whole
+from harness.engines.tree import Teacher
 from harness.pulse import heartbeat
 
 _SMALL_UNIT = 2**20  # elements
@@ -139,7 +140,7 @@ class ShardedEngine(Engine):
         order = {module: place for place, module in enumerate(self.tree.modules())}
         self._states: list[UnitState] = []
         units = sorted(self.layout.units, key=lambda unit: order[unit.module])
-        for unit in (unit for unit in units if not unit.is_teachers):
+        for unit in (unit for unit in units if not unit.never_trains):
             self._add_unit(unit, [])
         self._add_unit(self.layout.root, [state.carrier for state in self._states])
         self._root = self._states[-1]
@@ -151,10 +152,12 @@ class ShardedEngine(Engine):
             own = self._list_buffers(state) if state.bindings else []
             self._positions[state] = range(len(buffers), len(buffers) + len(own))
             buffers += own
-        buffers += self._add_teachers([unit for unit in units if unit.is_teachers], buffers)
+        frozen = [unit for unit in [self.layout.base_root, *units] if unit.never_trains]
+        self._add_frozen(sorted(frozen, key=lambda unit: unit.is_teachers), buffers)
+        self._roots = [state for state in self._states if not state.unit.path]  # gathered for the whole of each pass
         on_cuda = self.world.device.type == "cuda"  # a CPU rank's calls block, so a prefetch would only take memory
         self._gatherer = Gatherer(self, self._states, self.prefetches and on_cuda)
-        self._state_of_module = {state.unit.module: state for state in self._states if state is not self._root}
+        self._state_of_module = {state.unit.module: state for state in self._states if state not in self._roots}
         # It looks at its first layer's weights to choose a path, on which it gives other values at padded positions.
         for encoder in (module for module in order if isinstance(module, nn.TransformerEncoder)):
             if len(encoder.layers) and encoder.layers[0] in self._state_of_module:
@@ -171,17 +174,17 @@ class ShardedEngine(Engine):
         self._reducing: dict[UnitState, None] = {}
         return buffers
 
-    def _add_teachers(self, units: list[Unit], others: list[FlatBuffer]) -> list[FlatBuffer]:
-        """Each rank keeps an equal share of a unit; of a moving average, the ranges that it has of the model."""
+    def _add_frozen(self, units: list[Unit], buffers: list[FlatBuffer]) -> None:
+        """Append theirs. A rank keeps an equal share of each; of a moving average, its ranges of the model."""
         if not units:
-            return []
-        world, size, buffers = self.world, self.group_size, []
+            return
+        world, size = self.world, self.group_size
         group = dist.group.WORLD if size == world.size else dist.new_subgroups(size)[0]
-        held = {part.param.index: part for buffer in others for part in buffer.slices}
+        held = {part.param.index: part for buffer in buffers for part in buffer.slices}
         for unit in units:
             bindings = [self.bindings[param.index] for param in unit.params if param.shape.numel()]
             if params := [binding.info for binding in bindings]:
-                teacher: Any = params[0].teacher
+                teacher = params[0].teacher or Teacher("", self.model, self.precision.dtype)
                 if teacher.follows_ema:
                     pairs = [(it, held[it.follows.index]) for it in params if it.follows]
                     slices = [ParamSlice(param, part.start, 0, part.length) for param, part in pairs]
@@ -198,11 +201,11 @@ class ShardedEngine(Engine):
                         frozen.buffer.values.narrow(0, part.offset, part.length).copy_(values)
                 self._states.append(UnitState(len(self._states), unit, bindings, frozen))
                 buffers.append(frozen.buffer)
+                held |= {part.param.index: part for part in frozen.buffer.slices}
             for binding in (self.bindings[param.index] for param in unit.params):
                 repoint(binding.parameter, torch.empty(0, dtype=binding.dtype, device=world.device))
                 self._rest(binding)
             heartbeat()
-        return buffers
 
     def _add_unit(self, unit: Unit, children: list[nn.Module]) -> None:
         """Move the unit's values, in fp32, to a carrier on the device. Those on the meta device are filled in later."""
@@ -267,16 +270,18 @@ class ShardedEngine(Engine):
                 self.notes.append(_SNAPSHOTS)
             self._viewed_loans.clear()
         try:
-            self._root.users += 1
-            if self._root.bindings:
-                gatherer.gather(self._root)
-            for state in [state for state in gatherer.gathered if state is not self._root]:
+            for state in self._roots:
+                state.users += 1
+                if state.bindings:
+                    gatherer.gather(state)
+            for state in [state for state in gatherer.gathered if state not in self._roots]:
                 self.demand(state)  # the user's code has kept a view of it, which must follow the weights
             fences = collective_calls.announced(self._fence) if self.world.size > 1 else nullcontext()
             with saved_tensors.claiming(gatherer.claim, gatherer.unseen), fences:
                 yield
         finally:
-            self._root.users = 0
+            for state in self._roots:
+                state.users = 0
             self._partial.clear()
             gatherer.end_pass()
 
@@ -307,7 +312,7 @@ class ShardedEngine(Engine):
     def _backward(self, loss: Tensor, trainable: list[Binding]) -> None:
         assert self._pass is not None
         gatherer = self._gatherer
-        for state in [state for state in gatherer.gathered if state is not self._root and not gatherer.keeps_all]:
+        for state in [state for state in gatherer.gathered if state not in self._roots and not gatherer.keeps_all]:
             if state.strangers > 0 or (state in gatherer.pinned and not Binding.changed_among(state.bound)):
                 self._findings.report_once(Kind.HELD, state.bindings[0].info.index)
         self._expected = dict.fromkeys(self._states, 0)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+_BASE = "_harness_base"  # the attribute under which a model lists its base
+
 
 @dataclass(eq=False)
 class Teacher:
@@ -45,3 +47,13 @@ def model_of(tree: nn.Module) -> nn.Module:
 def outermost_modules(tree: nn.Module) -> list[nn.Module]:
     """The model, and what holds the task's modules."""
     return [tree.model, tree.task] if isinstance(tree, Tree) else [tree]
+
+
+def mark_base(model: nn.Module, names: set[str]) -> None:
+    """Declare that these parameters never train, as LoRA's base. They are then kept as a teacher's are."""
+    vars(model)[_BASE] = names
+
+
+def base_of(tree: nn.Module) -> set[str]:
+    """The names that were given to `mark_base`."""
+    return vars(model_of(tree)).get(_BASE, set())
