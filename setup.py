@@ -7,6 +7,7 @@ from setuptools import find_packages, setup
 EXTRAS = {
     "digits": ["scikit-learn>=1.3"],
     "hf": ["transformers>=5.0"],
+    "lora": ["peft>=0.18"],
     "timm": ["timm>=1.0.15"],
     "slurm": ["hydra-submitit-launcher>=1.2"],
     "optuna": ["hydra-optuna-sweeper>=1.2"],
@@ -15,7 +16,11 @@ EXTRAS = {
     "rivals": ["lightning>=2.5", "accelerate>=1.0"],
 }
 EXTRAS["dev"] = [
-    *(package for name in ("digits", "hf", "timm", "slurm", "optuna", "wandb", "mlflow") for package in EXTRAS[name]),
+    *(
+        package
+        for name in ("digits", "hf", "lora", "timm", "slurm", "optuna", "wandb", "mlflow")
+        for package in EXTRAS[name]
+    ),
     "datasets",
     "hypothesis",
     "mypy",
@@ -26,6 +31,7 @@ EXTRAS["dev"] = [
     "schedulefree",
     "selenium",
     "torchmetrics",
+    "trl",
     "types-psutil",
 ]
 

@@ -1,57 +1,81 @@
 """transformers' models, built from their config alone. `pretrained` names the weights for a loader to fill in."""
 
+from pathlib import Path
 from typing import Any
 
+import transformers
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from . import sources
 from .errors import UnknownName
 
-# Buffers that older versions of transformers stored.
-_STALE = [
-    "*.attn.bias",
-    "*.attn.masked_bias",
-    "*.attention.bias",
-    "*.attention.masked_bias",
-    "*.inv_freq",
-    "*.position_ids",
-]
+
+def causal_lm(name: str, pretrained: bool = True, revision: str | None = None, **config: Any) -> nn.Module:
+    return _build(transformers.AutoModelForCausalLM, name, revision, pretrained, config)
 
 
-def causal_lm(name: str, pretrained: bool = True, **config: Any) -> nn.Module:
-    model = _build(AutoModelForCausalLM, name, config)
-    if pretrained:
-        model.pretrained = {"source": name, "ignored": _STALE}
-    return model
+def seq2seq(name: str, pretrained: bool = True, revision: str | None = None, **config: Any) -> nn.Module:
+    return _build(transformers.AutoModelForSeq2SeqLM, name, revision, pretrained, config)
 
 
-def classifier(name: str, num_labels: int, pretrained: bool = True, **config: Any) -> nn.Module:
-    """Whatever lies outside the model's body, and its pooler, may be new or be dropped."""
-    model = _build(AutoModelForSequenceClassification, name, config | {"num_labels": num_labels})
+def classifier(
+    name: str, num_labels: int, pretrained: bool = True, revision: str | None = None, **config: Any
+) -> nn.Module:
+    kind = transformers.AutoModelForSequenceClassification
+    model = _with_new_head(_build(kind, name, revision, pretrained, config | {"num_labels": num_labels}))
     if getattr(model.config, "pad_token_id", None) is None:
         model.config.pad_token_id = model.config.eos_token_id
-    if pretrained:
-        body = model.base_model_prefix
-        head = [child for child, _ in model.named_children() if child != body]
-        other_heads = ["cls", "vocab_*", "lm_head", "qa_outputs", "*_predictions", "mask_predictions"]
-        pooler = [f"{body}.pooler"]
-        model.pretrained = {"source": name, "new": head + pooler, "ignored": _STALE + other_heads + pooler}
     return model
 
 
-def _build(kind: Any, name: str, overrides: dict[str, Any]) -> Any:
+def image_classifier(
+    name: str, num_labels: int, pretrained: bool = True, revision: str | None = None, **config: Any
+) -> nn.Module:
+    kind = transformers.AutoModelForImageClassification
+    return _with_new_head(_build(kind, name, revision, pretrained, config | {"num_labels": num_labels}))
+
+
+def _with_new_head(model: Any) -> Any:
+    """Whatever lies outside the model's body, and its pooler, may be new or be dropped."""
+    if hasattr(model, "pretrained"):
+        body = [child for child, module in model.named_children() if module is model.base_model]
+        head = [child for child, _ in model.named_children() if body and child not in body]
+        if hasattr(model, "timm_model"):
+            head = [f"timm_model.{model.timm_model.pretrained_cfg['classifier']}"]
+        pooler = [f"{it}.pooler" for it in body]
+        other_heads = ["cls", "vocab_*", "lm_head", "qa_outputs", "*_predictions", "mask_predictions", "pooler"]
+        model.pretrained |= {"new": head + pooler, "ignored": other_heads + pooler}
+    return model
+
+
+def _build(kind: Any, name: str, revision: str | None, pretrained: bool, overrides: dict[str, Any]) -> Any:
+    revision = revision and str(revision)
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        folder = sources.locate(name, revision)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UnknownName(f"cannot load the config of {name}: {str(error).splitlines()[0]}", name, []) from None
+    if pretrained and getattr(config, "quantization_config", None):
+        raise UnknownName(f"the weights of {name} are quantised; name the model that they were made from", name, [])
     for key, value in overrides.items():
         if not hasattr(config, key):
             raise UnknownName(f"the config of {name} has no setting {key}", key, list(config.to_dict()))
         setattr(config, key, value)
-    model = kind.from_config(config, dtype="float32")
-    model.config.architectures = [type(model).__name__]
+    config.name_or_path = name
+    try:
+        model = kind.from_config(config, dtype="float32")
+    except ValueError as error:
+        if "Unrecognized configuration class" not in str(error):
+            raise
+        cause = f"{name} is a {config.model_type} model, of which transformers has no {kind.__name__}"
+        raise UnknownName(f"{cause}; choose another with model=NAME", name, []) from None
+    model.name_or_path, model.config.architectures = name, [type(model).__name__]
+    if model.can_generate() and Path(folder, "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     if getattr(config, "use_cache", False):
         model.register_forward_pre_hook(_without_cache, with_kwargs=True)
+    if pretrained:  # as in from_pretrained, the file may hold more, such as another task's head
+        model.pretrained = {"source": name, "revision": revision, "strict": False}
     return model
 
 

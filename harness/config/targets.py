@@ -78,8 +78,13 @@ def is_spec(value: Any) -> bool:
 
 def build_model(spec: Spec) -> Any:
     """Nested targets are built inside this call, so that they too are seeded and deferred."""
+    return naming_choices(lambda: factory(spec)())
+
+
+def naming_choices(build: Callable[[], Any]) -> Any:
+    """Call one of the functions in `models/`, and refuse a name that it does not know, with those that it does."""
     try:
-        return factory(spec)()
+        return build()
     except LookupError as error:
         if not hasattr(error, "choices"):  # models.errors.UnknownName has them
             raise

@@ -176,3 +176,8 @@ def current_world() -> World:
     if _current is None:
         raise Refusal("a Trainer needs ranks.", "Make it inside a function that harness.launch calls.")
     return _current
+
+
+def world_if_any() -> World | None:
+    """The same for code that also runs outside a job."""
+    return _current

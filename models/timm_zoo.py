@@ -1,0 +1,57 @@
+"""timm's models, by their own names or from a hub name or a folder."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import timm
+from torch import nn
+
+from . import sources
+from .errors import UnknownName
+
+
+def build(
+    name: str, num_classes: int, pretrained: bool = True, revision: str | None = None, **options: Any
+) -> nn.Module:
+    """The weights are not loaded here, only named in `pretrained`."""
+    revision = revision and str(revision)
+    timms_name, source = resolve(name, pretrained, revision)
+    model: Any = timm.create_model(timms_name, num_classes=num_classes, **options)
+    if pretrained:
+        head = model.pretrained_cfg.get("classifier") or []
+        new = [head] if isinstance(head, str) else list(head)
+        model.pretrained = {"source": source, "revision": revision, "new": new, "strict": False, "load": _load}
+    return model
+
+
+def resolve(name: str, pretrained: bool, revision: str | None = None) -> tuple[str, str | None]:
+    """The name as `timm.create_model` takes it with no download, and where its weights are."""
+    for prefix in ("hf-hub:", "hf_hub:", "local-dir:"):
+        name = name.removeprefix(prefix)
+    if "/" in name or Path(name, "config.json").exists():
+        folder = sources.locate(name, revision)
+        file = Path(folder, "config.json")
+        if not file.exists() or "architecture" not in json.loads(file.read_bytes()):
+            raise UnknownName(f"{name} is no timm model; for transformers', use model=hf_image_classifier", name, [])
+        return f"local-dir:{folder}", name
+    if not timm.is_model(name):
+        raise UnknownName(f"timm has no model {name}", name, timm.list_models())
+    try:
+        config = timm.get_pretrained_cfg(name)
+    except RuntimeError:
+        tagged = timm.list_pretrained(name.partition(".")[0] + ".*")
+        raise UnknownName(f"timm has no weights {name}", name, tagged) from None
+    source = config and (config.hf_hub_id or config.url)
+    if pretrained and not source:
+        raise UnknownName(f"timm has no published weights for {name}; set model.pretrained=false", name, [])
+    return name, source or None
+
+
+def _load(model: Any, state: dict[str, Any]) -> None:
+    """timm's own code renames old keys, resizes position embeddings, and fits the first layer to the channels."""
+    config = {key: it for key, it in model.pretrained_cfg.items() if key != "source"} | {"state_dict": state}
+    convert = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None)
+    channels = getattr(model, "in_chans", 3)
+    timm.models.load_pretrained(model, config, model.num_classes, channels, convert, strict=False)
