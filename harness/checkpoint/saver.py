@@ -108,7 +108,9 @@ class Saver:
 
 def describe(partial: Path, written: list[Written], content: manifest.Manifest) -> None:
     """On rank 0. Add the index, DCP's metadata and the manifest to the files that the ranks have written."""
-    table = Table.merge(written, {f"model.{alias}": f"model.{name}" for alias, name in content["aliases"].items()})
+    omitted = content.get("lora", {}).get("omitted", {})
+    aliases = {f"model.{alias}": f"model.{name}" for alias, name in content["aliases"].items() if name not in omitted}
+    table = Table.merge(written, aliases)
     files = {file.name: {"bytes": file.size, "sha256": file.sha256} for file in written}
     files |= {name: _write_file(partial / name, [data]) for name, data in table.encode().items()}
     files[dcp_metadata.NAME] = _write_file(partial / dcp_metadata.NAME, dcp_metadata.encode(table))

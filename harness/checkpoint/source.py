@@ -13,6 +13,7 @@ class Source(ABC):
 
     shapes: dict[str, torch.Size]
     objects: Mapping[str, Any] = {}  # the entries of a state dict that are not tensors
+    identity: str | None = None  # stands in for a checksum, where the values are computed and may round otherwise
 
     @abstractmethod
     def tensor(self, name: str) -> Tensor:

@@ -3,6 +3,7 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 from harness.checkpoint import folder, manifest
 from harness.errors import Refusal
@@ -24,21 +25,25 @@ def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
 def _export(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     """Write a checkpoint's full weights under the model's own names."""
     _add_checkpoint(parser)
-    parser.add_argument("out", type=Path, help="OUT.safetensors, OUT.pt, or a folder for a transformers model")
+    parser.add_argument("out", type=Path, help="OUT.safetensors, OUT.pt, or a folder for transformers or timm")
     names = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
     parser.add_argument("--dtype", choices=(*names, *names.values()), help="of the floating-point tensors (as stored)")
     parser.add_argument("--ema", action="store_true", help="the moving average instead of the weights")
+    parser.add_argument(
+        "--adapter", action="store_true", help="of a LoRA run: a folder for peft, and not the merged model"
+    )
+    parser.add_argument("--base", metavar="PATH", help="where a LoRA run's base is now, if it has moved")
     options = parser.parse_args(arguments)
     path, content = folder.choose(options.path, options.which, manifest.verify)
 
     import torch
     from safetensors import SafetensorError
 
-    from harness.checkpoint.export import export
+    from harness.checkpoint.export import Options, export
 
     dtype = getattr(torch, names.get(options.dtype, options.dtype)) if options.dtype else None
     try:
-        remarks = export(path, content, options.out, dtype, options.ema)
+        remarks = export(path, content, options.out, Options(dtype, options.ema, options.adapter, options.base))
     except (OSError, SafetensorError) as error:
         raise Refusal(f"cannot write {options.out}: {error}.", "Name another place.") from None
     print(f"wrote {options.out} from {path}", *remarks, sep="\n")
@@ -63,6 +68,7 @@ def _inspect(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         "checkpoint": f"{path} (format version {content['format_version']})",
         "step": f"{progress['step']}, with {progress['epoch']} epoch(s) and {progress['offset']} sample(s) done",
         "model": f"{target} {content['parameters']:,} parameters".strip() + average,
+        "lora": "lora" in content and _lora_line(content["lora"]),
         "optimizer": content["optimizer"]["class"],
         "written by": f"{content['engine']}, {content['precision']}, {content['world_size']} rank(s) on "
         f"{content['device']}, torch {content['versions']['torch']}",
@@ -79,6 +85,14 @@ def _inspect(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         stored = DcpFolder(path)
         rows = [[key, str(list(shape)), str(stored.dtypes[key])] for key, shape in sorted(stored.shapes.items())]
         print(as_text(["tensor", "shape", "type"], rows))
+
+
+def _lora_line(lora: dict[str, Any]) -> str:
+    base = lora["base"]
+    if not base:
+        return f"rank {lora['rank']}; the checkpoint holds the base too"
+    revision = f" at {base['revision']}" if base["revision"] else ""
+    return f"rank {lora['rank']}, on {base['source']}{revision} (checksum {base['checksum']})"
 
 
 def _report(parser: argparse.ArgumentParser, arguments: list[str]) -> None:

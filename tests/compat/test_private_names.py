@@ -6,10 +6,12 @@ import pkgutil
 import pytest
 import torch
 import torchmetrics
+import transformers
 
 from harness import Trainer
 from harness.training.trainer import parts_of
 from tests import toys
+from tests.published import tiny
 from tests.running import ENGINES, on_ranks
 from tests.test_layout import SOURCES
 
@@ -73,6 +75,11 @@ GLOBAL = [
 ]
 OF_AN_OPTIMIZER = ["_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"]
 OF_A_METRIC = ["_reductions", "_defaults", "_computed", "_update_count", "_to_sync"]
+OF_A_TRANSFORMERS_MODEL = [
+    "_keys_to_ignore_on_load_missing",
+    "_keys_to_ignore_on_load_unexpected",
+    "_weight_conversions",
+]
 OF_A_MODULE = ["_parameters", "_modules", "_buffers", "_non_persistent_buffers_set", "_state_dict_hooks"]
 OF_A_MODULE += ["_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"]
 NOT_PRIVATE = ["_exit", "_asdict", "_fields", "_replace"]  # of os and of named tuples
@@ -151,6 +158,7 @@ def test_private_names_are_listed_and_kept_to_compat_and_the_engines():
         *OF_A_MODULE,
         *OF_AN_OPTIMIZER,
         *OF_A_METRIC,
+        *OF_A_TRANSFORMERS_MODEL,
         *WHILE_IT_RUNS,
     }
     listed |= {name for names in (*FSDP1.values(), *FSDP2.values(), *FAIRSCALE.values()) for name in names}
@@ -171,6 +179,12 @@ def test_an_optimizers_private_names_exist():
 
 def test_a_metrics_private_names_exist():
     assert set(OF_A_METRIC) <= set(vars(torchmetrics.SumMetric()))
+
+
+def test_the_private_names_of_a_model_from_transformers_exist():
+    assert not hasattr(tiny.language_model(), "_weight_conversions")
+    model = transformers.AutoModelForCausalLM.from_pretrained("base")
+    assert all(hasattr(model, name) for name in OF_A_TRANSFORMERS_MODEL)
 
 
 def test_a_modules_private_names_exist():
