@@ -1,11 +1,15 @@
+# `auto` and null are a published model's own values; for other models, those in the comments.
 root: ???
-train_size: 224
+train_size: auto # 224
 val_size: ${data.train_size}
 augment: none # none, flip, shift, crop, randaugment or trivial
 mixup: 0.0 # the Beta parameter; 0 is off
 cutmix: 0.0
-mean: [0.485, 0.456, 0.406]
-std: [0.229, 0.224, 0.225]
+mean: auto # ImageNet's
+std: auto
+crop_fraction: null # 1; the share of the shorter side that the centre crop keeps
+interpolation: null # bilinear
+squash: null # false; whether both sides are resized to one length
 val_fraction: 0.1 # held out of each class if there is no val folder
 split_seed: 0
 skip_damaged: false
@@ -15,6 +19,9 @@ train:
   root: ${data.root}
   mean: ${data.mean}
   std: ${data.std}
+  crop_fraction: ${data.crop_fraction}
+  interpolation: ${data.interpolation}
+  squash: ${data.squash}
   val_fraction: ${data.val_fraction}
   split_seed: ${data.split_seed}
   skip_damaged: ${data.skip_damaged}
@@ -28,6 +35,9 @@ val:
   root: ${data.root}
   mean: ${data.mean}
   std: ${data.std}
+  crop_fraction: ${data.crop_fraction}
+  interpolation: ${data.interpolation}
+  squash: ${data.squash}
   val_fraction: ${data.val_fraction}
   split_seed: ${data.split_seed}
   skip_damaged: ${data.skip_damaged}

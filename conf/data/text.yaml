@@ -5,6 +5,7 @@ tokenizer: ${oc.select:model.name,bytes} # bytes, a hub name or a folder
 seq_len: 256
 text_field: text # of JSON Lines
 encoding: null # null detects it
+bos: null # whether each document starts with the BOS token; null does as the tokenizer does
 token_dtype: null # of .bin files: uint16 or uint32; null detects it
 train:
   _target_: harness.data.text.text
@@ -17,6 +18,7 @@ train:
   text_field: ${data.text_field}
   encoding: ${data.encoding}
   token_dtype: ${data.token_dtype}
+  bos: ${data.bos}
 val:
   _target_: harness.data.text.text
   split: val
@@ -28,3 +30,4 @@ val:
   text_field: ${data.text_field}
   encoding: ${data.encoding}
   token_dtype: ${data.token_dtype}
+  bos: ${data.bos}

@@ -24,11 +24,11 @@ from harness.distributed import environment
 from harness.errors import HarnessError, Refusal, did_you_mean, first_line, suggest
 
 _PATH_KEYS = re.compile(
-    r"\+*(checkpoint|resume|predictions|input|task\.teacher_weights|init\.(weights|optimizer_state)|model\.name|data\.(test\.|val_sets\.[\w-]+\.)?(root|\w*path|tokenizer|\w+_column)|hydra\.\w+\.dir)"
+    r"\+*(checkpoint|resume|predictions|input|task\.teacher_weights|init\.(weights|optimizer_state)|model\.name|data\.(test\.|val_sets\.[\w-]+\.)?(root|\w*path|tokenizer|chat_template|prefix|\w+_column)|hydra\.\w+\.dir)"
 )
 _OPEN_GROUPS = ("callbacks", "loggers")
 # Settings that the shipped configs leave out, so that released runs and users' own targets do not get new arguments.
-_ABSENT_KEYS = r"(task\.(class_weights|auroc|teacher)|data\.(test|val_sets)|input)[.=]"
+_ABSENT_KEYS = r"(task\.(class_weights|auroc|teacher|aux_loss|reference)|data\.(test|val_sets)|input)[.=]"
 _SWEEP_FLAGS = {"-m", "--multirun", "hydra.mode=MULTIRUN"}
 _PLAIN = re.compile(r"[\w/.*@%+:-]*", re.ASCII)
 

@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from harness.checkpoint import folder, hub
-from harness.cli import data_entries
+from harness.cli import data_entries, image_defaults
 from harness.config.param_groups import read_rules
 from harness.config.parse import flatten, parse
 from harness.config.schema import Config, EvalConfig, PredictConfig
@@ -19,7 +19,7 @@ from harness.errors import Refusal, first_line, suggest
 
 STORED_CONFIG = {"eval": EvalConfig, "predict": PredictConfig}  # the commands that start from a checkpoint's config
 _REFERENCE = re.compile(r"\$\{[\w.]+\}")
-_LOCATIONS = ("root", "path", "train_path", "val_path", "tokenizer")
+_LOCATIONS = ("root", "path", "train_path", "val_path", "tokenizer", "chat_template")
 
 
 def resolve(composed: DictConfig) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -28,6 +28,7 @@ def resolve(composed: DictConfig) -> tuple[dict[str, Any], dict[str, Any]]:
     Paths become absolute, so that a checkpoint can be evaluated from any folder.
     """
     try:
+        image_defaults.fill(composed)
         data_entries.complete(composed)
         names: Any = OmegaConf.select(composed, "data.val_sets")
         entries = [

@@ -62,7 +62,9 @@ def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[s
 def _whole_of_other_data(arguments: list[str], given: dict[str, str], data: dict[str, Any]) -> list[str]:
     """Other data has no part that training saw, so none of it is held back."""
     for key in ("root", "path") if "data.val_fraction" not in given else ():
-        if f"data.{key}" not in given or not ("val_fraction" in data or given.get("data") in ("image_folder", "text")):
+        if f"data.{key}" not in given or not (
+            "val_fraction" in data or given.get("data") in ("image_folder", "text", "chat")
+        ):
             continue
         if os.path.abspath(str(_value(key, given[f"data.{key}"]))) != data.get(key):
             print(

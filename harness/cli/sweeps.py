@@ -21,6 +21,7 @@ from omegaconf import DictConfig, OmegaConf
 from harness.cli import jobs
 from harness.cli.claims import Request
 from harness.cli.exits import show
+from harness.cli.image_defaults import as_first_released
 from harness.cli.pool import Pool
 from harness.config.parse import added_settings, flatten, matches
 from harness.config.schema import Config
@@ -194,7 +195,7 @@ def _own_runs() -> dict[Path, int]:
 
 def _identity(config: Any) -> str:
     tree: Any = OmegaConf.to_container(config)
-    flat = flatten({key: value for key, value in tree.items() if key != "hydra"})
+    flat = as_first_released(flatten({key: value for key, value in tree.items() if key != "hydra"}))
     added = added_settings(Config)  # left out at their defaults, so that the jobs of older releases keep their hashes
     flat = {key: value for key, value in flat.items() if key not in added or value != added[key]}
     swept = _call()["keys"]

@@ -1,7 +1,7 @@
 """Image preprocessing and augmentation presets, on torchvision's v2 transforms."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,35 +11,65 @@ from torchvision.transforms import v2
 from harness.errors import Refusal, suggest
 
 
-def _fit(size: int) -> list[Any]:
-    return [v2.Resize(size), v2.CenterCrop(size)]
+class Geometry(NamedTuple):
+    """How an image becomes a square: resized so that `size` is `crop_fraction` of its shorter side, and cut out.
+
+    With `squash`, both sides are resized to that length.
+    """
+
+    size: int
+    crop_fraction: float = 1.0
+    interpolation: str = "bilinear"
+    squash: bool = False
+
+    @property
+    def resized(self) -> int:
+        """The side before the cut."""
+        return int(self.size / self.crop_fraction + 1e-6)
+
+    def fit(self) -> list[Any]:
+        """The steps for the centre."""
+        side, mode = [self.resized] * (2 if self.squash else 1), v2.InterpolationMode(self.interpolation)
+        return [v2.Resize(side, mode), v2.CenterCrop(self.size)]
+
+    def random_crop(self) -> list[Any]:
+        """The steps for a random part, perhaps flipped."""
+        mode = v2.InterpolationMode(self.interpolation)
+        return [v2.RandomResizedCrop(self.size, scale=(0.35, 1.0), interpolation=mode), v2.RandomHorizontalFlip()]
 
 
-def _random_crop(size: int) -> list[Any]:
-    return [v2.RandomResizedCrop(size, scale=(0.35, 1.0)), v2.RandomHorizontalFlip()]
-
-
-PRESETS: dict[str, Callable[[int], list[Any]]] = {
-    "none": _fit,
-    "flip": lambda size: [*_fit(size), v2.RandomHorizontalFlip()],
-    "shift": lambda size: [*_fit(size), v2.RandomCrop(size, padding=max(1, size // 8)), v2.RandomHorizontalFlip()],
-    "crop": _random_crop,
-    "randaugment": lambda size: [*_random_crop(size), v2.RandAugment()],
-    "trivial": lambda size: [*_random_crop(size), v2.TrivialAugmentWide()],
+PRESETS: dict[str, Callable[[Geometry], list[Any]]] = {
+    "none": Geometry.fit,
+    "flip": lambda it: [*it.fit(), v2.RandomHorizontalFlip()],
+    "shift": lambda it: [*it.fit(), v2.RandomCrop(it.size, padding=max(1, it.size // 8)), v2.RandomHorizontalFlip()],
+    "crop": Geometry.random_crop,
+    "randaugment": lambda it: [*it.random_crop(), v2.RandAugment()],
+    "trivial": lambda it: [*it.random_crop(), v2.TrivialAugmentWide()],
 }
 
 
 class Pipeline:
     """From an image, or its uint8 tensor, to a normalised square."""
 
-    def __init__(self, size: int, preset: str, mean: Sequence[float], std: Sequence[float]) -> None:
+    def __init__(self, size: int, preset: str, mean: Sequence[float], std: Sequence[float], **resizing: Any) -> None:
         if preset not in PRESETS:
             raise Refusal(f"data.augment cannot be {preset!r}.", suggest(str(preset), PRESETS))
         if not isinstance(size, int) or size < 1:
             raise Refusal(f"data.train_size and data.val_size must be whole numbers of pixels, but one is {size!r}.")
+        geometry = Geometry(size, **{key: it for key, it in resizing.items() if it is not None})
+        if not (isinstance(geometry.crop_fraction, int | float) and 0 < geometry.crop_fraction <= 1.25):
+            raise Refusal(
+                f"data.crop_fraction is {geometry.crop_fraction!r}.", "Use a share of the side, such as 0.875."
+            )
+        if geometry.interpolation not in (modes := [it.value for it in v2.InterpolationMode]):
+            raise Refusal(
+                f"data.interpolation is {geometry.interpolation!r}.", suggest(str(geometry.interpolation), modes)
+            )
         self.is_random = preset != "none"
-        self._size, self._steps = size, PRESETS[preset](size)
-        self._after_fit = self._steps[2:] if isinstance(self._steps[0], v2.Resize) else self._steps
+        self.settings = geometry._asdict() | {"mean": list(mean), "std": list(std)}
+        self._size, self._steps = size, PRESETS[preset](geometry)
+        is_idle = isinstance(self._steps[0], v2.Resize) and geometry.resized == size  # on an image that fits
+        self._after_fit = self._steps[2:] if is_idle else self._steps
         self._mean, self._std = (255 * torch.tensor(values).view(-1, 1, 1) for values in (mean, std))
 
     def __call__(self, image: Any) -> Tensor:
@@ -62,6 +92,7 @@ class _Mixed(Dataset):
 
     def __init__(self, dataset: Any, mixup: float, cutmix: float) -> None:
         self._dataset, self.classes, self.notes = dataset, dataset.classes, getattr(dataset, "notes", [])
+        self.preparation = getattr(dataset, "preparation", {})
         self.targets = dataset.targets  # before mixing, which leaves the classes as frequent as they were
         kinds = ((v2.MixUp, mixup), (v2.CutMix, cutmix))
         self._mix = v2.RandomChoice(

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from harness.compat.limits import pillow_allowing
+from harness.config import images
 from harness.data.augment import Pipeline, mixed
 from harness.data.formats import cache, image_files
 from harness.data.loading.order import held_out
@@ -30,6 +31,7 @@ class ImageFolder(Dataset):
         self.classes, self.is_random = classes, pipeline.is_random
         self.notes: list[str] = []
         self._pipeline, self._size = pipeline, size
+        self.preparation = {"image": pipeline.settings}
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -47,9 +49,9 @@ class ImageFolder(Dataset):
 def image_folder(
     root: str,
     split: str,
-    size: int,
-    mean: Sequence[float],
-    std: Sequence[float],
+    size: int | str = "auto",
+    mean: Sequence[float] | str = "auto",
+    std: Sequence[float] | str = "auto",
     augment: str = "none",
     mixup: float = 0.0,
     cutmix: float = 0.0,
@@ -57,9 +59,16 @@ def image_folder(
     split_seed: int = 0,
     skip_damaged: bool = False,
     classes: list[str] | None = None,
+    crop_fraction: float | None = None,
+    interpolation: str | None = None,
+    squash: bool | None = None,
 ) -> Any:
     """Index one split. docs/data.md describes the arguments."""
-    pipeline = Pipeline(size, augment, mean, std)
+    given: dict[str, Any] = {"size": size, "mean": mean, "std": std}
+    given = {key: images.USUAL[key] if isinstance(it, str) and it == "auto" else it for key, it in given.items()}
+    pipeline = Pipeline(
+        preset=augment, crop_fraction=crop_fraction, interpolation=interpolation, squash=squash, **given
+    )
     folder, carve = _folder_of(Path(str(root)), split)
     notes: list[str] = []
     files = _index(folder, notes)
@@ -76,7 +85,7 @@ def image_folder(
         raise Refusal(f"no {split} images are left in {folder}.", "Each class needs at least two readable images.")
     found = sorted({name for _, name in files})
     unknown_classes(found, classes or found, folder)
-    dataset = ImageFolder(files, classes or found, pipeline, size)
+    dataset = ImageFolder(files, classes or found, pipeline, given["size"])
     dataset.notes = notes
     return mixed(dataset, mixup, cutmix)
 

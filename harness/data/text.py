@@ -32,6 +32,7 @@ class Sequences(Dataset):
         self._arrays, self._seq_len, self.vocab_size = arrays, seq_len, vocab_size
         self.decode: Callable[[list[int]], str] = lambda tokens: " ".join(map(str, tokens))
         self.notes: list[str] = []
+        self.preparation: dict[str, object] = {}
         spare = seq_len - 1 if split == "val" else 0  # validation pads its last window, so that every token counts
         self._ends = list(itertools.accumulate(max(0, len(array) - 1 + spare) // seq_len for array in arrays))
         if not len(self):
@@ -63,15 +64,16 @@ def text(
     text_field: str = "text",
     encoding: str | None = None,
     token_dtype: str | None = None,
+    bos: bool | None = None,
 ) -> Sequences:
     """Read one split, tokenizing it unless that is cached. docs/data.md describes the arguments."""
     _require_split(split)
-    coder = tokenizers.load(str(tokenizer))
-    files, notes = _find(str(path), "data.path")
-    train_files, val_files = _named_splits(files, Path(str(path)))
+    coder = tokenizers.load(str(tokenizer), bos)
+    files, notes = find_files(str(path), "data.path", _TEXT + _TOKENS)
+    train_files, val_files = named_splits(files, Path(str(path)))
     if unused := sorted({*files} - {*train_files, *val_files}):
         notes.append(f"ignored {len(unused)} file(s) outside train and val in {path}: {listing(unused, 3)}")
-    val_files = _find(str(val_path), "data.val_path")[0] if val_path else val_files
+    val_files = find_files(str(val_path), "data.val_path", _TEXT + _TOKENS)[0] if val_path else val_files
     held = {file.resolve() for file in val_files}
     train_files = [file for file in train_files if file.resolve() not in held]
     own = val_files if split == "val" and val_files else train_files
@@ -93,6 +95,8 @@ def text(
     if not ready or tokenizer != "bytes":
         dataset.decode = coder.decode
     dataset.notes = notes if split == "train" else []
+    if tokenizer != "bytes":
+        dataset.preparation = tokenizers.preparation(str(tokenizer)) | {"bos": not ready and coder.start is not None}
     return dataset
 
 
@@ -121,7 +125,7 @@ def _part(arrays: list[np.ndarray], split: str, val_fraction: float) -> list[np.
     return [array[cut:] if split == "val" else array[:cut] for array, cut in zip(arrays, cuts, strict=True)]
 
 
-def _named_splits(files: list[Path], root: Path) -> tuple[list[Path], list[Path]]:
+def named_splits(files: list[Path], root: Path) -> tuple[list[Path], list[Path]]:
     """A folder with train.* or train/ beside val or test is split by those names. Any other is all for training."""
     names = {file: file.relative_to(root).parts[0].lower().split(".")[0] for file in files} if root.is_dir() else {}
     if "train" not in names.values() or not {*_VAL_NAMES, "test"} & set(names.values()):
@@ -129,18 +133,19 @@ def _named_splits(files: list[Path], root: Path) -> tuple[list[Path], list[Path]
     return [file for file in files if names[file] == "train"], [file for file in files if names[file] in _VAL_NAMES]
 
 
-def _find(location: str, key: str) -> tuple[list[Path], list[str]]:
+def find_files(location: str, key: str, suffixes: tuple[str, ...]) -> tuple[list[Path], list[str]]:
+    """The files that a file, a folder or a pattern names, and notes on those that are passed over."""
     path = Path(location)
     if path.is_file():
         return [path], []
     if path.is_dir():
         everything = [Path(name) for name in image_files.walk(path)]
-        files = [file for file in everything if text_files.suffix(file) in _TEXT + _TOKENS]
+        files = [file for file in everything if text_files.suffix(file) in suffixes]
     else:
         everything = files = [
             Path(name) for name in sorted(glob.glob(location, recursive=True)) if Path(name).is_file()
         ]
     if not files:
-        raise Refusal(f"{key} is {location}, but no such file, and no {listing(_TEXT + _TOKENS)} file in it, exists.")
+        raise Refusal(f"{key} is {location}, but no such file, and no {listing(suffixes)} file in it, exists.")
     others = sorted(set(everything) - set(files))
     return files, [f"ignored {len(others)} file(s) of other types in {path}: {listing(others, 3)}"] if others else []

@@ -27,6 +27,7 @@ class TextTable(Dataset):
         numbers = {name: number for number, name in enumerate(classes)}
         self.texts, self.targets, self.classes = texts, [numbers[label] for label in labels], classes
         self.vocab_size = len(tokenizer)
+        self.preparation: dict[str, Any] = {}
         self._tokenizer, self._limit = tokenizer, min(limit, tokenizer.model_max_length)
 
     def __len__(self) -> int:
@@ -77,15 +78,15 @@ def text_table(
         texts, labels = [texts[row] for row in kept], [labels[row] for row in kept]
     if len(classes or found) < 2:
         raise Refusal(f"every row of {path} has the label {found[0]!r}.", "A classifier needs two classes or more.")
-    return TextTable(texts, labels, classes or found, padding_tokenizer(tokenizer), max_length)
+    dataset = TextTable(texts, labels, classes or found, padding_tokenizer(tokenizer), max_length)
+    dataset.preparation = tokenizers.preparation(str(tokenizer))
+    return dataset
 
 
-def padding_tokenizer(name: str | None) -> Any:
+def padding_tokenizer(name: str | None, data: str = "text_table") -> Any:
     """A Hugging Face tokenizer. One with no padding token pads with its end token."""
     if name in (None, "bytes"):
-        raise Refusal(
-            "data=text_table needs a Hugging Face tokenizer.", "Set data.tokenizer to a hub name or a folder."
-        )
+        raise Refusal(f"data={data} needs a Hugging Face tokenizer.", "Set data.tokenizer to a hub name or a folder.")
     coder = tokenizers.load_pretrained(str(name))
     if coder.pad_token is None:
         coder.pad_token = coder.eos_token

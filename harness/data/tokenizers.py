@@ -1,17 +1,19 @@
 """Bytes, or a Hugging Face tokenizer, behind one interface."""
 
 import hashlib
+import os
 from typing import Any
 
 import numpy as np
 
+from harness.checkpoint import hub
 from harness.errors import Refusal, first_line
 
 
 class Bytes:
     """UTF-8 bytes. A zero byte ends a document."""
 
-    vocab_size, end, fingerprint = 256, 0, "bytes"
+    vocab_size, start, end, fingerprint = 256, None, 0, "bytes"
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         """Each text's tokens."""
@@ -23,16 +25,24 @@ class Bytes:
 
 
 class Pretrained:
-    """A Hugging Face tokenizer. `fingerprint` changes whenever its tokens would."""
+    """A Hugging Face tokenizer. `fingerprint` changes whenever its tokens would.
 
-    def __init__(self, name: str) -> None:
+    `start` is its BOS token if `bos` asks for that, which by default it does if the tokenizer begins texts with one.
+    """
+
+    def __init__(self, name: str, bos: bool | None = None) -> None:
         self.inner = load_pretrained(name)
+        if bos and self.inner.bos_token_id is None:
+            raise Refusal(f"data.bos is true, but {name} has no BOS token.", "Leave data.bos null.")
+        marked, bare = (self.inner("a", add_special_tokens=it)["input_ids"][:1] for it in (True, False))
+        is_usual = marked == [self.inner.bos_token_id] != bare
+        self.start: int | None = self.inner.bos_token_id if (is_usual if bos is None else bos) else None
         self.vocab_size: int = len(self.inner)
         ends = (self.inner.eos_token_id, self.inner.sep_token_id)
         self.end: int | None = next((token for token in ends if token is not None), None)
         backend = getattr(self.inner, "backend_tokenizer", None)
         rules = backend.to_str() if backend else repr(sorted(self.inner.get_vocab().items()))
-        self.fingerprint = hashlib.sha256(f"{self.end}{rules}".encode()).hexdigest()
+        self.fingerprint = hashlib.sha256(f"{self.start}{self.end}{rules}".encode()).hexdigest()
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         """Each text's tokens, with no special ones added."""
@@ -45,9 +55,16 @@ class Pretrained:
         return self.inner.decode(tokens)
 
 
-def load(name: str) -> Bytes | Pretrained:
+def load(name: str, bos: bool | None = None) -> Bytes | Pretrained:
     """The tokenizer that `data.tokenizer` names."""
-    return Bytes() if name == "bytes" else Pretrained(name)
+    if name == "bytes" and bos:
+        raise Refusal("data.bos is true, but bytes have no BOS token.", "Leave data.bos null.")
+    return Bytes() if name == "bytes" else Pretrained(name, bos)
+
+
+def preparation(name: str) -> dict[str, Any]:
+    """What an export needs to find this tokenizer again."""
+    return {"tokenizer": os.path.abspath(name) if os.path.exists(name) else name}
 
 
 def load_pretrained(name: str) -> Any:
@@ -57,7 +74,7 @@ def load_pretrained(name: str) -> Any:
     except ImportError:
         raise Refusal(f"data.tokenizer={name} needs transformers.", "Install the hf extra.") from None
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name)
+        tokenizer = AutoTokenizer.from_pretrained(hub.folder_of(name))
     except (OSError, ValueError) as error:
         raise Refusal(f"cannot load data.tokenizer={name}: {first_line(error)}") from None
     if len(tokenizer) <= len(tokenizer.all_special_tokens):  # transformers makes an empty one from config.json alone

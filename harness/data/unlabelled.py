@@ -7,6 +7,7 @@ from torch import Tensor
 from torchvision.transforms import v2
 
 from harness.config import targets
+from harness.config.images import USUAL_RESIZING
 from harness.config.schema import Spec
 from harness.data import builtin, published, text_table
 from harness.data.augment import Pipeline
@@ -32,13 +33,17 @@ def spec_for(source: Any, data: Spec) -> tuple[Spec, Any]:
                 "the run's data was not read from images by the harness, which cannot prepare them alike.",
                 _AS_A_DATASET,
             )
-        own = {key: known[key] for key in ("size", "mean", "std", "skip_damaged") if key in known}
+        own = {key: known[key] for key in ("size", "mean", "std", "skip_damaged", *USUAL_RESIZING) if key in known}
         return {
             "_target_": f"{__name__}.images",
             "path": _literal(source),
             "like": kind.rpartition(".")[2],
             **own,
         }, None
+    if kind == "text_pairs.text_pairs":
+        keys = ("tokenizer", "source_column", "prefix", "max_length", "encoding", "quoted")
+        own = {key: known[key] for key in keys if key in known}
+        return {"_target_": "harness.data.text_pairs.sources", "path": _literal(source), **own}, None
     if kind != "text_table.text_table":
         raise Refusal(f"{source} is no image, and the run was not trained on a table.", _AS_A_DATASET)
     own = {key: known[key] for key in ("tokenizer", "text_column", "max_length", "encoding", "quoted") if key in known}
@@ -51,7 +56,13 @@ class _Images(ImageFolder):
 
 
 def images(
-    path: str, like: str, size: int | None = None, mean: Any = None, std: Any = None, skip_damaged: bool = False
+    path: str,
+    like: str,
+    size: int | None = None,
+    mean: Any = None,
+    std: Any = None,
+    skip_damaged: bool = False,
+    **resizing: Any,
 ) -> ImageFolder:
     """All images in a folder and below it, in the order of their names; or one image. `like` names the run's data."""
     paths: list[str] = []
@@ -69,7 +80,7 @@ def images(
     pipeline = (
         _Grey(size or 0, "none", mean, std)
         if like in ("digits", "fashion_mnist")
-        else Pipeline(size or 0, "none", mean, std)
+        else Pipeline(size or 0, "none", mean, std, **resizing)
     )
     dataset = _Images([(it, "") for it in paths], [""], pipeline, size or 0)
     dataset.notes = notes

@@ -1,5 +1,6 @@
 """Reading named columns from CSV, TSV or JSON Lines, as people really save them."""
 
+import contextlib
 import csv
 import itertools
 import json
@@ -27,6 +28,17 @@ def read_columns(path: Path, columns: list[str], encoding: str | None, quoted: b
         lines.pop()
     with csv_field_limit(text_files.MAX_RECORD):
         return _delimited_rows(path, lines, columns, quoted)
+
+
+def first_present(path: Path, choices: list[list[str]], encoding: str | None) -> list[str] | None:
+    """The first of these sets of columns that a CSV or TSV file has."""
+    with text_files.open_text(path, encoding) as file:
+        lines = list(itertools.islice(text_files.lines(file, path), _HEADER_WITHIN + 5))
+    for columns in choices:
+        with contextlib.suppress(Refusal):
+            _find_header(path, lines, columns)
+            return columns
+    return None
 
 
 def _delimited_rows(path: Path, lines: list[str], columns: list[str], quoted: bool | None) -> list[Row]:

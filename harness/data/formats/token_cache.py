@@ -16,15 +16,18 @@ _BETWEEN_WORDS = re.compile(r".*\w(?= \w)", re.DOTALL)  # where every usual toke
 
 
 def tokenize(files: list[Path], tokenizer: Bytes | Pretrained, field: str, encoding: str | None) -> np.ndarray:
-    """The documents end to end, each followed by the tokenizer's end token."""
+    """The documents end to end, each between the tokenizer's start and end tokens, where it has them."""
     dtype = np.min_scalar_type(tokenizer.vocab_size - 1)
-    end = np.array([] if tokenizer.end is None else [tokenizer.end], dtype).tobytes()
+    start, end = (np.array([] if it is None else [it], dtype).tobytes() for it in (tokenizer.start, tokenizer.end))
 
     def write(out: Path) -> None:
+        begins = True
         with out.open("wb") as sink:
             for group in _grouped(piece for path in files for piece in _pieces(path, field, encoding)):
                 for tokens, (_, ends) in zip(tokenizer.encode([text for text, _ in group]), group, strict=True):
-                    sink.write(tokens.astype(dtype, copy=False).tobytes() + (end if ends else b""))
+                    body = tokens.astype(dtype, copy=False).tobytes()
+                    sink.write((start if begins else b"") + body + (end if ends else b""))
+                    begins = ends
                 heartbeat()
 
     name = ([str(path.absolute()) for path in files], tokenizer.fingerprint, field, encoding)
