@@ -13,8 +13,9 @@ from harness.distributed.store import FOREVER
 from harness.distributed.world import World
 from harness.engines import precision, registry
 from harness.engines.base import Engine
-from harness.errors import listing
-from harness.init import modes, task_modules, weights
+from harness.errors import Refusal, listing
+from harness.init import lora, modes, task_modules, weights
+from harness.init.base import FrozenBase
 from harness.init.construction import Factory, construct
 from harness.pulse import phase
 
@@ -26,14 +27,16 @@ class ShardedModel(NamedTuple):
     origin: str  # where its weights came from
     teachers: list[str]  # a line for each
     kept_in_eval: list[str]  # the parts of the model that stay in eval mode
+    base: FrozenBase | None  # under LoRA
 
 
-def shard_model(factory: Factory, task: Any, config: Config, world: World, initialises: bool) -> ShardedModel:
-    """Collective. Unless it `initialises` them, the model's weights have no values until `load_weights`."""
-    number_format = precision.choose(config.precision, world.device)
-    built = construct(factory, config.seed, config.init.mode, world)
+def shard_model(factory: Factory, task: Any, config: Config, world: World, stored: Manifest | None) -> ShardedModel:
+    """Collective. For a `stored` checkpoint, the weights that it holds have no values until `load_weights`."""
+    number_format, initialises = precision.choose(config.precision, world.device), stored is None
+    built = construct(lora.applied(factory, config), config.seed, config.init.mode, world)
     kept_in_eval = modes.built_frozen(built.model)
     notes = [f"{listing(kept_in_eval, 3)}: built frozen and in eval mode, and so left in it"] if kept_in_eval else []
+    notes += task_modules.introduce(task, built.model, factory, config, number_format.dtype, stored)
     tree = task_modules.join(built.model, task, notes)
     notes += sync_batchnorm.prepare(tree, config.trainer.sync_batchnorm, world.size, world.device)
     weights.freeze(tree, config.trainer.freeze)
@@ -46,6 +49,9 @@ def shard_model(factory: Factory, task: Any, config: Config, world: World, initi
     origin, teachers = built.how, task_modules.fill_teachers(engine, left_on_meta)
     for shard in (shard for shard in engine.shards if shard.name in left_on_meta and not shard.param.teacher):
         shard.values.fill_(torch.nan)  # so that require_sound names it, if nothing fills it
+    base = FrozenBase(engine, config) if config.lora.rank else None
+    if base and stored:
+        base.reopen(stored.get("lora"))
     if initialises:
         pretrained = weights.open_pretrained(engine, config.init)
         built.fill([shard for shard in engine.shards if not pretrained or shard.name not in pretrained.keys], world)
@@ -54,25 +60,37 @@ def shard_model(factory: Factory, task: Any, config: Config, world: World, initi
                 pretrained.load(engine.shards, engine.layout, world.device)
                 pretrained.load_added(engine, engine.shards)
             origin += f"; {pretrained.summary}"
+            engine.notes += pretrained.notes
+        if base:
+            base.start(pretrained)
     filled = [it for it in engine.shards if not it.param.follows and (initialises or engine.layout.is_tasks(it.name))]
     weights.require_sound(engine, filled, with_buffers=initialises)
     modes.start_training(engine.model, kept_in_eval)
-    return ShardedModel(engine, origin, teachers, kept_in_eval)
+    return ShardedModel(engine, origin, teachers, kept_in_eval, base)
 
 
-def load_weights(engine: Engine, stored: DcpFolder, manifest: Manifest, ema: bool = False) -> None:
+def load_weights(model: ShardedModel, stored: DcpFolder, manifest: Manifest, ema: bool = False) -> None:
     """Collective. Read the whole model from a checkpoint; with `ema`, the moving average in place of its weights."""
+    engine = model.engine
     engine.release()
-    checkpoint = weights.open_checkpoint(engine, stored, manifest, ema)
+    omitted = model.base.restore(manifest.get("lora")) if model.base else set()
+    if "lora" in manifest and not model.base:
+        raise Refusal(
+            f"{stored.folder} holds LoRA adapters of rank {manifest['lora']['rank']}, but lora.rank is not set.",
+            "Use the run's own lora settings; or start from the merged model, with init.weights.",
+        )
+    checkpoint = weights.open_checkpoint(engine, stored, manifest, ema, omitted)
     checkpoint.load(engine.shards, engine.layout, engine.world.device)
     checkpoint.load_added(engine, engine.shards)
     engine.keep_whole(manifest.get("model", {}).get("kept_whole", []))
 
 
-def load_for_evaluation(engine: Engine, stored: DcpFolder, manifest: Manifest, ema: bool) -> None:
+def load_for_evaluation(model: ShardedModel, stored: DcpFolder, manifest: Manifest, ema: bool) -> None:
     """Collective. The same where no EMA object keeps an EMATeacher's weights, which are read here too."""
-    load_weights(engine, stored, manifest, ema)
-    for shard in engine.shards:
-        if original := shard.param.follows:
+    load_weights(model, stored, manifest, ema)
+    for shard in model.engine.shards:
+        if (original := shard.param.follows) and original.is_base:
+            shard.values.copy_(model.engine.shards[original.index].values)
+        elif original:
             kind = "ema" if f"ema.{original.name}" in stored.shapes else "model"
             stored.read(f"{kind}.{original.name}", shard.start, shard.values)

@@ -2,15 +2,17 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from harness.checkpoint.manifest import Manifest
 from harness.compat.torch_names import module_slots, parameter_slots
 from harness.compat.torchmetrics_names import is_metric
-from harness.config.schema import InitConfig
+from harness.config.schema import Config
 from harness.distributed.world import World
 from harness.engines.base import Engine
 from harness.engines.bindings import untrack
@@ -18,9 +20,21 @@ from harness.engines.findings import size
 from harness.engines.layout import Layout
 from harness.engines.tree import Teacher, Tree
 from harness.init import weights
+from harness.init.construction import Factory
 from harness.init.state_dicts import Part
-from harness.init.teachers import EMATeacher, Mark, mark_of
+from harness.init.teachers import EMATeacher, Mark, mark_of, starting_model
 from harness.pulse import heartbeat, phase
+
+
+def introduce(
+    task: Any, model: nn.Module, factory: Factory, config: Config, dtype: torch.dtype, stored: Manifest | None = None
+) -> list[str]:
+    """Let a built-in task see the model, and make a frozen copy of it as the run began. Returns notes."""
+    init = config.init
+    if stored and not init.weights:
+        init = dataclasses.replace(init, weights=stored.get("config", {}).get("init", {}).get("weights"))
+    copy = partial(starting_model, factory, config.seed, init, dtype)
+    return task.expect_model(model, copy) if hasattr(task, "expect_model") else []
 
 
 def join(model: nn.Module, task: Any, notes: list[str]) -> nn.Module:
@@ -75,7 +89,7 @@ def _fill(teacher: Teacher, own: dict[int, Any], engine: Engine, left_on_meta: s
         shard.values.fill_(torch.nan)  # so that require_sound names it, if nothing fills it
     shards = [dataclasses.replace(own[id(it.tensor)], param=it) for it in part.layout.params if id(it.tensor) in own]
     cure = f"Give {teacher.path} the architecture that its weights were trained in."
-    pretrained = weights.open_pretrained(part, InitConfig(weights=mark.weights), cure) if mark else None
+    pretrained = weights.open_pretrained(part, mark.init, cure) if mark else None
     if mark and mark.construction:
         mark.construction.fill([it for it in shards if not pretrained or it.name not in pretrained.keys], engine.world)
         mark.construction = None

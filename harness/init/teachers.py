@@ -1,7 +1,7 @@
 """What a task uses to hold a second model: `harness.frozen` and `harness.EMATeacher`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from harness import seeding
 from harness.compat.deep_copies import deep_copy
 from harness.compat.torch_names import buffer_slots
 from harness.config import targets
-from harness.config.schema import Spec
+from harness.config.schema import InitConfig, Spec
 from harness.engines.precision import DTYPES
 from harness.errors import Refusal, suggest
 from harness.init.construction import Construction, construct_alone
@@ -25,7 +25,7 @@ _MARK = "_harness_frozen"  # the attribute under which a module holds its Mark
 class Mark:
     """What `frozen` was told."""
 
-    weights: str | None = None
+    init: InitConfig = field(default_factory=InitConfig)
     dtype: torch.dtype | None = None
     construction: Construction | None = None  # until its parameters are filled
 
@@ -40,7 +40,7 @@ def frozen(
     """
     if dtype is not None and dtype not in (*DTYPES, *DTYPES.values()):
         raise Refusal(f"a frozen model cannot be kept in {dtype}.", suggest(str(dtype), DTYPES))
-    mark = Mark(None if weights is None else str(weights), DTYPES.get(dtype, dtype))
+    mark = Mark(InitConfig(None if weights is None else str(weights)), DTYPES.get(dtype, dtype))
     if not isinstance(model, nn.Module):
         if not (callable(model) or targets.is_spec(model)):
             raise Refusal(
@@ -52,6 +52,14 @@ def frozen(
         model = mark.construction.model
     vars(model)[_MARK] = mark
     return model.requires_grad_(False).eval()
+
+
+def starting_model(factory: Callable[[], nn.Module], seed: int, init: InitConfig, dtype: torch.dtype) -> nn.Module:
+    """A frozen model with the weights that a run with this seed and `init` section begins with."""
+    with seeding.preserved():
+        construction = construct_alone(factory, seed)
+    vars(construction.model)[_MARK] = Mark(init, dtype, construction)
+    return construction.model.requires_grad_(False).eval()
 
 
 def mark_of(module: nn.Module) -> Mark | None:

@@ -1,18 +1,22 @@
 """Getting a model onto an engine with the right starting weights, and checking that it has them."""
 
+import glob
 import math
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from harness.checkpoint import foreign, hub, matching, shared
-from harness.checkpoint import manifest as manifests
+from harness.checkpoint import conversions, foreign, hub, matching, shared
 from harness.checkpoint.dcp import DcpFolder
+from harness.checkpoint.description import unwrapped
+from harness.checkpoint.lazy import Derived
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.naming import Naming, added_entries
 from harness.checkpoint.source import Source
+from harness.checkpoint.stored_model import StoredModel, manifest_of
 from harness.compat.torch_names import buffer_slots, has_own_state_dict, is_persistent
 from harness.config.parse import matches
 from harness.config.schema import InitConfig
@@ -22,7 +26,7 @@ from harness.engines.layout import Layout, list_parameters
 from harness.engines.shards import Shard
 from harness.engines.tree import model_of
 from harness.errors import Refusal, listing, suggest
-from harness.init import state_dicts
+from harness.init import adapters, fitting, state_dicts
 from harness.init.state_dicts import Part
 from harness.pulse import heartbeat, phase
 
@@ -38,9 +42,22 @@ class Pretrained:
     summary: str
     added: dict[str, Any]
     is_ours: bool  # whether it has the tensors as the model held them, and not as its `state_dict` gave them
+    whence: dict[str, Any] = field(default_factory=dict)  # how to open the same file again
+    notes: list[str] = field(default_factory=list)
 
-    def load(self, shards: list[Shard], layout: Layout, device: torch.device) -> None:
-        """Read this rank's ranges, and the buffers, from the file."""
+    def origin(self, name: str) -> str | None:
+        """The key under which opening that file again gives a tensor. None if the model's own code has made it."""
+        entry = (
+            self.source.entries[self.keys[name][0]] if name in self.keys and isinstance(self.source, Derived) else None
+        )
+        return entry if isinstance(entry, str) else None
+
+    def read(self, shard: Shard, out: Tensor) -> None:
+        """Fill `out` with the shard's range."""
+        self.source.read(self.keys[shard.name][0], shard.start, out)
+
+    def load(self, shards: list[Shard], layout: Layout | None, device: torch.device) -> None:
+        """Read this rank's ranges from the file; and the buffers, if there is a `layout` to put them in."""
         for shard in shards:
             if shard.name not in self.keys:
                 continue
@@ -49,8 +66,13 @@ class Pretrained:
             for key in tied:
                 self.source.read(key, shard.start, other := torch.empty_like(shard.values))
                 if not torch.equal(other, shard.values):
-                    raise Refusal(f"the model ties {own} to {key}, but the weights differ in them.", "Untie the model.")
+                    raise Refusal(
+                        f"the model ties {own} to {key}, but the weights differ in them.",
+                        "Untie the model; one from transformers with +model.tie_word_embeddings=false.",
+                    )
             heartbeat()
+        if layout is None:
+            return
         parameters = {param.name for param in layout.params}
         for name in (name for name in self.keys if name not in parameters):
             layout.set_buffer(name, self.source.tensor(self.keys[name][0]), device)
@@ -63,53 +85,102 @@ class Pretrained:
                 self.load([it for it in shards if it.name in written], engine.layout, engine.world.device)
 
 
-def open_pretrained(engine: Engine | Part, config: InitConfig, cure: str = _NEW_HEAD) -> Pretrained | None:
+def open_pretrained(
+    engine: Engine | Part, config: InitConfig, cure: str = _NEW_HEAD, given_as: str | None = None
+) -> Pretrained | None:
     """Collective. From `init.weights`, or else from what the model's `pretrained` attribute names."""
-    model, layout, world = engine.model, engine.layout, engine.world
-    hints: Any = getattr(model, "pretrained", None)
+    model, layout, core = engine.model, engine.layout, unwrapped(engine.model)
+    hints: Any = getattr(core, "pretrained", None)
     hints = hints if isinstance(hints, dict) else {}
     location = config.weights or hints.get("source")
     if location is None:
         return None
-    with phase("load"):
-        with world.main_first("download the weights"):
-            source = foreign.open_weights(hub.fetch(location))
-        ours = shared.verify(source.folder, world) if _is_ours(source) else None  # type: ignore[attr-defined]
+    if hints.get("source") not in (location, given_as) or not hints.get("source"):  # these are about that file
+        hints = {key: it for key, it in hints.items() if key not in ("revision", "strict", "load")}
+    file, ours, whence = _open(location, hints.get("revision"), engine.world)
     # Our checkpoints have tensors under their own names; any other file is what the model's `state_dict` gave.
     naming, expected = (Naming(), {}) if ours else state_dicts.describe(engine)
-    base, mixed = getattr(model, "base_model_prefix", ""), isinstance(source, DcpFolder)
     names = {*shapes_of(layout), *layout.aliases, *naming.renamed, *expected}
-    keys = matching.respell([*source.shapes, *source.objects], names, base, mixed)
+    source, plain = _under_own_names(file, model, names, set(naming.hidden), hints.get("load"), is_ours=bool(ours))
+    keys = {name: name for name in source.shapes} | matching.respell(list(source.objects), names, "", False)
     ignored = config.allow_unexpected + hints.get("ignored", [])
-    unknown = [name for name, key in keys.items() if name not in names and key in source.shapes and not ours]
+    unknown = [name for name in source.shapes if name not in names and not ours]
     taken = {*expected, *(name for name in unknown if _may_take(layout, name) and not matches(name, ignored))}
     added = {
         name: source.objects[key] if key in source.objects else source.tensor(key)
         for name, key in keys.items()
         if name in taken
     }
-    keys = {
-        naming.renamed.get(name, name): key for name, key in keys.items() if name not in added and key in source.shapes
-    }
+    keys = {naming.renamed.get(name, name): name for name in source.shapes if name not in added}
     wanted = shapes_of(layout) | {name: source.shapes[keys[name]] for name in keys if _may_reshape(layout, name, ours)}
     match = matching.pair(wanted, layout.aliases, source.shapes, keys)
     # Buffers that this model computes may have been stored by an older version of it.
     match.unexpected = [name for name in match.unexpected if name not in layout.all_buffer_names]
-    never_stored = set(naming.hidden) - set(naming.renamed.values())
-    match.missing = [it for it in match.missing if not it.endswith("num_batches_tracked") and it not in never_stored]
-    match.require(location, config.allow_missing + hints.get("new", []), ignored, cure)
+    excused = {*naming.hidden} - {*naming.renamed.values()} | (names - plain.keys() if plain else set())
+    if is_converted := conversions.is_transformers_model(core):
+        excused = excused.union(*conversions.excused(core, match.missing, match.unexpected))
+    match.missing = [it for it in match.missing if not it.endswith("num_batches_tracked") and it not in excused]
+    match.unexpected = [name for name in match.unexpected if name not in excused and not matches(name, ignored)]
+    new = config.allow_missing + hints.get("new", [])
+    new += [glob.escape(name) for name, it in plain.items() if matches(it, new)]
+    match.require(location, new, [] if hints.get("strict", True) else ["*"], cure)
     fresh = [*match.missing, *match.misshapen, *(name for name in expected if name not in added)]
-    summary = f"{len(match.keys)} tensors from {location}" + (f"; new: {listing(fresh, 4)}" if fresh else "")
-    if ours and isinstance(source, DcpFolder):
-        added = {key: it for key, it in added_entries(source, world.device).items() if not matches(key, ignored)}
-    return Pretrained(source, match.keys, summary, added, is_ours=bool(ours))
+    summary = f"{len(match.keys)} tensors from {whence['source'] if ours else location}"
+    summary += f" at {whence['revision'][:12]}" if whence["revision"] else ""
+    summary += f"; new: {listing(fresh, 4)}" if fresh else ""
+    if ours and isinstance(file, DcpFolder):
+        added = {key: it for key, it in added_entries(file, engine.world.device).items() if not matches(key, ignored)}
+    whence |= {"given": given_as or location, "converted": is_converted and not ours and not file.identity}
+    notes = [f"the model has no use for {listing(match.unexpected, 4)} of {location}"] if match.unexpected else []
+    return Pretrained(source, match.keys, summary, added, bool(ours), whence, notes)
 
 
-def open_checkpoint(engine: Engine, stored: DcpFolder, manifest: Manifest, ema: bool) -> Pretrained:
+def _open(location: str, revision: str | None, world: World) -> tuple[Source, Manifest | None, dict[str, Any]]:
+    """Collective. The file; its manifest, if it is a checkpoint of a whole model; and where exactly it is."""
+    with phase("load"):
+        source, is_remote = foreign.open_weights(hub.fetch(location, revision)), hub.is_remote(location)
+        whence = {"source": location if is_remote else os.path.abspath(location), "revision": None}
+        if not isinstance(source, DcpFolder) or not manifest_of(source):
+            return source, None, whence | ({"revision": hub.commits.get(location)} if is_remote else {})
+        manifest, whence["source"] = shared.verify(source.folder, world), str(source.folder.absolute())
+    return (StoredModel(source.folder, manifest), None, whence) if "lora" in manifest else (source, manifest, whence)
+
+
+def _under_own_names(
+    file: Source, model: nn.Module, names: set[str], hidden: set[str], load: fitting.Load | None, is_ours: bool
+) -> tuple[Derived, dict[str, str]]:
+    """The file's tensors by the model's names. If it is the base of a peft model, also each name's form in it."""
+    core, plain = unwrapped(model), adapters.plain_names(model) or {}
+    own = {name for name in names if plain.get(name) != name}
+    if plain and any(key.split(".", cut)[-1] in own for key in file.shapes for cut in range(3)):
+        plain = {}  # it is the peft model's own state dict
+    elif plain and adapters.starts_from_weights(model):
+        raise Refusal(
+            "this kind of adapter starts from the base's weights, which the model did not have when it was built.",
+            "Load them in your function, with from_pretrained, before peft adds the adapters.",
+        )
+    wanted, mixed = {*plain.values()} | (names - own) if plain else names, isinstance(file, DcpFolder)
+    if conversions.is_transformers_model(core) and not is_ours and not file.identity:
+        file = conversions.as_loaded(file, core, wanted)
+    source = fitting.respelt(file, wanted, getattr(core, "base_model_prefix", ""), mixed)
+    missing = wanted - source.shapes.keys() - hidden
+    if load or (missing and source.shapes.keys() - wanted and not is_ours and state_dicts.is_customised(core)):
+        source = fitting.through_loading_code(
+            source, model, load or fitting.load_state_dict, wanted if load else missing
+        )
+    if plain:
+        entries = {name: source.entries[it] for name, it in plain.items() if it in source.entries}
+        source = Derived(file, {key: it for key, it in source.entries.items() if key not in plain.values()} | entries)
+    return source, plain
+
+
+def open_checkpoint(engine: Engine, stored: DcpFolder, manifest: Manifest, ema: bool, omitted: set[str]) -> Pretrained:
     """The run's own parameters and buffers; with `ema`, the moving average in place of those that have one."""
     layout = engine.layout
     keys = {key.removeprefix("model."): key for key in stored.shapes if key.startswith("model.")}
-    wanted, reshaped = shapes_of(layout), manifest.get("model", {}).get("reshaped", [])
+    wanted = {name: shape for name, shape in shapes_of(layout).items() if name not in omitted}
+    keys = {name: key for name, key in keys.items() if layout.aliases.get(name, name) not in omitted}
+    reshaped = manifest.get("model", {}).get("reshaped", [])
     for name in {*keys, *layout.model_buffers}:
         if name in keys and _may_reshape(layout, name, manifest):
             wanted[name] = stored.shapes[keys[name]]
@@ -117,15 +188,11 @@ def open_checkpoint(engine: Engine, stored: DcpFolder, manifest: Manifest, ema: 
             del wanted[name]  # it was None when the checkpoint was written
             layout.set_buffer(name, None, engine.world.device)
     match = matching.pair(wanted, layout.aliases, stored.shapes, keys)
-    cure = "Use the run's own model settings, or load it with init.weights."
+    cure = "Use the run's own model and lora settings, or load it with init.weights."
     match.require(f"the checkpoint {stored.folder}", [], [], cure)
     averaged = {name: f"ema.{name}" for name in match.keys if ema and f"ema.{name}" in stored.shapes}
     chosen = {name: [averaged.get(name, found[0])] for name, found in match.keys.items()}
     return Pretrained(stored, chosen, "", added_entries(stored, engine.world.device), is_ours=True)
-
-
-def _is_ours(source: Source) -> bool:
-    return isinstance(source, DcpFolder) and (source.folder / manifests.NAME).exists()
 
 
 def _may_take(layout: Layout, name: str) -> bool:

@@ -13,7 +13,7 @@ from harness.jobs.spec import JobSpec
 from harness.reporting import predictions, summary
 from harness.reporting.console import Console
 from harness.tasks.classification import Classification, class_scores
-from harness.training import data_sets, setup
+from harness.training import conventions, data_sets, setup
 
 
 def evaluate(spec: JobSpec, options: EvalConfig) -> dict[str, Any]:
@@ -22,6 +22,7 @@ def evaluate(spec: JobSpec, options: EvalConfig) -> dict[str, Any]:
     config, console = spec.config, Console(world.is_main, spec.run.quiet)
     setup.prepare_rank(config, world)
     chosen = restored.choose(options, world, console)
+    config = conventions.settled(config, chosen.manifest)
     sets = _sets(config, options.split, chosen, world)
     engine, task, evaluator = restored.restore(chosen, config, list(sets.values()), world, console)
     first, classes = next(iter(sets.values())), chosen.classes

@@ -21,11 +21,11 @@ from harness.engines.layout import Layout, ParamInfo, Unit
 from harness.engines.precision import DTYPES, seen_as
 from harness.engines.recomputation import Recomputation
 from harness.errors import Refusal, first_line
-from harness.init import task_modules, weights
+from harness.init import lora, task_modules, weights
 from harness.optim.footprint import optimizer_footprint
 from harness.optim.groups import Grouping
 from harness.reporting import costs
-from harness.training import setup
+from harness.training import conventions, setup
 
 _RANKS_A_MACHINE = 8  # the hybrid group, unless engine.shard_size says otherwise
 
@@ -51,6 +51,7 @@ class Estimate:
 def estimate(config: Config) -> Estimate:
     """Run one step on fake tensors, and work out what one rank of the planned job holds and sends."""
     ranks, trainer = config.plan.world_size, config.trainer
+    config = conventions.settled(config, None)
     split = splits.build(config.data, "train", config.seed, None, None)
     example = next(iter(split.dataset)) if split.length is None else split.dataset[0]
     config = replace(config, model=splits.fill_model_arguments(config.model, split.dataset, example))
@@ -69,12 +70,15 @@ def estimate(config: Config) -> Estimate:
     optimizer = optimizer_footprint(step.grouping, trainer.optimizer_kind, group, ranks)
     total = sum(it.numel for it in step.units if not it.is_teachers)
     trainable = sum(it.trainable_numel for it in step.units)
+    base = sum(it.shape.numel() for it in step.layout.params if it.is_base)
     teachers = [it for it in step.layout.params if it.teacher]
     resident = {
-        "parameters": 4 * total / group,
+        "parameters": 4 * (total - base) / group,
         "gradients": 4 * trainable / group,
         "optimizer": optimizer.state + 4 * trainable / group * bool(trainer.ema_decay),
     }
+    if base:
+        resident["frozen base"] = step.dtype.itemsize * base / group
     if own_weights := sum(it.shape.numel() * _kept_as(it).itemsize for it in teachers if not it.follows):
         resident["teacher"] = own_weights / group
     host = {"host memory": sum(resident.values())} if config.engine.cpu_offload else {}
@@ -91,7 +95,7 @@ def estimate(config: Config) -> Estimate:
         memory = in_update
 
     inside, across = (group - 1) / group, 1 - group / ranks
-    regathered = 0 if config.engine.sharding == "grad_op" else total - step.layout.root.numel
+    regathered = 0 if config.engine.sharding == "grad_op" else total - sum(it.numel for it in step.roots)
     each_pass = inside * ((total + regathered) * step.dtype.itemsize + 4 * trainable)
     each_pass += inside * sum(
         it.shape.numel() * (step.dtype if it.follows else _kept_as(it)).itemsize for it in teachers
@@ -112,18 +116,21 @@ class _Step(TorchDispatchMode):
         super().__init__()
         self._config, self.dtype, self._group = config, dtype, group
         self.footprint = registry.engine_class(config.engine).footprint
-        self._model = costs.skeleton(partial(targets.build_model, config.model), config.seed).train()
+        factory = partial(targets.build_model, config.model)
+        self._model = costs.skeleton(lora.applied(factory, config), config.seed).train()
         self.task = setup.make_task(config.task)
+        task_modules.introduce(self.task.inner, self._model, factory, config, dtype)
         self._tree = task_modules.join(self._model, self.task.inner, [])
         weights.freeze(self._tree, config.trainer.freeze)
         self.layout = Layout(self._tree, config.engine.wrap)
         rules, exact = read_rules(config.param_groups), dtype == torch.float32
         self.grouping = Grouping(self.layout, config.optimizer, rules, config.trainer, exact)
-        self.units = [*self.layout.units, self.layout.root]
+        self.roots = [self.layout.base_root, self.layout.root]
+        self.units = [*self.layout.units, *self.roots]
         self.at_peak = {"activations": 0.0, "gradients": 0.0, "engine": 0.0}
         self._live: dict[int, int] = {}
         self._live_bytes = self._full_gradients = 0
-        self._gathered = {self.layout.root.path: self.layout.root}
+        self._gathered = {"": self.layout.root, "the base": self.layout.base_root}
         # From the second micro-batch on, and always under DDP, the whole reduced gradient is there from the start.
         self._reduced = {unit.path: unit for unit in self.units if accumulation > 1 or not self.footprint.gathers}
         self._waiting = {unit.path: sum(param.trainable for param in unit.params) for unit in self.units}
@@ -134,7 +141,7 @@ class _Step(TorchDispatchMode):
         task.count(batch, 1)
         mode, batch = costs.make_fake(self._tree, batch, torch.float32)
         with mode:
-            for param in self.layout.params if self.footprint.gathers else []:
+            for param in (it for it in self.layout.params if self.footprint.gathers or it.is_base):
                 param.replace(torch.empty(param.shape, dtype=seen_as(param, self.dtype, cpu)))
         for unit in self.units:
             for param in (param for param in unit.params if param.trainable):
@@ -171,8 +178,13 @@ class _Step(TorchDispatchMode):
         if self._config.engine.sharding != "grad_op":
             self._gathered.pop(unit.path, None)
             for leaf in tree_leaves(output):
-                if isinstance(leaf, Tensor) and leaf.requires_grad and self._waiting[unit.path]:
-                    leaf.register_hook(lambda _: self._gathered.update({unit.path: unit}))
+                if isinstance(leaf, Tensor) and leaf.requires_grad and (self._waiting[unit.path] or unit.never_trains):
+                    leaf.register_hook(lambda _: self._regather(unit))
+
+    def _regather(self, unit: Unit) -> None:
+        """No gradient of its own says when backward has left a frozen unit, so the next gather frees it."""
+        self._gathered = {key: it for key, it in self._gathered.items() if not (it.path and it.never_trains)}
+        self._gathered[unit.path] = unit
 
     def _got_gradient(self, unit: Unit, parameter: Tensor) -> None:
         if not self.footprint.gathers:

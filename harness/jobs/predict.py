@@ -20,7 +20,7 @@ from harness.reporting.console import Console
 from harness.tasks.supervised import without_labels
 from harness.tasks.tally import has_rows
 from harness.tasks.task import TaskAdapter
-from harness.training import setup
+from harness.training import conventions, setup
 from harness.training.validation import Evaluator
 
 
@@ -31,6 +31,7 @@ def predict(spec: JobSpec, options: PredictConfig) -> dict[str, Any]:
     setup.prepare_rank(config, world)
     world.broadcast_from_main(lambda: predictions.require_writable(path, options.input))
     chosen = restored.choose(options, world, console)
+    config = conventions.settled(config, chosen.manifest)
     dataset, collate = unlabelled.spec_for(options.input, config.data)
     data = DataSource("input", dataset, collate, config, world)
     engine, task, evaluator = restored.restore(chosen, config, [data], world, console)

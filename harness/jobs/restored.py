@@ -65,7 +65,8 @@ def restore(
     """Collective. Build and load the model and the task, check them against the data, and say what will run."""
     task, manifest, stored = setup.make_task(_without_teacher(config.task)), chosen.manifest, DcpFolder(chosen.path)
     task.move_metrics(world.device)
-    engine = shard_model(partial(targets.build_model, config.model), task.inner, config, world, False).engine
+    model = shard_model(partial(targets.build_model, config.model), task.inner, config, world, manifest)
+    engine = model.engine
     for data in sets:
         setup.require_fit(data.dataset, engine, task)
     is_the_runs = config.task["_target_"] == manifest.get("config", {}).get("task", {}).get("_target_")
@@ -73,7 +74,7 @@ def restore(
         tensors, states = task_state.entries(engine, RankBuffers(engine), task, console.warn)
         if tensors and is_the_runs:
             tensors.load(stored, manifest.get("task_tensors"), chosen.ema)
-        load_for_evaluation(engine, stored, manifest, chosen.ema)
+        load_for_evaluation(model, stored, manifest, chosen.ema)
         for name, state in states.items() if is_the_runs else ():
             state.load_state_dict(SavedState(stored, manifest.get(name), manifest))
     pulse.set_step(chosen.step)

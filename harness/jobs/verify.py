@@ -24,7 +24,7 @@ from harness.engines import blocks
 from harness.engines.layout import Layout
 from harness.engines.shards import Shard, gather_whole
 from harness.errors import HarnessError
-from harness.init import modes, task_modules, weights
+from harness.init import lora, modes, task_modules, weights
 from harness.init.construction import build_whole
 from harness.init.modes import FrozenNorms
 from harness.jobs import unsplit
@@ -112,8 +112,9 @@ class Reference:
         assert parts.train is not None
         self._data = parts.train
         with seeding.preserved(device):
-            model = build_whole(parts.build_model, config.seed).float()
+            model = build_whole(lora.applied(parts.build_model, config), config.seed).float()
             self._task = setup.make_task(config.task)
+            task_modules.introduce(self._task.inner, model, parts.build_model, config, engine.precision.dtype)
         self._task.move_metrics(device)
         self._task.expect_training_data(self._data.split)
         kept_in_eval, own = modes.built_frozen(model), Layout(model.to(device), [])
@@ -128,6 +129,8 @@ class Reference:
         blocks.move_to(self._model, device)
         layout, self._parameters = Layout(self._model, []), dict(self._model.named_parameters())
         self._take_over([it for it in engine.shards if engine.layout.is_tasks(it.name)])
+        for shard in (it for it in engine.shards if it.param.is_base):  # it has no fp32 copy
+            self._parameters[shard.name].data.copy_(self._parameters[shard.name].data.to(shard.values.dtype))
         for name in (name for name in engine.layout.buffers if engine.layout.is_tasks(name)):
             layout.set_buffer(name, engine.layout.buffers[name], device)
         self._frozen_norms = FrozenNorms(self._model, config.trainer.freeze_statistics)

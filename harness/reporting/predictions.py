@@ -54,6 +54,8 @@ def _rows(batches: Iterable[Batch], classes: list[str] | None, dataset: Any, as_
             row = {"index": index} | ({"sample": dataset.sample_name(index)} if hasattr(dataset, "sample_name") else {})
             for key, values in ((key, it) for key, it in columns.items() if key != UNLISTED):
                 row.setdefault(key, values[place] if as_tensors else _plain(key, values[place], classes or []))
+            if "generated" in row and hasattr(dataset, "text_of"):
+                row["generated"] = dataset.text_of(row["generated"])
             yield row
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import harness
+from harness.checkpoint import hub
 from harness.files import write_json
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ def describe(
         "device": engine.world.device.type,
         "metrics": metrics,
         **({"classes": classes} if classes else {}),
+        **({"revisions": dict(hub.commits)} if hub.commits else {}),
         "versions": versions(),
     }
 

@@ -1,22 +1,38 @@
 """`task=causal_lm`: the targets are the next tokens already, with -100 where there is nothing to predict."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from harness.checkpoint.conversions import is_transformers_model
+from harness.checkpoint.description import unwrapped
 from harness.errors import Refusal
-from harness.tasks.supervised import IGNORE, Supervised, logits_of, unpack
+from harness.tasks.supervised import IGNORE, Supervised, logits_in, logits_of, unpack
 
 
 class CausalLM(Supervised):
-    """Cross-entropy over the tokens that have a target."""
+    """Cross-entropy over the tokens that have a target; with `aux_loss`, plus what a model from transformers adds."""
 
     monitor = "val/loss"
     metric_names = ("perplexity", "accuracy", "tokens")
     higher_is_better = {"perplexity": False, "accuracy": True}
     counts_tokens = True
     _shift_checked = False
+    aux_loss = True
+    began_without_aux_loss = False  # as a run of the first release did
+
+    def __init__(self, label_smoothing: float = 0.0, aux_loss: bool = True) -> None:
+        super().__init__(label_smoothing)
+        self.aux_loss = aux_loss
+
+    def expect_model(self, model: Any, _copy: Any) -> list[str]:
+        """Refuse an encoder-decoder model, which would be given no targets."""
+        if type(self) is CausalLM and is_transformers_model(model) and model.config.is_encoder_decoder:
+            raise Refusal(f"{type(model).__name__} is an encoder-decoder model.", "Use task=seq2seq.")
+        return []
 
     def count(self, batch: Any) -> float:
         """The tokens that have a target. The first call also checks that the targets are shifted."""
@@ -24,6 +40,15 @@ class CausalLM(Supervised):
             self._shift_checked = True
             _require_shifted(*unpack(batch))
         return super().count(batch)
+
+    def loss(self, model: nn.Module, batch: Any) -> Any:
+        """The mean cross-entropy. With an auxiliary loss: their sum, and the parts `cross_entropy` and `aux_loss`."""
+        inputs, targets = self._unpack(batch)
+        # A subclass that builds on this method expects one tensor, and has added what it wants itself.
+        is_own = type(self).loss is CausalLM.loss and self.aux_loss and not self.began_without_aux_loss
+        logits, auxiliary = self._output(model, inputs, targets, with_aux_loss=is_own)
+        loss = self._cross_entropy(*self._rows(logits, targets))
+        return loss if auxiliary is None else {"loss": loss + auxiliary, "cross_entropy": loss, "aux_loss": auxiliary}
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         """The summed loss and hits, and each sample's mean loss."""
@@ -44,6 +69,69 @@ class CausalLM(Supervised):
     def predict(self, model: nn.Module, inputs: Any) -> dict[str, Tensor]:
         """The likeliest next token after each position."""
         return {"next_tokens": logits_of(model, inputs).argmax(-1)}
+
+    def _unpack(self, batch: Any) -> tuple[Any, Tensor]:
+        inputs, targets = unpack(batch)
+        if (
+            targets.dim() == 3
+            and not targets.is_floating_point()
+            and isinstance(inputs, Mapping)
+            and targets.shape[1] == 2
+        ):
+            raise Refusal("the data has pairs of a chosen and a rejected reply.", "Use task=dpo.")
+        return inputs, targets
+
+    def _logits(self, model: nn.Module, inputs: Any, targets: Tensor) -> Tensor:
+        return self._output(model, inputs, targets, with_aux_loss=False)[0]
+
+    def _output(self, model: nn.Module, inputs: Any, targets: Tensor, with_aux_loss: bool) -> tuple[Tensor, Any]:
+        return run_language_model(model, inputs, with_aux_loss)
+
+
+def run_language_model(model: nn.Module, inputs: Any, with_aux_loss: bool) -> tuple[Tensor, Tensor | None]:
+    """The logits; and what a model from transformers adds to the cross-entropy in its own loss, if anything."""
+    core = unwrapped(model)
+    if not is_transformers_model(core):
+        if (
+            isinstance(inputs, Mapping)
+            and inputs.keys() == {"input_ids", "attention_mask"}
+            and _takes_tokens_alone(model)
+        ):
+            inputs = inputs["input_ids"]  # a causal model never sees the padding on the right
+        return logits_of(model, inputs), None
+    if isinstance(inputs, tuple | list):
+        return logits_of(model, inputs), None
+    inputs = inputs if isinstance(inputs, Mapping) else {"input_ids": inputs}
+    if "position_ids" in inputs:  # with a cache, transformers lets the documents of a packed row see each other
+        inputs = {"use_cache": False, **inputs}
+    config = core.config.get_text_config()
+    if not (
+        with_aux_loss and (getattr(config, "output_router_logits", False) or getattr(config, "z_loss_coefficient", 0))
+    ):
+        return logits_in(model(**inputs)), None
+    # Given labels, the model adds its other terms, with its own weights, to what its `loss_function` returns.
+    usual, calls = core.loss_function, []
+
+    def nothing(logits: Tensor, *_: Any, **__: Any) -> Tensor:
+        calls.append(True)
+        return logits.new_zeros((), dtype=torch.float32)
+
+    core.loss_function = nothing
+    try:
+        output = model(**inputs, labels=inputs["input_ids"])
+    finally:
+        core.loss_function = usual
+    if not calls:
+        raise Refusal(
+            f"{type(core).__name__} has an auxiliary loss that cannot be told from its cross-entropy.",
+            "Write a task that returns the model's own loss, or set task.aux_loss=false.",
+        )
+    return output.logits, output.loss
+
+
+def _takes_tokens_alone(model: nn.Module) -> bool:
+    arguments = list(inspect.signature(model.forward).parameters.values())
+    return len(arguments) == 1 and arguments[0].kind is arguments[0].POSITIONAL_OR_KEYWORD
 
 
 def _require_shifted(inputs: Any, targets: Tensor) -> None:

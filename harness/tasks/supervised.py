@@ -51,6 +51,11 @@ def logits_of(model: nn.Module, inputs: Any) -> Tensor:
         output = model(**inputs)
     else:
         output = model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+    return logits_in(output)
+
+
+def logits_in(output: Any) -> Tensor:
+    """The logits in what a model returns."""
     if isinstance(output, Mapping):
         return output["out" if "out" in output and "logits" not in output else "logits"]  # torchvision's name
     return output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
@@ -104,7 +109,9 @@ class Supervised:
     def _flat(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         """fp32 logits, one row a target."""
         inputs, targets = self._unpack(batch)
-        logits = self._logits(model, inputs, targets)
+        return self._rows(self._logits(model, inputs, targets), targets)
+
+    def _rows(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         width, soft = logits.shape[-1], targets.is_floating_point()
         if self._lowest < 0 or self._highest >= width:
             raise Refusal(

@@ -21,7 +21,7 @@ from harness.distributed.world import World
 from harness.engines.base import Engine
 from harness.errors import Refusal
 from harness.init import construction, state_dicts
-from harness.init.sharding import shard_model
+from harness.init.sharding import ShardedModel, shard_model
 from harness.optim import importing
 from harness.optim.groups import Grouping
 from harness.optim.loss_scale import LossScaleState
@@ -30,7 +30,7 @@ from harness.optim.sharded import ShardOptimizer
 from harness.reporting.console import Console
 from harness.reporting.loggers.group import Loggers
 from harness.reporting.meter import Meter
-from harness.training import data_sets, monitoring, run_folder, setup, task_state
+from harness.training import conventions, data_sets, monitoring, run_folder, setup, task_state
 from harness.training.buffers import RankBuffers
 from harness.training.checkpoints import Checkpoints
 from harness.training.data_sets import EvaluationSets
@@ -53,6 +53,7 @@ class Assembly:
     """A trainer's parts. Those that a run drives are in `loop`."""
 
     loop: Loop
+    model: ShardedModel
     engine: Engine
     buffers: RankBuffers
     record: RunRecord
@@ -80,11 +81,14 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
     if resume and run:
         recipe = recipe.with_optimizer_arguments(resume.inherited_arguments(config.optimizer, run.not_inherited))
         config = recipe.config
+    stored = resume.manifest if resume else None
+    config = conventions.settled(config, stored)
+    data = recipe.data | {key: it for key, it in config.data.items() if it != recipe.config.data[key]}
 
     train = None
     if recipe.data.get("train") is not None:
-        train = DataSource("train", recipe.data["train"], recipe.data.get("collate"), config, world)
-    sets = data_sets.build(recipe.data, config, world, train.classes if train else None)
+        train = DataSource("train", data["train"], data.get("collate"), config, world)
+    sets = data_sets.build(data, config, world, train.classes if train else None)
     if train:
         train.for_training()  # refuses data that is too short, before the model is built
     if targets.is_spec(recipe.model):
@@ -96,7 +100,7 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
         config = dataclasses.replace(config, task=filled)
     task = setup.make_task(config.task if targets.is_spec(recipe.task) else recipe.task)
     task.move_metrics(world.device)
-    sharded = shard_model(build_model, task.inner, config, world, initialises=resume is None)
+    sharded = shard_model(build_model, task.inner, config, world, stored)
     engine, origin = sharded.engine, sharded.origin
     if any(teacher.follows_ema for teacher in engine.layout.teachers) and not config.trainer.ema_decay:
         raise Refusal("the task's teacher is the moving average, but the run keeps none.", "Set trainer.ema_decay.")
@@ -129,6 +133,8 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
 
     def before_update() -> None:
         console.notes([*engine.notes, *buffers.notes, *updater.notes])  # running the model may have added some
+        if sharded.base and not progress.step:
+            console.notes(sharded.base.idle_adapters())
         hooks.call("on_before_update", progress.step)
 
     task_tensors, task_states = task_state.entries(engine, buffers, task, console.warn)
@@ -148,7 +154,9 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
     register = StateRegister(
         {
             "task_tensors": task_tensors,  # before the model's entry, which gives each rank its own buffers
-            "model": ModelState(engine, buffers, updater.follow_thawing, sharded.kept_in_eval),
+            "model": (model_state := ModelState(sharded, buffers, updater.follow_thawing)),
+            "lora": model_state.lora,
+            "conventions": conventions.Conventions(task.inner),
             "optimizer": optimizer,
             "schedule": schedule,
             "ema": updater.ema,
@@ -161,7 +169,7 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
         }
     )
     checkpoints = Checkpoints(register, engine, progress, config.checkpoint)
-    record = RunRecord(recipe, config, run, engine, origin, sharded.teachers)
+    record = RunRecord(recipe, config, run, sharded, origin)
     if run:
         checkpoints.own(run.checkpoints)
     if resume:
@@ -183,5 +191,17 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
         describe_run=record.for_manifest,
     )
     return Assembly(
-        loop, engine, buffers, record, console, build_model, origin, train, sets, task_tensors, task_states, folder_lock
+        loop,
+        sharded,
+        engine,
+        buffers,
+        record,
+        console,
+        build_model,
+        origin,
+        train,
+        sets,
+        task_tensors,
+        task_states,
+        folder_lock,
     )

@@ -3,10 +3,9 @@
 import time
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from harness import pulse
-from harness.checkpoint import folder, shared
+from harness.checkpoint import description, folder, shared
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.register import StateRegister
 from harness.checkpoint.saver import Saver
@@ -108,7 +107,6 @@ class Checkpoints:
 
     def _about_the_writer(self) -> Manifest:
         engine = self._engine
-        model_config: Any = getattr(engine.model, "config", None)
         return {
             "engine": engine.config.name,
             "precision": engine.precision.name,
@@ -118,6 +116,6 @@ class Checkpoints:
             "ema": False,
             "aliases": engine.layout.aliases,
             "parameters": sum(param.shape.numel() for param in engine.layout.model_params),
-            "transformers_config": model_config.to_diff_dict() if hasattr(model_config, "to_diff_dict") else None,
+            **description.describe(engine.model),
             "versions": versions(),
         }

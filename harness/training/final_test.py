@@ -36,10 +36,17 @@ def _weights_of(path: Path | None, parts: Assembly) -> Iterator[None]:
         return
     engine, loop = parts.engine, parts.loop
     manifest, stored = shared.verify(path, engine.world), DcpFolder(path)
-    held = [(it, it.values.to("cpu", copy=True)) for it in engine.shards if not it.param.teacher or it.param.follows]
+    held = [
+        (it, it.values.to("cpu", copy=True)) for it in engine.shards if not it.param.never_trains or it.param.follows
+    ]
     held += [
         (it, it.values.to("cpu", copy=True)) for it in engine.shards if it.param.teacher and _is_in(stored, it.name)
     ]
+    if base := parts.model.base:  # what a load reads from its file again need not be held
+        omitted = base.describe()["omitted"].keys() & manifest["lora"]["omitted"].keys()
+        held += [
+            (it, it.values.to("cpu", copy=True)) for it in engine.shards if it.param.is_base and it.name not in omitted
+        ]
     put_back = [
         partial(it.owner.load_state_dict, copy.deepcopy(it.owner.state_dict())) for it in parts.task_states.values()
     ]
@@ -47,7 +54,7 @@ def _weights_of(path: Path | None, parts: Assembly) -> Iterator[None]:
         with pulse.phase("load"):
             if parts.task_tensors:
                 parts.task_tensors.load(stored, manifest.get("task_tensors"), bool(manifest["ema"]))
-            load_for_evaluation(engine, stored, manifest, bool(manifest["ema"]))
+            load_for_evaluation(parts.model, stored, manifest, bool(manifest["ema"]))
             for name, state in parts.task_states.items():
                 state.load_state_dict(SavedState(stored, manifest.get(name), manifest))
         with loop.evaluator.at_step(manifest["progress"]["step"]):

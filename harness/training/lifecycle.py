@@ -9,11 +9,12 @@ from harness import pulse
 from harness.callbacks.generated_text import GeneratedText
 from harness.data.loading.source import DataSource
 from harness.errors import Refusal, Stopped, listing
+from harness.init import lora
 from harness.optim.schedules import Monitor
 from harness.reporting import costs
 from harness.reporting.optimizers import optimizer_lines
 from harness.tasks.causal_lm import CausalLM
-from harness.training import final_test, monitoring, setup
+from harness.training import final_test, monitoring, packing_check, setup
 from harness.training.assembly import Assembly
 from harness.training.data_sets import EvaluationSets
 from harness.training.recipe import Recipe
@@ -57,7 +58,7 @@ class Lifecycle:
     def admit(self, data: DataSource) -> None:
         """Check a dataset against the model, and show its notes."""
         setup.require_fit(data.dataset, self._parts.engine, self._loop.task)
-        self.note(*data.notes)
+        self.note(*data.notes, *self._parts.record.admit(data))
 
     def admit_training_data(self, data: DataSource) -> None:
         """The same for the data that the run trains on."""
@@ -65,6 +66,7 @@ class Lifecycle:
         self.admit(data)
         if self._train is not data:
             self.note(*self._loop.task.expect_training_data(data.split))
+            packing_check.run(self._loop.evaluator, self._loop.task, data, self._parts.engine)
         self._train = data
 
     def open(self) -> None:
@@ -192,7 +194,9 @@ class Lifecycle:
         loop, parts = self._loop, self._parts
         ideal_s = None
         if self._train and loop.reporter.has_readers:
-            ideal_s = costs.ideal_seconds(parts.build_model, loop.task, self._train, loop.config, parts.engine)
+            ideal_s = costs.ideal_seconds(
+                lora.applied(parts.build_model, loop.config), loop.task, self._train, loop.config, parts.engine
+            )
         pulse.set_phase(phase)
         loop.reporter.write_summary("running")
         self._is_training = True

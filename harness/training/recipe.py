@@ -17,7 +17,7 @@ from torch import nn
 from harness.config import param_groups, targets
 from harness.config.param_groups import Rule
 from harness.config.parse import differences, parse
-from harness.config.schema import Config, Spec
+from harness.config.schema import Config, LoraConfig, Spec
 from harness.distributed.world import World
 from harness.engines import support
 from harness.errors import Refusal, listing, suggest
@@ -30,6 +30,8 @@ _TASKS = {
     "multilabel": "harness.tasks.multilabel.MultiLabel",
     "regression": "harness.tasks.regression.Regression",
     "segmentation": "harness.tasks.segmentation.Segmentation",
+    "seq2seq": "harness.tasks.seq2seq.Seq2Seq",
+    "dpo": "harness.tasks.dpo.DPO",
 }
 _LOGGERS = {
     "tensorboard": "harness.reporting.loggers.tensorboard.TensorBoard",
@@ -113,6 +115,8 @@ def read_arguments(model: Any, task: Any, optimizer: Any, settings: Mapping[str,
     parts["scheduler"] = function if callable(function) else config.scheduler.custom
     check_optimizing(config)
     support.check(config.engine)
+    if config.lora.rank is None and config.lora != LoraConfig():
+        raise Refusal("there are lora settings, but lora.rank is null, which turns LoRA off.", "Set lora.rank=8.")
     for key in ("model", "task", "callbacks", "loggers"):
         targets.check(getattr(config, key), key)
     changed = frozenset(differences(dataclasses.asdict(Config()), dataclasses.asdict(config)))

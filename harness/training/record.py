@@ -2,15 +2,19 @@
 
 from typing import Any
 
+from harness.checkpoint import hub
 from harness.checkpoint.manifest import Manifest
+from harness.config import images
 from harness.config.schema import Config
+from harness.data import tokenizers
 from harness.data.loading.order import micro_batch_count
-from harness.data.loading.source import val_batch_size
+from harness.data.loading.source import DataSource, val_batch_size
 from harness.engines.base import Engine
+from harness.init.sharding import ShardedModel
 from harness.reporting import summary
 from harness.reporting.console import Console
 from harness.reporting.loggers.base import RunInfo
-from harness.training import run_folder
+from harness.training import conventions, run_folder
 from harness.training.progress import Progress
 from harness.training.recipe import Recipe
 from harness.training.run_folder import Resume, RunSpec
@@ -19,10 +23,9 @@ from harness.training.run_folder import Resume, RunSpec
 class RunRecord:
     """`config` is the recipe's, with what the data has settled. `origin` says where fresh weights came from."""
 
-    def __init__(
-        self, recipe: Recipe, config: Config, run: RunSpec | None, engine: Engine, origin: str, teachers: list[str]
-    ) -> None:
-        self._teachers = teachers
+    def __init__(self, recipe: Recipe, config: Config, run: RunSpec | None, model: ShardedModel, origin: str) -> None:
+        self._model, engine = model, model.engine
+        self._preparation: dict[str, Any] = {}
         self._config, self._run, self._engine, self._origin = config, run, engine, origin
         self._template = _template(recipe, config, run, engine)
         self.has_folder = run is not None
@@ -40,6 +43,18 @@ class RunRecord:
         if self._resume:
             self._resume.require_classes(classes)
         self.classes = classes
+
+    def admit(self, data: DataSource) -> list[str]:
+        """Note how a dataset prepares its samples, which an export has to match. Returns notes."""
+        own = own if isinstance(own := getattr(data.dataset, "preparation", None), dict) else {}
+        if isinstance(name := getattr(getattr(data.dataset, "tokenizer", None), "name_or_path", None), str) and name:
+            own = tokenizers.preparation(name) | own
+        self._preparation = own | self._preparation
+        if "image" in own and data.split.name == "val":  # a model is served as it was validated
+            self._preparation["image"] = own["image"]
+        return conventions.notes_on(
+            own, self._engine.model, self._config, self._resume.manifest if self._resume else None
+        )
 
     @property
     def has_new_settings(self) -> bool:
@@ -74,6 +89,7 @@ class RunRecord:
     def for_manifest(self) -> Manifest:
         """What each checkpoint says about the run."""
         content = {"config": run_folder.json_values(self._config), "classes": self.classes}
+        content |= {key: it for key, it in (("revisions", hub.commits), ("preparation", self._preparation)) if it}
         return (
             content | {"run_id": self.info and self.info.id} | ({"template": self._template} if self._template else {})
         )
@@ -86,13 +102,19 @@ class RunRecord:
         changes = resume.changes(self._config, world) if resume else {}
         facts = summary.setup_lines(self._engine) | {
             "weights": f"resumed at step {step} from {resume.path}" if resume else self._origin,
-            "teacher": "\n".join(self._teachers),
+            "lora": self._model.base.line if self._model.base else "",
+            "images": _images_line(self._preparation.get("image")) if images.library_of(self._config.model) else "",
+            "teacher": "\n".join(self._model.teachers),
             "batch": f"{trainer.batch_size} global: up to {-(-share // passes)} samples x {passes} pass(es) a rank",
             "folder": str(self._run.folder) if self._run else "",
             "callbacks": ", ".join(self._config.callbacks),
             "changed": "; ".join(f"{key}: {old} -> {new}" for key, (old, new) in changes.items()),
         }
         return {name: text for name, text in facts.items() if text}
+
+
+def _images_line(settings: dict[str, Any] | None) -> str:
+    return ", ".join(f"{key} {round(it, 3) if isinstance(it, float) else it}" for key, it in (settings or {}).items())
 
 
 def _template(recipe: Recipe, config: Config, run: RunSpec | None, engine: Engine) -> dict[str, Any] | None:

@@ -19,6 +19,7 @@ from harness.errors import Refusal, listing
 from harness.files import replacing
 from harness.pulse import phase
 from harness.reporting import history
+from harness.training import conventions
 
 _RUN_ID = ".run_id"
 # A resume that changes only these is the same run, made longer or moved, and not a branch of it.
@@ -58,6 +59,7 @@ class Resume:
         changed = differences(completed(stored, Config), json_values(config)) if stored else {}
         if self.manifest["world_size"] != world.size:
             changed["ranks"] = (self.manifest["world_size"], world.size)
+        changed = {key: pair for key, pair in changed.items() if not conventions.is_newly_stated(key, *pair)}
         return {key: pair for key, pair in changed.items() if key not in ("resume", "launch.nproc")}
 
     def inherited_arguments(self, optimizer: Spec, candidates: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from harness.distributed.world import World
 from harness.engines.base import Engine
 from harness.errors import Refusal
 from harness.init import modes, state_dicts
-from harness.init.sharding import load_weights
+from harness.init.sharding import ShardedModel, load_weights
 from harness.training.buffers import RankBuffers
 
 
@@ -33,10 +33,10 @@ def _own_tensors(saved: SavedState, world: World, kind: str) -> dict[str, Tensor
 class ModelState:
     """The parameters and which of them train; the buffers' agreed values; and each rank's own where they differ."""
 
-    def __init__(
-        self, engine: Engine, buffers: RankBuffers, after_thawing: Callable[[], None], kept_in_eval: list[str]
-    ) -> None:
-        self._kept_in_eval = self._built_frozen = kept_in_eval
+    def __init__(self, model: ShardedModel, buffers: RankBuffers, after_thawing: Callable[[], None]) -> None:
+        self._model, engine = model, model.engine
+        self._kept_in_eval = self._built_frozen = model.kept_in_eval
+        self.lora = LoraState()
         self._engine, self._buffers, self._world, self._after_thawing = engine, buffers, engine.world, after_thawing
         self._trained_at_first = {param.name: param.trainable for param in engine.layout.params}
 
@@ -57,11 +57,12 @@ class ModelState:
             "kept_in_eval": self._kept_in_eval,
             "reshaped": sorted({name for name, _ in shapes.items() ^ layout.first_shapes.items()}),
         }
-        return State(self._items(agreed), info | dataclasses.asdict(naming))
+        self.lora.info = self._model.base.describe() if self._model.base else None
+        return State(self._items(agreed, (self.lora.info or {}).get("omitted", {})), info | dataclasses.asdict(naming))
 
     def load_state_dict(self, saved: SavedState) -> None:
         """On another rank count, every rank starts from the agreed buffers."""
-        load_weights(self._engine, saved.tensors, saved.manifest)
+        load_weights(self._model, saved.tensors, saved.manifest)
         self._buffers.assign(_own_tensors(saved, self._world, "buffers."))
         self._buffers.record_data(any(_own_tensors(saved, self._world, "fed").values()))
         # Releases that had no such list ran those parts in training mode, and such a run goes on as it began.
@@ -76,13 +77,14 @@ class ModelState:
             self._engine.thaw(saved.info["thawed"])
             self._after_thawing()
 
-    def _items(self, agreed: dict[str, Tensor]) -> Iterator[SaveItem]:
+    def _items(self, agreed: dict[str, Tensor], omitted: Container[str]) -> Iterator[SaveItem]:
         own, is_main = f"rank.{self._world.rank}", self._world.is_main
         layout = self._engine.layout
         for shard in (
             it for it in self._engine.shards if (it.shape.numel() or is_main) and not layout.is_tasks(it.name)
         ):
-            yield SaveItem.of_shard(f"model.{shard.name}", shard, shard.values)
+            if shard.name not in omitted:
+                yield SaveItem.of_shard(f"model.{shard.name}", shard, shard.values.float())
         yield SaveItem.whole(f"{own}.fed", torch.tensor(self._buffers.has_seen_data))
         yield from (
             SaveItem.whole(f"model.{name}", it) for name, it in agreed.items() if is_main and not layout.is_tasks(name)
@@ -90,6 +92,19 @@ class ModelState:
         for name, buffer in self._engine.layout.buffers.items():
             if not torch.equal(buffer, agreed[name]):
                 yield SaveItem.whole(f"{own}.buffers.{name}", buffer)
+
+
+class LoraState:
+    """Puts into the manifest what the model's entry, which comes before it, has found out about LoRA's base."""
+
+    info: dict[str, Any] | None = None
+
+    def state_dict(self) -> State:
+        """No tensors."""
+        return State(info=self.info)
+
+    def load_state_dict(self, saved: SavedState) -> None:
+        """The model's entry has read it."""
 
 
 class ModuleState:

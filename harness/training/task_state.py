@@ -1,18 +1,16 @@
 """A task's entries in the register of saved state: its tensors, its modules' extra state, and its own state dict."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from harness.checkpoint import checksums
 from harness.checkpoint.dcp import DcpFolder, SaveItem
 from harness.checkpoint.register import SavedState, State
 from harness.compat.torch_names import has_own_state_dict
 from harness.engines.base import Engine
 from harness.engines.layout import Layout
-from harness.engines.shards import Shard
 from harness.errors import Refusal, listing
 from harness.init import state_dicts
 from harness.init.state_dicts import Part
@@ -20,8 +18,6 @@ from harness.init.task_modules import modules_of
 from harness.tasks.task import TaskAdapter
 from harness.training.buffers import RankBuffers
 from harness.training.state import ObjectState
-
-_CHUNK = 2**22  # elements
 
 
 def entries(
@@ -43,7 +39,7 @@ class TaskTensors:
         self._shards = [it for it in engine.shards if layout.is_tasks(it.name) and not it.param.follows]
         self._at_first = self._checksums(layout.buffers)
         self._digests = {
-            teacher.path: _digest(
+            teacher.path: checksums.digest(
                 {name: it for name, it in self._at_first.items() if name.startswith(teacher.path + ".")}
             )
             for teacher in layout.teachers
@@ -99,12 +95,9 @@ class TaskTensors:
     def _checksums(self, buffers: dict[str, Tensor]) -> dict[str, int]:
         """Collective. Of each of the teachers' tensors; the same on any engine and rank count."""
         world, paths = self._engine.world, tuple(f"{it.path}." for it in self._engine.layout.teachers)
-        own = {it.name: _checksum_of_shard(it) for it in self._shards if it.param.teacher}
-        own |= {
-            name: _checksum(it.flatten(), 0) * world.is_main for name, it in buffers.items() if name.startswith(paths)
-        }
-        ranks = world.gather(own) if paths else []
-        return {name: sum(rank.get(name, 0) for rank in ranks) % 2**64 for name in own}
+        own = {it.name: checksums.of_shard(it) for it in self._shards if it.param.teacher}
+        own |= {name: checksums.of_range(it) * world.is_main for name, it in buffers.items() if name.startswith(paths)}
+        return checksums.joined(own, world) if paths else {}
 
 
 class _ExtraState:
@@ -125,20 +118,3 @@ class _ExtraState:
 
     def load_state_dict(self, added: dict[str, Any]) -> None:
         state_dicts.load(self._part, added)
-
-
-def _checksum_of_shard(shard: Shard) -> int:
-    return _checksum(shard.values[shard.owned_slice], shard.start + shard.owned_slice.start)
-
-
-def _checksum(values: Tensor, start: int) -> int:
-    """The elements' bits in fp32, each times an odd number that depends on its place. Sums of ranges add up."""
-    total = 0
-    for at in range(0, len(values), _CHUNK):
-        bits = values[at : at + _CHUNK].float().contiguous().view(torch.int32).long()
-        total += int((bits * (torch.arange(start + at, start + at + len(bits), device=bits.device) * 2 + 1)).sum())
-    return total
-
-
-def _digest(checksums: dict[str, int]) -> str:
-    return hashlib.sha256(repr(sorted(checksums.items())).encode()).hexdigest()[:16]

@@ -302,7 +302,7 @@ class Trainer:
         engine.settle(thoroughly=True)
         with self._loop.updater.optimizer.evaluating():
             state = {
-                shard.name: gather_whole(shard, shard.values, self._world).cpu()
+                shard.name: gather_whole(shard, shard.values, self._world).float().cpu()
                 for shard in engine.shards
                 if not engine.layout.is_tasks(shard.name)
             }

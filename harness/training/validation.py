@@ -144,6 +144,10 @@ class Evaluator:
         for batch, indices in data.for_validation():
             yield indices, self._run(task, Share(is_padding=not indices), compute, batch, "predict")
 
+    def try_out(self, task: TaskAdapter, compute: Callable[[nn.Module, Any], Any], batch: Any) -> Any:
+        """Collective, inside `active`. `compute(model, batch)`, on a batch that counts for nothing."""
+        return self._run(task, Share(is_padding=True, alone=1), compute, batch, "validate")
+
     def _add_up(
         self, task: TaskAdapter, data: DataSource, tally: Tally, objects: MetricObjects, may_stop: bool
     ) -> bool:
