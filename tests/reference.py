@@ -30,8 +30,7 @@ def in_order(dataset, batch_size, drop_last=True):
 def train(model, batches, steps, optimizer, clip=float("inf"), factor=lambda _: 1.0, after_step=lambda: None):
     """Returns the losses, the gradient norms and the optimizer."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    matrices, others = [p for p in trainable if p.dim() >= 2], [p for p in trainable if p.dim() < 2]
-    optimizer = optimizer([{"params": matrices}, {"params": others, "weight_decay": 0.0}])
+    optimizer = optimizer_of(model, optimizer)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
     losses, norms = [], []
     for _, samples in zip(range(steps), batches, strict=False):
@@ -52,3 +51,10 @@ def adamw(groups, **options):
 
 def sgd(groups):
     return torch.optim.SGD(groups, lr=0.1, momentum=0.9, weight_decay=0.1)
+
+
+def optimizer_of(model, kind=sgd):
+    """With no decay on vectors."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    matrices, others = [p for p in trainable if p.dim() >= 2], [p for p in trainable if p.dim() < 2]
+    return kind([{"params": matrices}, {"params": others, "weight_decay": 0.0}])

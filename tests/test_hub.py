@@ -1,6 +1,8 @@
 """Published models, downloaded by name. Run with: pytest -m hub"""
 
 import itertools
+import json
+import re
 from pathlib import Path
 
 import pytest
@@ -10,10 +12,11 @@ import transformers
 from harness.models import hf
 
 from harness import Trainer
+from harness.checkpoint import hub
 from harness.data.text import python_manual
 from harness.training.trainer import parts_of
 from tests.data.test_text import table
-from tests.running import assert_close, cli, logged, on_ranks, summary
+from tests.running import ROOT, assert_close, cli, latest, logged, on_ranks, summary
 
 pytestmark = pytest.mark.hub
 
@@ -51,6 +54,24 @@ def test_a_fine_tuned_distilgpt2_improves_and_generates():
     generated = transformers.pipeline("text-generation", "out")("The assert", max_new_tokens=8, do_sample=False)
     print(generated)
     assert len(generated[0]["generated_text"].split()) > 3
+
+
+def test_the_manuals_chat_command_teaches_a_format_that_both_exports_keep():
+    command = re.search(
+        r"```sh\n(harness train .*?)\nharness export", (ROOT / "docs/fine-tuning.md").read_text(), re.DOTALL
+    )[1]
+    cli(*command.replace("\\\n", " ").replace("examples/", f"{ROOT}/examples/").split()[1:])
+    cli("export", "runs/chat", "merged"), cli("export", "runs/chat", "adapter", "--adapter")
+    for folder, question in itertools.product(
+        ("merged", "adapter"), ("What is the opposite of fast?", "What is 3 plus 3?")
+    ):
+        chat = transformers.pipeline("text-generation", folder)
+        reply = chat([{"role": "user", "content": question}], max_new_tokens=60, do_sample=False)[0]["generated_text"][
+            -1
+        ]
+        assert list(json.loads(reply["content"])) == ["answer"]  # so it has also stopped
+    size = sum(it.stat().st_size for it in latest("runs/chat").iterdir())
+    assert size < 0.03 * Path(hub.fetch("HuggingFaceTB/SmolLM2-135M-Instruct")).stat().st_size
 
 
 def test_a_bert_fine_tuned_from_a_csv_beats_the_majority_class():

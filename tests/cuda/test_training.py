@@ -19,6 +19,7 @@ from tests.engines.test_precision import Overflowing, survive_a_nan
 from tests.optim import recipes
 from tests.optim.test_importing import fairscale_script, fairscales_run_goes_on
 from tests.optim.test_recipes import ADAFACTOR, GROUPED, MUON, SCHEDULE_FREE, STEPS, grouped_adamw, muon_with_adamw
+from tests.published import test_lora, tiny
 from tests.running import ENGINES, SHARDED, assert_close
 from tests.tasks import test_metrics
 from tests.tasks import test_training as test_tasks
@@ -167,8 +168,22 @@ def task_cases():
     yield "segmentation", test_metrics.segmentation
 
 
+def lora_cases():
+    offloaded = ENGINES["fsdp1-flat"] | {"cpu_offload": True, "activation_checkpointing": True}
+    for name, engine in {"fairscale": "fairscale-flat", "fsdp2": "fsdp2", "ddp": "ddp", "offloaded": offloaded}.items():
+        yield f"lora-{name}", partial(lora_matches_peft, engine)
+
+
+def lora_matches_peft(engine):
+    """Each rank makes the same base in its own folder."""
+    tiny.write(tiny.conversations()), tiny.language_model(tie_word_embeddings=True)
+    test_lora.matches_peft(engine, 1e-4, precision="fp32")
+    test_lora.matches_peft(engine, 1e-2, precision=FP16)
+
+
 def cases():
     yield from ((name, partial(in_shared_folder, name, case)) for name, case in (*optimizer_cases(), *task_cases()))
+    yield from lora_cases()
     yield "load", a_load_forgets_the_step_that_is_still_unread
     yield "pinned", an_asynchronous_save_keeps_nothing_pinned
     yield "waits", callbacks_that_make_no_requests_add_no_wait
