@@ -101,11 +101,15 @@ def resume() -> None:
 
 
 def _tensor_peak(sizes: dict[str, int], settings: dict[str, Any]) -> int:
-    """The most that torch's allocator has had out at once."""
     with torch.profiler.profile(profile_memory=True) as profile:
         trainer = api.Trainer(partial(GPT, **sizes), "causal_lm", init={"mode": "meta"}, **settings)
         for batch in itertools.islice(trainer.batches(RandomTokens(64, sizes["seq_len"], sizes["vocab_size"])), 3):
             trainer.step(batch)
+    return allocator_peak(profile)
+
+
+def allocator_peak(profile: Any) -> int:
+    """The most that torch's allocator has had out at once."""
     totals, nodes = [], profile.profiler.kineto_results.experimental_event_tree()
     while nodes:
         node = nodes.pop()
