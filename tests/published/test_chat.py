@@ -93,6 +93,13 @@ def test_a_stop_token_outside_the_markers_is_trained_and_a_weight_of_zero_is_not
     assert trained_text(both) == ["b<|im_end|>", "d<|im_end|>"] and trained_text(last) == ["d<|im_end|>"]
 
 
+def test_a_header_that_the_template_always_adds_at_the_end_is_not_trained():
+    tiny.tokenizer("base", tiny.template("llama3_1_v2"))
+    data = dataset([{"prompt": "a", "completion": "the dog"}])
+    assert trained_text(data[0])[0].strip() == "the dog<|eot_id|>"
+    assert data.preparation["stop_tokens"] == [tiny.SPECIAL.index("<|eot_id|>")]
+
+
 def test_a_template_that_rewrites_earlier_turns_is_refused_or_split():
     coder, records = tiny.tokenizer("base", tiny.template("qwen3")), tiny.conversations(1, turns=(2,))
     with pytest.raises(Refusal, match=r"line 1: .*cannot be masked safely.*split_turns"):
@@ -124,12 +131,12 @@ def test_refusals(template, record, cause):
 
 def test_the_notes_count_what_is_cut_and_left_out_and_show_an_example():
     tiny.tokenizer("base", tiny.template("gemma"))
-    texts = [("a", "cat"), ("a", "dog " * 40), ("dog " * 40, "a"), ("a", " ")]
+    texts = [("a", "cat"), ("a", "dog " * 40), ("dog " * 40, "a"), ("a", " "), ("", "a")]
     records = [{"prompt": prompt, "completion": reply} for prompt, reply in texts]
     data = chat(tiny.write(records), "train", "base", seq_len=30, val_path=tiny.write(records[:1], "val.jsonl"))
     assert len(data) == 2 and all(
         it in data.notes[0]
-        for it in ("4 conversations", "1 are cut", "1 are left out, as their", "1 are left out, as they")
+        for it in ("5 conversations", "1 are cut", "1 are left out, as their first", "2 are left out, as their prompt")
     )
     assert data.notes[1].endswith("<start_of_turn>model\\n⟦cat<end_of_turn>\\n⟧")
 

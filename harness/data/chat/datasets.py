@@ -136,7 +136,7 @@ def chat(
     corpus = Corpus(own, masker, seq_len, encoding, (coder.fingerprint, coder.inner.special_tokens_map, split_turns))
     where = str(own[0]) if len(own) == 1 else str(val_path if own is val_files and val_path else path)
     if not len(corpus.draws):
-        cure = "Raise data.seq_len." if corpus.counts["too long"] else "Each needs an assistant's reply."
+        cure = "Raise data.seq_len." if corpus.counts["too long"] else "Each needs a prompt and an assistant's reply."
         raise Refusal(f"{where} has no conversation to train on{_losses(corpus, seq_len) or '; it is empty'}.", cure)
     numbers = range(len(corpus.draws)) if val_files else _part(corpus.draws, split, val_fraction)
     if pack and corpus.width == 2:
@@ -194,7 +194,7 @@ def _losses(corpus: Corpus, seq_len: int) -> str:
     kinds = {
         "cut": f"are cut at data.seq_len={seq_len} tokens, and lose their stop token",
         "too long": f"are left out, as their first reply lies beyond data.seq_len={seq_len}",
-        "empty": "are left out, as they have no reply or an empty one",
+        "empty": "are left out, as their prompt or their reply is empty",
     }
     found: Iterable[str] = [f"{corpus.counts[kind]:,} {text}" for kind, text in kinds.items() if corpus.counts[kind]]
     return ": " + "; ".join(found) if found else ""

@@ -36,6 +36,8 @@ class Masker:
         self._added = set(tokenizer.added_tokens_decoder) | set(tokenizer.all_special_ids)
         self._special = {key for key, it in tokenizer.added_tokens_decoder.items() if it.special}
         self._special |= set(tokenizer.all_special_ids)
+        texts = sorted(map(re.escape, tokenizer.convert_ids_to_tokens(sorted(self._special))), key=len, reverse=True)
+        self._any_special = re.compile("|".join(texts) or "(?!)")
         self.stop_tokens: set[int] = set()
 
     def sequences(self, conversation: Conversation) -> list[Tokens]:
@@ -45,7 +47,8 @@ class Masker:
         messages, trained = conversation.messages, conversation.trained
         whole = self._whole(messages, trained, conversation.options)
         if whole is not None and conversation.has_prompt and trained == [len(messages) - 1]:
-            return [self.completion(conversation)]
+            start = self.completion(conversation).spans[0][0]
+            return [Tokens(whole.ids, [(start, whole.spans[0][1])])]
         if whole is not None:
             return [whole]
         turns = [self._whole(messages[: at + 1], [at], conversation.options) for at in trained]
@@ -76,7 +79,7 @@ class Masker:
         messages, options, first = conversation.messages, conversation.options, conversation.trained[0]
         ids = self._encode(self._render(messages, options))
         start = common_length(self._encode(self._render(messages[:first], options, prompts=True)), ids)
-        return Tokens(ids, [self._with_stop(ids, start, len(ids), messages[-1], is_last=True)])
+        return Tokens(ids, [self._with_stop(ids, start, len(ids), messages[-1], is_last=False)])
 
     def _is_plain(self, conversation: Conversation) -> bool:
         """Whether the texts are joined as they are: for want of a template, or of a prompt to give it."""
@@ -113,9 +116,18 @@ class Masker:
             said = messages[at]["content"].strip()[-8:]
             if not messages[at].get("tool_calls") and said not in through[len(prompt) :]:
                 raise Refusal("the chat template leaves out a reply's text.", f"Check the roles, or {_MARKED}.")
-            span = self._span(encoded, prompt, through)
+            span = self._span(encoded, prompt, self._without_next_header(through, len(prompt), messages[at]))
             spans.append(self._with_stop(encoded["input_ids"], *span, messages[at], is_last=at == trained[-1]))
         return Tokens(encoded["input_ids"], spans)
+
+    def _without_next_header(self, through: str, start: int, message: Message) -> str:
+        """Some templates begin another reply after the last, whether or not they are asked to."""
+        said = message["content"].strip()
+        if message.get("tool_calls") or through.count(said, start) != 1:
+            return through
+        stop = self._any_special.search(through, through.index(said, start) + len(said))
+        has_more = stop and self._any_special.sub("", through[stop.end() :]).strip()
+        return through[: stop.end()] if stop and has_more else through
 
     def _span(self, encoded: Any, prompt: str, through: str) -> tuple[int, int]:
         """The tokens that hold some of the text which `through` has beyond `prompt`."""

@@ -30,9 +30,11 @@ class Conversation:
 
     @property
     def is_empty(self) -> bool:
-        """Whether none of those replies says anything."""
-        return not any(
-            it.get("tool_calls") or it["content"].strip() for it in (self.messages[at] for at in self.trained)
+        """Whether none of those replies says anything, or the user is there and says nothing."""
+        asked = [it["content"].strip() for it in self.messages if it["role"] == "user"]
+        replies = [self.messages[at] for at in self.trained]
+        return not any(it.get("tool_calls") or it["content"].strip() for it in replies) or (
+            bool(asked) and not any(asked)
         )
 
 
