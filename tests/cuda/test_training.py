@@ -175,15 +175,18 @@ def lora_cases():
 
 
 def lora_matches_peft(engine):
-    """Each rank makes the same base in its own folder."""
-    tiny.write(tiny.conversations()), tiny.language_model(tie_word_embeddings=True)
+    if torch.distributed.get_rank() == 0:
+        tiny.write(tiny.conversations()), tiny.language_model(tie_word_embeddings=True)
+    torch.distributed.barrier()
     test_lora.matches_peft(engine, 1e-4, precision="fp32")
     test_lora.matches_peft(engine, 1e-2, precision=FP16)
 
 
 def cases():
-    yield from ((name, partial(in_shared_folder, name, case)) for name, case in (*optimizer_cases(), *task_cases()))
-    yield from lora_cases()
+    yield from (
+        (name, partial(in_shared_folder, name, case))
+        for name, case in (*optimizer_cases(), *task_cases(), *lora_cases())
+    )
     yield "load", a_load_forgets_the_step_that_is_still_unread
     yield "pinned", an_asynchronous_save_keeps_nothing_pinned
     yield "waits", callbacks_that_make_no_requests_add_no_wait
