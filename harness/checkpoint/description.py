@@ -1,5 +1,6 @@
 """What a manifest says about a model from transformers, timm or peft, so that an export can make it again."""
 
+import copy
 import json
 import os
 import sys
@@ -51,7 +52,7 @@ def skeletons(manifest: Manifest) -> list[Any]:
         import transformers
     except ImportError:
         raise Refusal("the checkpoint is of a transformers model.", "Install the hf extra.") from None
-    values = dict(manifest["transformers_config"])
+    values = copy.deepcopy(manifest["transformers_config"])
     if values.get("model_type") not in transformers.CONFIG_MAPPING:
         return []
     config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)

@@ -1,5 +1,6 @@
 """A folder that transformers or timm loads as the trained model. What they would not load so is refused."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,11 @@ def write(
         )
     else:
         raise Refusal(f"this version of transformers has no {config.get('model_type')} model.", _AS_A_FILE)
-    write_json(folder / "config.json", config | {"dtype": str(dtype or torch.float32).removeprefix("torch.")})
+    config["dtype"] = str(dtype or torch.float32).removeprefix("torch.")
+    if models:  # transformers has a spelling of its own for infinity, which some configs hold
+        models[0].config.from_dict(config).to_json_file(folder / "config.json")
+    else:
+        (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
     return remarks + companions.write(manifest, folder)
 
 
