@@ -53,11 +53,14 @@ def skeletons(manifest: Manifest) -> list[Any]:
     except ImportError:
         raise Refusal("the checkpoint is of a transformers model.", "Install the hf extra.") from None
     values = copy.deepcopy(manifest["transformers_config"])
-    if values.get("model_type") not in transformers.CONFIG_MAPPING:
-        return []
-    config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
     names = [manifest["published"].get("class")] if "published" in manifest else values.get("architectures") or []
     classes = [getattr(transformers, name) for name in names if name and hasattr(transformers, name)]
+    if values.get("model_type") in transformers.CONFIG_MAPPING:
+        config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
+    elif classes and classes[0].config_class.model_type == values.get("model_type"):
+        config = classes[0].config_class.from_dict(values)
+    else:
+        return []
     kinds = ("FOR_CAUSAL_LM_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_MASKED_LM_", "FOR_SEQUENCE_CLASSIFICATION_")
     for kind in (*kinds, "FOR_TOKEN_CLASSIFICATION_", "FOR_IMAGE_CLASSIFICATION_", "") if not any(names) else ():
         found = getattr(transformers, f"MODEL_{kind}MAPPING").get(type(config), ())

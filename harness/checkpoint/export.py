@@ -64,9 +64,7 @@ def export(checkpoint: Path, manifest: Manifest, out: Path, options: Options) ->
         elif is_users:
             remarks += model_folder.write(*users_peft.merged(model, manifest), aside, options.dtype)
         else:
-            remarks += model_folder.write(
-                model, model.aliases, model_folder.untied(manifest, model.is_untied), aside, options.dtype
-            )
+            remarks += model_folder.write(model, model.aliases, manifest, aside, options.dtype)
     return remarks
 
 

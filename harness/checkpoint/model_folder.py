@@ -12,18 +12,11 @@ from harness.checkpoint.lazy import Derived
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.source import Source
 from harness.checkpoint.writing import converted, write_weights
-from harness.errors import Refusal, first_line, listing
+from harness.errors import Refusal, first_line
 from harness.files import write_json
 
 _AS_A_FILE = "Name a file, such as model.safetensors, and load that into your own class."
 _PROBLEMS = {"MultiLabel": "multi_label_classification", "Regression": "regression"}
-
-
-def untied(manifest: Manifest, is_untied: bool) -> Manifest:
-    """The manifest of the model after a merge, which may have made the head differ from the embedding."""
-    if not (is_untied and manifest.get("transformers_config")):
-        return manifest
-    return manifest | {"transformers_config": manifest["transformers_config"] | {"tie_word_embeddings": False}}
 
 
 def write(
@@ -36,7 +29,14 @@ def write(
         raise Refusal("only a transformers model or a timm model exports to a folder.", _AS_A_FILE)
     config, remarks = _labelled(manifest), []
     if models := description.skeletons(manifest | {"transformers_config": config}):
-        model, source = _fitting(models, source, aliases)
+        model, fitted, unties = _fitting(models, source, aliases)
+        # Other programs go by the config alone. But in T5 and its kin, this setting also scales the outputs.
+        if unties and not model.config.is_encoder_decoder:
+            config["tie_word_embeddings"] = False
+            model, fitted, _ = _fitting(
+                description.skeletons(manifest | {"transformers_config": config}), source, aliases
+            )
+        source = fitted
         write_weights(conversions.as_saved(source, model), folder, dtype)
         _require_same(
             conversions.as_loaded(foreign.open_weights(str(folder)), model, model.state_dict()), source, dtype
@@ -74,32 +74,34 @@ def _labelled(manifest: Manifest) -> dict[str, Any]:
     return config
 
 
-def _fitting(models: list[Any], source: Source, aliases: Mapping[str, str]) -> tuple[Any, Source]:
-    """The first of the models that has just these tensors; and the tensors, under the names that it saves."""
-    refusals = []
+def _fitting(models: list[Any], source: Source, aliases: Mapping[str, str]) -> tuple[Any, Source, bool]:
+    """The first of the models that has just these tensors; those to write; and whether it ties some that differ.
+
+    `from_pretrained` unties those, if both are in the file.
+    """
+    refusals, keys = [], {key: key for key in source.shapes} | dict(aliases)
     for model in models:
         state, ties = model.state_dict(keep_vars=True), getattr(model, "all_tied_weights_keys", None) or {}
         first = {id(it): name for name, it in reversed(state.items()) if name not in ties}
         own = {name: first.get(id(it), name) for name, it in state.items()}
-        keys = {key: key for key in source.shapes} | dict(aliases)
-        wanted = {name: it.shape for name, it in state.items() if own[name] == name}
-        match = matching.pair(wanted, own, source.shapes, keys)
-        if apart := [name for name, found in match.keys.items() if len(set(found)) > 1]:
-            refusals.append(
-                Refusal(
-                    f"{type(model).__name__} would tie {listing(apart, 3)} to a tensor that the run has apart.",
-                    "Set tie_word_embeddings=False in the model's config.",
-                )
-            )
-            continue
+        apart = [
+            name
+            for name, other in own.items()
+            if keys.get(name, "") != keys.get(other, "")
+            and {name, other} <= keys.keys()
+            and not torch.equal(source.tensor(keys[name]), source.tensor(keys[other]))
+        ]
+        own |= {name: name for name in apart}
+        match = matching.pair(
+            {name: it.shape for name, it in state.items() if own[name] == name}, own, source.shapes, keys
+        )
         try:
-            match.require(
-                f"transformers would not load the trained model: as a {type(model).__name__}, it", [], [], _AS_A_FILE
-            )
+            where = f"transformers would not load the trained model: as a {type(model).__name__}, it"
+            match.require(where, [], [], _AS_A_FILE)
         except Refusal as refusal:
             refusals.append(refusal)
             continue
-        return model, Derived(source, {name: found[0] for name, found in match.keys.items()})
+        return model, Derived(source, {name: found[0] for name, found in match.keys.items()}), bool(apart)
     raise refusals[0]
 
 

@@ -67,12 +67,6 @@ class StoredModel(Source):
         self.shapes = {key: shapes[name] for key, name in self._names.items() if key not in self.aliases}
         self.shapes |= {key: it.shape for key, it in self.added.items()}
 
-    @property
-    def is_untied(self) -> bool:
-        """Whether merging has made two tensors of one that was tied."""
-        names = [self._names[key] for key in self.shapes if key in self._names]
-        return len(set(names)) < len(names)
-
     def tensor(self, name: str) -> Tensor:
         """A whole tensor, with its layer's adapter added."""
         values, (path, _, last) = self.unmerged(name), name.rpartition(".")

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import re
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.source import Source
 from harness.checkpoint.stored_model import StoredModel
 from harness.checkpoint.writing import in_type, write_safetensors
+from harness.compat.torch_names import parameter_slots
 from harness.config import targets
+from harness.engines.layout import list_parameters
 from harness.errors import Refusal, first_line, listing
 
 _PREFIX = "base_model.model."
@@ -31,24 +34,15 @@ def is_in(model: StoredModel, manifest: Manifest) -> bool:
 def merged(stored: StoredModel, manifest: Manifest) -> tuple[Source, dict[str, str], Manifest]:
     """The model with its adapters merged in: its tensors, their other keys where tied, and its manifest."""
     model = _rebuilt(stored, manifest)
-    core, was_tied = description.unwrapped(model), bool(stored.aliases)
-    tied = {key.removeprefix(_PREFIX) for pair in stored.aliases.items() for key in pair}
-    for path, layer in core.named_modules():
-        if f"{path}.weight" in tied and path.endswith(".base_layer"):  # merging into one use must not change the other
-            layer.weight = torch.nn.Parameter(layer.weight.detach().clone())
+    facts = description.describe(model)  # before the merge, in which peft changes the config
+    facts["published"] = facts.get("published", {}) | manifest.get("published", {})
     try:
-        plain = model.merge_and_unload()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # about tied layers, which are apart by now
+            state = model.merge_and_unload().state_dict()
     except Exception as error:
         raise Refusal(f"peft cannot merge this adapter: {first_line(error)}.", "Add --adapter.") from None
-    state = plain.state_dict()
-    first = {it.data_ptr(): key for key, it in reversed(state.items())}
-    aliases = {key: first[it.data_ptr()] for key, it in state.items() if it.numel() and first[it.data_ptr()] != key}
-    facts = description.describe(plain)
-    facts["published"] = facts.get("published", {}) | manifest.get("published", {})
-    if was_tied and not aliases and facts["transformers_config"]:
-        facts["transformers_config"]["tie_word_embeddings"] = False
-    tensors = {key: (it.shape, [(0, it)]) for key, it in state.items() if key not in aliases}
-    return Segments(tensors, {}), aliases, manifest | facts
+    return Segments({key: (it.shape, [(0, it)]) for key, it in state.items()}, {}), {}, manifest | facts
 
 
 def write_adapter(stored: StoredModel, manifest: Manifest, folder: Path, dtype: torch.dtype | None) -> list[str]:
@@ -133,6 +127,11 @@ def _rebuilt(stored: StoredModel, manifest: Manifest) -> Any:
     if not isinstance(model, peft.PeftModel):
         raise Refusal("the peft model is only a part of the checkpoint's model.", _BY_HAND)
     prefix = "" if any(key.startswith("base_model.") for key in stored.shapes) else _PREFIX
+    # The run may have had apart what this model ties; and a merge into one use must not change the other.
+    for param in (it for it in list_parameters(model) if len(it.sites) > 1):
+        for module, attribute in param.sites[1:]:
+            old = param.tensor
+            parameter_slots(module)[attribute] = torch.nn.Parameter(old.detach().clone(), old.requires_grad)
     state = {prefix + key: stored.tensor(key) for key in stored.shapes}
     try:
         model.load_state_dict(state | {prefix + key: state[prefix + first] for key, first in stored.aliases.items()})

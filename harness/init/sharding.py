@@ -14,7 +14,7 @@ from harness.distributed.world import World
 from harness.engines import precision, registry
 from harness.engines.base import Engine
 from harness.errors import Refusal, listing
-from harness.init import lora, modes, task_modules, weights
+from harness.init import lora, modes, task_modules, ties, weights
 from harness.init.base import FrozenBase
 from harness.init.construction import Factory, construct
 from harness.pulse import phase
@@ -37,6 +37,7 @@ def shard_model(factory: Factory, task: Any, config: Config, world: World, store
     kept_in_eval = modes.built_frozen(built.model)
     notes = [f"{listing(kept_in_eval, 3)}: built frozen and in eval mode, and so left in it"] if kept_in_eval else []
     notes += task_modules.introduce(task, built.model, factory, config, number_format.dtype, stored)
+    ties.follow_weights(built.model, task, config.init, stored, world)
     tree = task_modules.join(built.model, task, notes)
     notes += sync_batchnorm.prepare(tree, config.trainer.sync_batchnorm, world.size, world.device)
     weights.freeze(tree, config.trainer.freeze)

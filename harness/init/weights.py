@@ -66,10 +66,7 @@ class Pretrained:
             for key in tied:
                 self.source.read(key, shard.start, other := torch.empty_like(shard.values))
                 if not torch.equal(other, shard.values):
-                    raise Refusal(
-                        f"the model ties {own} to {key}, but the weights differ in them.",
-                        "Untie the model; one from transformers with +model.tie_word_embeddings=false.",
-                    )
+                    raise Refusal(f"the model ties {own} to {key}, but the weights differ in them.", "Untie the model.")
             heartbeat()
         if layout is None:
             return
@@ -90,13 +87,9 @@ def open_pretrained(
 ) -> Pretrained | None:
     """Collective. From `init.weights`, or else from what the model's `pretrained` attribute names."""
     model, layout, core = engine.model, engine.layout, unwrapped(engine.model)
-    hints: Any = getattr(core, "pretrained", None)
-    hints = hints if isinstance(hints, dict) else {}
-    location = config.weights or hints.get("source")
+    location, hints = _named(core, config, given_as)
     if location is None:
         return None
-    if hints.get("source") not in (location, given_as) or not hints.get("source"):  # these are about that file
-        hints = {key: it for key, it in hints.items() if key not in ("revision", "strict", "load")}
     file, ours, whence = _open(location, hints.get("revision"), engine.world)
     # Our checkpoints have tensors under their own names; any other file is what the model's `state_dict` gave.
     naming, expected = (Naming(), {}) if ours else state_dicts.describe(engine)
@@ -133,6 +126,26 @@ def open_pretrained(
     whence |= {"given": given_as or location, "converted": is_converted and not ours and not file.identity}
     notes = [f"the model has no use for {listing(match.unexpected, 4)} of {location}"] if match.unexpected else []
     return Pretrained(source, match.keys, summary, added, bool(ours), whence, notes)
+
+
+def open_by_own_names(model: nn.Module, config: InitConfig, world: World) -> Source | None:
+    """Collective. The same weights, unchecked, for a model that no engine has yet."""
+    location, hints = _named(unwrapped(model), config, None)
+    if location is None:
+        return None
+    file, ours, _ = _open(location, hints.get("revision"), world)
+    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    return _under_own_names(file, model, {name for name, _ in tensors}, set(), None, is_ours=bool(ours))[0]
+
+
+def _named(model: nn.Module, config: InitConfig, given_as: str | None) -> tuple[str | None, dict[str, Any]]:
+    """Where the weights are, and what the model's `pretrained` attribute says that holds for them."""
+    hints: Any = getattr(model, "pretrained", None)
+    hints = hints if isinstance(hints, dict) else {}
+    location = config.weights or hints.get("source")
+    if not hints.get("source") or hints["source"] not in (location, given_as):
+        hints = {key: it for key, it in hints.items() if key not in ("revision", "strict", "load")}
+    return location, hints
 
 
 def _open(location: str, revision: str | None, world: World) -> tuple[Source, Manifest | None, dict[str, Any]]:

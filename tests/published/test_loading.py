@@ -108,17 +108,10 @@ class TwoHeads(transformers.LlamaForCausalLM):
         self.value = nn.Linear(16, 1)
 
 
-def untied():
-    model = hf.causal_lm("base")
-    model.lm_head.weight = nn.Parameter(torch.zeros(320, 16))
-    del model.pretrained
-    return model
-
-
 def test_a_folder_has_what_its_source_had_or_is_not_written():
     tiny.language_model(tie_word_embeddings=True)
     transformers.GenerationConfig(eos_token_id=[2, 3], do_sample=True, top_p=0.7).save_pretrained("base")
-    kinds = {"plain": lambda: hf.causal_lm("base"), "wrapper": Wrapper, "heads": TwoHeads, "untied": untied}
+    kinds = {"plain": lambda: hf.causal_lm("base"), "wrapper": Wrapper, "heads": TwoHeads}
     on_ranks(1, lambda: [Trainer(kind).save(name) for name, kind in kinds.items()])
     cli("export", "plain", "out", "--dtype", "bf16")
     model = transformers.AutoModelForCausalLM.from_pretrained("out")
@@ -128,10 +121,40 @@ def test_a_folder_has_what_its_source_had_or_is_not_written():
         torch.bfloat16,
     )
     assert transformers.AutoTokenizer.from_pretrained("out").chat_template == tiny.template("smollm2")
-    for name, cause in (("wrapper", "inner.model"), ("heads", "value.weight"), ("untied", "would tie")):
+    for name, cause in (("wrapper", "inner.model"), ("heads", "value.weight")):
         with pytest.raises(Refusal, match=cause):
             tools.run("export", [name, "bad"])
     assert not list(Path().glob("*bad*")) and "holds no adapter" in refused("export", "plain", "bad", "--adapter")
+
+
+@pytest.mark.parametrize("kind", ["t5", "llama"])
+def test_tensors_that_the_config_ties_and_the_file_has_apart_stay_apart(kind):
+    sizes = {"vocab_size": 320, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    if kind == "t5":  # as Flan-T5
+        transformers.T5ForConditionalGeneration(
+            transformers.T5Config(**sizes, tie_word_embeddings=False)
+        ).save_pretrained("base")
+    else:
+        tiny.language_model(tie_word_embeddings=True)
+    state = load_file("base/model.safetensors") | {"lm_head.weight": torch.randn(320, 16)}
+    save_file(state, "base/model.safetensors", {"format": "pt"})
+    name, auto = (
+        ("seq2seq", transformers.AutoModelForSeq2SeqLM)
+        if kind == "t5"
+        else ("causal_lm", transformers.AutoModelForCausalLM)
+    )
+    tokens = torch.arange(20, 26)[None]
+    inputs = {"input_ids": tokens} | ({"decoder_input_ids": tokens} if kind == "t5" else {})
+
+    def run():
+        job = tiny.trainer("fsdp2", name, name, init={"mode": "meta"}, lora={"rank": 1})
+        again = tiny.trainer("ddp", name, name, lora={"rank": 1}, resume=job.save("run"))
+        return again.predict(**inputs).logits
+
+    actual = on_ranks(2, run)[0]
+    tools.run("export", ["run", "out"])
+    for folder in ("base", "out"):
+        torch.testing.assert_close(actual, auto.from_pretrained(folder)(**inputs).logits)
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
