@@ -18,11 +18,18 @@ def build(
     """The weights are not loaded here, only named in `pretrained`."""
     revision = revision and str(revision)
     timms_name, source = resolve(name, pretrained, revision)
-    model: Any = timm.create_model(timms_name, num_classes=num_classes, **options)
+    try:
+        model: Any = timm.create_model(timms_name, num_classes=num_classes, **options)
+    except TypeError as error:
+        if "unexpected keyword" not in str(error):
+            raise
+        raise UnknownName(f"timm's {name} does not take these settings: {error}", name, []) from None
     if pretrained:
         head = model.pretrained_cfg.get("classifier") or []
         new = [head] if isinstance(head, str) else list(head)
         model.pretrained = {"source": source, "revision": revision, "new": new, "strict": False, "load": _load}
+        labels = model.pretrained_cfg.get("label_names")
+        model.pretrained["labels"] = labels if isinstance(labels, list) and len(labels) == num_classes else None
     return model
 
 

@@ -62,6 +62,7 @@ class Command:
         os.dup2(log, 1)
         os.dup2(log, 2)
         os.setsid()
+        torch.set_num_threads(1)  # it renews the thread pool, which a fork leaves unusable
         sys.stdout = sys.stderr = os.fdopen(log, "w", buffering=1)
         if before:
             before()

@@ -59,7 +59,7 @@ def write(
         str(folder),
         auto_mapping_dict={"base_model_class": kind, "parent_library": "transformers"} if kind and not task else None,
     )
-    remarks = companions.write(manifest, folder) if config else []
+    remarks = companions.write(manifest, folder) + companions.remarks_on_base(manifest) if config else []
     if classes := manifest.get("classes"):
         write_json(folder / "labels.json", classes)
         remarks.append(
@@ -67,6 +67,8 @@ def write(
         )
     if not name:
         remarks.append("No file holds the adapter's base. It is in the checkpoint, and in an export without --adapter.")
+    elif Path(name, "manifest.json").exists():
+        remarks.append(f"The adapter's base is the checkpoint {name}. Export that, and load the adapter onto it.")
     elif not hub.is_remote(name) and not Path(name, "config.json").exists():
         remarks.append(f"Load the adapter onto the model with the weights of {name}.")
     return remarks

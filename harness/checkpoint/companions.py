@@ -1,15 +1,28 @@
 """What an exported model needs beside its weights: generation settings, a tokenizer, an image processor."""
 
+import copy
 import json
 from pathlib import Path
 from typing import Any
 
 from harness.checkpoint import hub, published_images
 from harness.checkpoint.manifest import Manifest
-from harness.errors import Refusal, first_line
+from harness.config.parse import differences
+from harness.errors import Refusal, first_line, listing
 from harness.files import write_json
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model", "vocab.*")
+_OF_NO_EFFECT = (
+    "label",
+    "dtype",
+    "architectures",
+    "_name_or_path",
+    "_version",
+    "use_cache",
+    "problem_type",
+    "dropout",
+    "pdrop",
+)
 _RESAMPLING = {"nearest": 0, "nearest-exact": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3, "box": 4, "hamming": 5}
 
 
@@ -99,3 +112,18 @@ def _write_processor(own: Path | None, image: dict[str, Any] | None, folder: Pat
     settings |= {"do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True}
     write_json(folder / "preprocessor_config.json", settings | {"image_mean": image["mean"], "image_std": image["std"]})
     return []
+
+
+def remarks_on_base(manifest: Manifest) -> list[str]:
+    """For an adapter: where the run's model was configured otherwise than its source, which peft will load."""
+    import transformers
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(hub.folder_of(source_of(manifest) or "?"))
+        used = config.from_dict(copy.deepcopy(manifest["transformers_config"]))
+    except (OSError, ValueError, Refusal):
+        return []
+    changed = differences(*(json.loads(it.to_json_string(use_diff=False)) for it in (config, used)))
+    changed = {key: pair for key, pair in changed.items() if not any(word in key for word in _OF_NO_EFFECT)}
+    settings = listing(f"{key}={new!r}" for key, (_, new) in changed.items())
+    return [f"The run's model was NOT configured as its source is. Load the base with {settings}."] if changed else []

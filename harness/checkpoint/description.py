@@ -26,9 +26,10 @@ def describe(model: nn.Module) -> Manifest:
     facts: dict[str, Any] = {}
     config = getattr(core, "config", None)
     if is_transformers_model(core):
-        stock = [it for it in type(core).__mro__ if it.__module__.startswith("transformers.") and "forward" in vars(it)]
+        stock: list[Any] = [it for it in type(core).__mro__ if it.__module__.startswith("transformers.models.")]
+        stock = [it for it in stock if not it.__name__.endswith("PreTrainedModel")]
         facts |= {"class": stock[0].__name__ if stock else None, "source": _located(core.name_or_path)}
-        facts["has_own_forward"] = not stock or type(core).forward is not vars(stock[0])["forward"]
+        facts["has_own_forward"] = not stock or type(core).forward is not stock[0].forward
         if core.can_generate():
             facts["generation_config"] = json.loads(core.generation_config.to_json_string(use_diff=True))
     elif isinstance(settings := getattr(core, "pretrained_cfg", None), dict) and "architecture" in settings:

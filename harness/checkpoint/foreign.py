@@ -31,6 +31,8 @@ def open_weights(location: str) -> Source:
         return _open_files([Path(name) for name in glob.glob(location)], location)
     if path.is_file():
         return _open_files(_listed_in(path) if path.suffix == ".json" else [path], location)
+    if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
+        raise Refusal(f"{location} is a peft adapter.", "Name the run that trained it, or a model with it merged in.")
     if folder.holds_any(path):
         return DcpFolder(folder.choose(path, "latest", manifest.read)[0])
     if (path / dcp_metadata.NAME).exists():

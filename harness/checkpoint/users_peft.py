@@ -74,7 +74,11 @@ def write_adapter(stored: StoredModel, manifest: Manifest, folder: Path, dtype: 
             f"{listing(lost, 3)} trained too, and would not be in the adapter.",
             "Export without --adapter; or list such modules in peft's modules_to_save.",
         )
-    remarks = companions.write(manifest, folder) if manifest.get("transformers_config") else []
+    remarks = (
+        companions.write(manifest, folder) + companions.remarks_on_base(manifest)
+        if manifest.get("transformers_config")
+        else []
+    )
     if weights := manifest.get("config", {}).get("init", {}).get("weights"):
         remarks.append(f"Load the adapter onto the model with the weights of {weights}.")
     if moved := [

@@ -78,8 +78,9 @@ def text_table(
         texts, labels = [texts[row] for row in kept], [labels[row] for row in kept]
     if len(classes or found) < 2:
         raise Refusal(f"every row of {path} has the label {found[0]!r}.", "A classifier needs two classes or more.")
-    dataset = TextTable(texts, labels, classes or found, padding_tokenizer(tokenizer), max_length)
-    dataset.preparation = tokenizers.preparation(str(tokenizer))
+    coder = padding_tokenizer(tokenizer)
+    dataset = TextTable(texts, labels, classes or found, coder, max_length)
+    dataset.preparation = tokenizers.preparation(str(tokenizer)) | {"pad_token": coder.pad_token_id}
     return dataset
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from harness.checkpoint.description import unwrapped
+from harness.engines.tree import base_of
 
 
 def layers_of(model: nn.Module) -> dict[str, Any]:
@@ -47,6 +48,16 @@ def starts_from_weights(model: nn.Module) -> bool:
     inits = [getattr(it, "init_lora_weights", True) for it in configs]
     usual = (True, False, "gaussian", "orthogonal")
     return any(getattr(it, "use_dora", False) for it in configs) or any(it not in usual for it in inits)
+
+
+def start_as_base(model: nn.Module, loads_weights: bool) -> bool:
+    """Whether only adapters train, and they are known to begin with no effect. Loaded weights may give them one."""
+    plain, named = plain_names(model), dict(model.named_parameters())
+    if plain is None or any(it.requires_grad for name, it in named.items() if name in plain):
+        return False
+    outputs = [it for name, it in named.items() if ".lora_B." in name or ".lora_embedding_A." in name]
+    are_zero = bool(outputs) and not starts_from_weights(model) and not any(it.is_meta or it.any() for it in outputs)
+    return bool(base_of(model)) or (are_zero and not loads_weights)
 
 
 @contextmanager

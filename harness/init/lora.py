@@ -14,7 +14,7 @@ from harness.config.parse import matches
 from harness.config.schema import Config, LoraConfig
 from harness.engines.layout import list_parameters
 from harness.engines.tree import mark_base
-from harness.errors import Refusal, listing, suggest
+from harness.errors import Refusal, first_line, listing, suggest
 from harness.init import adapters
 
 _ALL = "all-linear"
@@ -56,7 +56,12 @@ def _build(factory: Callable[[], nn.Module], config: LoraConfig, new: list[str])
     )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # about transposed and tied layers, which the export handles
-        peft.inject_adapter_in_model(settings, model)
+        try:
+            peft.inject_adapter_in_model(settings, model)
+        except (ValueError, TypeError) as error:
+            raise Refusal(
+                f"peft cannot adapt these layers: {first_line(error)}", "Name others in lora.targets."
+            ) from None
     if odd := set(paths) ^ set(adapters.layers_of(model)):
         raise Refusal(f"peft and lora.targets disagree on {listing(sorted(odd), 3)}.", "Name the layers in full.")
     plain, base = adapters.plain_names(model) or {}, set()
@@ -98,13 +103,17 @@ def _targets(model: Any, patterns: list[str] | None, whole: set[str]) -> list[st
         for path, it in modules.items()
         if _takes_adapter(it) and path not in uncalled and f"{path}.weight" not in whole
     }
+    kind = getattr(getattr(model, "config", None), "model_type", None) or ""
+    if "mamba" in kind or kind in ("falcon_h1", "nemotron_h"):  # their kernels take these weights themselves
+        layers = {path: it for path, it in layers.items() if not path.endswith((".out_proj", ".conv1d", ".dt_proj"))}
     output = model.get_output_embeddings() if is_transformers_model(model) else None
     tied = {name for param in list_parameters(model) if len(param.names) > 1 for name in param.names}
     inner = {path: it for path, it in layers.items() if it is not output and f"{path}.weight" not in tied}
     convolutions = [path for path, it in inner.items() if isinstance(it, _CONVOLUTIONS)]
     linear = [path for path, it in inner.items() if not isinstance(it, (nn.Embedding, *_CONVOLUTIONS))]
+    linear = [path for path in linear if "router" not in type(inner[path]).__name__.lower()]  # it returns more
     if patterns is None:
-        usual = USUAL.get(getattr(getattr(model, "config", None), "model_type", None), [])
+        usual = USUAL.get(kind, [])
         sizes = [sum(inner[path].weight.numel() for path in paths) for paths in (convolutions, linear)]
         chosen = [path for path in linear if any(_names(it, path) for it in usual)]
         chosen = chosen or linear + (convolutions if sizes[0] > sizes[1] else [])
@@ -114,7 +123,7 @@ def _targets(model: Any, patterns: list[str] | None, whole: set[str]) -> list[st
             if not (found := linear if pattern == _ALL else [path for path in layers if _names(pattern, path)]):
                 raise Refusal(
                     f"lora.targets has {pattern}, which matches no linear layer, convolution or embedding of the base.",
-                    suggest(pattern, {path.rpartition(".")[2] for path in layers}),
+                    _hint(pattern, model, whole) or suggest(pattern, {path.rpartition(".")[2] for path in layers}),
                 )
             chosen += found
     if not chosen:
@@ -122,8 +131,16 @@ def _targets(model: Any, patterns: list[str] | None, whole: set[str]) -> list[st
     return list(dict.fromkeys(chosen))
 
 
+def _hint(pattern: str, model: nn.Module, whole: set[str]) -> str | None:
+    if any(_names(pattern, name.rpartition(".")[0]) for name in whole):
+        return "Those layers train in full, as the head or through lora.train."
+    if any(it.dim() == 3 and ".experts." in name and pattern.endswith("proj") for name, it in model.named_parameters()):
+        return "The experts are fused into tensors, not layers. For those, build a peft model with target_parameters."
+    return None
+
+
 def _takes_adapter(module: nn.Module) -> bool:
-    is_dense = isinstance(module, _CONVOLUTIONS) and module.groups == 1
+    is_dense = type(module) in _CONVOLUTIONS and vars(module)["groups"] == 1  # peft builds a subclass wrongly
     return is_dense or isinstance(module, nn.Linear) or is_transposed(module)
 
 

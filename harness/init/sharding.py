@@ -1,9 +1,11 @@
 """From a function that builds a model to that model on an engine, with its first weights."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from harness.checkpoint import folder
 from harness.checkpoint.dcp import DcpFolder
 from harness.checkpoint.manifest import Manifest
 from harness.compat.torch_names import default_group_timeout
@@ -14,7 +16,7 @@ from harness.distributed.world import World
 from harness.engines import precision, registry
 from harness.engines.base import Engine
 from harness.errors import Refusal, listing
-from harness.init import lora, modes, task_modules, ties, weights
+from harness.init import heads, lora, modes, task_modules, ties, weights
 from harness.init.base import FrozenBase
 from harness.init.construction import Factory, construct
 from harness.pulse import phase
@@ -28,15 +30,19 @@ class ShardedModel(NamedTuple):
     teachers: list[str]  # a line for each
     kept_in_eval: list[str]  # the parts of the model that stay in eval mode
     base: FrozenBase | None  # under LoRA
+    start: dict[str, Any] | None  # what init.weights was `given` as, and the `source` that this meant at the time
 
 
-def shard_model(factory: Factory, task: Any, config: Config, world: World, stored: Manifest | None) -> ShardedModel:
+def shard_model(
+    factory: Factory, task: Any, config: Config, world: World, stored: Manifest | None, classes: list[str] | None = None
+) -> ShardedModel:
     """Collective. For a `stored` checkpoint, the weights that it holds have no values until `load_weights`."""
     number_format, initialises = precision.choose(config.precision, world.device), stored is None
     built = construct(lora.applied(factory, config), config.seed, config.init.mode, world)
     kept_in_eval = modes.built_frozen(built.model)
     notes = [f"{listing(kept_in_eval, 3)}: built frozen and in eval mode, and so left in it"] if kept_in_eval else []
     notes += task_modules.introduce(task, built.model, factory, config, number_format.dtype, stored)
+    heads.follow_classes(built.model, classes)
     ties.follow_weights(built.model, task, config.init, stored, world)
     tree = task_modules.join(built.model, task, notes)
     notes += sync_batchnorm.prepare(tree, config.trainer.sync_batchnorm, world.size, world.device)
@@ -53,6 +59,7 @@ def shard_model(factory: Factory, task: Any, config: Config, world: World, store
     base = FrozenBase(engine, config) if config.lora.rank else None
     if base and stored:
         base.reopen(stored.get("lora"))
+    start = stored.get("start") if stored else None
     if initialises:
         pretrained = weights.open_pretrained(engine, config.init)
         built.fill([shard for shard in engine.shards if not pretrained or shard.name not in pretrained.keys], world)
@@ -62,12 +69,18 @@ def shard_model(factory: Factory, task: Any, config: Config, world: World, store
                 pretrained.load_added(engine, engine.shards)
             origin += f"; {pretrained.summary}"
             engine.notes += pretrained.notes
+            start = {key: pretrained.whence[key] for key in ("given", "source")} if config.init.weights else None
+            if start and folder.is_checkpoint(Path(start["source"])) and (base or getattr(task, "reference", None)):
+                engine.notes.append(
+                    f"this run will need {start['source']} again, to resume, evaluate or export. Keep it: if its own "
+                    "run goes on, that may remove it. Or export it, and start from the export"
+                )
         if base:
             base.start(pretrained)
     filled = [it for it in engine.shards if not it.param.follows and (initialises or engine.layout.is_tasks(it.name))]
     weights.require_sound(engine, filled, with_buffers=initialises)
     modes.start_training(engine.model, kept_in_eval)
-    return ShardedModel(engine, origin, teachers, kept_in_eval, base)
+    return ShardedModel(engine, origin, teachers, kept_in_eval, base, start)
 
 
 def load_weights(model: ShardedModel, stored: DcpFolder, manifest: Manifest, ema: bool = False) -> None:

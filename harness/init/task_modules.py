@@ -19,6 +19,7 @@ from harness.engines.bindings import untrack
 from harness.engines.findings import size
 from harness.engines.layout import Layout
 from harness.engines.tree import Teacher, Tree
+from harness.errors import Refusal
 from harness.init import weights
 from harness.init.construction import Factory
 from harness.init.state_dicts import Part
@@ -30,11 +31,17 @@ def introduce(
     task: Any, model: nn.Module, factory: Factory, config: Config, dtype: torch.dtype, stored: Manifest | None = None
 ) -> list[str]:
     """Let a built-in task see the model, and make a frozen copy of it as the run began. Returns notes."""
-    init = config.init
-    if stored and not init.weights:
-        init = dataclasses.replace(init, weights=stored.get("config", {}).get("init", {}).get("weights"))
+    init, start, target = config.init, (stored or {}).get("start"), config.model.get("_target_")
+    if start and init.weights in (None, start["given"]):  # that may be a run which has gone on since
+        init = dataclasses.replace(init, weights=start["source"])
+    is_ours = type(task).__module__.startswith("harness.")
+    if target == "harness.models.hf.seq2seq" and is_ours and type(task).__name__ != "Seq2Seq":
+        raise Refusal(f"{type(model).__name__} is an encoder-decoder model.", "Use task=seq2seq.")
+    notes = []
+    if str(target).startswith("harness.models.hf.") and {"dtype", "torch_dtype"} & config.model.keys():
+        notes.append("model.dtype has no effect; choose the number format with precision=NAME")
     copy = partial(starting_model, factory, config.seed, init, dtype)
-    return task.expect_model(model, copy) if hasattr(task, "expect_model") else []
+    return notes + (task.expect_model(model, copy, bool(init.weights)) if hasattr(task, "expect_model") else [])
 
 
 def join(model: nn.Module, task: Any, notes: list[str]) -> nn.Module:

@@ -26,7 +26,7 @@ from harness.engines.layout import Layout, list_parameters
 from harness.engines.shards import Shard
 from harness.engines.tree import model_of
 from harness.errors import Refusal, listing, suggest
-from harness.init import adapters, fitting, state_dicts
+from harness.init import adapters, fitting, heads, state_dicts
 from harness.init.state_dicts import Part
 from harness.pulse import heartbeat, phase
 
@@ -95,6 +95,7 @@ def open_pretrained(
     naming, expected = (Naming(), {}) if ours else state_dicts.describe(engine)
     names = {*shapes_of(layout), *layout.aliases, *naming.renamed, *expected}
     source, plain = _under_own_names(file, model, names, set(naming.hidden), hints.get("load"), is_ours=bool(ours))
+    source = heads.reordered(source, hints)
     keys = {name: name for name in source.shapes} | matching.respell(list(source.objects), names, "", False)
     ignored = config.allow_unexpected + hints.get("ignored", [])
     unknown = [name for name in source.shapes if name not in names and not ours]
@@ -144,7 +145,7 @@ def _named(model: nn.Module, config: InitConfig, given_as: str | None) -> tuple[
     hints = hints if isinstance(hints, dict) else {}
     location = config.weights or hints.get("source")
     if not hints.get("source") or hints["source"] not in (location, given_as):
-        hints = {key: it for key, it in hints.items() if key not in ("revision", "strict", "load")}
+        hints = {key: it for key, it in hints.items() if key not in ("revision", "strict", "load", "rows")}
     return location, hints
 
 

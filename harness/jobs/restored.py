@@ -20,7 +20,7 @@ from harness.init.sharding import load_for_evaluation, shard_model
 from harness.reporting import summary
 from harness.reporting.console import Console
 from harness.tasks.task import TaskAdapter
-from harness.training import setup, task_state
+from harness.training import conventions, setup, task_state
 from harness.training.buffers import RankBuffers
 from harness.training.validation import Evaluator
 
@@ -67,6 +67,7 @@ def restore(
     task.move_metrics(world.device)
     model = shard_model(partial(targets.build_model, config.model), task.inner, config, world, manifest)
     engine = model.engine
+    conventions.keep_padding(engine.model, manifest)
     for data in sets:
         setup.require_fit(data.dataset, engine, task)
     is_the_runs = config.task["_target_"] == manifest.get("config", {}).get("task", {}).get("_target_")

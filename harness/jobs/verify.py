@@ -24,7 +24,7 @@ from harness.engines import blocks
 from harness.engines.layout import Layout
 from harness.engines.shards import Shard, gather_whole
 from harness.errors import HarnessError
-from harness.init import lora, modes, task_modules, ties, weights
+from harness.init import heads, lora, modes, task_modules, ties, weights
 from harness.init.construction import build_whole
 from harness.init.modes import FrozenNorms
 from harness.jobs import unsplit
@@ -115,6 +115,7 @@ class Reference:
             model = build_whole(lora.applied(parts.build_model, config), config.seed).float()
             self._task = setup.make_task(config.task)
             task_modules.introduce(self._task.inner, model, parts.build_model, config, engine.precision.dtype)
+        heads.follow_padding(model, getattr(getattr(engine.model, "config", None), "pad_token_id", None))
         ties.follow_weights(model, self._task.inner, config.init, None, engine.world)
         self._task.move_metrics(device)
         self._task.expect_training_data(self._data.split)

@@ -28,10 +28,13 @@ class CausalLM(Supervised):
         super().__init__(label_smoothing)
         self.aux_loss = aux_loss
 
-    def expect_model(self, model: Any, _copy: Any) -> list[str]:
-        """Refuse an encoder-decoder model, which would be given no targets."""
-        if type(self) is CausalLM and is_transformers_model(model) and model.config.is_encoder_decoder:
-            raise Refusal(f"{type(model).__name__} is an encoder-decoder model.", "Use task=seq2seq.")
+    def expect_model(self, model: Any, *_: Any) -> list[str]:
+        """Returns a note for a model that would see the tokens which it is to predict."""
+        is_bert = is_transformers_model(model) and any(
+            getattr(it, "is_causal", None) is False for it in model.modules()
+        )
+        if is_bert and getattr(model.config, "is_decoder", None) is False and not model.config.is_encoder_decoder:
+            return [f"{type(model).__name__} SEES the tokens that it is to predict; add +model.is_decoder=true"]
         return []
 
     def count(self, batch: Any) -> float:

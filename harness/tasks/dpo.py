@@ -18,7 +18,7 @@ class DPO:
     """A batch has `input_ids`, `attention_mask` and shifted `labels`, each pairs x 2 x tokens, the chosen reply first.
 
     `reference` is a model as `harness.frozen` takes it. Without one, it is the model as the run began: with its
-    adapters switched off if only they train, and otherwise as a frozen copy.
+    adapters switched off if that gives the same, and otherwise as a frozen copy.
     """
 
     monitor = "val/loss"
@@ -44,11 +44,9 @@ class DPO:
         self.beta, self.label_smoothing, self.dropout = beta, label_smoothing, dropout
         self.reference = None if reference is None else frozen(reference, reference_weights)
 
-    def expect_model(self, model: nn.Module, copy: Callable[[], nn.Module]) -> list[str]:
+    def expect_model(self, model: nn.Module, copy: Callable[[], nn.Module], loads_weights: bool) -> list[str]:
         """Choose the reference. The Trainer calls this, with a function that makes the model as the run begins."""
-        plain = adapters.plain_names(model)
-        trains_more = plain is None or any(it.requires_grad for name, it in model.named_parameters() if name in plain)
-        if self.reference is None and trains_more:
+        if self.reference is None and not adapters.start_as_base(model, loads_weights):
             self.reference = copy()
         notes = [] if self.reference else ["the reference model is the base: the same model, with its adapters off"]
         if not self.dropout and any(isinstance(it, nn.Dropout) and it.p for it in model.modules()):

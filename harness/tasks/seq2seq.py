@@ -17,7 +17,7 @@ class Seq2Seq(CausalLM):
         super().__init__(label_smoothing, aux_loss)
         self.max_new_tokens = max_new_tokens
 
-    def expect_model(self, model: Any, _copy: Any) -> list[str]:
+    def expect_model(self, model: Any, *_: Any) -> list[str]:
         """Refuse a model with no encoder."""
         if not getattr(getattr(model, "config", None), "is_encoder_decoder", False):
             raise Refusal("task=seq2seq needs an encoder-decoder model from transformers.", "Use model=hf_seq2seq.")

@@ -100,7 +100,7 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
         config = dataclasses.replace(config, task=filled)
     task = setup.make_task(config.task if targets.is_spec(recipe.task) else recipe.task)
     task.move_metrics(world.device)
-    sharded = shard_model(build_model, task.inner, config, world, stored)
+    sharded = shard_model(build_model, task.inner, config, world, stored, train.classes if train else None)
     engine, origin = sharded.engine, sharded.origin
     if any(teacher.follows_ema for teacher in engine.layout.teachers) and not config.trainer.ema_decay:
         raise Refusal("the task's teacher is the moving average, but the run keeps none.", "Set trainer.ema_decay.")
@@ -156,7 +156,7 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
             "task_tensors": task_tensors,  # before the model's entry, which gives each rank its own buffers
             "model": (model_state := ModelState(sharded, buffers, updater.follow_thawing)),
             "lora": model_state.lora,
-            "conventions": conventions.Conventions(task.inner),
+            "conventions": conventions.Conventions(task.inner, engine.model),
             "optimizer": optimizer,
             "schedule": schedule,
             "ema": updater.ema,

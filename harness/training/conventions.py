@@ -13,6 +13,7 @@ from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.register import SavedState, State
 from harness.config import images, targets
 from harness.config.schema import Config, Spec
+from harness.init import heads
 
 _ENTRY = "conventions"  # a manifest that lacks it is of a release in which nothing followed the model
 # By `_target_`: the arguments, with the values that they had in that release.
@@ -91,17 +92,23 @@ def notes_on(own: dict[str, Any], model: nn.Module, config: Config, stored: Mani
     return notes
 
 
+def keep_padding(model: nn.Module, stored: Manifest) -> None:
+    """Give a classifier the padding token that it had in the stored run."""
+    heads.follow_padding(model, (stored.get("transformers_config") or {}).get("pad_token_id"))
+
+
 class Conventions:
     """The entry of the register that says so. A run that began without its model's auxiliary loss goes on without."""
 
-    def __init__(self, task: Any) -> None:
-        self._task = task
+    def __init__(self, task: Any, model: nn.Module) -> None:
+        self._task, self._model = task, model
 
     def state_dict(self) -> State:
         """Whether that loss is left out for that reason."""
         return State(info={"omits_aux_loss": getattr(self._task, "began_without_aux_loss", False)})
 
     def load_state_dict(self, saved: SavedState) -> None:
-        """Tell a built-in task."""
+        """Tell a built-in task, and the model."""
+        keep_padding(self._model, saved.manifest)
         if hasattr(self._task, "began_without_aux_loss"):
             self._task.began_without_aux_loss = saved.info is None or saved.info["omits_aux_loss"]

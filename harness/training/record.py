@@ -10,6 +10,7 @@ from harness.data import tokenizers
 from harness.data.loading.order import micro_batch_count
 from harness.data.loading.source import DataSource, val_batch_size
 from harness.engines.base import Engine
+from harness.init import heads
 from harness.init.sharding import ShardedModel
 from harness.reporting import summary
 from harness.reporting.console import Console
@@ -52,7 +53,11 @@ class RunRecord:
         self._preparation = own | self._preparation
         if "image" in own and data.split.name == "val":  # a model is served as it was validated
             self._preparation["image"] = own["image"]
-        return conventions.notes_on(
+        notes = []
+        if not self._resume:
+            heads.follow_padding(self._engine.model, own.get("pad_token"))
+            notes = [] if self._config.init.weights else heads.notes_on_classes(self._engine.model, self.classes)
+        return notes + conventions.notes_on(
             own, self._engine.model, self._config, self._resume.manifest if self._resume else None
         )
 
@@ -89,7 +94,15 @@ class RunRecord:
     def for_manifest(self) -> Manifest:
         """What each checkpoint says about the run."""
         content = {"config": run_folder.json_values(self._config), "classes": self.classes}
-        content |= {key: it for key, it in (("revisions", hub.commits), ("preparation", self._preparation)) if it}
+        content |= {
+            key: it
+            for key, it in (
+                ("revisions", hub.commits),
+                ("preparation", self._preparation),
+                ("start", self._model.start),
+            )
+            if it
+        }
         return (
             content | {"run_id": self.info and self.info.id} | ({"template": self._template} if self._template else {})
         )

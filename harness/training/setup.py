@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from typing import Any
 
 import torch
@@ -46,8 +47,17 @@ def is_built_in(model: Any) -> bool:
 
 
 def require_fit(dataset: Any, engine: Engine, task: TaskAdapter) -> None:
-    """Refuse a dataset with tokens that the model lacks, and have the task watch for labels that it lacks."""
+    """Refuse data with tokens or positions that the model lacks, and have the task watch for such labels."""
     task.expect_labels(splits.label_range(dataset))
     known = getattr(getattr(engine.model, "config", engine.model), "vocab_size", None)
     if isinstance(known, int) and (needed := getattr(dataset, "vocab_size", 0)) > known:
         raise Refusal(f"the data has {needed} token ids, but the model only {known}.", "Use the model's own tokenizer.")
+    tables = [
+        it for name, it in engine.model.named_modules() if re.search(r"(wpe|_positions|position_embeddings)$", name)
+    ]
+    limit = getattr(getattr(engine.model, "config", None), "max_position_embeddings", None)
+    if tables and isinstance(limit, int) and (longest := getattr(dataset, "most_positions", 0)) > limit:
+        raise Refusal(
+            f"a conversation has {longest + 1} tokens, but the model has {limit} positions.",
+            f"Set data.seq_len={limit}.",
+        )

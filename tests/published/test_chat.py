@@ -100,6 +100,13 @@ def test_a_header_that_the_template_always_adds_at_the_end_is_not_trained():
     assert data.preparation["stop_tokens"] == [tiny.SPECIAL.index("<|eot_id|>")]
 
 
+@pytest.mark.parametrize("name", ["smolvlm", "smolvlm_training"])
+def test_a_template_that_wants_content_in_parts_gets_it(name):
+    coder = tiny.tokenizer("base", tiny.template(name))
+    coder.add_special_tokens({"additional_special_tokens": ["<end_of_utterance>"]}), coder.save_pretrained("base")
+    assert trained_text(dataset([{"prompt": "a", "completion": "the dog"}])[0]) == [" the dog<end_of_utterance>\n"]
+
+
 def test_a_template_that_rewrites_earlier_turns_is_refused_or_split():
     coder, records = tiny.tokenizer("base", tiny.template("qwen3")), tiny.conversations(1, turns=(2,))
     with pytest.raises(Refusal, match=r"line 1: .*cannot be masked safely.*split_turns"):

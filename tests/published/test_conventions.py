@@ -229,3 +229,40 @@ def test_a_sequence_to_sequence_model_from_a_table_of_pairs():
     assert loss.item() == pytest.approx(summary("run")["metrics"]["val/loss"], abs=1e-5)
     said = [json.loads(line)["generated"] for line in Path("said.jsonl").read_text().splitlines()]
     assert said == coder.batch_decode(model.generate(**batch, max_new_tokens=4), skip_special_tokens=True)
+
+
+def test_a_language_model_with_lora_and_a_new_head_classifies_texts():
+    tiny.language_model(eos_token_id=[1, 3])
+    rows = [(it["messages"][0]["content"], "xyz"[at % 3]) for at, it in enumerate(tiny.conversations(9))]
+    tiny.write([{"text": text, "label": label} for text, label in rows])
+    job = ["train", "model=hf_classifier", "model.name=base", "data=text_table", "data.train_path=chats.jsonl", *QUICK]
+    cli(*job, "data.val_path=chats.jsonl", "lora.rank=2", "optimizer.lr=0.05", "engine=fsdp1", "hydra.run.dir=run")
+    cli("export", "run", "merged"), cli("eval", "checkpoint=run", "trainer.val_batch_size=1", "hydra.run.dir=eval")
+    assert "Load the base with pad_token_id=13." in cli("export", "run", "adapter", "--adapter")
+    assert summary("eval")["metrics"] == pytest.approx(summary("run")["metrics"], abs=1e-5)
+    batch = transformers.AutoTokenizer.from_pretrained("merged")(
+        [it for it, _ in rows], padding=True, return_tensors="pt"
+    )
+    merged = transformers.AutoModelForSequenceClassification.from_pretrained("merged")
+    adapted = peft.AutoPeftModelForSequenceClassification.from_pretrained(
+        "adapter", num_labels=3, pad_token_id=merged.config.pad_token_id
+    )
+    for model in (merged, adapted):
+        loss = nn.functional.cross_entropy(model(**batch).logits, torch.arange(9) % 3)
+        assert loss.item() == pytest.approx(summary("run")["metrics"]["val/loss"], abs=1e-5)
+    alone = transformers.AutoTokenizer.from_pretrained("merged")(rows[0][0], return_tensors="pt")
+    torch.testing.assert_close(merged(**alone).logits[0], merged(**batch).logits[0])
+
+
+def test_a_published_head_for_the_same_classes_keeps_its_answers():
+    tiny.tokenizer("base")
+    config = transformers.BertConfig(**tiny.SIZES | {"initializer_range": 1.0}, id2label={0: "Z", 1: "X", 2: "Y"})
+    torch.manual_seed(0)
+    transformers.BertForSequenceClassification(config).save_pretrained("base")
+    texts = [it["messages"][0]["content"] for it in tiny.conversations(30)]
+    labels = [it["label"].lower() for it in transformers.pipeline("text-classification", "base")(texts)]
+    tiny.write([{"text": text, "label": label} for text, label in zip(texts, labels, strict=True)])
+    tiny.write([{"text": "a", "label": label} for label in "xyzz"], "train.jsonl")
+    job = ["train", "model=hf_classifier", "model.name=base", "data=text_table", "data.train_path=train.jsonl", *QUICK]
+    assert "put in the order" in cli(*job, "data.val_path=chats.jsonl", "optimizer.lr=0", "hydra.run.dir=run")
+    assert summary("run")["metrics"]["val/accuracy"] == 1 and len(set(labels)) > 1

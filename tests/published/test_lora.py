@@ -132,6 +132,17 @@ def test_dpo_gives_trls_losses_and_updates_with_either_reference():
         assert_close(state, wanted_state, 2e-5)
 
 
+def test_the_reference_of_an_adapter_that_has_trained_before_is_the_model_with_it():
+    tiny.language_model(), tiny.write(tiny.pairs())
+
+    def tuned():
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+        return peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained("base"), config)
+
+    metrics = on_ranks(2, lambda: tiny.trainer("fsdp2", tuned, "dpo").validate(chats()))[0]
+    assert (metrics["val/loss"], metrics["val/chosen_reward"]) == pytest.approx((0.693147, 0), abs=1e-5)
+
+
 def logits(model):
     return model.eval()(TOKENS).logits.detach()
 

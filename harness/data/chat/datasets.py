@@ -29,7 +29,7 @@ class _Chats(Dataset):
     def __init__(self, corpus: Corpus, rows: list[list[int]], tokenizer: Any) -> None:
         self._corpus, self._rows, self._tokenizer = corpus, rows, tokenizer
         self._pad: int = next((it for it in (tokenizer.pad_token_id, tokenizer.eos_token_id) if it is not None), 0)
-        self.vocab_size = len(tokenizer)
+        self.vocab_size, self.most_positions = len(tokenizer), int(corpus.lengths.max()) - 1
         self.notes: list[str] = []
         self.preparation: dict[str, Any] = {}
 

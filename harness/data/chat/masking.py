@@ -39,6 +39,11 @@ class Masker:
         texts = sorted(map(re.escape, tokenizer.convert_ids_to_tokens(sorted(self._special))), key=len, reverse=True)
         self._any_special = re.compile("|".join(texts) or "(?!)")
         self.stop_tokens: set[int] = set()
+        self._wants_parts = False
+        if self.template and not self._shows_texts():
+            self._wants_parts = True  # as the templates of models that also take images do
+            if not self._shows_texts():
+                raise Refusal("the chat template leaves out a reply's text.", "Set data.chat_template to another.")
 
     def sequences(self, conversation: Conversation) -> list[Tokens]:
         """One; or one for each reply, where the template rewrites earlier turns and `splits_turns` is on."""
@@ -80,6 +85,13 @@ class Masker:
         ids = self._encode(self._render(messages, options))
         start = common_length(self._encode(self._render(messages[:first], options, prompts=True)), ids)
         return Tokens(ids, [self._with_stop(ids, start, len(ids), messages[-1], is_last=False)])
+
+    def _shows_texts(self) -> bool:
+        trial = [{"role": "user", "content": "a question"}, {"role": "assistant", "content": "an answer"}]
+        try:
+            return "an answer" in self._render(trial, {})
+        except Refusal:  # it may want a system message, which the real conversations then show
+            return not self._wants_parts
 
     def _is_plain(self, conversation: Conversation) -> bool:
         """Whether the texts are joined as they are: for want of a template, or of a prompt to give it."""
@@ -162,6 +174,8 @@ class Masker:
         return self._apply(messages, options, tokenize=False, add_generation_prompt=prompts)
 
     def _apply(self, messages: list[Message], options: dict[str, Any], **how: bool) -> Any:
+        if self._wants_parts:
+            messages = [it | {"content": [{"type": "text", "text": it["content"]}]} for it in messages]
         try:
             return self._tokenizer.apply_chat_template(messages, chat_template=self.own_template, **options, **how)
         except Exception as error:
