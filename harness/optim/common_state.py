@@ -6,6 +6,7 @@ what the optimizer has learnt, and still takes any setting that its config now g
 
 import contextlib
 import pickle
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -105,7 +106,19 @@ class CommonState:
         }
         for place, values in self._holders() if attributes else ():
             found |= {(*place, key): it for key, it in values.items() if type(it) is float and isinstance(key, str)}
+            histories = {key: it for key, it in values.items() if type(it) in (list, deque) and isinstance(key, str)}
+            for key, history in histories.items():
+                found |= {(*place, at, key): it for at, it in enumerate(history) if isinstance(it, float)}
         return found
+
+    def unsaved(self, parameters: list[Tensor], given: list[set[str]]) -> list[str]:
+        """The places with state that no checkpoint can hold. `given` has each parameter's attributes at the start."""
+        addresses, found = set(map(id, parameters)), []
+        for key, value in (item for it in self.family.values() for item in vars(it).items()):
+            is_by_address = isinstance(value, dict) and any(type(it) is int and it in addresses for it in value)
+            found += [f"self.{key}"] if is_by_address or isinstance(value, Iterator) else []
+        added = {key for it, own in zip(parameters, given, strict=True) for key in vars(it).keys() - own}
+        return found + [f"each parameter's .{key}" for key in sorted(added)]
 
     def _holders(self) -> Iterator[tuple[tuple[str, str], dict[Any, Any]]]:
         for path, optimizer in self.family.items():

@@ -47,11 +47,12 @@ def load(config: InitConfig, optimizer: ShardOptimizer, engine: Engine) -> str:
         for group in groups:
             optimizer.notes += _take_group(group, entries, location)
         for local in optimizer.optimizers:
+            table = _saved_table(local)
             for shard, parameter, is_owner in local.held():
                 if shard.name in entries and (state := entries[shard.name].state):
                     start = 0 if is_owner else shard.start
                     own = {key: _value(key, it, shard, parameter, start, local) for key, it in state.items()}
-                    local.inner.state[parameter] = own
+                    table[parameter] = own
                     heartbeat()
         optimizer.resume_training()
     names = [name for group in groups for name in group.names]
@@ -61,6 +62,24 @@ def load(config: InitConfig, optimizer: ShardOptimizer, engine: Engine) -> str:
     return f"optimizer state of {len(names) - len(fresh)} tensors from {location}" + (
         f"; none for {listing(fresh, 4)}" if fresh else ""
     )
+
+
+def _saved_table(optimizer: LocalOptimizer) -> dict[Any, Any]:
+    """The `state` that its `state_dict` gives. That of a wrapper, such as Lookahead, is often the wrapped one's."""
+    tables, parameter = optimizer.common.tables, next(iter(optimizer.parameters.values()))
+    if len(tables) == 1:
+        return next(iter(tables.values()))
+    held = [(table, table.get(parameter)) for table in tables.values()]
+    for path, table in tables.items():
+        table[parameter] = {"table": path}
+    try:
+        shown = [it["table"] for it in optimizer.inner.state_dict().get("state", {}).values() if "table" in it]
+    finally:
+        for table, state in held:
+            table.pop(parameter) if state is None else table.update({parameter: state})
+    if len(shown) != 1:
+        raise Refusal(f"{optimizer.name} wraps other optimizers, and their state cannot be told apart in a file.")
+    return tables[shown[0]]
 
 
 def _groupings(groups: list[LiveGroup], engine: Engine) -> list[list[KnownGroup]]:

@@ -20,7 +20,7 @@ from harness.compat.torch_names import foreach_mul_, tree_leaves
 from harness.engines.base import Engine
 from harness.engines.bindings import users_attributes
 from harness.engines.shards import Shard
-from harness.errors import Refusal
+from harness.errors import Refusal, listing
 from harness.optim import kinds
 from harness.optim.building import Builder
 from harness.optim.common_state import CommonState
@@ -50,7 +50,7 @@ class LocalOptimizer:
         self.plan, self._engine, self._world = plan, engine, engine.world
         self._owners, self._exchange, self._declared, self._seed = owners, exchange, declared, seed
         self.is_sharded, self.device = engine.group_size > 1, engine.shards[0].values.device
-        self._tracer = Tracer()
+        self._tracer, self._has_stepped = Tracer(), False
         self._build()
 
     @property
@@ -76,8 +76,15 @@ class LocalOptimizer:
                 parameter.grad = gradient if self.is_sharded else gradient.view_as(parameter)
         if self._clip:
             self._clip_globally(gradients, self._clip)
+        watched: list[Tensor] = [] if self.is_known or self._has_stepped else list(self.parameters.values())
+        attributes, self._has_stepped = [set(vars(it)) for it in watched], True
         with self._gathered(gradients) as owned, torch.no_grad(), self._seeded(number):
             self._guard.step(owned) if self._guard else self.inner.step()
+        if watched and (places := self.common.unsaved(watched, attributes)):
+            self._engine.notes.append(
+                f"{self.name} keeps state in {listing(places, 3)}, which is NOT saved, so a resume would differ. Keep "
+                "it in self.state[parameter], or as plain numbers"
+            )
         if not self.is_known:
             self.inner.zero_grad()
         for _, parameter in self.direct:

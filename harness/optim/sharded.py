@@ -226,12 +226,13 @@ class ShardOptimizer:
     def _explaining_failure(self, optimizer: LocalOptimizer) -> Iterator[None]:
         try:
             yield
-        except (TypeError, ValueError, RuntimeError, AssertionError, AttributeError) as error:
+        except (TypeError, ValueError, RuntimeError, AssertionError, AttributeError, KeyError) as error:
             if self._has_stepped or isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
                 raise
             place = traceback.extract_tb(error.__traceback__)[-1]
             raise Refusal(
-                f"{optimizer.name} fails in its first step, at {place.filename}:{place.lineno}: {first_line(error)}"
+                f"{optimizer.name} fails in its first step, at {place.filename}:{place.lineno}: {first_line(error)}",
+                "If it has loaded state, use the switches that it was saved with." * isinstance(error, KeyError),
             ) from None
 
     def _plain_groups(self) -> Iterator[SaveObject]:

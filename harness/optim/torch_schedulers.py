@@ -21,6 +21,18 @@ from harness.optim.sharded import LiveGroup, Settings
 SchedulerFactory = Callable[[torch.optim.Optimizer], Any]
 
 
+class _NoState:
+    """In place of an empty `state`, from which a scheduler would compute a wrong rate."""
+
+    def _refuse(self, *_: Any) -> Any:
+        raise Refusal(
+            "the scheduler reads optimizer.state, of which each rank has only a part.",
+            "Go by its own last_epoch, which counts the updates.",
+        )
+
+    __getitem__ = __iter__ = __len__ = __contains__ = get = values = items = keys = _refuse
+
+
 class TorchSchedulers:
     """One scheduler for each optimizer, at the start of the run."""
 
@@ -33,6 +45,7 @@ class TorchSchedulers:
             own = [group for group in groups if group.optimizer is optimizer]
             copies = [group.settings | group.configured | {"params": list(group.settings["params"])} for group in own]
             stand_in = torch.optim.Optimizer(copies, dict(getattr(optimizer.inner, "defaults", {})))
+            stand_in.state = _NoState()  # type: ignore[assignment]
             self._copies |= zip(own, stand_in.param_groups, strict=True)
             before = {group: set(self._copies[group]) for group in own}
             self._schedulers.append(_build(factory, stand_in))
