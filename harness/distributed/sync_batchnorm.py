@@ -1,6 +1,7 @@
 """`trainer.sync_batchnorm`: batch statistics over all ranks' samples, on any device, with padding left out.
 
-No layer is replaced. Every kind of BatchNorm ends in `torch.nn.functional.batch_norm`, which is replaced for a pass.
+No layer is replaced. Every kind of BatchNorm ends in `torch.nn.functional.batch_norm` or `torch.batch_norm`,
+which are replaced for a pass.
 """
 
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from harness.compat.torch_names import BatchNorm
 from harness.distributed.global_batch import Share, stacked
 from harness.errors import Refusal
 
-_plain = nn.functional.batch_norm
+_plain, _native = nn.functional.batch_norm, torch.batch_norm
 _current: list[tuple[Share, dict[int, str]]] = []
 
 
@@ -22,11 +23,12 @@ _current: list[tuple[Share, dict[int, str]]] = []
 def synchronised(share: Share, names: dict[int, str]) -> Iterator[None]:
     """Around a forward and its backward. `names` tells the layers by the ids of their weights or running means."""
     _current.append((share, names))
-    outer, nn.functional.batch_norm = nn.functional.batch_norm, _batch_norm
+    outer = nn.functional.batch_norm, torch.batch_norm
+    nn.functional.batch_norm, torch.batch_norm = _batch_norm, _native_batch_norm
     try:
         yield
     finally:
-        nn.functional.batch_norm = outer
+        nn.functional.batch_norm, torch.batch_norm = outer
         _current.pop()
 
 
@@ -42,6 +44,22 @@ def prepare(model: nn.Module, is_on: bool, ranks: int, device: torch.device) -> 
     if is_on and not any(isinstance(it, BatchNorm) or "BatchNorm" in type(it).__name__ for it in model.modules()):
         return ["trainer.sync_batchnorm is set, but the model has no BatchNorm layer"]
     return []
+
+
+def _native_batch_norm(
+    input: Tensor,
+    weight: Any,
+    bias: Any,
+    running_mean: Any,
+    running_var: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Tensor:
+    if not training or _current[-1][0].alone:
+        return _native(input, weight, bias, running_mean, running_var, training, momentum, eps, cudnn_enabled)
+    return _batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
 
 
 @torch.compiler.disable

@@ -220,14 +220,21 @@ def the_moving_average_teaches(engines=(*recipes.RELAY, "ddp", "fsdp1-flat"), to
     assert "Set trainer.ema_decay" in refusal_of(lambda: recipes.trainer("ddp", MeanTeacher()))
 
 
+class Native(nn.BatchNorm2d):
+    def forward(self, x):
+        tensors = self.weight, self.bias, self.running_mean, self.running_var
+        return torch.batch_norm(x, *tensors, self.training, 0.1, 1e-5, False)
+
+
 class Norms(nn.Module):
-    """torch's kinds, one with no weights and a cumulative average, and timm's, which has a forward of its own."""
+    """torch's kinds, one with no weights and a cumulative average, and two with a forward of their own."""
 
     def __init__(self, sync=nn.SyncBatchNorm):
         super().__init__()
         self.stem = nn.Linear(5, 12)
         norms = (
             nn.BatchNorm2d(3),
+            Native(3),
             timm.layers.BatchNormAct2d(3),
             nn.BatchNorm2d(3, affine=False, momentum=None),
             sync(3),
