@@ -52,7 +52,10 @@ def check(spec: Any, key: str, supplied: int = 0) -> None:
         check(child, f"{key}.{name}")
     if not isinstance(spec, dict) or "_target_" not in spec:
         return
-    parameters = _parameters(locate(spec["_target_"], key))
+    parameters = _parameters(target := locate(spec["_target_"], key))
+    takes_none = isinstance(target, type) and (target.__init__, target.__new__) == (object.__init__, object.__new__)  # type: ignore[misc]
+    for name in (name for name in spec if takes_none and name not in _HYDRA_KEYS):
+        raise Refusal(f"{spec['_target_']} takes no arguments, but is given {key}.{name}.", f"Add '~{key}.{name}'.")
     named = [name for name, it in parameters.items() if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
     if parameters and not any(it.kind is it.VAR_KEYWORD for it in parameters.values()):
         for name in spec:
