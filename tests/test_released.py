@@ -6,10 +6,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import harness
 from harness.config.targets import locate
-from tests.running import ROOT, TOY, cli, summary
+from harness.tasks.causal_lm import CausalLM
+from tests.running import ROOT, TOY, cli, stored, summary
 
 TARGETS = [
     "harness.cli.sweeps.Announce",
@@ -92,3 +94,20 @@ def test_a_run_of_the_first_release_takes_the_new_settings():
     shutil.copytree(Path(__file__).parent / "checkpoint" / "format-1", "old")
     output = cli("train", *TOY, "hydra.run.dir=old", "resume=auto", "+callbacks=mean_loss")
     assert "no state for callbacks.mean_loss" in output and "loggers" not in output and "every_minutes" not in output
+
+
+class WithTemperature(CausalLM):
+    def __init__(self, label_smoothing):
+        super().__init__()
+        self.temperature = torch.nn.Parameter(torch.tensor(2.0))
+
+    def loss(self, model, batch):
+        return super().loss(model, batch) * self.temperature
+
+
+def test_a_tasks_parameter_stays_untrained_in_a_run_of_the_first_release():
+    shutil.copytree(Path(__file__).parent / "checkpoint" / "format-1", "old")
+    job = ["train", *TOY, "hydra.run.dir=old", "resume=auto", f"task._target_={__name__}.WithTemperature"]
+    assert "task.temperature still do NOT" in cli(*job, "trainer.max_steps=3")
+    cli(*job, "trainer.max_steps=4")
+    assert stored("old")["task"]["temperature"] == 2

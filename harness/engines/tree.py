@@ -26,6 +26,7 @@ class Tree(nn.Module):
     def __init__(self, model: nn.Module, task_modules: dict[str, nn.Module], teachers: list[Teacher]) -> None:
         super().__init__()
         self.task_modules, self.teachers = task_modules, teachers
+        self.leaves_task_alone = False  # as the first release did, which neither trained it nor switched its mode
         self.task_path = next(iter(task_modules))
         self.model, self.task = model, task_modules[self.task_path]
 
@@ -47,6 +48,11 @@ def model_of(tree: nn.Module) -> nn.Module:
 def outermost_modules(tree: nn.Module) -> list[nn.Module]:
     """The model, and what holds the task's modules."""
     return [tree.model, tree.task] if isinstance(tree, Tree) else [tree]
+
+
+def switched_modules(tree: nn.Module) -> list[nn.Module]:
+    """Those of them that validation puts in eval mode."""
+    return [tree.model] if isinstance(tree, Tree) and tree.leaves_task_alone else outermost_modules(tree)
 
 
 def mark_base(model: nn.Module, names: set[str]) -> None:

@@ -67,6 +67,7 @@ def restore(
     task.move_metrics(world.device)
     model = shard_model(partial(targets.build_model, config.model), task.inner, config, world, manifest)
     engine = model.engine
+    task.adopt_metrics(engine.model, world.device)
     conventions.keep_padding(engine.model, manifest)
     for data in sets:
         setup.require_fit(data.dataset, engine, task)
@@ -74,7 +75,7 @@ def restore(
     with pulse.phase("load"):
         tensors, states = task_state.entries(engine, RankBuffers(engine), task, console.warn)
         if tensors and is_the_runs:
-            tensors.load(stored, manifest.get("task_tensors"), chosen.ema)
+            tensors.load(stored, manifest, chosen.ema)
         load_for_evaluation(model, stored, manifest, chosen.ema)
         for name, state in states.items() if is_the_runs else ():
             state.load_state_dict(SavedState(stored, manifest.get(name), manifest))

@@ -4,12 +4,13 @@ Their own syncing counts padding, and fails on a rank that has had no samples. S
 and the ranks' states are joined here.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import methodcaller
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,10 +19,33 @@ from harness.compat import torchmetrics_names as names
 from harness.compat.torch_names import module_slots, tree_map_only
 from harness.distributed.world import World
 from harness.engines.plain_state import is_users_class
+from harness.errors import listing
+
+
+class Holders(NamedTuple):
+    """A task, with the metric objects that it may use besides its own. It stands in for the task in this file."""
+
+    task: Any
+    others: dict[str, Any]
+
+
+def beside(task: Any, model: nn.Module) -> dict[str, Any]:
+    """The metric objects of the model, and among the global variables of the file that defines the task."""
+    if not names.is_imported():
+        return {}
+    file = sys.modules[type(task).__module__] if is_users_class(type(task)) else None
+    found = {name: it for name, it in getattr(file, "__dict__", {}).items() if names.is_metric(it)}
+    for path, module in model.named_modules():
+        if names.is_metric(module) and not any(path.startswith(f"{outer}.") for outer in found):
+            found[path] = module
+    return found
 
 
 def find(holder: Any, path: str = "", depth: int = 4) -> dict[str, Any]:
     """The Metrics and MetricCollections in an object's attributes, and in the modules, lists and helpers there."""
+    if isinstance(holder, Holders):
+        own = find(holder.task)
+        return {name: it for name, it in holder.others.items() if all(it is not mine for mine in own.values())} | own
     if names.is_metric(holder):
         return {path: holder}
     children: dict[Any, Any] = {}
@@ -113,7 +137,7 @@ class MetricObjects:
                     setattr(metric, key, tree_map_only(Tensor, methodcaller("to", metric.device), joined))
                 names.set_update_count(metric, sum(count for count, _ in shares))
 
-    def unreported(self) -> dict[str, float]:
+    def unreported(self, notes: list[str]) -> dict[str, float]:
         """The results of those that were updated, and that the task has not computed itself."""
         results: dict[str, Any] = {}
         for path, metric in find(self._task).items():
@@ -124,7 +148,13 @@ class MetricObjects:
                 results |= (
                     {prefix + key: it for key, it in result.items()} if isinstance(result, dict) else {name: result}
                 )
-        return {name: float(it) for name, it in results.items() if isinstance(it, Tensor) and it.numel() == 1}
+        numbers = {name: float(it) for name, it in results.items() if isinstance(it, Tensor) and it.numel() == 1}
+        if others := [name for name in results if name not in numbers]:
+            notes.append(
+                f"the metric object {listing(others, 3)} is NOT reported, as its result is not one number. Compute "
+                "it in the task's summarize; if it is your own, give each of its states a dist_reduce_fx"
+            )
+        return numbers
 
     def _stop_syncing(self) -> None:
         for name, metric in _members(self._task).items():

@@ -55,6 +55,7 @@ class TaskAdapter:
         if not callable(getattr(inner, "loss", None)):
             raise Refusal(f"the task {type(inner).__name__} has no method loss(model, batch).", "See docs/tasks.md.")
         self.inner = inner
+        self.metrics = metric_objects.Holders(inner, {})
         self.monitor: str = getattr(inner, "monitor", "val/loss")
         # The tensors of a task that is a module are saved like the model's, and not through its state dict.
         self.keeps_state = (
@@ -66,7 +67,7 @@ class TaskAdapter:
     def metric_names(self) -> list[str] | None:
         """All that a validation reports, if that is known beforehand."""
         names = getattr(self.inner, "metric_names", None)
-        is_complete = names and hasattr(self.inner, "evaluate") and not metric_objects.find(self.inner)
+        is_complete = names and hasattr(self.inner, "evaluate") and not metric_objects.find(self.metrics)
         # A subclass that adds metrics has usually not added their names.
         owners = [kind for kind in type(self.inner).__mro__ if {"metric_names", *_SUMMARIES} & set(vars(kind))]
         is_inherited = "metric_names" not in getattr(self.inner, "__dict__", {}) and owners
@@ -81,7 +82,7 @@ class TaskAdapter:
         if not isinstance(declared, Mapping):  # one flag, for the metric that it monitors
             declared = {self.monitor: bool(declared)}
         own = {name.removeprefix("val/"): it for name, it in declared.items()}
-        return {"loss": False} | metric_objects.directions(self.inner) | own
+        return {"loss": False} | metric_objects.directions(self.metrics) | own
 
     @property
     def has_own_evaluate(self) -> bool:
@@ -115,6 +116,12 @@ class TaskAdapter:
     def move_metrics(self, device: torch.device) -> None:
         """Put the task's metric objects on the device of the batches."""
         for metric in metric_objects.find(self.inner).values():
+            metric.to(device)
+
+    def adopt_metrics(self, model: nn.Module, device: torch.device) -> None:
+        """Treat the model's metric objects, and those in global variables, as the task's."""
+        self.metrics.others.update(metric_objects.beside(self.inner, model))
+        for metric in (it for it in self.metrics.others.values() if not list(it.parameters())):
             metric.to(device)
 
     def expect_labels(self, labels: tuple[int, int] | None) -> None:
@@ -159,7 +166,7 @@ class TaskAdapter:
         sums = self.own_evaluation(model, batch)
         if "loss" not in sums:
             has_updated = hasattr(self.inner, "evaluate")  # the metric objects, which must not see the batch twice
-            with metric_objects.undone(self.inner if has_updated else None):
+            with metric_objects.undone(self.metrics if has_updated else None):
                 loss, parts = self.loss_and_parts(model, batch)
             sums["loss"] = zero_if_empty(loss, count).double() * count
             for name, mean in parts.items() if count else ():

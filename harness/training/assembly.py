@@ -102,6 +102,7 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
     task.move_metrics(world.device)
     sharded = shard_model(build_model, task.inner, config, world, stored, train.classes if train else None)
     engine, origin = sharded.engine, sharded.origin
+    task.adopt_metrics(engine.model, world.device)
     if any(teacher.follows_ema for teacher in engine.layout.teachers) and not config.trainer.ema_decay:
         raise Refusal("the task's teacher is the moving average, but the run keeps none.", "Set trainer.ema_decay.")
     if not targets.is_spec(recipe.task):

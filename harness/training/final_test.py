@@ -53,7 +53,7 @@ def _weights_of(path: Path | None, parts: Assembly) -> Iterator[None]:
     try:
         with pulse.phase("load"):
             if parts.task_tensors:
-                parts.task_tensors.load(stored, manifest.get("task_tensors"), bool(manifest["ema"]))
+                parts.task_tensors.load(stored, manifest, bool(manifest["ema"]))
             load_for_evaluation(parts.model, stored, manifest, bool(manifest["ema"]))
             for name, state in parts.task_states.items():
                 state.load_state_dict(SavedState(stored, manifest.get(name), manifest))

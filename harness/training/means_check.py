@@ -17,10 +17,12 @@ from harness.distributed import global_batch
 from harness.distributed.global_batch import Share
 from harness.engines.base import Engine
 from harness.errors import JointRefusal, listing
+from harness.tasks import metric_objects
 from harness.tasks.tally import PER_SAMPLE
 from harness.tasks.task import TaskAdapter
 from harness.training.model_copy import Globals
 
+_TRIES, _TRIES_AT_ONCE = 12, 4  # each on other samples
 _CURE = "Return sums over the batch: multiply each mean by the batch's count. The harness divides by the total."
 
 
@@ -30,12 +32,12 @@ class _Result(NamedTuple):
 
 
 class MeansCheck:
-    """A value that is a whole number, as the accuracy of few samples often is, is looked at again later."""
+    """A value that is a whole number, as the accuracy of few samples often is, is tried again on others."""
 
     def __init__(self, engine: Engine, channels_last: bool) -> None:
         self._engine, self._channels_last = engine, channels_last
         self._tolerance = 2e-2 if engine.precision.is_mixed else 1e-3
-        self._tries_left = 8
+        self._tries_left = _TRIES
         self.notes: list[str] = []
 
     @property
@@ -45,7 +47,6 @@ class MeansCheck:
 
     def run(self, task: TaskAdapter, data: DataSource) -> None:
         """Collective, with the model in eval mode. It uses a copy of the task. Refuses a mean that would be divided."""
-        self._tries_left -= 1
         engine = self._engine
         units = (*engine.model.modules(), *(it.module for it in engine.layout.teachers))
         shared = {id(it): it for it in (*units, *engine.tree.parameters())}
@@ -55,17 +56,25 @@ class MeansCheck:
             twin = None
         if any(engine.world.poll("check the task", twin is None, usual=False)):
             self._tries_left = 0
+            self.notes.append(
+                "the task cannot be copied, so its evaluate is NOT checked. It must return sums, not means"
+            )
             return
         before = _sizes(task.inner)
-        with Globals(task.inner).kept(), seeding.preserved(engine.world.device):
-            verdicts = self._verdicts(twin, data)  # type: ignore[arg-type]
+        with Globals(task.inner).kept(), seeding.preserved(engine.world.device), metric_objects.undone(task.metrics):
+            verdicts: dict[str, str] = {}
+            while self._tries_left % _TRIES_AT_ONCE or not verdicts:
+                self._tries_left -= 1
+                found = self._verdicts(twin, data)  # type: ignore[arg-type]
+                verdicts = engine.world.broadcast(found | {key: it for key, it in verdicts.items() if it != "open"}, 0)
+                if "open" not in verdicts.values():
+                    break
         grown = [name for name, it in _sizes(twin.inner).items() if before.get(name) != it]  # type: ignore[union-attr]
         if grown and engine.world.size > 1 and hasattr(task.inner, "summarize"):
             self.notes.append(
                 f"the task's evaluate collects values in {listing(grown, 3)}, where each rank has ONLY its own "
                 "samples, and padding. Return them under each/NAME, and compute the metric in summarize_samples"
             )
-        verdicts = engine.world.broadcast(verdicts, 0)
         self._tries_left *= "open" in verdicts.values()
         is_divided = not hasattr(task.inner, "summarize")
         if means := [name for name, it in verdicts.items() if it == "mean" and (is_divided or name == "loss")]:
@@ -77,7 +86,7 @@ class MeansCheck:
             )
 
     def _verdicts(self, task: TaskAdapter, data: DataSource) -> dict[str, str]:
-        samples = data.first_samples(8)
+        samples = data.some_samples(8, (_TRIES - 1 - self._tries_left) / _TRIES)
         samples, half = (samples * 2)[: max(2, len(samples))], max(1, len(samples) // 2)
         batches = [data.split.collate(it) for it in (samples, samples[:half], samples[half:])]
         sizes = (len(samples), half, len(samples) - half)
@@ -86,18 +95,29 @@ class MeansCheck:
         whole, first, second = (self._evaluated(task, *pair) for pair in zip(batches, sizes, strict=True))
         is_random = not all(map(torch.equal, before.values(), seeding.capture(self._engine.world.device).values()))
         verdicts = {
-            name: self._verdict(name, whole, first, second)
+            name: self._verdict(name, whole, first, second, is_divided=not hasattr(task.inner, "summarize"))
             for name in whole.values
-            if name in first.values and name in second.values and not is_random
+            if name in first.values and name in second.values
         }
+        if is_random:  # then only its size can tell: a mean is half of what its two halves add up to
+            rounds = [[self._evaluated(task, *it) for it in zip(batches, sizes, strict=True)] for _ in range(4)]
+            for name in verdicts:
+                total, *halves = (sum(abs(it[at].values.get(name, 0.0)) for it in rounds) for at in range(3))
+                verdicts[name] = (
+                    "like a mean" if total < 0.62 * sum(halves) and not float(total).is_integer() else "sum"
+                )
         if "loss" in whole.values and abs(whole.counted - 1) > 0.5 and verdicts.get("loss") != "mean":
             seeding.seed_all(0, self._engine.world.device)
             mean = float(self._run(partial(task.loss, batch=self._moved(batches[0]))))
             verdicts |= {"loss": "mean"} if mean and self._is_near(whole.values["loss"], mean) else {}
         return verdicts
 
-    def _verdict(self, name: str, whole: _Result, first: _Result, second: _Result) -> str:
+    def _verdict(self, name: str, whole: _Result, first: _Result, second: _Result, is_divided: bool) -> str:
         value, (low, high) = whole.values[name], sorted(it.values[name] for it in (first, second))
+        if is_divided and value and value == low == high:  # as the accuracy of a model that makes no mistake
+            return "like a mean"
+        if is_divided and value.is_integer() and low < value < high and value != low + high:  # as a percentage
+            return "like a mean"
         if value.is_integer() or not (first.counted and second.counted):
             return "sum" if value > 1 and value == low + high else "open"
         if self._is_near(value, low + high) or not low - self._tolerance * abs(

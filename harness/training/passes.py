@@ -30,7 +30,7 @@ class Passes:
         with global_batch.running(share), ExitStack() as stack:
             if share.is_padding:
                 stack.enter_context(blocks.statistics_kept(self._tree, self.syncs))
-                stack.enter_context(metric_objects.undone(task.inner))
+                stack.enter_context(metric_objects.undone(task.metrics))
             if self.syncs:
                 stack.enter_context(sync_batchnorm.synchronised(share, self._layer_names))
             if watches and self._world.size > 1:
@@ -64,15 +64,18 @@ def notes_on(share: Share, micro_batches: int, syncs: bool) -> list[str]:
     return notes
 
 
-def strangers_in(loss: Tensor, tree: nn.Module) -> list[str]:
+def strangers_in(loss: Tensor, tree: nn.Module, task: Any) -> list[str]:
     """A note if the loss depends on parameters that belong to neither the model nor the task."""
     known, shapes = set(map(id, tree.parameters())), []
+    holders = (task, *tree.modules())  # a plain tensor that requires a gradient is a parameter too, if it is kept
+    kept = {id(it) for holder in holders for it in getattr(holder, "__dict__", {}).values() if type(it) is Tensor}
     unvisited: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     seen = set(unvisited)
     with no_torch_function():
         while unvisited:
             node = unvisited.pop()
-            if isinstance(leaf := getattr(node, "variable", None), nn.Parameter) and id(leaf) not in known:
+            leaf: Any = getattr(node, "variable", None)
+            if (isinstance(leaf, nn.Parameter) and id(leaf) not in known) or id(leaf) in kept:
                 shapes.append(list(leaf.shape))
             unvisited += (new := {it for it, _ in node.next_functions if it is not None} - seen)
             seen |= new
@@ -80,5 +83,5 @@ def strangers_in(loss: Tensor, tree: nn.Module) -> list[str]:
         return []
     return [
         f"the loss depends on {len(shapes)} parameter(s) that are NOT trained or saved, of shape "
-        f"{listing(sorted(shapes), 3)}. Make them in the task's constructor, as its attributes; or freeze them"
+        f"{listing(sorted(shapes), 3)}. Make each an nn.Parameter, in an attribute of the task; or freeze them"
     ]

@@ -219,7 +219,7 @@ class Updater:
                     for name in named:
                         engine.tell_all(name)
                     if self._last is None:
-                        self._note(passes.strangers_in(loss, engine.tree))
+                        self._note(passes.strangers_in(loss, engine.tree, task.inner))
                 with pulse.phase("backward"):
                     _wait_for(counting)
                     loss, weight = zero_if_empty(loss, count), count / (total + (total == 0))

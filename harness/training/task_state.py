@@ -7,6 +7,7 @@ from torch import Tensor
 
 from harness.checkpoint import checksums
 from harness.checkpoint.dcp import DcpFolder, SaveItem
+from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.register import SavedState, State
 from harness.compat.torch_names import has_own_state_dict
 from harness.engines.base import Engine
@@ -36,6 +37,7 @@ class TaskTensors:
 
     def __init__(self, engine: Engine, buffers: RankBuffers, warn: Callable[[str], None]) -> None:
         self._engine, self._buffers, self._warn, layout = engine, buffers, warn, engine.layout
+        self._tree: Any = engine.tree
         self._shards = [it for it in engine.shards if layout.is_tasks(it.name) and not it.param.follows]
         self._at_first = self._checksums(layout.buffers)
         self._digests = {
@@ -51,15 +53,18 @@ class TaskTensors:
         self._engine.settle(thoroughly=True)
         buffers = {name: it for name, it in self._buffers.agreed().items() if self._engine.layout.is_tasks(name)}
         unchanged = {name for name, it in self._checksums(buffers).items() if it == self._at_first.get(name)}
-        return State(self._items(buffers, unchanged), {"teachers": self._digests})
+        return State(
+            self._items(buffers, unchanged), {"teachers": self._digests, "left_alone": self._tree.leaves_task_alone}
+        )
 
     def load_state_dict(self, saved: SavedState) -> None:
         """Collective. What the checkpoint lacks keeps its present values."""
-        self.load(saved.tensors, saved.info, ema=False)
+        self.load(saved.tensors, saved.manifest, ema=False)
 
-    def load(self, stored: DcpFolder, info: Any, ema: bool) -> None:
+    def load(self, stored: DcpFolder, manifest: Manifest, ema: bool) -> None:
         """Collective. With `ema`, the moving average takes the place of the parameters that have one."""
-        engine, missing = self._engine, []
+        engine, missing, info = self._engine, [], manifest.get("task_tensors") or {}
+        self._tree.leaves_task_alone = manifest["format_version"] == 1 or info.get("left_alone", False)
         engine.release()
         for shard in self._shards:
             key = self._key(shard.name)
@@ -76,9 +81,13 @@ class TaskTensors:
         parameters, prefix = {self._key(it.name) for it in self._shards}, str(engine.layout.task_prefix)
         for key in (key for key in stored.shapes if key.startswith("task.") and key not in parameters):
             engine.layout.set_buffer(prefix + key.removeprefix("task."), stored.tensor(key), engine.world.device)
-        if missing:
+        if missing and manifest["format_version"] == 1:
+            for shard in self._shards:
+                shard.param.tensor.requires_grad_(False)
+            self._warn(f"this run began when a task's parameters did not train, so {listing(missing, 3)} still do NOT")
+        elif missing:
             self._warn(f"the checkpoint has no values for {listing(missing, 3)}, which start anew")
-        for path, digest in (info or {}).get("teachers", {}).items():
+        for path, digest in info.get("teachers", {}).items():
             if self._digests.get(path, digest) != digest:
                 self._warn(f"{path} does NOT have the weights that it had when the checkpoint was written")
 

@@ -14,7 +14,7 @@ from harness.data.loading.batches import to_device
 from harness.data.loading.source import DataSource
 from harness.distributed.global_batch import Share
 from harness.engines.base import Engine
-from harness.engines.tree import outermost_modules
+from harness.engines.tree import outermost_modules, switched_modules
 from harness.errors import Refusal
 from harness.optim.ema import EMA
 from harness.optim.sharded import ShardOptimizer
@@ -79,7 +79,7 @@ class Evaluator:
             stack.enter_context(self._weights(ema is None or bool(ema)))
             stack.enter_context(seeding.preserved(engine.world.device))
             stack.enter_context(self.at_step(self._step()))
-            for root in outermost_modules(engine.tree):
+            for root in switched_modules(engine.tree):
                 root.eval()
             self.is_active = True
             try:
@@ -131,7 +131,7 @@ class Evaluator:
         with phase("validation"), self.active():
             self.check_task(task, data)
             while True:
-                with MetricObjects(task.inner, world) as objects:
+                with MetricObjects(task.metrics, world) as objects:
                     tally = Tally(keeps_rows=keeps_records or task.summarizes_samples)
                     if self._add_up(task, data, tally, objects, may_stop):
                         metrics, records = self._summarize(task, data, tally, objects, keeps_records)
@@ -191,5 +191,5 @@ class Evaluator:
             indices, values, incomplete = tally.rows(world, on_all_ranks=task.summarizes_samples)
             records = values | {"index": indices} if keeps_records and world.is_main else {}
             metrics |= task.summarize_samples(values, incomplete) if task.summarizes_samples else {}
-        metrics |= {name: it for name, it in objects.unreported().items() if name not in metrics}
+        metrics |= {name: it for name, it in objects.unreported(self.notes).items() if name not in metrics}
         return world.broadcast(metrics | {"samples": tally.samples}, 0), records

@@ -1,6 +1,7 @@
 """Metrics that do not add up, against scikit-learn: on 1, 2 and 3 ranks, with sample counts that do not divide."""
 
 import math
+import threading
 from functools import cache, partial
 
 import numpy as np
@@ -16,6 +17,7 @@ from sklearn import metrics as sk
 from torch import nn
 from torch.utils.data import IterableDataset, TensorDataset
 
+from harness import Trainer
 from harness.tasks import ranking
 from harness.tasks.directions import direction_of
 from harness.tasks.multilabel import MultiLabel
@@ -142,6 +144,24 @@ def metric_objects_are_exact(engines=recipes.RELAY):
     assert job.validate(DATA)["val/seen"] == 17 and job.task.seen.compute() == 19
 
 
+COUNTER = torchmetrics.SumMetric()
+
+
+class CountingElsewhere(Plain):
+    def evaluate(self, model, batch):
+        model.seen.update(torch.ones_like(batch[1])), COUNTER.update(torch.ones_like(batch[1]))
+
+
+def metric_objects_of_the_model_and_the_file_are_exact():
+    def counting():
+        model = Net()
+        model.seen = torchmetrics.SumMetric()
+        return model
+
+    metrics = Trainer(counting, CountingElsewhere(), trainer={"val_batch_size": 4}).validate(DATA)
+    assert metrics["val/seen"] == metrics["val/COUNTER"] == 17
+
+
 def with_targets(targets, data=DATA):
     return TensorDataset(data.tensors[0], targets(data.tensors[0]))
 
@@ -245,6 +265,11 @@ def means_are_noticed_before_the_first_update():
     by_batches = {"summarize": lambda self, totals, count: {"size": totals["size"] / totals["batches"]}}
     with output_has("for size does NOT add up"):
         fit(evaluating(lambda logits, _: {"size": logits.square().mean(), "batches": 1}, **by_batches))[1]()
+    for values in (lambda it, _: {"size": 1.0}, lambda it, _: {"size": (it + torch.randn_like(it)).square().mean()}):
+        with output_has("for size does NOT add up"):
+            fit(evaluating(values))[1]()
+    with output_has("evaluate is NOT checked"):
+        fit(evaluating(lambda it, _: {}, __init__=lambda self: setattr(self, "lock", threading.Lock())))[1]()
     with output_has("collects values in scores, where each rank has ONLY its own"):
         fit(Collecting())[1]()
     with output_has(lacks=["add up", "collects"]):
@@ -277,6 +302,7 @@ CASES = {
     "binary-auroc": partial(auroc, 2),
     "samples": samples_come_once_and_in_order,
     "torchmetrics": metric_objects_are_exact,
+    "torchmetrics-elsewhere": metric_objects_of_the_model_and_the_file_are_exact,
     "multilabel": multilabel,
     "regression": partial(regression, 3),
     "segmentation": segmentation,

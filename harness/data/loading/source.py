@@ -56,13 +56,17 @@ class DataSource:
         with seeding.preserved():
             return self._stream.example if self._stream else self.dataset[0]
 
-    def first_samples(self, most: int) -> list[Any]:
-        """Up to so many, and no more than a rank validates at once. The same on all ranks."""
+    def some_samples(self, most: int, place: float) -> list[Any]:
+        """Up to so many, and no more than a rank validates at once, from this share of the way through the data.
+
+        They are the same on all ranks. Of a stream, they are its first.
+        """
         if self._stream:
             return self._stream.first_samples[: min(most, val_batch_size(self._config, self._world))]
         indices = range(min(most, val_batch_size(self._config, self._world), self.split.length or 0))
+        start = int(place * ((self.split.length or 0) - len(indices)))
         with seeding.preserved():
-            return [Fetcher(self.split, self._config.seed).sample(0, index) for index in indices]
+            return [Fetcher(self.split, self._config.seed).sample(0, start + index) for index in indices]
 
     def for_training(self) -> MapBatches | StreamBatches:
         """Global batches of `trainer.batch_size`, epoch after epoch."""
