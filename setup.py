@@ -9,6 +9,8 @@ EXTRAS = {
     "hf": ["transformers>=5.0"],
     "lora": ["peft>=0.18"],
     "timm": ["timm>=1.0.15"],
+    "parquet": ["pyarrow>=16"],
+    "s3": ["s3fs>=2025.3"],
     "slurm": ["hydra-submitit-launcher>=1.2"],
     "optuna": ["hydra-optuna-sweeper>=1.2"],
     "wandb": ["wandb>=0.20"],
@@ -18,11 +20,14 @@ EXTRAS = {
 EXTRAS["dev"] = [
     *(
         package
-        for name in ("digits", "hf", "lora", "timm", "slurm", "optuna", "wandb", "mlflow")
+        for name in ("digits", "hf", "lora", "timm", "parquet", "s3", "slurm", "optuna", "wandb", "mlflow")
         for package in EXTRAS[name]
     ),
     "datasets",
+    "flask",
+    "flask-cors",
     "hypothesis",
+    "moto[s3]>=5.1",
     "mypy",
     "prodigyopt",
     "pytest",
@@ -50,6 +55,8 @@ setup(
     install_requires=[
         "torch>=2.11,<2.15",
         "torchvision>=0.26",
+        "chardet>=7.8",
+        "fsspec>=2025.3",
         "fairscale==0.4.13",
         "hydra-core>=1.3.2,<1.4",
         "huggingface-hub>=1.0",

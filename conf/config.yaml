@@ -1,6 +1,6 @@
-# `defaults` is generated from harness/config/schema.py; `--cfg job` prints it, and docs/config.md explains it.
+# `harness_defaults` is generated from harness/config/schema.py; `--cfg job` prints it, and docs/config.md explains it.
 defaults:
-  - defaults
+  - harness_defaults
   - launching
   - engine: fsdp2
   - precision: auto

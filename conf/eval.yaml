@@ -1,6 +1,6 @@
-# Here `defaults` is the config stored in the checkpoint. Choosing a group replaces that section of it.
+# Here `harness_defaults` is the config stored in the checkpoint. Choosing a group replaces that section of it.
 defaults:
-  - defaults
+  - harness_defaults
   - launching
   - engine: null
   - precision: null

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from harness.api import Trainer as Trainer
     from harness.api import launch as launch
     from harness.callbacks.base import Callback as Callback
+    from harness.cli.main import main as main
+    from harness.data.loading.mixing import Mixture as Mixture
     from harness.distributed.global_batch import all_gather as all_gather
     from harness.distributed.global_batch import current_step as current_step
     from harness.errors import HarnessError as HarnessError
@@ -30,6 +32,8 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "launch": "harness.api",
     "Trainer": "harness.api",
+    "main": "harness.cli.main",
+    "Mixture": "harness.data.loading.mixing",
     "heartbeat": "harness.pulse",
     "HarnessError": "harness.errors",
     "Refusal": "harness.errors",

@@ -9,6 +9,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from harness.checkpoint import folder as checkpoints
+from harness.credentials import hidden, scrubbed
 from harness.errors import HarnessError, Refusal, Stopped
 from harness.files import write_json
 from harness.reporting import summary, sweep
@@ -33,17 +34,22 @@ class Request:
 
     def record(self) -> None:
         """Hydra's usual files. Hydra itself would write them before the job can refuse another run's folder."""
-        write_json(self.folder / sweep.JOB, {"identity": self.identity, "swept": self.swept or {}})
-        OmegaConf.save(self.composed, self.folder / sweep.CONFIG)
-        OmegaConf.save({"hydra": OmegaConf.to_container(self.hydra)}, self.folder / ".hydra" / "hydra.yaml")
-        OmegaConf.save(self.hydra.overrides.task, self.folder / ".hydra" / "overrides.yaml")
+        write_json(self.folder / sweep.JOB, scrubbed({"identity": self.identity, "swept": self.swept or {}}))
+        hydra: Any = OmegaConf.to_container(self.hydra)
+        contents = {
+            sweep.CONFIG: OmegaConf.to_container(self.composed),
+            Path(".hydra", "hydra.yaml"): {"hydra": hydra},
+            Path(".hydra", "overrides.yaml"): hydra["overrides"]["task"],
+        }
+        for name, content in contents.items():
+            OmegaConf.save(scrubbed(content), self.folder / name)
 
     def record_failure(self, error: HarnessError, step: int | None = None) -> None:
         """`step` is the one that the ranks had reached. A refusal leaves an earlier run's summary as it is."""
         known = summary.read(self.folder)
         if isinstance(error, Refusal | Stopped) and known.get("status") in ("finished", "stopped"):
             return
-        failed = {"status": "failed", "error": str(error), "cause": error.cause}
+        failed = {"status": "failed", "error": hidden(str(error)), "cause": hidden(error.cause)}
         status = {"status": "stopped"} if isinstance(error, Stopped) else failed
         with contextlib.suppress(OSError):  # the disk may be full
             self.record()

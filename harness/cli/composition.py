@@ -4,7 +4,6 @@ import dataclasses
 import os
 import re
 import sys
-from pathlib import Path
 from typing import Any
 
 import hydra
@@ -14,21 +13,24 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from harness.cli import jobs, stored, sweeps
+from harness.cli import jobs, project, stored, sweeps
 from harness.cli.exits import show
 from harness.cli.settings import STORED_CONFIG
 from harness.compat.omegaconf_names import root_of
+from harness.config import pointers
 from harness.config.parse import flatten
 from harness.config.schema import Config
 from harness.distributed import environment
 from harness.errors import HarnessError, Refusal, did_you_mean, first_line, suggest
 
 _PATH_KEYS = re.compile(
-    r"\+*(checkpoint|resume|predictions|input|task\.teacher_weights|init\.(weights|optimizer_state)|model\.name|data\.(test\.|val_sets\.[\w-]+\.)?(root|\w*path|tokenizer|chat_template|prefix|\w+_column)|hydra\.\w+\.dir)"
+    r"\+*(checkpoint|resume|predictions|input|task\.teacher_weights|init\.(weights|optimizer_state)|model\.name|checkpoint\.mirror|data\.(test\.|(val_sets|sources)\.[\w-]+\.)?(root|\w*path|tokenizer|chat_template|prefix|\w+_column)|hydra\.\w+\.dir)"
 )
 _OPEN_GROUPS = ("callbacks", "loggers")
 # Settings that the shipped configs leave out, so that released runs and users' own targets do not get new arguments.
-_ABSENT_KEYS = r"(task\.(class_weights|auroc|teacher|aux_loss|reference)|data\.(test|val_sets)|input)[.=]"
+_ABSENT_KEYS = (
+    r"(task\.(class_weights|auroc|teacher|aux_loss|reference)|data\.(test|val_sets|sources)|input)[.=]|extra\."
+)
 _SWEEP_FLAGS = {"-m", "--multirun", "hydra.mode=MULTIRUN"}
 _PLAIN = re.compile(r"[\w/.*@%+:-]*", re.ASCII)
 
@@ -51,8 +53,14 @@ def run(command: str, arguments: list[str]) -> int:
     if not arguments and command not in STORED_CONFIG:
         print(f"Choose an experiment: {jobs.command_line(command)} +experiment=NAME\n\n{experiments()}")
         return 0
-    sweeping = bool(_SWEEP_FLAGS & set(arguments))
-    arguments = _tidied(arguments, sweeping)
+    if os.getcwd() not in sys.path:  # now, as the user's config may have Hydra change the working folder
+        sys.path.append(os.getcwd())
+    try:
+        arguments = project.adopt(command if command in STORED_CONFIG else "config", arguments)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise _as_refusal(error) from None
+    own = project.current()
+    arguments = _tidied(arguments, bool(_SWEEP_FLAGS & set(arguments)), own.groups)
     if _SWEEP_FLAGS & set(arguments) and environment.given_rank() is not None:
         raise Refusal("under torchrun or srun every rank would run the sweep.", "Use -m alone, or with submitit.")
     defaults = dataclasses.asdict(Config())
@@ -60,15 +68,24 @@ def run(command: str, arguments: list[str]) -> int:
         defaults, arguments = stored.base_for(command, arguments)
     elif command == "plan":
         arguments.insert(0, "hydra.run.dir=.")  # it writes nothing
-    ConfigStore.instance().store("defaults", defaults)
+    ConfigStore.instance().store(project.SCHEMA, defaults)
+    if own.folders and not own.find("defaults"):  # its name in copies of the first release's config.yaml
+        ConfigStore.instance().store("defaults", defaults)
     sweeps.begin()
-    app = hydra.main("pkg://harness.conf", command if command in STORED_CONFIG else "config", "1.3")(_Task(command))
+    app = hydra.main("pkg://harness.conf", own.primary, "1.3")(_Task(command))
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that it raises, rather than prints and exits
     program, sys.argv = sys.argv, [sys.argv[0], *arguments]
     try:
         app()
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise _as_refusal(error) from None
+    except RecursionError:
+        raise Refusal(
+            "a config names itself in its defaults.",
+            "A file of yours replaces the built-in of its name. To build on that one, give yours another name.",
+        ) from None
+    except HarnessError:
+        raise
     except Exception as error:  # a launcher or sweeper gave up; the jobs that did run are still worth a table
         if isinstance(error, OSError) and error.filename and not sweeps.has_results():  # Hydra makes the job's folder
             raise Refusal(f"cannot use {error.filename}: {error.strerror}.", "Choose another folder.") from None
@@ -83,28 +100,36 @@ def run(command: str, arguments: list[str]) -> int:
 
 def experiments() -> str:
     """The shipped experiments, each with the comment under its package line."""
-    import harness.conf
-
-    files = sorted(Path(harness.conf.__file__).with_name("experiment").glob("*.yaml"))
+    files = sorted(project.SHIPPED.glob("experiment/*.yaml"))
     return "\n".join(f"  {file.stem:<16}{file.read_text().splitlines()[1].lstrip('# ')}" for file in files)
 
 
-def _tidied(arguments: list[str], sweeping: bool) -> list[str]:
+def _tidied(arguments: list[str], sweeping: bool, listed_groups: set[str]) -> list[str]:
     """Spare users Hydra's traps: a path with `=` in it, a missing `+`, a flag between overrides, a forgotten -m."""
     flags: list[str] = []
     overrides = []
     for argument in arguments:
         key, equals, value = argument.partition("=")
-        takes_value = flags and flags[-1] in ("--config-dir", "-cd", "--config-path", "-cp", "--package", "-p")
+        takes_value = flags and flags[-1] in ("--package", "-p")
         if argument.startswith("-") or takes_value or not (equals or argument.startswith("~")):
             flags.append(argument)
             continue
         is_grammar = value.startswith(("'", '"', "[", "{_target_")) or "${" in value or (sweeping and "," in value)
-        if _PATH_KEYS.fullmatch(key) and not _PLAIN.fullmatch(value) and not is_grammar:
+        if _PATH_KEYS.fullmatch(key) and re.fullmatch(r"\[[^'\"$]+\]", value) and not sweeping:  # a list of paths
+            paths = (jobs.quoted(os.path.expanduser(it.strip())) for it in value[1:-1].split(","))
+            argument = f"{key}=[{','.join(paths)}]"
+        elif _PATH_KEYS.fullmatch(key) and not _PLAIN.fullmatch(value) and not is_grammar:
             argument = f"{key}={jobs.quoted(os.path.expanduser(value))}"
-        overrides.append("+" + argument if key in ("experiment", "debug", *_OPEN_GROUPS) else argument)
+        if key.lstrip("+") in ("experiment", "debug", *_OPEN_GROUPS):  # Hydra wants a + unless the group is listed
+            argument = ("" if key.lstrip("+") in listed_groups else "+") + argument.lstrip("+")
+        overrides.append(argument)
     overrides = [re.sub(rf"^\+?(?={_ABSENT_KEYS})", "++", it) for it in overrides]
-    for section in ("optimizer", "scheduler"):  # nobody can tell which arguments of a new `_target_` need a `+`
+    for section in (
+        "model",
+        "task",
+        "optimizer",
+        "scheduler",
+    ):  # nobody can tell which arguments of a new `_target_` need a `+`
         if any(it.lstrip("+").startswith(f"{section}._target_=") for it in overrides):
             overrides = [re.sub(rf"^\+?(?={section}\.)", "++", it) for it in overrides]
     for group in _OPEN_GROUPS:  # Hydra takes several choices from one group only as a list
@@ -118,15 +143,20 @@ def _tidied(arguments: list[str], sweeping: bool) -> list[str]:
 
 
 def _as_refusal(error: Exception) -> Refusal:
-    if isinstance(error, MissingConfigException) and error.options:
+    if isinstance(error, MissingConfigException):
         group, _, name = str(error.missing_cfg_file).rpartition("/")
-        return Refusal(f"there is no {group} called {name}.", suggest(name, error.options))
+        cure = project.current().cure_for_missing(str(error.missing_cfg_file)) or suggest(name, error.options or ())
+        cure = cure or "Name the folder of your YAML files with --config-dir."
+        return Refusal(f"there is no {group or 'config'} called {name}.", cure)
     unknown = re.match(r"Could not override '(.+?)'\.\nTo append", str(error))
     node = getattr(error.__cause__, "parent_node", None)
     if unknown and node is not None:
         tree: Any = OmegaConf.to_container(root_of(node))
         keys = [key for key in flatten(tree) if key.startswith("hydra.") == unknown[1].startswith("hydra.")]
-        nearest = did_you_mean(unknown[1], [*keys, *tree])
+        if elsewhere := project.current().cure_for_missing(f"{unknown[1]}/*"):
+            return Refusal(f"{unknown[1]} is not a setting.", elsewhere)
+        keys = [key for key in keys if not key.startswith(("data.train.", "data.val."))]
+        nearest = pointers.elsewhere(unknown[1], keys) or did_you_mean(unknown[1], [*keys, *tree])
         adding = f" To pass a new argument, write +{unknown[1]}=VALUE."
         opens = unknown[1].split(".")[0] in ("model", "data", "task", "optimizer", "scheduler")
         return Refusal(f"{unknown[1]} is not a setting.", (nearest + adding if opens else nearest).strip())

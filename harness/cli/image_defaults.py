@@ -7,7 +7,8 @@ from omegaconf import DictConfig, OmegaConf
 from harness.config import images
 from harness.config.parse import flatten
 
-_ADDED = (*images.USUAL_RESIZING, "bos")  # keys of the shipped data configs that the first release lacked
+# The keys of the shipped data configs that the first release lacked.
+_ADDED = (*images.USUAL_RESIZING, "bos", "split_by", "pixel_range", "odd_labels")
 
 
 def fill(composed: DictConfig) -> None:
@@ -15,7 +16,7 @@ def fill(composed: DictConfig) -> None:
     raw: Any = OmegaConf.to_container(composed)
     data: dict[str, Any] = raw["data"] if isinstance(raw.get("data"), dict) else {}
     model: dict[str, Any] = raw["model"] if isinstance(raw.get("model"), dict) else {}
-    ours = [f"data.{key}." for key, it in data.items() if isinstance(it, dict) and it.get("_target_") == images.TARGET]
+    ours = [f"data.{key}." for key, it in data.items() if isinstance(it, dict) and it.get("_target_") in images.TARGETS]
     others = " ".join(str(it) for key, it in flatten(raw).items() if not key.startswith((*ours, "data.val_size")))
     others = others.replace("data.val_size", "data.train_size")
     is_shipped = ours or all(key in data for key in (*images.AUTO_KEYS, "crop_fraction"))
@@ -33,6 +34,8 @@ def as_first_released(flat: dict[str, Any]) -> dict[str, Any]:
             value = images.USUAL[images.AUTO_KEYS[last]]
         is_shipped = str(flat.get(f"{'data.train' if section == 'data' else section}._target_")).startswith("harness.")
         is_added = (section == "data" and last in _ADDED) or key == "model.revision"
+        if last == "split_seed" and flat.get("data.train._target_") == "harness.data.text.text":
+            is_added, value = True, value or None
         if not (is_shipped and is_added and value in (None, f"${{data.{last}}}")):
             kept[key] = value
     return kept

@@ -13,8 +13,9 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from harness.cli import leftovers, settings
+from harness.cli import leftovers, project, settings
 from harness.cli.claims import Request, claimed
+from harness.cli.project import shown
 from harness.compat import interpreter
 from harness.config import targets
 from harness.config.schema import Config, EvalConfig, PredictConfig
@@ -46,11 +47,7 @@ def _run(
     restarted, placement = environment.was_restarted(), devices.place(config.launch)
     _may_have_touched_cuda = _may_have_touched_cuda or placement.device_type == "cuda"
     with interpreter.holding_users_exit_handlers():
-        dropped = (
-            leftovers.drop(request.composed, request.hydra)
-            if request.command not in settings.STORED_CONFIG
-            else leftovers.Dropped()
-        )
+        dropped = leftovers.drop(request.composed, request.hydra, request.command in settings.STORED_CONFIG)
         if dropped.has_changed:
             values, template = settings.resolve(request.composed)
             config, options = settings.typed(request.command, values)
@@ -77,7 +74,8 @@ def _run(
         ignored = config.launch.max_restarts or config.launch.nproc not in (None, share.local_size)
         if group.joined and group.is_main and ignored:
             print("note: launch.nproc and launch.max_restarts have no effect under torchrun or srun", flush=True)
-        for note in dropped.notes if group.is_main and not quiet else ():
+        notes = [*project.current().notes(request.hydra.runtime.choices), *dropped.notes]
+        for note in notes if group.is_main and not quiet else ():
             print(f"note: {note}", flush=True)
         template["choices"] = dict(request.hydra.runtime.choices)
         place = RunSpec(
@@ -88,7 +86,7 @@ def _run(
             restarted,
             quiet,
             True,
-            dropped.optimizer_defaults,
+            dropped.usable,
         )
         content = run.run(
             _function(request.command, JobSpec(config, place), options),
@@ -148,7 +146,9 @@ def plan(composed: DictConfig) -> None:
     """Print the estimate of `harness plan`."""
     settings.typed("plan", settings.resolve(composed)[0])  # refuses what it can before torch is imported
     preload()
-    leftovers.drop(composed, HydraConfig.get())
+    dropped = leftovers.drop(composed, HydraConfig.get())
+    for note in [*project.current().notes(HydraConfig.get().runtime.choices), *dropped.notes]:
+        print(f"note: {note}")
     config, _ = settings.typed("plan", settings.resolve(composed)[0])
     prepare_process("plan", config)
 
@@ -184,11 +184,6 @@ def _typed_as(name: str) -> str:
     if str(path.parent) in os.environ.get("PATH", "").split(os.pathsep) or not path.exists():
         return name
     return shlex.quote(shown(path))
-
-
-def shown(path: Path) -> str:
-    """The path as short as it can be typed from the working folder."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def quoted(text: str) -> str:

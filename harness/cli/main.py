@@ -5,7 +5,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from harness import __version__
+from harness import __version__, credentials
 from harness.cli.exits import show
 from harness.compat.interpreter import run_exit_handlers
 from harness.errors import HarnessError, Refusal, Stopped, suggest
@@ -54,6 +54,8 @@ def _dispatch(command: str = "--help", *arguments: str) -> int:
         return 0
     if command not in COMMANDS:
         raise Refusal(f"there is no command {command}.", suggest(command, COMMANDS))
+    for argument in arguments:  # before Hydra writes them anywhere
+        credentials.refuse_in(argument, argument.partition("=")[0] if "=" in argument.partition("://")[0] else "PATH")
     if command in ("export", "inspect", "report"):
         from harness.cli import tools
 

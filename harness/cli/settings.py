@@ -6,11 +6,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from harness.checkpoint import folder, hub
+from harness import credentials
+from harness.checkpoint import folder, hub, remote
 from harness.cli import data_entries, image_defaults
+from harness.config import pointers
 from harness.config.param_groups import read_rules
 from harness.config.parse import flatten, parse
 from harness.config.schema import Config, EvalConfig, PredictConfig
@@ -30,24 +32,17 @@ def resolve(composed: DictConfig) -> tuple[dict[str, Any], dict[str, Any]]:
     try:
         image_defaults.fill(composed)
         data_entries.complete(composed)
-        names: Any = OmegaConf.select(composed, "data.val_sets")
-        entries = [
-            "data",
-            "data.test",
-            *(f"data.val_sets.{it!s}" for it in (names if isinstance(names, DictConfig) else ())),
-        ]
+        entries = ["data", "data.test"]
+        for group in ("data.val_sets", "data.sources"):
+            names: Any = OmegaConf.select(composed, group)
+            entries += [f"{group}.{name!s}" for name in (names if isinstance(names, DictConfig) else ())]
         entries = [it for it in entries if isinstance(OmegaConf.select(composed, it), DictConfig)]
         for key in (
             *(f"{entry}.{name}" for entry in entries for name in _LOCATIONS),
             "model.name",
             "task.teacher_weights",
         ):
-            value = OmegaConf.select(composed, key)
-            is_name = key == "model.name" or key.endswith(".tokenizer")
-            if isinstance(value, str) and (not is_name or any(Path(value).expanduser().glob("*config.json"))):
-                located = os.path.abspath(os.path.expanduser(value))
-                if os.path.exists(located) or "*" in value:
-                    OmegaConf.update(composed, key, located.replace("${", r"\${"))
+            _make_absolute(composed, key)
         values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise Refusal(f"{error.full_key} is not set.", f"Add {error.full_key}=VALUE.") from None
@@ -69,6 +64,8 @@ def typed(command: str, values: dict[str, Any]) -> tuple[Config, EvalConfig]:
     for key in needed_targets(command, config):
         if "_target_" not in (spec_at(config, key) or {}):
             group = key.partition(".")[0]
+            if group == "data" and "_target_" in config.data:
+                raise Refusal("data has a _target_ of its own, as for a data module.", pointers.pointer("datamodule"))
             raise Refusal(f"{key} is not set.", f"Choose +experiment=NAME, or {group}=NAME, or give {key}._target_.")
     if command in STORED_CONFIG and (
         used := [key for key in ("callbacks", "loggers") if any(getattr(config, key).values())]
@@ -84,7 +81,9 @@ def typed(command: str, values: dict[str, Any]) -> tuple[Config, EvalConfig]:
     read_rules(config.param_groups)
     if config.launch.in_process and (config.launch.nproc or 1) > 1:
         raise Refusal("launch.in_process=true runs one rank.", "Set launch.nproc=1, or use +debug=single.")
-    if command == "train" and config.resume not in (None, "auto"):
+    for key, url in (("checkpoint.mirror", config.checkpoint.mirror), ("resume", config.resume)):
+        credentials.refuse_in(url, key)
+    if command == "train" and config.resume not in (None, "auto") and not remote.is_url(config.resume):
         folder.candidates(Path(str(config.resume)))
     elif command in ("train", "verify") and config.init.weights and config.resume is None:
         hub.require(config.init.weights)
@@ -116,6 +115,17 @@ def spec_at(config: Config, key: str) -> dict[str, Any] | None:
     return spec if isinstance(spec, dict) else None
 
 
+def _make_absolute(composed: DictConfig, key: str) -> None:
+    value = OmegaConf.select(composed, key)
+    for at in range(len(value)) if isinstance(value, ListConfig) else ():
+        _make_absolute(composed, f"{key}.{at}")
+    is_name = key == "model.name" or key.endswith(".tokenizer")
+    if isinstance(value, str) and (not is_name or any(Path(value).expanduser().glob("*config.json"))):
+        located = os.path.abspath(os.path.expanduser(value))
+        if "://" not in value and (os.path.exists(located) or re.search(r"[*?[]|\{\d+\.\.", value)):
+            OmegaConf.update(composed, key, located.replace("${", r"\${"))
+
+
 def _with_references(raw: Any, value: Any) -> Any:
     if isinstance(raw, dict):
         return {key: _with_references(raw[key], value[key]) for key in raw}
@@ -142,5 +152,5 @@ def _refuse_idle_data_keys(raw: dict[str, Any]) -> None:
                 "data.test is not a dataset.", "Give it a _target_, or what differs from data.val: data.test.root=PATH."
             )
         if key not in used and key != "test":
-            hint = suggest(f"data.{key}", (f"data.{name}" for name in used))
+            hint = pointers.pointer(f"data.{key}") or suggest(f"data.{key}", (f"data.{name}" for name in used))
             raise Refusal(f"data.{key} would have no effect: nothing refers to it as ${{data.{key}}}.", hint)

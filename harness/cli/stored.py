@@ -5,18 +5,21 @@ import dataclasses
 import os
 import re
 import sys
-from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
+from omegaconf import OmegaConf
 
-from harness.checkpoint import folder, manifest
+from harness.checkpoint import downloads
+from harness.cli import project
 from harness.cli.settings import STORED_CONFIG
 from harness.config.parse import completed, parse
 from harness.config.schema import Config, EvalConfig
 from harness.distributed import environment
 from harness.errors import Refusal
+
+_WITH_FRACTION = ("image_folder", "image_table", "webdataset", "text", "chat")
 
 
 def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
@@ -32,7 +35,7 @@ def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[s
             "Add checkpoint=PATH, where PATH is a checkpoint or a run folder.",
         )
     options = parse(EvalConfig, {key: _value(key, given[key]) for key in ("checkpoint", "which") if key in given})
-    path, content = folder.choose(Path(options.checkpoint), options.which, manifest.read, lambda _: None)
+    path, content = downloads.manifest_at(options.checkpoint, options.which)
     if "template" not in content:
         raise Refusal(
             f"{path} was saved through the Python API, with no config.", "Use Trainer.load and Trainer.validate."
@@ -44,6 +47,7 @@ def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[s
     on_cpu = {"device": "cpu", "nproc": content["world_size"]} if fits and "launch.device" not in given else {}
     base |= {"launch": defaults["launch"] | on_cpu, "resume": None, "callbacks": {}, "loggers": {}}
     base |= own
+    _add_new_data_keys(base["data"], choices.get("data"))
     for group in ("engine", "precision", "model", "data", "task"):
         if group in given and given[group] == choices.get(group):
             arguments = [argument for argument in arguments if argument != f"{group}={given[group]}"]
@@ -59,14 +63,24 @@ def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[s
     return base, _whole_of_other_data(arguments, given, content["config"]["data"])
 
 
+def _add_new_data_keys(data: dict[str, Any], choice: str | None) -> None:
+    """Let the settings that a shipped data config has gained since the run be set. Left open, they are as the run's."""
+    shipped = project.SHIPPED / "data" / f"{choice}.yaml"
+    present: Any = OmegaConf.to_container(OmegaConf.load(shipped)) if shipped.is_file() else {}
+    for split in ("train", "val"):
+        if isinstance(data.get(split), dict) and data[split].get("_target_") == present.get(split, {}).get("_target_"):
+            for key in (key for key in present.get(split, ()) if key not in data[split] and key in present):
+                data.setdefault(key, present[key])
+                data[split][key] = present[split][key]
+
+
 def _whole_of_other_data(arguments: list[str], given: dict[str, str], data: dict[str, Any]) -> list[str]:
     """Other data has no part that training saw, so none of it is held back."""
     for key in ("root", "path") if "data.val_fraction" not in given else ():
-        if f"data.{key}" not in given or not (
-            "val_fraction" in data or given.get("data") in ("image_folder", "text", "chat")
-        ):
+        if f"data.{key}" not in given or not ("val_fraction" in data or given.get("data") in _WITH_FRACTION):
             continue
-        if os.path.abspath(str(_value(key, given[f"data.{key}"]))) != data.get(key):
+        places = [it if isinstance(it, list) else [it] for it in (_value(key, given[f"data.{key}"]), data.get(key))]
+        if [os.path.abspath(str(it)) for it in places[0]] != places[1]:
             print(
                 f"note: data.{key} is not the run's own: its validation split is evaluated, or all of it if it has "
                 "none. If it is the same data, moved, add the run's data.val_fraction.",

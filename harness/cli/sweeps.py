@@ -1,5 +1,6 @@
 """Sweeps on top of Hydra's: jobs matched by their config, failures that cost one job, and a ranked table."""
 
+import contextlib
 import hashlib
 import json
 import math
@@ -18,16 +19,18 @@ from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from harness import credentials
 from harness.cli import jobs
 from harness.cli.claims import Request
 from harness.cli.exits import show
 from harness.cli.image_defaults import as_first_released
 from harness.cli.pool import Pool
+from harness.cli.project import shown
 from harness.config.parse import added_settings, flatten, matches
 from harness.config.schema import Config
 from harness.distributed import signals
 from harness.errors import HarnessError, Stopped
-from harness.files import write_json
+from harness.files import replacing, write_json
 from harness.reporting import summary, sweep
 
 # The environment carries this call's token, folder and swept keys, as it reaches jobs that submitit starts too.
@@ -48,7 +51,7 @@ class Announce(Callback):
         keys = list(dict.fromkeys(it.key_or_group for it in parsed if it.is_sweep_override()))
         folder = os.path.abspath(config.hydra.sweep.dir)
         os.environ[_CALL] = json.dumps({"token": uuid.uuid4().hex, "folder": folder, "keys": keys})
-        print(f"sweep      {jobs.shown(Path(folder))}", flush=True)
+        print(f"sweep      {shown(Path(folder))}", flush=True)
 
 
 def begin() -> None:
@@ -68,6 +71,7 @@ def dispatch(command: str, composed: DictConfig) -> Any:
         finally:
             jobs.discard_if_empty(request.folder)
     request.identity, request.swept = _identity(composed), _swept(composed, hydra)
+    _scrub(Path(_call()["folder"], "multirun.yaml"))
     request.sweep = Path(_call()["folder"]).name
     name = f"job {hydra.job.num + 1}: " + " ".join(f"{key}={value}" for key, value in request.swept.items())
     known = summary.read(request.folder)
@@ -129,6 +133,14 @@ def _run_job(request: Request, quiet: bool) -> float:
     if signals.received and "SUBMITIT_EXECUTOR" not in os.environ:  # too late for this job, not for the next
         raise SystemExit(show(Stopped(min(signals.received))))
     return _score(content)
+
+
+def _scrub(path: Path) -> None:
+    """Hydra writes this file itself, with the whole config."""
+    with contextlib.suppress(OSError):
+        if (hidden := credentials.hidden(text := path.read_text())) != text:
+            with replacing(path) as aside:
+                aside.write_text(hidden)
 
 
 def _wants_requeue() -> bool:
@@ -206,7 +218,9 @@ def _identity(config: Any) -> str:
 def _swept(config: Any, hydra: Any) -> dict[str, Any]:
     choices = hydra.runtime.choices
     values = {key: choices[key] if key in choices else OmegaConf.select(config, key) for key in _call()["keys"]}
-    return {key: OmegaConf.to_container(it) if OmegaConf.is_config(it) else it for key, it in values.items()}
+    return credentials.scrubbed(
+        {key: OmegaConf.to_container(it) if OmegaConf.is_config(it) else it for key, it in values.items()}
+    )
 
 
 def _job_folder(*, _root_: DictConfig) -> str:

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoint import folder, manifest
+from harness.checkpoint import downloads, folder, manifest, remote
 from harness.errors import Refusal
 from harness.reporting.tables import as_text, metrics_line, number
 
@@ -18,8 +18,15 @@ def run(command: str, arguments: list[str]) -> int:
 
 
 def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", type=Path, help="a checkpoint, or a run folder")
+    parser.add_argument("path", help="a checkpoint, a run folder, or the URL of a mirror")
     parser.add_argument("--which", choices=("latest", "best"), default="latest", help="of a run folder (latest)")
+
+
+def _local(options: argparse.Namespace) -> tuple[Path, str]:
+    """The path and `which`; of a URL, those of the copy that is downloaded."""
+    if remote.is_url(options.path):
+        return downloads.checkpoint(options.path, options.which, folder.print_warning).path, "latest"
+    return Path(options.path), options.which
 
 
 def _export(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
@@ -34,7 +41,7 @@ def _export(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     )
     parser.add_argument("--base", metavar="PATH", help="where a LoRA run's base is now, if it has moved")
     options = parser.parse_args(arguments)
-    path, content = folder.choose(options.path, options.which, manifest.verify)
+    path, content = folder.choose(*_local(options), manifest.verify)
 
     import torch
     from safetensors import SafetensorError
@@ -55,8 +62,9 @@ def _inspect(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("--tensors", action="store_true", help="list every tensor too")
     parser.add_argument("--json", action="store_true", help="print the manifest instead")
     options = parser.parse_args(arguments)
-    path = folder.candidates(options.path)[0]  # not the last sound one: damage is what this command is to show
-    path = folder.choose(options.path, "best", manifest.read)[0] if options.which == "best" else path
+    given, which = _local(options)
+    path = folder.candidates(given)[0]  # not the last sound one: damage is what this command is to show
+    path = folder.choose(given, "best", manifest.read)[0] if which == "best" else path
     content = manifest.verify(path)
     if options.json:
         print(json.dumps(content, indent=2))

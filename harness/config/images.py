@@ -8,6 +8,12 @@ USUAL: dict[str, Any] = {"size": 224, "mean": [0.485, 0.456, 0.406], "std": [0.2
 USUAL_RESIZING: dict[str, Any] = {"crop_fraction": 1.0, "interpolation": "bilinear", "squash": False}
 AUTO_KEYS = {"train_size": "size", "mean": "mean", "std": "std"}  # under `data`, each with its argument
 TARGET = "harness.data.image_folder.image_folder"
+TARGETS = (  # all that take those arguments
+    TARGET,
+    "harness.data.image_shards.image_table",
+    "harness.data.image_shards.webdataset",
+    "harness.data.mixture.mixture",
+)
 _LIBRARIES = {
     "harness.models.timm_zoo.build": "timm",
     "timm.create_model": "timm",

@@ -9,7 +9,9 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Literal, TypeVar
 
-from harness.errors import Refusal, suggest
+from harness.config import pointers
+from harness.config.schema import Config
+from harness.errors import Refusal, did_you_mean, suggest
 
 Section = TypeVar("Section")
 
@@ -31,13 +33,21 @@ def parse(kind: type[Section], values: Any, prefix: str = "") -> Section:
     for name, value in getattr(kind, "arranged", dict)(values).items():
         key = f"{prefix}{name}"
         if name not in fields:
-            raise Refusal(f"{key} is not a setting.", suggest(key, (prefix + known for known in fields)))
+            raise Refusal(f"{key} is not a setting.", _cure_for_unknown(key, [prefix + known for known in fields]))
         parsed[name] = _convert(fields[name].type, value, key)
         for bound, (holds, words) in _BOUNDS.items():
             limit = fields[name].metadata.get(bound)
             if limit is not None and value is not None and not holds(parsed[name], limit):
                 raise Refusal(f"{key} must be {words} {limit}, but it is {value}.")
     return kind(**parsed)
+
+
+def _cure_for_unknown(key: str, beside: list[str]) -> str:
+    if cure := pointers.elsewhere(key, flatten(dataclasses.asdict(Config()))):
+        return cure
+    if "." in key:
+        return suggest(key, beside)
+    return f"{did_you_mean(key, beside)} Keys of your own go under extra, as extra.{key}.".strip()
 
 
 def setting_value(kind: Any, value: Any, key: str, least: float | None = None) -> Any:

@@ -162,7 +162,7 @@ class LoaderConfig:
 class InitConfig:
     """The first weights."""
 
-    weights: str | None = setting(None, "Starting weights: a file, a folder or a hub name.")
+    weights: str | None = setting(None, "Starting weights: a file, a folder, a URL or a hub name.")
     mode: Literal["auto", "eager", "meta"] = setting(
         "auto", "`meta` shards first and fills the shards. `auto` does so from 50M parameters."
     )
@@ -198,6 +198,9 @@ class CheckpointConfig:
     )
     keep: int = setting(2, "How many of the latest to keep, besides the best.", least=1)
     asynchronous: bool = setting(True, "Write in the background, from a copy in host memory.")
+    mirror: str | None = setting(
+        None, "An fsspec URL, such as `s3://bucket/run`, to which checkpoints are copied and resumed from.", added=True
+    )
 
 
 @dataclass(frozen=True)
@@ -230,7 +233,9 @@ class Config:
     """The whole config of a job."""
 
     seed: int = setting(0, "Decides initial weights, data order, augmentation and dropout.", least=0)
-    resume: str | None = setting(None, "A checkpoint, a run folder, or `auto`: this folder's newest sound one, if any.")
+    resume: str | None = setting(
+        None, "A checkpoint, a run folder, a URL, or `auto`: the newest sound one of this folder and its mirror."
+    )
     model: Spec = setting({}, "A `_target_` that builds an `nn.Module`, and its arguments.")
     data: Spec = setting(
         {},
@@ -264,13 +269,14 @@ class Config:
         [], "Each item has `match`, and the rate or other settings of the parameters that it matches.", added=True
     )
     lora: LoraConfig = field(default_factory=LoraConfig)
+    extra: Spec = setting({}, "Keys of your own, for other settings to refer to as `${extra.NAME}`.", added=True)
 
 
 @dataclass(frozen=True)
 class EvalConfig:
     """What `eval.py` takes besides the stored config."""
 
-    checkpoint: str = setting("", "A checkpoint, or a run folder.")
+    checkpoint: str = setting("", "A checkpoint, a run folder, or the URL of a mirror.")
     which: Literal["latest", "best"] = setting("latest", "Which of a run folder's checkpoints.")
     ema: bool | None = setting(None, "Evaluate the moving average. Null: if the run kept one.")
     predictions: str | None = setting(None, "Write each sample's prediction to this file: .csv, .jsonl or .pt.")

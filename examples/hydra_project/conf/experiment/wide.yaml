@@ -1,0 +1,5 @@
+# @package _global_
+extra:
+  width: 64
+trainer:
+  max_epochs: 20

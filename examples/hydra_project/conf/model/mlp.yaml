@@ -1,0 +1,3 @@
+_target_: spirals.MLP
+width: ${extra.width}
+num_classes: auto
