@@ -10,9 +10,11 @@ std: auto
 crop_fraction: null # 1; the share of the shorter side that the centre crop keeps
 interpolation: null # bilinear
 squash: null # false; whether both sides are resized to one length
-val_fraction: 0.1 # held out of each class if there is no val folder
+val_fraction: 0.1 # held out by content if there is no val folder
 split_seed: 0
 skip_damaged: false
+split_by: null # content; position is the first release's way, which its runs keep
+pixel_range: null # the value that is white in images of over 8 bits; null infers it
 train:
   _target_: harness.data.image_folder.image_folder
   split: train
@@ -29,6 +31,8 @@ train:
   augment: ${data.augment}
   mixup: ${data.mixup}
   cutmix: ${data.cutmix}
+  split_by: ${data.split_by}
+  pixel_range: ${data.pixel_range}
 val:
   _target_: harness.data.image_folder.image_folder
   split: val
@@ -42,3 +46,5 @@ val:
   split_seed: ${data.split_seed}
   skip_damaged: ${data.skip_damaged}
   size: ${data.val_size}
+  split_by: ${data.split_by}
+  pixel_range: ${data.pixel_range}

@@ -102,6 +102,10 @@ class _Mixed(Dataset):
     def __len__(self) -> int:
         return len(self._dataset)
 
+    @property
+    def fingerprint(self) -> str | None:
+        return getattr(self._dataset, "fingerprint", None)
+
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         pair = [self._dataset[index], self._dataset[int(torch.randint(len(self), ()))]]
         images, labels = self._mix(torch.stack([image for image, _ in pair]), torch.tensor([y for _, y in pair]))

@@ -1,23 +1,31 @@
 """`data=text`: documents packed into sequences for a causal language model."""
 
 import bisect
-import glob
 import itertools
 from collections.abc import Callable
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from harness.data import tokenizers
-from harness.data.formats import image_files, text_files, token_cache
+from harness.data import holdout, tokenizers
+from harness.data.formats import locations, token_cache
+from harness.data.formats.locations import Location
+from harness.data.holdout import Holdout
 from harness.errors import Refusal, listing
 
-_TEXT = (".txt", ".text", ".md", ".jsonl", ".ndjson")
 _TOKENS = (".bin", ".npy")
-_VAL_NAMES = ("val", "valid", "validation")
+_FIRST_SUFFIXES = (
+    ".txt",
+    ".text",
+    ".md",
+    ".jsonl",
+    ".ndjson",
+    *_TOKENS,
+)  # all that the first release took from a folder
+SUFFIXES = (*_FIRST_SUFFIXES, ".json", *locations.SHARDS)
 IGNORE = -100
 
 
@@ -26,12 +34,14 @@ class Sequences(Dataset):
 
     is_random = False
 
-    def __init__(self, arrays: list[np.ndarray], seq_len: int, split: str, vocab_size: int) -> None:
+    def __init__(self, arrays: list[Any], seq_len: int, split: str, vocab_size: int) -> None:
         if not isinstance(seq_len, int) or seq_len < 1:
             raise Refusal(f"data.seq_len must be a whole number, at least 1, but it is {seq_len!r}.")
         self._arrays, self._seq_len, self.vocab_size = arrays, seq_len, vocab_size
         self.decode: Callable[[list[int]], str] = lambda tokens: " ".join(map(str, tokens))
         self.notes: list[str] = []
+        self.fingerprint: str | None = None
+        self.tokens_per_sample = seq_len
         self.preparation: dict[str, object] = {}
         spare = seq_len - 1 if split == "val" else 0  # validation pads its last window, so that every token counts
         self._ends = list(itertools.accumulate(max(0, len(array) - 1 + spare) // seq_len for array in arrays))
@@ -55,48 +65,47 @@ class Sequences(Dataset):
 
 
 def text(
-    path: str,
+    path: Location,
     split: str,
     seq_len: int,
     tokenizer: str = "bytes",
-    val_path: str | None = None,
+    val_path: Location | None = None,
     val_fraction: float = 0.02,
     text_field: str = "text",
     encoding: str | None = None,
     token_dtype: str | None = None,
     bos: bool | None = None,
+    split_by: str | None = None,
+    split_seed: int = 0,
 ) -> Sequences:
     """Read one split, tokenizing it unless that is cached. docs/data.md describes the arguments."""
     _require_split(split)
-    coder = tokenizers.load(str(tokenizer), bos)
-    files, notes = find_files(str(path), "data.path", _TEXT + _TOKENS)
-    train_files, val_files = named_splits(files, Path(str(path)))
-    if unused := sorted({*files} - {*train_files, *val_files}):
-        notes.append(f"ignored {len(unused)} file(s) outside train and val in {path}: {listing(unused, 3)}")
-    val_files = find_files(str(val_path), "data.val_path", _TEXT + _TOKENS)[0] if val_path else val_files
-    held = {file.resolve() for file in val_files}
-    train_files = [file for file in train_files if file.resolve() not in held]
-    own = val_files if split == "val" and val_files else train_files
-    if not own:
-        raise Refusal("data.path and data.val_path name the same files.", "Leave val_path null to hold out a part.")
-    ready = [file for file in [*train_files, *val_files] if file.suffix.lower() in _TOKENS]
-    if ready and len(ready) < len(train_files) + len(val_files):
+    coder, is_old = tokenizers.load(str(tokenizer), bos), holdout.by_position(split_by)
+    files = locations.split_files(path, val_path, _FIRST_SUFFIXES if is_old else SUFFIXES, is_old)
+    own, notes, vocab_size = files.of(split), list(files.notes) if split == "train" else [], coder.vocab_size
+    ready = [file for file in [*files.train, *files.val] if file.suffix.lower() in _TOKENS]
+    if ready and len(ready) < len(files.train) + len(files.val):
         raise Refusal(f"{path} mixes text with token files ({listing(ready, 2)}).", "Name one kind, with a pattern.")
-    vocab_size = coder.vocab_size
+    by_content = None
     if ready:
         mapped = {file: token_cache.ready_made(file, token_dtype) for file in ready}
-        arrays = [mapped[file] for file in own]
+        arrays, fingerprint = [mapped[file] for file in own], " ".join(_glimpse(mapped[file]) for file in own)
         vocab_size = max(token_cache.highest(file, tokens) + 1 for file, tokens in mapped.items())
         vocab_size = vocab_size if tokenizer == "bytes" else max(vocab_size, coder.vocab_size)
-        notes.append(f"token files read as {arrays[0].dtype.name}, with ids below {vocab_size}")
+        notes += [f"token files read as {arrays[0].dtype.name}, with ids below {vocab_size}"] * (split == "train")
     else:
-        arrays = [token_cache.tokenize(own, coder, text_field, encoding)]
-    dataset = Sequences(arrays if val_files else _part(arrays, split, val_fraction), seq_len, split, vocab_size)
+        corpus = token_cache.Tokenized(own, coder, text_field, encoding)
+        arrays, fingerprint, notes = [corpus.tokens], corpus.fingerprint, notes + corpus.notes
+        if not (files.val or is_old or val_fraction == 1):
+            by_content = _by_content(corpus, Holdout(val_fraction, split_seed), split, notes)
+    parts = [by_content] if by_content else arrays if files.val else _part(arrays, split, val_fraction)
+    dataset = Sequences(parts, seq_len, split, vocab_size)
+    dataset.notes, dataset.fingerprint = notes, f"{fingerprint} {sum(map(len, parts))}"
     if not ready or tokenizer != "bytes":
         dataset.decode = coder.decode
-    dataset.notes = notes if split == "train" else []
     if tokenizer != "bytes":
         dataset.preparation = tokenizers.preparation(str(tokenizer)) | {"bos": not ready and coder.start is not None}
+    dataset.preparation |= {"split_by": "content"} if by_content else {}
     return dataset
 
 
@@ -117,35 +126,24 @@ def _require_split(split: str) -> None:
         raise Refusal(f"a text has no split {split}.", "Name the test set's own files as data.test.path=PATH.")
 
 
+def _by_content(corpus: token_cache.Tokenized, held: Holdout, split: str, notes: list[str]) -> Any:
+    """The split's documents and passages; or None if they are too few or too alike to give about the share wanted."""
+    val = corpus.part(held, "val")
+    if 2 <= len(val) <= len(corpus.tokens) * min(max(0.2, 2.5 * held.fraction), (1 + held.fraction) / 2):
+        return val if split == "val" else corpus.part(held, "train")
+    notes.append("the text is too short or too uniform to be split by content, so its end is held out")
+    return None
+
+
+def _glimpse(tokens: np.ndarray) -> str:
+    """A digest of some stretches of a file of tokens."""
+    starts = range(0, len(tokens), max(1024, len(tokens) // 16))
+    return str(holdout.digest(b"".join(tokens[at : at + 1024].tobytes() for at in starts)))
+
+
 def _part(arrays: list[np.ndarray], split: str, val_fraction: float) -> list[np.ndarray]:
     """The end of each array is for validation."""
     if not 0 < val_fraction <= 1:
         raise Refusal(f"with no data.val_path, data.val_fraction must be in (0, 1], but it is {val_fraction}.")
     cuts = [max(0, len(array) - max(2, round(len(array) * val_fraction))) for array in arrays]
     return [array[cut:] if split == "val" else array[:cut] for array, cut in zip(arrays, cuts, strict=True)]
-
-
-def named_splits(files: list[Path], root: Path) -> tuple[list[Path], list[Path]]:
-    """A folder with train.* or train/ beside val or test is split by those names. Any other is all for training."""
-    names = {file: file.relative_to(root).parts[0].lower().split(".")[0] for file in files} if root.is_dir() else {}
-    if "train" not in names.values() or not {*_VAL_NAMES, "test"} & set(names.values()):
-        return files, []
-    return [file for file in files if names[file] == "train"], [file for file in files if names[file] in _VAL_NAMES]
-
-
-def find_files(location: str, key: str, suffixes: tuple[str, ...]) -> tuple[list[Path], list[str]]:
-    """The files that a file, a folder or a pattern names, and notes on those that are passed over."""
-    path = Path(location)
-    if path.is_file():
-        return [path], []
-    if path.is_dir():
-        everything = [Path(name) for name in image_files.walk(path)]
-        files = [file for file in everything if text_files.suffix(file) in suffixes]
-    else:
-        everything = files = [
-            Path(name) for name in sorted(glob.glob(location, recursive=True)) if Path(name).is_file()
-        ]
-    if not files:
-        raise Refusal(f"{key} is {location}, but no such file, and no {listing(suffixes)} file in it, exists.")
-    others = sorted(set(everything) - set(files))
-    return files, [f"ignored {len(others)} file(s) of other types in {path}: {listing(others, 3)}"] if others else []

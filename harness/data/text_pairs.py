@@ -1,17 +1,23 @@
 """`data=text_pairs`: a table of source and target texts, for a sequence-to-sequence model."""
 
-import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from harness.data import tokenizers
+from harness.data import holdout, tokenizers
+from harness.data.formats import locations, tables, text_files
+from harness.data.formats.index import Entry, Findings, Index
+from harness.data.formats.locations import Location
+from harness.data.holdout import Holdout
 from harness.data.text import IGNORE
-from harness.data.text_table import padding_tokenizer, read_rows
+from harness.data.text_table import files_of, padding_tokenizer, read_rows
 from harness.errors import Refusal
 from harness.pulse import heartbeat
+
+_MEASURED = 2**15  # pairs that are tokenized at the start, to see how many are cut
 
 
 class TextPairs(Dataset):
@@ -19,19 +25,21 @@ class TextPairs(Dataset):
 
     is_random = False
 
-    def __init__(self, pairs: list[tuple[str, str | None]], tokenizer: str | None, prefix: str, limits: Any) -> None:
+    def __init__(self, pairs: Any, tokenizer: str | None, prefix: str, limits: Any) -> None:
         self._pairs, self._tokenizer, self._prefix = pairs, padding_tokenizer(tokenizer, "text_pairs"), prefix
         if not all(isinstance(it, int) and it > 1 for it in limits):
             raise Refusal(f"data.max_length and data.max_target_length must be 2 or more, but they are {limits}.")
         self.limits = [min(it, self._tokenizer.model_max_length) for it in limits]
         self.vocab_size, self.preparation = len(self._tokenizer), tokenizers.preparation(str(tokenizer))
         self.notes: list[str] = []
+        self.fingerprint = getattr(pairs, "fingerprint", None)
 
     def __len__(self) -> int:
         return len(self._pairs)
 
     def __getitem__(self, index: int) -> tuple[str, str | None]:
-        return self._pairs[index]
+        source, target = self._pairs[index]
+        return source, target
 
     def sample_name(self, index: int) -> str:
         """The source text, for the predictions file."""
@@ -51,10 +59,10 @@ class TextPairs(Dataset):
         return batch
 
     def count_overlong(self) -> int:
-        """How many pairs have a text that is cut."""
+        """How many of the first pairs have a text that is cut."""
         count = 0
-        for at in range(0, len(self), 1024):
-            sources, targets = zip(*self._pairs[at : at + 1024], strict=True)
+        for at in range(0, min(len(self), _MEASURED), 1024):
+            sources, targets = zip(*map(self.__getitem__, range(len(self))[at : at + 1024]), strict=True)
             first = self._tokenizer([self._prefix + it for it in sources], verbose=False)["input_ids"]
             second = self._tokenizer(text_target=list(targets), verbose=False)["input_ids"]
             count += sum(len(a) > self.limits[0] or len(b) > self.limits[1] for a, b in zip(first, second, strict=True))
@@ -63,10 +71,10 @@ class TextPairs(Dataset):
 
 
 def text_pairs(
-    train_path: str | None,
+    train_path: Location | None,
     split: str,
     tokenizer: str | None,
-    val_path: str | None = None,
+    val_path: Location | None = None,
     source_column: str = "source",
     target_column: str = "target",
     prefix: str = "",
@@ -77,23 +85,28 @@ def text_pairs(
     quoted: bool | None = None,
 ) -> TextPairs:
     """Read one split. docs/fine-tuning.md describes the arguments."""
-    if split == "test":
-        raise Refusal("a table has no test split.", "Name the test set's file as data.test.val_path=FILE.")
-    if not (path := val_path if split == "val" and val_path else train_path):
-        raise Refusal("data=text_pairs needs a file.", "Set data.train_path=FILE.")
-    rows = read_texts(Path(str(path)), [source_column, target_column], encoding, quoted)
-    pairs: list[Any] = [tuple(texts) for texts in rows if all(it.strip() for it in texts)]
-    notes = [f"{len(rows) - len(pairs):,} rows of {path} are left out, as a text is empty"] * (len(pairs) < len(rows))
-    if not val_path:
-        if not 0 < val_fraction < 1:
-            raise Refusal(f"with no data.val_path, data.val_fraction must be in (0, 1), but it is {val_fraction}.")
-        draws = [int.from_bytes(hashlib.sha256(source.encode()).digest()[:6], "little") / 2**48 for source, _ in pairs]
-        limit = max(val_fraction, min(draws, default=0))
-        pairs = [pair for pair, draw in zip(pairs, draws, strict=True) if (draw <= limit) == (split == "val")]
-    dataset = TextPairs(pairs, tokenizer, str(prefix or ""), (max_length, max_target_length))
+    files, notes, held = files_of(
+        train_path, val_path, split, "text_pairs", None if val_path else Holdout(val_fraction)
+    )
+
+    def read(findings: Findings) -> Iterator[Entry]:
+        for path in files:
+            left_out = 0
+            for texts in read_texts(path, [source_column, target_column], encoding, quoted):
+                if all(it.strip() for it in texts):
+                    yield Entry(texts, holdout.digest_of_texts(texts[0]))
+                else:
+                    left_out += 1
+            findings.notes += [f"{left_out:,} rows of {path} are left out, as a text is empty"] if left_out else []
+
+    index = Index(files, ("pairs", source_column, target_column, encoding, quoted), read)
+    dataset = TextPairs(index.part(held, split, []), tokenizer, str(prefix or ""), (max_length, max_target_length))
+    dataset.notes = notes + index.notes
     if overlong := dataset.count_overlong():
-        notes.append(f"{overlong:,} {split} pairs are cut at data.max_length or data.max_target_length tokens")
-    dataset.notes = notes
+        among = f" of the first {_MEASURED:,}" if len(dataset) > _MEASURED else ""
+        dataset.notes.append(
+            f"{overlong:,}{among} {split} pairs are cut at data.max_length or data.max_target_length tokens"
+        )
     return dataset
 
 
@@ -107,14 +120,18 @@ def sources(
     quoted: bool | None = None,
 ) -> TextPairs:
     """A table's source texts alone, for `harness predict`."""
-    rows = read_texts(Path(path), [source_column], encoding, quoted)
-    return TextPairs([(texts[0], None) for texts in rows], tokenizer, str(prefix or ""), (max_length, 2))
+    files, notes = locations.find_files(path, "input", tables.SUFFIXES)
+    with text_files.noting(notes):
+        pairs = [(texts[0], None) for file in files for texts in read_texts(file, [source_column], encoding, quoted)]
+    dataset = TextPairs(pairs, tokenizer, str(prefix or ""), (max_length, 2))
+    dataset.notes = notes
+    return dataset
 
 
-def read_texts(path: Path, columns: list[str], encoding: str | None, quoted: bool | None) -> list[list[str]]:
+def read_texts(path: Path, columns: list[str], encoding: str | None, quoted: bool | None) -> Iterator[list[str]]:
     """Each row's texts in these columns."""
     try:
-        return [texts for _, texts, _ in read_rows(path, columns, [], encoding, quoted)]
+        yield from (texts for _, texts in read_rows(path, columns, [], encoding, quoted))
     except Refusal as error:
         cure = error.cure.replace("text_column", "source_column").replace("label_column", "target_column")
         raise Refusal(error.cause, cure) from None

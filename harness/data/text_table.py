@@ -1,7 +1,6 @@
 """`data=text_table`: texts or text pairs, each with a label."""
 
-import re
-import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +8,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from harness.data import tokenizers
-from harness.data.formats import tables
-from harness.data.loading.order import held_out
+from harness.data import holdout, labels, tokenizers
+from harness.data.formats import locations, records, tables
+from harness.data.formats.index import Entry, Findings, Index
+from harness.data.formats.locations import Location
+from harness.data.holdout import Holdout
 from harness.data.loading.splits import unknown_classes
 from harness.errors import Refusal
 
-_WHOLE_NUMBER = re.compile(r"(-?\d+)([.,]0+)?")
+_LISTED = 10**5  # up to so many samples, `targets` is a list, as in torchvision's datasets
 
 
 class TextTable(Dataset):
@@ -23,18 +24,19 @@ class TextTable(Dataset):
 
     is_random = False
 
-    def __init__(self, texts: list[list[str]], labels: list[str], classes: list[str], tokenizer: Any, limit: int):
-        numbers = {name: number for number, name in enumerate(classes)}
-        self.texts, self.targets, self.classes = texts, [numbers[label] for label in labels], classes
-        self.vocab_size = len(tokenizer)
+    def __init__(self, texts: Any, targets: Any, classes: list[str], tokenizer: Any, limit: int):
+        self.texts, self.targets, self.classes = texts, targets, classes
+        self.vocab_size, self.fingerprint = len(tokenizer), getattr(texts, "fingerprint", None)
+        self.label_range = getattr(texts, "label_range", None)
         self.preparation: dict[str, Any] = {}
+        self.notes: list[str] = []
         self._tokenizer, self._limit = tokenizer, min(limit, tokenizer.model_max_length)
 
     def __len__(self) -> int:
         return len(self.texts)
 
     def __getitem__(self, index: int) -> tuple[list[str], int]:
-        return self.texts[index], self.targets[index]
+        return self.texts[index], int(self.targets[index])
 
     def sample_name(self, index: int) -> str:
         """The sample's texts, for the predictions file."""
@@ -48,10 +50,10 @@ class TextTable(Dataset):
 
 
 def text_table(
-    train_path: str | None,
+    train_path: Location | None,
     split: str,
     tokenizer: str | None,
-    val_path: str | None = None,
+    val_path: Location | None = None,
     text_column: str | list[str] = "text",
     label_column: str = "label",
     max_length: int = 256,
@@ -60,28 +62,50 @@ def text_table(
     encoding: str | None = None,
     quoted: bool | None = None,
     classes: list[str] | None = None,
+    split_by: str | None = None,
+    odd_labels: str | None = None,
 ) -> TextTable:
     """Read one split. docs/data.md describes the arguments."""
+    files, notes, held = files_of(
+        train_path, val_path, split, "text_table", Holdout(val_fraction, split_seed, split_by) if not val_path else None
+    )
+
+    def read(findings: Findings) -> Iterator[Entry]:
+        for texts, label in _labelled(files, text_column, str(label_column), encoding, quoted, odd_labels, findings):
+            yield Entry(texts, holdout.digest_of_texts(*texts), label)
+
+    index = Index(files, ("table", text_column, label_column, encoding, quoted, odd_labels), read)
+    found = labels.in_order(index.counts, index.classes)
+    unknown_classes(list(index.counts), classes := classes or found, locations.named(files))
+    if len(classes) < 2:
+        which = f"the label {found[0]!r}" if found else "no label"
+        raise Refusal(f"every row of {locations.named(files)} has {which}.", "A classifier needs two classes or more.")
+    part, coder = index.part(held, split, classes), padding_tokenizer(tokenizer)
+    targets = part.targets.tolist() if len(part) <= _LISTED else part.targets
+    dataset = TextTable(part, targets, classes, coder, max_length)
+    dataset.preparation = tokenizers.preparation(str(tokenizer)) | {"pad_token": coder.pad_token_id}
+    dataset.notes = notes + index.notes + part.notes
+    if held and not holdout.by_position(split_by):
+        dataset.preparation["split_by"] = "content"
+        dataset.notes += holdout.notes_on(split, classes, part.counts)
+    return dataset
+
+
+def files_of(
+    train_path: Location | None, val_path: Location | None, split: str, data: str, held: Holdout | None
+) -> tuple[list[Path], list[str], Holdout | None]:
+    """A table's files for one split, notes on them, and `held` unless the split has files of its own."""
     if split == "test":
         raise Refusal("a table has no test split.", "Name the test set's file as data.test.val_path=FILE.")
-    path = val_path if split == "val" and val_path else train_path
-    if not path:
-        raise Refusal("data=text_table needs a file.", "Set data.train_path=FILE.")
-    texts, labels = read_labelled(Path(str(path)), text_column, label_column, encoding, quoted)
-    found = sorted(set(labels), key=lambda name: (0, int(name), "") if _WHOLE_NUMBER.fullmatch(name) else (1, 0, name))
-    unknown_classes(found, classes or found, path)
-    if not val_path:
-        if not 0 < val_fraction < 1:
-            raise Refusal(f"with no data.val_path, data.val_fraction must be in (0, 1), but it is {val_fraction}.")
-        marks = held_out(labels, val_fraction, split_seed)
-        kept = [row for row, mark in enumerate(marks) if mark == (split == "val")]
-        texts, labels = [texts[row] for row in kept], [labels[row] for row in kept]
-    if len(classes or found) < 2:
-        raise Refusal(f"every row of {path} has the label {found[0]!r}.", "A classifier needs two classes or more.")
-    coder = padding_tokenizer(tokenizer)
-    dataset = TextTable(texts, labels, classes or found, coder, max_length)
-    dataset.preparation = tokenizers.preparation(str(tokenizer)) | {"pad_token": coder.pad_token_id}
-    return dataset
+    if not (path := val_path if split == "val" and val_path else train_path):
+        raise Refusal(f"data={data} needs a file.", "Set data.train_path=FILE.")
+    if held is None:
+        return *locations.find_files(path, f"data.{split}_path", tables.SUFFIXES), None
+    try:
+        files = locations.split_files(path, None, tables.SUFFIXES)
+    except Refusal as error:
+        raise Refusal(error.cause.replace("data.path", "data.train_path"), error.cure) from None
+    return files.of(split), files.notes, None if files.val else held
 
 
 def padding_tokenizer(name: str | None, data: str = "text_table") -> Any:
@@ -96,41 +120,43 @@ def padding_tokenizer(name: str | None, data: str = "text_table") -> Any:
 
 def read_rows(
     path: Path, text_column: str | list[str], others: list[str], encoding: str | None, quoted: bool | None
-) -> list[tuple[int, list[str], list[str]]]:
-    """Each row's line, its one or two texts, exactly as typed, and its cells in the other columns."""
+) -> Iterator[tables.Row]:
+    """Each row's place and cells: its one or two texts, exactly as typed, and then those of the other columns."""
     columns = [str(name) for name in (text_column if isinstance(text_column, list) else [text_column])]
     if len(columns) not in (1, 2):
         raise Refusal("data.text_column must name one column, or two for text pairs, as in [premise,hypothesis].")
-    rows = [
-        (line, [text.encode(errors="replace").decode() for text in cells[: len(columns)]], cells[len(columns) :])
-        for line, cells in tables.read_columns(path, [*columns, *others], encoding, quoted)
-    ]
-    if not rows:
+    empty, has_rows = dict(enumerate(columns)), False
+    for place, cells in tables.read_columns(path, [*columns, *others], encoding, quoted):
+        empty, has_rows = {at: name for at, name in empty.items() if not cells[at].strip()}, True
+        yield place, [cell.encode(errors="replace").decode() for cell in cells]
+    if not has_rows and path.suffix.lower() not in locations.SHARDS:  # the tools that write shards leave empty ones
         raise Refusal(f"{path} has no rows.")
-    for place, name in enumerate(columns):
-        if not any(texts[place].strip() for _, texts, _ in rows):
-            raise Refusal(f"{path}: the column {name!r} is empty in every row.", "Set data.text_column to another.")
-    return rows
+    for name in empty.values() if has_rows else ():
+        raise Refusal(f"{path}: the column {name!r} is empty in every row.", "Set data.text_column to another.")
 
 
 def read_labelled(
     path: Path, text_column: str | list[str], label_column: str, encoding: str | None = None, quoted: bool | None = None
 ) -> tuple[list[list[str]], list[str]]:
     """Each row's one or two texts, exactly as typed, and its label."""
-    texts, labels = [], []
-    spellings: dict[str, tuple[str, int]] = {}
-    for line, own, (typed,) in read_rows(path, text_column, [str(label_column)], encoding, quoted):
-        label = unicodedata.normalize("NFC", typed.strip())
-        label = number[1] if (number := _WHOLE_NUMBER.fullmatch(label)) else label
-        if not label:
-            raise Refusal(
-                f"{path}, line {line}: the {label_column!r} cell is empty.", "Give the row a label or remove it."
-            )
-        first, first_line = spellings.setdefault(label.casefold() if len(label) > 1 else label, (label, line))
-        if first != label:
-            raise Refusal(
-                f"{path}, line {line}: the label {label!r} is {first!r} on line {first_line}.", "Spell it one way."
-            )
-        texts.append(own)
-        labels.append(label)
-    return texts, labels
+    rows = list(_labelled([path], text_column, label_column, encoding, quoted, None, Findings()))
+    return [texts for texts, _ in rows], [label for _, label in rows]
+
+
+def _labelled(
+    files: list[Path],
+    text_column: str | list[str],
+    label_column: str,
+    encoding: str | None,
+    quoted: bool | None,
+    odd_labels: str | None,
+    findings: Findings,
+) -> Iterator[tuple[list[str], str]]:
+    reader = labels.Labels(label_column, odd_labels)
+    for path in files:
+        findings.state_classes(names := records.class_names(path, label_column))
+        rows = read_rows(path, text_column, [label_column], encoding, quoted)
+        for place, cells in rows if records.holds_records(path) else reader.without_totals(list(rows)):
+            if (label := reader.read(cells[-1], place, names)) is not None:
+                yield cells[:-1], label
+    findings.notes += reader.notes

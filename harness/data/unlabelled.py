@@ -7,12 +7,12 @@ from torch import Tensor
 from torchvision.transforms import v2
 
 from harness.config import targets
-from harness.config.images import USUAL_RESIZING
+from harness.config.images import TARGETS, USUAL_RESIZING
 from harness.config.schema import Spec
-from harness.data import builtin, published, text_table
+from harness.data import builtin, mixture, published, text_table
 from harness.data.augment import Pipeline
-from harness.data.formats import image_files
-from harness.data.image_folder import ImageFolder, without_damaged
+from harness.data.formats import image_files, locations, tables, text_files
+from harness.data.image_folder import Decoder, ImageFolder, without_damaged
 from harness.errors import Refusal, listing
 from harness.pulse import heartbeat
 
@@ -24,20 +24,32 @@ def spec_for(source: Any, data: Spec) -> tuple[Spec, Any]:
     if targets.is_spec(source):
         return source, data.get("collate")
     known: Any = next((it for key in ("val", "test", "train") if targets.is_spec(it := data.get(key))), {})
+    if known.get("_target_") == mixture.TARGET:  # prepared as its first source is
+        name, first = next(iter(mixture.checked(known["sources"]).items()))
+        known = mixture.spec_of(name, first, "train" if "train" in first else "val", known)
     kind, path = str(known.get("_target_")).removeprefix("harness.data."), Path(source)
     if not path.exists():
         raise Refusal(f"input is {source}, but there is no such file or folder.", _AS_A_DATASET)
-    if path.is_dir() or image_files.is_image(path.name):
-        if kind not in ("image_folder.image_folder", "builtin.digits", "published.fashion_mnist", "published.cifar10"):
+    own = {
+        key: known[key]
+        for key in ("size", "mean", "std", "skip_damaged", "pixel_range", *USUAL_RESIZING)
+        if key in known
+    }
+    reads_files = known.get("_target_") in TARGETS and not known.get("transform")
+    names = map(Path, image_files.walk(path)) if path.is_dir() else [path]
+    if reads_files and any(text_files.suffix(it) in locations.SHARDS for it in names):
+        own["image_column"] = known.get("image_column")
+        return {"_target_": "harness.data.image_shards.unlabelled", "path": _literal(source), **own}, None
+    if (path.is_dir() and not kind.startswith("text_")) or image_files.is_image(path.name):
+        if not reads_files and kind not in ("builtin.digits", "published.fashion_mnist", "published.cifar10"):
             raise Refusal(
                 "the run's data was not read from images by the harness, which cannot prepare them alike.",
                 _AS_A_DATASET,
             )
-        own = {key: known[key] for key in ("size", "mean", "std", "skip_damaged", *USUAL_RESIZING) if key in known}
         return {
             "_target_": f"{__name__}.images",
             "path": _literal(source),
-            "like": kind.rpartition(".")[2],
+            "like": "image_folder" if reads_files else kind.rpartition(".")[2],
             **own,
         }, None
     if kind == "text_pairs.text_pairs":
@@ -77,12 +89,10 @@ def images(
     if like != "image_folder":
         usual, mean, std = builtin.DIGITS if like == "digits" else published.STATISTICS[like]
         size = size or usual
-    pipeline = (
-        _Grey(size or 0, "none", mean, std)
-        if like in ("digits", "fashion_mnist")
-        else Pipeline(size or 0, "none", mean, std, **resizing)
-    )
-    dataset = _Images([(it, "") for it in paths], [""], pipeline, size or 0)
+    decoder = Decoder(size or "auto", mean or "auto", std or "auto", **resizing)
+    if like in ("digits", "fashion_mnist"):
+        decoder.pipeline = _Grey(size or 0, "none", mean, std)
+    dataset = _Images([(it, "") for it in paths], [""], decoder)
     dataset.notes = notes
     return dataset
 
@@ -106,8 +116,12 @@ def table(
     quoted: bool | None = None,
 ) -> text_table.TextTable:
     """Every row's text, or pair of texts. Any other columns are passed over."""
-    texts = [own for _, own, _ in text_table.read_rows(Path(path), text_column, [], encoding, quoted)]
-    return _Texts(texts, [""] * len(texts), [""], text_table.padding_tokenizer(tokenizer), max_length)
+    files, notes = locations.find_files(path, "input", tables.SUFFIXES)
+    with text_files.noting(notes):
+        texts = [own for file in files for _, own in text_table.read_rows(file, text_column, [], encoding, quoted)]
+    dataset = _Texts(texts, [0] * len(texts), [""], text_table.padding_tokenizer(tokenizer), max_length)
+    dataset.notes = notes
+    return dataset
 
 
 def _literal(text: str) -> str:

@@ -100,14 +100,14 @@ def test_a_users_own_dataset_is_mapped_by_class_name():
     assert summary("run")["metrics"]["val/accuracy"] == 1
 
 
-def test_one_folder_is_split_by_class():
+def test_one_folder_is_split_by_class_if_that_is_asked_for():
     make("pets", [*COLOURS, "train"], count=10)
-    train, val = (read("pets", split, val_fraction=0.2) for split in ("train", "val"))
+    train, val = (read("pets", split, val_fraction=0.2, split_by="position") for split in ("train", "val"))
     assert sorted(val.targets) == [0, 0, 1, 1, 2, 2, 3, 3] and len({*train.paths, *val.paths}) == 40
     assert (
         val.paths
-        == read("pets", "val", val_fraction=0.2).paths
-        != read("pets", "val", val_fraction=0.2, split_seed=1).paths
+        == read("pets", "val", val_fraction=0.2, split_by="position").paths
+        != read("pets", "val", val_fraction=0.2, split_by="position", split_seed=1).paths
     )
 
 

@@ -101,7 +101,6 @@ def test_training_and_validation_do_not_overlap():
         ("a.txt", b"short", "too few for one sequence"),
         ("a.txt", b"", "0 tokens"),
         ("a.txt", "é\n".encode() + b"\xe9\n", "a.txt, line 2: not UTF-8"),
-        ("a.txt", "привет".encode("cp1251"), "data.encoding"),
         ("a.txt.gz", gzip.compress(bytes(range(32, 99)) * 99)[:-9], "incomplete gzip"),
         ("a.jsonl", b'{"text": "a"}\n{"text": }', "a.jsonl, line 2: not JSON"),
         ("a.jsonl", b'{"body": "a"}', "line 1: no text under 'text'. The keys there are: body"),
@@ -198,6 +197,7 @@ def test_a_classifier_learns_from_a_table_and_exports():
         "trainer.batch_size=8",
         "trainer.max_steps=30",
         "trainer.val_every=30",
+        "data.val_path=a.csv",
         "optimizer.lr=0.01",
         "hydra.run.dir=run",
     )

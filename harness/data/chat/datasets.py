@@ -1,10 +1,7 @@
 """The datasets of `data=chat`. Their targets are shifted already, as `task=causal_lm` wants them."""
 
-import bisect
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,22 +11,25 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
 from harness.data import tokenizers
-from harness.data.chat.corpus import Corpus
+from harness.data.chat.corpus import Corpus, Rows
 from harness.data.chat.masking import Masker
-from harness.data.text import IGNORE, find_files, named_splits
+from harness.data.formats import locations, tables
+from harness.data.formats.locations import Location
+from harness.data.holdout import Holdout
+from harness.data.text import IGNORE
 from harness.errors import Refusal
 
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _SHOWN = 300  # characters of each stretch of the example
 
 
 class _Chats(Dataset):
     is_random = False
 
-    def __init__(self, corpus: Corpus, rows: list[list[int]], tokenizer: Any) -> None:
+    def __init__(self, corpus: Corpus, rows: Rows, tokenizer: Any) -> None:
         self._corpus, self._rows, self._tokenizer = corpus, rows, tokenizer
         self._pad: int = next((it for it in (tokenizer.pad_token_id, tokenizer.eos_token_id) if it is not None), 0)
-        self.vocab_size, self.most_positions = len(tokenizer), int(corpus.lengths.max()) - 1
+        self.vocab_size, self.most_positions = len(tokenizer), rows.longest
+        self.tokens_per_sample, self.fingerprint = rows.tokens / len(rows), f"{corpus.fingerprint} {rows.tokens}"
         self.notes: list[str] = []
         self.preparation: dict[str, Any] = {}
 
@@ -85,7 +85,7 @@ class PackedConversations(_Chats):
 
     def shortest(self) -> dict[str, Tensor]:
         """The shortest conversation, by itself."""
-        return self._shifted(min(itertools.chain(*self._rows), key=self._corpus.lengths.__getitem__))
+        return self._shifted(int(self._rows.numbers[self._corpus.lengths[self._rows.numbers].argmin()]))
 
     def collate(self, samples: list[dict[str, Tensor]]) -> dict[str, Tensor]:
         """The padding at a row's end counts as one more conversation."""
@@ -107,11 +107,11 @@ class Preferences(_Chats):
 
 
 def chat(
-    path: str,
+    path: Location,
     split: str,
     tokenizer: str | None,
     seq_len: int = 1024,
-    val_path: str | None = None,
+    val_path: Location | None = None,
     val_fraction: float = 0.05,
     pack: bool = False,
     chat_template: str | None = None,
@@ -127,67 +127,59 @@ def chat(
         raise Refusal("data=chat needs a Hugging Face tokenizer.", "Set data.tokenizer to a hub name or a folder.")
     coder = tokenizers.Pretrained(str(tokenizer))
     masker = Masker(coder.inner, chat_template, split_turns)
-    files, notes = find_files(str(path), "data.path", _SUFFIXES)
-    train_files, val_files = named_splits(files, Path(str(path)))
-    val_files = find_files(str(val_path), "data.val_path", _SUFFIXES)[0] if val_path else val_files
-    train_files = [file for file in train_files if file.resolve() not in {it.resolve() for it in val_files}]
-    if not (own := val_files if split == "val" and val_files else train_files):
-        raise Refusal("data.path and data.val_path name the same files.", "Leave val_path null to hold out a part.")
+    files = locations.split_files(path, val_path, tables.SUFFIXES)
+    own, notes = files.of(split), list(files.notes)
     corpus = Corpus(own, masker, seq_len, encoding, (coder.fingerprint, coder.inner.special_tokens_map, split_turns))
-    where = str(own[0]) if len(own) == 1 else str(val_path if own is val_files and val_path else path)
-    if not len(corpus.draws):
+    where = locations.named(own)
+    if not corpus.samples:
         cure = "Raise data.seq_len." if corpus.counts["too long"] else "Each needs a prompt and an assistant's reply."
         raise Refusal(f"{where} has no conversation to train on{_losses(corpus, seq_len) or '; it is empty'}.", cure)
-    numbers = range(len(corpus.draws)) if val_files else _part(corpus.draws, split, val_fraction)
     if pack and corpus.width == 2:
         raise Refusal("preference pairs cannot be packed.", "Set data.pack=false.")
-    dataset: _Chats
-    if pack and split == "train":
-        rows = packed({number: int(corpus.lengths[number]) - 1 for number in numbers}, seq_len)
-        dataset = PackedConversations(corpus, rows, coder.inner)
-        notes.append(f"{len(numbers):,} conversations are packed into {len(rows):,} rows, which the batch size counts")
-    else:
-        dataset = (Conversations if corpus.width == 1 else Preferences)(corpus, [[it] for it in numbers], coder.inner)
+    packs = pack and split == "train"
+    rows = corpus.rows(None if files.val else Holdout(val_fraction), split, seq_len if packs else None)
+    if not len(rows):
+        raise Refusal(f"no conversation is left for the {split} split.", "Add more, or set data.val_path.")
+    dataset = (PackedConversations if packs else Conversations if corpus.width == 1 else Preferences)(
+        corpus, rows, coder.inner
+    )
+    if packs:
+        notes.append(
+            f"{len(rows.numbers):,} conversations are packed into {len(rows):,} rows, which the batch size counts"
+        )
     if split == "train":
         notes += ["there is no chat template, so each completion follows its prompt as it is"] * (not masker.template)
-        notes.append(f"an example, trained on what is in ⟦ ⟧: {dataset.shown(numbers[0] * corpus.width)}")
-    dataset.notes = notes if split == "train" else []
-    if (split == "train" or val_files) and (losses := _losses(corpus, seq_len)):
+        notes.append(f"an example, trained on what is in ⟦ ⟧: {dataset.shown(int(rows.numbers.min()) * corpus.width)}")
+    dataset.notes = (notes if split == "train" else []) + corpus.notes
+    if (split == "train" or files.val) and (losses := _losses(corpus, seq_len)):
         dataset.notes.insert(0, f"{where} has {corpus.counts['all']:,} conversations{losses}")
     dataset.preparation = tokenizers.preparation(str(tokenizer))
     dataset.preparation |= {"chat_template": masker.own_template, "stop_tokens": corpus.stop_tokens}
     return dataset
 
 
-def packed(lengths: dict[int, int], room: int) -> list[list[int]]:
-    """Rows of numbers whose lengths fit the room. Each, the longest first, goes where it leaves the least free."""
-    rows: list[list[int]] = []
-    by_free: dict[int, list[list[int]]] = defaultdict(list)
-    frees: list[int] = []  # the keys that have rows, in order
-    for number in sorted(lengths, key=lambda it: -lengths[it]):
-        at = bisect.bisect_left(frees, lengths[number])
-        if at < len(frees):
-            free, row = frees[at], by_free[frees[at]].pop()
-            if not by_free[free]:
-                del frees[at]
-        else:
-            free, row = room, []
-            rows.append(row)
-        row.append(number)
-        if not by_free[free := free - lengths[number]]:
-            bisect.insort(frees, free)
-        by_free[free].append(row)
-    return rows
+def in_one_form(datasets: dict[str, Any]) -> dict[str, Any]:
+    """Texts and conversations, all with samples that one `collate` takes: packed rows, if any of them has those."""
+    chats = [it for it in datasets.values() if isinstance(it, _Chats)]
+    if len({type(it) for it in datasets.values()}) == 1:
+        return datasets
+    like = next((it for it in chats if isinstance(it, PackedConversations)), chats[0])
+    return {name: it if type(it) is type(like) else _InFormOf(it, like) for name, it in datasets.items()}
 
 
-def _part(draws: np.ndarray, split: str, val_fraction: float) -> list[int]:
-    """A conversation's text decides whether it is held out, so others stay put when the data grows."""
-    if not 0 < val_fraction <= 1:
-        raise Refusal(f"with no data.val_path, data.val_fraction must be in (0, 1], but it is {val_fraction}.")
-    is_held = (draws < val_fraction) | (draws == draws.min())
-    if split == "train" and is_held.all():
-        raise Refusal("all conversations are held out for validation.", "Add more, or set data.val_path.")
-    return np.flatnonzero(is_held == (split == "val")).tolist()
+class _InFormOf(Dataset):
+    def __init__(self, dataset: Any, like: Any) -> None:
+        self._dataset, self._like, self.collate = dataset, like, like.collate
+        for name in ("is_random", "notes", "preparation", "fingerprint", "vocab_size", "tokens_per_sample"):
+            setattr(self, name, getattr(dataset, name))
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        sample = self._dataset[index]
+        sample = sample if isinstance(sample, dict) else {"input_ids": sample[0], "labels": sample[1]}
+        return self._like.pack([sample]) if isinstance(self._like, PackedConversations) else sample
 
 
 def _losses(corpus: Corpus, seq_len: int) -> str:

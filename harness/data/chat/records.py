@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from harness.data.formats import records as record_files
 from harness.data.formats import tables, text_files
 from harness.errors import Refusal, listing
 
@@ -56,23 +57,11 @@ def _records(path: Path, encoding: str | None) -> Iterator[tuple[str, dict[str, 
         if columns is None:
             raise Refusal(f"{path} has no columns of a conversation.", f"Use {listing(map(' + '.join, _COLUMNS))}.")
         columns = tables.first_present(path, [[*columns, "system"]], encoding) or columns
-        for line, cells in tables.read_columns(path, columns, encoding, None):
-            yield f"{path}, line {line}", dict(zip(columns, cells, strict=True))
+        for place, cells in tables.read_columns(path, columns, encoding, None):
+            yield place, dict(zip(columns, cells, strict=True))
         return
-    with text_files.open_text(path, encoding) as file:
-        start = file.read(4096).lstrip("\ufeff \n\t")
-        text = start + file.read() if start.startswith("[") else None
-    if text is None:
-        yield from ((f"{path}, line {line}", it) for line, it in text_files.json_records(path, encoding))
-        return
-    try:
-        items = json.loads(text.rstrip("\x1a \n\t"))
-    except (ValueError, RecursionError) as error:
-        raise Refusal(f"{path} is not JSON ({error}).", "Write one list of objects, or an object a line.") from None
-    for number, item in enumerate(items, start=1):
-        if not isinstance(item, dict):
-            raise Refusal(f"{path}, item {number}: not a JSON object.", f"Each needs {_LAYOUTS}.")
-        yield f"{path}, item {number}", item
+    for place, record in record_files.read(path, encoding):
+        yield place, {"messages": record["json"]} if isinstance(record.get("json"), list) else record  # in a tar file
 
 
 def _conversations(record: dict[str, Any]) -> list[Conversation]:
@@ -152,7 +141,7 @@ def _text(value: Any) -> str:
         value = "".join(it["text"] for it in value)
     if isinstance(value, list | dict):
         raise Refusal(f"a message holds {str(value)[:60]}, which is not text.", "Only text can be trained on.")
-    text = "" if value is None else value if isinstance(value, str) else json.dumps(value)
+    text = "" if value is None else value if isinstance(value, str) else json.dumps(value, default=str)
     return text.encode(errors="replace").decode()  # JSON can spell lone surrogates
 
 

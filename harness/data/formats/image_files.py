@@ -1,16 +1,21 @@
 """Finding image files among what else lies in a folder, and decoding any of them to upright RGB."""
 
+import io
 import math
 import os
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from harness.compat import pillow_names
 from harness.compat.limits import pillow_allowing
+from harness.data.formats import pixel_range
+from harness.data.formats.pixel_range import PixelRange
 from harness.errors import Refusal, first_line
 
 MAX_PIXELS = 256_000_000  # above a 200-megapixel camera
@@ -47,45 +52,80 @@ def _formats() -> dict[str, str]:
     return {suffix: kind for suffix, kind in known.items() if kind in Image.OPEN and kind not in _NOT_PICTURES}
 
 
+def suffixes() -> list[str]:
+    """Those of the pictures that Pillow reads."""
+    return list(_formats())
+
+
 def is_image(path: str) -> bool:
     """Whether the name ends as that of a picture that Pillow reads."""
     return os.path.splitext(path)[1].lower() in _formats()
 
 
-def decode(path: str, at_least: int) -> Image.Image:
-    """A large JPEG is decoded at a reduced size, of `at_least` pixels a side or more."""
+def decode(source: str | bytes, at_least: int, given: PixelRange = None, name: str | None = None) -> Image.Image:
+    """From a path or a file's content. A large JPEG is decoded at a reduced size, of `at_least` pixels a side or more.
+
+    `given` is `data.pixel_range`.
+    """
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about odd EXIF data, or a size that is below our own limit
-            with _open(path) as image, pillow_allowing(image.width * image.height):
-                if image.width * image.height > MAX_PIXELS:
-                    raise ValueError(f"it has {image.width} x {image.height} pixels, above the limit of {MAX_PIXELS:,}")
-                image.draft(None, (at_least, at_least))
-                return _to_rgb(ImageOps.exif_transpose(image))
+        with _opened(source) as image:
+            image.draft(None, (at_least, at_least))
+            is_colour = pillow_names.is_deep_colour_png(image)
+            values = None if is_colour and given == "type" else _deep_values(image, source)
+            if values is not None:  # Pillow would clip these to 255, or keep their high bytes
+                white = pixel_range.white_of(float(values.max()), pixel_range.kind_of(values), given)
+                scaled = (values.astype(np.float32).clip(0, white) * (255 / white)).round().astype(np.uint8)
+                if not is_colour:
+                    return Image.fromarray(scaled).convert("RGB")
+            upright = ImageOps.exif_transpose(image)
+            if values is not None and white != 65535:
+                upright = Image.fromarray(np.dstack([scaled, np.asarray(upright)[..., 3:]]))
+            if upright.has_transparency_data:
+                upright = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))
+            return upright.convert("RGB")
     except Exception as error:
+        cause = "it is in no known format" if isinstance(error, Image.UnidentifiedImageError) else first_line(error)
         raise Refusal(
-            f"cannot read the image {path}: {first_line(error)}.",
+            f"cannot read the image {name or source!s}: {cause}.",
             "Remove or replace it, or set data.skip_damaged=true to leave out such files.",
         ) from None
 
 
-def _open(path: str) -> Image.Image:
-    """Read only the header, whatever size it states."""
+def deep_values(source: str | bytes) -> np.ndarray | None:
+    """The values of an image of more than 8 bits. None for any other, of which only the header is read."""
+    try:
+        with _opened(source) as image:
+            return _deep_values(image, source)
+    except Exception:  # whoever decodes it reports that
+        return None
+
+
+@contextmanager
+def _opened(source: str | bytes) -> Iterator[Image.Image]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about odd EXIF data, or a size that is below our own limit
+        with _header_of(source) as image, pillow_allowing(image.width * image.height):
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"it has {image.width} x {image.height} pixels, above the limit of {MAX_PIXELS:,}")
+            yield image
+
+
+def _header_of(source: str | bytes) -> Image.Image:
+    """Whatever size it states."""
     formats = sorted(set(_formats().values()))
     try:
-        return Image.open(path, formats=formats)
+        return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=formats)
     except Image.DecompressionBombError:
         with pillow_allowing(math.inf):
-            return Image.open(path, formats=formats)
+            return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=formats)
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255, not scale them
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        peak = float(values.max())
-        ranges = (1.0, 255.0, 65535.0) if image.mode == "F" else (65535.0,)
-        full = next((limit for limit in ranges if peak <= limit), peak)
-        image = Image.fromarray((values.clip(0) * (255 / full)).round().astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+def _deep_values(image: Image.Image, source: str | bytes) -> np.ndarray | None:
+    if image.mode.startswith(("I", "F")):
+        return np.nan_to_num(np.asarray(ImageOps.exif_transpose(image)), posinf=0, neginf=0)
+    if not pillow_names.is_deep_colour_png(image):
+        return None
+    with _header_of(source) as again:
+        pillow_names.read_low_bytes(again)
+        high, low = (np.asarray(ImageOps.exif_transpose(it))[..., :3] for it in (image, again))
+    return high.astype(np.uint16) * 256 + low

@@ -1,27 +1,29 @@
-"""Reading named columns from CSV, TSV or JSON Lines, as people really save them."""
+"""Reading named columns from CSV and TSV as people really save them, or from a file of records."""
 
 import contextlib
 import csv
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from harness.compat.limits import csv_field_limit
-from harness.data.formats import text_files
+from harness.data.formats import records, text_files
 from harness.data.formats.text_files import plain_name
 from harness.errors import Refusal, did_you_mean, listing
 
-Row = tuple[int, list[str]]  # the line where it starts, and its cells
+Row = tuple[str, list[str]]  # its place, for messages, and its cells
+SUFFIXES = (".csv", ".tsv", *records.SUFFIXES)
+_CURE = "Set data.text_column and data.label_column."
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 100  # lines
 
 
-def read_columns(path: Path, columns: list[str], encoding: str | None, quoted: bool | None) -> list[Row]:
-    """Each row's cells in these columns, with its line number."""
-    if text_files.is_json_lines(path):
-        return list(_json_rows(path, columns, encoding))
+def read_columns(path: Path, columns: list[str], encoding: str | None, quoted: bool | None) -> Iterable[Row]:
+    """Each row's cells in these columns. CSV and TSV come as a list; other files are read as the rows are taken."""
+    if records.holds_records(path):
+        return _record_rows(path, columns, encoding)
     with text_files.open_text(path, encoding) as file:
         lines = list(text_files.lines(file, path))
     if lines and lines[-1].strip() == "\x1a":
@@ -55,9 +57,10 @@ def _delimited_rows(path: Path, lines: list[str], columns: list[str], quoted: bo
     if not readings:
         raise errors[0]
     if len(readings[0]) != len(readings[-1]):
-        line = min({number for number, _ in readings[-1]} - {number for number, _ in readings[0]})
+        starts = {place for place, _ in readings[0]}
+        place = next(place for place, _ in readings[-1] if place not in starts)
         raise Refusal(
-            f"{path}, line {line}: this is a row if quotation marks are text, and part of a quoted cell if not.",
+            f"{place}: this is a row if quotation marks are text, and part of a quoted cell if not.",
             "Set data.quoted=false or true.",
         )
     return readings[0]
@@ -88,7 +91,7 @@ def _no_column(path: Path, line: int, columns: list[str], present: list[str]) ->
     shown = [name[:40] for name in present]
     return Refusal(
         f"{path}, line {line}: no column {missing!r}. The columns are: {listing(shown, 30)}.",
-        f"{did_you_mean(missing, shown)} Set data.text_column and data.label_column.".strip(),
+        f"{did_you_mean(missing, shown)} {_CURE}".strip(),
     )
 
 
@@ -123,7 +126,7 @@ def _rows(
                         f"{path}, line {line}: {len(cells)} cell(s), but the header has {width}.",
                         f"A cell that holds {dialect['delimiter']!r} or a line break must be in double quotes.",
                     )
-                yield line, [cells[place] for place in places]
+                yield f"{path}, line {line}", [cells[place] for place in places]
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise Refusal(
@@ -131,10 +134,10 @@ def _rows(
         ) from None
 
 
-def _json_rows(path: Path, columns: list[str], encoding: str | None) -> Iterator[Row]:
-    for line, record in text_files.json_records(path, encoding):
-        values = list(record.values())
-        cells = [values[place] for place in _places(path, line, columns, list(record))]
-        if any(isinstance(cell, list | dict | None) for cell in cells):
-            raise Refusal(f"{path}, line {line}: null, a list or an object, where one text or one label belongs.")
-        yield line, [cell if isinstance(cell, str) else json.dumps(cell) for cell in cells]
+def _record_rows(path: Path, columns: list[str], encoding: str | None) -> Iterator[Row]:
+    """A null is an empty cell."""
+    for place, record in records.read(path, encoding, columns):
+        cells = [records.value(record, column, place, _CURE) for column in columns]
+        if any(isinstance(cell, list | dict | bytes) for cell in cells):
+            raise Refusal(f"{place}: a list, an object or bytes, where one text or one label belongs.")
+        yield place, ["" if it is None else json.dumps(it) if isinstance(it, int | float) else str(it) for it in cells]

@@ -1,6 +1,5 @@
 """Opening text as people save it: gzipped or not, in any usual encoding, with any line ending."""
 
-import codecs
 import gzip
 import io
 import json
@@ -11,19 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
+from harness import charsets
 from harness.errors import Refusal, first_line
-from harness.pulse import heartbeat
 
 MAX_RECORD = 64 * 2**20  # characters in one line of JSON Lines or one row of a table
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_UTF8_LETTER = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|(?:[\xc6-\xdf][\x80-\xbf]){2}")
-_NOT_WESTERN = re.compile(rb"[\x81\x8d\x8f\x90\x9d]|[\xc0-\xff]{4}")
+_LONGEST_ARRAY = 2**30  # characters in a file that is one JSON list, which has to be read whole
+
+_listeners: list[dict[Path, str]] = []
 
 
 def suffix(path: Path) -> str:
@@ -31,17 +24,26 @@ def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def is_json_lines(path: Path) -> bool:
-    """Whether the name says that the file has one JSON object a line."""
-    return suffix(path) in (".jsonl", ".ndjson", ".json")
+@contextmanager
+def noting(notes: list[str]) -> Iterator[None]:
+    """Add to the notes each encoding that is guessed inside the block."""
+    guesses: dict[Path, str] = {}
+    _listeners.append(guesses)
+    try:
+        yield
+    finally:
+        _listeners.pop()
+    notes += [f"{path} {doubt}; if that is wrong, set data.encoding" for path, doubt in list(guesses.items())[:5]]
+    if len(guesses) > 5:
+        notes.append(f"the encodings of {len(guesses) - 5:,} more file(s) are guesses too")
 
 
 @contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
-    """All line endings read as a newline."""
+    """All line endings read as a newline. Of several encodings, joined by commas, the first that fits is used."""
     try:
         with _open_bytes(path) as raw:
-            encoding = encoding or _detect(raw, path)
+            encoding = _chosen(raw, path, encoding)
             raw.seek(0)
             yield io.TextIOWrapper(raw, encoding, newline=None)
     except LookupError as error:
@@ -62,20 +64,36 @@ def lines(file: TextIO, path: Path) -> Iterator[str]:
         yield line
 
 
-def json_records(path: Path, encoding: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each object, with its line number."""
+def json_records(path: Path, encoding: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each object of JSON Lines or of one JSON list, after its place for messages."""
     with open_text(path, encoding) as file:
-        for number, line in enumerate(lines(file, path), start=1):
-            line = line.strip().strip("\ufeff\x1a")  # files that were joined with cat, or ended by DOS
-            if not line:
-                continue
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise Refusal(f"{path}, line {number}: not JSON ({error}).", "Each line must be one object.") from None
+        is_list = file.read(4096).lstrip("\ufeff \n\t").startswith("[")
+        file.seek(0)
+        for place, record in _items(file, path) if is_list else _json_lines(file, path):
             if not isinstance(record, dict):
-                raise Refusal(f"{path}, line {number}: not a JSON object.", "Write one {...} on each line.")
-            yield number, record
+                raise Refusal(f"{place}: not a JSON object.", "Write each record as {...}.")
+            yield place, record
+
+
+def _json_lines(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(lines(file, path), start=1):
+        if line := line.strip().strip("\ufeff\x1a"):  # files that were joined with cat, or ended by DOS
+            try:
+                yield f"{path}, line {number}", json.loads(line)
+            except (ValueError, RecursionError) as error:
+                raise Refusal(
+                    f"{path}, line {number}: not JSON ({error}).", "Write an object a line, or one list of objects."
+                ) from None
+
+
+def _items(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
+    if len(text := file.read(_LONGEST_ARRAY + 1)) > _LONGEST_ARRAY:
+        raise Refusal(f"{path} is one JSON list of over {_LONGEST_ARRAY:,} characters.", "Write an object a line.")
+    try:
+        items = json.loads(text.strip("\ufeff\x1a \n\t"))
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"{path} is not JSON ({error}).", "Write one list of objects, or an object a line.") from None
+    return ((f"{path}, item {number}", item) for number, item in enumerate(items, start=1))
 
 
 def plain_name(column: str) -> str:
@@ -92,33 +110,18 @@ def _open_bytes(path: Path) -> BinaryIO:
         raise Refusal(f"cannot read {path}: {error.strerror}.") from None
 
 
-def _detect(raw: BinaryIO, path: Path) -> str:
-    head = raw.read(4096)
-    for mark, name in _MARKS.items():
-        if head.startswith(mark):
-            return name
-    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"%PDF")):
+def _chosen(raw: BinaryIO, path: Path, given: str | None) -> str:
+    if given and "," not in given:
+        return given
+    if (start := raw.read(4)) in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"%PDF"):
+        if start == b"PAR1":
+            raise Refusal(f"{path} is a Parquet file.", "End its name with .parquet.")
         raise Refusal(f"{path} is a spreadsheet, an archive or a document, not text.", "Save it as CSV or plain text.")
-    for half, name in ((head[1::2], "utf-16-le"), (head[::2], "utf-16-be")):
-        if half.count(0) > len(half) // 2:
-            return name
     raw.seek(0)
-    decoder, line, bad_line, western = codecs.getincrementaldecoder("utf-8")(), 1, None, True
-    while True:
-        block = raw.read(2**20)
-        heartbeat()
-        try:
-            decoder.decode(block, final=not block)
-        except UnicodeDecodeError as error:
-            bad_line = bad_line or line + block.count(b"\n", 0, error.start)
-            decoder.reset()
-        if not block:
-            break
-        western = western and (block.isascii() or not (_UTF8_LETTER.search(block) or _NOT_WESTERN.search(block)))
-        line += block.count(b"\n")
-    if bad_line is None or western:
-        return "cp1252" if bad_line else "utf-8"
-    raise Refusal(
-        f"{path}, line {bad_line}: not UTF-8, and the file is not Windows-1252 either.",
-        "Mend that line, or set data.encoding (for example cp1251 or shift_jis).",
-    )
+    try:
+        found = charsets.detect(raw, given.split(",") if given else None)
+    except charsets.Undecodable as error:
+        raise Refusal(f"{path}, {error}.", "Mend that line, or set data.encoding.") from None
+    for guesses in _listeners if found.doubt else ():
+        guesses[path] = found.doubt
+    return found.name

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,20 @@ class Position(NamedTuple):
 
     epoch: int = 0
     offset: int = 0
+
+
+class Bookmark(Position):
+    """A position, with what else a stream or a mixture needs to go on from it, and with values for the log."""
+
+    state: dict[str, Any]
+    logged: dict[str, float]
+
+    @classmethod
+    def at(cls, position: Position, state: dict[str, Any], logged: dict[str, float] | None = None) -> "Bookmark":
+        """One for this position."""
+        mark = cls(*position)
+        mark.state, mark.logged = state, logged or {}
+        return mark
 
 
 def shuffled(places: np.ndarray, length: int, key: int) -> np.ndarray:

@@ -1,13 +1,15 @@
 """A dataset as the ranks use it: checked to be the same on all of them, and cut into each one's batches."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any
 
 from harness import seeding
 from harness.config import targets
 from harness.config.schema import Config, Spec
-from harness.data.loading import splits
+from harness.data.loading import fingerprints, splits
 from harness.data.loading.batches import Collate, Fetcher, MapBatches, MapValidation, MicroBatch
+from harness.data.loading.mixing import Mixture, MixtureBatches
 from harness.data.loading.streams import Stream, StreamBatches, StreamValidation
 from harness.distributed.world import World
 from harness.errors import Refusal
@@ -29,6 +31,7 @@ class DataSource:
         classes: list[str] | None = None,
     ) -> None:
         self._config, self._world = config, world
+        self.weight: float | None = None  # in a mixture, if this is the validation set of one of its sources
         trainer = config.trainer
         limit = trainer.max_train_samples if name == "train" else None
         limit = trainer.max_val_samples if name.startswith("val") else limit
@@ -51,6 +54,13 @@ class DataSource:
             idle = "trainer.shuffle and loader.workers have" if name == "train" else "loader.workers has"
             self.notes.append(f"data.{name} is a stream, read in its own order, so {idle} no effect on it: {how}")
 
+    @cached_property
+    def fingerprints(self) -> dict[str, dict[str, Any]]:
+        """What a checkpoint records of the data. Not collective."""
+        if self._stream and not isinstance(getattr(self.dataset, "fingerprint", None), str):
+            return {self.split.name: {"samples": None, "digest": self._stream.digest[:16]}}
+        return fingerprints.of_split(self.split)
+
     def example(self) -> Any:
         """The first sample."""
         with seeding.preserved():
@@ -68,17 +78,20 @@ class DataSource:
         with seeding.preserved():
             return [Fetcher(self.split, self._config.seed).sample(0, start + index) for index in indices]
 
-    def for_training(self) -> MapBatches | StreamBatches:
+    def for_training(self, warn: Callable[[str], None] = print) -> MapBatches | StreamBatches:
         """Global batches of `trainer.batch_size`, epoch after epoch."""
         trainer, length = self._config.trainer, self.split.length or 0
         if self._stream:
-            return StreamBatches(self._stream, trainer)
+            return StreamBatches(self._stream, trainer, warn)
         if trainer.drop_last and length < trainer.batch_size:
             raise Refusal(
                 f"data.train has {length} samples, fewer than one batch of {trainer.batch_size}.",
                 "Lower trainer.batch_size, or set trainer.drop_last=false.",
             )
-        return MapBatches(self.split, trainer, self._config.loader, self._config.seed, self._world)
+        is_mixed = isinstance(self.dataset, Mixture) and length == len(self.dataset)  # a limit keeps the first draws
+        return (MixtureBatches if is_mixed else MapBatches)(
+            self.split, trainer, self._config.loader, self._config.seed, self._world
+        )
 
     def for_validation(self, together: bool = False) -> Iterable[MicroBatch]:
         """Each sample once, on one of the ranks. `together`, the ranks share each of one process's batches."""

@@ -78,6 +78,8 @@ def listed_labels(dataset: Any) -> np.ndarray | None:
 
 def label_range(dataset: Any) -> tuple[int, int] | None:
     """The lowest and the highest of those."""
+    if isinstance(known := getattr(dataset, "label_range", None), tuple):  # a large index has it without a pass
+        return known
     if (labels := listed_labels(dataset)) is None or not (labels := labels[labels != -100]).size:
         return None
     return int(labels.min()), int(labels.max())
