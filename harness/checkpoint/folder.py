@@ -95,12 +95,13 @@ def find_best(folder: Path, content: Manifest) -> Path | None:
     return None
 
 
-def _print_warning(message: str) -> None:
+def print_warning(message: str) -> None:
+    """For the commands that have no console."""
     print(f"warning: {message}", file=sys.stderr)
 
 
 def choose(
-    path: Path, which: str, check: Callable[[Path], Manifest], warn: Callable[[str], None] = _print_warning
+    path: Path, which: str, check: Callable[[Path], Manifest], warn: Callable[[str], None] = print_warning
 ) -> tuple[Path, Manifest]:
     """The checkpoint that a user means by PATH and `which`."""
     if which not in ("latest", "best"):

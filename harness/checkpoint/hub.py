@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
+from harness.checkpoint import downloads, remote
 from harness.errors import Refusal, first_line
 from harness.files import locked
 from harness.pulse import heartbeat
@@ -31,7 +32,7 @@ commits: dict[str, str] = {}  # of the hub names that this process has used
 
 def is_remote(location: str) -> bool:
     """Whether the location is a URL, or looks like a hub name and no local path."""
-    if location.startswith(("https://", "http://")):
+    if "://" in location:
         return True
     looks_local = location.endswith(_FILE_SUFFIXES) or Path(location.split("/")[0]).exists()
     return not looks_local and _HUB_NAME.fullmatch(location) is not None
@@ -69,6 +70,8 @@ def fetch(location: str, revision: str | None = None) -> str:
     """The local path of the weights, downloading them unless they are cached."""
     if not is_remote(location) and (Path(location).exists() or not revision):
         return location
+    if remote.is_url(location):
+        return str(downloads.weights(location).path)
     if "://" in location:
         return _once_a_machine(location, partial(_from_url, location), location, None)
     commit = Path(folder_of(location, revision)).name
@@ -162,7 +165,7 @@ def _small_files(name: str, revision: str | None) -> str:
 def _from_url(url: str) -> str:
     import torch.hub
 
-    name = url.rpartition("/")[2]
+    name = url.partition("?")[0].rpartition("/")[2]
     checksum = torch.hub.HASH_REGEX.search(name)  # torchvision's names carry one, and share its cache
     unique = name if checksum else f"{hashlib.sha256(url.encode()).hexdigest()[:12]}_{name}"
     path = Path(torch.hub.get_dir(), "checkpoints", unique)

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from harness import credentials
 from harness.errors import Refusal
 from harness.pulse import heartbeat
 
@@ -25,18 +27,24 @@ class Damaged(Refusal):
 
 def encode(manifest: Manifest) -> bytes:
     """The file's content, with the format version and its own checksum."""
-    content = json.loads(json.dumps({"format_version": FORMAT_VERSION, **manifest}, default=str))
+    content = credentials.scrubbed(json.loads(json.dumps({"format_version": FORMAT_VERSION, **manifest}, default=str)))
     return json.dumps({**content, "sha256": _own_checksum(content)}, indent=1).encode() + b"\n"
 
 
 def read(folder: Path) -> Manifest:
     """A checkpoint's manifest, checked against its own checksum. The other files are not looked at."""
+    try:
+        return decode((folder / NAME).read_bytes(), folder)
+    except OSError as error:
+        raise Damaged.at(folder / NAME, f"cannot be read ({error.strerror})") from None
+
+
+def decode(content: bytes, folder: Path) -> Manifest:
+    """The same from the file's content."""
     path = folder / NAME
     try:
-        manifest = json.loads(path.read_bytes().decode("utf-8-sig"))
+        manifest = json.loads(content.decode("utf-8-sig"))
         stated, version = manifest.pop("sha256"), manifest["format_version"]
-    except OSError as error:
-        raise Damaged.at(path, f"cannot be read ({error.strerror})") from None
     except (ValueError, KeyError, AttributeError, TypeError):
         raise Damaged.at(path, "is not a manifest") from None
     if stated != _own_checksum(manifest):
@@ -46,7 +54,7 @@ def read(folder: Path) -> Manifest:
     return manifest
 
 
-def verify(folder: Path, share: slice = slice(None)) -> Manifest:
+def verify(folder: Path, share: slice = slice(None), on_progress: Callable[[], None] = heartbeat) -> Manifest:
     """Read the manifest and check the files, or the share of them that falls to this rank."""
     manifest = read(folder)
     for name, stated in sorted(manifest["files"].items())[share]:
@@ -57,7 +65,7 @@ def verify(folder: Path, share: slice = slice(None)) -> Manifest:
             with path.open("rb") as file:
                 while block := file.read(2**22):
                     digest.update(block)
-                    heartbeat()
+                    on_progress()
         except OSError as error:
             raise Damaged.at(path, f"cannot be read ({error.strerror})") from None
         if digest.hexdigest() != stated["sha256"]:

@@ -2,9 +2,13 @@
 
 import socket
 import uuid
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from harness.checkpoint import manifest
+from harness.checkpoint import downloads, manifest, remote
+from harness.checkpoint import folder as folders
+from harness.checkpoint.downloads import Fetched
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.distributed.world import World
 from harness.errors import Refusal, listing
@@ -22,6 +26,23 @@ def verify(path: Path, world: World) -> Manifest:
             raise problem
     assert not isinstance(result, Damaged)
     return result
+
+
+def choose(
+    location: str | Path, which: str, world: World, warn: Callable[[str], None], to_resume: bool = False
+) -> tuple[Path, Manifest]:
+    """Collective. The verified checkpoint that a user means by a path or a URL. Each machine downloads a URL's once."""
+    if remote.is_url(location):
+        first = partial(downloads.checkpoint, str(location), which, warn, to_resume)
+        location, which = fetched(first, world).path, "latest"
+    return folders.choose(Path(location), which, partial(verify, world=world), warn)
+
+
+def fetched(download: Callable[[], Fetched], world: World) -> Fetched:
+    """Collective. Rank 0 chooses and downloads. Then the first rank of each other machine fetches just the same."""
+    first = world.broadcast_from_main(download)
+    own = downloads.weights(first.url) if world.local_rank == 0 and not world.is_main else first
+    return world.gather(own)[world.rank - world.local_rank]
 
 
 def require_shared(folder: Path, world: World) -> None:

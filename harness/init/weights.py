@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness.checkpoint import conversions, foreign, hub, matching, shared
+from harness.checkpoint import conversions, downloads, foreign, hub, matching, remote, shared
 from harness.checkpoint.dcp import DcpFolder
 from harness.checkpoint.description import unwrapped
 from harness.checkpoint.lazy import Derived
@@ -152,11 +152,16 @@ def _named(model: nn.Module, config: InitConfig, given_as: str | None) -> tuple[
 def _open(location: str, revision: str | None, world: World) -> tuple[Source, Manifest | None, dict[str, Any]]:
     """Collective. The file; its manifest, if it is a checkpoint of a whole model; and where exactly it is."""
     with phase("load"):
-        source, is_remote = foreign.open_weights(hub.fetch(location, revision)), hub.is_remote(location)
+        copy = shared.fetched(lambda: downloads.weights(location), world) if remote.is_url(location) else None
+        source = foreign.open_weights(str(copy.path) if copy else hub.fetch(location, revision))
+        is_remote = hub.is_remote(location)
         whence = {"source": location if is_remote else os.path.abspath(location), "revision": None}
         if not isinstance(source, DcpFolder) or not manifest_of(source):
             return source, None, whence | ({"revision": hub.commits.get(location)} if is_remote else {})
-        manifest, whence["source"] = shared.verify(source.folder, world), str(source.folder.absolute())
+        manifest, whence["source"] = (
+            shared.verify(source.folder, world),
+            copy.url if copy else str(source.folder.absolute()),
+        )
     return (StoredModel(source.folder, manifest), None, whence) if "lora" in manifest else (source, manifest, whence)
 
 

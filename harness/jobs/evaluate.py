@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.config.schema import Config, EvalConfig
+from harness.data import mixture
 from harness.data.loading.source import DataSource
 from harness.distributed.world import World, current_world
 from harness.errors import Refusal, suggest
@@ -31,7 +32,9 @@ def evaluate(spec: JobSpec, options: EvalConfig) -> dict[str, Any]:
         for prefix, data in sets.items()
     ]
     console.notes(evaluator.notes)
-    content = chosen.summary(engine, {name: value for result in results for name, value in result.metrics.items()})
+    metrics = {name: value for result in results for name, value in result.metrics.items()}
+    is_whole = options.split in (None, "val")
+    content = chosen.summary(engine, data_sets.with_mixture_means(metrics, sets) if is_whole else metrics)
     if isinstance(task.inner, Classification):
         scores = class_scores(results[0].totals)
         names = (classes or []) + [str(label) for label in range(len(classes or []), len(scores["support"]))]
@@ -55,6 +58,8 @@ def _sets(config: Config, split: str | None, chosen: Chosen, world: World) -> di
     if not known:
         raise Refusal("the run had no validation or test data.", "Choose some with data=NAME, or data.val._target_.")
     by_split = {key.removeprefix("val_sets."): key for key in reversed(known)}
+    if split == "val" and (mixed := mixture.validation_sets(config.data.get("val"))):
+        known, split = {f"val_sets.{name}": None for name in mixed}, None
     if split is not None and split not in by_split:
         raise Refusal(f"split is {split}, but the run has no such data.", suggest(split, by_split))
     wanted = [by_split[split]] if split else [key for key in known if key != "test"] or ["test"]

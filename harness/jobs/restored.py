@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import pulse
-from harness.checkpoint import folder, shared
+from harness.checkpoint import shared
 from harness.checkpoint.dcp import DcpFolder
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.register import SavedState
@@ -20,7 +20,7 @@ from harness.init.sharding import load_for_evaluation, shard_model
 from harness.reporting import summary
 from harness.reporting.console import Console
 from harness.tasks.task import TaskAdapter
-from harness.training import conventions, setup, task_state
+from harness.training import conventions, data_state, setup, task_state
 from harness.training.buffers import RankBuffers
 from harness.training.validation import Evaluator
 
@@ -51,9 +51,7 @@ class Chosen:
 
 def choose(options: EvalConfig, world: World, console: Console) -> Chosen:
     """Collective. The checkpoint that the options name."""
-    path, manifest = folder.choose(
-        Path(options.checkpoint), options.which, lambda it: shared.verify(it, world), console.warn
-    )
+    path, manifest = shared.choose(options.checkpoint, options.which, world, console.warn)
     if options.ema and not manifest["ema"]:
         raise Refusal(f"ema=true, but {path} holds no moving average.", "Leave ema out.")
     return Chosen(path, manifest, manifest["ema"] and options.ema is not False)
@@ -82,6 +80,11 @@ def restore(
     pulse.set_step(chosen.step)
     facts = {"checkpoint": f"{chosen.path}" + (" (moving average)" if chosen.ema else "")}
     console.facts(facts | summary.setup_lines(engine))
+    for data in sets if world.is_main else ():
+        for line in data_state.changes(
+            manifest, data.fingerprints if data.split.name in manifest.get("data", {}) else {}
+        ):
+            console.warn(line)
     console.notes([*world.notes, *engine.notes, *(note for data in sets for note in data.notes)])
     return engine, task, Evaluator(engine, config.trainer, lambda: chosen.step)
 

@@ -2,13 +2,14 @@
 
 import inspect
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness.checkpoint import folder, foreign_optimizer, shared
+from harness.checkpoint import downloads, folder, foreign_optimizer, remote, shared
 from harness.checkpoint.dcp import DcpFolder
 from harness.checkpoint.foreign_optimizer import Entry, KnownGroup, Pieces, Target
 from harness.checkpoint.register import SavedState
@@ -34,6 +35,8 @@ def load(config: InitConfig, optimizer: ShardOptimizer, engine: Engine) -> str:
     if not config.weights:
         optimizer.notes.append("init.optimizer_state is set, but init.weights is not: the state is for other weights")
     with phase("load"):
+        if remote.is_url(location):
+            location = str(shared.fetched(partial(downloads.weights, location), engine.world).path)
         if Path(location).is_dir() and folder.holds_any(Path(location)):
             path, manifest = folder.choose(Path(location), "latest", lambda it: shared.verify(it, engine.world))
             optimizer.load_state(SavedState(DcpFolder(path), manifest["optimizer"], manifest))

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any
 
+from harness import credentials
 from harness.distributed.launch.rank import terminal
 from harness.reporting.tables import as_text, number
 
@@ -26,6 +27,7 @@ class Console:
 
     def say(self, text: str) -> None:
         """Print the text, above the progress bar if there is one."""
+        text = credentials.hidden(text)
         text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f]", "?", text)  # file and class names must not steer the terminal
         with contextlib.suppress(OSError):  # a closed pipe or a full disk is no reason to lose a run
             if self._shown and self._bar is not None:

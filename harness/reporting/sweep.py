@@ -24,6 +24,7 @@ OPERATIONAL = [
     "launch.timeout_s",
     "launch.max_restarts",
     "loggers",
+    "checkpoint.mirror",
 ]  # no part of what a job is
 
 

@@ -34,6 +34,7 @@ from harness.training import conventions, data_sets, monitoring, run_folder, set
 from harness.training.buffers import RankBuffers
 from harness.training.checkpoints import Checkpoints
 from harness.training.data_sets import EvaluationSets
+from harness.training.data_state import BookmarkState
 from harness.training.first_step import FirstStepCheck
 from harness.training.hooks import Hooks
 from harness.training.loop import Loop
@@ -76,12 +77,15 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
     if run and config.log.profile_steps:
         hooks.add("log.profile_steps", Profiler(config.log.profile_steps, run.folder / "profile"))
     folder_lock = run_folder.claim(run, config.resume, world) if run else contextlib.ExitStack()
+    mirror = run_folder.open_mirror(config, run, world, console.warn)
     resume = run_folder.find_resume(config.resume, run, world, console.warn)
+    stored = resume.manifest if resume else None
+    if config.checkpoint.mirror:
+        world.broadcast_from_main(lambda: mirror.claim(stored, config.resume) if mirror else None)
 
     if resume and run:
-        recipe = recipe.with_optimizer_arguments(resume.inherited_arguments(config.optimizer, run.not_inherited))
+        recipe = recipe.with_arguments(resume.inherited_arguments(config, run.not_inherited))
         config = recipe.config
-    stored = resume.manifest if resume else None
     config = conventions.settled(config, stored)
     data = recipe.data | {key: it for key, it in config.data.items() if it != recipe.config.data[key]}
 
@@ -119,7 +123,7 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
     progress, buffers = Progress(), RankBuffers(engine)
     if home:
         buffers.require_dense()
-    monitor = Monitor(*monitoring.choose(config.trainer, task, list(sets.validation))[:2])
+    monitor = Monitor(*monitoring.choose(config.trainer, task, sets.prefixes)[:2])
     schedule = Schedule(
         config.scheduler,
         recipe.scheduler,
@@ -163,14 +167,15 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
             "ema": updater.ema,
             "scaler": LossScaleState(updater.scaler) if updater.scaler else None,
             "progress": progress,
+            "bookmark": BookmarkState(progress, world, console.notes),
             **{name: ObjectState.of(name, owner, world, console.warn) for name, owner in owners.items()},
             **task_states,
             "first_step_check": check,
             "generators": generators,
         }
     )
-    checkpoints = Checkpoints(register, engine, progress, config.checkpoint)
-    record = RunRecord(recipe, config, run, sharded, origin)
+    checkpoints = Checkpoints(register, engine, progress, config.checkpoint, mirror)
+    record = RunRecord(recipe, config, run, sharded, origin, console)
     if run:
         checkpoints.own(run.checkpoints)
     if resume:

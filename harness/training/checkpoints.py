@@ -1,12 +1,15 @@
 """Saving the register of state to a folder of checkpoints, and loading it from one."""
 
+import contextlib
 import time
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from harness import pulse
 from harness.checkpoint import description, folder, shared
 from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.mirror import Mirror
 from harness.checkpoint.register import StateRegister
 from harness.checkpoint.saver import Saver
 from harness.config.schema import CheckpointConfig
@@ -19,8 +22,16 @@ from harness.training.progress import Progress
 class Checkpoints:
     """Its methods are collective, except where they only look."""
 
-    def __init__(self, register: StateRegister, engine: Engine, progress: Progress, config: CheckpointConfig) -> None:
-        self.register = register
+    def __init__(
+        self,
+        register: StateRegister,
+        engine: Engine,
+        progress: Progress,
+        config: CheckpointConfig,
+        mirror: Mirror | None,
+    ) -> None:
+        """Only rank 0 has a `mirror`."""
+        self.register, self.mirror = register, mirror
         self._engine, self._world, self._progress, self._config = engine, engine.world, progress, config
         self._saver = Saver(engine.world)
         self._own_folders: set[Path] = set()
@@ -70,7 +81,7 @@ class Checkpoints:
         target, best_step = folder.path_of(checkpoints, self._progress.step), self._progress.best_step
         with pulse.phase("save"):
             items, infos = self.register.collect()
-            prune = partial(folder.prune, checkpoints, self._config.keep, best_step)
+            prune = partial(self._after_publishing, checkpoints, best_step)
             self._saver.save(target, items, self._about_the_writer() | infos | extra, prune, wait)
         self._unannounced = target
         self._mark_saved(checkpoints)
@@ -100,6 +111,23 @@ class Checkpoints:
     def linger(self) -> None:
         """Give a write under way a moment to finish, when the job is failing. Not collective."""
         self._saver.linger()
+        if self.mirror:
+            self.mirror.linger()
+
+    def finish_uploading(self) -> dict[str, Any] | None:
+        """Wait for the mirror, if there is one, and return how it stands."""
+        if not self._config.mirror:
+            return None
+        with pulse.phase("save"):
+            outcome = self.mirror.finish() if self.mirror else None
+            self._world.checked_barrier("finish uploading")
+            return self._world.broadcast(outcome, 0)
+
+    def _after_publishing(self, checkpoints: Path, best_step: int | None) -> None:
+        with self.mirror.pruning if self.mirror else contextlib.nullcontext():
+            folder.prune(checkpoints, self._config.keep, best_step)
+        if self.mirror:
+            self.mirror.catch_up()
 
     def _mark_saved(self, checkpoints: Path | None) -> None:
         self._saved_in = checkpoints

@@ -1,4 +1,4 @@
-"""The settings that follow a published model unless they are set, and that stay as they were in a run that goes on."""
+"""The settings that follow the model or the data unless they are set, and stay as they were in a run that goes on."""
 
 import dataclasses
 from collections.abc import Callable
@@ -18,9 +18,11 @@ from harness.init import heads
 _ENTRY = "conventions"  # a manifest that lacks it is of a release in which nothing followed the model
 # By `_target_`: the arguments, with the values that they had in that release.
 _FIRST_RELEASE: dict[str, dict[str, Any]] = {
-    images.TARGET: images.USUAL | images.USUAL_RESIZING,
-    "harness.data.text.text": {"bos": False},
+    **dict.fromkeys(images.TARGETS, images.USUAL | images.USUAL_RESIZING | {"pixel_range": "type"}),
+    "harness.data.text.text": {"bos": False, "split_by": "position", "encoding": "utf-8,cp1252"},
+    "harness.data.text_table.text_table": {"split_by": "position", "encoding": "utf-8,cp1252", "odd_labels": "keep"},
 }
+_FIRST_RELEASE[images.TARGET] = _FIRST_RELEASE[images.TARGET] | {"split_by": "position"}
 
 
 def settled(config: Config, stored: Manifest | None) -> Config:
@@ -59,19 +61,23 @@ def _filled(spec: Any, earlier: list[Any], stored: Manifest | None, of_model: Ca
             values[key] = before[key]
         elif stored and _ENTRY not in stored:
             values[key] = _FIRST_RELEASE[target][key]
-        elif target == images.TARGET and (value := of_model().get(key, images.USUAL.get(key))) is not None:
+        elif key == "pixel_range":
+            values |= {key: value} if (value := (stored or {}).get("preparation", {}).get(key)) else {}
+        elif target in images.TARGETS and (value := of_model().get(key, images.USUAL.get(key))) is not None:
             values[key] = value
     return values
 
 
-def is_newly_stated(key: str, old: Any, new: Any) -> bool:
+def is_newly_stated(key: str, old: Any, new: Any, stored: Manifest) -> bool:
     """Whether a config differs from a stored one here only in that it now says what that run did."""
     last = key.rpartition(".")[2]
-    return (
-        old is None
-        and key.startswith("data.")
-        and any(last in it and it[last] == new for it in _FIRST_RELEASE.values())
-    )
+    if not key.startswith("data.") or old is not None:
+        return False
+    if last == "split_seed" or ".pixel_range." in key:  # the default of a text; and the range that the run had inferred
+        return (
+            new == 0 if last == "split_seed" else new == stored.get("preparation", {}).get("pixel_range", {}).get(last)
+        )
+    return _ENTRY not in stored and any(last in it and it[last] == new for it in _FIRST_RELEASE.values())
 
 
 def notes_on(own: dict[str, Any], model: nn.Module, config: Config, stored: Manifest | None) -> list[str]:
@@ -79,6 +85,10 @@ def notes_on(own: dict[str, Any], model: nn.Module, config: Config, stored: Mani
     notes = []
     if own.get("bos") and stored and _ENTRY not in stored and not targets.is_spec(config.data.get("train")):
         notes.append("this run began with NO BOS token before its texts, and now has one; to keep that, pass bos=False")
+    if own.get("split_by") and stored and _ENTRY not in stored and not targets.is_spec(config.data.get("train")):
+        notes.append(
+            "this run began with ANOTHER validation split than it has now; to keep it, pass split_by='position'"
+        )
     settings = getattr(unwrapped(model), "pretrained_cfg", None)
     if "image" in own and isinstance(settings, dict):
         wanted = published_images.of_timm(settings)

@@ -1,5 +1,6 @@
 """The datasets of a run that are evaluated: `data.val`, `data.val_sets` and `data.test`."""
 
+import math
 import re
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -9,6 +10,7 @@ from typing import Any
 from harness import seeding
 from harness.config import targets
 from harness.config.schema import Config
+from harness.data import mixture
 from harness.data.loading.source import DataSource
 from harness.distributed.world import World
 from harness.errors import Refusal
@@ -27,6 +29,12 @@ class EvaluationSets:
         return EvaluationSets(dict(joined), given.test or self.test)
 
     @property
+    def prefixes(self) -> list[str]:
+        """Those of the validation metrics. A mixture's sources together make up `val`."""
+        is_mixed = "val" not in self.validation and any(it.weight for it in self.validation.values())
+        return [*(["val"] if is_mixed else []), *self.validation]
+
+    @property
     def all(self) -> list[DataSource]:
         """Every one of them."""
         return [*self.validation.values(), *filter(None, [self.test])]
@@ -36,11 +44,12 @@ def build(
     data: Mapping[str, Any], config: Config, world: World, classes: list[str] | None, only: list[str] | None = None
 ) -> EvaluationSets:
     """Collective. From a `data` section, whose entries may be specs or the datasets themselves; or `only` some keys."""
-    sets = EvaluationSets()
+    sets, mixed = EvaluationSets(), mixture.validation_sets(data.get("val")) or {}
     for key, dataset in datasets_in(data).items():
         if only is None or key in only:
             with nullcontext() if key == "val" else seeding.preserved():  # a task's constructor draws what follows
                 source = DataSource(key, dataset, data.get("collate"), config, world, classes)
+            source.weight = mixed[name][1] if (name := key.removeprefix("val_sets.")) in mixed and name != key else None
             if key == "test":
                 sets.test = source
             else:
@@ -48,9 +57,30 @@ def build(
     return sets
 
 
+def with_mixture_means(metrics: dict[str, float], sets: Mapping[str, DataSource]) -> dict[str, float]:
+    """The metrics, after those of a mixture as a whole: its sources' means by their weights, and their counts' sums."""
+    weights = {prefix: it.weight for prefix, it in sets.items() if it.weight}
+    whole = next(iter(weights), "").rpartition("/")[0]
+    if not weights or whole in sets:
+        return metrics
+    first, means = f"{next(iter(weights))}/", {}
+    names = [name.removeprefix(first) for name in metrics if name.startswith(first)]
+    for name in (name for name in names if all(f"{prefix}/{name}" in metrics for prefix in weights)):
+        values, shares = [metrics[f"{prefix}/{name}"] for prefix in weights], list(weights.values())
+        mean = sum(value * share for value, share in zip(values, shares, strict=True)) / sum(shares)
+        means[f"{whole}/{name}"] = sum(values) if name in ("samples", "tokens") else mean
+    if f"{whole}/perplexity" in means and f"{whole}/loss" in means:
+        means[f"{whole}/perplexity"] = math.exp(min(means[f"{whole}/loss"], 700))
+    return means | metrics
+
+
 def datasets_in(data: Mapping[str, Any]) -> dict[str, Any]:
     """Those that are evaluated, by their keys under `data`."""
     found = {"val": data["val"]} if data.get("val") is not None else {}
+    if (mixed := mixture.validation_sets(data.get("val"))) is not None:
+        found = {f"val_sets.{name}": spec for name, (spec, _) in mixed.items()}
+        for name in mixed.keys() & val_sets_in(data).keys():
+            raise Refusal(f"both data.sources and data.val_sets have the name {name}.", "Rename one.")
     found |= {f"val_sets.{name}": dataset for name, dataset in val_sets_in(data).items()}
     return found | ({"test": data["test"]} if _is_dataset(data.get("test")) else {})
 

@@ -65,6 +65,7 @@ class Lifecycle:
         self._parts.record.trains_on(data.classes)
         self.admit(data)
         if self._train is not data:
+            self._parts.record.uses(data)
             self.note(*self._loop.task.expect_training_data(data.split))
             packing_check.run(self._loop.evaluator, self._loop.task, data, self._parts.engine)
         self._train = data
@@ -74,6 +75,8 @@ class Lifecycle:
         loop, record = self._loop, self._parts.record
         if record.info is None:
             loop.reporter.open(record.open(loop.progress, self._parts.console), record.classes)
+            if loop.checkpoints.mirror and loop.progress.step:
+                loop.checkpoints.mirror.catch_up()
             if self._keeps_records:
                 atexit.register(self._abandon)
 
@@ -90,12 +93,13 @@ class Lifecycle:
         loop = self._loop
         for data in sets.all:
             self.admit(data)
+            self._parts.record.uses(data)
         if sets.all:
             loop.evaluator.check_task(loop.task, sets.all[0])
             self.note(*loop.evaluator.notes)
         if not sets.validation:
             return "none, as there is no validation data"
-        choice = monitoring.watch(loop.progress, loop.config.trainer, loop.task, list(sets.validation))
+        choice = monitoring.watch(loop.progress, loop.config.trainer, loop.task, sets.prefixes)
         loop.updater.schedule.watch(Monitor(choice.name, choice.mode))
         return choice.describe()
 
@@ -174,7 +178,8 @@ class Lifecycle:
         elif is_fit and loop.cadence.is_cut_short:
             self._parts.console.say(f"stopped early: a callback asked for it at step {loop.progress.step}")
         loop.reporter.flush()
-        return loop.reporter.write_summary("stopped" if stop else "finished", perf=perf, signal=stop and stop.signum)
+        extra = {"perf": perf, "signal": stop and stop.signum, "mirror": loop.checkpoints.finish_uploading()}
+        return loop.reporter.write_summary("stopped" if stop else "finished", **extra)
 
     def close(self) -> None:
         """End the run's records. The model can still be run and saved."""

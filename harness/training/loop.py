@@ -20,6 +20,7 @@ from harness.errors import HarnessError, JointRefusal
 from harness.reporting import samples
 from harness.tasks.task import TaskAdapter
 from harness.training.checkpoints import Checkpoints
+from harness.training.data_sets import with_mixture_means
 from harness.training.first_step import FirstStepCheck
 from harness.training.hooks import Hooks
 from harness.training.progress import Cadence, Progress
@@ -97,7 +98,7 @@ class Loop:
         """Each set's, under its prefix."""
         results = [self.evaluator.validate(self.task, it, prefix, may_stop=may_stop) for prefix, it in sets.items()]
         self.reporter.notes(self.evaluator.notes)
-        return {name: value for result in results for name, value in result.metrics.items()}
+        return with_mixture_means({name: it for result in results for name, it in result.metrics.items()}, sets)
 
     def save(self, folder: Path, wait: bool) -> Path:
         """Write a checkpoint. Unless it should `wait`, the write goes on in the background."""
@@ -145,7 +146,11 @@ class Loop:
         with self.reporter.pause():
             try:
                 result = self.evaluator.validate(self.task, first, prefix, keeps_records=bool(classes))
-                metrics = result.metrics | self.metrics_of(dict(others))
+                rest = [self.evaluator.validate(self.task, it, name).metrics for name, it in others]
+                self.reporter.notes(self.evaluator.notes)
+                metrics = with_mixture_means(
+                    {name: it for own in [result.metrics, *rest] for name, it in own.items()}, sets
+                )
                 self.progress.record_validation(metrics, self.config.trainer)
             except JointRefusal:
                 self.save_if(True, wait=True)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from harness.data.chat.datasets import PackedConversations
+from harness.data.loading.mixing import Mixture
 from harness.data.loading.source import DataSource
 from harness.data.text import IGNORE
 from harness.engines.base import Engine
@@ -19,7 +20,8 @@ _CURE = "Set data.pack=false."
 
 def run(evaluator: Evaluator, task: TaskAdapter, data: DataSource, engine: Engine) -> None:
     """Collective. A conversation's loss must not depend on what comes before it in the row, or on how much."""
-    if not isinstance(dataset := data.dataset, PackedConversations):
+    sources = data.dataset.sources.values() if isinstance(data.dataset, Mixture) else [data.dataset]
+    if (dataset := next((it for it in sources if isinstance(it, PackedConversations)), None)) is None:
         return
     own = dataset.shortest()
     ids = own["input_ids"]

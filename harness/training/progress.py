@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 
 from harness.checkpoint.register import SavedState, State
 from harness.config.schema import TrainerConfig
-from harness.data.loading.order import Position
+from harness.data.loading.order import Bookmark, Position
 from harness.errors import JointRefusal, suggest
 
 
@@ -26,15 +26,19 @@ class Progress:
     best_value: float | None = None
     since_best: int = 0
 
+    def __post_init__(self) -> None:
+        self.bookmark: Bookmark | None = None  # the position, if it is a stream's or a mixture's. It is saved apart.
+
     @property
     def position(self) -> Position:
         """Where the next batch starts."""
-        return Position(self.epoch, self.offset)
+        return self.bookmark or Position(self.epoch, self.offset)
 
     def advance(self, after: Position | None) -> None:
         """Count a step. `after` is the position after its batch, unless the user made the batch."""
         self.step += 1
-        self.epoch, self.offset = after or self.position
+        self.epoch, self.offset = after = after or self.position
+        self.bookmark = after if isinstance(after, Bookmark) else None
 
     def record_outcome(self, updated: bool, bad: bool) -> None:
         """Count how a step went. A skipped one is not `bad` if a lower loss scale may mend it."""

@@ -3,17 +3,19 @@
 Each part may be given as the thing itself, as the Python API usually does, or as a `_target_` spec, as commands do.
 """
 
+import copy
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from omegaconf import OmegaConf
 from torch import nn
 
+from harness import credentials
 from harness.config import param_groups, targets
 from harness.config.param_groups import Rule
 from harness.config.parse import differences, parse
@@ -64,11 +66,15 @@ class Recipe:
         parts = [self.model, self.task, *(data_sets.datasets_in(self.data).values() or [self.data.get("train")])]
         return all(map(targets.is_spec, parts)) and not callable(self.data.get("collate"))
 
-    def with_optimizer_arguments(self, arguments: dict[str, Any]) -> "Recipe":
-        """The same recipe, with more arguments in its optimizer's spec."""
-        spec = self.config.optimizer | arguments
-        config = dataclasses.replace(self.config, optimizer=spec)
-        return dataclasses.replace(self, config=config, optimizer=spec) if arguments else self
+    def with_arguments(self, arguments: dict[str, Any]) -> "Recipe":
+        """The same recipe, with more arguments, by dotted key, in the specs of its model, task and optimizer."""
+        specs: dict[str, Any] = {}
+        for key, value in arguments.items():
+            section, *inner, name = key.split(".")
+            if section in ("model", "task", "optimizer"):
+                node = specs.setdefault(section, copy.deepcopy(getattr(self.config, section)))
+                reduce(lambda parent, child: parent.setdefault(child, {}), inner, node)[name] = value
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, **specs), **specs)
 
     def changed_among(self, *keys: str) -> list[str]:
         """Those of these settings that are not at their defaults."""
@@ -113,6 +119,8 @@ def read_arguments(model: Any, task: Any, optimizer: Any, settings: Mapping[str,
         sections["scheduler"] = {**scheduler, "custom": _describe(function)}
     config = parse(Config, sections | described)
     parts["scheduler"] = function if callable(function) else config.scheduler.custom
+    for key, url in (("checkpoint.mirror", config.checkpoint.mirror), ("resume", config.resume)):
+        credentials.refuse_in(url, key)
     check_optimizing(config)
     support.check(config.engine)
     if config.lora.rank is None and config.lora != LoraConfig():
@@ -151,6 +159,7 @@ def refuse_unusable_settings(recipe: Recipe, world: World, has_folder: bool, sav
             )
     needs_folder = {
         "resume=auto": config.resume == "auto",
+        "checkpoint.mirror": config.checkpoint.mirror,
         "log.profile_steps": config.log.profile_steps,
         "the TensorBoard logger": any(it == Config().loggers["tensorboard"] for it in config.loggers.values()),
     }

@@ -15,7 +15,7 @@ from harness.init.sharding import ShardedModel
 from harness.reporting import summary
 from harness.reporting.console import Console
 from harness.reporting.loggers.base import RunInfo
-from harness.training import conventions, run_folder
+from harness.training import conventions, data_state, run_folder
 from harness.training.progress import Progress
 from harness.training.recipe import Recipe
 from harness.training.run_folder import Resume, RunSpec
@@ -24,7 +24,10 @@ from harness.training.run_folder import Resume, RunSpec
 class RunRecord:
     """`config` is the recipe's, with what the data has settled. `origin` says where fresh weights came from."""
 
-    def __init__(self, recipe: Recipe, config: Config, run: RunSpec | None, model: ShardedModel, origin: str) -> None:
+    def __init__(
+        self, recipe: Recipe, config: Config, run: RunSpec | None, model: ShardedModel, origin: str, console: Console
+    ) -> None:
+        self._console, self._fingerprints = console, data_state.Fingerprints()
         self._model, engine = model, model.engine
         self._preparation: dict[str, Any] = {}
         self._config, self._run, self._engine, self._origin = config, run, engine, origin
@@ -38,6 +41,17 @@ class RunRecord:
         """Note the checkpoint that was loaded, and check it against the data."""
         resume.require_classes(self.classes)
         self._resume = resume
+        self._compare(self._fingerprints)
+
+    def uses(self, data: DataSource) -> None:
+        """On rank 0, take the fingerprint of one of the run's datasets, and say if the checkpoint has another."""
+        if self._engine.world.is_main:
+            self._fingerprints |= data.fingerprints
+            self._compare(data.fingerprints)
+
+    def _compare(self, fingerprints: data_state.Fingerprints) -> None:
+        for line in data_state.changes(self._resume.manifest, fingerprints) if self._resume else ():
+            self._console.warn(line)
 
     def trains_on(self, classes: list[str] | None) -> None:
         """Note the training data's classes, and check them against the checkpoint."""
@@ -100,6 +114,7 @@ class RunRecord:
                 ("revisions", hub.commits),
                 ("preparation", self._preparation),
                 ("start", self._model.start),
+                ("data", self._fingerprints),
             )
             if it
         }
@@ -120,6 +135,7 @@ class RunRecord:
             "teacher": "\n".join(self._model.teachers),
             "batch": f"{trainer.batch_size} global: up to {-(-share // passes)} samples x {passes} pass(es) a rank",
             "folder": str(self._run.folder) if self._run else "",
+            "mirror": (run_folder.mirror_url(self._config, self._run) or "") if self._run else "",
             "callbacks": ", ".join(self._config.callbacks),
             "changed": "; ".join(f"{key}: {old} -> {new}" for key, (old, new) in changes.items()),
         }
@@ -137,10 +153,10 @@ def _template(recipe: Recipe, config: Config, run: RunSpec | None, engine: Engin
         template = run_folder.json_values(recipe.config) | {"choices": {}}
     if template is None:
         return None
-    model = template["model"]
+    model, task = (getattr(recipe.config, key) | template[key] for key in ("model", "task"))  # with what a resume adds
     return template | {
         "model": model | {key: config.model[key] for key in model if recipe.config.model[key] == "auto"},
-        "task": template["task"] | {key: it for key, it in config.task.items() if it != recipe.config.task[key]},
+        "task": task | {key: it for key, it in config.task.items() if it != recipe.config.task[key]},
         "precision": template["precision"] | {"name": engine.precision.name},
         "trainer": template["trainer"] | {"val_batch_size": val_batch_size(config, engine.world)},
     }

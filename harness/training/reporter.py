@@ -105,7 +105,7 @@ class Reporter:
         values["train/skipped_steps"] = progress.step - progress.updates
         if stats.loss_scale is not None:
             values["train/loss_scale"] = stats.loss_scale
-        self.log(values | rates)
+        self.log(values | rates | (progress.bookmark.logged if progress.bookmark else {}))
         if on_console:
             unit = "tokens" if "perf/tokens_per_s" in rates else "samples"
             details = f"loss {number(stats.loss)}  {rates[f'perf/{unit}_per_s']:,.0f} {unit}/s"

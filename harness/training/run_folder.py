@@ -10,10 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoint import folder, shared
+from harness import credentials
+from harness.checkpoint import folder, remote, shared
 from harness.checkpoint.manifest import Damaged, Manifest
-from harness.config.parse import completed, differences, matches
-from harness.config.schema import Config, Spec
+from harness.checkpoint.mirror import Mirror
+from harness.config.parse import completed, differences, flatten, matches
+from harness.config.schema import Config
 from harness.distributed.world import World
 from harness.errors import Refusal, listing
 from harness.files import replacing
@@ -38,7 +40,7 @@ class RunSpec:
     restarted: bool = False  # a launcher may have run this very job before
     quiet: bool = False  # other jobs share the terminal
     is_claimed: bool = False  # the command has locked the folder, and has checked what is in it
-    not_inherited: dict[str, Any] = field(default_factory=dict)  # another optimizer's defaults, which were left out
+    not_inherited: dict[str, Any] = field(default_factory=dict)  # by key: another `_target_`'s arguments, left out
 
     @property
     def checkpoints(self) -> Path:
@@ -59,14 +61,21 @@ class Resume:
         changed = differences(completed(stored, Config), json_values(config)) if stored else {}
         if self.manifest["world_size"] != world.size:
             changed["ranks"] = (self.manifest["world_size"], world.size)
-        changed = {key: pair for key, pair in changed.items() if not conventions.is_newly_stated(key, *pair)}
+        changed = {
+            key: pair for key, pair in changed.items() if not conventions.is_newly_stated(key, *pair, self.manifest)
+        }
         return {key: pair for key, pair in changed.items() if key not in ("resume", "launch.nproc")}
 
-    def inherited_arguments(self, optimizer: Spec, candidates: dict[str, Any]) -> dict[str, Any]:
-        """Those that the run was started with: the first release passed AdamW's defaults on to any other `_target_`."""
-        stored = self.manifest.get("config", {}).get("optimizer", {})
-        is_same = stored.get("_target_") == optimizer.get("_target_")
-        return {key: value for key, value in candidates.items() if is_same and key in stored and stored[key] == value}
+    def inherited_arguments(self, config: Config, candidates: dict[str, Any]) -> dict[str, Any]:
+        """Those that the run was started with: the first release passed one `_target_`'s arguments on to the next."""
+        stored, present = flatten(self.manifest.get("config", {})), flatten(json_values(config))
+        return {
+            key: stored[key]
+            for key, value in flatten(candidates).items()
+            if key in stored
+            and (stored[key] == value or value == "auto" or "${" in str(value))
+            and all(stored.get(it) == present[it] for it in present if it == f"{key.partition('.')[0]}._target_")
+        }
 
     def require_classes(self, classes: list[str] | None) -> None:
         """Refuse data with other classes than the checkpoint was trained on."""
@@ -80,7 +89,29 @@ class Resume:
 
 def json_values(config: Config) -> dict[str, Any]:
     """The config as a manifest holds it."""
-    return json.loads(json.dumps(dataclasses.asdict(config), default=str))
+    return credentials.scrubbed(json.loads(json.dumps(dataclasses.asdict(config), default=str)))
+
+
+def mirror_url(config: Config, run: RunSpec) -> str | None:
+    """Each job of a sweep has a folder of its own there."""
+    url = config.checkpoint.mirror and config.checkpoint.mirror.rstrip("/")
+    return f"{url}/{run.folder.name}" if url and run.sweep else url
+
+
+def open_mirror(config: Config, run: RunSpec | None, world: World, warn: Callable[[str], None]) -> Mirror | None:
+    """Collective. Rank 0's, if there is one. A run that is to go on first gets from it what its folder lacks."""
+    opened: list[Mirror] = []
+
+    def on_main(url: str, run: RunSpec) -> None:
+        opened.append(Mirror(url, run.folder, config.checkpoint.keep, warn))
+        if config.resume == "auto" or run.restarted or world.attempt:
+            folder.tidy(run.checkpoints)
+            opened[0].bring_newer()
+
+    if run and (url := mirror_url(config, run)):
+        with phase("load"):
+            world.broadcast_from_main(partial(on_main, url, run))
+    return next(iter(opened), None)
 
 
 def claim(run: RunSpec, resume: str | None, world: World) -> contextlib.ExitStack:
@@ -113,6 +144,8 @@ def find_resume(wanted: str | None, run: RunSpec | None, world: World, warn: Cal
                 warn(f"{error.cause} This folder has no sound checkpoint to go on from.")
         if wanted in (None, "auto"):
             return None
+        if remote.is_url(wanted):
+            return Resume(*shared.choose(str(wanted), "latest", world, warn, to_resume=True))
         candidates = world.broadcast_from_main(lambda: folder.candidates(Path(str(wanted))))
         return Resume(*folder.first_sound(candidates, check, warn))
 

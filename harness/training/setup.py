@@ -22,7 +22,9 @@ def prepare_rank(config: Config, world: World) -> None:
     """Collective. Refuse ranks that were started with different configs, and choose this process's kernels."""
     own = dataclasses.asdict(config)
     # An object that the user built may rightly differ by rank, as a stream or a logger does.
-    own = {key: it for key, it in own.items() if key not in ("launch", "loggers") and "'_object_'" not in repr(it)}
+    own = {
+        key: it for key, it in own.items() if key not in ("launch", "loggers", "extra") and "'_object_'" not in repr(it)
+    }
     own["callbacks"] = {"names": list(config.callbacks)} | own.get("callbacks", {})
     if changed := differences(world.broadcast_from_main(lambda: own), own):
         listed = listing(f"{key} ({first!r} against {second!r})" for key, (first, second) in changed.items())

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from harness import pulse
+from harness.checkpoint import downloads, remote, shared
 from harness.checkpoint import folder as checkpoints
-from harness.checkpoint import shared
 from harness.compat.torch_names import tree_leaves, tree_map_only
 from harness.config.schema import Config, Spec
 from harness.data.loading import splits
@@ -280,17 +280,18 @@ class Trainer:
     def load(self, path: str | Path, missing_ok: bool = False, which: Literal["latest", "best"] = "latest") -> bool:
         """Collective. Go on from a checkpoint, or a folder's newest sound or best one. Returns whether it did."""
         self._refuse_while_busy("load")
-        loop, world, path = self._loop, self._world, arguments.path(path, "load")
+        loop, world, is_url = self._loop, self._world, remote.is_url(path)
+        path = path if is_url else arguments.path(path, "load")
         world.checked_barrier("load")
         loop.updater.finish_pending_step()
         loop.finish_saving()
-        if missing_ok and not world.broadcast_from_main(lambda: checkpoints.holds_any(path)):
+        if missing_ok and not world.broadcast_from_main(lambda: downloads.holds_any(str(path))):
             return False
-        found, manifest = checkpoints.choose(path, which, partial(shared.verify, world=world), self._parts.console.warn)
+        found, manifest = shared.choose(path, which, world, self._parts.console.warn, to_resume=True)
         self._parts.record.resumed_from(Resume(found, manifest))
         loop.checkpoints.load(found, manifest)
         self._loads += 1
-        if found != path and which == "latest":  # a folder that this run now continues
+        if found != path and which == "latest" and not is_url:  # a folder that this run now continues
             world.broadcast_from_main(lambda: checkpoints.set_aside_after(found.parent, self.steps))
             loop.checkpoints.own(found.parent)
         return True
@@ -337,7 +338,7 @@ class Trainer:
         return data
 
     def _batches(self, data: DataSource, measures_length: bool) -> Iterator[Batch]:
-        loop, batches = self._loop, data.for_training()
+        loop, batches = self._loop, data.for_training(self._parts.console.warn)
         if measures_length:
             epochs = loop.cadence.max_epochs
             left = batches.steps_until(loop.progress.position, epochs) if epochs else None

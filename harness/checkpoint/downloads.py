@@ -1,0 +1,126 @@
+"""Checkpoints and weights at an fsspec URL, brought into the cache for whoever reads them. Does not import torch."""
+
+import hashlib
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from harness.checkpoint import folder, manifest, remote
+from harness.checkpoint.manifest import Damaged, Manifest
+from harness.checkpoint.remote import Remote, Uploaded
+from harness.errors import Refusal
+from harness.files import cache_folder, locked
+
+_NOT_WEIGHTS = ("optimizer.", "scheduler.", "rng_state", "training_args.")  # what transformers' Trainer adds
+
+
+class Fetched(NamedTuple):
+    """A local copy, and a URL that names the same thing even after the run has gone on."""
+
+    path: Path
+    url: str
+
+
+def holds_any(location: str) -> bool:
+    """Whether there is a checkpoint at a path or a URL."""
+    if not remote.is_url(location):
+        return folder.holds_any(Path(location))
+    storage = Remote(remote.split_url(location)[0])
+    with storage.refusing():
+        return bool(storage.published())
+
+
+def manifest_at(location: str, which: str) -> tuple[str, Manifest]:
+    """Where the checkpoint is that a user means by a path or a URL, and its manifest. Nothing is downloaded."""
+    if not remote.is_url(location):
+        path, content = folder.choose(Path(location), which, manifest.read, lambda _: None)
+        return str(path), content
+    storage = Remote(remote.split_url(location)[0])
+    with storage.refusing():
+        chosen = _candidates(location, which, storage.published())[0]
+    return storage.url_of(chosen), chosen.manifest or {}
+
+
+def checkpoint(url: str, which: str, warn: Callable[[str], None], to_resume: bool = False) -> Fetched:
+    """The checkpoint that a user means. `to_resume` it, the run's best one and its history come too."""
+    storage = Remote(remote.split_url(url)[0])
+    run = _folder_for(storage.url)
+    with storage.refusing(), locked(run / ".lock"):
+        published = storage.published()
+        chosen = first_sound(storage, _candidates(url, which, published), run / "checkpoints", warn)
+        if to_resume:
+            bring_rest(storage, chosen, published, run, warn)
+        for step, path in folder.by_step(run / "checkpoints").items():
+            if step not in (it.step for it in published):
+                shutil.rmtree(path)
+    return Fetched(folder.path_of(run / "checkpoints", chosen.step), storage.url_of(chosen))
+
+
+def weights(url: str) -> Fetched:
+    """The latest checkpoint there; or else the file, or the files of the folder."""
+    run, storage = Remote(remote.split_url(url)[0]), Remote(url)
+    with storage.refusing():
+        is_file = storage.fs.isfile(storage.root)
+        if not is_file and run.files_in("checkpoints"):
+            return checkpoint(url, "latest", folder.print_warning)
+        files = {name: it for name, it in storage.files_in().items() if it["type"] == "file"}
+        files = {name: it for name, it in files.items() if is_file or not name.startswith(_NOT_WEIGHTS)}
+        if not files:
+            raise Refusal(f"there is nothing at {url}.", "Name a mirror, a file of weights, or their folder.")
+        stamps = [
+            [it.get(key) for key in ("name", "size", "ETag", "etag", "mtime", "created")] for it in files.values()
+        ]
+        target = _folder_for(storage.url) / hashlib.sha256(ascii(stamps).encode()).hexdigest()[:16]
+        with locked(target.with_name(".lock")):
+            if not target.exists():
+                for old in (it for it in target.parent.iterdir() if it.is_dir()):
+                    shutil.rmtree(old)
+                for name in files:
+                    storage.download_file("" if is_file else name, folder.partial_path(target) / name)
+                folder.publish(target)
+    return Fetched(target / next(iter(files)) if is_file else target, storage.url)
+
+
+def first_sound(
+    storage: Remote, candidates: list[Uploaded], checkpoints: Path, warn: Callable[[str], None]
+) -> Uploaded:
+    """Download the first that passes its checksums. If none does, the last one's error is raised."""
+    for candidate in candidates[:-1]:
+        try:
+            storage.download(candidate, checkpoints)
+            return candidate
+        except Damaged as error:
+            warn(f"{error.cause} Trying the one before it.")
+    storage.download(candidates[-1], checkpoints)
+    return candidates[-1]
+
+
+def bring_rest(
+    storage: Remote, chosen: Uploaded, published: list[Uploaded], run: Path, warn: Callable[[str], None]
+) -> None:
+    """What a resume needs besides its checkpoint: the best one so far, and the history."""
+    if (best := remote.best_for(chosen.manifest or {}, published)) and best.step != chosen.step:
+        try:
+            storage.download(best, run / "checkpoints")
+        except Damaged as error:
+            warn(error.cause)
+    storage.download_records(run)
+
+
+def _candidates(url: str, which: str, published: list[Uploaded]) -> list[Uploaded]:
+    if which not in ("latest", "best"):
+        raise Refusal(f"which is {which!r}.", "Use latest or best.")
+    name = remote.split_url(url)[1]
+    if not (found := [it for it in published if name in (None, it.name, it.name.partition(".")[0])]):
+        raise Refusal(
+            f"there is no whole checkpoint at {url}.",
+            "Name what a run had as checkpoint.mirror; for a job of a sweep, add its folder's name.",
+        )
+    if which == "best" and not (found := list(filter(None, [remote.best_for(found[0].manifest or {}, published)]))):
+        raise Refusal(f"{url} holds no best checkpoint.", "Use the latest.")
+    return found
+
+
+def _folder_for(url: str) -> Path:
+    return cache_folder() / "downloads" / hashlib.sha256(url.encode()).hexdigest()[:20]

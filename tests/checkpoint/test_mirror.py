@@ -1,0 +1,203 @@
+"""checkpoint.mirror, against an S3 server on loopback and against a folder."""
+
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import urllib.request
+import uuid
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import s3fs  # noqa: F401  # once, and not in every job
+import torch
+from safetensors.torch import load_file
+
+from harness import credentials
+from tests.running import ROOT, TOY, cli, free_port, logged, refused, start, steps_saved, stored, summary, train, until
+
+KEY, SECRET = "AKIAPLANTEDKEY000001", "planted/Secret+0123456789"
+OFTEN = ["checkpoint.every=2", "trainer.val_every=2", "resume=auto"]
+QUICK = ["launch.nproc=1", "engine=ddp", "trainer.check_first_step=false"]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("s3"), free_port()
+    process = subprocess.Popen([sys.executable, "-m", "tests.checkpoint.s3_server", str(port), folder], cwd=ROOT)
+
+    def listens():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    until(listens)
+    yield folder, f"http://127.0.0.1:{port}"
+    process.kill()
+    process.wait()
+
+
+@pytest.fixture
+def s3(server, monkeypatch):
+    (folder, endpoint), bucket = server, uuid.uuid4().hex
+    settings = {"ACCESS_KEY_ID": KEY, "SECRET_ACCESS_KEY": SECRET, "ENDPOINT_URL": endpoint, "MAX_ATTEMPTS": "1"}
+    for name, value in (settings | {"EC2_METADATA_DISABLED": "true", "DEFAULT_REGION": "us-east-1"}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    for name in ("fail", "hold", "requests"):
+        (folder / name).unlink(missing_ok=True)
+    ask = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+    ask(urllib.request.Request(f"{endpoint}/{bucket}", method="PUT")).close()
+
+    def keys():
+        with ask(f"{endpoint}/{bucket}?list-type=2") as answer:
+            return re.findall(r"<Key>(.*?)</Key>", answer.read().decode())
+
+    def whole():
+        return sorted(int(it[1]) for key in keys() if (it := re.search(r"/step-(\d+)/manifest.json", key)))
+
+    return SimpleNamespace(url=f"s3://{bucket}/run", folder=folder, names=keys, whole=whole)
+
+
+def assert_same(actual, expected):
+    for part in ("model", "optimizer"):
+        torch.testing.assert_close(stored(actual)[part], stored(expected)[part], rtol=0, atol=0)
+
+
+def assert_nowhere(text, *outputs):
+    files = [path for path in Path().rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
+    assert files == [] and not any(text in output for output in outputs)
+
+
+class WaitsForTheMirror:
+    """Holds the run at a step until the test lets it go on."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, trainer, stats):
+        if stats.step == self.step:
+            until(Path("go").exists)
+
+
+def waiting_at(step):
+    return [f"+callbacks.wait._target_={__name__}.WaitsForTheMirror", f"+callbacks.wait.step={step}"]
+
+
+def test_a_job_killed_in_an_upload_goes_on_from_the_mirror_alone(s3):
+    train("straight", *OFTEN)
+    (s3.folder / "hold").write_text("PUT .*step-00000004/index")
+    job = start("run", *OFTEN, f"checkpoint.mirror={s3.url}", "checkpoint.keep=1", *waiting_at(3))
+    until(lambda: s3.whole() == [2])
+    Path("go").touch()
+    until(lambda: "step-00000004/index" in (s3.folder / "requests").read_text() or 6 in s3.whole())
+    for process in [launcher := psutil.Process(job.pid), *launcher.children(recursive=True)]:
+        process.kill()
+    job.wait(-signal.SIGKILL)
+    (s3.folder / "hold").unlink()
+    assert s3.whole() == [2] and any("step-00000004/__0_0" in key for key in s3.names())
+    shutil.rmtree("run")
+    shutil.rmtree("cache", ignore_errors=True)
+
+    output = train("run", *OFTEN, f"checkpoint.mirror={s3.url}", "checkpoint.keep=1")
+    assert "resumed at step 2" in output and summary("run")["mirror"] == {"url": s3.url, "step": 6}
+    assert_same("run", "straight")
+    assert logged("run", "train/loss") == logged("straight", "train/loss")
+    assert s3.whole() == steps_saved("run")
+    assert len({key.split("/")[2] for key in s3.names() if "/checkpoints/" in key}) == len(s3.whole())
+    puts = [it for it in (s3.folder / "requests").read_text().splitlines() if re.match("PUT .*step-00000006", it)]
+    assert puts[-1].endswith("manifest.json") and len(puts) == len(os.listdir("run/checkpoints/step-00000006"))
+
+    best, expected = summary("run")["best"], stored("run")["model"]
+    shutil.rmtree("run")
+    cli("eval", f"checkpoint={s3.url}", "which=best", "hydra.run.dir=eval")
+    assert summary("eval")["metrics"]["val/loss"] == best["value"]
+    cli("export", s3.url, "model.safetensors")
+    torch.testing.assert_close(load_file("model.safetensors"), expected, rtol=0, atol=0)
+    train("tuned", f"init.weights={s3.url}", "optimizer.lr=0", "trainer.max_steps=1", "trainer.check_first_step=false")
+    torch.testing.assert_close(stored("tuned")["model"], expected, rtol=0, atol=0)
+    assert_nowhere(SECRET)
+
+
+def test_a_failing_upload_is_retried_and_reported_and_costs_nothing(s3):
+    settings = [
+        *OFTEN,
+        *QUICK,
+        f"checkpoint.mirror={s3.url}",
+        "checkpoint.keep=1",
+        "+extra.key=${oc.env:AWS_SECRET_ACCESS_KEY}",
+    ]
+    (s3.folder / "fail").write_text("PUT .*step-00000002")
+    job = start("run", *settings, "trainer.max_steps=3", *waiting_at(3))
+    until(lambda: "will be tried again" in job.output)
+    (s3.folder / "fail").write_text("PUT .*step-00000003")
+    until(lambda: "up to date again" in job.output)
+    Path("go").touch()
+    output = job.wait()
+    assert "NOT up to date" in output and "no luck for ***" in summary("run")["mirror"]["error"]
+    assert s3.whole() == [2] and 3 in steps_saved("run")
+
+    (s3.folder / "fail").write_text("GET")
+    assert "cannot use s3://" in refused("train", *TOY, *settings, "hydra.run.dir=fresh")
+    (s3.folder / "fail").unlink()
+    train("run", *settings, "trainer.max_steps=3")
+    assert s3.whole() == steps_saved("run")
+    assert_nowhere(SECRET, output)
+    assert_nowhere(KEY, output)
+
+
+def test_a_mirror_that_cannot_be_used_is_refused_at_the_start(s3):
+    assert "bucket does not exist" in refused("train", *TOY, *QUICK, "checkpoint.mirror=s3://mistyped/a", "resume=auto")
+    output = refused("train", *TOY, "-m", "checkpoint.mirror=s3://me:hunter2/x@bucket/a")
+    assert "credentials in its URL" in output
+    assert_nowhere("hunter2", output)
+    assert "no whole checkpoint" in refused("eval", f"checkpoint={s3.url}")
+
+
+def test_another_runs_mirror_is_refused_and_a_damaged_checkpoint_is_passed_over():
+    settings = [*QUICK, "checkpoint.every=2", "checkpoint.keep=3", "checkpoint.mirror=mirror"]
+    train("first", *settings)
+    assert "another run's checkpoints" in refused("train", *TOY, *settings, "hydra.run.dir=second")
+    damaged = Path("mirror/checkpoints/step-00000006/__0_0.distcp")
+    damaged.write_bytes(damaged.read_bytes()[::-1])
+    output = train("second", *settings, "resume=auto")
+    assert "mirror/checkpoints/step-00000006/__0_0.distcp does not match" in output and "resumed at step 4" in output
+    assert_same("second", "first")
+    train("third", *QUICK, f"resume=file://{Path.cwd()}/mirror", "trainer.max_steps=7")
+    assert [step for step, _ in logged("third", "train/loss")] == [1, 2, 3, 4, 5, 6, 7]
+
+    train("second", *settings, "resume=second/checkpoints/step-00000004", "trainer.max_steps=5")
+    names = sorted(re.sub(r"-\d{10}", "", it) for it in os.listdir("mirror/checkpoints"))
+    assert names[:3] == ["step-00000002", "step-00000004", "step-00000005"]
+    assert set(names[3:]) == {"superseded-step-00000006"}
+
+
+def test_each_job_of_a_sweep_has_its_own_folder_there():
+    cli(
+        "train",
+        *TOY,
+        *QUICK,
+        "-m",
+        "seed=0,1",
+        "trainer.max_steps=1",
+        "checkpoint.mirror=mirror",
+        "hydra.sweep.dir=all",
+    )
+    assert sorted(os.listdir("mirror")) == sorted(it.name for it in Path("all").iterdir() if it.is_dir())
+    assert all(steps_saved(it) == [1] for it in Path("mirror").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("https://me:p/w@host/a.pt", "https://***@host/a.pt"),
+        ("https://host/a.pt?v=1&X-Amz-Signature=abc&token=d", "https://host/a.pt?v=1&X-Amz-Signature=***&token=***"),
+        ("https://host:8080/a@b abfs://box@account/a", "https://host:8080/a@b abfs://box@account/a"),
+    ],
+)
+def test_credentials_in_urls_are_hidden(text, shown):
+    assert credentials.hidden(text) == shown and credentials.scrubbed({"a": [text]}) == {"a": [shown]}
