@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PARALLEL := -n 2 --dist loadfile
+# The tests start many interpreters, each of which would otherwise compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo lint test test-all
 install: .venv/installed
 
 .venv/installed: setup.py
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
+	$(BIN)/python -m compileall -qq -j0 -x '/tests?/' .venv/lib || true # on all cores, as pip would not
 	touch $@
 
 demo: install

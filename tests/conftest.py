@@ -1,5 +1,6 @@
 """Tests fork real launchers and ranks from the pytest process, which has imported everything once."""
 
+import collections
 import gc
 import os
 
@@ -28,6 +29,17 @@ import harness.jobs.evaluate  # noqa: E402
 import harness.jobs.predict  # noqa: E402
 import harness.jobs.verify  # noqa: E402
 import harness.reporting.loggers.tensorboard  # noqa: E402, F401
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`usually(0, 2)` leaves all variants of a test but its first and its third to `make test-all`."""
+    places = collections.Counter()
+    for item in items:
+        place = places[item.path, item.originalname]
+        places[item.path, item.originalname] += 1
+        if (usual := item.get_closest_marker("usually")) and place not in usual.args:
+            item.add_marker(pytest.mark.exhaustive)
 
 
 def pytest_collection_finish():

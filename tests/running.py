@@ -10,7 +10,6 @@ import time
 from functools import partial
 from pathlib import Path
 
-import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -137,9 +136,3 @@ def stored(path):
 
 def assert_close(actual, expected, tolerance=1e-5):
     torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=tolerance)
-
-
-def mostly(values, *kept):
-    """Parameters for a slow test. `make test` runs those at the `kept` places, and `make test-all` every one."""
-    rows = [it if isinstance(it, tuple) else (it,) for it in values]
-    return [pytest.param(*row, marks=() if at in kept else pytest.mark.exhaustive) for at, row in enumerate(rows)]

@@ -35,14 +35,14 @@ class Request:
     def record(self) -> None:
         """Hydra's usual files. Hydra itself would write them before the job can refuse another run's folder."""
         write_json(self.folder / sweep.JOB, scrubbed({"identity": self.identity, "swept": self.swept or {}}))
-        hydra: Any = OmegaConf.to_container(self.hydra)
         contents = {
-            sweep.CONFIG: OmegaConf.to_container(self.composed),
-            Path(".hydra", "hydra.yaml"): {"hydra": hydra},
-            Path(".hydra", "overrides.yaml"): hydra["overrides"]["task"],
+            sweep.CONFIG: self.composed,
+            Path(".hydra", "hydra.yaml"): OmegaConf.create({"hydra": OmegaConf.to_container(self.hydra)}),
+            Path(".hydra", "overrides.yaml"): self.hydra.overrides.task,
         }
         for name, content in contents.items():
-            OmegaConf.save(scrubbed(content), self.folder / name)
+            plain = OmegaConf.to_container(content)
+            OmegaConf.save(content if scrubbed(plain) == plain else scrubbed(plain), self.folder / name)
 
     def record_failure(self, error: HarnessError, step: int | None = None) -> None:
         """`step` is the one that the ranks had reached. A refusal leaves an earlier run's summary as it is."""

@@ -21,7 +21,6 @@ from tests.running import (
     assert_close,
     engine_flags,
     logged,
-    mostly,
     on_ranks,
     refused,
     steps_saved,
@@ -208,7 +207,8 @@ class Looker:
     on_train_start = on_before_update = on_step_end = on_validation_end = on_train_end = look
 
 
-@pytest.mark.parametrize("engine", mostly(ENGINES, 2, 4))
+@pytest.mark.usually(2)
+@pytest.mark.parametrize("engine", ENGINES)
 def test_running_the_model_in_a_callback_does_not_change_the_run(engine):
     settings = [*CNN, *engine_flags(engine), "trainer.ema_decay=0.5", "trainer.max_steps=3", "precision=fp16"]
     train("looked", *settings, flag(Looker))
@@ -216,6 +216,7 @@ def test_running_the_model_in_a_callback_does_not_change_the_run(engine):
     assert_same_run("looked", "plain")
 
 
+@pytest.mark.usually(0, 4)
 @pytest.mark.parametrize("engine", ENGINES)
 def test_norms_are_plain_pytorchs(engine):
     model = reference.fresh(toys.Lm)
@@ -239,6 +240,7 @@ class Halver:
             trainer.lr /= 2
 
 
+@pytest.mark.exhaustive
 def test_a_rate_that_was_set_follows_the_schedule_and_resumes():
     model = reference.fresh(toys.Lm)
     settings = [f"init.weights={reference.start_weights(model)}", "trainer.shuffle=false", "scheduler=linear", *EVERY]
@@ -272,6 +274,7 @@ class Faulty:
             trainer.predict(toys.Tokens().inputs) if self.how == "alone" else toys.misbehave(self.how)
 
 
+@pytest.mark.usually(0, 2)
 @pytest.mark.parametrize(
     ("how", "phrases"),
     [
@@ -311,6 +314,7 @@ class Saver:
         trainer.save()
 
 
+@pytest.mark.usually(0, 3, 5, 6)
 @pytest.mark.parametrize(
     ("override", "cause"),
     [

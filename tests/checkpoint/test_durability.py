@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from harness.checkpoint import dcp, folder
 from harness.checkpoint.boxes import Box, cover
 from tests.checkpoint.test_resume import EVERY, assert_same_run
-from tests.running import TOY, cli, latest, mostly, refused, start, steps_saved, summary, train, until
+from tests.running import TOY, cli, latest, refused, start, steps_saved, summary, train, until
 
 
 @given(st.lists(st.integers(1, 5), max_size=4), st.integers(1, 30), st.data())
@@ -32,21 +32,17 @@ def flip(path):
     path.write_bytes(content)
 
 
+@pytest.mark.usually(3)
 @pytest.mark.parametrize(
     ("name", "damage"),
-    mostly(
-        [
-            ("__1_0.distcp", flip),
-            (".metadata", flip),
-            ("index.npy", flip),
-            ("manifest.json", flip),
-            ("__0_0.distcp", lambda path: os.truncate(path, 100)),
-            ("manifest.json", Path.unlink),
-        ],
-        0,
-        3,
-        4,
-    ),
+    [
+        ("__1_0.distcp", flip),
+        (".metadata", flip),
+        ("index.npy", flip),
+        ("manifest.json", flip),
+        ("__0_0.distcp", lambda path: os.truncate(path, 100)),
+        ("manifest.json", Path.unlink),
+    ],
 )
 def test_damage_is_refused_by_name_and_passed_over_by_auto(name, damage):
     train("whole", *EVERY)
@@ -62,6 +58,7 @@ def test_damage_is_refused_by_name_and_passed_over_by_auto(name, damage):
     assert_same_run("run", "whole")
 
 
+@pytest.mark.usually(2)
 @pytest.mark.parametrize("victim", [(dcp, "write_chunks"), (folder, "publish"), (folder, "prune"), (shutil, "rmtree")])
 def test_a_kill_at_any_stage_of_a_save_loses_nothing(victim):
     def sabotage():
@@ -83,6 +80,7 @@ def test_a_kill_at_any_stage_of_a_save_loses_nothing(victim):
     assert sorted(os.listdir("run/checkpoints")) == sorted(os.listdir("whole/checkpoints"))
 
 
+@pytest.mark.usually(0)
 @pytest.mark.parametrize("asynchronous", [True, False])
 def test_a_disk_that_fills_ends_the_run_and_spares_earlier_checkpoints(asynchronous):
     settings = [f"checkpoint.asynchronous={asynchronous}", "resume=auto", "checkpoint.every=1", "checkpoint.keep=1"]

@@ -19,7 +19,6 @@ from tests.running import (
     engine_flags,
     latest,
     logged,
-    mostly,
     refused,
     start,
     steps_saved,
@@ -48,7 +47,8 @@ def event_counts(run):
     return Counter((value.tag, event.step) for event in events for value in event.summary.value)
 
 
-@pytest.mark.parametrize("engine", mostly(ENGINES, 0, 3, 4))
+@pytest.mark.usually(0)
+@pytest.mark.parametrize("engine", ENGINES)
 def test_resume_is_bit_identical(engine):
     """Dropout, BatchNorm, augmentation, shuffling, a scale that grows, a schedule and an average, from mid-epoch."""
     settings = [*CNN, *engine_flags(engine), *EVERY, "precision=fp16", "precision.growth_interval=3"]
@@ -64,6 +64,7 @@ def test_resume_is_bit_identical(engine):
     assert ("train/loss", 1) in event_counts("again")
 
 
+@pytest.mark.exhaustive
 def test_going_back_to_a_superseded_checkpoint_brings_back_its_own_best():
     settings = [*EVERY, "trainer.val_every=2", "trainer.monitor_mode=max"]
     train("run", *settings)
@@ -111,6 +112,7 @@ def test_no_sample_is_repeated_skipped_or_replayed():
     assert sorted(read) == list(range(23)) != read
 
 
+@pytest.mark.usually(3, 5)
 @pytest.mark.parametrize(
     "settings",
     [
@@ -141,21 +143,17 @@ def test_a_model_or_optimizer_that_does_not_fit_is_refused():
     assert summary("run")["status"] == "finished" and len(logged("run", "train/loss")) == 6
 
 
+@pytest.mark.usually(0)
 @pytest.mark.parametrize(
     ("name", "target"),
-    mostly(
-        [
-            ("SIGTERM", "launcher"),
-            ("SIGUSR1", "launcher"),
-            ("SIGINT", "all"),
-            ("SIGTERM", "all"),
-            ("SIGUSR1", "rank"),
-            ("SIGHUP", "all"),
-        ],
-        0,
-        2,
-        4,
-    ),
+    [
+        ("SIGTERM", "launcher"),
+        ("SIGUSR1", "launcher"),
+        ("SIGINT", "all"),
+        ("SIGTERM", "all"),
+        ("SIGUSR1", "rank"),
+        ("SIGHUP", "all"),
+    ],
 )
 def test_a_signal_saves_and_stops(name, target):
     import psutil

@@ -12,6 +12,7 @@ from harness.distributed.launch.run import backend
 from tests.running import ROOT, TOY, cli, refused, summary, train
 
 
+@pytest.mark.usually(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24)
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [

@@ -33,6 +33,7 @@ def test_every_experiment_runs_or_composes(name):
     )
 
 
+@pytest.mark.exhaustive
 def test_the_demo_learns_and_prints_a_command_that_works():
     output = cli("train", "+experiment=cnn_digits", "hydra.run.dir=run")
     assert summary("run")["metrics"]["val/accuracy"] >= 0.97 and len(output.splitlines()) < 30
@@ -108,6 +109,7 @@ def test_performance_figures_and_a_trace():
     assert sum(event.get("name", "").startswith("Optimizer.step") for event in events) == 2
 
 
+@pytest.mark.exhaustive
 def test_the_examples_run():
     done = subprocess.run([sys.executable, ROOT / "examples" / "own_loop.py"], capture_output=True, text=True)
     assert done.returncode == 0 and float(done.stdout.split()[-1]) > 0.9, done.stderr
@@ -120,6 +122,7 @@ def test_the_examples_run():
     assert summary("pairs")["metrics"]["test/recall"] > 0.8 and logged("pairs", "train/left")
 
 
+@pytest.mark.exhaustive
 def test_a_wheel_works_beside_the_users_own_models_and_conf():
     """Also that the checkout's train.py still works when a wheel is installed."""
     source = Path("source")

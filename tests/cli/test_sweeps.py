@@ -21,6 +21,7 @@ def stamps():
     return {run: (run / "metrics.jsonl").stat().st_mtime_ns for run in runs() if summary(run)["status"] == "finished"}
 
 
+@pytest.mark.exhaustive
 def test_a_killed_sweep_with_a_broken_job_finishes_on_the_second_call():
     grid = [*SWEEP, "optimizer.lr=0.001,0.03,-1", "seed=0,1", "resume=auto", "checkpoint.every=1", "+model.dropout=0.1"]
     first = Command(*grid)
@@ -53,6 +54,7 @@ def test_a_killed_sweep_with_a_broken_job_finishes_on_the_second_call():
     assert_close(stored(next(Path("sweep").glob("lr-0.03_seed-0*")))["model"], stored("alone")["model"], 0)
 
 
+@pytest.mark.exhaustive
 def test_a_changed_grid_matches_jobs_by_their_config():
     cli(*SWEEP, "optimizer.lr=0.01,0.02", "resume=auto")
     before = stamps()
@@ -79,6 +81,7 @@ def test_a_crashed_job_costs_only_itself_and_is_retried():
     assert [summary(run)["status"] for run in runs()] == ["finished", "finished"]
 
 
+@pytest.mark.exhaustive
 def test_jobs_at_once_overlap_and_give_the_same_results():
     waiting = ["model._target_=tests.toys.Faulty", "+model.how=wait", "+model.rank=0", "launch.nproc=1"]
     sweep = Command(*SWEEP, *waiting, "seed=0,1,2", "launch.jobs=2")
@@ -98,6 +101,7 @@ def test_a_signal_ends_the_whole_sweep(jobs):
     assert [summary(run)["status"] for run in runs()] == ["stopped"] * jobs
 
 
+@pytest.mark.usually(0)
 @pytest.mark.parametrize("jobs", [1, 2])
 def test_the_optuna_example(jobs):
     arguments = ["--config-dir", ROOT / "examples" / "optuna", "+experiment=cnn_digits", "+search=lr", "+debug=step"]

@@ -45,6 +45,7 @@ assert os.wait()[1] == 0
 """
 
 
+@pytest.mark.exhaustive
 def test_importing_everything_changes_nothing():
     subprocess.run([sys.executable, "-c", IMPORT_EVERYTHING], check=True, cwd=ROOT)
 

@@ -16,12 +16,13 @@ from tests.checkpoint.test_resume import assert_same_run
 from tests.cuda import simulator
 from tests.cuda.gpus import Gpus
 from tests.distributed.test_stopping import INTERRUPTED
-from tests.running import ROOT, TOY, assert_close, cli, free_port, mostly, steps_saved, stored, summary
+from tests.running import ROOT, TOY, assert_close, cli, free_port, steps_saved, stored, summary
 
 pytestmark = pytest.mark.cuda
 TRAIN = [ROOT / "train.py", *TOY, "launch.nproc=null"]
 
 
+@pytest.mark.exhaustive
 def test_a_stop_between_micro_batches_a_resume_and_eval():
     gpus = Gpus(2)
     settings = [*TRAIN, *INTERRUPTED, "trainer.deterministic=true", "loader.workers=1", "trainer.ema_decay=0.5"]
@@ -58,6 +59,7 @@ class SignalAtStep2:
             time.sleep(0.6)
 
 
+@pytest.mark.exhaustive
 def test_one_task_a_node_starts_a_rank_for_each_gpu():
     """The job's one task is a pod that is told only RANK and WORLD_SIZE."""
     pod = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
@@ -65,6 +67,7 @@ def test_one_task_a_node_starts_a_rank_for_each_gpu():
     assert summary("run")["world_size"] == 2 and "note:" not in output
 
 
+@pytest.mark.exhaustive
 def test_more_ranks_than_gpus_under_torchrun_are_refused():
     gpus = Gpus(1)
     place = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
@@ -100,7 +103,8 @@ class HungGpu(toys.Faulty):
         return toys.Lm.forward(self, tokens)
 
 
-@pytest.mark.parametrize("engine", mostly(["fsdp2", "ddp"], 0))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("engine", ["fsdp2", "ddp"])
 def test_a_hung_gpu_is_named_and_the_flight_recorder_is_dumped(engine):
     settings = [f"model._target_={__name__}.HungGpu", "+model.how=null", "launch.timeout_s=8", f"engine={engine}"]
     output = Gpus(2, must_simulate=True).python(*TRAIN, *settings, "hydra.run.dir=run", status=1)
@@ -110,6 +114,7 @@ def test_a_hung_gpu_is_named_and_the_flight_recorder_is_dumped(engine):
         assert next(it["state"] for it in entries if it["state"] != "completed") == state
 
 
+@pytest.mark.exhaustive
 def test_the_fairscale_script_and_its_port_give_the_same_weights():
     gpus, example = Gpus(2), ROOT / "examples" / "from_fairscale"
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]

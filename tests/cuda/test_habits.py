@@ -28,6 +28,7 @@ def run_cases():
     return failures
 
 
+@pytest.mark.exhaustive
 def test_they_train_as_in_plain_pytorch_with_no_race():
     failures = Gpus(2).on_ranks(run_cases)[0]
     assert not failures, "\n".join(f"{name}: {failure}" for name, failure in failures.items())

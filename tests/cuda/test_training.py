@@ -4,7 +4,7 @@ import itertools
 import os
 import tempfile
 import traceback
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -217,11 +217,49 @@ def enter_own_folder():
     os.chdir(tempfile.mkdtemp(dir="."))
 
 
-def run_cases():
+# Those that `make test` runs, on two GPUs: every engine, precision and feature, but not their combinations.
+USUAL = [
+    "grouped",
+    "muon-fsdp2",
+    "contrastive",
+    "ema-teacher",
+    "sync-batchnorm",
+    "lora-fairscale",
+    "load",
+    "pinned",
+    "waits",
+    "fairscale-flat-fp16-accumulated",
+    "fairscale-bf16-accumulated",
+    "fairscale-own-scaler-overflow",
+    "fairscale-flat-resume",
+    "fsdp1-flat-adamw",
+    "fsdp1-flat-fp32-offloaded",
+    "fsdp1-recomputed",
+    "fsdp1-ema",
+    "fsdp1-routed",
+    "fsdp2-adamw",
+    "fsdp2-frozen",
+    "fsdp2-meta",
+    "fsdp2-overflow",
+    "fsdp2-grad_op",
+    "ddp-adamw",
+    "ddp-nan",
+]
+
+
+def run_usual_cases():
+    return run_cases(are_usual=True)
+
+
+def run_all_cases():
+    return run_cases(are_usual=False)
+
+
+def run_cases(are_usual):
     """On each rank. A case that fails an assertion does so on all ranks, so the others can still run."""
     outcomes = {}
     enter_own_folder()
-    for name, case in cases():
+    for name, case in (it for it in cases() if it[0] in USUAL or not are_usual):
         races = simulator.counter("races")
         try:
             case()
@@ -234,21 +272,37 @@ def run_cases():
     return outcomes, job.step(next(job.batches(toys.Tokens())))
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids=["one-gpu", "two-gpus"])
-def results(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cuda")
-    gpus = Gpus(request.param, folder)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        return gpus.on_ranks(run_cases, allow_faults=True), gpus.faults
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    @cache
+    def on(count, function):
+        folder = tmp_path_factory.mktemp("cuda")
+        gpus = Gpus(count, folder)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(folder)
+            return gpus.on_ranks(function, allow_faults=True), gpus.faults
+
+    return on
 
 
-@pytest.mark.parametrize("name", dict(cases()))
-def test_case(results, name):
-    ranks, faults = results
+def check_case(ranks, faults, name):
     assert not any(failures := [outcomes[name] for outcomes, _ in ranks]), "\n".join([*filter(None, failures), *faults])
 
 
-def test_no_fault_is_found_and_step_statistics_leave_the_ranks(results):
-    ranks, faults = results
+@pytest.mark.parametrize("name", USUAL)
+def test_usual_case(results, name):
+    check_case(*results(2, run_usual_cases), name)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", dict(cases()))
+@pytest.mark.parametrize("count", [1, 2])
+def test_case(results, count, name):
+    check_case(*results(count, run_all_cases), name)
+
+
+@pytest.mark.usually(0)
+@pytest.mark.parametrize(("count", "function"), [(2, run_usual_cases), (1, run_all_cases), (2, run_all_cases)])
+def test_no_fault_is_found_and_step_statistics_leave_the_ranks(results, count, function):
+    ranks, faults = results(count, function)
     assert faults == [] and len({(stats.loss, stats.samples) for _, stats in ranks}) == 1 and ranks[0][1].samples == 4

@@ -212,6 +212,7 @@ def test_a_classifier_learns_from_a_table_and_exports():
     assert "training data lacks: dull" in refused(*common, "data.val_path=b.csv")
 
 
+@pytest.mark.exhaustive
 def test_a_gpt_trains_on_a_text_file():
     Path("my text=1.txt").write_text("abcdefgh" * 400)
     common = ["train", "model=gpt_tiny", "model.width=16", "task=causal_lm", "data=text", "data.path=my text=1.txt"]

@@ -66,6 +66,7 @@ def test_what_the_launcher_made_outlives_the_first_job_of_a_sweep():
     cli("train", *TOY, "model._target_=mine.Model", "+model.how=raise", "+model.at=99", "-m", "seed=0,1")
 
 
+@pytest.mark.exhaustive
 def test_a_handler_that_never_ends_is_cut_short():
     output = train("run", "model._target_=mine.Lingering", "launch.timeout_s=2", "trainer.max_steps=1")
     assert "an exit handler does not end" in output and summary("run")["status"] == "finished"

@@ -18,7 +18,6 @@ from tests.running import (
     TOY,
     assert_close,
     engine_flags,
-    mostly,
     on_ranks,
     refused,
     start,
@@ -36,6 +35,7 @@ def last_lines(output):
     return "\n".join(output.splitlines()[-10:])
 
 
+@pytest.mark.usually(0, 2, 5)
 @pytest.mark.parametrize(
     ("how", "engine", "phrases"),
     [
@@ -61,6 +61,7 @@ def test_a_fault_in_the_model(how, engine, phrases):
     assert summary("run")["status"] == "failed" and phrases[-1] in summary("run")["error"]
 
 
+@pytest.mark.usually(1, 2)
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(("how", "line"), [("hang", "time.sleep(1000)"), ("raise", "the planted fault")])
 def test_a_fault_in_the_data(how, line, workers):
@@ -69,6 +70,7 @@ def test_a_fault_in_the_data(how, line, workers):
     assert "rank 1 on" in report and line in report and "data" in report
 
 
+@pytest.mark.usually(1)
 @pytest.mark.parametrize("asynchronous", [True, False])
 def test_a_stuck_save(asynchronous):
     def sabotage():
@@ -132,6 +134,7 @@ class Experts(toys.Lm):
         return self.head(self.blocks[dist.get_rank() if self.calls > 2 else 0](self.embed(tokens)))
 
 
+@pytest.mark.usually(0)
 @pytest.mark.parametrize("engine", ["fairscale-flat", "fsdp1", "fsdp2"])
 def test_units_that_only_some_ranks_run_train_as_they_do_unsharded(engine):
     flags = [f"model._target_={__name__}.Experts", "optimizer=sgd"]
@@ -158,7 +161,8 @@ def test_datasets_of_different_lengths_are_refused():
     assert "9 samples on rank 0 but 10 on rank 1" in refused("train", *TOY, f"data.val._target_={__name__}.uneven")
 
 
-@pytest.mark.parametrize("how", mostly(["raise", "SIGKILL", "hang"], 1))
+@pytest.mark.usually(1)
+@pytest.mark.parametrize("how", ["raise", "SIGKILL", "hang"])
 def test_a_restart_ends_with_the_same_weights(how):
     settings = ["+model.dropout=0.2", "checkpoint.every=2", "checkpoint.asynchronous=false"]
     fault = [FAULTY, f"+model.how={how}", "+model.at=4", "+model.once=true", "launch.timeout_s=3"]
@@ -172,6 +176,7 @@ def test_restarts_run_out():
     assert train("run", FAULTY, "+model.how=raise", "launch.max_restarts=2", status=1).count("Restart ") == 2
 
 
+@pytest.mark.usually(0)
 @pytest.mark.parametrize("killed", [True, False])
 def test_only_loopback_is_listened_on_and_nothing_outlives_the_launcher(killed):
     job = start("run", FAULTY, "+model.how=wait", "loader.workers=1")

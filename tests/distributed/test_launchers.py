@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from harness.distributed.environment import RankInfo, first_host, tasks_per_node
 from harness.distributed.launch.cluster import divide_ranks
 from tests.checkpoint.test_resume import assert_same_run
-from tests.running import ROOT, TOY, Command, free_port, mostly, summary, train
+from tests.running import ROOT, TOY, Command, free_port, summary, train
 
 ENVIRONMENT = {"PYTHONPATH": str(ROOT)}
 
@@ -51,9 +51,10 @@ def test_ranks_that_were_started_wrongly_are_refused(first, second, cause):
     assert cause in outputs[0] and "error" not in outputs[1]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "rendezvous",
-    mostly([["--master-port={}"], ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:{}"]], 1),
+    [["--master-port={}"], ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:{}"]],
     ids=["static", "elastic"],
 )
 def test_torchrun_restarts_go_on_in_the_same_folder(rendezvous):
@@ -75,6 +76,7 @@ def test_torchrun_restarts_go_on_in_the_same_folder(rendezvous):
     assert_same_run(run, "alone")
 
 
+@pytest.mark.exhaustive
 def test_submitits_local_executor_runs_a_job():
     command = [sys.executable, ROOT / "train.py", *TOY, "hydra/launcher=submitit_local", "hydra.sweep.dir=sweep"]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | ENVIRONMENT, timeout=240)

@@ -45,12 +45,14 @@ def limit_files(soft, hard):
     return lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
+@pytest.mark.exhaustive
 def test_batches_of_more_tensors_than_there_may_be_open_files():
     train("run", *heavy(400, 64), "loader.workers=1", before=limit_files(256, 256))
     train("plain")
     assert_same_run("run", "plain")
 
 
+@pytest.mark.exhaustive
 def test_batches_larger_than_shared_memory():
     small = [
         "unshare",
@@ -124,6 +126,7 @@ def no_locks(monkeypatch):
     monkeypatch.setattr(files, "_LEASE_S", 3.0)
 
 
+@pytest.mark.exhaustive
 def test_without_locks_a_live_job_keeps_its_folder_and_a_killed_one_loses_it(no_locks):
     job = start("run", "model._target_=tests.toys.Faulty", "+model.how=wait")
     until(Path("waiting").exists)

@@ -13,7 +13,7 @@ from harness.distributed.stopping import StopPoints
 from harness.tasks.classification import Classification
 from tests import toys
 from tests.checkpoint.test_resume import assert_same_run
-from tests.running import ENGINES, engine_flags, logged, mostly, start, steps_saved, summary, train, until
+from tests.running import ENGINES, engine_flags, logged, start, steps_saved, summary, train, until
 from tests.training.test_validation import CNN
 
 
@@ -78,7 +78,8 @@ INTERRUPTED = [*CNN, f"task._target_={__name__}.Interrupted", "trainer.batch_siz
 INTERRUPTED += ["trainer.max_steps=3", "trainer.val_every=2", "resume=auto"]
 
 
-@pytest.mark.parametrize("engine", mostly(ENGINES, 2, 5))
+@pytest.mark.usually(2)
+@pytest.mark.parametrize("engine", ENGINES)
 def test_a_signal_between_micro_batches_drops_the_step_and_resumes_exactly(engine):
     """It comes in the first of step 2's four micro-batches, after BatchNorm, dropout and the task have moved."""
     settings = [*INTERRUPTED, *engine_flags(engine)]

@@ -115,6 +115,7 @@ class StopOnceNamed:
             trainer.request_stop()
 
 
+@pytest.mark.exhaustive
 def test_a_rank_that_is_persistently_slower_is_named_once():
     settings = [f"model._target_={__name__}.Slow", f"+callbacks.stop._target_={__name__}.StopOnceNamed"]
     output = train("run", *settings, "launch.nproc=3", "trainer.max_steps=200", "trainer.val_every=999")

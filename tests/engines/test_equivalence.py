@@ -12,7 +12,7 @@ from harness.config.schema import EngineConfig
 from harness.engines import support
 from harness.training.trainer import parts_of
 from tests import reference, toys
-from tests.running import ENGINES, SHARDED, assert_close, mostly, on_ranks
+from tests.running import ENGINES, SHARDED, assert_close, on_ranks
 
 STEPS = 6
 
@@ -63,6 +63,7 @@ def test_fp32_matches_plain_pytorch(engine, nproc):
         check(results[1], expected[1])
 
 
+@pytest.mark.usually(0, 3, 4, 7, 8, 11)
 @pytest.mark.parametrize("nproc", [2, 3])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_half_precision_is_close_but_really_half(engine, nproc):
@@ -76,6 +77,7 @@ def test_half_precision_is_close_but_really_half(engine, nproc):
         assert not torch.equal(result[2]["embed.weight"], result[2]["embed.weight"].half().float())
 
 
+@pytest.mark.usually(0, 3, 4)
 @pytest.mark.parametrize("engine", ENGINES)
 def test_ranks_with_no_samples_keep_step(engine):
     expected = expect(batch_size=7, drop_last=False)  # the last batch of an epoch has 2 samples
@@ -93,8 +95,9 @@ OPTIONS = [
 ]
 
 
+@pytest.mark.usually(7, 10, 15, 18, 30, 34)
 @pytest.mark.parametrize("option", OPTIONS, ids=lambda option: "+".join(f"{k}={v}" for k, v in option.items()))
-@pytest.mark.parametrize("engine", mostly(ENGINES, 1, 2, 4))
+@pytest.mark.parametrize("engine", ENGINES)
 def test_memory_options_change_nothing_or_are_refused(engine, option):
     config = ENGINES[engine] | option
     able = support.ENGINES[config["name"]]
@@ -113,7 +116,8 @@ def test_memory_options_change_nothing_or_are_refused(engine, option):
     check(mixed, expected, 4e-3)
 
 
-@pytest.mark.parametrize("engine", mostly(ENGINES, 0, 2, 4))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("engine", ENGINES)
 def test_compile_changes_nothing(engine):
     if engine == "fsdp1-flat":
         with pytest.raises(Refusal, match="engine=fsdp2"):
@@ -131,6 +135,7 @@ def test_compile_changes_nothing(engine):
     assert graphs > 0 and breaks == 0
 
 
+@pytest.mark.usually(0, 5, 8, 11)
 @pytest.mark.parametrize("frozen", [("blocks.0.up", "blocks.1.gate"), ("embed", "blocks.0", "temperature", "unused")])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_frozen_weights_do_not_move(engine, frozen):
@@ -202,6 +207,7 @@ def test_a_model_that_assigns_to_its_weights_under_ddp():
     check(on_ranks(2, lambda: run(ENGINES["ddp"], model=MaxNorm))[0], expected)
 
 
+@pytest.mark.usually(0, 4, 8, 12, 14, 16)
 @pytest.mark.parametrize("model", [Routed, Skipping, Recurrent])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_parameters_used_on_some_ranks_or_none(engine, model):
@@ -214,6 +220,7 @@ def test_parameters_hidden_by_reentrant_checkpointing_still_train():
     check(on_ranks(2, run, {"name": "fsdp2", "wrap": []}, reference.sgd, Reentrant)[0], expected)
 
 
+@pytest.mark.usually(0, 3, 4, 7, 9, 11)
 @pytest.mark.parametrize("nproc", [2, 3])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_each_rank_holds_its_share(engine, nproc):

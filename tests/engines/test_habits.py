@@ -16,7 +16,7 @@ from harness import HarnessError, Refusal, Trainer
 from harness.engines.order import Operation, merge
 from harness.training.trainer import parts_of
 from tests import habits, reference, toys
-from tests.running import ENGINES, SHARDED, assert_close, mostly, on_ranks, train
+from tests.running import ENGINES, SHARDED, assert_close, on_ranks, train
 
 STEPS, BATCH = 4, 5
 
@@ -89,14 +89,16 @@ def check_all(nproc, kinds, *args, **settings):
     assert not failures, "\n".join(f"{name}: {failure}" for name, failure in failures.items())
 
 
-@pytest.mark.parametrize("engine", mostly(ENGINES, 0, 3, 4, 5))
+@pytest.mark.usually(0, 4)
+@pytest.mark.parametrize("engine", ENGINES)
 def test_default_settings(engine):
     check_all(2, habits.ALL + habits.ON_CPU_ONLY, ENGINES[engine])
 
 
+@pytest.mark.usually(4)
 @pytest.mark.parametrize(
     ("engine", "nproc", "half"),
-    mostly([("fsdp2", 3, 0), ("fairscale", 3, 1), ("ddp", 3, 0), ("ddp", 3, 1), ("fsdp1-flat", 1, 0)], 1, 2, 4),
+    [("fsdp2", 3, 0), ("fairscale", 3, 1), ("ddp", 3, 0), ("ddp", 3, 1), ("fsdp1-flat", 1, 0)],
 )
 def test_micro_batches_padding_and_recomputation(engine, nproc, half):
     config = ENGINES[engine] | {"activation_checkpointing": True}
@@ -105,6 +107,7 @@ def test_micro_batches_padding_and_recomputation(engine, nproc, half):
     )
 
 
+@pytest.mark.usually(1, 4)
 @pytest.mark.parametrize("engine", ENGINES)
 def test_recomputation_changes_no_state_and_sees_what_the_first_run_saw(engine):
     check_all(2, [habits.Counts, habits.MomentumTeacher], ENGINES[engine] | {"activation_checkpointing": True})
@@ -113,6 +116,7 @@ def test_recomputation_changes_no_state_and_sees_what_the_first_run_saw(engine):
 HARDEST = [habits.Hooked, habits.ReturnsAView, habits.Clamps, habits.DropsLayers, habits.Adversarial, habits.Thaws]
 
 
+@pytest.mark.usually(2)
 @pytest.mark.parametrize(
     ("engine", "options"),
     [
@@ -127,6 +131,7 @@ def test_other_ways_to_shard(engine, options):
     check_all(4 if "shard_size" in options else 2, HARDEST, ENGINES[engine] | options)
 
 
+@pytest.mark.usually(1)
 @pytest.mark.parametrize("engine", ["fsdp2", "fsdp1", "fairscale-flat", "ddp"])
 def test_half_precision(engine):
     """Hooks see unscaled gradients, and a teacher that moves in small steps is kept in fp32."""
@@ -134,6 +139,7 @@ def test_half_precision(engine):
     check_all(2, kinds, ENGINES[engine], {"name": "fp16", "init_scale": 256}, 1e-2)
 
 
+@pytest.mark.usually(0, 4)
 @pytest.mark.parametrize("engine", SHARDED)
 def test_units_are_freed_however_they_are_used(engine):
     def most_gathered(kind):
@@ -150,6 +156,7 @@ def test_units_are_freed_however_they_are_used(engine):
     assert on_ranks(2, lambda: [most_gathered(kind) for kind in kinds])[0] == [(2, 0)] * len(kinds)  # root and one
 
 
+@pytest.mark.exhaustive
 def test_the_notes_say_what_was_done_and_what_it_costs():
     def notes(kind, *flags):
         output = train(kind, f"model._target_=tests.habits.{kind}", *flags)
@@ -268,6 +275,7 @@ def between_steps(model, step):
     return [tuple(it.shape) for it in model.parameters()], copy.deepcopy(model.blocks[1])(torch.ones(7)).tolist()
 
 
+@pytest.mark.usually(0, 3)
 @pytest.mark.parametrize("engine", ENGINES)
 def test_code_between_steps_sees_and_changes_whole_parameters(engine):
     def run():

@@ -12,7 +12,7 @@ from torch import nn
 from harness import Trainer
 from tests import habits, reference, toys
 from tests.engines.test_habits import build, plain, trainer
-from tests.running import ENGINES, TOY, assert_close, cli, mostly, on_ranks, refused, summary, train
+from tests.running import ENGINES, TOY, assert_close, cli, on_ranks, refused, summary, train
 
 
 class KeepsEverything(habits.Net):
@@ -75,7 +75,8 @@ def resumes(kind, engine, folder, other=None, **settings):
         assert_close(resumed.state_dict(), plain(kind)[1], 1e-3)
 
 
-@pytest.mark.parametrize("engine", mostly(ENGINES, 1, 2, 5))
+@pytest.mark.usually(2)
+@pytest.mark.parametrize("engine", ENGINES)
 def test_resume(engine):
     def all_kinds():
         resumes(KeepsEverything, ENGINES[engine], "same")
@@ -124,6 +125,7 @@ def quantised():
         return torch.ao.quantization.prepare_qat(model)
 
 
+@pytest.mark.exhaustive
 def test_a_model_prepared_for_quantisation_resumes_evaluates_and_exports():
     flags = own_flags("quantised", "checkpoint.every=2", "checkpoint.keep=9")
     assert "each rank changes its own copy of blocks.0" in train("run", *flags)

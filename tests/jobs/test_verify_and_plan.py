@@ -5,17 +5,19 @@ from harness.engines.base import Engine
 from harness.init import construction
 from harness.optim import sharded
 from harness.training import step
-from tests.running import ENGINES, TOY, cli, engine_flags, mostly
+from tests.running import ENGINES, TOY, cli, engine_flags
 from tests.training.test_validation import CNN
 
 
-@pytest.mark.parametrize("engine", mostly(ENGINES, 0, 4))
+@pytest.mark.usually(0)
+@pytest.mark.parametrize("engine", ENGINES)
 def test_verify_passes_with_dropout_and_batchnorm(engine):
     extra = ["trainer.clip_norm=0.1", "init.mode=meta", "trainer.micro_batch_size=2"]
     output = cli("verify", *TOY, *CNN, *engine_flags(engine), *extra)
     assert "PASS" in output and "ok  step 3" in output and "dropout masks" in output
 
 
+@pytest.mark.usually(0)
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_verify_passes_in_half_precision(precision):
     assert "PASS" in cli("verify", *TOY, f"precision={precision}", "precision.init_scale=64")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from harness import Refusal
 from harness.data.chat import chat
-from harness.data.chat.datasets import packed
+from harness.data.chat.corpus import packed
 from tests.published import tiny
 from tests.running import assert_close, on_ranks
 

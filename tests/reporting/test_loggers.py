@@ -82,6 +82,7 @@ class Unstartable(Buffered):
         raise ConnectionError("the server is away")
 
 
+@pytest.mark.usually(0)
 @pytest.mark.parametrize("kind", [Flaky, Unbuildable, Unstartable])
 def test_a_logger_that_fails_costs_one_warning(kind):
     output = train("run", flag(kind))
@@ -145,6 +146,7 @@ def mlflow_curve(client, run, tag):
     return sorted((it.step, it.value) for it in client.get_metric_history(run.info.run_id, tag))
 
 
+@pytest.mark.exhaustive
 def test_sweeps_resumes_and_branches_in_wandb_and_mlflow():
     both = [*CNN, "+loggers=wandb", "+loggers=mlflow", f"loggers.mlflow.tracking_uri=sqlite:///{os.getcwd()}/runs.db"]
     output = cli("train", *TOY, *both, "-m", "optimizer.lr=0.01,0.02", "hydra.sweep.dir=lrs")

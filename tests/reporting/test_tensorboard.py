@@ -35,6 +35,7 @@ def test_scalars_pictures_config_and_hyperparameters():
     assert parse_session_start_info_plugin_data(content).hparams["optimizer.weight_decay"].number_value == 0.5
 
 
+@pytest.mark.exhaustive
 def test_generated_text_is_shown_as_code():
     Path("a.txt").write_text("<b>*hi*</b>\n" * 200)
     data = ["data=text", "data.path=a.txt", "data.seq_len=48", "data.val_fraction=0.05", "trainer.batch_size=8"]

@@ -88,6 +88,7 @@ def test_a_contrastive_run_evaluates_alike_on_other_ranks_and_exports_only_the_m
     Net().load_state_dict(load_file("out.safetensors"))
 
 
+@pytest.mark.usually(0, 3, 6)
 @pytest.mark.parametrize(
     ("flags", "status", "expected"),
     [

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from harness import Trainer
 from tests import reference, toys
-from tests.running import ENGINES, assert_close, cli, engine_flags, logged, mostly, on_ranks, stored, summary, train
+from tests.running import ENGINES, assert_close, cli, engine_flags, logged, on_ranks, stored, summary, train
 
 CNN = ["task=classification", "model._target_=tests.toys.Cnn", "+model.dropout=0.3", "trainer.batch_size=7"]
 CNN += ["data.train._target_=tests.toys.Images", "+data.train.noise=0.1", "data.val._target_=tests.toys.Images"]
@@ -33,7 +33,8 @@ def test_each_sample_counts_once_however_they_fall(engine):
         assert (metrics["val/loss"], metrics["val/perplexity"]) == pytest.approx((loss.item(), loss.exp().item()))
 
 
-@pytest.mark.parametrize("engine", mostly(ENGINES, 0, 5))
+@pytest.mark.usually(0)
+@pytest.mark.parametrize("engine", ENGINES)
 def test_eval_and_plain_pytorch_give_the_logged_number(engine):
     """With BatchNorm statistics that differ by rank, and at another resolution than training's."""
     train("run", *CNN, *engine_flags(engine), "+data.val.size=9", "+model.num_classes=8")
@@ -51,7 +52,8 @@ def test_eval_and_plain_pytorch_give_the_logged_number(engine):
     assert metrics["val/top5_accuracy"] == pytest.approx((logits.topk(5).indices == labels[:, None]).sum().item() / 9)
 
 
-@pytest.mark.parametrize("engine", mostly(ENGINES, 1, 4))
+@pytest.mark.usually(4)
+@pytest.mark.parametrize("engine", ENGINES)
 def test_validating_and_saving_do_not_change_the_run(engine):
     settings = [*CNN, *engine_flags(engine), "trainer.ema_decay=0.5", "precision=bf16"]
     train("seldom", *settings, "trainer.val_every=100", "log.pictures=false")
@@ -61,6 +63,7 @@ def test_validating_and_saving_do_not_change_the_run(engine):
         assert_close(stored("often")[part], stored("seldom")[part], 0)
 
 
+@pytest.mark.usually(0, 5, 8)
 @pytest.mark.parametrize("sharding", ["full", "grad_op"])
 @pytest.mark.parametrize("engine", [name for name in ENGINES if name != "ddp"])
 def test_a_save_or_load_after_a_forward_with_no_backward(engine, sharding):
