@@ -6,7 +6,10 @@ from typing import Any
 
 from harness.errors import Refusal
 
-_IN_AUTHORITY = re.compile(r"(?<=://)[^/@\s:]*:(?!\d+(?:/|$))[^@\s]+(?=@)")
+# A user with a password; or, over HTTP, a token in the user's place.
+_IN_AUTHORITY = re.compile(
+    r"(?:(?<=://)[^/@\s:]*:(?!\d+(?:/|$))[^@\s]+|(?:(?<=http://)|(?<=https://))[^/@\s]+)(?:@[^/@\s]*)*(?=@)"
+)
 _IN_QUERY = re.compile(r"([?&][\w-]*(?:sig|token|key|secret|passw|credential)[\w-]*=)[^&\s'\"]+", re.IGNORECASE)
 _SECRET_NAME = re.compile(r"SECRET|PASSWORD|_TOKEN$|(ACCESS|ACCOUNT|API|S3)_KEY(_ID)?$|CONNECTION_STRING")
 _SHORTEST = 8  # a shorter value would be found in text that has nothing to do with it
@@ -23,28 +26,28 @@ def refuse_in(url: object, key: str) -> None:
 
 def hidden(text: str) -> str:
     """A message, with stars in place of credentials in URLs and of the values of the environment's secrets."""
-    for secret in _secrets():
-        text = re.sub(rf"(?<![\w/-]){re.escape(secret)}(?![\w/-])", "***", text) if secret in text else text
-    return _without_urls(text)
+    return _replaced(text, dict.fromkeys(_secrets(), "***"))
 
 
 def scrubbed(value: Any) -> Any:
-    """Plain values to be stored. One that is a secret of the environment becomes a reference to it."""
-    secrets = _secrets()
+    """Plain values to be stored. A secret of the environment in them becomes a reference to it."""
+    references = {secret: f"${{oc.env:{name}}}" for secret, name in _secrets().items()}
 
     def scrub(item: Any) -> Any:
         if isinstance(item, dict):
             return {scrub(key): scrub(inner) for key, inner in item.items()}
         if isinstance(item, list | tuple):
             return [scrub(inner) for inner in item]
-        if not isinstance(item, str):
-            return item
-        name, equals, given = item.partition("=")  # as in an override
-        if equals and given in secrets:
-            return f"{name}={scrub(given)}"
-        return f"${{oc.env:{secrets[item]}}}" if item in secrets else _without_urls(item)
+        return _replaced(item, references) if isinstance(item, str) else item
 
     return scrub(value)
+
+
+def _replaced(text: str, by_secret: dict[str, str]) -> str:
+    """Not inside a longer word or a path, where a password such as `minioadmin` may be a mere name."""
+    for secret in (it for it in by_secret if it in text):
+        text = re.sub(rf"(?<![\w/-]){re.escape(secret)}(?![\w/-])", by_secret[secret], text)
+    return _without_urls(text)
 
 
 def _secrets() -> dict[str, str]:

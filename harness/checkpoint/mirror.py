@@ -17,6 +17,7 @@ from harness.pulse import heartbeat
 _LONGEST_PAUSE_S = 60.0  # between tries, while the run goes on
 _LAST_TRIES = 3  # once it has ended
 _PATIENCE_S = 120.0  # for an upload that moves no bytes, once it has ended
+_MARKER = ".mirror"
 _STAGING = ".uploading"
 
 
@@ -27,10 +28,14 @@ class Mirror:
         self._storage = Remote(url, self._note_progress)
         self.url, self._run, self._keep, self._warn = self._storage.url, run, keep, warn
         self._checkpoints = run / "checkpoints"
+        if self._storage.is_local and Path(self._storage.root).resolve().is_relative_to(run.resolve()):
+            raise Refusal(f"checkpoint.mirror is {url}, in the run's own folder.", "Name a place that outlives it.")
         self.pruning = threading.Lock()  # held by whoever removes local checkpoints
         self._wake, self._state = threading.Event(), threading.Lock()
         self._thread: threading.Thread | None = None
-        self._is_behind = self._is_known_as_ours = False
+        self._is_behind = self._is_unreachable = self._is_marked = False
+        self._run_ids: set[str | None] = set()  # of this run, and of those that it has branched from
+        self._outcome: dict[str, Any] | None = None  # of `finish`, until there is more to upload
         self._failures, self._error, self._moved_at = 0, "", time.monotonic()
         self._step: int | None = None  # of the newest checkpoint there
         self._sent: dict[str, int] = {}
@@ -39,48 +44,40 @@ class Mirror:
     def bring_newer(self) -> None:
         """Before a resume: download its newest sound checkpoint, if the run's folder has none as new."""
         local = self._local()
-        try:
-            with self._storage.refusing():
-                published = self._storage.published()
-        except Refusal as error:
-            if not local:  # starting afresh might throw away days of training
-                raise
-            self._warn(f"{error.cause} The run goes on from its own folder.")
+        if (there := self._listed_at_start()) is None:
             return
+        published = [it for it in there if it.manifest]
         if local:
-            self._require_ours(published)
-        set_aside = self._local("superseded-*")
-        newer = [it for it in published if it.manifest not in set_aside.values()]
-        if newer and local:
-            sound = (it for it in local if _is_sound(it))
-            step = next((local[it]["progress"]["step"] for it in sound), -1)
-            newer = [it for it in newer if it.step > step]
-        if newer:
+            self._require_ours(published[:1])
+        self._adopt_ids(published)
+        step = next((it["progress"]["step"] for path, it in local.items() if _is_sound(path)), -1) if there else -1
+        for damaged in (it for it in there if it.is_damaged and it.step > step):
+            cause = (
+                f"{self._storage.url_of(damaged)} is damaged: its manifest is unsound, or a file is missing or short."
+            )
+            if not (published or local):
+                raise Refusal(cause, "It has no other. To start afresh, set another checkpoint.mirror.")
+            self._warn(cause)
+        set_aside = self._local("superseded-*").values()
+        if newer := [it for it in published if it.step > step and it.manifest not in set_aside]:
             with self._storage.refusing(), contextlib.suppress(*([Damaged] if local else [])):
                 chosen = downloads.first_sound(self._storage, newer, self._checkpoints, self._warn)
                 downloads.bring_rest(self._storage, chosen, published, self._run, self._warn)
-        self._is_known_as_ours = True
 
     def claim(self, resumed: Manifest | None, source: str | None) -> None:
         """Refuse a mirror that cannot be used, or is another run's. `source` is what `resume` names."""
-        if self._local() and not self._is_known_as_ours:
-            if source != "auto":  # for which `bring_newer` has just failed to reach it
-                try:
-                    published = self._storage.published()
-                except Exception:  # it is asked again before the first upload
-                    return
-                self._require_ours(published)
+        if self._is_unreachable or (there := self._listed_at_start()) is None:
             return
+        published = [it for it in there if it.manifest]
+        if resumed and published and published[0].step <= resumed["progress"]["step"]:
+            self._run_ids.add(resumed.get("run_id"))  # another folder's run goes on in this one
+        if remote.split_url(source or "")[0] != self.url:
+            self._require_ours(published[:1])
+        self._adopt_ids(published)  # earlier branches of the same run
         with self._storage.refusing():
-            published = [] if self._is_known_as_ours else self._storage.published()
-            newest = published[0].manifest if published else None
-            continues = newest and resumed and newest.get("run_id") == resumed.get("run_id")
-            continues = continues and published[0].step <= resumed["progress"]["step"]  # type: ignore[index]
-            if not (continues or remote.split_url(source or "")[0] == self.url):
-                self._require_ours(published)
-            self._is_known_as_ours = True
+            self._require_no_strangers(there)
             try:
-                self._storage.write(".mirror", b"A copy of a run's checkpoints, by fsdp-harness.\n")
+                self._mark()
             except (FileNotFoundError, PermissionError, NotADirectoryError):  # no such bucket, or no right to write
                 raise
             except Exception as error:
@@ -89,18 +86,22 @@ class Mirror:
     def catch_up(self) -> None:
         """Have the folder's checkpoints copied, in the background. Any thread may call it."""
         with self._state:
-            self._is_behind = True
+            self._is_behind, self._outcome = True, None
             self._wake.set()
             if self._thread is None:
                 self._thread = threading.Thread(target=self._work, name="mirror", daemon=True)
                 self._thread.start()
 
-    def finish(self, patience_s: float = _PATIENCE_S) -> dict[str, Any]:
+    def finish(self) -> dict[str, Any]:
         """Wait for the uploads, unless they keep failing or stand still. Returns the entry for summary.json."""
+        self._outcome = self._outcome or self._wait()
+        return self._outcome
+
+    def _wait(self) -> dict[str, Any]:
         enough, self._moved_at = self._failures + _LAST_TRIES, time.monotonic()
         while self._thread is not None and self._failures < enough:
-            if time.monotonic() - self._moved_at > patience_s:
-                self._error = f"no byte has moved for {patience_s:g} s"
+            if time.monotonic() - self._moved_at > _PATIENCE_S:
+                self._error = f"no byte has moved for {_PATIENCE_S:g} s"
                 break
             if time.monotonic() - self._moved_at > 2:
                 self._wake.set()  # cuts a long pause short
@@ -152,8 +153,8 @@ class Mirror:
     def _copy_one(self) -> bool:
         """Prune there, and upload the checkpoint that is missed most. Returns whether there was one."""
         there = self._storage.listed()
-        if not self._is_known_as_ours:
-            self._require_ours([it for it in there if it.manifest])
+        self._require_ours(there)  # each time, as another job may have started on the same empty mirror
+        self._require_no_strangers(there)
         with self.pruning:
             newest = next((it for it in self._local().values() if it not in self._damaged), None)
         if newest is None:
@@ -176,6 +177,7 @@ class Mirror:
             self._warn(f"{self._error}. It is not uploaded.")
             self._damaged.append(local[path])
             return True
+        self._mark()
         self._storage.upload_records(self._run, self._sent)  # first, so that they are never behind a checkpoint
         self._storage.upload(staging / path.name, content, there)
         return True
@@ -194,7 +196,10 @@ class Mirror:
         own = list(self._local().values())  # these would only be uploaded again
         kept += [it for it in latest if it not in kept and it.manifest in own]
         for other in (it for it in there if it not in kept):
-            self._storage.remove(other)
+            self._storage.remove(
+                other, keep_as=f"damaged-{int(time.time())}-{other.name}" if other.is_damaged else None
+            )
+        kept = list(map(self._storage.give_plain_name, kept))
         self._step = max((it.step for it in kept), default=None)
         return kept
 
@@ -206,17 +211,41 @@ class Mirror:
                 found[path] = manifest.read(path)
         return found
 
-    def _is_ours(self, published: list[Uploaded]) -> bool:
-        known = {it.get("run_id") for it in self._local("*step-*").values()}
-        return not published or (published[0].manifest or {}).get("run_id") in known
+    def _listed_at_start(self) -> list[Uploaded] | None:
+        """None if it cannot be reached, and the run has checkpoints of its own. Starting afresh might lose days."""
+        try:
+            with self._storage.refusing():
+                return self._storage.listed()
+        except Refusal as error:
+            if not self._local():
+                raise
+            self._warn(f"{error.cause} The run goes on from its own folder.")
+        self._is_unreachable = True
+        return None
+
+    def _adopt_ids(self, published: list[Uploaded]) -> None:
+        self._run_ids |= {it.manifest.get("run_id") for it in published if it.manifest}
 
     def _require_ours(self, published: list[Uploaded]) -> None:
-        if not self._is_ours(published):
+        self._run_ids |= {it.get("run_id") for it in self._local("*step-*").values()}
+        if any(it.manifest and it.manifest.get("run_id") not in self._run_ids for it in published):
             cure = "Set another checkpoint.mirror" + (
                 "." if self._local() else ", or add resume=auto to go on from it."
             )
             raise Refusal(f"{self.url} holds another run's checkpoints.", cure)
-        self._is_known_as_ours = True
+
+    def _require_no_strangers(self, there: list[Uploaded]) -> None:
+        """A folder with no manifest is cleared away as unfinished, which is safe only where we have written."""
+        unfinished = [it for it in there if not (it.manifest or it.is_damaged)]
+        if unfinished and not self._is_marked and _MARKER not in self._storage.files_in():
+            raise Refusal(
+                f"{self._storage.url_of(unfinished[0])} is not the harness's.", "Set another checkpoint.mirror."
+            )
+
+    def _mark(self) -> None:
+        if not self._is_marked:
+            self._storage.write(_MARKER, b"A copy of a run's checkpoints, by fsdp-harness.\n")
+            self._is_marked = True
 
 
 def _is_sound(path: Path) -> bool:

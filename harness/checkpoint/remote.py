@@ -37,6 +37,7 @@ class Uploaded(NamedTuple):
     step: int
     name: str
     manifest: Manifest | None
+    is_damaged: bool = False  # as against unfinished: it has a manifest
 
 
 class Remote:
@@ -46,6 +47,8 @@ class Remote:
         import fsspec
 
         credentials.refuse_in(url, "the location")
+        if re.match(r"\w\w+:(?!//|:)", url):
+            raise Refusal(f"{url} is no URL.", "Write it with two slashes, as s3://BUCKET/FOLDER.")
         self.url, self._on_progress = url.rstrip("/"), on_progress
         try:
             self.fs, self.root = fsspec.url_to_fs(self.url, skip_instance_cache=True, use_listings_cache=False)
@@ -54,6 +57,11 @@ class Remote:
             raise Refusal(f"{url} needs a package that is not installed.", cure) from None
         except Exception as error:
             raise Refusal(f"cannot use {url}: {problem(error)}.", "Write it as s3://BUCKET/FOLDER.") from None
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it is a folder of this machine."""
+        return getattr(self.fs, "local_file", False)
 
     @contextlib.contextmanager
     def refusing(self) -> Iterator[None]:
@@ -81,7 +89,7 @@ class Remote:
         names = [
             (int(it[1]), int(it[2] or 1), it[0]) for it in map(_NAME.fullmatch, self.files_in("checkpoints")) if it
         ]
-        return [Uploaded(step, name, self._manifest_of(name)) for step, _, name in sorted(names, reverse=True)]
+        return [self._looked_at(step, name) for step, _, name in sorted(names, reverse=True)]
 
     def published(self) -> list[Uploaded]:
         """The whole ones."""
@@ -155,6 +163,14 @@ class Remote:
             with contextlib.suppress(OSError):
                 self.fs.rmdir(there)
 
+    def give_plain_name(self, checkpoint: Uploaded) -> Uploaded:
+        """In a local folder, which is also read as any run's folder is, step-N.2 becomes step-N once that is free."""
+        plain, there = checkpoint.name.partition(".")[0], f"{self.root}/checkpoints"
+        if not self.is_local or Path(there, plain).exists():
+            return checkpoint
+        Path(there, checkpoint.name).rename(Path(there, plain))
+        return checkpoint._replace(name=plain)
+
     def url_of(self, checkpoint: Uploaded) -> str:
         """The URL that names just this one."""
         return f"{self.url}/checkpoints/{checkpoint.name}"
@@ -166,14 +182,14 @@ class Remote:
             self.fs.makedirs(path.rpartition("/")[0], exist_ok=True)
         return path
 
-    def _manifest_of(self, name: str) -> Manifest | None:
+    def _looked_at(self, step: int, name: str) -> Uploaded:
         if manifest.NAME not in (files := self.files_in("checkpoints", name)):
-            return None
+            return Uploaded(step, name, None)
         try:
             content = manifest.decode(self.fs.cat_file(f"{self.root}/checkpoints/{name}/{manifest.NAME}"), Path(name))
         except (Damaged, FileNotFoundError):
-            return None
-        return content if _has_all(files, content) else None
+            return Uploaded(step, name, None, True)
+        return Uploaded(step, name, content) if _has_all(files, content) else Uploaded(step, name, None, True)
 
     def _callback(self) -> Any:
         from fsspec.callbacks import Callback

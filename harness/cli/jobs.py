@@ -87,6 +87,7 @@ def _run(
             quiet,
             True,
             dropped.usable,
+            request.identity,
         )
         content = run.run(
             _function(request.command, JobSpec(config, place), options),

@@ -34,6 +34,7 @@ class Project:
     base: str = "config"
     primary: str = "config"
     folders: list[Path] = field(default_factory=list)
+    start: Path = field(default_factory=Path.cwd)  # the working folder, before any hydra.job.chdir
     read_notes: list[str] = field(default_factory=list)
 
     def find(self, name: str) -> Path | None:

@@ -11,7 +11,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from harness import credentials
 from harness.checkpoint import folder, hub, remote
-from harness.cli import data_entries, image_defaults
+from harness.cli import data_entries, image_defaults, project
 from harness.config import pointers
 from harness.config.param_groups import read_rules
 from harness.config.parse import flatten, parse
@@ -41,6 +41,7 @@ def resolve(composed: DictConfig) -> tuple[dict[str, Any], dict[str, Any]]:
             *(f"{entry}.{name}" for entry in entries for name in _LOCATIONS),
             "model.name",
             "task.teacher_weights",
+            "checkpoint.mirror",
         ):
             _make_absolute(composed, key)
         values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
@@ -122,7 +123,11 @@ def _make_absolute(composed: DictConfig, key: str) -> None:
     is_name = key == "model.name" or key.endswith(".tokenizer")
     if isinstance(value, str) and (not is_name or any(Path(value).expanduser().glob("*config.json"))):
         located = os.path.abspath(os.path.expanduser(value))
-        if "://" not in value and (os.path.exists(located) or re.search(r"[*?[]|\{\d+\.\.", value)):
+        if key == "checkpoint.mirror" or not os.path.exists(located):  # hydra.job.chdir may have left the user's folder
+            located = os.path.abspath(project.current().start / os.path.expanduser(value))
+        if not re.match(r"\w\w+:", value) and (
+            key == "checkpoint.mirror" or os.path.exists(located) or re.search(r"[*?[]|\{\d+\.\.", value)
+        ):
             OmegaConf.update(composed, key, located.replace("${", r"\${"))
 
 

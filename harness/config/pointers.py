@@ -1,5 +1,6 @@
 """What to say about a key that is no setting here, but is one in Lightning, transformers or fairscale."""
 
+import difflib
 from collections.abc import Iterable
 
 _GLOBAL_BATCH = (
@@ -77,5 +78,8 @@ def pointer(key: str) -> str:
 
 def elsewhere(key: str, known: Iterable[str]) -> str:
     """The same; or else the cure if one of the `known` keys has this name in another section."""
+    known = list(known)
+    if slips := difflib.get_close_matches(key, known, n=1, cutoff=0.95):  # a letter off, as in trainr.batch_size
+        return f"Did you mean {slips[0]}?"
     namesakes = [it for it in known if it.rpartition(".")[2] == key.rpartition(".")[2] and it != key]
     return pointer(key) or (f"Use {' or '.join(namesakes[:4])}." if namesakes else "")

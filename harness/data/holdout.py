@@ -70,7 +70,7 @@ class Holdout:
         limits = np.minimum(np.nextafter(highest, 0), max(self.fraction, lowest)) if self.fraction < 1 else highest
         return (self.draws(digests) <= limits[classes] for digests, classes in blocks())
 
-    def by_position(self, blocks: Sequence[Sequence[Any]]) -> Iterator[np.ndarray]:
+    def by_position(self, blocks: Sequence[Any]) -> Iterator[np.ndarray]:
         """The same from each sample's class alone: that share of each class, which moves when the data changes."""
         marks = np.array(
             held_out([it for block in blocks for it in np.asarray(block).tolist()], self.fraction, self.seed), bool

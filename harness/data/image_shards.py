@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import json
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -13,7 +14,7 @@ from torch.utils.data import Dataset
 from harness.config import targets
 from harness.data import holdout, image_survey, labels
 from harness.data.augment import mixed
-from harness.data.formats import arrow_files, image_files, locations, records, tar_files, text_files
+from harness.data.formats import arrow_files, digests, image_files, locations, records, tar_files, text_files
 from harness.data.formats.index import Entry, Findings, Index, Part
 from harness.data.formats.locations import Location
 from harness.data.formats.pixel_range import PixelRange
@@ -126,6 +127,10 @@ def _read(
     index = indexed(own)
     found = labels.in_order(index.counts, index.classes)
     unknown_classes(list(index.counts), classes or found, locations.named(own))
+    if len(classes or found) < 2 and split == "train":
+        notes.append(
+            f"ALL images of {locations.named(own)} have the class {found[0]!r}; data.label_column picks the labels"
+        )
     part = index.part(held, split, classes or found)
     notes += index.notes + part.notes + (holdout.notes_on(split, classes or found, part.counts) if held else [])
     training = None if own is files.train or not files.train else lambda: _surveyed(indexed(files.train))
@@ -142,14 +147,15 @@ def _surveyed(index: Index) -> image_survey.Images:
 
 
 def _images_of(files: list[Path], column: str | None, label: str | None, odd: str | None, skips: bool) -> Index:
-    """Each entry's values are the image's bytes and its place."""
+    """Each entry's values are the image's bytes or path, and its place."""
 
     def read(findings: Findings) -> Iterator[Entry]:
         reader, damaged = labels.Labels(str(label), odd), []
         for path in files:
             findings.state_classes(names := records.class_names(path, label) if label else None)
-            for place, record in records.read(path, None):
-                name = reader.read(_label_in(record, label, place), place, names) if label else ""
+            layouts: dict[object, str] = {}
+            for place, record in records.read(path, None, [column or "image", *filter(None, [label])]):
+                name = reader.read(_label_in(record, label, place, layouts), place, names) if label else ""
                 try:
                     content = _content(record, column or _image_key(record), path, place)
                     image_files.decode(content, 16, name=place) if skips else None
@@ -159,7 +165,8 @@ def _images_of(files: list[Path], column: str | None, label: str | None, odd: st
                     damaged.append(place)
                     continue
                 if name is not None:
-                    yield Entry((content, place), holdout.digest(content), name)
+                    digest = holdout.digest(content) if isinstance(content, bytes) else digests.of_file(content)
+                    yield Entry((content, place), digest, name)
         findings.notes += reader.notes
         findings.notes += [f"skipped {len(damaged)} damaged image(s): {listing(damaged, 3)}"] if damaged else []
 
@@ -174,25 +181,32 @@ def _image_key(record: dict[str, Any]) -> str:
     return found[0] if len(found) == 1 and "image" not in record and "__key__" not in record else "image"
 
 
-def _content(record: dict[str, Any], column: str, path: Path, place: str) -> bytes:
+def _content(record: dict[str, Any], column: str, path: Path, place: str) -> bytes | str:
     value = records.value(record, column, place, _CURE)
     value = (value.get("bytes") or value.get("path")) if isinstance(value, dict) else value
     if isinstance(value, str):  # the name of a file, from the table's own folder
-        try:
-            return (path.parent / value).read_bytes()
-        except (OSError, ValueError):
-            raise Refusal(f"{place}: there is no image at {value[:200]!r}.", _CURE) from None
+        if not os.path.isfile(file := path.absolute().parent / value):
+            raise Refusal(f"{place}: there is no image at {value[:200]!r}.", _CURE)
+        return str(file)
     if not isinstance(value, bytes):
         raise Refusal(f"{place}: {column!r} holds no image.", f"{_CURE} data.skip_damaged=true leaves out such rows.")
     return value
 
 
-def _label_in(record: dict[str, Any], column: str, place: str) -> str | None:
-    """In a tar file of class folders, a sample with no label has its folder's name."""
-    folder = PurePosixPath(record.get("__key__", "")).parent.name
-    if folder and column == "label" and len({it for it in record if it not in ("__key__", "image")}) == 1:
-        return folder
-    value = records.value(record, column, place, f"{_CURE} For other samples than images with classes: data.transform.")
+def _label_in(record: dict[str, Any], column: str, place: str, layouts: dict[object, str]) -> str | None:
+    """In a tar file of class folders, it is the folder's name. `layouts` has those of the file's samples so far."""
+    folder = PurePosixPath(record.get("__key__", "")).parent
+    is_bare = folder.name and column == "label" and len(record.keys() - {"__key__", "image"}) == 1
+    layouts.setdefault(folder.parent if is_bare else None, place)
+    if len(layouts) > 1:
+        raise Refusal(
+            f"{place} is not labelled as {next(iter(layouts.values())).rpartition(', ')[2]} is.",
+            "Give each sample a .cls member, or put all class folders side by side, or use data=image_folder.",
+        )
+    if is_bare:
+        return folder.name
+    dotted = " A member's name is cut at its first dot." if any("." in key for key in record) else ""
+    value = records.value(record, column, place, f"{_CURE}{dotted} For samples of other kinds: data.transform.")
     if isinstance(value, list | dict | bytes):
         raise Refusal(f"{place}: {column!r} is not one label.", _CURE)
     return value if isinstance(value, str | None) else json.dumps(value, default=str)

@@ -37,7 +37,8 @@ def mixture(sources: Any, split: str, only: str | None = None, classes: list[str
     """The training mixture; or the validation set of `only` one source. docs/corpora.md describes the arguments."""
     if own := {key: shared.pop(key) for key in ("path", "root") if key in shared}:  # data.test.path=..., or the like
         first = next(iter(checked(sources).values()))
-        return _built(spec_of("test", own | {"data": first.get("data")}, "val", shared), classes)
+        reading = {key: it for key, it in first.items() if key == "data" or key.endswith(("_field", "_column"))}
+        return _built(spec_of("test", own | reading, "val", shared), classes)
     sources = checked(sources)
     if split != "train":
         if only is None:
@@ -49,6 +50,11 @@ def mixture(sources: Any, split: str, only: str | None = None, classes: list[str
     classes = shared_classes([splits.classes_of(it) for it in datasets.values()])
     for name in (name for name, it in datasets.items() if splits.classes_of(it) != classes):
         datasets[name] = _built(specs[name], classes)
+    if (
+        all(type(it) is Sequences for it in datasets.values())
+        and len({it.tokens_per_sample for it in datasets.values()}) > 1
+    ):
+        raise Refusal("the mixture's texts have different values of seq_len.", "Set one for all, as data.seq_len.")
     if all(isinstance(it, Sequences | chats.Conversations | chats.PackedConversations) for it in datasets.values()):
         datasets = chats.in_one_form(datasets)
     elif len({type(it) is Sequences for name, it in datasets.items() if "train" not in sources[name]}) > 1:
@@ -88,7 +94,9 @@ def spec_of(name: str, source: Mapping[str, Any], split: str, shared: Mapping[st
         if not all(key in ("train", "val") and (it is None or targets.is_spec(it)) for key, it in own.items()):
             raise Refusal(f"data.sources.{name} has a dataset of its own.", "Give it only train, val and weight.")
         return own[split]
-    own.pop("val", None)
+    if not isinstance(validates := own.pop("val", True), bool):
+        raise Refusal(f"data.sources.{name}.val must be true or false.", "Name its validation files as val_path.")
+    own |= {} if validates else {"val_fraction": 1e-9}  # as little as can be
     place = next(own.pop(key) for key in ("path", "root", "train_path") if key in own)
     kind = source.get("data") or _kind_of(place, name, own)
     if kind not in _KINDS:

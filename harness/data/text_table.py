@@ -152,11 +152,13 @@ def _labelled(
     odd_labels: str | None,
     findings: Findings,
 ) -> Iterator[tuple[list[str], str]]:
-    reader = labels.Labels(label_column, odd_labels)
+    reader, empty = labels.Labels(label_column, odd_labels), 0
     for path in files:
         findings.state_classes(names := records.class_names(path, label_column))
         rows = read_rows(path, text_column, [label_column], encoding, quoted)
         for place, cells in rows if records.holds_records(path) else reader.without_totals(list(rows)):
             if (label := reader.read(cells[-1], place, names)) is not None:
+                empty += not "".join(cells[:-1]).strip()
                 yield cells[:-1], label
     findings.notes += reader.notes
+    findings.notes += [f"{empty:,} row(s) of {locations.named(files)} have a label but no text"] if empty else []

@@ -32,6 +32,10 @@ def evaluate(spec: JobSpec, options: EvalConfig) -> dict[str, Any]:
         for prefix, data in sets.items()
     ]
     console.notes(evaluator.notes)
+    if len(sets) > 1 and (options.predictions or isinstance(task.inner, Classification)):
+        console.notes(
+            [f"predictions and scores by class are of {next(iter(sets))} alone; split=NAME picks another set"]
+        )
     metrics = {name: value for result in results for name, value in result.metrics.items()}
     is_whole = options.split in (None, "val")
     content = chosen.summary(engine, data_sets.with_mixture_means(metrics, sets) if is_whole else metrics)

@@ -1,6 +1,6 @@
 """A checkpoint's model and task, ready to run: what `eval` and `predict` share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -62,6 +62,10 @@ def restore(
 ) -> tuple[Engine, TaskAdapter, Evaluator]:
     """Collective. Build and load the model and the task, check them against the data, and say what will run."""
     task, manifest, stored = setup.make_task(_without_teacher(config.task)), chosen.manifest, DcpFolder(chosen.path)
+    built = manifest.get("config", {}).get("model", {})  # for an `auto` that a config file has brought back
+    config = replace(
+        config, model={key: built.get(key, it) if it == "auto" else it for key, it in config.model.items()}
+    )
     task.move_metrics(world.device)
     model = shard_model(partial(targets.build_model, config.model), task.inner, config, world, manifest)
     engine = model.engine

@@ -1,5 +1,6 @@
 """The part of `harness verify` that shows whether a loss depends on how its batch is split. It needs no engine."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from harness import seeding
 from harness.compat.deep_copies import deep_copy
 from harness.compat.torch_names import BatchNorm, tree_flatten, tree_unflatten
-from harness.data.loading.batches import Fetcher, MicroBatch
+from harness.data.loading.batches import MicroBatch
 from harness.data.loading.source import DataSource
 from harness.engines import blocks
 from harness.engines.base import Engine
@@ -39,7 +40,7 @@ def compare(
 
     Both run in fp32. What is known to follow the split is switched off: dropout, and BatchNorm that is not synced.
     """
-    whole = _whole_batch(parts, data, epoch, config.seed, engine)
+    whole = _whole_batch(parts, data, epoch, engine)
     is_half = any(it.dtype != torch.float32 for it in tree.parameters())
 
     # Each rank has had running statistics of its own, and one process has one set.
@@ -90,13 +91,13 @@ def compare(
         )
 
 
-def _whole_batch(parts: list[MicroBatch], data: DataSource, epoch: int, seed: int, engine: Engine) -> MicroBatch:
+def _whole_batch(parts: list[MicroBatch], data: DataSource, epoch: int, engine: Engine) -> MicroBatch:
     """Collated anew from the samples; or, if that would give other data, joined from the ranks' own."""
     real = [part for part in parts if part.indices]
     indices = [index for rank in engine.world.gather([it.indices for it in real]) for some in rank for index in some]
     if data.split.length is not None:
         with seeding.preserved():
-            samples = [Fetcher(data.split, seed).sample(epoch, index) for index in indices]
+            samples = list(map(partial(data.training_fetcher().sample, epoch), indices))
             before = seeding.capture()
             batch = data.split.collate(samples)
             if all(map(torch.equal, before.values(), seeding.capture().values())):

@@ -41,6 +41,7 @@ class RunSpec:
     quiet: bool = False  # other jobs share the terminal
     is_claimed: bool = False  # the command has locked the folder, and has checked what is in it
     not_inherited: dict[str, Any] = field(default_factory=dict)  # by key: another `_target_`'s arguments, left out
+    identity: str | None = None  # in a sweep: the hash of the job's config
 
     @property
     def checkpoints(self) -> Path:
@@ -95,7 +96,9 @@ def json_values(config: Config) -> dict[str, Any]:
 def mirror_url(config: Config, run: RunSpec) -> str | None:
     """Each job of a sweep has a folder of its own there."""
     url = config.checkpoint.mirror and config.checkpoint.mirror.rstrip("/")
-    return f"{url}/{run.folder.name}" if url and run.sweep else url
+    if not (url and run.identity):
+        return url
+    return f"{url}/{run.folder.name}" + ("" if run.folder.name.endswith(run.identity) else f"_{run.identity}")
 
 
 def open_mirror(config: Config, run: RunSpec | None, world: World, warn: Callable[[str], None]) -> Mirror | None:

@@ -18,7 +18,9 @@ import s3fs  # noqa: F401  # once, and not in every job
 import torch
 from safetensors.torch import load_file
 
-from harness import credentials
+from harness import Refusal, credentials
+from harness.checkpoint import manifest
+from harness.checkpoint.mirror import Mirror
 from tests.running import ROOT, TOY, cli, free_port, logged, refused, start, steps_saved, stored, summary, train, until
 
 KEY, SECRET = "AKIAPLANTEDKEY000001", "planted/Secret+0123456789"
@@ -177,23 +179,57 @@ def test_another_runs_mirror_is_refused_and_a_damaged_checkpoint_is_passed_over(
 
 
 def test_each_job_of_a_sweep_has_its_own_folder_there():
-    cli(
-        "train",
-        *TOY,
-        *QUICK,
-        "-m",
-        "seed=0,1",
-        "trainer.max_steps=1",
-        "checkpoint.mirror=mirror",
-        "hydra.sweep.dir=all",
-    )
-    assert sorted(os.listdir("mirror")) == sorted(it.name for it in Path("all").iterdir() if it.is_dir())
-    assert all(steps_saved(it) == [1] for it in Path("mirror").iterdir())
+    sweep = ["-m", "seed=0,1", "hydra.sweep.dir=all", "hydra.sweep.subdir=${seed}/same", "hydra.job.chdir=true"]
+    cli("train", *TOY, *QUICK, *sweep, "trainer.max_steps=1", "checkpoint.mirror=mirror", "resume=auto")
+    assert [steps_saved(it) for it in Path("mirror").iterdir()] == [[1], [1]]
+
+
+def copy_of_the_fixture(name, run_id):
+    checkpoint = Path(name, "checkpoints", "step-00000002")
+    shutil.copytree(Path(__file__).with_name("format-2") / "checkpoints" / checkpoint.name, checkpoint)
+    (checkpoint / manifest.NAME).write_bytes(manifest.encode(manifest.read(checkpoint) | {"run_id": run_id}))
+    return manifest.read(checkpoint)
+
+
+def test_what_is_not_the_runs_own_is_never_removed():
+    Path("theirs/checkpoints/step-00001000").mkdir(parents=True)
+    with pytest.raises(Refusal, match="step-00001000 is not the harness's"):
+        Mirror("theirs", Path("a"), 1, print).claim(None, None)
+    for url, cause in (("s3:/bucket/a", "two slashes"), ("a/inside", "own folder")):
+        with pytest.raises(Refusal, match=cause):
+            Mirror(url, Path("a"), 1, print)
+
+    first, second = (Mirror("mirror", Path(name), 1, print) for name in "ab")
+    first.claim(None, None), second.claim(None, None)
+    copy_of_the_fixture("a", "a"), copy_of_the_fixture("b", "b")
+    outcomes = [(it.catch_up(), it.finish())[1] for it in (first, second)]
+    assert outcomes[0] == {"url": "mirror", "step": 2} and "another run's" in outcomes[1]["error"]
+    assert manifest.verify(Path("mirror/checkpoints/step-00000002"))["run_id"] == "a"
+
+    Path("mirror/checkpoints/step-00000002/.metadata").unlink()
+    with pytest.raises(Refusal, match="is damaged.*To start afresh"):
+        Mirror("mirror", Path("fresh"), 1, print).bring_newer()
+
+
+def test_a_step_that_is_saved_again_replaces_its_copy():
+    mirror = Mirror("mirror", Path("a"), 1, print)
+    for run_id in ("first", "again"):
+        shutil.rmtree("a", ignore_errors=True)
+        content = copy_of_the_fixture("a", run_id)
+        mirror.catch_up(), mirror.finish()
+    assert os.listdir("mirror/checkpoints") == ["step-00000002"]
+    assert manifest.verify(Path("mirror/checkpoints/step-00000002")) == content
+
+
+def test_a_secret_inside_a_setting_is_stored_as_a_reference(monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", "sk-planted1")
+    assert credentials.scrubbed(["a=Bearer sk-planted1,b"]) == ["a=Bearer ${oc.env:MY_API_KEY},b"]
 
 
 @pytest.mark.parametrize(
     ("text", "shown"),
     [
+        ("https://token@host/a ftp://u:p@ss@host", "https://***@host/a ftp://***@host"),
         ("https://me:p/w@host/a.pt", "https://***@host/a.pt"),
         ("https://host/a.pt?v=1&X-Amz-Signature=abc&token=d", "https://host/a.pt?v=1&X-Amz-Signature=***&token=***"),
         ("https://host:8080/a@b abfs://box@account/a", "https://host:8080/a@b abfs://box@account/a"),

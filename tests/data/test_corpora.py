@@ -50,6 +50,16 @@ def test_lists_ranges_and_the_hubs_folders():
     Path("set/README.md").write_text("about")
     assert bytes(tokens_of("set")) == b"validation" * 5 + b"\0"
     assert len(text("set", "train", 5)) == 5
+    assert "TRAINED on" in text("set/data/*.parquet", "train", 5).notes[0]
+
+
+def test_null_texts_are_counted():
+    write_rows("a.parquet", [{"text": "a" * 9, "label": 0}, {"text": None, "label": 1}])
+    save_tokenizer("tokenizer", ["a"])
+    assert "1 record(s) whose text is null" in text("a.parquet", "val", 8, val_fraction=1).notes[0]
+    assert (
+        "1 row(s) of a.parquet have a label but no text" in text_table(None, "val", "tokenizer", "a.parquet").notes[0]
+    )
 
 
 def pixels_of(content):
@@ -106,6 +116,7 @@ def test_a_function_of_ones_own_makes_the_samples():
     [
         ("a.tar", lambda it: it[:2048], "a.tar is damaged or cut short"),
         ("a.tar", lambda it: it[:1024] + b"x" * 512 + it[1536:], "no member and no end at byte 1024"),
+        ("a.tar", lambda it: it + it, "joined by cat"),
         ("a.tar", lambda it: b"<html>", "not a tar file"),
         ("a.tar.gz", lambda it: it[:-200], "damaged or cut short"),
         ("a.parquet", lambda it: it[:-9], "a.parquet is damaged"),
@@ -118,6 +129,16 @@ def test_a_damaged_shard_is_never_read_in_part(name, damage, cause):
     with pytest.raises(Refusal, match=cause):
         tokens_of(name)
     assert not [it for it in os.listdir("cache/tokens") if not it.endswith(".lock")]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["train/cat/1.png", "val/cat/2.png"], ["cat/images/1.png", "dog/images/2.png"], ["a/1.png", "a/2.png", "a/2.cls"]],
+)
+def test_folders_that_are_not_plainly_classes_are_refused(names):
+    write_tar("a.tar", [(name, "0" if "cls" in name else picture(at)) for at, name in enumerate(names)])
+    with pytest.raises(Refusal, match="is not labelled as sample"):
+        webdataset("a.tar", "train")
 
 
 def test_a_damaged_image_is_named_or_skipped():

@@ -87,6 +87,7 @@ def test_parquet_and_tar_give_one_sequence_on_any_ranks_across_resumes():
     assert metrics["val/loss"] == pytest.approx(0.75 * metrics["val/web/loss"] + 0.25 * metrics["val/books/loss"])
     assert metrics["val/perplexity"] == pytest.approx(math.exp(metrics["val/loss"]))
     assert summary("run")["best"]["metric"] == "val/loss"
+    assert "the unsplit batch" in cli("verify", *JOB[1:11], "verify.steps=1", "launch.nproc=2")
     cli("eval", "checkpoint=run", "hydra.run.dir=eval", "launch.nproc=1")
     assert summary("eval")["metrics"] == pytest.approx(metrics, rel=1e-4)
 
@@ -109,6 +110,10 @@ def test_texts_and_chats_are_weighed_by_their_tokens(pack):
     assert batch["labels"].shape == (20, 50) and ("position_ids" in batch) == pack
 
 
+def test_lists_do_as_well_as_dicts():
+    assert Counter(all_of(Mixture([["a"] * 4, ["b"] * 4], torch.tensor([3, 1]).numpy()))) == {"a": 6, "b": 2}
+
+
 def test_images_share_their_classes_by_name():
     write_tar("a.tar", [(f"{name}/{at}.png", picture(at)) for at, name in enumerate(["cat", "dog"] * 5)])
     write_rows("b.parquet", [{"image": picture(at), "label": name} for at, name in enumerate(["ant", "dog"] * 5)])
@@ -123,6 +128,7 @@ def test_images_share_their_classes_by_name():
         ({}, "names no source"),
         ({"a": {"weight": 1}}, "names no data"),
         ({"a": {"path": "a.jsonl", "weight": -1}}, "weight of the source a is -1"),
+        ({"a": {"path": "a.jsonl", "val": "b.jsonl"}}, "as val_path"),
         ({"a": {"path": "a.jsonl", "wieght": 1}}, "Did you mean weight"),
         ({"a": {"path": "a.jsonl"}, "b": {"path": "b.tar"}}, "of different kinds"),
         ({"a": {"path": "a.jsonl"}, "b": {"path": "a.jsonl", "tokenizer": "tokenizer"}}, "different tokenizers"),

@@ -1,5 +1,6 @@
 """A stream with a state_dict resumes through it."""
 
+import dataclasses
 from pathlib import Path
 
 import datasets
@@ -7,6 +8,8 @@ import pytest
 import torch
 
 import harness
+from harness.data.loading.source import DataSource
+from harness.distributed.world import current_world
 from tests.running import on_ranks
 
 
@@ -55,7 +58,7 @@ def run(kind, folder, steps):
     for batch in trainer.batches(stream):
         reads = getattr(stream, "reads", 0) if reads is None else reads
         own = [it for part in batch.parts if part.indices for it in part.data["x"].tolist()]
-        taken.append([it for rank in trainer._world.gather(own) for it in rank])
+        taken.append([it for rank in current_world().gather(own) for it in rank])
         trainer.step(batch, loss=lambda model, it: model(it["x"].float()[:, None]).mean())
         if trainer.steps == steps:
             trainer.save(folder)
@@ -79,3 +82,34 @@ def test_the_samples_are_those_of_an_uninterrupted_run(kind, capfd):
         assert stages[-1][1] <= 8 + 2 + 8  # the look at its start, the rest of the last epoch, and two batches
     assert ("is read again instead" in capfd.readouterr().out) == (kind == "shuffled")
     assert Path("run/step-00000009").exists()
+
+
+@dataclasses.dataclass
+class Point:
+    x: int
+
+
+class OneGenerator(torch.utils.data.IterableDataset):
+    """Each rank has its own points."""
+
+    def __init__(self):
+        self.points = map(Point, range(torch.distributed.get_rank(), 40, 2))
+
+    def __iter__(self):
+        return self.points
+
+
+def looked_at_first():
+    trainer = harness.Trainer(
+        lambda: torch.nn.Linear(1, 1), engine="ddp", trainer={"batch_size": 4, "max_val_samples": 4}
+    )
+    val = DataSource("val", Counting(), None, trainer.config, current_world())
+    validated = [[part.data["x"].tolist() for part in val.for_validation()] for _ in range(2)]
+    return next(trainer.batches(OneGenerator(), list)).parts[0].data, validated
+
+
+def test_looking_at_a_stream_costs_it_no_sample():
+    assert on_ranks(2, looked_at_first) == [
+        ([Point(0), Point(2)], [[[0, 1]]] * 2),
+        ([Point(1), Point(3)], [[[2, 3]]] * 2),
+    ]

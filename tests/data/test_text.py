@@ -197,7 +197,7 @@ def test_a_classifier_learns_from_a_table_and_exports():
         "trainer.batch_size=8",
         "trainer.max_steps=30",
         "trainer.val_every=30",
-        "data.val_path=a.csv",
+        "data.split_by=position",
         "optimizer.lr=0.01",
         "hydra.run.dir=run",
     )

@@ -97,9 +97,16 @@ def test_a_run_of_the_first_release_goes_on_with_no_bos_and_no_balancing_loss():
         "checkpoint.keep=9",
         "launch.nproc=1",
     ]
-    cli(*job, "data.bos=false", "task.aux_loss=false", "trainer.max_steps=3", "hydra.run.dir=old")
+    cli(
+        *job,
+        "data.bos=false",
+        "data.split_by=position",
+        "task.aux_loss=false",
+        "trainer.max_steps=3",
+        "hydra.run.dir=old",
+    )
     for step in (1, 3):
-        as_first_released(Path(f"old/checkpoints/step-{step:08d}"), ["bos"])
+        as_first_released(Path(f"old/checkpoints/step-{step:08d}"), ["bos", "split_by"])
     assert "bos" not in cli(*job, "resume=old/checkpoints/step-00000001", "hydra.run.dir=new")
     (
         cli(*job, "resume=auto", "trainer.max_steps=3", "hydra.run.dir=new"),

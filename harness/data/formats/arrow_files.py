@@ -49,6 +49,8 @@ def _opened(path: Path) -> Iterator[tuple[Any, Callable[[list[str]], Iterator[An
                 reader = pa.ipc.open_file(file) if start == b"ARROW1" else pa.ipc.open_stream(file)
                 batches = map(reader.get_batch, range(reader.num_record_batches)) if start == b"ARROW1" else reader
                 yield reader.schema, lambda it: (batch.select(it) for batch in batches)
+    except OverflowError as error:
+        raise Refusal(f"{path} has a value that Python cannot hold: {error}.", "Drop or mend that column.") from None
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise Refusal(
             f"{path} is damaged, cut short, or not Parquet or Arrow: {first_line(error)}", "Fetch or write it again."

@@ -42,7 +42,11 @@ def split_files(
         train, val, notes = train + own_train, val + own_val, notes + passed_over
     val = find_files(val_path, "data.val_path", suffixes)[0] if val_path else val
     held = {file.resolve() for file in val}
-    return Files([file for file in dict.fromkeys(train) if file.resolve() not in held], val, notes)
+    train = [file for file in dict.fromkeys(train) if file.resolve() not in held]
+    odd = [file for file in train if {"test", *_VAL_NAMES} & {*re.split(r"[-_.\d]", file.name.lower())}]
+    if 0 < len(odd) < len(train):
+        notes.append(f"these files are TRAINED on, whatever their names say: {listing(odd, 3)}")
+    return Files(train, val, notes)
 
 
 def find_files(location: Location, key: str, suffixes: tuple[str, ...]) -> tuple[list[Path], list[str]]:
@@ -78,6 +82,8 @@ def listed(location: Location) -> list[str]:
     expanded = []
     for place in places:
         if (match := _RANGE.search(place)) and not Path(place).exists():
+            if int(match[1]) > int(match[2]):
+                raise Refusal(f"the range in {place} runs backwards.", "Put the lower number first.")
             numbers = (str(it).zfill(len(match[1])) for it in range(int(match[1]), int(match[2]) + 1))
             expanded += listed([place.replace(match[0], number, 1) for number in numbers])
         else:
@@ -102,7 +108,7 @@ def _by_name(files: list[Path], root: Path, as_first_released: bool) -> tuple[li
             return parts[0].split(".")[0]
         if text_files.suffix(file) not in SHARDS:  # train-timetable.txt is no split
             return re.split(r"\.|[-_]\d", parts[0])[0]
-        words = (re.split(r"[-_.]", part)[0] for part in parts)  # as in data/train-00000-of-00004.parquet
+        words = (word for part in parts for word in re.split(r"[-_.]", part))  # as in data/train-00000-of-00004.parquet
         return next((word for word in words if word in ("train", "test", *_VAL_NAMES)), "")
 
     names = {file: name_of(file) for file in files} if root.is_dir() else {}

@@ -50,6 +50,8 @@ def _by_key(archive: tarfile.TarFile) -> dict[str, dict[str, tarfile.TarInfo]]:
     for member in archive:
         heartbeat()
         name = PurePosixPath(member.name)
+        if member.issym():
+            raise Refusal(f"{archive.name!s} holds {name} as a symbolic link.", "Pack it again with tar --dereference.")
         if (member.isreg() or member.islnk()) and not any(map(image_files.is_clutter, name.parts)):
             stem, _, kind = name.name.partition(".")
             if kind.lower() in (members := found.setdefault(str(name.with_name(stem)), {})):
@@ -59,6 +61,10 @@ def _by_key(archive: tarfile.TarFile) -> dict[str, dict[str, tarfile.TarInfo]]:
     archive.fileobj.seek(archive.offset)
     if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise tarfile.TarError(f"no member and no end at byte {archive.offset}")
+    if any(block.strip(b"\0") for block in iter(lambda: archive.fileobj.read(2**20), b"")):
+        raise Refusal(
+            f"{archive.name!s} goes on after its end, as tar files joined by cat do.", "Name them one by one."
+        )
     return found
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import struct
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,10 +39,13 @@ class Tokenized:
         dtype = np.min_scalar_type(tokenizer.vocab_size - 1)
 
         def fill(writer: Writer) -> dict[str, Any]:
-            notes: list[str] = []
+            notes, nulls = list[str](), Counter[Path]()
             with text_files.noting(notes):
-                pieces = (piece for path in files for piece in _pieces(path, field, encoding))
-                return {"notes": notes, "fingerprint": _write_tokens(pieces, tokenizer, dtype, writer)}
+                pieces = (piece for path in files for piece in _pieces(path, field, encoding, nulls))
+                fingerprint = _write_tokens(pieces, tokenizer, dtype, writer)
+            if nulls:
+                notes.append(f"{nulls.total():,} record(s) whose text is null are left out, in {listing(nulls, 3)}")
+            return {"notes": notes, "fingerprint": fingerprint}
 
         self._archive = Archive.cached("tokens", self._name, cache.stamps(files), fill)
         self.tokens = self._archive.array("body", dtype)
@@ -170,10 +174,15 @@ def _mapped(path: Path, dtype: np.dtype) -> np.ndarray:
     return np.memmap(path, dtype, mode="r") if path.stat().st_size else np.zeros(0, dtype)
 
 
-def _pieces(path: Path, field: str, encoding: str | None) -> Iterator[Piece]:
+def _pieces(path: Path, field: str, encoding: str | None, nulls: Counter[Path]) -> Iterator[Piece]:
     if records.holds_records(path):
         for place, record in records.read(path, encoding, [field]):
             text = record[key] if (key := records.key_for(field, record)) else None
+            if key and text is None:
+                nulls[path] += 1
+                continue
+            if key and not isinstance(text, str):
+                raise Refusal(f"{place}: {field!r} holds a {type(text).__name__}, not text.", "Set data.text_field.")
             if not isinstance(text, str):
                 raise Refusal(
                     f"{place}: no text under {field!r}. The keys there are: {listing(record)}.",

@@ -1,6 +1,8 @@
 """Drawing from several datasets by weight. Which sample a draw takes follows from the seed and the draw's number."""
 
+import itertools
 import math
+import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import lru_cache
@@ -28,12 +30,17 @@ class Mixture(Dataset):
     The weights are shares of the tokens if all datasets have `tokens_per_sample`, and otherwise of the samples.
     """
 
-    def __init__(self, sources: Mapping[str, Any], weights: Mapping[str, float] | None = None) -> None:
+    def __init__(self, sources: Mapping[str, Any] | Sequence[Any], weights: Any = None) -> None:
+        """Both are dicts by name; or lists, whose places are then the names."""
+        sources = sources if isinstance(sources, Mapping) else {str(at): it for at, it in enumerate(sources)}
         weights = dict.fromkeys(sources, 1.0) if weights is None else weights
+        if not isinstance(weights, Mapping):
+            weights = dict(itertools.zip_longest(sources, weights))
         if set(weights) != set(sources):
             raise Refusal(f"a mixture of {listing(sources)} has weights for {listing(weights)}.", "Give one to each.")
         for name, weight in weights.items():
             check_weight(name, weight)
+        weights = {name: float(weight) for name, weight in weights.items()}
         names = [name for name in sources if weights[name]]
         if not names:
             raise Refusal("the mixture has no source with a weight above 0.", "Add data.sources.NAME.path=PATH.")
@@ -89,7 +96,7 @@ class Mixture(Dataset):
 
 def check_weight(name: str, weight: Any) -> None:
     """Refuse what is not one."""
-    if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 <= weight < math.inf:
+    if isinstance(weight, bool) or not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
         raise Refusal(f"the weight of the source {name} is {weight!r}.", "Give a number, at least 0.")
 
 
@@ -154,7 +161,7 @@ class Draws:
         return shuffled(places, self._lengths[name], seeding.derive(self._seed, "order", name, epoch)).tolist()
 
 
-class _DrawFetcher(Fetcher):
+class DrawFetcher(Fetcher):
     """A request's indices are the numbers of draws."""
 
     def __init__(self, split: Split, seed: int, draws: Draws) -> None:
@@ -162,6 +169,7 @@ class _DrawFetcher(Fetcher):
         self._draws = draws
 
     def sample(self, epoch: int, index: int) -> Any:
+        """The sample of one draw."""
         heartbeat()
         name, passes, place = self._draws.sample_of(index)
         if self._is_random:
@@ -193,7 +201,7 @@ class MixtureBatches(MapBatches):
             Request(0, deal(own, world.data_rank, world.data_size, trainer.micro_batch_size), [own[0]] * 2, after)
             for own, after in steps()
         )
-        loader = Loader(_DrawFetcher(self._split, self._seed, draws).fetch, requests, self._loader, world)
+        loader = Loader(DrawFetcher(self._split, self._seed, draws).fetch, requests, self._loader, world)
         for batch, (own, after) in zip(loader, steps(), strict=True):
             counts = draws.counts(own.stop)
             state = {"rates": mixture.rates, "seed": self._seed, "draws": own.stop, "before": draws.before}

@@ -9,7 +9,7 @@ from harness.config import targets
 from harness.config.schema import Config, Spec
 from harness.data.loading import fingerprints, splits
 from harness.data.loading.batches import Collate, Fetcher, MapBatches, MapValidation, MicroBatch
-from harness.data.loading.mixing import Mixture, MixtureBatches
+from harness.data.loading.mixing import DrawFetcher, Draws, Mixture, MixtureBatches
 from harness.data.loading.streams import Stream, StreamBatches, StreamValidation
 from harness.distributed.world import World
 from harness.errors import Refusal
@@ -45,6 +45,8 @@ class DataSource:
         self.dataset = self.split.dataset
         self.classes = splits.classes_of(self.dataset)
         self.notes = list(getattr(self.dataset, "notes", []))
+        # With a limit, a mixture is the plain dataset of its first draws.
+        self._is_mixed = isinstance(self.dataset, Mixture) and self.split.length == len(self.dataset)
         self._require_same_length()
         self._stream = (
             Stream(self.split, config.loader, config.seed, world, limit) if self.split.length is None else None
@@ -88,10 +90,16 @@ class DataSource:
                 f"data.train has {length} samples, fewer than one batch of {trainer.batch_size}.",
                 "Lower trainer.batch_size, or set trainer.drop_last=false.",
             )
-        is_mixed = isinstance(self.dataset, Mixture) and length == len(self.dataset)  # a limit keeps the first draws
-        return (MixtureBatches if is_mixed else MapBatches)(
+        return (MixtureBatches if self._is_mixed else MapBatches)(
             self.split, trainer, self._config.loader, self._config.seed, self._world
         )
+
+    def training_fetcher(self) -> Fetcher:
+        """What gives the samples behind the indices of a fresh run's batches."""
+        seed, shuffle = self._config.seed, self._config.trainer.shuffle
+        if self._is_mixed:
+            return DrawFetcher(self.split, seed, Draws(self.dataset, seed, shuffle))
+        return Fetcher(self.split, seed)
 
     def for_validation(self, together: bool = False) -> Iterable[MicroBatch]:
         """Each sample once, on one of the ranks. `together`, the ranks share each of one process's batches."""

@@ -35,11 +35,14 @@ class Stream:
     def __init__(self, source: Split, config: LoaderConfig, seed: int, world: World, limit: int | None) -> None:
         self._source, self._seed, self._world, self._limit = source, seed, world, limit
         self.last_mark: dict[str, Any] | None = None  # before the last round that was read, even an empty one
+        self._iterator: Iterator[Any] | None = None
+        self._looked_at: list[Any] = []
         self._read = 0  # samples of this epoch, on this rank
         with seeding.preserved():
             self._fresh = _state_of(source.dataset)
             first = list(itertools.islice(self._samples(0), 8))
-            self._rewind()
+            self.rewind()
+            self._looked_at = first if self._fresh is _END else []
         self.digest = _fingerprint(first)
         prints = world.gather((self.digest, first[:1]))
         self.example = next((samples[0] for _, samples in prints if samples), _END)
@@ -109,7 +112,7 @@ class Stream:
             warn(f"{name} goes on from its own state, but with another sample than the run would have had next")
             return itertools.chain(first, samples)
         warn(f"the state_dict of {name} loses samples, as one with a shuffle buffer does, so it is read again instead")
-        self._rewind()
+        self.rewind()
         return None
 
     def _mark(self, epoch: int) -> dict[str, Any] | None:
@@ -122,8 +125,8 @@ class Stream:
             "state": _state_of(self._source.dataset),
         }
 
-    def _rewind(self) -> None:
-        """A stream that keeps its place would otherwise have lost the samples that were only looked at."""
+    def rewind(self) -> None:
+        """Put a stream that keeps its place back at its start."""
         if self._fresh is not _END:
             self._source.dataset.load_state_dict(copy.deepcopy(self._fresh))
 
@@ -136,7 +139,11 @@ class Stream:
         iterator, self._read = None, start
         for index in itertools.islice(itertools.count(), start, self._limit):
             seeding.seed_all(seeding.derive(self._seed, self._source.name, epoch, index))
-            iterator = iter(dataset) if iterator is None else iterator
+            if iterator is None:
+                earlier, self._iterator = self._iterator, iter(dataset)
+                # One that always returns the same generator would have lost the samples that were only looked at.
+                is_same = earlier is self._iterator and earlier is not dataset
+                iterator, self._looked_at = itertools.chain(self._looked_at if is_same else [], self._iterator), []
             if (sample := next(iterator, _END)) is _END:
                 return
             heartbeat()
@@ -191,6 +198,7 @@ class StreamValidation:
         self._stream, self._round_size = stream, round_size
 
     def __iter__(self) -> Iterator[MicroBatch]:
+        self._stream.rewind()  # the last validation may have stopped short of its end
         return (it.parts[0] for it in self._stream.rounds(0, self._round_size, None))
 
 
@@ -200,7 +208,7 @@ def _state_of(dataset: Any) -> Any:
     return copy.deepcopy(dataset.state_dict()) if has_state and not isinstance(dataset, torch.nn.Module) else _END
 
 
-def _fingerprint(samples: list[Any]) -> str:
+def _fingerprint(samples: list[Any], depth: int = 0) -> str:
     digest = hashlib.sha256()
     for leaf in tree_leaves(samples):
         if isinstance(leaf, torch.Tensor):
@@ -209,4 +217,9 @@ def _fingerprint(samples: list[Any]) -> str:
             digest.update(leaf.tobytes())
         elif isinstance(leaf, str | bytes | int | float):
             digest.update(repr(leaf).encode())
+        elif depth < 3 and not callable(leaf):  # a dataclass, or any other object
+            names = [*getattr(leaf, "__dict__", ()), *getattr(type(leaf), "__slots__", ())]
+            digest.update(
+                _fingerprint([getattr(leaf, name, None) for name in names], depth + 1).encode() if names else b""
+            )
     return digest.hexdigest()
