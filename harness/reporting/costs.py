@@ -41,9 +41,20 @@ def peak_tflops(device_name: str) -> float | None:
 def skeleton(factory: Factory, seed: int) -> nn.Module:
     """The model, with no memory for its parameters if its constructor allows that."""
     try:
-        return build_deferred(factory, seed).model
+        model = build_deferred(factory, seed).model
     except (CannotDefer, RuntimeError, TypeError, ValueError):
-        return build_whole(factory, seed)
+        model = build_whole(factory, seed)
+    if all(it.is_meta for it in model.parameters()):
+        return model
+    return copy.deepcopy(model, _stand_ins(model))  # the factory may have returned modules that the run trains
+
+
+def _stand_ins(module: nn.Module) -> dict[int, Any]:
+    """For `deepcopy`: its parameters, with no values."""
+    return {
+        id(it): nn.Parameter(torch.empty(it.shape, dtype=it.dtype, device="meta"), it.requires_grad)
+        for it in module.parameters()
+    }
 
 
 def make_fake(model: nn.Module, batch: Any, dtype: torch.dtype) -> tuple[FakeTensorMode, Any]:
@@ -102,7 +113,6 @@ def ideal_seconds(
 
 def _scratch_copy(task: TaskAdapter, tree: nn.Module) -> TaskAdapter:
     """A running value in the task itself would be left holding fake tensors. The engine's parameters need no values."""
-    memo = {id(it): nn.Parameter(torch.empty(it.shape, device="meta"), it.requires_grad) for it in tree.parameters()}
-    twin = copy.deepcopy(task, task.shared_parts() | memo)
+    twin = copy.deepcopy(task, task.shared_parts() | _stand_ins(tree))
     twin.move_metrics(torch.device("cpu"))
     return twin
