@@ -18,6 +18,10 @@ class GPT(nn.Module):
         for embedding in (self.tokens, self.positions):
             nn.init.normal_(embedding.weight, std=0.02)
 
+    def get_output_embeddings(self) -> nn.Linear:
+        """The head, under the name that transformers gives it."""
+        return self.head
+
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.tokens(tokens) + self.positions.weight[: tokens.shape[1]]
         return self.head(self.norm(self.blocks(x)))

@@ -29,7 +29,8 @@ _PATH_KEYS = re.compile(
 _OPEN_GROUPS = ("callbacks", "loggers")
 # Settings that the shipped configs leave out, so that released runs and users' own targets do not get new arguments.
 _ABSENT_KEYS = (
-    r"(task\.(class_weights|auroc|teacher|aux_loss|reference)|data\.(test|val_sets|sources)|input)[.=]|extra\."
+    r"(task\.(class_weights|auroc|teacher|aux_loss|chunked_loss|reference)"
+    r"|data\.(test|val_sets|sources)|input)[.=]|extra\."
 )
 _SWEEP_FLAGS = {"-m", "--multirun", "hydra.mode=MULTIRUN"}
 _PLAIN = re.compile(r"[\w/.*@%+:-]*", re.ASCII)

@@ -101,3 +101,14 @@ def default_group_timeout(timeout: timedelta) -> Iterator[None]:
         yield
     finally:
         c10d.default_pg_timeout, c10d.default_pg_nccl_timeout = before
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether any hook sees the module's output, or its gradient."""
+    everywhere = torch.nn.modules.module._global_forward_hooks
+    return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks or everywhere)
+
+
+def writes_in_place(operator: Any) -> bool:
+    """Whether an operator of the dispatcher may change one of its arguments."""
+    return operator._schema.is_mutable

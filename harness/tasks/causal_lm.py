@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from harness.checkpoint.conversions import is_transformers_model
 from harness.checkpoint.description import unwrapped
 from harness.errors import Refusal
+from harness.tasks import chunked_loss
+from harness.tasks.deferred_logits import DeferredLogits, deferring
 from harness.tasks.supervised import IGNORE, Supervised, logits_in, logits_of, unpack
 
 
@@ -21,12 +23,12 @@ class CausalLM(Supervised):
     higher_is_better = {"perplexity": False, "accuracy": True}
     counts_tokens = True
     _shift_checked = False
-    aux_loss = True
+    aux_loss = chunked_loss = True
     began_without_aux_loss = False  # as a run of the first release did
 
-    def __init__(self, label_smoothing: float = 0.0, aux_loss: bool = True) -> None:
+    def __init__(self, label_smoothing: float = 0.0, aux_loss: bool = True, chunked_loss: bool = True) -> None:
         super().__init__(label_smoothing)
-        self.aux_loss = aux_loss
+        self.aux_loss, self.chunked_loss = aux_loss, chunked_loss
 
     def expect_model(self, model: Any, *_: Any) -> list[str]:
         """Returns a note for a model that would see the tokens which it is to predict."""
@@ -49,18 +51,28 @@ class CausalLM(Supervised):
         inputs, targets = self._unpack(batch)
         # A subclass that builds on this method expects one tensor, and has added what it wants itself.
         is_own = type(self).loss is CausalLM.loss and self.aux_loss and not self.began_without_aux_loss
-        logits, auxiliary = self._output(model, inputs, targets, with_aux_loss=is_own)
-        loss = self._cross_entropy(*self._rows(logits, targets))
+        logits, auxiliary = self._perhaps_deferred(model, inputs, targets, with_aux_loss=is_own)
+        if isinstance(logits, DeferredLogits):
+            total = chunked_loss.summed_loss(logits, targets.reshape(-1).long(), self.label_smoothing)
+            loss = total / (targets != IGNORE).sum().clamp(min=1)
+        else:
+            loss = self._cross_entropy(*self._rows(logits, targets))
         return loss if auxiliary is None else {"loss": loss + auxiliary, "cross_entropy": loss, "aux_loss": auxiliary}
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         """The summed loss and hits, and each sample's mean loss."""
-        logits, targets = self._flat(model, batch)
-        losses = nn.functional.cross_entropy(logits, targets, reduction="none").view(len(unpack(batch)[1]), -1)
+        inputs, targets = self._unpack(batch)
+        logits = self._perhaps_deferred(model, inputs, targets, with_aux_loss=False)[0]
+        if isinstance(logits, DeferredLogits):
+            losses, guesses = chunked_loss.losses_and_guesses(logits, targets := targets.reshape(-1).long())
+        else:
+            logits, targets = self._rows(logits, targets)
+            losses, guesses = nn.functional.cross_entropy(logits, targets, reduction="none"), logits.argmax(1)
+        losses = losses.view(len(unpack(batch)[1]), -1)
         tokens = (targets != IGNORE).view_as(losses).sum(1)
         return {
             "loss": losses.double().sum(),
-            "hits": (logits.argmax(1) == targets).sum(),
+            "hits": (guesses == targets).sum(),
             "each/loss": losses.sum(1) / tokens.clamp(min=1),
             "each/tokens": tokens,
         }
@@ -83,6 +95,23 @@ class CausalLM(Supervised):
         ):
             raise Refusal("the data has pairs of a chosen and a rejected reply.", "Use task=dpo.")
         return inputs, targets
+
+    def _perhaps_deferred(self, model: nn.Module, inputs: Any, targets: Tensor, with_aux_loss: bool) -> tuple[Any, Any]:
+        """A subclass may want the logits, and a run of the first release goes on with the rounding that it had."""
+        if (
+            type(self) is not CausalLM
+            or not self.chunked_loss
+            or self.began_without_aux_loss
+            or targets.is_floating_point()
+        ):
+            return self._output(model, inputs, targets, with_aux_loss)
+        with deferring(model):
+            logits: Any
+            logits, auxiliary = self._output(model, inputs, targets, with_aux_loss)
+        if isinstance(logits, DeferredLogits):
+            self._require_fit(logits.shape, targets)
+            logits = logits.whole if logits.is_computed else logits
+        return logits, auxiliary
 
     def _logits(self, model: nn.Module, inputs: Any, targets: Tensor) -> Tensor:
         return self._output(model, inputs, targets, with_aux_loss=False)[0]

@@ -112,13 +112,17 @@ class Supervised:
         return self._rows(self._logits(model, inputs, targets), targets)
 
     def _rows(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        self._require_fit(logits.shape, targets)
         width, soft = logits.shape[-1], targets.is_floating_point()
+        return logits.reshape(-1, width).float(), targets.reshape(-1, width) if soft else targets.reshape(-1).long()
+
+    def _require_fit(self, shape: torch.Size, targets: Tensor) -> None:
+        width, soft = shape[-1], targets.is_floating_point()
         if self._lowest < 0 or self._highest >= width:
             raise Refusal(
                 f"the data has the label {self._lowest if self._lowest < 0 else self._highest}, but the model's head "
                 f"has {width} outputs, for labels 0 to {width - 1}.",
                 "Enlarge the head, or number the labels from 0.",
             )
-        if targets.numel() != (logits.numel() if soft else logits.numel() // width):
-            raise Refusal(f"the model's output, {list(logits.shape)}, does not fit the targets, {list(targets.shape)}.")
-        return logits.reshape(-1, width).float(), targets.reshape(-1, width) if soft else targets.reshape(-1).long()
+        if targets.numel() != (shape.numel() if soft else shape.numel() // width):
+            raise Refusal(f"the model's output, {list(shape)}, does not fit the targets, {list(targets.shape)}.")

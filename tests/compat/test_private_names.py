@@ -50,6 +50,7 @@ GLOBAL = [
     "torch.ops.aten._adaptive_avg_pool2d_backward",
     "torch.ops.aten._adaptive_avg_pool3d_backward",
     "torch.nn.modules.batchnorm._NormBase",
+    "torch.nn.modules.module._global_forward_hooks",
     "torch.nn.modules.batchnorm._BatchNorm",
     "torch.utils._pytree.tree_map_only",
     "torch.utils._python_dispatch.TorchDispatchMode",
@@ -81,6 +82,7 @@ OF_A_TRANSFORMERS_MODEL = [
     "_weight_conversions",
 ]
 OF_A_MODULE = ["_parameters", "_modules", "_buffers", "_non_persistent_buffers_set", "_state_dict_hooks"]
+OF_A_MODULE += ["_forward_hooks", "_backward_hooks", "_backward_pre_hooks"]
 OF_A_MODULE += ["_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"]
 NOT_PRIVATE = ["_exit", "_asdict", "_fields", "_replace"]  # of os and of named tuples
 WHILE_IT_RUNS = [
