@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor
 
@@ -36,9 +37,12 @@ class EMA:
         self._copies = [(target, source) for target, source in pairs if target is not source]
         self._fill_teachers()
 
-    def update(self) -> None:
-        """Move the average towards the present weights."""
-        foreach_lerp_(self._averages, self._weights, 1 - self._decay)
+    def update(self, is_bad: Tensor | None = None) -> None:
+        """Move the average towards the present weights, unless the device has found that the step `is_bad`."""
+        share: Any = 1 - self._decay
+        if is_bad is not None:
+            share = [(1 - is_bad) * share] * len(self._averages)
+        foreach_lerp_(self._averages, self._weights, share)
         self._fill_teachers()
 
     @contextmanager

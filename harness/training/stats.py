@@ -20,23 +20,27 @@ class HostValues(NamedTuple):
     lr_mark: float  # a small hash of the learning rate, which shows whether the ranks have the same
 
 
-_FIRST_HOST_VALUE, _FIRST_FLAG = 2, 2 + len(HostValues._fields)
+_FIRST_HOST_VALUE, _FIRST_FLAG = 3, 3 + len(HostValues._fields)
 
 
 class StepStats:
     """What a step did, over all ranks. On CUDA, the first read of a value waits for the step to finish."""
 
-    def __init__(self, step: int, sums: "StepSums", lr: float, loss_scale: float | None, lrs: dict[str, float]) -> None:
+    def __init__(self, step: int, sums: "StepSums", lr: float, lrs: dict[str, float]) -> None:
         self.step = step  # counted from 1
         self.lr = lr  # of the parameters that have the optimizer's own; if none has, the highest
         self.lrs = lrs  # of each group, by its label
-        self.loss_scale = loss_scale  # None unless the precision is fp16
         self._sums = sums
 
     @property
     def loss(self) -> float:
         """The mean over the global batch's samples or tokens."""
         return self._sums.loss
+
+    @property
+    def loss_scale(self) -> float | None:
+        """What the loss was multiplied by. None unless the precision is fp16."""
+        return self._sums.loss_scale
 
     @property
     def parts(self) -> dict[str, float]:
@@ -67,13 +71,20 @@ class StepStats:
 class StepSums:
     """Collective. Adds up each rank's share of the mean loss and of the squared gradient norm, with some flags."""
 
-    def __init__(self, loss: Tensor, squares: Tensor, host: HostValues, used: Tensor, parts: dict[str, Tensor]) -> None:
-        """`used` has a flag for each parameter. `parts` has a weighted value and its weight under each name."""
+    def __init__(
+        self, loss: Tensor, squares: Tensor, scale: Tensor, host: HostValues, used: Tensor, parts: dict[str, Tensor]
+    ) -> None:
+        """`used` has a flag for each parameter. `parts` has a weighted value and its weight under each name.
+
+        `scale` is the loss scale on rank 0 in fp16, and otherwise zero.
+        """
         self._part_names = list(parts)
         device, known = loss.device, torch.tensor(host, dtype=torch.float32)
         if device.type == "cuda":
             known, used = (it.pin_memory() if it.is_cpu else it for it in (known, used))
-        pieces = [piece.to(device, torch.float32, non_blocking=True).view(-1) for piece in (loss, squares, known, used)]
+        pieces = [
+            piece.to(device, torch.float32, non_blocking=True).view(-1) for piece in (loss, squares, scale, known, used)
+        ]
         self.on_device = torch.cat([*pieces, *parts.values()])
         dist.all_reduce(self.on_device)
         self._on_host = self.on_device.to("cpu", non_blocking=True)
@@ -104,6 +115,11 @@ class StepSums:
         pairs = self._values[len(self._values) - 2 * len(self._part_names) :]
         named = zip(self._part_names, pairs[::2], pairs[1::2], strict=True)
         return {name: total / weight for name, total, weight in named if weight}
+
+    @property
+    def loss_scale(self) -> float | None:
+        """None if there is none."""
+        return self._values[2] or None
 
     @property
     def is_finite(self) -> bool:

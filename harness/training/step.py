@@ -66,7 +66,7 @@ class Updater:
         self.ema = EMA(engine, config.ema_decay) if config.ema_decay else None
         # Fused Adam can skip a bad step by itself, so the host need not wait for the GPU to learn whether it was one.
         on_gpu = engine.world.device.type == "cuda" and not engine.config.cpu_offload
-        self.runs_ahead = on_gpu and optimizer.is_fused_adam and not (self.scaler or self.ema)
+        self.runs_ahead = on_gpu and optimizer.is_fused_adam
         self.save_due_at = 0  # the last step at which rank 0's clock called for a checkpoint; the same on all ranks
         self._pending: _Pending | None = None  # a step whose outcome the host has not read
         self._last: _Pending | None = None
@@ -282,7 +282,10 @@ class Updater:
         used = torch.ones(len(gradients))
         if unseen:
             used[unseen] = 0
-        sums = StepSums(loss, sum_of_squares(optimizer.gradients), host, used, self._all_parts(loss))
+        scale = (
+            self.scaler.scale(torch.ones_like(loss)) if self.scaler and engine.world.is_main else torch.zeros_like(loss)
+        )
+        sums = StepSums(loss, sum_of_squares(optimizer.gradients), scale, host, used, self._all_parts(loss))
         if unseen:  # as in plain PyTorch, no gradient means no decay and no momentum either
             optimizer.attach([it if sums.was_used(index) else None for index, it in enumerate(gradients)])
         if not self._has_graph and not any(map(sums.was_used, active)):
@@ -295,20 +298,19 @@ class Updater:
 
     def _apply(self, sums: StepSums) -> StepStats:
         optimizer, limit = self.optimizer, self._config.clip_norm
-        (changes, rates, lr), loss_scale = self.schedule.next_update(), None
+        changes, rates, lr = self.schedule.next_update()
         is_bad = (~sums.on_device[:2].sum().isfinite()).float() if self.runs_ahead else None
         if self.runs_ahead or sums.is_finite:
             if limit and (self.runs_ahead or sums.grad_norm > limit):
                 optimizer.scale_gradients((limit / (sums.on_device[1].sqrt() + 1e-6)).clamp(max=1))
             optimizer.step(changes, self._progress.step + 1, is_bad)
             if self.ema:
-                self.ema.update()
+                self.ema.update(is_bad)
         if self.scaler:
-            loss_scale = self.scaler.get_scale()
             self.scaler.update()
         optimizer.zero_grad()
         self._holds_gradients = False
-        return StepStats(self._progress.step + 1, sums, lr, loss_scale, rates)
+        return StepStats(self._progress.step + 1, sums, lr, rates)
 
 
 def _different_rates(step: int) -> HarnessError:

@@ -71,6 +71,22 @@ def an_overflow_is_skipped(engine):
     assert [(it.skipped, it.loss_scale) for it in stats] == [(False, 256), (overflows, 256), (False, 256 >> overflows)]
 
 
+def a_skipped_step_moves_nothing_while_the_host_runs_ahead():
+    """The first scales overflow. A run that starts at the last makes the same updates from the same batch."""
+
+    def ends(scale, steps):
+        settings = {"scheduler": {"warmup_steps": 5}, "trainer": {"batch_size": 6, "ema_decay": 0.5}}
+        job = Trainer(toys.Lm, "causal_lm", precision=FP16 | {"init_scale": scale}, **settings)
+        batch, stats = next(job.batches(toys.Tokens())), []
+        while len(stats) < steps or stats[-2].skipped:
+            stats.append(job.step(batch))
+        return stats, job.state_dict(), job.validate(toys.Tokens())
+
+    stats, *with_skips = ends(2.0**24, 2)
+    assert stats[0].skipped and [it.skipped for it in stats[-2:]] == [False, False]
+    torch.testing.assert_close(with_skips, list(ends(stats[-1].loss_scale, 2)[1:]), rtol=0, atol=0)
+
+
 def resume_is_exact(engine, folder):
     """With dropout, BatchNorm, augmentation, loader workers, a schedule and asynchronous saves."""
 
@@ -108,7 +124,7 @@ def an_asynchronous_save_keeps_nothing_pinned():
 
 def callbacks_that_make_no_requests_add_no_wait():
     def waits(**settings):
-        job = Trainer(toys.Cnn, trainer={"batch_size": 4, "log_every": 100}, **settings)
+        job = Trainer(toys.Cnn, **{"trainer": {"batch_size": 4, "log_every": 100}} | settings)
         batches = job.batches(toys.Images())
         job.step(next(batches))
         before = simulator.counter("waits")
@@ -118,6 +134,10 @@ def callbacks_that_make_no_requests_add_no_wait():
 
     quiet = [{"_target_": f"harness.callbacks.{name}"} for name in ("norms.Norms", "mean_loss.MeanLoss")]
     assert waits(callbacks=quiet) == waits(checkpoint={"every_minutes": 9}) == waits() <= 3
+    averaged = {"batch_size": 4, "log_every": 100, "ema_decay": 0.5}
+    for engine in ("fsdp2", {"name": "fairscale", "scaler": "fairscale"}):
+        in_fp16 = waits(engine=engine, precision=FP16 | {"init_scale": 8}, trainer=averaged)
+        assert in_fp16 == waits(engine=engine, precision="bf16") <= 3, (engine, in_fp16)
 
 
 def an_optimizer_matches_across_a_resume(optimizer, engines):
@@ -188,6 +208,7 @@ def cases():
         for name, case in (*optimizer_cases(), *task_cases(), *lora_cases())
     )
     yield "load", a_load_forgets_the_step_that_is_still_unread
+    yield "skips", a_skipped_step_moves_nothing_while_the_host_runs_ahead
     yield "pinned", an_asynchronous_save_keeps_nothing_pinned
     yield "waits", callbacks_that_make_no_requests_add_no_wait
     yield "fsdp2-compile", partial(matches_plain_pytorch, ENGINES["fsdp2"] | {"compile": True})
@@ -228,6 +249,7 @@ USUAL = [
     "load",
     "pinned",
     "waits",
+    "skips",
     "fairscale-flat-fp16-accumulated",
     "fairscale-bf16-accumulated",
     "fairscale-own-scaler-overflow",
