@@ -77,7 +77,8 @@ class Pipeline:
         for step in self._after_fit if fits else self._steps:
             image = step(image)
         pixels = image if isinstance(image, Tensor) else v2.functional.pil_to_tensor(image)
-        return (pixels - self._mean) / self._std
+        # Channels first before any arithmetic: over three interleaved channels, it cannot use vector instructions.
+        return (pixels.contiguous() - self._mean).div_(self._std)
 
 
 def mixed(dataset: Any, mixup: float, cutmix: float) -> Any:

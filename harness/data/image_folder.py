@@ -80,8 +80,10 @@ class ImageFolder(Dataset):
         digest = hashlib.sha256()
         for path, name in self.files:
             heartbeat()
-            size = os.path.getsize(path) if os.path.exists(path) else None
-            digest.update(ascii((os.path.basename(path), size, name)).encode())
+            try:
+                digest.update(os.fsencode(f"{path.rpartition('/')[2]} {os.stat(path).st_size} {name}\n"))
+            except OSError:  # whoever decodes it reports that
+                continue
         digest.update(str([digests.of_file(self.files[it][0]) for it in image_survey.spread(len(self.files))]).encode())
         return digest.hexdigest()
 

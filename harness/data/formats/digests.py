@@ -32,7 +32,11 @@ def of_files(paths: list[str], name: object) -> np.ndarray:
 
 def _key(path: str) -> int:
     heartbeat()
-    return digest(ascii(cache.stamps([path])).encode())
+    try:
+        stat = os.stat(path)
+    except OSError:
+        return digest(os.fsencode(path))
+    return digest(b"%s %d %d %d" % (os.fsencode(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
 
 
 def of_file(path: str) -> int:

@@ -52,6 +52,12 @@ def _formats() -> dict[str, str]:
     return {suffix: kind for suffix, kind in known.items() if kind in Image.OPEN and kind not in _NOT_PICTURES}
 
 
+@cache
+def _format_names() -> list[str]:
+    """In the order in which they are tried."""
+    return sorted(set(_formats().values()), key=lambda name: (name not in ("JPEG", "PNG"), name))
+
+
 def suffixes() -> list[str]:
     """Those of the pictures that Pillow reads."""
     return list(_formats())
@@ -77,12 +83,14 @@ def decode(source: str | bytes, at_least: int, given: PixelRange = None, name: s
                 scaled = (values.astype(np.float32).clip(0, white) * (255 / white)).round().astype(np.uint8)
                 if not is_colour:
                     return Image.fromarray(scaled).convert("RGB")
-            upright = ImageOps.exif_transpose(image)
+            upright = image
+            upright.load()
+            ImageOps.exif_transpose(upright, in_place=True)
             if values is not None and white != 65535:
                 upright = Image.fromarray(np.dstack([scaled, np.asarray(upright)[..., 3:]]))
             if upright.has_transparency_data:
                 upright = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))
-            return upright.convert("RGB")
+            return upright if upright.mode == "RGB" else upright.convert("RGB")  # which would copy it
     except Exception as error:
         cause = "it is in no known format" if isinstance(error, Image.UnidentifiedImageError) else first_line(error)
         raise Refusal(
@@ -112,7 +120,7 @@ def _opened(source: str | bytes) -> Iterator[Image.Image]:
 
 def _header_of(source: str | bytes) -> Image.Image:
     """Whatever size it states."""
-    formats = sorted(set(_formats().values()))
+    formats = _format_names()
     try:
         return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=formats)
     except Image.DecompressionBombError:
