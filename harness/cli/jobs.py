@@ -114,7 +114,8 @@ def prepare_process(command: str, config: Config) -> None:
     from harness.engines import registry
     from harness.training.recipe import check_optimizing
 
-    registry.engine_class(config.engine)
+    if config.engine.name != "auto":
+        registry.engine_class(config.engine)
     for key in (key for key in settings.needed_targets(command, config) if key != "optimizer"):
         targets.check(settings.spec_at(config, key), key)
     if command not in settings.STORED_CONFIG:
@@ -155,16 +156,18 @@ def plan(composed: DictConfig) -> None:
 
     from harness.distributed.failure import MEMORY_ADVICE
     from harness.jobs.plan import estimate
+    from harness.training.footprint import room_in
 
     found, card = estimate(config), config.plan.memory_gib
-    print(
-        f"{found.parameters:,} parameters on {config.plan.world_size} rank(s), {config.engine.name}, {found.precision}"
+    engine = found.engine.name + (
+        "" if found.engine.sharding == config.engine.sharding else f" with {found.engine.sharding}"
     )
+    print(f"{found.parameters:,} parameters on {config.plan.world_size} rank(s), {engine}, {found.precision}")
     print(f"each rank runs {found.accumulation} micro-batch(es) of {found.micro_batch} sample(s) a step\n")
     sizes = found.memory | {"peak": found.peak} | found.host_memory
     print(as_text(["at one rank's peak", "GiB"], [[name, number(size / 2**30)] for name, size in sizes.items()]))
     print(f"\neach rank sends {number(found.traffic / 2**30)} GiB a step, and receives as much")
-    fits = found.peak * 1.1 + 2**31 <= card * 2**30
+    fits = found.peak <= room_in(card * 2**30, on_gpu=True)
     print(f"{'fits' if fits else 'does not fit'} a card of {card:g} GiB, allowing 10% and 2 GiB for what is left out:")
     print("the CUDA context, NCCL's buffers, kernel workspaces and fragmentation. Compilation is not modelled.")
     if not fits:

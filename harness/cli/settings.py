@@ -75,6 +75,8 @@ def typed(command: str, values: dict[str, Any]) -> tuple[Config, EvalConfig]:
     if isinstance(options, PredictConfig):
         _require_input_and_output(options)
     support.check(config.engine)
+    if command in STORED_CONFIG and (config.engine.name == "auto" or config.trainer.auto_micro_batch):
+        raise Refusal("auto goes by the memory that training takes.", f"For {command}, name an engine or a size.")
     for key in ("lr", "weight_decay"):
         value = config.optimizer.get(key, 0)
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < float("inf"):

@@ -22,7 +22,9 @@ def setting(default: Any, doc: str, added: bool = False, **bounds: float) -> Any
 class EngineConfig:
     """How the model is sharded."""
 
-    name: Literal["fsdp2", "fsdp1", "fairscale", "ddp"] = setting("fsdp2", "Set by `engine=NAME`.")
+    name: Literal["fsdp2", "fsdp1", "fairscale", "ddp", "auto"] = setting(
+        "fsdp2", "Set by `engine=NAME`. `auto` takes the fastest that fits."
+    )
     flatten_parameters: bool | None = setting(
         None, "fairscale's own flag; on fsdp1, `use_orig_params` inverted. Null: true, unless fsdp1 compiles."
     )
@@ -35,6 +37,10 @@ class EngineConfig:
     activation_checkpointing: bool = setting(False, "Recompute each unit's activations in backward.")
     compile: bool = setting(False, "`torch.compile` each unit.")
     scaler: Literal["torch", "fairscale"] = setting("torch", "On fairscale: whose ShardedGradScaler fp16 uses.")
+    recompute_every: int = setting(1, "With checkpointing: recompute only every Nth unit.", added=True, least=1)
+    keep_matmuls: bool = setting(
+        False, "With checkpointing: keep the results of linear layers, and recompute only the rest.", added=True
+    )
 
 
 @dataclass(frozen=True)
@@ -103,7 +109,7 @@ class TrainerConfig:
     """Batches, limits and validation."""
 
     batch_size: int = setting(64, "The global batch of one update. It need not divide by the rank count.", least=1)
-    micro_batch_size: int | None = setting(None, "The most samples that a rank takes at once.", least=1)
+    micro_batch_size: int | None = setting(None, "The most samples that a rank takes at once, or `auto`.", least=1)
     val_batch_size: int | None = setting(None, "The same for validation. Null: as in training.", least=1)
     max_steps: int | None = setting(None, "The run ends at this step, or at `max_epochs` if that is first.", least=1)
     max_epochs: int | None = setting(None, "Passes over the training data. With both limits null, one.", least=1)
@@ -145,6 +151,18 @@ class TrainerConfig:
     optimizer_kind: Literal["auto", "elementwise", "per_parameter"] = setting(
         "auto", "Declares what an optimizer that the harness does not know needs to see at once.", added=True
     )
+    auto_micro_batch: bool = setting(
+        False, "Set by `trainer.micro_batch_size=auto`: the largest that fits.", added=True
+    )
+    memory_gib: float | None = setting(
+        None, "The memory a rank that `auto` fits. Null: its GPU's, or its share of half the RAM.", added=True, above=0
+    )
+
+    @staticmethod
+    def arranged(values: dict[str, Any]) -> dict[str, Any]:
+        """Move `auto` out of the size, which is then always a number or null."""
+        is_auto = values.get("micro_batch_size") == "auto"
+        return {**values, "micro_batch_size": None, "auto_micro_batch": True} if is_auto else values
 
 
 @dataclass(frozen=True)

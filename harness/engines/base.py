@@ -176,12 +176,16 @@ class Engine(ABC):
         if support.ENGINES[self.config.name].flattens:
             options.append(f"flatten_parameters={str(support.flattens(self.config)).lower()}")
         options += [name for name in ("cpu_offload", "activation_checkpointing", "compile") if vars(self.config)[name]]
+        if self.config.activation_checkpointing:
+            options += [f"recompute_every={self.config.recompute_every}"] if self.config.recompute_every > 1 else []
+            options += ["keep_matmuls"] if self.config.keep_matmuls else []
         return f"{', '.join(options)}; units: {self.layout.description}"
 
     @property
     def recomputes_all_units(self) -> bool:
-        """Whether activation checkpointing is on, and no unit has had to do without it."""
-        return self.config.activation_checkpointing and not self._recomputation.exempt
+        """Whether activation checkpointing is on in full, and no unit has had to do without it."""
+        is_selective = self.config.keep_matmuls or self.config.recompute_every > 1
+        return self.config.activation_checkpointing and not (is_selective or self._recomputation.exempt)
 
     @property
     def in_pass(self) -> bool:

@@ -38,11 +38,11 @@ def transform(layout: Layout, config: EngineConfig, recomputation: Recomputation
     `scope(module)` is a context in which the unit has its values. A recomputation calls `forward` and not the module,
     so it lies between the two: compiled code cannot fetch values by itself.
     """
-    for module in layout.outermost() if config.compile or config.activation_checkpointing else []:
+    for number, module in enumerate(layout.outermost() if config.compile or config.activation_checkpointing else []):
         plain = module.forward
         forward = functools.partial(_in_scope, scope, module, torch.compile(plain) if config.compile else plain)
-        if config.activation_checkpointing:
-            forward = functools.partial(recomputation.call, module, forward)
+        if config.activation_checkpointing and number % config.recompute_every == 0:
+            forward = functools.partial(recomputation.call, module, config.keep_matmuls, forward)
         module.forward = functools.update_wrapper(_Forward(forward), plain)  # type: ignore[method-assign]
 
 

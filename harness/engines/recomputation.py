@@ -5,7 +5,7 @@ changes, and the generators of Python and NumPy.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from harness import seeding
 from harness.compat.autograd_names import copy_on_write, in_func_transform, no_torch_function, set_data, version_kept
 from harness.compat.torch_names import buffer_slots, parameter_slots
 from harness.engines.bindings import Binding
+from harness.engines.kept_products import KeptProducts
 from harness.engines.plain_state import copied
 
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}  # the attributes that every module has
@@ -63,7 +64,9 @@ class Recomputation:
         self._originals: dict[Binding, Tensor] | None = None  # while a first run is under way
         self.exempt: set[nn.Module] = set()  # those that use torch.func
 
-    def call(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def call(
+        self, module: nn.Module, keeps_products: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         """`forward(*args, **kwargs)`, with its activations dropped and recomputed in backward."""
         if not torch.is_grad_enabled() or module in self.exempt or in_func_transform():
             return forward(*args, **kwargs)
@@ -71,12 +74,16 @@ class Recomputation:
         # The block may change a list that it is given. Tensors are kept, and checked, by `checkpoint` itself.
         found = {key: copied(it) for key, it in [*enumerate(args), *kwargs.items()] if not isinstance(it, Tensor)}
 
+        products = KeptProducts() if keeps_products else nullcontext()
+
         def run(*given: Any) -> Any:
             if not replay.is_active:
-                return forward(*given, **kwargs)
+                with products:
+                    return forward(*given, **kwargs)
             again = {key: copied(it) for key, it in found.items()}
             given = tuple(again.get(position, it) for position, it in enumerate(given))
-            return forward(*given, **{name: again.get(name, it) for name, it in kwargs.items()})
+            with products:
+                return forward(*given, **{name: again.get(name, it) for name, it in kwargs.items()})
 
         try:
             return checkpoint(

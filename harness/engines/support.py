@@ -26,7 +26,7 @@ ENGINES = {
 
 def check(config: EngineConfig) -> list[str]:
     """Refuse what the engine cannot do. Returns a note for each option that it accepts to no effect."""
-    own = ENGINES[config.name]
+    own = ENGINES["fsdp2" if config.name == "auto" else config.name]
     wanted = {
         f"engine.sharding={config.sharding}": lambda engine: config.sharding in engine.shardings,
         "engine.cpu_offload=true": lambda engine: engine.offloads or not config.cpu_offload,
@@ -40,7 +40,11 @@ def check(config: EngineConfig) -> list[str]:
             "engine=fsdp1 cannot do engine.compile with flatten_parameters=true: the compiler skips such modules.",
             "Use engine.flatten_parameters=false, engine=fsdp2 or engine=fairscale.",
         )
+    if config.keep_matmuls and config.compile and config.activation_checkpointing:
+        raise Refusal("engine.keep_matmuls cannot see into compiled code.", "Use engine.recompute_every instead.")
     notes = []
+    if not config.activation_checkpointing and (config.keep_matmuls or config.recompute_every > 1):
+        notes.append("engine.keep_matmuls and engine.recompute_every have no effect without activation_checkpointing")
     if config.flatten_parameters is not None and not own.flattens:
         notes.append(f"engine.flatten_parameters has no effect on {config.name}")
     if config.scaler != "torch" and not own.has_scaler:

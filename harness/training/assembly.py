@@ -1,6 +1,7 @@
 """Building every part of a trainer from its recipe. The commands and the Python API both come through here."""
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,14 +11,18 @@ from typing import Any
 
 from torch import nn
 
+from harness import seeding
 from harness.callbacks.profiler import Profiler
 from harness.checkpoint import naming
+from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.register import StateRegister
 from harness.compat import allocator
 from harness.config import targets
+from harness.config.schema import Config, EngineConfig, TrainerConfig
 from harness.data.loading import splits
 from harness.data.loading.source import DataSource
 from harness.distributed.world import World
+from harness.engines import precision
 from harness.engines.base import Engine
 from harness.errors import Refusal
 from harness.init import construction, state_dicts
@@ -30,12 +35,13 @@ from harness.optim.sharded import ShardOptimizer
 from harness.reporting.console import Console
 from harness.reporting.loggers.group import Loggers
 from harness.reporting.meter import Meter
-from harness.training import conventions, data_sets, monitoring, run_folder, setup, task_state
+from harness.training import auto, conventions, data_sets, monitoring, run_folder, setup, task_state
 from harness.training.buffers import RankBuffers
 from harness.training.checkpoints import Checkpoints
 from harness.training.data_sets import EvaluationSets
 from harness.training.data_state import BookmarkState
 from harness.training.first_step import FirstStepCheck
+from harness.training.footprint import Workload
 from harness.training.hooks import Hooks
 from harness.training.loop import Loop
 from harness.training.progress import Cadence, Progress
@@ -92,6 +98,9 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
     train = None
     if recipe.data.get("train") is not None:
         train = DataSource("train", data["train"], data.get("collate"), config, world)
+    if auto.is_wanted(config):
+        config = _with_auto_settled(config, recipe, train, world, stored, console)
+        train = train and train.with_config(config)
     sets = data_sets.build(data, config, world, train.classes if train else None)
     if train:
         train.for_training()  # refuses data that is too short, before the model is built
@@ -211,3 +220,38 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
         task_states,
         folder_lock,
     )
+
+
+def _with_auto_settled(
+    config: Config, recipe: Recipe, train: DataSource | None, world: World, stored: Manifest | None, console: Console
+) -> Config:
+    """Collective. Rank 0 chooses, with copies of the model and the task."""
+    if train is None:
+        raise Refusal("auto needs the training data from the start.", "Pass data={'train': ...} to the Trainer.")
+    model: Any
+    room, example, model = auto.room_of(config, world), train.example(), recipe.model
+    if targets.is_spec(model):
+        model = partial(targets.build_model, splits.fill_model_arguments(config.model, train.dataset, example))
+    task = (
+        splits.fill_task_arguments(config.task, train.dataset, example) if targets.is_spec(recipe.task) else recipe.task
+    )
+    number_format = precision.choose(config.precision, world.device).name
+    work = Workload(
+        model,
+        lambda: setup.make_task(copy.deepcopy(task)),
+        recipe.optimizer,
+        recipe.rules,
+        train.split,
+        example,
+        number_format,
+        world.size,
+    )
+
+    def on_main() -> tuple[EngineConfig, TrainerConfig]:
+        with seeding.preserved(world.device):
+            chosen, note = auto.choose(config, work, room, stored)
+        console.notes([note])
+        return chosen.engine, chosen.trainer
+
+    engine, trainer = world.broadcast_from_main(on_main)
+    return dataclasses.replace(config, engine=engine, trainer=trainer)

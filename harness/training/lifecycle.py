@@ -14,7 +14,7 @@ from harness.optim.schedules import Monitor
 from harness.reporting import costs
 from harness.reporting.optimizers import optimizer_lines
 from harness.tasks.causal_lm import CausalLM
-from harness.training import final_test, monitoring, packing_check, setup
+from harness.training import auto, final_test, monitoring, packing_check, setup
 from harness.training.assembly import Assembly
 from harness.training.data_sets import EvaluationSets
 from harness.training.recipe import Recipe
@@ -48,6 +48,8 @@ class Lifecycle:
         )
         if self._keeps_records:
             self._loop.world.finishers.append(self.close)
+        if not auto.is_wanted(recipe.config):
+            self._note_idle("unless the engine or the micro-batch size is auto", ["trainer.memory_gib"])
         if parts.train:
             self.admit_training_data(parts.train)
 

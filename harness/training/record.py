@@ -154,9 +154,11 @@ def _template(recipe: Recipe, config: Config, run: RunSpec | None, engine: Engin
     if template is None:
         return None
     model, task = (getattr(recipe.config, key) | template[key] for key in ("model", "task"))  # with what a resume adds
+    chosen = {"micro_batch_size": config.trainer.micro_batch_size, "auto_micro_batch": False}
     return template | {
         "model": model | {key: config.model[key] for key in model if recipe.config.model[key] == "auto"},
         "task": task | {key: it for key, it in config.task.items() if it != recipe.config.task[key]},
         "precision": template["precision"] | {"name": engine.precision.name},
-        "trainer": template["trainer"] | {"val_batch_size": val_batch_size(config, engine.world)},
+        "engine": template["engine"] | {"name": config.engine.name, "sharding": config.engine.sharding},
+        "trainer": template["trainer"] | chosen | {"val_batch_size": val_batch_size(config, engine.world)},
     }

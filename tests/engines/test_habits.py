@@ -89,7 +89,7 @@ def check_all(nproc, kinds, *args, **settings):
     assert not failures, "\n".join(f"{name}: {failure}" for name, failure in failures.items())
 
 
-@pytest.mark.usually(0, 4)
+@pytest.mark.usually(4)
 @pytest.mark.parametrize("engine", ENGINES)
 def test_default_settings(engine):
     check_all(2, habits.ALL + habits.ON_CPU_ONLY, ENGINES[engine])
@@ -113,6 +113,14 @@ def test_recomputation_changes_no_state_and_sees_what_the_first_run_saw(engine):
     check_all(2, [habits.Counts, habits.MomentumTeacher], ENGINES[engine] | {"activation_checkpointing": True})
 
 
+@pytest.mark.usually(0)
+@pytest.mark.parametrize("selection", [{"keep_matmuls": True}, {"recompute_every": 2}])
+@pytest.mark.parametrize("engine", ["fsdp2", "fairscale-flat", "fsdp1", "ddp"])
+def test_selective_recomputation(engine, selection):
+    kinds = [*HARDEST, habits.Counts, habits.Penalised]
+    check_all(2, kinds, ENGINES[engine] | {"activation_checkpointing": True} | selection)
+
+
 HARDEST = [habits.Hooked, habits.ReturnsAView, habits.Clamps, habits.DropsLayers, habits.Adversarial, habits.Thaws]
 
 
@@ -131,7 +139,7 @@ def test_other_ways_to_shard(engine, options):
     check_all(4 if "shard_size" in options else 2, HARDEST, ENGINES[engine] | options)
 
 
-@pytest.mark.usually(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("engine", ["fsdp2", "fsdp1", "fairscale-flat", "ddp"])
 def test_half_precision(engine):
     """Hooks see unscaled gradients, and a teacher that moves in small steps is kept in fp32."""
@@ -307,6 +315,7 @@ def test_a_change_between_steps_on_one_rank_alone_ends_the_job(engine, message):
         on_ranks(2, run)
 
 
+@pytest.mark.usually(0)
 @pytest.mark.parametrize("mode", ["meta", "eager"])
 def test_hooks_and_references_survive_any_way_of_building(mode):
     def run(kind):

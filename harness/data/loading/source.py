@@ -1,5 +1,6 @@
 """A dataset as the ranks use it: checked to be the same on all of them, and cut into each one's batches."""
 
+import copy
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
@@ -55,6 +56,15 @@ class DataSource:
             how = "each rank reads all of it and takes its share" if self._stream.shared else "each rank has its own"
             idle = "trainer.shuffle and loader.workers have" if name == "train" else "loader.workers has"
             self.notes.append(f"data.{name} is a stream, read in its own order, so {idle} no effect on it: {how}")
+
+    def with_config(self, config: Config) -> "DataSource":
+        """The same data, for a config whose micro-batch size has been settled."""
+        twin, trainer = copy.copy(self), config.trainer
+        twin._config, twin.batch_of_one_process = (
+            config,
+            trainer.val_batch_size or trainer.micro_batch_size or trainer.batch_size,
+        )
+        return twin
 
     @cached_property
     def fingerprints(self) -> dict[str, dict[str, Any]]:
