@@ -1,0 +1,40 @@
+"""The commands of the tutorial and the recipes, as they stand in the pages."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.data.shards import picture, sentences
+from tests.running import ROOT, cli, summary
+
+
+def commands_in(page):
+    lines = "".join(re.findall(r"```sh\n(.*?)```", page, re.S)).replace("\\\n", " ").splitlines()
+    return [shlex.split(line)[1:] for line in lines if line.startswith("harness ") and "model.name=" not in line]
+
+
+def test_the_tutorial():
+    page = (ROOT / "docs" / "tutorial.md").read_text()
+    for name, content in re.findall(r"Save this as\s+`(\S+)`:\n\n```\w+\n(.*?)```", page, re.S):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(content)
+    first, resumed, *_, swept = (cli(*it) for it in commands_in(page))
+    assert float(re.findall(r"val/accuracy (\S+)", first)[-1]) > 0.8 and "engine.name: fsdp2 -> ddp" in resumed
+    assert len(Path("digits.csv").read_text().splitlines()) == 1 + summary("runs/digits")["metrics"]["val/samples"]
+    assert Path("digits.safetensors").exists() and "model.width" in swept
+    assert max(summary(it)["best"]["value"] for it in Path("runs/widths").glob("width*")) > 0.9
+
+
+@pytest.mark.exhaustive
+def test_the_recipes_that_need_no_download():
+    for number in range(60):
+        for folder in (Path("pets", "ab"[number % 2]), Path("new_photos")):
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f"{number}.png").write_bytes(picture(number))
+    Path("corpus").mkdir()
+    Path("corpus/a.txt").write_text("\n".join(sentences(2000)))
+    for command in commands_in((ROOT / "docs" / "recipes.md").read_text()):
+        cli(*command, *(["+debug=step", "trainer.max_steps=1"] if command[0] == "train" else []))
+    assert summary("runs/lm")["step"] == 1 and len(Path("new.csv").read_text().splitlines()) == 61
