@@ -184,6 +184,7 @@ def test_one_ranks_requests_hold_for_all():
     assert [step for tag in ("train/loss", "val/loss") for step, _ in logged("run", tag)] == [3, 3]
 
 
+@pytest.mark.exhaustive
 def test_stop_at_a_target_also_after_a_resume():
     settings = ["+callbacks=stop_at", "callbacks.stop_at.metric=val/loss", "trainer.val_every=1", "resume=auto"]
     train("whole", "trainer.val_every=1")

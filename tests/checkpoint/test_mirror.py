@@ -160,6 +160,7 @@ def test_a_mirror_that_cannot_be_used_is_refused_at_the_start(s3):
     assert "no whole checkpoint" in refused("eval", f"checkpoint={s3.url}")
 
 
+@pytest.mark.exhaustive
 def test_another_runs_mirror_is_refused_and_a_damaged_checkpoint_is_passed_over():
     settings = [*QUICK, "checkpoint.every=2", "checkpoint.keep=3", "checkpoint.mirror=mirror"]
     train("first", *settings)

@@ -16,6 +16,7 @@ SMALL |= {"digit_tags": [], "digit_values": [], "digit_masks": [], "digit_studen
 SMALL["resnet_cifar10"] = ["data=digits", "model.width=4"]
 
 
+@pytest.mark.usually(0, 2, 3, 7, 10, 12)
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_every_experiment_runs_or_composes(name):
     if name not in SMALL:

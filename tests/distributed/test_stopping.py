@@ -90,6 +90,7 @@ def test_a_signal_between_micro_batches_drops_the_step_and_resumes_exactly(engin
     assert_same_run("run", "whole")
 
 
+@pytest.mark.exhaustive
 def test_a_signal_during_validation_leaves_it_to_the_resume():
     train("run", *INTERRUPTED, "+task.at=1", "+task.validating=true", status=143)
     assert steps_saved("run") == [2] and not logged("run", "val/loss")

@@ -48,6 +48,7 @@ def check(actual, expected, tolerance=1e-5):
     assert_close(actual[2], expected[2], tolerance)
 
 
+@pytest.mark.usually(0, 2, 4, 7, 11, 12, 14, 16)
 @pytest.mark.parametrize("nproc", [1, 2, 3])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_fp32_matches_plain_pytorch(engine, nproc):

@@ -56,6 +56,7 @@ def lost_state():
     sharded.ShardOptimizer.load_state_dict = lambda *_: None
 
 
+@pytest.mark.usually(1, 4)
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

@@ -187,6 +187,7 @@ def test_a_run_from_its_command_to_both_exports(base):
     assert_close(load_file("again/model.safetensors"), load_file("merged/model.safetensors"), 0)
 
 
+@pytest.mark.exhaustive
 def test_dpo_goes_on_from_a_lora_run_whose_merged_model_is_the_reference(base):
     cli("train", *JOB, "launch.nproc=1", "hydra.run.dir=sft")
     job = [
