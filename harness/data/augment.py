@@ -70,7 +70,7 @@ class Pipeline:
         self._size, self._steps = size, PRESETS[preset](geometry)
         is_idle = isinstance(self._steps[0], v2.Resize) and geometry.resized == size  # on an image that fits
         self._after_fit = self._steps[2:] if is_idle else self._steps
-        self._mean, self._std = (255 * torch.tensor(values).view(-1, 1, 1) for values in (mean, std))
+        self._mean, self._std = (255 * torch.tensor(values).float().view(-1, 1, 1) for values in (mean, std))
 
     def __call__(self, image: Any) -> Tensor:
         fits = tuple(image.shape[-2:] if isinstance(image, Tensor) else image.size) == (self._size, self._size)
