@@ -84,4 +84,5 @@ def test_plan_follows_the_arithmetic_of_sharding():
     assert full["optimizer"] == pytest.approx(2 * full["parameters"], rel=1e-3)
     assert figures(cli(*common, "engine=ddp"))["parameters"] == pytest.approx(16 * full["parameters"], rel=1e-3)
     assert figures(cli(*common, "engine.activation_checkpointing=true"))["activations"] < full["activations"]
-    assert "\nfits" in output and "does not fit" in cli(*common, "plan.memory_gib=8")
+    assert "\nfits" in output and "does not fit" in cli(*common, "plan.memory_gib=8", "task.chunked_loss=false")
+    assert "\nfits" in cli(*common, "plan.memory_gib=8")
