@@ -12,7 +12,6 @@ from harness.config.schema import Config, EngineConfig
 from harness.data.loading.order import micro_batch_count
 from harness.distributed.failure import MEMORY_ADVICE
 from harness.distributed.world import World
-from harness.engines import support
 from harness.errors import Refusal
 from harness.pulse import heartbeat
 from harness.training import footprint
@@ -103,7 +102,6 @@ def _engines(given: EngineConfig, ranks: int) -> list[EngineConfig]:
     if given.sharding != "full" or given.cpu_offload:  # the user has asked for shards
         return [sharded]
     plain = replace(given, name="ddp")
-    support.check(plain)
     return [plain] if ranks == 1 else [plain, replace(sharded, sharding="grad_op"), sharded]
 
 

@@ -36,7 +36,7 @@ class DataSource:
         trainer = config.trainer
         limit = trainer.max_train_samples if name == "train" else None
         limit = trainer.max_val_samples if name.startswith("val") else limit
-        self.batch_of_one_process = trainer.val_batch_size or trainer.micro_batch_size or trainer.batch_size
+        self.batch_of_one_process = _batch_of_one_process(config)
         self._validations: dict[bool, Iterable[MicroBatch]] = {}  # kept, with their workers
         if targets.is_spec(dataset):
             with world.main_first(f"build data.{name}"):
@@ -59,11 +59,8 @@ class DataSource:
 
     def with_config(self, config: Config) -> "DataSource":
         """The same data, for a config whose micro-batch size has been settled."""
-        twin, trainer = copy.copy(self), config.trainer
-        twin._config, twin.batch_of_one_process = (
-            config,
-            trainer.val_batch_size or trainer.micro_batch_size or trainer.batch_size,
-        )
+        twin = copy.copy(self)
+        twin._config, twin.batch_of_one_process = config, _batch_of_one_process(config)
         return twin
 
     @cached_property
@@ -135,3 +132,8 @@ def val_batch_size(config: Config, world: World) -> int:
     """The samples that a rank validates at once."""
     trainer = config.trainer
     return trainer.val_batch_size or trainer.micro_batch_size or -(-trainer.batch_size // world.data_size)
+
+
+def _batch_of_one_process(config: Config) -> int:
+    trainer = config.trainer
+    return trainer.val_batch_size or trainer.micro_batch_size or trainer.batch_size
