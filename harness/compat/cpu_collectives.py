@@ -10,7 +10,7 @@ import mmap
 import os
 import uuid
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from harness.compat import local_pipes
 from harness.pulse import waits_for_ranks
 
 _TAG = 0x5A4D  # apart from any sends of the user's own
@@ -95,8 +96,8 @@ class _Mailbox:
     a peer sends that only after it has finished reading the earlier round. So no slot is overwritten while it is read.
     """
 
-    def __init__(self, group: Any, memory: mmap.mmap) -> None:
-        self._group, self._turn = group, 0
+    def __init__(self, group: Any, memory: mmap.mmap, pipes: local_pipes.Pipes | None) -> None:
+        self._group, self._pipes, self._turn = group, pipes, 0
         self._slots = torch.frombuffer(memory, dtype=torch.uint8).view(2, group.size(), _SLOT_BYTES)
         self._words = torch.zeros(2, group.size(), 1)
 
@@ -110,7 +111,7 @@ class _Mailbox:
             slots = self._slots[self._turn].view(rows.dtype)[:, : len(rows) * count].unflatten(1, (len(rows), count))
             for row in peers if len(rows) > 1 else [0]:
                 slots[own, row].copy_(rows[row, span])
-            _send(self._group, self._words[0], self._words[1])
+            self._pipes.exchange(b"") if self._pipes else _send(self._group, self._words[0], self._words[1])
             yield span, {peer: slots[peer, own if len(rows) > 1 else 0] for peer in peers}
 
 
@@ -120,9 +121,8 @@ def _mailbox(group: Any) -> _Mailbox | None:
     if group.size() == 1:
         return None
     calm_threads()
-    votes: list[Any] = [None] * group.size()
-    dist.all_gather_object(votes, uuid.uuid4().hex, group)
-    path, size, memory = _SHARED_FOLDER / f"fsdp-harness-{votes[0]}", 2 * group.size() * _SLOT_BYTES, None
+    name = _gather(group, uuid.uuid4().hex)[0]
+    path, size, memory = _SHARED_FOLDER / f"fsdp-harness-{name}", 2 * group.size() * _SLOT_BYTES, None
     with (
         contextlib.suppress(OSError),
         open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file,
@@ -131,7 +131,15 @@ def _mailbox(group: Any) -> _Mailbox | None:
         memory = mmap.mmap(file.fileno(), size)
         memory[group.rank()] = 1
     dist.barrier(group)
-    dist.all_gather_object(votes, memory is not None and all(memory[: group.size()]), group)
+    is_shared = all(_gather(group, memory is not None and all(memory[: group.size()])))
     with contextlib.suppress(OSError):
         path.unlink()
-    return _Mailbox(group, memory) if memory is not None and all(votes) else None
+    if memory is None or not is_shared:
+        return None
+    return _Mailbox(group, memory, local_pipes.connect(group.rank(), group.size(), partial(_gather, group)))
+
+
+def _gather(group: Any, value: Any) -> list[Any]:
+    values: list[Any] = [None] * group.size()
+    dist.all_gather_object(values, value, group)
+    return values

@@ -30,7 +30,7 @@ class Address:
 
 
 class StoreClient:
-    """Pickled values in a torch store. Each method is one round trip, except that `read` may be two."""
+    """Pickled values in a torch store. Each method takes one round trip, or two."""
 
     def __init__(self, store: dist.Store) -> None:
         self._store: Any = store  # its stubs do not know that it takes bytes
@@ -69,6 +69,11 @@ class StoreClient:
     def wait_for_many(self, keys: Iterable[str]) -> list[Any]:
         """The keys' values, once they all exist."""
         return [pickle.loads(value) for value in self._store.multi_get(list(keys))]
+
+    def gather(self, key: str, rank: int, size: int, value: Any) -> list[Any]:
+        """Collective. Every rank's value, on every rank. A key serves once."""
+        self.post(f"{key}/{rank}", value)
+        return self.wait_for_many(f"{key}/{other}" for other in range(size))
 
     def take(self, key: str) -> Any:
         """Wait for a value, and remove it."""

@@ -6,18 +6,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from harness import pulse
-from harness.compat import cpu_collectives
+from harness.compat import cpu_collectives, local_pipes
 from harness.config.schema import LaunchConfig
 from harness.distributed.stopping import StopPoints
 from harness.distributed.store import StoreClient
 from harness.distributed.watchdog import notices, stacks
-from harness.errors import Refusal
+from harness.errors import HarnessError, Refusal
 
 T = TypeVar("T")
+_IN_NUMPY = (torch.float32, torch.float64)
 
 _current: "World | None" = None
 
@@ -38,9 +40,9 @@ class World:
     launch: LaunchConfig
     attempt: int = 0  # how often the job was restarted
     notes: list[str] = field(default_factory=list)  # about the placement, for the start-up lines
+    pipes: local_pipes.Pipes | None = None  # between the ranks, if they are all on one machine
     finishers: list[Callable[[], None]] = field(default_factory=list)  # run, last first, when the job's function ends
     _passed_barriers: list[str] = field(default_factory=list)  # the key of the last one
-
     _passed_polls: list[str] = field(default_factory=list)  # of the last two
 
     @property
@@ -70,12 +72,17 @@ class World:
     def poll(self, action: str, value: T, usual: T | None = None) -> list[T]:
         """Collective. The different values among those of all ranks, in one order. No rank waits for its device.
 
-        It costs the store a few requests a rank, and the least if all ranks have the `usual` value.
+        It costs the store a few requests a rank, and the least if all ranks have the `usual` value. On one
+        machine it then costs none.
         """
         number = pulse.announce(action)
         if self.size == 1:
             return [value]
         key, is_unusual = f"poll/{number}", value != usual
+        if self.pipes:
+            own = b"" if is_unusual else key.encode()
+            if set(self.pipes.exchange(own)) == {key.encode()}:
+                return [value]
         if is_unusual or not self._passed_polls:  # reading a ballot that was never cast would wait for it
             self.store.post(f"ballot/{self.rank}", (number, value))
         unusual, arrived = divmod(self.store.count(key, 1 + (self.size + 1) * is_unusual), self.size + 1)
@@ -131,7 +138,16 @@ class World:
 
     def all_reduce_(self, tensor: torch.Tensor) -> None:
         """Collective. Replace a contiguous tensor with its sum over all ranks."""
-        if tensor.is_cpu and 1 < self.size == self.local_size and tensor.numel() > 2**16:
+        if self.size == 1 or not tensor.numel():
+            return
+        if self.pipes and tensor.is_cpu and tensor.dtype in _IN_NUMPY and tensor.nbytes <= local_pipes.LONGEST_MESSAGE:
+            values = tensor.detach().numpy()
+            messages = self.pipes.exchange(values.tobytes())
+            if len(set(map(len, messages))) > 1:
+                raise HarnessError("the ranks are out of step.", "Have every rank make the same calls of the Trainer.")
+            with np.errstate(all="ignore"):  # a loss may be infinite
+                values.flat[:] = np.frombuffer(b"".join(messages), values.dtype).reshape(self.size, -1).sum(0)
+        elif tensor.is_cpu and self.size == self.local_size and tensor.numel() > 2**16:
             cpu_collectives.all_reduce(tensor.view(-1))  # through shared memory
         else:
             dist.all_reduce(tensor)
@@ -141,7 +157,7 @@ class World:
         if self.size == 1:
             return [float(value) for value in values]
         totals = torch.tensor(values, dtype=torch.float64, device=self.device)
-        dist.all_reduce(totals)
+        self.all_reduce_(totals)
         return totals.tolist()
 
     @contextmanager

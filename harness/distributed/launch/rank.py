@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import itertools
 import os
 import pickle
 import signal
@@ -18,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from harness import pulse
-from harness.compat import cpu_collectives, interpreter
+from harness.compat import cpu_collectives, interpreter, local_pipes
 from harness.config.schema import LaunchConfig
 from harness.distributed import environment, failure, signals
 from harness.distributed.launch import devices
@@ -86,6 +87,9 @@ def join(spec: RankSpec, stop_points: StopPoints) -> World:
         device_id=device if device.type == "cuda" else None,
     )
     cpu_collectives.calm_threads()
+    keys, pipes = (f"pipes/{number}" for number in itertools.count()), None
+    if spec.size == spec.local_size:
+        pipes = local_pipes.connect(spec.rank, spec.size, lambda it: store.gather(next(keys), spec.rank, spec.size, it))
     return World(
         rank=spec.rank,
         size=spec.size,
@@ -99,6 +103,7 @@ def join(spec: RankSpec, stop_points: StopPoints) -> World:
         launch=spec.config,
         attempt=spec.attempt,
         notes=notes,
+        pipes=pipes,
     )
 
 

@@ -1,0 +1,43 @@
+import os
+import random
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from harness.compat import local_pipes
+from harness.distributed.world import current_world
+from tests.running import on_ranks
+
+
+def messages(rank):
+    generator = random.Random(rank)
+    return [generator.randbytes(generator.choice([0, 1, 300, local_pipes.LONGEST_MESSAGE])) for _ in range(200)]
+
+
+def test_every_rank_gets_all_messages_in_order_and_no_file_is_left(monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", os.getcwd())
+    found = on_ranks(3, lambda: list(map(current_world().pipes.exchange, messages(dist.get_rank()))))
+    assert found == [list(map(list, zip(*map(messages, range(3)), strict=True)))] * 3
+    assert not list(Path.cwd().glob("fsdp-harness-*/0-1"))
+
+
+@pytest.mark.parametrize("has_pipes", [True, False])
+def test_sums_and_polls_are_the_same_where_no_pipe_can_be_made(has_pipes, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    def run():
+        world, sums = current_world(), []
+        for shape in ((), (0,), (2, 3), (5000,)):
+            world.all_reduce_(values := torch.full(shape, world.rank + 1.0))
+            sums.append(torch.equal(values, torch.full(shape, 6.0)))
+        ballots = ["usual", "odd" if world.rank == 1 else "usual", "usual", "usual", world.rank]
+        return world.pipes is not None, sums, [set(world.poll("vote", it, usual="usual")) for it in ballots]
+
+    if not has_pipes:
+        monkeypatch.setattr(os, "mkfifo", refuse)
+    polls = [{"usual"}, {"usual", "odd"}, {"usual"}, {"usual"}, {0, 1, 2}]
+    assert on_ranks(3, run) == [(has_pipes, [True] * 4, polls)] * 3
