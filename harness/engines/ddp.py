@@ -136,7 +136,7 @@ class Ddp(Engine):
             return
         gradient = self.gradients.note(binding)
         if self.gradients.pending and (earlier := self.gradients.pending.pop(binding.info.index, None)) is not None:
-            gradient.add_(earlier)
+            binding.parameter.grad = gradient + earlier
 
     def _hand_over(self, bindings: list[Binding]) -> None:
         """Collective. Show DDP their pending gradients, or zeros, in a backward of their own."""

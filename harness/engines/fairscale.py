@@ -110,6 +110,8 @@ class Fairscale(ShardedEngine):
                 parameter, gradient = wrapper.params[position], gradients.pop(position)
                 gradient = torch.zeros(parameter._orig_size, device=device) if gradient is None else gradient
                 gradient = gradient if gradient.dim() else gradient.view(1)
+                if self.world.size == 1 and not self._flattens:  # it is kept as it is, and may share another's memory
+                    gradient = gradient.clone()
                 parameter.data = gradient  # a gradient must have the shape and the device of its parameter
                 parameter.grad = gradient
                 wrapper._post_backward_hook(parameter)

@@ -30,5 +30,6 @@ def flat_gradient(gradients: dict[int, Tensor | None], offsets: list[int], lengt
             end = offsets[position] + gradient.numel()
     if end < length:
         pieces.append(torch.zeros(length - end, dtype=dtype, device=device))
+    is_view = len(pieces) == 1  # of a gradient that may lie on the same memory as another unit's
     flat, gradient, pieces = flatten_tensors(pieces), None, []
-    return flat.float()
+    return flat.to(torch.float32, copy=is_view)

@@ -32,10 +32,13 @@ class Gradients:
         return gradient
 
     def stash(self, binding: Binding) -> None:
-        """Move the parameter's gradient to `pending`. Sums are kept in fp32."""
+        """Move the parameter's gradient to `pending`. Sums are kept in fp32.
+
+        They are not made in place: autograd may give two parameters gradients that lie on the same memory.
+        """
         gradient, held = self.note(binding), self.pending.get(binding.info.index)
         gradient, binding.parameter.grad = gradient.detach() if gradient.requires_grad else gradient, None
-        self.pending[binding.info.index] = gradient if held is None else held.float().add_(gradient)
+        self.pending[binding.info.index] = gradient if held is None else held.float() + gradient
 
     def collect(self, positions: Iterable[int]) -> None:
         """Take what the library has reduced into these buffers.
