@@ -5,6 +5,7 @@ hooks, so this file uses its private names. tests/compat/test_private_names.py f
 """
 
 import itertools
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,8 @@ from harness.engines.gathering import UnitState
 from harness.engines.sharded import Carrier, ShardedEngine
 from harness.engines.shards import FlatBuffer, slices_of_flat, take_grad
 
+_WORTH_A_GATHER = 2**19  # elements
+
 
 class Fairscale(ShardedEngine):
     """The engine on fairscale's FSDP."""
@@ -37,7 +40,6 @@ class Fairscale(ShardedEngine):
         self._flattens = support.flattens(self.config)
         for parameter in carrier.parameters(recurse=False) if self.config.cpu_offload else []:
             parameter.data = parameter.data.cpu()
-        largest_mb = max(other.numel for other in [*self.layout.units, self.layout.root]) * 4 // 2**20 + 1
         return _Wrapper(
             carrier,
             process_group=dist.group.WORLD,
@@ -49,7 +51,7 @@ class Fairscale(ShardedEngine):
             compute_dtype=self.precision.dtype,
             compute_device=self.world.device,
             move_params_to_cpu=self.config.cpu_offload,
-            bucket_cap_mb=0 if self._flattens else min(largest_mb, 25),  # a flat parameter is a bucket already
+            bucket_cap_mb=0,  # a flat parameter is a bucket already, and for others _UnitReducer makes one
         )
 
     def _prepare(self) -> None:
@@ -57,6 +59,8 @@ class Fairscale(ShardedEngine):
             with pinning_optional(self.world.device):  # under offload it moves the shards to pinned memory
                 wrapper._lazy_init()
             wrapper.gradient_predivide_factor = wrapper.gradient_postdivide_factor = 1
+            if not self._flattens:
+                wrapper._reducer = _UnitReducer()
         self._offsets = {
             state: list(itertools.accumulate((it.info.shape.numel() for it in state.bindings), initial=0))[:-1]
             for state in self._states
@@ -115,19 +119,17 @@ class Fairscale(ShardedEngine):
                 parameter.data = gradient  # a gradient must have the shape and the device of its parameter
                 parameter.grad = gradient
                 wrapper._post_backward_hook(parameter)
+            with library.torch.cuda.stream(wrapper._streams["post_backward"]):
+                wrapper._reducer.flush()
         finally:
             wrapper.is_reducing = False
 
     def _finish_reductions(self) -> None:
         """fairscale's own end of a backward insists that every unit took part in it."""
-        root = self.root
-        stream, current = root._streams["post_backward"], library.torch.cuda.current_stream()
-        with library.torch.cuda.stream(stream):
-            root._reducer.flush()
-        current.wait_stream(stream)
+        current = library.torch.cuda.current_stream()
+        current.wait_stream(self.root._streams["post_backward"])
         if self.config.cpu_offload:
             current.synchronize()
-        root._reducer.teardown()
 
     def make_scaler(self) -> torch.amp.GradScaler:
         """torch's scaler or fairscale's, as `engine.scaler` says."""
@@ -141,6 +143,32 @@ def _take(parameter: Any) -> Tensor | None:
     if gradient is not None and hasattr(parameter, "_cpu_grad"):  # one buffer that every reduction overwrites
         return parameter._cpu_grad.clone()
     return gradient
+
+
+class _UnitReducer:
+    """Reduces a unit that is not flat in one collective, after one copy. fairscale's own buckets take three."""
+
+    def __init__(self) -> None:
+        self._waiting: list[tuple[list[Tensor], Callable[[Tensor], None]]] = []
+        self._group: Any = None
+
+    def reduce_scatter_async(self, chunks: list[Tensor], group: Any, callback_fn: Callable[[Tensor], None]) -> None:
+        """Take a gradient, as a chunk for each rank."""
+        self._group = group
+        self._waiting.append((chunks, callback_fn))
+
+    @torch.no_grad()
+    def flush(self) -> None:
+        """Collective."""
+        if not self._waiting:
+            return
+        sizes, callbacks = [chunks[0].numel() for chunks, _ in self._waiting], [it for _, it in self._waiting]
+        joined = torch.cat([chunks[rank] for rank in range(self._group.size()) for chunks, _ in self._waiting])
+        self._waiting = []
+        own = joined.new_empty(sum(sizes))
+        library.dist._reduce_scatter_base(own, joined, group=self._group)
+        for callback, gradient in zip(callbacks, own.split(sizes), strict=True):
+            callback(gradient)
 
 
 class _Wrapper(FullyShardedDataParallel):
@@ -158,21 +186,27 @@ class _Wrapper(FullyShardedDataParallel):
 
     @torch.no_grad()
     def _rebuild_full_params(self, force_full_precision: bool = False) -> Any:
-        """Gather a unit that is not flat in one collective, where fairscale would make one a parameter."""
+        """Gather the small parameters of a unit that is not flat in one collective; fairscale makes one for each."""
         if len(self.params) > 1 and self.world_size > 1 and not (self.has_full_params or force_full_precision):
             with library.torch.cuda.stream(self._streams["all_gather"]):
                 casts = self.mixed_precision or self.move_params_to_cpu
                 if casts:
                     self._cast_fp32_param_shards_to_fp16()
                 shards = [parameter._fp16_shard if casts else parameter._fp32_shard for parameter in self.params]
-                own = torch.cat(shards)
-                gathered = own.new_empty(self.world_size, own.numel())
-                library.dist._all_gather_base(gathered.view(-1), own, group=self.process_group)
-                fulls = [parameter._full_param_padded for parameter in self.params]
-                for full in fulls:
+                small = []
+                for parameter, shard in zip(self.params, shards, strict=True):
+                    full = parameter._full_param_padded
                     full.untyped_storage().resize_(full.numel() * full.element_size())
-                outputs = [full.data.view(self.world_size, -1) for full in fulls]
-                torch.split_with_sizes_copy(gathered, [shard.numel() for shard in shards], dim=1, out=outputs)
+                    if full.numel() < _WORTH_A_GATHER:
+                        small.append((full.data.view(self.world_size, -1), shard))
+                    else:
+                        library.dist._all_gather_base(full.data, shard, group=self.process_group)
+                if small:
+                    own = torch.cat([shard for _, shard in small])
+                    gathered = own.new_empty(self.world_size, own.numel())
+                    library.dist._all_gather_base(gathered.view(-1), own, group=self.process_group)
+                    sizes = [shard.numel() for _, shard in small]
+                    torch.split_with_sizes_copy(gathered, sizes, dim=1, out=[full for full, _ in small])
                 if casts:
                     self._free_fp16_param_shard()
             library.torch.cuda.current_stream().wait_stream(self._streams["all_gather"])

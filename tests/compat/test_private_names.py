@@ -60,6 +60,7 @@ GLOBAL = [
     "torch.distributed.distributed_c10d.default_pg_timeout",
     "torch.distributed.distributed_c10d.default_pg_nccl_timeout",
     "torch.distributed._all_gather_base",
+    "torch.distributed._reduce_scatter_base",
     *(f"torch.distributed.fsdp._runtime_utils.{name}" for name in ("_lazy_init", "_unshard", "_reshard")),
     *(f"torch.distributed.fsdp._runtime_utils.{name}" for name in ("_reduce_grad", "_offload_grad")),
     "torch.distributed.fsdp._runtime_utils._wait_for_computation_stream",
