@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from harness.compat import cpu_collectives
-from harness.compat.autograd_names import graph_task_id, no_torch_function, repoint
+from harness.compat.autograd_names import graph_task_id, no_torch_function, repoint, storage_id_of
 from harness.engines.base import Engine, Footprint
 from harness.engines.bindings import Binding
 from harness.engines.layout import ParamInfo
@@ -37,6 +37,8 @@ class Ddp(Engine):
     DDP wants exactly one gradient for each of its parameters in a backward. Those that got none are given zeros
     afterwards. A backward inside another, as in reentrant checkpointing, may give one several; for such a model, and
     in the first pass, which shows whether it is one, all gradients are handed to DDP after the backward.
+
+    One rank has nothing to add up, and so does without DDP.
     """
 
     footprint = Footprint(gathers=False)
@@ -61,6 +63,9 @@ class Ddp(Engine):
     def _wrap(self, bindings: list[Binding]) -> None:
         """Collective. DDP takes only parameters that require a gradient, and keeps them if they are frozen later."""
         self._reduced = dict.fromkeys(bindings)
+        if self.world.size == 1:
+            self.root = _Holder([it.parameter for it in bindings])
+            return
         frozen = [it.parameter.requires_grad_(True) for it in bindings if not it.parameter.requires_grad]
         # Ranks start from the same weights already, and buffers are reconciled only when they are read.
         with warnings.catch_warnings(), no_torch_function():
@@ -71,9 +76,8 @@ class Ddp(Engine):
                 init_sync=False,
                 gradient_as_bucket_view=True,
             )
-        if self.world.size > 1:
-            shares_memory = self.world.device.type == "cpu" and self.world.size == self.world.local_size
-            ddp.register_comm_hook(None, _sum_in_shared_memory if shares_memory else _sum)
+        shares_memory = self.world.device.type == "cpu" and self.world.size == self.world.local_size
+        ddp.register_comm_hook(None, _sum_in_shared_memory if shares_memory else _sum)
         for parameter in frozen:
             parameter.requires_grad_(False)
 
@@ -112,8 +116,13 @@ class Ddp(Engine):
                 "Call torch.utils.checkpoint with use_reentrant=False, or use engine=fsdp2.",
             ) from None
         with no_torch_function():
-            for binding in [it for it in trainable if it not in self._arrived and it.parameter.grad is not None]:
-                self._receive(binding)
+            unheard = [it for it in trainable if it not in self._arrived and it.parameter.grad is not None]
+            if self._is_listening or not self._reduced.keys() >= set(unheard):
+                for binding in unheard:
+                    self._receive(binding)
+            else:  # the same for a plain step, in fewer calls
+                self._arrived = dict.fromkeys(unheard)
+                self.gradients.note_all(unheard)
         if not self._pass.reduces:
             return
         if not self._overlaps:
@@ -122,7 +131,8 @@ class Ddp(Engine):
             self.root(None)
             # In the order of their arrival, from which DDP lays out its buckets.
             self._hand_over([it for it in self._arrived if it in self._reduced])
-        self._hand_over([it for it in self._reduced if it not in self._arrived])
+        if len(self._arrived) < len(self._reduced) or self.gradients.pending:
+            self._hand_over([it for it in self._reduced if it not in self._arrived])
 
     def _receive(self, binding: Binding) -> None:
         if self._is_handing_over:
@@ -146,8 +156,9 @@ class Ddp(Engine):
                 for binding in bindings:
                     parameter, requires_grad = binding.parameter, binding.parameter.requires_grad
                     parameter.grad = self.gradients.pending.pop(binding.info.index, None)
-                    parameter.requires_grad_(True).backward(parameter.new_zeros(()).expand(parameter.shape))
-                    parameter.requires_grad_(requires_grad)
+                    if self.world.size > 1:
+                        parameter.requires_grad_(True).backward(parameter.new_zeros(()).expand(parameter.shape))
+                        parameter.requires_grad_(requires_grad)
         finally:
             self._is_handing_over = False
 
@@ -159,9 +170,20 @@ class Ddp(Engine):
             for param in thawed:  # DDP gets them in the next step
                 gradient = self.gradients.pending.pop(param.index, None)
                 gradient = torch.zeros_like(self._values[param.index]) if gradient is None else gradient.contiguous()
-                dist.all_reduce(gradient)
+                self.world.all_reduce_(gradient)
                 self.bindings[param.index].parameter.grad = gradient
+            if self.world.size == 1:
+                self._part_shared_gradients()
             self.gradients.collect(range(len(self._buffers)))
+
+    def _part_shared_gradients(self) -> None:
+        """In `a.view(n) + b.view(n)`, both get gradients on one memory, which clipping would then scale twice."""
+        seen = set()
+        for binding in self._arrived:
+            if (gradient := binding.parameter.grad) is not None:
+                if (storage := storage_id_of(gradient)) in seen:
+                    binding.parameter.grad = gradient.clone()
+                seen.add(storage)
 
     def describe(self) -> str:
         """The same line as for the others, but saying that nothing is sharded."""

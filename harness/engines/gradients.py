@@ -31,6 +31,15 @@ class Gradients:
             self.used.add(binding.info.index)
         return gradient
 
+    def note_all(self, bindings: list[Binding]) -> None:
+        """The same for many."""
+        for binding in [it for it in bindings if it.parameter.grad.is_sparse]:  # type: ignore[union-attr]
+            self.note(binding)
+        indices = dict.fromkeys([it.info.index for it in bindings])
+        self.arrivals.update(indices)
+        if self.counts:
+            self.used.update(indices)
+
     def stash(self, binding: Binding) -> None:
         """Move the parameter's gradient to `pending`. Sums are kept in fp32.
 
@@ -48,7 +57,8 @@ class Gradients:
         for position in positions:
             new, held = self._buffers[position].take_gradient(), self._reduced[position]
             if new is not None:
-                self._reduced[position] = new.ravel() if held is None else held.add_(new.ravel())
+                new = new if new.dim() == 1 and new.is_contiguous() else new.ravel()
+                self._reduced[position] = new if held is None else held.add_(new)
 
     def take(self) -> list[Tensor | None]:
         """This rank's range of each parameter's gradient; None if it is frozen, or its unit did not run."""

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -62,6 +63,52 @@ def test_fp32_matches_plain_pytorch(engine, nproc):
     for results in on_ranks(nproc, both):
         check(results[0], expected[0])
         check(results[1], expected[1])
+
+
+def test_fairscale_gathers_large_parameters_apart_from_small_ones(monkeypatch):
+    monkeypatch.setattr("harness.engines.fairscale._WORTH_A_GATHER", 60)
+    sizes, expected = [it.numel() for it in toys.Lm().blocks[0].parameters()], expect(reference.sgd)
+    assert min(sizes) < 50 and max(sizes) > 60
+    full, mixed = on_ranks(
+        3, lambda: [run(ENGINES["fairscale"], reference.sgd, precision=it) for it in ("fp32", "bf16")]
+    )[0]
+    check(full, expected)
+    check(mixed, expected, 3e-2)
+
+
+class Summed(nn.Module):
+    """With `view`, autograd gives both weights gradients on one memory."""
+
+    def __init__(self, views=True):
+        super().__init__()
+        self.first, self.second = (nn.Parameter(torch.linspace(-1, it, 12).view(3, 4)) for it in (1, 2))
+        self.views = views
+
+    def forward(self, inputs):
+        weight = self.first.view(12) + self.second.view(12) if self.views else self.first + self.second
+        return inputs @ weight.view(4, 3)
+
+
+@pytest.mark.parametrize("nproc", [1, 2])
+def test_gradients_on_one_memory_are_added_up_and_clipped_once(nproc):
+    inputs, labels = torch.linspace(-2, 2, 16).view(4, 4), torch.tensor([0, 1, 2, 1])
+    plain = Summed(views=False)
+    optimizer = torch.optim.SGD(plain.parameters(), lr=0.5)
+    for _ in range(3):
+        nn.functional.cross_entropy(plain(inputs), labels).backward()
+        assert nn.utils.clip_grad_norm_(plain.parameters(), 0.1) > 0.1
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def trained(engine, size):
+        settings = {"clip_norm": 0.1, "micro_batch_size": size}
+        job = Trainer(Summed, None, partial(torch.optim.SGD, lr=0.5), engine=engine, trainer=settings)
+        for _ in range(3):
+            job.step((inputs, labels))
+        return job.state_dict()
+
+    for state in on_ranks(nproc, lambda: [trained(it, size) for it in ENGINES.values() for size in (None, 2)])[0]:
+        assert_close(state, plain.state_dict(), 1e-6)
 
 
 @pytest.mark.usually(0, 3, 4, 7, 8, 11)
