@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -22,11 +23,8 @@ storage_id_of: Callable[[Tensor], int] = torch._C._storage_address  # type: igno
 get_data: Callable[[Tensor], Tensor] = Tensor.data.__get__  # type: ignore[attr-defined]
 set_data: Callable[[Tensor, Tensor], None] = Tensor.data.__set__  # type: ignore[attr-defined]
 version_of: Callable[[Tensor], int] = Tensor._version.__get__  # type: ignore[attr-defined]
-
-
-def hook_tables(parameter: Tensor) -> tuple[Any, Any]:
-    """What `register_hook` and `register_post_accumulate_grad_hook` have filled: each a live dict, or None."""
-    return parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+# What `register_hook` and `register_post_accumulate_grad_hook` have filled: each a live dict, or None.
+hook_tables: Callable[[Tensor], tuple[Any, Any]] = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def adopt_hooks(parameter: Tensor, tables: tuple[Any, Any]) -> None:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from harness.compat.autograd_names import no_torch_function
+from harness.compat.autograd_names import hook_tables, no_torch_function
 from harness.compat.torch_scaler import TorchScaler
 from harness.config.schema import EngineConfig
 from harness.distributed.world import World
@@ -219,7 +219,9 @@ class Engine(ABC):
         assert self._pass is not None
         with no_torch_function():
             trainable = [it for it in self._nonempty if it.parameter.requires_grad]
-            hooked = [it for it in trainable if gradient_hooks.has_hooks(it.parameter)]
+            hooked = [
+                it for it in trainable if any(hook_tables(it.parameter)) and gradient_hooks.has_hooks(it.parameter)
+            ]
             for binding in [it for it in self._nonempty if it.parameter.grad is not None]:
                 binding.parameter.grad = weigh(self.gradients.note(binding).detach()).to(binding.values.dtype)
                 self.gradients.stash(binding)

@@ -9,11 +9,19 @@ from harness.distributed.world import World
 from harness.engines.shards import Shard
 
 Sharded = list[tuple[Shard, Tensor]]  # flat tensors, each with the shard that it matches
+_SMALL = 2**13  # elements
 
 
 def sum_of_squares(tensors: Sharded) -> Tensor:
     """This rank's share of the squared norm of them all."""
-    return _squares(tensors).sum()
+    if not tensors or not tensors[0][1].is_cpu:
+        return _squares(tensors).sum()
+    # A call for each small tensor would take longer than copying them into one.
+    small = [it for _, it in tensors if it.numel() <= _SMALL]
+    large = _squares([pair for pair in tensors if pair[1].numel() > _SMALL]) if len(small) < len(tensors) else None
+    joined, shard = torch.cat(small) if small else torch.zeros(0), tensors[0][0]
+    own = joined if shard.replica_count == 1 else joined.tensor_split(shard.replica_count)[shard.replica_index]
+    return own.dot(own) if large is None else own.dot(own) + large.sum()
 
 
 def norms_by_name(tensors: Sharded, shards: list[Shard], world: World) -> dict[str, float]:

@@ -86,10 +86,11 @@ class Supervised:
                     "the targets are floats.", "Class numbers must be integers; for other numbers, use task=regression."
                 )
             return targets[..., 0].numel()
-        labels = targets[targets != IGNORE]
-        if labels.numel():
-            self.expect_labels(*map(int, torch.aminmax(labels.long())))
-        return labels.numel()
+        labels = targets.cpu().numpy()  # NumPy's calls take a fraction of the time of torch's
+        labels = labels[labels != IGNORE]
+        if labels.size:
+            self.expect_labels(int(labels.min()), int(labels.max()))
+        return labels.size
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         """The mean cross-entropy over those targets."""

@@ -1,13 +1,14 @@
 """One step's scalars. They cross the ranks in one collective, and reach the host only when somebody reads them."""
 
+import array
 import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from harness.distributed.world import World
 from harness.tasks.task import whole_if_possible
 
 
@@ -72,21 +73,22 @@ class StepSums:
     """Collective. Adds up each rank's share of the mean loss and of the squared gradient norm, with some flags."""
 
     def __init__(
-        self, loss: Tensor, squares: Tensor, scale: Tensor, host: HostValues, used: Tensor, parts: dict[str, Tensor]
+        self, world: World, own: list[Tensor | None], host: HostValues, used: list[bool], parts: dict[str, Tensor]
     ) -> None:
-        """`used` has a flag for each parameter. `parts` has a weighted value and its weight under each name.
+        """`own` has the loss, the squared norm, and on rank 0 in fp16 the loss scale.
 
-        `scale` is the loss scale on rank 0 in fp16, and otherwise zero.
+        `used` has a flag for each parameter. `parts` has a weighted value and its weight under each name.
         """
-        self._part_names = list(parts)
-        device, known = loss.device, torch.tensor(host, dtype=torch.float32)
+        self._part_names, device = list(parts), world.device
+        on_host = [0.0 if it is None or not it.is_cpu else it.item() for it in own]
+        known = torch.frombuffer(array.array("f", [*on_host, *host, *used]), dtype=torch.float32)
         if device.type == "cuda":
-            known, used = (it.pin_memory() if it.is_cpu else it for it in (known, used))
-        pieces = [
-            piece.to(device, torch.float32, non_blocking=True).view(-1) for piece in (loss, squares, scale, known, used)
-        ]
-        self.on_device = torch.cat([*pieces, *parts.values()])
-        dist.all_reduce(self.on_device)
+            known = known.pin_memory().to(device, non_blocking=True)
+            for place, value in enumerate(own):
+                if value is not None and not value.is_cpu:
+                    known[place] = value
+        self.on_device = torch.cat([known, *parts.values()]) if parts else known
+        world.all_reduce_(self.on_device)
         self._on_host = self.on_device.to("cpu", non_blocking=True)
         self._copied = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
 

@@ -17,6 +17,7 @@ from harness.config.schema import TrainerConfig
 from harness.data.loading.batches import MicroBatch, to_device
 from harness.data.loading.order import Position
 from harness.distributed.global_batch import Share
+from harness.distributed.world import World
 from harness.engines import blocks
 from harness.engines.base import Engine
 from harness.errors import HarnessError, Refusal, Stopped
@@ -189,14 +190,12 @@ class Updater:
         if self._last and len(set(self._engine.world.gather(self._last.stats.lr))) > 1:
             raise _different_rates(self._last.stats.step)
 
-    def _accumulate(self, parts: list[MicroBatch], task: TaskAdapter) -> tuple[Tensor, float]:
+    def _accumulate(self, parts: list[MicroBatch], task: TaskAdapter) -> tuple[Tensor | None, float]:
         """Each micro-batch weighs by its share of the global batch's samples or tokens."""
         engine, world = self._engine, self._engine.world
         undo = self._remember_start(task) if len(parts) > 1 and world.stop_points.can_save else lambda: None
         counts = [task.count(part.data, len(part.indices)) if part.indices else 0 for part in parts]
-        total = torch.full((), float(sum(counts)), device=world.device)
-        counting = dist.all_reduce(total, async_op=True)  # overlaps with the first forward
-        own_loss, self._parts = torch.zeros((), device=world.device), {}
+        total, own_loss, self._parts = _GlobalCount(sum(counts), world), None, {}
         engine.gradients.used.clear()
         self._has_graph = makes_calls = False
         for number, (part, count) in enumerate(zip(parts, counts, strict=True)):
@@ -221,14 +220,15 @@ class Updater:
                     if self._last is None:
                         self._note(passes.strangers_in(loss, engine.tree, task.inner))
                 with pulse.phase("backward"):
-                    _wait_for(counting)
-                    loss, weight = zero_if_empty(loss, count), count / (total + (total == 0))
+                    loss, weight = zero_if_empty(loss, count), total.share_of(count)
                     self._holds_gradients = True
                     self._has_graph |= loss.requires_grad
                     engine.backward(loss, partial(self._weigh, weight))
-            own_loss += loss.detach() * weight
+            term = _times(loss.detach(), weight)
+            own_loss = term if own_loss is None else own_loss + term
             for name, mean in named.items() if count else ():
-                pair = torch.stack([mean.to(weight.device, non_blocking=True) * weight, weight])
+                mean = mean.to(world.device, non_blocking=True)
+                pair = torch.stack([mean, torch.ones_like(mean)]) * weight
                 self._parts[name] = self._parts.get(name, 0) + pair
             self._passes.require_same_layers(share)
             self._note(passes.notes_on(share, len(parts), self._config.sync_batchnorm))
@@ -239,9 +239,9 @@ class Updater:
     def _note(self, notes: list[str]) -> None:
         self.notes += [note for note in notes if note not in self.notes]
 
-    def _weigh(self, weight: Tensor, tensor: Tensor) -> Tensor:
+    def _weigh(self, weight: Tensor | float, tensor: Tensor) -> Tensor:
         """Each sample's gradients are then those of one process. In fp16 they do not shrink with the rank count."""
-        weighed = tensor * weight
+        weighed = _times(tensor, weight)
         return self.scaler.scale(weighed * self._engine.world.data_size) if self.scaler else weighed
 
     def _remember_start(self, task: TaskAdapter) -> Callable[[], None]:
@@ -261,7 +261,7 @@ class Updater:
 
         return undo
 
-    def _reduce(self, loss: Tensor, host: HostValues) -> StepSums:
+    def _reduce(self, loss: Tensor | None, host: HostValues) -> StepSums:
         engine, optimizer = self._engine, self.optimizer
         gradients = engine.take_gradients()
         self.follow_thawing()
@@ -278,23 +278,22 @@ class Updater:
                 optimizer.scale_gradients(1 / engine.world.data_size)
             self.scaler.unscale_(optimizer.for_scaler())
         engine.run_gradient_hooks(gradients)
-        unseen = [index for index in active if index not in engine.gradients.used]
-        used = torch.ones(len(gradients))
-        if unseen:
-            used[unseen] = 0
-        scale = (
-            self.scaler.scale(torch.ones_like(loss)) if self.scaler and engine.world.is_main else torch.zeros_like(loss)
-        )
-        sums = StepSums(loss, sum_of_squares(optimizer.gradients), scale, host, used, self._all_parts(loss))
+        unseen, used = [index for index in active if index not in engine.gradients.used], [True] * len(gradients)
+        for index in unseen:
+            used[index] = False
+        world = engine.world
+        scale = self.scaler.scale(torch.ones((), device=world.device)) if self.scaler and world.is_main else None
+        sums = StepSums(world, [loss, sum_of_squares(optimizer.gradients), scale], host, used, self._all_parts())
         if unseen:  # as in plain PyTorch, no gradient means no decay and no momentum either
             optimizer.attach([it if sums.was_used(index) else None for index, it in enumerate(gradients)])
         if not self._has_graph and not any(map(sums.was_used, active)):
             raise HarnessError("the loss depends on no trainable parameter.", "Look for a detach() or no_grad().")
         return sums
 
-    def _all_parts(self, like: Tensor) -> dict[str, Tensor]:
+    def _all_parts(self) -> dict[str, Tensor]:
         """Under every name that any rank has given so far."""
-        return {name: self._parts[name] if name in self._parts else like.new_zeros(2) for name in self._engine.words}
+        absent = partial(torch.zeros, 2, device=self._engine.world.device)
+        return {name: self._parts[name] if name in self._parts else absent() for name in self._engine.words}
 
     def _apply(self, sums: StepSums) -> StepStats:
         optimizer, limit = self.optimizer, self._config.clip_norm
@@ -319,6 +318,24 @@ def _different_rates(step: int) -> HarnessError:
     )
 
 
-@pulse.waits_for_ranks
-def _wait_for(work: dist.Work) -> None:
-    work.wait()
+def _times(tensor: Tensor, weight: Tensor | float) -> Tensor:
+    return tensor if isinstance(weight, float) and weight == 1 else tensor * weight
+
+
+class _GlobalCount:
+    """Collective. What a step's loss is a mean over, on all ranks together. No rank waits for its GPU to learn it."""
+
+    def __init__(self, own: float, world: World) -> None:
+        self._total: Tensor | float
+        self._adding: dist.Work | None = None
+        if world.size == 1 or (world.pipes and world.device.type == "cpu"):
+            self._total = world.all_reduce_sum([own])[0]
+        else:
+            self._total = torch.full((), float(own), device=world.device)
+            self._adding = dist.all_reduce(self._total, async_op=True)  # overlaps with the first forward
+
+    @pulse.waits_for_ranks
+    def share_of(self, count: float) -> Tensor | float:
+        if self._adding:
+            self._adding.wait()
+        return count / (self._total + (self._total == 0))
