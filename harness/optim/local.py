@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from harness import seeding
+from harness.compat import fused_adam
 from harness.compat.torch_names import foreach_mul_, tree_leaves
 from harness.engines.base import Engine
 from harness.engines.bindings import users_attributes
@@ -70,10 +71,15 @@ class LocalOptimizer:
 
     def step(self, gradients: list[Tensor | None], number: int) -> None:
         """Update the weights. `gradients` has a flat piece for each of the engine's shards that got one."""
-        for shard, parameter in self.direct:
-            gradient = gradients[shard.param.index]
-            if gradient is not None and (gradient.numel() or not self.is_known):
-                parameter.grad = gradient if self.is_sharded else gradient.view_as(parameter)
+        given = [
+            (parameter, it if self.is_sharded or len(shard.param.shape) == 1 else it.view_as(parameter))
+            for shard, parameter in self.direct
+            if (it := gradients[shard.param.index]) is not None and (not self.is_known or it.numel())
+        ]
+        if self.is_fused_adam and fused_adam.try_step(self.inner, {id(parameter): it for parameter, it in given}):
+            return
+        for parameter, gradient in given:
+            parameter.grad = gradient
         if self._clip:
             self._clip_globally(gradients, self._clip)
         watched: list[Tensor] = [] if self.is_known or self._has_stepped else list(self.parameters.values())
