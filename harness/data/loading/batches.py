@@ -43,6 +43,7 @@ class Split:
     dataset: Any
     collate: Collate
     length: int | None
+    collate_may_draw: bool = True  # random numbers; the harness's own function does not
 
 
 class Request(NamedTuple):
@@ -60,6 +61,7 @@ class Fetcher:
     def __init__(self, split: Split, seed: int) -> None:
         self._split, self._seed = split, seed
         self._is_random = getattr(split.dataset, "is_random", True)
+        self.may_draw = self._is_random or split.collate_may_draw
 
     def fetch(self, request: Request) -> Batch:
         """Load and collate the request's samples."""
@@ -101,7 +103,7 @@ class MapBatches:
             Request(epoch, deal(indices, world.data_rank, world.data_size, micro), (indices * 2)[:2], after)
             for epoch, indices, after in self._order.batches(position)
         )
-        return iter(Loader(self._fetcher.fetch, requests, self._loader, world))
+        return iter(Loader(self._fetcher.fetch, requests, self._loader, world, self._fetcher.may_draw))
 
 
 class MapValidation:

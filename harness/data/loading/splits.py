@@ -50,7 +50,7 @@ def describe(name: str, dataset: Any, collate: Any, limit: int | None, classes: 
         raise Refusal(f"data.{name} holds several splits ({listing(dataset)}).", "Choose one with its split argument.")
     if not len(dataset):
         raise Refusal(f"data.{name} is empty.", "Check its path and filters.")
-    return Split(name, dataset, collate, min(len(dataset), limit or len(dataset)))
+    return Split(name, dataset, collate, min(len(dataset), limit or len(dataset)), collate is not _collate)
 
 
 def classes_of(dataset: Any) -> list[str] | None:

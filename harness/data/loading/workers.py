@@ -32,8 +32,14 @@ class Loader:
     """The results of `fetch` for each request, in order, from loader workers if there are cores for them."""
 
     def __init__(
-        self, fetch: Callable[[Any], Any], requests: Iterable[Any], config: LoaderConfig, world: World
+        self,
+        fetch: Callable[[Any], Any],
+        requests: Iterable[Any],
+        config: LoaderConfig,
+        world: World,
+        may_draw: bool = True,
     ) -> None:
+        """If `fetch` `may_draw` random numbers, the run's generators are put back after it."""
         computing = torch.get_num_threads() if world.device.type == "cpu" else 1
         spare = max(0, environment.cores_per_rank(world.local_size) - computing)
         workers = min(8, spare) if config.workers is None else config.workers
@@ -43,8 +49,11 @@ class Loader:
             "worker_init_fn": _start_worker,
             "multiprocessing_context": "fork" if sys.platform == "linux" else None,
         }
+        dataset, self._requests = _Requests(fetch, world.rank), requests
+        self._fetch = dataset.__getitem__ if may_draw else fetch
+        self._needs_loader = workers > 0 or world.device.type == "cuda"  # which pins the batches
         self._loader = DataLoader(
-            _Requests(fetch, world.rank),
+            dataset,
             batch_size=None,
             sampler=requests,
             collate_fn=_as_it_is,
@@ -56,7 +65,9 @@ class Loader:
         self._must_start_workers = workers > 0
 
     def __iter__(self) -> Iterator[Any]:
-        batches = self._start_workers() if self._must_start_workers else iter(self._loader)
+        batches: Iterator[Any] = map(self._fetch, self._requests)
+        if self._needs_loader:
+            batches = self._start_workers() if self._must_start_workers else iter(self._loader)
         while True:
             with phase("data"):
                 batch = next(batches, None)
