@@ -35,7 +35,7 @@ class EngineConfig:
     wrap: list[str] | None = setting(None, "Class names of the units. Null finds the repeated blocks.")
     cpu_offload: bool = setting(False, "Keep shards, gradients and optimizer state in host memory.")
     activation_checkpointing: bool = setting(False, "Recompute each unit's activations in backward.")
-    compile: bool = setting(False, "`torch.compile` each unit.")
+    compile: bool = setting(False, "`torch.compile` each unit, the layers beside them, and the built-in cross-entropy.")
     scaler: Literal["torch", "fairscale"] = setting("torch", "On fairscale: whose ShardedGradScaler fp16 uses.")
     recompute_every: int = setting(1, "With checkpointing: recompute only every Nth unit.", added=True, least=1)
     keep_matmuls: bool = setting(

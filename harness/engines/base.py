@@ -18,6 +18,7 @@ from harness.distributed.world import World
 from harness.engines import blocks, findings, gradient_hooks, support
 from harness.engines.bindings import Binding, untrack
 from harness.engines.changes import Changes
+from harness.engines.compilation import Compiler
 from harness.engines.findings import Finding, Findings, Kind
 from harness.engines.gradients import Gradients
 from harness.engines.layout import Layout, ParamInfo
@@ -92,7 +93,8 @@ class Engine(ABC):
             elif binding.info.is_renormalised:
                 self._keep(binding)
         self._listen(True)
-        blocks.transform(self.layout, config, self._recomputation, self._scope)
+        self.compiler = Compiler(self.notes) if config.compile else None
+        blocks.transform(self.layout, config, self._recomputation, self._scope, self.compiler)
 
     @abstractmethod
     def _shard(self) -> list[FlatBuffer]:
@@ -355,7 +357,7 @@ class Engine(ABC):
         self._order.begin(purpose)
         self._pass, changed = new, []
         try:
-            with self._running():
+            with self._running(), self.compiler.running(new.is_first) if self.compiler else nullcontext():
                 try:
                     yield
                     new.has_ended = True

@@ -11,8 +11,10 @@ from torch import nn
 
 from harness.compat.torch_names import NormBase, buffer_slots
 from harness.config.schema import EngineConfig
+from harness.engines.compilation import Compiler, outside_units
 from harness.engines.layout import Layout
 from harness.engines.recomputation import Recomputation
+from harness.engines.tree import model_of
 
 Scope = Callable[[nn.Module], AbstractContextManager[Any]]
 
@@ -32,18 +34,32 @@ def _do_nothing() -> None:
     pass
 
 
-def transform(layout: Layout, config: EngineConfig, recomputation: Recomputation, scope: Scope) -> None:
-    """Wrap each outermost unit's `forward` in compilation, and then in checkpointing.
+def transform(
+    layout: Layout, config: EngineConfig, recomputation: Recomputation, scope: Scope, compiler: Compiler | None
+) -> None:
+    """Wrap each outermost unit's `forward` in compilation, and then in checkpointing. Compile what is beside them too.
 
     `scope(module)` is a context in which the unit has its values. A recomputation calls `forward` and not the module,
     so it lies between the two: compiled code cannot fetch values by itself.
     """
-    for number, module in enumerate(layout.outermost() if config.compile or config.activation_checkpointing else []):
+    if not (compiler or config.activation_checkpointing):
+        return
+    model, units = model_of(layout.root.module), layout.outermost()
+    names = {module: path or "model" for path, module in model.named_modules()}
+    for number, module in enumerate([*units, *(outside_units(model, units) if compiler else ())]):
         plain = module.forward
-        forward = functools.partial(_in_scope, scope, module, torch.compile(plain) if config.compile else plain)
-        if config.activation_checkpointing and number % config.recompute_every == 0:
+        forward = compiler.forward_of(module, names[module]) if compiler else plain
+        forward = functools.partial(_in_scope, scope, module, forward)
+        if config.activation_checkpointing and number < len(units) and number % config.recompute_every == 0:
             forward = functools.partial(recomputation.call, module, config.keep_matmuls, forward)
         module.forward = functools.update_wrapper(_Forward(forward), plain)  # type: ignore[method-assign]
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether the user's code has replaced the `forward` of this one module."""
+    own = vars(module).get("forward")
+    own = own.__wrapped__ if isinstance(own, _Forward) else own
+    return own is not None and getattr(own, "__func__", None) is not type(module).forward
 
 
 class _Forward(functools.partial):

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness.engines.compilation import compiled_with_the_model
 from harness.tasks.deferred_logits import DeferredLogits, Step
 from harness.tasks.supervised import IGNORE
 
-_CHUNKS = (
-    8  # each takes two fp32 copies of its logits, or up to seven if they are scaled or capped, and is then smaller
-)
+# Each takes two fp32 copies of its logits; or up to seven to differentiate scaling or capping, and is then smaller.
+_CHUNKS = 8
 _FEWEST_ROWS = 32
 
 
@@ -25,7 +25,7 @@ def losses_and_guesses(logits: DeferredLogits, targets: Tensor) -> tuple[Tensor,
     hidden, weight, bias = _operands(logits)
     losses, guesses = [], []
     with torch.no_grad():
-        for rows in _chunks(len(targets), logits.steps):
+        for rows in _chunks(len(targets), follows_steps=False):
             scores = _finished(_head(hidden[rows], weight, bias), logits.steps)
             guesses.append(scores.argmax(1))
             losses.append(torch.nn.functional.cross_entropy(scores, targets[rows], reduction="none"))
@@ -40,8 +40,8 @@ def _operands(logits: DeferredLogits) -> tuple[Tensor, Tensor, Tensor | None]:
     return hidden.to(dtype), head.weight.t().to(dtype), None if head.bias is None else head.bias.clone().to(dtype)
 
 
-def _chunks(count: int, steps: tuple[Step, ...]) -> Iterator[slice]:
-    size = max(_FEWEST_ROWS, -(-count // (_CHUNKS * (3 if steps else 1))))
+def _chunks(count: int, follows_steps: bool) -> Iterator[slice]:
+    size = max(_FEWEST_ROWS, -(-count // (_CHUNKS * (3 if follows_steps else 1))))
     return (slice(start, start + size) for start in range(0, max(1, count), size))
 
 
@@ -96,24 +96,18 @@ def _run(
     of_hidden, of_weight, of_bias = (
         total.new_zeros(it) if wants else None for it, wants in zip(shapes, wanted, strict=True)
     )
+    follows_steps = bool(steps) and any(wanted)
     with torch.autocast(hidden.device.type, enabled=False):
-        for rows in _chunks(len(targets), steps):
-            counts, labels = targets[rows, None] != IGNORE, targets[rows, None].clamp(min=0)
-            follows_steps = bool(steps) and any(wanted)
+        for rows in _chunks(len(targets), follows_steps):
             raw = _head(hidden[rows], weight, bias).requires_grad_(follows_steps)
             with torch.set_grad_enabled(follows_steps):
-                scores = _finished(raw, steps)
+                scores = _finished(raw, steps) if steps else raw
             graph = (scores, raw) if follows_steps else None
             del raw
-            scores = scores.detach().log_softmax(1)
-            losses = -scores.gather(1, labels)
-            losses = (1 - smoothing) * losses - smoothing * scores.mean(1, keepdim=True) if smoothing else losses
-            total += torch.where(counts, losses, 0).sum()
-            if any(wanted):  # the softmax, less the smoothed one-hot target
-                scores = scores.exp_().sub_(smoothing / width) if smoothing else scores.exp_()
-                scores.scatter_(1, labels, scores.gather(1, labels) - (1 - smoothing))
-                scores.mul_(counts if scale is None else counts * scale)
-                scores = torch.autograd.grad(*graph, scores)[0] if graph else scores.to(hidden.dtype)
+            loss, scores = _cross_entropy(scores.detach(), targets[rows, None], smoothing, scale, any(wanted))
+            total += loss
+            if scores is not None:
+                scores = torch.autograd.grad(*graph, scores)[0] if graph else scores
                 if of_hidden is not None:
                     of_hidden[rows] = scores @ weight.t()
                 if of_weight is not None and scores.dtype == torch.float32:
@@ -124,3 +118,24 @@ def _run(
                     of_bias += scores.sum(0, dtype=torch.float32)
             del scores, graph
     return total, [of_hidden, None if of_weight is None else of_weight.t(), of_bias]
+
+
+@compiled_with_the_model
+def _cross_entropy(
+    scores: Tensor, targets: Tensor, smoothing: float, scale: Tensor | None, with_gradient: bool
+) -> tuple[Tensor, Any]:
+    """A chunk's summed loss; and its gradient, in the type of the scores. `targets` is a column."""
+    counts, labels, dtype, width = targets != IGNORE, targets.clamp(min=0), scores.dtype, scores.shape[1]
+    scores = scores.log_softmax(1, dtype=torch.float32)
+    losses = -scores.gather(1, labels)
+    losses = (1 - smoothing) * losses - smoothing * scores.mean(1, keepdim=True) if smoothing else losses
+    total = torch.where(counts, losses, 0).sum()
+    if not with_gradient:
+        return total, None
+    # The softmax, less the smoothed one-hot target.
+    scores = scores.exp_().sub_(smoothing / width) if smoothing else scores.exp_()
+    if torch.compiler.is_compiling():  # this fuses into one kernel, whereas a scatter would need the fp32 copy
+        scores = scores - (torch.arange(width, device=scores.device) == labels) * (1 - smoothing)
+    else:
+        scores.scatter_(1, labels, scores.gather(1, labels) - (1 - smoothing))
+    return total, scores.mul_(counts if scale is None else counts * scale).to(dtype)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from harness.data.loading.batches import Split
 from harness.tasks import ranking
 from harness.tasks.class_weights import ClassWeights
-from harness.tasks.supervised import IGNORE, Supervised, logits_of
+from harness.tasks.supervised import IGNORE, Supervised, logits_of, mean_cross_entropy
 from harness.tasks.tally import BY_CLASS, UNLISTED
 
 FEW_CLASSES = 32  # up to which each sample's probabilities are kept without being asked for
@@ -42,16 +42,8 @@ class WeightedCrossEntropy(Supervised):
         return float(self._weights.of_labels(targets[targets != IGNORE]).double().sum())
 
     def _cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
-        if self._weights is None:
-            return super()._cross_entropy(logits, targets)
-        weights = self._weights.for_head(logits.shape[1], logits.device)
-        total = nn.functional.cross_entropy(
-            logits, targets, weights, reduction="sum", label_smoothing=self.label_smoothing
-        )
-        if targets.is_floating_point():
-            return total / len(targets)
-        count = (weights[targets.clamp(min=0)] * (targets != IGNORE)).sum()
-        return total / (count + (count == 0))
+        weights = None if self._weights is None else self._weights.for_head(logits.shape[1], logits.device)
+        return mean_cross_entropy(logits, targets, weights, self.label_smoothing)
 
     def _counts_by_class(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
         predictions, counted = logits.argmax(1), labels != IGNORE

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from harness.checkpoint.description import unwrapped
 from harness.compat.torch_names import has_hooks, tree_map_only
+from harness.engines.blocks import has_own_forward
 
 SMALLEST_VOCABULARY = 8192  # below it, the logits take less memory than the blocks' activations
 Step = Callable[[Tensor], Tensor]
@@ -114,7 +115,7 @@ def deferring(model: nn.Module) -> Iterator[None]:
     is_known = type(core).__module__.startswith(("transformers.models.", "harness.models.gpt"))
     head: Any = core.get_output_embeddings() if is_known else None
     is_large = type(head) is nn.Linear and head.out_features >= SMALLEST_VOCABULARY
-    if not is_large or "forward" in vars(head) or any(map(has_hooks, _from_down_to(model, head))):
+    if not is_large or has_own_forward(head) or any(map(has_hooks, _from_down_to(model, head))):
         yield
         return
 
@@ -123,11 +124,13 @@ def deferring(model: nn.Module) -> Iterator[None]:
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
         return DeferredLogits(hidden, head, dtype)
 
-    head.forward = forward
+    compiled, head.forward = vars(head).get("forward"), forward
     try:
         yield
     finally:
         del head.forward
+        if compiled:
+            head.forward = compiled
 
 
 def _from_down_to(module: nn.Module, head: Any) -> list[nn.Module]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.data.loading.splits import LABEL_KEYS
+from harness.engines.compilation import compiled_with_the_model
 from harness.errors import Refusal, listing
 
 IGNORE = -100
@@ -61,6 +62,18 @@ def logits_in(output: Any) -> Tensor:
     return output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
 
 
+@compiled_with_the_model
+def mean_cross_entropy(logits: Tensor, targets: Tensor, weights: Tensor | None, smoothing: float) -> Tensor:
+    """torch's, except that it is 0 where no target counts."""
+    total = nn.functional.cross_entropy(logits, targets, weights, reduction="sum", label_smoothing=smoothing)
+    if targets.is_floating_point():
+        return total / len(targets)
+    if weights is None:
+        return total / (targets != IGNORE).sum().clamp(min=1)
+    count = (weights[targets.clamp(min=0)] * (targets != IGNORE)).sum()
+    return total / (count + (count == 0))
+
+
 class Supervised:
     """Cross-entropy between a model's logits and a batch's targets.
 
@@ -104,8 +117,7 @@ class Supervised:
         return logits_of(model, inputs)
 
     def _cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
-        total = nn.functional.cross_entropy(logits, targets, reduction="sum", label_smoothing=self.label_smoothing)
-        return total / (len(targets) if targets.is_floating_point() else (targets != IGNORE).sum().clamp(min=1))
+        return mean_cross_entropy(logits, targets, None, self.label_smoothing)
 
     def _flat(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         """fp32 logits, one row a target."""

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -160,9 +160,7 @@ class _Step(TorchDispatchMode):
         for unit in self.layout.units:
             unit.module.register_forward_pre_hook(lambda *_, unit=unit: self._gathered.update({unit.path: unit}))
             unit.module.register_forward_hook(partial(self._after_forward, unit))
-        blocks.transform(
-            self.layout, replace(config.engine, compile=False), Recomputation(cpu, []), lambda _: nullcontext()
-        )
+        blocks.transform(self.layout, config.engine, Recomputation(cpu, []), lambda _: nullcontext(), None)
         self._live = {storage_id(param.tensor.untyped_storage()): 0 for param in self.layout.params}
         try:
             with global_batch.running(global_batch.Share(alone=self._ranks)), mode, self:

@@ -105,6 +105,8 @@ class Reporter:
         values["train/skipped_steps"] = progress.step - progress.updates
         if stats.loss_scale is not None:
             values["train/loss_scale"] = stats.loss_scale
+        if self._engine.compiler:
+            values["perf/recompilations"] = self._engine.compiler.recompilations
         self.log(values | rates | (progress.bookmark.logged if progress.bookmark else {}))
         if on_console:
             unit = "tokens" if "perf/tokens_per_s" in rates else "samples"
@@ -150,6 +152,8 @@ class Reporter:
         self._console.close()
         peak = max(self._engine.world.gather(self.meter.peak_memory_mib()))
         perf = self.meter.overall() | {"perf/peak_memory_mib": peak, "perf/checkpoint_stall_s": self._stall_s}
+        if self._engine.compiler:
+            perf["perf/recompilations"] = max(self._engine.world.gather(self._engine.compiler.recompilations))
         if "perf/step_time_s" not in perf:  # no step was left to make
             return self._earlier_perf or perf
         if on_console:
