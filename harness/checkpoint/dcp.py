@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from harness.checkpoint import dcp_metadata, index
+from harness.checkpoint import dcp_metadata, index, tensor_records
 from harness.checkpoint.boxes import Box, cover
 from harness.checkpoint.index import Place, RowCollector, Written
 from harness.checkpoint.source import Source
@@ -82,15 +82,15 @@ def write_chunks(folder: Path, rank: int, chunks: Iterable[Chunk | SaveObject]) 
     path, digest, collector, objects = folder / f"__{rank}_0.distcp", hashlib.sha256(), RowCollector(rank), {}
     with path.open("wb") as file:
         for chunk in chunks:
-            buffer = io.BytesIO()
-            torch.save(chunk.value if isinstance(chunk, SaveObject) else chunk.values, buffer)
+            offset = file.tell()
+            for piece in tensor_records.pieces_of(chunk.value if isinstance(chunk, SaveObject) else chunk.values):
+                digest.update(piece)
+                file.write(piece)
             if isinstance(chunk, SaveObject):
-                objects[chunk.key] = Place(path.name, file.tell(), buffer.tell())
+                objects[chunk.key] = Place(path.name, offset, file.tell() - offset)
             else:
                 key, shape, start, box, values = chunk
-                collector.add(key, shape, values.dtype, start, box, file.tell(), buffer.tell())
-            digest.update(buffer.getbuffer())
-            file.write(buffer.getbuffer())
+                collector.add(key, shape, values.dtype, start, box, offset, file.tell() - offset)
         file.flush()
         os.fsync(file.fileno())
         return Written(path.name, file.tell(), digest.hexdigest(), collector.rows(), collector.tensors, objects)
