@@ -10,6 +10,8 @@ from torchvision.transforms import v2
 
 from harness.errors import Refusal, suggest
 
+_RESIZERS = ("torch", "pillow")
+
 
 class Geometry(NamedTuple):
     """How an image becomes a square: resized so that `size` is `crop_fraction` of its shorter side, and cut out.
@@ -48,10 +50,28 @@ PRESETS: dict[str, Callable[[Geometry], list[Any]]] = {
 }
 
 
-class Pipeline:
-    """From an image, or its uint8 tensor, to a normalised square."""
+class _CropThenResizeWithTorch(v2.RandomResizedCrop):
+    """Gives a tensor. torch resizes with vector instructions, in a third of Pillow's time, and rounds differently."""
 
-    def __init__(self, size: int, preset: str, mean: Sequence[float], std: Sequence[float], **resizing: Any) -> None:
+    def transform(self, image: Any, params: dict[str, Any]) -> Tensor:
+        part = v2.functional.pil_to_tensor(v2.functional.crop(image, **params))
+        return v2.functional.resize(part, self.size, self.interpolation)
+
+
+class Pipeline:
+    """From an image, or its uint8 tensor, to a normalised square. `resize_with` is for random crops of the former."""
+
+    def __init__(
+        self,
+        size: int,
+        preset: str,
+        mean: Sequence[float],
+        std: Sequence[float],
+        resize_with: str | None = "pillow",
+        **resizing: Any,
+    ) -> None:
+        if resize_with not in (None, *_RESIZERS):
+            raise Refusal(f"resize_with is {resize_with!r}.", suggest(str(resize_with), _RESIZERS))
         if preset not in PRESETS:
             raise Refusal(f"data.augment cannot be {preset!r}.", suggest(str(preset), PRESETS))
         if not isinstance(size, int) or size < 1:
@@ -68,6 +88,10 @@ class Pipeline:
         self.is_random = preset != "none"
         self.settings = geometry._asdict() | {"mean": list(mean), "std": list(std)}
         self._size, self._steps = size, PRESETS[preset](geometry)
+        is_fast = resize_with != "pillow" and geometry.interpolation in ("bilinear", "bicubic")
+        if is_fast and isinstance(crop := self._steps[0], v2.RandomResizedCrop):
+            self._steps[0] = _CropThenResizeWithTorch(size, crop.scale, interpolation=crop.interpolation)
+            self._steps[2:2] = [v2.ToPILImage()] if self._steps[2:] else []  # on which the other steps are faster
         is_idle = isinstance(self._steps[0], v2.Resize) and geometry.resized == size  # on an image that fits
         self._after_fit = self._steps[2:] if is_idle else self._steps
         self._mean, self._std = (255 * torch.tensor(values).float().view(-1, 1, 1) for values in (mean, std))
@@ -78,7 +102,9 @@ class Pipeline:
             image = step(image)
         pixels = image if isinstance(image, Tensor) else v2.functional.pil_to_tensor(image)
         # Channels first before any arithmetic: over three interleaved channels, it cannot use vector instructions.
-        return (pixels.contiguous() - self._mean).div_(self._std)
+        return (
+            pixels.to(torch.float32, copy=True, memory_format=torch.contiguous_format).sub_(self._mean).div_(self._std)
+        )
 
 
 def mixed(dataset: Any, mixup: float, cutmix: float) -> Any:

@@ -41,11 +41,17 @@ class Decoder:
         interpolation: str | None = None,
         squash: bool | None = None,
         pixel_range: PixelRange = None,
+        resize_with: str | None = None,
     ) -> None:
         given: dict[str, Any] = {"size": size, "mean": mean, "std": std}
         given = {key: images.USUAL[key] if isinstance(it, str) and it == "auto" else it for key, it in given.items()}
         self.pipeline = Pipeline(
-            preset=augment, crop_fraction=crop_fraction, interpolation=interpolation, squash=squash, **given
+            preset=augment,
+            resize_with=resize_with,
+            crop_fraction=crop_fraction,
+            interpolation=interpolation,
+            squash=squash,
+            **given,
         )
         self._size, self._range, self.is_random = given["size"], pixel_range, self.pipeline.is_random
         self.preparation: dict[str, Any] = {"image": self.pipeline.settings}
@@ -110,10 +116,11 @@ def image_folder(
     squash: bool | None = None,
     split_by: str | None = None,
     pixel_range: PixelRange = None,
+    resize_with: str | None = None,
 ) -> Any:
     """Index one split. docs/data.md describes the arguments."""
     preparing = (size, mean, std, augment, crop_fraction, interpolation, squash)
-    Decoder(*preparing)  # refuses bad settings before any file is listed
+    Decoder(*preparing, None, resize_with)  # refuses bad settings before any file is listed
     roots, is_old, notes = [Path(it) for it in locations.listed(root)], holdout.by_position(split_by), list[str]()
     files, listed, is_carved = [], [], False
     for folder, carve in (_folder_of(it, split) for it in roots):
@@ -134,7 +141,7 @@ def image_folder(
     found = sorted({name for _, name in files})
     unknown_classes(found, classes := classes or found, listing(roots))
     training = None if split == "train" or is_carved else partial(_training_images, roots, listed)
-    decoder = Decoder(*preparing, image_survey.settled(pixel_range, _surveyed(listed), training, notes))
+    decoder = Decoder(*preparing, image_survey.settled(pixel_range, _surveyed(listed), training, notes), resize_with)
     dataset = ImageFolder(files, classes, decoder)
     if is_carved and not is_old:
         dataset.preparation["split_by"] = "content"

@@ -22,7 +22,7 @@ _FIRST_RELEASE: dict[str, dict[str, Any]] = {
     "harness.data.text.text": {"bos": False, "split_by": "position", "encoding": "utf-8,cp1252"},
     "harness.data.text_table.text_table": {"split_by": "position", "encoding": "utf-8,cp1252", "odd_labels": "keep"},
 }
-_FIRST_RELEASE[images.TARGET] = _FIRST_RELEASE[images.TARGET] | {"split_by": "position"}
+_FIRST_RELEASE[images.TARGET] = _FIRST_RELEASE[images.TARGET] | {"split_by": "position", "resize_with": "pillow"}
 
 
 def settled(config: Config, stored: Manifest | None) -> Config:

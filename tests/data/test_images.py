@@ -7,12 +7,16 @@ import pytest
 import torch
 from PIL import Image
 from torchvision import datasets, transforms
+from torchvision.transforms import v2
 
 from harness import Refusal
+from harness.config import images, targets
+from harness.config.schema import Config
 from harness.data import published
 from harness.data.augment import PRESETS
 from harness.data.formats import image_files
 from harness.data.image_folder import image_folder
+from harness.training import conventions
 from tests.running import cli, logged, refused, summary
 
 COLOURS = {"=blue": (20, 20, 220), "grün": (20, 220, 20), "red": (220, 20, 20)}
@@ -160,6 +164,27 @@ def test_mixed_labels_are_the_shares_of_the_picture(option):
     for image, label in samples:
         torch.testing.assert_close(image.mean((1, 2)) * 255, label @ torch.tensor(list(COLOURS.values())).float())
     cli(*IMAGES, f"data.{option}=1", "task.label_smoothing=0.1")
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_random_crops_are_torchvisions_within_rounding_and_exactly_so_in_a_run_of_the_first_release(interpolation):
+    noise = torch.randint(60, 196, (60, 80, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    make("pets/train"), (photo := Image.fromarray(noise.numpy())).save("pets/train/=blue/0.PNG"), make("pets/val")
+    steps = [v2.RandomResizedCrop(32, (0.35, 1), interpolation=v2.InterpolationMode(interpolation))]
+    steps += [v2.RandomHorizontalFlip(), v2.PILToTensor()]
+    spec = {"_target_": images.TARGET, "root": "pets", "split": "train", "size": 32, "mean": [0] * 3, "std": [1] * 3}
+    config = Config(data={"train": spec | {"augment": "crop", "interpolation": interpolation}})
+
+    def levels_off(stored):
+        dataset, worst = targets.factory(conventions.settled(config, stored).data["train"])(), 0
+        for seed in range(8):
+            torch.manual_seed(seed)
+            expected = v2.Compose(steps)(photo)
+            torch.manual_seed(seed)
+            worst = max(worst, (dataset[0][0] * 255 - expected).abs().max().round())
+        return worst
+
+    assert 0 < levels_off(None) <= 2 and levels_off({"config": {"data": config.data}}) == 0
 
 
 def write_idx(folder, count=32):
