@@ -37,6 +37,7 @@ TARGETS = [
     "harness.callbacks.stop_at.StopAt",
     "harness.optim.muon.Muon",
     "harness.models.fcn.FCN",
+    "harness.models.cnn.MirroredCNN",
     "harness.data.chat.chat",
     "harness.data.text_pairs.text_pairs",
     "harness.data.image_shards.image_table",

@@ -21,10 +21,16 @@ _DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
 def fashion_mnist(
-    root: str | None, split: str, size: int = 28, augment: str = "none", mixup: float = 0.0, cutmix: float = 0.0
+    root: str | None,
+    split: str,
+    size: int = 28,
+    augment: str = "none",
+    mixup: float = 0.0,
+    cutmix: float = 0.0,
+    held_out: int = 0,
 ) -> Any:
-    """Zalando's Fashion-MNIST. Validation is its 10,000 test images."""
-    stem = "train" if split == "train" else "t10k"
+    """Zalando's Fashion-MNIST. Validation is its 10,000 test images, or else the last `held_out` training images."""
+    stem = "train" if split == "train" or (held_out and split == "val") else "t10k"
     home = Path(root) if root else cache_folder()
     folders = [home, home / "FashionMNIST" / "raw", *([] if root else [_DEBIAN_FASHION])]
 
@@ -38,6 +44,11 @@ def fashion_mnist(
     images, labels = (_read_idx(find(kind) or home) for kind in kinds)
     if len(images) != len(labels):
         raise Refusal(f"{home} has {len(images)} {stem} images but {len(labels)} labels.", "Fetch the files again.")
+    if held_out and stem == "train":
+        if not (isinstance(held_out, int) and 0 < held_out < len(labels)):
+            raise Refusal(f"held_out is {held_out}.", f"Give a number of images, below {len(labels)}.")
+        own = slice(None, -held_out) if split == "train" else slice(-held_out, None)
+        images, labels = images[own], labels[own]
     pipeline = Pipeline(size, augment, *STATISTICS["fashion_mnist"][1:])
     return mixed(Images(images.unsqueeze(1), labels.tolist(), FashionMNIST.classes, pipeline), mixup, cutmix)
 

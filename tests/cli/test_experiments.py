@@ -13,10 +13,11 @@ from tests.running import ROOT, cli, logged, summary, train
 EXPERIMENTS = sorted(path.stem for path in (ROOT / "conf" / "experiment").glob("*.yaml"))
 SMALL = {"cnn_digits": [], "gpt_bytes": [], "cnn_fashion": ["data.root=idx"], "vit_fashion": ["data.root=idx"]}
 SMALL |= {"digit_tags": [], "digit_values": [], "digit_masks": [], "digit_student": ["task.teacher_weights=teacher"]}
+SMALL["muon_fashion"] = ["data.root=idx"]
 SMALL["resnet_cifar10"] = ["data=digits", "model.width=4"]
 
 
-@pytest.mark.usually(0, 2, 3, 7, 10, 12)
+@pytest.mark.usually(0, 2, 3, 7, 10, 11, 13)
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_every_experiment_runs_or_composes(name):
     if name not in SMALL:

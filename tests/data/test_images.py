@@ -207,3 +207,13 @@ def test_idx_files_gzipped_or_not():
     Path("idx/train-images-idx3-ubyte").write_bytes(Path("idx/train-images-idx3-ubyte").read_bytes()[:-1])
     with pytest.raises(Refusal, match="train-images-idx3-ubyte is not a whole idx file"):
         published.fashion_mnist("idx", "train")
+
+
+def test_held_out_training_images_take_the_place_of_the_test_images():
+    write_idx("idx")
+    whole, test = (published.fashion_mnist("idx", split) for split in ("train", "val"))
+    train, val, still_test = (published.fashion_mnist("idx", split, held_out=5) for split in ("train", "val", "test"))
+    assert (len(val), still_test.targets) == (5, test.targets)
+    assert torch.equal(torch.stack([it for it, _ in [*train, *val]]), torch.stack([it for it, _ in whole]))
+    with pytest.raises(Refusal, match="below 32"):
+        published.fashion_mnist("idx", "train", held_out=32)
