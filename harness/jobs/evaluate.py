@@ -21,6 +21,7 @@ def evaluate(spec: JobSpec, options: EvalConfig) -> dict[str, Any]:
     """Collective. Returns the summary. Scores by class and predictions are those of the first set."""
     world = current_world()
     config, console = spec.config, Console(world.is_main, spec.run.quiet)
+    console.show_python_warnings()
     setup.prepare_rank(config, world)
     chosen = restored.choose(options, world, console)
     config = conventions.settled(config, chosen.manifest)

@@ -28,6 +28,7 @@ def predict(spec: JobSpec, options: PredictConfig) -> dict[str, Any]:
     """Collective. Returns the summary. Rank 0 writes each round's rows as they come."""
     world, path = current_world(), Path(str(options.predictions))
     config, console = spec.config, Console(world.is_main, spec.run.quiet)
+    console.show_python_warnings()
     setup.prepare_rank(config, world)
     world.broadcast_from_main(lambda: predictions.require_writable(path, options.input))
     chosen = restored.choose(options, world, console)

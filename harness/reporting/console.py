@@ -10,6 +10,7 @@ from typing import Any
 
 from harness import credentials
 from harness.distributed.launch.rank import terminal
+from harness.reporting import python_warnings
 from harness.reporting.tables import as_text, number
 
 _LINE_EVERY_S = 10.0
@@ -40,6 +41,11 @@ class Console:
     def warn(self, text: str) -> None:
         """Print the text as a warning."""
         self.say(f"warning: {text}")
+
+    def show_python_warnings(self) -> None:
+        """From now on, if they would reach only the rank's log."""
+        if self._shown and terminal() is not sys.stdout:
+            python_warnings.show_through(self.warn)
 
     def notes(self, notes: Iterable[str]) -> None:
         """Print each note on a line of its own, unless it has been printed."""

@@ -77,6 +77,7 @@ class Assembly:
 def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | None, world: World) -> Assembly:
     """Collective. `trainer` is what callbacks are given, and `home` the folder for unnamed checkpoints."""
     config, console = recipe.config, Console(world.is_main, quiet=bool(run and run.quiet))
+    console.show_python_warnings()
     setup.prepare_rank(config, world)
     loggers = Loggers(recipe.loggers if world.is_main else {}, console.warn)
     hooks = Hooks(recipe.callbacks, trainer, config.seed, world)
