@@ -9,6 +9,7 @@ from harness.data.loading.source import DataSource
 from harness.distributed.world import World, current_world
 from harness.errors import Refusal, suggest
 from harness.jobs import restored
+from harness.jobs.predict import write_predictions
 from harness.jobs.restored import Chosen
 from harness.jobs.spec import JobSpec
 from harness.reporting import predictions, summary
@@ -48,11 +49,14 @@ def evaluate(spec: JobSpec, options: EvalConfig) -> dict[str, Any]:
             for label, name in enumerate(names[: len(scores["support"])])
         }
         console.per_class(content["per_class"])
-    if world.is_main:
-        if options.predictions:
-            records = results[0].records
+    if options.predictions:
+        path, records = Path(options.predictions), results[0].records
+        if world.broadcast(len(records) < 2, 0):  # the task's `evaluate` gives nothing for each sample
+            write_predictions(path, evaluator, task, first, classes)
+        elif world.is_main:
             batch = records["index"].tolist(), {name: it for name, it in records.items() if name != "index"}
-            predictions.write(Path(options.predictions), [batch], classes, first.dataset)
+            predictions.write(path, [batch], classes, first.dataset)
+    if world.is_main:
         summary.write(spec.run.folder, content)
     return content
 

@@ -36,16 +36,21 @@ def predict(spec: JobSpec, options: PredictConfig) -> dict[str, Any]:
     dataset, collate = unlabelled.spec_for(options.input, config.data)
     data = DataSource("input", dataset, collate, config, world)
     engine, task, evaluator = restored.restore(chosen, config, [data], world, console)
-    with pulse.phase("validation"), evaluator.active():
-        rounds = _rounds(evaluator, task, data, world)
-        if world.is_main:
-            samples = predictions.write(path, rounds, chosen.classes, data.dataset)
-        else:
-            samples = sum(1 for _ in rounds)
+    samples = write_predictions(path, evaluator, task, data, chosen.classes)
     content = chosen.summary(engine, {}) | {"samples": samples, "predictions": str(path.absolute())}
     if world.is_main:
         summary.write(spec.run.folder, content)
     return content
+
+
+def write_predictions(
+    path: Path, evaluator: Evaluator, task: TaskAdapter, data: DataSource, classes: list[str] | None
+) -> int:
+    """Collective. Those of the task's `predict`. On rank 0, returns their number."""
+    world = current_world()
+    with pulse.phase("validation"), evaluator.active():
+        rounds = _rounds(evaluator, task, data, world)
+        return predictions.write(path, rounds, classes, data.dataset) if world.is_main else sum(1 for _ in rounds)
 
 
 def _rounds(evaluator: Evaluator, task: TaskAdapter, data: DataSource, world: World) -> Iterator[predictions.Batch]:
