@@ -47,7 +47,8 @@ def _run(
     restarted, placement = environment.was_restarted(), devices.place(config.launch)
     _may_have_touched_cuda = _may_have_touched_cuda or placement.device_type == "cuda"
     with interpreter.holding_users_exit_handlers():
-        dropped = leftovers.drop(request.composed, request.hydra, request.command in settings.STORED_CONFIG)
+        is_stored = request.command in settings.STORED_CONFIG
+        dropped = leftovers.drop(request.composed, request.hydra, is_stored, request.swept or ())
         if dropped.has_changed:
             values, template = settings.resolve(request.composed)
             config, options = settings.typed(request.command, values)
