@@ -1,8 +1,10 @@
 """Errors that users read as a message, with no traceback, and the phrases that they share."""
 
 import difflib
+import itertools
 import signal
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class HarnessError(Exception):
@@ -47,6 +49,16 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that gives the choice nearest to a mistyped word. Empty if none is near."""
     nearest = difflib.get_close_matches(word, sorted(choices), n=1, cutoff=0.5)
     return f"Did you mean {nearest[0]}?" if nearest else ""
+
+
+def nearest_beside(path: Path) -> str:
+    """The same for a path that does not exist, among the names in its folder."""
+    try:
+        names = [it.name for it in itertools.islice(path.parent.iterdir(), 1000)]
+    except OSError:
+        return ""
+    nearest = difflib.get_close_matches(path.name, sorted(names), n=1, cutoff=0.5)
+    return f"Did you mean {path.with_name(nearest[0])}?" if nearest else ""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness.checkpoint import manifest
 from harness.checkpoint.manifest import Damaged, Manifest
-from harness.errors import Refusal, did_you_mean
+from harness.errors import Refusal, nearest_beside
 from harness.files import locked, sync
 
 _NAME = re.compile(r"step-(\d{8,})")
@@ -60,8 +60,9 @@ def require_own(run: Path, resume: str | None, restarted: bool) -> None:
 def candidates(path: Path) -> list[Path]:
     """What PATH may mean, best guess first: itself, or the checkpoints of a run folder."""
     if not path.exists():
-        beside = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
-        hint = did_you_mean(str(path), beside) if len(beside) < 1000 else ""
+        hint = (
+            "Give the path alone, without checkpoint=." if str(path).startswith("checkpoint=") else nearest_beside(path)
+        )
         raise Refusal(f"there is no checkpoint or run folder at {path}.", hint)
     found = [path] if is_checkpoint(path) else list((by_step(path / "checkpoints") or by_step(path)).values())
     if not found:

@@ -32,6 +32,16 @@ class Request:
         """Whether the folder holds any."""
         return bool(checkpoints.by_step(self.folder / "checkpoints"))
 
+    def notes_on_resume(self, resume: str | None) -> list[str]:
+        """A note if `resume=auto` looks in a folder that is new at each start."""
+        section = "sweep" if self.sweep else "run"
+        if resume != "auto" or "${now:" not in str(OmegaConf.to_container(self.hydra[section])["dir"]):  # type: ignore[index, call-overload]
+            return []
+        return [
+            f"resume=auto looks in the run's folder, whose name has the time in it. For a later command to go on from "
+            f"this one, set hydra.{section}.dir"
+        ]
+
     def record(self) -> None:
         """Hydra's usual files. Hydra itself would write them before the job can refuse another run's folder."""
         write_json(self.folder / sweep.JOB, scrubbed({"identity": self.identity, "swept": self.swept or {}}))

@@ -157,9 +157,11 @@ def _as_refusal(error: Exception) -> Refusal:
         if elsewhere := project.current().cure_for_missing(f"{unknown[1]}/*"):
             return Refusal(f"{unknown[1]} is not a setting.", elsewhere)
         keys = [key for key in keys if not key.startswith(("data.train.", "data.val."))]
-        nearest = pointers.elsewhere(unknown[1], keys) or did_you_mean(unknown[1], [*keys, *tree])
+        sections = [] if "." in unknown[1] else list(tree)
+        nearest = pointers.elsewhere(unknown[1], keys) or did_you_mean(unknown[1], [*keys, *sections])
         adding = f" To pass a new argument, write +{unknown[1]}=VALUE."
         opens = unknown[1].split(".")[0] in ("model", "data", "task", "optimizer", "scheduler")
+        opens &= not pointers.pointer(unknown[1])  # another library's name for a setting of ours
         return Refusal(f"{unknown[1]} is not a setting.", (nearest + adding if opens else nearest).strip())
     text = str(error).partition("\nConfig search path")[0].partition("\nSee https://")[0]
     cure = ""

@@ -75,7 +75,11 @@ def _run(
         ignored = config.launch.max_restarts or config.launch.nproc not in (None, share.local_size)
         if group.joined and group.is_main and ignored:
             print("note: launch.nproc and launch.max_restarts have no effect under torchrun or srun", flush=True)
-        notes = [*project.current().notes(request.hydra.runtime.choices), *dropped.notes]
+        notes = [
+            *project.current().notes(request.hydra.runtime.choices),
+            *dropped.notes,
+            *request.notes_on_resume(config.resume),
+        ]
         for note in notes if group.is_main and not quiet else ():
             print(f"note: {note}", flush=True)
         template["choices"] = dict(request.hydra.runtime.choices)

@@ -13,6 +13,7 @@ from harness.config.schema import Spec
 from harness.errors import Refusal, first_line, suggest
 
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
+_EXTRAS = {"transformers": "hf", "peft": "lora", "timm": "timm", "pyarrow": "parquet"}  # by the package that they bring
 
 
 def locate(target: str, key: str) -> Callable[..., Any]:
@@ -29,7 +30,7 @@ def locate(target: str, key: str) -> Callable[..., Any]:
             found = sys.modules[path]
         except Exception as error:
             if not (isinstance(error, ModuleNotFoundError) and error.name == path):
-                cause, cure = f"importing {path} raised {type(error).__name__}: {first_line(error)}", ""
+                cause, cure = f"importing {path} raised {type(error).__name__}: {first_line(error)}", _cure_for(error)
             elif depth == 1:
                 cause, cure = f"there is no module {part}.", "Put it in the working folder or on PYTHONPATH."
             else:
@@ -40,6 +41,12 @@ def locate(target: str, key: str) -> Callable[..., Any]:
     if not callable(found):
         raise Refusal(f"{key}._target_ is {target}, which is not a class or a function.")
     return found
+
+
+def _cure_for(error: Exception) -> str:
+    if not isinstance(error, ModuleNotFoundError) or (package := error.name) not in _EXTRAS:
+        return ""
+    return f"Install the {_EXTRAS[package]} extra: pip install {package}."
 
 
 def check(spec: Any, key: str, supplied: int = 0) -> None:
@@ -53,8 +60,7 @@ def check(spec: Any, key: str, supplied: int = 0) -> None:
     if not isinstance(spec, dict) or "_target_" not in spec:
         return
     parameters = _parameters(target := locate(spec["_target_"], key))
-    takes_none = isinstance(target, type) and (target.__init__, target.__new__) == (object.__init__, object.__new__)  # type: ignore[misc]
-    for name in (name for name in spec if takes_none and name not in _HYDRA_KEYS):
+    for name in (name for name in spec if _takes_nothing(target) and name not in _HYDRA_KEYS):
         raise Refusal(f"{spec['_target_']} takes no arguments, but is given {key}.{name}.", f"Add '~{key}.{name}'.")
     named = [name for name, it in parameters.items() if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
     if parameters and not any(it.kind is it.VAR_KEYWORD for it in parameters.values()):
@@ -102,9 +108,13 @@ def accepts(spec: Spec, argument: str) -> bool:
 def arguments_of(function: Callable[..., Any]) -> dict[str, bool] | None:
     """The arguments that it takes by name, each with whether it is required. None if it takes any."""
     parameters = _parameters(function)
-    if not parameters or any(it.kind is it.VAR_KEYWORD for it in parameters.values()):
+    if not (parameters or _takes_nothing(function)) or any(it.kind is it.VAR_KEYWORD for it in parameters.values()):
         return None
     return {name: it.default is it.empty for name, it in parameters.items() if it.kind is not it.VAR_POSITIONAL}
+
+
+def _takes_nothing(target: Any) -> bool:
+    return isinstance(target, type) and (target.__init__, target.__new__) == (object.__init__, object.__new__)  # type: ignore[misc]
 
 
 def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:

@@ -40,6 +40,8 @@ def compare(
 
     Both run in fp32. What is known to follow the split is switched off: dropout, and BatchNorm that is not synced.
     """
+    if engine.world.size == len(parts) == 1:
+        raise NotComparable("one rank with one micro-batch splits nothing; set launch.nproc=2")
     whole = _whole_batch(parts, data, epoch, engine)
     is_half = any(it.dtype != torch.float32 for it in tree.parameters())
 

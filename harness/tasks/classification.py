@@ -26,9 +26,12 @@ class WeightedCrossEntropy(Supervised):
         self._weights = None if class_weights is None else ClassWeights(class_weights)
 
     def expect_training_data(self, split: Split) -> list[str]:
-        """Settle weights that depend on it."""
+        """Settle weights that depend on it. Returns notes."""
         note = self._weights.settle(split, self.ignore_index) if self._weights else None
-        return [note] if note else []
+        notes = [note] if note else []
+        if hasattr(split.dataset, "tokens_per_sample"):
+            notes.append("the data is for predicting the next token, but the task is not; set task=causal_lm")
+        return notes
 
     def expect_labels(self, lowest: int, highest: int) -> None:
         """The label that is ignored needs no output."""

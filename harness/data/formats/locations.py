@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harness.data.formats import arrow_files, image_files, tar_files, text_files
-from harness.errors import Refusal, listing
+from harness.errors import Refusal, listing, nearest_beside
 
 Location = str | Path | Sequence[str | Path]
 SHARDS = (*arrow_files.SUFFIXES, *tar_files.SUFFIXES)
@@ -66,8 +66,10 @@ def find_files(location: Location, key: str, suffixes: tuple[str, ...]) -> tuple
         else:
             names = [place] if path.is_file() else sorted(glob.glob(place, recursive=True))
             everything = files = [Path(name) for name in names if Path(name).is_file()]
+        if not files and path.is_dir():
+            raise Refusal(f"{key} is {place}, a folder with no file to read.", f"Add any of: {listing(suffixes, 20)}.")
         if not files:
-            raise Refusal(f"{key} is {place}, but no such file, and no {listing(suffixes, 12)} file in it, exists.")
+            raise Refusal(f"{key} is {place}, but no such file exists.", nearest_beside(path))
         if others := sorted(set(everything) - set(files)):
             notes.append(f"ignored {len(others)} file(s) of other types in {path}: {listing(others, 3)}")
         found += files
