@@ -83,7 +83,7 @@ def specs(folder: Path, scale: int) -> dict[str, dict[str, Any]]:
     return {
         f"{100 * scale:,} MB in a text file": of(text.text, path=str(folder / "a.txt"), seq_len=256),
         f"{100 * scale:,} MB of text in Parquet": of(text.text, path=str(folder / "parquet"), seq_len=256),
-        f"That mixed with {10 * scale:,} MB in tar": of(mixture.mixture, sources=sources),
+        f"{100 * scale:,} MB in Parquet, mixed with {10 * scale:,} MB in tar": of(mixture.mixture, sources=sources),
         f"{10_000 * scale:,} images in tar": of(image_shards.webdataset, path=str(folder / "shards"), size=16),
         f"{10_000 * scale:,} images in folders": of(image_folder.image_folder, root=str(folder / "images"), size=16),
     }

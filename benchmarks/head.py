@@ -1,4 +1,4 @@
-"""Memory and time of a 50,304-word head, whole and in chunks: python -m benchmarks.head [--architectures]"""
+"""Memory and time of a 50,304-word head, whole and in chunks: python -m benchmarks.head [--wide | --architectures]"""
 
 import sys
 import time
@@ -16,13 +16,15 @@ import harness
 from benchmarks import zoo
 from benchmarks.ratios import median_with_interval
 from benchmarks.running import table
+from benchmarks.turns import stay_on_one_core
 from harness.cli import jobs
 from harness.errors import first_line
 from harness.tasks import deferred_logits
 from harness.tasks.causal_lm import CausalLM
 from tests.running import on_ranks
 
-WORDS, WIDTH, ROWS, LENGTH, ROUNDS = 50304, 64, 4, 256, 7
+WORDS, ROWS, LENGTH, ROUNDS = 50304, 4, 256, 7
+WIDTH = 768 if "--wide" in sys.argv else 64  # wide, as GPT-2 is: its matrix products then take most of the time
 
 
 def published(kind: str) -> Any:
@@ -47,6 +49,7 @@ def copies_at_peak(work: Callable[[], Any]) -> float:
 
 
 def compare(name: str) -> list[list[object]]:
+    stay_on_one_core()
     tokens = torch.randint(WORDS, (ROWS, LENGTH + 1))
     batch, settings = (tokens[:, :-1], tokens[:, 1:]), {"engine": "ddp", "trainer": {"batch_size": ROWS}}
     pair = [harness.Trainer(MODELS[name], CausalLM(chunked_loss=it), **settings) for it in (False, True)]
@@ -104,5 +107,5 @@ if __name__ == "__main__":
     if "--architectures" in sys.argv:
         try_architectures()
     else:
-        rows = [row for name in MODELS for row in on_ranks(1, compare, name, timeout_s=600)[0]]
+        rows = [row for name in MODELS for row in on_ranks(1, compare, name, timeout_s=1200)[0]]
         print(table(["Model", "In", "Copies, whole", "In chunks", "Time, chunks / whole"], rows))

@@ -16,13 +16,14 @@ from torchvision.transforms import v2
 
 from benchmarks.ratios import median_with_interval
 from benchmarks.running import table
+from benchmarks.turns import stay_on_one_core
 from harness.config.images import USUAL
 from harness.data.image_folder import image_folder
 from harness.data.loading import splits
 from harness.data.loading.batches import Fetcher, Request
 from harness.data.loading.order import Position
 
-BATCH, ROUNDS = 8, 30
+BATCH, ROUNDS = 8, 100
 SIZES = {"As in ImageNet": (500, 375), "From the web": (1280, 960), "From a phone": (4000, 3000)}
 
 
@@ -59,6 +60,7 @@ def compare(folder: Path) -> list[str]:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    stay_on_one_core()
     rows: list[list[object]] = []
     for name, size in SIZES.items():
         with tempfile.TemporaryDirectory() as folder:

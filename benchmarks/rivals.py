@@ -1,9 +1,11 @@
 """The loops that people would use instead. Each runs on one rank, and returns the clock at the end of each step."""
 
+import itertools
 import logging
 import os
 import time
 import warnings
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -12,38 +14,60 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
-from benchmarks.workloads import Workload, adamw, loss_of
+from benchmarks.workloads import LORA_RANK, Workload, adamw, loss_of
+
+GPU_WORKERS = 8
 
 
 def hand_written(
-    work: Workload, steps: int, engine: str, tuned_for_gpu: bool = False, log_every: int = 1
+    work: Workload, steps: int, engine: str, for_gpu: bool = False, compiles: bool = False, log_every: int = 1
 ) -> list[float]:
-    """The same units and a fused optimizer; no guards, metrics or files. `tuned_for_gpu`: bf16, compiled blocks."""
-    on_cuda = torch.cuda.is_available() and tuned_for_gpu
+    """The same units and a fused optimizer; no guards, metrics or files.
+
+    `for_gpu`: bf16, loader workers and channels last. If it `compiles`, that is the blocks and the loss.
+    """
+    on_cuda = torch.cuda.is_available() and for_gpu
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_cuda else torch.device("cpu")
     if on_cuda:
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if on_cuda else "gloo")
-    model = work.model().to(device)
-    for block in (module for module in model.modules() if tuned_for_gpu and isinstance(module, work.unit)):
+    if engine != "unwrapped":
+        dist.init_process_group("nccl" if on_cuda else "gloo")
+    model, layout = work.model(), torch.channels_last if for_gpu else torch.preserve_format
+    if work.lora_targets:
+        import peft
+
+        adapters = peft.LoraConfig(r=LORA_RANK, target_modules=list(work.lora_targets))
+        model = peft.get_peft_model(model.bfloat16() if on_cuda else model, adapters)  # type: ignore[arg-type]
+    model.to(device, memory_format=layout)  # type: ignore[call-overload]
+    for block in (module for module in model.modules() if compiles and isinstance(module, work.unit)):
         block.compile()
+    criterion = torch.compile(loss_of) if compiles else loss_of
     model = _wrap(model, work.unit, engine, device, torch.bfloat16 if on_cuda else None)
-    optimizer, data, clock = adamw(model.parameters()), work.data(), []
-    loader = DataLoader(data, work.batch, sampler=DistributedSampler(data), pin_memory=on_cuda, num_workers=2 * on_cuda)
-    for step, (inputs, targets) in zip(range(1, steps + 1), loader, strict=False):
+    optimizer, data, clock = adamw([it for it in model.parameters() if it.requires_grad]), work.data(), []
+    sampler = DistributedSampler(data, int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"]))
+    loader = DataLoader(data, work.batch, sampler=sampler, pin_memory=on_cuda, num_workers=GPU_WORKERS * on_cuda)
+    for step, (inputs, targets) in zip(range(1, steps + 1), _endless(loader), strict=False):
         with torch.autocast(device.type, torch.bfloat16, enabled=on_cuda):
-            loss = loss_of(model(inputs.to(device, non_blocking=True)), targets.to(device, non_blocking=True))
+            inputs = inputs.to(device, non_blocking=True, memory_format=layout if inputs.dim() == 4 else None)
+            loss = criterion(model(inputs), targets.to(device, non_blocking=True))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         if step % log_every == 0:
             loss.item()
             clock.append(time.perf_counter())
-    dist.barrier()
+    if dist.is_initialized():
+        dist.barrier()
     return clock
 
 
+def _endless(loader: DataLoader) -> Iterator[Any]:
+    return itertools.chain.from_iterable(itertools.repeat(loader))
+
+
 def _wrap(model: nn.Module, unit: type, engine: str, device: torch.device, half: torch.dtype | None) -> nn.Module:
+    if engine == "unwrapped":
+        return model
     if engine == "ddp":
         return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     if engine == "fsdp2":
@@ -75,7 +99,7 @@ def _wrap(model: nn.Module, unit: type, engine: str, device: torch.device, half:
 
 def with_lightning(work: Workload, steps: int, engine: str) -> list[float]:
     import lightning
-    from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+    from lightning.pytorch.strategies import ModelParallelStrategy
 
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
@@ -100,28 +124,22 @@ def with_lightning(work: Workload, steps: int, engine: str) -> list[float]:
         def configure_optimizers(self) -> torch.optim.Optimizer:
             return adamw(self.parameters())
 
-    strategies = {
-        "fsdp1": lambda: FSDPStrategy(auto_wrap_policy={work.unit}),
-        "fsdp2": lambda: ModelParallelStrategy(2, 1),
-    }
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    strategy = strategies.get(engine, lambda: "ddp")()
+    strategy = ModelParallelStrategy(2, 1) if engine == "fsdp2" else engine
     trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_steps=steps, **quiet)
     trainer.fit(Module(), DataLoader(work.data(), work.batch))
     return clock
 
 
 def with_accelerate(work: Workload, steps: int, engine: str) -> list[float]:
-    from accelerate import Accelerator, FullyShardedDataParallelPlugin
+    from accelerate import Accelerator
 
-    plugin = None if engine == "ddp" else FullyShardedDataParallelPlugin(fsdp_version=int(engine[4]))
-    accelerator, model, clock = Accelerator(cpu=True, fsdp_plugin=plugin), work.model(), []
-    if plugin and accelerator.distributed_type != "FSDP":
-        raise RuntimeError("accelerate falls back to DDP on CPU")
+    accelerator, model, clock = Accelerator(cpu=True), work.model(), []
+    assert engine == "ddp" and accelerator.num_processes == 2
     model, optimizer, loader = accelerator.prepare(
         model, adamw(model.parameters()), DataLoader(work.data(), work.batch)
     )
-    for _, (inputs, targets) in zip(range(steps), loader, strict=False):
+    for _, (inputs, targets) in zip(range(steps), _endless(loader), strict=False):
         accelerator.backward(loss_of(model(inputs), targets))
         optimizer.step()
         optimizer.zero_grad()

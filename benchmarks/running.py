@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from harness.cli import main
 from harness.errors import first_line
 from tests.running import free_port
@@ -44,33 +46,48 @@ def run_command(arguments: list[str]) -> None:
         raise RuntimeError(f"harness {' '.join(arguments)} exited with status {process.exitcode}")
 
 
-def as_under_torchrun(count: int, function: Callable[[], Any]) -> Any:
-    """Call the function in plain processes, with none of the harness. Returns rank 0's result, or raises."""
-    port, (receiver, sender) = free_port(), multiprocessing.Pipe(duplex=False)
+def start_ranks(count: int, function: Callable[[], Any]) -> list[multiprocessing.process.BaseProcess]:
+    """Call the function in plain processes, with none of the harness. Each has a process group of its own."""
+    port = free_port()
 
     def rank(number: int) -> None:
         place = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "GROUP_RANK": 0}
         place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": 0, "OMP_NUM_THREADS": 1}
         os.environ.update({name: str(value) for name, value in place.items()}, GLOO_SOCKET_IFNAME="lo")
-        try:
-            result = function()
-        except Exception as error:
-            result = RuntimeError(first_line(error))
-        if number == 0:
-            sender.send(result)
+        os.setsid()
+        torch.set_num_threads(1)  # torch was imported before the variable was set
+        function()
         os._exit(0)
 
     sys.stdout.flush()
     ranks = [multiprocessing.get_context("fork").Process(target=rank, args=(number,)) for number in range(count)]
     for process in ranks:
         process.start()
+    return list(ranks)
+
+
+def as_under_torchrun(count: int, function: Callable[[], Any], timeout_s: float | None = None) -> Any:
+    """Call the function on such ranks. Returns rank 0's result, or raises."""
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+
+    def reporting() -> None:
+        try:
+            result = function()
+        except Exception as error:
+            result = RuntimeError(first_line(error))
+        if os.environ.get("RANK", "0") == "0":
+            sender.send(result)
+
+    ranks = start_ranks(count, reporting)
     sender.close()
     result: Any = RuntimeError("rank 0 died")
-    with contextlib.suppress(EOFError):
-        result = receiver.recv()
-    for process in ranks:
-        process.join(2)
-        process.kill()
+    try:
+        with contextlib.suppress(EOFError):
+            result = receiver.recv() if receiver.poll(timeout_s) else RuntimeError("the time is up")
+    finally:
+        for process in ranks:
+            process.join(2)
+            process.kill()
     if isinstance(result, RuntimeError):
         raise result
     return result

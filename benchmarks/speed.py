@@ -1,127 +1,116 @@
-"""Step time of the harness and its rivals on 2 CPU ranks, then start-up time: python -m benchmarks.speed"""
+"""Step time of the harness and its rivals on CPU ranks, in one table: python -m benchmarks.speed [WORKLOAD ...]
+
+All contenders of a workload take turns at short rounds, so that the machine's drift falls on them alike. A comparison
+gets rounds until its 95% interval reaches no more than 3% to either side.
+"""
 
 import argparse
-import contextlib
 import importlib
-import itertools
+import importlib.util
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
-from collections.abc import Callable
+from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks import rivals
-from benchmarks.running import ENGINES, as_under_torchrun, logged, run_command, table, workload_flags
+from benchmarks import ratios, rivals
+from benchmarks.running import ENGINES, start_command, start_ranks, table, workload_flags
+from benchmarks.turns import Job, after_the_harness_updates
 from benchmarks.workloads import LR, WORKLOADS
 from harness.cli import jobs
-from tests.running import ROOT, free_port
+from harness.config.schema import TrainerConfig
 
-_WARM_UP = 3
-
-
-def harness_steps(workload: str, steps: int, flags: list[str]) -> list[float]:
-    """The whole product: watchdog, guards, and metrics and TensorBoard at every step."""
-    work = WORKLOADS[workload]
-    with tempfile.TemporaryDirectory() as run:
-        settings = [f"trainer.max_steps={steps}", "trainer.log_every=1", f"optimizer.lr={LR}", f"hydra.run.dir={run}"]
-        ranks = ["launch.nproc=2", "launch.device=cpu", "launch.threads=1", "loader.workers=0", "log.pictures=false"]
-        run_command([*workload_flags(workload, work.task, 2 * work.batch), *settings, *ranks, *flags])
-        return logged(Path(run), "perf/step_time_s")[_WARM_UP:]
+TINY, FEWEST_ROUNDS, REACH, ENDLESS = "six_tiny_blocks", 20, 0.03, 10**8
+RIVALS = {"hand-written": rivals.hand_written, "Lightning": rivals.with_lightning, "accelerate": rivals.with_accelerate}
 
 
-def rival_steps(rival: Callable[..., list[float]], workload: str, steps: int, engine: str) -> list[float]:
-    clock = as_under_torchrun(2, partial(rival, WORKLOADS[workload], steps, engine))
-    return [after - before for before, after in itertools.pairwise(clock[_WARM_UP - 1 :])]
+class Contender(NamedTuple):
+    engine: str
+    loop: str = "harness"
+    ranks: int = 2
+    precision: str = "fp32"
+    log_every: int = 1
+    sharding: str = "full"
 
-
-def step_times(workload: str, steps: int, rounds: int, only: list[str]) -> None:
-    contenders: dict[tuple[str, str], Callable[[], list[float]]] = {}
-    for engine, flags in ENGINES.items():
-        contenders[engine, "harness"] = partial(harness_steps, workload, steps, flags)
-        others = {"hand-written": rivals.hand_written}
-        if engine in ("ddp", "fsdp1", "fsdp2"):
-            others |= {"Lightning": rivals.with_lightning, "accelerate": rivals.with_accelerate}
-        for name, rival in others.items():
-            contenders[engine, name] = partial(rival_steps, rival, workload, steps, engine)
-    for option in ("precision=bf16", "precision=fp16"):
-        contenders[f"fsdp1-flat {option}", "harness"] = partial(
-            harness_steps, workload, steps, [*ENGINES["fsdp1-flat"], option]
+    def __str__(self) -> str:
+        return ", ".join(
+            [self.loop, self.engine, *(it for it in (self.precision, self.sharding) if it not in ("fp32", "full"))]
         )
-    contenders = {key: it for key, it in contenders.items() if not only or set(only) & {*key}}
-    times: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for _ in range(rounds):  # in turn, so that a slow minute of the machine falls on all alike
-        for key, contender in list(contenders.items()):
-            try:
-                times[key] += contender()
-            except RuntimeError as error:
-                print(f"{key[1]} does not run {key[0]} here: {error}")
-                del contenders[key]
-    medians = {key: statistics.median(times[key]) for key in contenders}
-    rows: list[list[object]] = []
-    for engine, name in contenders:
-        low, _, high = statistics.quantiles(times[engine, name], n=4)
-        ours = medians.get((engine.split()[0], "harness"), float("nan"))
-        ratio = medians[engine, name] / ours if name == "harness" else ours / medians[engine, name]
-        against_ddp = f"{medians[engine, name] / medians.get(('ddp', name), float('nan')):.2f}"
-        spread = f"{low * 1000:.0f} to {high * 1000:.0f}"
-        rows.append([engine, name, f"{medians[engine, name] * 1000:.0f}", spread, f"{ratio:.2f}", against_ddp])
-    print(f"\n{workload}: {rounds} rounds of {steps - _WARM_UP} steps. Ratio: harness to rival, or option to none.\n")
-    print(table(["engine", "loop", "median ms", "quartiles", "ratio", "against its DDP"], rows))
+
+    def job(self, workload: str, folder: str) -> Job:
+        work = WORKLOADS[workload]
+        if self.loop != "harness":
+            return Job(
+                partial(start_ranks, self.ranks, partial(RIVALS[self.loop], work, ENDLESS, self.engine)), self.ranks
+            )
+        # The whole product, as train.py runs it: watchdog, guards, metrics.jsonl and TensorBoard.
+        flags = workload_flags(workload, work.task, self.ranks * work.batch) + ENGINES.get(self.engine, ["engine=auto"])
+        flags += [f"{key}={ENDLESS}" for key in ("trainer.max_steps", "trainer.val_every", "checkpoint.every")]
+        flags += [f"trainer.log_every={self.log_every}", f"optimizer.lr={LR}", f"precision={self.precision}"]
+        flags += [f"launch.nproc={self.ranks}", "launch.device=cpu", "launch.threads=1", "launch.timeout_s=36000"]
+        flags += ["checkpoint.every_minutes=null", "loader.workers=0", f"hydra.run.dir={tempfile.mkdtemp(dir=folder)}"]
+        flags += [f"engine.sharding={self.sharding}"]
+        return Job(lambda: [start_command(flags)], self.ranks, after_the_harness_updates, self.log_every)
 
 
-def start_up(rounds: int) -> None:
-    def until_first_step(command: list[str]) -> float:
-        started = time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, cwd=ROOT) as job:
-            next(line for line in job.stdout or () if line.startswith("step 1"))
-            elapsed = time.perf_counter() - started
-            job.communicate()
-        return elapsed
+Pair = tuple[Contender, Contender]
 
-    def until_exit(command: list[str]) -> float:
-        started = time.perf_counter()
-        subprocess.run(command, stdout=subprocess.DEVNULL, check=True, cwd=ROOT)
-        return time.perf_counter() - started
 
-    times = defaultdict(list)
-    for _ in range(rounds):
-        with tempfile.TemporaryDirectory() as run:
-            job = [sys.executable, "train.py", "+experiment=gpt_bytes", "+debug=step", "launch.nproc=2"]
-            job += ["launch.device=cpu", "model.layers=2", "model.width=32", "data.seq_len=16", "trainer.batch_size=4"]
-            torchrun = [
-                sys.executable,
-                "-m",
-                "torch.distributed.run",
-                "--nproc-per-node=2",
-                f"--master-port={free_port()}",
-            ]
-            times["bare torchrun script, to its first step"].append(until_first_step([*torchrun, "benchmarks/bare.py"]))
-            times["train.py, to its first step"].append(until_first_step([*job, f"hydra.run.dir={run}/first"]))
-            times["one tiny job"].append(until_exit([*job, f"hydra.run.dir={run}/one"]))
-            times["a sweep of 8"].append(until_exit([*job, "-m", "seed=range(8)", f"hydra.sweep.dir={run}/sweep"]))
-            times["train.py --help"].append(until_exit([sys.executable, "train.py", "--help"]))
-    rows: list[list[object]] = [
-        [name, f"{statistics.median(it):.2f}", f"{min(it):.2f} to {max(it):.2f}"] for name, it in times.items()
+def comparisons(workload: str) -> list[Pair]:
+    """Lightning refuses FSDP1 on CPU, and accelerate falls back from either FSDP to DDP."""
+    if workload == TINY:
+        usual = partial(Contender, log_every=TrainerConfig().log_every)
+        pairs = [(usual("ddp", ranks=count), Contender("ddp", "hand-written", count)) for count in (1, 2)]
+        pairs += [(usual("auto", ranks=1), Contender("unwrapped", "hand-written", 1))]
+        return [*pairs, (Contender("ddp", ranks=1), Contender("ddp", "hand-written", 1))]
+    flat = Contender("fsdp1-flat")
+    pairs = [(Contender(engine), Contender(engine, "hand-written")) for engine in ENGINES]
+    for engine, loop in (("ddp", "Lightning"), ("ddp", "accelerate"), ("fsdp2", "Lightning")):
+        if importlib.util.find_spec(loop.lower()):
+            importlib.import_module(loop.lower())  # once, before the ranks are forked
+            pairs.append((Contender(engine), Contender(engine, loop)))
+        else:
+            print(f"{loop} is left out: install the rivals extra", file=sys.stderr)
+    pairs += [(Contender(engine), Contender("ddp")) for engine in ("fsdp1-flat", "fairscale-flat", "fsdp2")]
+    pairs += [
+        (flat._replace(sharding="grad_op"), Contender("ddp")),
+        (Contender("fairscale"), Contender("fairscale-flat")),
     ]
-    print(table(["command", "median s", "range"], rows))
+    return pairs + [(flat._replace(precision=it), flat) for it in ("bf16", "fp16")]
+
+
+def measure(workload: str, pairs: list[Pair], most_rounds: int) -> list[list[object]]:
+    found: dict[Pair, list[float]] = {pair: [] for pair in pairs}
+    times: dict[Contender, list[float]] = defaultdict(list)
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        contenders = sorted({it for pair in pairs for it in pair})  # rivals on one engine come next to each other
+        running = {it: stack.enter_context(closing(it.job(workload, folder))) for it in contenders}
+        for number in range(most_rounds):
+            unsettled = [pair for pair in pairs if number < FEWEST_ROUNDS or ratios.reach(found[pair]) > REACH]
+            for contender in (it for it in contenders[:: -1 if number % 2 else 1] if any(it in p for p in unsettled)):
+                times[contender].append(running[contender].seconds_a_step())
+            for ours, theirs in unsettled:
+                found[ours, theirs].append(times[ours][-1] / times[theirs][-1])
+    rows: list[list[object]] = []
+    for (ours, theirs), own in found.items():
+        name = f"{ours}" + (", logging every step" if workload == TINY and ours.log_every == 1 else "")
+        milliseconds = f"{statistics.median(times[ours]) * 1000:.3g}"
+        rows.append([workload, ours.ranks, name, theirs, milliseconds, ratios.median_with_interval(own), len(own)])
+    return rows
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["transformer", "resnet18", "start-up"])
-    parser.add_argument("--steps", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="*", default=[], help="engines or loops")
+    parser.add_argument("workloads", nargs="*", default=[TINY, "transformer", "resnet18"])
+    parser.add_argument("--rounds", type=int, default=200, help="the most that a comparison gets")
+    parser.add_argument("--only", nargs="*", default=[], help="the engines to compare; by default all")
     options = parser.parse_args()
     jobs.preload()
-    for package in ("fairscale.nn", "lightning", "accelerate"):
-        with contextlib.suppress(ImportError):  # without the rivals extra, their rows say so
-            importlib.import_module(package)
-    for part in options.parts:
-        start_up(options.rounds) if part == "start-up" else step_times(
-            part, options.steps, options.rounds, options.only
-        )
+    importlib.import_module("fairscale.nn")
+    header = ["Workload", "Ranks", "This", "Against", "ms", "Ratio of step times", "Rounds"]
+    print(table(header, []), end="", flush=True)
+    for name in options.workloads:
+        wanted = [it for it in comparisons(name) if not options.only or {it[0].engine, it[1].engine} <= {*options.only}]
+        print(*table(header, measure(name, wanted, options.rounds)).splitlines()[2:], sep="\n", flush=True)

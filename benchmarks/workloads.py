@@ -1,7 +1,7 @@
 """The work that every contender does: one model, one dataset, one batch size."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from harness.data.builtin import RandomTokens, random_images
 
-LR, WEIGHT_DECAY = 1e-4, 0.01
+LR, WEIGHT_DECAY, LORA_RANK = 1e-4, 0.01, 16
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,27 @@ class Workload:
     data: Callable[[], Any]
     batch: int  # a rank
     task: str
+    lora_targets: tuple[str, ...] = ()  # if any, only adapters of LORA_RANK on these layers train
+
+
+class Photos(torch.utils.data.Dataset):
+    """Many images of noise, in the memory of a few."""
+
+    is_random = False
+
+    def __init__(self, size: int) -> None:
+        self._few = random_images(64, size, 1000)
+
+    def __len__(self) -> int:
+        return 10**5
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self._few[index % len(self._few)]
+
+
+def resnet50(size: int, batch: int) -> Workload:
+    block = torchvision.models.resnet.Bottleneck
+    return Workload(torchvision.models.resnet50, block, partial(Photos, size), batch, "classification")
 
 
 def gpt(vocab_size: int, seq_len: int, layers: int, width: int, heads: int, batch: int) -> Workload:
@@ -43,7 +64,10 @@ WORKLOADS = {
     "gpt_1b": gpt(50304, 2048, layers=18, width=2048, heads=16, batch=8),
     "six_tiny_blocks": gpt(64, 16, layers=6, width=32, heads=2, batch=2),
     "tiny": gpt(64, 16, layers=2, width=32, heads=2, batch=2),
+    "resnet50": resnet50(224, batch=128),
+    "tiny_resnet50": resnet50(32, batch=2),
 }
+WORKLOADS |= {f"{it}_lora": replace(WORKLOADS[it], lora_targets=("qkv", "out")) for it in ("gpt_1b", "tiny")}
 
 
 # The harness takes `_target_` names, and these are its way to the same objects.
