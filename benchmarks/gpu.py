@@ -1,6 +1,7 @@
-"""The CUDA tests, then the harness beside a hand-written compiled loop on one card: python -m benchmarks.gpu
+"""The harness beside a hand-written loop on one card, then the CUDA tests: python -m benchmarks.gpu
 
-It needs no network. With --small it checks itself on a tiny model, on any machine.
+It needs no network, and ends within 8 minutes; what is cut short by that says so. With --small it checks itself on tiny
+models, on any machine.
 """
 
 import argparse
@@ -10,43 +11,107 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors.torch import save_model
 
 from benchmarks import rivals
 from benchmarks.running import as_under_torchrun, logged, table, workload_flags
-from benchmarks.workloads import LR, WORKLOADS
+from benchmarks.workloads import LORA_RANK, LR, WORKLOADS
+from harness.errors import first_line
 from tests.running import ROOT
 
-_STEPS, _WINDOW = 30, 5
+_STEPS, _WINDOW = 20, 5
+_CASES_S, _ALL_S = 340, 470  # the tests get what the cases leave, and so over two minutes
 
 
-def compare(name: str, small: bool) -> list[object]:
-    work = WORKLOADS[name]
-    # This process never touches CUDA, so it can fork.
-    clock = as_under_torchrun(
-        1, partial(rivals.hand_written, work, _STEPS, "fsdp2", tuned_for_gpu=True, log_every=_WINDOW)
-    )
+class Case(NamedTuple):
+    workload: str
+    stand_in: str  # for --small
+    engine: str  # ddp, on one card, is compared with a loop that wraps nothing
+    compiles: bool  # each takes the compiler a minute or so, which four cases cannot all have
+
+
+CASES = [
+    Case("gpt2_124m", "tiny", "fsdp2", compiles=True),
+    Case("gpt_1b", "", "fsdp2", compiles=True),
+    Case("resnet50", "tiny_resnet50", "ddp", compiles=False),
+    Case("gpt_1b_lora", "tiny_lora", "ddp", compiles=False),
+]
+
+
+def compare(case: Case, small: bool, deadline: float) -> list[object]:
+    name = case.stand_in if small else case.workload
+    work, engine = WORKLOADS[name], case.engine.replace("ddp", "unwrapped")
+    loop = partial(rivals.hand_written, work, _STEPS, engine, True, case.compiles, _WINDOW)
+    clock = as_under_torchrun(1, loop, left_until(deadline))  # this process never touches CUDA, so it can fork
     theirs = statistics.median(after - before for before, after in itertools.pairwise(clock)) / _WINDOW
-    with tempfile.TemporaryDirectory() as run:
-        settings = ["engine.compile=true", "launch.nproc=1", f"optimizer.lr={LR}", "log.pictures=false"]
-        settings += [f"trainer.max_steps={_STEPS}", f"trainer.log_every={_WINDOW}", f"hydra.run.dir={run}"]
-        settings += ["log.peak_tflops=0.1"] if small else ["launch.device=cuda"]
-        flags = workload_flags(name, work.task, work.batch)
-        subprocess.run([sys.executable, "-m", "harness", *flags, *settings], check=True, cwd=ROOT, stdout=sys.stderr)
-        ours = statistics.median(logged(Path(run), "perf/step_time_s")[1:])
-        mfu = logged(Path(run), "perf/mfu")[1:]
-    shown = f"{statistics.median(mfu):.1%}" if mfu else "unknown card"
-    return [name, f"{ours * 1000:.1f}", f"{theirs * 1000:.1f}", f"{ours / theirs:.2f}", shown]
+    with tempfile.TemporaryDirectory() as folder:
+        run = Path(folder, "run")
+        flags = [
+            f"engine={case.engine}",
+            f"engine.compile={case.compiles}",
+            "launch.nproc=1",
+            "launch.threads=1",
+            f"optimizer.lr={LR}",
+        ]
+        flags += [f"trainer.max_steps={_STEPS}", f"trainer.log_every={_WINDOW}", "trainer.check_first_step=false"]
+        flags += [
+            "log.pictures=false",
+            f"trainer.channels_last={work.task == 'classification'}",
+            f"hydra.run.dir={run}",
+        ]
+        flags += ["log.peak_tflops=0.1"] if small else ["launch.device=cuda", f"loader.workers={rivals.GPU_WORKERS}"]
+        if work.lora_targets:  # a base comes from a file
+            as_under_torchrun(1, lambda: save_model(work.model().bfloat16(), f"{folder}/base.safetensors"))
+            flags += [f"lora.rank={LORA_RANK}", f"lora.targets=[{','.join(work.lora_targets)}]"]
+            flags += [f"init.weights={folder}/base.safetensors"]
+        train(workload_flags(name, work.task, work.batch) + flags, run, deadline)
+        ours, mfu = (logged(run, tag)[1:] for tag in ("perf/step_time_s", "perf/mfu"))
+        peak, step = logged(run, "perf/peak_memory_mib")[-1], statistics.median(ours)
+    shown = f"{statistics.median(mfu):.1%}" if mfu else "unknown"
+    return [name, f"{step * 1000:.1f}", f"{theirs * 1000:.1f}", f"{step / theirs:.2f}", shown, f"{peak / 1024:.1f}"]
+
+
+def train(arguments: list[str], run: Path, deadline: float) -> None:
+    """Until its last step is logged. Validating and saving a large model would only take time."""
+    with subprocess.Popen([sys.executable, "-m", "harness", *arguments], cwd=ROOT, stdout=sys.stderr) as job:
+        try:
+            while not ((run / "metrics.jsonl").exists() and len(logged(run, "train/loss")) == _STEPS // _WINDOW):
+                if job.poll() is not None or not left_until(deadline):
+                    raise RuntimeError(f"exit status {job.returncode}" if job.returncode else "the time is up")
+                time.sleep(0.2)
+        finally:
+            job.kill()  # its ranks end with it
+
+
+def left_until(deadline: float) -> float:
+    return max(0.0, deadline - time.monotonic())
+
+
+def run_tests(deadline: float) -> int:
+    """`make test` has the cases that would need simulated GPUs here, and they take minutes."""
+    tests = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "tests/cuda"]
+    try:
+        return subprocess.call(tests, cwd=ROOT, env=os.environ | {"REAL_GPUS_ONLY": "1"}, timeout=left_until(deadline))
+    except subprocess.TimeoutExpired:
+        print("\nThe tests were cut short. Run them alone: pytest -m cuda tests/cuda")
+        return 1
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true")
-    small = parser.parse_args().small
-    tests = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "tests/cuda"]
-    # `make test` has the cases that would need simulated GPUs here, and they take minutes.
-    status = subprocess.call(tests, cwd=ROOT, env=os.environ | {"REAL_GPUS_ONLY": "1"})
-    rows = [compare(name, small) for name in (["tiny"] if small else ["gpt2_124m", "gpt_1b"])]
-    print(table(["model", "harness ms", "hand-written ms", "ratio", "MFU"], rows))
-    sys.exit(status)
+    small, started, status = parser.parse_args().small, time.monotonic(), 0
+    rows: list[list[Any]] = []
+    for case in (it for it in CASES if it.stand_in or not small):
+        try:
+            rows.append(compare(case, small, started + _CASES_S))
+        except RuntimeError as error:
+            print(f"{case.workload} has no result: {first_line(error)}")
+            status = 1
+    print(table(["Model", "harness, ms", "Hand-written, ms", "Ratio", "MFU", "Peak GiB"], rows), flush=True)
+    sys.exit(run_tests(started + _ALL_S) or status)
