@@ -23,7 +23,7 @@ class EngineConfig:
     """How the model is sharded."""
 
     name: Literal["fsdp2", "fsdp1", "fairscale", "ddp", "auto"] = setting(
-        "fsdp2", "Set by `engine=NAME`. `auto` takes the fastest that fits."
+        "fsdp2", "Set by `engine=NAME`. `auto` takes the one that communicates least among those that fit."
     )
     flatten_parameters: bool | None = setting(
         None, "fairscale's own flag; on fsdp1, `use_orig_params` inverted. Null: true, unless fsdp1 compiles."
@@ -64,7 +64,9 @@ class LaunchConfig:
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "`auto` takes CUDA if there is a GPU.")
     timeout_s: float = setting(300.0, "How long a rank may make no progress.", above=0)
     max_restarts: int = setting(0, "Restarts from the last checkpoint after a crash or hang.", least=0)
-    threads: int | None = setting(None, "Threads a rank. Null: `OMP_NUM_THREADS`, or its share of the cores.", least=1)
+    threads: int | None = setting(
+        None, "Threads per rank. Null: `OMP_NUM_THREADS`, or its share of the cores.", least=1
+    )
     jobs: int = setting(1, "Jobs of a sweep that run at once, each on its own GPUs or cores.", least=1)
     in_process: bool = setting(False, "Run one rank in the calling process, with no watchdog, for a debugger.")
 
@@ -122,7 +124,8 @@ class TrainerConfig:
         None, "The metric that picks the best checkpoint, stops early and is returned to sweepers. Null: the task's."
     )
     monitor_mode: Literal["auto", "min", "max"] = setting(
-        "auto", "`auto` minimises names with loss, perplexity, error, mae or mse in them, and maximises others."
+        "auto",
+        "`auto` follows the task's `higher_is_better`, or else the name: loss, wer, fid and the like are minimised.",
     )
     patience: int | None = setting(None, "Stop after this many validations in a row with no new best.", least=1)
     min_delta: float = setting(0.0, "A new best must beat the old one by more than this.", least=0)
@@ -155,7 +158,10 @@ class TrainerConfig:
         False, "Set by `trainer.micro_batch_size=auto`: the largest that fits.", added=True
     )
     memory_gib: float | None = setting(
-        None, "The memory a rank that `auto` fits. Null: its GPU's, or its share of half the RAM.", added=True, above=0
+        None,
+        "The memory per rank that `auto` fits. Null: its GPU's, or its share of half the RAM.",
+        added=True,
+        above=0,
     )
 
     @staticmethod
@@ -169,7 +175,7 @@ class TrainerConfig:
 class LoaderConfig:
     """Loading data."""
 
-    workers: int | None = setting(None, "Loader processes a rank. Null: the spare cores, up to 8.", least=0)
+    workers: int | None = setting(None, "Loader processes per rank. Null: the spare cores, up to 8.", least=0)
     prefetch: int = setting(2, "Batches that each worker prepares ahead.", least=1)
     stream: Literal["auto", "shared", "per_rank"] = setting(
         "auto", "Whether an iterable dataset gives all ranks the same samples. `auto` compares the first ones."
@@ -199,7 +205,10 @@ class LoraConfig:
     alpha: float | None = setting(None, "Their output is scaled by alpha / rank. Null: the rank.", added=True, above=0)
     dropout: float = setting(0.0, "Dropout on their input.", added=True, least=0, below=1)
     targets: list[str] | None = setting(
-        None, "Names or patterns of the layers to adapt, or `all-linear`. Null: peft's choice, or else all.", added=True
+        None,
+        "Names or patterns of the layers to adapt, or `all-linear`. Null: peft's choice, or else all linear layers "
+        "(and a CNN's convolutions).",
+        added=True,
     )
     train: list[str] = setting(
         [], "Modules that train in full beside the adapters. A new head always does.", added=True
@@ -252,7 +261,7 @@ class Config:
 
     seed: int = setting(0, "Decides initial weights, data order, augmentation and dropout.", least=0)
     resume: str | None = setting(
-        None, "A checkpoint, a run folder, a URL, or `auto`: the newest sound one of this folder and its mirror."
+        None, "A checkpoint, a run folder, a URL, or `auto`: the newest undamaged one of this folder and its mirror."
     )
     model: Spec = setting({}, "A `_target_` that builds an `nn.Module`, and its arguments.")
     data: Spec = setting(
