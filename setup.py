@@ -42,7 +42,7 @@ EXTRAS["dev"] = [
 
 setup(
     name="fsdp-harness",
-    version="0.1.0",
+    version="0.2.0",
     description="Train CNNs and transformers under fairscale FSDP, torch FSDP or DDP, configured by Hydra",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

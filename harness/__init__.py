@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from harness.tasks.task import Task as Task
     from harness.training.stats import StepStats as StepStats
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Resolved on first use, so that the command line can refuse a bad config without importing torch.
 _EXPORTS = {
