@@ -47,10 +47,10 @@ def transform(
     model, units = model_of(layout.root.module), layout.outermost()
     names = {module: path or "model" for path, module in model.named_modules()}
     for number, module in enumerate([*units, *(outside_units(model, units) if compiler else ())]):
-        plain = module.forward
-        forward = compiler.forward_of(module, names[module]) if compiler else plain
+        plain, is_unit = module.forward, number < len(units)
+        forward = compiler.forward_of(module, names[module], is_unit) if compiler else plain
         forward = functools.partial(_in_scope, scope, module, forward)
-        if config.activation_checkpointing and number < len(units) and number % config.recompute_every == 0:
+        if config.activation_checkpointing and is_unit and number % config.recompute_every == 0:
             forward = functools.partial(recomputation.call, module, config.keep_matmuls, forward)
         module.forward = functools.update_wrapper(_Forward(forward), plain)  # type: ignore[method-assign]
 

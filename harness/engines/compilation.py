@@ -31,12 +31,17 @@ class Compiler:
         self._misses = dynamo_names.guard_failures()
         self.recompilations = 0
 
-    def forward_of(self, module: nn.Module, name: str) -> Callable[..., Any]:
-        """Modules of one class and size share their compiled code."""
-        kind: Any = type(module), tuple(it.shape for it in module.parameters())
-        return functools.partial(self.caller(kind, name), module.forward)
+    def forward_of(self, module: nn.Module, name: str, is_unit: bool) -> Callable[..., Any]:
+        """Modules of one class and size share their compiled code.
 
-    def caller(self, kind: Hashable, name: str) -> Callable[..., Any]:
+        Only units get the compiler's own random numbers. Release 0.1.0 compiled nothing else, and its runs must resume
+        with the same dropout masks.
+        """
+        kind: Any = type(module), tuple(it.shape for it in module.parameters()), is_unit
+        options = None if is_unit else {"fallback_random": True}
+        return functools.partial(self.caller(kind, name, options), module.forward)
+
+    def caller(self, kind: Hashable, name: str, options: dict[str, Any] | None = None) -> Callable[..., Any]:
         """A compiled function that calls its first argument with the others.
 
         torch keeps a few variants for each code object, and runs any others uncompiled. Blocks of several sizes, in
@@ -44,7 +49,7 @@ class Compiler:
         """
         if kind not in self._compiled:
             code = _call.__code__.replace(co_name=re.sub(r"\W", "_", name))
-            self._compiled[kind] = torch.compile(FunctionType(code, globals()))
+            self._compiled[kind] = torch.compile(FunctionType(code, globals()), options=options)
         return self._compiled[kind]
 
     @contextlib.contextmanager

@@ -19,7 +19,7 @@ def recording_graphs():
     """The real tracer, without the code generation that takes most of the time. Returns each graph's text."""
     graphs = []
 
-    def backend(graph, _inputs):
+    def backend(graph, _inputs, options=None):
         graphs.append(graph.code)
         return graph.forward
 
@@ -96,3 +96,24 @@ def test_generated_code_gives_the_same_chunked_loss(precision):
 
     plain, compiled = on_ranks(1, lambda: (run(False), run(True)), timeout_s=300)[0]
     assert compiled == pytest.approx(plain, rel=1e-5 if precision == "fp32" else 3e-3)
+
+
+class Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Linear(3, 4), nn.Dropout(0.5))
+        self.blocks = nn.ModuleList(nn.Bilinear(4, 4, 4) for _ in range(2))
+
+    def forward(self, inputs):
+        hidden = self.stem(inputs)
+        return sum(block(hidden, hidden) for block in self.blocks)
+
+
+@pytest.mark.exhaustive
+def test_layers_beside_the_units_draw_the_random_numbers_of_uncompiled_code():
+    def run(compiles):
+        job = Trainer(Noisy, engine={"name": "ddp", "compile": compiles, "wrap": ["Bilinear"]})
+        return [job.step((torch.ones(4, 3), torch.arange(4))).loss for _ in range(3)]
+
+    plain, compiled = on_ranks(1, lambda: (run(False), run(True)), timeout_s=300)[0]
+    assert compiled == pytest.approx(plain, rel=1e-5) and len(set(plain)) == 3
