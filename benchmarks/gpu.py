@@ -64,7 +64,8 @@ def compare(case: Case, small: bool, deadline: float) -> list[object]:
             f"trainer.channels_last={work.task == 'classification'}",
             f"hydra.run.dir={run}",
         ]
-        flags += ["log.peak_tflops=0.1"] if small else ["launch.device=cuda", f"loader.workers={rivals.GPU_WORKERS}"]
+        flags += ["log.peak_tflops=0.1" if small else "launch.device=cuda"]
+        flags += [f"loader.workers={0 if small else rivals.GPU_WORKERS}"]  # as the hand-written loop has
         if work.lora_targets:  # a base comes from a file
             as_under_torchrun(1, lambda: save_model(work.model().bfloat16(), f"{folder}/base.safetensors"))
             flags += [f"lora.rank={LORA_RANK}", f"lora.targets=[{','.join(work.lora_targets)}]"]
