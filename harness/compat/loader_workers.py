@@ -1,15 +1,26 @@
 """Changes to torch's DataLoader that hold only inside the harness's own loader workers."""
 
+import math
+from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 
 
-def collate_in_private_memory() -> None:
-    """Keep `default_collate` from stacking into shared memory, which takes room in /dev/shm and a file a tensor."""
+def collate_in_private_memory(below_bytes: float = math.inf) -> None:
+    """Keep `default_collate` from stacking into shared memory, for results below a size.
 
-    def stack(batch: list[torch.Tensor], **_: Any) -> torch.Tensor:
+    There each tensor takes room in /dev/shm, an open file, and a handshake with the rank. A function that the user has
+    registered for tensors stays.
+    """
+    present = default_collate_fn_map[torch.Tensor]
+    if present is collate_tensor_fn or getattr(present, "func", None) is _stack:
+        default_collate_fn_map[torch.Tensor] = partial(_stack, below_bytes)
+
+
+def _stack(below_bytes: float, batch: list[torch.Tensor], **options: Any) -> torch.Tensor:
+    first = batch[0]
+    if first.layout is torch.strided and not first.is_nested and first.nbytes * len(batch) < below_bytes:
         return torch.stack(batch)
-
-    default_collate_fn_map[torch.Tensor] = stack
+    return collate_tensor_fn(batch, **options)

@@ -62,6 +62,7 @@ GLOBAL = [
     "torch.utils._python_dispatch.TorchDispatchMode",
     "torch.utils._python_dispatch._disable_current_modes",
     "torch.utils.data._utils.collate.default_collate_fn_map",
+    "torch.utils.data._utils.collate.collate_tensor_fn",
     "torch.distributed.checkpoint.filesystem._StorageInfo",
     "torch.distributed.distributed_c10d.default_pg_timeout",
     "torch.distributed.distributed_c10d.default_pg_nccl_timeout",

@@ -15,13 +15,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data._utils.collate import default_collate, default_collate_fn_map
 
 from harness import files
+from harness.config.schema import LoaderConfig
 from harness.data.loading.transport import Parcel
+from harness.data.loading.workers import Loader
+from harness.distributed import limits
+from harness.distributed.world import current_world
 from tests import toys
 from tests.checkpoint.test_resume import assert_same_run
 from tests.distributed.test_launchers import as_srun_tasks
-from tests.running import ROOT, TOY, cli, refused, start, summary, train, until
+from tests.running import ROOT, TOY, cli, on_ranks, refused, start, summary, train, until
 
 
 class Heavy(toys.Tokens):
@@ -84,6 +89,21 @@ def test_a_parcel_brings_every_tensor_as_it_was(kinds):
     arrived = unpack(*arguments)
     torch.testing.assert_close(arrived, batch, rtol=0, atol=0)
     assert arrived["views"][0].stride() == images.stride()
+
+
+@pytest.mark.parametrize("free", [2**40, 0])
+def test_a_worker_shares_only_large_tensors_and_keeps_the_users_way_to_stack(free, monkeypatch):
+    def fetch(size):
+        batch = default_collate([torch.full((size,), 1.0), torch.full((size,), 2.0)])
+        return batch.is_shared(), batch.sum().item()
+
+    def run():
+        usual = list(Loader(fetch, [3, 2**15], LoaderConfig(workers=1), current_world()))
+        default_collate_fn_map[torch.Tensor] = lambda batch, **_: -torch.stack(batch)
+        return usual, list(Loader(fetch, [3], LoaderConfig(workers=1), current_world()))
+
+    monkeypatch.setattr(limits, "free_shared_memory", lambda: free)
+    assert on_ranks(1, run)[0] == ([(False, 9), (free > 0, 3 * 2**15)], [(False, -9)])
 
 
 class Hoarding(toys.Tokens):

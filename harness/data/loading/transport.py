@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 _MOST_SHARED = 8  # tensors that are in shared memory already go as they are, without a copy, up to this many
-_LEAST_FILE_BYTES = 2**16  # less is quicker through the pipe
+LEAST_FILE_BYTES = 2**16  # less is quicker through the pipe
 _ALIGNMENT = 64
 
 
@@ -80,7 +80,7 @@ def _pack(tensors: list[tuple[Tensor, int, tuple[int, ...]]], size: int) -> Any:
             _view(memory, offset, tensor.dtype, tuple(tensor.shape), strides).copy_(tensor)
         return memory
 
-    if size < _LEAST_FILE_BYTES or not hasattr(os, "memfd_create"):
+    if size < LEAST_FILE_BYTES or not hasattr(os, "memfd_create"):
         return fill(torch.empty(size, dtype=torch.uint8)).numpy().tobytes()
     descriptor = os.memfd_create("batch")
     try:

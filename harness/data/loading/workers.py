@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 from harness import seeding
 from harness.compat import interpreter, loader_workers
 from harness.config.schema import LoaderConfig
-from harness.data.loading.transport import Parcel
+from harness.data.loading.transport import LEAST_FILE_BYTES, Parcel
 from harness.distributed import environment, failure, limits, signals
 from harness.distributed.world import World
 from harness.errors import HarnessError
@@ -125,6 +125,8 @@ def _start_worker(_: int) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if (free := limits.free_shared_memory()) is not None and free < _AMPLE_SHARED_MEMORY:
         loader_workers.collate_in_private_memory()
+    else:
+        loader_workers.collate_in_private_memory(LEAST_FILE_BYTES)
 
 
 def _kill_workers() -> None:
