@@ -47,8 +47,8 @@ class Stopped(HarnessError):
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that gives the choice nearest to a mistyped word. Empty if none is near."""
-    nearest = difflib.get_close_matches(word, sorted(choices), n=1, cutoff=0.5)
-    return f"Did you mean {nearest[0]}?" if nearest else ""
+    nearest = _nearest(word, choices)
+    return "" if nearest is None else f"Did you mean {nearest}?"
 
 
 def nearest_beside(path: Path) -> str:
@@ -57,8 +57,12 @@ def nearest_beside(path: Path) -> str:
         names = [it.name for it in itertools.islice(path.parent.iterdir(), 1000)]
     except OSError:
         return ""
-    nearest = difflib.get_close_matches(path.name, sorted(names), n=1, cutoff=0.5)
-    return f"Did you mean {path.with_name(nearest[0])}?" if nearest else ""
+    nearest = _nearest(path.name, names)
+    return "" if nearest is None else f"Did you mean {path.with_name(nearest)}?"
+
+
+def _nearest(word: str, choices: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(word, sorted(choices), n=1, cutoff=0.5)), None)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
