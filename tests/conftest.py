@@ -1,6 +1,5 @@
 """Tests fork real launchers and ranks from the pytest process, which has imported everything once."""
 
-import collections
 import gc
 import os
 
@@ -32,14 +31,22 @@ import harness.reporting.loggers.tensorboard  # noqa: E402, F401
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """`usually(0, 2)` leaves all variants of a test but its first and its third to `make test-all`."""
-    places = collections.Counter()
+def pytest_collection_modifyitems(config, items):
+    """`usually("fsdp2", "ddp-*")` leaves the test's other variants to `make test-all`. A name may end in `*`."""
+    unmatched = {}
     for item in items:
-        place = places[item.path, item.originalname]
-        places[item.path, item.originalname] += 1
-        if (usual := item.get_closest_marker("usually")) and place not in usual.args:
-            item.add_marker(pytest.mark.exhaustive)
+        if usual := item.get_closest_marker("usually"):
+            matching = {name for name in usual.args if names_variant(name, item.callspec.id)}
+            unmatched.setdefault((item.path, item.originalname), set(usual.args)).difference_update(matching)
+            if not matching:
+                item.add_marker(pytest.mark.exhaustive)
+    selects_variants = any("[" in argument for argument in config.args)
+    if not selects_variants and (missing := {test: names for (_, test), names in unmatched.items() if names}):
+        raise pytest.UsageError(f"`usually` names variants that do not exist: {missing}")
+
+
+def names_variant(name, variant):
+    return variant.startswith(name[:-1]) if name.endswith("*") else variant == name
 
 
 def pytest_collection_finish():

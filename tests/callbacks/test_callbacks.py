@@ -208,7 +208,7 @@ class Looker:
     on_train_start = on_before_update = on_step_end = on_validation_end = on_train_end = look
 
 
-@pytest.mark.usually(2)
+@pytest.mark.usually("fsdp1-flat")
 @pytest.mark.parametrize("engine", ENGINES)
 def test_running_the_model_in_a_callback_does_not_change_the_run(engine):
     settings = [*CNN, *engine_flags(engine), "trainer.ema_decay=0.5", "trainer.max_steps=3", "precision=fp16"]
@@ -217,7 +217,7 @@ def test_running_the_model_in_a_callback_does_not_change_the_run(engine):
     assert_same_run("looked", "plain")
 
 
-@pytest.mark.usually(0, 4)
+@pytest.mark.usually("fairscale-flat", "fsdp2")
 @pytest.mark.parametrize("engine", ENGINES)
 def test_norms_are_plain_pytorchs(engine):
     model = reference.fresh(toys.Lm)
@@ -275,7 +275,7 @@ class Faulty:
             trainer.predict(toys.Tokens().inputs) if self.how == "alone" else toys.misbehave(self.how)
 
 
-@pytest.mark.usually(0, 2)
+@pytest.mark.usually("raise-*", "alone-*")
 @pytest.mark.parametrize(
     ("how", "phrases"),
     [
@@ -315,7 +315,12 @@ class Saver:
         trainer.save()
 
 
-@pytest.mark.usually(0, 3, 5, 6)
+@pytest.mark.usually(
+    "+callbacks.mine={_target_:tests.callbacks.test_callbacks.Misspelt}-*",
+    "+callbacks.mine={_target_:tests.callbacks.test_callbacks.OddState}-*",
+    "+callbacks.mine={_target_:tests.callbacks.test_callbacks.Asker,stopp:1}-*",
+    "+callbacks.mine.every=1-*",
+)
 @pytest.mark.parametrize(
     ("override", "cause"),
     [

@@ -32,7 +32,7 @@ def flip(path):
     path.write_bytes(content)
 
 
-@pytest.mark.usually(3)
+@pytest.mark.usually("manifest.json-flip")
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
@@ -58,8 +58,10 @@ def test_damage_is_refused_by_name_and_passed_over_by_auto(name, damage):
     assert_same_run("run", "whole")
 
 
-@pytest.mark.usually(2)
-@pytest.mark.parametrize("victim", [(dcp, "write_chunks"), (folder, "publish"), (folder, "prune"), (shutil, "rmtree")])
+@pytest.mark.usually("prune")
+@pytest.mark.parametrize(
+    "victim", [(dcp, "write_chunks"), (folder, "publish"), (folder, "prune"), (shutil, "rmtree")], ids=lambda it: it[1]
+)
 def test_a_kill_at_any_stage_of_a_save_loses_nothing(victim):
     def sabotage():
         real, calls = getattr(*victim), []
@@ -80,7 +82,7 @@ def test_a_kill_at_any_stage_of_a_save_loses_nothing(victim):
     assert sorted(os.listdir("run/checkpoints")) == sorted(os.listdir("whole/checkpoints"))
 
 
-@pytest.mark.usually(0)
+@pytest.mark.usually("True")
 @pytest.mark.parametrize("asynchronous", [True, False])
 def test_a_disk_that_fills_ends_the_run_and_spares_earlier_checkpoints(asynchronous):
     settings = [f"checkpoint.asynchronous={asynchronous}", "resume=auto", "checkpoint.every=1", "checkpoint.keep=1"]

@@ -138,7 +138,7 @@ def test_torchvisions_published_weights_with_a_new_head(monkeypatch):
     assert all(torch.equal(result[name], state[name]) for name in body) and len(result["classifier.1.bias"]) == 3
 
 
-@pytest.mark.usually(0)
+@pytest.mark.usually("fairscale-flat")
 @pytest.mark.parametrize("engine", ["fairscale-flat", "fsdp1", "fsdp2"])
 def test_a_transformers_folder_in_and_out(engine):
     config = transformers.GPT2Config(

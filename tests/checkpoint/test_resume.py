@@ -47,7 +47,7 @@ def event_counts(run):
     return Counter((value.tag, event.step) for event in events for value in event.summary.value)
 
 
-@pytest.mark.usually(0)
+@pytest.mark.usually("fairscale-flat")
 @pytest.mark.parametrize("engine", ENGINES)
 def test_resume_is_bit_identical(engine):
     """Dropout, BatchNorm, augmentation, shuffling, a scale that grows, a schedule and an average, from mid-epoch."""
@@ -112,7 +112,7 @@ def test_no_sample_is_repeated_skipped_or_replayed():
     assert sorted(read) == list(range(23)) != read
 
 
-@pytest.mark.usually(3, 5)
+@pytest.mark.usually("only-skipped-steps", "uneven-streams")
 @pytest.mark.parametrize(
     "settings",
     [
@@ -143,7 +143,7 @@ def test_a_model_or_optimizer_that_does_not_fit_is_refused():
     assert summary("run")["status"] == "finished" and len(logged("run", "train/loss")) == 6
 
 
-@pytest.mark.usually(0)
+@pytest.mark.usually("SIGTERM-launcher")
 @pytest.mark.parametrize(
     ("name", "target"),
     [

@@ -12,7 +12,21 @@ from harness.distributed.launch.run import backend
 from tests.running import ROOT, TOY, cli, refused, summary, train
 
 
-@pytest.mark.usually(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24)
+@pytest.mark.usually(
+    "trainer.bach_size=3-*",
+    "trainr.batch_size=3-*",
+    "engine.sharding=ful-*",
+    "trainer.batch_size=2.5-*",
+    "optimizer.lr=-1-*",
+    "+optimizer.momentun=1-*",
+    "resume=nowhere-*",
+    "model._target_=tests.toys.Lmm-*",
+    "+model.widht=3-*",
+    "+data.rooot=x-*",
+    "engine.sharding=hybrid engine.shard_size=3-*",
+    "trainer.monitor=val/los-*",
+    "trainer.batch_size=(-*",
+)
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [

@@ -17,7 +17,7 @@ SMALL["muon_fashion"] = ["data.root=idx"]
 SMALL["resnet_cifar10"] = ["data=digits", "model.width=4"]
 
 
-@pytest.mark.usually(0, 2, 3, 7, 10, 11, 13)
+@pytest.mark.usually("cnn_digits", "digit_masks", "digit_student", "gpt_1b", "gpt_bytes", "muon_fashion", "vit_fashion")
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_every_experiment_runs_or_composes(name):
     if name not in SMALL:

@@ -101,7 +101,7 @@ def test_a_signal_ends_the_whole_sweep(jobs):
     assert [summary(run)["status"] for run in runs()] == ["stopped"] * jobs
 
 
-@pytest.mark.usually(0)
+@pytest.mark.usually("1")
 @pytest.mark.parametrize("jobs", [1, 2])
 def test_the_optuna_example(jobs):
     arguments = ["--config-dir", ROOT / "examples" / "optuna", "+experiment=cnn_digits", "+search=lr", "+debug=step"]

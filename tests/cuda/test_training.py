@@ -323,7 +323,7 @@ def test_case(results, count, name):
     check_case(*results(count, run_all_cases), name)
 
 
-@pytest.mark.usually(0)
+@pytest.mark.usually("2-run_usual_cases")
 @pytest.mark.parametrize(("count", "function"), [(2, run_usual_cases), (1, run_all_cases), (2, run_all_cases)])
 def test_no_fault_is_found_and_step_statistics_leave_the_ranks(results, count, function):
     ranks, faults = results(count, function)

@@ -115,7 +115,7 @@ def test_one_folder_is_split_by_class_if_that_is_asked_for():
     )
 
 
-@pytest.mark.usually(1)
+@pytest.mark.usually("1")
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_damaged_image_is_named_or_skipped(workers):
     make("pets/train")
@@ -154,7 +154,7 @@ def test_presets_give_the_training_size(preset):
     assert read("pets", "train", augment=preset)[0][0].shape == (3, 8, 8)
 
 
-@pytest.mark.usually(0)
+@pytest.mark.usually("mixup")
 @pytest.mark.parametrize("option", ["mixup", "cutmix"])
 def test_mixed_labels_are_the_shares_of_the_picture(option):
     make("pets")

@@ -29,7 +29,7 @@ def both(target):
     return [f"data.{split}._target_={__name__}.{target}" for split in ("train", "val")]
 
 
-@pytest.mark.usually(1)
+@pytest.mark.usually("stream")
 @pytest.mark.parametrize(
     "data",
     [

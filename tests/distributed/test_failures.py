@@ -35,7 +35,7 @@ def last_lines(output):
     return "\n".join(output.splitlines()[-10:])
 
 
-@pytest.mark.usually(0, 2, 5)
+@pytest.mark.usually("raise-*", "SIGKILL-*", "hang-fairscale-*")
 @pytest.mark.parametrize(
     ("how", "engine", "phrases"),
     [
@@ -61,7 +61,7 @@ def test_a_fault_in_the_model(how, engine, phrases):
     assert summary("run")["status"] == "failed" and phrases[-1] in summary("run")["error"]
 
 
-@pytest.mark.usually(1, 2)
+@pytest.mark.usually("hang-time.sleep(1000)-2", "raise-the planted fault-0")
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(("how", "line"), [("hang", "time.sleep(1000)"), ("raise", "the planted fault")])
 def test_a_fault_in_the_data(how, line, workers):
@@ -70,7 +70,7 @@ def test_a_fault_in_the_data(how, line, workers):
     assert "rank 1 on" in report and line in report and "data" in report
 
 
-@pytest.mark.usually(1)
+@pytest.mark.usually("False")
 @pytest.mark.parametrize("asynchronous", [True, False])
 def test_a_stuck_save(asynchronous):
     def sabotage():
@@ -134,7 +134,7 @@ class Experts(toys.Lm):
         return self.head(self.blocks[dist.get_rank() if self.calls > 2 else 0](self.embed(tokens)))
 
 
-@pytest.mark.usually(0)
+@pytest.mark.usually("fairscale-flat")
 @pytest.mark.parametrize("engine", ["fairscale-flat", "fsdp1", "fsdp2"])
 def test_units_that_only_some_ranks_run_train_as_they_do_unsharded(engine):
     flags = [f"model._target_={__name__}.Experts", "optimizer=sgd"]
@@ -161,7 +161,7 @@ def test_datasets_of_different_lengths_are_refused():
     assert "9 samples on rank 0 but 10 on rank 1" in refused("train", *TOY, f"data.val._target_={__name__}.uneven")
 
 
-@pytest.mark.usually(1)
+@pytest.mark.usually("SIGKILL")
 @pytest.mark.parametrize("how", ["raise", "SIGKILL", "hang"])
 def test_a_restart_ends_with_the_same_weights(how):
     settings = ["+model.dropout=0.2", "checkpoint.every=2", "checkpoint.asynchronous=false"]
@@ -176,7 +176,7 @@ def test_restarts_run_out():
     assert train("run", FAULTY, "+model.how=raise", "launch.max_restarts=2", status=1).count("Restart ") == 2
 
 
-@pytest.mark.usually(0)
+@pytest.mark.usually("True")
 @pytest.mark.parametrize("killed", [True, False])
 def test_only_loopback_is_listened_on_and_nothing_outlives_the_launcher(killed):
     job = start("run", FAULTY, "+model.how=wait", "loader.workers=1")

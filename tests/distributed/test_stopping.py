@@ -78,7 +78,7 @@ INTERRUPTED = [*CNN, f"task._target_={__name__}.Interrupted", "trainer.batch_siz
 INTERRUPTED += ["trainer.max_steps=3", "trainer.val_every=2", "resume=auto"]
 
 
-@pytest.mark.usually(2)
+@pytest.mark.usually("fsdp1-flat")
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_signal_between_micro_batches_drops_the_step_and_resumes_exactly(engine):
     """It comes in the first of step 2's four micro-batches, after BatchNorm, dropout and the task have moved."""

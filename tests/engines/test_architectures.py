@@ -9,7 +9,7 @@ from tests.running import on_ranks
 SAMPLE = ["transformers/bart", "transformers/mixtral", "transformers/wav2vec2", "timm/convnext", "torchvision/densenet"]
 
 
-@pytest.mark.usually(1, 4)
+@pytest.mark.usually("transformers/mixtral", "torchvision/densenet")
 @pytest.mark.parametrize("name", SAMPLE)
 def test_it_trains_as_in_plain_pytorch_on_every_engine(name):
     [architecture] = [it for it in zoo.architectures() if it.name == name]

@@ -49,7 +49,9 @@ def check(actual, expected, tolerance=1e-5):
     assert_close(actual[2], expected[2], tolerance)
 
 
-@pytest.mark.usually(0, 2, 4, 7, 11, 12, 14, 16)
+@pytest.mark.usually(
+    "fairscale-flat-1", "fairscale-flat-3", "fairscale-2", "fsdp1-flat-2", "fsdp1-3", "fsdp2-1", "fsdp2-3", "ddp-2"
+)
 @pytest.mark.parametrize("nproc", [1, 2, 3])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_fp32_matches_plain_pytorch(engine, nproc):
@@ -111,7 +113,7 @@ def test_gradients_on_one_memory_are_added_up_and_clipped_once(nproc):
         assert_close(state, plain.state_dict(), 1e-6)
 
 
-@pytest.mark.usually(0, 3, 4, 7, 8, 11)
+@pytest.mark.usually("fairscale-flat-2", "fairscale-3", "fsdp1-flat-2", "fsdp1-3", "fsdp2-2", "ddp-3")
 @pytest.mark.parametrize("nproc", [2, 3])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_half_precision_is_close_but_really_half(engine, nproc):
@@ -125,7 +127,7 @@ def test_half_precision_is_close_but_really_half(engine, nproc):
         assert not torch.equal(result[2]["embed.weight"], result[2]["embed.weight"].half().float())
 
 
-@pytest.mark.usually(0, 3, 4)
+@pytest.mark.usually("fairscale-flat", "fsdp1", "fsdp2")
 @pytest.mark.parametrize("engine", ENGINES)
 def test_ranks_with_no_samples_keep_step(engine):
     expected = expect(batch_size=7, drop_last=False)  # the last batch of an epoch has 2 samples
@@ -143,7 +145,14 @@ OPTIONS = [
 ]
 
 
-@pytest.mark.usually(7, 10, 15, 18, 30, 34)
+@pytest.mark.usually(
+    "fairscale-cpu_offload=True",
+    "fairscale-sharding=hybrid+shard_size=2",
+    "fsdp1-flat-activation_checkpointing=True",
+    "fsdp1-flat-sharding=grad_op+cpu_offload=True+activation_checkpointing=True",
+    "fsdp2-sharding=grad_op",
+    "fsdp2-wrap=[]",
+)
 @pytest.mark.parametrize("option", OPTIONS, ids=lambda option: "+".join(f"{k}={v}" for k, v in option.items()))
 @pytest.mark.parametrize("engine", ENGINES)
 def test_memory_options_change_nothing_or_are_refused(engine, option):
@@ -183,8 +192,12 @@ def test_compile_changes_nothing(engine):
     assert graphs > 0 and breaks == 0
 
 
-@pytest.mark.usually(0, 5, 8, 11)
-@pytest.mark.parametrize("frozen", [("blocks.0.up", "blocks.1.gate"), ("embed", "blocks.0", "temperature", "unused")])
+@pytest.mark.usually("fairscale-flat-layers", "fsdp1-flat-units", "fsdp2-layers", "ddp-units")
+@pytest.mark.parametrize(
+    "frozen",
+    [("blocks.0.up", "blocks.1.gate"), ("embed", "blocks.0", "temperature", "unused")],
+    ids=["layers", "units"],
+)
 @pytest.mark.parametrize("engine", ENGINES)
 def test_frozen_weights_do_not_move(engine, frozen):
     expected, before = expect(frozen=frozen), reference.fresh(toys.Lm).state_dict()
@@ -255,7 +268,14 @@ def test_a_model_that_assigns_to_its_weights_under_ddp():
     check(on_ranks(2, lambda: run(ENGINES["ddp"], model=MaxNorm))[0], expected)
 
 
-@pytest.mark.usually(0, 4, 8, 12, 14, 16)
+@pytest.mark.usually(
+    "fairscale-flat-Routed",
+    "fairscale-Skipping",
+    "fsdp1-flat-Recurrent",
+    "fsdp2-Routed",
+    "fsdp2-Recurrent",
+    "ddp-Skipping",
+)
 @pytest.mark.parametrize("model", [Routed, Skipping, Recurrent])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_parameters_used_on_some_ranks_or_none(engine, model):
@@ -268,7 +288,7 @@ def test_parameters_hidden_by_reentrant_checkpointing_still_train():
     check(on_ranks(2, run, {"name": "fsdp2", "wrap": []}, reference.sgd, Reentrant)[0], expected)
 
 
-@pytest.mark.usually(0, 3, 4, 7, 9, 11)
+@pytest.mark.usually("fairscale-flat-2", "fairscale-3", "fsdp1-flat-2", "fsdp1-3", "fsdp2-3", "ddp-3")
 @pytest.mark.parametrize("nproc", [2, 3])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_each_rank_holds_its_share(engine, nproc):

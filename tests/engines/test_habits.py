@@ -89,13 +89,13 @@ def check_all(nproc, kinds, *args, **settings):
     assert not failures, "\n".join(f"{name}: {failure}" for name, failure in failures.items())
 
 
-@pytest.mark.usually(4)
+@pytest.mark.usually("fsdp2")
 @pytest.mark.parametrize("engine", ENGINES)
 def test_default_settings(engine):
     check_all(2, habits.ALL + habits.ON_CPU_ONLY, ENGINES[engine])
 
 
-@pytest.mark.usually(4)
+@pytest.mark.usually("fsdp1-flat-1-0")
 @pytest.mark.parametrize(
     ("engine", "nproc", "half"),
     [("fsdp2", 3, 0), ("fairscale", 3, 1), ("ddp", 3, 0), ("ddp", 3, 1), ("fsdp1-flat", 1, 0)],
@@ -107,14 +107,14 @@ def test_micro_batches_padding_and_recomputation(engine, nproc, half):
     )
 
 
-@pytest.mark.usually(1, 4)
+@pytest.mark.usually("fairscale", "fsdp2")
 @pytest.mark.parametrize("engine", ENGINES)
 def test_recomputation_changes_no_state_and_sees_what_the_first_run_saw(engine):
     check_all(2, [habits.Counts, habits.MomentumTeacher], ENGINES[engine] | {"activation_checkpointing": True})
 
 
-@pytest.mark.usually(0)
-@pytest.mark.parametrize("selection", [{"keep_matmuls": True}, {"recompute_every": 2}])
+@pytest.mark.usually("fsdp2-keep_matmuls")
+@pytest.mark.parametrize("selection", [{"keep_matmuls": True}, {"recompute_every": 2}], ids=",".join)
 @pytest.mark.parametrize("engine", ["fsdp2", "fairscale-flat", "fsdp1", "ddp"])
 def test_selective_recomputation(engine, selection):
     kinds = [*HARDEST, habits.Counts, habits.Penalised]
@@ -124,7 +124,7 @@ def test_selective_recomputation(engine, selection):
 HARDEST = [habits.Hooked, habits.ReturnsAView, habits.Clamps, habits.DropsLayers, habits.Adversarial, habits.Thaws]
 
 
-@pytest.mark.usually(2)
+@pytest.mark.usually("fairscale-grad_op")
 @pytest.mark.parametrize(
     ("engine", "options"),
     [
@@ -134,6 +134,7 @@ HARDEST = [habits.Hooked, habits.ReturnsAView, habits.Clamps, habits.DropsLayers
         ("fsdp1-flat", {"wrap": ["Linear", "Embedding"], "cpu_offload": True}),
         ("fairscale", {"wrap": ["Linear", "LayerNorm"]}),
     ],
+    ids=["fsdp2-hybrid", "fsdp1-hybrid", "fairscale-grad_op", "fsdp1-layers", "fairscale-layers"],
 )
 def test_other_ways_to_shard(engine, options):
     check_all(4 if "shard_size" in options else 2, HARDEST, ENGINES[engine] | options)
@@ -147,7 +148,7 @@ def test_half_precision(engine):
     check_all(2, kinds, ENGINES[engine], {"name": "fp16", "init_scale": 256}, 1e-2)
 
 
-@pytest.mark.usually(0, 4)
+@pytest.mark.usually("fairscale-flat", "fsdp2")
 @pytest.mark.parametrize("engine", SHARDED)
 def test_units_are_freed_however_they_are_used(engine):
     def most_gathered(kind):
@@ -283,7 +284,7 @@ def between_steps(model, step):
     return [tuple(it.shape) for it in model.parameters()], copy.deepcopy(model.blocks[1])(torch.ones(7)).tolist()
 
 
-@pytest.mark.usually(0, 3)
+@pytest.mark.usually("fairscale-flat", "fsdp1")
 @pytest.mark.parametrize("engine", ENGINES)
 def test_code_between_steps_sees_and_changes_whole_parameters(engine):
     def run():
@@ -315,7 +316,7 @@ def test_a_change_between_steps_on_one_rank_alone_ends_the_job(engine, message):
         on_ranks(2, run)
 
 
-@pytest.mark.usually(0)
+@pytest.mark.usually("meta")
 @pytest.mark.parametrize("mode", ["meta", "eager"])
 def test_hooks_and_references_survive_any_way_of_building(mode):
     def run(kind):

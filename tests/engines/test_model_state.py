@@ -75,7 +75,7 @@ def resumes(kind, engine, folder, other=None, **settings):
         assert_close(resumed.state_dict(), plain(kind)[1], 1e-3)
 
 
-@pytest.mark.usually(2)
+@pytest.mark.usually("fsdp1-flat")
 @pytest.mark.parametrize("engine", ENGINES)
 def test_resume(engine):
     def all_kinds():

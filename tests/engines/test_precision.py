@@ -29,7 +29,7 @@ class Overflowing(toys.Lm):
         return super().forward(tokens) + 0 * row
 
 
-@pytest.mark.usually(0, 3, 4, 6)
+@pytest.mark.usually("fairscale-True", "fsdp1-False", "fsdp2", "fairscale-False-fairscale")
 @pytest.mark.parametrize("engine", SCALERS, ids=lambda engine: "-".join(map(str, engine.values())))
 def test_an_overflow_on_one_rank_skips_the_step_on_all(engine):
     def run():
@@ -62,7 +62,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(engine):
         assert packages == [engine.get("scaler", "torch")]
 
 
-@pytest.mark.usually(0, 4, 6)
+@pytest.mark.usually("fairscale-True", "fsdp2", "fairscale-False-fairscale")
 @pytest.mark.parametrize("engine", SCALERS[:-1], ids=lambda engine: "-".join(map(str, engine.values())))
 def test_a_rank_that_owns_no_gradient_steps_in_time(engine):
     def run():
@@ -74,7 +74,7 @@ def test_a_rank_that_owns_no_gradient_steps_in_time(engine):
     assert first[2] < first[0] and others == [first, first]
 
 
-@pytest.mark.usually(0, 5, 8, 11)
+@pytest.mark.usually("fairscale-flat-bf16", "fsdp1-flat-fp16", "fsdp2-bf16", "ddp-fp16")
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_batchnorm_statistics_stay_fp32(engine, precision):

@@ -86,7 +86,7 @@ def test_deferred_values_equal_an_eager_build_bit_for_bit(name):
     assert any(not torch.equal(values[name], parameter) for name, parameter in other.named_parameters())
 
 
-@pytest.mark.usually(0, 4)
+@pytest.mark.usually("fairscale-flat-2", "fsdp2-2")
 @pytest.mark.parametrize(("engine", "nproc"), list(zip(ENGINES, itertools.cycle([2, 3]), strict=False)))
 def test_meta_equals_eager_on_every_engine_and_ties_hold(engine, nproc):
     expected = construction.build_whole(Fussy, 3)

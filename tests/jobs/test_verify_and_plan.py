@@ -9,7 +9,7 @@ from tests.running import ENGINES, TOY, cli, engine_flags
 from tests.training.test_validation import CNN
 
 
-@pytest.mark.usually(0)
+@pytest.mark.usually("fairscale-flat")
 @pytest.mark.parametrize("engine", ENGINES)
 def test_verify_passes_with_dropout_and_batchnorm(engine):
     extra = ["trainer.clip_norm=0.1", "init.mode=meta", "trainer.micro_batch_size=2"]
@@ -17,7 +17,7 @@ def test_verify_passes_with_dropout_and_batchnorm(engine):
     assert "PASS" in output and "ok  step 3" in output and "dropout masks" in output
 
 
-@pytest.mark.usually(0)
+@pytest.mark.usually("bf16")
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_verify_passes_in_half_precision(precision):
     assert "PASS" in cli("verify", *TOY, f"precision={precision}", "precision.init_scale=64")
@@ -56,7 +56,7 @@ def lost_state():
     sharded.ShardOptimizer.load_state_dict = lambda *_: None
 
 
-@pytest.mark.usually(1, 4)
+@pytest.mark.usually("wrong_gradient-*", "lost_state-before a save and after its load")
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

@@ -39,7 +39,7 @@ def test_groups_are_shown_and_their_rates_are_logged():
     assert summary("eval")["metrics"]["val/loss"] == pytest.approx(summary("run")["metrics"]["val/loss"])
 
 
-@pytest.mark.usually(0)
+@pytest.mark.usually("muon")
 @pytest.mark.parametrize("name", ["muon", "lamb", "adafactor", "lars"])
 def test_verify_passes(name):
     assert "PASS" in cli("verify", *TOY, f"optimizer={name}", "scheduler=onecycle", "trainer.layer_decay=0.7", GROUPS)

@@ -82,7 +82,7 @@ class Unstartable(Buffered):
         raise ConnectionError("the server is away")
 
 
-@pytest.mark.usually(0)
+@pytest.mark.usually("Flaky")
 @pytest.mark.parametrize("kind", [Flaky, Unbuildable, Unstartable])
 def test_a_logger_that_fails_costs_one_warning(kind):
     output = train("run", flag(kind))

@@ -88,7 +88,7 @@ def test_a_contrastive_run_evaluates_alike_on_other_ranks_and_exports_only_the_m
     Net().load_state_dict(load_file("out.safetensors"))
 
 
-@pytest.mark.usually(0, 3, 6)
+@pytest.mark.usually("synced-batchnorm", "local-negatives", "own-gather-uneven")
 @pytest.mark.parametrize(
     ("flags", "status", "expected"),
     [
@@ -105,6 +105,10 @@ def test_a_contrastive_run_evaluates_alike_on_other_ranks_and_exports_only_the_m
         (task("OwnGather"), 2, "Use harness.all_gather"),
         (["task.class_weights=balanced"], 0, "the unsplit batch"),
         (["task=distillation", "task.teacher=ema", "trainer.ema_decay=0.5"], 0, "the unsplit batch"),
+    ],
+    ids=[
+        *("synced-batchnorm", "padding", "micro-batches", "local-negatives", "miscounted", "own-gather"),
+        *("own-gather-uneven", "class-weights", "distillation"),
     ],
 )
 def test_verify_finds_a_loss_that_depends_on_the_split(flags, status, expected):

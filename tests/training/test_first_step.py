@@ -50,7 +50,7 @@ def test_a_fault_of_the_engine_is_found_and_its_first_parameter_named(monkeypatc
     assert on_ranks(2, partial(outcome, habits.Hooked, task=habits.Task()))[0]["parameter"] == "embed.weight"
 
 
-@pytest.mark.usually(0, 3)
+@pytest.mark.usually("fairscale-flat", "fsdp1")
 @pytest.mark.parametrize("engine", ENGINES)
 def test_it_does_not_cry_wolf(engine):
     def run():

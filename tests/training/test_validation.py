@@ -33,7 +33,7 @@ def test_each_sample_counts_once_however_they_fall(engine):
         assert (metrics["val/loss"], metrics["val/perplexity"]) == pytest.approx((loss.item(), loss.exp().item()))
 
 
-@pytest.mark.usually(0)
+@pytest.mark.usually("fairscale-flat")
 @pytest.mark.parametrize("engine", ENGINES)
 def test_eval_and_plain_pytorch_give_the_logged_number(engine):
     """With BatchNorm statistics that differ by rank, and at another resolution than training's."""
@@ -52,7 +52,7 @@ def test_eval_and_plain_pytorch_give_the_logged_number(engine):
     assert metrics["val/top5_accuracy"] == pytest.approx((logits.topk(5).indices == labels[:, None]).sum().item() / 9)
 
 
-@pytest.mark.usually(4)
+@pytest.mark.usually("fsdp2")
 @pytest.mark.parametrize("engine", ENGINES)
 def test_validating_and_saving_do_not_change_the_run(engine):
     settings = [*CNN, *engine_flags(engine), "trainer.ema_decay=0.5", "precision=bf16"]
@@ -63,7 +63,7 @@ def test_validating_and_saving_do_not_change_the_run(engine):
         assert_close(stored("often")[part], stored("seldom")[part], 0)
 
 
-@pytest.mark.usually(0, 5, 8)
+@pytest.mark.usually("fairscale-flat-full", "fsdp1-flat-grad_op", "fsdp2-full")
 @pytest.mark.parametrize("sharding", ["full", "grad_op"])
 @pytest.mark.parametrize("engine", [name for name in ENGINES if name != "ddp"])
 def test_a_save_or_load_after_a_forward_with_no_backward(engine, sharding):
