@@ -25,7 +25,6 @@ from omegaconf import OmegaConf
 
 from benchmarks.running import as_under_torchrun, table
 from harness.checkpoint import index, manifest, saver
-from harness.checkpoint.boxes import cover
 from harness.checkpoint.dcp import BOX_ELEMENTS, DcpFolder
 from harness.distributed import limits
 from harness.distributed.launch import cluster
@@ -33,6 +32,7 @@ from harness.distributed.store import Address, StoreClient
 from harness.distributed.watchdog import notices
 from harness.distributed.watchdog.beat import INTERVAL_S, Beat
 from harness.distributed.watchdog.monitor import Monitor
+from harness.engines.boxes import cover
 from tests.running import ROOT
 
 _TIMEOUT_S, _STUCK = 20.0, 700
@@ -104,10 +104,9 @@ def _report_of(rank: int, ranks: int, shapes: dict[str, torch.Size]) -> bytes:
         rows, row = -(-shape[0] // ranks), shape[1:].numel()
         start, stop = (min(it * rows, shape[0]) * row for it in (rank, rank + 1))
         for key in (f"model.{name}", f"optimizer.state.{name}.exp_avg", f"optimizer.state.{name}.exp_avg_sq"):
-            at = start
             for box in cover(shape, start, stop, BOX_ELEMENTS):
-                collector.add(key, shape, torch.float32, at, box, offset, 4 * box.numel + 1500)
-                at, offset = at + box.numel, offset + 4 * box.numel + 1500
+                collector.add(key, shape, torch.float32, box, offset, 4 * box.numel + 1500)
+                offset += 4 * box.numel + 1500
     return pickle.dumps(index.Written(f"__{rank}_0.distcp", offset, "0" * 64, collector.rows(), collector.tensors, {}))
 
 

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from harness.checkpoint import dcp_metadata, index, tensor_records
-from harness.checkpoint.boxes import Box, cover
 from harness.checkpoint.index import Place, RowCollector, Written
 from harness.checkpoint.source import Source
+from harness.engines.boxes import Box, Region
 from harness.engines.shards import Shard
 from harness.errors import Refusal, first_line
 from harness.pulse import heartbeat
@@ -26,22 +26,21 @@ BOX_ELEMENTS = 2**22  # bounds the memory that writing or reading needs besides 
 
 
 class SaveItem(NamedTuple):
-    """A flat range, from `start`, of the tensor `key`."""
+    """A region of the tensor `key`, and its flat values."""
 
     key: str
-    shape: torch.Size
-    start: int
+    region: Region
     values: Tensor
 
     @classmethod
     def whole(cls, key: str, tensor: Tensor) -> "SaveItem":
         """All of a tensor."""
-        return cls(key, tensor.shape, 0, tensor.detach().reshape(-1))
+        return cls(key, Region.whole(tensor.shape), tensor.detach().reshape(-1))
 
     @classmethod
     def of_shard(cls, key: str, shard: Shard, values: Tensor) -> "SaveItem":
         """This rank's part of a tensor that is sharded like `shard`."""
-        return cls(key, shard.shape, shard.start + shard.owned_slice.start, values.view(-1)[shard.owned_slice])
+        return cls(key, shard.owned_region, values.view(-1)[shard.owned_slice])
 
 
 class SaveObject(NamedTuple):
@@ -52,11 +51,10 @@ class SaveObject(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """A copy of one box of a tensor, which begins at its element `start`."""
+    """A copy of one box of a tensor."""
 
     key: str
     shape: torch.Size
-    start: int
     box: Box
     values: Tensor
 
@@ -67,13 +65,12 @@ def copy_to_host(items: Iterable[SaveItem | SaveObject]) -> Iterator[Chunk | Sav
         if isinstance(item, SaveObject):
             yield item
             continue
-        key, shape, start, values = item
-        boxes = list(cover(shape, start, start + values.numel(), BOX_ELEMENTS))
-        if not shape.numel():
-            boxes = [Box((0,) * len(shape), tuple(shape))]
-        for box, piece in zip(boxes, values.split([box.numel for box in boxes]) if boxes else (), strict=True):
-            yield Chunk(key, shape, start, box, torch.empty(box.sizes, dtype=values.dtype).copy_(piece.view(box.sizes)))
-            start += box.numel
+        key, region, values = item
+        pieces = region.narrow(0, region.numel, BOX_ELEMENTS).pieces(values)
+        if not region.shape.numel():  # a tensor with no elements is stored as one empty box
+            pieces = [(Box.whole(region.shape), values.view(region.shape))]
+        for box, piece in pieces:
+            yield Chunk(key, region.shape, box, torch.empty(box.sizes, dtype=values.dtype).copy_(piece))
             heartbeat()
 
 
@@ -89,8 +86,8 @@ def write_chunks(folder: Path, rank: int, chunks: Iterable[Chunk | SaveObject]) 
             if isinstance(chunk, SaveObject):
                 objects[chunk.key] = Place(path.name, offset, file.tell() - offset)
             else:
-                key, shape, start, box, values = chunk
-                collector.add(key, shape, values.dtype, start, box, offset, file.tell() - offset)
+                key, shape, box, values = chunk
+                collector.add(key, shape, values.dtype, box, offset, file.tell() - offset)
         file.flush()
         os.fsync(file.fileno())
         return Written(path.name, file.tell(), digest.hexdigest(), collector.rows(), collector.tensors, objects)
@@ -110,15 +107,23 @@ class DcpFolder(Source):
 
     def read(self, name: str, start: int, out: Tensor) -> None:
         """Load only the chunks that overlap the range."""
-        boxes = list(cover(self.shapes[name], start, start + out.numel()))
-        targets = out.split([box.numel for box in boxes]) if boxes else ()
-        missing = out.numel()
-        for stored, place in self._index.chunks(name, start, start + out.numel()):
+        self._read_boxes(name, Region.of_range(self.shapes[name], start, start + out.numel()), out)
+
+    def read_region(self, name: str, region: Region, out: Tensor) -> None:
+        """Load only the chunks that overlap the region."""
+        if region.shape == self.shapes[name]:
+            self._read_boxes(name, region, out)
+        else:  # format 1 gave the state of a scalar parameter one dimension
+            super().read_region(name, region, out)
+
+    def _read_boxes(self, name: str, region: Region, out: Tensor) -> None:
+        missing, pieces = region.numel, region.pieces(out)
+        for stored, place in self._index.chunks(name, *region.extent):
             values = None
-            for box, target in zip(boxes, targets, strict=True):
+            for box, piece in pieces:
                 if (common := box.overlap(stored)) is not None:
                     values = self._load(name, place) if values is None else values
-                    target.view(box.sizes)[common.within(box)] = values[common.within(stored)]
+                    piece[common.within(box)] = values[common.within(stored)]
                     missing -= common.numel
         if missing > 0:
             raise Refusal(f"{self.folder} holds only a part of {name}. It was not saved by all ranks.")

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch.distributed.checkpoint import metadata as dcp
 
-from harness.checkpoint.boxes import Box
 from harness.checkpoint.index import BOX, FILE, LENGTH, OFFSET, Place, Table
 from harness.compat.torch_names import StorageInfo
+from harness.engines.boxes import Box
 
 NAME = ".metadata"
 

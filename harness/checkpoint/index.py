@@ -15,11 +15,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from harness.checkpoint.boxes import Box, cover
+from harness.engines.boxes import Box
 from harness.errors import HarnessError
 
 TENSORS, CHUNKS = "index.json", "index.npy"
-# The columns of a chunk's row: its flat range in its tensor, and where its bytes are. index.npy has just these.
+# The columns of a chunk's row: the extent of its box in the flattened tensor, which determines the box, and where its
+# bytes are. index.npy has just these.
 START, COUNT, FILE, OFFSET, LENGTH = range(5)
 # Until the table is written, they are followed by the tensor's id, and by the box's offset and size in each dimension.
 TENSOR_ID, BOX = 5, 6
@@ -62,12 +63,10 @@ class RowCollector:
     tensors: dict[str, TensorInfo] = field(default_factory=dict)
     _rows: list[list[int]] = field(default_factory=list)
 
-    def add(
-        self, key: str, shape: torch.Size, dtype: torch.dtype, start: int, box: Box, offset: int, length: int
-    ) -> None:
-        """Note the box of the tensor `key` that starts at its element `start`."""
-        extents = [number for pair in zip(*box, strict=True) for number in pair]
-        self._rows.append([start, box.numel, self.rank, offset, length, _id_of(key), *extents])
+    def add(self, key: str, shape: torch.Size, dtype: torch.dtype, box: Box, offset: int, length: int) -> None:
+        """Note a box of the tensor `key`, whose bytes lie at `offset` in this rank's file."""
+        (start, stop), sides = box.extent(shape), [number for pair in zip(*box, strict=True) for number in pair]
+        self._rows.append([start, stop - start, self.rank, offset, length, _id_of(key), *sides])
         if start == 0:
             self.tensors[key] = TensorInfo(str(dtype).removeprefix("torch."), tuple(shape))
 
@@ -134,12 +133,12 @@ class Index:
         self.dtypes = {key: getattr(torch, info.dtype) for key, info in self._tensors.items()}
 
     def chunks(self, key: str, start: int, stop: int) -> Iterator[tuple[Box, Place]]:
-        """The stored chunks that hold any of the tensor's elements from `start` to `stop`."""
+        """The stored chunks that may hold any of the tensor's elements from `start` to `stop`."""
         info = self._tensors[key]
         rows = np.asarray(self._rows[info.first_row : info.first_row + info.rows])
         overlaps = np.maximum(rows[:, START], start) < np.minimum(rows[:, START] + rows[:, COUNT], stop)
         for first, count, file, offset, length in rows[overlaps].tolist():
-            yield next(cover(info.shape, first, first + count)), Place(self._files[file], offset, length)
+            yield Box.from_extent(info.shape, first, first + count), Place(self._files[file], offset, length)
 
 
 def _id_of(key: str) -> int:

@@ -1,4 +1,4 @@
-"""Named tensors from which a rank can read just its own range."""
+"""Named tensors from which a rank can read just its own part."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -6,6 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from harness.engines.boxes import Region
+
+_READ_ELEMENTS = 2**22  # bounds the memory of what is read and then dropped, around a box of some columns
 
 
 class Source(ABC):
@@ -22,6 +26,17 @@ class Source(ABC):
     @abstractmethod
     def read(self, name: str, start: int, out: Tensor) -> None:
         """Fill the flat `out` with the flattened tensor's elements from `start`, converting type and device."""
+
+    def read_region(self, name: str, region: Region, out: Tensor) -> None:
+        """Fill the flat `out` with a region's values, converting type and device."""
+        start, stop = region.extent
+        if stop - start == region.numel:
+            self.read(name, start, out)
+            return
+        for first in range(start, stop, _READ_ELEMENTS):
+            rows = Region.of_range(region.shape, first, min(first + _READ_ELEMENTS, stop))
+            self.read(name, first, values := torch.empty(rows.numel, dtype=out.dtype))
+            region.fill(out, rows, values)
 
     def read_whole(self, name: str, dtype: torch.dtype) -> Tensor:
         """All of a tensor, on the CPU."""

@@ -111,7 +111,7 @@ class StoredModel(Source):
                 base = conversions.as_loaded(base, model, model.state_dict())
             keys = record["keys"]
             if not set(keys) <= base.shapes.keys() or record["checksum"] != (
-                base.identity or checksums.digest({key: checksums.of_range(base.tensor(key)) for key in keys})
+                base.identity or checksums.digest({key: checksums.of_tensor(base.tensor(key)) for key in keys})
             ):
                 raise changed_base(record, location)
             self._base = base

@@ -332,7 +332,7 @@ class Engine(ABC):
         if binding.is_changed:
             shard = self.shards[binding.info.index]
             self._wait_for_shards()
-            shard.values.copy_(binding.values.reshape(-1)[shard.span])
+            shard.values.copy_(shard.region.take(binding.values))
             self._findings.report(Kind.EDITED, binding.info.index, binding.place)
         self.changes.outdate([binding])
         self._rest(binding)

@@ -78,7 +78,7 @@ class Changes:
         if world.size > 1 and len(set(world.gather(None if own is None else fingerprint(own)))) > 1:
             own = self._combine(binding, own, is_original_lost, counts, place)
         if own is not None:
-            new = own[shard.span].to(shard.values.device)
+            new = shard.region.take(own).to(shard.values.device)
             # Only the changed elements, since the others may have been rounded to half precision.
             shard.values.copy_(torch.where(new != shard.values.to(new.dtype), new, shard.values))
             if own.dtype == torch.float32 and binding in self.kept:

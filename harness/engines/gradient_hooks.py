@@ -92,5 +92,5 @@ def _run(parameter: Any, shard: Shard, gradient: Tensor, source: int, world: Wor
     whole = whole.float().reshape(-1).clone()
     if world.size > 1:
         dist.broadcast(whole, source)
-    gradient.copy_(whole[shard.span])
+    gradient.copy_(shard.region.take(whole))
     return world.broadcast(is_dropped, source)

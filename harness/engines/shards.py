@@ -1,23 +1,25 @@
-"""The one thing that every engine exposes: a contiguous range of each flattened parameter."""
+"""The one thing that every engine exposes: this rank's region of each parameter, and its values."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from harness.distributed.world import World
+from harness.engines.boxes import Region
 from harness.engines.layout import ParamInfo
 
 
 @dataclass(frozen=True)
 class Shard:
-    """This rank's range of one parameter, perhaps empty. `values` is a flat view of the fp32 master weights."""
+    """This rank's region of one parameter, perhaps empty. `values` is a flat view of the fp32 master weights."""
 
     param: ParamInfo
-    start: int
+    region: Region
     values: Tensor
-    replica_index: int = 0  # under DDP or hybrid sharding, which of the ranks with this same range this one is
+    replica_index: int = 0  # under DDP or hybrid sharding, which of the ranks with this same region this one is
     replica_count: int = 1
 
     @property
@@ -30,18 +32,18 @@ class Shard:
         """The shape of the whole parameter."""
         return self.param.shape
 
-    @property
-    def span(self) -> slice:
-        """Where `values` lies in the flattened parameter."""
-        return slice(self.start, self.start + self.values.numel())
-
-    @property
+    @cached_property
     def owned_slice(self) -> slice:
         """The part of `values` that this rank saves and counts. Over all ranks, these cover the parameter once."""
         count = self.values.numel()
         return slice(
             count * self.replica_index // self.replica_count, count * (self.replica_index + 1) // self.replica_count
         )
+
+    @cached_property
+    def owned_region(self) -> Region:
+        """The region of that part."""
+        return self.region.narrow(self.owned_slice.start, self.owned_slice.stop)
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,11 @@ class ParamSlice:
     start: int
     offset: int
     length: int
+
+    @property
+    def region(self) -> Region:
+        """Those elements, as boxes of the parameter."""
+        return Region.of_range(self.param.shape, self.start, self.start + self.length)
 
 
 @dataclass(frozen=True)
@@ -70,12 +77,12 @@ def list_shards(params: list[ParamInfo], buffers: list[FlatBuffer], group_size: 
     """This rank's shard of each parameter. One with no elements is in no buffer, as no library takes it."""
     replica = world.rank // group_size, world.size // group_size
     shards = {
-        part.param.index: Shard(part.param, part.start, buffer.values.narrow(0, part.offset, part.length), *replica)
+        part.param.index: Shard(part.param, part.region, buffer.values.narrow(0, part.offset, part.length), *replica)
         for buffer in buffers
         for part in buffer.slices
     }
     empty = torch.empty(0, device=buffers[0].values.device)
-    return [shards.get(param.index) or Shard(param, 0, empty, *replica) for param in params]
+    return [shards.get(param.index) or Shard(param, Region.whole(param.shape), empty, *replica) for param in params]
 
 
 def slices_of_flat(params: list[ParamInfo], first: int, count: int) -> list[ParamSlice]:
@@ -95,7 +102,7 @@ def gather_whole(shard: Shard, values: Tensor, world: World) -> Tensor:
     if shard.replica_count == world.size:
         return values.to(world.device, copy=True).view(shard.shape)
     whole = torch.zeros(shard.shape, device=world.device)
-    whole.view(-1)[shard.span][shard.owned_slice] = values.view(-1)[shard.owned_slice]
+    shard.owned_region.put(whole, values.view(-1)[shard.owned_slice])
     world.all_reduce_(whole)
     return whole
 

@@ -27,7 +27,7 @@ class FrozenBase:
         self._pretrained: Pretrained | None = None
         self._shards: dict[str, Shard] = {}  # those that were read from it
         self._at_first: dict[str, int] = {}
-        self._buffers = {name: checksums.of_range(it) for name, it in engine.layout.model_buffers.items()}
+        self._buffers = {name: checksums.of_tensor(it) for name, it in engine.layout.model_buffers.items()}
         self._record: dict[str, Any] | None = None
         self._layers = adapters.layers_of(engine.model)
 
@@ -148,7 +148,7 @@ class FrozenBase:
         checksum = checksums.digest(checksums.joined({key: terms[key] for key in keys}, world))
         self._record = pretrained.whence | {"keys": keys, "checksum": pretrained.source.identity or checksum}
         names = [name for name in self._engine.layout.model_buffers if name in pretrained.keys]
-        self._buffers = {it: checksums.of_range(pretrained.source.tensor(pretrained.keys[it][0])) for it in names}
+        self._buffers = {it: checksums.of_tensor(pretrained.source.tensor(pretrained.keys[it][0])) for it in names}
 
     def _origin(self, name: str) -> str | None:
         return self._pretrained.origin(name) if self._pretrained and name in self._shards else None
@@ -156,7 +156,7 @@ class FrozenBase:
     def _moved_buffers(self) -> list[str]:
         """Those that some rank no longer has as they began, such as running statistics."""
         now = self._engine.layout.model_buffers
-        moved = {name for name, it in self._buffers.items() if name in now and checksums.of_range(now[name]) != it}
+        moved = {name for name, it in self._buffers.items() if name in now and checksums.of_tensor(now[name]) != it}
         return sorted(moved.union(*self._engine.world.gather(moved)))
 
     def _checksums(self) -> dict[str, int]:

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from harness import seeding
-from harness.checkpoint.source import copy_overlap
 from harness.compat.autograd_names import repoint
 from harness.distributed.world import World
+from harness.engines.boxes import Region
 from harness.engines.gradient_hooks import has_hooks
 from harness.engines.layout import list_parameters
 from harness.engines.shards import Shard
@@ -168,5 +168,5 @@ def _hand_out(values: Tensor | None, maker: int, shard: Shard, world: World) -> 
         piece = torch.empty(count) if flat is None else flat[start : start + count].float().contiguous()
         piece = piece.to(world.device)
         dist.broadcast(piece, maker)
-        copy_overlap(shard.values, shard.start, piece, start)
+        shard.region.fill(shard.values, Region.of_range(shard.shape, start, start + count), piece)
         heartbeat()

@@ -107,4 +107,4 @@ def load_for_evaluation(model: ShardedModel, stored: DcpFolder, manifest: Manife
             shard.values.copy_(model.engine.shards[original.index].values)
         elif original:
             kind = "ema" if f"ema.{original.name}" in stored.shapes else "model"
-            stored.read(f"{kind}.{original.name}", shard.start, shard.values)
+            stored.read_region(f"{kind}.{original.name}", shard.region, shard.values)

@@ -53,18 +53,18 @@ class Pretrained:
         return entry if isinstance(entry, str) else None
 
     def read(self, shard: Shard, out: Tensor) -> None:
-        """Fill `out` with the shard's range."""
-        self.source.read(self.keys[shard.name][0], shard.start, out)
+        """Fill `out` with the shard's region."""
+        self.source.read_region(self.keys[shard.name][0], shard.region, out)
 
     def load(self, shards: list[Shard], layout: Layout | None, device: torch.device) -> None:
-        """Read this rank's ranges from the file; and the buffers, if there is a `layout` to put them in."""
+        """Read this rank's regions from the file; and the buffers, if there is a `layout` to put them in."""
         for shard in shards:
             if shard.name not in self.keys:
                 continue
             own, *tied = self.keys[shard.name]
-            self.source.read(own, shard.start, shard.values)
+            self.source.read_region(own, shard.region, shard.values)
             for key in tied:
-                self.source.read(key, shard.start, other := torch.empty_like(shard.values))
+                self.source.read_region(key, shard.region, other := torch.empty_like(shard.values))
                 if not torch.equal(other, shard.values):
                     raise Refusal(f"the model ties {own} to {key}, but the weights differ in them.", "Untie the model.")
             heartbeat()

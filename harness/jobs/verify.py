@@ -21,6 +21,7 @@ from harness.data.loading.batches import MicroBatch
 from harness.distributed import sync_batchnorm
 from harness.distributed.world import current_world
 from harness.engines import blocks
+from harness.engines.boxes import Region
 from harness.engines.layout import Layout
 from harness.engines.shards import Shard, gather_whole
 from harness.errors import HarnessError
@@ -121,7 +122,9 @@ class Reference:
         self._task.expect_training_data(self._data.split)
         kept_in_eval, own = modes.built_frozen(model), Layout(model.to(device), [])
         if pretrained:
-            pretrained.load([Shard(it, 0, it.tensor.data.view(-1)) for it in own.params], own, device)
+            pretrained.load(
+                [Shard(it, Region.whole(it.shape), it.tensor.data.view(-1)) for it in own.params], own, device
+            )
             if pretrained.added:
                 model.load_state_dict(model.state_dict() | pretrained.added, strict=False)
         self._model = task_modules.join(model, self._task.inner, [])

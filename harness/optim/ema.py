@@ -63,7 +63,7 @@ class EMA:
         """Where the checkpoint has no average, it starts from the weights, which have been loaded by now."""
         for shard, values in zip(self._shards, self._averages, strict=True):
             if f"ema.{shard.name}" in saved.tensors.shapes:
-                saved.tensors.read(f"ema.{shard.name}", shard.start, values)
+                saved.tensors.read_region(f"ema.{shard.name}", shard.region, values)
             else:
                 values.copy_(shard.values)
         self._fill_teachers()

@@ -13,11 +13,10 @@ from harness.checkpoint import downloads, folder, foreign_optimizer, remote, sha
 from harness.checkpoint.dcp import DcpFolder
 from harness.checkpoint.foreign_optimizer import Entry, KnownGroup, Pieces, Target
 from harness.checkpoint.register import SavedState
-from harness.checkpoint.source import copy_overlap
 from harness.compat.torch_names import tree_map_only
 from harness.config.schema import InitConfig
 from harness.engines.base import Engine
-from harness.engines.shards import Shard
+from harness.engines.boxes import Region
 from harness.errors import Refusal, listing
 from harness.optim import kinds, saving
 from harness.optim.local import LocalOptimizer
@@ -53,8 +52,8 @@ def load(config: InitConfig, optimizer: ShardOptimizer, engine: Engine) -> str:
             table = _saved_table(local)
             for shard, parameter, is_owner in local.held():
                 if shard.name in entries and (state := entries[shard.name].state):
-                    start = 0 if is_owner else shard.start
-                    own = {key: _value(key, it, shard, parameter, start, local) for key, it in state.items()}
+                    region = Region.whole(shard.shape) if is_owner else shard.region
+                    own = {key: _value(key, it, region, parameter, local) for key, it in state.items()}
                     table[parameter] = own
                     heartbeat()
         optimizer.resume_training()
@@ -138,11 +137,11 @@ def _plain(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 
-def _value(key: Any, value: Any, shard: Shard, parameter: Tensor, start: int, optimizer: LocalOptimizer) -> Any:
+def _value(key: Any, value: Any, region: Region, parameter: Tensor, optimizer: LocalOptimizer) -> Any:
     """A copy of this rank's part of one value of a parameter's state."""
     if key == "step" and type(optimizer.inner).__module__.startswith(("torch.optim", "harness.")):
         return torch.tensor(float(value), device=saving.device_of(key, optimizer))  # older files have a number
-    if isinstance(value, Tensor) and value.shape == shard.shape and key not in ("step", "mu_product", "eta", "mu"):
+    if isinstance(value, Tensor) and value.shape == region.shape and key not in ("step", "mu_product", "eta", "mu"):
         value = Pieces([(0, value.reshape(-1))])
     if not isinstance(value, Pieces):
         return tree_map_only(Tensor, lambda it: it.to(saving.device_of(key, optimizer), copy=True), value)
@@ -150,5 +149,5 @@ def _value(key: Any, value: Any, shard: Shard, parameter: Tensor, start: int, op
     dtype = torch.float32 if optimizer.is_known and value.ranges[0][1].is_floating_point() else value.ranges[0][1].dtype
     own = torch.empty(parameter.shape, dtype=dtype, device=optimizer.device)
     for at, values in value.ranges:
-        copy_overlap(own.view(-1), start, values, at)
+        region.fill(own.view(-1), Region.of_range(region.shape, at, at + len(values)), values)
     return own

@@ -1,5 +1,7 @@
 """Norms of tensors that are sharded like the parameters."""
 
+from collections import defaultdict
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -17,11 +19,18 @@ def sum_of_squares(tensors: Sharded) -> Tensor:
     if not tensors or not tensors[0][1].is_cpu:
         return _squares(tensors).sum()
     # A call for each small tensor would take longer than copying them into one.
-    small = [it for _, it in tensors if it.numel() <= _SMALL]
-    large = _squares([pair for pair in tensors if pair[1].numel() > _SMALL]) if len(small) < len(tensors) else None
-    joined, shard = torch.cat(small) if small else torch.zeros(0), tensors[0][0]
-    own = joined if shard.replica_count == 1 else joined.tensor_split(shard.replica_count)[shard.replica_index]
-    return own.dot(own) if large is None else own.dot(own) + large.sum()
+    small: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
+    large = []
+    for shard, tensor in tensors:
+        if tensor.numel() <= _SMALL:
+            small[shard.replica_count, shard.replica_index].append(tensor)
+        else:
+            large.append((shard, tensor))
+    terms = [_squares(large).sum()] if large else []
+    for (count, index), alike in small.items():
+        owned = torch.cat(alike) if count == 1 else torch.cat(alike).tensor_split(count)[index]
+        terms.append(owned.dot(owned))
+    return sum(terms[1:], terms[0])
 
 
 def norms_by_name(tensors: Sharded, shards: list[Shard], world: World) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """Giving each parameter an owner among the ranks, and moving its pieces there and back."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from harness.compat.torch_names import foreach_copy_
 from harness.distributed.world import World
+from harness.engines.boxes import Box, Region
 from harness.engines.layout import ParamInfo
 from harness.engines.shards import Shard
 from harness.optim.muon import matrix_shape
@@ -47,21 +48,21 @@ class Exchange:
 
     def __init__(self, shards: list[Shard], world: World) -> None:
         self._world, self._device = world, shards[0].values.device
-        ranges = [(it.span.start, it.span.stop, it.owned_slice.start, it.owned_slice.stop) for it in shards]
-        table = np.stack(world.gather(np.array(ranges, np.int64)), axis=1)  # by parameter, then by rank
-        # What each rank holds, and the part of that which it sends. Replicas hold the same, and share the sending.
-        self._held, self._sent = table[:, :, :2], table[:, :, :1] + table[:, :, 2:]
+        # Replicas hold the same boxes, and share the sending.
+        self._held = _BoxTable([shard.region for shard in shards], world)
+        self._sent = _BoxTable([shard.owned_region for shard in shards], world)
 
     def to_owners(self, transfers: list[Transfer]) -> None:
         """Fill each whole from all ranks' pieces."""
         for some in self._rounds(transfers):
-            pieces = self._by_owner([it._replace(piece=it.piece[it.shard.owned_slice]) for it in some])
+            pieces = self._by_owner(some, lambda it: it.shard.owned_region.pieces(it.piece[it.shard.owned_slice]))
             self._swap(pieces, self._by_holder(some, self._sent))
 
     def to_holders(self, transfers: list[Transfer]) -> None:
         """Fill all ranks' pieces from each whole."""
         for some in self._rounds(transfers):
-            self._swap(self._by_holder(some, self._held), self._by_owner(some))
+            pieces = self._by_owner(some, lambda it: it.shard.region.pieces(it.piece))
+            self._swap(self._by_holder(some, self._held), pieces)
 
     def _rounds(self, transfers: list[Transfer]) -> Iterator[list[Transfer]]:
         rounds: dict[int, list[Transfer]] = {}
@@ -71,19 +72,20 @@ class Exchange:
             filled[transfer.owner] += transfer.shard.shape.numel()
         return iter(rounds.values())
 
-    def _by_owner(self, transfers: list[Transfer]) -> list[list[Tensor]]:
+    def _by_owner(
+        self, transfers: list[Transfer], split: Callable[[Transfer], list[tuple[Box, Tensor]]]
+    ) -> list[list[Tensor]]:
         pieces: list[list[Tensor]] = [[] for _ in range(self._world.size)]
-        for transfer in (it for it in transfers if it.piece.numel()):
-            pieces[transfer.owner].append(transfer.piece)
+        for transfer in transfers:
+            pieces[transfer.owner] += [piece for _, piece in split(transfer)]
         return pieces
 
-    def _by_holder(self, transfers: list[Transfer], ranges: np.ndarray) -> list[list[Tensor]]:
+    def _by_holder(self, transfers: list[Transfer], table: "_BoxTable") -> list[list[Tensor]]:
         pieces: list[list[Tensor]] = [[] for _ in range(self._world.size)]
         for shard, _, _, whole in transfers:
             if whole is not None:
-                for rank, (start, stop) in enumerate(ranges[shard.param.index].tolist()):
-                    if start < stop:
-                        pieces[rank].append(whole.view(-1)[start:stop])
+                for rank, box in table.boxes_of(shard.param):
+                    pieces[rank].append(whole[box.slices])
         return pieces
 
     def _swap(self, outgoing: list[list[Tensor]], incoming: list[list[Tensor]]) -> None:
@@ -95,11 +97,30 @@ class Exchange:
         sending, receiving = ([sum(map(Tensor.numel, some)) for some in side] for side in (outgoing, incoming))
         nothing = torch.empty(0, device=self._device)
         received = nothing.new_empty(sum(receiving))
-        dist.all_to_all_single(
-            received, torch.cat([it for some in outgoing for it in some] or [nothing]), receiving, sending
-        )
-        if targets := [it for some in incoming for it in some]:
-            foreach_copy_(targets, received.split([len(it) for it in targets]))
+        sent = torch.cat([piece.reshape(-1) for some in outgoing for piece in some] or [nothing])
+        dist.all_to_all_single(received, sent, receiving, sending)
+        if targets := [piece for some in incoming for piece in some]:
+            sources = received.split([target.numel() for target in targets])
+            foreach_copy_(targets, [source.view_as(target) for source, target in zip(sources, targets, strict=True)])
+
+
+class _BoxTable:
+    """Collective. All ranks' boxes of each parameter. They stay in an array until the parameter's owner asks."""
+
+    def __init__(self, regions: list[Region], world: World) -> None:
+        own = [
+            (index, world.rank, *box.extent(region.shape))
+            for index, region in enumerate(regions)
+            for box in region.boxes
+        ]
+        self._rows = np.concatenate(world.gather(np.array(own, np.int64).reshape(-1, 4)))
+        self._boxes: dict[int, list[tuple[int, Box]]] = {}
+
+    def boxes_of(self, param: ParamInfo) -> list[tuple[int, Box]]:
+        if param.index not in self._boxes:
+            rows = self._rows[self._rows[:, 0] == param.index].tolist()
+            self._boxes[param.index] = [(rank, Box.from_extent(param.shape, *extent)) for _, rank, *extent in rows]
+        return self._boxes[param.index]
 
 
 def bundles(params: list[ParamInfo], optimizer: Any, holders: dict[str, Any], pairs_up: bool) -> list[dict[int, int]]:

@@ -14,6 +14,7 @@ from harness.checkpoint.dcp import DcpFolder, SaveItem
 from harness.checkpoint.register import SavedState, State
 from harness.compat.torch_names import tree_leaves
 from harness.distributed.world import World
+from harness.engines.boxes import Region
 from harness.engines.shards import Shard
 from harness.errors import Refusal
 from harness.optim import common_state
@@ -131,7 +132,7 @@ def _agreed(surveys: list[set[tuple[str, str, bool]]]) -> tuple[Kinds, list[str]
 
 def _items(optimizer: LocalOptimizer, path: str, kinds: Kinds) -> Iterator[SaveItem]:
     for shard, _, is_owner, state in _entries(optimizer, optimizer.common.tables[path]):
-        owns_first_element = is_owner or shard.start + shard.owned_slice.start == 0 < shard.owned_slice.stop
+        owns_first_element = is_owner or shard.owned_region.has_first_element
         rest = {}
         for key, value in state.items():
             name, kind = f"{_prefix(path, 'state')}{shard.name}.{key}", "object" if value is None else kinds.get(key)
@@ -227,7 +228,7 @@ class _Reader:
             name, kind = f"{start}.{key}", self._kinds.get(key, "Tensor")
             if kind == "elements" or (stored.shapes[name] == shard.shape and shard.shape.numel() > 1):
                 state[key] = torch.empty(parameter.shape, dtype=stored.dtypes[name], device=self._device_of(key))
-                stored.read(name, 0 if is_owner else shard.start, state[key].view(-1))
+                stored.read_region(name, Region.whole(shard.shape) if is_owner else shard.region, state[key].view(-1))
             elif kind in _NUMBERS:
                 state[key] = stored.tensor(name).item()
             else:

@@ -183,7 +183,7 @@ class ShardOptimizer:
         """Collective. Replace all state with the checkpoint's. The model has its weights by now."""
         self.load_state(saved)
         for shard in (it for it in self._engine.shards if _TRAINING_WEIGHTS + it.name in saved.tensors.shapes):
-            saved.tensors.read(_TRAINING_WEIGHTS + shard.name, shard.start, shard.values)
+            saved.tensors.read_region(_TRAINING_WEIGHTS + shard.name, shard.region, shard.values)
 
     def load_state(self, saved: SavedState) -> None:
         """Collective. The same, but without the weights that the optimizers had between `train()` and `eval()`."""

@@ -160,9 +160,9 @@ def _add_gradients(sums: dict[Tensor, Tensor], parameters: list[Any], weight: fl
 
 
 def own_parts(gradients: dict[str, Tensor], engine: Engine) -> Sharded:
-    """Copies of this rank's ranges of whole gradients."""
+    """Copies of this rank's regions of whole gradients."""
     shards = (shard for shard in engine.shards if shard.name in gradients)
-    return [(it, gradients[it.name].reshape(-1)[it.span].to(it.values.device, copy=True)) for it in shards]
+    return [(it, it.region.take(gradients[it.name]).to(it.values.device)) for it in shards]
 
 
 def compare(

@@ -75,7 +75,7 @@ class TaskTensors:
                 )
             if key in stored.shapes:
                 averaged = f"ema.{shard.name}"
-                stored.read(averaged if ema and averaged in stored.shapes else key, shard.start, shard.values)
+                stored.read_region(averaged if ema and averaged in stored.shapes else key, shard.region, shard.values)
             elif shard.param.trainable:
                 missing.append(shard.name)
         parameters, prefix = {self._key(it.name) for it in self._shards}, str(engine.layout.task_prefix)
@@ -105,7 +105,7 @@ class TaskTensors:
         """Collective. Of each of the teachers' tensors; the same on any engine and rank count."""
         world, paths = self._engine.world, tuple(f"{it.path}." for it in self._engine.layout.teachers)
         own = {it.name: checksums.of_shard(it) for it in self._shards if it.param.teacher}
-        own |= {name: checksums.of_range(it) * world.is_main for name, it in buffers.items() if name.startswith(paths)}
+        own |= {name: checksums.of_tensor(it) * world.is_main for name, it in buffers.items() if name.startswith(paths)}
         return checksums.joined(own, world) if paths else {}
 
 

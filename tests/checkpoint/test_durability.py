@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.checkpoint import dcp, folder
-from harness.checkpoint.boxes import Box, cover
+from harness.engines.boxes import Box, cover
 from tests.checkpoint.test_resume import EVERY, assert_same_run
 from tests.running import TOY, cli, latest, refused, start, steps_saved, summary, train, until
 

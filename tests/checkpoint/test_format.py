@@ -13,21 +13,22 @@ from hypothesis import strategies as st
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from harness.checkpoint import dcp_metadata, index, saver
-from harness.checkpoint.boxes import Box
 from harness.checkpoint.dcp import DcpFolder, SaveItem, copy_to_host, write_chunks
+from harness.engines.boxes import Box
 from tests import reference, toys
+from tests.engines.test_boxes import partitions
 from tests.running import assert_close, latest, stored, train
 from tests.training.test_validation import CNN
 
 
 @given(st.lists(st.lists(st.integers(0, 5), max_size=4), min_size=1, max_size=4), st.integers(1, 4), st.data())
-def test_any_ranges_of_any_shapes_come_back_through_both_readers(shapes, ranks, data):
+def test_any_regions_of_any_shapes_come_back_through_both_readers(shapes, ranks, data):
     tensors = {f"model.é{n}": torch.arange(torch.Size(shape).numel()).view(shape) + n for n, shape in enumerate(shapes)}
     items = [[] for _ in range(ranks)]
     for key, tensor in tensors.items():
-        cuts = [0, *sorted(data.draw(st.integers(0, tensor.numel())) for _ in range(ranks - 1)), tensor.numel()]
+        regions = data.draw(partitions(tensor.shape, ranks))
         for rank in range(ranks if tensor.numel() else 1):
-            items[rank].append(SaveItem(key, tensor.shape, cuts[rank], tensor.view(-1)[cuts[rank] : cuts[rank + 1]]))
+            items[rank].append(SaveItem(key, regions[rank], regions[rank].take(tensor)))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         written = [write_chunks(folder, rank, copy_to_host(own)) for rank, own in enumerate(items)]
@@ -45,7 +46,7 @@ def test_any_ranges_of_any_shapes_come_back_through_both_readers(shapes, ranks, 
 def test_numbers_past_32_bits():
     collector, big = index.RowCollector(0), 2**33
     for start in (0, big):
-        collector.add("a.b", torch.Size([2 * big]), torch.uint8, start, Box((start,), (big,)), start + 5, big + 7)
+        collector.add("a.b", torch.Size([2 * big]), torch.uint8, Box((start,), (big,)), start + 5, big + 7)
     table = index.Table.merge([index.Written("file", 0, "", collector.rows(), collector.tensors, {})], {})
     metadata = pickle.loads(b"".join(dcp_metadata.encode(table)))
     place = metadata.storage_data[dcp.metadata.MetadataIndex("a.b", [big])]
