@@ -13,6 +13,7 @@ import torch.distributed as dist
 from harness import pulse
 from harness.compat import cpu_collectives, local_pipes
 from harness.config.schema import LaunchConfig
+from harness.distributed.mesh import Mesh, ParallelDims
 from harness.distributed.stopping import StopPoints
 from harness.distributed.store import StoreClient
 from harness.distributed.watchdog import notices, stacks
@@ -32,16 +33,16 @@ class World:
     size: int
     local_rank: int
     local_size: int
-    data_rank: int  # which share of each batch this rank takes
-    data_size: int  # how many shares there are; the same as `size` while all parallelism is over data
     device: torch.device
     store: StoreClient
     stop_points: StopPoints
     launch: LaunchConfig
+    tp_size: int = 1  # how many neighbouring ranks work on the same samples
     attempt: int = 0  # how often the job was restarted
     notes: list[str] = field(default_factory=list)  # about the placement, for the start-up lines
     pipes: local_pipes.Pipes | None = None  # between the ranks, if they are all on one machine
     finishers: list[Callable[[], None]] = field(default_factory=list)  # run, last first, when the job's function ends
+    _meshes: dict[ParallelDims, Mesh] = field(default_factory=dict)
     _passed_barriers: list[str] = field(default_factory=list)  # the key of the last one
     _passed_polls: list[str] = field(default_factory=list)  # of the last two
 
@@ -49,6 +50,28 @@ class World:
     def is_main(self) -> bool:
         """Whether this is rank 0, which writes the run's files."""
         return self.rank == 0
+
+    @property
+    def data_rank(self) -> int:
+        """Which share of each batch this rank takes: its position along the data-parallel dimensions."""
+        return self.rank // self.tp_size
+
+    @property
+    def data_size(self) -> int:
+        """How many shares each batch is divided into."""
+        return self.size // self.tp_size
+
+    @property
+    def is_data_leader(self) -> bool:
+        """Whether this is the first of the ranks that have the same samples, and so the one that counts them."""
+        return self.rank % self.tp_size == 0
+
+    def mesh(self, shard_size: int) -> Mesh:
+        """Collective, the first time. The mesh on which groups of `shard_size` data-parallel ranks shard a model."""
+        dims = ParallelDims(self.data_size // shard_size, shard_size, self.tp_size)
+        if dims not in self._meshes:
+            self._meshes[dims] = Mesh(dims, self.device.type)
+        return self._meshes[dims]
 
     def checked_barrier(self, action: str) -> None:
         """Collective. Wait for all ranks to announce the same action, without touching the process group.
@@ -117,6 +140,10 @@ class World:
         dist.gather_object(value, values or None)
         return values
 
+    def gather_over_data(self, value: T, to_all: bool = True) -> list[T]:
+        """Collective. One value for each share of the batch; on every rank, or else on rank 0 alone."""
+        return (self.gather(value) if to_all else self.gather_to_main(value))[:: self.tp_size]
+
     def broadcast_from_main(self, compute: Callable[[], T]) -> T:
         """Collective. Call `compute` on rank 0 alone, and give all ranks its result. All raise its Refusal."""
         box: list[Any] = [None, None]
@@ -159,6 +186,10 @@ class World:
         totals = torch.tensor(values, dtype=torch.float64, device=self.device)
         self.all_reduce_(totals)
         return totals.tolist()
+
+    def sum_over_data(self, values: Sequence[float]) -> list[float]:
+        """Collective. The same, with each share of the batch counted once."""
+        return self.all_reduce_sum(values if self.is_data_leader else [0.0] * len(values))
 
     @contextmanager
     def main_first(self, action: str) -> Iterator[None]:

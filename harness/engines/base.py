@@ -74,8 +74,6 @@ class Engine(ABC):
         self._purposes: set[Hashable] = set()  # of the passes so far
         self._changed_in_evaluation: dict[Binding, None] = {}
         self._updated: list[Binding] = []  # whose shards have changed since the last pass
-        self.words: list[str] = []  # all that any rank has given to `tell_all`, in one order
-        self._untold: set[str] = set()
         self._lent: dict[Binding, None] = {}  # given values of their own between passes
         self._is_listening = self._is_off_limits = False
         blocks.move_to(tree, world.device)
@@ -161,11 +159,6 @@ class Engine(ABC):
         """Let the task's parameters keep this engine, without which they have no values, for a later Trainer."""
         for binding in (it for it in self._tasks_bindings if not it.has_values):
             binding.hold_owner()
-
-    def tell_all(self, word: str) -> None:
-        """Inside a pass: have it among every rank's `words` when the pass ends, for no extra message."""
-        if word not in self.words:
-            self._untold.add(word)
 
     def make_scaler(self) -> torch.amp.GradScaler:
         """The gradient scaler for fp16."""
@@ -401,9 +394,7 @@ class Engine(ABC):
                 self._findings.report(Kind.SOURCE, binding.info.index)
         for binding in changed:
             self._findings.report(Kind.CHANGED, binding.info.index, binding.place)
-        news: Any = self._order.finish([*self._findings.take_news(), *self._untold])
-        if words := {it for it in news if isinstance(it, str)}:
-            self.words, self._untold, news = self.words + sorted(words - set(self.words)), set(), news - words
+        news: Any = self._order.finish(self._findings.take_news())
         thawed = [self.layout.params[index] for index in findings.of_kind(news, Kind.THAWED)]
         for param in thawed:
             param.trainable = True

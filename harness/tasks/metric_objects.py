@@ -129,7 +129,7 @@ class MetricObjects:
             for name, metric in members.items()
             if metric.update_count
         }
-        ranks = self._world.gather(tree_map_only(Tensor, Tensor.cpu, own))
+        ranks = self._world.gather_over_data(tree_map_only(Tensor, Tensor.cpu, own))
         for name, metric in members.items():
             if shares := [rank[name] for rank in ranks if name in rank]:
                 for key in names.reductions(metric):

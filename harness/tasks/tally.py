@@ -41,7 +41,9 @@ class Tally:
 
     def join_ranks(self, world: World) -> None:
         """Collective. Make the sums those of all ranks."""
-        shares = world.gather((self.samples, self.count, {key: total.cpu() for key, total in self.totals.items()}))
+        shares = world.gather_over_data(
+            (self.samples, self.count, {key: total.cpu() for key, total in self.totals.items()})
+        )
         self.samples, self.count, self.totals = sum(it[0] for it in shares), sum(it[1] for it in shares), {}
         for key, total in (item for share in shares for item in share[2].items()):
             self.totals[key] = self.totals.get(key, 0) + total
@@ -49,7 +51,7 @@ class Tally:
     def rows(self, world: World, on_all_ranks: bool) -> tuple[Tensor, dict[str, Rows], list[str]]:
         """Collective. The samples' indices and values in the dataset's order, and the names that lack some samples'."""
         own = [(indices, tree_map_only(Tensor, Tensor.cpu, rows)) for indices, rows in self._batches]
-        shares = world.gather(own) if on_all_ranks else world.gather_to_main(own)
+        shares = world.gather_over_data(own, on_all_ranks)
         batches = sorted((batch for share in shares for batch in share), key=lambda batch: batch[0][0])
         pieces: dict[str, list[Rows]] = defaultdict(list)
         names = dict.fromkeys(name for _, rows in batches for name in rows)

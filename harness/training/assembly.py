@@ -245,7 +245,7 @@ def _with_auto_settled(
         train.split,
         example,
         number_format,
-        world.size,
+        world.data_size,
     )
 
     def on_main() -> tuple[EngineConfig, TrainerConfig]:

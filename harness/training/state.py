@@ -150,7 +150,7 @@ class RandomState:
             self._reseed(saved.manifest["progress"]["step"])
 
     def _reseed(self, step: int) -> None:
-        seeding.seed_all(seeding.derive(self._seed, "rank", self._world.rank, step), self._world.device)
+        seeding.seed_all(seeding.derive(self._seed, "rank", self._world.data_rank, step), self._world.device)
 
 
 class ObjectState:

@@ -2,6 +2,7 @@
 
 import array
 import math
+from collections import Counter
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from harness.distributed.world import World
 from harness.tasks.task import whole_if_possible
+from harness.training.loss_parts import LossParts
 
 
 class HostValues(NamedTuple):
@@ -19,6 +21,7 @@ class HostValues(NamedTuple):
     counted: float  # what the loss is a mean over
     save_due: float  # 1 on rank 0 when the clock calls for a checkpoint
     lr_mark: float  # a small hash of the learning rate, which shows whether the ranks have the same
+    late_parts: float = 0  # 1 if the rank has posted parts of the loss that the other ranks have no names for
 
 
 _FIRST_HOST_VALUE, _FIRST_FLAG = 3, 3 + len(HostValues._fields)
@@ -73,13 +76,17 @@ class StepSums:
     """Collective. Adds up each rank's share of the mean loss and of the squared gradient norm, with some flags."""
 
     def __init__(
-        self, world: World, own: list[Tensor | None], host: HostValues, used: list[bool], parts: dict[str, Tensor]
+        self, world: World, own: list[Tensor | None], host: HostValues, used: list[bool], parts: LossParts
     ) -> None:
         """`own` has the loss, the squared norm, and on rank 0 in fp16 the loss scale.
 
-        `used` has a flag for each parameter. `parts` has a weighted value and its weight under each name.
+        `used` has a flag for each parameter.
         """
-        self._part_names, device = list(parts), world.device
+        named, self._late_key, has_posted = parts.end_step()
+        self._part_names, self._store, device = list(named), world.store, world.device
+        host = host._replace(late_parts=has_posted)
+        if not world.is_data_leader:  # another rank has the same samples, and counts them
+            own, host = [None, *own[1:]], host._replace(samples=0, counted=0)
         on_host = [0.0 if it is None or not it.is_cpu else it.item() for it in own]
         known = torch.frombuffer(array.array("f", [*on_host, *host, *used]), dtype=torch.float32)
         if device.type == "cuda":
@@ -87,13 +94,13 @@ class StepSums:
             for place, value in enumerate(own):
                 if value is not None and not value.is_cpu:
                     known[place] = value
-        self.on_device = torch.cat([known, *parts.values()]) if parts else known
+        self.on_device = torch.cat([known, *named.values()]) if named else known
         world.all_reduce_(self.on_device)
         self._on_host = self.on_device.to("cpu", non_blocking=True)
         self._copied = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_values": self._values, "_part_names": self._part_names}  # a CUDA event cannot be pickled
+        return {"_values": self._values, "parts": self.parts}  # neither a CUDA event nor the store can be pickled
 
     @cached_property
     def _values(self) -> list[float]:
@@ -111,12 +118,17 @@ class StepSums:
         """The norm of all gradients."""
         return math.sqrt(self._values[1])
 
-    @property
+    @cached_property
     def parts(self) -> dict[str, float]:
         """The means of the loss's named parts."""
         pairs = self._values[len(self._values) - 2 * len(self._part_names) :]
-        named = zip(self._part_names, pairs[::2], pairs[1::2], strict=True)
-        return {name: total / weight for name, total, weight in named if weight}
+        totals = Counter(dict(zip(self._part_names, pairs[::2], strict=True)))
+        weights = Counter(dict(zip(self._part_names, pairs[1::2], strict=True)))
+        for number in range(int(self.from_hosts.late_parts)):
+            for name, (total, weight) in self._store.wait_for(f"{self._late_key}/{number + 1}").items():
+                totals[name] += total
+                weights[name] += weight
+        return {name: total / weights[name] for name, total in totals.items() if weights[name]}
 
     @property
     def loss_scale(self) -> float | None:

@@ -30,6 +30,7 @@ from harness.optim.sharded import ShardOptimizer
 from harness.tasks.task import TaskAdapter, zero_if_empty
 from harness.training import passes
 from harness.training.buffers import RankBuffers
+from harness.training.loss_parts import LossParts
 from harness.training.passes import Passes
 from harness.training.progress import Progress
 from harness.training.stats import HostValues, StepStats, StepSums
@@ -77,7 +78,7 @@ class Updater:
         self._passes = Passes(engine.tree, engine.world, config.sync_batchnorm)
         self._frozen_norms = FrozenNorms(engine.tree, config.freeze_statistics)
         self._watches_calls = True  # at first, and for good if the user's code makes collective calls
-        self._parts: dict[str, Tensor] = {}  # of this step's loss
+        self._loss_parts = LossParts(engine.world)
         self.notes = self._frozen_norms.notes
         self._trainable: list[int] = []
         self._waiting: set[int] = set()  # for their start_step
@@ -97,7 +98,7 @@ class Updater:
         If a stop signal comes between micro-batches, it raises Stopped and leaves the run as it was before the step.
         `inspect` is shown the loss and the gradients, before any callback and before clipping.
         """
-        pulse.announce("a training step")
+        self._loss_parts.begin_step(pulse.announce("a training step"))
         self._engine.world.stop_points.check()
         if self._holds_gradients:
             raise Refusal(
@@ -132,6 +133,8 @@ class Updater:
             known = previous if self.runs_ahead else self._last  # the latest step that every rank has read
             if known and known.sums.from_hosts.save_due:
                 self.save_due_at = known.stats.step
+            if known and known.sums.from_hosts.late_parts:
+                self._loss_parts.agree_on(known.sums.parts)
         return stats
 
     @contextmanager
@@ -195,7 +198,7 @@ class Updater:
         engine, world = self._engine, self._engine.world
         undo = self._remember_start(task) if len(parts) > 1 and world.stop_points.can_save else lambda: None
         counts = [task.count(part.data, len(part.indices)) if part.indices else 0 for part in parts]
-        total, own_loss, self._parts = _GlobalCount(sum(counts), world), None, {}
+        total, own_loss = _GlobalCount(sum(counts), world), None
         engine.gradients.used.clear()
         self._has_graph = makes_calls = False
         for number, (part, count) in enumerate(zip(parts, counts, strict=True)):
@@ -215,8 +218,6 @@ class Updater:
             ):
                 with pulse.phase("forward"):
                     loss, named = engine.loss(partial(task.loss_and_parts, batch=data))
-                    for name in named:
-                        engine.tell_all(name)
                     if self._last is None:
                         self._note(passes.strangers_in(loss, engine.tree, task.inner))
                 with pulse.phase("backward"):
@@ -226,10 +227,7 @@ class Updater:
                     engine.backward(loss, partial(self._weigh, weight))
             term = _times(loss.detach(), weight)
             own_loss = term if own_loss is None else own_loss + term
-            for name, mean in named.items() if count else ():
-                mean = mean.to(world.device, non_blocking=True)
-                pair = torch.stack([mean, torch.ones_like(mean)]) * weight
-                self._parts[name] = self._parts.get(name, 0) + pair
+            self._loss_parts.add(named if count else {}, weight)
             self._passes.require_same_layers(share)
             self._note(passes.notes_on(share, len(parts), self._config.sync_batchnorm))
             makes_calls |= bool(share.own_call_at)
@@ -283,17 +281,12 @@ class Updater:
             used[index] = False
         world = engine.world
         scale = self.scaler.scale(torch.ones((), device=world.device)) if self.scaler and world.is_main else None
-        sums = StepSums(world, [loss, sum_of_squares(optimizer.gradients), scale], host, used, self._all_parts())
+        sums = StepSums(world, [loss, sum_of_squares(optimizer.gradients), scale], host, used, self._loss_parts)
         if unseen:  # as in plain PyTorch, no gradient means no decay and no momentum either
             optimizer.attach([it if sums.was_used(index) else None for index, it in enumerate(gradients)])
         if not self._has_graph and not any(map(sums.was_used, active)):
             raise HarnessError("the loss depends on no trainable parameter.", "Look for a detach() or no_grad().")
         return sums
-
-    def _all_parts(self) -> dict[str, Tensor]:
-        """Under every name that any rank has given so far."""
-        absent = partial(torch.zeros, 2, device=self._engine.world.device)
-        return {name: self._parts[name] if name in self._parts else absent() for name in self._engine.words}
 
     def _apply(self, sums: StepSums) -> StepStats:
         optimizer, limit = self.optimizer, self._config.clip_norm
@@ -329,9 +322,9 @@ class _GlobalCount:
         self._total: Tensor | float
         self._adding: dist.Work | None = None
         if world.size == 1 or (world.pipes and world.device.type == "cpu"):
-            self._total = world.all_reduce_sum([own])[0]
+            self._total = world.sum_over_data([own])[0]
         else:
-            self._total = torch.full((), float(own), device=world.device)
+            self._total = torch.full((), float(own * world.is_data_leader), device=world.device)
             self._adding = dist.all_reduce(self._total, async_op=True)  # overlaps with the first forward
 
     @pulse.waits_for_ranks

@@ -83,7 +83,7 @@ class Stream:
             has_ended = has_ended or len(own) < wanted
             own = split(own, world.data_size)[world.data_rank] if self.shared else own  # type: ignore[assignment]
             own_count = [len(own) if rank == world.data_rank else 0 for rank in range(world.data_size)]
-            counts = [int(count) for count in world.all_reduce_sum(own_count)]
+            counts = [int(count) for count in world.sum_over_data(own_count)]
             if not sum(counts):
                 return
             first = taken + sum(counts[: world.data_rank])

@@ -49,7 +49,7 @@ class Loader:
             "worker_init_fn": _start_worker,
             "multiprocessing_context": "fork" if sys.platform == "linux" else None,
         }
-        dataset, self._requests = _Requests(fetch, world.rank), requests
+        dataset, self._requests = _Requests(fetch, world.data_rank), requests
         self._fetch = dataset.__getitem__ if may_draw else fetch
         self._needs_loader = workers > 0 or world.device.type == "cuda"  # which pins the batches
         self._loader = DataLoader(

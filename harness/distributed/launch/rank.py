@@ -95,8 +95,6 @@ def join(spec: RankSpec, stop_points: StopPoints) -> World:
         size=spec.size,
         local_rank=spec.local_rank,
         local_size=spec.local_size,
-        data_rank=spec.rank,
-        data_size=spec.size,
         device=device,
         store=store,
         stop_points=stop_points,
