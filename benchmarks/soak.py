@@ -58,7 +58,7 @@ def exit_cleanly(root: Path) -> None:
 
 if __name__ == "__main__":
     jobs.preload()
-    import harness.engines.fairscale  # noqa: F401  (once, rather than in each job)
+    import harness.engines.on_demand.fairscale  # noqa: F401  (once, rather than in each job)
 
     with tempfile.TemporaryDirectory() as scratch:
         survive_kills(Path(scratch))

@@ -81,6 +81,11 @@ def listing(items: Iterable[object], limit: int = 8) -> str:
     return ", ".join(texts[:limit]) + rest
 
 
+def byte_size(count: float) -> str:
+    """A number of bytes, for a message."""
+    return f"{count / 2**20:,.1f} MiB" if count >= 2**17 else f"{count / 2**10:.1f} KiB"
+
+
 def first_line(error: BaseException) -> str:
     """What a library's exception says, short enough to quote in ours."""
     lines = str(error).strip().splitlines()

@@ -120,7 +120,7 @@ def prepare_process(command: str, config: Config) -> None:
     from harness.training.recipe import check_optimizing
 
     if config.engine.name != "auto":
-        registry.engine_class(config.engine)
+        registry.on_demand_class(config.engine)
     for key in (key for key in settings.needed_targets(command, config) if key != "optimizer"):
         targets.check(settings.spec_at(config, key), key)
     if command not in settings.STORED_CONFIG:

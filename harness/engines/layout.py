@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import nn
@@ -38,6 +39,11 @@ class ParamInfo:
     def name(self) -> str:
         """The name under which it is saved."""
         return self.names[0]
+
+    @property
+    def full_dtype(self) -> torch.dtype:
+        """The type of its whole values between passes: fp32, unless the user has made a teacher in another type."""
+        return self.dtype if self.teacher and not self.teacher.dtype else torch.float32
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -105,6 +111,20 @@ def list_parameters(model: nn.Module) -> list[ParamInfo]:
                 param.names.append(f"{path}.{attribute}" if path else attribute)
                 param.sites.append((module, attribute))
     return list(params.values())
+
+
+def users_attributes(parameter: torch.Tensor) -> dict[str, Any]:
+    """What the model's code has noted on a parameter, such as a flag for its optimizer."""
+    libraries = ("_harness_", "_fsdp_", "_is_param")
+    return {name: value for name, value in vars(parameter).items() if not name.startswith(libraries)}
+
+
+def sparse_refusal(name: str, place: str) -> Refusal:
+    """The error for a parameter whose gradient is sparse."""
+    return Refusal(
+        f"{name} gets sparse gradients, which cannot be sharded or reduced" + (f", at {place}" if place else "."),
+        "Build its layer with sparse=False, and use a dense optimizer such as AdamW.",
+    )
 
 
 class Layout:

@@ -6,7 +6,7 @@ changes, and the generators of Python and NumPy.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +15,24 @@ from torch.utils.checkpoint import checkpoint
 from harness import seeding
 from harness.compat.autograd_names import copy_on_write, in_func_transform, no_torch_function, set_data, version_kept
 from harness.compat.torch_names import buffer_slots, parameter_slots
-from harness.engines.bindings import Binding
 from harness.engines.kept_products import KeptProducts
 from harness.engines.plain_state import copied
 
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}  # the attributes that every module has
+
+
+class Binding(Protocol):
+    """A parameter that the model may change as it runs, as the on-demand schedule follows it."""
+
+    parameter: Tensor
+
+    @property
+    def values(self) -> Tensor:
+        """What the parameter points at now."""
+
+    @property
+    def is_changed(self) -> bool:
+        """Whether the user's code has written to the values in this pass."""
 
 
 class ModuleSnapshot:

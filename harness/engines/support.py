@@ -7,6 +7,15 @@ from harness.errors import Refusal
 
 
 @dataclass(frozen=True)
+class Footprint:
+    """What an engine holds besides its shards, in units' worth of memory. `harness plan` estimates from it."""
+
+    gathers: bool = True  # false: full fp32 weights and gradients at all times, and nothing else
+    gather_copies: float = 1.0  # extra copies of a unit's weights while it runs: prefetch and staging
+    gradient_copies: float = 1.0  # extra fp32 copies of a unit's gradient while it is reduced
+
+
+@dataclass(frozen=True)
 class Support:
     """The options that one engine honours."""
 
@@ -14,13 +23,16 @@ class Support:
     offloads: bool = True
     flattens: bool = False
     has_scaler: bool = False
+    footprint: Footprint = Footprint()
 
 
 ENGINES = {
-    "fsdp2": Support(),
+    "fsdp2": Support(footprint=Footprint(gradient_copies=1.5)),
     "fsdp1": Support(flattens=True),
-    "fairscale": Support(("full", "grad_op"), flattens=True, has_scaler=True),
-    "ddp": Support(("full",), offloads=False),
+    "fairscale": Support(
+        ("full", "grad_op"), flattens=True, has_scaler=True, footprint=Footprint(gather_copies=0.0, gradient_copies=1.5)
+    ),
+    "ddp": Support(("full",), offloads=False, footprint=Footprint(gathers=False)),
 }
 
 

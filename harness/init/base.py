@@ -11,9 +11,8 @@ from harness.checkpoint.stored_model import changed_base
 from harness.compat.transformers_names import was_loaded
 from harness.config.schema import Config, InitConfig
 from harness.engines.base import Engine
-from harness.engines.findings import size
 from harness.engines.shards import Shard
-from harness.errors import Refusal, listing
+from harness.errors import Refusal, byte_size, listing
 from harness.init import adapters, lora, weights
 from harness.init.weights import Pretrained
 from harness.pulse import phase
@@ -112,18 +111,14 @@ class FrozenBase:
             f"rank {self._config.lora.rank} on {len(self._layers)} layers ({listing(kinds, 7)})"
             + (f", and all of {listing(whole, 3)}" if whole else "")
             + f": {sum(it.shape.numel() for it in trained):,} parameters\n"
-            + f"the base takes {size(sum(it.values.nbytes for it in base))} on rank 0; "
+            + f"the base takes {byte_size(sum(it.values.nbytes for it in base))} on rank 0; "
             + (f"checkpoints hold {stored:,} of its parameters, as no file does" if stored else "checkpoints omit it")
         )
 
     def idle_adapters(self) -> list[str]:
         """After the first step: a note on the adapters that no rank's backward has reached."""
         engine = self._engine
-        names = {
-            engine.layout.params[index].name
-            for own in engine.world.gather(list(engine.gradients.arrivals))
-            for index in own
-        }
+        names = {engine.layout.params[index].name for own in engine.world.gather(engine.reached) for index in own}
         waiting = {it.name for it in engine.layout.params if not it.tensor.requires_grad and not it.is_base}
         reached = {name.partition(".lora_")[0] for name in names | waiting}
         if idle := [path for path in self._layers if path not in reached]:

@@ -51,7 +51,7 @@ def shard_model(
     task_modules.take_rank_zeros_values(tree, world)
     left_on_meta = {name for name, it in tree.named_parameters() if it.is_meta} - built.pending
     with default_group_timeout(FOREVER):
-        engine = registry.engine_class(config.engine)(tree, config.engine, number_format, world)
+        engine = registry.build(tree, config.engine, number_format, world)
     engine.notes += notes
     origin, teachers = built.how, task_modules.fill_teachers(engine, left_on_meta)
     for shard in (shard for shard in engine.shards if shard.name in left_on_meta and not shard.param.teacher):

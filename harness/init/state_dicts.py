@@ -15,8 +15,8 @@ from harness.checkpoint.naming import Naming
 from harness.compat.torch_names import has_own_state_dict, tree_map_only
 from harness.distributed.world import World
 from harness.engines.base import Engine
-from harness.engines.bindings import binding_of
 from harness.engines.layout import Layout
+from harness.engines.on_demand.bindings import binding_of
 from harness.errors import Refusal, listing
 
 

@@ -15,11 +15,10 @@ from harness.compat.torchmetrics_names import is_metric
 from harness.config.schema import Config
 from harness.distributed.world import World
 from harness.engines.base import Engine
-from harness.engines.bindings import untrack
-from harness.engines.findings import size
 from harness.engines.layout import Layout
+from harness.engines.on_demand.bindings import untrack
 from harness.engines.tree import Teacher, Tree
-from harness.errors import Refusal
+from harness.errors import Refusal, byte_size
 from harness.init import weights
 from harness.init.construction import Factory
 from harness.init.state_dicts import Part
@@ -85,7 +84,7 @@ def fill_teachers(engine: Engine, left_on_meta: set[str]) -> list[str]:
         count, nbytes = sum(it.shape.numel() for it in own.values()), sum(it.values.nbytes for it in own.values())
         origin = "the moving average" if teacher.follows_ema else _fill(teacher, own, engine, left_on_meta)
         kind = type(teacher.module).__name__
-        lines.append(f"{teacher.path}: {kind}, {count:,} frozen parameters, {size(nbytes)} on rank 0; {origin}")
+        lines.append(f"{teacher.path}: {kind}, {count:,} frozen parameters, {byte_size(nbytes)} on rank 0; {origin}")
     return lines
 
 

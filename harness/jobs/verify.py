@@ -210,9 +210,7 @@ class Reference:
     def _take_over(self, shards: list[Shard]) -> None:
         """A task draws its parameters anew each time, and a teacher's come from a file or the moving average."""
         for shard in shards:
-            values = gather_whole(shard, shard.values, self._world).to(
-                self._engine.bindings[shard.param.index].dtype_between_passes
-            )
+            values = gather_whole(shard, shard.values, self._world).to(shard.param.full_dtype)
             repoint(self._parameters[shard.name], values)
 
     def _take_in_thawed(self) -> None:
@@ -229,7 +227,7 @@ class Reference:
         engine, own = self._engine, {shard.name: tensor for shard, tensor in gradients}
         self._difference = plain_step.compare((loss, gradients), expected, engine, self._tolerance)
         # Each reference has made only one rank's in-place changes, and goes on with those of all.
-        for shard in (engine.shards[binding.info.index] for binding in engine.changes.kept):
+        for shard in (engine.shards[param.index] for param in engine.kept_whole):
             self._parameters[shard.name].data.copy_(gather_whole(shard, shard.values, self._world))
         if math.isfinite(self._norm) and math.isfinite(sum(self._world.gather(float(sum_of_squares(gradients))))):
             for shard in (shard for shard in engine.shards if shard.name in used):

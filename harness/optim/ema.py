@@ -73,7 +73,7 @@ class EMA:
         if self._copies:
             foreach_copy_([target for target, _ in self._copies], [source for _, source in self._copies])
         if self._teachers:
-            self._engine.changes.outdate([self._engine.bindings[own.param.index] for own, _ in self._teachers])
+            self._engine.shards_changed([own for own, _ in self._teachers])
 
     def _swap(self) -> None:
         self._engine.release()

@@ -19,7 +19,7 @@ from harness import seeding
 from harness.compat import fused_adam
 from harness.compat.torch_names import foreach_mul_, tree_leaves
 from harness.engines.base import Engine
-from harness.engines.bindings import users_attributes
+from harness.engines.layout import users_attributes
 from harness.engines.shards import Shard
 from harness.errors import Refusal, listing
 from harness.optim import kinds

@@ -11,7 +11,7 @@ from torch import Tensor
 from harness.checkpoint import objects
 from harness.engines import blocks
 from harness.engines.base import Engine
-from harness.engines.changes import fingerprint
+from harness.engines.on_demand.changes import fingerprint
 from harness.errors import Refusal, listing
 from harness.init.state_dicts import ExtraStates
 

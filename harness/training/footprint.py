@@ -16,7 +16,7 @@ from harness.config.schema import Config, EngineConfig
 from harness.data.loading.batches import Split
 from harness.data.loading.order import micro_batch_count
 from harness.distributed import global_batch
-from harness.engines import blocks, registry, support
+from harness.engines import blocks, support
 from harness.engines.layout import Layout, ParamInfo, Unit
 from harness.engines.precision import DTYPES, seen_as
 from harness.engines.recomputation import Recomputation
@@ -128,7 +128,7 @@ class _Step(TorchDispatchMode):
         super().__init__()
         dtype, factory = DTYPES[work.precision], work.build_model
         self._config, self.dtype, self._group, self._ranks = config, dtype, group, work.ranks
-        self.footprint = registry.engine_class(config.engine).footprint
+        self.footprint = support.ENGINES[config.engine.name].footprint
         self._model = costs.skeleton(lora.applied(factory, config), config.seed).train()
         self.task = work.build_task()
         task_modules.introduce(self.task.inner, self._model, factory, config, dtype)

@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness.compat.autograd_names import adopt_hooks, copy_on_write, no_torch_function
-from harness.compat.deep_copies import deep_copy
-from harness.compat.torch_names import parameter_slots
-from harness.engines import gradient_hooks, plain_state
+from harness.compat.autograd_names import copy_on_write
+from harness.engines import plain_state
 from harness.engines.base import Engine
 from harness.engines.shards import gather_whole
 from harness.pulse import heartbeat
@@ -21,9 +19,10 @@ from harness.tasks.task import TaskAdapter
 def gather_parameters(engine: Engine) -> list[Tensor]:
     """Collective. Each parameter's whole values, in the type in which the model sees them."""
     engine.settle(thoroughly=True)
+    kept = {param.index for param in engine.kept_whole}
+    dtypes = [torch.float32 if param.index in kept else engine.dtype_of(param) for param in engine.layout.params]
     return [
-        gather_whole(shard, shard.values, engine.world).to(torch.float32 if it in engine.changes.kept else it.dtype)
-        for shard, it in zip(engine.shards, engine.bindings, strict=True)
+        gather_whole(it, it.values, engine.world).to(dtype) for it, dtype in zip(engine.shards, dtypes, strict=True)
     ]
 
 
@@ -34,23 +33,9 @@ def copy_with_task(
     memo: dict[int, Any] = {id(trainer): trainer}
     memo |= {id(buffer): copy_on_write(buffer.detach()) for buffer in engine.tree.buffers()}
     memo |= task.shared_parts()
-    memo |= {id(it.parameter): it.plain_parameter(tensor) for it, tensor in zip(engine.bindings, values, strict=True)}
-    for binding in engine.bindings:
-        twin = memo[id(binding.parameter)]
-        for view in binding.views:
-            base, start = twin if view.requires_grad else twin.data, view.storage_offset()
-            memo[id(view)] = base.as_strided(view.shape, view.stride(), start)
-    with torch.no_grad():
-        model, task = deep_copy((engine.tree, task), memo)
+    model, task = engine.plain_copy(values, task, memo)
     for unit in engine.layout.units:
         memo.get(id(unit.module), model).register_forward_hook(lambda *_: heartbeat())
-    for binding in engine.bindings:
-        twin = memo[id(binding.parameter)]
-        for path, _, attribute in (name.rpartition(".") for name in binding.info.names):
-            parameter_slots(model.get_submodule(path))[attribute] = twin  # TorchScript makes copies of its own
-        vars(twin).update(deep_copy(dict(vars(twin)), memo))
-        with no_torch_function():
-            adopt_hooks(twin, deep_copy(gradient_hooks.users_tables(binding.parameter), memo))
     return model, task
 
 

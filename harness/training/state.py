@@ -53,7 +53,7 @@ class ModelState:
                 it.name: not at_first[it.name] for it in layout.params if it.tensor.requires_grad != at_first[it.name]
             },
             "thawed": [it.name for it in layout.params if it.trainable and not at_first[it.name]],
-            "kept_whole": [binding.info.name for binding in engine.changes.kept],
+            "kept_whole": [param.name for param in engine.kept_whole],
             "kept_in_eval": self._kept_in_eval,
             "reshaped": sorted({name for name, _ in shapes.items() ^ layout.first_shapes.items()}),
         }

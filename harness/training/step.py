@@ -199,11 +199,11 @@ class Updater:
         undo = self._remember_start(task) if len(parts) > 1 and world.stop_points.can_save else lambda: None
         counts = [task.count(part.data, len(part.indices)) if part.indices else 0 for part in parts]
         total, own_loss = _GlobalCount(sum(counts), world), None
-        engine.gradients.used.clear()
+        engine.used.clear()
         self._has_graph = makes_calls = False
         for number, (part, count) in enumerate(zip(parts, counts, strict=True)):
             try:
-                if number and not (engine.changes.kept or self._has_module_state):  # those could not be undone
+                if number and not (engine.kept_whole or self._has_module_state):  # those could not be undone
                     world.stop_points.check()
             except Stopped:
                 undo()
@@ -276,7 +276,7 @@ class Updater:
                 optimizer.scale_gradients(1 / engine.world.data_size)
             self.scaler.unscale_(optimizer.for_scaler())
         engine.run_gradient_hooks(gradients)
-        unseen, used = [index for index in active if index not in engine.gradients.used], [True] * len(gradients)
+        unseen, used = [index for index in active if index not in engine.used], [True] * len(gradients)
         for index in unseen:
             used[index] = False
         world = engine.world

@@ -15,7 +15,7 @@ from tests.published import tiny
 from tests.running import ENGINES, on_ranks
 from tests.test_layout import SOURCES
 
-ENGINE_FILES = [f"harness.engines.{name}" for name in ("ddp", "fairscale", "fsdp1", "fsdp2")]
+ENGINE_FILES = [f"harness.engines.on_demand.{name}" for name in ("ddp", "fairscale", "fsdp1", "fsdp2")]
 # Names that can be looked up from their module.
 GLOBAL = [
     "atexit._run_exitfuncs",

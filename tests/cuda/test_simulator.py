@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from harness.engines.base import Engine
-from harness.engines.fsdp2 import Fsdp2
+from harness.engines.on_demand.fsdp2 import Fsdp2
 from tests.cuda import simulator
 from tests.cuda import test_training as training
 from tests.cuda.gpus import Gpus

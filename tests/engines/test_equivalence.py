@@ -68,7 +68,7 @@ def test_fp32_matches_plain_pytorch(engine, nproc):
 
 
 def test_fairscale_gathers_large_parameters_apart_from_small_ones(monkeypatch):
-    monkeypatch.setattr("harness.engines.fairscale._WORTH_A_GATHER", 60)
+    monkeypatch.setattr("harness.engines.on_demand.fairscale._WORTH_A_GATHER", 60)
     sizes, expected = [it.numel() for it in toys.Lm().blocks[0].parameters()], expect(reference.sgd)
     assert min(sizes) < 50 and max(sizes) > 60
     full, mixed = on_ranks(

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from harness import HarnessError, Refusal, Trainer
-from harness.engines.order import Operation, merge
+from harness.engines.on_demand.order import Operation, merge
 from harness.training.trainer import parts_of
 from tests import habits, reference, toys
 from tests.running import ENGINES, SHARDED, assert_close, on_ranks, train

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from harness.engines.base import Engine
+from harness.engines.on_demand.engine import OnDemandEngine
 from harness.init import construction
 from harness.optim import sharded
 from harness.training import step
@@ -29,7 +29,7 @@ def wrong_init():
 
 
 def wrong_gradient():
-    take = Engine.take_gradients
+    take = OnDemandEngine.take_gradients
 
     def spoilt(engine):
         gradients = take(engine)
@@ -38,7 +38,7 @@ def wrong_gradient():
         )
         return gradients
 
-    Engine.take_gradients = spoilt
+    OnDemandEngine.take_gradients = spoilt
 
 
 def local_norm():

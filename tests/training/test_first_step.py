@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from harness import Trainer
-from harness.engines.base import Engine
+from harness.engines.on_demand.engine import OnDemandEngine
 from harness.training import first_step
 from harness.training.trainer import parts_of
 from tests import habits, toys
@@ -46,7 +46,7 @@ def outcome(model, data=toys.Tokens, task="causal_lm", **settings):
 
 
 def test_a_fault_of_the_engine_is_found_and_its_first_parameter_named(monkeypatch):
-    monkeypatch.setattr(Engine, "run_gradient_hooks", lambda *_: None)
+    monkeypatch.setattr(OnDemandEngine, "run_gradient_hooks", lambda *_: None)
     assert on_ranks(2, partial(outcome, habits.Hooked, task=habits.Task()))[0]["parameter"] == "embed.weight"
 
 

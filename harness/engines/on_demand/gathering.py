@@ -21,9 +21,9 @@ from harness.compat.autograd_names import (
     version_of,
 )
 from harness.compat.saved_tensors import Claim, require_unchanged
-from harness.engines.bindings import Binding, binding_of
-from harness.engines.frozen import FrozenUnit
 from harness.engines.layout import Unit
+from harness.engines.on_demand.bindings import Binding, binding_of
+from harness.engines.on_demand.frozen import FrozenUnit
 
 
 class UnitState:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from harness.compat.autograd_names import get_data, no_torch_function, set_data, version_of
 from harness.compat.torch_names import tree_leaves
 from harness.distributed.watchdog.stacks import users_line
-from harness.engines.layout import ParamInfo
+from harness.engines.layout import ParamInfo, sparse_refusal, users_attributes
 from harness.errors import Refusal
 
 _KEY = "_harness_binding"  # the attribute under which a parameter holds its Binding
@@ -78,11 +78,6 @@ class Binding:
         if (owner := self._owner()) is None:
             raise Refusal(f"{self.info.name} was sharded by a Trainer that is gone.", "Keep trainer.state_dict().")
         return owner
-
-    @property
-    def dtype_between_passes(self) -> torch.dtype:
-        """fp32, unless it is a teacher's that the user has made in another type."""
-        return self.info.dtype if self.info.teacher and not self.info.teacher.dtype else torch.float32
 
     def hold_owner(self) -> None:
         """Keep the engine for as long as the parameter lives."""
@@ -160,7 +155,7 @@ class Binding:
         """A new parameter of the user's own class, with these values and the same attributes."""
         parameter = nn.Parameter(values, self.parameter.requires_grad)
         parameter.__class__ = self.parameter.plain_class  # type: ignore[attr-defined]
-        vars(parameter).update({name: it for name, it in vars(self.parameter).items() if name != _KEY})
+        vars(parameter).update(users_attributes(self.parameter))
         return parameter
 
     def note_use(self, operation: str, keywords: dict[str, Any], is_target: bool) -> None:
@@ -237,19 +232,6 @@ def untrack(parameter: Tensor) -> None:
         del vars(parameter)[_KEY]
 
 
-def users_attributes(parameter: Tensor) -> dict[str, Any]:
-    """What the model's code has noted on a parameter, such as a flag for its optimizer."""
-    return {name: value for name, value in vars(parameter).items() if name != _KEY}
-
-
-def sparse_refusal(name: str, place: str) -> Refusal:
-    """The error for a parameter whose gradient is sparse."""
-    return Refusal(
-        f"{name} gets sparse gradients, which cannot be sharded or reduced" + (f", at {place}" if place else "."),
-        "Build its layer with sparse=False, and use a dense optimizer such as AdamW.",
-    )
-
-
 class _Tracked(nn.Parameter):
     plain_class: type[nn.Parameter]
 
@@ -297,7 +279,7 @@ def _intercept(_cls: type, function: Any, _types: Any, args: Any = (), kwargs: A
         needs_values = operation not in _METADATA
     if not needs_values:
         if operation == "dtype" and not vars(args[0])[_KEY].owner.in_pass:
-            return vars(args[0])[_KEY].dtype_between_passes
+            return vars(args[0])[_KEY].info.full_dtype
         with no_torch_function():
             return function(*args, **kwargs)
     if function is torch.autograd.grad or function is torch.autograd.backward:

@@ -19,10 +19,9 @@ from harness.compat import fairscale_patches
 from harness.compat.fairscale_scaler import MendedScaler
 from harness.compat.host_memory import pinning_optional
 from harness.engines import support
-from harness.engines.base import Footprint
-from harness.engines.flattening import flat_gradient, split_flat
-from harness.engines.gathering import UnitState
-from harness.engines.sharded import Carrier, ShardedEngine
+from harness.engines.on_demand.flattening import flat_gradient, split_flat
+from harness.engines.on_demand.gathering import UnitState
+from harness.engines.on_demand.sharded import Carrier, ShardedEngine
 from harness.engines.shards import FlatBuffer, slices_of_flat, take_grad
 
 _WORTH_A_GATHER = 2**19  # elements
@@ -31,7 +30,6 @@ _WORTH_A_GATHER = 2**19  # elements
 class Fairscale(ShardedEngine):
     """The engine on fairscale's FSDP."""
 
-    footprint = Footprint(gather_copies=0.0, gradient_copies=1.5)
     prefetches = False
     root: Any
 

@@ -13,9 +13,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from harness.compat import collective_calls, saved_tensors
@@ -28,14 +26,13 @@ from harness.compat.autograd_names import (
     storage_users,
 )
 from harness.distributed.watchdog.stacks import users_line
-from harness.engines.base import Engine
-from harness.engines.bindings import Binding
-from harness.engines.findings import Kind
-from harness.engines.frozen import FrozenUnit, even_slices
-from harness.engines.gathering import Gatherer, UnitState
 from harness.engines.layout import ParamInfo, Unit
-from harness.engines.order import Operation
-from harness.engines.precision import seen_as
+from harness.engines.on_demand.bindings import Binding
+from harness.engines.on_demand.engine import OnDemandEngine
+from harness.engines.on_demand.findings import Kind
+from harness.engines.on_demand.frozen import FrozenUnit, even_slices
+from harness.engines.on_demand.gathering import Gatherer, UnitState
+from harness.engines.on_demand.order import Operation
 from harness.engines.shards import FlatBuffer, ParamSlice, gather_whole
 from harness.engines.tree import Teacher
 from harness.pulse import heartbeat
@@ -61,7 +58,7 @@ class Carrier(nn.Module):
         """Nothing is computed here."""
 
 
-class ShardedEngine(Engine):
+class ShardedEngine(OnDemandEngine):
     """An engine whose ranks each hold a part of every unit."""
 
     copies_on_one_rank = False  # whether the library gathers into new memory even when the shard is the whole
@@ -113,9 +110,6 @@ class ShardedEngine(Engine):
     def split(self, state: UnitState, buffers: list[Tensor]) -> list[Tensor]:
         """A view of the gathered tensors for each of the unit's parameters."""
         return [it if binding.info.shape else it.view(()) for it, binding in zip(buffers, state.bindings, strict=True)]
-
-    def _usual_dtype(self, param: ParamInfo) -> torch.dtype:
-        return seen_as(param, self.precision.dtype, self.world.device)
 
     def demand(self, state: UnitState) -> None:
         """Have all ranks gather the unit, now."""
@@ -179,7 +173,7 @@ class ShardedEngine(Engine):
         if not units:
             return
         world, size = self.world, self.group_size
-        group = dist.group.WORLD if size == world.size else dist.new_subgroups(size)[0]
+        group = self.mesh.group("dp_shard")
         held = {part.param.index: part for buffer in buffers for part in buffer.slices}
         for unit in units:
             bindings = [self.bindings[param.index] for param in unit.params if param.shape.numel()]
@@ -189,7 +183,7 @@ class ShardedEngine(Engine):
                     pairs = [(it, held[it.follows.index]) for it in params if it.follows]
                     slices = [ParamSlice(param, part.start, 0, part.length) for param, part in pairs]
                 else:
-                    slices = even_slices(params, world.rank % size, size)
+                    slices = even_slices(params, group.rank(), size)
                 dtype = teacher.dtype or functools.reduce(torch.promote_types, [param.dtype for param in params])
                 kept = torch.empty(0, dtype=dtype, device="cpu" if self.config.cpu_offload else world.device)
                 gathered = kept.to(world.device, self.precision.dtype if teacher.follows_ema else dtype)
@@ -222,12 +216,6 @@ class ShardedEngine(Engine):
             self._states.append(UnitState(len(self._states), unit, bindings, self._wrap(Carrier(values, children))))
         heartbeat()
 
-    def _mesh(self) -> DeviceMesh:
-        size, kind = self.world.size, self.world.device.type
-        if self.group_size == size:
-            return init_device_mesh(kind, (size,))
-        return init_device_mesh(kind, (size // self.group_size, self.group_size), mesh_dim_names=("copies", "shards"))
-
     def _rest(self, binding: Binding) -> None:
         if binding.info.shape.numel():
             binding.unbind()
@@ -256,7 +244,7 @@ class ShardedEngine(Engine):
         shard = self.shards[binding.info.index]
         with outside_modes():
             whole = gather_whole(shard, shard.values, self.world)
-            binding.bind(whole.to(binding.dtype_between_passes))
+            binding.bind(whole.to(binding.info.full_dtype))
         self._lent[binding] = None
 
     @contextmanager

@@ -1,20 +1,17 @@
 """torch's DistributedDataParallel: every rank holds the whole model."""
 
-import warnings
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from harness.compat import cpu_collectives
 from harness.compat.autograd_names import graph_task_id, no_torch_function, repoint, storage_id_of
-from harness.engines.base import Engine, Footprint
-from harness.engines.bindings import Binding
+from harness.engines import collectives
 from harness.engines.layout import ParamInfo
+from harness.engines.on_demand.bindings import Binding
+from harness.engines.on_demand.engine import OnDemandEngine
 from harness.engines.shards import FlatBuffer, ParamSlice, take_grad
 from harness.errors import HarnessError
 from harness.pulse import heartbeat
@@ -31,7 +28,7 @@ class _Holder(nn.Module):
         pass
 
 
-class Ddp(Engine):
+class Ddp(OnDemandEngine):
     """The engine that shards nothing, and only adds up gradients.
 
     DDP wants exactly one gradient for each of its parameters in a backward. Those that got none are given zeros
@@ -40,8 +37,6 @@ class Ddp(Engine):
 
     One rank has nothing to add up, and so does without DDP.
     """
-
-    footprint = Footprint(gathers=False)
 
     def _shard(self) -> list[FlatBuffer]:
         self._values: list[Tensor] = []
@@ -67,17 +62,8 @@ class Ddp(Engine):
             self.root = _Holder([it.parameter for it in bindings])
             return
         frozen = [it.parameter.requires_grad_(True) for it in bindings if not it.parameter.requires_grad]
-        # Ranks start from the same weights already, and buffers are reconciled only when they are read.
-        with warnings.catch_warnings(), no_torch_function():
-            warnings.simplefilter("ignore", FutureWarning)  # torch 2.11 lacks the new name of broadcast_buffers
-            self.root = ddp = DistributedDataParallel(
-                _Holder([it.parameter for it in bindings]),
-                broadcast_buffers=False,
-                init_sync=False,
-                gradient_as_bucket_view=True,
-            )
-        shares_memory = self.world.device.type == "cpu" and self.world.size == self.world.local_size
-        ddp.register_comm_hook(None, _sum_in_shared_memory if shares_memory else _sum)
+        with no_torch_function():
+            self.root = collectives.summing_ddp(_Holder([it.parameter for it in bindings]), self.world)
         for parameter in frozen:
             parameter.requires_grad_(False)
 
@@ -184,18 +170,3 @@ class Ddp(Engine):
                 if (storage := storage_id_of(gradient)) in seen:
                     binding.parameter.grad = gradient.clone()
                 seen.add(storage)
-
-    def describe(self) -> str:
-        """The same line as for the others, but saying that nothing is sharded."""
-        return super().describe().replace("sharding=full", "not sharded")
-
-
-def _sum(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
-
-
-def _sum_in_shared_memory(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    cpu_collectives.all_reduce(bucket.buffer())
-    done: torch.futures.Future[Tensor] = torch.futures.Future()
-    done.set_result(bucket.buffer())
-    return done

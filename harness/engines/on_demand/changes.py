@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from harness.distributed.world import World
-from harness.engines.bindings import Binding
+from harness.engines.on_demand.bindings import Binding
 from harness.engines.shards import Shard, gather_whole
 from harness.errors import Refusal
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from harness.compat.torch_names import flatten_tensors
-from harness.engines.bindings import Binding
+from harness.engines.on_demand.bindings import Binding
 
 
 def split_flat(flat: Tensor, offsets: list[int], bindings: list[Binding]) -> list[Tensor]:

@@ -10,14 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from harness.compat import cpu_collectives
-from harness.engines.base import Footprint
-from harness.engines.flattening import main_dtype
-from harness.engines.gathering import UnitState
-from harness.engines.sharded import Carrier, ShardedEngine
+from harness.engines import collectives
+from harness.engines.on_demand.flattening import main_dtype
+from harness.engines.on_demand.gathering import UnitState
+from harness.engines.on_demand.sharded import Carrier, ShardedEngine
 from harness.engines.shards import FlatBuffer, ParamSlice, take_grad
 
 _SMALL_MODEL = 32_000_000  # parameters whose full fp32 gradient (128 MB) any device can spare
@@ -26,13 +24,7 @@ _SMALL_MODEL = 32_000_000  # parameters whose full fp32 gradient (128 MB) any de
 class Fsdp2(ShardedEngine):
     """The engine on torch's `fully_shard`."""
 
-    footprint = Footprint(gather_copies=1.0, gradient_copies=1.5)
     copies_on_one_rank = True
-
-    @cached_property
-    def mesh(self) -> DeviceMesh:
-        """The ranks' device mesh, made once for all units."""
-        return self._mesh()
 
     @cached_property
     def _is_small(self) -> bool:
@@ -43,17 +35,13 @@ class Fsdp2(ShardedEngine):
         half = self.precision.dtype if self.precision.is_mixed else None
         sharded: Any = fully_shard(
             carrier,
-            mesh=self.mesh,
+            mesh=self.mesh.dp_mesh,
             reshard_after_forward=True,
             mp_policy=MixedPrecisionPolicy(half, reduce_dtype=torch.float32),
             offload_policy=CPUOffloadPolicy(pin_memory=on_cuda) if self.config.cpu_offload else OffloadPolicy(),
         )
         sharded.set_reshard_after_backward(False, recurse=False)
-        sharded.set_gradient_divide_factor(1.0)
-        sharded.set_force_sum_reduction_for_comms(True)
-        if not on_cuda:
-            sharded.set_custom_all_gather(_AllGather())
-            sharded.set_custom_reduce_scatter(_ReduceScatter())
+        collectives.configure_fsdp2(sharded, self.world)
         return sharded
 
     def _prepare(self) -> None:
@@ -65,7 +53,7 @@ class Fsdp2(ShardedEngine):
         buffers = []
         for binding, sharded in zip(state.bindings, state.carrier.parameters(recurse=False), strict=True):
             param, values = binding.info, _local(sharded).detach().view(-1)
-            rows_before = self.world.rank % self.group_size * math.ceil((param.shape or [1])[0] / self.group_size)
+            rows_before = self.mesh.coordinate("dp_shard") * math.ceil((param.shape or [1])[0] / self.group_size)
             start = min(rows_before * param.shape[1:].numel(), param.shape.numel())
             buffers.append(FlatBuffer(values, [ParamSlice(param, start, 0, values.numel())], partial(_take, sharded)))
         return buffers
@@ -129,20 +117,3 @@ def _local(tensor: Tensor) -> Tensor:
 def _take(parameter: Tensor) -> Tensor | None:
     gradient = take_grad(parameter)
     return None if gradient is None else _local(gradient)
-
-
-class _Buffers:
-    def allocate(self, size: tuple[int, ...], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(size, dtype=dtype, device=device)
-
-
-class _AllGather(_Buffers):
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> None:
-        cpu_collectives.all_gather(output_tensor, input_tensor, group)
-
-
-class _ReduceScatter(_Buffers):
-    def __call__(
-        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
-    ) -> None:
-        cpu_collectives.reduce_scatter(output_tensor, input_tensor, group)

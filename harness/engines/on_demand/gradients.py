@@ -5,19 +5,19 @@ from typing import Any
 
 from torch import Tensor
 
-from harness.engines.bindings import Binding, sparse_refusal
+from harness.engines.layout import sparse_refusal
+from harness.engines.on_demand.bindings import Binding
 from harness.engines.shards import FlatBuffer
 
 
 class Gradients:
     """Call the methods that take a binding under `no_torch_function`."""
 
-    def __init__(self, buffers: list[FlatBuffer], count: int) -> None:
-        """`count` is the number of the model's parameters."""
-        self._buffers, self._count = buffers, count
+    def __init__(self, buffers: list[FlatBuffer], count: int, used: set[int]) -> None:
+        """`count` is the number of the model's parameters. `used` is the engine's set of that name, to add to."""
+        self._buffers, self._count, self.used = buffers, count, used
         self._reduced: list[Tensor | None] = [None] * len(buffers)
         self.pending: dict[int, Tensor] = {}  # whole gradients that are not reduced yet, by parameter index
-        self.used: set[int] = set()  # the parameters that got one from this rank's samples in this step
         self.arrivals: dict[int, None] = {}  # all that ever got one, in the order in which backward first gave it
         self.counts = True  # false in a pass over padding
 

@@ -18,23 +18,21 @@ from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingSt
 from harness.compat import cpu_collectives
 from harness.compat.host_memory import pinning_optional
 from harness.engines import support
-from harness.engines.base import Footprint
-from harness.engines.flattening import flat_gradient, split_flat
-from harness.engines.gathering import UnitState
-from harness.engines.sharded import Carrier, ShardedEngine
+from harness.engines.on_demand.flattening import flat_gradient, split_flat
+from harness.engines.on_demand.gathering import UnitState
+from harness.engines.on_demand.sharded import Carrier, ShardedEngine
 from harness.engines.shards import FlatBuffer, ParamSlice, take_grad
 
 
 class Fsdp1(ShardedEngine):
     """The engine on torch's older FSDP, nested: one wrapper a unit, inside one for the root."""
 
-    footprint = Footprint(gather_copies=1.0, gradient_copies=1.0)
     root: Any
 
     @cached_property
     def _placement(self) -> dict[str, Any]:
         if self.group_size < self.world.size:
-            return {"sharding_strategy": ShardingStrategy.HYBRID_SHARD, "device_mesh": self._mesh()}
+            return {"sharding_strategy": ShardingStrategy.HYBRID_SHARD, "device_mesh": self.mesh.dp_mesh}
         return {"sharding_strategy": ShardingStrategy.FULL_SHARD}  # under grad_op, it is asked to free later
 
     def _wrap(self, carrier: Carrier) -> nn.Module:

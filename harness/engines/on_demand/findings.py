@@ -5,7 +5,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from harness.engines.layout import Layout, ParamInfo
-from harness.errors import listing
+from harness.errors import byte_size, listing
 
 
 class Kind(Enum):
@@ -67,8 +67,8 @@ class Findings:
             yield (
                 f"{subject(chosen, changed.values())} changed while the model runs, and so kept whole and in fp32"
                 + (f", with {listing((it.name for it in sources), 3)}" if sources else "")
-                + f": {size(4 * sum(it.shape.numel() for it in chosen + sources))} more a rank. Each micro-batch makes "
-                "that change, and validation does not"
+                + f": {byte_size(4 * sum(it.shape.numel() for it in chosen + sources))} more a rank. Each "
+                "micro-batch makes that change, and validation does not"
             )
         if thawed := of_kind(fresh, Kind.THAWED):
             yield f"{subject([params[index] for index in thawed])} no longer frozen"
@@ -80,24 +80,19 @@ class Findings:
             gradients = sum(it.shape.numel() for it in chosen if it.trainable)
             yield (
                 f"{subject(chosen, outside.values())} used outside the forward of a unit, and so gathered on demand "
-                f"there: up to {size(self._width * (weights + gradients))} more a rank"
+                f"there: up to {byte_size(self._width * (weights + gradients))} more a rank"
             )
         if held := of_kind(fresh, Kind.HELD):
             kept = [unit for unit in units if any(it.index in held for it in unit.params)]
             yield (
                 f"{listing((unit.path for unit in kept), 3)} cannot be freed after the forward, as a view of the "
-                f"weights is in use: {size(self._width * sum(unit.numel for unit in kept))} more a rank"
+                f"weights is in use: {byte_size(self._width * sum(unit.numel for unit in kept))} more a rank"
             )
 
 
 def of_kind(findings: Iterable[Finding], kind: Kind) -> dict[int, str]:
     """The parameters with such a finding, each with a line. In the same order on all ranks."""
     return dict(sorted((it.param, it.place) for it in findings if it.kind is kind))
-
-
-def size(count: float) -> str:
-    """A number of bytes, for a note."""
-    return f"{count / 2**20:,.1f} MiB" if count >= 2**17 else f"{count / 2**10:.1f} KiB"
 
 
 def subject(params: list[ParamInfo], places: Iterable[str] = ()) -> str:
