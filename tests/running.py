@@ -20,7 +20,8 @@ from harness.config.schema import LaunchConfig
 
 ROOT = Path(__file__).parent.parent
 TOY = ["--config-dir", str(ROOT / "tests" / "conf"), "+experiment=toy"]
-ENGINES = {
+# On the on-demand schedule, which `auto` takes for the tests' own models.
+ON_DEMAND = {
     "fairscale-flat": {"name": "fairscale", "flatten_parameters": True},
     "fairscale": {"name": "fairscale", "flatten_parameters": False},
     "fsdp1-flat": {"name": "fsdp1", "flatten_parameters": True},
@@ -28,7 +29,9 @@ ENGINES = {
     "fsdp2": {"name": "fsdp2"},
     "ddp": {"name": "ddp"},
 }
-SHARDED = [name for name in ENGINES if name != "ddp"]
+NATIVE = {f"{name}-native": {"name": name, "schedule": "native"} for name in ("fsdp2", "ddp")}
+ENGINES = ON_DEMAND | NATIVE
+SHARDED = [name for name, engine in ENGINES.items() if engine["name"] != "ddp"]
 
 
 def engine_flags(name):

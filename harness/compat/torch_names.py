@@ -37,6 +37,15 @@ SHALLOW_COPY_CHECK = torch.ops.aten._has_compatible_shallow_copy_type.default  #
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
+FSDP_PACKAGE = "torch.distributed.fsdp."
+_CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_STATE_DICT_HOOKS = (
+    "_state_dict_pre_hooks",
+    "_state_dict_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
+
 
 def schema_of(operator: Any) -> Any:
     """An operator's arguments and results, with which of them it writes to."""
@@ -63,13 +72,28 @@ def module_slots(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def hook_tables_of(module: nn.Module) -> dict[str, dict[int, Any]]:
+    """The module's tables of hooks, by the names of their attributes. A scripted module may have none."""
+    return {name: vars(module)[name] for name in (*_CALL_HOOKS, *_STATE_DICT_HOOKS) if name in vars(module)}
+
+
+def module_hooks(module: nn.Module) -> list[Any]:
+    """The hooks that run when the module is called or differentiated, with those that all modules have."""
+    everywhere = torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks
+    return [hook for table in (*(getattr(module, it) for it in _CALL_HOOKS), *everywhere) for hook in table.values()]
+
+
+def is_hook_from(hook: Any, *packages: str) -> bool:
+    """Whether a hook was defined in one of these packages."""
+    return str(getattr(hook, "__module__", "")).startswith(packages)
+
+
 def has_own_state_dict(module: nn.Module) -> bool:
-    """Whether the module has hooks or methods of its own for saving or loading. torch's norm layers do not count."""
-    hooks = (module._state_dict_hooks, module._state_dict_pre_hooks)
-    hooks += (module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks)  # type: ignore[assignment]
+    """Whether the module has hooks or methods of its own for saving or loading. torch's own do not count."""
+    hooks = (hook for name in _STATE_DICT_HOOKS for hook in getattr(module, name).values())
     methods = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict", "get_extra_state")
     ordinary = (nn.Module, NormBase, nn.InstanceNorm1d)
-    return any(hooks) or any(
+    return any(not is_hook_from(hook, FSDP_PACKAGE) for hook in hooks) or any(
         all(getattr(type(module), name) is not getattr(kind, name) for kind in ordinary) for name in methods
     )
 

@@ -41,6 +41,11 @@ class EngineConfig:
     keep_matmuls: bool = setting(
         False, "With checkpointing: keep the results of linear layers, and recompute only the rest.", added=True
     )
+    schedule: Literal["auto", "native", "on_demand"] = setting(
+        "auto",
+        "`native` is torch's own FSDP2 or DDP path; `on_demand` runs any model. `auto`: native for standard models.",
+        added=True,
+    )
 
 
 @dataclass(frozen=True)

@@ -110,6 +110,11 @@ class Engine(ABC):
         """
 
     @property
+    def leaves(self) -> list[Tensor]:
+        """The tensors that stand for the parameters in autograd's graph."""
+        return list(self.tree.parameters())
+
+    @property
     def reached(self) -> set[int]:
         """The parameters that a backward on this rank has given a gradient in the first step."""
         return self.used

@@ -29,6 +29,7 @@ class Compiler:
         self._notes, self._noted = notes, 0
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
         self._misses = dynamo_names.guard_failures()
+        self._purposes: set[Hashable] = set()
         self.recompilations = 0
 
     def forward_of(self, module: nn.Module, name: str, is_unit: bool) -> Callable[..., Any]:
@@ -53,9 +54,11 @@ class Compiler:
         return self._compiled[kind]
 
     @contextlib.contextmanager
-    def running(self, is_first: bool) -> Iterator[None]:
-        """Around one run of the model. The first of training, or of validation, is expected to compile."""
+    def running(self, purpose: Hashable) -> Iterator[None]:
+        """Around one run of the model. The first with each `purpose`, such as validation, is expected to compile."""
         global _active
+        is_first = purpose not in self._purposes
+        self._purposes.add(purpose)
         _active, started = self, time.perf_counter()
         try:
             yield

@@ -64,9 +64,12 @@ class ParamInfo:
 
     def replace(self, values: torch.Tensor) -> None:
         """Put a new parameter with these values at each of its sites."""
-        parameter = nn.Parameter(values, requires_grad=self.trainable)
+        self.put(nn.Parameter(values, requires_grad=self.trainable))
+
+    def put(self, tensor: torch.Tensor) -> None:
+        """Put this tensor at each of its sites."""
         for module, attribute in self.sites:
-            parameter_slots(module)[attribute] = parameter
+            parameter_slots(module)[attribute] = tensor
 
 
 @dataclass(eq=False)
@@ -138,9 +141,7 @@ class Layout:
         self.root = Unit("", model)
         self.notes: list[str] = []
         self._modules = dict(model.named_modules())
-        self._slots = [
-            (parameter_slots(module), name, it.tensor, it) for it in self.params for module, name in it.sites
-        ]
+        self.follow_replacements()
         self.first_shapes = {name: buffer.shape for name, buffer in self.buffers.items()}  # from the constructor
         self.all_buffer_names = [name for name, _ in model.named_buffers(remove_duplicate=False)]
         self.teachers = model.teachers if isinstance(model, Tree) else []
@@ -162,6 +163,13 @@ class Layout:
         self.units = sorted((unit for unit in units.values() if unit.params), key=lambda unit: -unit.path.count("."))
         counts = Counter(type(unit.module).__name__ for unit in self.units if not unit.is_teachers)
         self.description = " + ".join([*(f"{count} x {name}" for name, count in counts.items()), "root"])
+
+    def follow_replacements(self) -> None:
+        """Take the Parameter objects that the modules hold now as the ones that they must hold between passes."""
+        self.tensors = [param.tensor for param in self.params]
+        self._slots = [
+            (parameter_slots(module), name, it.tensor, it) for it in self.params for module, name in it.sites
+        ]
 
     @property
     def buffers(self) -> dict[str, torch.Tensor]:

@@ -23,16 +23,17 @@ class Support:
     offloads: bool = True
     flattens: bool = False
     has_scaler: bool = False
+    runs_natively: bool = False
     footprint: Footprint = Footprint()
 
 
 ENGINES = {
-    "fsdp2": Support(footprint=Footprint(gradient_copies=1.5)),
+    "fsdp2": Support(runs_natively=True, footprint=Footprint(gradient_copies=1.5)),
     "fsdp1": Support(flattens=True),
     "fairscale": Support(
         ("full", "grad_op"), flattens=True, has_scaler=True, footprint=Footprint(gather_copies=0.0, gradient_copies=1.5)
     ),
-    "ddp": Support(("full",), offloads=False, footprint=Footprint(gathers=False)),
+    "ddp": Support(("full",), offloads=False, runs_natively=True, footprint=Footprint(gathers=False)),
 }
 
 
@@ -42,6 +43,7 @@ def check(config: EngineConfig) -> list[str]:
     wanted = {
         f"engine.sharding={config.sharding}": lambda engine: config.sharding in engine.shardings,
         "engine.cpu_offload=true": lambda engine: engine.offloads or not config.cpu_offload,
+        "engine.schedule=native": lambda engine: engine.runs_natively or config.schedule != "native",
     }
     able = [name for name, engine in ENGINES.items() if all(can(engine) for can in wanted.values())]
     for option, can in wanted.items():

@@ -34,9 +34,18 @@ class ShardedModel(NamedTuple):
 
 
 def shard_model(
-    factory: Factory, task: Any, config: Config, world: World, stored: Manifest | None, classes: list[str] | None = None
+    factory: Factory,
+    task: Any,
+    config: Config,
+    world: World,
+    stored: Manifest | None,
+    users_code: str | None,
+    classes: list[str] | None = None,
 ) -> ShardedModel:
-    """Collective. For a `stored` checkpoint, the weights that it holds have no values until `load_weights`."""
+    """Collective. For a `stored` checkpoint, the weights that it holds have no values until `load_weights`.
+
+    `users_code` says what code of the user's own may touch the model, besides the model's and the task's.
+    """
     number_format, initialises = precision.choose(config.precision, world.device), stored is None
     built = construct(lora.applied(factory, config), config.seed, config.init.mode, world)
     kept_in_eval = modes.built_frozen(built.model)
@@ -50,8 +59,10 @@ def shard_model(
     weights.require_same_model(tree, world)
     task_modules.take_rank_zeros_values(tree, world)
     left_on_meta = {name for name, it in tree.named_parameters() if it.is_meta} - built.pending
+    if not type(task).__module__.startswith("harness.tasks."):
+        users_code = users_code or "the task is your own"
     with default_group_timeout(FOREVER):
-        engine = registry.build(tree, config.engine, number_format, world)
+        engine = registry.build(tree, config.engine, number_format, world, users_code)
     engine.notes += notes
     origin, teachers = built.how, task_modules.fill_teachers(engine, left_on_meta)
     for shard in (shard for shard in engine.shards if shard.name in left_on_meta and not shard.param.teacher):

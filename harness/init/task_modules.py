@@ -14,9 +14,9 @@ from harness.compat.torch_names import module_slots, parameter_slots
 from harness.compat.torchmetrics_names import is_metric
 from harness.config.schema import Config
 from harness.distributed.world import World
+from harness.engines import registry
 from harness.engines.base import Engine
 from harness.engines.layout import Layout
-from harness.engines.on_demand.bindings import untrack
 from harness.engines.tree import Teacher, Tree
 from harness.errors import Refusal, byte_size
 from harness.init import weights
@@ -52,7 +52,7 @@ def join(model: nn.Module, task: Any, notes: list[str]) -> nn.Module:
         return model
     tree = Tree(model, modules, [])
     for parameter in tree.parameters():
-        untrack(parameter)
+        registry.take_back(parameter)
     tree.teachers += _teachers(tree, notes)
     return tree
 

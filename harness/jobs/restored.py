@@ -67,7 +67,9 @@ def restore(
         config, model={key: built.get(key, it) if it == "auto" else it for key, it in config.model.items()}
     )
     task.move_metrics(world.device)
-    model = shard_model(partial(targets.build_model, config.model), task.inner, config, world, manifest)
+    model = shard_model(
+        partial(targets.build_model, config.model), task.inner, config, world, manifest, _users_code(config, manifest)
+    )
     engine = model.engine
     task.adopt_metrics(engine.model, world.device)
     conventions.keep_padding(engine.model, manifest)
@@ -91,6 +93,12 @@ def restore(
             console.warn(line)
     console.notes([*world.notes, *engine.notes, *(note for data in sets for note in data.notes)])
     return engine, task, Evaluator(engine, config.trainer, lambda: chosen.step)
+
+
+def _users_code(config: Config, manifest: Manifest) -> str | None:
+    """In half precision the schedules round differently, so `auto` keeps to the one that gave the logged numbers."""
+    was_on_demand = manifest["engine"] == config.engine.name and manifest.get("engine_schedule") != "native"
+    return "the run was trained on it" if was_on_demand and config.engine.schedule == "auto" else None
 
 
 def _without_teacher(task: Spec) -> Spec:

@@ -41,7 +41,7 @@ from harness.training.assembly import Assembly
 from harness.training.lifecycle import VALIDATION_KEYS
 from harness.training.stats import StepStats
 from harness.training.step import Inspector
-from harness.training.trainer import Trainer, parts_of
+from harness.training.trainer import CommandTrainer, Trainer, parts_of
 
 _TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}  # relative, for the loss and the gradients
 _METHOD = (
@@ -67,7 +67,7 @@ def _verify(spec: JobSpec) -> dict[str, Any]:
         key: it for key, it in arguments["trainer"].items() if f"trainer.{key}" not in VALIDATION_KEYS
     }
     arguments["init"] = arguments["init"] | {"optimizer_state": None}
-    trainer = Trainer(**arguments)
+    trainer = CommandTrainer(**arguments)
     parts = parts_of(trainer)
     console.facts(summary.setup_lines(parts.engine))
     console.notes([_METHOD, *(["callbacks are not run"] if any(spec.config.callbacks.values()) else [])])

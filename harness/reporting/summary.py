@@ -32,6 +32,7 @@ def describe(
         "status": status,
         "step": step,
         "engine": engine.config.name,
+        "schedule": engine.schedule,
         "precision": engine.precision.name,
         "world_size": engine.world.size,
         "device": engine.world.device.type,
@@ -51,7 +52,7 @@ def setup_lines(engine: "Engine") -> dict[str, str]:
     of_task = sum(it.shape.numel() for it in engine.layout.params if not it.teacher) - total
     counts = f"{total:,} parameters" + (f" ({frozen:,} frozen)" if frozen else "") + f", {own:,} on rank 0"
     return {
-        "engine": engine.describe(),
+        "engine": f"{engine.describe()}\nschedule={engine.schedule}, {engine.schedule_reason}",
         "ranks": f"{world.size} on {world.device.type}",
         "precision": engine.precision.describe(),
         "model": f"{type(engine.model).__name__}, {counts}" + (f"; the task has {of_task:,}" if of_task else ""),

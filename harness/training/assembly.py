@@ -74,8 +74,13 @@ class Assembly:
     folder_lock: contextlib.ExitStack
 
 
-def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | None, world: World) -> Assembly:
-    """Collective. `trainer` is what callbacks are given, and `home` the folder for unnamed checkpoints."""
+def assemble(
+    trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | None, world: World, in_script: bool
+) -> Assembly:
+    """Collective. `trainer` is what callbacks are given, and `home` the folder for unnamed checkpoints.
+
+    It is `in_script` if the user's own script holds the Trainer, and not a command.
+    """
     config, console = recipe.config, Console(world.is_main, quiet=bool(run and run.quiet))
     console.show_python_warnings()
     setup.prepare_rank(config, world)
@@ -114,7 +119,9 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
         config = dataclasses.replace(config, task=filled)
     task = setup.make_task(config.task if targets.is_spec(recipe.task) else recipe.task)
     task.move_metrics(world.device)
-    sharded = shard_model(build_model, task.inner, config, world, stored, train.classes if train else None)
+    sharded = shard_model(
+        build_model, task.inner, config, world, stored, _users_code(in_script, hooks), train.classes if train else None
+    )
     engine, origin = sharded.engine, sharded.origin
     task.adopt_metrics(engine.model, world.device)
     if any(teacher.follows_ema for teacher in engine.layout.teachers) and not config.trainer.ema_decay:
@@ -221,6 +228,14 @@ def assemble(trainer: Any, recipe: Recipe, run: RunSpec | None, home: Path | Non
         task_states,
         folder_lock,
     )
+
+
+def _users_code(in_script: bool, hooks: Hooks) -> str | None:
+    """What code of the user's own can reach the model through the Trainer, if any."""
+    if in_script:
+        return "your script can reach the model through the Trainer"
+    own = [name for name, it in hooks.callbacks.items() if not type(it).__module__.startswith("harness.callbacks.")]
+    return f"callbacks.{own[0]} is your own" if own else None
 
 
 def _with_auto_settled(

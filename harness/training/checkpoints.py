@@ -137,6 +137,7 @@ class Checkpoints:
         engine = self._engine
         return {
             "engine": engine.config.name,
+            "engine_schedule": engine.schedule,
             "precision": engine.precision.name,
             "world_size": self._world.size,
             "device": self._world.device.type,

@@ -14,7 +14,7 @@ from harness.checkpoint.register import SavedState, State
 from harness.config.schema import TrainerConfig
 from harness.data.loading.batches import MicroBatch
 from harness.engines.base import Engine
-from harness.errors import HarnessError, first_line
+from harness.errors import HarnessError, Refusal, first_line
 from harness.optim.norms import Sharded
 from harness.reporting.console import Console
 from harness.tasks.task import TaskAdapter
@@ -120,6 +120,8 @@ class FirstStepCheck:
             f"unsharded copy: {difference.details}. Look for code that depends on the rank, or on state outside "
             "the model."
         )
+        if engine.cure_for_difference:
+            raise Refusal(message, engine.cure_for_difference)
         self.outcome.update(status="differs", parameter=difference.parameter, message=message)
         self.warn()
 

@@ -147,7 +147,7 @@ class MeansCheck:
 
     def _run(self, compute: Any) -> Any:
         with global_batch.running(Share(alone=1)):
-            return self._engine.run(compute, "validate")
+            return self._engine.run(compute, "check")
 
 
 def _sizes(task: Any) -> dict[str, Any]:

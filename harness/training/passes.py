@@ -11,6 +11,7 @@ from harness.distributed import global_batch, own_collectives, sync_batchnorm
 from harness.distributed.global_batch import Share
 from harness.distributed.world import World
 from harness.engines import blocks
+from harness.engines.base import Engine
 from harness.errors import HarnessError, listing
 from harness.tasks import metric_objects
 from harness.tasks.task import TaskAdapter
@@ -64,10 +65,13 @@ def notes_on(share: Share, micro_batches: int, syncs: bool) -> list[str]:
     return notes
 
 
-def strangers_in(loss: Tensor, tree: nn.Module, task: Any) -> list[str]:
+def strangers_in(loss: Tensor, engine: Engine, task: Any) -> list[str]:
     """A note if the loss depends on parameters that belong to neither the model nor the task."""
-    known, shapes = set(map(id, tree.parameters())), []
-    holders = (task, *tree.modules())  # a plain tensor that requires a gradient is a parameter too, if it is kept
+    known, shapes = set(map(id, [*engine.tree.parameters(), *engine.leaves])), []
+    holders = (
+        task,
+        *engine.tree.modules(),
+    )  # a plain tensor that requires a gradient is a parameter too, if it is kept
     kept = {id(it) for holder in holders for it in getattr(holder, "__dict__", {}).values() if type(it) is Tensor}
     unvisited: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     seen = set(unvisited)

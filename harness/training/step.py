@@ -77,7 +77,9 @@ class Updater:
         self._has_module_state = has_extra_state or bool(state_dicts.describe(engine)[1])
         self._passes = Passes(engine.tree, engine.world, config.sync_batchnorm)
         self._frozen_norms = FrozenNorms(engine.tree, config.freeze_statistics)
-        self._watches_calls = True  # at first, and for good if the user's code makes collective calls
+        self._watches_calls = (
+            not engine.watches_collectives
+        )  # at first, and for good if the user's code makes collective calls
         self._loss_parts = LossParts(engine.world)
         self.notes = self._frozen_norms.notes
         self._trainable: list[int] = []
@@ -219,7 +221,7 @@ class Updater:
                 with pulse.phase("forward"):
                     loss, named = engine.loss(partial(task.loss_and_parts, batch=data))
                     if self._last is None:
-                        self._note(passes.strangers_in(loss, engine.tree, task.inner))
+                        self._note(passes.strangers_in(loss, engine, task.inner))
                 with pulse.phase("backward"):
                     loss, weight = zero_if_empty(loss, count), total.share_of(count)
                     self._holds_gradients = True
@@ -228,7 +230,8 @@ class Updater:
             term = _times(loss.detach(), weight)
             own_loss = term if own_loss is None else own_loss + term
             self._loss_parts.add(named if count else {}, weight)
-            self._passes.require_same_layers(share)
+            if not engine.is_static:
+                self._passes.require_same_layers(share)
             self._note(passes.notes_on(share, len(parts), self._config.sync_batchnorm))
             makes_calls |= bool(share.own_call_at)
         self._watches_calls &= makes_calls or self._last is not None

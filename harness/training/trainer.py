@@ -64,7 +64,7 @@ class Trainer:
         self._recipe = recipe = recipes.read_arguments(model, task, optimizer, settings, has_folder=run is not None)
         home = run.checkpoints if run else Path(save_on_stop).resolve() if save_on_stop else None
         recipes.refuse_unusable_settings(recipe, world, run is not None, save_on_stop is not None)
-        self._parts = parts = assemble(self, recipe, run, home, world)
+        self._parts = parts = assemble(self, recipe, run, home, world, in_script=not isinstance(self, CommandTrainer))
         self._loop, self._world = parts.loop, world
         self._lifecycle, self._loads = Lifecycle(parts, recipe), 0
         self.rank: int = world.rank
@@ -373,6 +373,10 @@ class Trainer:
     def _refuse_while_busy(self, action: str, cure: str = "Call it from outside.") -> None:
         if self._loop.hooks.running or self._loop.evaluator.is_active:
             raise Refusal(f"`{action}` cannot be called inside a callback, or inside `evaluating`.", cure)
+
+
+class CommandTrainer(Trainer):
+    """The Trainer of a command. No script of the user's holds it, so only their task and callbacks reach the model."""
 
 
 def parts_of(trainer: Trainer) -> Assembly:

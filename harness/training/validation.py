@@ -146,7 +146,7 @@ class Evaluator:
 
     def try_out(self, task: TaskAdapter, compute: Callable[[nn.Module, Any], Any], batch: Any) -> Any:
         """Collective, inside `active`. `compute(model, batch)`, on a batch that counts for nothing."""
-        return self._run(task, Share(is_padding=True, alone=1), compute, batch, "validate")
+        return self._run(task, Share(is_padding=True, alone=1), compute, batch, "check")
 
     def _add_up(
         self, task: TaskAdapter, data: DataSource, tally: Tally, objects: MetricObjects, may_stop: bool
@@ -167,7 +167,7 @@ class Evaluator:
 
     def _run(self, task: TaskAdapter, share: Share, compute: Callable[..., Any], batch: Any, purpose: str) -> Any:
         def in_pass(model: nn.Module) -> Any:
-            with self._passes.running(share, task, watches=True):
+            with self._passes.running(share, task, watches=not self._engine.watches_collectives):
                 return compute(model, self.to_device(batch))
 
         result = self._engine.run(in_pass, purpose)

@@ -16,7 +16,7 @@ from harness import HarnessError, Refusal, Trainer
 from harness.engines.on_demand.order import Operation, merge
 from harness.training.trainer import parts_of
 from tests import habits, reference, toys
-from tests.running import ENGINES, SHARDED, assert_close, on_ranks, train
+from tests.running import ENGINES, ON_DEMAND, SHARDED, assert_close, on_ranks, train
 
 STEPS, BATCH = 4, 5
 
@@ -90,7 +90,7 @@ def check_all(nproc, kinds, *args, **settings):
 
 
 @pytest.mark.usually("fsdp2")
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ON_DEMAND)
 def test_default_settings(engine):
     check_all(2, habits.ALL + habits.ON_CPU_ONLY, ENGINES[engine])
 
@@ -108,7 +108,7 @@ def test_micro_batches_padding_and_recomputation(engine, nproc, half):
 
 
 @pytest.mark.usually("fairscale", "fsdp2")
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ON_DEMAND)
 def test_recomputation_changes_no_state_and_sees_what_the_first_run_saw(engine):
     check_all(2, [habits.Counts, habits.MomentumTeacher], ENGINES[engine] | {"activation_checkpointing": True})
 
@@ -149,7 +149,7 @@ def test_half_precision(engine):
 
 
 @pytest.mark.usually("fairscale-flat", "fsdp2")
-@pytest.mark.parametrize("engine", SHARDED)
+@pytest.mark.parametrize("engine", [name for name in SHARDED if name in ON_DEMAND])
 def test_units_are_freed_however_they_are_used(engine):
     def most_gathered(kind):
         job = trainer(kind, ENGINES[engine], check_first_step=False)
@@ -285,7 +285,7 @@ def between_steps(model, step):
 
 
 @pytest.mark.usually("fairscale-flat", "fsdp1")
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ON_DEMAND)
 def test_code_between_steps_sees_and_changes_whole_parameters(engine):
     def run():
         job = trainer(habits.Net, ENGINES[engine])

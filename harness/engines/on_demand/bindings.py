@@ -19,19 +19,12 @@ from harness.compat.autograd_names import get_data, no_torch_function, set_data,
 from harness.compat.torch_names import tree_leaves
 from harness.distributed.watchdog.stacks import users_line
 from harness.engines.layout import ParamInfo, sparse_refusal, users_attributes
+from harness.engines.operations import classify
 from harness.errors import Refusal
 
 _KEY = "_harness_binding"  # the attribute under which a parameter holds its Binding
 _TRACKED_CLASSES: set[type] = set()
 _NOTHING = torch.empty(0)
-# Methods that need no values. Nor do properties, except those that give views.
-_VIEW_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
-_METADATA = {
-    *("size", "dim", "ndimension", "numel", "nelement", "element_size", "__len__", "__dir__", "get_device"),
-    *("is_floating_point", "is_complex", "is_inference", "requires_grad_", "retain_grad"),
-    *("register_hook", "register_post_accumulate_grad_hook"),
-    *("new_empty", "new_zeros", "new_ones", "new_full"),
-}
 _LOOKUPS = {"embedding", "embedding_bag"}  # they read some rows only, and with max_norm change those
 _MAY_WRITE = {"detach", "__setitem__", "__getitem__", "view", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 
@@ -271,12 +264,7 @@ def _tracked_classes(plain: type) -> tuple[type, type]:
 
 @torch.compiler.disable
 def _intercept(_cls: type, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    kwargs, operation = kwargs or {}, getattr(function, "__name__", "")
-    if operation in ("__get__", "__set__", "__delete__"):
-        operation = getattr(function.__self__, "__name__", "")
-        needs_values = operation in _VIEW_PROPERTIES
-    else:
-        needs_values = operation not in _METADATA
+    kwargs, (operation, needs_values) = kwargs or {}, classify(function)
     if not needs_values:
         if operation == "dtype" and not vars(args[0])[_KEY].owner.in_pass:
             return vars(args[0])[_KEY].info.full_dtype

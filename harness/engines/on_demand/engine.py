@@ -315,7 +315,7 @@ class OnDemandEngine(Engine):
         self._order.begin(purpose)
         self._pass, changed = new, []
         try:
-            with self._running(), self.compiler.running(new.is_first) if self.compiler else nullcontext():
+            with self._running(), self.compiler.running(purpose) if self.compiler else nullcontext():
                 try:
                     yield
                     new.has_ended = True
