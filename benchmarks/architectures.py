@@ -2,6 +2,8 @@
 
 Each trains three steps on 2 ranks, twice. In eval mode the yardstick is one process on the whole batch. In training
 mode, with dropout, LayerDrop and BatchNorm, it is one process that takes each rank's half in turn, from the same seed.
+
+Those that `engine.schedule=auto` runs natively also train on that schedule, once under its strict guards too.
 """
 
 import argparse
@@ -19,6 +21,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -30,6 +33,9 @@ from benchmarks.running import table
 from benchmarks.zoo import Architecture, architectures
 from harness import Refusal, Trainer
 from harness.cli import jobs
+from harness.engines import registry
+from harness.engines.layout import Layout
+from harness.engines.native import static
 from harness.errors import Crash, first_line
 from harness.training.trainer import parts_of
 from tests.running import ENGINES, on_ranks
@@ -38,6 +44,7 @@ STEPS, RANKS, TOLERANCE = 3, 2, 2e-3
 # Each engine runs in both modes, and those that can flatten do so in one.
 RUNS = [(name, False) for name in ("fsdp2", "fsdp1", "fairscale", "ddp")]
 RUNS += [(name, True) for name in ("fsdp2", "fsdp1-flat", "fairscale-flat", "ddp")]
+NATIVE_RUNS = [("fsdp2-auto", False), ("fsdp2-auto", True), ("fsdp2-native", True), ("ddp-auto", True)]
 Result = tuple[list[float], dict[str, Tensor]]  # the losses, and the parameters after them
 
 
@@ -89,9 +96,13 @@ def harness(
 ) -> Trainer:
     task = SimpleNamespace(loss=partial(seeded_loss, architecture))
     settings = {"check_first_step": bool(options)}
-    trainer = Trainer(
-        partial(copy.deepcopy, start), task, partial(sgd, lr), engine=ENGINES[engine], trainer=settings, **options
-    )
+    name, is_auto = engine.removesuffix("-auto"), engine.endswith("-auto")
+    build = registry.build
+    # The loss only calls the model, as a built-in task does, so `auto` is left to go by the model alone.
+    with mock.patch.object(registry, "build", lambda *given: build(*given[:-1], None if is_auto else given[-1])):
+        trainer = Trainer(
+            partial(copy.deepcopy, start), task, partial(sgd, lr), engine=ENGINES[name], trainer=settings, **options
+        )
     trainer.model.train(training)
     return trainer
 
@@ -120,7 +131,7 @@ def is_too_sensitive(architecture: Architecture, start: nn.Module, training: boo
 
 
 def judge(architecture: Architecture) -> str:
-    """Collective. "right"; or "not built", "too sensitive" or "WRONG", with details."""
+    """Collective. "right", perhaps "natively too"; or "not built", "too sensitive" or "WRONG", with details."""
     rank, yardsticks = dist.get_rank(), [None] * RANKS
     try:
         torch.manual_seed(0)
@@ -131,14 +142,16 @@ def judge(architecture: Architecture) -> str:
     dist.all_gather_object(yardsticks, own)
     if failures := [it for it in yardsticks if isinstance(it, str)]:
         return f"not built: {failures[0]}"
-    for engine, training in RUNS:
+    is_static = static.obstacle(Layout(start, None)) is None
+    for engine, training in RUNS + NATIVE_RUNS * is_static:
         lr, expected = yardsticks[training]
         trainer = harness(architecture, start, engine, training, lr)
+        assert (parts_of(trainer).engine.schedule == "native") == ((engine, training) in NATIVE_RUNS)
         losses = [trainer.step(share(architecture, step, rank, RANKS)).loss for step in range(STEPS)]
         if found := difference(start, (losses, trainer.state_dict()), expected):
             verdict = "too sensitive" if is_too_sensitive(architecture, start, training, expected) else "WRONG"
             return f"{verdict}: {engine}, {'training' if training else 'eval'} mode: {found}"
-    return "right"
+    return "right, and natively too" if is_static else "right"
 
 
 def judge_check(architecture: Architecture) -> str:

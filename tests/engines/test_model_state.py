@@ -12,7 +12,7 @@ from torch import nn
 from harness import Trainer
 from tests import habits, reference, toys
 from tests.engines.test_habits import build, plain, trainer
-from tests.running import ENGINES, TOY, assert_close, cli, on_ranks, refused, summary, train
+from tests.running import ENGINES, ON_DEMAND, TOY, assert_close, cli, on_ranks, refused, summary, train
 
 
 class KeepsEverything(habits.Net):
@@ -76,7 +76,7 @@ def resumes(kind, engine, folder, other=None, **settings):
 
 
 @pytest.mark.usually("fsdp1-flat")
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ON_DEMAND)
 def test_resume(engine):
     def all_kinds():
         resumes(KeepsEverything, ENGINES[engine], "same")

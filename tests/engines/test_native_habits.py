@@ -1,5 +1,6 @@
 """With the native schedule forced on it, each habit gives plain PyTorch's result, or stops before a wrong update."""
 
+import contextlib
 import itertools
 import re
 from functools import cache, partial
@@ -108,9 +109,16 @@ class AssignsItsDataInABlock(habits.Net):
             return super().forward(x)
 
 
+class CatchesErrors(habits.Net):
+    def body(self, x):
+        with contextlib.suppress(Exception):
+            self.blocks[0].up.weight.data = self.blocks[0].up.weight.data * 0.9
+        return super().body(x)
+
+
 DIVERGING = [SkipsItsLastBlock, SwapsItsBlocks, DropsAResult, DetachesInsideABlock, CallsOnOneRank]
 MORE = [UsesALayerForSomeSamples, HooksAParameterAsItRuns, CachesByVersionInABlock, CheckpointsWholeBlocks]
-MORE += [ClampsItsDataInABlock, AssignsItsDataInABlock]
+MORE += [ClampsItsDataInABlock, AssignsItsDataInABlock, CatchesErrors]
 EVERY_HABIT = [*habits.ALL, *habits.ON_CPU_ONLY, habits.MomentumTeacher, *MORE]
 # Whatever is not listed for an engine must be refused.
 WORK_ON_BOTH = {"AsksForTheClass", "OddParameters", "Reparametrised", "OffloadsActivations"}

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from harness import Trainer
 from tests import reference, toys
-from tests.running import ENGINES, assert_close, cli, engine_flags, logged, on_ranks, stored, summary, train
+from tests.running import ENGINES, SHARDED, assert_close, cli, engine_flags, logged, on_ranks, stored, summary, train
 
 CNN = ["task=classification", "model._target_=tests.toys.Cnn", "+model.dropout=0.3", "trainer.batch_size=7"]
 CNN += ["data.train._target_=tests.toys.Images", "+data.train.noise=0.1", "data.val._target_=tests.toys.Images"]
@@ -65,7 +65,7 @@ def test_validating_and_saving_do_not_change_the_run(engine):
 
 @pytest.mark.usually("fairscale-flat-full", "fsdp1-flat-grad_op", "fsdp2-full")
 @pytest.mark.parametrize("sharding", ["full", "grad_op"])
-@pytest.mark.parametrize("engine", [name for name in ENGINES if name != "ddp"])
+@pytest.mark.parametrize("engine", SHARDED)
 def test_a_save_or_load_after_a_forward_with_no_backward(engine, sharding):
     def run():
         job = Trainer(toys.Lm, "causal_lm", engine=ENGINES[engine] | {"sharding": sharding}, trainer={"batch_size": 4})

@@ -43,7 +43,8 @@ class NativeDdp(NativeEngine):
             parameter = param.tensor
             values = torch.empty(param.shape, dtype=self.dtype_of(param), device=world.device)
             repoint(parameter, values if parameter.is_meta else values.copy_(parameter.detach()))
-            shards.append(Shard(param, Region.whole(param.shape), values.view(-1), world.rank, world.size))
+            # `.data` has a version counter of its own, so the optimizer's writes are not taken for the model's.
+            shards.append(Shard(param, Region.whole(param.shape), values.data.view(-1), world.rank, world.size))
             self._guard(param, parameter)
             heartbeat()
         self._wrapped_for: tuple[bool, ...] = ()

@@ -22,11 +22,11 @@ from harness.engines.base import Engine
 from harness.engines.layout import Layout, ParamInfo, sparse_refusal, users_attributes
 from harness.engines.native import watch
 from harness.engines.native.order import OrderGuard
-from harness.engines.native.refusals import CURE, definition_of, forward_of, unsupported
+from harness.engines.native.refusals import CURE, definition_of, forward_of, never_swallowed, unsupported
 from harness.engines.native.watch import Role
 from harness.engines.precision import Precision
 from harness.engines.shards import Shard
-from harness.errors import HarnessError, Refusal
+from harness.errors import HarnessError
 
 T = TypeVar("T")
 _REPEATED_PURPOSES = ("train", "validate", "predict")
@@ -178,11 +178,9 @@ class NativeEngine(Engine):
         # The harness may have unfrozen parameters since the last pass, which changes the backward.
         self._order.begin((purpose, self._trainable) if purpose in _REPEATED_PURPOSES else None)
         try:
-            with self.compiler.running(purpose) if self.compiler else nullcontext():
+            with never_swallowed(), self.compiler.running(purpose) if self.compiler else nullcontext():
                 yield
         except RuntimeError as error:
-            if isinstance(inner := error.__context__, Refusal):  # the compiler wraps what is raised while it traces
-                raise Refusal(inner.cause, inner.cure) from None
             if _FREED_MEMORY.search(str(error)):
                 what = "a weight is read after its unit has been resharded"
                 raise unsupported(what, forward_of(self.layout.outermost()[0])) from error

@@ -1,6 +1,7 @@
 """The error with which the native schedule stops a model that it cannot run, and the line that the error names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -10,10 +11,24 @@ from harness.errors import Refusal
 
 CURE = "Set engine.schedule=on_demand, which runs such a model as plain PyTorch does."
 
+_made: list[Refusal] = []  # the latest
 
-def unsupported(what: str, place: str = "") -> Refusal:
+
+def unsupported(what: str, place: str = "", cure: str = CURE) -> Refusal:
     """The error for something that the model has done at `place`; by default, at the line that is running."""
-    return Refusal(f"engine.schedule=native cannot go on: {what}, at {place or running_line()}", CURE)
+    _made[:] = [Refusal(f"engine.schedule=native cannot go on: {what}, at {place or running_line()}", cure)]
+    return _made[0]
+
+
+@contextmanager
+def never_swallowed() -> Iterator[None]:
+    """A refusal inside the block ends it, even if the user's code has caught it or the compiler has wrapped it."""
+    _made.clear()
+    try:
+        yield
+    finally:
+        if _made:
+            raise Refusal(_made[0].cause, _made.pop().cure)
 
 
 def running_line() -> str:

@@ -14,12 +14,12 @@ from harness.engines.layout import Layout
 from harness.engines.tree import Tree, model_of
 
 FAMILIES = {
-    "transformers": "bert bloom camembert cohere convnext convnextv2 deberta_v2 deit dinov2 distilbert electra falcon "
-    "gemma gemma2 gemma3 gpt2 gpt_bigcode gpt_neo gpt_neox gptj granite llama ministral mistral mixtral modernbert "
-    "mt5 olmo olmo2 olmo3 opt phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe resnet roberta smollm3 stablelm starcoder2 "
-    "swin t5 vit xlm_roberta bart mbart marian pegasus",
-    "timm": "vision_transformer deit convnext efficientnet mobilenetv3 resnet regnet mlp_mixer swin_transformer",
-    "torchvision": "resnet vision_transformer convnext efficientnet mobilenetv2 mobilenetv3 regnet swin_transformer",
+    "transformers": "bart bert bloom camembert cohere deberta_v2 deit dinov2 distilbert electra falcon gemma gemma2 "
+    "gemma3 gpt2 gpt_bigcode gpt_neox gptj granite llama marian mbart ministral mistral mixtral modernbert mt5 olmo "
+    "olmo2 olmo3 opt pegasus phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe roberta smollm3 stablelm starcoder2 t5 vit "
+    "xlm_roberta",
+    "timm": "convnext deit efficientnet mobilenetv3 regnet resnet swin_transformer vision_transformer",
+    "torchvision": "convnext efficientnet mobilenetv2 mobilenetv3 regnet resnet swin_transformer",
 }
 _MODELS = (
     "harness.models.",

@@ -95,8 +95,8 @@ class CollectiveWatch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _COLLECTIVES and not (caller := _caller()).module.startswith(_DRIVERS):
             if func.__name__.startswith("all_gather") and not caller.module.startswith(_TRUSTED):
-                cause = unsupported("an all-gather would take in the padding of a rank with no samples").cause
-                raise Refusal(cause, f"{own_collectives.CURE} Or set engine.schedule=on_demand.")
+                what = "an all-gather would take in the padding of a rank with no samples"
+                raise unsupported(what, cure=f"{own_collectives.CURE} Or set engine.schedule=on_demand.")
             self._report(f"calls {func.__name__}")
         return func(*args, **(kwargs or {}))
 
