@@ -27,10 +27,12 @@ def chats(name="chats.jsonl"):
 
 def give_adapters_values(job):
     """B starts as zeros, with which A would get no gradient."""
-    with torch.no_grad():
-        for number, (name, parameter) in enumerate(job.model.named_parameters()):
-            if "lora_B" in name:
-                parameter.copy_(torch.randn(parameter.shape, generator=torch.Generator().manual_seed(number)) / 5)
+    engine = parts_of(job).engine
+    engine.release()
+    for number, shard in enumerate(engine.shards):
+        if "lora_B" in shard.name:
+            values = torch.randn(shard.shape, generator=torch.Generator().manual_seed(number)) / 5
+            shard.values.copy_(shard.region.take(values))
 
 
 def steps(engine, task="causal_lm", count=2, lora=LORA, **settings):
@@ -81,7 +83,7 @@ def test_losses_and_updates_are_pefts(base):
 
 def test_the_base_is_sharded_in_half_precision_with_no_gradient_or_state(base):
     def run():
-        for engine in ("fairscale-flat", "fsdp1-flat", "fsdp2", "ddp"):
+        for engine in ("fairscale-flat", "fsdp1-flat", "fsdp2", "ddp", "fsdp2-native"):
             matches_peft(engine, 3e-2, precision="bf16")
             parts = parts_of(steps(engine, precision="bf16", optimizer=torch.optim.AdamW)[3])
             frozen = [it for it in parts.engine.shards if "lora_" not in it.name]
@@ -123,7 +125,7 @@ def test_dpo_gives_trls_losses_and_updates_with_either_reference():
     def run(engine):
         return steps(engine, task)[:3], steps(engine, frozen, lora={}, name="other")[:3]
 
-    results = on_ranks(2, lambda: [run("fairscale-flat"), run("fsdp2")])[0]
+    results = on_ranks(2, lambda: [run("fairscale-flat"), run("fsdp2"), run("fsdp2-native")])[0]
     expected = tiny.in_child(lambda: [trls_dpo(results[0][0][0]), trls_dpo(None)])
     for (_, losses, state), (wanted, wanted_state) in (
         pair for it in results for pair in zip(it, expected, strict=True)

@@ -22,7 +22,7 @@ from harness.tasks.distillation import Distillation
 from harness.training.trainer import parts_of
 from tests import reference
 from tests.optim.recipes import refusal_of, run_cases
-from tests.running import ENGINES
+from tests.running import ENGINES, NATIVE
 from tests.tasks import recipes
 from tests.tasks.recipes import Clip, Net, Plain, assert_trained_alike, output_has, plain_loop, points, relay, seeded
 
@@ -340,6 +340,12 @@ CASES = {
     "distillation": distillation_from_a_file_in_bf16,
     "ema-teacher": the_moving_average_teaches,
     "sync-batchnorm": synced_batchnorm_equals_one_process,
+    "native-parts": partial(parts_and_parameters, list(NATIVE), trainer={"micro_batch_size": 2}),
+    "native-contrastive": partial(contrastive_equals_one_process, list(NATIVE)),
+    "native-teacher": partial(a_teacher_is_sharded_and_not_saved, list(NATIVE)[::-1]),
+    "native-distillation": partial(distillation_from_a_file_in_bf16, list(NATIVE)[::-1]),
+    "native-ema-teacher": partial(the_moving_average_teaches, list(NATIVE)),
+    "native-sync-batchnorm": partial(synced_batchnorm_equals_one_process, list(NATIVE)),
     "balanced": partial(class_weights_are_torchs, "balanced", BALANCED),
 }
 ON_TWO_RANKS = {

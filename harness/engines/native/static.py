@@ -66,7 +66,9 @@ def _obstacle_in(module: nn.Module) -> str | None:
     settings = vars(module)
     if any(value for name, value in settings.items() if "layerdrop" in name or "layer_drop" in name):
         return "skips layers at random"
-    if any(settings.get(name) for name in ("gradient_checkpointing", "grad_checkpointing")):
+    if any(
+        value is True for name, value in settings.items() if name.endswith("_checkpointing") and "supports" not in name
+    ):
         return "does its own checkpointing"
     if settings.get("max_norm") is not None or settings.get("sparse"):
         return "renormalises its rows, or has sparse gradients"
