@@ -13,6 +13,7 @@ from fairscale.nn.data_parallel import fully_sharded_data_parallel
 
 from harness.compat import cpu_collectives
 from harness.compat.overlay import Overlay
+from harness.compat.torch_names import all_gather_single, reduce_scatter_single
 
 
 class _CpuStream:
@@ -37,9 +38,8 @@ def install(device_type: str = "cpu") -> None:
     if device_type == "cpu":
         gather, scatter = cpu_collectives.all_gather, cpu_collectives.reduce_scatter
         _stand_in_for_cuda()
-    else:  # torch renamed these again after 2.11
-        gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-        scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+    else:
+        gather, scatter = all_gather_single, reduce_scatter_single
     for module in (fully_sharded_data_parallel, reduce_scatter_bucketer):
         module.dist = Overlay(dist, _all_gather_base=gather, _reduce_scatter_base=scatter)
         module.enable_nccl_base_collectives = True

@@ -24,6 +24,10 @@ foreach_copy_, foreach_lerp_, foreach_mul_ = torch._foreach_copy_, torch._foreac
 foreach_norm = torch._foreach_norm
 flatten_tensors = torch._C._nn.flatten_dense_tensors  # `cat` of the flattened tensors
 
+# torch renamed these after 2.11.
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 NormBase = nn.modules.batchnorm._NormBase  # of the BatchNorm and InstanceNorm classes
 BatchNorm = nn.modules.batchnorm._BatchNorm
 StorageInfo = _StorageInfo  # pickled into every DCP folder, and so part of its file format

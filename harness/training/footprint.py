@@ -112,8 +112,7 @@ def estimate(config: Config, work: Workload) -> Estimate:
     each_pass += inside * sum(
         it.shape.numel() * (step.dtype if it.follows else _kept_as(it)).itemsize for it in teachers
     )
-    reductions = accumulation if step.footprint.gathers else 1
-    traffic = accumulation * each_pass + reductions * 2 * across * 4 * trainable / group + optimizer.traffic
+    traffic = accumulation * each_pass + 2 * across * 4 * trainable / group + optimizer.traffic
     return Estimate(config.engine, total, precision, micro_batch, accumulation, memory, host, traffic)
 
 

@@ -108,7 +108,7 @@ FSDP1 = {
     "root": [
         *("_gradient_predivide_factor", "_gradient_postdivide_factor"),
         *("_all_handles", "_handle", "_device_handle"),
-        *("_unshard_stream", "_pre_unshard_stream", "_post_backward_stream", "_all_reduce_stream"),
+        *("_unshard_stream", "_pre_unshard_stream", "_post_backward_stream"),
     ],
 }
 FSDP2 = {

@@ -40,6 +40,7 @@ class Pass:
     trains: bool
     reduces: bool = False  # otherwise gradients add up on this rank, until a later pass reduces them
     counts: bool = True  # false for padding
+    is_last: bool = False  # of a step's micro-batches
     is_first: bool = False  # of its kind
     in_backward: bool = False
     has_ended: bool = False  # whether the user's code is done
@@ -176,7 +177,7 @@ class OnDemandEngine(Engine):
     def accumulating(self, last: bool, counts: bool = True) -> AbstractContextManager[None]:
         """Collective. Around `loss` and `backward` for one micro-batch, which `counts` unless it is padding."""
         reduces = last or not self._postpones()
-        return self._passing(Pass(True, reduces, counts), ("train", reduces))
+        return self._passing(Pass(True, reduces, counts, last), ("train", reduces))
 
     def loss(self, compute: Callable[[nn.Module], Any]) -> Any:
         """Call `compute(model)` in the job's precision."""

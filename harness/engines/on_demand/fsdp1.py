@@ -6,7 +6,7 @@ uses its private names. tests/compat/test_private_names.py fails when one moves.
 
 import itertools
 import warnings
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingSt
 
 from harness.compat import cpu_collectives
 from harness.compat.host_memory import pinning_optional
+from harness.compat.torch_names import reduce_scatter_single
 from harness.engines import support
 from harness.engines.on_demand.flattening import flat_gradient, split_flat
 from harness.engines.on_demand.gathering import UnitState
@@ -29,12 +30,6 @@ class Fsdp1(ShardedEngine):
 
     root: Any
 
-    @cached_property
-    def _placement(self) -> dict[str, Any]:
-        if self.group_size < self.world.size:
-            return {"sharding_strategy": ShardingStrategy.HYBRID_SHARD, "device_mesh": self.mesh.dp_mesh}
-        return {"sharding_strategy": ShardingStrategy.FULL_SHARD}  # under grad_op, it is asked to free later
-
     def _wrap(self, carrier: Carrier) -> nn.Module:
         mixed = MixedPrecision(self.precision.dtype, reduce_dtype=torch.float32)
         with warnings.catch_warnings():
@@ -45,20 +40,28 @@ class Fsdp1(ShardedEngine):
                 use_orig_params=not support.flattens(self.config),
                 mixed_precision=mixed if self.precision.is_mixed else None,
                 cpu_offload=CPUOffload(self.config.cpu_offload),
-                **self._placement,
+                process_group=self.mesh.group("dp_shard"),
+                sharding_strategy=ShardingStrategy.FULL_SHARD,  # under grad_op, it is asked to free later
             )
 
     def _prepare(self) -> None:
         root = self.root
         with pinning_optional(self.world.device):  # under offload it moves the shards to pinned memory
             runtime._lazy_init(root, root)
-        if self.world.device.type == "cpu" and 1 < self.group_size == self.world.size:
-            root.register_comm_hook(None, _reduce_on_gloo)
+        if self._replicas is not None or (self.world.device.type == "cpu" and self.group_size > 1):
+            root.register_comm_hook(None, self._reduce_scatter)
         # Not only for speed: gloo's own all-gather leaves views of the result with a thread for a while, which would
         # upset the count of the tensors on a gathered storage.
         for handle in root._all_handles if self.world.device.type == "cpu" and self.group_size > 1 else ():
             handle._all_gather_flat_param = partial(_gather_on_gloo, handle.flat_param, handle.process_group)
         self._offsets: dict[UnitState, list[int]] = {}
+
+    def _reduce_scatter(self, _state: None, full: Tensor, shard: Tensor) -> None:
+        (cpu_collectives.reduce_scatter if full.is_cpu else reduce_scatter_single)(
+            shard, full, group=self.root.process_group
+        )
+        if self._replicas is not None:
+            self.all_reduce_across_replicas(shard)
 
     def _list_buffers(self, state: UnitState) -> list[FlatBuffer]:
         handle = state.carrier._handle
@@ -134,13 +137,8 @@ class Fsdp1(ShardedEngine):
         if self.world.device.type == "cuda":
             current = torch.cuda.current_stream()
             current.wait_stream(self.root._post_backward_stream)
-            current.wait_stream(self.root._all_reduce_stream)
             if self.config.cpu_offload:
                 current.synchronize()
-
-
-def _reduce_on_gloo(_state: None, full: Tensor, shard: Tensor) -> None:
-    cpu_collectives.reduce_scatter(shard, full)
 
 
 def _gather_on_gloo(flat: Tensor, group: Any, full: Tensor) -> Tensor:

@@ -35,13 +35,15 @@ class Fsdp2(ShardedEngine):
         half = self.precision.dtype if self.precision.is_mixed else None
         sharded: Any = fully_shard(
             carrier,
-            mesh=self.mesh.dp_mesh,
+            mesh=self.mesh.device_mesh["dp_shard"],
             reshard_after_forward=True,
             mp_policy=MixedPrecisionPolicy(half, reduce_dtype=torch.float32),
             offload_policy=CPUOffloadPolicy(pin_memory=on_cuda) if self.config.cpu_offload else OffloadPolicy(),
         )
         sharded.set_reshard_after_backward(False, recurse=False)
         collectives.configure_fsdp2(sharded, self.world)
+        if self._replicas is not None:
+            sharded.set_all_reduce_hook(self.all_reduce_across_replicas)
         return sharded
 
     def _prepare(self) -> None:

@@ -60,6 +60,15 @@ class Gradients:
                 new = new if new.dim() == 1 and new.is_contiguous() else new.ravel()
                 self._reduced[position] = new if held is None else held.add_(new)
 
+    @property
+    def has_reduced(self) -> bool:
+        """Whether an earlier pass of this step has reduced any gradients."""
+        return any(gradient is not None for gradient in self._reduced)
+
+    def reduced(self, positions: Iterable[int]) -> list[Tensor]:
+        """The sums so far, of those of these buffers that have one."""
+        return [gradient for position in positions if (gradient := self._reduced[position]) is not None]
+
     def take(self) -> list[Tensor | None]:
         """This rank's range of each parameter's gradient; None if it is frozen, or its unit did not run."""
         found: list[Tensor | None] = [None] * self._count

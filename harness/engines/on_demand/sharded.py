@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -25,6 +26,7 @@ from harness.compat.autograd_names import (
     storage_id_of,
     storage_users,
 )
+from harness.compat.torch_names import foreach_copy_
 from harness.distributed.watchdog.stacks import users_line
 from harness.engines.layout import ParamInfo, Unit
 from harness.engines.on_demand.bindings import Binding
@@ -131,6 +133,8 @@ class ShardedEngine(OnDemandEngine):
         return gatherer.using(dict.fromkeys(gatherer.state_of[binding] for binding in sharded))
 
     def _shard(self) -> list[FlatBuffer]:
+        self._replicas = self.mesh.group("dp_replicate") if self.mesh.dims.dp_replicate > 1 else None
+        self._all_reduces_at_once = False  # whether this pass adds up each unit's gradients across the replicas
         order = {module: place for place, module in enumerate(self.tree.modules())}
         self._states: list[UnitState] = []
         units = sorted(self.layout.units, key=lambda unit: order[unit.module])
@@ -252,6 +256,7 @@ class ShardedEngine(OnDemandEngine):
         assert self._pass is not None
         gatherer = self._gatherer
         gatherer.keeps_all = self._gathers_in_place or (self.config.sharding == "grad_op" and self._pass.trains)
+        self._all_reduces_at_once = self._pass.is_last and not self.gradients.has_reduced
         self._wait_for_update()
         if self._viewed_loans and self._pass.trains:
             if not all(loan.expired() for loan in self._viewed_loans) and _SNAPSHOTS not in self.notes:
@@ -377,9 +382,28 @@ class ShardedEngine(OnDemandEngine):
             if self._pass.reduces:
                 self._reduce_pending(state)
         self._collect_reduced()
+        if self._replicas is not None and self._pass.is_last and not self._all_reduces_at_once:
+            for positions in self._positions.values():
+                self._all_reduce_accumulated(self.gradients.reduced(positions))
         note = "ranks run different units; one that skips a unit joins its collective calls, which takes no more memory"
         if self._order.ranks_differ and note not in self.notes:
             self.notes.append(note)
+
+    def all_reduce_across_replicas(self, gradient: Tensor) -> None:
+        """Collective. Under hybrid sharding, the library calls this with each unit's reduce-scattered gradients.
+
+        In a step of several micro-batches it does nothing, and their sum crosses between the machines once, at the end.
+        """
+        if self._all_reduces_at_once:
+            dist.all_reduce(gradient, group=self._replicas)
+            if gradient.is_cuda:  # FSDP2 calls this on another stream than the one that made the tensor
+                gradient.record_stream(torch.cuda.current_stream())
+
+    def _all_reduce_accumulated(self, gradients: list[Tensor]) -> None:
+        if gradients:
+            joined = torch.cat(gradients).to(self.world.device)
+            dist.all_reduce(joined, group=self._replicas)
+            foreach_copy_(gradients, joined.to(gradients[0].device).split([len(gradient) for gradient in gradients]))
 
     def _collect_reduced(self) -> None:
         if self._reducing:
