@@ -1,6 +1,7 @@
 """The one thing that every engine exposes: this rank's region of each parameter, and its values."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,6 +11,8 @@ from torch import Tensor
 from harness.distributed.world import World
 from harness.engines.boxes import Region
 from harness.engines.layout import ParamInfo
+
+_ALIGNMENT = 8  # elements, which are 16 bytes in half precision
 
 
 @dataclass(frozen=True)
@@ -85,15 +88,25 @@ def list_shards(params: list[ParamInfo], buffers: list[FlatBuffer], group_size: 
     return [shards.get(param.index) or Shard(param, Region.whole(param.shape), empty, *replica) for param in params]
 
 
-def slices_of_flat(params: list[ParamInfo], first: int, count: int) -> list[ParamSlice]:
-    """What falls in `count` elements, from `first`, of these parameters laid end to end."""
+def aligned(count: int) -> int:
+    """The room that so many elements get in a flat tensor, as inductor wants each weight at a multiple of 16 bytes."""
+    return -(-count // _ALIGNMENT) * _ALIGNMENT
+
+
+def aligned_offsets(counts: Iterable[int]) -> list[int]:
+    """Where tensors of so many elements start in a flat tensor, and then its length."""
+    return list(itertools.accumulate(map(aligned, counts), initial=0))
+
+
+def slices_of_flat(params: list[ParamInfo], first: int, count: int, pads: bool = False) -> list[ParamSlice]:
+    """What falls in `count` elements, from `first`, of these parameters laid end to end; if it `pads`, aligned."""
     slices, position = [], 0
     for param in params:
         size = param.shape.numel()
         start = min(max(first - position, 0), size)
         stop = min(max(first + count - position, 0), size)
         slices.append(ParamSlice(param, start, position + start - first if stop > start else 0, stop - start))
-        position += size
+        position += aligned(size) if pads else size
     return slices
 
 

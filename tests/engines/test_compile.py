@@ -1,6 +1,7 @@
 """engine.compile: what it reaches, and what it tells."""
 
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from harness import Trainer
 from harness.engines.compilation import outside_units
 from harness.tasks.deferred_logits import SMALLEST_VOCABULARY
 from harness.training.trainer import parts_of
-from tests.running import assert_close, on_ranks
+from tests import toys
+from tests.running import ON_DEMAND, assert_close, on_ranks
 
 
 def recording_graphs():
@@ -117,3 +119,28 @@ def test_layers_beside_the_units_draw_the_random_numbers_of_uncompiled_code():
 
     plain, compiled = on_ranks(1, lambda: (run(False), run(True)), timeout_s=300)[0]
     assert compiled == pytest.approx(plain, rel=1e-5) and len(set(plain)) == 3
+
+
+class Aligned(toys.Lm):
+    def forward(self, tokens):
+        for block in self.blocks:
+            block.up.register_forward_pre_hook(lambda *_, block=block: self.look_at(block))
+        return super().forward(tokens)
+
+    @torch.compiler.disable
+    def look_at(self, block):
+        assert [it.data_ptr() % 16 for it in block.parameters()] == [0] * 8
+
+
+def test_every_weight_starts_at_a_multiple_of_16_bytes_as_inductor_assumes():
+    def run():
+        torch.compile = lambda function, **_: function
+        for engine in (it for name, it in ON_DEMAND.items() if name != "fsdp1-flat"):
+            for precision in ("fp32", "bf16"):
+                task = SimpleNamespace(teacher=Aligned().eval().requires_grad_(False))
+                task.loss = lambda model, batch, task=task: (model(batch[0]) - task.teacher(batch[0])).square().mean()
+                settings = {"engine": engine | {"compile": True}, "precision": precision}
+                job = Trainer(Aligned, task, trainer={"check_first_step": False}, **settings)
+                assert job.step((toys.Tokens(2).inputs,)).loss > 0
+
+    on_ranks(2, run)

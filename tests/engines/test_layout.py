@@ -38,14 +38,14 @@ def test_an_unknown_class_is_refused_with_the_nearest():
         Layout(toys.Lm(), ["Blok"])
 
 
-@given(st.lists(st.integers(0, 9), min_size=1, max_size=6), st.integers(1, 5))
-def test_the_pieces_of_all_ranks_rebuild_each_parameter(sizes, ranks):
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=6), st.integers(1, 5), st.booleans())
+def test_the_pieces_of_all_ranks_rebuild_each_parameter(sizes, ranks, pads):
     entries = [ParamInfo(index, torch.Size([size]), True) for index, size in enumerate(sizes)]
-    flat = [(index, element) for index, size in enumerate(sizes) for element in range(size)]
+    flat = [(index, element) for index, size in enumerate(sizes) for element in range(size + pads * (-size % 8))]
     count, seen = -(-len(flat) // ranks), []
     for rank in range(ranks):
-        for piece in slices_of_flat(entries, rank * count, count):
+        for piece in slices_of_flat(entries, rank * count, count, pads):
             own = flat[rank * count :][piece.offset : piece.offset + piece.length]
             assert own == [(piece.param.index, piece.start + step) for step in range(piece.length)]
             seen += own
-    assert seen == flat
+    assert seen == [(index, element) for index, element in flat if element < sizes[index]]

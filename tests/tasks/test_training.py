@@ -121,7 +121,11 @@ def a_teacher_is_sharded_and_not_saved(engines=recipes.RELAY, tolerance=2e-5):
     assert not any(module.training for module in job.task.teacher.modules())
     assert not [key for key in DcpFolder(job.path).shapes if "teacher" in key]
     held = sum(it.values.numel() for it in parts_of(job).engine.shards if it.param.teacher)
-    assert held <= sum(it.numel() for it in model.parameters()) / parts_of(job).engine.group_size + 3
+    ranks, weights = parts_of(job).engine.group_size, list(trained_teacher().parameters())
+    if parts_of(job).engine.schedule == "native":  # FSDP2 gives a rank whole rows
+        assert held <= sum(it.chunk(ranks)[0].numel() for it in weights)
+    else:
+        assert held <= sum(it.numel() for it in model.parameters()) / ranks + 3
     with output_has("task.teacher does NOT have the weights"):
         recipes.trainer("ddp", Taught(seeded(4, recipes.with_batchnorm).eval())).load(job.path)
 

@@ -4,7 +4,6 @@ fairscale is frozen at 0.4.13, and has no public way to reach a rank's shard, or
 hooks, so this file uses its private names. tests/compat/test_private_names.py fails when one moves.
 """
 
-import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,7 +21,7 @@ from harness.engines import support
 from harness.engines.on_demand.flattening import flat_gradient, split_flat
 from harness.engines.on_demand.gathering import UnitState
 from harness.engines.on_demand.sharded import Carrier, ShardedEngine
-from harness.engines.shards import FlatBuffer, slices_of_flat, take_grad
+from harness.engines.shards import FlatBuffer, aligned, aligned_offsets, slices_of_flat, take_grad
 
 _WORTH_A_GATHER = 2**19  # elements
 
@@ -36,8 +35,12 @@ class Fairscale(ShardedEngine):
     def _wrap(self, carrier: Carrier) -> nn.Module:
         fairscale_patches.install(self.world.device.type)
         self._flattens = support.flattens(self.config)
-        for parameter in carrier.parameters(recurse=False) if self.config.cpu_offload else []:
-            parameter.data = parameter.data.cpu()
+        for parameter in carrier.parameters(recurse=False):
+            if self._flattens:
+                padding = aligned(parameter.numel()) - parameter.numel()
+                parameter.data = nn.functional.pad(parameter.data.view(-1), (0, padding)) if padding else parameter.data
+            if self.config.cpu_offload:
+                parameter.data = parameter.data.cpu()
         return _Wrapper(
             carrier,
             process_group=dist.group.WORLD,
@@ -60,8 +63,7 @@ class Fairscale(ShardedEngine):
             if not self._flattens:
                 wrapper._reducer = _UnitReducer()
         self._offsets = {
-            state: list(itertools.accumulate((it.info.shape.numel() for it in state.bindings), initial=0))[:-1]
-            for state in self._states
+            state: aligned_offsets(it.info.shape.numel() for it in state.bindings)[:-1] for state in self._states
         }
 
     def _list_buffers(self, state: UnitState) -> list[FlatBuffer]:
@@ -69,7 +71,7 @@ class Fairscale(ShardedEngine):
         for position, parameter in enumerate(state.carrier.params):
             values = parameter._fp32_shard.view(-1)
             held = params if self._flattens else [params[position]]
-            slices = slices_of_flat(held, self.world.rank * values.numel(), values.numel())
+            slices = slices_of_flat(held, self.world.rank * values.numel(), values.numel(), pads=True)
             buffers.append(FlatBuffer(values, slices, partial(_take, parameter)))
         return buffers
 

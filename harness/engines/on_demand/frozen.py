@@ -4,7 +4,6 @@ The libraries keep fp32 shards and reduce gradients, and these need neither. So 
 any type, and in whatever ranges it is told: those of a moving average are the ranges that a library gave the model.
 """
 
-import itertools
 from typing import Any
 
 import torch.distributed as dist
@@ -13,7 +12,7 @@ from torch import Tensor
 from harness.compat import cpu_collectives
 from harness.compat.torch_names import foreach_copy_
 from harness.engines.layout import ParamInfo
-from harness.engines.shards import FlatBuffer, ParamSlice, slices_of_flat
+from harness.engines.shards import FlatBuffer, ParamSlice, aligned, aligned_offsets, slices_of_flat
 
 
 class FrozenUnit:
@@ -24,15 +23,15 @@ class FrozenUnit:
     ) -> None:
         """`kept` and `gathered` give a type and a device each. `ranges` has each rank's starts and lengths."""
         self._params, self._group = [it.param for it in slices], group
-        self._sizes = [param.shape.numel() for param in self._params]
-        width = max(sum(length for _, length in own) for own in ranges)
+        *self._offsets, length = aligned_offsets(param.shape.numel() for param in self._params)
+        width = max(aligned_offsets(count for _, count in own)[-1] for own in ranges)
         self._shard = kept.new_zeros(width)
-        offsets = itertools.accumulate((it.length for it in slices), initial=0)
+        offsets = aligned_offsets(it.length for it in slices)
         own = [ParamSlice(it.param, it.start, offset, it.length) for it, offset in zip(slices, offsets, strict=False)]
         self.buffer = FlatBuffer(self._shard, own, lambda: None)
         self._is_whole = len(ranges) == 1 and (kept.dtype, kept.device) == (gathered.dtype, gathered.device)
-        self._full = self._shard if self._is_whole else gathered.new_empty(sum(self._sizes))
-        self._moves = _moves(self._sizes, ranges, width)
+        self._full = self._shard if self._is_whole else gathered.new_empty(length)
+        self._moves = _moves(self._offsets, ranges, width)
         self._arriving: tuple[Tensor, Any] | None = None
         self.free(None)
 
@@ -62,7 +61,8 @@ class FrozenUnit:
 
     def split(self, _state: Any, buffers: list[Tensor]) -> list[Tensor]:
         """A view of that tensor for each parameter."""
-        return [it.view(param.shape) for it, param in zip(buffers[0].split(self._sizes), self._params, strict=True)]
+        pairs = zip(self._offsets, self._params, strict=True)
+        return [buffers[0].narrow(0, offset, param.shape.numel()).view(param.shape) for offset, param in pairs]
 
     def free(self, _carrier: Any) -> None:
         """Shrink the gathered tensor's storage."""
@@ -80,16 +80,16 @@ def even_slices(params: list[ParamInfo], rank: int, ranks: int) -> list[ParamSli
     return slices_of_flat(params, rank * count, count)
 
 
-def _moves(sizes: list[int], ranges: list[list[tuple[int, int]]], width: int) -> list[tuple[int, int, int]]:
+def _moves(offsets: list[int], ranges: list[list[tuple[int, int]]], width: int) -> list[tuple[int, int, int]]:
     """The copies from the ranks' padded shards to the whole: target, source and length. Neighbours are joined."""
     moves: list[tuple[int, int, int]] = []
     for rank, own in enumerate(ranges):
         source = rank * width
-        for first, (start, length) in zip(itertools.accumulate(sizes, initial=0), own, strict=False):
+        for first, (start, length) in zip(offsets, own, strict=True):
             last_target, last_source, last_length = moves[-1] if moves else (-1, -1, 0)
             if (last_target + last_length, last_source + last_length) == (first + start, source):
                 moves[-1] = (last_target, last_source, last_length + length)
             elif length:
                 moves.append((first + start, source, length))
-            source += length
+            source += aligned(length)
     return moves
