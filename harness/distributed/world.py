@@ -14,6 +14,7 @@ from harness import pulse
 from harness.compat import cpu_collectives, local_pipes
 from harness.config.schema import LaunchConfig
 from harness.distributed.mesh import Mesh, ParallelDims
+from harness.distributed.polling import Poller
 from harness.distributed.stopping import StopPoints
 from harness.distributed.store import StoreClient
 from harness.distributed.watchdog import notices, stacks
@@ -35,6 +36,7 @@ class World:
     local_size: int
     device: torch.device
     store: StoreClient
+    poller: Poller
     stop_points: StopPoints
     launch: LaunchConfig
     tp_size: int = 1  # how many neighbouring ranks work on the same samples
@@ -44,7 +46,6 @@ class World:
     finishers: list[Callable[[], None]] = field(default_factory=list)  # run, last first, when the job's function ends
     _meshes: dict[ParallelDims, Mesh] = field(default_factory=dict)
     _passed_barriers: list[str] = field(default_factory=list)  # the key of the last one
-    _passed_polls: list[str] = field(default_factory=list)  # of the last two
 
     @property
     def is_main(self) -> bool:
@@ -95,34 +96,11 @@ class World:
     def poll(self, action: str, value: T, usual: T | None = None) -> list[T]:
         """Collective. The different values among those of all ranks, in one order. No rank waits for its device.
 
-        It costs the store a few requests a rank, and the least if all ranks have the `usual` value. On one
-        machine it then costs none.
+        If all ranks have the `usual` value, it costs the store a few requests for each machine, and none if there is
+        only one machine.
         """
         number = pulse.announce(action)
-        if self.size == 1:
-            return [value]
-        key, is_unusual = f"poll/{number}", value != usual
-        if self.pipes:
-            own = b"" if is_unusual else key.encode()
-            if set(self.pipes.exchange(own)) == {key.encode()}:
-                return [value]
-        if is_unusual or not self._passed_polls:  # reading a ballot that was never cast would wait for it
-            self.store.post(f"ballot/{self.rank}", (number, value))
-        unusual, arrived = divmod(self.store.count(key, 1 + (self.size + 1) * is_unusual), self.size + 1)
-        # The first to arrive has time to tidy up. Every rank has left the poll before the last.
-        for old in self._passed_polls[-2:-1] if arrived == 1 else ():
-            self.store.delete(old)
-            self.store.delete(old + "/all")
-        if arrived < self.size:
-            values = self.store.wait_for(key + "/all")
-        else:
-            ballots = (
-                self.store.wait_for_many(f"ballot/{rank}" for rank in range(self.size)) if unusual else [(None, None)]
-            )
-            values = list(dict.fromkeys(it if cast_at == number else usual for cast_at, it in ballots))
-            self.store.post(key + "/all", values)
-        self._passed_polls[:] = [*self._passed_polls[-1:], key]
-        return values
+        return [value] if self.size == 1 else self.poller.poll(number, value, usual)
 
     def gather(self, value: T) -> list[T]:
         """Collective. Every rank's value, on every rank."""

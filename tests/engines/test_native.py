@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from harness import Refusal, Trainer
+from harness.distributed.polling import Machine
 from harness.distributed.store import StoreClient
 from harness.engines.layout import Layout
 from harness.engines.native import static
@@ -147,8 +148,7 @@ def test_it_runs_on_torchs_own_classes_patches_nothing_and_sends_no_vote():
             """With no pipes, as between machines."""
             requests.clear()
             with pytest.MonkeyPatch.context() as patch:
-                patch.setitem(vars(parts_of(job).engine.world), "pipes", None)
-                patch.setitem(vars(parts_of(job).engine.world), "machine", None)
+                patch.setattr(parts_of(job).engine.world.poller, "_machine", Machine((job.rank,)))
                 patch.setattr(StoreClient, "count", lambda *given: requests.update("n") or count(*given))
                 action()
             return requests["n"]

@@ -24,6 +24,7 @@ from harness.config.schema import LaunchConfig
 from harness.distributed import environment, failure, signals
 from harness.distributed.launch import devices
 from harness.distributed.link import Link, Message
+from harness.distributed.polling import Machine, Poller
 from harness.distributed.stopping import StopPoints
 from harness.distributed.store import FOREVER, Address, StoreClient
 from harness.distributed.watchdog import gpu, stacks
@@ -87,9 +88,7 @@ def join(spec: RankSpec, stop_points: StopPoints) -> World:
         device_id=device if device.type == "cuda" else None,
     )
     cpu_collectives.calm_threads()
-    keys, pipes = (f"pipes/{number}" for number in itertools.count()), None
-    if spec.size == spec.local_size:
-        pipes = local_pipes.connect(spec.rank, spec.size, lambda it: store.gather(next(keys), spec.rank, spec.size, it))
+    machine = _connect_machine(spec, store)
     return World(
         rank=spec.rank,
         size=spec.size,
@@ -97,12 +96,24 @@ def join(spec: RankSpec, stop_points: StopPoints) -> World:
         local_size=spec.local_size,
         device=device,
         store=store,
+        poller=Poller(store, spec.rank, spec.size, machine),
         stop_points=stop_points,
         launch=spec.config,
         attempt=spec.attempt,
         notes=notes,
-        pipes=pipes,
+        pipes=machine.pipes if len(machine.ranks) == spec.size else None,
     )
+
+
+def _connect_machine(spec: RankSpec, store: StoreClient) -> Machine:
+    """Collective. Open pipes between the ranks that run on this machine."""
+    machines: list[Any] = [None] * spec.size
+    if spec.size > spec.local_size:
+        dist.all_gather_object(machines, environment.machine_id())
+    ranks = tuple(rank for rank, machine in enumerate(machines) if machine == machines[spec.rank])
+    place, keys = ranks.index(spec.rank), (f"pipes/{ranks[0]}/{number}" for number in itertools.count())
+    pipes = local_pipes.connect(place, len(ranks), lambda value: store.gather(next(keys), place, len(ranks), value))
+    return Machine(ranks, pipes) if pipes else Machine((spec.rank,))
 
 
 def run_rank(
