@@ -30,9 +30,7 @@ class Support:
 ENGINES = {
     "fsdp2": Support(runs_natively=True, footprint=Footprint(gradient_copies=1.5)),
     "fsdp1": Support(flattens=True),
-    "fairscale": Support(
-        ("full", "grad_op"), flattens=True, has_scaler=True, footprint=Footprint(gather_copies=0.0, gradient_copies=1.5)
-    ),
+    "fairscale": Support(("full", "grad_op"), flattens=True, has_scaler=True, footprint=Footprint(gradient_copies=1.5)),
     "ddp": Support(("full",), offloads=False, runs_natively=True, footprint=Footprint(gathers=False)),
 }
 

@@ -4,6 +4,7 @@ fairscale is frozen at 0.4.13, and has no public way to reach a rank's shard, or
 hooks, so this file uses its private names. tests/compat/test_private_names.py fails when one moves.
 """
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -24,12 +25,12 @@ from harness.engines.on_demand.sharded import Carrier, ShardedEngine
 from harness.engines.shards import FlatBuffer, aligned, aligned_offsets, slices_of_flat, take_grad
 
 _WORTH_A_GATHER = 2**19  # elements
+_MOST_IN_FLIGHT = 2  # as under FSDP1's limit_all_gathers
 
 
 class Fairscale(ShardedEngine):
     """The engine on fairscale's FSDP."""
 
-    prefetches = False
     root: Any
 
     def _wrap(self, carrier: Carrier) -> nn.Module:
@@ -56,6 +57,7 @@ class Fairscale(ShardedEngine):
         )
 
     def _prepare(self) -> None:
+        self._freed: deque[torch.cuda.Event] = deque(maxlen=_MOST_IN_FLIGHT)
         for wrapper in library.get_fsdp_instances(self.root):  # the root first
             with pinning_optional(self.world.device):  # under offload it moves the shards to pinned memory
                 wrapper._lazy_init()
@@ -79,11 +81,15 @@ class Fairscale(ShardedEngine):
         self.root._wait_for_previous_optim_step()
 
     def start_gather(self, carrier: Any) -> None:
-        """Collective. On the library's own stream, which the current one then waits for."""
-        carrier._rebuild_full_params()
+        """Collective. On the library's own stream, and with at most two freed units whose work is still queued."""
+        if len(self._freed) >= _MOST_IN_FLIGHT:
+            self._freed.popleft().synchronize()
+        with library.torch.cuda.stream(carrier._streams["all_gather"]):  # or it would make the current stream wait
+            carrier._rebuild_full_params()
 
     def finish_gather(self, carrier: Any) -> list[Tensor]:
         """The flat parameter, or one tensor for each parameter."""
+        library.torch.cuda.current_stream().wait_stream(carrier._streams["all_gather"])
         gathered = [parameter.data for parameter in carrier.params]
         carrier._use_fp32_param_shard()
         return gathered
@@ -97,6 +103,10 @@ class Fairscale(ShardedEngine):
     def free(self, carrier: Any) -> None:
         """Shrink the gathered tensors' storage."""
         carrier._free_full_params()
+        if self.world.device.type == "cuda" and (self.world.size > 1 or self.precision.is_mixed):
+            # The allocator reuses that memory only once the GPU has come this far. A host that ran on without limit
+            # would meanwhile allocate memory for one unit after another.
+            self._freed.append(torch.cuda.current_stream().record_event())
 
     def gather_targets(self, carrier: Any) -> list[Tensor]:
         """The library's own tensors on that storage."""

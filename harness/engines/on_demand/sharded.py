@@ -64,7 +64,6 @@ class ShardedEngine(OnDemandEngine):
     """An engine whose ranks each hold a part of every unit."""
 
     copies_on_one_rank = False  # whether the library gathers into new memory even when the shard is the whole
-    prefetches = True  # whether the library can start a gather and wait for it later
 
     @abstractmethod
     def _wrap(self, carrier: Carrier) -> nn.Module:
@@ -154,7 +153,7 @@ class ShardedEngine(OnDemandEngine):
         self._add_frozen(sorted(frozen, key=lambda unit: unit.is_teachers), buffers)
         self._roots = [state for state in self._states if not state.unit.path]  # gathered for the whole of each pass
         on_cuda = self.world.device.type == "cuda"  # a CPU rank's calls block, so a prefetch would only take memory
-        self._gatherer = Gatherer(self, self._states, self.prefetches and on_cuda)
+        self._gatherer = Gatherer(self, self._states, prefetches=on_cuda)
         self._state_of_module = {state.unit.module: state for state in self._states if state not in self._roots}
         # It looks at its first layer's weights to choose a path, on which it gives other values at padded positions.
         for encoder in (module for module in order if isinstance(module, nn.TransformerEncoder)):
