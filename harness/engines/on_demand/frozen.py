@@ -4,13 +4,14 @@ The libraries keep fp32 shards and reduce gradients, and these need neither. So 
 any type, and in whatever ranges it is told: those of a moving average are the ranges that a library gave the model.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
-import torch.distributed as dist
+import torch
 from torch import Tensor
 
 from harness.compat import cpu_collectives
-from harness.compat.torch_names import foreach_copy_
+from harness.compat.torch_names import all_gather_single, foreach_copy_
 from harness.engines.layout import ParamInfo
 from harness.engines.shards import FlatBuffer, ParamSlice, aligned, aligned_offsets, slices_of_flat
 
@@ -19,13 +20,23 @@ class FrozenUnit:
     """Collective, within the ranks of `group`. It gathers and frees as an engine does for a library's carrier."""
 
     def __init__(
-        self, slices: list[ParamSlice], kept: Tensor, gathered: Tensor, group: Any, ranges: list[list[tuple[int, int]]]
+        self,
+        slices: list[ParamSlice],
+        kept: Tensor,
+        gathered: Tensor,
+        group: Any,
+        ranges: list[list[tuple[int, int]]],
+        copy_stream: torch.cuda.Stream | None,
     ) -> None:
-        """`kept` and `gathered` give a type and a device each. `ranges` has each rank's starts and lengths."""
+        """`kept` and `gathered` give a type and a device each. `ranges` has each rank's starts and lengths.
+
+        A shard that is offloaded from a GPU is pinned, and goes there on the `copy_stream`.
+        """
+        self._copy_stream = copy_stream
         self._params, self._group = [it.param for it in slices], group
         *self._offsets, length = aligned_offsets(param.shape.numel() for param in self._params)
         width = max(aligned_offsets(count for _, count in own)[-1] for own in ranges)
-        self._shard = kept.new_zeros(width)
+        self._shard = kept.new_zeros(width, pin_memory=copy_stream is not None)
         offsets = aligned_offsets(it.length for it in slices)
         own = [ParamSlice(it.param, it.start, offset, it.length) for it, offset in zip(slices, offsets, strict=False)]
         self.buffer = FlatBuffer(self._shard, own, lambda: None)
@@ -39,13 +50,14 @@ class FrozenUnit:
         """Collective. On CUDA it goes on beside the current stream."""
         if self._is_whole:
             return
-        piece, ranks, work = self._shard.to(self._full.device, self._full.dtype), self._group.size(), None
-        pieces = piece.new_empty(ranks * len(piece)) if ranks > 1 else piece
-        if ranks > 1 and piece.is_cpu:
-            cpu_collectives.all_gather(pieces, piece, self._group)
-        elif ranks > 1:
-            gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed after torch 2.11
-            work = gather(pieces, piece, self._group, async_op=True)
+        with torch.cuda.stream(self._copy_stream) if self._copy_stream else nullcontext():
+            piece = self._shard.to(self._full.device, non_blocking=True).to(self._full.dtype)
+            ranks, work = self._group.size(), None
+            pieces = piece.new_empty(ranks * len(piece)) if ranks > 1 else piece
+            if ranks > 1 and piece.is_cpu:
+                cpu_collectives.all_gather(pieces, piece, self._group)
+            elif ranks > 1:
+                work = all_gather_single(pieces, piece, self._group, async_op=True)
         self._arriving = pieces, work
 
     def finish_gather(self, _carrier: Any) -> list[Tensor]:
@@ -54,6 +66,9 @@ class FrozenUnit:
             (pieces, work), self._arriving = self._arriving, None
             if work is not None:
                 work.wait()
+            if self._copy_stream:
+                torch.cuda.current_stream().wait_stream(self._copy_stream)
+                pieces.record_stream(torch.cuda.current_stream())
             self._full.untyped_storage().resize_(self._full.nbytes)
             sources = [pieces.narrow(0, source, length) for _, source, length in self._moves]
             foreach_copy_([self._full.narrow(0, target, length) for target, _, length in self._moves], sources)

@@ -177,6 +177,7 @@ class ShardedEngine(OnDemandEngine):
             return
         world, size = self.world, self.group_size
         group = self.mesh.group("dp_shard")
+        copy_stream = torch.cuda.Stream() if self.config.cpu_offload and world.device.type == "cuda" else None
         held = {part.param.index: part for buffer in buffers for part in buffer.slices}
         for unit in units:
             bindings = [self.bindings[param.index] for param in unit.params if param.shape.numel()]
@@ -191,7 +192,7 @@ class ShardedEngine(OnDemandEngine):
                 kept = torch.empty(0, dtype=dtype, device="cpu" if self.config.cpu_offload else world.device)
                 gathered = kept.to(world.device, self.precision.dtype if teacher.follows_ema else dtype)
                 ranges = world.gather([(it.start, it.length) for it in slices])[:size]
-                frozen = FrozenUnit(slices, kept, gathered, group, ranges)
+                frozen = FrozenUnit(slices, kept, gathered, group, ranges, copy_stream)
                 for binding, part in zip(bindings, frozen.buffer.slices, strict=True):
                     if not (old := binding.values).is_meta:
                         values = old.reshape(-1).narrow(0, part.start, part.length)
