@@ -70,7 +70,7 @@ class LaunchConfig:
     timeout_s: float = setting(300.0, "How long a rank may make no progress.", above=0)
     max_restarts: int = setting(0, "Restarts from the last checkpoint after a crash or hang.", least=0)
     threads: int | None = setting(
-        None, "Threads per rank. Null: `OMP_NUM_THREADS`, or its share of the cores.", least=1
+        None, "Threads per rank. Null: your `OMP_NUM_THREADS` (not torchrun's), or its share of the cores.", least=1
     )
     jobs: int = setting(1, "Jobs of a sweep that run at once, each on its own GPUs or cores.", least=1)
     in_process: bool = setting(False, "Run one rank in the calling process, with no watchdog, for a debugger.")

@@ -110,6 +110,18 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def chosen_threads() -> int | None:
+    """The user's OMP_NUM_THREADS. torchrun sets that to 1 where it is not set, which is nobody's choice."""
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    if threads == "1" and "TORCHELASTIC_RUN_ID" in os.environ:
+        with contextlib.suppress(psutil.Error):
+            # The nearest process that torchrun has not started is torchrun. This is its environment at its start.
+            environments = (parent.environ() for parent in psutil.Process().parents())
+            torchruns = next((it for it in environments if "TORCHELASTIC_RUN_ID" not in it), {})
+            threads = torchruns.get("OMP_NUM_THREADS", "")
+    return int(threads) if threads.isdigit() else None
+
+
 def cores_per_rank(local_size: int) -> int:
     """A rank's share of the cores. Slurm has already divided them if it binds each task to its own."""
     env = os.environ

@@ -123,3 +123,15 @@ def test_a_task_with_a_machine_to_itself_takes_all_its_gpus(machines, told_local
 
 def test_torchruns_one_rank_stays_one_rank():
     assert divide_ranks([(RankInfo(0, 1, 0, 1, "", 0, is_one_rank=True), "host", 8)])[0].size == 1
+
+
+@pytest.mark.parametrize(("users", "chosen"), [({}, "None"), ({"OMP_NUM_THREADS": "1"}, "1")], ids=["unset", "set"])
+def test_torchruns_own_thread_count_is_not_taken_for_the_users(users, chosen):
+    Path("threads.py").write_text(
+        "import os\nfrom harness.distributed.environment import chosen_threads\n"
+        "open('threads-' + os.environ['RANK'], 'w').write(f'{os.environ[\"OMP_NUM_THREADS\"]} {chosen_threads()}')"
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"} | users
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    subprocess.run([*torchrun, "threads.py"], env=environment | {"PYTHONPATH": str(ROOT)}, check=True)
+    assert [Path(f"threads-{rank}").read_text() for rank in "01"] == [f"1 {chosen}"] * 2

@@ -48,7 +48,6 @@ def run(
     pool would hang a fork. `on_failure` is given the error and the step that the ranks had reached.
     """
     device_type, share = devices.place(config).device_type, cluster.share
-    threads = os.environ.get("OMP_NUM_THREADS", "")
     first = RankSpec(
         address=cluster.address,
         rank=share.ranks[0],
@@ -58,7 +57,7 @@ def run(
         attempt=0,
         device_type=device_type,
         backend=backend(device_type, offloads),
-        threads=config.threads or int(threads.isdigit() and threads) or environment.cores_per_rank(share.local_size),
+        threads=config.threads or environment.chosen_threads() or environment.cores_per_rank(share.local_size),
         config=config,
         log_file=log_folder,
         captures_output=captures_output,
