@@ -3,6 +3,7 @@
 import errno
 import re
 import socket
+from pathlib import Path
 
 from harness import pulse
 from harness.distributed import limits
@@ -12,7 +13,7 @@ from harness.errors import Crash, HarnessError
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|std::bad_alloc", re.IGNORECASE)
 _PEER_GONE = re.compile(
     r"gloo/.*(Connection|Broken pipe|Read error|Timed out)|Connection (closed|reset) by peer"
-    r"|NCCL.*(remote process|aborted)|Failed to recv, got 0 bytes"
+    r"|NCCL.*(remote process|aborted)|Failed to recv, got 0 bytes|nccl(Remote|System)Error"
 )
 MEMORY_ADVICE = (
     "To use less memory, try in this order: a smaller trainer.micro_batch_size, "
@@ -48,3 +49,8 @@ def _cure_for(error: BaseException) -> str:
 def is_echo(error: BaseException) -> bool:
     """Whether the error says only that another rank went away."""
     return isinstance(error, RuntimeError) and _PEER_GONE.search(str(error)) is not None
+
+
+def aborted_for_a_peer(log_file: Path) -> bool:
+    """Whether NCCL's watchdog has ended a rank because another went away, as the end of the rank's log shows."""
+    return _PEER_GONE.search(stacks.end_of_log(log_file)) is not None

@@ -1,6 +1,9 @@
 """The watchdog at the scale of a cluster, and ranks that are slow. Supervisors are real; their ranks are scripted."""
 
+import os
 import random
+import re
+import signal
 import time
 from collections import Counter
 
@@ -13,7 +16,8 @@ from harness.distributed.watchdog import notices, stacks, stragglers
 from harness.distributed.watchdog.beat import Beat
 from harness.distributed.watchdog.judge import Watchdog
 from tests import toys
-from tests.running import summary, train
+from tests.distributed.test_launchers import as_srun_tasks
+from tests.running import TOY, summary, train
 
 TIMEOUT_S, TICK_S = 10.0, 0.25
 
@@ -121,3 +125,28 @@ def test_a_rank_that_is_persistently_slower_is_named_once():
     output = train("run", *settings, "launch.nproc=3", "trainer.max_steps=200", "trainer.val_every=999")
     assert output.count("warning: rank 2 on") == output.count("persistently slower") == 1
     assert summary("run")["status"] == "finished"
+
+
+class AbortsAsNcclDoes(toys.Lm):
+    """Rank 1's machine dies in its third forward. NCCL's watchdog then ends the healthy rank 0."""
+
+    calls = 0
+
+    def forward(self, tokens):
+        self.calls += 1
+        if self.calls == 3:
+            time.sleep(1.5)  # for its last heartbeat to reach the store
+            if dist.get_rank() == 1:
+                os.killpg(0, signal.SIGKILL)
+            print("watchdog thread terminated with exception: NCCL error: remote process exited or there was a network")
+            print("ncclRemoteError: A call failed possibly due to a network error", flush=True)
+            os.abort()
+        return super().forward(tokens)
+
+
+def test_a_dead_machine_is_named_and_not_the_healthy_rank_that_nccl_aborts():
+    flags = [f"model._target_={__name__}.AbortsAsNcclDoes", "trainer.check_first_step=false", "hydra.run.dir=run"]
+    healthy, dead = as_srun_tasks(*[["train", *TOY, *flags]] * 2)
+    dead.wait(-signal.SIGKILL)
+    output = healthy.wait(1)
+    assert re.search(r"rank 1 on \S+ at step 3 \(forward\) went silent", output) and "SIGABRT" not in output, output

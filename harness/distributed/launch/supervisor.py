@@ -15,7 +15,7 @@ import psutil
 
 from harness import pulse
 from harness.compat import interpreter
-from harness.distributed.failure import MEMORY_ADVICE
+from harness.distributed.failure import MEMORY_ADVICE, aborted_for_a_peer
 from harness.distributed.launch import rank
 from harness.distributed.launch.rank import RankSpec
 from harness.distributed.link import Link, Message
@@ -26,7 +26,7 @@ from harness.errors import Crash, HarnessError
 
 _POLL_S = 0.05
 _EXIT_GRACE_S = 5.0  # for the exit handlers of a failed job's ranks
-_REPORTED_AS = {Message.FAILURE: notices.FAILURE, Message.ECHO: notices.ECHO, Message.SIGNAL: notices.STOP_SIGNAL}
+_REPORTED_AS = {Message.FAILURE: notices.FAILURE, Message.SIGNAL: notices.STOP_SIGNAL}
 
 
 class _Child:
@@ -158,12 +158,17 @@ class Attempt:
                 elif message is Message.RESULT:
                     self.results[number] = pickle.loads(value)
                     self._monitor.forget(number)
+                elif message is Message.ECHO:
+                    self._monitor.post_echo(number, value)
                 else:
                     self._post(_REPORTED_AS[message], value)
                 child.has_reported |= message in (Message.RESULT, Message.FAILURE, Message.ECHO)
         if status is not None and not child.has_reported:
             child.has_reported = True
-            self._post(notices.FAILURE, child.death(status))
+            if status == -signal.SIGABRT and aborted_for_a_peer(child.spec.log_file):
+                self._monitor.post_echo(number, child.death(status))
+            else:
+                self._post(notices.FAILURE, child.death(status))
 
     def _post(self, key: str, value: Any) -> None:
         if key == notices.FAILURE:

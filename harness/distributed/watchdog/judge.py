@@ -35,13 +35,22 @@ class Watchdog:
         self._judge_token: int | None = None  # the judge posts a new one at each reading
         self._judge_silent_s = 0.0
 
-    def check(self, elapsed_s: float, own_beats: Mapping[int, Beat], running: list[int]) -> Crash | None:
-        """Take in the own ranks' latest heartbeats. `running` are those that have not finished."""
+    def check(
+        self, elapsed_s: float, own_beats: Mapping[int, Beat], running: list[int], has_lost_peer: bool = False
+    ) -> Crash | None:
+        """Take in the own ranks' latest heartbeats. `running` are those that have not finished.
+
+        Once some rank `has_lost_peer`, a rank on another machine that falls silent is named without the timeout.
+        """
         self._hear({rank: own_beats.get(rank) for rank in self._own}, elapsed_s)
-        stalled = any(self._idle_s(rank) > min(2.0, self._timeout_s / 2) for rank in running)
+        stalled = has_lost_peer or any(self._idle_s(rank) > min(2.0, self._timeout_s / 2) for rank in running)
         self._since_exchange_s += elapsed_s
         if len(self._own) < self._size and self._since_exchange_s >= _EXCHANGE_S:
             self._exchange(stalled)
+        others = (rank for rank in range(self._size) if rank not in self._own) if has_lost_peer and self._judges else ()
+        if silent := [rank for rank in others if self._silent_s[rank] >= _SILENT_S]:
+            lines = [self._describe_stuck(rank) for rank in silent[:3]]
+            return Crash("\n".join(lines), "Check that machine, or leave it out; then go on with resume=auto.")
         if stuck := [rank for rank in running if self._overdue(rank) and not self._waits(rank)]:
             self._hear_others(0.0)
             return self._report(stuck)

@@ -4,15 +4,17 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from harness.distributed.store import StoreClient
 from harness.distributed.watchdog import notices, stragglers
 from harness.distributed.watchdog.beat import INTERVAL_S, Beat
 from harness.distributed.watchdog.judge import Watchdog
-from harness.errors import Crash
+from harness.errors import Crash, HarnessError
 
 _ECHO_GRACE_S = 3.0  # how long "connection closed" waits for the error that caused it
+_SILENCE_GRACE_S = 6.0  # how much longer, where another machine may have died: the judge needs that to find it
 _COMPARE_EVERY_S = 2.0  # how often rank 0's supervisor looks for a slow rank
 
 
@@ -41,6 +43,7 @@ class Monitor(threading.Thread):
         self._running = list(own)
         self._errands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._echo_s = self._since_comparison_s = 0.0
+        self._echoed: list[int] = []  # the own ranks that have ended only because another went away
         self._stragglers: set[int] = set()
 
     def hear(self, rank: int, beat: Beat) -> None:
@@ -54,6 +57,11 @@ class Monitor(threading.Thread):
     def post_first(self, key: str, value: object) -> None:
         """Set one of the notices, unless another supervisor was first."""
         self._errands.put(partial(self._store.swap, key, None, value))
+
+    def post_echo(self, rank: int, error: HarnessError) -> None:
+        """Report that an own rank has ended because another went away. It is the cause only if no other is found."""
+        self._echoed.append(rank)
+        self.post_first(notices.ECHO, error)
 
     def propose_stop_point(self, rank: int, point: int) -> None:
         """Report where a rank is held. Whoever reports the last one posts the largest, as the decision."""
@@ -93,9 +101,12 @@ class Monitor(threading.Thread):
     def _check(self, elapsed_s: float) -> None:
         if self.notices.failure is not None:
             return
-        found = self._watchdog.check(elapsed_s, self._beats, self._running)
+        for rank in (rank for rank in self._echoed if rank in self._beats):  # their silence must not be blamed
+            self._beats[rank] = replace(self._beats[rank], serial=self._beats[rank].serial + 1, waiting=True)
+        found = self._watchdog.check(elapsed_s, self._beats, self._running, has_lost_peer=bool(self.notices.echo))
         self._echo_s += elapsed_s if self.notices.echo else 0.0
-        if self.notices.echo and self._echo_s > _ECHO_GRACE_S and not found:
+        grace_s = _ECHO_GRACE_S + (_SILENCE_GRACE_S if len(self._own) < self._size else 0.0)
+        if self.notices.echo and self._echo_s > grace_s and not found:
             echo = self.notices.echo
             found = Crash(f"another rank or its machine went away, and so {echo.cause}", echo.cure)
         if found:

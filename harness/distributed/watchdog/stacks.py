@@ -137,10 +137,15 @@ def of_process(pid: int, dump_file: Path) -> list[Frame]:
 
 def of_fatal_error(log_file: Path) -> list[Frame]:
     """The main thread's stack at a segmentation fault or abort, from the end of the rank's log."""
+    return _last_dumped(end_of_log(log_file).partition("Fatal Python error")[2])
+
+
+def end_of_log(log_file: Path) -> str:
+    """The last that a rank has printed. Empty if its log cannot be read."""
     with contextlib.suppress(OSError), log_file.open("rb") as file:
         file.seek(max(0, log_file.stat().st_size - 100_000))
-        return _last_dumped(file.read().decode(errors="replace").partition("Fatal Python error")[2])
-    return []
+        return file.read().decode(errors="replace")
+    return ""
 
 
 def _last_dumped(text: str) -> list[Frame]:
