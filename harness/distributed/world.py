@@ -17,7 +17,7 @@ from harness.distributed.mesh import Mesh, ParallelDims
 from harness.distributed.polling import Poller
 from harness.distributed.stopping import StopPoints
 from harness.distributed.store import StoreClient
-from harness.distributed.watchdog import notices, stacks
+from harness.distributed.watchdog import gpu, notices, stacks
 from harness.errors import HarnessError, Refusal
 
 T = TypeVar("T")
@@ -155,6 +155,7 @@ class World:
         elif tensor.is_cpu and self.size == self.local_size and tensor.numel() > 2**16:
             cpu_collectives.all_reduce(tensor.view(-1))  # through shared memory
         else:
+            gpu.mark()
             dist.all_reduce(tensor)
 
     def all_reduce_sum(self, values: Sequence[float]) -> list[float]:

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from harness.compat import cpu_collectives
+from harness.distributed.watchdog import gpu
 from harness.distributed.world import World
 
 
@@ -50,6 +51,7 @@ def sum_in_shared_memory(_state: None, bucket: dist.GradBucket) -> torch.futures
 
 
 def _sum(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    gpu.mark()
     return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
 
 

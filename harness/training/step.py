@@ -17,6 +17,7 @@ from harness.config.schema import TrainerConfig
 from harness.data.loading.batches import MicroBatch, to_device
 from harness.data.loading.order import Position
 from harness.distributed.global_batch import Share
+from harness.distributed.watchdog import gpu
 from harness.distributed.world import World
 from harness.engines import blocks
 from harness.engines.base import Engine
@@ -328,6 +329,7 @@ class _GlobalCount:
             self._total = world.sum_over_data([own])[0]
         else:
             self._total = torch.full((), float(own * world.is_data_leader), device=world.device)
+            gpu.mark()
             self._adding = dist.all_reduce(self._total, async_op=True)  # overlaps with the first forward
 
     @pulse.waits_for_ranks

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import signal
 import time
 from pathlib import Path
@@ -16,7 +17,7 @@ from tests.checkpoint.test_resume import assert_same_run
 from tests.cuda import simulator
 from tests.cuda.gpus import Gpus
 from tests.distributed.test_stopping import INTERRUPTED
-from tests.running import ROOT, TOY, assert_close, cli, free_port, steps_saved, stored, summary
+from tests.running import ROOT, TOY, assert_close, cli, engine_flags, free_port, steps_saved, stored, summary
 
 pytestmark = pytest.mark.cuda
 TRAIN = [ROOT / "train.py", *TOY, "launch.nproc=null"]
@@ -103,13 +104,31 @@ class HungGpu(toys.Faulty):
         return toys.Lm.forward(self, tokens)
 
 
+class HungInBackward(toys.Faulty):
+    def forward(self, tokens):
+        self.calls += 1
+        logits = toys.Lm.forward(self, tokens)
+        if self.calls == self.at and dist.get_rank() == self.rank:
+            logits.register_hook(lambda _: simulator.hang())
+        return logits
+
+
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("engine", ["fsdp2", "ddp"])
-def test_a_hung_gpu_is_named_and_the_flight_recorder_is_dumped(engine):
-    settings = [f"model._target_={__name__}.HungGpu", "+model.how=null", "launch.timeout_s=8", f"engine={engine}"]
-    output = Gpus(2, must_simulate=True).python(*TRAIN, *settings, "hydra.run.dir=run", status=1)
-    assert "rank 1 on" in output and output.count("has a hung GPU") == 1 and "rank 0 waits" in output, output
-    for rank, state in enumerate(("started", "scheduled")):
+@pytest.mark.parametrize(
+    ("engine", "model", "timing"),
+    [
+        *((engine, "HungGpu", "0") for engine in ("fsdp2", "ddp", "fsdp2-native")),
+        *((engine, "HungInBackward", "0") for engine in ("fairscale", "fsdp2-native", "ddp-native")),
+        ("fsdp2", "HungGpu", "1"),
+    ],
+)
+def test_a_hung_gpu_is_named_and_the_flight_recorder_is_dumped(engine, model, timing):
+    settings = [f"model._target_={__name__}.{model}", "+model.how=null", "launch.timeout_s=8", *engine_flags(engine)]
+    variables = {"TORCH_NCCL_ENABLE_TIMING": timing} if timing == "1" else {}
+    output = Gpus(2, must_simulate=True).python(*TRAIN, *settings, "hydra.run.dir=run", status=1, **variables)
+    assert re.search("rank 1 on .* has a hung GPU", output) and output.count("has a hung GPU") == 1, output
+    assert "rank 0 waits" in output
+    for rank, state in enumerate(("started" if variables else "scheduled", "scheduled")):
         entries = pickle.loads(Path(f"run/logs/nccl-trace-{rank}").read_bytes())["entries"]
         assert next(it["state"] for it in entries if it["state"] != "completed") == state
 

@@ -78,7 +78,7 @@ def join(spec: RankSpec, stop_points: StopPoints) -> World:
     notes: list[str] = []
     if spec.device_type == "cuda":
         device, notes = devices.claim_gpu(store, spec.rank, spec.size, spec.local_rank, spec.config.nproc)
-        gpu.enable_recording()
+        gpu.enable_recording(spec.size)
     dist.init_process_group(
         spec.backend,
         store=dist.PrefixStore("group", connection),

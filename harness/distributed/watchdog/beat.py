@@ -19,3 +19,4 @@ class Beat:
     gpu_hangs: bool = False  # its GPU has work left, and none of it is a collective call that has begun
     samples: int = 0  # how often the rank was looked at during recent steps
     wait_share: float = 0.0  # in what share of those it was in a collective call
+    gpu_marks: int | None = None  # how many marks its GPU has passed, if that has work left and the rank is overdue

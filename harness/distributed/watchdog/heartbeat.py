@@ -106,7 +106,8 @@ class Heartbeat(threading.Thread):
         waiting = stacks.is_in_collective(stack) if gpu_hangs else gpu_is_busy or stacks.may_be_waiting(stack)
         samples, share = self._wait_share.estimate()
         host = socket.gethostname()
-        return Beat(serial, host, now.step, now.phase, self._idle_s, waiting, place, gpu_hangs, samples, share)
+        marks = gpu.marks_passed() if gpu and gpu_is_busy and self._idle_s > self._timeout_s - 1 else None
+        return Beat(serial, host, now.step, now.phase, self._idle_s, waiting, place, gpu_hangs, samples, share, marks)
 
     def _works_unseen(self, phase: str, threads: dict[int, list[stacks.Frame]]) -> bool:
         """Downloads, file copies and the compiler cannot call `heartbeat`; bytes moved or CPU time show them."""

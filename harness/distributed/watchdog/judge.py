@@ -8,6 +8,7 @@ import itertools
 import random
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from harness.distributed.store import StoreClient
 from harness.distributed.watchdog import notices
@@ -57,6 +58,7 @@ class Watchdog:
         sees_all = len(self._own) == self._size or self._judges
         if stalled and sees_all and all(self._overdue(rank, _BLAME_GRACE_S) for rank in range(self._size)):
             stuck = [rank for rank in range(self._size) if not self._waits(rank)]
+            self._blame_the_last_gpus()
             # A host may be inside a collective call that its GPU, unlike the others', never reaches.
             behind = [rank for rank, beat in sorted(self._beats.items()) if beat.gpu_hangs]
             return self._report(stuck or (behind if len(behind) < self._size else []))
@@ -98,6 +100,14 @@ class Watchdog:
             if beat is not None:
                 self._beats[rank] = beat
 
+    def _blame_the_last_gpus(self) -> None:
+        """Take the GPUs that have passed the fewest marks for hung, if others have passed more."""
+        marks = {rank: beat.gpu_marks for rank, beat in self._beats.items() if beat.gpu_marks is not None}
+        if len(set(marks.values())) > 1:
+            fewest = min(marks.values())
+            for rank in (rank for rank, count in marks.items() if count == fewest):
+                self._beats[rank] = replace(self._beats[rank], gpu_hangs=True)
+
     def _last_seen(self, rank: int) -> str:
         beat = self._beats.get(rank)
         return f"rank {rank}" + (f" on {beat.host} at step {beat.step} ({beat.phase})" if beat else "")
@@ -122,7 +132,7 @@ class Watchdog:
             return f"{self._last_seen(rank)} went silent: its machine or the network link is down"
         if self._beats[rank].gpu_hangs:
             place = self._beats[rank].place
-            return f"{self._last_seen(rank)} has a hung GPU, outside any collective call; its host is at {place}"
+            return f"{self._last_seen(rank)} has a hung GPU, behind those of the other ranks; its host is at {place}"
         return f"{self._last_seen(rank)} is stuck at {self._beats[rank].place}"
 
     def _report(self, stuck: list[int]) -> Crash:

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 
 from harness.compat.autograd_names import no_torch_function, repoint
+from harness.distributed.watchdog import gpu
 from harness.distributed.watchdog.stacks import Frame
 from harness.engines import collectives
 from harness.engines.boxes import Box, Region
@@ -212,6 +213,7 @@ class NativeFsdp2(NativeEngine):
 
     def _backward(self, loss: Tensor) -> None:
         anchor, self._anchor = self._anchor, None
+        gpu.mark()
         try:
             if anchor is not None:
                 has = "has a" if loss.requires_grad else "has no"

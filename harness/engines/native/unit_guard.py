@@ -10,6 +10,7 @@ from torch.autograd.graph import register_multi_grad_hook
 
 from harness.compat.autograd_names import no_torch_function, storage_id_of
 from harness.compat.torch_names import tree_leaves
+from harness.distributed.watchdog import gpu
 from harness.engines.layout import ParamInfo, Unit
 from harness.engines.native.engine import weak_hook
 from harness.engines.native.order import OrderGuard
@@ -64,6 +65,7 @@ class UnitGuard:
 
     def _before_unshard(self, _module: nn.Module, args: Any, kwargs: Any) -> None:
         heartbeat()
+        gpu.mark()
         if self._is_static:
             self._order.report(f"runs {self.name}")
         else:
@@ -72,6 +74,9 @@ class UnitGuard:
     def _after_unshard(self, _module: nn.Module, args: Any, kwargs: Any) -> None:
         if not self._unsharded:
             self._unsharded = [param.tensor for param in self._params]
+            if self._is_static and self._unsharded[0].is_cuda:  # the first parameter is the last to get its gradient
+                for parameter in [it for it in self._unsharded if it.requires_grad][:1]:
+                    parameter.register_post_accumulate_grad_hook(gpu.mark)
             self._on_first_unshard(self._params)
         if self._is_static:
             self._after_unshard_handle.remove()
@@ -96,6 +101,7 @@ class UnitGuard:
 
     def _before_post_backward(self, _gradient: Tensor) -> None:
         self._order.report(f"ends the backward of {self.name}", self._place)
+        gpu.mark()
         self.close()
 
 

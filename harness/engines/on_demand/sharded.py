@@ -27,6 +27,7 @@ from harness.compat.autograd_names import (
     storage_users,
 )
 from harness.compat.torch_names import foreach_copy_
+from harness.distributed.watchdog import gpu
 from harness.distributed.watchdog.stacks import users_line
 from harness.engines.layout import ParamInfo, Unit
 from harness.engines.on_demand.bindings import Binding
@@ -353,6 +354,7 @@ class ShardedEngine(OnDemandEngine):
             self._order.need(operation)
 
     def _perform(self, operation: Operation, following: Operation | None) -> None:
+        gpu.mark()
         self._is_performing = True
         try:
             if operation.reduces:
