@@ -216,6 +216,8 @@ class LocalOptimizer:
         pairs_up = Kind.UNKNOWN in found.values()
         self._owners.assign(bundles(unowned, self.inner, self.builder.holders(self.inner), pairs_up))
         self.moved += [(shard, self.parameters[shard.name]) for shard in moved]
+        if moved:
+            self._exchange()  # it warms up the all-to-all
         for shard in (it for it in shards if not self.is_sharded or found[it.name] is Kind.ELEMENTWISE):
             parameter = self.parameters[shard.name]
             parameter.data = self._homes[shard.name] = (

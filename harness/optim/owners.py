@@ -51,6 +51,9 @@ class Exchange:
         # Replicas hold the same boxes, and share the sending.
         self._held = _BoxTable([shard.region for shard in shards], world)
         self._sent = _BoxTable([shard.owned_region for shard in shards], world)
+        # NCCL connects two ranks when they first exchange something. Later, torch's cache may hold all memory.
+        greetings = torch.zeros(world.size, device=self._device)
+        dist.all_to_all_single(torch.empty_like(greetings), greetings)
 
     def to_owners(self, transfers: list[Transfer]) -> None:
         """Fill each whole from all ranks' pieces."""

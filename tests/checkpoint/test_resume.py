@@ -47,7 +47,7 @@ def event_counts(run):
     return Counter((value.tag, event.step) for event in events for value in event.summary.value)
 
 
-@pytest.mark.usually("fairscale-flat")
+@pytest.mark.usually("fsdp2")
 @pytest.mark.parametrize("engine", ENGINES)
 def test_resume_is_bit_identical(engine):
     """Dropout, BatchNorm, augmentation, shuffling, a scale that grows, a schedule and an average, from mid-epoch."""

@@ -17,7 +17,7 @@ from tests.checkpoint.test_resume import assert_same_run
 from tests.cuda import simulator
 from tests.cuda.gpus import Gpus
 from tests.distributed.test_stopping import INTERRUPTED
-from tests.running import ROOT, TOY, assert_close, cli, engine_flags, free_port, steps_saved, stored, summary
+from tests.running import ROOT, TOY, assert_close, cli, engine_flags, free_port, logged, steps_saved, stored, summary
 
 pytestmark = pytest.mark.cuda
 TRAIN = [ROOT / "train.py", *TOY, "launch.nproc=null"]
@@ -41,6 +41,16 @@ def test_a_stop_between_micro_batches_a_resume_and_eval():
     expected = reference.mean_loss(model, list(toys.Images(9, seed=1))).item()
     assert summary("cpu")["metrics"]["val/loss"] == pytest.approx(expected, abs=1e-5)
     assert summary("run")["metrics"]["val/loss"] == pytest.approx(expected, abs=0.03)
+
+
+@pytest.mark.exhaustive
+def test_the_byte_gpt_trains_natively_in_bf16_with_compile_and_evaluates_to_its_logged_number():
+    gpus, job = Gpus(2), [ROOT / "train.py", "+experiment=gpt_bytes", "precision=bf16", "engine.compile=true"]
+    gpus.python(*job, "trainer.max_steps=6", "trainer.log_every=1", "trainer.max_val_samples=9", "hydra.run.dir=run")
+    losses = [loss for _, loss in logged("run", "train/loss")]
+    assert summary("run")["schedule"] == "native" and losses[-1] < losses[0] - 0.1
+    gpus.python(ROOT / "eval.py", "checkpoint=run", "hydra.run.dir=eval")
+    assert summary("eval")["metrics"] == summary("run")["metrics"]
 
 
 def test_a_signal_saves_at_the_end_of_its_own_step_and_idle_gpus_are_noted():
@@ -131,6 +141,7 @@ def test_a_hung_gpu_is_named_and_the_flight_recorder_is_dumped(engine, model, ti
     for rank, state in enumerate(("started" if variables else "scheduled", "scheduled")):
         entries = pickle.loads(Path(f"run/logs/nccl-trace-{rank}").read_bytes())["entries"]
         assert next(it["state"] for it in entries if it["state"] != "completed") == state
+        assert "nccl:gather" in [it["profiling_name"] for it in entries[:8]], "it is warmed up at the start"
 
 
 @pytest.mark.exhaustive

@@ -70,7 +70,6 @@ def plant_faults():
     return found
 
 
-@pytest.mark.exhaustive
 def test_planted_faults_are_caught():
     gpus = Gpus(2, must_simulate=True)
     found = gpus.on_ranks(plant_faults, allow_faults=True)[0]

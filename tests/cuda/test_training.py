@@ -2,25 +2,33 @@
 
 import itertools
 import os
+import pickle
 import tempfile
 import traceback
 from functools import cache, partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+from harness.models.gpt import GPT
+from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.utils.data import default_collate
 
 from harness import Trainer
-from harness.training.trainer import parts_of
-from tests import reference, toys
+from harness.compat import flight_recorder
+from harness.training.trainer import CommandTrainer, parts_of
+from tests import habits, reference, toys
 from tests.cuda import simulator
 from tests.cuda.gpus import Gpus
+from tests.engines import test_habits, test_native
 from tests.engines.test_equivalence import Routed, check, expect, run
 from tests.engines.test_precision import Overflowing, survive_a_nan
 from tests.optim import recipes
 from tests.optim.test_importing import fairscale_script, fairscales_run_goes_on
 from tests.optim.test_recipes import ADAFACTOR, GROUPED, MUON, SCHEDULE_FREE, STEPS, grouped_adamw, muon_with_adamw
 from tests.published import test_lora, tiny
-from tests.running import ENGINES, SHARDED, assert_close
+from tests.running import ENGINES, NATIVE, SHARDED, assert_close
 from tests.tasks import test_metrics
 from tests.tasks import test_training as test_tasks
 
@@ -135,9 +143,109 @@ def callbacks_that_make_no_requests_add_no_wait():
     quiet = [{"_target_": f"harness.callbacks.{name}"} for name in ("norms.Norms", "mean_loss.MeanLoss")]
     assert waits(callbacks=quiet) == waits(checkpoint={"every_minutes": 9}) == waits() <= 3
     averaged = {"batch_size": 4, "log_every": 100, "ema_decay": 0.5}
-    for engine in ("fsdp2", {"name": "fairscale", "scaler": "fairscale"}):
+    # fairscale also waits for its limit on gathers in flight, at most once for each of a step's four gathers.
+    for engine, most in (("fsdp2", 3), ({"name": "fairscale", "scaler": "fairscale"}, 3 + 3 * 4)):
         in_fp16 = waits(engine=engine, precision=FP16 | {"init_scale": 8}, trainer=averaged)
-        assert in_fp16 == waits(engine=engine, precision="bf16") <= 3, (engine, in_fp16)
+        assert in_fp16 == waits(engine=engine, precision="bf16") <= most, (engine, in_fp16)
+
+
+def nccl_is_warmed_up_before_the_first_step():
+    recipes.trainer("fsdp2", MUON)
+    calls = {entry["profiling_name"] for entry in pickle.loads(flight_recorder.trace())["entries"]}
+    assert torch.distributed.get_world_size() == 1 or "nccl:all_to_all" in calls, calls
+    assert "TORCH_NCCL_ENABLE_TIMING" not in os.environ
+
+
+DEEP_GPT = partial(GPT, 11, 6, 4, 8, 2)
+
+
+def waits_in(step, warm_up_steps=2):
+    """How often the host waits for the GPU in a step, once all has warmed up."""
+    for _ in range(warm_up_steps):
+        step()
+    before = simulator.counter("waits")
+    step()
+    return simulator.counter("waits") - before
+
+
+def waits_of(engine, task="causal_lm", **settings):
+    limits = {"log_every": 100, "check_first_step": False}
+    job, batch = (
+        CommandTrainer(DEEP_GPT, task, engine=engine, trainer=limits, **settings),
+        default_collate(list(toys.Tokens(2))),
+    )
+    batch = [tensor.pin_memory() for tensor in batch]
+    return waits_in(lambda: job.step(batch), 11 if engine["name"] == "ddp" else 2)  # DDP times its first ten steps
+
+
+def waits_of_a_plain_loop(wrap):
+    model, tokens = wrap(DEEP_GPT().cuda()), toys.Tokens(2).inputs.cuda()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    return waits_in(lambda: (model(tokens).sum().backward(), optimizer.step(), optimizer.zero_grad()))
+
+
+def the_host_waits_no_more_than_the_library_needs():
+    """The harness adds one wait a step, for the sums of the step before."""
+
+    def offloaded_fsdp2(model):
+        for module in (*model.blocks, model):
+            fully_shard(module, offload_policy=CPUOffloadPolicy())
+        return model
+
+    def fsdp1(model):
+        return FullyShardedDataParallel(model, auto_wrap_policy=ModuleWrapPolicy([type(model.blocks[0])]))
+
+    needs = {"fsdp1": waits_of_a_plain_loop(fsdp1), "offload": waits_of_a_plain_loop(offloaded_fsdp2)}
+    found = {name: waits_of(ENGINES[name]) for name in ("fsdp2", "fsdp2-native", "ddp-native", "fsdp1", "fairscale")}
+    found |= {
+        f"{name} offloaded": waits_of(ENGINES[name] | {"cpu_offload": True}) for name in ("fsdp2", "fsdp2-native")
+    }
+    assert max(found["fsdp2"], found["fsdp2-native"], found["ddp-native"]) <= 1, found
+    assert max(found["fsdp1"], found["fairscale"]) <= max(needs["fsdp1"], 2 * 4), (found, needs)
+    assert max(found["fsdp2 offloaded"], found["fsdp2-native offloaded"]) <= needs["offload"] + 1, (found, needs)
+
+
+def an_offloaded_teacher_costs_no_wait():
+    engine = ENGINES["fairscale"] | {"cpu_offload": True, "sharding": "grad_op"}
+    task = SimpleNamespace(teacher=DEEP_GPT().eval().requires_grad_(False))
+    task.loss = lambda model, batch: (model(batch[0]) - task.teacher(batch[0])).square().mean()
+    assert waits_of(engine, task) <= waits_of(engine)
+
+
+def fairscale_prefetches():
+    job, started = Trainer(DEEP_GPT, "causal_lm", engine="fairscale", trainer={"check_first_step": False}), []
+    units = parts_of(job).engine.root.module.units
+    job.model.blocks[1].mlp.register_forward_pre_hook(lambda *_: started.append([it.has_full_params for it in units]))
+    for batch in itertools.islice(job.batches(toys.Tokens(128)), 2):
+        job.step(batch)
+    assert started[1] == [False, True, True, False]
+
+
+def standard_models_run_natively(engine, precision="fp32", **trainer):
+    settings, tolerance = PRECISIONS[precision]
+    expected = expect(reference.sgd, test_native.SMALL_GPT)
+    check(test_native.run(engine, precision=settings, trainer=trainer), expected, tolerance)
+
+
+def native_cases():
+    natively, accumulated = standard_models_run_natively, {"micro_batch_size": 2}
+    for name in ("fsdp2", "ddp"):
+        yield from ((f"static-{name}-{it}", partial(natively, name, it, **accumulated)) for it in PRECISIONS)
+    yield "static-offloaded", partial(natively, {"cpu_offload": True}, "fp16", **accumulated)
+    yield "static-compiled", partial(natively, {"compile": True, "activation_checkpointing": True}, "bf16")
+    yield "static-batchnorm", test_native.batchnorm_stays_in_fp32
+
+
+def the_hardest_habits_work(engine):
+    """Here gathers are prefetched, and reductions overlap with backward. test_habits.py has all the habits."""
+    for kind in (habits.ReturnsAView, habits.Clamps, habits.DropsLayers, habits.Adversarial):
+        test_habits.matches_plain_pytorch(kind, engine, tolerance=1e-4, validations=1)
+
+
+def a_large_model_reduces_in_each_micro_batch():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("harness.engines.on_demand.fsdp2._SMALL_MODEL", 0)
+        matches_plain_pytorch(ENGINES["fsdp2"], "fp16", micro_batch_size=1)
 
 
 def an_optimizer_matches_across_a_resume(optimizer, engines):
@@ -168,7 +276,9 @@ def in_shared_folder(name, case):
 def optimizer_cases():
     offloaded = ENGINES["fsdp1-flat"] | {"cpu_offload": True}
     yield "grouped", groups_and_one_cycle_match_while_the_host_runs_ahead
-    yield from ((f"muon-{name}", partial(muon_matches, name)) for name in ("fairscale-flat", "fsdp2", "ddp"))
+    yield from (
+        (f"muon-{name}", partial(muon_matches, name)) for name in ("fairscale-flat", "fsdp2", "ddp", "fsdp2-native")
+    )
     yield "gathered", fairscales_gathered_state_goes_on
     yield "muon-offloaded", partial(muon_matches, offloaded)
     yield "muon-fp16", partial(muon_matches, "fsdp1", FP16, 4e-3)
@@ -184,13 +294,21 @@ def task_cases():
     yield "distillation", partial(test_tasks.distillation_from_a_file_in_bf16, [*engines[1:], "fsdp1"], 1e-4)
     yield "ema-teacher", partial(test_tasks.the_moving_average_teaches, engines, 1e-4)
     yield "sync-batchnorm", partial(test_tasks.synced_batchnorm_equals_one_process, engines[2:], 2e-4)
+    yield "late-parts", partial(test_tasks.a_part_that_first_shows_in_a_later_step, "fsdp2-native")
+    yield "native-teachers", partial(test_tasks.the_moving_average_teaches, list(NATIVE), 1e-4)
     yield "torchmetrics", partial(test_metrics.metric_objects_are_exact, ["fsdp2"])
     yield "segmentation", test_metrics.segmentation
 
 
 def lora_cases():
     offloaded = ENGINES["fsdp1-flat"] | {"cpu_offload": True, "activation_checkpointing": True}
-    for name, engine in {"fairscale": "fairscale-flat", "fsdp2": "fsdp2", "ddp": "ddp", "offloaded": offloaded}.items():
+    for name, engine in {
+        "fairscale": "fairscale-flat",
+        "fsdp2": "fsdp2",
+        "ddp": "ddp",
+        "offloaded": offloaded,
+        "native": "fsdp2-native",
+    }.items():
         yield f"lora-{name}", partial(lora_matches_peft, engine)
 
 
@@ -203,6 +321,15 @@ def lora_matches_peft(engine):
 
 
 def cases():
+    yield "warm-up", partial(in_shared_folder, "warm-up", nccl_is_warmed_up_before_the_first_step)  # must come first
+    yield from native_cases()
+    yield "library-waits", the_host_waits_no_more_than_the_library_needs
+    yield "teacher-waits", an_offloaded_teacher_costs_no_wait
+    yield "fairscale-prefetch", fairscale_prefetches
+    yield from (
+        (f"habits-{name}", partial(the_hardest_habits_work, ENGINES[name])) for name in ("fsdp2", "fairscale-flat")
+    )
+    yield "fsdp2-large", a_large_model_reduces_in_each_micro_batch
     yield from (
         (name, partial(in_shared_folder, name, case))
         for name, case in (*optimizer_cases(), *task_cases(), *lora_cases())
@@ -240,8 +367,10 @@ def enter_own_folder():
 
 # Those that `make test` runs, on two GPUs: every engine, precision and feature, but not their combinations.
 USUAL = [
+    *("warm-up", "library-waits", "teacher-waits", "fairscale-prefetch", "fsdp2-large", "late-parts"),
+    *("static-fsdp2-bf16", "static-ddp-fp16", "static-offloaded", "static-compiled", "fsdp2-native-routed"),
+    *("muon-fsdp2-native", "habits-fsdp2", "habits-fairscale-flat"),
     "grouped",
-    "muon-fsdp2",
     "contrastive",
     "ema-teacher",
     "sync-batchnorm",
@@ -254,34 +383,29 @@ USUAL = [
     "fairscale-bf16-accumulated",
     "fairscale-own-scaler-overflow",
     "fairscale-flat-resume",
-    "fsdp1-flat-adamw",
     "fsdp1-flat-fp32-offloaded",
     "fsdp1-recomputed",
     "fsdp1-ema",
-    "fsdp1-routed",
-    "fsdp2-adamw",
     "fsdp2-frozen",
-    "fsdp2-meta",
     "fsdp2-overflow",
     "fsdp2-grad_op",
-    "ddp-adamw",
     "ddp-nan",
 ]
 
 
 def run_usual_cases():
-    return run_cases(are_usual=True)
+    return run_cases(USUAL)
 
 
 def run_all_cases():
-    return run_cases(are_usual=False)
+    return run_cases(dict(cases()))
 
 
-def run_cases(are_usual):
+def run_cases(names):
     """On each rank. A case that fails an assertion does so on all ranks, so the others can still run."""
     outcomes = {}
     enter_own_folder()
-    for name, case in (it for it in cases() if it[0] in USUAL or not are_usual):
+    for name, case in (it for it in cases() if it[0] in names):
         races = simulator.counter("races")
         try:
             case()
@@ -292,6 +416,24 @@ def run_cases(are_usual):
             outcomes[name] = traceback.format_exc()
     job = Trainer(toys.Lm, "causal_lm", trainer={"batch_size": 4})
     return outcomes, job.step(next(job.batches(toys.Tokens())))
+
+
+def run_hybrid_cases():
+    """On four GPUs, in two groups."""
+    enter_own_folder()
+    hybrid = {"sharding": "hybrid", "shard_size": 2}
+    standard_models_run_natively(hybrid, "bf16", micro_batch_size=1)
+    matches_plain_pytorch(ENGINES["fsdp1-flat"] | hybrid)
+    matches_plain_pytorch(ENGINES["fsdp2"] | hybrid | {"cpu_offload": True})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("harness.engines.on_demand.fsdp2._SMALL_MODEL", 0)
+        matches_plain_pytorch(ENGINES["fsdp2"] | hybrid, micro_batch_size=1)
+    torch.cuda.synchronize()
+    return torch.distributed.get_world_size()
+
+
+def test_hybrid_sharding_has_no_race():
+    assert Gpus(4).on_ranks(run_hybrid_cases) == [4] * 4
 
 
 @pytest.fixture(scope="module")

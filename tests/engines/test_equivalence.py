@@ -11,6 +11,7 @@ from torch import nn
 from harness import Refusal, Trainer
 from harness.config.schema import EngineConfig
 from harness.engines import support
+from harness.engines.on_demand.fsdp2 import Fsdp2
 from harness.training.trainer import parts_of
 from tests import reference, toys
 from tests.running import ENGINES, SHARDED, assert_close, on_ranks
@@ -49,9 +50,7 @@ def check(actual, expected, tolerance=1e-5):
     assert_close(actual[2], expected[2], tolerance)
 
 
-@pytest.mark.usually(
-    "fairscale-flat-1", "fairscale-flat-3", "fairscale-2", "fsdp1-flat-2", "fsdp1-3", "fsdp2-1", "fsdp2-3", "ddp-2"
-)
+@pytest.mark.usually("fairscale-flat-3", "fairscale-2", "fsdp1-flat-2", "fsdp1-3", "fsdp2-1", "ddp-2", "fsdp2-native-3")
 @pytest.mark.parametrize("nproc", [1, 2, 3])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_fp32_matches_plain_pytorch(engine, nproc):
@@ -113,7 +112,7 @@ def test_gradients_on_one_memory_are_added_up_and_clipped_once(nproc):
         assert_close(state, plain.state_dict(), 1e-6)
 
 
-@pytest.mark.usually("fairscale-flat-2", "fairscale-3", "fsdp1-flat-2", "fsdp1-3", "fsdp2-2", "ddp-3")
+@pytest.mark.usually("fairscale-flat-2", "fsdp1-3", "fsdp2-2", "ddp-3")
 @pytest.mark.parametrize("nproc", [2, 3])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_half_precision_is_close_but_really_half(engine, nproc):
@@ -127,7 +126,23 @@ def test_half_precision_is_close_but_really_half(engine, nproc):
         assert not torch.equal(result[2]["embed.weight"], result[2]["embed.weight"].half().float())
 
 
-@pytest.mark.usually("fairscale-flat", "fsdp1", "fsdp2")
+@pytest.mark.parametrize("sharding", [{}, {"sharding": "hybrid", "shard_size": 2}], ids=["full", "hybrid"])
+def test_a_large_model_reduces_in_each_micro_batch_and_a_small_one_in_the_last(sharding, monkeypatch):
+    """Either way the result is the same, also where the ranks and the micro-batches use different parameters."""
+    expected, reduce, calls = expect(reference.sgd, Routed), Fsdp2._reduce, []
+    monkeypatch.setattr(Fsdp2, "_reduce", lambda *given: calls.append(1) or reduce(*given))
+
+    def reductions(most_parameters):
+        monkeypatch.setattr("harness.engines.on_demand.fsdp2._SMALL_MODEL", most_parameters)
+        calls.clear()
+        check(run(ENGINES["fsdp2"] | sharding, reference.sgd, Routed, micro_batch_size=1), expected)
+        return len(calls) / STEPS
+
+    nproc = 4 if sharding else 2
+    assert on_ranks(nproc, lambda: (reductions(10**6), reductions(0)))[0] == (3, 3 * math.ceil(7 / nproc))
+
+
+@pytest.mark.usually("fairscale-flat", "fsdp2-native")
 @pytest.mark.parametrize("engine", ENGINES)
 def test_ranks_with_no_samples_keep_step(engine):
     expected = expect(batch_size=7, drop_last=False)  # the last batch of an epoch has 2 samples
@@ -173,7 +188,7 @@ def test_memory_options_change_nothing_or_are_refused(engine, option):
     check(mixed, expected, 4e-3)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.usually("fsdp2-native")
 @pytest.mark.parametrize("engine", ENGINES)
 def test_compile_changes_nothing(engine):
     if engine == "fsdp1-flat":
@@ -192,7 +207,7 @@ def test_compile_changes_nothing(engine):
     assert graphs > 0 and breaks == 0
 
 
-@pytest.mark.usually("fairscale-flat-layers", "fsdp1-flat-units", "fsdp2-layers", "ddp-units")
+@pytest.mark.usually("fairscale-flat-layers", "fsdp1-flat-units", "fsdp2-layers")
 @pytest.mark.parametrize(
     "frozen",
     [("blocks.0.up", "blocks.1.gate"), ("embed", "blocks.0", "temperature", "unused")],
@@ -206,6 +221,7 @@ def test_frozen_weights_do_not_move(engine, frozen):
     assert all(torch.equal(result[2][name], before[name]) for name in before if name.startswith(frozen))
 
 
+@pytest.mark.usually("fairscale-flat", "fsdp1", "fsdp2")
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_frozen_root_with_tied_weights_on_one_rank(engine):
     frozen = ("embed", "blocks.0", "temperature", "unused")
@@ -269,12 +285,7 @@ def test_a_model_that_assigns_to_its_weights_under_ddp():
 
 
 @pytest.mark.usually(
-    "fairscale-flat-Routed",
-    "fairscale-Skipping",
-    "fsdp1-flat-Recurrent",
-    "fsdp2-Routed",
-    "fsdp2-Recurrent",
-    "ddp-Skipping",
+    "fairscale-Skipping", "fsdp1-flat-Recurrent", "fsdp2-Routed", "ddp-Skipping", "fsdp2-native-Routed"
 )
 @pytest.mark.parametrize("model", [Routed, Skipping, Recurrent])
 @pytest.mark.parametrize("engine", ENGINES)
@@ -288,7 +299,7 @@ def test_parameters_hidden_by_reentrant_checkpointing_still_train():
     check(on_ranks(2, run, {"name": "fsdp2", "wrap": []}, reference.sgd, Reentrant)[0], expected)
 
 
-@pytest.mark.usually("fairscale-flat-2", "fairscale-3", "fsdp1-flat-2", "fsdp1-3", "fsdp2-3", "ddp-3")
+@pytest.mark.usually("fairscale-flat-2", "fsdp1-3", "fsdp2-3", "fsdp2-native-2")
 @pytest.mark.parametrize("nproc", [2, 3])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_each_rank_holds_its_share(engine, nproc):

@@ -95,10 +95,10 @@ def test_default_settings(engine):
     check_all(2, habits.ALL + habits.ON_CPU_ONLY, ENGINES[engine])
 
 
-@pytest.mark.usually("fsdp1-flat-1-0")
+@pytest.mark.usually("fsdp2-2-1")
 @pytest.mark.parametrize(
     ("engine", "nproc", "half"),
-    [("fsdp2", 3, 0), ("fairscale", 3, 1), ("ddp", 3, 0), ("ddp", 3, 1), ("fsdp1-flat", 1, 0)],
+    [("fsdp2", 2, 1), ("fsdp2", 3, 0), ("fairscale", 3, 1), ("ddp", 3, 0), ("ddp", 3, 1), ("fsdp1-flat", 1, 0)],
 )
 def test_micro_batches_padding_and_recomputation(engine, nproc, half):
     config = ENGINES[engine] | {"activation_checkpointing": True}
@@ -107,7 +107,7 @@ def test_micro_batches_padding_and_recomputation(engine, nproc, half):
     )
 
 
-@pytest.mark.usually("fairscale", "fsdp2")
+@pytest.mark.usually("fsdp2")
 @pytest.mark.parametrize("engine", ON_DEMAND)
 def test_recomputation_changes_no_state_and_sees_what_the_first_run_saw(engine):
     check_all(2, [habits.Counts, habits.MomentumTeacher], ENGINES[engine] | {"activation_checkpointing": True})
@@ -148,7 +148,7 @@ def test_half_precision(engine):
     check_all(2, kinds, ENGINES[engine], {"name": "fp16", "init_scale": 256}, 1e-2)
 
 
-@pytest.mark.usually("fairscale-flat", "fsdp2")
+@pytest.mark.usually("fairscale-flat")
 @pytest.mark.parametrize("engine", [name for name in SHARDED if name in ON_DEMAND])
 def test_units_are_freed_however_they_are_used(engine):
     def most_gathered(kind):

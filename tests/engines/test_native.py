@@ -52,6 +52,7 @@ def run(engine, init=None, **settings):
 ACCUMULATED = {"micro_batch_size": 1}
 
 
+@pytest.mark.usually("1", "3")
 @pytest.mark.parametrize("nproc", [1, 2, 3])
 def test_every_option_gives_plain_pytorchs_result(nproc):
     expected = expect(reference.sgd, SMALL_GPT)
@@ -119,7 +120,7 @@ def test_parameters_that_are_frozen_or_begin_to_train_later(engine):
     assert "blocks.1.attention.out.weight" in moved[0] and not {"positions.weight", "blocks.1.mlp.0.weight"} & moved[3]
 
 
-def test_batchnorm_has_fp32_weights_and_statistics_in_half_precision():
+def batchnorm_stays_in_fp32():
     def losses(precision):
         job, seen = command_trainer("fsdp2", partial(CNN, 3, 1, (4, 4)), "classification", precision=precision), []
         block = job.model.blocks[0]
@@ -127,9 +128,13 @@ def test_batchnorm_has_fp32_weights_and_statistics_in_half_precision():
         stats = [job.step(batch).loss for batch in itertools.islice(job.batches(toys.Images()), 3)]
         return stats, set(seen), block.norm.running_var.dtype
 
-    full, half = on_ranks(2, lambda: (losses("fp32"), losses("bf16")))[0]
+    full, half = losses("fp32"), losses("bf16")
     assert half[0] == pytest.approx(full[0], abs=3e-2) and half[0] != full[0]
     assert half[1:] == ({(torch.bfloat16, torch.float32)}, torch.float32)
+
+
+def test_batchnorm_has_fp32_weights_and_statistics_in_half_precision():
+    on_ranks(2, batchnorm_stays_in_fp32)
 
 
 def test_it_runs_on_torchs_own_classes_patches_nothing_and_sends_no_vote():

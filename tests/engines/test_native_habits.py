@@ -202,6 +202,17 @@ def by_name(kinds):
     return pytest.mark.parametrize("kind", kinds, ids=lambda kind: kind.__name__)
 
 
+@pytest.mark.usually(
+    "fsdp2-native-*",
+    "ddp-native-Hooked",
+    "ddp-native-Clamps",
+    "ddp-native-Thaws",
+    "ddp-native-Experts",
+    "ddp-native-TrainsOnlyExperts",
+    "ddp-native-CheckpointsReentrantly",
+    "ddp-native-CallsBackward",
+    "ddp-native-GradientPenalty",
+)
 @by_name(EVERY_HABIT)
 @pytest.mark.parametrize("engine", NATIVE)
 def test_a_habit_works_or_is_refused(engine, kind):

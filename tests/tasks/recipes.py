@@ -59,10 +59,10 @@ def shared_file(model, name):
     return f"{name}.safetensors"
 
 
-def trainer(engine, task, kind=Net, trainer=None, **settings):
+def trainer(engine, task, kind=Net, trainer=None, optimizer=reference.sgd, **settings):
     limits = {"batch_size": BATCH, "shuffle": False, "drop_last": False, "max_steps": STEPS} | (trainer or {})
     settings = {"precision": "fp32", "init": {"weights": shared_file(seeded(1, kind), "start")}} | settings
-    return Trainer(kind, task, reference.sgd, engine=ENGINES.get(str(engine), engine), trainer=limits, **settings)
+    return Trainer(kind, task, optimizer, engine=ENGINES.get(str(engine), engine), trainer=limits, **settings)
 
 
 def train_to(job, step, data=None):

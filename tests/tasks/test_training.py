@@ -70,6 +70,26 @@ def a_part_that_only_some_ranks_have():
     torch.testing.assert_close([it.parts for it in stats], expected)
 
 
+class LatePart(Plain):
+    """From step 2 on, each rank names a part of its own. All ranks name another on even steps."""
+
+    def loss(self, model, batch):
+        step, parts = harness.current_step(), {}
+        parts |= {f"rank_{dist.get_rank()}": step} if step > 1 else {}
+        return {"loss": super().loss(model, batch)} | parts | ({} if step % 2 else {"even": -step})
+
+
+def a_part_that_first_shows_in_a_later_step(engine):
+    limits = {"batch_size": 6, "drop_last": True, "max_steps": 6, "check_first_step": False}
+    job = recipes.trainer(engine, LatePart(), trainer=limits, optimizer=reference.adamw)  # on CUDA it runs ahead
+    stats, ranks = recipes.train_to(job, 6), range(dist.get_world_size())
+    expected = [
+        {f"rank_{rank}": step for rank in ranks if step > 1} | ({} if step % 2 else {"even": -step})
+        for step in range(1, 7)
+    ]
+    assert [it.parts for it in stats] == [pytest.approx(it) for it in expected]
+
+
 def contrastive_equals_one_process(engines=recipes.RELAY, tolerance=2e-5):
     model, scale = seeded(1), nn.Parameter(torch.tensor(2.0))
 
@@ -344,6 +364,7 @@ CASES = {
     "distillation": distillation_from_a_file_in_bf16,
     "ema-teacher": the_moving_average_teaches,
     "sync-batchnorm": synced_batchnorm_equals_one_process,
+    "late-part": partial(a_part_that_first_shows_in_a_later_step, "ddp-native"),
     "native-parts": partial(parts_and_parameters, list(NATIVE), trainer={"micro_batch_size": 2}),
     "native-contrastive": partial(contrastive_equals_one_process, list(NATIVE)),
     "native-teacher": partial(a_teacher_is_sharded_and_not_saved, list(NATIVE)[::-1]),

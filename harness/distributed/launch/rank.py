@@ -89,7 +89,7 @@ def join(spec: RankSpec, stop_points: StopPoints) -> World:
     )
     cpu_collectives.calm_threads()
     machine = _connect_machine(spec, store)
-    return World(
+    world = World(
         rank=spec.rank,
         size=spec.size,
         local_rank=spec.local_rank,
@@ -103,6 +103,10 @@ def join(spec: RankSpec, stop_points: StopPoints) -> World:
         notes=notes,
         pipes=machine.pipes if len(machine.ranks) == spec.size else None,
     )
+    if device.type == "cuda":
+        # NCCL allocates the buffers of each kind of call at its first use. Later, torch's cache may hold all memory.
+        world.gather_to_main(world.gather(world.broadcast(world.all_reduce_sum([0]), 0)))
+    return world
 
 
 def _connect_machine(spec: RankSpec, store: StoreClient) -> Machine:

@@ -83,6 +83,7 @@ class NativeFsdp2(NativeEngine):
         # FSDP2 fixes the type of each group's gradients at its first forward, from the parameters that require one.
         with torch.no_grad():
             self._forward(lambda: None, trains=False)
+        self._wait_for_shards()
         for param, requires_grad in zip(params, trainable, strict=True):
             param.tensor.requires_grad_(requires_grad)
         empty = torch.empty(0, device=next(iter(self._shards.values())).values.device)

@@ -57,7 +57,8 @@ class FrozenUnit:
             if ranks > 1 and piece.is_cpu:
                 cpu_collectives.all_gather(pieces, piece, self._group)
             elif ranks > 1:
-                work = all_gather_single(pieces, piece, self._group, async_op=True)
+                # A blocking call holds up only the copy stream, which must not reuse `piece` before the call has ended.
+                work = all_gather_single(pieces, piece, self._group, async_op=not self._copy_stream)
         self._arriving = pieces, work
 
     def finish_gather(self, _carrier: Any) -> list[Tensor]:
