@@ -29,18 +29,29 @@ class Pipes:
         self._rank, peers = rank, [peer for peer in range(size) if peer != rank]
         self._outgoing = [FileIO(f"{folder}/{rank}-{peer}", "r+") for peer in peers]
         self._incoming = [BufferedReader(FileIO(f"{folder}/{peer}-{rank}", "r+")) for peer in peers]
+        self._unanswered: list[bytes] | None = None  # the list that `begin` has returned, until it is filled
 
-    @waits_for_ranks
     def exchange(self, message: bytes) -> list[bytes]:
         """Collective. Every rank's message, in the order of the ranks."""
+        messages = self.begin(message)
+        self.finish()
+        return messages
+
+    def begin(self, message: bytes) -> list[bytes]:
+        """Collective. Send the message without waiting. The list holds every rank's message after `finish`."""
+        self.finish()
         for pipe in self._outgoing:
             pipe.write(len(message).to_bytes(2, "little") + message)
-        messages = []
-        for reader in self._incoming:
-            length = int.from_bytes(reader.read(2), "little")
-            messages.append(reader.read(length))
-        messages.insert(self._rank, message)
+        self._unanswered = messages = [message]
         return messages
+
+    @waits_for_ranks
+    def finish(self) -> None:
+        """Wait for the peers' messages of the exchange that has begun, if there is one."""
+        messages, self._unanswered = self._unanswered, None
+        if messages is not None:
+            theirs = [reader.read(int.from_bytes(reader.read(2), "little")) for reader in self._incoming]
+            messages[:] = [*theirs[: self._rank], *messages, *theirs[self._rank :]]
 
 
 def connect(rank: int, size: int, gather: Gather) -> Pipes | None:

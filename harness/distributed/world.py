@@ -1,5 +1,6 @@
 """This rank's place in the job, and the collective calls that the harness itself makes."""
 
+import array
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -147,11 +148,9 @@ class World:
             return
         if self.pipes and tensor.is_cpu and tensor.dtype in _IN_NUMPY and tensor.nbytes <= local_pipes.LONGEST_MESSAGE:
             values = tensor.detach().numpy()
-            messages = self.pipes.exchange(values.tobytes())
-            if len(set(map(len, messages))) > 1:
-                raise HarnessError("the ranks are out of step.", "Have every rank make the same calls of the Trainer.")
+            joined = _joined(self.pipes.exchange(values.tobytes()))
             with np.errstate(all="ignore"):  # a loss may be infinite
-                values.flat[:] = np.frombuffer(b"".join(messages), values.dtype).reshape(self.size, -1).sum(0)
+                values.flat[:] = np.frombuffer(joined, values.dtype).reshape(self.size, -1).sum(0)
         elif tensor.is_cpu and self.size == self.local_size and tensor.numel() > 2**16:
             cpu_collectives.all_reduce(tensor.view(-1))  # through shared memory
         else:
@@ -169,6 +168,30 @@ class World:
     def sum_over_data(self, values: Sequence[float]) -> list[float]:
         """Collective. The same, with each share of the batch counted once."""
         return self.all_reduce_sum(values if self.is_data_leader else [0.0] * len(values))
+
+    def begin_sum_over_data(self, value: float) -> Callable[[], torch.Tensor | float]:
+        """Collective. Start that sum of one value, and return a function that gives it. No rank waits for its GPU."""
+        own, pipes = float(value * self.is_data_leader), self.pipes
+        if self.size == 1:
+            return lambda: own
+        if pipes and self.device.type == "cpu":
+            messages = pipes.begin(array.array("d", [own]).tobytes())
+
+            def from_pipes() -> float:
+                pipes.finish()
+                return sum(array.array("d", _joined(messages)))
+
+            return from_pipes
+        total = torch.full((), own, device=self.device)
+        gpu.mark()
+        adding = dist.all_reduce(total, async_op=True)
+
+        @pulse.waits_for_ranks
+        def from_process_group() -> torch.Tensor:
+            adding.wait()
+            return total
+
+        return from_process_group
 
     @contextmanager
     def main_first(self, action: str) -> Iterator[None]:
@@ -195,6 +218,12 @@ class World:
             _current = None
         self.checked_barrier("finish")
         return result
+
+
+def _joined(messages: list[bytes]) -> bytes:
+    if len(set(map(len, messages))) > 1:
+        raise HarnessError("the ranks are out of step.", "Have every rank make the same calls of the Trainer.")
+    return b"".join(messages)
 
 
 def current_world() -> World:

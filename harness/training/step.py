@@ -8,7 +8,6 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from harness import pulse, seeding
@@ -17,8 +16,6 @@ from harness.config.schema import TrainerConfig
 from harness.data.loading.batches import MicroBatch, to_device
 from harness.data.loading.order import Position
 from harness.distributed.global_batch import Share
-from harness.distributed.watchdog import gpu
-from harness.distributed.world import World
 from harness.engines import blocks
 from harness.engines.base import Engine
 from harness.errors import HarnessError, Refusal, Stopped
@@ -201,7 +198,7 @@ class Updater:
         engine, world = self._engine, self._engine.world
         undo = self._remember_start(task) if len(parts) > 1 and world.stop_points.can_save else lambda: None
         counts = [task.count(part.data, len(part.indices)) if part.indices else 0 for part in parts]
-        total, own_loss = _GlobalCount(sum(counts), world), None
+        total, own_loss = world.begin_sum_over_data(sum(counts)), None  # it overlaps with the first forward
         engine.used.clear()
         self._has_graph = makes_calls = False
         for number, (part, count) in enumerate(zip(parts, counts, strict=True)):
@@ -224,7 +221,7 @@ class Updater:
                     if self._last is None:
                         self._note(passes.strangers_in(loss, engine, task.inner))
                 with pulse.phase("backward"):
-                    loss, weight = zero_if_empty(loss, count), total.share_of(count)
+                    loss, weight = zero_if_empty(loss, count), _share(count, total())
                     self._holds_gradients = True
                     self._has_graph |= loss.requires_grad
                     engine.backward(loss, partial(self._weigh, weight))
@@ -319,21 +316,5 @@ def _times(tensor: Tensor, weight: Tensor | float) -> Tensor:
     return tensor if isinstance(weight, float) and weight == 1 else tensor * weight
 
 
-class _GlobalCount:
-    """Collective. What a step's loss is a mean over, on all ranks together. No rank waits for its GPU to learn it."""
-
-    def __init__(self, own: float, world: World) -> None:
-        self._total: Tensor | float
-        self._adding: dist.Work | None = None
-        if world.size == 1 or (world.pipes and world.device.type == "cpu"):
-            self._total = world.sum_over_data([own])[0]
-        else:
-            self._total = torch.full((), float(own * world.is_data_leader), device=world.device)
-            gpu.mark()
-            self._adding = dist.all_reduce(self._total, async_op=True)  # overlaps with the first forward
-
-    @pulse.waits_for_ranks
-    def share_of(self, count: float) -> Tensor | float:
-        if self._adding:
-            self._adding.wait()
-        return count / (self._total + (self._total == 0))
+def _share(count: float, total: Tensor | float) -> Tensor | float:
+    return count / (total + (total == 0))

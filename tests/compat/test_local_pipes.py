@@ -24,6 +24,15 @@ def test_every_rank_gets_all_messages_in_order_and_no_file_is_left(monkeypatch):
     assert not list(Path.cwd().glob("fsdp-harness-*/0-1"))
 
 
+def test_an_exchange_that_has_begun_keeps_its_messages_when_another_one_follows():
+    def exchanges():
+        pipes, own = current_world().pipes, bytes([dist.get_rank()])
+        first = pipes.begin(own)
+        return pipes.exchange(own * 2), first
+
+    assert on_ranks(3, exchanges) == [([b"\0\0", b"\1\1", b"\2\2"], [b"\0", b"\1", b"\2"])] * 3
+
+
 @pytest.mark.parametrize("has_pipes", [True, False])
 def test_sums_and_polls_are_the_same_where_no_pipe_can_be_made(has_pipes, monkeypatch):
     def refuse(*_):
