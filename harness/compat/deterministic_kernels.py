@@ -12,7 +12,7 @@ from harness.compat.kernels import KernelOverrides
 
 def _register(library: torch.library.Library) -> None:
     for name in ("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward"):
-        library.impl(name, adaptive_avg_pool_backward, "CUDA")
+        library.impl(name, adaptive_avg_pool_backward, "CUDA", allow_override=True)
 
 
 switch = KernelOverrides(_register).switch

@@ -10,13 +10,12 @@ import importlib.metadata
 import platform
 import shutil
 import subprocess
-import sysconfig
 from pathlib import Path
 
 from harness.files import locked, replacing
 
 HERE = Path(__file__).parent
-_PACKAGES = Path(sysconfig.get_path("purelib"))
+_PACKAGES = Path(importlib.metadata.distribution("torch").locate_file(""))
 # torch's CUDA 13 build installs these. Only triton's copy of the runtime's headers has crt/.
 _HEADERS = [_PACKAGES / it for it in ("nvidia/cu13/include", "nvidia/nccl/include", "triton/backends/nvidia/include")]
 
