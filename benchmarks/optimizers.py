@@ -16,7 +16,7 @@ from benchmarks.workloads import WORKLOADS
 from harness.cli import jobs
 from harness.compat.torch_names import tree_leaves
 from harness.training.trainer import parts_of
-from tests.running import ENGINES, on_ranks
+from tests.running import ON_DEMAND, on_ranks
 
 ROUNDS = 25
 NAMES = ("transformer", "resnet18")
@@ -24,7 +24,7 @@ NAMES = ("transformer", "resnet18")
 
 def _warmed_up(workload: str, engine: str) -> tuple[harness.Trainer, Any]:
     work = WORKLOADS[workload]
-    trainer, data = harness.Trainer(work.model, work.task, "muon", engine=ENGINES[engine]), work.data()
+    trainer, data = harness.Trainer(work.model, work.task, "muon", engine=ON_DEMAND[engine]), work.data()
     batch = default_collate([data[trainer.rank * work.batch + index] for index in range(work.batch)])
     for _ in range(2):
         trainer.step(batch)
@@ -33,10 +33,10 @@ def _warmed_up(workload: str, engine: str) -> tuple[harness.Trainer, Any]:
 
 def _step_times(workload: str) -> dict[str, list[float]]:
     """The engines take turns at one step each, so that the machine's drift falls on all alike."""
-    trainers = {engine: _warmed_up(workload, engine) for engine in ENGINES}
-    times: dict[str, list[float]] = {engine: [] for engine in ENGINES}
+    trainers = {engine: _warmed_up(workload, engine) for engine in ON_DEMAND}
+    times: dict[str, list[float]] = {engine: [] for engine in ON_DEMAND}
     for number in range(ROUNDS):
-        for engine in reversed(ENGINES) if number % 2 else ENGINES:
+        for engine in reversed(ON_DEMAND) if number % 2 else ON_DEMAND:
             trainer, batch = trainers[engine]
             torch.distributed.barrier()
             started = time.perf_counter()
@@ -47,7 +47,7 @@ def _step_times(workload: str) -> dict[str, list[float]]:
 
 
 def step() -> None:
-    rows: list[list[object]] = [[engine] for engine in ENGINES]
+    rows: list[list[object]] = [[engine] for engine in ON_DEMAND]
     for workload in NAMES:
         times = on_ranks(2, _step_times, workload)[0]
         for row, own in zip(rows, times.values(), strict=True):

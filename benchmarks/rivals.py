@@ -12,19 +12,28 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
 
 from benchmarks.workloads import LORA_RANK, Workload, adamw, loss_of
+from harness.engines import collectives
 
 GPU_WORKERS = 8
 
 
 def hand_written(
-    work: Workload, steps: int, engine: str, for_gpu: bool = False, compiles: bool = False, log_every: int = 1
+    work: Workload,
+    steps: int,
+    engine: str,
+    for_gpu: bool = False,
+    compiles: bool = False,
+    log_every: int = 1,
+    our_collectives: bool = False,
 ) -> list[float]:
     """The same units and a fused optimizer; no guards, metrics or files.
 
     `for_gpu`: bf16, loader workers and channels last. If it `compiles`, that is the blocks and the loss.
+    With `our_collectives`, FSDP2 and DDP get the harness's collectives for CPU ranks in place of gloo's.
     """
     on_cuda = torch.cuda.is_available() and for_gpu
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_cuda else torch.device("cpu")
@@ -43,6 +52,11 @@ def hand_written(
         block.compile()
     criterion = torch.compile(loss_of) if compiles else loss_of
     model = _wrap(model, work.unit, engine, device, torch.bfloat16 if on_cuda else None)
+    if our_collectives and engine == "ddp" and dist.get_world_size() > 1:
+        model.register_comm_hook(None, _average_in_shared_memory)  # type: ignore[operator]
+    for module in (it for it in model.modules() if our_collectives and isinstance(it, FSDPModule)):
+        collectives.use_cpu_collectives(module)
+        module.set_force_sum_reduction_for_comms(True)
     optimizer, data, clock = adamw([it for it in model.parameters() if it.requires_grad]), work.data(), []
     sampler = DistributedSampler(data, int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"]))
     loader = DataLoader(data, work.batch, sampler=sampler, pin_memory=on_cuda, num_workers=GPU_WORKERS * on_cuda)
@@ -61,6 +75,11 @@ def hand_written(
     return clock
 
 
+def _average_in_shared_memory(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    bucket.buffer().div_(dist.get_world_size())
+    return collectives.sum_in_shared_memory(state, bucket)
+
+
 def _endless(loader: DataLoader) -> Iterator[Any]:
     return itertools.chain.from_iterable(itertools.repeat(loader))
 
@@ -71,8 +90,6 @@ def _wrap(model: nn.Module, unit: type, engine: str, device: torch.device, half:
     if engine == "ddp":
         return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     if engine == "fsdp2":
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
         mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
         for module in [*(module for module in model.modules() if isinstance(module, unit)), model]:
             fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(half, torch.float32))

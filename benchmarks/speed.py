@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import NamedTuple
@@ -23,7 +24,14 @@ from harness.cli import jobs
 from harness.config.schema import TrainerConfig
 
 TINY, FEWEST_ROUNDS, REACH, ENDLESS = "six_tiny_blocks", 20, 0.03, 10**8
-RIVALS = {"hand-written": rivals.hand_written, "Lightning": rivals.with_lightning, "accelerate": rivals.with_accelerate}
+NATIVE = ("fsdp2", "ddp")
+RIVALS: dict[str, Callable[..., list[float]]] = {
+    "hand-written": rivals.hand_written,
+    "Lightning": rivals.with_lightning,
+    "accelerate": rivals.with_accelerate,
+}
+SAME_COLLECTIVES = "hand-written with our collectives"
+RIVALS[SAME_COLLECTIVES] = partial(rivals.hand_written, our_collectives=True)
 
 
 class Contender(NamedTuple):
@@ -33,11 +41,11 @@ class Contender(NamedTuple):
     precision: str = "fp32"
     log_every: int = 1
     sharding: str = "full"
+    schedule: str = "auto"  # which is native on fsdp2 and ddp, as all the workloads are standard models
 
     def __str__(self) -> str:
-        return ", ".join(
-            [self.loop, self.engine, *(it for it in (self.precision, self.sharding) if it not in ("fp32", "full"))]
-        )
+        options = (it for it in (self.precision, self.sharding, self.schedule) if it not in ("fp32", "full", "auto"))
+        return ", ".join([self.loop, self.engine, *options])
 
     def job(self, workload: str, folder: str) -> Job:
         work = WORKLOADS[workload]
@@ -51,7 +59,7 @@ class Contender(NamedTuple):
         flags += [f"trainer.log_every={self.log_every}", f"optimizer.lr={LR}", f"precision={self.precision}"]
         flags += [f"launch.nproc={self.ranks}", "launch.device=cpu", "launch.threads=1", "launch.timeout_s=36000"]
         flags += ["checkpoint.every_minutes=null", "loader.workers=0", f"hydra.run.dir={tempfile.mkdtemp(dir=folder)}"]
-        flags += [f"engine.sharding={self.sharding}"]
+        flags += [f"engine.sharding={self.sharding}", f"engine.schedule={self.schedule}"]
         return Job(lambda: [start_command(flags)], self.ranks, after_the_harness_updates, self.log_every)
 
 
@@ -62,11 +70,14 @@ def comparisons(workload: str) -> list[Pair]:
     """Lightning refuses FSDP1 on CPU, and accelerate falls back from either FSDP to DDP."""
     if workload == TINY:
         usual = partial(Contender, log_every=TrainerConfig().log_every)
-        pairs = [(usual("ddp", ranks=count), Contender("ddp", "hand-written", count)) for count in (1, 2)]
+        pairs = [(usual(it, ranks=count), Contender(it, SAME_COLLECTIVES, count)) for it in NATIVE for count in (1, 2)]
+        pairs += [(usual(it, schedule="on_demand"), Contender(it, SAME_COLLECTIVES)) for it in NATIVE]
         pairs += [(usual("auto", ranks=1), Contender("unwrapped", "hand-written", 1))]
-        return [*pairs, (Contender("ddp", ranks=1), Contender("ddp", "hand-written", 1))]
+        return [*pairs, (Contender("ddp", ranks=1), Contender("ddp", SAME_COLLECTIVES, 1))]
     flat = Contender("fsdp1-flat")
-    pairs = [(Contender(engine), Contender(engine, "hand-written")) for engine in ENGINES]
+    pairs = [(Contender(engine), Contender(engine, SAME_COLLECTIVES)) for engine in NATIVE]
+    pairs += [(Contender("fsdp2", schedule="on_demand"), Contender("fsdp2", SAME_COLLECTIVES))]
+    pairs += [(Contender(engine), Contender(engine, "hand-written")) for engine in ENGINES]
     for engine, loop in (("ddp", "Lightning"), ("ddp", "accelerate"), ("fsdp2", "Lightning")):
         if importlib.util.find_spec(loop.lower()):
             importlib.import_module(loop.lower())  # once, before the ranks are forked
