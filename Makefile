@@ -4,7 +4,7 @@ PARALLEL := -n 2 --dist loadfile
 # The tests start many interpreters, each of which would otherwise compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint test test-all
+.PHONY: install demo lint test test-all gpu-wheels
 install: .venv/installed
 
 .venv/installed: setup.py
@@ -26,3 +26,11 @@ test: lint
 
 test-all: lint
 	$(BIN)/pytest $(PARALLEL) -m "not hub and not browser and not hosts and not slurm"
+
+# What a GPU image with torch, transformers and pytest usually lacks. All are pure Python, so any version can use them.
+gpu-wheels:
+	rm -rf wheels
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir wheels fairscale==0.4.13 "antlr4-python3-runtime==4.9.*"
+	$(PYTHON) -m pip download --quiet --no-deps --dest wheels --python-version 3.12 --platform any \
+		"hydra-core>=1.3.2,<1.4" "omegaconf>=2.2,<2.4" "chardet>=7.8" prodigyopt schedulefree trl
+	du -sh wheels

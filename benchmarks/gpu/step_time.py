@@ -1,12 +1,10 @@
-"""The harness beside a hand-written loop on one card, then the CUDA tests: python -m benchmarks.gpu
+"""The harness beside a hand-written loop on one card, in bf16: python -m benchmarks.gpu.step_time CASE ...
 
-It needs no network, and ends within 8 minutes; what is cut short by that says so. With --small it checks itself on tiny
-models, on any machine.
+With --small, tiny models stand in for the cases, on any machine.
 """
 
 import argparse
 import itertools
-import os
 import statistics
 import subprocess
 import sys
@@ -14,7 +12,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from safetensors.torch import save_model
 
@@ -25,26 +23,25 @@ from harness.errors import first_line
 from tests.running import ROOT
 
 _STEPS, _WINDOW = 20, 5
-_CASES_S, _ALL_S = 340, 470  # the tests get what the cases leave, and so over two minutes
+_LIMIT_S = 480  # for all the cases of one command
 
 
 class Case(NamedTuple):
-    workload: str
-    stand_in: str  # for --small
+    stand_in: str  # the workload for --small
     engine: str  # ddp, on one card, is compared with a loop that wraps nothing
-    compiles: bool  # each takes the compiler a minute or so, which four cases cannot all have
+    compiles: bool  # each takes the compiler a minute or so, which not all cases can have
 
 
-CASES = [
-    Case("gpt2_124m", "tiny", "fsdp2", compiles=True),
-    Case("gpt_1b", "", "fsdp2", compiles=True),
-    Case("resnet50", "tiny_resnet50", "ddp", compiles=False),
-    Case("gpt_1b_lora", "tiny_lora", "ddp", compiles=False),
-]
+CASES = {
+    "gpt_1b": Case("six_tiny_blocks", "fsdp2", compiles=True),
+    "gpt2_124m": Case("tiny", "fsdp2", compiles=True),
+    "resnet50": Case("tiny_resnet50", "ddp", compiles=False),
+    "gpt_1b_lora": Case("tiny_lora", "ddp", compiles=False),
+}
 
 
-def compare(case: Case, small: bool, deadline: float) -> list[object]:
-    name = case.stand_in if small else case.workload
+def compare(name: str, case: Case, small: bool, deadline: float) -> list[object]:
+    """The row of the table for a workload."""
     work, engine = WORKLOADS[name], case.engine.replace("ddp", "unwrapped")
     loop = partial(rivals.hand_written, work, _STEPS, engine, True, case.compiles, _WINDOW)
     clock = as_under_torchrun(1, loop, left_until(deadline))  # this process never touches CUDA, so it can fork
@@ -53,6 +50,7 @@ def compare(case: Case, small: bool, deadline: float) -> list[object]:
         run = Path(folder, "run")
         flags = [
             f"engine={case.engine}",
+            "engine.schedule=native",
             f"engine.compile={case.compiles}",
             "launch.nproc=1",
             "launch.threads=1",
@@ -93,26 +91,18 @@ def left_until(deadline: float) -> float:
     return max(0.0, deadline - time.monotonic())
 
 
-def run_tests(deadline: float) -> int:
-    """`make test` has the cases that would need simulated GPUs here, and they take minutes."""
-    tests = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "tests/cuda"]
-    try:
-        return subprocess.call(tests, cwd=ROOT, env=os.environ | {"REAL_GPUS_ONLY": "1"}, timeout=left_until(deadline))
-    except subprocess.TimeoutExpired:
-        print("\nThe tests were cut short. Run them alone: pytest -m cuda tests/cuda")
-        return 1
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="+", choices=CASES)
     parser.add_argument("--small", action="store_true")
-    small, started, status = parser.parse_args().small, time.monotonic(), 0
-    rows: list[list[Any]] = []
-    for case in (it for it in CASES if it.stand_in or not small):
+    options, deadline, status = parser.parse_args(), time.monotonic() + _LIMIT_S, 0
+    header = ["Model", "The harness, ms", "Hand-written, ms", "Ratio", "MFU", "Peak memory, GiB"]
+    print(table(header, []), end="", flush=True)
+    for name in options.cases:
+        case = CASES[name]
         try:
-            rows.append(compare(case, small, started + _CASES_S))
+            row = compare(case.stand_in if options.small else name, case, options.small, deadline)
         except RuntimeError as error:
-            print(f"{case.workload} has no result: {first_line(error)}")
-            status = 1
-    print(table(["Model", "harness, ms", "Hand-written, ms", "Ratio", "MFU", "Peak GiB"], rows), flush=True)
-    sys.exit(run_tests(started + _ALL_S) or status)
+            row, status = [name, f"No result: {first_line(error)}", *[""] * (len(header) - 2)], 1
+        print(table(header, [row]).splitlines()[-1], flush=True)
+    sys.exit(status)

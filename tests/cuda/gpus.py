@@ -26,13 +26,19 @@ def real_gpus():
     return int(subprocess.check_output(count, env=with_gpus_visible()))
 
 
+def one_or_two():
+    """The GPU count for a test that is best run on two, but is worth more on one real GPU than on simulated ones."""
+    return 1 if real_gpus() == 1 else 2
+
+
 class Gpus:
     """`count` GPUs. They are real if the machine has that many, unless the test needs what only a simulation tells."""
 
     def __init__(self, count, folder=".", must_simulate=False):
         self.count, self._folder = count, Path(tempfile.mkdtemp(dir=folder)).resolve()
         self.are_simulated = must_simulate or real_gpus() < count
-        self.environment = with_gpus_visible() | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+        paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        self.environment = with_gpus_visible() | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
         if self.are_simulated:
             if reason := "REAL_GPUS_ONLY is set" if "REAL_GPUS_ONLY" in os.environ else simulator.obstacle():
                 pytest.skip(f"this needs {count} GPU(s), and they cannot be simulated: {reason}")
@@ -62,10 +68,9 @@ class Gpus:
     def python(self, *arguments, status=0, **variables):
         return self.finish(self.start(*arguments, **variables), status)
 
-    def on_ranks(self, function, allow_faults=False):
-        """The results of a module-level function, from a rank on each GPU."""
+    def on_ranks(self, function, *words, allow_faults=False):
+        """The results of a module-level function that takes strings, from a rank on each GPU."""
         results = self._folder / "results"
-        self.finish(
-            self.start("-m", "tests.cuda.running", function.__module__, function.__name__, results), 0, allow_faults
-        )
+        process = self.start("-m", "tests.cuda.running", results, function.__module__, function.__name__, *words)
+        self.finish(process, 0, allow_faults)
         return pickle.loads(results.read_bytes())

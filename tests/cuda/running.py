@@ -1,4 +1,4 @@
-"""python -m tests.cuda.running MODULE FUNCTION RESULTS calls the function on a rank for each GPU."""
+"""python -m tests.cuda.running RESULTS MODULE FUNCTION [WORD ...] calls the function on a rank for each GPU."""
 
 import importlib
 import pickle
@@ -8,9 +8,9 @@ from pathlib import Path
 import harness
 
 
-def call(module, name):
-    return getattr(importlib.import_module(module), name)()
+def call(module, name, *words):
+    return getattr(importlib.import_module(module), name)(*words)
 
 
 if __name__ == "__main__":
-    Path(sys.argv[3]).write_bytes(pickle.dumps(harness.launch(call, *sys.argv[1:3], device="cuda")))
+    Path(sys.argv[1]).write_bytes(pickle.dumps(harness.launch(call, *sys.argv[2:], device="cuda")))

@@ -15,7 +15,7 @@ from harness.reporting.costs import peak_tflops
 from tests import reference, toys
 from tests.checkpoint.test_resume import assert_same_run
 from tests.cuda import simulator
-from tests.cuda.gpus import Gpus
+from tests.cuda.gpus import Gpus, one_or_two
 from tests.distributed.test_stopping import INTERRUPTED
 from tests.running import ROOT, TOY, assert_close, cli, engine_flags, free_port, logged, steps_saved, stored, summary
 
@@ -45,7 +45,8 @@ def test_a_stop_between_micro_batches_a_resume_and_eval():
 
 @pytest.mark.exhaustive
 def test_the_byte_gpt_trains_natively_in_bf16_with_compile_and_evaluates_to_its_logged_number():
-    gpus, job = Gpus(2), [ROOT / "train.py", "+experiment=gpt_bytes", "precision=bf16", "engine.compile=true"]
+    gpus = Gpus(one_or_two())
+    job = [ROOT / "train.py", "+experiment=gpt_bytes", "precision=bf16", "engine.compile=true", "launch.nproc=null"]
     gpus.python(*job, "trainer.max_steps=6", "trainer.log_every=1", "trainer.max_val_samples=9", "hydra.run.dir=run")
     losses = [loss for _, loss in logged("run", "train/loss")]
     assert summary("run")["schedule"] == "native" and losses[-1] < losses[0] - 0.1

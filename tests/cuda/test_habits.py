@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests import habits
-from tests.cuda.gpus import Gpus
+from tests.cuda.gpus import Gpus, one_or_two
 from tests.engines import test_habits, test_model_state
 from tests.running import ENGINES
 
@@ -30,5 +30,5 @@ def run_cases():
 
 @pytest.mark.exhaustive
 def test_they_train_as_in_plain_pytorch_with_no_race():
-    failures = Gpus(2).on_ranks(run_cases)[0]
+    failures = Gpus(one_or_two()).on_ranks(run_cases)[0]
     assert not failures, "\n".join(f"{name}: {failure}" for name, failure in failures.items())

@@ -20,7 +20,7 @@ from harness.compat import flight_recorder
 from harness.training.trainer import CommandTrainer, parts_of
 from tests import habits, reference, toys
 from tests.cuda import simulator
-from tests.cuda.gpus import Gpus
+from tests.cuda.gpus import Gpus, one_or_two
 from tests.engines import test_habits, test_native
 from tests.engines.test_equivalence import Routed, check, expect, run
 from tests.engines.test_precision import Overflowing, survive_a_nan
@@ -28,7 +28,7 @@ from tests.optim import recipes
 from tests.optim.test_importing import fairscale_script, fairscales_run_goes_on
 from tests.optim.test_recipes import ADAFACTOR, GROUPED, MUON, SCHEDULE_FREE, STEPS, grouped_adamw, muon_with_adamw
 from tests.published import test_lora, tiny
-from tests.running import ENGINES, NATIVE, SHARDED, assert_close
+from tests.running import ENGINES, NATIVE, ON_DEMAND, SHARDED, assert_close
 from tests.tasks import test_metrics
 from tests.tasks import test_training as test_tasks
 
@@ -393,15 +393,19 @@ USUAL = [
 ]
 
 
-def run_usual_cases():
-    return run_cases(USUAL)
+def group_of(name):
+    if name.startswith(("static-", *NATIVE)):
+        return "native"
+    return "on_demand" if name.startswith(tuple(ON_DEMAND)) else "features"
 
 
-def run_all_cases():
-    return run_cases(dict(cases()))
+# Each group runs in one start of the ranks.
+GROUPS = {
+    group: [name for name, _ in cases() if group_of(name) == group] for group in ("native", "features", "on_demand")
+}
 
 
-def run_cases(names):
+def run_cases(*names):
     """On each rank. A case that fails an assertion does so on all ranks, so the others can still run."""
     outcomes = {}
     enter_own_folder()
@@ -412,7 +416,9 @@ def run_cases(names):
             torch.cuda.synchronize()
             assert simulator.counter("races") == races, "it has a race"
             outcomes[name] = None
-        except AssertionError:
+        except Exception as error:
+            if torch.distributed.get_world_size() > 1 and not isinstance(error, AssertionError):
+                raise
             outcomes[name] = traceback.format_exc()
     job = Trainer(toys.Lm, "causal_lm", trainer={"batch_size": 4})
     return outcomes, job.step(next(job.batches(toys.Tokens())))
@@ -439,12 +445,12 @@ def test_hybrid_sharding_has_no_race():
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     @cache
-    def on(count, function):
+    def on(count, group):
         folder = tmp_path_factory.mktemp("cuda")
         gpus = Gpus(count, folder)
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(folder)
-            return gpus.on_ranks(function, allow_faults=True), gpus.faults
+            return gpus.on_ranks(run_cases, *GROUPS.get(group, USUAL), allow_faults=True), gpus.faults
 
     return on
 
@@ -455,18 +461,18 @@ def check_case(ranks, faults, name):
 
 @pytest.mark.parametrize("name", USUAL)
 def test_usual_case(results, name):
-    check_case(*results(2, run_usual_cases), name)
+    check_case(*results(one_or_two(), "usual"), name)
+
+
+def test_the_usual_run_finds_no_fault_and_step_statistics_leave_the_ranks(results):
+    ranks, faults = results(one_or_two(), "usual")
+    assert faults == [] and len({(stats.loss, stats.samples) for _, stats in ranks}) == 1 and ranks[0][1].samples == 4
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", dict(cases()))
+@pytest.mark.parametrize(("group", "name"), [(group, name) for group, names in GROUPS.items() for name in names])
 @pytest.mark.parametrize("count", [1, 2])
-def test_case(results, count, name):
-    check_case(*results(count, run_all_cases), name)
-
-
-@pytest.mark.usually("2-run_usual_cases")
-@pytest.mark.parametrize(("count", "function"), [(2, run_usual_cases), (1, run_all_cases), (2, run_all_cases)])
-def test_no_fault_is_found_and_step_statistics_leave_the_ranks(results, count, function):
-    ranks, faults = results(count, function)
-    assert faults == [] and len({(stats.loss, stats.samples) for _, stats in ranks}) == 1 and ranks[0][1].samples == 4
+def test_case(results, count, group, name):
+    ranks, faults = results(count, group)
+    check_case(ranks, faults, name)
+    assert faults == []
