@@ -45,9 +45,9 @@ def test_the_config_reference_is_current():
 
 
 def test_the_table_of_engine_options_is_true():
-    text = (ROOT / "docs" / "engines.md").read_text()
+    text = (ROOT / "docs" / "engines.md").read_text().partition("## What each engine can do")[2]
     header, _, *rows = (
-        [cell.strip(" `") for cell in line.split("|")[1:-1]] for line in text.split("\n\n")[3].splitlines()
+        [cell.strip(" `") for cell in line.split("|")[1:-1]] for line in text.split("\n\n")[1].splitlines()
     )
     assert header[1:] == list(support.ENGINES) and rows
     for options, *cells in rows:
