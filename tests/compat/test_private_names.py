@@ -57,6 +57,7 @@ GLOBAL = [
     "torch.ops.aten._adaptive_avg_pool3d_backward",
     "torch.nn.modules.batchnorm._NormBase",
     "torch.nn.modules.module._global_forward_hooks",
+    "torch.nn.modules.module._global_forward_pre_hooks",
     "torch.nn.modules.batchnorm._BatchNorm",
     "torch.utils._pytree.tree_map_only",
     "torch.utils._python_dispatch.TorchDispatchMode",

@@ -25,9 +25,10 @@ TRAIN = [ROOT / "train.py", *TOY, "launch.nproc=null"]
 
 @pytest.mark.exhaustive
 def test_a_stop_between_micro_batches_a_resume_and_eval():
-    gpus = Gpus(2)
+    gpus = Gpus(one_or_two())
     settings = [*TRAIN, *INTERRUPTED, "trainer.deterministic=true", "loader.workers=1", "trainer.ema_decay=0.5"]
-    assert "2 on cuda" in gpus.python(*settings, "+task.at=5", "hydra.run.dir=run", status=143)
+    in_second_step = f"+task.at={8 // gpus.count + 1}"
+    assert f"{gpus.count} on cuda" in gpus.python(*settings, in_second_step, "hydra.run.dir=run", status=143)
     assert steps_saved("run") == [1]
     gpus.python(*settings, "hydra.run.dir=run")
     gpus.python(*settings, "hydra.run.dir=whole")
@@ -58,8 +59,9 @@ def test_a_signal_saves_at_the_end_of_its_own_step_and_idle_gpus_are_noted():
     """The host runs a step ahead of the GPU here. The shipped CNN also has to train deterministically."""
     job = [ROOT / "train.py", "+experiment=cnn_digits", "launch.device=cuda", "launch.nproc=1", "hydra.run.dir=run"]
     job += ["trainer.deterministic=true", f"+callbacks.signal._target_={__name__}.SignalAtStep2"]
-    output = Gpus(2).python(*job, status=143)
-    assert steps_saved("run") == [2] and "uses 1 of the 2 GPUs that it was given" in output
+    gpus = Gpus(one_or_two())
+    output = gpus.python(*job, status=143)
+    assert steps_saved("run") == [2] and ("uses 1 of the 2 GPUs that it was given" in output) == (gpus.count == 2)
 
 
 class SignalAtStep2:

@@ -52,7 +52,7 @@ class Interrupted(Classification):
 
     def maybe_signal(self, validating):
         self.calls += validating == self.validating
-        if self.calls == self.at and validating == self.validating and dist.get_rank() == 1:
+        if self.calls == self.at and validating == self.validating and dist.get_rank() == dist.get_world_size() - 1:
             os.kill(os.getpid(), signal.SIGTERM)
             time.sleep(0.6)
 
