@@ -41,6 +41,14 @@ def replacing(path: Path) -> Iterator[Path]:
         aside.unlink(missing_ok=True)
 
 
+def append(path: Path, content: bytes) -> None:
+    """Add to the end of a file, and flush that to the disk. With no content, no file is made."""
+    if content:
+        with path.open("ab") as file:
+            file.write(content)
+        sync(path)
+
+
 def strict_json(value: Any, indent: int | None = None) -> str:
     """JSON that every parser accepts: NaN and infinities become null."""
 

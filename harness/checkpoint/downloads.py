@@ -3,6 +3,7 @@
 import hashlib
 import shutil
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,7 +35,7 @@ def holds_any(location: str) -> bool:
 def manifest_at(location: str, which: str) -> tuple[str, Manifest]:
     """Where the checkpoint is that a user means by a path or a URL, and its manifest. Nothing is downloaded."""
     if not remote.is_url(location):
-        path, content = folder.choose(Path(location), which, manifest.read, lambda _: None)
+        path, content = folder.choose(Path(location), which, manifest.read)
         return str(path), content
     storage = Remote(remote.split_url(location)[0])
     with storage.refusing():
@@ -47,8 +48,14 @@ def checkpoint(url: str, which: str, warn: Callable[[str], None], to_resume: boo
     storage = Remote(remote.split_url(url)[0])
     run = _folder_for(storage.url)
     with storage.refusing(), locked(run / ".lock"):
-        published = storage.published()
-        chosen = first_sound(storage, _candidates(url, which, published), run / "checkpoints", warn)
+        there = storage.listed()
+        published = [it for it in there if it.manifest]
+        candidates = _candidates(url, which, published)
+        if to_resume and which == "latest":
+            chosen = first_sound(storage, candidates, run / "checkpoints", warn)
+        else:
+            newer = [it for it in there if it.is_damaged and it.step > published[0].step]
+            chosen = _just_first(storage, candidates, [] if remote.split_url(url)[1] else newer, run / "checkpoints")
         if to_resume:
             bring_rest(storage, chosen, published, run, warn)
         for step, path in folder.by_step(run / "checkpoints").items():
@@ -94,6 +101,19 @@ def first_sound(
             warn(f"{error.cause} Trying the one before it.")
     storage.download(candidates[-1], checkpoints)
     return candidates[-1]
+
+
+def _just_first(storage: Remote, candidates: list[Uploaded], newer: list[Uploaded], checkpoints: Path) -> Uploaded:
+    """Download the first candidate. It is an error if that is damaged, or if there are `newer`, damaged ones."""
+    try:
+        if newer:
+            raise Damaged(f"{storage.url_of(newer[0])} is damaged: its manifest is unsound, or a file is short.")
+        storage.download(candidates[0], checkpoints)
+    except Damaged as error:
+        others = candidates if newer else candidates[1:]
+        checks = {storage.url_of(it): partial(storage.download, it, checkpoints) for it in others}
+        raise folder.with_intact_one(error, checks) from None
+    return candidates[0]
 
 
 def bring_rest(

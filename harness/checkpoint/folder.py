@@ -5,7 +5,8 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
 from harness.checkpoint import manifest
@@ -101,22 +102,32 @@ def print_warning(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
 
-def choose(
-    path: Path, which: str, check: Callable[[Path], Manifest], warn: Callable[[str], None] = print_warning
-) -> tuple[Path, Manifest]:
-    """The checkpoint that a user means by PATH and `which`."""
+def choose(path: Path, which: str, check: Callable[[Path], Manifest]) -> tuple[Path, Manifest]:
+    """The checkpoint that a user means by PATH and `which`. If it is damaged, no other takes its place."""
     if which not in ("latest", "best"):
         raise Refusal(f"which is {which!r}.", "Use latest or best.")
-    paths = candidates(path)
-    if which == "best":
-        latest, content = first_sound(paths, manifest.read, warn)
-        if content["progress"]["best_step"] is None:
-            raise Refusal(f"{path} was stopped before its first validation, so it has no best.", "Use the latest.")
-        if (best := find_best(latest.parent, content)) is None:
-            step = content["progress"]["best_step"]
-            raise Refusal(f"the best checkpoint of {path}, of step {step}, is damaged or gone.", "Use the latest.")
-        paths = [best]
-    return first_sound(paths, check, warn)
+    latest, *earlier = candidates(path)
+    try:
+        content = manifest.read(latest) if which == "best" else check(latest)
+    except Damaged as error:
+        raise with_intact_one(error, {str(it): partial(check, it) for it in earlier}) from None
+    if which == "latest":
+        return latest, content
+    if content["progress"]["best_step"] is None:
+        raise Refusal(f"{path} has no best checkpoint, as it has no validation to go by.", "Use the latest.")
+    if (best := find_best(latest.parent, content)) is None:
+        step = content["progress"]["best_step"]
+        raise Refusal(f"the best checkpoint of {path}, of step {step}, is damaged or gone.", "Use the latest.")
+    return best, check(best)
+
+
+def with_intact_one(error: Damaged, checks: Mapping[str, Callable[[], object]]) -> Damaged:
+    """The same error, with a cure that names the first of the other checkpoints whose check passes."""
+    for name, check in checks.items():
+        with contextlib.suppress(Damaged):
+            check()
+            return Damaged(error.cause, f"{name} is intact; to use that one, name it.")
+    return error
 
 
 def partial_path(target: Path) -> Path:
@@ -148,8 +159,8 @@ def tidy(folder: Path) -> None:
     for old in folder.glob(".step-*.old"):
         target = old.with_name(old.stem[1:])
         shutil.rmtree(old) if target.exists() else old.rename(target)
-    for partial in folder.glob(".step-*.partial"):
-        shutil.rmtree(partial)
+    for unfinished in folder.glob(".step-*.partial"):
+        shutil.rmtree(unfinished)
 
 
 def set_aside_after(folder: Path, step: int) -> list[Path]:

@@ -4,6 +4,7 @@ The URL is laid out as a run's folder. A checkpoint there counts once its manife
 """
 
 import contextlib
+import fnmatch
 import re
 import shutil
 from collections.abc import Callable, Iterator
@@ -11,14 +12,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness import credentials
-from harness.checkpoint import folder, manifest
+from harness.checkpoint import folder, history_files, manifest
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.errors import Refusal, first_line
-from harness.files import replacing, sync
+from harness.files import sync
 from harness.pulse import heartbeat
 
 _NAME = re.compile(r"step-(\d{8,})(?:\.(\d+))?")  # a step that is saved again goes beside the old copy, as step-N.2
-_RECORDS = ("metrics.jsonl", "tensorboard/events.out.tfevents.*")
 
 
 def is_url(location: object) -> bool:
@@ -114,7 +114,7 @@ class Remote:
 
     def upload_records(self, run: Path, sent: dict[str, int]) -> None:
         """The metrics and TensorBoard's events. `sent` has the sizes at which they were last uploaded."""
-        for path in (path for pattern in _RECORDS for path in sorted(run.glob(pattern))):
+        for path in (path for pattern in history_files.ALL for path in sorted(run.glob(pattern))):
             if sent.get(name := path.relative_to(run).as_posix()) != path.stat().st_size:
                 self.write(name, content := path.read_bytes())
                 sent[name] = len(content)
@@ -141,10 +141,11 @@ class Remote:
 
     def download_records(self, run: Path) -> None:
         """What `upload_records` has sent."""
-        names = [it for it in self.files_in() if it == _RECORDS[0]]
-        for name in [*names, *(f"tensorboard/{it}" for it in self.files_in("tensorboard") if it.startswith("events."))]:
-            with replacing(run / name) as aside:
-                self.download_file(name, aside)
+        names = [*self.files_in(), *(f"{history_files.EVENTS}/{it}" for it in self.files_in(history_files.EVENTS))]
+        run.mkdir(parents=True, exist_ok=True)
+        for name in (name for pattern in history_files.ALL for name in fnmatch.filter(names, pattern)):
+            history_files.take_over(run, name, self.fs.cat_file(f"{self.root}/{name}"))
+            self._on_progress()
 
     def download_file(self, name: str, target: Path) -> None:
         """One file, by its name below the URL; with no name, the URL itself."""

@@ -31,11 +31,17 @@ def verify(path: Path, world: World) -> Manifest:
 def choose(
     location: str | Path, which: str, world: World, warn: Callable[[str], None], to_resume: bool = False
 ) -> tuple[Path, Manifest]:
-    """Collective. The verified checkpoint that a user means by a path or a URL. Each machine downloads a URL's once."""
+    """Collective. The verified checkpoint that a user means by a path or a URL. Each machine downloads a URL's once.
+
+    Only `to_resume` a run may an earlier checkpoint stand in for a damaged one, as the resume makes up for the steps.
+    """
     if remote.is_url(location):
         first = partial(downloads.checkpoint, str(location), which, warn, to_resume)
         location, which = fetched(first, world).path, "latest"
-    return folders.choose(Path(location), which, partial(verify, world=world), warn)
+    check = partial(verify, world=world)
+    if to_resume and which == "latest":
+        return folders.first_sound(world.broadcast_from_main(lambda: folders.candidates(Path(location))), check, warn)
+    return folders.choose(Path(location), which, check)
 
 
 def fetched(download: Callable[[], Fetched], world: World) -> Fetched:

@@ -9,10 +9,12 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from harness.checkpoint import folder as checkpoints
+from harness.checkpoint import history_files
+from harness.config.schema import Config
 from harness.credentials import hidden, scrubbed
 from harness.errors import HarnessError, Refusal, Stopped
 from harness.files import write_json
-from harness.reporting import summary, sweep
+from harness.reporting import history, summary, sweep
 
 
 @dataclass
@@ -67,18 +69,20 @@ class Request:
 
 
 @contextlib.contextmanager
-def claimed(request: Request, resume: str | None, restarted: bool) -> Iterator[None]:
+def claimed(request: Request, config: Config, restarted: bool) -> Iterator[None]:
     """Hold the job's folder inside the block, unless it belongs to another run."""
     folder = request.folder
     with checkpoints.reserved(folder, "hydra.run.dir"):
-        if not request.has_checkpoints:
-            request.record()
-        elif request.command != "train":
+        if request.command != "train" and (request.has_checkpoints or (folder / history_files.METRICS).exists()):
             raise Refusal(
                 f"{folder} is a training run's folder, whose summary would be lost.", "Set another hydra.run.dir."
             )
-        else:
-            checkpoints.require_own(folder, resume, restarted)
+        if request.has_checkpoints:
+            checkpoints.require_own(folder, config.resume, restarted)
             if request.identity and sweep.read_job(folder).get("identity") != request.identity:
                 raise Refusal(f"{folder} holds a job with another config.", "Leave hydra.sweep.subdir at its default.")
+        elif not history.shows_a_checkpoint(folder):
+            request.record()
+        elif config.resume in (None, "auto") and not config.checkpoint.mirror:  # a mirror may still have them
+            history.require_no_earlier_run(folder)
         yield

@@ -61,7 +61,7 @@ def _run(
         def claim() -> tuple[Path, bool]:
             # torchrun starts the script anew, under a new time stamp, but its store remembers the first folder.
             request.folder, again = group.remembered("folder", request.folder)
-            stack.enter_context(claimed(request, config.resume, restarted or again))
+            stack.enter_context(claimed(request, config, restarted or again))
             return request.folder, restarted or again
 
         def record_failure(error: HarnessError, step: int | None) -> None:

@@ -4,19 +4,21 @@ import glob
 import math
 import os
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from harness.checkpoint import conversions, downloads, foreign, hub, matching, remote, shared
+from harness.checkpoint import conversions, downloads, folder, foreign, hub, matching, remote, shared
 from harness.checkpoint.dcp import DcpFolder
 from harness.checkpoint.description import unwrapped
 from harness.checkpoint.lazy import Derived
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.naming import Naming, added_entries
 from harness.checkpoint.source import Source
-from harness.checkpoint.stored_model import StoredModel, manifest_of
+from harness.checkpoint.stored_model import StoredModel
 from harness.compat.torch_names import buffer_slots, has_own_state_dict, is_persistent
 from harness.config.parse import matches
 from harness.config.schema import InitConfig
@@ -153,16 +155,17 @@ def _open(location: str, revision: str | None, world: World) -> tuple[Source, Ma
     """Collective. The file; its manifest, if it is a checkpoint of a whole model; and where exactly it is."""
     with phase("load"):
         copy = shared.fetched(lambda: downloads.weights(location), world) if remote.is_url(location) else None
-        source = foreign.open_weights(str(copy.path) if copy else hub.fetch(location, revision))
+        path, verified = str(copy.path) if copy else hub.fetch(location, revision), None
+        if folder.holds_any(Path(path)):
+            checkpoint, verified = folder.choose(Path(path), "latest", partial(shared.verify, world=world))
+            path = str(checkpoint)
+        source = foreign.open_weights(path)
         is_remote = hub.is_remote(location)
         whence = {"source": location if is_remote else os.path.abspath(location), "revision": None}
-        if not isinstance(source, DcpFolder) or not manifest_of(source):
+        if verified is None:
             return source, None, whence | ({"revision": hub.commits.get(location)} if is_remote else {})
-        manifest, whence["source"] = (
-            shared.verify(source.folder, world),
-            copy.url if copy else str(source.folder.absolute()),
-        )
-    return (StoredModel(source.folder, manifest), None, whence) if "lora" in manifest else (source, manifest, whence)
+        whence["source"] = copy.url if copy else os.path.abspath(path)
+    return (StoredModel(Path(path), verified), None, whence) if "lora" in verified else (source, verified, whence)
 
 
 def _under_own_names(

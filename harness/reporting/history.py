@@ -1,44 +1,56 @@
-"""metrics.jsonl and the TensorBoard events across a resume: each ends with one value a tag and step."""
+"""metrics.jsonl and the TensorBoard events across a resume: each ends with one value a tag and step.
+
+Nothing is deleted. What a resume goes back on is moved to the superseded files of `history_files`.
+"""
 
 import json
-import shutil
 import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tensorboard.compat.proto.event_pb2 import Event
-
+from harness.checkpoint.history_files import EVENT_FILES, METRICS, set_aside, take_over
+from harness.errors import Refusal
 from harness.files import replacing
+from harness.reporting import summary
 
-METRICS, EVENTS = "metrics.jsonl", "tensorboard"
 CONFIG_TAG = "config"
 
 
 def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
     """A line that a kill cut short is passed over."""
-    for line in (run / METRICS).read_bytes().splitlines() if (run / METRICS).exists() else []:
-        try:
-            row = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(row, dict) and isinstance(row.get("step"), int):
-            yield row
+    return filter(None, map(_row, _lines(run)))
+
+
+def shows_a_checkpoint(run: Path) -> bool:
+    """Whether the history proves that the run once had one. A save begins only after the one before it is complete."""
+    ended = summary.read(run)
+    has_ended = ended.get("status") in ("finished", "stopped") and bool(ended.get("step")) and (run / METRICS).exists()
+    return has_ended or sum(b'"perf/checkpoint_stall_s"' in line for line in _lines(run)) > 1
+
+
+def require_no_earlier_run(run: Path) -> None:
+    """Refuse to start from step 0 in the folder of a run whose checkpoints are gone."""
+    if shows_a_checkpoint(run):
+        raise Refusal(
+            f"{run} holds the history of a run, but none of its checkpoints.",
+            "Put them back in checkpoints/ to go on, or start in another folder.",
+        )
 
 
 def copy(source: Path, run: Path) -> None:
     """Start a run's history from that of the run that it resumes."""
-    if source.resolve() == run.resolve():
+    if source.resolve() == run.resolve() or not (source / METRICS).exists():
         return
-    if (source / METRICS).exists():
-        shutil.copyfile(source / METRICS, run / METRICS)
-    for events in (source / EVENTS).glob("events.out.tfevents.*"):
-        (run / EVENTS).mkdir(exist_ok=True)
-        shutil.copyfile(events, run / EVENTS / events.name)
+    rewind(run, 0, validated=False)
+    for path in (path for pattern in (METRICS, EVENT_FILES) for path in source.glob(pattern)):
+        take_over(run, path.relative_to(source).as_posix(), path.read_bytes())
 
 
 def rewind(run: Path, step: int, validated: bool) -> None:
-    """Drop what was logged after the checkpoint of `step`, which was saved before or after that step's validation."""
+    """Set aside what was logged after the checkpoint of `step`, which was saved before or after that step's validation."""
+
+    from tensorboard.compat.proto.event_pb2 import Event  # not at the top, as a command starts without it
 
     def stays(at: int, tag: str) -> bool:
         if at == step > 0:
@@ -46,15 +58,33 @@ def rewind(run: Path, step: int, validated: bool) -> None:
         # The config and the hyperparameters, at step 0, go too: the resumed run writes its own.
         return at < step and not (at == 0 and tag.startswith((CONFIG_TAG + "/", "_hparams_/")))
 
-    if (run / METRICS).exists():
-        rows = [row for row in read_metrics(run) if all(stays(row["step"], tag) for tag in row)]
-        with replacing(run / METRICS) as aside:
-            aside.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    for path in list((run / EVENTS).glob("events.out.tfevents.*")):
-        events = [(record, Event.FromString(record[12:-4])) for record in _records(path.read_bytes())]
-        kept = [record for record, event in events if all(stays(event.step, it.tag) for it in event.summary.value)]
+    def keep_only(path: Path, parts: list[tuple[bytes, bool]]) -> None:
+        set_aside(run, path.name, b"".join(content for content, is_kept in parts if not is_kept))
         with replacing(path) as aside:
-            aside.write_bytes(b"".join(kept))
+            aside.write_bytes(b"".join(content for content, is_kept in parts if is_kept))
+
+    if (run / METRICS).exists():
+        rows = [(line + b"\n", _row(line)) for line in _lines(run)]
+        keep_only(
+            run / METRICS, [(line, bool(row and all(stays(row["step"], it) for it in row))) for line, row in rows]
+        )
+    for path in list(run.glob(EVENT_FILES)):
+        events = [(record, Event.FromString(record[12:-4])) for record in _records(path.read_bytes())]
+        keep_only(
+            path, [(record, all(stays(it.step, value.tag) for value in it.summary.value)) for record, it in events]
+        )
+
+
+def _lines(run: Path) -> list[bytes]:
+    return (run / METRICS).read_bytes().splitlines() if (run / METRICS).exists() else []
+
+
+def _row(line: bytes) -> dict[str, Any] | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
 
 
 def _records(content: bytes) -> Iterator[bytes]:

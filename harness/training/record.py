@@ -12,7 +12,7 @@ from harness.data.loading.source import DataSource, val_batch_size
 from harness.engines.base import Engine
 from harness.init import heads
 from harness.init.sharding import ShardedModel
-from harness.reporting import summary
+from harness.reporting import history, summary
 from harness.reporting.console import Console
 from harness.reporting.loggers.base import RunInfo
 from harness.training import conventions, data_state, run_folder
@@ -86,6 +86,8 @@ class RunRecord:
         run, world = self._run, self._engine.world
 
         def on_main() -> tuple[str, bool]:
+            if run and self._resume is None:
+                history.require_no_earlier_run(run.folder)
             identity = run_folder.identify(run, self._resume, self._config, world)
             if run:
                 run_folder.make_ready(run, self._resume, console.warn)

@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any, TextIO
 
 from harness import seeding
+from harness.checkpoint import history_files
 from harness.engines.base import Engine
 from harness.files import strict_json
-from harness.reporting import history, summary
+from harness.reporting import summary
 from harness.reporting.console import Console
 from harness.reporting.loggers.base import BEST_TAG, RunInfo
 from harness.reporting.loggers.group import Loggers
@@ -64,7 +65,7 @@ class Reporter:
             earlier = summary.read(run.folder)
             self._earlier_perf = earlier.get("perf")
             self.earlier_test = earlier.get("test") if earlier.get("step") == self._progress.step else None
-            self._lines = (run.folder / history.METRICS).open("a", buffering=1)
+            self._lines = (run.folder / history_files.METRICS).open("a", buffering=1)
         with seeding.preserved():
             self.loggers.start(run)
         self.write_summary("running")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import credentials
-from harness.checkpoint import folder, remote, shared
+from harness.checkpoint import folder, shared
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.checkpoint.mirror import Mirror
 from harness.config.parse import completed, differences, flatten, matches
@@ -144,13 +144,13 @@ def find_resume(wanted: str | None, run: RunSpec | None, world: World, warn: Cal
             try:
                 return Resume(*folder.first_sound(own, check, warn))
             except Damaged as error:
-                warn(f"{error.cause} This folder has no sound checkpoint to go on from.")
+                raise Refusal(
+                    f"{error.cause} {run.folder} has no intact checkpoint to go on from.",
+                    "Make one readable, or restore it from a copy. To start afresh, use another folder.",
+                ) from None
         if wanted in (None, "auto"):
             return None
-        if remote.is_url(wanted):
-            return Resume(*shared.choose(str(wanted), "latest", world, warn, to_resume=True))
-        candidates = world.broadcast_from_main(lambda: folder.candidates(Path(str(wanted))))
-        return Resume(*folder.first_sound(candidates, check, warn))
+        return Resume(*shared.choose(str(wanted), "latest", world, warn, to_resume=True))
 
 
 def identify(run: RunSpec | None, resume: Resume | None, config: Config, world: World) -> tuple[str, bool]:

@@ -12,6 +12,7 @@ from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from torch.utils.tensorboard import SummaryWriter
 
+from harness.checkpoint import history_files
 from harness.config.parse import flatten
 from harness.reporting import history
 from harness.reporting.loggers.base import BEST_TAG, RunInfo
@@ -28,7 +29,7 @@ class TensorBoard:
         """Write the config, and the hyperparameters for the HParams tab."""
         if run.folder is None:
             raise ValueError("it writes to the run's folder, and the Trainer was given no `folder`")
-        self._writer = SummaryWriter(str(run.folder / history.EVENTS), max_queue=1000)
+        self._writer = SummaryWriter(str(run.folder / history_files.EVENTS), max_queue=1000)
         config = OmegaConf.create(run.config, flags={"allow_objects": True})
         self.log_text(history.CONFIG_TAG, OmegaConf.to_yaml(config), 0)
         flat = flatten(run.config)
