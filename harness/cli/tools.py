@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoint import downloads, folder, manifest, remote
+from harness.checkpoint import downloads, folder, inputs, manifest, remote
 from harness.errors import Refusal
 from harness.reporting.tables import as_text, metrics_line, number
 
@@ -42,6 +42,7 @@ def _export(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("--base", metavar="PATH", help="where a LoRA run's base is now, if it has moved")
     options = parser.parse_args(arguments)
     path, content = folder.choose(*_local(options), manifest.verify)
+    inputs.require_none(options.out, inputs.read_by(content), {"--base": options.base})
 
     import torch
     from safetensors import SafetensorError
@@ -116,6 +117,8 @@ def _report(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     runs = sweep.rank(sweep.find_runs(options.folder))
     if not runs:
         raise Refusal(f"{options.folder} holds no run: there is no summary.json below it.", "Name a sweep's folder.")
+    for path in filter(None, (options.csv, options.json)):
+        inputs.require_none(path, *(sweep.config_of(run.folder) for run in runs))
     for path, as_json in ((options.csv, False), (options.json, True)):
         try:
             if path:

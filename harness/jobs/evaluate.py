@@ -24,7 +24,7 @@ def evaluate(spec: JobSpec, options: EvalConfig) -> dict[str, Any]:
     config, console = spec.config, Console(world.is_main, spec.run.quiet)
     console.show_python_warnings()
     setup.prepare_rank(config, world)
-    chosen = restored.choose(options, world, console)
+    chosen = restored.choose(options, config, world, console)
     config = conventions.settled(config, chosen.manifest)
     sets = _sets(config, options.split, chosen, world)
     engine, task, evaluator = restored.restore(chosen, config, list(sets.values()), world, console)

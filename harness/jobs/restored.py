@@ -1,12 +1,12 @@
 """A checkpoint's model and task, ready to run: what `eval` and `predict` share."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from harness import pulse
-from harness.checkpoint import shared
+from harness.checkpoint import inputs, shared
 from harness.checkpoint.dcp import DcpFolder
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.register import SavedState
@@ -17,7 +17,7 @@ from harness.distributed.world import World
 from harness.engines.base import Engine
 from harness.errors import Refusal
 from harness.init.sharding import load_for_evaluation, shard_model
-from harness.reporting import summary
+from harness.reporting import predictions, summary
 from harness.reporting.console import Console
 from harness.tasks.task import TaskAdapter
 from harness.training import conventions, data_state, setup, task_state
@@ -49,9 +49,12 @@ class Chosen:
         return content | {"checkpoint": str(self.path.absolute()), "ema": self.ema}
 
 
-def choose(options: EvalConfig, world: World, console: Console) -> Chosen:
-    """Collective. The checkpoint that the options name."""
+def choose(options: EvalConfig, config: Config, world: World, console: Console) -> Chosen:
+    """Collective. The checkpoint that the options name. It also checks the file that they name for predictions."""
     path, manifest = shared.choose(options.checkpoint, options.which, world, console.warn)
+    if options.predictions:
+        settings = {"input": getattr(options, "input", None)}, asdict(config), inputs.read_by(manifest)
+        world.broadcast_from_main(partial(predictions.require_writable, Path(options.predictions), *settings))
     if options.ema and not manifest["ema"]:
         raise Refusal(f"ema=true, but {path} holds no moving average.", "Leave ema out.")
     return Chosen(path, manifest, manifest["ema"] and options.ema is not False)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness.checkpoint import inputs
 from harness.errors import Refusal
 from harness.files import replacing, strict_json
 from harness.reporting.tables import write_csv
@@ -19,13 +20,25 @@ Batch = tuple[Sequence[int], dict[str, Any]]  # samples' indices, and columns wi
 _CLASS_COLUMNS = ("label", "prediction")  # in which whole numbers are classes
 
 
-def require_writable(path: Path, source: Any) -> None:
-    """Refuse a file that could not be written at the end, or that is the input."""
-    if isinstance(source, str) and path.exists() and os.path.exists(source) and path.samefile(source):
-        raise Refusal(f"predictions={path} would overwrite the input.", "Name another file.")
+def require_writable(path: Path, *settings: Any) -> None:
+    """Refuse a file that could not be written at the end, that the settings name, or that holds anything else."""
+    inputs.require_none(path, *settings)
+    if path.is_file() and path.stat().st_size and not _holds_predictions(path):
+        raise Refusal(f"{path} exists, and does not hold predictions.", "Remove it, or name another file.")
     nearest = next(it for it in path.absolute().parents if it.exists())
     if path.is_dir() or not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise Refusal(f"cannot write {path}.", "Name a file in a folder that you may write to.")
+
+
+def _holds_predictions(path: Path) -> bool:
+    """A dataset may read any file, whatever the settings say. So only what `write` has written is replaced."""
+    try:
+        if path.suffix.lower() in (".pt", ".pth"):
+            return next(iter(torch.load(path, "cpu", mmap=True))) == "index"
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(16).startswith(("index,", '{"index": '))
+    except Exception:  # whatever it is, it is something else
+        return False
 
 
 def write(path: Path, batches: Iterable[Batch], classes: list[str] | None, dataset: Any) -> int:

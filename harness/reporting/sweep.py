@@ -57,6 +57,11 @@ def read_job(run: Path) -> dict[str, Any]:
         return {}
 
 
+def config_of(run: Path) -> Any:
+    """The config that the run's last command composed, with its references unresolved. Empty if none was recorded."""
+    return OmegaConf.to_container(OmegaConf.load(run / CONFIG)) if (run / CONFIG).exists() else {}
+
+
 def find_runs(folder: Path) -> list[Path]:
     """The folders below this one that have a summary."""
     if not folder.is_dir():
