@@ -5,10 +5,11 @@ import fcntl
 import json
 import math
 import os
+import shutil
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -141,3 +142,21 @@ def cache_folder() -> Path:
     """Where downloads and token caches go: $HARNESS_CACHE, or fsdp-harness in the user's cache folder."""
     default = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "fsdp-harness"
     return Path(os.environ.get("HARNESS_CACHE", default))
+
+
+def remove_unused(paths: Iterable[Path], days: float) -> None:
+    """Remove those of a cache's files and folders that no job has marked as used for so long.
+
+    An outdated one cannot go at once. A job on another machine may have it open, and on NFS would then fail.
+    """
+    for path in paths:
+        with suppress(FileNotFoundError):
+            if time.time() - path.stat().st_mtime > days * 86400:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def mark_used(path: Path) -> Path:
+    """Keep `remove_unused` off a cache's file or folder, and return its path. A read-only cache is left as it is."""
+    with suppress(OSError):
+        os.utime(path)
+    return path

@@ -11,8 +11,9 @@ from harness.checkpoint import folder, manifest, remote
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.checkpoint.remote import Remote, Uploaded
 from harness.errors import Refusal
-from harness.files import cache_folder, locked
+from harness.files import cache_folder, locked, mark_used, remove_unused
 
+_UNUSED_DAYS = 2  # weights are large, and a job reads them soon after it has asked for them
 _NOT_WEIGHTS = ("optimizer.", "scheduler.", "rng_state", "training_args.")  # what transformers' Trainer adds
 
 
@@ -58,10 +59,9 @@ def checkpoint(url: str, which: str, warn: Callable[[str], None], to_resume: boo
             chosen = _just_first(storage, candidates, [] if remote.split_url(url)[1] else newer, run / "checkpoints")
         if to_resume:
             bring_rest(storage, chosen, published, run, warn)
-        for step, path in folder.by_step(run / "checkpoints").items():
-            if step not in (it.step for it in published):
-                shutil.rmtree(path)
-    return Fetched(folder.path_of(run / "checkpoints", chosen.step), storage.url_of(chosen))
+        path, steps = mark_used(folder.path_of(run / "checkpoints", chosen.step)), {it.step for it in published}
+        remove_unused([it for step, it in folder.by_step(path.parent).items() if step not in steps], _UNUSED_DAYS)
+    return Fetched(path, storage.url_of(chosen))
 
 
 def weights(url: str) -> Fetched:
@@ -81,11 +81,12 @@ def weights(url: str) -> Fetched:
         target = _folder_for(storage.url) / hashlib.sha256(ascii(stamps).encode()).hexdigest()[:16]
         with locked(target.with_name(".lock")):
             if not target.exists():
-                for old in (it for it in target.parent.iterdir() if it.is_dir()):
-                    shutil.rmtree(old)
+                shutil.rmtree(folder.partial_path(target), ignore_errors=True)
+                remove_unused([it for it in target.parent.iterdir() if it.is_dir()], _UNUSED_DAYS)
                 for name in files:
                     storage.download_file("" if is_file else name, folder.partial_path(target) / name)
                 folder.publish(target)
+            mark_used(target)
     return Fetched(target / next(iter(files)) if is_file else target, storage.url)
 
 

@@ -14,7 +14,9 @@ from typing import IO, Any
 import numpy as np
 
 from harness.errors import Refusal
-from harness.files import cache_folder, locked, replacing
+from harness.files import cache_folder, locked, mark_used, remove_unused, replacing
+
+_UNUSED_DAYS = 30  # longer than a job runs without a restart
 
 
 def stamps(paths: Iterable[str | Path]) -> list[object]:
@@ -24,18 +26,18 @@ def stamps(paths: Iterable[str | Path]) -> list[object]:
 
 
 def cached(kind: str, name: object, version: object, make: Callable[[Path], None]) -> Path:
-    """The file for `name`, made anew when `version` differs. The outdated one is there for `make`, and then removed."""
+    """The file for `name`, made anew when `version` differs. Outdated ones go once they are long unused."""
     stem = _hashed(name)
     path = cache_folder() / kind / f"{stem}-{_hashed(version)}"
     if path.exists():
-        return path
+        return mark_used(path)
     try:
         with locked(path.with_name(f"{stem}.lock")):
             if not path.exists():
                 with replacing(path) as aside:
                     make(aside)
-                for old in {*path.parent.glob(f"{stem}-*"), *path.parent.glob(f".{stem}-*")} - {path}:
-                    old.unlink()
+                remove_unused(list(path.parent.glob(f"{stem}-*")), _UNUSED_DAYS)
+                remove_unused(list(path.parent.glob(f".{stem}-*")), 0)  # left unfinished by a killed job
     except OSError as error:
         raise Refusal(f"cannot build the cache {path}: {error}.", "Set HARNESS_CACHE to a folder with room.") from None
     return path
@@ -43,7 +45,7 @@ def cached(kind: str, name: object, version: object, make: Callable[[Path], None
 
 def outdated(kind: str, name: object) -> Path | None:
     """Inside `make`: the file that is being replaced, if there is one."""
-    return next((cache_folder() / kind).glob(f"{_hashed(name)}-*"), None)
+    return max((cache_folder() / kind).glob(f"{_hashed(name)}-*"), key=os.path.getmtime, default=None)
 
 
 class Writer:
