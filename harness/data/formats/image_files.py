@@ -18,7 +18,8 @@ from harness.data.formats import pixel_range
 from harness.data.formats.pixel_range import PixelRange
 from harness.errors import Refusal, first_line
 
-MAX_PIXELS = 256_000_000  # above a 200-megapixel camera
+MAX_PIXELS = 256_000_000  # of a JPEG, which is decoded at a reduced size: above a 200-megapixel camera
+MAX_WHOLE_PIXELS = 100_000_000  # of any other image, which each loader worker would hold whole
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
 _CLUTTER |= {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
 _NOT_PICTURES = {"EPS", "MPEG", "HDF5", "BUFR", "GRIB", "WMF", "PDF"}  # Pillow would start Ghostscript for EPS
@@ -113,8 +114,9 @@ def _opened(source: str | bytes) -> Iterator[Image.Image]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about odd EXIF data, or a size that is below our own limit
         with _header_of(source) as image, pillow_allowing(image.width * image.height):
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"it has {image.width} x {image.height} pixels, above the limit of {MAX_PIXELS:,}")
+            limit = MAX_PIXELS if image.format in ("JPEG", "MPO") else MAX_WHOLE_PIXELS
+            if image.width * image.height > limit:
+                raise ValueError(f"it has {image.width} x {image.height} pixels, above the limit of {limit:,}")
             yield image
 
 

@@ -14,7 +14,7 @@ from harness import charsets
 from harness.errors import Refusal, first_line
 
 MAX_RECORD = 64 * 2**20  # characters in one line of JSON Lines or one row of a table
-_LONGEST_ARRAY = 2**30  # characters in a file that is one JSON list, which has to be read whole
+_BLANK = re.compile(r"[\s\ufeff\x1a]*")
 
 _listeners: list[dict[Path, str]] = []
 
@@ -87,13 +87,39 @@ def _json_lines(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _items(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
-    if len(text := file.read(_LONGEST_ARRAY + 1)) > _LONGEST_ARRAY:
-        raise Refusal(f"{path} is one JSON list of over {_LONGEST_ARRAY:,} characters.", "Write an object a line.")
-    try:
-        items = json.loads(text.strip("\ufeff\x1a \n\t"))
-    except (ValueError, RecursionError) as error:
-        raise Refusal(f"{path} is not JSON ({error}).", "Write one list of objects, or an object a line.") from None
-    return ((f"{path}, item {number}", item) for number, item in enumerate(items, start=1))
+    """The items of one JSON list. Only a stretch of the file is in memory at a time."""
+    decode, text, at = json.JSONDecoder().raw_decode, "", 0
+
+    def read_more() -> bool:
+        nonlocal text, at
+        text, at = text[at:] + (more := file.read(max(2**16, len(text) - at))), 0
+        return bool(more)
+
+    def next_sign() -> str:
+        nonlocal at
+        while (at := _BLANK.match(text, at).end()) == len(text) and read_more():  # type: ignore[union-attr]
+            pass
+        return text[at : at + 1]
+
+    cure, number = "Write one list of objects, or an object a line.", 0
+    while next_sign() == ("," if number else "["):
+        at, number = at + 1, number + 1
+        if next_sign() == "]" and number == 1:
+            break
+        while True:
+            try:
+                item, at = decode(text, at)
+                break
+            except (ValueError, RecursionError) as error:  # the item may only be cut short by the end of the stretch
+                is_too_long = len(text) - at > MAX_RECORD
+                if is_too_long or not read_more():
+                    cause = f"not JSON ({getattr(error, 'msg', error)})"
+                    cause += f", or longer than the limit of {MAX_RECORD:,} characters" * is_too_long
+                    raise Refusal(f"{path}, item {number}: {cause}.", cure) from None
+        yield f"{path}, item {number}", item
+    is_closed, at = next_sign() == "]", at + 1
+    if not is_closed or next_sign():
+        raise Refusal(f"{path} is not JSON: after item {number}, the list does not go on or end as one does.", cure)
 
 
 def plain_name(column: str) -> str:
