@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
-from harness.checkpoint import manifest
+from harness.checkpoint import manifest, retention
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.errors import Refusal, nearest_beside
 from harness.files import locked, sync
@@ -146,10 +146,13 @@ def publish(target: Path) -> None:
     shutil.rmtree(old, ignore_errors=True)
 
 
-def prune(folder: Path, keep: int, best_step: int | None) -> None:
-    """Keep the best, and the latest `keep` of the others."""
-    others = [path for step, path in by_step(folder).items() if step != best_step]
-    for path in others[keep:]:
+def prune(folder: Path, keep: int) -> None:
+    """Delete the checkpoints that no setting keeps. One whose manifest cannot be read stays."""
+    manifests = {}
+    for step, path in by_step(folder).items():
+        with contextlib.suppress(Damaged):
+            manifests[step] = manifest.read(path)
+    for path in (path_of(folder, step) for step in retention.removable(manifests, keep)):
         path.rename(partial_path(path))  # so that a kill never leaves half of it under its name
         shutil.rmtree(partial_path(path))
 

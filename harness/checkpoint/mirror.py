@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoint import downloads, folder, manifest, remote
+from harness.checkpoint import downloads, folder, manifest, remote, retention
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.checkpoint.remote import Remote, Uploaded
 from harness.errors import Refusal
@@ -191,10 +191,11 @@ class Mirror:
             whole = [it for it in whole if it.step <= newest["progress"]["step"]]
             there = [it for it in there if it in whole or not it.manifest]
         latest = [it for at, it in enumerate(whole) if it.step not in (other.step for other in whole[:at])]
-        best = remote.best_for(latest[0].manifest or {}, latest) if latest else None
-        kept = [it for it in latest if it is not best][: self._keep] + ([best] if best else [])
+        # What is there may be older than the run's last change of settings, so the newest local one has a say too.
+        manifests = {it.step: it.manifest or {} for it in latest}
+        removable = set(retention.removable(manifests, self._keep)) - {*newest["progress"].get("former_bests", [])}
         own = list(self._local().values())  # these would only be uploaded again
-        kept += [it for it in latest if it not in kept and it.manifest in own]
+        kept = [it for it in latest if it.step not in removable or it.manifest in own]
         for other in (it for it in there if it not in kept):
             self._storage.remove(
                 other, keep_as=f"damaged-{int(time.time())}-{other.name}" if other.is_damaged else None

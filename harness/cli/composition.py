@@ -30,7 +30,7 @@ _OPEN_GROUPS = ("callbacks", "loggers")
 # Settings that the shipped configs leave out, so that released runs and users' own targets do not get new arguments.
 _ABSENT_KEYS = (
     r"(task\.(class_weights|auroc|teacher|aux_loss|chunked_loss|reference)"
-    r"|data\.(test|val_sets|sources)|input)[.=]|extra\."
+    r"|data\.(test|val_sets|sources|allow_change)|input)[.=]|extra\."
 )
 _SWEEP_FLAGS = {"-m", "--multirun", "hydra.mode=MULTIRUN"}
 _PLAIN = re.compile(r"[\w/.*@%+:-]*", re.ASCII)

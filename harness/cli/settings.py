@@ -150,6 +150,7 @@ def _refuse_idle_data_keys(raw: dict[str, Any]) -> None:
         "val",
         "val_sets",
         "collate",
+        "allow_change",
         *(["test"] if isinstance(data.get("test"), dict | None) else []),
         *re.findall(r"(?:data\.|\$\{\.+)(\w+)", texts),
     }

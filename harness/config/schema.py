@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Spec = dict[str, Any]  # a `_target_` and its arguments
+# These settings say something about one command, and so no later command takes them over from a checkpoint.
+OF_ONE_COMMAND = ("resume", "data.allow_change", "launch.in_process", "launch.jobs")
 
 
 def setting(default: Any, doc: str, added: bool = False, **bounds: float) -> Any:
@@ -271,7 +273,8 @@ class Config:
     model: Spec = setting({}, "A `_target_` that builds an `nn.Module`, and its arguments.")
     data: Spec = setting(
         {},
-        "`train`; optionally `val`, `val_sets.NAME` and `test`: each builds a dataset. Optionally `collate`.",
+        "`train`; optionally `val`, `val_sets.NAME` and `test`: each builds a dataset. Optionally `collate`; and "
+        "`allow_change=true`, to resume on changed data.",
     )
     task: Spec = setting(
         {},

@@ -20,7 +20,7 @@ from harness.init.sharding import load_for_evaluation, shard_model
 from harness.reporting import predictions, summary
 from harness.reporting.console import Console
 from harness.tasks.task import TaskAdapter
-from harness.training import conventions, data_state, setup, task_state
+from harness.training import changes, conventions, setup, task_state
 from harness.training.buffers import RankBuffers
 from harness.training.validation import Evaluator
 
@@ -90,9 +90,9 @@ def restore(
     facts = {"checkpoint": f"{chosen.path}" + (" (moving average)" if chosen.ema else "")}
     console.facts(facts | summary.setup_lines(engine))
     for data in sets if world.is_main else ():
-        for line in data_state.changes(
+        for line in changes.changed_data(
             manifest, data.fingerprints if data.split.name in manifest.get("data", {}) else {}
-        ):
+        ).values():
             console.warn(line)
     console.notes([*world.notes, *engine.notes, *(note for data in sets for note in data.notes)])
     return engine, task, Evaluator(engine, config.trainer, lambda: chosen.step)

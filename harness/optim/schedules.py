@@ -144,9 +144,14 @@ class Schedule:
     def watch(self, monitor: Monitor) -> None:
         """Follow another metric from now on, if the scheduler watches one."""
         if monitor != self._monitor:
-            self._set_aside()
-            self._saved = None if self._observed else self._saved
-            self._monitor, self._observed = monitor, []
+            self._monitor = monitor
+            self.forget_scores()
+
+    def forget_scores(self) -> None:
+        """Have a scheduler that watches a metric start anew, as later scores do not compare with the earlier ones."""
+        self._set_aside()
+        self._saved = None if self._observed else self._saved
+        self._observed = []
 
     def set_length(self, total: int | None, epochs: int | None) -> None:
         """Give the run's length, once the data has shown it. None if it has no end in sight."""

@@ -25,6 +25,7 @@ OPERATIONAL = [
     "launch.max_restarts",
     "loggers",
     "checkpoint.mirror",
+    "data.allow_change",
 ]  # no part of what a job is
 
 

@@ -78,10 +78,10 @@ class Checkpoints:
 
     def save(self, checkpoints: Path, extra: Manifest, wait: bool) -> Path:
         """Write the present step, and prune the folder. `extra` goes into the manifest. Call `wait` first."""
-        target, best_step = folder.path_of(checkpoints, self._progress.step), self._progress.best_step
+        target = folder.path_of(checkpoints, self._progress.step)
         with pulse.phase("save"):
             items, infos = self.register.collect()
-            prune = partial(self._after_publishing, checkpoints, best_step)
+            prune = partial(self._after_publishing, checkpoints)
             self._saver.save(target, items, self._about_the_writer() | infos | extra, prune, wait)
         self._unannounced = target
         self._mark_saved(checkpoints)
@@ -123,9 +123,9 @@ class Checkpoints:
             self._world.checked_barrier("finish uploading")
             return self._world.broadcast(outcome, 0)
 
-    def _after_publishing(self, checkpoints: Path, best_step: int | None) -> None:
+    def _after_publishing(self, checkpoints: Path) -> None:
         with self.mirror.pruning if self.mirror else contextlib.nullcontext():
-            folder.prune(checkpoints, self._config.keep, best_step)
+            folder.prune(checkpoints, self._config.keep)
         if self.mirror:
             self.mirror.catch_up()
 

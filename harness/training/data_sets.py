@@ -34,6 +34,11 @@ class EvaluationSets:
         is_mixed = "val" not in self.validation and any(it.weight for it in self.validation.values())
         return [*(["val"] if is_mixed else []), *self.validation]
 
+    def behind(self, metric: str) -> list[DataSource]:
+        """Those from which a metric is computed: the one whose prefix it has, or else a mixture's."""
+        prefix = max((it for it in self.validation if metric.startswith(f"{it}/")), key=len, default=None)
+        return [self.validation[prefix]] if prefix else [it for it in self.validation.values() if it.weight]
+
     @property
     def all(self) -> list[DataSource]:
         """Every one of them."""

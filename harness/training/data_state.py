@@ -1,21 +1,17 @@
-"""What a checkpoint keeps about the data: a stream's or a mixture's place, and each dataset's fingerprint."""
+"""What a checkpoint keeps about the data: a stream's or a mixture's place."""
 
 import pickle
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 
 from harness.checkpoint import objects
 from harness.checkpoint.dcp import SaveItem
-from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.register import SavedState, State
 from harness.data.loading.order import Bookmark
 from harness.distributed.world import World
 from harness.errors import Refusal
 from harness.training.progress import Progress
-
-Fingerprints = dict[str, dict[str, Any]]
 
 
 class BookmarkState:
@@ -50,20 +46,3 @@ class BookmarkState:
     @property
     def _own_key(self) -> str:
         return f"state.rank.{self._world.rank}.data"
-
-
-def changes(stored: Manifest, present: Fingerprints) -> list[str]:
-    """A sentence for each dataset that is not what it was when the checkpoint was written."""
-    lines = []
-    for name, now in present.items():
-        if (then := stored.get("data", {}).get(name, now)) != now:
-            counts = [it["samples"] for it in (then, now)]
-            is_resized = None not in counts and counts[0] != counts[1]
-            how = f"it had {counts[0]:,} samples, and has {counts[1]:,}" if is_resized else "its content differs"
-            effect = "its metrics may not compare with the run's"
-            if not name.startswith(("val", "test")):
-                effect = "until its epoch ends, samples may repeat or be missed" if is_resized else ""
-            lines.append(
-                f"the data of data.{name} has changed since the checkpoint: {'; '.join(filter(None, [how, effect]))}"
-            )
-    return lines

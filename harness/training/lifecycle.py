@@ -103,6 +103,14 @@ class Lifecycle:
             return "none, as there is no validation data"
         choice = monitoring.watch(loop.progress, loop.config.trainer, loop.task, sets.prefixes)
         loop.updater.schedule.watch(Monitor(choice.name, choice.mode))
+        reasons = self._parts.record.why_scores_differ(sets.behind(choice.name))
+        if reasons and loop.progress.best_step is not None:
+            self.note(
+                f"scores no longer compare with the earlier ones, because of {listing(reasons, 3)}. The best so far, "
+                f"of step {loop.progress.best_step}, is kept, and the next validation gives a new best"
+            )
+            loop.progress.begin_new_contest()
+            loop.updater.schedule.forget_scores()
         return choice.describe()
 
     def test(self, data: DataSource) -> None:

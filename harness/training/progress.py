@@ -25,6 +25,7 @@ class Progress:
     best_step: int | None = None
     best_value: float | None = None
     since_best: int = 0
+    former_bests: list[int] = field(default_factory=list)  # the steps that were best by measures no longer in use
 
     def __post_init__(self) -> None:
         self.bookmark: Bookmark | None = None  # the position, if it is a stream's or a mixture's. It is saved apart.
@@ -54,9 +55,15 @@ class Progress:
         vars(self).update(saved.info)
 
     def watch(self, monitor: str, mode: str) -> None:
-        """Choose the metric that decides what is best. A best by another metric is forgotten."""
+        """Choose the metric that decides what is best."""
         if (monitor, mode) != (self.monitor, self.mode):
-            self.monitor, self.mode, self.best_step, self.best_value, self.since_best = monitor, mode, None, None, 0
+            self.monitor, self.mode = monitor, mode
+            self.begin_new_contest()
+
+    def begin_new_contest(self) -> None:
+        """Later scores do not compare with the earlier ones. The best of those is no longer the best, but is kept."""
+        self.former_bests = [*self.former_bests, *filter(None, [self.best_step])]
+        self.best_step, self.best_value, self.since_best = None, None, 0
 
     def record_validation(self, metrics: dict[str, float], config: TrainerConfig) -> None:
         """Take this step's metrics, and see whether they are a new best."""

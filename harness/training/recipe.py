@@ -41,7 +41,7 @@ _LOGGERS = {
     "mlflow": "harness.reporting.loggers.mlflow.MLflow",
 }
 _CHOSEN_BY_NAME = ("engine", "precision", "scheduler")
-_DATA_KEYS = ("train", "val", "val_sets", "test", "collate")
+_DATA_KEYS = ("train", "val", "val_sets", "test", "collate", "allow_change")
 
 
 @dataclass(frozen=True)

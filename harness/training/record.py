@@ -15,7 +15,7 @@ from harness.init.sharding import ShardedModel
 from harness.reporting import history, summary
 from harness.reporting.console import Console
 from harness.reporting.loggers.base import RunInfo
-from harness.training import conventions, data_state, run_folder
+from harness.training import changes, conventions, run_folder
 from harness.training.progress import Progress
 from harness.training.recipe import Recipe
 from harness.training.run_folder import Resume, RunSpec
@@ -27,30 +27,47 @@ class RunRecord:
     def __init__(
         self, recipe: Recipe, config: Config, run: RunSpec | None, model: ShardedModel, origin: str, console: Console
     ) -> None:
-        self._console, self._fingerprints = console, data_state.Fingerprints()
+        self._console, self._fingerprints = console, changes.Fingerprints()
         self._model, engine = model, model.engine
         self._preparation: dict[str, Any] = {}
         self._config, self._run, self._engine, self._origin = config, run, engine, origin
         self._template = _template(recipe, config, run, engine)
         self.has_folder = run is not None
         self._resume: Resume | None = None
+        self._scores_are_checked = False  # against that checkpoint's
         self.info: RunInfo | None = None  # once it is open
         self.classes: list[str] | None = None
 
     def resumed_from(self, resume: Resume) -> None:
-        """Note the checkpoint that was loaded, and check it against the data."""
+        """Collective. Note the checkpoint that is loaded, and check it against the data."""
         resume.require_classes(self.classes)
-        self._resume = resume
-        self._compare(self._fingerprints)
+        self._engine.world.broadcast_from_main(lambda: self._compare(resume, self._fingerprints))
+        self._resume, self._scores_are_checked = resume, False
 
     def uses(self, data: DataSource) -> None:
-        """On rank 0, take the fingerprint of one of the run's datasets, and say if the checkpoint has another."""
-        if self._engine.world.is_main:
-            self._fingerprints |= data.fingerprints
-            self._compare(data.fingerprints)
+        """Collective. Take the fingerprint of one of the run's datasets, and refuse a change that nobody has named."""
 
-    def _compare(self, fingerprints: data_state.Fingerprints) -> None:
-        for line in data_state.changes(self._resume.manifest, fingerprints) if self._resume else ():
+        def on_main() -> None:
+            if self._resume:
+                self._compare(self._resume, data.fingerprints)
+            self._fingerprints |= data.fingerprints
+
+        self._engine.world.broadcast_from_main(on_main)
+
+    def why_scores_differ(self, sets: list[DataSource]) -> list[str]:
+        """Collective. What keeps a score from these sets from comparing with the checkpoint's. It is told only once."""
+        resume, is_checked, self._scores_are_checked = self._resume, self._scores_are_checked, True
+        if resume is None or is_checked:
+            return []
+        keys, names = resume.changes(self._config, self._engine.world), [it.split.name for it in sets]
+        return self._engine.world.broadcast_from_main(
+            lambda: changes.why_incomparable(resume.manifest, self._fingerprints, keys, names)
+        )
+
+    def _compare(self, resume: Resume, fingerprints: changes.Fingerprints) -> None:
+        if not self._config.data.get("allow_change"):
+            changes.require_named(resume.manifest, fingerprints, resume.changes(self._config, self._engine.world))
+        for line in changes.changed_data(resume.manifest, fingerprints).values():
             self._console.warn(line)
 
     def trains_on(self, classes: list[str] | None) -> None:
@@ -78,8 +95,8 @@ class RunRecord:
     @property
     def has_new_settings(self) -> bool:
         """Whether the config differs from that of the checkpoint which the run goes on from."""
-        changes = self._resume.changes(self._config, self._engine.world) if self._resume else {}
-        return any(key.startswith(("data.", "task.", "model.", "trainer.", "precision.")) for key in changes)
+        changed = self._resume.changes(self._config, self._engine.world) if self._resume else {}
+        return any(key.startswith(("data.", "task.", "model.", "trainer.", "precision.")) for key in changed)
 
     def open(self, progress: Progress, console: Console) -> RunInfo:
         """Collective. Ready the run's folder. Until this call, nothing that an earlier job left there has changed."""
@@ -129,7 +146,7 @@ class RunRecord:
         trainer, world, resume = self._config.trainer, self._engine.world, self._resume
         share = -(-trainer.batch_size // world.data_size)
         passes = micro_batch_count(share, trainer.micro_batch_size)
-        changes = resume.changes(self._config, world) if resume else {}
+        changed = resume.changes(self._config, world) if resume else {}
         facts = summary.setup_lines(self._engine) | {
             "weights": f"resumed at step {step} from {resume.path}" if resume else self._origin,
             "lora": self._model.base.line if self._model.base else "",
@@ -139,7 +156,7 @@ class RunRecord:
             "folder": str(self._run.folder) if self._run else "",
             "mirror": (run_folder.mirror_url(self._config, self._run) or "") if self._run else "",
             "callbacks": ", ".join(self._config.callbacks),
-            "changed": "; ".join(f"{key}: {old} -> {new}" for key, (old, new) in changes.items()),
+            "changed": "; ".join(f"{key}: {old} -> {new}" for key, (old, new) in changed.items()),
         }
         return {name: text for name, text in facts.items() if text}
 

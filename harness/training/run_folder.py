@@ -15,7 +15,7 @@ from harness.checkpoint import folder, shared
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.checkpoint.mirror import Mirror
 from harness.config.parse import completed, differences, flatten, matches
-from harness.config.schema import Config
+from harness.config.schema import OF_ONE_COMMAND, Config
 from harness.distributed.world import World
 from harness.errors import Refusal, listing
 from harness.files import replacing
@@ -65,7 +65,7 @@ class Resume:
         changed = {
             key: pair for key, pair in changed.items() if not conventions.is_newly_stated(key, *pair, self.manifest)
         }
-        return {key: pair for key, pair in changed.items() if key not in ("resume", "launch.nproc")}
+        return {key: pair for key, pair in changed.items() if key not in ("launch.nproc", *OF_ONE_COMMAND)}
 
     def inherited_arguments(self, config: Config, candidates: dict[str, Any]) -> dict[str, Any]:
         """Those that the run was started with: the first release passed one `_target_`'s arguments on to the next."""
