@@ -27,10 +27,6 @@ class Refusal(HarnessError):
     status = 2
 
 
-class JointRefusal(Refusal):
-    """One that all ranks raise together. If it ends a validation, the training so far is sound, and is saved."""
-
-
 class Crash(HarnessError):
     """A rank raised, died or hung: the one kind of failure that a restart may get past."""
 

@@ -7,7 +7,6 @@ import math
 import os
 import re
 import signal
-import subprocess
 import time
 import uuid
 from pathlib import Path
@@ -28,7 +27,7 @@ from harness.cli.pool import Pool
 from harness.cli.project import shown
 from harness.config.parse import added_settings, flatten, matches
 from harness.config.schema import Config
-from harness.distributed import signals
+from harness.distributed import environment, signals
 from harness.errors import HarnessError, Stopped
 from harness.files import replacing, write_json
 from harness.reporting import summary, sweep
@@ -50,7 +49,10 @@ class Announce(Callback):
         parsed = OverridesParser.create().parse_overrides([*params, *config.hydra.overrides.task])
         keys = list(dict.fromkeys(it.key_or_group for it in parsed if it.is_sweep_override()))
         folder = os.path.abspath(config.hydra.sweep.dir)
-        os.environ[_CALL] = json.dumps({"token": uuid.uuid4().hex, "folder": folder, "keys": keys})
+        direction = str(config.hydra.sweeper.get("direction")).rpartition(".")[2]  # Optuna's is an enum
+        os.environ[_CALL] = json.dumps(
+            {"token": uuid.uuid4().hex, "folder": folder, "keys": keys, "direction": direction}
+        )
         print(f"sweep      {shown(Path(folder))}", flush=True)
 
 
@@ -118,7 +120,7 @@ def _run_job(request: Request, quiet: bool) -> float:
     try:
         content = jobs.run(request, quiet)
     except Stopped as stop:
-        if _wants_requeue():
+        if any(map(environment.will_be_requeued, signals.received)):
             signal.raise_signal(signal.SIGUSR2)  # now that the checkpoint is safe, submitit's handler requeues
             # That returns only in tasks other than the first. If they exited now, with a status that is not 0, Slurm
             # might end the first before it has requeued the job. The requeue ends them instead.
@@ -128,7 +130,7 @@ def _run_job(request: Request, quiet: bool) -> float:
         if not (request.has_checkpoints or summary.read(request.folder).get("status") == "running"):
             request.record_failure(error)
         _record_outcome(request.folder, show(error))
-        return math.nan
+        return _score({})
     _record_outcome(request.folder, 0)
     if signals.received and "SUBMITIT_EXECUTOR" not in os.environ:  # too late for this job, not for the next
         raise SystemExit(show(Stopped(min(signals.received))))
@@ -143,19 +145,6 @@ def _scrub(path: Path) -> None:
                 aside.write_text(hidden)
 
 
-def _wants_requeue() -> bool:
-    """Slurm sends SIGTERM to preempt and to cancel. Only a job that it is preempting still counts as running."""
-    if "SUBMITIT_EXECUTOR" not in os.environ:
-        return False
-    if signal.SIGUSR2 in signals.received:
-        return True
-    if signal.SIGTERM not in signals.received or os.environ["SUBMITIT_EXECUTOR"] != "slurm":
-        return False
-    query = ["squeue", "--noheader", "--format=%i %A %T", f"--jobs={os.environ['SLURM_JOB_ID']}"]
-    jobs_listed = subprocess.run(query, capture_output=True, text=True, check=False).stdout
-    return f" {os.environ['SLURM_JOB_ID']} RUNNING" in jobs_listed
-
-
 def _start_in_pool(request: Request, name: str, at_once: int) -> "_Later":
     global _pool
     jobs.preload()
@@ -163,8 +152,8 @@ def _start_in_pool(request: Request, name: str, at_once: int) -> "_Later":
 
     def job() -> None:
         print(f"{name} started", flush=True)
-        score = _run_job(request, quiet=True)
-        print(f"{name} {'failed' if math.isnan(score) else 'finished'}", flush=True)
+        _run_job(request, quiet=True)
+        print(f"{name} {'failed' if _outcome(request.folder) else 'finished'}", flush=True)
 
     _pool.start(request.folder, job)
     return _Later(_pool, request.folder)
@@ -182,8 +171,10 @@ class _Later:
 
 
 def _score(content: dict[str, Any]) -> float:
+    """A job with no score gets the worst one if the sweeper has a direction, since Optuna gives up on NaN."""
     value = content.get("best", {}).get("value") if content.get("status") == "finished" else None
-    return math.nan if value is None else value
+    direction = _call()["direction"] if _CALL in os.environ else None
+    return {"minimize": math.inf, "maximize": -math.inf}.get(str(direction), math.nan) if value is None else value
 
 
 def _call() -> dict[str, Any]:

@@ -3,7 +3,9 @@
 import contextlib
 import os
 import re
+import signal
 import socket
+import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,6 +71,19 @@ def was_restarted() -> bool:
     """Whether torchrun, Slurm or submitit may have run this very job before."""
     counts = (os.environ.get(name, "0") for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
     return any(count != "0" for count in counts) or "SUBMITIT_EXECUTOR" in os.environ
+
+
+def will_be_requeued(signum: int) -> bool:
+    """Whether submitit is to run the job again after this stop signal.
+
+    Slurm sends SIGTERM both to preempt and to cancel. Only a job that it is preempting still counts as running.
+    """
+    executor = os.environ.get("SUBMITIT_EXECUTOR")
+    if executor != "slurm" or signum != signal.SIGTERM:
+        return executor is not None and signum == signal.SIGUSR2
+    query = ["squeue", "--noheader", "--format=%i %A %T", f"--jobs={os.environ['SLURM_JOB_ID']}"]
+    jobs_listed = subprocess.run(query, capture_output=True, text=True, check=False).stdout
+    return f" {os.environ['SLURM_JOB_ID']} RUNNING" in jobs_listed
 
 
 def interface_towards(host: str) -> str | None:

@@ -12,7 +12,7 @@ from harness.compat.torch_names import tree_leaves
 from harness.distributed.global_batch import Share
 from harness.distributed.watchdog.stacks import users_line
 from harness.distributed.world import World
-from harness.errors import JointRefusal
+from harness.errors import Refusal
 
 CURE = "Use harness.all_gather(tensor), which takes any numbers of rows, leaves out padding, and has gradients."
 
@@ -33,7 +33,7 @@ def _before_call(share: Share, world: World, method: str, arguments: tuple[Any, 
     size, outputs = tensors[1][0].numel(), [it.numel() for it in tensors[0]]
     expects_equal = outputs in ([size] * world.size, [size * world.size])
     if len({it for it in world.poll("all-gather", size if expects_equal else None) if it is not None}) > 1:
-        raise JointRefusal(
+        raise Refusal(
             f"the all-gather at {users_line()} needs equally many rows on all ranks, and this batch does not divide.",
             CURE,
         )

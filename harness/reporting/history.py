@@ -48,7 +48,7 @@ def copy(source: Path, run: Path) -> None:
 
 
 def rewind(run: Path, step: int, validated: bool) -> None:
-    """Set aside what was logged after the checkpoint of `step`, which was saved before or after that step's validation."""
+    """Set aside what was logged after the checkpoint of `step`, which was saved before or after its validation."""
 
     from tensorboard.compat.proto.event_pb2 import Event  # not at the top, as a command starts without it
 

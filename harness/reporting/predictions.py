@@ -36,7 +36,7 @@ def _holds_predictions(path: Path) -> bool:
         if path.suffix.lower() in (".pt", ".pth"):
             return next(iter(torch.load(path, "cpu", mmap=True))) == "index"
         with path.open(encoding="utf-8-sig") as file:
-            return file.read(16).startswith(("index,", '{"index": '))
+            return file.read(16).startswith(("index,", '"index",', '{"index": '))
     except Exception:  # whatever it is, it is something else
         return False
 

@@ -31,9 +31,16 @@ def logged_values(values: Any) -> dict[str, float]:
 
 def image(tag: str, value: Any) -> np.ndarray:
     """A picture in the one form that loggers are promised."""
-    array = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
+    array = np.asarray(
+        (value.float() if value.is_floating_point() else value).detach().cpu() if isinstance(value, Tensor) else value
+    )
+    if array.dtype.kind == "f":  # as in TensorBoard, 0 is black and 1 is white
+        array = (np.nan_to_num(array).clip(0, 1) * 255).round().astype(np.uint8)
     if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3:
-        raise Refusal(f"the image {tag} is {array.dtype} of shape {array.shape}.", "Pass uint8, height x width x 3.")
+        raise Refusal(
+            f"the image {tag} is {array.dtype} of shape {array.shape}.",
+            "Pass height x width x 3, as uint8 or as floats from 0 to 1.",
+        )
     return array
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -78,14 +79,14 @@ class Checkpoints:
 
     def save(self, checkpoints: Path, extra: Manifest, wait: bool) -> Path:
         """Write the present step, and prune the folder. `extra` goes into the manifest. Call `wait` first."""
-        target = folder.path_of(checkpoints, self._progress.step)
-        with pulse.phase("save"):
-            items, infos = self.register.collect()
-            prune = partial(self._after_publishing, checkpoints)
-            self._saver.save(target, items, self._about_the_writer() | infos | extra, prune, wait)
+        target = self._write(checkpoints, extra, partial(self._after_publishing, checkpoints), wait)
         self._unannounced = target
         self._mark_saved(checkpoints)
         return target
+
+    def save_provisionally(self, checkpoints: Path, extra: Manifest) -> None:
+        """Write the present step, which is about to be saved again. Nothing is pruned, uploaded or announced."""
+        self._write(checkpoints, extra, lambda: None, wait=True)
 
     def load(self, path: Path, manifest: Manifest) -> None:
         """Replace all state with that of a verified checkpoint."""
@@ -122,6 +123,13 @@ class Checkpoints:
             outcome = self.mirror.finish() if self.mirror else None
             self._world.checked_barrier("finish uploading")
             return self._world.broadcast(outcome, 0)
+
+    def _write(self, checkpoints: Path, extra: Manifest, then: Callable[[], None], wait: bool) -> Path:
+        target = folder.path_of(checkpoints, self._progress.step)
+        with pulse.phase("save"):
+            items, infos = self.register.collect()
+            self._saver.save(target, items, self._about_the_writer() | infos | extra, then, wait)
+        return target
 
     def _after_publishing(self, checkpoints: Path) -> None:
         with self.mirror.pruning if self.mirror else contextlib.nullcontext():

@@ -8,7 +8,8 @@ from typing import Any
 from harness import pulse
 from harness.callbacks.generated_text import GeneratedText
 from harness.data.loading.source import DataSource
-from harness.errors import Refusal, Stopped, listing
+from harness.distributed.environment import will_be_requeued
+from harness.errors import HarnessError, Refusal, Stopped, listing
 from harness.init import lora
 from harness.optim.schedules import Monitor
 from harness.reporting import costs
@@ -17,6 +18,7 @@ from harness.tasks.causal_lm import CausalLM
 from harness.training import auto, final_test, monitoring, packing_check, setup
 from harness.training.assembly import Assembly
 from harness.training.data_sets import EvaluationSets
+from harness.training.progress import require_metric
 from harness.training.recipe import Recipe
 
 VALIDATION_KEYS = [f"trainer.{key}" for key in ("val_every", "monitor", "monitor_mode", "patience", "min_delta")]
@@ -103,6 +105,7 @@ class Lifecycle:
             return "none, as there is no validation data"
         choice = monitoring.watch(loop.progress, loop.config.trainer, loop.task, sets.prefixes)
         loop.updater.schedule.watch(Monitor(choice.name, choice.mode))
+        self._try_validation(sets, choice.name)
         reasons = self._parts.record.why_scores_differ(sets.behind(choice.name))
         if reasons and loop.progress.best_step is not None:
             self.note(
@@ -188,7 +191,16 @@ class Lifecycle:
         elif is_fit and loop.cadence.is_cut_short:
             self._parts.console.say(f"stopped early: a callback asked for it at step {loop.progress.step}")
         loop.reporter.flush()
-        extra = {"perf": perf, "signal": stop and stop.signum, "mirror": loop.checkpoints.finish_uploading()}
+        # The next job uploads what is missing, and a wait could outlast the time that is left to requeue this one.
+        is_requeued = stop and loop.world.broadcast_from_main(lambda: will_be_requeued(stop.signum))
+        mirror = None if is_requeued else loop.checkpoints.finish_uploading()
+        extra = {"perf": perf, "signal": stop and stop.signum, "mirror": mirror}
+        if mirror and "error" in mirror and not stop:
+            loop.reporter.write_summary("failed", **extra)
+            raise HarnessError(
+                f"the run is saved at step {loop.progress.step}, but its mirror is not up to date: {mirror['error']}.",
+                "The same command with resume=auto uploads the rest.",
+            )
         return loop.reporter.write_summary("stopped" if stop else "finished", **extra)
 
     def close(self) -> None:
@@ -204,6 +216,17 @@ class Lifecycle:
         atexit.unregister(self._abandon)
         with contextlib.suppress(ValueError):  # it is the finishers that are calling
             loop.world.finishers.remove(self.close)
+
+    def _try_validation(self, sets: EvaluationSets, monitor: str) -> None:
+        """Before a fresh run's first update, for a task whose metrics are known only once it has been run."""
+        loop, data = self._loop, sets.behind(monitor)[0]
+        is_plain = monitor.endswith("/loss") and not loop.task.has_own_evaluate
+        if loop.progress.step or loop.task.metric_names or is_plain or loop.config.trainer.check_first_step is False:
+            return
+        own = next(prefix for prefix, it in sets.validation.items() if it is data)
+        prefix = own if monitor.startswith(f"{own}/") else "val"  # a mixture's mean has its sources' names
+        if (names := loop.evaluator.try_validation(loop.task, data, prefix, monitor)) is not None:
+            require_metric(monitor, names)
 
     def _start_training(self, phase: str) -> None:
         loop, parts = self._loop, self._parts

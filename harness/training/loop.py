@@ -16,7 +16,7 @@ from harness.data.loading.batches import Batch, MicroBatch
 from harness.data.loading.order import Position
 from harness.data.loading.source import DataSource
 from harness.distributed.world import World
-from harness.errors import HarnessError, JointRefusal
+from harness.errors import HarnessError
 from harness.reporting import samples
 from harness.tasks.task import TaskAdapter
 from harness.training.checkpoints import Checkpoints
@@ -25,6 +25,7 @@ from harness.training.first_step import FirstStepCheck
 from harness.training.hooks import Hooks
 from harness.training.progress import Cadence, Progress
 from harness.training.reporter import Reporter
+from harness.training.rescue import saving_on_failure
 from harness.training.stats import StepStats
 from harness.training.step import Updater
 from harness.training.validation import Evaluator
@@ -141,20 +142,32 @@ class Loop:
 
     def _scheduled_validation(self, sets: dict[str, DataSource]) -> None:
         self.updater.finish_pending_step()
+        if self.home and self.world.size > 1 and self.progress.validated_step is None:
+            self._save_in_case(self.home)
+        with saving_on_failure(self.world, lambda: self.save_if(True, wait=True)):
+            self._validate_and_report(sets)
+
+    def _save_in_case(self, folder: Path) -> None:
+        """Before a run's first validation. If that failed on only some ranks, the others could not help to save."""
+        self.world.checked_barrier("save")
+        with self.reporter.pause():
+            self.finish_saving()
+            self.reporter.flush()
+            self.checkpoints.claim(folder)
+            with self.updater.optimizer.evaluating():
+                self.checkpoints.save_provisionally(folder, self.describe_run())
+
+    def _validate_and_report(self, sets: dict[str, DataSource]) -> None:
         (prefix, first), *others = sets.items()
         classes = first.classes if self.config.log.pictures else None
         with self.reporter.pause():
-            try:
-                result = self.evaluator.validate(self.task, first, prefix, keeps_records=bool(classes))
-                rest = [self.evaluator.validate(self.task, it, name).metrics for name, it in others]
-                self.reporter.notes(self.evaluator.notes)
-                metrics = with_mixture_means(
-                    {name: it for own in [result.metrics, *rest] for name, it in own.items()}, sets
-                )
-                self.progress.record_validation(metrics, self.config.trainer)
-            except JointRefusal:
-                self.save_if(True, wait=True)
-                raise
+            result = self.evaluator.validate(self.task, first, prefix, keeps_records=bool(classes))
+            rest = [self.evaluator.validate(self.task, it, name).metrics for name, it in others]
+            self.reporter.notes(self.evaluator.notes)
+            metrics = with_mixture_means(
+                {name: it for own in [result.metrics, *rest] for name, it in own.items()}, sets
+            )
+            self.progress.record_validation(metrics, self.config.trainer)
             if self.cadence.is_validation_due:  # not one that is made only because the run ends here
                 self.updater.schedule.observe(metrics)
             self.reporter.validation(metrics, is_scheduled=True)

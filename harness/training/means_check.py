@@ -16,7 +16,7 @@ from harness.data.loading.source import DataSource
 from harness.distributed import global_batch
 from harness.distributed.global_batch import Share
 from harness.engines.base import Engine
-from harness.errors import JointRefusal, listing
+from harness.errors import Refusal, listing
 from harness.tasks import metric_objects
 from harness.tasks.tally import PER_SAMPLE
 from harness.tasks.task import TaskAdapter
@@ -48,13 +48,7 @@ class MeansCheck:
     def run(self, task: TaskAdapter, data: DataSource) -> None:
         """Collective, with the model in eval mode. It uses a copy of the task. Refuses a mean that would be divided."""
         engine = self._engine
-        units = (*engine.model.modules(), *(it.module for it in engine.layout.teachers))
-        shared = {id(it): it for it in (*units, *engine.tree.parameters())}
-        try:
-            twin = deep_copy(task, task.shared_parts() | shared)
-        except Exception:  # it holds something that cannot be copied, and a trial would leave traces in the task itself
-            twin = None
-        if any(engine.world.poll("check the task", twin is None, usual=False)):
+        if (twin := copy_of(task, engine)) is None:
             self._tries_left = 0
             self.notes.append(
                 "the task cannot be copied, so its evaluate is NOT checked. It must return sums, not means"
@@ -65,11 +59,11 @@ class MeansCheck:
             verdicts: dict[str, str] = {}
             while self._tries_left % _TRIES_AT_ONCE or not verdicts:
                 self._tries_left -= 1
-                found = self._verdicts(twin, data)  # type: ignore[arg-type]
+                found = self._verdicts(twin, data)
                 verdicts = engine.world.broadcast(found | {key: it for key, it in verdicts.items() if it != "open"}, 0)
                 if "open" not in verdicts.values():
                     break
-        grown = [name for name, it in _sizes(twin.inner).items() if before.get(name) != it]  # type: ignore[union-attr]
+        grown = [name for name, it in _sizes(twin.inner).items() if before.get(name) != it]
         if grown and engine.world.size > 1 and hasattr(task.inner, "summarize"):
             self.notes.append(
                 f"the task's evaluate collects values in {listing(grown, 3)}, where each rank has ONLY its own "
@@ -78,7 +72,7 @@ class MeansCheck:
         self._tries_left *= "open" in verdicts.values()
         is_divided = not hasattr(task.inner, "summarize")
         if means := [name for name, it in verdicts.items() if it == "mean" and (is_divided or name == "loss")]:
-            raise JointRefusal(f"the task's evaluate returns the batch's mean for {listing(means)}.", _CURE)
+            raise Refusal(f"the task's evaluate returns the batch's mean for {listing(means)}.", _CURE)
         if suspects := [name for name, it in verdicts.items() if it in ("mean", "like a mean")]:
             self.notes.append(
                 f"what the task's evaluate returns for {listing(suspects)} does NOT add up over samples, so its total "
@@ -148,6 +142,17 @@ class MeansCheck:
     def _run(self, compute: Any) -> Any:
         with global_batch.running(Share(alone=1)):
             return self._engine.run(compute, "check")
+
+
+def copy_of(task: TaskAdapter, engine: Engine) -> TaskAdapter | None:
+    """Collective. A copy on which a trial leaves no trace in the task itself. None unless every rank can make one."""
+    units = (*engine.model.modules(), *(it.module for it in engine.layout.teachers))
+    shared = {id(it): it for it in (*units, *engine.tree.parameters())}
+    try:
+        twin = deep_copy(task, task.shared_parts() | shared)
+    except Exception:
+        twin = None
+    return None if any(engine.world.poll("check the task", twin is None, usual=False)) else twin
 
 
 def _sizes(task: Any) -> dict[str, Any]:

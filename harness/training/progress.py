@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from harness.checkpoint.register import SavedState, State
 from harness.config.schema import TrainerConfig
 from harness.data.loading.order import Bookmark, Position
-from harness.errors import JointRefusal, suggest
+from harness.errors import Refusal, suggest
 
 
 @dataclass
@@ -79,7 +79,7 @@ class Progress:
 def require_metric(monitor: str, names: list[str]) -> None:
     """Refuse a `trainer.monitor` that is not among the names."""
     if monitor not in names:
-        raise JointRefusal(f"trainer.monitor is {monitor}, which is no metric.", suggest(monitor, names))
+        raise Refusal(f"trainer.monitor is {monitor}, which is no metric.", suggest(monitor, names))
 
 
 class Cadence:

@@ -253,7 +253,7 @@ class Trainer:
         self._loop.reporter.show([(tag, str(text))], self.steps)
 
     def log_image(self, tag: str, image: np.ndarray) -> None:
-        """Give rank 0's picture, uint8 and height x width x 3, to the loggers that take pictures."""
+        """Give rank 0's picture to the loggers that take pictures: height x width x 3, uint8 or from 0 to 1."""
         self._loop.reporter.show([(tag, arguments.image(tag, image))], self.steps)
 
     def request_save(self) -> None:

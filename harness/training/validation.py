@@ -1,7 +1,8 @@
 """Validation that counts each sample once, on all ranks together, and leaves the run as it found it."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,12 +20,14 @@ from harness.errors import Refusal
 from harness.optim.ema import EMA
 from harness.optim.sharded import ShardOptimizer
 from harness.pulse import phase
+from harness.tasks import metric_objects
 from harness.tasks.metric_objects import MetricObjects
 from harness.tasks.tally import Tally
 from harness.tasks.task import TaskAdapter
 from harness.training import passes
 from harness.training.buffers import RankBuffers
-from harness.training.means_check import MeansCheck
+from harness.training.means_check import MeansCheck, copy_of
+from harness.training.model_copy import Globals
 from harness.training.passes import Passes
 
 
@@ -122,6 +125,23 @@ class Evaluator:
             with phase("validation"), self.active():
                 self._means.run(task, data)
 
+    def try_validation(self, task: TaskAdapter, data: DataSource, name: str, wanted: str) -> list[str] | None:
+        """Collective. Validate with a copy of the task, and return the metrics' names. None if it cannot be copied.
+
+        One batch for each rank will do if it gives the `wanted` metric. If not, or if so few samples cannot be
+        summarised, the whole set decides.
+        """
+        if (twin := copy_of(task, self._engine)) is None:
+            return None
+        world, names = self._engine.world, []
+        with phase("validation"), self.active(), Globals(task.inner).kept(), metric_objects.undone(task.metrics):
+            with MetricObjects(twin.metrics, world) as objects:
+                tally = Tally(keeps_rows=twin.summarizes_samples)
+                if self._add_up(twin, data, tally, objects, may_stop=False, most_batches=1):
+                    with suppress(Exception):  # every rank summarises the same values, and so all fail alike
+                        names = [f"{name}/{key}" for key in self._summarize(twin, data, tally, objects, False)[0]]
+            return names if wanted in names else list(self.validate(twin, data, name, may_stop=False).metrics)
+
     def validate(
         self, task: TaskAdapter, data: DataSource, name: str = "val", keeps_records: bool = False, may_stop: bool = True
     ) -> Validation:
@@ -149,10 +169,16 @@ class Evaluator:
         return self._run(task, Share(is_padding=True, alone=1), compute, batch, "check")
 
     def _add_up(
-        self, task: TaskAdapter, data: DataSource, tally: Tally, objects: MetricObjects, may_stop: bool
+        self,
+        task: TaskAdapter,
+        data: DataSource,
+        tally: Tally,
+        objects: MetricObjects,
+        may_stop: bool,
+        most_batches: int | None = None,
     ) -> bool:
         """False if it has to start again, with the batches of one process, as the task looks across the ranks."""
-        for batch, indices in data.for_validation(self._works_together):
+        for batch, indices in itertools.islice(data.for_validation(self._works_together), most_batches):
             if may_stop:
                 self._engine.world.stop_points.check()
             share, count = Share(is_padding=not indices), task.count(batch, len(indices) or 1)

@@ -12,7 +12,6 @@ hydra:
     direction: minimize
     n_trials: 12
     n_jobs: 1
-    max_failure_rate: 1.0
     sampler:
       seed: 0
     params:
