@@ -13,6 +13,7 @@ from harness.checkpoint import manifest, retention
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.errors import Refusal, nearest_beside
 from harness.files import locked, sync
+from harness.pulse import heartbeat
 
 _NAME = re.compile(r"step-(\d{8,})")
 
@@ -176,16 +177,22 @@ def set_aside_after(folder: Path, step: int) -> list[Path]:
 
 
 def adopt(checkpoint: Path, folder: Path) -> None:
-    """Bring another run's checkpoint into this folder, by hard links where the file system allows."""
+    """Bring another run's checkpoint into this folder, unless that has one of its step."""
+    link_or_copy(checkpoint, path_of(folder, manifest.read(checkpoint)["progress"]["step"]))
 
-    def link(source: str, target: str) -> None:
+
+def link_or_copy(checkpoint: Path, target: Path) -> None:
+    """Unless `target` exists, make it a copy of the checkpoint; by hard links, where the file system allows."""
+
+    def link(source: str, copy: str) -> None:
         try:
-            os.link(source, target)
+            os.link(source, copy)
         except OSError:
-            shutil.copy2(source, target)
-            sync(Path(target))
+            shutil.copy2(source, copy)
+            sync(Path(copy))
+        heartbeat()
 
-    target = path_of(folder, manifest.read(checkpoint)["progress"]["step"])
     if not target.exists():
+        shutil.rmtree(partial_path(target), ignore_errors=True)
         shutil.copytree(checkpoint, partial_path(target), copy_function=link)
         publish(target)

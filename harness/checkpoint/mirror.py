@@ -179,6 +179,7 @@ class Mirror:
             return True
         self._mark()
         self._storage.upload_records(self._run, self._sent)  # first, so that they are never behind a checkpoint
+        self._storage.upload_dependencies(path, content)
         self._storage.upload(staging / path.name, content, there)
         return True
 

@@ -8,11 +8,11 @@ import fnmatch
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from harness import credentials
-from harness.checkpoint import folder, history_files, manifest
+from harness.checkpoint import dependencies, folder, history_files, manifest
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.errors import Refusal, first_line
 from harness.files import sync
@@ -104,13 +104,14 @@ class Remote:
         """Add a verified checkpoint. It never writes into one of those that are there."""
         same_step = [_NAME.fullmatch(it.name)[2] or 1 for it in beside if it.name.startswith(checkpoint.name)]  # type: ignore[index]
         name = f"{checkpoint.name}.{max(map(int, same_step)) + 1}" if same_step else checkpoint.name
-        for file in content["files"]:
-            self.fs.put_file(
-                str(checkpoint / file), self._ready(f"checkpoints/{name}/{file}"), callback=self._callback()
-            )
-        if not _has_all(self.files_in("checkpoints", name), content):
-            raise OSError(f"the files of {name} have other sizes there")
-        self.write(f"checkpoints/{name}/{manifest.NAME}", (checkpoint / manifest.NAME).read_bytes())
+        self._send(checkpoint, content, name)
+
+    def upload_dependencies(self, checkpoint: Path, content: Manifest) -> None:
+        """Add those of a checkpoint that are not there yet."""
+        for path, inner in dependencies.all_of(checkpoint, content):
+            name = path.relative_to(checkpoint.parent).as_posix()
+            if not self._looked_at(0, name).manifest:
+                self._send(path, inner, name)
 
     def upload_records(self, run: Path, sent: dict[str, int]) -> None:
         """The metrics and TensorBoard's events. `sent` has the sizes at which they were last uploaded."""
@@ -121,8 +122,15 @@ class Remote:
 
     def download(self, checkpoint: Uploaded, checkpoints: Path) -> Path:
         """Bring a whole one into a local folder, unless it is there. Raises Damaged if it fails its checksums."""
+        return self._receive(checkpoint, folder.path_of(checkpoints, checkpoint.step))
+
+    def _receive(self, checkpoint: Uploaded, target: Path) -> Path:
+        """With its dependencies, which lie beside it here as they do there."""
         assert checkpoint.manifest is not None
-        target = folder.path_of(checkpoints, checkpoint.step)
+        for entry in dependencies.listed(checkpoint.manifest):
+            name = PurePosixPath(checkpoint.name).parent / dependencies.FOLDER / entry["name"]
+            if (needed := self._looked_at(0, str(name))).manifest:
+                self._receive(needed, target.parent / dependencies.FOLDER / entry["name"])
         with contextlib.suppress(Damaged):
             if manifest.verify(target) == checkpoint.manifest:
                 return target
@@ -175,6 +183,15 @@ class Remote:
     def url_of(self, checkpoint: Uploaded) -> str:
         """The URL that names just this one."""
         return f"{self.url}/checkpoints/{checkpoint.name}"
+
+    def _send(self, checkpoint: Path, content: Manifest, name: str) -> None:
+        for file in content["files"]:
+            self.fs.put_file(
+                str(checkpoint / file), self._ready(f"checkpoints/{name}/{file}"), callback=self._callback()
+            )
+        if not _has_all(self.files_in("checkpoints", name), content):
+            raise OSError(f"the files of {name} have other sizes there")
+        self.write(f"checkpoints/{name}/{manifest.NAME}", (checkpoint / manifest.NAME).read_bytes())
 
     def _ready(self, name: str) -> str:
         """Object stores have no folders, and s3fs would take `makedirs` as leave to create a mistyped bucket."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.checkpoint import checksums, conversions, description, foreign, hub
+from harness.checkpoint import checksums, conversions, dependencies, description, foreign, hub
 from harness.checkpoint import manifest as manifests
 from harness.checkpoint.dcp import DcpFolder
 from harness.checkpoint.manifest import Manifest
@@ -100,8 +100,10 @@ class StoredModel(Source):
         if self._base is None:
             record = self._manifest["lora"]["base"]
             location = self._moved_base or record["source"]
+            kept = dependencies.find(location, dependencies.kept_beside(self._stored.folder, self._manifest))
             try:
-                base = foreign.open_weights(hub.fetch(location, None if self._moved_base else record["revision"]))
+                revision = None if self._moved_base else record["revision"]
+                base = foreign.open_weights(str(kept[1]) if kept else hub.fetch(location, revision))
             except Refusal as error:
                 raise Refusal(f"the adapter's base cannot be read: {error.cause}", "Name it with --base.") from None
             if (inner := manifest_of(base)) and "lora" in inner:

@@ -30,6 +30,11 @@ class FrozenBase:
         self._record: dict[str, Any] | None = None
         self._layers = adapters.layers_of(engine.model)
 
+    @property
+    def pretrained(self) -> Pretrained | None:
+        """The file that it was read from, if any."""
+        return self._pretrained
+
     def start(self, pretrained: Pretrained | None) -> None:
         """Call once the shards have their first values, from that file or else from the constructor."""
         engine, model = self._engine, self._engine.model

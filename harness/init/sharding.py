@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from harness.checkpoint import folder
 from harness.checkpoint.dcp import DcpFolder
+from harness.checkpoint.dependencies import Entry
 from harness.checkpoint.manifest import Manifest
 from harness.compat.torch_names import default_group_timeout
 from harness.config.schema import Config
@@ -31,6 +31,7 @@ class ShardedModel(NamedTuple):
     kept_in_eval: list[str]  # the parts of the model that stay in eval mode
     base: FrozenBase | None  # under LoRA
     start: dict[str, Any] | None  # what init.weights was `given` as, and the `source` that this meant at the time
+    dependencies: list[tuple[Entry, Path]]  # the checkpoints of other runs that its base and its teachers are
 
 
 def shard_model(
@@ -64,7 +65,7 @@ def shard_model(
     with default_group_timeout(FOREVER):
         engine = registry.build(tree, config.engine, number_format, world, users_code)
     engine.notes += notes
-    origin, teachers = built.how, task_modules.fill_teachers(engine, left_on_meta)
+    origin, (teachers, teachers_files) = built.how, task_modules.fill_teachers(engine, left_on_meta)
     for shard in (shard for shard in engine.shards if shard.name in left_on_meta and not shard.param.teacher):
         shard.values.fill_(torch.nan)  # so that require_sound names it, if nothing fills it
     base = FrozenBase(engine, config) if config.lora.rank else None
@@ -81,17 +82,13 @@ def shard_model(
             origin += f"; {pretrained.summary}"
             engine.notes += pretrained.notes
             start = {key: pretrained.whence[key] for key in ("given", "source")} if config.init.weights else None
-            if start and folder.is_checkpoint(Path(start["source"])) and (base or getattr(task, "reference", None)):
-                engine.notes.append(
-                    f"this run will need {start['source']} again, to resume, evaluate or export. Keep it: if its own "
-                    "run goes on, that may remove it. Or export it, and start from the export"
-                )
         if base:
             base.start(pretrained)
     filled = [it for it in engine.shards if not it.param.follows and (initialises or engine.layout.is_tasks(it.name))]
     weights.require_sound(engine, filled, with_buffers=initialises)
     modes.start_training(engine.model, kept_in_eval)
-    return ShardedModel(engine, origin, teachers, kept_in_eval, base, start)
+    needed = [it.checkpoint for it in (*teachers_files, base.pretrained if base else None) if it and it.checkpoint]
+    return ShardedModel(engine, origin, teachers, kept_in_eval, base, start, needed)
 
 
 def load_weights(model: ShardedModel, stored: DcpFolder, manifest: Manifest, ema: bool = False) -> None:

@@ -23,6 +23,7 @@ from harness.init import weights
 from harness.init.construction import Factory
 from harness.init.state_dicts import Part
 from harness.init.teachers import EMATeacher, Mark, mark_of, starting_model
+from harness.init.weights import Pretrained
 from harness.pulse import heartbeat, phase
 
 
@@ -76,19 +77,22 @@ def take_rank_zeros_values(tree: nn.Module, world: World) -> None:
             heartbeat()
 
 
-def fill_teachers(engine: Engine, left_on_meta: set[str]) -> list[str]:
-    """Collective. Give each its weights. Returns a start-up line for each."""
-    lines = []
+def fill_teachers(engine: Engine, left_on_meta: set[str]) -> tuple[list[str], list[Pretrained]]:
+    """Collective. Give each its weights. Returns a start-up line for each, and the files that were read."""
+    lines, files = [], []
     for teacher in engine.layout.teachers:
         own = {id(it.param.tensor): it for it in engine.shards if it.param.teacher is teacher}
         count, nbytes = sum(it.shape.numel() for it in own.values()), sum(it.values.nbytes for it in own.values())
-        origin = "the moving average" if teacher.follows_ema else _fill(teacher, own, engine, left_on_meta)
+        origin = "the moving average" if teacher.follows_ema else "the weights that its constructor gave it"
+        if not teacher.follows_ema and (file := _fill(teacher, own, engine, left_on_meta)):
+            origin = file.summary
+            files.append(file)
         kind = type(teacher.module).__name__
         lines.append(f"{teacher.path}: {kind}, {count:,} frozen parameters, {byte_size(nbytes)} on rank 0; {origin}")
-    return lines
+    return lines, files
 
 
-def _fill(teacher: Teacher, own: dict[int, Any], engine: Engine, left_on_meta: set[str]) -> str:
+def _fill(teacher: Teacher, own: dict[int, Any], engine: Engine, left_on_meta: set[str]) -> Pretrained | None:
     """Under the names that the teacher has by itself, which are those of its weights file."""
     part, mark = Part(teacher.module, Layout(teacher.module, []), engine), mark_of(teacher.module)
     for shard in (it for it in own.values() if it.name in left_on_meta):
@@ -105,7 +109,7 @@ def _fill(teacher: Teacher, own: dict[int, Any], engine: Engine, left_on_meta: s
             pretrained.load_added(part, shards)
     for shard in shards if teacher.dtype else ():  # ddp may keep it in a wider type, and must give the same answer
         shard.values.copy_(shard.values.to(teacher.dtype))
-    return pretrained.summary if pretrained else "the weights that its constructor gave it"
+    return pretrained
 
 
 def _holder(values: Mapping[Any, Any], depth: int = 3) -> nn.Module:

@@ -6,12 +6,12 @@ import os
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from harness.checkpoint import conversions, downloads, folder, foreign, hub, matching, remote, shared
+from harness.checkpoint import conversions, dependencies, downloads, folder, foreign, hub, matching, remote, shared
 from harness.checkpoint.dcp import DcpFolder
 from harness.checkpoint.description import unwrapped
 from harness.checkpoint.lazy import Derived
@@ -46,6 +46,7 @@ class Pretrained:
     is_ours: bool  # whether it has the tensors as the model held them, and not as its `state_dict` gave them
     whence: dict[str, Any] = field(default_factory=dict)  # how to open the same file again
     notes: list[str] = field(default_factory=list)
+    checkpoint: tuple[dependencies.Entry, Path] | None = None  # if the file is a run's, which that run may prune
 
     def origin(self, name: str) -> str | None:
         """The key under which opening that file again gives a tensor. None if the model's own code has made it."""
@@ -84,6 +85,13 @@ class Pretrained:
                 self.load([it for it in shards if it.name in written], engine.layout, engine.world.device)
 
 
+class _Opened(NamedTuple):
+    file: Source
+    manifest: Manifest | None  # if it is a checkpoint of a whole model
+    whence: dict[str, Any]
+    checkpoint: tuple[dependencies.Entry, Path] | None
+
+
 def open_pretrained(
     engine: Engine | Part, config: InitConfig, cure: str = _NEW_HEAD, given_as: str | None = None
 ) -> Pretrained | None:
@@ -92,7 +100,7 @@ def open_pretrained(
     location, hints = _named(core, config, given_as)
     if location is None:
         return None
-    file, ours, whence = _open(location, hints.get("revision"), engine.world)
+    file, ours, whence, checkpoint = _open(location, hints.get("revision"), engine.world)
     # Our checkpoints have tensors under their own names; any other file is what the model's `state_dict` gave.
     naming, expected = (Naming(), {}) if ours else state_dicts.describe(engine)
     names = {*shapes_of(layout), *layout.aliases, *naming.renamed, *expected}
@@ -128,7 +136,7 @@ def open_pretrained(
         added = {key: it for key, it in added_entries(file, engine.world.device).items() if not matches(key, ignored)}
     whence |= {"given": given_as or location, "converted": is_converted and not ours and not file.identity}
     notes = [f"the model has no use for {listing(match.unexpected, 4)} of {location}"] if match.unexpected else []
-    return Pretrained(source, match.keys, summary, added, bool(ours), whence, notes)
+    return Pretrained(source, match.keys, summary, added, bool(ours), whence, notes, checkpoint)
 
 
 def open_by_own_names(model: nn.Module, config: InitConfig, world: World) -> Source | None:
@@ -136,7 +144,7 @@ def open_by_own_names(model: nn.Module, config: InitConfig, world: World) -> Sou
     location, hints = _named(unwrapped(model), config, None)
     if location is None:
         return None
-    file, ours, _ = _open(location, hints.get("revision"), world)
+    file, ours, *_ = _open(location, hints.get("revision"), world)
     tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     return _under_own_names(file, model, {name for name, _ in tensors}, set(), None, is_ours=bool(ours))[0]
 
@@ -151,21 +159,26 @@ def _named(model: nn.Module, config: InitConfig, given_as: str | None) -> tuple[
     return location, hints
 
 
-def _open(location: str, revision: str | None, world: World) -> tuple[Source, Manifest | None, dict[str, Any]]:
-    """Collective. The file; its manifest, if it is a checkpoint of a whole model; and where exactly it is."""
+def _open(location: str, revision: str | None, world: World) -> _Opened:
+    """Collective. A location that the run has depended on before means the checkpoint that it has kept."""
     with phase("load"):
-        copy = shared.fetched(lambda: downloads.weights(location), world) if remote.is_url(location) else None
-        path, verified = str(copy.path) if copy else hub.fetch(location, revision), None
-        if folder.holds_any(Path(path)):
-            checkpoint, verified = folder.choose(Path(path), "latest", partial(shared.verify, world=world))
-            path = str(checkpoint)
-        source = foreign.open_weights(path)
-        is_remote = hub.is_remote(location)
-        whence = {"source": location if is_remote else os.path.abspath(location), "revision": None}
-        if verified is None:
-            return source, None, whence | ({"revision": hub.commits.get(location)} if is_remote else {})
-        whence["source"] = copy.url if copy else os.path.abspath(path)
-    return (StoredModel(Path(path), verified), None, whence) if "lora" in verified else (source, verified, whence)
+        if kept := dependencies.find(location):
+            path, source = str(kept[1]), kept[0]["source"]
+        elif remote.is_url(location):
+            copy = shared.fetched(lambda: downloads.weights(location), world)
+            path, source = str(copy.path), copy.url
+        else:
+            path, source = hub.fetch(location, revision), None
+        if not folder.holds_any(Path(path)):
+            is_remote = hub.is_remote(location)
+            whence: dict[str, Any] = {"source": location if is_remote else os.path.abspath(location)}
+            return _Opened(foreign.open_weights(path), None, whence | {"revision": hub.commits.get(location)}, None)
+        checkpoint, manifest = folder.choose(Path(path), "latest", partial(shared.verify, world=world))
+    whence = {"source": source or os.path.abspath(checkpoint), "revision": None}
+    dependency = kept or (dependencies.entry_for(manifest, location, whence["source"]), checkpoint.absolute())
+    if "lora" in manifest:
+        return _Opened(StoredModel(checkpoint, manifest), None, whence, dependency)
+    return _Opened(DcpFolder(checkpoint), manifest, whence, dependency)
 
 
 def _under_own_names(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import pulse
-from harness.checkpoint import inputs, shared
+from harness.checkpoint import dependencies, inputs, shared
 from harness.checkpoint.dcp import DcpFolder
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.register import SavedState
@@ -52,6 +52,7 @@ class Chosen:
 def choose(options: EvalConfig, config: Config, world: World, console: Console) -> Chosen:
     """Collective. The checkpoint that the options name. It also checks the file that they name for predictions."""
     path, manifest = shared.choose(options.checkpoint, options.which, world, console.warn)
+    dependencies.pin(path, manifest)
     if options.predictions:
         settings = {"input": getattr(options, "input", None)}, asdict(config), inputs.read_by(manifest)
         world.broadcast_from_main(partial(predictions.require_writable, Path(options.predictions), *settings))
@@ -80,7 +81,7 @@ def restore(
         setup.require_fit(data.dataset, engine, task)
     is_the_runs = config.task["_target_"] == manifest.get("config", {}).get("task", {}).get("_target_")
     with pulse.phase("load"):
-        tensors, states = task_state.entries(engine, RankBuffers(engine), task, console.warn)
+        tensors, states = task_state.entries(engine, RankBuffers(engine), task, config, console.warn)
         if tensors and is_the_runs:
             tensors.load(stored, manifest, chosen.ema)
         load_for_evaluation(model, stored, manifest, chosen.ema)
@@ -105,7 +106,7 @@ def _users_code(config: Config, manifest: Manifest) -> str | None:
 
 
 def _without_teacher(task: Spec) -> Spec:
-    """The built-in distillation validates without its teacher, whose weights may be gone by now."""
+    """The built-in distillation validates without its teacher, which then need not be built."""
     if task["_target_"] == "harness.tasks.distillation.Distillation":
         return {"_target_": "harness.tasks.classification.Classification"}
     return task

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness.checkpoint import downloads, folder, remote
+from harness.checkpoint import dependencies, downloads, folder, remote
 from harness.errors import Refusal
 from harness.init.teachers import EMATeacher, frozen, mark_of
 from harness.tasks.classification import Classification
@@ -63,6 +63,8 @@ class Distillation(Classification):
 
 
 def _model_of_run(weights: str | None) -> dict[str, Any]:
+    if kept := weights and dependencies.find(weights):
+        weights = str(kept[1])
     if weights and (remote.is_url(weights) or folder.holds_any(Path(weights))):
         spec = downloads.manifest_at(weights, "latest")[1].get("config", {}).get("model", {})
         if "_target_" in spec:

@@ -13,7 +13,7 @@ from torch import nn
 
 from harness import seeding
 from harness.callbacks.profiler import Profiler
-from harness.checkpoint import naming
+from harness.checkpoint import dependencies, naming
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.register import StateRegister
 from harness.compat import allocator
@@ -92,6 +92,7 @@ def assemble(
     mirror = run_folder.open_mirror(config, run, world, console.warn)
     resume = run_folder.find_resume(config.resume, run, world, console.warn)
     stored = resume.manifest if resume else None
+    dependencies.pin(resume.path if resume else None, stored)
     if config.checkpoint.mirror:
         world.broadcast_from_main(lambda: mirror.claim(stored, config.resume) if mirror else None)
 
@@ -159,7 +160,7 @@ def assemble(
             console.notes(sharded.base.idle_adapters())
         hooks.call("on_before_update", progress.step)
 
-    task_tensors, task_states = task_state.entries(engine, buffers, task, console.warn)
+    task_tensors, task_states = task_state.entries(engine, buffers, task, config, console.warn)
     updater = Updater(
         engine,
         optimizer,
@@ -191,7 +192,7 @@ def assemble(
             "generators": generators,
         }
     )
-    checkpoints = Checkpoints(register, engine, progress, config.checkpoint, mirror)
+    checkpoints = Checkpoints(register, engine, progress, config.checkpoint, mirror, sharded.dependencies)
     record = RunRecord(recipe, config, run, sharded, origin, console)
     if run:
         checkpoints.own(run.checkpoints)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import pulse
-from harness.checkpoint import description, folder, shared
+from harness.checkpoint import dependencies, description, folder, shared
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.mirror import Mirror
 from harness.checkpoint.register import StateRegister
@@ -30,8 +30,10 @@ class Checkpoints:
         progress: Progress,
         config: CheckpointConfig,
         mirror: Mirror | None,
+        needed: list[tuple[dependencies.Entry, Path]],
     ) -> None:
-        """Only rank 0 has a `mirror`."""
+        """Only rank 0 has a `mirror`. `needed` has the checkpoints of other runs that this one depends on."""
+        self._needed = needed
         self.register, self.mirror = register, mirror
         self._engine, self._world, self._progress, self._config = engine, engine.world, progress, config
         self._saver = Saver(engine.world)
@@ -62,8 +64,10 @@ class Checkpoints:
         return unchanged and self._saved_in in (None, checkpoints)
 
     def own(self, checkpoints: Path) -> None:
-        """Treat a folder as this run's, whatever it holds."""
+        """Treat a folder as this run's, whatever it holds, and keep the run's dependencies there."""
         self._own_folders.add(checkpoints.resolve())
+        if self._needed:
+            self._needed = self._world.broadcast_from_main(partial(self._keep_dependencies, checkpoints))
 
     def claim(self, checkpoints: Path) -> None:
         """Make a folder this run's, unless it holds another run's checkpoints."""
@@ -124,6 +128,14 @@ class Checkpoints:
             self._world.checked_barrier("finish uploading")
             return self._world.broadcast(outcome, 0)
 
+    def _keep_dependencies(self, checkpoints: Path) -> list[tuple[dependencies.Entry, Path]]:
+        try:
+            return [(entry, dependencies.keep(entry, path, checkpoints.absolute())) for entry, path in self._needed]
+        except OSError as error:
+            raise Refusal(
+                f"cannot keep the run's base or teacher in {checkpoints}: {error}.", "Free some space there."
+            ) from None
+
     def _write(self, checkpoints: Path, extra: Manifest, then: Callable[[], None], wait: bool) -> Path:
         target = folder.path_of(checkpoints, self._progress.step)
         with pulse.phase("save"):
@@ -154,5 +166,6 @@ class Checkpoints:
             "aliases": engine.layout.aliases,
             "parameters": sum(param.shape.numel() for param in engine.layout.model_params),
             **description.describe(engine.model),
+            **({dependencies.FOLDER: [entry for entry, _ in self._needed]} if self._needed else {}),
             "versions": versions(),
         }

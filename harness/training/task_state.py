@@ -5,11 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
+from harness import credentials
 from harness.checkpoint import checksums
 from harness.checkpoint.dcp import DcpFolder, SaveItem
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.register import SavedState, State
 from harness.compat.torch_names import has_own_state_dict
+from harness.config.schema import Config
 from harness.engines.base import Engine
 from harness.engines.layout import Layout
 from harness.errors import Refusal, listing
@@ -17,25 +19,27 @@ from harness.init import state_dicts
 from harness.init.state_dicts import Part
 from harness.init.task_modules import modules_of
 from harness.tasks.task import TaskAdapter
+from harness.training import changes
 from harness.training.buffers import RankBuffers
 from harness.training.state import ObjectState
 
 
 def entries(
-    engine: Engine, buffers: RankBuffers, task: TaskAdapter, warn: Callable[[str], None]
+    engine: Engine, buffers: RankBuffers, task: TaskAdapter, config: Config, warn: Callable[[str], None]
 ) -> tuple["TaskTensors | None", dict[str, ObjectState]]:
     """Collective. The entry to load before the model's, and those to load after it."""
     owners: dict[str, Any] = {"task": task.inner} if task.keeps_state else {}
     if (extra := _ExtraState.of(task.inner, engine)) and extra.state_dict():
         owners["task_modules"] = extra
-    tensors = TaskTensors(engine, buffers, warn) if engine.layout.task_prefix else None
+    tensors = TaskTensors(engine, buffers, config, warn) if engine.layout.task_prefix else None
     return tensors, {name: ObjectState(name, owner, engine.world, warn) for name, owner in owners.items()}
 
 
 class TaskTensors:
     """Collective. The task's parameters and buffers. Of a teacher's, only those that have changed, and a checksum."""
 
-    def __init__(self, engine: Engine, buffers: RankBuffers, warn: Callable[[str], None]) -> None:
+    def __init__(self, engine: Engine, buffers: RankBuffers, config: Config, warn: Callable[[str], None]) -> None:
+        self._config = config
         self._engine, self._buffers, self._warn, layout = engine, buffers, warn, engine.layout
         self._tree: Any = engine.tree
         self._shards = [it for it in engine.shards if layout.is_tasks(it.name) and not it.param.follows]
@@ -89,7 +93,11 @@ class TaskTensors:
             self._warn(f"the checkpoint has no values for {listing(missing, 3)}, which start anew")
         for path, digest in info.get("teachers", {}).items():
             if self._digests.get(path, digest) != digest:
-                self._warn(f"{path} does NOT have the weights that it had when the checkpoint was written")
+                cause = f"{path} does NOT have the weights that it had when the checkpoint was written"
+                is_named = credentials.scrubbed(self._config.task) != manifest.get("config", {}).get("task")
+                if not (is_named or self._config.data.get("allow_change")):
+                    raise Refusal(f"{cause}.", f"Put them back. {changes.ALLOW}")
+                self._warn(cause)
 
     def _key(self, name: str) -> str:
         return "task." + name.removeprefix(str(self._engine.layout.task_prefix))
