@@ -3,16 +3,16 @@
 import fnmatch
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from harness.checkpoint import history_files, manifest
 from harness.checkpoint.manifest import Manifest
+from harness.config.parse import leaves
 from harness.errors import Refusal
 
 _OF_A_RUN = ("summary.json", "checkpoints/*", ".hydra/*", *history_files.ALL)
-_NOT_INPUTS = ("predictions", "mirror", "resume")
+_NOT_INPUTS = ("checkpoint.mirror", "resume")
 
 
 def require_none(output: Path, *settings: Any) -> None:
@@ -29,8 +29,8 @@ def require_none(output: Path, *settings: Any) -> None:
         if is_in_checkpoint or (is_runs_own and target.exists()):
             raise Refusal(f"{output} would overwrite a part of {parent}.", "Name another file.")
     if target.is_file():
-        for key, text in (pair for tree in settings for pair in _texts(tree, "")):
-            if _names(text, target):
+        for key, text in (pair for tree in settings for pair in leaves(tree)):
+            if isinstance(text, str) and key not in _NOT_INPUTS and _names(text, target):
                 raise Refusal(f"{output} would overwrite an input of the run: {key} is {text}.", "Name another file.")
 
 
@@ -38,14 +38,6 @@ def read_by(content: Manifest) -> dict[str, Any]:
     """The parts of a checkpoint's manifest that say what its run reads."""
     base = content.get("lora", {}).get("base") or {}
     return content.get("config", {}) | {"the start": content.get("start"), "the base": base.get("source")}
-
-
-def _texts(tree: Any, key: str) -> Iterator[tuple[str, str]]:
-    if isinstance(tree, str):
-        yield key, tree
-    elif isinstance(tree, dict | list | tuple):
-        for name, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from () if name in _NOT_INPUTS else _texts(value, f"{key}.{name}".lstrip("."))
 
 
 def _names(text: str, target: Path) -> bool:

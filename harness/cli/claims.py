@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from harness.checkpoint import folder as checkpoints
 from harness.checkpoint import history_files
 from harness.config.schema import Config
-from harness.credentials import hidden, scrubbed
+from harness.credentials import hidden, scrubbed_config
 from harness.errors import HarnessError, Refusal, Stopped
 from harness.files import write_json
 from harness.reporting import history, summary, sweep
@@ -46,7 +46,7 @@ class Request:
 
     def record(self) -> None:
         """Hydra's usual files. Hydra itself would write them before the job can refuse another run's folder."""
-        write_json(self.folder / sweep.JOB, scrubbed({"identity": self.identity, "swept": self.swept or {}}))
+        write_json(self.folder / sweep.JOB, scrubbed_config({"identity": self.identity, "swept": self.swept or {}}))
         contents = {
             sweep.CONFIG: self.composed,
             Path(".hydra", "hydra.yaml"): OmegaConf.create({"hydra": OmegaConf.to_container(self.hydra)}),
@@ -54,7 +54,7 @@ class Request:
         }
         for name, content in contents.items():
             plain = OmegaConf.to_container(content)
-            OmegaConf.save(content if scrubbed(plain) == plain else scrubbed(plain), self.folder / name)
+            OmegaConf.save(content if scrubbed_config(plain) == plain else scrubbed_config(plain), self.folder / name)
 
     def record_failure(self, error: HarnessError, step: int | None = None) -> None:
         """`step` is the one that the ranks had reached. A refusal leaves an earlier run's summary as it is."""

@@ -12,7 +12,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from harness import credentials
 from harness.checkpoint import folder, hub, remote
 from harness.cli import data_entries, image_defaults, project
-from harness.config import pointers
+from harness.config import pointers, secrets
 from harness.config.param_groups import read_rules
 from harness.config.parse import flatten, parse
 from harness.config.schema import Config, EvalConfig, PredictConfig
@@ -29,6 +29,7 @@ def resolve(composed: DictConfig) -> tuple[dict[str, Any], dict[str, Any]]:
 
     Paths become absolute, so that a checkpoint can be evaluated from any folder.
     """
+    secrets.remember_those_of(composed)
     try:
         image_defaults.fill(composed)
         data_entries.complete(composed)

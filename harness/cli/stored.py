@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 from harness.checkpoint import downloads
 from harness.cli import project
 from harness.cli.settings import STORED_CONFIG
+from harness.config import secrets
 from harness.config.parse import completed, parse
 from harness.config.schema import Config, EvalConfig
 from harness.distributed import environment
@@ -42,6 +43,7 @@ def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[s
         )
     base, choices = completed(content["template"], Config), content["template"]["choices"]
     del base["choices"]
+    base = secrets.without_unreadable_variables(base, may_read=True)
     # The run's own launch settings belong to the machine that it ran on.
     fits = content["device"] == "cpu" and content["world_size"] <= environment.cores()
     on_cpu = {"device": "cpu", "nproc": content["world_size"]} if fits and "launch.device" not in given else {}

@@ -25,6 +25,7 @@ from harness.cli.exits import show
 from harness.cli.image_defaults import as_first_released
 from harness.cli.pool import Pool
 from harness.cli.project import shown
+from harness.config import secrets
 from harness.config.parse import added_settings, flatten, matches
 from harness.config.schema import Config
 from harness.distributed import environment, signals
@@ -140,9 +141,10 @@ def _run_job(request: Request, quiet: bool) -> float:
 def _scrub(path: Path) -> None:
     """Hydra writes this file itself, with the whole config."""
     with contextlib.suppress(OSError):
-        if (hidden := credentials.hidden(text := path.read_text())) != text:
+        content = OmegaConf.to_container(OmegaConf.load(path))
+        if (scrubbed := credentials.scrubbed_config(content)) != content:
             with replacing(path) as aside:
-                aside.write_text(hidden)
+                OmegaConf.save(scrubbed, aside)
 
 
 def _start_in_pool(request: Request, name: str, at_once: int) -> "_Later":
@@ -207,9 +209,10 @@ def _identity(config: Any) -> str:
 
 
 def _swept(config: Any, hydra: Any) -> dict[str, Any]:
+    secrets.remember_those_of(OmegaConf.masked_copy(config, [key for key in config if key != "hydra"]))
     choices = hydra.runtime.choices
     values = {key: choices[key] if key in choices else OmegaConf.select(config, key) for key in _call()["keys"]}
-    return credentials.scrubbed(
+    return credentials.scrubbed_config(
         {key: OmegaConf.to_container(it) if OmegaConf.is_config(it) else it for key, it in values.items()}
     )
 

@@ -5,7 +5,7 @@ import math
 import operator
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Literal, TypeVar
 
@@ -107,6 +107,24 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         key = f"{prefix}{name}"
         flat.update(flatten(value, key + ".") if isinstance(value, Mapping) else {key: value})
     return flat
+
+
+def leaves(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each plain value in nested sections and lists, after its dotted key."""
+    if isinstance(tree, Mapping | list | tuple):
+        for name, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from leaves(value, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, tree
+
+
+def map_texts(tree: Any, change: Callable[[str], str]) -> Any:
+    """A copy of nested sections and lists, with each text changed."""
+    if isinstance(tree, Mapping):
+        return {key: map_texts(value, change) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [map_texts(value, change) for value in tree]
+    return change(tree) if isinstance(tree, str) else tree
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:

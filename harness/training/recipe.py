@@ -16,7 +16,7 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from harness import credentials
-from harness.config import param_groups, targets
+from harness.config import param_groups, secrets, targets
 from harness.config.param_groups import Rule
 from harness.config.parse import differences, parse
 from harness.config.schema import Config, LoraConfig, Spec
@@ -174,6 +174,8 @@ def refuse_unusable_settings(recipe: Recipe, world: World, has_folder: bool, sav
 
 def _plain(value: Any) -> Any:
     """A section of the user's own Hydra config is as good as a dict."""
+    if OmegaConf.is_config(value) or type(value) is dict:
+        secrets.remember_those_of(value if OmegaConf.is_config(value) else _describe(value))
     return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from harness import credentials
 from harness.checkpoint import hub
 from harness.checkpoint.manifest import Manifest
 from harness.config import images
@@ -31,7 +32,7 @@ class RunRecord:
         self._model, engine = model, model.engine
         self._preparation: dict[str, Any] = {}
         self._config, self._run, self._engine, self._origin = config, run, engine, origin
-        self._template = _template(recipe, config, run, engine)
+        self._template = credentials.scrubbed_config(_template(recipe, config, run, engine))
         self.has_folder = run is not None
         self._resume: Resume | None = None
         self._scores_are_checked = False  # against that checkpoint's

@@ -90,7 +90,7 @@ class Resume:
 
 def json_values(config: Config) -> dict[str, Any]:
     """The config as a manifest holds it."""
-    return credentials.scrubbed(json.loads(json.dumps(dataclasses.asdict(config), default=str)))
+    return credentials.scrubbed_config(json.loads(json.dumps(dataclasses.asdict(config), default=str)))
 
 
 def mirror_url(config: Config, run: RunSpec) -> str | None:

@@ -94,7 +94,7 @@ class TaskTensors:
         for path, digest in info.get("teachers", {}).items():
             if self._digests.get(path, digest) != digest:
                 cause = f"{path} does NOT have the weights that it had when the checkpoint was written"
-                is_named = credentials.scrubbed(self._config.task) != manifest.get("config", {}).get("task")
+                is_named = credentials.scrubbed_config(self._config.task) != manifest.get("config", {}).get("task")
                 if not (is_named or self._config.data.get("allow_change")):
                     raise Refusal(f"{cause}.", f"Put them back. {changes.ALLOW}")
                 self._warn(cause)

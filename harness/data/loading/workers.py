@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from harness import seeding
+from harness import credentials, seeding
 from harness.compat import interpreter, loader_workers
 from harness.config.schema import LoaderConfig
 from harness.data.loading.transport import LEAST_FILE_BYTES, Parcel
@@ -99,7 +99,7 @@ class _Requests(Dataset):
         try:
             return self._in_worker(request)
         except Exception as error:  # DataLoader would flatten it into a string
-            traceback.print_exc()
+            print(credentials.hidden(traceback.format_exc()), file=sys.stderr)
             return failure.explain(error, f"a loader worker of rank {self._rank}", "while loading data")
 
     def _in_worker(self, request: Any) -> Parcel:

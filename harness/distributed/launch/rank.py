@@ -10,7 +10,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
@@ -18,7 +18,7 @@ from typing import Any, NoReturn, TextIO
 import torch
 import torch.distributed as dist
 
-from harness import pulse
+from harness import credentials, pulse
 from harness.compat import cpu_collectives, interpreter, local_pipes
 from harness.config.schema import LaunchConfig
 from harness.distributed import environment, failure, signals
@@ -53,6 +53,7 @@ class RankSpec:
     log_file: Path
     captures_output: bool
     supervisor_pid: int
+    secrets: list[credentials.Secret] = field(default_factory=credentials.remembered, repr=False)
 
     @property
     def timeout_s(self) -> float:
@@ -128,6 +129,7 @@ def run_rank(
         interpreter.after_fork(collects)
         interpreter.adopt_users_exit_handlers()
     pulse.mirror_to(mirror)
+    credentials.remember(spec.secrets)
     signals.die_with_parent(spec.supervisor_pid)
     place = {"RANK": spec.rank, "WORLD_SIZE": spec.size, "LOCAL_RANK": spec.local_rank}
     os.environ.update({name: str(value) for name, value in place.items()}, LOCAL_WORLD_SIZE=str(spec.local_size))
@@ -174,7 +176,7 @@ def _report(error: BaseException, spec: RankSpec, link: Link) -> None:
     except Exception:  # a subclass of the user's own, which the supervisor could not build again
         explained = HarnessError(explained.cause, explained.cure)
     with contextlib.suppress(OSError), spec.log_file.open("a", errors="replace") as log:  # the disk may be full
-        traceback.print_exception(error, file=log)
+        log.write(credentials.hidden("".join(traceback.format_exception(error))))
     with contextlib.suppress(OSError):
         link.send(Message.ECHO if failure.is_echo(error) else Message.FAILURE, explained)
 

@@ -1,6 +1,7 @@
 """Calling all of a run's loggers, so that none of them can end the run."""
 
 import queue
+import sys
 import threading
 import time
 import traceback
@@ -8,7 +9,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from harness import pulse, seeding
+from harness import credentials, pulse, seeding
 from harness.config import targets
 from harness.errors import Refusal, first_line
 from harness.reporting.loggers.base import RunInfo
@@ -91,7 +92,7 @@ class Loggers:
 
     def _failed(self, name: str, method: str, error: Exception) -> None:
         if (name, method) not in self._warned:
-            traceback.print_exception(error)  # to the rank's log
+            print(credentials.hidden("".join(traceback.format_exception(error))), file=sys.stderr)  # to the rank's log
         cause = f"{type(error).__name__}: {first_line(error)}"
         self._warn_once(name, method, f"the logger {name} failed in {method}, and training goes on: {cause}")
 
