@@ -133,6 +133,9 @@ class Loop:
     def call(self, hook: str, *args: Any) -> None:
         """Call the callbacks, and take up what they ask for."""
         self.hooks.call(hook, self.progress.step, *args)
+        self._take_requests()
+
+    def _take_requests(self) -> None:
         requests = self.hooks.agree(self.checkpoints.has_published)
         self._save_requested |= requests.save
         if requests.stop:
@@ -146,6 +149,7 @@ class Loop:
             self._save_in_case(self.home)
         with saving_on_failure(self.world, lambda: self.save_if(True, wait=True)):
             self._validate_and_report(sets)
+        self._take_requests()
 
     def _save_in_case(self, folder: Path) -> None:
         """Before a run's first validation. If that failed on only some ranks, the others could not help to save."""
@@ -173,4 +177,4 @@ class Loop:
             self.reporter.validation(metrics, is_scheduled=True)
             if classes and result.records:
                 self.reporter.show(samples.of_classifier(result.records, classes, first.dataset), self.progress.step)
-            self.call("on_validation_end", dict(metrics))
+            self.hooks.call("on_validation_end", self.progress.step, dict(metrics))
