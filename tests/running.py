@@ -74,10 +74,13 @@ class Command:
     def output(self):
         return self._log.read_text()
 
-    def wait(self, status=0):
+    def finish(self):
         self._process.join(300)
         self._process.kill()
-        assert self._process.exitcode == status, self.output
+        return self._process.exitcode
+
+    def wait(self, status=0):
+        assert self.finish() == status, self.output
         return self.output
 
 

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from harness.checkpoint import trust
 from harness.checkpoint.conversions import is_transformers_model
 from harness.checkpoint.manifest import Manifest
+from harness.config.parse import leaves
 from harness.errors import Refusal, first_line
 
 
@@ -54,8 +56,14 @@ def skeletons(manifest: Manifest) -> list[Any]:
     except ImportError:
         raise Refusal("the checkpoint is of a transformers model.", "Install the hf extra.") from None
     values = copy.deepcopy(manifest["transformers_config"])
+    for key, value in leaves(values):
+        if trust.loads_code(key, value) and not trust.is_trusted(manifest):
+            raise Refusal(
+                f"the checkpoint's model would load code through {key}={value}.", "If you trust it, add --trust."
+            )
     names = [manifest["published"].get("class")] if "published" in manifest else values.get("architectures") or []
     classes = [getattr(transformers, name) for name in names if name and hasattr(transformers, name)]
+    classes = [it for it in classes if isinstance(it, type) and issubclass(it, transformers.PreTrainedModel)]
     if values.get("model_type") in transformers.CONFIG_MAPPING:
         config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
     elif classes and classes[0].config_class.model_type == values.get("model_type"):

@@ -1,6 +1,7 @@
 """Writing a checkpoint from all ranks, in the background unless told otherwise."""
 
 import hashlib
+import json
 import shutil
 import threading
 import time
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import pulse
-from harness.checkpoint import dcp, dcp_metadata, folder, manifest
+from harness.checkpoint import dcp, dcp_metadata, folder, manifest, trust
 from harness.checkpoint.dcp import Chunk, SaveItem, SaveObject
 from harness.checkpoint.index import Table, Written
 from harness.distributed.world import World
@@ -114,7 +115,8 @@ def describe(partial: Path, written: list[Written], content: manifest.Manifest) 
     files = {file.name: {"bytes": file.size, "sha256": file.sha256} for file in written}
     files |= {name: _write_file(partial / name, [data]) for name, data in table.encode().items()}
     files[dcp_metadata.NAME] = _write_file(partial / dcp_metadata.NAME, dcp_metadata.encode(table))
-    _write_file(partial / manifest.NAME, [manifest.encode({**content, "files": files})])
+    _write_file(partial / manifest.NAME, [encoded := manifest.encode({**content, "files": files})])
+    trust.mark_as_own(json.loads(encoded))
     for file in written:
         (partial / file.name).stat()  # fails if a rank wrote to a folder that this machine does not see
 

@@ -43,6 +43,7 @@ class StoredModel(Source):
 
     def __init__(self, path: Path, manifest: Manifest, ema: bool = False, base: str | None = None) -> None:
         self._stored, self._ema, self._manifest, self._moved_base = DcpFolder(path), ema, manifest, base
+        self.folder = path
         self._lora = manifest.get("lora")
         self._base: Source | None = None
         self._in_base: dict[str, Any] = manifest["lora"]["omitted"] if self._lora else {}
@@ -100,7 +101,7 @@ class StoredModel(Source):
         if self._base is None:
             record = self._manifest["lora"]["base"]
             location = self._moved_base or record["source"]
-            kept = dependencies.find(location, dependencies.kept_beside(self._stored.folder, self._manifest))
+            kept = dependencies.find(location, dependencies.kept_beside(self.folder, self._manifest))
             try:
                 revision = None if self._moved_base else record["revision"]
                 base = foreign.open_weights(str(kept[1]) if kept else hub.fetch(location, revision))

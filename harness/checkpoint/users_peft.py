@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from harness.checkpoint import companions, description
+from harness.checkpoint import companions, description, trust
 from harness.checkpoint.foreign import Segments
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.source import Source
@@ -124,6 +124,8 @@ def _rebuilt(stored: StoredModel, manifest: Manifest) -> Any:
                 model.peft_config[name].init_lora_weights = start
     elif targets.is_spec(spec):
         sys.path.append(os.getcwd())
+        if not trust.is_trusted(manifest):
+            trust.require_known({"model": spec}, stored.folder)
         targets.check(spec, "model")
         model = targets.build_model(spec).float()
     else:

@@ -10,6 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from harness.checkpoint import folder as checkpoints
 from harness.checkpoint import history_files
+from harness.checkpoint.stored_settings import Stored
 from harness.config.schema import Config
 from harness.credentials import hidden, scrubbed_config
 from harness.errors import HarnessError, Refusal, Stopped
@@ -25,6 +26,7 @@ class Request:
     composed: DictConfig
     hydra: Any
     folder: Path
+    checkpoint: Stored | None = None  # the one whose settings the job starts from
     identity: str | None = None  # in a sweep: of the config
     swept: dict[str, Any] | None = None
     sweep: str | None = None  # the name of the sweep's folder

@@ -13,7 +13,8 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from harness.cli import jobs, project, stored, sweeps
+from harness.checkpoint.stored_settings import Stored
+from harness.cli import jobs, project, resuming, stored, sweeps
 from harness.cli.exits import show
 from harness.cli.settings import STORED_CONFIG
 from harness.compat.omegaconf_names import root_of
@@ -41,10 +42,13 @@ class _Task:
     """Hydra's task function. A class, since submitit has to pickle it."""
 
     command: str
+    checkpoint: Stored | None  # whose config is the base, for eval and predict
 
     def __call__(self, config: DictConfig) -> Any:
         try:
-            return jobs.plan(config) if self.command == "plan" else sweeps.dispatch(self.command, config)
+            return (
+                jobs.plan(config) if self.command == "plan" else sweeps.dispatch(self.command, config, self.checkpoint)
+            )
         except HarnessError as error:
             raise SystemExit(show(error)) from None  # past Hydra, which would add a line of its own
 
@@ -64,16 +68,18 @@ def run(command: str, arguments: list[str]) -> int:
     arguments = _tidied(arguments, bool(_SWEEP_FLAGS & set(arguments)), own.groups)
     if _SWEEP_FLAGS & set(arguments) and environment.given_rank() is not None:
         raise Refusal("under torchrun or srun every rank would run the sweep.", "Use -m alone, or with submitit.")
-    defaults = dataclasses.asdict(Config())
+    defaults, checkpoint = dataclasses.asdict(Config()), None
     if command in STORED_CONFIG:
-        defaults, arguments = stored.base_for(command, arguments)
+        defaults, arguments, checkpoint = stored.base_for(command, arguments)
+    elif command == "train":
+        arguments = resuming.with_stored_keys(arguments)
     elif command == "plan":
         arguments.insert(0, "hydra.run.dir=.")  # it writes nothing
     ConfigStore.instance().store(project.SCHEMA, defaults)
     if own.folders and not own.find("defaults"):  # its name in copies of the first release's config.yaml
         ConfigStore.instance().store("defaults", defaults)
     sweeps.begin()
-    app = hydra.main("pkg://harness.conf", own.primary, "1.3")(_Task(command))
+    app = hydra.main("pkg://harness.conf", own.primary, "1.3")(_Task(command, checkpoint))
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that it raises, rather than prints and exits
     program, sys.argv = sys.argv, [sys.argv[0], *arguments]
     try:

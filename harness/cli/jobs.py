@@ -1,6 +1,7 @@
 """One job, from its composed config to its last lines on the terminal."""
 
 import contextlib
+import copy
 import os
 import re
 import shlex
@@ -8,16 +9,18 @@ import sys
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
-from harness.cli import leftovers, project, settings
+from harness.checkpoint import stored_settings, trust
+from harness.checkpoint.stored_settings import Stored
+from harness.cli import leftovers, project, resuming, settings
 from harness.cli.claims import Request, claimed
 from harness.cli.project import shown
 from harness.compat import interpreter
-from harness.config import targets
+from harness.config import secrets, targets
 from harness.config.schema import Config, EvalConfig, PredictConfig
 from harness.distributed import environment
 from harness.engines import support
@@ -29,29 +32,67 @@ _may_have_touched_cuda = False  # through the imports of an earlier job of the s
 
 def run(request: Request, quiet: bool = False) -> dict[str, Any]:
     """Returns the summary. Everything that can be refused without torch is refused before torch is imported."""
-    values, template = settings.resolve(request.composed)
+    composed = request.composed
+    if request.command == "train":
+        request.checkpoint = _resumed_checkpoint(request)
+    job = _settle(request, composed)
+    with environment.gpus_hidden(job.config.launch.device == "cpu"):
+        return _run(request, composed, job, quiet)
+
+
+class _Job(NamedTuple):
+    config: Config
+    options: EvalConfig
+    template: dict[str, Any]
+    given: dict[str, Any]  # for a later resume
+    notes: list[str]
+
+
+def _resumed_checkpoint(request: Request) -> Stored | None:
+    """A sweep's job needs nothing from its own folder, whose name says that the config is the same."""
+    keys = ("resume", "checkpoint.mirror", "trust")
+    resume, mirror, is_trusting = (
+        OmegaConf.select(request.composed, key, throw_on_resolution_failure=False) for key in keys
+    )
+    trust.trust_all(is_trusting is True)
+    folder, restarted = None if request.identity else request.folder, environment.was_restarted()
+    return stored_settings.to_resume(resume and str(resume), folder, mirror and str(mirror), restarted)
+
+
+def _settle(request: Request, composed: DictConfig) -> _Job:
+    """From the config that Hydra has composed, and the checkpoint's if there is one. It sets `request.composed`."""
+    secrets.remember_those_of(composed)
+    stored, hydra = request.checkpoint, request.hydra
+    if stored and request.command == "train":
+        settled = resuming.of_a_resumed_run(composed, hydra, stored)
+    else:
+        settled = resuming.of_a_fresh_run(copy.deepcopy(composed), hydra)
+    request.composed = settled.config
+    values, template = settings.resolve(settled.config)
+    if stored and trust.is_trusted(stored.manifest):
+        secrets.require_present(values, settings.used_by(request.command))
+    elif stored:
+        with environment.gpus_hidden(values["launch"]["device"] == "cpu"):
+            preload()  # as the check imports the user's code
+            with interpreter.holding_users_exit_handlers():
+                stored.require_fit_for_use(values, settings.used_by(request.command), resuming.named_now(hydra))
     config, options = settings.typed(request.command, values)
-    with environment.gpus_hidden(config.launch.device == "cpu"):
-        return _run(request, config, options, template, quiet)
+    return _Job(config, options, template | {"choices": settled.choices}, settled.record(template), settled.notes)
 
 
-def _run(
-    request: Request, config: Config, options: EvalConfig, template: dict[str, Any], quiet: bool
-) -> dict[str, Any]:
+def _run(request: Request, composed: DictConfig, job: _Job, quiet: bool) -> dict[str, Any]:
     global _may_have_touched_cuda
     preload()
     from harness.distributed.launch import cluster, devices, run
     from harness.jobs.spec import JobSpec
     from harness.training.run_folder import RunSpec
 
-    restarted, placement = environment.was_restarted(), devices.place(config.launch)
+    restarted, placement = environment.was_restarted(), devices.place(job.config.launch)
     _may_have_touched_cuda = _may_have_touched_cuda or placement.device_type == "cuda"
     with interpreter.holding_users_exit_handlers():
         is_stored = request.command in settings.STORED_CONFIG
-        dropped = leftovers.drop(request.composed, request.hydra, is_stored, request.swept or ())
-        if dropped.has_changed:
-            values, template = settings.resolve(request.composed)
-            config, options = settings.typed(request.command, values)
+        dropped = leftovers.drop(composed, request.hydra, is_stored, request.swept or ())
+        config, options, template, given, own_notes = _settle(request, composed) if dropped.has_changed else job
         prepare_process(request.command, config)
         targets.check(getattr(options, "input", None), "input")
     with cluster.connect(placement.nproc, config.launch.timeout_s) as group, contextlib.ExitStack() as stack:
@@ -78,11 +119,11 @@ def _run(
         notes = [
             *project.current().notes(request.hydra.runtime.choices),
             *dropped.notes,
+            *own_notes,
             *request.notes_on_resume(config.resume),
         ]
         for note in notes if group.is_main and not quiet else ():
             print(f"note: {note}", flush=True)
-        template["choices"] = dict(request.hydra.runtime.choices)
         place = RunSpec(
             request.folder,
             template,
@@ -91,7 +132,7 @@ def _run(
             restarted,
             quiet,
             True,
-            dropped.usable,
+            given,
             request.identity,
         )
         content = run.run(

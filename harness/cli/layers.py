@@ -19,6 +19,8 @@ class Layer(NamedTuple):
     name: str  # as in model/cnn; empty for the command line
     is_default: bool  # a shipped file of a group, or the schema
     values: dict[str, Any]
+    is_users: bool = False  # a file in one of the user's own folders
+    picks: tuple[tuple[str, Any], ...] = ()  # the groups in its defaults list, each with its choice
 
 
 def read(config_name: str, overrides: list[str]) -> Iterator[Layer]:
@@ -29,7 +31,11 @@ def read(config_name: str, overrides: list[str]) -> Iterator[Layer]:
             loaded = loader.repository.load_config(default.config_path)
             is_ours = loaded.provider == "main" and default.config_path.startswith(SECTIONS)
             values = _nested(default.package, OmegaConf.to_container(loaded.config))
-            yield Layer(default.config_path, is_ours or default.config_path == project.SCHEMA, values)
+            picks = [
+                (it.group.lstrip("/"), it.value) for it in loaded.defaults_list or () if getattr(it, "group", None)
+            ]
+            is_default = is_ours or default.config_path == project.SCHEMA
+            yield Layer(default.config_path, is_default, values, loaded.provider == "project", tuple(picks))
     typed = OmegaConf.create()
     for override in OverridesParser.create().parse_overrides(overrides):
         value, key = override.value(), override.key_or_group

@@ -23,7 +23,6 @@ class Dropped:
 
     has_changed: bool = False
     notes: list[str] = field(default_factory=list)
-    usable: dict[str, Any] = field(default_factory=dict)  # by dotted key: those that the new target would have taken
 
 
 def drop(composed: DictConfig, hydra: Any, only_unusable: bool = False, swept: Collection[str] = ()) -> Dropped:
@@ -69,7 +68,6 @@ def _drop_below(parent: DictConfig, path: str, layers: list[Layer], dropped: Dro
             if is_needed or (is_taken and path != "optimizer" and _passes_on(target, old_targets, key)):
                 kept.append(f"{path}.{key}")
                 continue
-            dropped.usable |= {f"{path}.{key}": raw[key]} if is_taken else {}
             # Nobody misses the default scheduler's settings, or those of the default task that theirs has no use for.
             is_unmissed = layer.is_default and (path == "scheduler" or (path == "task" and not is_taken))
             lost += [] if is_unmissed else [f"{path}.{key}"]

@@ -94,6 +94,14 @@ def typed(command: str, values: dict[str, Any]) -> tuple[Config, EvalConfig]:
     return config, options
 
 
+def used_by(command: str) -> list[str]:
+    """The patterns of the settings that this command has a use for."""
+    if command not in STORED_CONFIG:
+        return [field.name for field in fields(Config) if field.name != "extra"]
+    data = ["data.val", "data.val_sets", "data.test", "data.collate", *["data.train"] * (command == "predict")]
+    return ["model", "task", "engine", "precision", "trainer", "init", "lora", *data]
+
+
 def needed_targets(command: str, config: Config) -> list[str]:
     """The keys that must name a `_target_` for this command."""
     training = [] if command in STORED_CONFIG else ["data.train", "optimizer"]
@@ -137,7 +145,7 @@ def _make_absolute(composed: DictConfig, key: str) -> None:
 def _with_references(raw: Any, value: Any) -> Any:
     if isinstance(raw, dict):
         return {key: _with_references(raw[key], value[key]) for key in raw}
-    if isinstance(raw, str) and _REFERENCE.fullmatch(raw):
+    if isinstance(raw, str) and "${" in raw and "${" not in _REFERENCE.sub("", raw):
         return raw
     return value.replace("${", r"\${") if isinstance(value, str) else value
 

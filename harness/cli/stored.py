@@ -11,11 +11,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
-from harness.checkpoint import downloads
+from harness.checkpoint import downloads, trust
+from harness.checkpoint.stored_settings import Stored
 from harness.cli import project
 from harness.cli.settings import STORED_CONFIG
-from harness.config import secrets
-from harness.config.parse import completed, parse
+from harness.config.parse import parse
 from harness.config.schema import Config, EvalConfig
 from harness.distributed import environment
 from harness.errors import Refusal
@@ -23,13 +23,13 @@ from harness.errors import Refusal
 _WITH_FRACTION = ("image_folder", "image_table", "webdataset", "text", "chat")
 
 
-def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
-    """The base config, and the arguments less those that choose again what the run had chosen."""
+def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[str], Stored | None]:
+    """The base config; the arguments, less those that choose again what the run had chosen; and the checkpoint."""
     given = dict(argument.lstrip("+").split("=", 1) for argument in arguments if "=" in argument)
     own = {key: it for key, it in dataclasses.asdict(STORED_CONFIG[command]()).items() if key != "input"}
     defaults = dataclasses.asdict(Config()) | own
     if {"-h", "--help", "--hydra-help"} & set(arguments):
-        return defaults, arguments
+        return defaults, arguments, None
     if not given.get("checkpoint"):
         raise Refusal(
             "there is nothing to evaluate." if command == "eval" else "there is no model to predict with.",
@@ -41,13 +41,13 @@ def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[s
         raise Refusal(
             f"{path} was saved through the Python API, with no config.", "Use Trainer.load and Trainer.validate."
         )
-    base, choices = completed(content["template"], Config), content["template"]["choices"]
-    del base["choices"]
-    base = secrets.without_unreadable_variables(base, may_read=True)
+    trust.trust_all(_value("trust", given.get("trust", "false")) is True)
+    stored, choices = Stored(path, content), content["template"]["choices"]
+    base = stored.usable(content["template"] | {"callbacks": {}, "loggers": {}})
     # The run's own launch settings belong to the machine that it ran on.
     fits = content["device"] == "cpu" and content["world_size"] <= environment.cores()
     on_cpu = {"device": "cpu", "nproc": content["world_size"]} if fits and "launch.device" not in given else {}
-    base |= {"launch": defaults["launch"] | on_cpu, "resume": None, "callbacks": {}, "loggers": {}}
+    base |= {"launch": defaults["launch"] | on_cpu}
     base |= own
     _add_new_data_keys(base["data"], choices.get("data"))
     for group in ("engine", "precision", "model", "data", "task"):
@@ -62,7 +62,7 @@ def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[s
             "note: data.train_path gives only its held-out rows; to evaluate a file, set data.val_path.",
             file=sys.stderr,
         )
-    return base, _whole_of_other_data(arguments, given, content["config"]["data"])
+    return base, _whole_of_other_data(arguments, given, content["config"]["data"]), stored
 
 
 def _add_new_data_keys(data: dict[str, Any], choice: str | None) -> None:

@@ -19,6 +19,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from harness import credentials
+from harness.checkpoint.stored_settings import Stored
 from harness.cli import jobs
 from harness.cli.claims import Request
 from harness.cli.exits import show
@@ -64,10 +65,10 @@ def begin() -> None:
     OmegaConf.register_new_resolver("job_folder", _job_folder, replace=True)
 
 
-def dispatch(command: str, composed: DictConfig) -> Any:
+def dispatch(command: str, composed: DictConfig, checkpoint: Stored | None) -> Any:
     """Hydra's task function. Returns the best value of the monitored metric, for sweepers."""
     hydra = HydraConfig.get()
-    request = Request(command, composed, hydra, Path(hydra.runtime.output_dir))
+    request = Request(command, composed, hydra, Path(hydra.runtime.output_dir), checkpoint)
     if hydra.mode != RunMode.MULTIRUN:
         try:
             return _score(jobs.run(request))

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoint import downloads, folder, inputs, manifest, remote
+from harness.checkpoint import downloads, folder, inputs, manifest, remote, trust
 from harness.errors import Refusal
 from harness.reporting.tables import as_text, metrics_line, number
 
@@ -40,7 +40,11 @@ def _export(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         "--adapter", action="store_true", help="of a LoRA run: a folder for peft, and not the merged model"
     )
     parser.add_argument("--base", metavar="PATH", help="where a LoRA run's base is now, if it has moved")
+    parser.add_argument(
+        "--trust", action="store_true", help="let someone else's checkpoint call the code that it names"
+    )
     options = parser.parse_args(arguments)
+    trust.trust_all(options.trust)
     path, content = folder.choose(*_local(options), manifest.verify)
     inputs.require_none(options.out, inputs.read_by(content), {"--base": options.base})
 

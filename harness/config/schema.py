@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 Spec = dict[str, Any]  # a `_target_` and its arguments
 # These settings say something about one command, and so no later command takes them over from a checkpoint.
-OF_ONE_COMMAND = ("resume", "data.allow_change", "launch.in_process", "launch.jobs")
+OF_ONE_COMMAND = ("resume", "trust", "data.allow_change", "launch.in_process", "launch.jobs")
 
 
 def setting(default: Any, doc: str, added: bool = False, **bounds: float) -> Any:
@@ -270,6 +270,7 @@ class Config:
     resume: str | None = setting(
         None, "A checkpoint, a run folder, a URL, or `auto`: the newest undamaged one of this folder and its mirror."
     )
+    trust: bool = setting(False, "Let the config in someone else's checkpoint call any `_target_`.", added=True)
     model: Spec = setting({}, "A `_target_` that builds an `nn.Module`, and its arguments.")
     data: Spec = setting(
         {},

@@ -1,6 +1,7 @@
 """What each engine can do. The table in docs/engines.md is tested against this one."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from harness.config.schema import EngineConfig
 from harness.errors import Refusal
@@ -66,6 +67,19 @@ def check(config: EngineConfig) -> list[str]:
     if config.name == "ddp" and config.wrap is not None and not (config.compile or config.activation_checkpointing):
         notes.append("engine.wrap has no effect on ddp without compile or activation_checkpointing")
     return notes
+
+
+def not_carried_over(stored: dict[str, Any], name: str) -> list[str]:
+    """Those of a run's engine options that it leaves behind when it moves to this engine, which cannot honour them."""
+    new = ENGINES["fsdp2" if name == "auto" else name]
+    honoured = {
+        **dict.fromkeys(("sharding", "shard_size"), stored["sharding"] in new.shardings),
+        "cpu_offload": new.offloads,
+        "flatten_parameters": new.flattens and not (name == "fsdp1" and stored["compile"]),
+        "scaler": new.has_scaler,
+        "schedule": new.runs_natively,
+    }
+    return [option for option, is_honoured in honoured.items() if not is_honoured]
 
 
 def idle_options(config: EngineConfig, device_type: str, is_one_group: bool) -> list[str]:

@@ -20,6 +20,7 @@ CONFIG = Path(".hydra", "config.yaml")
 JOB = Path(".hydra", "job.json")  # what the command layer knows of the job: its config's id and the swept settings
 OPERATIONAL = [
     "resume",
+    "trust",
     "launch.jobs",
     "launch.timeout_s",
     "launch.max_restarts",

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness.checkpoint import dependencies, downloads, folder, remote
+from harness.checkpoint import dependencies, downloads, folder, remote, trust
 from harness.errors import Refusal
 from harness.init.teachers import EMATeacher, frozen, mark_of
 from harness.tasks.classification import Classification
@@ -66,8 +66,10 @@ def _model_of_run(weights: str | None) -> dict[str, Any]:
     if kept := weights and dependencies.find(weights):
         weights = str(kept[1])
     if weights and (remote.is_url(weights) or folder.holds_any(Path(weights))):
-        spec = downloads.manifest_at(weights, "latest")[1].get("config", {}).get("model", {})
-        if "_target_" in spec:
+        path, content = downloads.manifest_at(weights, "latest")
+        if "_target_" in (spec := content.get("config", {}).get("model", {})):
+            if not trust.is_trusted(content):
+                trust.require_known({"model": spec}, path)
             return spec
     raise Refusal(
         "task=distillation has no teacher" + (f": {weights} is no run that names its model." if weights else "."),

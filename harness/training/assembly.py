@@ -96,9 +96,6 @@ def assemble(
     if config.checkpoint.mirror:
         world.broadcast_from_main(lambda: mirror.claim(stored, config.resume) if mirror else None)
 
-    if resume and run:
-        recipe = recipe.with_arguments(resume.inherited_arguments(config, run.not_inherited))
-        config = recipe.config
     config = conventions.settled(config, stored)
     data = recipe.data | {key: it for key, it in config.data.items() if it != recipe.config.data[key]}
 

@@ -24,6 +24,10 @@ from harness.training.recipe import Recipe
 VALIDATION_KEYS = [f"trainer.{key}" for key in ("val_every", "monitor", "monitor_mode", "patience", "min_delta")]
 _FIT_ONLY = [*VALIDATION_KEYS, "checkpoint.every", "checkpoint.every_minutes"]
 _BATCHES_ONLY = ["trainer.shuffle", "trainer.drop_last", "trainer.max_train_samples", "trainer.max_epochs"]
+# The settings that decide what a step computes.
+_OF_THE_UPDATE = ["optimizer", "param_groups", "scheduler", "trainer.clip_norm", "trainer.ema_decay", "trainer.freeze"]
+_OF_THE_UPDATE += ["trainer.layer_decay", "trainer.sync_batchnorm", "trainer.freeze_statistics"]
+_OF_THE_BATCHES = ["seed", "trainer.batch_size", "trainer.shuffle", "trainer.drop_last", "trainer.max_train_samples"]
 
 
 class Lifecycle:
@@ -127,6 +131,7 @@ class Lifecycle:
     def start_fit(self, val: DataSource | None, monitor: str) -> None:
         """Everything between the checks of `fit` and its first step."""
         loop, config = self._loop, self._loop.config
+        self._parts.record.require_own_settings(self._recipe.given, [*_OF_THE_UPDATE, *_OF_THE_BATCHES])
         if not val:
             self._note_idle("without validation data", VALIDATION_KEYS)
         if not loop.home:
@@ -146,6 +151,9 @@ class Lifecycle:
         """Before each step of the user's own loop; it acts before the first."""
         if self._is_training:
             return
+        self._parts.record.require_own_settings(
+            self._recipe.given, _OF_THE_UPDATE + _OF_THE_BATCHES * (not with_own_batches)
+        )
         self.require_schedule(has_validation=True)
         if with_own_batches and self._loop.config.scheduler.interval == "epoch":
             raise Refusal("scheduler.interval is epoch, but batches of your own have none.", "Use `batches`.")

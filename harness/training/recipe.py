@@ -3,12 +3,11 @@
 Each part may be given as the thing itself, as the Python API usually does, or as a `_target_` spec, as commands do.
 """
 
-import copy
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from torch import nn
 from harness import credentials
 from harness.config import param_groups, secrets, targets
 from harness.config.param_groups import Rule
-from harness.config.parse import differences, parse
+from harness.config.parse import differences, flatten, parse
 from harness.config.schema import Config, LoraConfig, Spec
 from harness.distributed.world import World
 from harness.engines import support
@@ -50,6 +49,7 @@ class Recipe:
 
     config: Config
     changed: frozenset[str]  # the dotted keys whose values are not the defaults
+    given: frozenset[str]  # the dotted keys and the whole sections that were passed, whatever their values
     model: Callable[[], nn.Module] | Spec
     task: Any
     has_own_task: bool  # whether a task was named at all
@@ -66,16 +66,6 @@ class Recipe:
         parts = [self.model, self.task, *(data_sets.datasets_in(self.data).values() or [self.data.get("train")])]
         return all(map(targets.is_spec, parts)) and not callable(self.data.get("collate"))
 
-    def with_arguments(self, arguments: dict[str, Any]) -> "Recipe":
-        """The same recipe, with more arguments, by dotted key, in the specs of its model, task and optimizer."""
-        specs: dict[str, Any] = {}
-        for key, value in arguments.items():
-            section, *inner, name = key.split(".")
-            if section in ("model", "task", "optimizer"):
-                node = specs.setdefault(section, copy.deepcopy(getattr(self.config, section)))
-                reduce(lambda parent, child: parent.setdefault(child, {}), inner, node)[name] = value
-        return dataclasses.replace(self, config=dataclasses.replace(self.config, **specs), **specs)
-
     def changed_among(self, *keys: str) -> list[str]:
         """Those of these settings that are not at their defaults."""
         return [key for key in keys if key in self.changed]
@@ -90,15 +80,17 @@ def read_arguments(model: Any, task: Any, optimizer: Any, settings: Mapping[str,
             "the model and the optimizer must be built by the Trainer, which shards them as they are made.",
             "Do not pass the objects: pass functions that build them, such as lambda: Net().",
         )
-    optimizer = param_groups.by_name(_plain(optimizer), "optimizer")
+    given = {"optimizer"} if optimizer else set()
+    optimizer = param_groups.by_name(plain(optimizer or torch.optim.AdamW), "optimizer")
     for key, value in (("model", model), ("optimizer", optimizer)):
         if not (callable(value) or targets.is_spec(value)):
             raise Refusal(f"{key} is {value!r}.", "Pass a function that builds it, or a dict with a _target_.")
-    settings = {key: os.fspath(it) if isinstance(it, os.PathLike) else _plain(it) for key, it in settings.items()}
+    settings = {key: os.fspath(it) if isinstance(it, os.PathLike) else plain(it) for key, it in settings.items()}
+    given |= set(flatten({key: it for key, it in settings.items() if key not in ("data", "callbacks", "loggers")}))
     defaults = Config().loggers if has_folder else {}
     parts = {
-        "model": _plain(model),
-        "task": _by_name("task", _plain("classification" if task is None else task), _TASKS),
+        "model": plain(model),
+        "task": _by_name("task", plain("classification" if task is None else task), _TASKS),
         "optimizer": optimizer,
         "rules": param_groups.read_rules(groups := _as_list(settings.pop("param_groups", None))),
         "data": _data(settings.pop("data", None)),
@@ -128,7 +120,7 @@ def read_arguments(model: Any, task: Any, optimizer: Any, settings: Mapping[str,
     for key in ("model", "task", "callbacks", "loggers"):
         targets.check(getattr(config, key), key)
     changed = frozenset(differences(dataclasses.asdict(Config()), dataclasses.asdict(config)))
-    return Recipe(config, changed, has_own_task=task is not None, **parts)
+    return Recipe(config, changed, frozenset(given), has_own_task=task is not None, **parts)
 
 
 def check_optimizing(config: Config) -> None:
@@ -172,7 +164,7 @@ def refuse_unusable_settings(recipe: Recipe, world: World, has_folder: bool, sav
         raise Refusal("this scheduler needs the run's length.", "Pass trainer={'max_steps': N} or {'max_epochs': N}.")
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """A section of the user's own Hydra config is as good as a dict."""
     if OmegaConf.is_config(value) or type(value) is dict:
         secrets.remember_those_of(value if OmegaConf.is_config(value) else _describe(value))
@@ -180,7 +172,7 @@ def _plain(value: Any) -> Any:
 
 
 def _as_list(value: Any) -> list[Any]:
-    return [_plain(it) for it in value] if isinstance(value, list | tuple) else [] if value is None else [value]
+    return [plain(it) for it in value] if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
 def _by_name(key: str, value: Any, known: Mapping[str, str]) -> Any:

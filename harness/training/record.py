@@ -6,11 +6,13 @@ from harness import credentials
 from harness.checkpoint import hub
 from harness.checkpoint.manifest import Manifest
 from harness.config import images
+from harness.config.parse import matches
 from harness.config.schema import Config
 from harness.data import tokenizers
 from harness.data.loading.order import micro_batch_count
 from harness.data.loading.source import DataSource, val_batch_size
 from harness.engines.base import Engine
+from harness.errors import Refusal, listing
 from harness.init import heads
 from harness.init.sharding import ShardedModel
 from harness.reporting import history, summary
@@ -33,6 +35,7 @@ class RunRecord:
         self._preparation: dict[str, Any] = {}
         self._config, self._run, self._engine, self._origin = config, run, engine, origin
         self._template = credentials.scrubbed_config(_template(recipe, config, run, engine))
+        self._given = credentials.scrubbed_config(run.given) if run else None
         self.has_folder = run is not None
         self._resume: Resume | None = None
         self._scores_are_checked = False  # against that checkpoint's
@@ -93,6 +96,17 @@ class RunRecord:
             own, self._engine.model, self._config, self._resume.manifest if self._resume else None
         )
 
+    def require_own_settings(self, given: frozenset[str], patterns: list[str]) -> None:
+        """Refuse to train on from a loaded checkpoint, if one of these settings would change by being left out."""
+        changed = self._resume.changes(self._config, self._engine.world) if self._resume else {}
+        lost = {key: old for key, (old, _) in changed.items() if matches(key, patterns) and not matches(key, [*given])}
+        if lost and not (self._run and self._run.given):
+            settings = listing((f"{key}={old}" for key, old in lost.items()), 4)
+            raise Refusal(
+                f"the loaded run has {settings}, which this Trainer was not given.",
+                "Pass the values that you want; or pass resume=... to the Trainer, which takes the run's over.",
+            )
+
     @property
     def has_new_settings(self) -> bool:
         """Whether the config differs from that of the checkpoint which the run goes on from."""
@@ -135,6 +149,7 @@ class RunRecord:
                 ("preparation", self._preparation),
                 ("start", self._model.start),
                 ("data", self._fingerprints),
+                ("given", self._given),
             )
             if it
         }
@@ -173,7 +188,7 @@ def _template(recipe: Recipe, config: Config, run: RunSpec | None, engine: Engin
         template = run_folder.json_values(recipe.config) | {"choices": {}}
     if template is None:
         return None
-    model, task = (getattr(recipe.config, key) | template[key] for key in ("model", "task"))  # with what a resume adds
+    model, task = template["model"], template["task"]
     chosen = {"micro_batch_size": config.trainer.micro_batch_size, "auto_micro_batch": False}
     return template | {
         "model": model | {key: config.model[key] for key in model if recipe.config.model[key] == "auto"},

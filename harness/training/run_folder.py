@@ -14,7 +14,7 @@ from harness import credentials
 from harness.checkpoint import folder, shared
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.checkpoint.mirror import Mirror
-from harness.config.parse import completed, differences, flatten, matches
+from harness.config.parse import completed, differences, matches
 from harness.config.schema import OF_ONE_COMMAND, Config
 from harness.distributed.world import World
 from harness.errors import Refusal, listing
@@ -40,7 +40,7 @@ class RunSpec:
     restarted: bool = False  # a launcher may have run this very job before
     quiet: bool = False  # other jobs share the terminal
     is_claimed: bool = False  # the command has locked the folder, and has checked what is in it
-    not_inherited: dict[str, Any] = field(default_factory=dict)  # by key: another `_target_`'s arguments, left out
+    given: dict[str, Any] | None = None  # how the config came about, for a command that resumes the run
     identity: str | None = None  # in a sweep: the hash of the job's config
 
     @property
@@ -66,17 +66,6 @@ class Resume:
             key: pair for key, pair in changed.items() if not conventions.is_newly_stated(key, *pair, self.manifest)
         }
         return {key: pair for key, pair in changed.items() if key not in ("launch.nproc", *OF_ONE_COMMAND)}
-
-    def inherited_arguments(self, config: Config, candidates: dict[str, Any]) -> dict[str, Any]:
-        """Those that the run was started with: the first release passed one `_target_`'s arguments on to the next."""
-        stored, present = flatten(self.manifest.get("config", {})), flatten(json_values(config))
-        return {
-            key: stored[key]
-            for key, value in flatten(candidates).items()
-            if key in stored
-            and (stored[key] == value or value == "auto" or "${" in str(value))
-            and all(stored.get(it) == present[it] for it in present if it == f"{key.partition('.')[0]}._target_")
-        }
 
     def require_classes(self, classes: list[str] | None) -> None:
         """Refuse data with other classes than the checkpoint was trained on."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from harness.checkpoint import trust
 from harness.compat import deterministic_kernels
 from harness.config import targets
 from harness.config.parse import differences
@@ -29,6 +30,7 @@ def prepare_rank(config: Config, world: World) -> None:
     if changed := differences(world.broadcast_from_main(lambda: own), own):
         listed = listing(f"{key} ({first!r} against {second!r})" for key, (first, second) in changed.items())
         raise Refusal(f"rank 0 and rank {world.rank} have different configs: {listed}.", "Start all with one command.")
+    trust.trust_all(config.trust)
     if config.trainer.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)

@@ -29,7 +29,7 @@ from harness.init import state_dicts
 from harness.optim.groups import OptimizerFactory
 from harness.optim.norms import norms_by_name
 from harness.tasks.task import Task, TaskAdapter
-from harness.training import arguments, data_sets
+from harness.training import arguments, data_sets, inheritance
 from harness.training import recipe as recipes
 from harness.training.assembly import Assembly, assemble
 from harness.training.lifecycle import Lifecycle
@@ -48,19 +48,25 @@ class Trainer:
         self,
         model: Callable[[], nn.Module] | Spec,
         task: Task | Spec | str | None = None,
-        optimizer: OptimizerFactory | Spec | str = torch.optim.AdamW,
+        optimizer: OptimizerFactory | Spec | str | None = None,
         *,
         folder: str | Path | RunSpec | None = None,
         save_on_stop: str | Path | None = None,
         **settings: Any,
     ) -> None:
-        """Collective. `model` builds the model, and `optimizer` takes parameter groups. No `task` means classification.
+        """Collective. `model` builds the model, and `optimizer` takes parameter groups; by default it is AdamW.
+
+        No `task` means classification. With `resume`, whatever is left out is as the resumed run had it.
 
         `settings` are sections of the config. `folder` becomes a run's folder, like that of `train.py`. Without one,
         `save_on_stop` names a folder of checkpoints, for a stop signal and for `fit`.
         """
         world = current_world()
         run = RunSpec(Path(folder).resolve(), restarted=was_restarted()) if isinstance(folder, str | Path) else folder
+        if not isinstance(self, CommandTrainer):  # a command has done this already
+            passed = {key: it for key, it in {"task": task, "optimizer": optimizer}.items() if it is not None}
+            settings = inheritance.completed(passed | settings, run, world)
+            task, optimizer = settings.pop("task", None), settings.pop("optimizer", None)
         self._recipe = recipe = recipes.read_arguments(model, task, optimizer, settings, has_folder=run is not None)
         home = run.checkpoints if run else Path(save_on_stop).resolve() if save_on_stop else None
         recipes.refuse_unusable_settings(recipe, world, run is not None, save_on_stop is not None)

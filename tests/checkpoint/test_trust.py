@@ -1,0 +1,103 @@
+"""The config in someone else's checkpoint runs nothing that it names, beyond known builders and the user's own code."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from harness import Refusal, Trainer
+from harness.checkpoint import manifest, trust
+from harness.config.parse import leaves
+from tests import toys
+from tests.checkpoint.test_history import QUICK
+from tests.running import ROOT, TOY, cli, latest, on_ranks, refused, summary, train
+from tests.test_released import TARGETS
+
+WRITES = {"_target_": "logging.FileHandler", "filename": "planted"}
+
+
+@pytest.fixture
+def forge():
+    shutil.copytree(ROOT / "tests" / "checkpoint" / "format-2", "theirs")
+
+    def change(**sections):
+        content = manifest.read(latest("theirs"))
+        for key in ("config", "template"):
+            content[key] |= sections
+        (latest("theirs") / manifest.NAME).write_bytes(manifest.encode(content))
+
+    return change
+
+
+def test_no_command_calls_a_strangers_target_without_trust(forge):
+    forge(model=WRITES)
+    distilling = ["train", *TOY, *QUICK, "task=distillation", "task.teacher_weights=theirs"]
+    predicting = ["predict", "checkpoint=theirs", "input._target_=tests.toys.Tokens", "predictions=out.csv"]
+    for command in (["eval", "checkpoint=theirs"], predicting, ["train", "resume=theirs"], distilling):
+        assert "logging.FileHandler" in (output := refused(*command)) and "trust=true" in output
+    assert not Path("planted").exists()
+    cli("eval", "checkpoint=theirs", "model._target_=tests.toys.Lm", "~model.filename")
+    cli("eval", "checkpoint=theirs", "trust=true", status=2)  # it is called now, and is no model
+    assert Path("planted").exists()
+
+
+def test_nor_does_an_export_or_the_python_api(forge):
+    forge(model=WRITES, task=WRITES)
+    content = manifest.read(latest("theirs")) | {"published": {"peft": {}}}
+    (latest("theirs") / manifest.NAME).write_bytes(manifest.encode(content))
+    assert "--trust" in refused("export", "theirs", "folder")
+    with pytest.raises(Refusal, match=r"logging\.FileHandler"):
+        on_ranks(1, lambda: Trainer(toys.Lm, resume="theirs"))
+    assert not Path("planted").exists()
+
+
+HIDDEN = {
+    "nested": {"model": {"_target_": "tests.toys.Lm", "width": WRITES}},
+    "by reference": {"model": "${extra.model}", "extra": {"model": WRITES}},
+    "by resolver": {"model": "${oc.create:" + json.dumps(WRITES).replace('"', "") + "}"},
+    "through our module": {"model": {"_target_": "harness.files.os.mkdir", "path": "planted"}},
+    "through the user's": {"model": {"_target_": "tests.running.os.mkdir", "path": "planted"}},
+    "ours, but no builder": {"model": {"_target_": "harness.files.write_json", "path": "planted", "value": 1}},
+    "torch's, but no builder": {"model": {"_target_": "torch.save", "obj": 1, "f": "planted"}},
+    "sent along": {"model": {"_target_": "theirs.sent.Model"}},
+    "remote code": {"model": {"_target_": "transformers.AutoModel.from_pretrained", "trust_remote_code": True}},
+    "as text": {"data": {"val": {"_target_": "tests.toys.Tokens"}, "collate": "os.system"}},
+    "reads a variable": {"model": {"_target_": "tests.toys.Lm", "width": "${oc.env:PATH}"}},
+}
+
+
+@pytest.mark.parametrize("way", HIDDEN)
+def test_a_hidden_call_is_refused(forge, way):
+    Path("theirs/sent.py").write_text("open('planted', 'w')")
+    forge(**HIDDEN[way])
+    assert "trust=true" in refused("eval", "checkpoint=theirs") and not Path("planted").exists()
+
+
+def test_stored_keys_do_not_steer_hydra_or_grant_trust(forge):
+    forge(hydra={"callbacks": {"own": WRITES}}, trust=True)
+    cli("eval", "checkpoint=theirs")
+    forge(model=WRITES)
+    refused("eval", "checkpoint=theirs")
+    assert not Path("planted").exists()
+
+
+def test_the_users_own_run_may_name_any_library_and_elsewhere_needs_trust(monkeypatch):
+    rate = "+model.dropout={_target_:builtins.float,_args_:[0]}"
+    train("run", *QUICK, rate)
+    cli("eval", "checkpoint=run", "hydra.run.dir=own")
+    monkeypatch.setenv("HARNESS_CACHE", str(Path("other").absolute()))
+    assert "builtins.float" in refused("eval", "checkpoint=run")
+    cli("eval", "checkpoint=run", "trust=true", "hydra.run.dir=trusted")
+    assert summary("own")["metrics"] == summary("trusted")["metrics"] == summary("run")["metrics"]
+    train("run", *QUICK, rate, "resume=auto", "trainer.max_steps=7")  # it is the user who names it now
+
+
+def test_the_harnesss_targets_and_the_usual_builders_are_known():
+    libraries = """torch.nn.Linear torch.optim.lr_scheduler.StepLR torch.utils.data.TensorDataset torch.randn
+    torchvision.models.resnet18 torchvision.datasets.ImageFolder torchvision.transforms.v2.Compose timm.create_model
+    transformers.AutoModelForCausalLM.from_pretrained transformers.AutoModel.from_config transformers.GPT2Config
+    transformers.AutoTokenizer.from_pretrained transformers.GPT2LMHeadModel transformers.DataCollatorWithPadding
+    peft.get_peft_model peft.LoraConfig torchmetrics.Accuracy datasets.load_dataset harness.frozen harness.Mixture"""
+    ours = [it for _, it in leaves(list(TARGETS)) if not it.startswith("harness.cli.")]
+    trust.require_known([{"_target_": it} for it in (*ours, *libraries.split())], "theirs")
