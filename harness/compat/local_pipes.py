@@ -50,8 +50,10 @@ class Pipes:
         """Wait for the peers' messages of the exchange that has begun, if there is one."""
         messages, self._unanswered = self._unanswered, None
         if messages is not None:
-            theirs = [reader.read(int.from_bytes(reader.read(2), "little")) for reader in self._incoming]
-            messages[:] = [*theirs[: self._rank], *messages, *theirs[self._rank :]]
+            own = messages.pop()
+            for reader in self._incoming:  # a comprehension would be a frame that is not marked as waiting
+                messages.append(reader.read(int.from_bytes(reader.read(2), "little")))
+            messages.insert(self._rank, own)
 
 
 def connect(rank: int, size: int, gather: Gather) -> Pipes | None:
