@@ -12,6 +12,7 @@ from harness.checkpoint import matching
 from harness.checkpoint.description import unwrapped
 from harness.checkpoint.lazy import Derived, Lazy, derive
 from harness.checkpoint.source import Source
+from harness.compat import fsdp2_names
 from harness.compat.deep_copies import deep_copy
 from harness.compat.torch_names import TorchDispatchMode, module_slots, storage_id
 from harness.init import adapters
@@ -60,7 +61,8 @@ def _copy_without_values(model: nn.Module) -> nn.Module:
         id(it): nn.Parameter(torch.empty(it.shape, device="meta"), False) for it in model.parameters()
     }
     memo |= {id(it): torch.empty_like(it, device="meta") for it in model.buffers()}
-    twin = deep_copy(unwrapped(model), memo)
+    with fsdp2_names.unwrapped(model.modules(), "harness.engines.native."):
+        twin = deep_copy(unwrapped(model), memo)
     for parent in list(twin.modules()):
         module_slots(parent).update({name: adapters.original_of(it) for name, it in parent.named_children()})
     return twin
