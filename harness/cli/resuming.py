@@ -190,7 +190,9 @@ def _notes_on_held(own: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """For a command that describes a whole run: where the run differs from that, as an earlier command had it so."""
     described = flatten(now) if now["model"] else {}
     held = {
-        key: value for key, (was, value) in differences(now, own).items() if key in described and "${" not in str(was)
+        key: value
+        for key, (was, value) in differences(now, own).items()
+        if key in described and "${" not in str(was) and was != "auto"
     }
     texts = [f"{key}={value}" for key, value in credentials.scrubbed_config(held).items() if key in flatten(own)]
     return [f"the run keeps its own {listing(texts)}; to change one, give it"] if texts else []

@@ -86,6 +86,7 @@ def read_arguments(model: Any, task: Any, optimizer: Any, settings: Mapping[str,
         if not (callable(value) or targets.is_spec(value)):
             raise Refusal(f"{key} is {value!r}.", "Pass a function that builds it, or a dict with a _target_.")
     settings = {key: os.fspath(it) if isinstance(it, os.PathLike) else plain(it) for key, it in settings.items()}
+    given |= {"scheduler.custom"} if targets.is_spec(settings.get("scheduler")) else set()
     given |= set(flatten({key: it for key, it in settings.items() if key not in ("data", "callbacks", "loggers")}))
     defaults = Config().loggers if has_folder else {}
     parts = {

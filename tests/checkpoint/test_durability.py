@@ -89,7 +89,11 @@ def test_a_disk_that_fills_ends_the_run_and_spares_earlier_checkpoints(asynchron
     train("run", *settings, "trainer.max_steps=2")
     before = steps_saved("run")
     output = train(
-        "run", *settings, status=1, before=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
+        "run",
+        *settings,
+        "trainer.max_steps=6",
+        status=1,
+        before=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000)),
     )
     assert output.count("error:") == 1 and "could not write the checkpoint" in output and "Traceback" not in output
     assert summary("run")["status"] == "failed" and steps_saved("run") == before

@@ -139,7 +139,7 @@ def test_a_failing_upload_is_retried_and_reported_and_costs_nothing(s3):
     (s3.folder / "fail").write_text("PUT .*step-00000003")
     until(lambda: "up to date again" in job.output)
     Path("go").touch()
-    output = job.wait()
+    output = job.wait(1)
     assert "NOT up to date" in output and "no luck for ***" in summary("run")["mirror"]["error"]
     assert s3.whole() == [2] and 3 in steps_saved("run")
 

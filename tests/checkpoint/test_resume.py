@@ -82,11 +82,11 @@ def test_one_run_through_every_engine_and_rank_count():
     model = reference.fresh(toys.Lm)
     settings = [f"init.weights={reference.start_weights(model)}", "trainer.shuffle=false", "resume=auto"]
     for leg, (engine, nproc) in enumerate(
-        zip([*ENGINES, "fairscale-flat"], [2, 3, 1, 3, 2, 3, 4], strict=True), start=1
+        zip([*ENGINES, "fairscale-flat"], [2, 3, 1, 3, 2, 3, 2, 3, 4], strict=True), start=1
     ):
         output = train("run", *settings, *engine_flags(engine), f"launch.nproc={nproc}", f"trainer.max_steps={3 * leg}")
     assert "engine.name: ddp -> fairscale" in output and "ranks: 3 -> 4" in output
-    losses, _, optimizer = reference.train(model, reference.in_order(toys.Tokens(), 5), 21, reference.adamw)
+    losses, _, optimizer = reference.train(model, reference.in_order(toys.Tokens(), 5), 27, reference.adamw)
     assert [loss for _, loss in logged("run", "train/loss")] == pytest.approx(losses, abs=1e-5)
     assert_close(stored("run")["model"], model.state_dict())
     named = {

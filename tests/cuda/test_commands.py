@@ -30,7 +30,7 @@ def test_a_stop_between_micro_batches_a_resume_and_eval():
     in_second_step = f"+task.at={8 // gpus.count + 1}"
     assert f"{gpus.count} on cuda" in gpus.python(*settings, in_second_step, "hydra.run.dir=run", status=143)
     assert steps_saved("run") == [1]
-    gpus.python(*settings, "hydra.run.dir=run")
+    gpus.python(*settings, "~task.at", "hydra.run.dir=run")
     gpus.python(*settings, "hydra.run.dir=whole")
     assert_same_run("run", "whole")
     gpus.python(ROOT / "eval.py", "checkpoint=run", "hydra.run.dir=eval")

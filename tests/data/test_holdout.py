@@ -102,7 +102,9 @@ def test_resume_and_eval_say_when_the_data_has_changed_and_not_when_it_has_moved
     assert "has changed" not in cli(*job, "data.root=moved", "trainer.max_steps=2")
     Path("moved/a/new.png").write_bytes(picture(99))
     assert "data.val has changed since the checkpoint" in cli("eval", "checkpoint=run")
-    assert "data.train has changed since the checkpoint" in cli(*job, "data.root=moved", "trainer.max_steps=3")
+    assert "data.train has changed since the checkpoint" in cli(
+        *job, "data.root=moved", "trainer.max_steps=3", status=2
+    )
 
 
 def test_ones_own_dataset_is_known_by_what_it_holds():

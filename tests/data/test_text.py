@@ -64,12 +64,12 @@ def test_the_cache_is_reused_until_the_source_or_the_tokenizer_changes(monkeypat
     tokenizer = save_tokenizer("tokenizer", [content])
     assert tokens_of("a.txt", tokenizer="tokenizer") == [*tokenizer(content).input_ids, 0]
     (cached,) = Path("cache/tokens").glob("*-*")
-    stamp = cached.stat().st_mtime_ns
+    inode = cached.stat().st_ino
     tokens_of("a.txt", tokenizer="tokenizer")
-    assert cached.stat().st_mtime_ns == stamp
+    assert cached.stat().st_ino == inode
     Path("a.txt").write_text(content.replace("cat", "mat"))
     assert tokens_of("a.txt", tokenizer="tokenizer") == [*tokenizer(content.replace("cat", "mat")).input_ids, 0]
-    assert not cached.exists()
+    assert len(list(Path("cache/tokens").glob("*-*"))) == 2
     tokenizer = save_tokenizer("tokenizer", ["the mat sat on. end\n"])
     assert tokens_of("a.txt", tokenizer="tokenizer") == [*tokenizer(content.replace("cat", "mat")).input_ids, 0]
 

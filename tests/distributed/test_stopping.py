@@ -85,7 +85,7 @@ def test_a_signal_between_micro_batches_drops_the_step_and_resumes_exactly(engin
     settings = [*INTERRUPTED, *engine_flags(engine)]
     assert "saved at step 1" in train("run", *settings, "+task.at=5", status=143)
     assert steps_saved("run") == [1] and len(logged("run", "train/loss")) == summary("run")["step"] == 1
-    train("run", *settings)
+    train("run", *settings, "~task.at")
     train("whole", *settings)
     assert_same_run("run", "whole")
 
@@ -94,7 +94,7 @@ def test_a_signal_between_micro_batches_drops_the_step_and_resumes_exactly(engin
 def test_a_signal_during_validation_leaves_it_to_the_resume():
     train("run", *INTERRUPTED, "+task.at=1", "+task.validating=true", status=143)
     assert steps_saved("run") == [2] and not logged("run", "val/loss")
-    train("run", *INTERRUPTED)
+    train("run", *INTERRUPTED, "~task.at", "~task.validating")
     train("whole", *INTERRUPTED)
     assert_same_run("run", "whole")
 

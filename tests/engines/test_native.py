@@ -315,7 +315,7 @@ def test_a_run_goes_native_then_fairscale_then_native_and_evaluates_to_its_logge
     for steps, flags, schedule in (
         (2, [], "native"),
         (4, ["engine=fairscale", "launch.nproc=3"], "on_demand"),
-        (6, [], "native"),
+        (6, ["engine=fsdp2", "launch.nproc=2"], "native"),
     ):
         train("parts", *settings, *flags, f"trainer.max_steps={steps}", "resume=auto")
         assert summary("parts")["schedule"] == schedule

@@ -49,6 +49,7 @@ def photos():
 def as_first_released(checkpoint, keys):
     """That release's manifests had none of the entries that say what followed the model."""
     content = {key: it for key, it in manifest.read(checkpoint).items() if key not in ("conventions", "preparation")}
+    content.pop("given", None)
     for data in (
         it for name in ("config", "template") for it in (content[name]["data"], *content[name]["data"].values())
     ):

@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 import harness
+from harness import Refusal
 from harness.checkpoint.dcp import DcpFolder
 from harness.tasks.classification import Classification
 from harness.tasks.distillation import Distillation
@@ -146,7 +147,7 @@ def a_teacher_is_sharded_and_not_saved(engines=recipes.RELAY, tolerance=2e-5):
         assert held <= sum(it.chunk(ranks)[0].numel() for it in weights)
     else:
         assert held <= sum(it.numel() for it in model.parameters()) / ranks + 3
-    with output_has("task.teacher does NOT have the weights"):
+    with pytest.raises(Refusal, match=r"task\.teacher does NOT have the weights"):
         recipes.trainer("ddp", Taught(seeded(4, recipes.with_batchnorm).eval())).load(job.path)
 
 
