@@ -119,7 +119,7 @@ class RunFolder:
         assert sorted(steps) == list(range(1, len(steps) + 1))
 
 
-@pytest.mark.usually("0", "1")
+@pytest.mark.usually("0", "6")
 @pytest.mark.parametrize("seed", range(8))
 def test_nothing_that_a_setting_keeps_is_gone_and_no_history_is_lost(seed):
     folder = RunFolder(generator := random.Random(seed))
