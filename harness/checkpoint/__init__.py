@@ -1,1 +1,4 @@
-"""The checkpoint format, and reading weights from other formats. docs/checkpoints.md describes both."""
+"""Saving, finding, verifying and pruning a run's checkpoints, which docs/checkpoints.md describes.
+
+`format/` has the files of one checkpoint, and `remote/` the copies in object storage.
+"""

@@ -1,7 +1,7 @@
-"""Other runs' checkpoints that a run cannot do without: its LoRA base, and its teachers. Does not import torch.
+"""Keeping the checkpoints of other runs that a run depends on: its LoRA base and its distillation teachers.
 
-The run that wrote such a checkpoint may prune it at any time. So the run that depends on it keeps hard links to its
-files, or else copies, in `dependencies/` beside its own checkpoints. Each manifest lists them.
+The run that wrote such a checkpoint may prune it at any time. So the dependent run keeps hard links to its files, or
+else copies, in `checkpoints/dependencies/`. Each manifest lists these dependencies. This module does not import torch.
 """
 
 import hashlib
@@ -12,55 +12,83 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoint import folder, manifest
-from harness.checkpoint.manifest import Manifest
+from harness.checkpoint import folder
+from harness.checkpoint.format import manifest
+from harness.checkpoint.format.manifest import Manifest
 
 FOLDER = "dependencies"
-Entry = dict[str, Any]  # its `name` in that folder, what it was `given` as, and the `source` that this meant then
+# A dependency in a manifest: the `name` of its copy in FOLDER, the location that the user had `given`, and the
+# `source`, which is the checkpoint that the location resolved to at the time.
+DependencyEntry = dict[str, Any]
+KeptDependency = tuple[DependencyEntry, Path]  # An entry, and the path of the kept copy.
 
-_pinned: list[tuple[Entry, Path]] = []
+_pinned: list[KeptDependency] = []
 
 
-def listed(content: Manifest) -> list[Entry]:
-    """The entries of a manifest."""
+def listed(content: Manifest) -> list[DependencyEntry]:
+    """Return the dependencies in the manifest `content`, except any whose name is not a hash, such as `../x`."""
     return [entry for entry in content.get(FOLDER, []) if re.fullmatch(r"[0-9a-f]+", entry["name"])]
 
 
-def kept_beside(checkpoint: Path, content: Manifest) -> list[tuple[Entry, Path]]:
-    """Each dependency of a checkpoint that is where it was kept, with its path."""
+def kept_beside(checkpoint: Path, content: Manifest) -> list[KeptDependency]:
+    """Return the dependencies in the manifest `content` that have a copy beside `checkpoint`, with each copy's path."""
     paths = ((entry, checkpoint.parent / FOLDER / entry["name"]) for entry in listed(content))
     return [(entry, path) for entry, path in paths if path.exists()]
 
 
 def pin(checkpoint: Path | None, content: Manifest | None) -> None:
-    """From now on, the locations from which this checkpoint's run took its dependencies mean the kept ones."""
+    """Make `find` redirect to the dependencies kept beside `checkpoint`, whose manifest is `content`.
+
+    These *pinned* dependencies hold for the whole process, and replace any that were pinned before. If `checkpoint` is
+    None, no dependency stays pinned.
+    """
     _pinned[:] = kept_beside(checkpoint, content) if checkpoint and content else []
 
 
-def find(location: str, among: list[tuple[Entry, Path]] = _pinned) -> tuple[Entry, Path] | None:
-    """The kept dependency that was taken from this location. By default, among those that are pinned."""
-    return next((it for it in among if _absolute(location) in (it[0]["given"], it[0]["source"])), None)
+def find(location: str, among: list[KeptDependency] = _pinned) -> KeptDependency | None:
+    """Return the dependency that was taken from `location`, or None. `among` defaults to the pinned dependencies."""
+    for entry, path in among:
+        if _absolute(location) in (entry["given"], entry["source"]):
+            return entry, path
+    return None
 
 
-def entry_for(content: Manifest, given: str, source: str) -> Entry:
-    """The entry for the checkpoint with this manifest. Its name follows from its files."""
+def entry_for(content: Manifest, given: str, source: str) -> DependencyEntry:
+    """Return the entry that records a dependency. The entry's `name` is a hash of the checkpoint's file checksums.
+
+    Args:
+        content: The manifest of the checkpoint that is depended on.
+        given: The location that the user gave, which may be a run's folder.
+        source: The checkpoint that `given` resolved to.
+    """
     name = hashlib.sha256(json.dumps(content["files"], sort_keys=True).encode()).hexdigest()[:16]
     return {"name": name, "given": _absolute(given), "source": source}
 
 
-def keep(entry: Entry, checkpoint: Path, checkpoints: Path) -> Path:
-    """Keep a checkpoint, with its own dependencies, beside those in the folder `checkpoints`. Returns its new path."""
+def keep(entry: DependencyEntry, checkpoint: Path, checkpoints: Path) -> Path:
+    """Link or copy a dependency, and its own dependencies, into a run's folder. Return the path of the copy.
+
+    Args:
+        entry: The dependency's entry, which names the copy.
+        checkpoint: Where the dependency is now.
+        checkpoints: The `checkpoints/` folder of the dependent run.
+    """
     target = checkpoints / FOLDER / entry["name"]
-    for inner, path in () if target.exists() else kept_beside(checkpoint, manifest.read(checkpoint)):
-        keep(inner, path, target.parent)
-    folder.link_or_copy(checkpoint, target)
+    if not target.exists():
+        for inner, path in kept_beside(checkpoint, manifest.read(checkpoint)):
+            keep(inner, path, target.parent)
+        folder.link_or_copy(checkpoint, target)
     return target
 
 
-def all_of(checkpoint: Path, content: Manifest) -> Iterator[tuple[Path, Manifest]]:
-    """A checkpoint's kept dependencies and theirs in turn, each after those that it needs."""
+def walk(checkpoint: Path, content: Manifest) -> Iterator[tuple[Path, Manifest]]:
+    """Yield the path and manifest of each direct or indirect dependency of `checkpoint`, whose manifest is `content`.
+
+    A dependency comes after the dependencies that it needs itself.
+    """
     for _, path in kept_beside(checkpoint, content):
-        yield from all_of(path, inner := manifest.read(path))
+        inner = manifest.read(path)
+        yield from walk(path, inner)
         yield path, inner
 
 

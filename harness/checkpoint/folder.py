@@ -1,47 +1,71 @@
-"""A run's checkpoints/ folder: naming, finding, publishing and pruning. Does not import torch."""
+"""A run's `checkpoints/` folder: naming, finding, publishing and pruning checkpoints.
+
+A checkpoint is written under a hidden name, and is *published* by renaming it to `step-N`. So a folder of that name is
+never half written. No function here is collective, and this module does not import torch.
+"""
 
 import contextlib
 import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
-from harness.checkpoint import manifest, retention
-from harness.checkpoint.manifest import Damaged, Manifest
-from harness.errors import Refusal, nearest_beside
+from harness.checkpoint import retention
+from harness.checkpoint.format import manifest
+from harness.checkpoint.format.manifest import DamagedCheckpoint, Manifest
+from harness.errors import Refusal, did_you_mean_path
 from harness.files import locked, sync
-from harness.pulse import heartbeat
+from harness.liveness import heartbeat
 
 _NAME = re.compile(r"step-(\d{8,})")
 
+Candidate = TypeVar("Candidate")  # A local checkpoint's path, or an uploaded checkpoint.
+Checked = TypeVar("Checked")
+
 
 def path_of(folder: Path, step: int) -> Path:
-    """Where the checkpoint of a step belongs."""
+    """Return the path that the checkpoint of `step` has in `folder`."""
     return folder / f"step-{step:08d}"
 
 
 def by_step(folder: Path) -> dict[int, Path]:
-    """The published checkpoints, newest first."""
+    """Return the paths of the published checkpoints in `folder` by their steps, newest first."""
     found = {int(match[1]): path for path in folder.glob("step-*") if (match := _NAME.fullmatch(path.name))}
     return dict(sorted(found.items(), reverse=True))
 
 
-def is_checkpoint(path: Path) -> bool:
-    """Whether the path is one checkpoint, sound or not."""
-    return (path / manifest.NAME).exists() or (path.is_dir() and _NAME.fullmatch(path.name) is not None)
+def manifests(folder: Path, pattern: str = "step-*") -> dict[Path, Manifest]:
+    """Return the readable manifests of the checkpoints in `folder` whose names match `pattern`, newest first."""
+    found = {}
+    for path in sorted(folder.glob(pattern), key=lambda path: (len(path.name), path.name), reverse=True):
+        with contextlib.suppress(DamagedCheckpoint):
+            found[path] = manifest.read(path)
+    return found
 
 
-def holds_any(path: Path) -> bool:
-    """Whether the path is a checkpoint, a folder of them, or a run's folder that has one."""
-    return is_checkpoint(path) or bool(by_step(path / "checkpoints") or by_step(path))
+def _checkpoints_at(path: Path) -> list[Path]:
+    """Return `[path]` if `path` is a checkpoint, intact or not, and otherwise the checkpoints in it, newest first."""
+    if (path / manifest.NAME).exists() or (path.is_dir() and _NAME.fullmatch(path.name)):
+        return [path]
+    return list((by_step(path / "checkpoints") or by_step(path)).values())
+
+
+def has_checkpoint(path: Path) -> bool:
+    """Return whether `path` is a checkpoint, a folder of checkpoints, or the folder of a run that has one."""
+    return bool(_checkpoints_at(path))
 
 
 @contextlib.contextmanager
-def reserved(run: Path, key: str) -> Iterator[None]:
-    """Keep other jobs out of a run's folder inside the block. `key` is the setting that names the folder."""
+def locked_run(run: Path, key: str) -> Iterator[None]:
+    """Lock the run's folder `run` against other jobs inside the block.
+
+    Raises:
+        Refusal: Another job holds the lock, or the folder is not writable. The message advises changing `key`, the
+            setting that names the folder.
+    """
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(locked(run / ".lock", patience_s=1))
@@ -52,21 +76,33 @@ def reserved(run: Path, key: str) -> Iterator[None]:
         yield
 
 
-def require_own(run: Path, resume: str | None, restarted: bool) -> None:
-    """Refuse a run's folder that has checkpoints, unless this job goes on from them."""
-    goes_on = resume == "auto" or restarted or (resume and Path(resume).resolve().is_relative_to(run.resolve()))
-    if by_step(run / "checkpoints") and not goes_on:
+def require_no_other_run(run: Path, resume: str | None, restarted: bool) -> None:
+    """Refuse a run's folder that has checkpoints, unless this job resumes from them.
+
+    Args:
+        run: The run's folder.
+        resume: The value of the `resume` setting.
+        restarted: Whether this job is a restart of the job that wrote the checkpoints.
+    """
+    is_resumed = resume == "auto" or restarted or (resume and Path(resume).resolve().is_relative_to(run.resolve()))
+    if by_step(run / "checkpoints") and not is_resumed:
         raise Refusal(f"{run} holds another run's checkpoints.", "Add resume=auto to go on, or use another folder.")
 
 
 def candidates(path: Path) -> list[Path]:
-    """What PATH may mean, best guess first: itself, or the checkpoints of a run folder."""
+    """Return the checkpoints that `path` may mean: the path itself, or the checkpoints of a run, newest first.
+
+    Raises:
+        Refusal: There is no checkpoint at `path`.
+    """
     if not path.exists():
         hint = (
-            "Give the path alone, without checkpoint=." if str(path).startswith("checkpoint=") else nearest_beside(path)
+            "Give the path alone, without checkpoint=."
+            if str(path).startswith("checkpoint=")
+            else did_you_mean_path(path)
         )
         raise Refusal(f"there is no checkpoint or run folder at {path}.", hint)
-    found = [path] if is_checkpoint(path) else list((by_step(path / "checkpoints") or by_step(path)).values())
+    found = _checkpoints_at(path)
     if not found:
         raise Refusal(
             f"{path} holds no checkpoint.",
@@ -76,71 +112,93 @@ def candidates(path: Path) -> list[Path]:
     return found
 
 
-def first_sound(
-    paths: list[Path], check: Callable[[Path], Manifest], warn: Callable[[str], None]
-) -> tuple[Path, Manifest]:
-    """The first checkpoint that passes `check`. If none does, the last one's error is raised."""
-    for path in paths[:-1]:
+def first_intact(
+    checkpoints: list[Candidate], check: Callable[[Candidate], Checked], warn: Callable[[str], None]
+) -> tuple[Candidate, Checked]:
+    """Return the first of `checkpoints` that passes `check`, and the check's result. `warn` reports each one skipped.
+
+    Raises:
+        DamagedCheckpoint: No checkpoint passes. The error is the one that the last checkpoint raised.
+    """
+    for checkpoint in checkpoints[:-1]:
         try:
-            return path, check(path)
-        except Damaged as error:
+            return checkpoint, check(checkpoint)
+        except DamagedCheckpoint as error:
             warn(f"{error.cause} Trying the one before it.")
-    return paths[-1], check(paths[-1])
+    return checkpoints[-1], check(checkpoints[-1])
 
 
 def find_best(folder: Path, content: Manifest) -> Path | None:
-    """The checkpoint that a manifest calls the best, by its value too, as a rewound run may have two of one step."""
+    """Return the checkpoint in `folder` that the manifest `content` records as the best, or None if it is gone.
+
+    The best value must match as well as the step. A run that went back to an earlier step may have two checkpoints of
+    one step, of which one is named `superseded-*`.
+    """
     step, value = content["progress"]["best_step"], content["progress"]["best_value"]
-    for path in sorted(folder.glob(f"*step-{step:08d}")):
-        with contextlib.suppress(Damaged):
-            if manifest.read(path)["progress"]["best_value"] == value:
-                return path
-    return None
+    found = manifests(folder, f"*step-{step:08d}")
+    return min((path for path, other in found.items() if other["progress"]["best_value"] == value), default=None)
 
 
 def print_warning(message: str) -> None:
-    """For the commands that have no console."""
+    """Print `message` as a warning, for the commands that have no console."""
     print(f"warning: {message}", file=sys.stderr)
 
 
-def choose(path: Path, which: str, check: Callable[[Path], Manifest]) -> tuple[Path, Manifest]:
-    """The checkpoint that a user means by PATH and `which`. If it is damaged, no other takes its place."""
+def require_which(which: str) -> None:
+    """Refuse a `which` other than "latest" or "best"."""
     if which not in ("latest", "best"):
         raise Refusal(f"which is {which!r}.", "Use latest or best.")
+
+
+def choose(path: Path, which: str, check: Callable[[Path], Manifest]) -> tuple[Path, Manifest]:
+    """Return the path and manifest of the checkpoint that the user means, never falling back to an earlier one.
+
+    Args:
+        path: A checkpoint, or a run's folder.
+        which: "latest" or "best", among the checkpoints of a run.
+        check: Verifies a checkpoint, and returns its manifest.
+
+    Raises:
+        Refusal: There is no such checkpoint, or it is damaged.
+    """
+    require_which(which)
     latest, *earlier = candidates(path)
     try:
         content = manifest.read(latest) if which == "best" else check(latest)
-    except Damaged as error:
-        raise with_intact_one(error, {str(it): partial(check, it) for it in earlier}) from None
+    except DamagedCheckpoint as error:
+        raise suggest_intact(error, earlier, check) from None
     if which == "latest":
         return latest, content
-    if content["progress"]["best_step"] is None:
+    step = content["progress"]["best_step"]
+    if step is None:
         raise Refusal(f"{path} has no best checkpoint, as it has no validation to go by.", "Use the latest.")
-    if (best := find_best(latest.parent, content)) is None:
-        step = content["progress"]["best_step"]
+    best = find_best(latest.parent, content)
+    if best is None:
         raise Refusal(f"the best checkpoint of {path}, of step {step}, is damaged or gone.", "Use the latest.")
     return best, check(best)
 
 
-def with_intact_one(error: Damaged, checks: Mapping[str, Callable[[], object]]) -> Damaged:
-    """The same error, with a cure that names the first of the other checkpoints whose check passes."""
-    for name, check in checks.items():
-        with contextlib.suppress(Damaged):
-            check()
-            return Damaged(error.cause, f"{name} is intact; to use that one, name it.")
+def suggest_intact(
+    error: DamagedCheckpoint, others: list[Candidate], check: Callable[[Candidate], object]
+) -> DamagedCheckpoint:
+    """Return `error` with a cure that names the first of `others` to pass `check`, or unchanged if none passes."""
+    for other in others:
+        with contextlib.suppress(DamagedCheckpoint):
+            check(other)
+            return DamagedCheckpoint(error.cause, f"{other} is intact; to use that one, name it.")
     return error
 
 
 def partial_path(target: Path) -> Path:
-    """The hidden name under which a folder is written until it is whole."""
+    """Return the hidden path under which the folder `target` is written until it is complete."""
     return target.with_name(f".{target.name}.partial")
 
 
 def publish(target: Path) -> None:
-    """Give a complete, synced checkpoint its name."""
+    """Rename the complete folder at `partial_path(target)` to `target`. The files in it must be synced already."""
     old = target.with_name(f".{target.name}.old")
     sync(partial_path(target))
-    if target.exists():  # saved again after a validation that a stop had cut short
+    if target.exists():  # A step is saved again if a stop had interrupted its validation.
         target.rename(old)
     partial_path(target).rename(target)
     sync(target.parent)
@@ -148,41 +206,50 @@ def publish(target: Path) -> None:
 
 
 def prune(folder: Path, keep: int) -> None:
-    """Delete the checkpoints that no setting keeps. One whose manifest cannot be read stays."""
-    manifests = {}
-    for step, path in by_step(folder).items():
-        with contextlib.suppress(Damaged):
-            manifests[step] = manifest.read(path)
-    for path in (path_of(folder, step) for step in retention.removable(manifests, keep)):
-        path.rename(partial_path(path))  # so that a kill never leaves half of it under its name
+    """Delete the checkpoints in `folder` that `retention.removable` selects, where `keep` is `checkpoint.keep`.
+
+    A checkpoint whose manifest cannot be read is never deleted.
+    """
+    readable = manifests(folder)
+    published = {step: readable[path] for step, path in by_step(folder).items() if path in readable}
+    for step in retention.removable(published, keep):
+        path = path_of(folder, step)
+        path.rename(partial_path(path))  # A kill must never leave half a checkpoint under a published name.
         shutil.rmtree(partial_path(path))
 
 
-def tidy(folder: Path) -> None:
-    """Clear up after a job that was killed while saving."""
+def clean_up(folder: Path) -> None:
+    """Clean up `folder` after a job that was killed while it saved or pruned a checkpoint."""
     for old in folder.glob(".step-*.old"):
         target = old.with_name(old.stem[1:])
-        shutil.rmtree(old) if target.exists() else old.rename(target)
+        if target.exists():
+            shutil.rmtree(old)
+        else:  # The job was killed between the two renames of `publish`.
+            old.rename(target)
     for unfinished in folder.glob(".step-*.partial"):
         shutil.rmtree(unfinished)
 
 
 def set_aside_after(folder: Path, step: int) -> list[Path]:
-    """Rename the checkpoints that a resumed run is about to pass again. They may be damaged, or wanted."""
+    """Rename the checkpoints in `folder` that are later than `step` to `superseded-*`, and return their new paths.
+
+    A run that resumes at `step` will write those steps again. The user may still want the old checkpoints.
+    """
     moved = []
-    for later in (path for number, path in by_step(folder).items() if number > step):
-        taken = len(list(folder.glob(f"superseded-*-{later.name}")))
-        moved.append(later.rename(later.with_name(f"superseded-{taken + 1}-{later.name}")))
+    for saved_step, path in by_step(folder).items():
+        if saved_step > step:
+            taken = len(list(folder.glob(f"superseded-*-{path.name}")))
+            moved.append(path.rename(folder / f"superseded-{taken + 1}-{path.name}"))
     return moved
 
 
 def adopt(checkpoint: Path, folder: Path) -> None:
-    """Bring another run's checkpoint into this folder, unless that has one of its step."""
+    """Link or copy `checkpoint` into `folder`, unless the folder has a checkpoint of that step already."""
     link_or_copy(checkpoint, path_of(folder, manifest.read(checkpoint)["progress"]["step"]))
 
 
 def link_or_copy(checkpoint: Path, target: Path) -> None:
-    """Unless `target` exists, make it a copy of the checkpoint; by hard links, where the file system allows."""
+    """Copy `checkpoint` to `target`, by hard links where the file system allows. Do nothing if `target` exists."""
 
     def link(source: str, copy: str) -> None:
         try:

@@ -1,31 +1,53 @@
-"""The names of the files in which a run keeps its history. What a resume cuts from them goes to a file beside them."""
+"""The files in which a run keeps its history: metrics.jsonl and TensorBoard's events.
+
+No history is ever deleted. Whatever a resume cuts from these files is appended to a `superseded-*` file beside them.
+"""
 
 from pathlib import Path
 
-from harness.files import append, replacing
+from harness.files import append, atomic_write
 
-METRICS, EVENTS = "metrics.jsonl", "tensorboard"
+METRICS = "metrics.jsonl"
+EVENTS = "tensorboard"
 EVENT_FILES = f"{EVENTS}/events.out.tfevents.*"
-# TensorBoard reads only the files that have "tfevents" in their names.
-SUPERSEDED_METRICS, SUPERSEDED_EVENTS = "superseded-metrics.jsonl", "superseded-events"
+SUPERSEDED_METRICS = "superseded-metrics.jsonl"
+SUPERSEDED_EVENTS = "superseded-events"  # TensorBoard ignores this file, since its name lacks "tfevents".
 ALL = (SUPERSEDED_METRICS, SUPERSEDED_EVENTS, METRICS, EVENT_FILES)
 
 
+def read(run: Path, name: str) -> bytes:
+    """Return the content of the history file `name` in the folder `run`. A missing file counts as empty."""
+    return (run / name).read_bytes() if (run / name).exists() else b""
+
+
+def records_a_checkpoint(run: Path) -> bool:
+    """Return whether the metrics in the folder `run` prove that the run once had a complete checkpoint.
+
+    A save is logged when it begins, and may never have completed. But a save begins only after the previous one is
+    complete, so two logged saves are proof.
+    """
+    return read(run, METRICS).count(b'"perf/checkpoint_stall_s"') > 1
+
+
 def set_aside(run: Path, name: str, content: bytes) -> None:
-    """Keep what is about to be cut from the history file of this name."""
+    """Append `content`, which is about to be cut from the history file `name`, to the superseded history in `run`."""
     is_text = name.endswith(".jsonl")
     ending = b"\n" if is_text and content and not content.endswith(b"\n") else b""
     append(run / (SUPERSEDED_METRICS if is_text else SUPERSEDED_EVENTS), content + ending)
 
 
-def take_over(run: Path, name: str, content: bytes) -> None:
-    """Give a history file the content of a copy from elsewhere. What only the present file has is set aside."""
-    present = (run / name).read_bytes() if (run / name).exists() else b""
+def replace_with_copy(run: Path, name: str, content: bytes) -> None:
+    """Replace the history file `name` in the folder `run` with `content`, which is a copy from elsewhere.
+
+    The file's present content is set aside first, unless the copy merely extends it. If `name` is itself a superseded
+    file, it is not replaced: the new part of the copy is appended to it.
+    """
+    present = read(run, name)
     if name in (SUPERSEDED_METRICS, SUPERSEDED_EVENTS):
         if content not in present:
             append(run / name, content.removeprefix(present))
         return
     if not content.startswith(present):
         set_aside(run, name, present)
-    with replacing(run / name) as aside:
+    with atomic_write(run / name) as aside:
         aside.write_bytes(content)

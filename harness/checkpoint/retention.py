@@ -1,22 +1,30 @@
-"""Which checkpoints a run may delete. Its folder and its mirror follow this one rule. Does not import torch."""
+"""The rule for which checkpoints a run may delete, in its folder and in its mirror. Does not import torch."""
 
 from collections.abc import Mapping
 
-from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.format.manifest import Manifest
 
 
 def removable(manifests: Mapping[int, Manifest], keep: int) -> list[int]:
-    """Of the checkpoints with these steps, those that neither the present settings nor earlier ones have kept.
+    """Return the steps of the checkpoints that neither the present settings nor earlier settings keep.
 
-    The present ones keep the best and the latest `keep` others. Each manifest tells of the earlier ones: its own
-    `keep`, under which all that is older was kept too, and the steps that were best by other measures. Any
-    other `keep` counts, and not only a higher one, so that raising it does not end what an earlier lowering protects.
+    The present settings keep the best checkpoint and the latest `keep` others. Earlier settings keep:
+
+    - the checkpoints that were the best by another metric, or on other data;
+    - every checkpoint up to the last one that was saved under another value of `checkpoint.keep`, whether higher or
+      lower. Otherwise, changing `keep` from 5 to 1 and back to 5 would delete checkpoints that the first change spared.
+
+    Args:
+        manifests: The manifests of the run's checkpoints, by step.
+        keep: The present value of `checkpoint.keep`.
     """
     steps = sorted(manifests, reverse=True)
     if not steps:
         return []
-    kept = {manifests[steps[0]]["progress"]["best_step"]}
-    kept.update(step for it in manifests.values() for step in it["progress"].get("former_bests", []))
-    keeps = {step: it.get("config", {}).get("checkpoint", {}).get("keep", keep) for step, it in manifests.items()}
-    kept_until = max((step for step in steps if keeps[step] != keep), default=-1)
-    return [step for step in steps if step > kept_until and step not in kept][keep:]
+    bests = {manifests[steps[0]]["progress"]["best_step"]}
+    kept_until = -1
+    for step, content in manifests.items():
+        bests.update(content["progress"].get("former_bests", []))
+        if content.get("config", {}).get("checkpoint", {}).get("keep", keep) != keep:
+            kept_until = max(kept_until, step)
+    return [step for step in steps if step > kept_until and step not in bests][keep:]

@@ -1,4 +1,9 @@
-"""Writing a checkpoint from all ranks, in the background unless told otherwise."""
+"""Writing a checkpoint from all ranks, usually in a background thread.
+
+Each rank writes one data file, and reports its chunks to rank 0. The reports go through the job's key-value store,
+so the background thread needs no process group. Rank 0 then adds the index, DCP's metadata and the manifest, and
+*publishes* the checkpoint by renaming its hidden folder to `step-N`.
+"""
 
 import hashlib
 import json
@@ -9,25 +14,26 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from harness import pulse
-from harness.checkpoint import dcp, dcp_metadata, folder, manifest, trust
-from harness.checkpoint.dcp import Chunk, SaveItem, SaveObject
-from harness.checkpoint.index import Table, Written
+from harness import liveness
+from harness.checkpoint import folder, trust
+from harness.checkpoint.format import dcp, dcp_metadata, manifest
+from harness.checkpoint.format.dcp import Chunk, SaveItem, SaveObject
+from harness.checkpoint.format.index import ChunkTable, WrittenFile
 from harness.distributed.world import World
 from harness.errors import HarnessError
 from harness.files import sync
-from harness.pulse import phase
+from harness.liveness import phase
 
 
 class Saver:
-    """Each rank writes one file. Rank 0 learns of the others' through the store, and publishes the folder."""
+    """This rank's part in writing checkpoints, one at a time, together with the other ranks of `world`."""
 
     def __init__(self, world: World) -> None:
         self._world = world
         self._thread: threading.Thread | None = None
-        self._own_file_done = threading.Event()
+        self._data_file_done = threading.Event()
         self._error: BaseException | None = None
-        self._number = 0
+        self._save_id = 0
 
     def save(
         self,
@@ -37,9 +43,20 @@ class Saver:
         then: Callable[[], None],
         wait: bool,
     ) -> None:
-        """Collective. Write a checkpoint, and then call `then` on rank 0. Call `wait` on the previous save first."""
-        self._number = pulse.announce("write a checkpoint")  # the same on all ranks, and never used again
-        self._own_file_done.clear()
+        """Collective. Write a checkpoint. The caller must first have waited for the previous one, with `Saver.wait`.
+
+        Args:
+            target: The checkpoint's folder.
+            items: This rank's part of the state. It is copied or written before this call returns.
+            content: The manifest, apart from the list of files.
+            then: Called on rank 0 once the checkpoint is published, by the thread that wrote it.
+            wait: Whether to write in the calling thread. That blocks, but needs no copy of `items` in host memory.
+
+        Raises:
+            HarnessError: With `wait`, the write failed.
+        """
+        self._save_id = liveness.announce("write a checkpoint")  # The id is equal on all ranks, and never reused.
+        self._data_file_done.clear()
         if wait:
             self._write(target, dcp.copy_to_host(items), content, then)
             self.check()
@@ -47,13 +64,13 @@ class Saver:
             return
         snapshot = list(dcp.copy_to_host(items))
         snapshot.reverse()
-        chunks = (snapshot.pop() for _ in range(len(snapshot)))  # frees each as it is written
+        chunks = (snapshot.pop() for _ in range(len(snapshot)))  # Frees each chunk once it is written.
         self._thread = threading.Thread(target=self._write, args=(target, chunks, content, then), daemon=True)
         self._thread.start()
 
     @property
     def is_done(self) -> bool:
-        """Whether this rank's part of the last save has ended well. On rank 0, that is once it is published."""
+        """Whether this rank's part of the last save has succeeded. Rank 0's part includes publishing."""
         return not (self._thread and self._thread.is_alive()) and self._error is None
 
     def check(self) -> None:
@@ -62,12 +79,13 @@ class Saver:
             raise self._error
 
     def wait(self) -> None:
-        """Collective. Return once the last checkpoint is published."""
+        """Collective. Wait until the last checkpoint is published. Raise this rank's error if its write failed."""
         if self._thread is None:
             return
         with phase("save"):
-            # In two stages, so that the watchdog can tell a rank that is stuck on its file from one that waits.
-            self._own_file_done.wait()
+            # Wait in two stages, so that the watchdog can tell a rank that is stuck on its file from a rank that only
+            # waits for the others.
+            self._data_file_done.wait()
             self.check()
             self._world.checked_barrier("finish writing")
             self._thread.join()
@@ -75,25 +93,27 @@ class Saver:
             self.check()
             self._world.checked_barrier("finish saving")
 
-    def linger(self) -> None:
-        """Give a write under way a moment to finish, when the job is failing."""
+    def wait_briefly(self) -> None:
+        """Give a running write a few seconds to finish. This is called when the job is failing."""
         if self._thread is not None:
             self._thread.join(3)
 
     def _write(
         self, target: Path, chunks: Iterable[Chunk | SaveObject], content: manifest.Manifest, then: Callable[[], None]
     ) -> None:
+        """Write this rank's file, and on rank 0 publish the checkpoint. An error is stored for `check` to raise."""
         world, partial = self._world, folder.partial_path(target)
         try:
             partial.mkdir(parents=True, exist_ok=True)
-            key = f"written/{self._number}"
+            key = f"written/{self._save_id}"
             world.store.post(f"{key}/{world.rank}", dcp.write_chunks(partial, world.rank, chunks))
             world.store.count(key)
-            self._own_file_done.set()
+            self._data_file_done.set()
             if world.is_main:
-                while world.store.count(key, 0) < world.size:  # waiting for a key would block the main thread's calls
+                # Poll, because waiting for a key would block the main thread's calls to the store.
+                while world.store.count(key, 0) < world.size:
                     time.sleep(0.005)
-                describe(partial, [world.store.take(f"{key}/{rank}") for rank in range(world.size)], content)
+                write_metadata(partial, [world.store.take(f"{key}/{rank}") for rank in range(world.size)], content)
                 folder.publish(target)
                 then()
         except OSError as error:
@@ -104,24 +124,32 @@ class Saver:
             )
         except BaseException as error:
             self._error = error
-        self._own_file_done.set()
+        self._data_file_done.set()
 
 
-def describe(partial: Path, written: list[Written], content: manifest.Manifest) -> None:
-    """On rank 0. Add the index, DCP's metadata and the manifest to the files that the ranks have written."""
+def write_metadata(partial: Path, written: list[WrittenFile], content: manifest.Manifest) -> None:
+    """Add the index, DCP's metadata and the manifest to the ranks' data files. Only rank 0 calls this.
+
+    Args:
+        partial: The hidden folder in which the checkpoint is being written.
+        written: Each rank's report of its data file, in rank order.
+        content: The manifest, apart from the list of files.
+    """
     omitted = content.get("lora", {}).get("omitted", {})
     aliases = {f"model.{alias}": f"model.{name}" for alias, name in content["aliases"].items() if name not in omitted}
-    table = Table.merge(written, aliases)
+    table = ChunkTable.merge(written, aliases)
     files = {file.name: {"bytes": file.size, "sha256": file.sha256} for file in written}
     files |= {name: _write_file(partial / name, [data]) for name, data in table.encode().items()}
     files[dcp_metadata.NAME] = _write_file(partial / dcp_metadata.NAME, dcp_metadata.encode(table))
-    _write_file(partial / manifest.NAME, [encoded := manifest.encode({**content, "files": files})])
+    encoded = manifest.encode(content | {"files": files})
+    _write_file(partial / manifest.NAME, [encoded])
     trust.mark_as_own(json.loads(encoded))
     for file in written:
-        (partial / file.name).stat()  # fails if a rank wrote to a folder that this machine does not see
+        (partial / file.name).stat()  # This raises an error if the ranks do not share one file system.
 
 
 def _write_file(path: Path, pieces: Iterable[bytes]) -> dict[str, Any]:
+    """Write and sync a file, and return its entry for the manifest's `files`."""
     digest, size = hashlib.sha256(), 0
     with path.open("wb") as file:
         for piece in pieces:

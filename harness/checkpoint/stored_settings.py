@@ -1,4 +1,4 @@
-"""The settings in a checkpoint, as a later command or Trainer takes them over. Does not import torch."""
+"""The settings stored in a checkpoint, from which a later command or Trainer starts. Does not import torch."""
 
 import contextlib
 import dataclasses
@@ -6,26 +6,42 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoint import downloads, folder, manifest, remote, trust
-from harness.checkpoint.manifest import Manifest
+from harness.checkpoint import folder, migrate, trust
+from harness.checkpoint.format import manifest
+from harness.checkpoint.format.manifest import Manifest
+from harness.checkpoint.remote import downloads, remote_storage
 from harness.config import secrets
-from harness.config.parse import completed, leaves, matches
+from harness.config.parse import leaves, matches
 from harness.config.schema import Config
 from harness.errors import Refusal
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored:
-    """A checkpoint's manifest, and where it is."""
+class StoredSettings:
+    """The manifest of a checkpoint whose settings a job starts from.
+
+    Attributes:
+        path: The checkpoint's path or URL.
+        manifest: Its manifest. The other files have not been verified yet.
+        is_in_own_folder: Whether the checkpoint lies in the job's own folder or mirror, as opposed to another run's.
+    """
 
     path: str
     manifest: Manifest
-    is_in_own_folder: bool = False  # the job goes on in the folder of the run that wrote it, or in that run's mirror
+    is_in_own_folder: bool = False
 
-    def usable(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """Some of the manifest's settings, complete and safe to resolve. Keys that Hydra would obey are left out."""
-        values, is_trusted = completed(settings, Config), trust.is_trusted(self.manifest)
+    def sanitized(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """Return `settings`, one of the manifest's configs, with every setting filled in and safe to resolve.
+
+        Only the keys of the schema are kept, so that a stored `hydra` section cannot steer Hydra.
+
+        Raises:
+            Refusal: The checkpoint is not trusted, and its settings use a resolver.
+        """
+        is_trusted = trust.is_trusted(self.manifest)
+        values = migrate.explicit_settings(settings)
         values = {field.name: values[field.name] for field in dataclasses.fields(Config)}
+        # `resume`, `trust` and `data.allow_change` applied only to the command that gave them.
         values |= {"resume": None, "trust": False, "data": dict(values["data"])}
         values["data"].pop("allow_change", None)
         values = secrets.without_unreadable_variables(values, may_read=is_trusted)
@@ -33,38 +49,76 @@ class Stored:
             trust.require_no_resolvers(values, self.path)
         return values
 
-    def require_fit_for_use(self, resolved: dict[str, Any], used: list[str], given: Collection[str]) -> None:
-        """Call before anything in the `used` settings is imported. `given` is as `named_in` has it."""
-        secrets.require_present(resolved, used)
+    def require_known(self, resolved: dict[str, Any], used: list[str], given: Collection[str]) -> None:
+        """Refuse settings by which an untrusted checkpoint would run unknown code. Call this before importing targets.
+
+        Args:
+            resolved: The job's resolved settings.
+            used: Patterns for the keys of the settings that the job uses. Only those settings are checked.
+            given: The result of `named_in` for the settings that the user gives in this command.
+        """
         if not trust.is_trusted(self.manifest):
-            trust.require_known({key: it for key, it in leaves(resolved) if matches(key, used)}, self.path, given)
+            trust.require_known(resolved, self.path, given, used)
+
+    def require_own_destinations(self, taken: dict[str, Any], asked_now: dict[str, Any]) -> None:
+        """Refuse to send logs or checkpoints to a place that only an untrusted checkpoint names.
+
+        Args:
+            taken: The settings that the job would run with.
+            asked_now: The settings that the job would have without the checkpoint.
+        """
+        asked = dict(leaves(asked_now))
+        for key, value in leaves(taken):
+            is_destination = matches(key, ["loggers", "checkpoint.mirror"]) and value is not None
+            if is_destination and value != asked.get(key) and not trust.is_trusted(self.manifest):
+                cause = f"{self.path} is not known to be yours, and its config would send your results by {key}."
+                raise Refusal(cause, "Give that setting yourself, or null; or add trust=true.")
 
 
 def named_in(settings: Any) -> set[str]:
-    """What the user asks for by giving these settings now, and so needs no trust: each text, and each NAME=VALUE."""
+    """Return every string in `settings`, and every setting as NAME=VALUE, where NAME is the last part of its key.
+
+    The caller passes the settings that the user gives in this command. Code that the user names there may run even if
+    the checkpoint is not trusted.
+    """
     pairs = [(key.rpartition(".")[2], value) for key, value in leaves(settings)]
     return {f"{name}={value}" for name, value in pairs} | {value for _, value in pairs if isinstance(value, str)}
 
 
-def to_resume(resume: str | None, run: Path | None, mirror: str | None, restarted: bool) -> Stored | None:
-    """The newest checkpoint from which a job with these settings would go on. Only its manifest is read.
+def find_for_resume(resume: str | None, run: Path | None, mirror: str | None, restarted: bool) -> StoredSettings | None:
+    """Return the settings of the checkpoint from which a job would resume. Only manifests are read.
 
-    None if there is none that can be read; the job itself then starts afresh, or says what is wrong.
+    This is a first look, to learn the job's config. The ranks later choose and verify the checkpoint themselves, in
+    `run_folder.open_storage`.
+
+    Args:
+        resume: The value of the `resume` setting.
+        run: The job's folder, if it has one.
+        mirror: The mirror's URL. None means the mirror that the run has had so far, and "" means no mirror.
+        restarted: Whether a launcher may have run this job before. Its own checkpoints then override `resume`.
+
+    Returns:
+        None if there is no readable checkpoint. The job then starts afresh, or reports what is wrong.
     """
     if run and (resume == "auto" or restarted):
-        own = [it for it in (_newest(str(run)), _newest(mirror) if mirror else None) if it]
-        if own:
-            return dataclasses.replace(max(own, key=lambda it: it.manifest["progress"]["step"]), is_in_own_folder=True)
-    if resume in (None, "auto") or (found := _newest(str(resume))) is None:
-        return None
-    is_own = run is not None and Path(found.path).resolve().is_relative_to(run.resolve())
-    return dataclasses.replace(found, is_in_own_folder=is_own)
+        newest = _newest_at(str(run))
+        if mirror is None and newest and trust.is_trusted(newest.manifest):
+            mirror = newest.manifest.get("config", {}).get("checkpoint", {}).get("mirror")
+        found = [stored for stored in (newest, _newest_at(mirror) if mirror else None) if stored]
+        if found:
+            newest = max(found, key=lambda stored: stored.manifest["progress"]["step"])
+            return dataclasses.replace(newest, is_in_own_folder=True)
+    named = None if resume in (None, "auto") else _newest_at(str(resume))
+    if named and run and Path(named.path).resolve().is_relative_to(run.resolve()):
+        return dataclasses.replace(named, is_in_own_folder=True)
+    return named
 
 
-def _newest(location: str) -> Stored | None:
+def _newest_at(location: str) -> StoredSettings | None:
+    """Return the newest checkpoint with a readable manifest at a path or a URL, or None."""
     with contextlib.suppress(Refusal):
-        if remote.is_url(location):
-            return Stored(*downloads.manifest_at(location, "latest"))
-        path, content = folder.first_sound(folder.candidates(Path(location)), manifest.read, lambda _: None)
-        return Stored(str(path), content)
+        if remote_storage.is_url(location):
+            return StoredSettings(*downloads.manifest_at(location, "latest"))
+        path, content = folder.first_intact(folder.candidates(Path(location)), manifest.read, lambda _: None)
+        return StoredSettings(str(path), content)
     return None

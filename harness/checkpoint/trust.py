@@ -1,7 +1,8 @@
-"""A checkpoint is data: the config in someone else's may call only code that is known to do nothing but build.
+"""Keeping the config in someone else's checkpoint from running arbitrary code.
 
-That is the harness's own targets, the builders of some libraries, and the user's own project. A checkpoint counts as
-the user's own, and is not checked, if the cache holds a mark that was made when its config was first saved.
+Such a config may call only code that is known to do nothing but build an object: the harness's own targets, the
+builders of some libraries, and the user's own project. The user's own checkpoints are not checked. They are recognised
+by a marker file in the user's cache folder. Each save creates that file, and names it after a hash of the config.
 """
 
 import contextlib
@@ -15,20 +16,22 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.format.manifest import Manifest
 from harness.config import targets
-from harness.config.parse import leaves
+from harness.config.parse import leaves, matches
 from harness.errors import Refusal
-from harness.files import cache_folder
+from harness.files import cache_folder, without_file_scheme
 
-# These go by where a class or a function is defined, and not by the name that reaches it.
 _CLASS, _FUNCTION = r"[A-Z]\w*", r"[a-z]\w*"
+# By package, the patterns of the allowed targets. They are matched against the module and name under which a target is
+# defined. The dotted name in the config would not do, since it can reach any function through a module's imports.
 _BUILDERS = {
     "harness": [
         r"models\.(?!sources\.)\w+\.\w+",
         rf"(tasks|callbacks|reporting\.loggers)\.\w+\.{_CLASS}",
-        r"data\.(builtin|chat|chat\.datasets|image_folder|image_shards|mixture|published|text|text_pairs|text_table)\.\w+",
-        r"data\.loading\.mixing\.Mixture|optim\.muon\.Muon|init\.teachers\.(frozen|EMATeacher)",
+        r"data\.(builtin|chat|chat\.datasets|coco|image_folder|image_shards)\.\w+",
+        r"data\.(mask_folder|mixture|published|text|text_pairs|text_table)\.\w+",
+        r"data\.loading\.mixing\.Mixture|optim\.(muon\.Muon|sam\.SAM)|init\.teachers\.(frozen|EMATeacher)",
     ],
     "torch": [
         rf"(nn\.modules|optim)\.\w+\.{_CLASS}",
@@ -53,93 +56,118 @@ _BUILDERS = {
     "torchmetrics": [rf"(?!functional\.)[\w.]+\.{_CLASS}"],
     "datasets": [r"load\.(load_dataset|load_from_disk)"],
 }
-_NAMES_OF_CODE = ("collate", "transform")  # the settings that take a function's dotted name as plain text
-_CURE = "If you trust it, add trust=true; for an export, --trust."
+# These settings take a function's dotted name as a plain string.
+_NAMES_OF_CODE = ("collate", "transform", "val_transform")
 
 _trusts_all = False
 
 
 def trust_all(wanted: bool) -> None:
-    """Say whether this command's user has given `trust=true`."""
+    """Trust every checkpoint from now on if `wanted`, which is the value of the `trust` setting."""
     global _trusts_all
     _trusts_all = wanted
 
 
 def mark_as_own(content: Manifest) -> None:
-    """Call when a checkpoint is saved. If the cache is read-only, the checkpoint will merely be checked."""
+    """Record that this user saved the config in the manifest `content`.
+
+    If the cache is read-only, nothing is recorded, and the checkpoint will be checked like someone else's.
+    """
+    marker = _marker_of(content)
     with contextlib.suppress(OSError):
-        _mark_of(content).parent.mkdir(parents=True, exist_ok=True)
-        _mark_of(content).touch()
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
 
 
 def is_trusted(content: Manifest) -> bool:
-    """Whether the config in this manifest may call anything."""
-    return _trusts_all or _mark_of(content).exists()
+    """Return whether the config in the manifest `content` may call any code."""
+    return _trusts_all or _marker_of(content).exists()
 
 
 def require_no_resolvers(settings: Any, checkpoint: str | Path) -> None:
-    """Call before stored settings are resolved. A resolver is code, and so they may refer only to each other."""
+    """Refuse `settings` that use an OmegaConf resolver, which is code. References to other keys are allowed.
+
+    Call this before the settings are resolved. `checkpoint` is where they come from, for the message.
+    """
     for key, value in leaves(settings):
         if isinstance(value, str) and "${" in re.sub(r"\$\{[\w.]+\}", "", value):
             raise _refusal(checkpoint, f"has a resolver in {key}")
 
 
-def require_known(settings: Any, checkpoint: str | Path, given: Collection[str] = ()) -> None:
-    """Call before resolved settings are imported or built. `given` has the targets that the user has named now."""
-    require_no_resolvers(settings, checkpoint)  # building resolves them once more
+def require_known(
+    settings: Any, checkpoint: str | Path, given: Collection[str] = (), used: list[str] | None = None
+) -> None:
+    """Refuse settings that would call or load unknown code. Call this before anything in them is imported.
+
+    Args:
+        settings: The resolved settings.
+        checkpoint: The path or URL of the checkpoint that they come from.
+        given: The targets and NAME=VALUE pairs that the user has named in this command. They are always allowed.
+        used: Patterns for the keys of the settings that the command uses. By default, all settings are checked.
+    """
     for key, value in leaves(settings):
-        name = key.rpartition(".")[2]
+        if used is not None and not matches(key, used):
+            continue
+        require_no_resolvers({key: value}, checkpoint)  # Instantiating a target resolves its arguments once more.
+        name = re.sub(r"(\.\d+)+$", "", key).rpartition(".")[2]  # The items of a list go by the list's name.
         is_code = name == "_target_" or (name in _NAMES_OF_CODE and isinstance(value, str) and "." in value)
-        if is_code and value not in given and not _is_known(str(value), Path(checkpoint)):
+        if is_code and value not in given and not _is_known(str(value), Path(without_file_scheme(checkpoint))):
             raise _refusal(checkpoint, f"would call {value}, as {key}")
         if loads_code(name, value) and f"{name}={value}" not in given:
             raise _refusal(checkpoint, f"would load code through {key}={value}")
 
 
 def loads_code(argument: str, value: Any) -> bool:
-    """Whether this argument of a library's builder has it run code from a file or from the hub."""
-    is_hub_kernel = "_implementation" in argument and "/" in str(value)
-    return is_hub_kernel or bool(
-        value if argument in ("trust_remote_code", "use_kernels") else argument == "weights_only" and not value
-    )
+    """Return whether passing `value` as `argument` makes a library's builder run code from a file or from the hub."""
+    if argument in ("trust_remote_code", "use_kernels"):
+        return bool(value)
+    if argument == "weights_only":
+        return not value
+    return "_implementation" in argument and "/" in str(value)  # This names a kernel on the hub.
 
 
 def _is_known(target: str, checkpoint: Path) -> bool:
-    """Nothing is imported unless the package is a known one, or the user's."""
-    package, *rest = parts = target.split(".")
+    """Return whether `target` is an allowed builder or the user's own code.
+
+    An import runs code too, so the target is imported only if its package is a known one or the user's.
+    """
+    parts = target.split(".")
     if not all(part.isidentifier() and not part.startswith("__") for part in parts):
         return False
-    if package not in _BUILDERS:
-        spec = importlib.util.find_spec(package)
+    if parts[0] not in _BUILDERS:
+        spec = importlib.util.find_spec(parts[0])
         if spec is None:
-            return True  # it cannot be imported, and the usual error says so
-        places = [Path(it, *rest) for it in spec.submodule_search_locations or ()] or [Path(str(spec.origin))]
-        if not spec.has_location and not spec.submodule_search_locations:
+            return True  # The package cannot be imported, and the usual error will say so.
+        places = [Path(root, *parts[1:]) for root in spec.submodule_search_locations or ()]
+        if not places and not spec.has_location:  # The module is built into Python.
             return False
-        if not all(_is_users(place, checkpoint) for place in places):
+        if not all(_is_users_code(place, checkpoint) for place in places or [Path(str(spec.origin))]):
             return False
     found = targets.locate(target, "the checkpoint's config")
-    module, name = str(getattr(found, "__module__", None)), str(getattr(found, "__qualname__", None))
-    home, _, inside = f"{module}.{name}".partition(".")
-    if home in _BUILDERS:
-        return any(re.fullmatch(pattern, inside) for pattern in _BUILDERS[home])
+    module = str(getattr(found, "__module__", None))
+    package, _, name = f"{module}.{getattr(found, '__qualname__', None)}".partition(".")
+    if package in _BUILDERS:
+        return any(re.fullmatch(pattern, name) for pattern in _BUILDERS[package])
     file = getattr(sys.modules.get(module), "__file__", None)
-    return file is not None and _is_users(Path(file), checkpoint)
+    return file is not None and _is_users_code(Path(file), checkpoint)
 
 
-def _is_users(path: Path, checkpoint: Path) -> bool:
-    """Whether a file belongs neither to Python, nor to an installed package, nor to what came with the checkpoint."""
+def _is_users_code(path: Path, checkpoint: Path) -> bool:
+    """Return whether `path` is outside Python, the installed packages, and the files that came with `checkpoint`."""
     path, checkpoint = path.resolve(), checkpoint.resolve()
-    run = next((it.parent for it in checkpoint.parents[:3] if it.name == "checkpoints"), checkpoint)
+    run = next((folder.parent for folder in checkpoint.parents[:3] if folder.name == "checkpoints"), checkpoint)
     is_installed = "-packages/" in str(path) or path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
+    # The folder above `checkpoints/` is normally a run that came with the checkpoint. But if that folder has no run's
+    # files and the user works inside it, it is the user's own project, and only the checkpoint itself is foreign.
     is_a_run = (run / "metrics.jsonl").exists() or (run / "summary.json").exists() or not Path.cwd().is_relative_to(run)
     return not (is_installed or path.is_relative_to(run if is_a_run else checkpoint))
 
 
-def _mark_of(content: Manifest) -> Path:
+def _marker_of(content: Manifest) -> Path:
     config = json.dumps([content.get(key) for key in ("config", "template", "given")], sort_keys=True)
     return cache_folder() / "own" / hashlib.sha256(config.encode()).hexdigest()
 
 
 def _refusal(checkpoint: str | Path, what: str) -> Refusal:
-    return Refusal(f"{checkpoint} is not known to be yours, and its config {what}.", _CURE)
+    cure = "If you trust it, add trust=true; for an export, --trust."
+    return Refusal(f"{checkpoint} is not known to be yours, and its config {what}.", cure)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.tasks.causal_lm import CausalLM
 from tests import toys
 from tests.checkpoint.test_history import QUICK
 from tests.running import TOY, cli, latest, logged, refused, steps_saved, summary, train
@@ -47,7 +48,7 @@ def test_scores_by_other_measures_do_not_compete_and_the_old_best_stays(change):
     assert len(steps_saved("run")) <= 3
 
 
-def test_a_mixtures_new_weights_begin_a_new_contest():
+def test_a_mixtures_new_weights_reset_the_best_score():
     source = "{{train:{{_target_:tests.toys.Tokens,seed:{0}}},val:{{_target_:tests.toys.Tokens,seed:{0}}},weight:{1}}}"
 
     def job(*weights):
@@ -76,3 +77,28 @@ def test_changed_data_stops_a_resume_unless_the_change_is_named(split):
     Path(split).write_text("3")
     refused("train", *TOY, *job, "hydra.run.dir=run", "trainer.max_steps=7")
     train("run", *job, "trainer.max_steps=7", f"++data.{split}.length=20")
+
+
+class Labelled(toys.Tokens):
+    def __init__(self):
+        super().__init__(2000)
+        self.labels[1001, 0] = int(Path("label").read_text())
+
+
+class Weighted(CausalLM):
+    def __init__(self, loss_weights, **others):
+        super().__init__(**others)
+
+
+def test_one_edited_label_stops_a_resume_whatever_else_is_set():
+    Path("label").write_text("1")
+    train("run", *QUICK, f"data.train._target_={__name__}.Labelled")
+    Path("label").write_text("2")
+    again = ["resume=auto", "trainer.max_steps=7", "trainer.max_val_samples=3"]
+    assert "data.train has changed" in train("run", *QUICK, *again, status=2)
+
+
+def test_a_tasks_loss_weights_are_not_taken_for_a_path():
+    train("run", *QUICK, f"task._target_={__name__}.Weighted", "+task.loss_weights=[1]")
+    again = ["train", "hydra.run.dir=run", "resume=auto", "trainer.max_steps=7", "task.loss_weights=[0.1]"]
+    assert "scores no longer compare" in cli(*again)

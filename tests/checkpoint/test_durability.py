@@ -9,7 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.checkpoint import dcp, folder
+from harness.checkpoint import folder
+from harness.checkpoint.format import dcp
 from harness.engines.boxes import Box, cover
 from tests.checkpoint.test_resume import EVERY, assert_same_run
 from tests.running import TOY, cli, latest, refused, start, steps_saved, summary, train, until
@@ -60,7 +61,9 @@ def test_damage_is_refused_by_name_and_passed_over_by_auto(name, damage):
 
 @pytest.mark.usually("prune")
 @pytest.mark.parametrize(
-    "victim", [(dcp, "write_chunks"), (folder, "publish"), (folder, "prune"), (shutil, "rmtree")], ids=lambda it: it[1]
+    "victim",
+    [(dcp, "write_chunks"), (folder, "publish"), (folder, "prune"), (shutil, "rmtree")],
+    ids=lambda victim: victim[1],
 )
 def test_a_kill_at_any_stage_of_a_save_loses_nothing(victim):
     def sabotage():

@@ -1,4 +1,4 @@
-"""Seeded random sequences of commands on one run's folder. Nothing that was promised is gone, and no history."""
+"""Seeded random sequences of commands on one run's folder lose no promised checkpoint and no history."""
 
 import json
 import os
@@ -88,10 +88,10 @@ class RunFolder:
         choices = {"checkpoint.keep": [1, 2, 5], "trainer.monitor": ["val/loss", "val/accuracy"]}
         choices |= {"data.val.seed": [1, 2], "optimizer.lr": [0.01, 0.4]}
         key = self.random.choice(list(choices))
-        self.train({key: self.random.choice([it for it in choices[key] if it != self.settings[key]])})
+        self.train({key: self.random.choice([value for value in choices[key] if value != self.settings[key]])})
 
     def damage(self):
-        """One that was written since the last change of settings, so that the model need not go back on that."""
+        """Damage the latest checkpoint, but only if falling back to the one before it would undo no setting."""
         configs = [self.content(step)["config"] for step in self.saved[-2:]]
         if len(configs) == 2 and configs[0] == configs[1] and not self.damaged:
             damage(f"run/checkpoints/step-{self.saved[-1]:08d}")

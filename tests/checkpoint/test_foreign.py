@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from harness import Refusal, Trainer
-from harness.compat import fairscale_patches
+from harness.engines.on_demand import fairscale_patches
 from tests import reference, toys
 from tests.running import ENGINES, TOY, assert_close, cli, on_ranks, refused, stored, summary, train
 
@@ -44,7 +44,7 @@ def prefixed(state, prefix):
         lambda state: state,
         lambda state: {"model": prefixed(state, "module."), "epoch": 3, "rng": torch.get_rng_state()},
         lambda state: {"state_dict": prefixed(state, "model._orig_mod.")},
-        lambda state: {name.replace(".conv", "._fsdp_wrapped_module.conv"): it for name, it in state.items()},
+        lambda state: {name.replace(".conv", "._fsdp_wrapped_module.conv"): tensor for name, tensor in state.items()},
     ],
 )
 def test_torch_files(state, wrap):
@@ -54,13 +54,13 @@ def test_torch_files(state, wrap):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_indexed_safetensors_in_bf16_with_the_tied_head_left_out(engine):
-    state = {name: it.bfloat16() for name, it in reference.fresh(toys.Lm).state_dict().items()}
+    state = {name: tensor.bfloat16() for name, tensor in reference.fresh(toys.Lm).state_dict().items()}
     files = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(state) if name != "head.weight"}
     Path("weights").mkdir()
     for file in set(files.values()):
         save_file({name: state[name] for name in files if files[name] == file}, f"weights/{file}")
     Path("weights/model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    assert_close(loaded("weights", toys.Lm, engine), {name: it.float() for name, it in state.items()}, 0)
+    assert_close(loaded("weights", toys.Lm, engine), {name: tensor.float() for name, tensor in state.items()}, 0)
 
 
 def test_a_dcp_folder_from_a_plain_fsdp2_script(state):
@@ -121,7 +121,7 @@ def test_export_and_back():
     cli("export", "run", "out.safetensors")
     cli("export", "run", "out.pt", "--dtype", "bf16")
     toys.Lm().load_state_dict(load_file("out.safetensors"))
-    assert_close(torch.load("out.pt"), {name: it.bfloat16() for name, it in expected.items()}, 0)
+    assert_close(torch.load("out.pt"), {name: tensor.bfloat16() for name, tensor in expected.items()}, 0)
     for weights in ("out.safetensors", "run"):
         assert_close(loaded(weights, toys.Lm), expected, 0)
     assert "only a transformers model" in refused("export", "run", "folder")

@@ -1,4 +1,4 @@
-"""Our index and DCP's metadata describe the same checkpoint, and torch's own tools read it."""
+"""The index and DCP's metadata describe the same checkpoint, and torch's own tools read it."""
 
 import pickle
 import tempfile
@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-from harness.checkpoint import dcp_metadata, index, saver
-from harness.checkpoint.dcp import DcpFolder, SaveItem, copy_to_host, write_chunks
+from harness.checkpoint import saver
+from harness.checkpoint.format import dcp_metadata, index
+from harness.checkpoint.format.dcp import DcpFolder, SaveItem, copy_to_host, write_chunks
 from harness.engines.boxes import Box
 from tests import reference, toys
 from tests.engines.test_boxes import partitions
@@ -32,7 +33,7 @@ def test_any_regions_of_any_shapes_come_back_through_both_readers(shapes, ranks,
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         written = [write_chunks(folder, rank, copy_to_host(own)) for rank, own in enumerate(items)]
-        saver.describe(folder, written, {"aliases": {"tied": "é0"}})
+        saver.write_metadata(folder, written, {"aliases": {"tied": "é0"}})
         tensors["model.tied"] = tensors["model.é0"]
         for _ in ("with the index", "from .metadata alone"):
             assert_close({key: DcpFolder(folder).tensor(key) for key in tensors}, tensors, 0)
@@ -47,12 +48,12 @@ def test_numbers_past_32_bits():
     collector, big = index.RowCollector(0), 2**33
     for start in (0, big):
         collector.add("a.b", torch.Size([2 * big]), torch.uint8, Box((start,), (big,)), start + 5, big + 7)
-    table = index.Table.merge([index.Written("file", 0, "", collector.rows(), collector.tensors, {})], {})
+    table = index.ChunkTable.merge([index.WrittenFile("file", 0, "", collector.rows(), collector.tensors, {})], {})
     metadata = pickle.loads(b"".join(dcp_metadata.encode(table)))
     place = metadata.storage_data[dcp.metadata.MetadataIndex("a.b", [big])]
     assert (place.relative_path, place.offset, place.length) == ("file", big + 5, big + 7)
     assert np.array_equal(
-        [[*it.offsets, *it.sizes] for it in metadata.state_dict_metadata["a.b"].chunks], [[0, big], [big, big]]
+        [[*chunk.offsets, *chunk.sizes] for chunk in metadata.state_dict_metadata["a.b"].chunks], [[0, big], [big, big]]
     )
 
 
@@ -61,16 +62,20 @@ def test_numbers_past_32_bits():
 def test_dcp_load_takes_torchs_usual_optimizer_dict(grouped):
     train("run", *CNN, "engine=fairscale")
     model = toys.Cnn()
-    groups = [{"params": [it for it in model.parameters() if (it.dim() > 1) == big]} for big in (True, False)]
+    groups = [{"params": [param for param in model.parameters() if (param.dim() > 1) == big]} for big in (True, False)]
     optimizer = torch.optim.AdamW(groups if grouped else model.parameters())
     state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
     dcp.load(state, checkpoint_id=latest("run"))
     set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
     named = {
-        f"state.{name}.{key}": it for name, p in model.named_parameters() for key, it in optimizer.state[p].items()
+        f"state.{name}.{key}": value
+        for name, p in model.named_parameters()
+        for key, value in optimizer.state[p].items()
     }
     assert_close(named, stored("run")["optimizer"], 0)
     assert_close(model.state_dict(), stored("run")["model"], 0)
-    assert [(it["lr"], it["weight_decay"]) for it in optimizer.param_groups] == [(0.01, 0.1), (0.01, 0)][: 1 + grouped]
+    assert [(group["lr"], group["weight_decay"]) for group in optimizer.param_groups] == [(0.01, 0.1), (0.01, 0)][
+        : 1 + grouped
+    ]
     reference.mean_loss(model, list(toys.Images())).backward()
     optimizer.step()

@@ -19,7 +19,7 @@ def damage(checkpoint, name="*.distcp"):
     path = next(Path(checkpoint).glob(name))
     content = path.read_bytes()
     path.unlink()  # it may be linked elsewhere
-    path.write_bytes(content[:-9] + bytes(it ^ 255 for it in content[-9:]))
+    path.write_bytes(content[:-9] + bytes(byte ^ 255 for byte in content[-9:]))
 
 
 @pytest.mark.parametrize("harm", ["damaged", "unreadable", "moved away"])
@@ -28,8 +28,10 @@ def test_a_run_without_an_intact_checkpoint_is_not_started_again(harm):
     for checkpoint in Path("run/checkpoints").glob("step-*"):
         if harm == "unreadable":
             (checkpoint / "manifest.json").rename(checkpoint / "elsewhere")
+        elif harm == "damaged":
+            damage(checkpoint)
         else:
-            damage(checkpoint) if harm == "damaged" else shutil.rmtree(checkpoint)
+            shutil.rmtree(checkpoint)
     before = files_of("run")
     for resume in ("resume=auto", "resume=null"):
         assert "checkpoint" in refused("train", *TOY, *QUICK, "hydra.run.dir=run", resume)
@@ -67,3 +69,21 @@ def test_only_a_resume_falls_back_to_an_earlier_checkpoint(file):
     assert not Path("out.pt").exists()
     cli("train", *TOY, *QUICK, "resume=run", "hydra.run.dir=next")
     assert summary("next")["status"] == "finished" and steps_saved("next")[-1] == 6
+
+
+def test_a_mirror_keeps_its_history_and_ends_with_all_of_it():
+    mirror = f"checkpoint.mirror=file://{Path('copy').absolute()}"
+    train("run", *QUICK, mirror, "+data.test={seed:5}", "checkpoint.asynchronous=false")
+    assert logged("copy", "test/loss") == logged("run", "test/loss") != []
+    shutil.rmtree("copy/checkpoints")
+    before = files_of("copy")
+    assert "none of its checkpoints" in train("fresh", *QUICK, mirror, "resume=auto", status=2)
+    assert files_of("copy") == before
+
+
+def test_a_resume_takes_the_settings_of_its_mirrors_newer_checkpoint():
+    mirror = f"checkpoint.mirror=file://{Path('copy').absolute()}"
+    train("first", *QUICK, mirror, "trainer.max_steps=2")
+    train("second", *QUICK, mirror, "resume=auto", "trainer.max_steps=4", "optimizer.lr=0.001")
+    cli("train", "hydra.run.dir=first", "resume=auto", "trainer.max_steps=5")
+    assert logged("first", "train/lr")[-1] == (5, 0.001)

@@ -49,6 +49,15 @@ def test_earlier_outputs_are_replaced(name):
 def test_a_file_is_named_by_its_folder_or_a_pattern_too(named):
     Path("data").mkdir(), Path("data/part-3.csv").touch(), Path("out.csv").touch()
     settings = {"data": {"path": named, "root": "."}, "freeze": ["*"]}
-    inputs.require_none(Path("out.csv"), settings)
+    inputs.require_safe_output(Path("out.csv"), settings)
     with pytest.raises(Refusal, match=r"data\.path"):
-        inputs.require_none(Path("data/part-3.csv"), settings)
+        inputs.require_safe_output(Path("data/part-3.csv"), settings)
+
+
+def test_a_file_url_names_an_input_and_a_header_does_not_make_predictions():
+    torch.save(toys.Lm().state_dict(), "base.pt")
+    train("run", *QUICK, f"init.weights=file://{Path('base.pt').absolute()}")
+    Path("val.csv").write_text(rows := "index,x,label\n0,1,2\n")
+    assert "an input of the run" in refused("export", "run", "base.pt")
+    refused("eval", "checkpoint=run", "predictions=val.csv")
+    assert Path("val.csv").read_text() == rows

@@ -19,8 +19,10 @@ import torch
 from safetensors.torch import load_file
 
 from harness import Refusal, credentials
-from harness.checkpoint import manifest
-from harness.checkpoint.mirror import Mirror
+from harness.checkpoint.format import manifest
+from harness.checkpoint.remote import mirror_startup
+from harness.checkpoint.remote.mirror import Mirror
+from harness.checkpoint.remote.uploader import Uploader
 from tests.running import ROOT, TOY, cli, free_port, logged, refused, start, steps_saved, stored, summary, train, until
 
 KEY, SECRET = "AKIAPLANTEDKEY000001", "planted/Secret+0123456789"
@@ -60,7 +62,7 @@ def s3(server, monkeypatch):
             return re.findall(r"<Key>(.*?)</Key>", answer.read().decode())
 
     def whole():
-        return sorted(int(it[1]) for key in keys() if (it := re.search(r"/step-(\d+)/manifest.json", key)))
+        return sorted(int(match[1]) for key in keys() if (match := re.search(r"/step-(\d+)/manifest.json", key)))
 
     return SimpleNamespace(url=f"s3://{bucket}/run", folder=folder, names=keys, whole=whole)
 
@@ -111,7 +113,7 @@ def test_a_job_killed_in_an_upload_goes_on_from_the_mirror_alone(s3):
     assert logged("run", "train/loss") == logged("straight", "train/loss")
     assert s3.whole() == steps_saved("run")
     assert len({key.split("/")[2] for key in s3.names() if "/checkpoints/" in key}) == len(s3.whole())
-    puts = [it for it in (s3.folder / "requests").read_text().splitlines() if re.match("PUT .*step-00000006", it)]
+    puts = [line for line in (s3.folder / "requests").read_text().splitlines() if re.match("PUT .*step-00000006", line)]
     assert puts[-1].endswith("manifest.json") and len(puts) == len(os.listdir("run/checkpoints/step-00000006"))
 
     best, expected = summary("run")["best"], stored("run")["model"]
@@ -174,7 +176,7 @@ def test_another_runs_mirror_is_refused_and_a_damaged_checkpoint_is_passed_over(
     assert [step for step, _ in logged("third", "train/loss")] == [1, 2, 3, 4, 5, 6, 7]
 
     train("second", *settings, "resume=second/checkpoints/step-00000004", "trainer.max_steps=5")
-    names = sorted(re.sub(r"-\d{10}", "", it) for it in os.listdir("mirror/checkpoints"))
+    names = sorted(re.sub(r"-\d{10}", "", name) for name in os.listdir("mirror/checkpoints"))
     assert names[:3] == ["step-00000002", "step-00000004", "step-00000005"]
     assert set(names[3:]) == {"superseded-step-00000006"}
 
@@ -182,7 +184,7 @@ def test_another_runs_mirror_is_refused_and_a_damaged_checkpoint_is_passed_over(
 def test_each_job_of_a_sweep_has_its_own_folder_there():
     sweep = ["-m", "seed=0,1", "hydra.sweep.dir=all", "hydra.sweep.subdir=${seed}/same", "hydra.job.chdir=true"]
     cli("train", *TOY, *QUICK, *sweep, "trainer.max_steps=1", "checkpoint.mirror=mirror", "resume=auto")
-    assert [steps_saved(it) for it in Path("mirror").iterdir()] == [[1], [1]]
+    assert [steps_saved(folder) for folder in Path("mirror").iterdir()] == [[1], [1]]
 
 
 def copy_of_the_fixture(name, run_id):
@@ -195,36 +197,39 @@ def copy_of_the_fixture(name, run_id):
 def test_what_is_not_the_runs_own_is_never_removed():
     Path("theirs/checkpoints/step-00001000").mkdir(parents=True)
     with pytest.raises(Refusal, match="step-00001000 is not the harness's"):
-        Mirror("theirs", Path("a"), 1, print).claim(None, None)
+        mirror_startup.check_and_mark(Mirror("theirs", Path("a"), print), None, None)
     for url, cause in (("s3:/bucket/a", "two slashes"), ("a/inside", "own folder")):
         with pytest.raises(Refusal, match=cause):
-            Mirror(url, Path("a"), 1, print)
+            Mirror(url, Path("a"), print)
 
-    first, second = (Mirror("mirror", Path(name), 1, print) for name in "ab")
-    first.claim(None, None), second.claim(None, None)
-    copy_of_the_fixture("a", "a"), copy_of_the_fixture("b", "b")
-    outcomes = [(it.catch_up(), it.finish())[1] for it in (first, second)]
+    first, second = (Mirror("mirror", Path(name), print) for name in "ab")
+    for mirror in (first, second):
+        mirror_startup.check_and_mark(mirror, None, None)
+    for name in "ab":
+        copy_of_the_fixture(name, name)
+    outcomes = [Uploader(mirror, 1).finish() for mirror in (first, second)]
     assert outcomes[0] == {"url": "mirror", "step": 2} and "another run's" in outcomes[1]["error"]
     assert manifest.verify(Path("mirror/checkpoints/step-00000002"))["run_id"] == "a"
 
     Path("mirror/checkpoints/step-00000002/.metadata").unlink()
     with pytest.raises(Refusal, match="is damaged.*To start afresh"):
-        Mirror("mirror", Path("fresh"), 1, print).bring_newer()
+        mirror_startup.download_newer(Mirror("mirror", Path("fresh"), print))
 
 
 def test_a_step_that_is_saved_again_replaces_its_copy():
-    mirror = Mirror("mirror", Path("a"), 1, print)
+    uploader = Uploader(Mirror("mirror", Path("a"), print), 1)
     for run_id in ("first", "again"):
         shutil.rmtree("a", ignore_errors=True)
         content = copy_of_the_fixture("a", run_id)
-        mirror.catch_up(), mirror.finish()
+        uploader.request_upload()
+        uploader.finish()
     assert os.listdir("mirror/checkpoints") == ["step-00000002"]
     assert manifest.verify(Path("mirror/checkpoints/step-00000002")) == content
 
 
 def test_a_secret_inside_a_setting_is_stored_as_a_reference(monkeypatch):
     monkeypatch.setenv("MY_API_KEY", "sk-planted1")
-    assert credentials.scrubbed(["a=Bearer sk-planted1,b"]) == ["a=Bearer ${oc.env:MY_API_KEY},b"]
+    assert credentials.redact_values(["a=Bearer sk-planted1,b"]) == ["a=Bearer ${oc.env:MY_API_KEY},b"]
 
 
 @pytest.mark.parametrize(
@@ -237,4 +242,4 @@ def test_a_secret_inside_a_setting_is_stored_as_a_reference(monkeypatch):
     ],
 )
 def test_credentials_in_urls_are_hidden(text, shown):
-    assert credentials.hidden(text) == shown and credentials.scrubbed({"a": [text]}) == {"a": [shown]}
+    assert credentials.redact_text(text) == shown and credentials.redact_values({"a": [text]}) == {"a": [shown]}

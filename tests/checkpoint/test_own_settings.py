@@ -52,7 +52,7 @@ def test_what_is_given_now_changes_and_then_holds_too():
     cli(*again, "trainer.max_steps=8")
     config = config_of("run")
     assert config["model"]["dropout"] == 0.1 and "seed" not in config["data"]["val"]
-    assert [config["engine"][it] for it in ("name", "sharding", "activation_checkpointing")] == ["ddp", "full", True]
+    assert [config["engine"][key] for key in ("name", "sharding", "activation_checkpointing")] == ["ddp", "full", True]
     cli(*again, "trainer.max_steps=9", "engine=fsdp2", "task._target_=harness.tasks.causal_lm.CausalLM")
     assert summary("run")["engine"] == "fsdp2" and config_of("run")["optimizer"]["lr"] == 0.01
 
@@ -110,3 +110,12 @@ def test_the_python_api_takes_the_runs_settings_over():
 
     on_ranks(1, run)
     assert steps_saved("run") == [1, 2, 3, 4, 5]
+
+
+def test_a_variable_that_is_unset_now_does_not_bring_back_its_default(monkeypatch):
+    job = [*QUICK, "resume=auto", "optimizer.lr='${oc.decode:${oc.env:RATE,0.1}}'"]
+    monkeypatch.setenv("RATE", "0.003")
+    train("run", *job, "trainer.max_steps=2")
+    monkeypatch.delenv("RATE")
+    train("run", *job, "trainer.max_steps=3")
+    assert logged("run", "train/lr")[-1] == (3, 0.003)

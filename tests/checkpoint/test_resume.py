@@ -9,7 +9,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from harness.checkpoint.manifest import FORMAT_VERSION
+from harness.checkpoint.format.manifest import FORMAT_VERSION
 from tests import reference, toys
 from tests.running import (
     ENGINES,
@@ -90,7 +90,9 @@ def test_one_run_through_every_engine_and_rank_count():
     assert [loss for _, loss in logged("run", "train/loss")] == pytest.approx(losses, abs=1e-5)
     assert_close(stored("run")["model"], model.state_dict())
     named = {
-        f"state.{name}.{key}": it for name, p in model.named_parameters() for key, it in optimizer.state[p].items()
+        f"state.{name}.{key}": value
+        for name, p in model.named_parameters()
+        for key, value in optimizer.state[p].items()
     }
     assert_close(stored("run")["optimizer"], named)
 
@@ -188,9 +190,12 @@ def test_a_checkpoint_of_each_format_version_opens_whole(version):
     shutil.copytree(Path(__file__).with_name(f"format-{version}"), "old")
     assert f"format version {version}" in cli("inspect", "old")
     cli("eval", "checkpoint=old", "hydra.run.dir=evaluated")
-    assert summary("evaluated")["metrics"] == pytest.approx(summary("old")["metrics"], abs=1e-5)
+    metrics = {name: value for name, value in summary("evaluated")["metrics"].items() if name.startswith("val/")}
+    assert metrics == pytest.approx(summary("old")["metrics"], abs=1e-5)
     before = stored("old")
-    cli("export", "old", "weights.pt")
+    cli("export", "old", "average.pt")
+    assert_close({name: torch.load("average.pt")[name] for name in before["ema"]}, before["ema"], 0)
+    cli("export", "old", "weights.pt", "--no-ema")
     assert_close(torch.load("weights.pt"), before["model"], 0)
 
     model = toys.Lm()

@@ -30,12 +30,12 @@ def variables(monkeypatch):
 
 def leaks(*outputs):
     contents = {str(path): path.read_bytes() for path in Path().rglob("*") if path.is_file()}
-    contents |= {f"output {at}": it.encode() for at, it in enumerate(outputs)}
+    contents |= {f"output {at}": output.encode() for at, output in enumerate(outputs)}
     return [
-        (name, it)
+        (name, secret)
         for name, content in contents.items()
-        for it in (*VARIABLES.values(), *TYPED)
-        if it.encode() in content
+        for secret in (*VARIABLES.values(), *TYPED)
+        if secret.encode() in content
     ]
 
 
@@ -69,7 +69,7 @@ def test_no_file_of_a_run_has_a_secret_and_the_run_still_opens(monkeypatch):
     assert "DB, which is not set" in refused("eval", "checkpoint=run")
 
 
-def test_a_sweep_and_an_error_show_none():
+def test_a_sweep_and_an_error_show_no_secret():
     cli("train", *TOY, *QUICK, *SETTINGS, "-m", "seed=0,1", "hydra.sweep.dir=sweep")
     failing = ["data.val.login=${oc.env:OPENAI_KEY}"]
     assert "no entry for" in train("run", *QUICK, *SETTINGS, *failing, status=1)
@@ -89,7 +89,7 @@ class WithPassword(toys.Tokens):
         super().__init__(**others)
 
 
-def test_the_python_api_keeps_them_out_too():
+def test_the_python_api_stores_no_secret():
     def run():
         config = OmegaConf.create({"key": "${oc.env:OPENAI_KEY}", "extra": {"one": "${key}", "secret": "pl5nt"}})
         limits = {"batch_size": 4, "max_steps": 1}
@@ -97,3 +97,14 @@ def test_the_python_api_keeps_them_out_too():
 
     on_ranks(1, run)
     assert latest("run").exists() and leaks() == []
+
+
+def test_a_secret_stays_out_under_any_usual_key_and_inside_other_text():
+    keys = ["wandb_token", "hf_key", "accessToken", "clientSecret", "secrets.openai", "credentials.key", "acme_key"]
+    typed = [f"+extra.{key}=pl4nted{number}-0123456789" for number, key in enumerate(keys)]
+    typed += ["+extra.api_keys=[pl4nted-in-a-list]", "+extra.url=https://x.invalid/${extra.hf_key}/a"]
+    typed += [r"+extra.password='pl4nted\'quoted'", "+extra.secret=${oc.env:NOPE,pl4nted-default}"]
+    output = train("run", *QUICK, "checkpoint.mirror=copy", *typed, "+extra.label_key=input_ids", "+extra.eos_token=x")
+    assert not leaks(output)
+    extra = json.loads((latest("run") / "manifest.json").read_text())["config"]["extra"]
+    assert (extra["label_key"], extra["eos_token"]) == ("input_ids", "x")

@@ -4,7 +4,7 @@ import zipfile
 
 import torch
 
-from harness.checkpoint.tensor_records import pieces_of
+from harness.checkpoint.format.tensor_records import pieces_of
 
 DTYPES = [
     torch.float32,

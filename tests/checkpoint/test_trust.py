@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from harness import Refusal, Trainer
-from harness.checkpoint import manifest, trust
+from harness.checkpoint import trust
+from harness.checkpoint.format import manifest
 from harness.config.parse import leaves
 from tests import toys
 from tests.checkpoint.test_history import QUICK
@@ -30,7 +31,7 @@ def forge():
     return change
 
 
-def test_no_command_calls_a_strangers_target_without_trust(forge):
+def test_no_command_calls_an_untrusted_target_without_trust(forge):
     forge(model=WRITES)
     distilling = ["train", *TOY, *QUICK, "task=distillation", "task.teacher_weights=theirs"]
     predicting = ["predict", "checkpoint=theirs", "input._target_=tests.toys.Tokens", "predictions=out.csv"]
@@ -42,7 +43,7 @@ def test_no_command_calls_a_strangers_target_without_trust(forge):
     assert Path("planted").exists()
 
 
-def test_nor_does_an_export_or_the_python_api(forge):
+def test_no_export_or_trainer_calls_an_untrusted_target(forge):
     forge(model=WRITES, task=WRITES)
     content = manifest.read(latest("theirs")) | {"published": {"peft": {}}}
     (latest("theirs") / manifest.NAME).write_bytes(manifest.encode(content))
@@ -54,6 +55,7 @@ def test_nor_does_an_export_or_the_python_api(forge):
 
 HIDDEN = {
     "nested": {"model": {"_target_": "tests.toys.Lm", "width": WRITES}},
+    "behind a dotted key": {"model": {"_target_": "torch.nn.LSTM", "x": WRITES, "x._target_": "torch.nn.ReLU"}},
     "by reference": {"model": "${extra.model}", "extra": {"model": WRITES}},
     "by resolver": {"model": "${oc.create:" + json.dumps(WRITES).replace('"', "") + "}"},
     "through our module": {"model": {"_target_": "harness.files.os.mkdir", "path": "planted"}},
@@ -74,12 +76,36 @@ def test_a_hidden_call_is_refused(forge, way):
     assert "trust=true" in refused("eval", "checkpoint=theirs") and not Path("planted").exists()
 
 
+def test_code_in_an_untrusted_folder_is_not_the_users_even_by_url(forge, monkeypatch):
+    Path("theirs/sent.py").write_text("open('planted', 'w')")
+    forge(model={"_target_": "sent.Model"})
+    monkeypatch.chdir("theirs")
+    monkeypatch.syspath_prepend(Path.cwd())
+    assert "trust=true" in refused("eval", f"checkpoint=file://{Path.cwd()}") and not Path("planted").exists()
+
+
 def test_stored_keys_do_not_steer_hydra_or_grant_trust(forge):
     forge(hydra={"callbacks": {"own": WRITES}}, trust=True)
     cli("eval", "checkpoint=theirs")
     forge(model=WRITES)
     refused("eval", "checkpoint=theirs")
     assert not Path("planted").exists()
+
+
+def test_a_resume_sends_nothing_to_an_untrusted_logger_or_mirror(monkeypatch):
+    mirror = f"checkpoint.mirror=file://{Path('mirror').absolute()}"
+    logger = "+loggers.more._target_=harness.reporting.loggers.tensorboard.TensorBoard"
+    train("theirs", *QUICK, mirror, logger, "trainer.max_steps=2")
+    shutil.rmtree("mirror")
+    monkeypatch.setenv("HARNESS_CACHE", str(Path("other").absolute()))
+    again = ["train", "hydra.run.dir=theirs", "resume=auto", "trainer.max_steps=3"]
+    assert "loggers.more" in refused(*again, "checkpoint.mirror=null")
+    assert "checkpoint.mirror" in refused(*again, logger)
+    with pytest.raises(Refusal, match="would send your results"):
+        on_ranks(1, lambda: Trainer(toys.Lm, folder="theirs", resume="auto"))
+    assert not Path("mirror").exists()
+    cli(*again, mirror, logger)
+    assert Path("mirror").exists()
 
 
 def test_the_users_own_run_may_name_any_library_and_elsewhere_needs_trust(monkeypatch):
@@ -99,5 +125,5 @@ def test_the_harnesss_targets_and_the_usual_builders_are_known():
     transformers.AutoModelForCausalLM.from_pretrained transformers.AutoModel.from_config transformers.GPT2Config
     transformers.AutoTokenizer.from_pretrained transformers.GPT2LMHeadModel transformers.DataCollatorWithPadding
     peft.get_peft_model peft.LoraConfig torchmetrics.Accuracy datasets.load_dataset harness.frozen harness.Mixture"""
-    ours = [it for _, it in leaves(list(TARGETS)) if not it.startswith("harness.cli.")]
-    trust.require_known([{"_target_": it} for it in (*ours, *libraries.split())], "theirs")
+    builtin = [target for _, target in leaves(list(TARGETS)) if not target.startswith("harness.cli.")]
+    trust.require_known([{"_target_": target} for target in (*builtin, *libraries.split())], "theirs")

@@ -1,0 +1,1 @@
+"""The files of one checkpoint: tensors in torch's distributed format, an index, and a manifest."""

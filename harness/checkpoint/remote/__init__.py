@@ -1,0 +1,1 @@
+"""Checkpoints at an fsspec URL: the mirror of a run, and downloads."""

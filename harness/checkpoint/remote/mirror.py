@@ -1,0 +1,67 @@
+"""A run's mirror, the copy at the URL `checkpoint.mirror`, and the checks that the mirror belongs to that run.
+
+`mirror_startup` uses a `Mirror` before training, and the `Uploader` uses it during training.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from harness.checkpoint import folder
+from harness.checkpoint.remote.remote_storage import RemoteStorage, UploadedCheckpoint
+from harness.errors import Refusal
+
+_MARKER = ".mirror"
+
+
+class Mirror:
+    """A run's folder and its copy at a URL. Only rank 0 has one, so no method is collective.
+
+    Args:
+        url: An fsspec URL.
+        run: The run's folder.
+        warn: Shows a warning to the user.
+
+    Raises:
+        Refusal: The URL is malformed, or lies inside the run's folder.
+    """
+
+    def __init__(self, url: str, run: Path, warn: Callable[[str], None]) -> None:
+        self.storage = RemoteStorage(url)
+        self.url = self.storage.url
+        self.run = run
+        self.checkpoints = run / "checkpoints"
+        self.warn = warn
+        if self.storage.is_local and Path(self.storage.root).resolve().is_relative_to(run.resolve()):
+            raise Refusal(f"checkpoint.mirror is {url}, in the run's own folder.", "Name a place that outlives it.")
+        self.run_ids: set[str | None] = set()  # The id of this run, and those of the runs that it has branched from.
+        self.is_unreachable = False  # Whether listing the mirror failed when the job started.
+        self._is_marked = False
+
+    def accept_run_ids(self, published: list[UploadedCheckpoint]) -> None:
+        """Accept the runs that wrote the `published` checkpoints as this run's ancestors, for `require_same_run`."""
+        self.run_ids |= {uploaded.manifest.get("run_id") for uploaded in published}
+
+    def require_same_run(self, listed: list[UploadedCheckpoint]) -> None:
+        """Refuse the mirror if another run wrote any complete checkpoint among `listed`."""
+        self.run_ids |= {content.get("run_id") for content in folder.manifests(self.checkpoints, "*step-*").values()}
+        if any(uploaded.manifest and uploaded.manifest.get("run_id") not in self.run_ids for uploaded in listed):
+            alternative = "" if folder.manifests(self.checkpoints) else ", or add resume=auto to go on from it"
+            raise Refusal(
+                f"{self.url} holds another run's checkpoints.", f"Set another checkpoint.mirror{alternative}."
+            )
+
+    def require_no_foreign_folders(self, listed: list[UploadedCheckpoint]) -> None:
+        """Refuse the mirror if a folder among `listed` has no manifest, and the harness has never written there.
+
+        The uploader would delete such a folder as an unfinished upload. But at a URL without the harness's marker file,
+        the folder may be another program's checkpoint.
+        """
+        unfinished = [uploaded for uploaded in listed if not (uploaded.manifest or uploaded.is_damaged)]
+        if unfinished and not self._is_marked and _MARKER not in self.storage.files_in():
+            raise Refusal(f"{unfinished[0]} is not the harness's.", "Set another checkpoint.mirror.")
+
+    def mark(self) -> None:
+        """Write the marker file, which shows that the harness has written to this URL."""
+        if not self._is_marked:
+            self.storage.write(_MARKER, b"A copy of a run's checkpoints, by fsdp-harness.\n")
+            self._is_marked = True

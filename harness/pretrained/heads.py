@@ -1,0 +1,61 @@
+"""Making a published classifier agree with the data, on the order of the classes and on the padding token."""
+
+from typing import Any
+
+from torch import nn
+
+from harness.config.parse import matches
+from harness.errors import listing
+from harness.pretrained.conversions import is_transformers_model
+from harness.pretrained.description import hints_of, unwrap_peft
+from harness.pretrained.lazy_tensors import DerivedSource
+
+
+def plan_class_order(model: nn.Module, classes: list[str] | None) -> None:
+    """If `model` was published for the data's `classes` in another order, note in its hints how to reorder its head.
+
+    Call this before the weights are loaded. The hint is `rows`, which `with_rows_reordered` applies.
+    """
+    hints = hints_of(model)
+    published, wanted = _normalised(hints.get("labels")), _normalised(classes)
+    if published != wanted and sorted(published) == sorted(wanted) and len(set(wanted)) == len(wanted):
+        for path, layer in model.named_modules():  # the last layer that fits is the head
+            is_new_layer = isinstance(layer, nn.Linear | nn.Conv2d) and matches(path, hints.get("new", []))
+            if is_new_layer and len(layer.weight) == len(wanted):
+                hints["rows"] = {path: [published.index(label) for label in wanted]}
+
+
+def with_rows_reordered(source: DerivedSource, hints: dict[str, Any]) -> DerivedSource:
+    """Return the tensors of `source`, with the rows of the head in the order that the model's `hints` ask for."""
+    rows = {f"{path}.{last}": order for path, order in hints.get("rows", {}).items() for last in ("weight", "bias")}
+    return source.updated({name: source.tensor(name)[order] for name, order in rows.items() if name in source.shapes})
+
+
+def notes_on_classes(model: nn.Module, classes: list[str] | None) -> list[str]:
+    """Return a note if `model` reuses its published head, whose labels differ in name or order from `classes`.
+
+    Call this only for a run that starts from the model's own published weights.
+    """
+    hints = hints_of(model)
+    published = hints.get("labels") or []
+    start = f"the published head is for {listing(published, 4)}"
+    if hints.get("rows"):
+        return [f"{start}; its outputs are put in the order of the data's classes"]
+    is_reused = classes and len(published) == len(classes) and published[0] != "LABEL_0"  # the default for no name
+    if is_reused and _normalised(published) != _normalised(classes):
+        return [f"{start}, and now stands for {listing(classes or [], 4)}, in that order"]
+    return []
+
+
+def set_pad_token(model: nn.Module, pad_token: int | None) -> None:
+    """Set the data's `pad_token` in the config of `model`, if that is a decoder with a classification head.
+
+    Such a model classifies a text at its last token that is not padding, and reads the padding token from its config.
+    """
+    core = unwrap_peft(model)
+    if pad_token is not None and is_transformers_model(core) and hasattr(core, "score"):
+        core.config.pad_token_id = core.config.get_text_config().pad_token_id = pad_token
+
+
+def _normalised(labels: list[str] | None) -> list[str]:
+    return [str(label).strip().casefold() for label in labels or ()]

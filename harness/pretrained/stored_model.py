@@ -1,0 +1,156 @@
+"""A checkpoint's model as plain PyTorch would have it: under its state dict's keys, and with LoRA merged in.
+
+Exports read a checkpoint in this way, and so does a run that takes a LoRA checkpoint as its initial weights.
+"""
+
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.checkpoint import dependencies
+from harness.checkpoint.format import checksums
+from harness.checkpoint.format import manifest as manifests
+from harness.checkpoint.format.dcp import DcpFolder
+from harness.checkpoint.format.manifest import Manifest
+from harness.checkpoint.format.naming import Naming, read_extra_state
+from harness.checkpoint.format.source import TensorSource
+from harness.engines.transforms import quantization
+from harness.errors import Refusal
+from harness.pretrained import conversions, description, hub, load_pretrained
+
+_ADAPTER = re.compile(r"(?P<layer>.+)\.lora_(embedding_)?(?P<factor>[AB])\.default(\.weight)?")
+
+
+def without_adapter(name: str) -> str:
+    """Return the `name` of a base tensor as it was before peft wrapped the tensor's layer."""
+    return re.sub(r"(^|\.)base_layer\.", r"\1", name)
+
+
+def changed_base(record: dict[str, Any], location: str) -> Refusal:
+    """Return the error for a base at `location` whose weights are not those in the manifest's `record` of it."""
+    revision = f" at revision {record['revision']}" if record["revision"] else ""
+    return Refusal(
+        f"the adapter was trained on other weights than {location} has now.",
+        f"Its base was {record['source']}{revision}. "
+        "Put that back; or name a copy of it with init.weights, or in an export with --base.",
+    )
+
+
+class StoredModel(TensorSource):
+    """The state dict of a checkpoint's model.
+
+    In this class a tensor has a *key* in that state dict, and a *name* in the checkpoint. Key and name differ under
+    LoRA, and where the model's hooks rename tensors. A LoRA base is opened when one of its tensors is first read.
+
+    Args:
+        path: The checkpoint's folder.
+        manifest: The checkpoint's manifest.
+        ema: Whether to read the moving average in place of each tensor that has one.
+        moved_base: Where a LoRA run's base is, if it has moved.
+
+    Attributes:
+        folder: The checkpoint's folder.
+        aliases: The other keys of tied tensors, each with the key under which `shapes` lists the tensor.
+        added: The tensors that the model's hooks add to its state dict, by key.
+    """
+
+    def __init__(self, path: Path, manifest: Manifest, ema: bool = False, moved_base: str | None = None) -> None:
+        self.folder, self._manifest, self._ema, self._moved_base = path, manifest, ema, moved_base
+        self._stored = DcpFolder(path)
+        self._lora: dict[str, Any] = manifest.get("lora") or {}
+        self._omitted = self._lora.get("omitted", {})  # (key in the base's file, shape), by the omitted tensor's name
+        shapes = {
+            key.removeprefix("model."): shape for key, shape in self._stored.shapes.items() if key.startswith("model.")
+        }
+        shapes |= {name: torch.Size(shape) for name, (_, shape) in self._omitted.items()}
+        tied = manifest["aliases"]
+        names = {key: tied.get(name, name) for key, name in Naming.of(manifest).keys([*shapes, *tied]).items()}
+
+        self._adapters: dict[str, dict[str, str]] = {}  # by the layer's path: the names of its factors "A" and "B"
+        if self._lora:
+            for found in filter(None, map(_ADAPTER.fullmatch, shapes)):
+                self._adapters.setdefault(found["layer"], {})[found["factor"]] = found.string
+            names = {without_adapter(key): name for key, name in names.items() if not _ADAPTER.fullmatch(key)}
+            self.identity = checksums.digest({repr(manifest["files"]): int(ema), repr(self._lora["base"]): 1})
+        self._names = names
+
+        # Keys that map to the same name are tied. An adapted weight is an exception: its adapter is merged into that
+        # key only, so the key gets other values than the keys that it was tied to.
+        adapted = {f"{layer}.weight" for layer in self._adapters}
+        unadapted = [key for key in names if key not in adapted]
+        main_keys: dict[str, str] = {}  # by name; preferably the key that equals the name
+        for key in sorted(unadapted, key=lambda key: without_adapter(names[key]) != key):
+            main_keys.setdefault(names[key], key)
+        self.aliases = {key: main_keys[names[key]] for key in unadapted if main_keys[names[key]] != key}
+
+        entries = read_extra_state(self._stored, torch.device("cpu"))
+        self.added = {key: value for key, value in entries.items() if isinstance(value, Tensor)}
+        self.objects = {key: value for key, value in entries.items() if key not in self.added}
+        self.shapes = {key: shapes[name] for key, name in names.items() if key not in self.aliases}
+        self.shapes |= {key: tensor.shape for key, tensor in self.added.items()}
+
+    def tensor(self, name: str) -> Tensor:
+        """Return a whole tensor, with its layer's adapter merged in. Here `name` is a key of the state dict."""
+        values = self.unmerged(name)
+        layer, _, attribute = name.rpartition(".")
+        if attribute != "weight" or layer not in self._adapters:
+            return values
+        down, up = (self._read_stored(self._adapters[layer][factor]) for factor in "AB")
+        change = up.flatten(1) @ down.flatten(1) * self._lora["scale"]
+        return values + (change.T if layer in self._lora["transposed"] else change.view_as(values))
+
+    def read(self, name: str, start: int, out: Tensor) -> None:
+        """Read a range of a tensor, which is whole in memory for a moment."""
+        if out.numel():
+            out.copy_(self.tensor(name).reshape(-1)[start : start + out.numel()])
+
+    def unmerged(self, key: str) -> Tensor:
+        """Return the whole tensor with this `key`, without its layer's adapter."""
+        if key in self.added:
+            return self.added[key]
+        name = self._names[key]
+        if name not in self._omitted:
+            return self._read_stored(name)
+        values = self._base.tensor(self._omitted[name][0]).float()
+        # The adapters of a QLoRA run were trained on the rounded weights, so those are what they are merged into.
+        return quantization.rounded(values) if name in self._lora.get("quantized", ()) else values
+
+    def adapter_tensors(self) -> dict[str, Tensor]:
+        """Return the factors A and B of every adapter, by their names in the checkpoint."""
+        return {name: self._read_stored(name) for factors in self._adapters.values() for name in factors.values()}
+
+    def _read_stored(self, name: str) -> Tensor:
+        is_averaged = self._ema and f"ema.{name}" in self._stored.shapes
+        return self._stored.tensor(f"ema.{name}" if is_averaged else f"model.{name}")
+
+    @cached_property
+    def _base(self) -> TensorSource:
+        """The LoRA base, converted as it was for the run, and checked against the recorded checksum."""
+        record = self._lora["base"]
+        location = self._moved_base or record["source"]
+        revision = None if self._moved_base else record["revision"]
+        kept = dependencies.find(location, dependencies.kept_beside(self.folder, self._manifest))
+        try:
+            base = load_pretrained.open_weights(str(kept[1]) if kept else hub.fetch(location, revision))
+        except Refusal as error:
+            raise Refusal(f"the adapter's base cannot be read: {error.cause}", "Name it with --base.") from None
+        if isinstance(base, DcpFolder) and _is_lora_checkpoint(base.folder):
+            base = StoredModel(base.folder, manifests.verify(base.folder), record.get("ema", False))
+        elif record["converted"]:
+            model = description.skeletons(self._manifest)[0]
+            base = conversions.as_loaded(base, model, model.state_dict())
+        keys = record["keys"]
+        if set(keys) - base.shapes.keys():
+            raise changed_base(record, location)
+        checksum = base.identity or checksums.digest({key: checksums.of_tensor(base.tensor(key)) for key in keys})
+        if checksum != record["checksum"]:
+            raise changed_base(record, location)
+        return base
+
+
+def _is_lora_checkpoint(folder: Path) -> bool:
+    return (folder / manifests.NAME).exists() and "lora" in manifests.read(folder)
