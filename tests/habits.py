@@ -22,7 +22,7 @@ class Block(nn.Module):
 
 
 class Net(nn.Module):
-    """Its `extra` is added to the task's loss."""
+    """The base of the models here. The task adds `extra` to the loss."""
 
     block = Block
     extra = 0.0
@@ -67,7 +67,9 @@ class Penalised(Net):
     def body(self, x):
         first = next(self.parameters())
         assert first.device == x.device and first.shape == (11, WIDTH)
-        self.extra = 0.01 * sum(it.float().square().sum() for name, it in self.named_parameters() if "bias" not in name)
+        self.extra = 0.01 * sum(
+            weight.float().square().sum() for name, weight in self.named_parameters() if "bias" not in name
+        )
         return super().body(x)
 
 
@@ -79,7 +81,9 @@ class KeepsAList(Net):
         self.held[0].sign_of_penalty = -1
 
     def body(self, x):
-        self.extra = sum(self.strength[it] * getattr(it, "sign_of_penalty", 1) * it.abs().sum() for it in self.held)
+        self.extra = sum(
+            self.strength[weight] * getattr(weight, "sign_of_penalty", 1) * weight.abs().sum() for weight in self.held
+        )
         return super().body(x)
 
 
@@ -174,7 +178,7 @@ class ReturnsAView(Net):
 
 
 class MadeViews(Net):
-    """They follow the weights, on the CPU."""
+    """The constructor makes views of weights, which must follow the weights on the CPU."""
 
     def __init__(self):
         super().__init__()
@@ -239,7 +243,7 @@ class MomentumTeacher(Net):
 
 
 class SwapsItsWeights(Net):
-    """As binary networks do: rounded weights for the forward, and the real ones again for the update."""
+    """Uses rounded weights in the forward and restores the real ones for the update, as binary networks do."""
 
     class block(Block):
         def forward(self, x):
@@ -271,7 +275,7 @@ class KeepsItsStateDicts(Net):
 
 
 class MergesForEvaluation(Net):
-    """As adapters do: one weight when the mode is set, and another in the first forward after that."""
+    """Like an adapter, changes one weight when the mode is set, and another in the first forward after that."""
 
     class block(Block):
         is_merged = False
@@ -325,7 +329,7 @@ class Thaws(Net):
 
 
 class Experts(Net):
-    """A sample goes to one expert, or to none. So a rank may have no use for some, and on one step all ranks."""
+    """A sample goes to one expert, or to none. So some experts are unused on one rank, or in some step on all."""
 
     def body(self, x):
         out = x.clone()
@@ -336,7 +340,7 @@ class Experts(Net):
 
 
 class CountsItsExperts(Experts):
-    """It has collective calls of its own, between units that not all ranks run."""
+    """Makes collective calls of its own, between units that not all ranks run."""
 
     def body(self, x):
         for _ in range(2):
@@ -369,7 +373,7 @@ class TrainsOnlyExperts(Experts):
         self.head.requires_grad_(False)
 
 
-# Autograd is whole.
+# All of autograd works.
 
 
 class Checkpoints(Net):
@@ -461,7 +465,9 @@ class LearnsToLearn(Net):
         weights = dict(block.named_parameters())
         for row in self.blocks[0](x):
             slopes = torch.autograd.grad(block(row).square().mean(), list(weights.values()), create_graph=True)
-            adapted = {name: it - 0.1 * slope for (name, it), slope in zip(weights.items(), slopes, strict=True)}
+            adapted = {
+                name: weight - 0.1 * slope for (name, weight), slope in zip(weights.items(), slopes, strict=True)
+            }
             rows.append(torch.func.functional_call(block, adapted, row))
         return self.blocks[2](torch.stack(rows))
 

@@ -1,7 +1,7 @@
-"""The private names of torch that it takes to change a parameter's values and keep the parameter itself."""
+"""The private names of torch with which the engines swap a Parameter's values and keep the Parameter object."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -12,23 +12,23 @@ from harness.compat.torch_names import disable_dispatch_modes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-no_torch_function: Any = torch._C.DisableTorchFunctionSubclass  # a context in which subclasses intercept nothing
-version_kept: Any = torch.autograd._unsafe_preserve_version_counter  # a context that hides changes from autograd
-graph_task_id: Callable[[], int] = torch._C._current_graph_task_id  # of the backward that is running, or -1
-in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active  # such as vmap or func.grad
-storage_users: Callable[[int], int] = torch._C._storage_Use_Count  # how many tensors share the storage with this id
+no_torch_function: Any = torch._C.DisableTorchFunctionSubclass  # a context in which tensor subclasses intercept nothing
+preserve_version: Any = torch.autograd._unsafe_preserve_version_counter  # a context that hides writes from autograd
+graph_task_id: Callable[[], int] = torch._C._current_graph_task_id  # the id of the running backward, or -1
+in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active  # inside vmap, func.grad and the like
+storage_use_count: Callable[[int], int] = torch._C._storage_Use_Count  # the reference count of the storage with this id
 storage_id_of: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 
-# The same as `.data` and `._version`, whatever a subclass makes of them.
+# Access to `.data` and `._version` that bypasses a subclass's overrides of those properties.
 get_data: Callable[[Tensor], Tensor] = Tensor.data.__get__  # type: ignore[attr-defined]
 set_data: Callable[[Tensor, Tensor], None] = Tensor.data.__set__  # type: ignore[attr-defined]
 version_of: Callable[[Tensor], int] = Tensor._version.__get__  # type: ignore[attr-defined]
-# What `register_hook` and `register_post_accumulate_grad_hook` have filled: each a live dict, or None.
+# A tensor's two live dicts of hooks, from `register_hook` and `register_post_accumulate_grad_hook`. Either may be None.
 hook_tables: Callable[[Tensor], tuple[Any, Any]] = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def adopt_hooks(parameter: Tensor, tables: tuple[Any, Any]) -> None:
-    """Give a parameter these `hook_tables`. The handles that remove hooks from them still work."""
+    """Give `parameter` the `tables` that `hook_tables` returned for another tensor. The hooks' handles still work."""
     if tables[0] is not None:
         parameter._backward_hooks = tables[0]
     if tables[1] is not None:
@@ -36,7 +36,7 @@ def adopt_hooks(parameter: Tensor, tables: tuple[Any, Any]) -> None:
 
 
 def repoint(parameter: Tensor, values: Tensor) -> None:
-    """`parameter.data = values`, which torch itself refuses to or from the meta device."""
+    """Set `parameter.data` to `values`, even to or from the meta device, where torch refuses that assignment."""
     if parameter.is_meta == values.is_meta:
         set_data(parameter, values)
         return
@@ -46,25 +46,29 @@ def repoint(parameter: Tensor, values: Tensor) -> None:
 
 
 def copy_on_write(tensor: Tensor) -> Tensor:
-    """A copy. That of a large tensor takes no memory until one of the two is written to."""
+    """Return a copy of `tensor`. A large tensor's copy takes no memory until it or the original is written to."""
     if tensor.numel() > 2**16:
-        try:
+        with suppress(RuntimeError):  # raised for memory that torch does not own, such as NumPy's
             return tensor._lazy_clone()
-        except RuntimeError:  # memory that torch does not own, such as NumPy's
-            pass
     return tensor.clone()
 
 
 def never_compiled(function: Function) -> Function:
-    """Keep `torch.compile` out of a function and all that it calls. Unlike `torch.compiler.disable`, it is free."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    """Keep `torch.compile` out of `function` and all that it calls, and return the function itself.
+
+    Unlike `torch.compiler.disable`, this adds no wrapper, and so costs nothing for each call.
+    """
+    eval_frame: Any = torch._C._dynamo.eval_frame
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function
 
 
 def outside_modes() -> AbstractContextManager[Any]:
-    """For an engine's work in the middle of the user's code, whose modes and transforms must not apply to it."""
+    """Return a context for an engine's own work in the middle of the user's code.
+
+    The context switches off autograd, autocast, inference mode, `torch.func` transforms and dispatch modes.
+    """
     if torch.is_inference_mode_enabled() or in_func_transform() or torch._C._len_torch_dispatch_stack():
         return _outside_all_modes()
     return _WithoutAutograd()
@@ -77,10 +81,11 @@ def _outside_all_modes() -> Iterator[None]:
 
 
 class _WithoutAutograd:
-    """`no_grad` with autocast off, for less than torch's own contexts cost. It is entered at every gather."""
+    """`no_grad` with autocast off. It is entered at every unshard, and is cheaper than torch's two contexts."""
 
     def __enter__(self) -> None:
-        self._had_grad, self._no_autocast = torch.is_grad_enabled(), torch._C._DisableAutocast()
+        self._had_grad = torch.is_grad_enabled()
+        self._no_autocast = torch._C._DisableAutocast()
         self._no_autocast.__enter__()
         torch._C._set_grad_enabled(False)
 

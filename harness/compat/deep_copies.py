@@ -1,42 +1,44 @@
-"""A deep copy that also copies what functions have captured, which `copy.deepcopy` shares with the original."""
+"""A deep copy that also copies the values that functions have captured. `copy.deepcopy` shares those values."""
 
 import contextlib
 import copy
 import types
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
-_LARGE = 2**20  # elements of a tensor or an array that is taken to be data, and is shared
+_LARGE = 2**20  # a tensor or array with more elements is taken to be data, and is shared and not copied
 
 
 def deep_copy(value: Any, memo: dict[int, Any]) -> Any:
-    """Like `copy.deepcopy`. A hook such as `lambda *_: self.record()` then acts on the copy of `self`."""
-    table: dict[type, Any] = copy._deepcopy_dispatch  # type: ignore[attr-defined]
-    before = dict(table)
-    table |= dict.fromkeys((types.ModuleType, dist.ProcessGroup), lambda it, _memo: it)
-    table |= {types.FunctionType: _function, Tensor: _tensor, np.ndarray: _array}
-    try:
+    """Copy `value` as `copy.deepcopy` does with this `memo`, and copy the closures and defaults of functions too.
+
+    A hook such as `lambda *_: self.record()` then acts on the copy of `self`. Python modules, process groups, large
+    arrays and large tensors that need no gradient are shared with the original. Other tensors of the exact class
+    `Tensor` are copied without their graph.
+    """
+    copiers: dict[type, Any] = {types.FunctionType: _function, Tensor: _tensor, np.ndarray: _array}
+    copiers |= dict.fromkeys((types.ModuleType, dist.ProcessGroup), lambda shared, _memo: shared)
+    with mock.patch.dict(copy._deepcopy_dispatch, copiers):  # type: ignore[attr-defined]
         return copy.deepcopy(value, memo)
-    finally:
-        table.clear()
-        table.update(before)
 
 
 def _function(function: Any, memo: dict[int, Any]) -> Any:
-    if not (function.__closure__ or function.__defaults__):
+    if not (function.__closure__ or function.__defaults__ or function.__kwdefaults__):
         return function
     cells = [memo.setdefault(id(cell), types.CellType()) for cell in function.__closure__ or ()]
-    twin = types.FunctionType(function.__code__, function.__globals__, function.__name__, None, tuple(cells))
-    memo[id(function)] = twin  # before its cells are filled, which may lead back to it
-    twin.__defaults__, twin.__kwdefaults__ = copy.deepcopy((function.__defaults__, function.__kwdefaults__), memo)
-    vars(twin).update(vars(function))
+    duplicate = types.FunctionType(function.__code__, function.__globals__, function.__name__, None, tuple(cells))
+    memo[id(function)] = duplicate  # before the cells are copied, since they may refer back to the function
+    duplicate.__defaults__ = copy.deepcopy(function.__defaults__, memo)
+    duplicate.__kwdefaults__ = copy.deepcopy(function.__kwdefaults__, memo)
+    vars(duplicate).update(vars(function))
     for cell, original in zip(cells, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # its variable has no value yet
+        with contextlib.suppress(ValueError):  # the captured variable has no value yet
             cell.cell_contents = copy.deepcopy(original.cell_contents, memo)
-    return twin
+    return duplicate
 
 
 def _tensor(tensor: Tensor, _memo: dict[int, Any]) -> Tensor:

@@ -1,7 +1,8 @@
-"""A deterministic backward for adaptive average pooling on CUDA, with which most CNNs end.
+"""A deterministic backward for adaptive average pooling on CUDA, the layer with which most CNNs end.
 
-torch has none, and so refuses such a model under `trainer.deterministic`. Pooling is a matrix product along each
-dimension, and so is its backward.
+torch has no deterministic kernel for that backward, and so refuses such a model under `trainer.deterministic`. Pooling
+is a matrix product along each dimension, so the backward here is one too. `switch(True)` makes the process use this
+kernel, and `switch(False)` goes back to torch's.
 """
 
 import torch
@@ -19,7 +20,7 @@ switch = KernelOverrides(_register).switch
 
 
 def adaptive_avg_pool_backward(gradient: Tensor, pooled_input: Tensor) -> Tensor:
-    """The gradient of the input, from that of the output."""
+    """Return the gradient of `pooled_input`, the pooling's input, given the `gradient` of its output."""
     result = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
     with torch.autocast(gradient.device.type, enabled=False):
         for dim, (outputs, inputs) in enumerate(zip(gradient.shape, pooled_input.shape, strict=True)):
@@ -29,7 +30,7 @@ def adaptive_avg_pool_backward(gradient: Tensor, pooled_input: Tensor) -> Tensor
 
 
 def _window_means(outputs: int, inputs: int, like: Tensor) -> Tensor:
-    """A row for each output, with the weight that each input has in it."""
+    """Return the `outputs` x `inputs` matrix that pools one dimension, with the dtype and device of `like`."""
     rows, columns = torch.arange(outputs, device=like.device)[:, None], torch.arange(inputs, device=like.device)
     inside = ((columns >= rows * inputs // outputs) & (columns * outputs < (rows + 1) * inputs)).to(like.dtype)
     return inside / inside.sum(1, keepdim=True)

@@ -5,11 +5,16 @@ from types import CodeType
 import torch._dynamo
 
 
-def guard_failures() -> dict[CodeType, tuple[int, str]]:
-    """For each function: how often a compiled variant of it did not fit a call, and the last reason."""
-    return {code: (len(it), str(it[-1])) for code, it in torch._dynamo.utils.guard_failures.items() if it}
+def guard_failure_counts() -> dict[CodeType, int]:
+    """Return, for each compiled function, how often one of its compiled variants has not fitted a call."""
+    return {code: len(failures) for code, failures in torch._dynamo.utils.guard_failures.items()}
 
 
-def has_all_its_variants(code: CodeType) -> bool:
-    """Whether torch will compile no more of them."""
+def last_guard_failure(code: CodeType) -> str:
+    """Return torch's reason why a compiled variant of `code` last failed to fit a call."""
+    return str(torch._dynamo.utils.guard_failures[code][-1])
+
+
+def is_at_recompile_limit(code: CodeType) -> bool:
+    """Return whether torch will compile no more variants of `code`."""
     return len(torch._dynamo.eval_frame._debug_get_cache_entry_list(code)) >= torch._dynamo.config.recompile_limit

@@ -1,4 +1,8 @@
-"""NCCL's flight recorder. torch dumps it only when its own timeout fires, which the watchdog never lets happen."""
+"""Reads NCCL's flight recorder, the log of a rank's latest collective calls.
+
+torch dumps the log only when its own timeout fires, but the watchdog always ends a hung job earlier. So the
+harness has to read the log itself.
+"""
 
 import json
 from typing import Any
@@ -9,11 +13,13 @@ _c10d: Any = torch._C._distributed_c10d
 
 
 def progress() -> list[tuple[int, int]]:
-    """For each process group, the numbers of the last collective calls that began and that ended on the GPU."""
+    """Return two numbers for each process group: the last collective call to begin on the GPU, and the last to end."""
     groups = json.loads(_c10d._dump_nccl_trace_json(includeCollectives=False)).get("pg_status") or {}
-    return [(int(it["last_started_collective"]), int(it["last_completed_collective"])) for it in groups.values()]
+    return [
+        (int(group["last_started_collective"]), int(group["last_completed_collective"])) for group in groups.values()
+    ]
 
 
 def trace() -> bytes:
-    """The whole record, pickled."""
+    """Return the whole log with its stack traces, pickled."""
     return _c10d._dump_nccl_trace(includeStackTraces=True)

@@ -1,4 +1,4 @@
-"""What `fully_shard` leaves on a module, which torch has no public way to take off again."""
+"""Temporarily removes what `fully_shard` leaves on a module. torch has no public function for that."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -6,22 +6,27 @@ from contextlib import ExitStack, contextmanager
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from harness.compat.torch_names import FSDP_PACKAGE, hook_tables_of, is_hook_from
+from harness.compat.torch_names import FSDP_PACKAGE, hook_tables_of, is_defined_in
 
-_MARKS = ("__composable_api_", "_is_fsdp_managed_module", "_fsdp_use_orig_params")
+_GUARDS = "harness.engines.native."
+# The prefixes of the attributes that `fully_shard` sets on a module.
+_FSDP_ATTRIBUTES = ("__composable_api_", "_is_fsdp_managed_module", "_fsdp_use_orig_params")
 
 
 @contextmanager
-def unwrapped(modules: Iterable[nn.Module], package: str) -> Iterator[None]:
-    """Inside the block the modules have their own classes, and no hooks of FSDP2's or of `package`. Do not run them."""
+def unwrapped(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Give `modules` their original classes inside the block, without the hooks of FSDP2 and of the native guards.
+
+    The parameters stay sharded, so the modules may be copied or inspected there, but not run.
+    """
     with ExitStack() as stack:
         for module in modules:
             attributes = vars(module)
             stack.callback(attributes.update, dict(attributes))
-            for name in [name for name in attributes if name.startswith(_MARKS)]:
+            for name in [name for name in attributes if name.startswith(_FSDP_ATTRIBUTES)]:
                 del attributes[name]
             for name, table in hook_tables_of(module).items():
-                kept = [item for item in table.items() if not is_hook_from(item[1], FSDP_PACKAGE, package)]
+                kept = {key: hook for key, hook in table.items() if not is_defined_in(hook, FSDP_PACKAGE, _GUARDS)}
                 attributes[name] = type(table)(kept)
             if isinstance(module, FSDPModule):
                 stack.callback(setattr, module, "__class__", type(module))

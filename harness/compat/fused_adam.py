@@ -1,7 +1,7 @@
-"""The step of torch's fused Adam and AdamW, without the Python that they spend on each parameter.
+"""The step of torch's fused Adam and AdamW, without the Python code that they run for each parameter.
 
-It calls the same kernel on the optimizer's own groups and state, and keeps nothing between steps. So the result is
-the same to the last bit, whatever is done to the optimizer in between.
+This module calls the same kernel on the optimizer's own groups and state, and keeps nothing between steps. So the
+result equals that of `optimizer.step()` to the last bit, whatever is done to the optimizer in between.
 """
 
 from contextlib import nullcontext
@@ -15,22 +15,28 @@ from harness.compat.torch_names import has_step_hooks
 
 
 def try_step(optimizer: Any, gradients: dict[int, Tensor]) -> bool:
-    """`gradients` are by the `id` of their parameter, and have its shape.
+    """Step the optimizer by calling the fused kernel directly, if the optimizer's own `step` would do nothing else.
 
-    Returns False, with nothing changed, where it takes `optimizer.step()`: for a hook, or a parameter's first step.
+    Args:
+        optimizer: Any optimizer.
+        gradients: The gradients by the `id` of their parameter, each in its parameter's shape.
+
+    Returns:
+        Whether the step was made. If not, as for an optimizer with a hook or in a parameter's first step, nothing has
+        changed, and the caller must call `optimizer.step()`.
     """
     if not _is_unmodified(optimizer):
         return False
     updates = []
     for group in optimizer.param_groups:
-        parameters = [it for it in group["params"] if id(it) in gradients]
+        parameters = [param for param in group["params"] if id(param) in gradients]
         states = list(map(optimizer.state.get, parameters))
-        has_others = any(it.grad is not None for it in group["params"] if id(it) not in gradients)
-        if has_others or not (all(states) and _is_usual(group)):
+        has_other_gradients = any(param.grad is not None for param in group["params"] if id(param) not in gradients)
+        if has_other_gradients or not (all(states) and _is_usual(group)):
             return False
         if parameters:
-            updates.append((group, parameters, [gradients[id(it)] for it in parameters], states))
-    label = f"Optimizer.step#{type(optimizer).__name__}.step"  # torch's own, in a profiler's trace
+            updates.append((group, parameters, [gradients[id(param)] for param in parameters], states))
+    label = f"Optimizer.step#{type(optimizer).__name__}.step"  # the name that torch gives the step in a profile
     with (
         torch.no_grad(),
         torch.profiler.record_function(label) if torch.autograd._profiler_enabled() else nullcontext(),
@@ -41,17 +47,19 @@ def try_step(optimizer: Any, gradients: dict[int, Tensor]) -> bool:
 
 
 def _is_unmodified(optimizer: Any) -> bool:
+    """Return whether this is torch's own Adam or AdamW, with its own `step` and no hooks."""
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or "step" in vars(optimizer):
         return False
     method = type(optimizer).step
-    while getattr(method, "__globals__", {}).get("__package__") == "torch.optim":  # through torch's decorators
+    while getattr(method, "__globals__", {}).get("__package__") == "torch.optim":  # unwraps torch's decorators
         if (method := getattr(method, "__wrapped__", None)) is None:
             return not (has_step_hooks(optimizer) or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
     return False
 
 
 def _is_usual(group: dict[str, Any]) -> bool:
-    has_tensors = any(isinstance(it, Tensor) for it in (group["lr"], *group["betas"]))
+    """Return whether a parameter group is fused, and has only settings that `_update` implements."""
+    has_tensors = any(isinstance(setting, Tensor) for setting in (group["lr"], *group["betas"]))
     return bool(group["fused"]) and not (has_tensors or group["amsgrad"] or group["differentiable"])
 
 
@@ -62,12 +70,15 @@ def _update(
     states: list[Any],
     found_inf: Tensor | None,
 ) -> None:
-    steps, first, second = ([state[key] for state in states] for key in ("step", "exp_avg", "exp_avg_sq"))
+    """Update the parameters of one group. A nonzero `found_inf`, the scaler's overflow flag, skips the update."""
+    steps, exp_avgs, exp_avg_sqs = ([state[key] for state in states] for key in ("step", "exp_avg", "exp_avg_sq"))
     settings = {key: group[key] for key in ("lr", "weight_decay", "eps", "maximize", "amsgrad")}
     settings["beta1"], settings["beta2"] = group["betas"]
     kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-    # On CPU a number would be made into a tensor for each of them.
-    torch._foreach_add_(steps, torch.ones(()), alpha=1) if steps[0].is_cpu else torch._foreach_add_(steps, 1)
-    kernel(parameters, gradients, first, second, [], steps, found_inf=found_inf, **settings)
+    if steps[0].is_cpu:  # on CPU, torch would convert a plain 1 to a tensor again for each step counter
+        torch._foreach_add_(steps, torch.ones(()), alpha=1)
+    else:
+        torch._foreach_add_(steps, 1)
+    kernel(parameters, gradients, exp_avgs, exp_avg_sqs, [], steps, found_inf=found_inf, **settings)
     if found_inf is not None:
         torch._foreach_sub_(steps, [found_inf] * len(steps))

@@ -1,19 +1,14 @@
-"""Letting the offload code of FSDP1 and fairscale run on CPU ranks, which have no pinned memory."""
+"""Lets the offload code of FSDP1 and fairscale run on CPU ranks, which have no pinned memory."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+from unittest import mock
 
 import torch
 
 
-@contextmanager
-def pinning_optional(device: torch.device) -> Iterator[None]:
-    """On CPU ranks, `Tensor.pin_memory` returns the tensor itself inside the block."""
+def pinning_optional(device: torch.device) -> AbstractContextManager[Any]:
+    """Return a context in which `Tensor.pin_memory` returns the tensor itself, unless `device` is a GPU."""
     if device.type == "cuda":
-        yield
-        return
-    torch.Tensor.pin_memory = lambda self, *_, **__: self  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        del torch.Tensor.pin_memory  # uncovers the inherited method
+        return nullcontext()
+    return mock.patch.object(torch.Tensor, "pin_memory", lambda self, *_, **__: self)

@@ -1,4 +1,4 @@
-"""Replacing some of torch's own kernels, in this process and for as long as is wanted."""
+"""Replaces some of torch's kernels in this process, in a way that can be undone."""
 
 import warnings
 from collections.abc import Callable
@@ -7,14 +7,18 @@ import torch
 
 
 class KernelOverrides:
-    """`register` puts kernels into a library of `aten` operators, each time that they are switched on."""
+    """A set of replacement kernels that can be switched on and off.
+
+    Args:
+        register: Adds the kernels to a library of `aten` operators. It is called each time that they are switched on.
+    """
 
     def __init__(self, register: Callable[[torch.library.Library], None]) -> None:
         self._register = register
         self._library: torch.library.Library | None = None
 
     def switch(self, on: bool) -> None:
-        """Use these kernels, or torch's own again."""
+        """Use the replacement kernels if `on`, and otherwise torch's own."""
         if not on:
             self._library = None  # dropping a Library removes its kernels
         elif self._library is None:

@@ -9,13 +9,13 @@ from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_f
 
 
 def collate_in_private_memory(below_bytes: float = math.inf) -> None:
-    """Keep `default_collate` from stacking into shared memory, for results below a size.
+    """Keep `default_collate` from stacking tensors into shared memory, for results smaller than `below_bytes`.
 
-    There each tensor takes room in /dev/shm, an open file, and a handshake with the rank. A function that the user has
-    registered for tensors stays.
+    In shared memory each tensor takes room in /dev/shm, an open file, and a handshake with the rank. If the user has
+    registered a collate function of their own for tensors, it stays in place.
     """
-    present = default_collate_fn_map[torch.Tensor]
-    if present is collate_tensor_fn or getattr(present, "func", None) is _stack:
+    registered = default_collate_fn_map[torch.Tensor]
+    if registered is collate_tensor_fn or getattr(registered, "func", None) is _stack:
         default_collate_fn_map[torch.Tensor] = partial(_stack, below_bytes)
 
 

@@ -4,5 +4,5 @@ from typing import Any
 
 
 def root_of(node: Any) -> Any:
-    """The whole config that a node belongs to. Hydra's errors carry only the node."""
+    """Return the whole config that `node` belongs to. Hydra's errors carry only the node."""
     return node._get_root()

@@ -1,10 +1,13 @@
-"""Patching what one module of a library sees of another, and nothing else."""
+"""Changes what one module of a library sees of another module, without affecting any other importer."""
 
 from typing import Any
 
 
 class Overlay:
-    """A module with some names replaced. Assign it over the name under which the library imported that module."""
+    """A stand-in for `module` in which the attributes in `names` are replaced.
+
+    Assign the stand-in to the name under which the library imported that module.
+    """
 
     def __init__(self, module: Any, **names: Any) -> None:
         self.__dict__.update(vars(module), **names)

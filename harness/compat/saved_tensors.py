@@ -1,7 +1,8 @@
-"""Taking over some of the tensors that autograd saves for backward, whatever hooks the user's code has for them.
+"""Replaces some of the tensors that autograd saves for backward, even if the user's code has hooks for them too.
 
-torch calls only the innermost pair of `saved_tensors_hooks`, and `torch.func` refuses to work while there is any. So
-for the length of a pass, two of torch's names are patched: hooks that others enter are wrapped, and ours step aside
+The on-demand schedule uses this to save a reference to a parameter in place of its unsharded values. torch calls only
+the innermost pair of `saved_tensors_hooks`, and `torch.func` refuses to work while there is any pair. So two of torch's
+names are patched for the length of a pass: hooks that other code enters are wrapped, and this module's hooks step aside
 for `torch.func`.
 """
 
@@ -19,18 +20,24 @@ from harness.compat.autograd_names import never_compiled, version_of
 _push, _pop = torch._C._autograd._push_saved_tensors_default_hooks, torch._C._autograd._pop_saved_tensors_default_hooks
 
 
-class Claim(ABC):
-    """What is kept in place of a saved tensor."""
+class SavedParamRef(ABC):
+    """What autograd keeps in place of a saved tensor that shares a parameter's unsharded memory."""
 
     __slots__ = ()
 
     @abstractmethod
-    def redeem(self) -> Tensor:
-        """The tensor, for backward."""
+    def unpack(self) -> Tensor:
+        """Return the tensor that was saved, for backward."""
 
 
 def require_unchanged(tensor: Tensor, version: int) -> Tensor:
-    """autograd's own check of a saved tensor, which it leaves out when there are hooks."""
+    """Check that a saved `tensor` is still at `version`, and return the tensor.
+
+    Autograd makes this check itself, but not for a tensor that was saved through hooks.
+
+    Raises:
+        RuntimeError: The tensor has been changed in place since it was saved. The message is torch's own.
+    """
     if version_of(tensor) != version:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace operation: "
@@ -40,47 +47,59 @@ def require_unchanged(tensor: Tensor, version: int) -> Tensor:
 
 
 @contextmanager
-def claiming(
-    claim: Callable[[Tensor], Claim | None], unseen: Callable[[], AbstractContextManager[Any]]
+def intercepting(
+    reference_to: Callable[[Tensor], SavedParamRef | None], untracked: Callable[[], AbstractContextManager[Any]]
 ) -> Iterator[None]:
-    """Offer `claim` each tensor that is saved inside the block. `unseen` is entered wherever that is not possible."""
+    """Intercept each tensor that autograd saves inside the block.
+
+    Args:
+        reference_to: Returns the reference to save in place of a tensor, or None to save the tensor as usual.
+        untracked: Returns a context that is entered wherever tensors cannot be intercepted, as under `torch.func`.
+    """
     enter, disable = graph.saved_tensors_hooks.__enter__, graph.disable_saved_tensors_hooks
 
     @never_compiled
     def pack(tensor: Tensor) -> Any:
-        # Detached, since a node that holds its own output would never be freed.
-        return claim(tensor) or (tensor.detach(), version_of(tensor))
+        # The tensor is detached, since a node that holds its own output would never be freed.
+        return reference_to(tensor) or (tensor.detach(), version_of(tensor))
 
     @never_compiled
     def unpack(saved: Any) -> Tensor:
-        return require_unchanged(*saved) if type(saved) is tuple else saved.redeem()
+        return require_unchanged(*saved) if type(saved) is tuple else saved.unpack()
 
-    def enter_behind_ours(hooks: Any) -> None:
+    def enter_wrapped(hooks: Any) -> None:
         if type(hooks).__module__ == "torch.utils.checkpoint":
-            # It counts the tensors, and keeps them only briefly. But it must not keep a parameter, whose values may go.
-            _push(lambda it: hooks.pack_hook(it.detach() if isinstance(it, nn.Parameter) else it), hooks.unpack_hook)
+            # Activation checkpointing counts the saved tensors, so its hook must see them all. That costs little,
+            # since the hook keeps them only briefly. But the hook gets a detached tensor in place of a Parameter,
+            # because the Parameter object loses its values when its unit is resharded.
+            _push(
+                lambda tensor: hooks.pack_hook(tensor.detach() if isinstance(tensor, nn.Parameter) else tensor),
+                hooks.unpack_hook,
+            )
             return
         _push(
-            never_compiled(lambda tensor: claim(tensor) or hooks.pack_hook(tensor)),
-            never_compiled(lambda saved: saved.redeem() if isinstance(saved, Claim) else hooks.unpack_hook(saved)),
+            never_compiled(lambda tensor: reference_to(tensor) or hooks.pack_hook(tensor)),
+            never_compiled(
+                lambda saved: saved.unpack() if isinstance(saved, SavedParamRef) else hooks.unpack_hook(saved)
+            ),
         )
 
     @contextmanager
-    def disable_ours_too(error_message: str) -> Iterator[None]:
+    def disable_and_step_aside(error_message: str) -> Iterator[None]:
         innermost = torch._C._autograd._top_saved_tensors_default_hooks(True)
-        are_ours = innermost is not None and innermost[0] is pack
-        if are_ours:
+        is_innermost = innermost is not None and innermost[0] is pack
+        if is_innermost:
             _pop()
         try:
-            with unseen(), disable(error_message):
+            with untracked(), disable(error_message):
                 yield
         finally:
-            if are_ours:
+            if is_innermost:
                 _push(pack, unpack)
 
     _push(pack, unpack)
-    graph.saved_tensors_hooks.__enter__ = enter_behind_ours  # type: ignore[method-assign, assignment]
-    graph.disable_saved_tensors_hooks = disable_ours_too
+    graph.saved_tensors_hooks.__enter__ = enter_wrapped  # type: ignore[method-assign, assignment]
+    graph.disable_saved_tensors_hooks = disable_and_step_aside
     try:
         yield
     finally:

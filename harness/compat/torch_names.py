@@ -1,15 +1,15 @@
-"""The private names of torch that the harness needs, each under a name of ours. torch has no public form of them."""
+"""The private names of torch that the harness needs and that have no public form, each under a name of its own."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
+from unittest import mock
 
 import torch
-import torch._dynamo  # any optimizer imports it; doing so here lets forked ranks inherit it
+import torch._dynamo  # every optimizer imports this; importing it here lets forked ranks inherit it
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch.distributed import _functional_collectives
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -24,20 +24,25 @@ foreach_copy_, foreach_lerp_, foreach_mul_ = torch._foreach_copy_, torch._foreac
 foreach_norm = torch._foreach_norm
 flatten_tensors = torch._C._nn.flatten_dense_tensors  # `cat` of the flattened tensors
 
-# torch renamed these after 2.11.
+# torch renamed these two collectives after 2.11.
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
-NormBase = nn.modules.batchnorm._NormBase  # of the BatchNorm and InstanceNorm classes
+# An all-to-all with a backward, which the compiler can trace. It takes the rows, the numbers of rows to receive and to
+# send, and a DeviceMesh.
+all_to_all_with_gradient = _functional_collectives.all_to_all_single_autograd
+
+NormBase = nn.modules.batchnorm._NormBase  # the base of the BatchNorm and InstanceNorm classes
 BatchNorm = nn.modules.batchnorm._BatchNorm
 StorageInfo = _StorageInfo  # pickled into every DCP folder, and so part of its file format
 
-# What a tensor subclass with no storage needs.
+# For tensor subclasses that have no storage.
 disable_dispatch_modes = _disable_current_modes
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 SHALLOW_COPY_CHECK = torch.ops.aten._has_compatible_shallow_copy_type.default  # run by an assignment to `.data`
 
+GROUPED_MM = torch.ops.aten._grouped_mm.default  # what a mixture of experts multiplies with
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
@@ -52,91 +57,83 @@ _STATE_DICT_HOOKS = (
 
 
 def schema_of(operator: Any) -> Any:
-    """An operator's arguments and results, with which of them it writes to."""
+    """Return the schema of a dispatcher `operator`: its arguments and results, and which of them it writes to."""
     return operator._schema
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:
-    """What tells storages apart, even those on the meta device, whose addresses are all 0."""
+    """Return a number that identifies `storage`, even on the meta device, where all data pointers are 0."""
     return storage._cdata
 
 
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
-    """The module's own parameters, with those that are None. Writing here runs none of `setattr`'s checks or hooks."""
+    """Return the live dict of the parameters that `module` itself holds, including those that are None.
+
+    Writing to the dict runs none of the checks and hooks of `setattr`.
+    """
     return module._parameters
 
 
 def buffer_slots(module: nn.Module) -> dict[str, Any]:
-    """The same for its buffers."""
+    """Return the live dict of the buffers that `module` itself holds, including those that are None."""
     return module._buffers
 
 
 def module_slots(module: nn.Module) -> dict[str, Any]:
-    """The same for its children."""
+    """Return the live dict of the children of `module`, including those that are None."""
     return module._modules
 
 
 def hook_tables_of(module: nn.Module) -> dict[str, dict[int, Any]]:
-    """The module's tables of hooks, by the names of their attributes. A scripted module may have none."""
+    """Return the live dicts of the hooks of `module`, by attribute name. A scripted module may have none."""
     return {name: vars(module)[name] for name in (*_CALL_HOOKS, *_STATE_DICT_HOOKS) if name in vars(module)}
 
 
 def module_hooks(module: nn.Module) -> list[Any]:
-    """The hooks that run when the module is called or differentiated, with those that all modules have."""
-    everywhere = torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks
-    return [hook for table in (*(getattr(module, it) for it in _CALL_HOOKS), *everywhere) for hook in table.values()]
+    """Return the hooks that run when `module` is called or differentiated, including global forward hooks."""
+    tables = [getattr(module, name) for name in _CALL_HOOKS]
+    tables += [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+    return [hook for table in tables for hook in table.values()]
 
 
-def is_hook_from(hook: Any, *packages: str) -> bool:
-    """Whether a hook was defined in one of these packages."""
-    return str(getattr(hook, "__module__", "")).startswith(packages)
+def is_defined_in(definition: Any, *packages: str) -> bool:
+    """Return whether the class or function `definition` comes from one of `packages`, whose names end with a dot."""
+    return f"{getattr(definition, '__module__', '')}.".startswith(packages)
 
 
 def has_own_state_dict(module: nn.Module) -> bool:
-    """Whether the module has hooks or methods of its own for saving or loading. torch's own do not count."""
+    """Return whether `module` has hooks or methods for saving or loading, apart from torch's own."""
     hooks = (hook for name in _STATE_DICT_HOOKS for hook in getattr(module, name).values())
-    methods = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict", "get_extra_state")
-    ordinary = (nn.Module, NormBase, nn.InstanceNorm1d)
-    return any(not is_hook_from(hook, FSDP_PACKAGE) for hook in hooks) or any(
-        all(getattr(type(module), name) is not getattr(kind, name) for kind in ordinary) for name in methods
-    )
+    if not all(is_defined_in(hook, FSDP_PACKAGE) for hook in hooks):
+        return True
+    for name in ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict", "get_extra_state"):
+        torch_methods = [getattr(kind, name) for kind in (nn.Module, NormBase, nn.InstanceNorm1d)]
+        if getattr(type(module), name) not in torch_methods:
+            return True
+    return False
 
 
 def has_step_hooks(optimizer: Any) -> bool:
-    """Whether any hook is registered to run before or after this optimizer's step."""
+    """Return whether `optimizer` has a hook that runs before or after its step. Global hooks do not count."""
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 def is_persistent(module: nn.Module, buffer_name: str) -> bool:
-    """Whether the buffer belongs in the module's state dict."""
+    """Return whether the buffer `buffer_name` belongs in the state dict of `module`."""
     return buffer_name not in module._non_persistent_buffers_set
 
 
-@contextmanager
-def eager_random_numbers() -> Iterator[None]:
-    """Inside the block, compiled code draws the same dropout masks as uncompiled code."""
-    with torch._inductor.config.patch(fallback_random=True):
-        yield
+def eager_random_numbers() -> Any:
+    """Return a context in which compiled code draws the same dropout masks as uncompiled code."""
+    return torch._inductor.config.patch(fallback_random=True)
 
 
-@contextmanager
-def default_group_timeout(timeout: timedelta) -> Iterator[None]:
-    """The timeout of process groups that libraries make inside the block, where they take no argument for it."""
-    c10d = dist.distributed_c10d
-    before = c10d.default_pg_timeout, c10d.default_pg_nccl_timeout
-    c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout
-    try:
-        yield
-    finally:
-        c10d.default_pg_timeout, c10d.default_pg_nccl_timeout = before
+def default_group_timeout(timeout: timedelta) -> Any:
+    """Return a context that gives new process groups this `timeout`, for libraries that take no argument for it."""
+    return mock.patch.multiple(dist.distributed_c10d, default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether any hook sees the module's output, or its gradient."""
-    everywhere = torch.nn.modules.module._global_forward_hooks
-    return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks or everywhere)
-
-
-def writes_in_place(operator: Any) -> bool:
-    """Whether an operator of the dispatcher may change one of its arguments."""
-    return operator._schema.is_mutable
+def has_output_hooks(module: nn.Module) -> bool:
+    """Return whether any hook sees the output of `module`, or that output's gradient."""
+    global_hooks = nn.modules.module._global_forward_hooks
+    return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks or global_hooks)

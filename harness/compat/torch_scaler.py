@@ -8,7 +8,10 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 
 class WaitsForCopies:
-    """A mixin for both libraries' scalers, which copy the scale to the host and may read it before it arrives."""
+    """A mixin for the scalers of torch and fairscale that makes their copies to the host blocking.
+
+    For offloaded gradients both scalers copy the scale to the host asynchronously, and may read the copy too early.
+    """
 
     def _unscale_grads_(self, optimizer: torch.optim.Optimizer, inverse: Tensor, found: Tensor, *rest: Any) -> Any:
         if any(tensor.is_cpu for group in optimizer.param_groups for tensor in group["params"][:1]):
@@ -17,6 +20,4 @@ class WaitsForCopies:
 
 
 class TorchScaler(WaitsForCopies, ShardedGradScaler):  # type: ignore[misc]
-    """torch's ShardedGradScaler with that mend."""
-
-    pass
+    """torch's ShardedGradScaler, with blocking copies to the host."""

@@ -4,10 +4,15 @@ from typing import Any
 
 
 def ignored_on_load(model: Any) -> tuple[list[str], list[str]]:
-    """Regular expressions for the keys that a weights file may lack, and for those that it may have besides."""
+    """Return two lists of regular expressions: for keys that a file may lack, and for keys that `model` may lack."""
     return list(model._keys_to_ignore_on_load_missing or ()), list(model._keys_to_ignore_on_load_unexpected or ())
 
 
+def attention_name(config: Any) -> str:
+    """Return the name of the attention function that a model with this `config` uses, such as "sdpa"."""
+    return config._attn_implementation
+
+
 def was_loaded(model: Any) -> bool:
-    """Whether `from_pretrained` made it."""
+    """Return whether `model` was made by `from_pretrained`."""
     return hasattr(model, "_weight_conversions")

@@ -1,4 +1,5 @@
-"""The engines behind one interface (base.Engine). Nothing outside this package knows which of them runs.
+"""The engines, which spread a model over the ranks, behind one interface: `base.Engine`.
 
-Importing the package does not import torch, so that `support` can check a config first.
+No code outside this package knows which engine runs. Importing the package does not import torch, so `support` can
+check a config before torch is loaded.
 """

@@ -1,6 +1,8 @@
-"""The engine interface. The rest of the harness uses only this, whatever library and schedule lie behind it.
+"""The engine interface, which hides the sharding library and the schedule from the rest of the harness.
 
-A *pass* is one run of the model: a micro-batch's forward and backward, or one call without gradients.
+A *pass* is one run of the model: the forward and backward of one micro-batch, or one call without gradients. A training
+step calls `loss` and `backward` inside `accumulating` for each micro-batch, and then `take_gradients`. The optimizer
+updates the values of `shards` in place.
 """
 
 from abc import ABC, abstractmethod
@@ -17,174 +19,223 @@ from harness.compat.torch_scaler import TorchScaler
 from harness.config.schema import EngineConfig
 from harness.distributed.mesh import Mesh
 from harness.distributed.world import World
-from harness.engines import blocks, support
-from harness.engines.compilation import Compiler
+from harness.engines import support
 from harness.engines.layout import Layout, ParamInfo
-from harness.engines.precision import Precision, seen_as
-from harness.engines.recomputation import Recomputation
 from harness.engines.shards import Shard
+from harness.engines.transforms import blocks, splitting
+from harness.engines.transforms.activation_checkpoint import ActivationCheckpointer
+from harness.engines.transforms.compilation import Compiler
+from harness.engines.transforms.precision import Precision, compute_dtype_of
 from harness.engines.tree import model_of
+from harness.parallel.groups import Groups
 
 T = TypeVar("T")
 
 
 class Engine(ABC):
-    """Collective. Takes over a model or a Tree, perhaps on the meta device, and holds its master weights.
+    """Collective. Takes over the parameters of a model or a `ModuleTree`, and holds their master weights.
 
-    Gradients are added up over the data-parallel ranks, in fp32.
+    The parameters may be on the meta device. Gradients are summed, not averaged, over the data-parallel ranks in fp32.
 
     Args:
-        layout: The tree's parameters and units.
-        config: The `engine` section.
+        layout: The parameters and units of the model, and of the task's modules.
+        config: The `engine` section of the config.
         precision: The number format to compute in.
         world: The job's ranks.
-        mesh: How those ranks are arranged.
+        mesh: The arrangement of the ranks into replicas and shards.
+        quantizes: Whether to keep LoRA's base in 4 bits.
+
+    Attributes:
+        schedule: The value of `engine.schedule` that the class implements.
+        allows_gradients_in_run: Whether code inside `run` may enable autograd and use it.
+        root: The library's outermost wrapper.
+        shards: This rank's shard of each parameter, in the order of `layout.params`.
+        tree: The model together with the task's modules.
+        model: The user's model alone.
+        group_size: The number of ranks that together hold one copy of the model.
+        parallel: The model and its like teachers, if tensor, context or expert parallelism divides them.
+        notes: Remarks for the user. The engine appends to the list as it learns about the model.
+        schedule_reason: Why this schedule was chosen, for the start-up lines.
+        used: The indices of the parameters that got a gradient from this rank's samples in this step.
+        phase: The name of the task's phase that is training, or an empty name if the task has no phases.
+        idle: The indices of the parameters that only the task's other phases update. They need no gradients.
+        is_static: Whether all ranks are known to run the same layers, whatever their samples.
+        is_split_checked: Whether the forward of the `parallel` models has been compared with an unsplit one.
+        watches_collectives: Whether the engine itself checks the collective calls of the user's code.
+        first_step_cure: The advice to give if the first step differs from plain PyTorch's. It may be empty.
     """
 
-    schedule: ClassVar[str]  # the value of engine.schedule that this class implements
-    root: nn.Module  # the library's own wrapper
-    shards: list[Shard]  # this rank's part of each parameter, in the order of `layout.params`
+    schedule: ClassVar[str]
+    allows_gradients_in_run: ClassVar[bool] = False
+    root: nn.Module
+    shards: list[Shard]
 
-    def __init__(self, layout: Layout, config: EngineConfig, precision: Precision, world: World, mesh: Mesh) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        config: EngineConfig,
+        precision: Precision,
+        world: World,
+        mesh: Mesh,
+        quantizes: bool = False,
+    ) -> None:
         self.layout, self.config, self.precision, self.world, self.mesh = layout, config, precision, world, mesh
         self.tree, self.model = layout.root.module, model_of(layout.root.module)
-        self.group_size = world.size // mesh.dims.dp_replicate  # how many ranks together hold one copy of the model
+        self.group_size = world.size // mesh.dims.dp_replicate
         self.notes = [*support.check(config), *precision.notes(), *layout.notes]
         self.notes += support.idle_options(config, world.device.type, self.group_size == world.size)
         self.compiler = Compiler(self.notes) if config.compile else None
-        self.schedule_reason = ""  # why this schedule runs, for the start-up lines
-        self.used: set[int] = set()  # the parameters that have got a gradient from this rank's samples in this step
-        self.is_static = False  # whether all ranks are known to run the same layers, whatever their samples
-        self.watches_collectives = False  # whether the engine itself looks at the collective calls of the user's code
-        self.cure_for_difference = ""  # if not empty, a first step that differs from plain PyTorch's ends the run
-        self._recomputation = Recomputation(world.device, self.notes)
-        blocks.move_to(self.tree, world.device)
+        self.schedule_reason = ""
+        self.used: set[int] = set()
+        self.phase = ""
+        self.idle: frozenset[int] = frozenset()
+        self.is_static = self.is_split_checked = False
+        self.watches_collectives = False
+        self.first_step_cure = ""
+        self._checkpointer = ActivationCheckpointer(world.device, self.notes)
+        blocks.move_buffers(self.tree, world.device)
+        self.parallel = splitting.split_layers(layout, config, Groups(mesh), quantizes)
 
     @abstractmethod
     def run(self, compute: Callable[[nn.Module], T], purpose: str = "run") -> T:
-        """Collective. Call `compute(model)` in the job's precision, without gradients. It cannot change the weights.
+        """Collective. Return `compute(model)`, run in the job's precision and without gradients.
 
-        Calls with the same `purpose` are expected to run the same units, if that is "validate" or "predict".
+        The call leaves the weights as they were. All calls with the `purpose` "validate" are expected to run the same
+        units, and so are all calls with the purpose "predict".
         """
 
     @abstractmethod
     def accumulating(self, last: bool, counts: bool = True) -> AbstractContextManager[None]:
-        """Collective. Around `loss` and `backward` for one micro-batch, which `counts` unless it is padding."""
+        """Collective. Return the context in which to call `loss` and `backward` for one micro-batch.
+
+        Args:
+            last: Whether the micro-batch is the last of its step.
+            counts: False if this rank's micro-batch is only padding.
+        """
 
     @abstractmethod
     def loss(self, compute: Callable[[nn.Module], T]) -> T:
-        """Collective. Call `compute(model)` in the job's precision."""
+        """Collective. Return `compute(model)`, run in the job's precision and with gradients."""
 
     @abstractmethod
     def backward(self, loss: Tensor, weigh: Callable[[Tensor], Tensor]) -> None:
-        """Collective. Backpropagate `weigh(loss)`."""
+        """Collective. Backpropagate `weigh(loss)`, where `weigh` scales `loss` to its part of the step's loss."""
 
     @abstractmethod
     def take_gradients(self) -> list[Tensor | None]:
-        """The step's gradient for each of `shards`; None if the parameter is frozen, or its unit did not run."""
+        """Collective. Return the step's flat gradient for each of `shards`, and start a new accumulation.
+
+        The gradient is None for a frozen parameter, and for one whose unit did not run.
+        """
 
     @abstractmethod
-    def settle(self, thoroughly: bool = False) -> list[str]:
-        """Call before reading the shards: write to them what the user's code has changed since the last pass.
+    def writeback(self, thoroughly: bool = False) -> list[str]:
+        """Write to the shards the changes that the user's code has made to parameters since the last pass.
 
-        Returns those parameters' names. Done `thoroughly` it is collective, finds those too that were changed in the
-        shards themselves, and updates the model's views of parameters.
+        Call this before reading the shards.
+
+        Args:
+            thoroughly: Also detect changes that were made directly in the shards, and refresh the model's views of
+                parameters. The call is then collective.
+
+        Returns:
+            The names of the changed parameters.
         """
 
     @abstractmethod
     def release(self) -> None:
-        """Call before changing the shards outside an optimizer's step, so that the change is safe and takes effect."""
+        """Prepare for a change to the shards outside an optimizer step, so that it is safe and takes effect."""
 
     @abstractmethod
-    def off_limits(self) -> AbstractContextManager[None]:
-        """Collective. Inside the block, any use of a parameter's values raises an error."""
+    def forbid_param_access(self) -> AbstractContextManager[None]:
+        """Collective. Return a context in which any use of a parameter's values raises an error."""
 
     @abstractmethod
     def plain_copy(self, values: list[Tensor], others: T, memo: dict[int, Any]) -> tuple[nn.Module, T]:
-        """A deep copy of the tree, and of `others` that may refer to it, as they were before the engine took over.
+        """Return deep copies of `tree` and of `others`, as plain PyTorch objects that no engine manages.
 
         Args:
-            values: The whole values for each of the copy's parameters.
-            others: What to copy together with the tree.
-            memo: The memo for `copy.deepcopy`, with whatever the copies are to share with the originals.
+            values: The full values for each parameter of the copy, in the order of `layout.params`.
+            others: Objects that may refer to the tree. Their copies refer to the tree's copy.
+            memo: The memo for `copy.deepcopy`, which lists any objects that the copies share with the originals.
         """
 
     @property
     def leaves(self) -> list[Tensor]:
-        """The tensors that stand for the parameters in autograd's graph."""
+        """The leaf tensors that represent the parameters in the autograd graph."""
         return list(self.tree.parameters())
 
     @property
     def reached(self) -> set[int]:
-        """The parameters that a backward on this rank has given a gradient in the first step."""
+        """The indices of the parameters that got a gradient on this rank. Read it during the first step."""
         return self.used
 
     @property
-    def kept_whole(self) -> list[ParamInfo]:
-        """The parameters that every rank keeps whole and in fp32, because the model changes them as it runs."""
+    def replicated_params(self) -> list[ParamInfo]:
+        """The parameters that are replicated in fp32 on every rank, because the model changes them as it runs."""
         return []
 
-    def keep_whole(self, names: list[str]) -> None:  # noqa: B027
-        """Collective. Keep these parameters whole, as the run that wrote a checkpoint did."""
+    def replicate(self, names: list[str]) -> None:  # noqa: B027
+        """Collective. Replicate the parameters with these `names`, as the run that wrote a checkpoint did."""
 
-    def shards_changed(self, shards: list[Shard]) -> None:  # noqa: B027
-        """Hear that frozen shards have got new values, as those of a moving average do with each update."""
+    def on_shards_changed(self, shards: list[Shard]) -> None:  # noqa: B027
+        """Tell the engine that frozen `shards` have new values, as after an update of the moving average."""
 
     def run_gradient_hooks(self, gradients: list[Tensor | None]) -> None:  # noqa: B027
-        """Collective. Pass a step's unscaled gradients through the hooks that the user has put on parameters."""
+        """Collective. Run the user's parameter hooks on a step's unscaled `gradients`, which change in place."""
 
-    def lives_with_task(self) -> None:  # noqa: B027
-        """Let the task's parameters keep this engine, without which they have no values, for a later Trainer."""
+    def attach_to_task(self) -> None:  # noqa: B027
+        """Make the task's parameters keep this engine alive, so that a later Trainer can read their values."""
 
-    def thaw(self, names: list[str]) -> None:
-        """Collective. Let these parameters have gradients and optimizer state, as in the run that is resumed."""
-        for param in (param for param in self.layout.params if param.name in names):
-            param.trainable = True
+    def unfreeze(self, names: list[str]) -> None:
+        """Collective. Mark the parameters with these `names` as trainable, as they were in the resumed run."""
+        for param in self.layout.params:
+            if param.name in names:
+                param.trainable = True
 
     def dtype_of(self, param: ParamInfo) -> torch.dtype:
-        """The type in which the model sees a parameter that is not kept whole."""
-        in_half = seen_as(param, self.precision.dtype, self.world.device)
+        """Return the dtype in which the model sees `param` during a pass, unless `param` is replicated."""
+        compute_dtype = compute_dtype_of(param, self.precision.dtype, self.world.device)
         if param.is_base:
-            return in_half
+            return compute_dtype
         if param.teacher is None or param.follows:
-            return in_half if support.ENGINES[self.config.name].footprint.gathers else torch.float32
+            return compute_dtype if support.ENGINES[self.config.name].footprint.gathers else torch.float32
         if param.teacher.dtype is None:
             return param.dtype
-        return in_half if param.teacher.dtype == self.precision.dtype else torch.float32
+        return compute_dtype if param.teacher.dtype == self.precision.dtype else torch.float32
 
     def make_scaler(self) -> torch.amp.GradScaler:
-        """The gradient scaler for fp16."""
+        """Return a new gradient scaler for fp16."""
         config = self.precision.config
         return TorchScaler(self.world.device.type, config.init_scale, growth_interval=config.growth_interval)
 
     def describe(self) -> str:
-        """The engine, its options and its units, for the start-up lines."""
-        able = support.ENGINES[self.config.name]
-        options = [self.config.name, f"sharding={self.config.sharding}" if able.footprint.gathers else "not sharded"]
-        if able.flattens:
-            options.append(f"flatten_parameters={str(support.flattens(self.config)).lower()}")
-        options += [name for name in ("cpu_offload", "activation_checkpointing", "compile") if vars(self.config)[name]]
-        if self.config.activation_checkpointing:
-            options += [f"recompute_every={self.config.recompute_every}"] if self.config.recompute_every > 1 else []
-            options += ["keep_matmuls"] if self.config.keep_matmuls else []
-        return f"{', '.join(options)}; units: {self.layout.description}"
+        """Return the engine's name, options and units, for the start-up lines."""
+        kinds = self.parallel[0].description if self.parallel else ""
+        options = support.describe(self.config) + (f", with {kinds} parallelism" if kinds else "")
+        return f"{options}; units: {self.layout.description}"
 
     @property
     def recomputes_all_units(self) -> bool:
-        """Whether activation checkpointing is on in full, and no unit has had to do without it."""
+        """Whether activation checkpointing is on, is not selective, and has had to exempt no unit."""
         is_selective = self.config.keep_matmuls or self.config.recompute_every > 1
-        return self.config.activation_checkpointing and not (is_selective or self._recomputation.exempt)
+        return self.config.activation_checkpointing and not (is_selective or self._checkpointer.exempt)
 
-    def _copy_around(self, twins: list[Tensor], others: T, memo: dict[int, Any]) -> tuple[nn.Module, T]:
-        """The copies for `plain_copy`, with these parameters, to which the memo already maps the originals."""
+    def _copy_tree(self, param_copies: list[Tensor], others: T, memo: dict[int, Any]) -> tuple[nn.Module, T]:
+        """Deep-copy `tree` and `others` for `plain_copy`, with `param_copies` as the new tree's parameters.
+
+        `memo` must already map each original parameter to its copy.
+        """
         with torch.no_grad():
             tree, others = deep_copy((self.tree, others), memo)
-        for param, twin in zip(self.layout.params, twins, strict=True):
-            for path, _, attribute in (name.rpartition(".") for name in param.names):
-                parameter_slots(tree.get_submodule(path))[attribute] = twin  # TorchScript makes copies of its own
-            vars(twin).update(deep_copy(dict(vars(twin)), memo))
+        for param, param_copy in zip(self.layout.params, param_copies, strict=True):
+            for name in param.names:  # a TorchScript module ignores the memo, and makes copies of its own
+                path, _, attribute = name.rpartition(".")
+                parameter_slots(tree.get_submodule(path))[attribute] = param_copy
+            vars(param_copy).update(deep_copy(dict(vars(param_copy)), memo))
         return tree, others
 
     def _wait_for_shards(self) -> None:
+        """Wait until the host may write to the shards."""
         if self.config.cpu_offload and self.world.device.type == "cuda":
             torch.cuda.synchronize()  # the GPU may still be copying from the pinned shards

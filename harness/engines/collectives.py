@@ -1,4 +1,4 @@
-"""The collective calls that both schedules give to FSDP2 and DDP. Gradients are summed, and never averaged."""
+"""The collectives that both schedules install in FSDP2 and DDP. They sum gradients, and never average them."""
 
 import warnings
 from typing import Any
@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from harness.compat import cpu_collectives
+from harness.distributed.cpu import shared_memory
 from harness.distributed.watchdog import gpu
 from harness.distributed.world import World
 
 
 def configure_fsdp2(module: FSDPModule, world: World) -> None:
-    """Have a module that `fully_shard` has wrapped sum its gradients; on CPU ranks, through shared memory."""
-    if world.data_size > 1:
+    """Make an FSDP2 `module` sum its gradients, and use the CPU collectives if `world` runs on CPUs."""
+    if world.size > 1:
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
     if world.device.type == "cpu":
@@ -24,15 +24,15 @@ def configure_fsdp2(module: FSDPModule, world: World) -> None:
 
 
 def use_cpu_collectives(module: Any) -> None:
-    """Give a module that `fully_shard` has wrapped the all-gather and the reduce-scatter for CPU ranks."""
-    module.set_custom_all_gather(_AllGather())
-    module.set_custom_reduce_scatter(_ReduceScatter())
+    """Make an FSDP2 `module` use the harness's all-gather and reduce-scatter for CPU ranks."""
+    module.set_custom_all_gather(_CpuAllGather())
+    module.set_custom_reduce_scatter(_CpuReduceScatter())
 
 
 def summing_ddp(module: nn.Module, world: World) -> DistributedDataParallel:
-    """Collective. DDP that sends nothing but gradients.
+    """Collective. Wrap `module` in a DDP that sums gradients over `world`, and sends nothing else.
 
-    Ranks start from the same weights already, and buffers are reconciled only when they are read.
+    DDP need not broadcast: the ranks start from equal weights, and buffers are reconciled only when they are read.
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # torch 2.11 lacks the new name of broadcast_buffers
@@ -43,30 +43,33 @@ def summing_ddp(module: nn.Module, world: World) -> DistributedDataParallel:
 
 
 def sum_in_shared_memory(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """DDP's communication hook for the CPU ranks of one machine."""
-    cpu_collectives.all_reduce(bucket.buffer())
+    """Collective. Sum a DDP `bucket` over the CPU ranks of one machine, and return a completed future."""
+    shared_memory.all_reduce(bucket.buffer())
     done: torch.futures.Future[Tensor] = torch.futures.Future()
     done.set_result(bucket.buffer())
     return done
 
 
 def _sum(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """Collective. Start to sum a DDP `bucket` over all ranks, and return the future."""
     gpu.mark()
     return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
 
 
-class _Buffers:
+class _Allocator:
+    """The `allocate` method that FSDP2 requires of a custom collective."""
+
     def allocate(self, size: tuple[int, ...], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device)
 
 
-class _AllGather(_Buffers):
+class _CpuAllGather(_Allocator):
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> None:
-        cpu_collectives.all_gather(output_tensor, input_tensor, group)
+        shared_memory.all_gather(output_tensor, input_tensor, group)
 
 
-class _ReduceScatter(_Buffers):
+class _CpuReduceScatter(_Allocator):
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
     ) -> None:
-        cpu_collectives.reduce_scatter(output_tensor, input_tensor, group)
+        shared_memory.reduce_scatter(output_tensor, input_tensor, group)

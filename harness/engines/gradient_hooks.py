@@ -1,6 +1,9 @@
-"""The user's hooks on parameters. They see what they see in one process: the whole batch's gradient, unscaled.
+"""Running the user's parameter hooks on the gradient that one process would compute: the whole batch's, unscaled.
 
-So they are silenced during backward, which has only one rank's and one micro-batch's part, and run after it.
+A backward produces only the part of one rank and one micro-batch. So the user's hooks are silenced during backward, and
+`run_all` runs them once the step's gradients are reduced.
+
+A parameter has two hook tables: one for `register_hook`, and one for `register_post_accumulate_grad_hook`.
 """
 
 from collections import OrderedDict
@@ -16,79 +19,92 @@ from harness.compat.autograd_names import hook_tables, no_torch_function
 from harness.distributed.world import World
 from harness.engines.shards import Shard, gather_whole
 
-_OURS = "harness"  # the key of the engine's own hook, among the user's
+_HARNESS_KEY = "harness"  # the key of the harness's own hook in a parameter's hook table
 
 
-def on_gradient(parameter: Tensor, hook: Callable[[Tensor], None] | None) -> None:
-    """Have `hook` called whenever backward has added to the gradient, even if that is frozen now. None removes it."""
+def set_harness_hook(parameter: Tensor, hook: Callable[[Tensor], None] | None) -> None:
+    """Set the harness's own post-accumulate `hook` on `parameter`, or remove it if `hook` is None.
+
+    Unlike torch's method, this also works on a parameter that is frozen at the moment.
+    """
     if hook is None:
-        del hook_tables(parameter)[1][_OURS]
+        del hook_tables(parameter)[1][_HARNESS_KEY]
         return
     requires_grad = parameter.requires_grad
-    parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook).remove()  # that makes the table
-    hook_tables(parameter)[1][_OURS] = hook
+    parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook).remove()  # this creates the table
+    hook_tables(parameter)[1][_HARNESS_KEY] = hook
     parameter.requires_grad_(requires_grad)
 
 
-def users_tables(parameter: Tensor) -> tuple[Any, Any]:
-    """Copies of the parameter's two tables of hooks, without the engine's own. None for one that is then empty."""
-    before, after = (
-        OrderedDict(it for it in (table or {}).items() if it[0] != _OURS) for table in hook_tables(parameter)
-    )
+def user_hook_tables(parameter: Tensor) -> tuple[Any, Any]:
+    """Return copies of the two hook tables of `parameter` without the harness's hook; None for an empty table."""
+    before, after = (OrderedDict(table or {}) for table in hook_tables(parameter))
+    after.pop(_HARNESS_KEY, None)
     return before or None, after or None
 
 
 def has_hooks(parameter: Tensor) -> bool:
-    """Whether the user has put any hook on it."""
+    """Return whether the user has registered any gradient hook on `parameter`."""
     before, after = hook_tables(parameter)
-    return bool(before) or (bool(after) and len(after) > (_OURS in after))
+    return bool(before) or (bool(after) and len(after) > (_HARNESS_KEY in after))
 
 
 @contextmanager
 def silenced(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """Inside the block, backward calls none of the user's hooks on these parameters."""
+    """Keep backward from calling the user's hooks on `parameters` inside the context."""
     with no_torch_function():
         tables = [table for parameter in parameters for table in hook_tables(parameter) if table]
-    taken = [{key: table.pop(key) for key in list(table) if key != _OURS} for table in tables]
+    removed = [{key: table.pop(key) for key in list(table) if key != _HARNESS_KEY} for table in tables]
     try:
         yield
     finally:
-        for table, hooks in zip(tables, taken, strict=True):
+        for table, hooks in zip(tables, removed, strict=True):
             table.update(hooks)
 
 
 def run_all(hooked: list[tuple[Tensor, Shard, Tensor | None]], used: set[int], world: World) -> None:
-    """Collective. Pass each whole gradient through its parameter's hooks, and put this rank's part back in place.
+    """Collective. Run the user's hooks on each full gradient, and write this rank's part of the result back.
 
-    Every rank that has hooks calls them, but all take the first one's result, since a hook may be random. If any rank
-    gives no parameters, none are run.
+    Every rank that has hooks calls them. All ranks take the result of the first such rank, since a hook may be random.
+
+    Args:
+        hooked: Each hooked parameter, with its shard and that shard's gradient. If the list is empty on any rank, no
+            hook runs on any rank.
+        used: The indices of the parameters that this rank has used. A parameter is removed from the set if a hook sets
+            its `.grad` to None.
+        world: The job's ranks.
     """
     with no_torch_function():
-        ranks = world.gather([(has_hooks(parameter), shard.param.index in used) for parameter, shard, _ in hooked])
-    for (parameter, shard, gradient), states in zip(hooked, zip(*ranks, strict=False), strict=False):
-        having, using = zip(*states, strict=True)
-        if any(having) and any(using) and gradient is not None:
-            is_dropped = _run(parameter, shard, gradient, having.index(True), world)
-            used.difference_update([shard.param.index] if is_dropped else [])
+        by_rank = world.gather([(has_hooks(parameter), shard.param.index in used) for parameter, shard, _ in hooked])
+    for (parameter, shard, gradient), *flags in zip(hooked, *by_rank, strict=False):  # it stops at the shortest list
+        is_hooked, is_used = zip(*flags, strict=True)
+        if not any(is_hooked) or not any(is_used) or gradient is None:
+            continue
+        if _run_hooks(parameter, shard, gradient, is_hooked.index(True), world):
+            used.discard(shard.param.index)
 
 
-def _run(parameter: Any, shard: Shard, gradient: Tensor, source: int, world: World) -> bool:
-    """Returns whether a hook has set `.grad` to None, as one that steps an optimizer of its own does."""
+def _run_hooks(parameter: Any, shard: Shard, gradient: Tensor, source: int, world: World) -> bool:
+    """Collective. Run the hooks of one parameter, and copy the result of rank `source` into `gradient`.
+
+    Returns whether a hook has set `.grad` to None, as a hook does that steps an optimizer of its own.
+    """
     is_dropped = False
     whole = gather_whole(shard, gradient, world)
     with no_torch_function():
-        before, after = users_tables(parameter)
+        before, after = user_hook_tables(parameter)
     with torch.no_grad():
         for hook in (before or {}).values():
             result = hook(whole)
             whole = whole if result is None else result
         if after:
-            parameter.detach()  # fetches its values, whose type its gradient must have
+            parameter.detach()  # this unshards the parameter, since `.grad` must have the dtype of its values
             parameter.grad = whole
             for hook in after.values():
                 hook(parameter)
             is_dropped = parameter.grad is None
-            whole, parameter.grad = torch.zeros_like(whole) if is_dropped else parameter.grad, None
+            whole = torch.zeros_like(whole) if is_dropped else parameter.grad
+            parameter.grad = None
     whole = whole.float().reshape(-1).clone()
     if world.size > 1:
         dist.broadcast(whole, source)

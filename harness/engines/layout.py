@@ -1,4 +1,8 @@
-"""The model as it was before wrapping: its parameters by true name, and the units that they fall into."""
+"""A description of the model before any engine wraps it: its parameters, its buffers and its units.
+
+A *unit* is a module whose parameters are unsharded together, like a module that one would wrap in FSDP by hand.
+Parameters keep the names that they have in the plain model.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -10,71 +14,110 @@ import torch
 from torch import nn
 
 from harness.compat.torch_names import buffer_slots, is_persistent, parameter_slots, storage_id, tree_leaves
-from harness.engines.tree import Teacher, Tree, base_of, model_of
+from harness.engines.boxes import Box, Region
+from harness.engines.tree import ModuleTree, Teacher, base_of, model_of
 from harness.errors import Refusal, listing, suggest
+from harness.parallel.tensor import Cut
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 @dataclass
 class ParamInfo:
-    """One parameter. A tied one has several names and sites; the first name is its own."""
+    """The description of one parameter, which stays valid whatever an engine does to its tensor.
+
+    Attributes:
+        index: The position in `Layout.params`.
+        shape: The full shape.
+        trainable: Whether the parameter has required a gradient at any time in the run.
+        names: All qualified names, of which a tied parameter has several.
+        sites: For each name, the module that holds the parameter, and the attribute.
+        dtype: The dtype in which the parameter was built.
+        teacher: The teacher that the parameter belongs to, if any.
+        follows: The model's parameter whose moving average this parameter holds, if any.
+        is_base: Whether the parameter belongs to LoRA's base, which never trains and is kept in the compute dtype.
+        cut: How tensor or expert parallelism divides the parameter, if it does.
+        is_quantized: Whether the parameter's layer holds it in 4 bits.
+    """
 
     index: int
     shape: torch.Size
-    trainable: bool  # whether it has required a gradient at any time in the run
+    trainable: bool
     names: list[str] = field(default_factory=list)
     sites: list[tuple[nn.Module, str]] = field(default_factory=list)
-    dtype: torch.dtype = torch.float32  # as it was built
-    teacher: Teacher | None = None  # that it belongs to
-    follows: "ParamInfo | None" = None  # the model's parameter, if this one holds its moving average
-    is_base: bool = False  # under LoRA: it never trains, and is kept in the type that the run computes in
+    dtype: torch.dtype = torch.float32
+    teacher: Teacher | None = None
+    follows: "ParamInfo | None" = None
+    is_base: bool = False
+    cut: Cut | None = None
+    is_quantized: bool = False
+
+    @property
+    def local_shape(self) -> torch.Size:
+        """The shape of the slice that this rank's layer computes with."""
+        return self.cut.local_shape(self.shape) if self.cut else self.shape
+
+    @property
+    def local_region(self) -> Region:
+        """The elements of that slice."""
+        whole = Box.whole(self.shape)
+        if self.cut is None:
+            return Region.of_box(self.shape, whole)
+        dim, boxes = self.cut.dim, []
+        for start, length in self.cut.spans(self.shape):
+            offsets, sizes = list(whole.offsets), list(whole.sizes)
+            offsets[dim], sizes[dim] = start, length
+            boxes.append(Box(tuple(offsets), tuple(sizes)))
+        return Region(self.shape, tuple(box for box in boxes if box.numel))
 
     @property
     def never_trains(self) -> bool:
-        """Whether it needs no gradient, fp32 copy or optimizer state, so that no sharding library sees it."""
+        """Whether the parameter belongs to a teacher or to LoRA's base.
+
+        Such a parameter needs no gradient, fp32 copy or optimizer state, so on demand no sharding library sees it.
+        """
         return self.is_base or self.teacher is not None
 
     @property
     def name(self) -> str:
-        """The name under which it is saved."""
+        """The first of `names`, under which the parameter is saved."""
         return self.names[0]
 
     @property
     def full_dtype(self) -> torch.dtype:
-        """The type of its whole values between passes: fp32, unless the user has made a teacher in another type."""
+        """The dtype of the full values between passes: fp32, unless a teacher keeps the dtypes it was built in."""
         return self.dtype if self.teacher and not self.teacher.dtype else torch.float32
 
     @property
     def tensor(self) -> torch.Tensor:
-        """The parameter that the module holds."""
+        """The Parameter object that the module holds at the moment."""
         module, attribute = self.sites[0]
         return parameter_slots(module)[attribute]
 
     @cached_property
     def strides(self) -> tuple[int, ...]:
-        """Those of a contiguous tensor of its shape."""
+        """The strides of a contiguous tensor of the parameter's shape."""
         return tuple(self.shape[dimension + 1 :].numel() for dimension in range(len(self.shape)))
 
     @property
     def is_renormalised(self) -> bool:
-        """Whether it is an embedding with `max_norm`, whose rows change as they are looked up."""
+        """Whether the parameter is the weight of an embedding with `max_norm`, which changes the rows it looks up."""
         embeddings = (module for module, _ in self.sites if isinstance(module, nn.Embedding | nn.EmbeddingBag))
         return any(module.max_norm is not None for module in embeddings)
 
     def replace(self, values: torch.Tensor) -> None:
-        """Put a new parameter with these values at each of its sites."""
+        """Put a new Parameter with these `values` at each of the sites."""
         self.put(nn.Parameter(values, requires_grad=self.trainable))
 
     def put(self, tensor: torch.Tensor) -> None:
-        """Put this tensor at each of its sites."""
+        """Put `tensor` itself at each of the sites."""
         for module, attribute in self.sites:
             parameter_slots(module)[attribute] = tensor
 
 
 @dataclass(eq=False)
 class Unit:
-    """A module whose parameters are gathered together. The root, with the path "", has all that are left."""
+    """A module whose parameters are unsharded together. The root unit has the path "" and all other parameters."""
 
     path: str
     module: nn.Module
@@ -82,48 +125,46 @@ class Unit:
 
     @cached_property
     def numel(self) -> int:
-        """The elements of its parameters."""
+        """The number of elements in the unit's parameters."""
         return sum(param.shape.numel() for param in self.params)
 
     @property
-    def is_teachers(self) -> bool:
-        """Whether its parameters are a teacher's."""
+    def belongs_to_teacher(self) -> bool:
+        """Whether the unit's parameters belong to a teacher."""
         return bool(self.params) and self.params[0].teacher is not None
 
     @property
     def never_trains(self) -> bool:
-        """Whether they are a teacher's or LoRA's base. A unit has either only such parameters, or none."""
+        """Whether the parameters belong to a teacher or to LoRA's base. No unit mixes such parameters with others."""
         return bool(self.params) and self.params[0].never_trains
 
     @cached_property
     def trainable_numel(self) -> int:
-        """The elements of those that train."""
+        """The number of elements in the unit's trainable parameters."""
         return sum(param.shape.numel() for param in self.params if param.trainable)
 
 
 def list_parameters(model: nn.Module) -> list[ParamInfo]:
-    """Each parameter once, in the model's order, with all its names."""
+    """Return a description of each parameter of `model`, in order. A tied parameter appears once."""
     params: dict[int, ParamInfo] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         for attribute, parameter in parameter_slots(module).items():
             if parameter is not None:
-                param = params.setdefault(
-                    id(parameter),
-                    ParamInfo(len(params), parameter.shape, parameter.requires_grad, dtype=parameter.dtype),
-                )
+                new = ParamInfo(len(params), parameter.shape, parameter.requires_grad, dtype=parameter.dtype)
+                param = params.setdefault(id(parameter), new)
                 param.names.append(f"{path}.{attribute}" if path else attribute)
                 param.sites.append((module, attribute))
     return list(params.values())
 
 
-def users_attributes(parameter: torch.Tensor) -> dict[str, Any]:
-    """What the model's code has noted on a parameter, such as a flag for its optimizer."""
-    libraries = ("_harness_", "_fsdp_", "_is_param")
-    return {name: value for name, value in vars(parameter).items() if not name.startswith(libraries)}
+def user_attributes(parameter: torch.Tensor) -> dict[str, Any]:
+    """Return the Python attributes that the user's code has set on `parameter`, such as an optimizer's flag."""
+    library_prefixes = ("_harness_", "_fsdp_", "_is_param")
+    return {name: value for name, value in vars(parameter).items() if not name.startswith(library_prefixes)}
 
 
 def sparse_refusal(name: str, place: str) -> Refusal:
-    """The error for a parameter whose gradient is sparse."""
+    """Return the error for the parameter `name`, whose gradient is sparse. `place` is the user's line, or empty."""
     return Refusal(
         f"{name} gets sparse gradients, which cannot be sharded or reduced" + (f", at {place}" if place else "."),
         "Build its layer with sparse=False, and use a dense optimizer such as AdamW.",
@@ -131,49 +172,71 @@ def sparse_refusal(name: str, place: str) -> Refusal:
 
 
 class Layout:
-    """A model's or a Tree's parameters, buffers and units.
+    """The parameters, buffers and units of a model or a `ModuleTree`.
 
-    `wrap` names the units' classes; None finds the repeated blocks.
+    Args:
+        model: The model, or the tree of the model and the task's modules.
+        wrap: The names of the classes whose instances become units. With None, the units are the repeated blocks.
+
+    Attributes:
+        params: All parameters, including the task's.
+        model_params: The parameters that do not belong to the task.
+        tensors: The Parameter object of each of `params`, as `record_parameters` last recorded it.
+        units: The units other than the roots, innermost first, which is the order of wrapping.
+        root: The unit of the parameters that lie in no other unit. Under LoRA it has all parameters that can train.
+        base_root: Under LoRA, the unit of the frozen parameters that lie in no other unit. Otherwise it is empty.
+        initial_buffer_shapes: The shape of each persistent buffer, as the model's constructor made it.
+        all_buffer_names: The names of all buffers, persistent or not.
+        task_prefix: The prefix of all names that belong to the task, or None if the task has no modules.
+        description: A summary of the units, such as "12 x Block + root".
+        notes: Remarks for the user about the choice of units.
+
+    Raises:
+        Refusal: If `wrap` names a class of which the model has no module with parameters.
     """
 
     def __init__(self, model: nn.Module, wrap: list[str] | None) -> None:
         self.params = list_parameters(model)
-        self.root = Unit("", model)
+        self.root, self.base_root = Unit("", model), Unit("", model)
         self.notes: list[str] = []
         self._modules = dict(model.named_modules())
-        self.follow_replacements()
-        self.first_shapes = {name: buffer.shape for name, buffer in self.buffers.items()}  # from the constructor
+        self.record_parameters()
+        self.initial_buffer_shapes = {name: buffer.shape for name, buffer in self.buffers.items()}
         self.all_buffer_names = [name for name, _ in model.named_buffers(remove_duplicate=False)]
-        self.teachers = model.teachers if isinstance(model, Tree) else []
-        self.task_prefix = f"{model.task_path}." if isinstance(model, Tree) else None
-        self.model_params = [param for param in self.params if not self.is_tasks(param.name)]
+        self.teachers = model.teachers if isinstance(model, ModuleTree) else []
+        self.task_prefix = f"{model.task_path}." if isinstance(model, ModuleTree) else None
+        self.model_params = [param for param in self.params if not self.belongs_to_task(param.name)]
         self._mark_teachers()
-        paths = self._repeated_blocks() if wrap is None else self._of_classes(wrap)
+        paths = self._repeated_blocks() if wrap is None else self._paths_of_classes(wrap)
         paths = self._without_ties(paths | {teacher.path for teacher in self.teachers})
         units = {path: Unit(path, self._modules[path]) for path in self._modules if path in paths}
-        # Under LoRA the units have the base. What trains is small, and is gathered and reduced at once, as the root.
-        base, self.base_root = base_of(model), Unit("", model)
+        # Under LoRA the units hold only the base. The trainable parameters are few, so all of them go to the root,
+        # which unshards and reduces them in one call each.
+        base = base_of(model)
         for param in self.params:
             param.is_base = param.name in base
             if base and not param.never_trains:
                 self.root.params.append(param)
             else:
-                units.get(_owner(param.name, paths), self.base_root if base else self.root).params.append(param)
-        # Innermost first, the order of wrapping.
+                units.get(_enclosing_path(param.name, paths), self.base_root if base else self.root).params.append(
+                    param
+                )
         self.units = sorted((unit for unit in units.values() if unit.params), key=lambda unit: -unit.path.count("."))
-        counts = Counter(type(unit.module).__name__ for unit in self.units if not unit.is_teachers)
+        counts = Counter(type(unit.module).__name__ for unit in self.units if not unit.belongs_to_teacher)
         self.description = " + ".join([*(f"{count} x {name}" for name, count in counts.items()), "root"])
 
-    def follow_replacements(self) -> None:
-        """Take the Parameter objects that the modules hold now as the ones that they must hold between passes."""
+    def record_parameters(self) -> None:
+        """Record the Parameter objects that the modules hold now, as the reference for `require_unchanged`."""
         self.tensors = [param.tensor for param in self.params]
         self._slots = [
-            (parameter_slots(module), name, it.tensor, it) for it in self.params for module, name in it.sites
+            (parameter_slots(module), name, param.tensor, param)
+            for param in self.params
+            for module, name in param.sites
         ]
 
     @property
     def buffers(self) -> dict[str, torch.Tensor]:
-        """The buffers of the state dict. Looked up anew, since the model may add or replace them."""
+        """The persistent buffers by name. Each access looks them up again, since the model may add or replace them."""
         return {
             f"{path}.{name}" if path else name: buffer
             for path, module in self.root.module.named_modules(remove_duplicate=False)
@@ -183,30 +246,34 @@ class Layout:
 
     @property
     def model_buffers(self) -> dict[str, torch.Tensor]:
-        """Those of them that are not the task's."""
-        return {name: buffer for name, buffer in self.buffers.items() if not self.is_tasks(name)}
+        """The persistent buffers that do not belong to the task."""
+        return {name: buffer for name, buffer in self.buffers.items() if not self.belongs_to_task(name)}
 
-    def is_tasks(self, name: str) -> bool:
-        """Whether a tensor or a module of this name belongs to the task."""
+    def belongs_to_task(self, name: str) -> bool:
+        """Return whether the tensor or module with this `name` belongs to the task."""
         return self.task_prefix is not None and f"{name}.".startswith(self.task_prefix)
 
     def views_of_parameters(self) -> dict[int, list[torch.Tensor]]:
-        """The buffers and attributes that lie on a parameter's memory, by the parameter's index."""
-        indices = {storage_id(it.tensor.untyped_storage()): it.index for it in self.params if it.shape.numel()}
+        """Return the buffers and tensor attributes that share a parameter's storage, by the parameter's index."""
+        nonempty = [param for param in self.params if param.shape.numel()]
+        indices = {storage_id(param.tensor.untyped_storage()): param.index for param in nonempty}
         views = defaultdict(list)
         for module in self._modules.values():
             for name, value in [*vars(module).items(), *buffer_slots(module).items()]:
-                # torch's older spectral_norm leaves such an attribute, which it replaces before any use.
-                is_left_out = name in ("_parameters", "_buffers", "_modules") or f"{name}_orig" in parameter_slots(
-                    module
-                )
-                for leaf in tree_leaves(value) if value is not None and not is_left_out else ():
-                    if type(leaf) is torch.Tensor and leaf.layout == torch.strided:
-                        views[indices.get(storage_id(leaf.untyped_storage()), -1)].append(leaf)
-        return {index: found for index, found in views.items() if index >= 0}
+                # torch's older spectral_norm leaves `weight` as a view of `weight_orig`, but replaces it before use.
+                if name in ("_parameters", "_buffers", "_modules") or f"{name}_orig" in parameter_slots(module):
+                    continue
+                for leaf in tree_leaves(value):
+                    is_dense = type(leaf) is torch.Tensor and leaf.layout == torch.strided
+                    if is_dense and (storage := storage_id(leaf.untyped_storage())) in indices:
+                        views[indices[storage]].append(leaf)
+        return dict(views)
 
-    def holder_of(self, buffer_name: str) -> tuple[nn.Module, str] | None:
-        """The module and the attribute where a buffer of this name is, or could be put."""
+    def locate_buffer(self, buffer_name: str) -> tuple[nn.Module, str] | None:
+        """Return the module and the attribute that hold, or could hold, the buffer `buffer_name`.
+
+        Returns None if there is no such module, or if the attribute is a parameter.
+        """
         path, _, attribute = buffer_name.rpartition(".")
         try:
             module = self.root.module.get_submodule(path)
@@ -215,17 +282,22 @@ class Layout:
         return None if attribute in parameter_slots(module) else (module, attribute)
 
     def set_buffer(self, name: str, values: torch.Tensor | None, device: torch.device) -> None:
-        """Give a buffer these values: in place if they fit, and otherwise as a new tensor."""
-        module, attribute = self.holder_of(name) or (nn.Module(), name)
-        old = dict(buffer_slots(module).items()).get(attribute)
+        """Set the buffer `name` to `values`: in place if the shapes match, and otherwise as a copy on `device`.
+
+        Nothing happens if no module can hold a buffer of that name.
+        """
+        if (holder := self.locate_buffer(name)) is None:
+            return
+        module, attribute = holder
+        old = dict(buffer_slots(module).items()).get(attribute)  # a TorchScript module's table has no `get`
         if old is not None and values is not None and old.shape == values.shape:
             old.data.copy_(values)
         else:
             vars(module).pop(attribute, None)
             buffer_slots(module)[attribute] = None if values is None else values.to(device, copy=True)
 
-    def remember_buffers(self) -> Callable[[], None]:
-        """A function that puts back the buffers of the state dict: the same tensors, with the values that they had."""
+    def snapshot_buffers(self) -> Callable[[], None]:
+        """Return a function that restores the persistent buffers: the present tensors, with their present values."""
         modules = [(module, set(buffer_slots(module).keys())) for module in self.root.module.modules()]
         saved = [
             (module, name, buffer, None if buffer is None else buffer.detach().clone())
@@ -234,36 +306,40 @@ class Layout:
             if is_persistent(module, name)
         ]
 
-        def put_back() -> None:
+        def restore() -> None:
             for module, names in modules:
-                for name in [it for it in set(buffer_slots(module).keys()) - names if is_persistent(module, it)]:
-                    del buffer_slots(module)[name]
+                for name in set(buffer_slots(module).keys()) - names:
+                    if is_persistent(module, name):
+                        del buffer_slots(module)[name]
             for module, name, buffer, values in saved:
                 buffer_slots(module)[name] = buffer
                 if values is not None and buffer.shape == values.shape:
                     buffer.data.copy_(values)
-                elif values is not None:  # it was resized in place
+                elif values is not None:  # the buffer was resized in place
                     buffer.data = values
 
-        return put_back
+        return restore
 
     @property
     def aliases(self) -> dict[str, str]:
-        """The other names of the model's tied parameters, each with the parameter's own."""
-        return {alias: param.name for param in self.params for alias in param.names[1:] if not self.is_tasks(alias)}
+        """A map from each further name of a tied parameter to its first name, without the task's names."""
+        return {
+            alias: param.name for param in self.params for alias in param.names[1:] if not self.belongs_to_task(alias)
+        }
 
     def outermost(self) -> list[nn.Module]:
-        """The model's units that lie in no other; with no units, the model."""
-        units = {unit.path: unit for unit in self.units if not self.is_tasks(unit.path)}
-        found = [unit.module for path, unit in units.items() if not _owner(path.rpartition(".")[0], set(units))]
-        return found or [model_of(self.root.module)]
+        """Return the modules of the model's units that lie in no other unit, or the model if it has no units."""
+        paths = [unit.path for unit in self.units if not self.belongs_to_task(unit.path)]
+        return [self._modules[path] for path in _outermost_paths(paths)] or [model_of(self.root.module)]
 
     def require_unchanged(self, thoroughly: bool) -> None:
-        """Refuse a model in which a parameter has been replaced or removed; `thoroughly`, also one with a new one."""
-        changed = [it.name for slots, name, tensor, it in self._slots if name not in slots or slots[name] is not tensor]
+        """Refuse a model in which a parameter was replaced or removed or, if `thoroughly`, was added."""
+        changed = [
+            param.name for slots, name, tensor, param in self._slots if name not in slots or slots[name] is not tensor
+        ]
         if thoroughly:
             known = {id(tensor) for _, _, tensor, _ in self._slots}
-            changed += [name for name, it in self.root.module.named_parameters() if id(it) not in known]
+            changed += [name for name, tensor in self.root.module.named_parameters() if id(tensor) not in known]
         if changed:
             raise Refusal(
                 f"these parameters were added, replaced or removed during the run: {listing(dict.fromkeys(changed))}.",
@@ -272,18 +348,27 @@ class Layout:
             )
 
     def _mark_teachers(self) -> None:
+        """Set `teacher` and `follows` for the parameters of each teacher."""
         originals = {param.name: param for param in self.model_params}
         for teacher in self.teachers:
-            for param in (it for it in self.params if it.name.startswith(f"{teacher.path}.")):
-                param.teacher = teacher
-                param.follows = originals[param.name.removeprefix(f"{teacher.path}.")] if teacher.follows_ema else None
+            prefix = f"{teacher.path}."
+            for param in self.params:
+                if param.name.startswith(prefix):
+                    param.teacher = teacher
+                    param.follows = originals[param.name.removeprefix(prefix)] if teacher.follows_ema else None
 
     def _repeated_blocks(self) -> set[str]:
-        """Of the model, and of each teacher. What else a task has is usually small, and is left to the root."""
-        found = repeated_blocks(model_of(self.root.module))
-        return found | {f"{it.path}.{path}" for it in self.teachers for path in repeated_blocks(it.module)}
+        """Return the paths of the repeated blocks of the model and of each teacher.
 
-    def _of_classes(self, names: list[str]) -> set[str]:
+        The task's other modules are usually small, and are left to the root.
+        """
+        found = repeated_blocks(model_of(self.root.module))
+        return found | {
+            f"{teacher.path}.{path}" for teacher in self.teachers for path in repeated_blocks(teacher.module)
+        }
+
+    def _paths_of_classes(self, names: list[str]) -> set[str]:
+        """Return the paths of the modules that can be units, and whose class has one of these `names`."""
         classes = {path: type(module).__name__ for path, module in self._modules.items() if _can_be_unit(module)}
         for name in names:
             if name not in classes.values():
@@ -292,20 +377,26 @@ class Layout:
         return {path for path, name in classes.items() if name in names and path}
 
     def _without_ties(self, paths: set[str]) -> set[str]:
-        """A tied parameter must lie in one unit, so the units that it would straddle are not wrapped."""
+        """Return `paths` without the units that share a parameter with another, since a parameter lies in one unit."""
         kept = set(paths)
         for param in self.params:
-            while len(owners := {_owner(name, kept) for name in param.names}) > 1:
+            while len(owners := {_enclosing_path(name, kept) for name in param.names}) > 1:
                 kept.remove(max(owners, key=len))
         if kept != paths:
             self.notes.append(f"not wrapped, as they share parameters with others: {listing(sorted(paths - kept))}")
         return kept
 
 
-def _owner(name: str, paths: set[str]) -> str:
+def _enclosing_path(name: str, paths: set[str]) -> str:
+    """Return the longest of `paths` that is `name` or an ancestor of `name`, or "" if there is none."""
     while name and name not in paths:
         name = name.rpartition(".")[0]
     return name
+
+
+def _outermost_paths(paths: list[str]) -> list[str]:
+    candidates = set(paths)
+    return [path for path in paths if not _enclosing_path(path.rpartition(".")[0], candidates)]
 
 
 def _can_be_unit(module: nn.Module) -> bool:
@@ -313,7 +404,11 @@ def _can_be_unit(module: nn.Module) -> bool:
 
 
 def repeated_blocks(model: nn.Module) -> set[str]:
-    """The outermost listed modules of a class that occurs twice or more. Blocks are preferred to single layers."""
+    """Return the paths of the modules of `model` that are its units by default.
+
+    These are the outermost children of a ModuleList, ModuleDict or Sequential whose class occurs there at least twice.
+    Blocks with a class of their own are preferred to Sequentials, and Sequentials to single layers.
+    """
     listed = {
         f"{path}.{name}" if path else name: child
         for path, parent in model.named_modules()
@@ -326,7 +421,6 @@ def repeated_blocks(model: nn.Module) -> set[str]:
     layers = {path: module for path, module in listed.items() if any(p.dim() > 1 for p in module.parameters())}
     for candidates in (named, blocks, layers):
         counts = Counter(type(module) for module in candidates.values())
-        paths = {path for path, module in candidates.items() if counts[type(module)] > 1}
-        if paths:
-            return {path for path in paths if not _owner(path.rpartition(".")[0], paths)}
+        if paths := [path for path, module in candidates.items() if counts[type(module)] > 1]:
+            return set(_outermost_paths(paths))
     return set()

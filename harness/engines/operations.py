@@ -1,4 +1,4 @@
-"""Telling the operations on a parameter that need its values from those that need only its shape or type."""
+"""Telling the operations that need a parameter's values from those that need only its metadata, such as the shape."""
 
 from typing import Any
 
@@ -12,7 +12,10 @@ _METADATA = {
 
 
 def classify(function: Any) -> tuple[str, bool]:
-    """The name of an operation or a property that `__torch_function__` is given, and whether it needs the values."""
+    """Return the name of the `function` that `__torch_function__` received, and whether it needs the values.
+
+    For an access to a property, the name is that of the property.
+    """
     name = getattr(function, "__name__", "")
     if name in ("__get__", "__set__", "__delete__"):
         name = getattr(function.__self__, "__name__", "")

@@ -1,4 +1,8 @@
-"""The kinds of Python value in which a model's code keeps state, and how to copy or restore each."""
+"""Copying and restoring the ordinary Python values in which a model keeps state.
+
+These are tensors, random generators, lists, dicts, sets and simple objects of the user's own classes. Activation
+checkpointing and the checks of the first step use this module to undo the side effects of a forward.
+"""
 
 import copy
 import random
@@ -18,8 +22,11 @@ from harness.distributed.watchdog.stacks import is_users_file
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
-def copied(value: Any) -> Any:
-    """A copy that changes to the value do not reach, one level deep. What holds no such state is itself returned."""
+def shallow_copy(value: Any) -> Any:
+    """Return a shallow copy of `value`, or `value` itself if it is of no kind that this module handles.
+
+    A tensor that is sparse or requires a gradient is not copied either.
+    """
     kind: Any = type(value)
     if kind is Tensor:
         return value if value.requires_grad or value.layout != torch.strided else copy_on_write(value)
@@ -29,9 +36,9 @@ def copied(value: Any) -> Any:
 
 
 def remember(value: Any) -> Callable[[], Any]:
-    """A function that gives the value itself the content that it has now. Tensors are left alone."""
+    """Return a function that restores `value` in place to its present content. A tensor is not restored."""
     kind = type(value)
-    saved = value if kind is Tensor else copied(value)
+    saved = value if kind is Tensor else shallow_copy(value)
     if saved is value:
         return lambda: None
     if kind is list:
@@ -44,23 +51,29 @@ def remember(value: Any) -> Callable[[], Any]:
         return lambda: value.set_state(saved.get_state())
     if kind is set:
         return lambda: value.symmetric_difference_update(value ^ saved)
-    return partial(_restore_entries, *((value, saved) if kind is dict else (vars(value), vars(saved))))
+    if kind is dict:
+        return partial(_restore_entries, value, saved)
+    return partial(_restore_entries, vars(value), vars(saved))
 
 
-def _restore_entries(own: dict[Any, Any], old: dict[Any, Any]) -> None:
-    for key in own.keys() - old.keys():  # never emptied, since another thread may be reading it
-        del own[key]
-    own.update(old)
+def _restore_entries(current: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    """Make `current` equal to `saved` without ever emptying it, since another thread may be reading it."""
+    for key in current.keys() - saved.keys():
+        del current[key]
+    current.update(saved)
 
 
-def is_users_class(kind: type) -> bool:
-    """Whether it is defined in a file of the user's own."""
+def is_user_class(kind: type) -> bool:
+    """Return whether the class `kind` is defined in one of the user's own files."""
     return is_users_file(getattr(sys.modules.get(kind.__module__), "__file__", None))
 
 
 @cache
 def _is_plain_object(kind: type) -> bool:
-    """Of a class of the user's that keeps nothing but attributes, and does nothing when an instance goes."""
-    is_plain = kind is not object and all(it is object or is_users_class(it) for it in kind.__mro__)
+    """Return whether `kind` is SimpleNamespace, or a user's class whose instances are safe to copy.
+
+    Such a class keeps all its state in `__dict__`, and customises neither copying nor deletion.
+    """
+    is_plain = kind is not object and all(map(is_user_class, kind.__mro__[:-1]))  # the last is `object`
     has_specials = any(hasattr(kind, name) for name in ("__slots__", "__del__", "__getattr__", "__copy__"))
     return kind is SimpleNamespace or (is_plain and not has_specials)

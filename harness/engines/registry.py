@@ -1,10 +1,12 @@
-"""Building the engine that a config names. Only that engine's library is imported."""
+"""Choosing the schedule, and building the engine that a config names. fairscale is imported only if it is used."""
 
+from dataclasses import replace
 from importlib import import_module
 
 from torch import Tensor, nn
 
 from harness.config.schema import EngineConfig
+from harness.distributed.mesh import ParallelDims
 from harness.distributed.world import World
 from harness.engines import support
 from harness.engines.base import Engine
@@ -14,46 +16,84 @@ from harness.engines.native.ddp import NativeDdp
 from harness.engines.native.engine import NativeEngine
 from harness.engines.native.fsdp2 import NativeFsdp2
 from harness.engines.on_demand.bindings import untrack
-from harness.engines.precision import Precision
+from harness.engines.transforms.precision import Precision
 
 _CLASSES = {"fsdp2": "Fsdp2", "fsdp1": "Fsdp1", "fairscale": "Fairscale", "ddp": "Ddp"}
 _NATIVE: dict[str, type[NativeEngine]] = {"fsdp2": NativeFsdp2, "ddp": NativeDdp}
 
 
-def build(tree: nn.Module, config: EngineConfig, precision: Precision, world: World, users_code: str | None) -> Engine:
-    """Collective. Put a model or a Tree on the engine, under the schedule that the config asks for.
+def build(
+    tree: nn.Module, config: EngineConfig, precision: Precision, world: World, users_code: str | None, quantizes: bool
+) -> Engine:
+    """Collective. Build the engine, under the schedule that the config asks for or that suits the model.
 
-    `users_code` says what code of the user's own, outside the model, may touch it. None if there is none.
+    Args:
+        tree: The model, or the tree of the model and the task's modules.
+        config: The `engine` section of the config.
+        precision: The number format to compute in.
+        world: The job's ranks.
+        users_code: A phrase that says which code of the user's, outside the model, may touch the model. None if there
+            is no such code. With such code, `schedule=auto` chooses the on-demand schedule if that can run the job.
+        quantizes: Whether to keep LoRA's base in 4 bits.
     """
+    support.check(config, quantizes)
     for parameter in tree.parameters():
-        take_back(parameter)
+        restore_plain_parameter(parameter)
     layout = Layout(tree, config.wrap)
-    mesh = world.mesh(support.shard_group_size(config, world.data_size, world.local_size))
+    mesh = world.mesh(parallel_dims(config, world.size, world.local_size))
     arguments = layout, config, precision, world, mesh
     if config.schedule == "on_demand" or config.name not in _NATIVE:
         engine = on_demand_class(config)(*arguments)
         engine.schedule_reason = "as set" if config.schedule == "on_demand" else f"as {config.name} has no other"
         return engine
-    # A global hook, say, may be there on one rank only.
-    obstacle = next(filter(None, world.gather(users_code or static.obstacle(layout))), None)
-    if obstacle and config.schedule == "auto":
+    # All ranks must choose one schedule, though an obstacle such as a global hook may exist on one rank only.
+    obstacle = next(filter(None, world.gather(users_code or static.why_not_static(layout))), None)
+    if not runs_natively(config, quantizes, obstacle):
         engine = on_demand_class(config)(*arguments)
         engine.schedule_reason = f"as {obstacle}"
         return engine
-    engine = _NATIVE[config.name](*arguments, is_static=not obstacle)
+    engine = _NATIVE[config.name](*arguments, quantizes, is_static=not obstacle)
     if obstacle:
-        engine.schedule_reason = f"as set; each use of a parameter is watched, as {obstacle}"
+        needs_native = support.native_only_options(config, quantizes)
+        why = f"for {needs_native[0]}" if needs_native else "as set"
+        engine.schedule_reason = f"{why}; each use of a parameter is watched, as {obstacle}"
     else:
         engine.schedule_reason = "as the model is known to be static, and no code of your own touches it"
     return engine
 
 
+def runs_natively(config: EngineConfig, quantizes: bool, obstacle: str | None) -> bool:
+    """Return whether an engine that has both schedules takes the native one under `config`.
+
+    `quantizes` is as in `build`. `obstacle` says why the model is not known to be static, or is None if it is.
+    """
+    if config.schedule != "auto":
+        return config.schedule == "native"
+    return not obstacle or bool(support.native_only_options(config, quantizes))
+
+
+def footprint(config: EngineConfig, quantizes: bool, obstacle: str | None) -> support.EngineFootprint:
+    """Return the engine's use of memory under `config`. `quantizes` and `obstacle` are as in `runs_natively`."""
+    engine = support.ENGINES[config.name]
+    if engine.runs_natively and runs_natively(config, quantizes, obstacle):
+        # FSDP2's own hooks keep a unit's all-gather buffer until the next unit has been gathered.
+        return replace(engine.footprint, gather_copies=2)
+    return engine.footprint
+
+
+def parallel_dims(config: EngineConfig, world_size: int, local_size: int) -> ParallelDims:
+    """Return the mesh that `config` asks for, on `world_size` ranks of which each machine has `local_size`."""
+    group_size = support.shard_group_size(config, world_size, local_size)
+    sizes = config.tp_size, config.cp_size, config.ep_size
+    return ParallelDims(world_size // group_size, group_size // config.tp_size, *sizes)
+
+
 def on_demand_class(config: EngineConfig) -> type[Engine]:
-    """The class in `on_demand/NAME.py`. Asking for it imports the engine's library."""
+    """Return the on-demand class of the engine that `config` names. This imports the engine's library."""
     return getattr(import_module(f"harness.engines.on_demand.{config.name}"), _CLASSES[config.name])
 
 
-def take_back(parameter: Tensor) -> None:
-    """Make a parameter that an earlier engine took over an ordinary one again, or refuse if that cannot be done."""
+def restore_plain_parameter(parameter: Tensor) -> None:
+    """Make a `parameter` that an earlier engine took over an ordinary Parameter again, or refuse if impossible."""
     watch.require_unwatched(parameter)
     untrack(parameter)

@@ -1,7 +1,11 @@
-"""The one thing that every engine exposes: this rank's region of each parameter, and its values."""
+"""`Shard`, the view of a parameter that every engine exposes, and helpers for engines that keep flat buffers.
+
+The optimizer, gradient clipping, initialisation and checkpoints work on shards alone, and so work on every engine.
+"""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,12 +21,20 @@ _ALIGNMENT = 8  # elements, which are 16 bytes in half precision
 
 @dataclass(frozen=True)
 class Shard:
-    """This rank's region of one parameter, perhaps empty. `values` is a flat view of the fp32 master weights."""
+    """This rank's part of one parameter, which may be empty.
+
+    Attributes:
+        param: The parameter.
+        region: The elements of the parameter that this rank holds.
+        values: A flat view of the master weights in the region. They are fp32, unless the parameter never trains.
+        replica_index: This rank's position among the ranks that hold the same region.
+        replica_count: The number of ranks that hold the same region, which exceeds 1 under DDP and hybrid sharding.
+    """
 
     param: ParamInfo
     region: Region
     values: Tensor
-    replica_index: int = 0  # under DDP or hybrid sharding, which of the ranks with this same region this one is
+    replica_index: int = 0
     replica_count: int = 1
 
     @property
@@ -32,43 +44,59 @@ class Shard:
 
     @property
     def shape(self) -> torch.Size:
-        """The shape of the whole parameter."""
+        """The shape of the full parameter."""
         return self.param.shape
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the shard takes."""
+        return self.values.nbytes
+
+    @contextmanager
+    def writing(self) -> Iterator[Tensor]:
+        """Yield a flat tensor that the block must fill whole, and which then gives the shard its new values.
+
+        Code that may meet a quantised shard must write in this way, since such a shard's `values` are a copy.
+        """
+        yield self.values
+
+    def rounded(self, values: Tensor) -> Tensor:
+        """Return `values` as this shard would hold them."""
+        return values.to(self.values.dtype)
 
     @cached_property
     def owned_slice(self) -> slice:
-        """The part of `values` that this rank saves and counts. Over all ranks, these cover the parameter once."""
-        count = self.values.numel()
-        return slice(
-            count * self.replica_index // self.replica_count, count * (self.replica_index + 1) // self.replica_count
-        )
+        """The part of `values` that this rank saves and counts.
+
+        Replicas divide their region, so that the owned slices of all ranks cover the parameter exactly once.
+        """
+        numel, index = self.region.numel, self.replica_index
+        return slice(numel * index // self.replica_count, numel * (index + 1) // self.replica_count)
 
     @cached_property
     def owned_region(self) -> Region:
-        """The region of that part."""
+        """The region of the elements in `owned_slice`."""
         return self.region.narrow(self.owned_slice.start, self.owned_slice.stop)
 
 
 @dataclass(frozen=True)
 class ParamSlice:
-    """`length` elements of a parameter, from `start`, which lie at `offset` in a block."""
+    """`length` elements of the flattened `param`, from element `start`, which lie at `offset` in a flat buffer."""
 
     param: ParamInfo
     start: int
     offset: int
     length: int
 
-    @property
-    def region(self) -> Region:
-        """Those elements, as boxes of the parameter."""
-        return Region.of_range(self.param.shape, self.start, self.start + self.length)
-
 
 @dataclass(frozen=True)
 class FlatBuffer:
-    """A flat tensor that an engine keeps on this rank: a shard of one parameter, or of several flattened together.
+    """A flat tensor in which an engine keeps this rank's shard of one parameter, or of several together.
 
-    `take_gradient` returns its reduced gradient, if it has one, and leaves the engine with none.
+    Attributes:
+        values: The master weights.
+        slices: Where each parameter's elements lie in `values`.
+        take_gradient: Removes the buffer's reduced gradient from the library and returns it, or None if there is none.
     """
 
     values: Tensor
@@ -77,29 +105,41 @@ class FlatBuffer:
 
 
 def list_shards(params: list[ParamInfo], buffers: list[FlatBuffer], group_size: int, world: World) -> list[Shard]:
-    """This rank's shard of each parameter. One with no elements is in no buffer, as no library takes it."""
+    """Return this rank's shard of each of `params`, as views of the engine's `buffers`.
+
+    `group_size` is the number of ranks of `world` that together hold one copy of the model. A parameter without
+    elements may be in no buffer, since the sharding libraries reject it, and then gets an empty shard.
+    """
     replica = world.rank // group_size, world.size // group_size
-    shards = {
-        part.param.index: Shard(part.param, part.region, buffer.values.narrow(0, part.offset, part.length), *replica)
-        for buffer in buffers
-        for part in buffer.slices
-    }
+    shards = {}
+    for buffer in buffers:
+        for part in buffer.slices:
+            region = Region.of_range(part.param.shape, part.start, part.start + part.length)
+            values = buffer.values.narrow(0, part.offset, part.length)
+            shards[part.param.index] = Shard(part.param, region, values, *replica)
     empty = torch.empty(0, device=buffers[0].values.device)
     return [shards.get(param.index) or Shard(param, Region.whole(param.shape), empty, *replica) for param in params]
 
 
 def aligned(count: int) -> int:
-    """The room that so many elements get in a flat tensor, as inductor wants each weight at a multiple of 16 bytes."""
+    """Round a `count` of elements up, since inductor wants each weight in a flat tensor aligned to 16 bytes."""
     return -(-count // _ALIGNMENT) * _ALIGNMENT
 
 
 def aligned_offsets(counts: Iterable[int]) -> list[int]:
-    """Where tensors of so many elements start in a flat tensor, and then its length."""
+    """Return the aligned offsets of tensors with these element `counts` in a flat tensor, and then its length."""
     return list(itertools.accumulate(map(aligned, counts), initial=0))
 
 
 def slices_of_flat(params: list[ParamInfo], first: int, count: int, pads: bool = False) -> list[ParamSlice]:
-    """What falls in `count` elements, from `first`, of these parameters laid end to end; if it `pads`, aligned."""
+    """Return the part of each parameter that lies in one range of a flat parameter.
+
+    Args:
+        params: The parameters that are concatenated in the flat parameter.
+        first: The first element of the range.
+        count: The length of the range.
+        pads: Whether each parameter is padded to its `aligned` size.
+    """
     slices, position = [], 0
     for param in params:
         size = param.shape.numel()
@@ -111,7 +151,11 @@ def slices_of_flat(params: list[ParamInfo], first: int, count: int, pads: bool =
 
 
 def gather_whole(shard: Shard, values: Tensor, world: World) -> Tensor:
-    """Collective, unless each rank holds all of it. A copy, on the device, of a tensor that is sharded like `shard`."""
+    """Collective. Return the full tensor of which this rank holds `values`, as a new tensor on the device.
+
+    The tensor is divided among the ranks of `world` like the parameter of `shard`. If every rank holds the whole
+    tensor, there is no communication.
+    """
     if shard.replica_count == world.size:
         return values.to(world.device, copy=True).view(shard.shape)
     whole = torch.zeros(shard.shape, device=world.device)
@@ -121,6 +165,6 @@ def gather_whole(shard: Shard, values: Tensor, world: World) -> Tensor:
 
 
 def take_grad(parameter: Tensor) -> Tensor | None:
-    """The parameter's gradient, which it then no longer has."""
+    """Return the gradient of `parameter`, and set its `.grad` to None."""
     gradient, parameter.grad = parameter.grad, None
     return gradient

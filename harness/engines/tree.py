@@ -1,4 +1,7 @@
-"""A model and its task's modules under one set of names, so that an engine can treat them alike."""
+"""The *tree*: a model and its task's modules under one set of names, so that an engine can treat them alike.
+
+If the task has no modules, the model itself serves as the tree.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,12 +10,19 @@ from typing import Any
 import torch
 from torch import nn
 
-_BASE = "_harness_base"  # the attribute under which a model lists its base
+_BASE = "_harness_base"  # the model's attribute that holds the names of LoRA's base parameters
 
 
 @dataclass(eq=False)
 class Teacher:
-    """A module of the task that never trains. No sharding library sees it, so it needs no fp32 copy."""
+    """A module of the task that never trains, and so needs no fp32 master weights.
+
+    Attributes:
+        path: The module's name in the tree.
+        module: The module.
+        dtype: The dtype in which its parameters are kept. With None, each keeps the dtype in which it was built.
+        follows_ema: Whether the module is a copy of the model, with the model's moving average as its weights.
+    """
 
     path: str
     module: nn.Module
@@ -20,46 +30,49 @@ class Teacher:
     follows_ema: bool = False  # whether it is a copy of the model, whose weights are the moving average
 
 
-class Tree(nn.Module):
-    """The model's modules keep their names. `task_modules` has the task's with theirs, the outermost first."""
+class ModuleTree(nn.Module):
+    """A module that lists the model's submodules under their usual names, and then the task's modules.
+
+    Args:
+        model: The user's model.
+        task_modules: All modules of the task, by their names in the tree. The first one contains the others.
+        teachers: The task's modules that never train.
+    """
 
     def __init__(self, model: nn.Module, task_modules: dict[str, nn.Module], teachers: list[Teacher]) -> None:
         super().__init__()
         self.task_modules, self.teachers = task_modules, teachers
-        self.leaves_task_alone = False  # as the first release did, which neither trained it nor switched its mode
         self.task_path = next(iter(task_modules))
         self.model, self.task = model, task_modules[self.task_path]
 
     def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
-        """torch lists parameters and buffers through this method too."""
+        """Yield the model's modules and then the task's. torch lists parameters and buffers through this method too.
+
+        `memo`, `prefix` and `remove_duplicate` are torch's arguments, and apply to the model's modules only.
+        """
         yield from self.model.named_modules(memo, prefix, remove_duplicate)
         yield from self.task_modules.items()
 
     def get_submodule(self, target: str) -> nn.Module:
-        """The module that `named_modules` lists under this name."""
+        """Return the module that `named_modules` lists under the name `target`."""
         return self.task_modules[target] if target in self.task_modules else self.model.get_submodule(target)
 
 
 def model_of(tree: nn.Module) -> nn.Module:
-    """The user's model. If the task has no modules, that is the whole tree."""
-    return tree.model if isinstance(tree, Tree) else tree
+    """Return the user's model within `tree`."""
+    return tree.model if isinstance(tree, ModuleTree) else tree
 
 
 def outermost_modules(tree: nn.Module) -> list[nn.Module]:
-    """The model, and what holds the task's modules."""
-    return [tree.model, tree.task] if isinstance(tree, Tree) else [tree]
-
-
-def switched_modules(tree: nn.Module) -> list[nn.Module]:
-    """Those of them that validation puts in eval mode."""
-    return [tree.model] if isinstance(tree, Tree) and tree.leaves_task_alone else outermost_modules(tree)
+    """Return the model of `tree` and, if the task has modules, the module that contains them."""
+    return [tree.model, tree.task] if isinstance(tree, ModuleTree) else [tree]
 
 
 def mark_base(model: nn.Module, names: set[str]) -> None:
-    """Declare that these parameters never train, as LoRA's base. They are then kept as a teacher's are."""
+    """Mark the parameters of `model` with these `names` as LoRA's base, which is kept like a teacher's weights."""
     vars(model)[_BASE] = names
 
 
 def base_of(tree: nn.Module) -> set[str]:
-    """The names that were given to `mark_base`."""
+    """Return the names that `mark_base` recorded for the model of `tree`, or an empty set."""
     return vars(model_of(tree)).get(_BASE, set())

@@ -15,9 +15,9 @@ from PIL import Image
 
 from harness import Trainer
 from harness.compat.deterministic_kernels import adaptive_avg_pool_backward
-from harness.data.text_table import read_labelled
 from tests import toys
 from tests.data.test_images import make, read
+from tests.data.test_text import read_labelled
 from tests.running import ROOT, on_ranks
 
 IMPORT_EVERYTHING = """

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from harness.reporting.costs import peak_tflops
+from harness.planning.costs import peak_tflops
 from tests import reference, toys
 from tests.checkpoint.test_resume import assert_same_run
 from tests.cuda import simulator
@@ -143,15 +143,15 @@ def test_a_hung_gpu_is_named_and_the_flight_recorder_is_dumped(engine, model, ti
     assert "rank 0 waits" in output
     for rank, state in enumerate(("started" if variables else "scheduled", "scheduled")):
         entries = pickle.loads(Path(f"run/logs/nccl-trace-{rank}").read_bytes())["entries"]
-        assert next(it["state"] for it in entries if it["state"] != "completed") == state
-        assert "nccl:gather" in [it["profiling_name"] for it in entries[:8]], "it is warmed up at the start"
+        assert next(entry["state"] for entry in entries if entry["state"] != "completed") == state
+        assert "nccl:gather" in [entry["profiling_name"] for entry in entries[:8]], "it is warmed up at the start"
 
 
 @pytest.mark.exhaustive
 def test_the_fairscale_script_and_its_port_give_the_same_weights():
     gpus, example = Gpus(2), ROOT / "examples" / "from_fairscale"
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
-    outputs = [gpus.python(*it) for it in ([*torchrun, example / "before.py"], [example / "after.py"])]
+    outputs = [gpus.python(*arguments) for arguments in ([*torchrun, example / "before.py"], [example / "after.py"])]
     accuracies = [output.partition("accuracy ")[2].split()[0] for output in outputs]
     assert_close(torch.load("after.pt"), torch.load("before.pt"), 5e-4)
     assert float(accuracies[0]) == pytest.approx(float(accuracies[1]), abs=0.01) and float(accuracies[1]) > 0.9

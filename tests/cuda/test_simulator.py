@@ -48,7 +48,7 @@ def error_of(action):
 
 
 def plant_faults():
-    """On each rank."""
+    """Run the planted faults on this rank."""
     training.enter_own_folder()
     early = torch.ones(2, device="cuda").to("cpu", non_blocking=True)
     found = {"early read": early.tolist()}

@@ -5,6 +5,7 @@ import os
 import pickle
 import tempfile
 import traceback
+from collections import defaultdict
 from functools import cache, partial
 from types import SimpleNamespace
 
@@ -17,17 +18,19 @@ from torch.utils.data import default_collate
 
 from harness import Trainer
 from harness.compat import flight_recorder
-from harness.training.trainer import CommandTrainer, parts_of
+from harness.distributed.world import current_world
+from harness.training.trainer import CommandTrainer, components_of
 from tests import habits, reference, toys
 from tests.cuda import simulator
 from tests.cuda.gpus import Gpus, one_or_two
-from tests.engines import test_habits, test_native
+from tests.engines import test_habits, test_low_precision, test_native
 from tests.engines.test_equivalence import Routed, check, expect, run
 from tests.engines.test_precision import Overflowing, survive_a_nan
 from tests.optim import recipes
 from tests.optim.test_importing import fairscale_script, fairscales_run_goes_on
 from tests.optim.test_recipes import ADAFACTOR, GROUPED, MUON, SCHEDULE_FREE, STEPS, grouped_adamw, muon_with_adamw
-from tests.published import test_lora, tiny
+from tests.parallel import cases as parallel
+from tests.pretrained import test_lora, tiny
 from tests.running import ENGINES, NATIVE, ON_DEMAND, SHARDED, assert_close
 from tests.tasks import test_metrics
 from tests.tasks import test_training as test_tasks
@@ -76,7 +79,11 @@ def an_overflow_is_skipped(engine):
     )
     stats = [job.step(batch) for batch in itertools.islice(job.batches(toys.Tokens()), 3)]
     overflows = job.world_size > 1
-    assert [(it.skipped, it.loss_scale) for it in stats] == [(False, 256), (overflows, 256), (False, 256 >> overflows)]
+    assert [(step.skipped, step.loss_scale) for step in stats] == [
+        (False, 256),
+        (overflows, 256),
+        (False, 256 >> overflows),
+    ]
 
 
 def a_skipped_step_moves_nothing_while_the_host_runs_ahead():
@@ -91,7 +98,7 @@ def a_skipped_step_moves_nothing_while_the_host_runs_ahead():
         return stats, job.state_dict(), job.validate(toys.Tokens())
 
     stats, *with_skips = ends(2.0**24, 2)
-    assert stats[0].skipped and [it.skipped for it in stats[-2:]] == [False, False]
+    assert stats[0].skipped and [step.skipped for step in stats[-2:]] == [False, False]
     torch.testing.assert_close(with_skips, list(ends(stats[-1].loss_scale, 2)[1:]), rtol=0, atol=0)
 
 
@@ -120,7 +127,7 @@ def a_load_forgets_the_step_that_is_still_unread():
     path = job.save("../unread")
     second = job.step(next(batches))
     job.load(path)
-    assert parts_of(job).loop.updater.runs_ahead and job.step(next(batches)).lr == second.lr
+    assert components_of(job).loop.updater.runs_ahead and job.step(next(batches)).lr == second.lr
 
 
 def an_asynchronous_save_keeps_nothing_pinned():
@@ -214,8 +221,10 @@ def an_offloaded_teacher_costs_no_wait():
 
 def fairscale_prefetches():
     job, started = Trainer(DEEP_GPT, "causal_lm", engine="fairscale", trainer={"check_first_step": False}), []
-    units = parts_of(job).engine.root.module.units
-    job.model.blocks[1].mlp.register_forward_pre_hook(lambda *_: started.append([it.has_full_params for it in units]))
+    units = components_of(job).engine.root.module.units
+    job.model.blocks[1].mlp.register_forward_pre_hook(
+        lambda *_: started.append([unit.has_full_params for unit in units])
+    )
     for batch in itertools.islice(job.batches(toys.Tokens(128)), 2):
         job.step(batch)
     assert started[1] == [False, True, True, False]
@@ -230,7 +239,10 @@ def standard_models_run_natively(engine, precision="fp32", **trainer):
 def native_cases():
     natively, accumulated = standard_models_run_natively, {"micro_batch_size": 2}
     for name in ("fsdp2", "ddp"):
-        yield from ((f"static-{name}-{it}", partial(natively, name, it, **accumulated)) for it in PRECISIONS)
+        yield from (
+            (f"static-{name}-{precision}", partial(natively, name, precision, **accumulated))
+            for precision in PRECISIONS
+        )
     yield "static-offloaded", partial(natively, {"cpu_offload": True}, "fp16", **accumulated)
     yield "static-compiled", partial(natively, {"compile": True, "activation_checkpointing": True}, "bf16")
     yield "static-batchnorm", test_native.batchnorm_stays_in_fp32
@@ -287,7 +299,7 @@ def optimizer_cases():
 
 
 def task_cases():
-    """They compare with plain loops on the CPU."""
+    """Yield the cases that compare the tasks with plain loops on the CPU."""
     engines = ["fairscale-flat", ENGINES["fsdp1-flat"] | {"cpu_offload": True}, "fsdp2", "ddp"]
     yield "parts", partial(test_tasks.parts_and_parameters, engines[2:], 1e-4)
     yield "contrastive", partial(test_tasks.contrastive_equals_one_process, engines[::2], 1e-4)
@@ -320,9 +332,67 @@ def lora_matches_peft(engine):
     test_lora.matches_peft(engine, 1e-2, precision=FP16)
 
 
+def divided_matches_plain_pytorch(model, engine):
+    parallel.assert_trains_as_one_process(parallel.MODELS[model], engine, tolerance=1e-4, precision="fp32")
+
+
+def peers_draw_their_own_masks_and_agree_on_the_loss():
+    job = parallel.trainer(partial(parallel.MODELS["gpt"], dropout=0.5), {"tp_size": 2}, precision=FP16)
+    masks, shared = [], torch.cuda.get_rng_state()
+    job.model.blocks[0].dropout.register_forward_hook(lambda _, __, output: masks.append((output == 0).cpu()))
+    assert not any(step.skipped for step in parallel.train_to(job, 2, parallel.Texts(length=12)))
+    first, second = current_world().gather(masks[-1])
+    assert not torch.equal(first, second) and torch.equal(shared, torch.cuda.get_rng_state())
+
+
+def low_precision_follows_bf16(**settings):
+    def losses(**more):
+        job = parallel.trainer(test_low_precision.LLAMA, {}, **{"precision": "bf16"} | more)
+        return [step.loss for step in parallel.train_to(job, 2)]
+
+    lora = {"lora": settings["lora"] | {"quantize": None}} if "lora" in settings else {}
+    actual, expected = losses(**settings), losses(**lora)
+    assert actual != expected and actual == pytest.approx(expected, rel=0.05)
+
+
+def offloaded_activations_leave_the_gpu():
+    def saved_bytes(offloads):
+        job, held = parallel.trainer(partial(GPT, 37, 64, 4, 32, 4), {"offload_activations": offloads}), []
+        job.model.norm.register_forward_pre_hook(lambda *_: held.append(torch.cuda.memory_allocated()))
+        job.model.tokens.register_forward_pre_hook(lambda *_: held.append(torch.cuda.memory_allocated()))
+        norms = [step.grad_norm for step in parallel.train_to(job, 2, parallel.Texts(length=64))]
+        return held[-1] - held[-2], norms
+
+    (kept, norms), (offloaded, same_norms) = saved_bytes(False), saved_bytes(True)
+    assert offloaded < 0.3 * kept and same_norms == pytest.approx(norms, rel=1e-3), (kept, offloaded)
+
+
+def on_two_gpus(case):
+    if torch.distributed.get_world_size() == 2:
+        case()
+
+
+def parallel_cases():
+    recomputed = {"activation_checkpointing": True, "offload_activations": True}
+    divided = {
+        "tp": ("qwen3", {"tp_size": 2}),
+        "tp-offloaded": ("gpt", {"tp_size": 2, "cpu_offload": True} | recomputed),
+        "cp": ("llama", {"cp_size": 2} | recomputed),
+        "cp-fairscale": ("gpt", {"cp_size": 2, "name": "fairscale"} | recomputed),
+        "ep": ("qwen3_moe", {"ep_size": 2} | recomputed),
+    }
+    for name, arguments in divided.items():
+        yield f"divided-{name}", partial(on_two_gpus, partial(divided_matches_plain_pytorch, *arguments))
+    yield "divided-dropout", partial(on_two_gpus, peers_draw_their_own_masks_and_agree_on_the_loss)
+    yield "offloaded-activations", offloaded_activations_leave_the_gpu
+    yield "float8", partial(low_precision_follows_bf16, precision="float8")
+    yield "nf4", partial(low_precision_follows_bf16, lora=test_low_precision.QLORA)
+
+
 def cases():
     yield "warm-up", partial(in_shared_folder, "warm-up", nccl_is_warmed_up_before_the_first_step)  # must come first
     yield from native_cases()
+    yield from parallel_cases()
     yield "library-waits", the_host_waits_no_more_than_the_library_needs
     yield "teacher-waits", an_offloaded_teacher_costs_no_wait
     yield "fairscale-prefetch", fairscale_prefetches
@@ -342,7 +412,10 @@ def cases():
     for name, engine in ENGINES.items():
         plain, offloaded = partial(matches_plain_pytorch, engine), engine | {"cpu_offload": True}
         yield f"{name}-adamw", partial(plain, optimizer=reference.adamw)
-        yield from ((f"{name}-{it}-accumulated", partial(plain, it, micro_batch_size=2)) for it in PRECISIONS)
+        yield from (
+            (f"{name}-{precision}-accumulated", partial(plain, precision, micro_batch_size=2))
+            for precision in PRECISIONS
+        )
         yield f"{name}-frozen", partial(plain, frozen=FROZEN, micro_batch_size=2)
         yield f"{name}-routed", partial(plain, model=Routed)
         yield f"{name}-recomputed", partial(matches_plain_pytorch, engine | {"activation_checkpointing": True}, "bf16")
@@ -353,15 +426,18 @@ def cases():
         yield f"{name}-resume", partial(resume_is_exact, engine, name)
         if name in SHARDED:
             yield f"{name}-grad_op", partial(matches_plain_pytorch, engine | {"sharding": "grad_op"})
-            for it in ("fp32", "fp16"):
-                yield f"{name}-{it}-offloaded", partial(matches_plain_pytorch, offloaded, it, micro_batch_size=2)
+            for precision in ("fp32", "fp16"):
+                yield (
+                    f"{name}-{precision}-offloaded",
+                    partial(matches_plain_pytorch, offloaded, precision, micro_batch_size=2),
+                )
         for where, base in (("", engine), ("-offloaded", offloaded)) if name.startswith("fairscale") else ():
             yield f"{name}-own-scaler{where}", partial(matches_plain_pytorch, base | {"scaler": "fairscale"}, "fp16")
             yield f"{name}-own-scaler{where}-overflow", partial(an_overflow_is_skipped, base | {"scaler": "fairscale"})
 
 
 def enter_own_folder():
-    """Each rank writes the reference's weights for itself. Folders that they share lie above."""
+    """Give this rank a folder for its copy of the reference's weights. The ranks' common folders lie one level up."""
     os.chdir(tempfile.mkdtemp(dir="."))
 
 
@@ -370,6 +446,7 @@ USUAL = [
     *("warm-up", "library-waits", "teacher-waits", "fairscale-prefetch", "fsdp2-large", "late-parts"),
     *("static-fsdp2-bf16", "static-ddp-fp16", "static-offloaded", "static-compiled", "fsdp2-native-routed"),
     *("muon-fsdp2-native", "habits-fsdp2", "habits-fairscale-flat"),
+    *("divided-cp", "offloaded-activations"),
     "grouped",
     "contrastive",
     "ema-teacher",
@@ -394,6 +471,8 @@ USUAL = [
 
 
 def group_of(name):
+    if name in dict(parallel_cases()):
+        return "parallel"
     if name.startswith(("static-", *NATIVE)):
         return "native"
     return "on_demand" if name.startswith(tuple(ON_DEMAND)) else "features"
@@ -401,15 +480,18 @@ def group_of(name):
 
 # Each group runs in one start of the ranks.
 GROUPS = {
-    group: [name for name, _ in cases() if group_of(name) == group] for group in ("native", "features", "on_demand")
+    group: [name for name, _ in cases() if group_of(name) == group]
+    for group in ("native", "features", "on_demand", "parallel")
 }
 
 
 def run_cases(*names):
-    """On each rank. A case that fails an assertion does so on all ranks, so the others can still run."""
+    """Run cases on this rank. A case that fails an assertion does so on all ranks, so later cases can still run."""
     outcomes = {}
     enter_own_folder()
-    for name, case in (it for it in cases() if it[0] in names):
+    for name, case in cases():
+        if name not in names:
+            continue
         races = simulator.counter("races")
         try:
             case()
@@ -442,6 +524,25 @@ def test_hybrid_sharding_has_no_race():
     assert Gpus(4).on_ranks(run_hybrid_cases) == [4] * 4
 
 
+def run_mesh_cases():
+    enter_own_folder()
+    tp, cp, ep = ({size: 2} for size in ("tp_size", "cp_size", "ep_size"))
+    for model, meshes in {
+        "llama": [tp, cp, tp | cp],
+        "qwen3": [tp, cp, tp | cp],
+        "qwen3_moe": [tp, cp, ep, tp | cp, tp | ep, cp | ep],
+    }.items():
+        for mesh in meshes:
+            divided_matches_plain_pytorch(model, mesh)
+    torch.cuda.synchronize()
+    return torch.distributed.get_world_size()
+
+
+@pytest.mark.exhaustive
+def test_meshes_of_four_gpus_have_no_race():
+    assert Gpus(4).on_ranks(run_mesh_cases) == [4] * 4
+
+
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     @cache
@@ -450,7 +551,10 @@ def results(tmp_path_factory):
         gpus = Gpus(count, folder)
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(folder)
-            return gpus.on_ranks(run_cases, *GROUPS.get(group, USUAL), allow_faults=True), gpus.faults
+            try:
+                return gpus.on_ranks(run_cases, *GROUPS.get(group, USUAL), allow_faults=True), gpus.faults
+            except AssertionError as error:  # every case then fails with it, and none starts the ranks again
+                return [(defaultdict(partial(str, error)), None)], [str(error)]
 
     return on
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import architectures, zoo
+from benchmarks import architectures, parallel, zoo
 from harness.engines.native import static
 from tests.running import on_ranks
 
@@ -16,7 +16,9 @@ MODEL_TYPES = {"deberta_v2": "deberta-v2", "xlm_roberta": "xlm-roberta", "gemma3
 
 def verdicts(name):
     library, _, family = name.partition("/")
-    [architecture] = [it for it in zoo.architectures() if it.name == f"{library}/{MODEL_TYPES.get(family, family)}"]
+    [architecture] = [
+        known for known in zoo.architectures() if known.name == f"{library}/{MODEL_TYPES.get(family, family)}"
+    ]
     return on_ranks(2, architectures.judge, architecture)
 
 
@@ -30,3 +32,19 @@ def test_it_trains_as_in_plain_pytorch_on_every_engine(name):
 @pytest.mark.parametrize("name", NATIVE)
 def test_each_family_that_auto_takes_for_static_trains_natively_as_in_plain_pytorch(name):
     assert verdicts(name) == ["right, and natively too"] * 2
+
+
+DECODERS = "apertus arcee cohere cohere2 exaone4 gemma gemma2 gemma3_text glm glm4 granite helium llama "
+DECODERS += "llama4_text mistral mixtral olmo olmo2 olmoe phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 starcoder2"
+MIXERS = ["mamba", "qwen3_next"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("option", ["tp_size", "cp_size"])
+def test_decoders_have_the_right_gradients_or_are_refused(option):
+    known = {architecture.name.removeprefix("transformers/"): architecture for architecture in zoo.architectures()}
+    names = DECODERS.split() + MIXERS
+    found = dict(zip(names, parallel.verdicts([known[name] for name in names], option), strict=True))
+    assert {name: verdict for name, verdict in found.items() if not verdict.startswith(("right", "refused"))} == {}
+    assert list(found.values()).count("right") >= 24, found
+    assert option == "tp_size" or all("mixes tokens outside attention" in found[name] for name in MIXERS)

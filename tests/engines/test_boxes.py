@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.checkpoint import checksums
-from harness.checkpoint.source import Source
+from harness.checkpoint.format import checksums
+from harness.checkpoint.format.source import TensorSource
 from harness.engines.boxes import Box, Region
 from harness.engines.layout import ParamInfo
 from harness.engines.shards import Shard
@@ -25,7 +25,7 @@ def partitions(draw, shape, ranks):
     return [Region.of_range(shape, start, stop) for start, stop in itertools.pairwise(cuts)]
 
 
-class InMemory(Source):
+class InMemory(TensorSource):
     def __init__(self, whole):
         self.whole = whole
 
@@ -37,7 +37,7 @@ class InMemory(Source):
 
 
 @given(shapes.filter(len), st.integers(1, 4), st.data())
-def test_a_chunk_is_torchs(shape, count, data):
+def test_a_chunk_matches_torch_chunk(shape, count, data):
     whole, dim = torch.arange(shape.numel()).view(shape), data.draw(st.integers(0, len(shape) - 1))
     chunks = whole.chunk(count, dim)
     for index in range(count):
@@ -56,7 +56,7 @@ def test_the_parts_that_replicas_own_make_up_the_tensor_and_its_checksum(shape, 
         total, checksum = total + own, checksum + checksums.of_shard(shard)
     bits = whole.view(-1).view(torch.int32).tolist()
     assert torch.equal(total, whole)
-    assert checksum % 2**64 == checksums.of_tensor(whole) == sum(it * (2 * at + 1) for at, it in enumerate(bits))
+    assert checksum % 2**64 == checksums.of_tensor(whole) == sum(word * (2 * at + 1) for at, word in enumerate(bits))
 
 
 @given(shapes, st.integers(1, 4), st.integers(1, 4), st.data())
@@ -67,4 +67,6 @@ def test_a_region_is_filled_from_any_other_partition_or_from_a_file(shape, ranks
         for other in others:
             region.fill(filled, other, other.take(whole))
         InMemory(whole).read_region("", region, read)
-        assert filled.tolist() == read.tolist() == [it for box in region.boxes for it in whole[box.slices].flatten()]
+        assert (
+            filled.tolist() == read.tolist() == [value for box in region.boxes for value in whole[box.slices].flatten()]
+        )

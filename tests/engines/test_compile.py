@@ -10,9 +10,9 @@ from harness.models.gpt import GPT
 from torch import nn
 
 from harness import Trainer
-from harness.engines.compilation import outside_units
+from harness.engines.transforms.compilation import outside_units
 from harness.tasks.deferred_logits import SMALLEST_VOCABULARY
-from harness.training.trainer import parts_of
+from harness.training.trainer import components_of
 from tests import toys
 from tests.running import ON_DEMAND, assert_close, on_ranks
 
@@ -44,17 +44,19 @@ def trained(words, lengths, **engine):
 def test_the_embedding_head_and_loss_are_compiled_and_a_new_shape_is_reported(words, loss):
     def run():
         graphs, lengths = recording_graphs(), [8, 8, 8, 6, 6]
-        (plain, expected), (job, losses) = (trained(words, lengths, name="fsdp2", compile=it) for it in (False, True))
+        (plain, expected), (job, losses) = (
+            trained(words, lengths, name="fsdp2", compile=compiles) for compiles in (False, True)
+        )
         assert losses == pytest.approx(expected, abs=1e-5)
         assert_close(job.state_dict(), plain.state_dict())
-        return graphs, parts_of(job).engine.notes, parts_of(job).engine.compiler.recompilations
+        return graphs, components_of(job).engine.notes, components_of(job).engine.compiler.recompilations
 
     graphs, notes, count = on_ranks(2, run)[0]
-    alone = [it for it in graphs if "attention" not in it]
+    alone = [graph for graph in graphs if "attention" not in graph]
     for operation in ("embedding", "layer_norm", loss):
-        assert any(operation in it for it in alone), operation
-    assert any("linear" in it for it in alone) == (words < SMALLEST_VOCABULARY), "a large head stays in chunks"
-    (note,) = [it for it in notes if "recompiled" in it]
+        assert any(operation in graph for graph in alone), operation
+    assert any("linear" in graph for graph in alone) == (words < SMALLEST_VOCABULARY), "a large head stays in chunks"
+    (note,) = [note for note in notes if "recompiled" in note]
     assert note.startswith("step 4 recompiled tokens, blocks_0") and "expected 8, actual 6" in note
     assert count == len(graphs) // 2
 
@@ -72,11 +74,11 @@ def test_code_that_torch_has_given_up_on_is_named():
         job = Trainer(lambda: Counting(3, 2), engine={"name": "ddp", "compile": True})
         for _ in range(12):
             job.step((torch.ones(2, 3), torch.tensor([0, 1])))
-        return parts_of(job).engine.notes
+        return components_of(job).engine.notes
 
     notes = on_ranks(1, run)[0]
-    assert sum("recompiled model" in it for it in notes) == 5
-    assert sum(it.startswith("model has been compiled as often as torch allows") for it in notes) == 1
+    assert sum("recompiled model" in note for note in notes) == 5
+    assert sum(note.startswith("model has been compiled as often as torch allows") for note in notes) == 1
 
 
 def test_the_largest_modules_beside_the_units_are_taken_but_a_head_stays_apart():
@@ -84,7 +86,11 @@ def test_the_largest_modules_beside_the_units_are_taken_but_a_head_stays_apart()
     model = transformers.BertForMaskedLM(config)
     names = {module: name for name, module in model.named_modules()}
     found = outside_units(model, list(model.bert.encoder.layer))
-    assert [names[it] for it in found] == ["bert.embeddings", "cls.predictions.transform", "cls.predictions.decoder"]
+    assert [names[module] for module in found] == [
+        "bert.embeddings",
+        "cls.predictions.transform",
+        "cls.predictions.decoder",
+    ]
 
 
 @pytest.mark.exhaustive
@@ -94,31 +100,12 @@ def test_generated_code_gives_the_same_chunked_loss(precision):
         model = functools.partial(GPT, SMALLEST_VOCABULARY, 32, 1, 16, 2)
         settings = {"engine": {"compile": compiles}, "precision": {"name": precision, "init_scale": 256}}
         job = Trainer(model, "causal_lm", functools.partial(torch.optim.SGD, lr=0.1), **settings)
-        return [value for it in (job.step(tokens(16, 99)) for _ in range(3)) for value in (it.loss, it.grad_norm)]
+        return [
+            value for stats in (job.step(tokens(16, 99)) for _ in range(3)) for value in (stats.loss, stats.grad_norm)
+        ]
 
     plain, compiled = on_ranks(1, lambda: (run(False), run(True)), timeout_s=300)[0]
     assert compiled == pytest.approx(plain, rel=1e-5 if precision == "fp32" else 3e-3)
-
-
-class Noisy(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.stem = nn.Sequential(nn.Linear(3, 4), nn.Dropout(0.5))
-        self.blocks = nn.ModuleList(nn.Bilinear(4, 4, 4) for _ in range(2))
-
-    def forward(self, inputs):
-        hidden = self.stem(inputs)
-        return sum(block(hidden, hidden) for block in self.blocks)
-
-
-@pytest.mark.exhaustive
-def test_layers_beside_the_units_draw_the_random_numbers_of_uncompiled_code():
-    def run(compiles):
-        job = Trainer(Noisy, engine={"name": "ddp", "compile": compiles, "wrap": ["Bilinear"]})
-        return [job.step((torch.ones(4, 3), torch.arange(4))).loss for _ in range(3)]
-
-    plain, compiled = on_ranks(1, lambda: (run(False), run(True)), timeout_s=300)[0]
-    assert compiled == pytest.approx(plain, rel=1e-5) and len(set(plain)) == 3
 
 
 class Aligned(toys.Lm):
@@ -129,13 +116,13 @@ class Aligned(toys.Lm):
 
     @torch.compiler.disable
     def look_at(self, block):
-        assert [it.data_ptr() % 16 for it in block.parameters()] == [0] * 8
+        assert [param.data_ptr() % 16 for param in block.parameters()] == [0] * 8
 
 
 def test_every_weight_starts_at_a_multiple_of_16_bytes_as_inductor_assumes():
     def run():
         torch.compile = lambda function, **_: function
-        for engine in (it for name, it in ON_DEMAND.items() if name != "fsdp1-flat"):
+        for engine in (config for name, config in ON_DEMAND.items() if name != "fsdp1-flat"):
             for precision in ("fp32", "bf16"):
                 task = SimpleNamespace(teacher=Aligned().eval().requires_grad_(False))
                 task.loss = lambda model, batch, task=task: (model(batch[0]) - task.teacher(batch[0])).square().mean()

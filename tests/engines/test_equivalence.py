@@ -1,4 +1,4 @@
-"""One answer on every engine: that of a plain PyTorch loop."""
+"""Every engine gives the result of a plain PyTorch loop."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from harness import Refusal, Trainer
 from harness.config.schema import EngineConfig
 from harness.engines import support
 from harness.engines.on_demand.fsdp2 import Fsdp2
-from harness.training.trainer import parts_of
+from harness.training.trainer import components_of
 from tests import reference, toys
 from tests.running import ENGINES, SHARDED, assert_close, on_ranks
 
@@ -31,7 +31,7 @@ def run(engine, optimizer=reference.adamw, model=toys.Lm, data=toys.Tokens, prec
         init={"weights": "start.safetensors"},
     )
     stats = [job.step(batch) for batch in itertools.islice(job.batches(data()), STEPS)]
-    return [it.loss for it in stats], [it.grad_norm for it in stats], job.state_dict()
+    return [step.loss for step in stats], [step.grad_norm for step in stats], job.state_dict()
 
 
 def expect(optimizer=reference.adamw, model=toys.Lm, batch_size=7, drop_last=True, frozen=()):
@@ -67,22 +67,22 @@ def test_fp32_matches_plain_pytorch(engine, nproc):
 
 
 def test_fairscale_gathers_large_parameters_apart_from_small_ones(monkeypatch):
-    monkeypatch.setattr("harness.engines.on_demand.fairscale._WORTH_A_GATHER", 60)
-    sizes, expected = [it.numel() for it in toys.Lm().blocks[0].parameters()], expect(reference.sgd)
+    monkeypatch.setattr("harness.engines.on_demand.fairscale._LARGE_PARAM", 60)
+    sizes, expected = [parameter.numel() for parameter in toys.Lm().blocks[0].parameters()], expect(reference.sgd)
     assert min(sizes) < 50 and max(sizes) > 60
     full, mixed = on_ranks(
-        3, lambda: [run(ENGINES["fairscale"], reference.sgd, precision=it) for it in ("fp32", "bf16")]
+        3, lambda: [run(ENGINES["fairscale"], reference.sgd, precision=precision) for precision in ("fp32", "bf16")]
     )[0]
     check(full, expected)
     check(mixed, expected, 3e-2)
 
 
 class Summed(nn.Module):
-    """With `view`, autograd gives both weights gradients on one memory."""
+    """With `views`, autograd gives the two weights gradients that share memory."""
 
     def __init__(self, views=True):
         super().__init__()
-        self.first, self.second = (nn.Parameter(torch.linspace(-1, it, 12).view(3, 4)) for it in (1, 2))
+        self.first, self.second = (nn.Parameter(torch.linspace(-1, end, 12).view(3, 4)) for end in (1, 2))
         self.views = views
 
     def forward(self, inputs):
@@ -91,7 +91,7 @@ class Summed(nn.Module):
 
 
 @pytest.mark.parametrize("nproc", [1, 2])
-def test_gradients_on_one_memory_are_added_up_and_clipped_once(nproc):
+def test_gradients_that_share_memory_are_added_up_and_clipped_once(nproc):
     inputs, labels = torch.linspace(-2, 2, 16).view(4, 4), torch.tensor([0, 1, 2, 1])
     plain = Summed(views=False)
     optimizer = torch.optim.SGD(plain.parameters(), lr=0.5)
@@ -108,7 +108,8 @@ def test_gradients_on_one_memory_are_added_up_and_clipped_once(nproc):
             job.step((inputs, labels))
         return job.state_dict()
 
-    for state in on_ranks(nproc, lambda: [trained(it, size) for it in ENGINES.values() for size in (None, 2)])[0]:
+    states = on_ranks(nproc, lambda: [trained(engine, size) for engine in ENGINES.values() for size in (None, 2)])[0]
+    for state in states:
         assert_close(state, plain.state_dict(), 1e-6)
 
 
@@ -118,7 +119,7 @@ def test_gradients_on_one_memory_are_added_up_and_clipped_once(nproc):
 def test_half_precision_is_close_but_really_half(engine, nproc):
     expected = expect(reference.sgd)
     formats = ["bf16", {"name": "fp16", "init_scale": 1024}]
-    results = on_ranks(nproc, lambda: [run(ENGINES[engine], reference.sgd, precision=it) for it in formats])[0]
+    results = on_ranks(nproc, lambda: [run(ENGINES[engine], reference.sgd, precision=half) for half in formats])[0]
     for result, tolerance in zip(results, (3e-2, 4e-3), strict=True):
         check(result, expected, tolerance)
         assert result[0] != pytest.approx(expected[0], abs=1e-5)
@@ -128,7 +129,7 @@ def test_half_precision_is_close_but_really_half(engine, nproc):
 
 @pytest.mark.parametrize("sharding", [{}, {"sharding": "hybrid", "shard_size": 2}], ids=["full", "hybrid"])
 def test_a_large_model_reduces_in_each_micro_batch_and_a_small_one_in_the_last(sharding, monkeypatch):
-    """Either way the result is the same, also where the ranks and the micro-batches use different parameters."""
+    """The result is the same either way, even where the ranks and the micro-batches use different parameters."""
     expected, reduce, calls = expect(reference.sgd, Routed), Fsdp2._reduce, []
     monkeypatch.setattr(Fsdp2, "_reduce", lambda *given: calls.append(1) or reduce(*given))
 
@@ -144,7 +145,7 @@ def test_a_large_model_reduces_in_each_micro_batch_and_a_small_one_in_the_last(s
 
 @pytest.mark.usually("fairscale-flat", "fsdp2-native")
 @pytest.mark.parametrize("engine", ENGINES)
-def test_ranks_with_no_samples_keep_step(engine):
+def test_ranks_with_no_samples_stay_in_step(engine):
     expected = expect(batch_size=7, drop_last=False)  # the last batch of an epoch has 2 samples
     check(on_ranks(3, lambda: run(ENGINES[engine], drop_last=False, micro_batch_size=1))[2], expected)
 
@@ -181,7 +182,7 @@ def test_memory_options_change_nothing_or_are_refused(engine, option):
     half = {"name": "fp16", "init_scale": 1024}
 
     def both():
-        return [run(config, reference.sgd, precision=it, micro_batch_size=1) for it in ("fp32", half)]
+        return [run(config, reference.sgd, precision=precision, micro_batch_size=1) for precision in ("fp32", half)]
 
     full, mixed = on_ranks(4 if "shard_size" in option else 2, both)[-1]
     check(full, expected)
@@ -302,28 +303,28 @@ def test_parameters_hidden_by_reentrant_checkpointing_still_train():
 @pytest.mark.usually("fairscale-flat-2", "fsdp1-3", "fsdp2-3", "fsdp2-native-2")
 @pytest.mark.parametrize("nproc", [2, 3])
 @pytest.mark.parametrize("engine", ENGINES)
-def test_each_rank_holds_its_share(engine, nproc):
+def test_each_rank_holds_only_its_shard(engine, nproc):
     def wide():
         return nn.Sequential(*(nn.Sequential(nn.Linear(96, 96), nn.Tanh()) for _ in range(3)))
 
     def held():
         job = Trainer(wide, engine=ENGINES[engine])
         job.step((torch.randn(2, 96), torch.tensor([0, 1])))
-        parts = parts_of(job)
+        parts = components_of(job)
         local = [getattr(parameter, "_local_tensor", parameter) for parameter in parts.engine.root.parameters()]
-        storages = {it.untyped_storage().data_ptr(): it.untyped_storage().nbytes() for it in local}
+        storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in local}
         states = [state["exp_avg"].nbytes for state in parts.loop.updater.optimizer.optimizers[0].inner.state.values()]
         return sum(storages.values()), sum(states)
 
-    share = 4 * 3 * 97 * 96 / (nproc if engine in SHARDED else 1)
+    shard_bytes = 4 * 3 * 97 * 96 / (nproc if engine in SHARDED else 1)
     for weights, state in on_ranks(nproc, held):
-        assert math.isclose(weights, share, rel_tol=0.02) and math.isclose(state, share, rel_tol=0.02)
+        assert math.isclose(weights, shard_bytes, rel_tol=0.02) and math.isclose(state, shard_bytes, rel_tol=0.02)
 
 
 @pytest.mark.parametrize("engine", ["fairscale", "fsdp1"])
 def test_flatten_parameters_switches_the_real_class(engine):
     def kinds(flatten):
-        root = parts_of(Trainer(toys.Lm, engine={"name": engine, "flatten_parameters": flatten})).engine.root
+        root = components_of(Trainer(toys.Lm, engine={"name": engine, "flatten_parameters": flatten})).engine.root
         wrappers = [module for module in root.modules() if type(module) is type(root)]
         bases = [kind.__module__ for kind in type(root).__mro__ if kind.__name__ == "FullyShardedDataParallel"]
         return bases[0].split(".")[0], len(wrappers), len(list(root.parameters()))

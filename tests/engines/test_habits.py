@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from harness import HarnessError, Refusal, Trainer
-from harness.engines.on_demand.order import Operation, merge
-from harness.training.trainer import parts_of
+from harness.engines.on_demand.collective_schedule import Operation, merge
+from harness.training.trainer import components_of
 from tests import habits, reference, toys
 from tests.running import ENGINES, ON_DEMAND, SHARDED, assert_close, on_ranks, train
 
@@ -22,7 +22,7 @@ STEPS, BATCH = 4, 5
 
 
 def build(kind):
-    """The same weights, whatever seeding the harness has done."""
+    """Return a model of this class with fixed weights, whatever seeding the harness has done."""
     model = kind()
     generator = torch.Generator().manual_seed(0)
     for name, parameter in [*model.named_parameters(), *model.named_buffers()]:
@@ -36,9 +36,11 @@ def build(kind):
 
 @cache
 def plain(kind, between_steps=lambda model, step: None):
-    """The losses, and the state after them."""
+    """Train in plain PyTorch, and return the losses and the final state dict."""
     model, losses = build(kind), []
-    matrices, others = ([it for it in model.parameters() if (it.dim() >= 2) == wanted] for wanted in (True, False))
+    matrices, others = (
+        [parameter for parameter in model.parameters() if (parameter.dim() >= 2) == wanted] for wanted in (True, False)
+    )
     optimizer = reference.sgd([{"params": matrices}, {"params": others, "weight_decay": 0.0}])
     for samples in itertools.islice(reference.in_order(toys.Tokens(), BATCH), STEPS):
         loss = habits.Task().loss(model, default_collate(samples))
@@ -58,7 +60,7 @@ def trainer(kind, engine, precision="fp32", **settings):
 
 
 def matches_plain_pytorch(kind, engine, precision="fp32", tolerance=2e-5, validations=2, **settings):
-    """It validates after the first steps, which must change nothing. The first step's check must not object."""
+    """Compare a run with plain PyTorch. Its validations must change nothing, and its first-step check must pass."""
     job, losses = trainer(kind, engine, precision, **settings), []
     for batch in itertools.islice(job.batches(toys.Tokens()), STEPS):
         losses.append(job.step(batch).loss)
@@ -67,11 +69,11 @@ def matches_plain_pytorch(kind, engine, precision="fp32", tolerance=2e-5, valida
     state = job.state_dict()
     assert losses == pytest.approx(plain(kind)[0], abs=tolerance, rel=tolerance)
     assert_close(state, plain(kind)[1], tolerance)
-    assert parts_of(job).loop.check.outcome["status"] == "passed"
+    assert components_of(job).loop.check.outcome["status"] == "passed"
 
 
 def outcomes(cases):
-    """On each rank. A case that fails an assertion does so on all ranks, so the others can still run."""
+    """Return the failures of `cases` on this rank. An assertion fails on all ranks, so later cases can still run."""
     found = {}
     for name, case in cases.items():
         try:
@@ -150,19 +152,21 @@ def test_half_precision(engine):
 
 @pytest.mark.usually("fairscale-flat")
 @pytest.mark.parametrize("engine", [name for name in SHARDED if name in ON_DEMAND])
-def test_units_are_freed_however_they_are_used(engine):
-    def most_gathered(kind):
+def test_units_are_resharded_however_they_are_used(engine):
+    def most_unsharded(kind):
         job = trainer(kind, ENGINES[engine], check_first_step=False)
-        gatherer, counts = parts_of(job).engine._gatherer, []
-        finish = gatherer._finish
-        gatherer._finish = lambda state: (finish(state), counts.append(len(gatherer.gathered)))
+        unsharder, counts = components_of(job).engine._unsharder, []
+        finish = unsharder._finish_unshard
+        unsharder._finish_unshard = lambda state: (finish(state), counts.append(len(unsharder.unsharded)))
         for batch in itertools.islice(job.batches(toys.Tokens()), 2):
             job.step(batch)
-        return max(counts), len(gatherer.gathered)
+        return max(counts), len(unsharder.unsharded)
 
     kinds = [habits.Net, habits.Penalised, habits.CallsForward, habits.DropsLayers, habits.ReturnsObjects]
     kinds += [habits.GradientPenalty, habits.CheckpointsReentrantly, habits.OffloadsActivations]
-    assert on_ranks(2, lambda: [most_gathered(kind) for kind in kinds])[0] == [(2, 0)] * len(kinds)  # root and one
+    assert on_ranks(2, lambda: [most_unsharded(kind) for kind in kinds])[0] == [(2, 0)] * len(
+        kinds
+    )  # the root and one block
 
 
 @pytest.mark.exhaustive
@@ -177,7 +181,9 @@ def test_the_notes_say_what_was_done_and_what_it_costs():
     changed, held = notes("Clamps")[0], notes("ReturnsAView")[1]
     assert "self.scale.data.clamp_(0, 0.75)" in changed and "kept whole and in fp32: 1.4 KiB more a rank" in changed
     assert "blocks.0, blocks.1, blocks.2 cannot be freed" in held
-    assert any("each of a step's 3 micro-batches changes" in it for it in notes("Counts", "trainer.micro_batch_size=1"))
+    assert any(
+        "each of a step's 3 micro-batches changes" in note for note in notes("Counts", "trainer.micro_batch_size=1")
+    )
     assert notes("Net") == []
 
 
@@ -194,7 +200,7 @@ class FollowsItsSamples(habits.Net):
 
 
 class LimitsTiedRows(habits.Net):
-    """The head reads every row, and each rank has shortened others."""
+    """The tied head reads every row, but each rank has renormalised different rows."""
 
     def __init__(self):
         super().__init__()
@@ -261,27 +267,29 @@ def test_a_collective_call_that_a_rank_skips_is_named_at_once():
         on_ranks(2, run, timeout_s=10**6)
 
 
-def test_a_copy_of_the_model_is_its_own_and_a_kept_state_dict_is_noted():
+def test_a_copy_of_the_model_is_independent_and_a_kept_state_dict_is_noted():
     def run():
         job = trainer(habits.Net, {"name": "fsdp2", "activation_checkpointing": True})
-        twin, state, tokens = copy.deepcopy(job.model), job.model.state_dict(), toys.Tokens().inputs
-        before = twin(tokens)
+        clone, state, tokens = copy.deepcopy(job.model), job.model.state_dict(), toys.Tokens().inputs
+        before = clone(tokens)
         job.step(next(job.batches(toys.Tokens())))
-        assert torch.equal(twin(tokens), before) and type(twin.head.weight) is nn.Parameter
-        return parts_of(job).engine.notes, len(state)
+        assert torch.equal(clone(tokens), before) and type(clone.head.weight) is nn.Parameter
+        return components_of(job).engine.notes, len(state)
 
     assert "They are copies" in on_ranks(2, run)[0][0][-1]
 
 
 def between_steps(model, step):
-    """As a callback would: it reads, clamps, reloads and unfreezes."""
+    """Read, clamp, reload and unfreeze parameters, as a callback might."""
     model.blocks[1].up.weight.data.clamp_(-0.2, 0.2)
     with torch.no_grad():
         model.head.bias.mul_(model.blocks[0].down.weight.norm() / 3)
     model.blocks[2].load_state_dict(model.blocks[0].state_dict())
     model.embed.weight.data = model.embed.weight.data.roll(1, 0)
     model.blocks[0].requires_grad_(step == 1)
-    return [tuple(it.shape) for it in model.parameters()], copy.deepcopy(model.blocks[1])(torch.ones(7)).tolist()
+    return [tuple(parameter.shape) for parameter in model.parameters()], copy.deepcopy(model.blocks[1])(
+        torch.ones(7)
+    ).tolist()
 
 
 @pytest.mark.usually("fairscale-flat", "fsdp1")
@@ -338,9 +346,9 @@ operations = st.builds(Operation, st.integers(0, 3), st.booleans(), st.booleans(
 
 
 @given(st.lists(st.lists(operations, max_size=8), max_size=4))
-def test_a_merged_script_holds_every_order_and_repeats_no_shared_one(orders):
-    script = merge(orders)
+def test_a_merged_trace_holds_every_order_and_repeats_no_shared_one(orders):
+    trace = merge(orders)
     for order in orders:
-        remaining = iter(script)
+        remaining = iter(trace)
         assert all(operation in remaining for operation in order)
-    assert len(script) <= sum(map(len, orders)) and merge([script, script]) == script
+    assert len(trace) <= sum(map(len, orders)) and merge([trace, trace]) == trace

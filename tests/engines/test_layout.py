@@ -1,3 +1,5 @@
+"""The choice of units, and the division of a flat parameter among the ranks."""
+
 import pytest
 import torch
 import torchvision

@@ -11,12 +11,12 @@ from torch import nn
 
 from harness import Trainer
 from tests import habits, reference, toys
-from tests.engines.test_habits import build, plain, trainer
+from tests.engines.test_habits import build, check_all, plain, trainer
 from tests.running import ENGINES, ON_DEMAND, TOY, assert_close, cli, on_ranks, refused, summary, train
 
 
 class KeepsEverything(habits.Net):
-    """Each piece of state shows in the output. None depends on the samples, so one process has the same."""
+    """Each piece of state affects the output. None depends on the samples, so all ranks agree with one process."""
 
     class block(habits.Block):
         def __init__(self):
@@ -63,7 +63,7 @@ def steps(job, count):
 
 
 def resumes(kind, engine, folder, other=None, **settings):
-    """Two steps, a save, and two more in a new trainer: as in plain PyTorch, and as with no interruption."""
+    """Save after two steps and resume for two more. Compare with an uninterrupted run, and with plain PyTorch."""
     whole, resumed = trainer(kind, engine, **settings), trainer(kind, other or engine, **settings)
     losses = steps(whole, 2)
     resumed.load(whole.save(folder))
@@ -81,14 +81,14 @@ def test_resume(engine):
     def all_kinds():
         resumes(KeepsEverything, ENGINES[engine], "same")
         resumes(KeepsEverything, ENGINES[engine], "other", other=ENGINES["fsdp2" if engine == "ddp" else "ddp"])
-        resumes(habits.Thaws, ENGINES[engine], "thawed")
+        resumes(habits.Thaws, ENGINES[engine], "unfrozen")
         resumes(habits.Thaws, ENGINES[engine], "averaged", ema_decay=0.5)
         resumes(habits.MomentumTeacher, ENGINES[engine], "half", precision="bf16")
 
     on_ranks(2, all_kinds)
 
 
-def own_flags(target, *more):
+def model_flags(target, *more):
     return [f"model._target_={__name__}.{target}", "trainer.max_steps=4", *more]
 
 
@@ -96,10 +96,8 @@ def plain_loss(model):
     return reference.mean_loss(model.eval(), list(toys.Tokens(9, seed=1))).item()
 
 
-def test_eval_export_and_init_weights_have_all_of_it():
-    flags = own_flags(
-        "KeepsEverything",
-    )
+def test_eval_export_and_init_weights_have_all_the_state():
+    flags = model_flags("KeepsEverything")
     train("run", *flags)
     logged = summary("run")["metrics"]["val/loss"]
     cli("eval", "checkpoint=run", "hydra.run.dir=eval", "engine=fairscale", "launch.nproc=3")
@@ -127,7 +125,7 @@ def quantised():
 
 @pytest.mark.exhaustive
 def test_a_model_prepared_for_quantisation_resumes_evaluates_and_exports():
-    flags = own_flags("quantised", "checkpoint.every=2", "checkpoint.keep=9")
+    flags = model_flags("quantised", "checkpoint.every=2", "checkpoint.keep=9")
     assert "each rank changes its own copy of blocks.0" in train("run", *flags)
     train("resumed", *flags, "resume=run/checkpoints/step-00000002")
     cli("eval", "checkpoint=resumed", "hydra.run.dir=eval")
@@ -137,7 +135,7 @@ def test_a_model_prepared_for_quantisation_resumes_evaluates_and_exports():
 
 
 class Remembers(habits.Net):
-    """A queue of each rank's own samples, which grows in validation too; and a count of all calls."""
+    """Keeps a count of its calls, and a queue of this rank's samples that grows in validation too."""
 
     def __init__(self):
         super().__init__()
@@ -158,6 +156,7 @@ class Remembers(habits.Net):
 
 def test_state_that_differs_by_rank_resumes_and_validation_leaves_it_alone():
     def run():
+        habits.Task.depends_on_split = True  # in this rank only: the queue mixes a rank's samples
         whole, other, resumed = (trainer(Remembers, "fsdp2") for _ in range(3))
         expected, losses = steps(whole, 4), steps(other, 2)
         other.validate(toys.Tokens(5))
@@ -184,8 +183,8 @@ def graph(persistent):
 
 
 def test_a_sparse_buffer_is_refused_at_the_start_and_the_cure_works():
-    assert "persistent=False" in refused("train", *TOY, *own_flags("graph", "+model.persistent=true"))
-    train("run", *own_flags("graph", "+model.persistent=false"))
+    assert "persistent=False" in refused("train", *TOY, *model_flags("graph", "+model.persistent=true"))
+    train("run", *model_flags("graph", "+model.persistent=false"))
 
 
 def test_a_buffer_of_another_size_is_still_refused():
@@ -200,3 +199,18 @@ def test_a_buffer_of_another_size_is_still_refused():
 
     with pytest.raises(Exception, match=r"mask \(file \[3\], model \[4\]\)"):
         on_ranks(1, run)
+
+
+class ClampsNothing(habits.Net):
+    def __init__(self):
+        super().__init__()
+        self.empty = nn.Parameter(torch.zeros(0))
+
+    def body(self, x):
+        with torch.no_grad():
+            self.empty.clamp_(0, 1)
+        return super().body(x)
+
+
+def test_a_parameter_with_no_elements_may_be_changed_in_place():
+    check_all(2, [ClampsNothing], "fsdp2")

@@ -1,4 +1,4 @@
-"""The native schedule as `auto` takes it: standard models on torch's own classes, with no vote and no patch."""
+"""The native schedule as `auto` takes it: standard models on torch's own classes, with no negotiation or patch."""
 
 import collections
 import itertools
@@ -16,14 +16,14 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from harness import Refusal, Trainer
-from harness.distributed.polling import Machine
+from harness.distributed.negotiation import Machine
 from harness.distributed.store import StoreClient
 from harness.engines.layout import Layout
 from harness.engines.native import static
-from harness.training.trainer import CommandTrainer, parts_of
+from harness.training.trainer import CommandTrainer, components_of
 from tests import reference, toys
 from tests.engines.test_equivalence import STEPS, check, expect
-from tests.published import tiny
+from tests.pretrained import tiny
 from tests.running import NATIVE, TOY, assert_close, cli, logged, on_ranks, refused, stored, summary, train
 
 SMALL_GPT = partial(GPT, 11, 6, 2, 10, 2)
@@ -36,7 +36,7 @@ def command_trainer(engine, model=SMALL_GPT, task="causal_lm", trainer=None, **s
     """A Trainer as a command makes it, so that `auto` goes by the model alone."""
     limits = {"batch_size": 7, "shuffle": False, "clip_norm": 0.5} | (trainer or {})
     job = CommandTrainer(model, task, reference.sgd, engine=engine, trainer=limits, **{"precision": "fp32"} | settings)
-    assert parts_of(job).engine.schedule == "native" and parts_of(job).engine.is_static
+    assert components_of(job).engine.schedule == "native" and components_of(job).engine.is_static
     return job
 
 
@@ -46,7 +46,7 @@ def run(engine, init=None, **settings):
     for batch in itertools.islice(job.batches(toys.Tokens()), STEPS):
         stats.append(job.step(batch))
         job.validate(toys.Tokens(3))
-    return [it.loss for it in stats], [it.grad_norm for it in stats], job.state_dict()
+    return [step.loss for step in stats], [step.grad_norm for step in stats], job.state_dict()
 
 
 ACCUMULATED = {"micro_batch_size": 1}
@@ -57,7 +57,11 @@ ACCUMULATED = {"micro_batch_size": 1}
 def test_every_option_gives_plain_pytorchs_result(nproc):
     expected = expect(reference.sgd, SMALL_GPT)
     options = [{}, {"cpu_offload": True}, {"sharding": "grad_op"}, {"activation_checkpointing": True}, {"wrap": []}]
-    engines = [*({"name": "fsdp2"} | it for it in options), "ddp", {"name": "ddp", "activation_checkpointing": True}]
+    engines = [
+        *({"name": "fsdp2"} | option for option in options),
+        "ddp",
+        {"name": "ddp", "activation_checkpointing": True},
+    ]
 
     def all_runs():
         for engine in engines:
@@ -111,12 +115,12 @@ def test_parameters_that_are_frozen_or_begin_to_train_later(engine):
         moved = []
         for _ in range(4):
             job.step(batch), native.step(batch)
-            moved.append({name for name, it in native.state_dict().items() if not torch.equal(it, first[name])})
+            moved.append({name for name, tensor in native.state_dict().items() if not torch.equal(tensor, first[name])})
         assert_close(native.state_dict(), job.state_dict(), 3e-2)
         return moved
 
     moved = on_ranks(2, both)[0]
-    assert ["blocks.0.mlp.0.weight" in it for it in moved] == [False, False, True, True]
+    assert ["blocks.0.mlp.0.weight" in names for names in moved] == [False, False, True, True]
     assert "blocks.1.attention.out.weight" in moved[0] and not {"positions.weight", "blocks.1.mlp.0.weight"} & moved[3]
 
 
@@ -137,7 +141,7 @@ def test_batchnorm_has_fp32_weights_and_statistics_in_half_precision():
     on_ranks(2, batchnorm_stays_in_fp32)
 
 
-def test_it_runs_on_torchs_own_classes_patches_nothing_and_sends_no_vote():
+def test_it_runs_on_torchs_own_classes_patches_nothing_and_never_negotiates():
     def torchs_names():
         hooks = torch.autograd.graph.saved_tensors_hooks
         return dict(vars(dist.ProcessGroup)), hooks.__enter__, torch.autograd.graph.disable_saved_tensors_hooks
@@ -153,7 +157,7 @@ def test_it_runs_on_torchs_own_classes_patches_nothing_and_sends_no_vote():
             """With no pipes, as between machines."""
             requests.clear()
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(parts_of(job).engine.world.poller, "_machine", Machine((job.rank,)))
+                patch.setattr(components_of(job).engine.world.negotiator, "_machine", Machine((job.rank,)))
                 patch.setattr(StoreClient, "count", lambda *given: requests.update("n") or count(*given))
                 action()
             return requests["n"]
@@ -164,7 +168,7 @@ def test_it_runs_on_torchs_own_classes_patches_nothing_and_sends_no_vote():
             lambda: job.validate(toys.Tokens(20))
         )
         assert set(seen) == {(nn.Parameter, True)}
-        return type(layer.weight), isinstance(job.model.blocks[0], FSDPModule), type(parts_of(job).engine.root)
+        return type(layer.weight), isinstance(job.model.blocks[0], FSDPModule), type(components_of(job).engine.root)
 
     def both():
         assert observe("fsdp2")[:2] == (DTensor, True)
@@ -220,13 +224,13 @@ def test_generation_with_a_cache_and_replies_of_different_lengths(engine):
     first_tokens = [int(model(prompt).logits[0, -1].argmax()) for prompt in prompts]
     settings = {"max_new_tokens": 5, "do_sample": False, "eos_token_id": first_tokens[0], "pad_token_id": 0}
     expected = [model.generate(prompt, **settings).tolist() for prompt in prompts]
-    assert [len(it[0]) for it in expected] == [4, 7]
+    assert [len(reply[0]) for reply in expected] == [4, 7]
 
     def generate():
         job = Trainer({"_target_": "harness.models.hf.causal_lm", "name": "base"}, "causal_lm", engine=NATIVE[engine])
-        return [job.run(lambda it: it.generate(prompts[job.rank], **settings)).tolist() for _ in range(2)]
+        return [job.run(lambda model: model.generate(prompts[job.rank], **settings)).tolist() for _ in range(2)]
 
-    assert on_ranks(2, generate) == [[it, it] for it in expected]
+    assert on_ranks(2, generate) == [[reply, reply] for reply in expected]
 
 
 def llama(**settings):
@@ -253,27 +257,30 @@ def changed(model, change):
         (partial(opt, 0.1), "skips layers at random"),
         (toys.Lm, "Lm is not a class"),
         (lambda: type("Mine", (GPT,), {})(11, 6, 2, 10, 2), "Mine is not a class"),
-        (lambda: changed(llama(), lambda it: it.model.layers.append(toys.Block(8))), "layers.2 is a Block"),
-        (lambda: changed(llama(), lambda it: it.lm_head.register_forward_hook(print)), "lm_head has a hook"),
-        (lambda: changed(llama(), lambda it: it.lm_head.weight.register_hook(print)), "lm_head.weight has a hook"),
-        (lambda: changed(llama(), lambda it: setattr(it.model.norm, "forward", abs)), "code of your own"),
+        (lambda: changed(llama(), lambda model: model.model.layers.append(toys.Block(8))), "layers.2 is a Block"),
+        (lambda: changed(llama(), lambda model: model.lm_head.register_forward_hook(print)), "lm_head has a hook"),
         (
-            lambda: changed(llama(), lambda it: setattr(it.model.layers[0], "gradient_checkpointing", True)),
+            lambda: changed(llama(), lambda model: model.lm_head.weight.register_hook(print)),
+            "lm_head.weight has a hook",
+        ),
+        (lambda: changed(llama(), lambda model: setattr(model.model.norm, "forward", abs)), "code of your own"),
+        (
+            lambda: changed(llama(), lambda model: setattr(model.model.layers[0], "gradient_checkpointing", True)),
             "checkpointing",
         ),
-        (lambda: changed(llama(), lambda it: setattr(it, "rows", it.lm_head.weight.data[:2])), "a view"),
-        (lambda: changed(llama(), lambda it: setattr(it.model.embed_tokens, "max_norm", 1.0)), "renormalises"),
-        (lambda: changed(llama(), lambda it: nn.utils.parametrizations.weight_norm(it.lm_head)), "lm_head "),
+        (lambda: changed(llama(), lambda model: setattr(model, "rows", model.lm_head.weight.data[:2])), "a view"),
+        (lambda: changed(llama(), lambda model: setattr(model.model.embed_tokens, "max_norm", 1.0)), "renormalises"),
+        (lambda: changed(llama(), lambda model: nn.utils.parametrizations.weight_norm(model.lm_head)), "lm_head "),
     ],
 )
 def test_which_models_are_known_to_be_static(build, obstacle):
-    found = static.obstacle(Layout(build(), None))
+    found = static.why_not_static(Layout(build(), None))
     assert found is None if obstacle is None else obstacle in found, found
 
 
 def test_a_published_class_that_the_user_has_patched_is_not_static(monkeypatch):
     monkeypatch.setattr(transformers.models.llama.modeling_llama.LlamaMLP, "forward", lambda self, x: x)
-    assert "code of your own" in static.obstacle(Layout(llama(), None))
+    assert "code of your own" in static.why_not_static(Layout(llama(), None))
 
 
 class Clamping:
@@ -295,13 +302,13 @@ class Clamping:
 )
 def test_the_start_up_lines_and_the_summary_say_which_schedule_runs_and_why(flags, schedule, reason):
     output = train("run", *GPT_FLAGS, *flags, "trainer.max_steps=1", "launch.nproc=1")
-    [line] = [it for it in output.splitlines() if "schedule=" in it]
+    [line] = [line for line in output.splitlines() if "schedule=" in line]
     assert f"schedule={schedule}, " in line and reason in line and summary("run")["schedule"] == schedule
     assert schedule == "on_demand" or not ("note:" in output or "warning" in output.lower()), output
 
 
 def test_a_script_may_do_anything_with_its_model_and_so_runs_on_demand():
-    assert on_ranks(1, lambda: parts_of(Trainer(SMALL_GPT, "causal_lm")).engine.schedule) == ["on_demand"]
+    assert on_ranks(1, lambda: components_of(Trainer(SMALL_GPT, "causal_lm")).engine.schedule) == ["on_demand"]
 
 
 def test_the_engines_that_have_no_native_schedule_refuse_it():
@@ -322,7 +329,7 @@ def test_a_run_goes_native_then_fairscale_then_native_and_evaluates_to_its_logge
     for part in ("model", "optimizer", "ema"):
         assert_close(stored("parts")[part], stored("whole")[part], 1e-6)
     assert logged("parts", "train/loss") == [
-        (at, pytest.approx(it, abs=1e-6)) for at, it in logged("whole", "train/loss")
+        (at, pytest.approx(value, abs=1e-6)) for at, value in logged("whole", "train/loss")
     ]
     cli("eval", "checkpoint=parts", "hydra.run.dir=eval")
     assert summary("eval")["schedule"] == "native" and summary("eval")["metrics"] == summary("parts")["metrics"]

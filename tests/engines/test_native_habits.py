@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from harness import Refusal, Trainer
+from harness.errors import Crash
 from tests import habits, reference, toys
 from tests.engines import test_habits
 from tests.engines.test_habits import BATCH, build, trainer
@@ -19,7 +20,10 @@ from tests.running import NATIVE, assert_close, on_ranks
 
 
 class SkipsItsLastBlock(habits.Net):
-    """Only the second of two ranks has a batch of two samples; to one process, this and the next four are a Net."""
+    """Only the second of two ranks has a batch of two samples, and so only that rank departs from a plain Net.
+
+    In a single process, this class and the next four behave as a plain Net.
+    """
 
     def body(self, x):
         for block in self.blocks[: 2 if len(x) == 2 and dist.is_initialized() else 3]:
@@ -174,7 +178,7 @@ def plain_states(kind, steps):
 
 
 def outcome(kind, engine, steps, first_step=1, **options):
-    """None if it trains, or else the refusal. Every update that is made must be plain PyTorch's."""
+    """Return None if the model trains, or else the refusal. Every update that is made must be plain PyTorch's."""
     expected = plain_states(kind, steps)
 
     def run():
@@ -220,18 +224,30 @@ def test_a_habit_works_or_is_refused(engine, kind):
     assert (refusal is None) == (kind.__name__ in WORK[engine]), refusal
 
 
-@pytest.mark.usually(*(f"fsdp2-native-{it}" for it in ("Clamps", "Experts", "Penalised")), "ddp-native-SwapsItsWeights")
+@pytest.mark.usually(
+    *(f"fsdp2-native-{habit}" for habit in ("Clamps", "Experts", "Penalised")), "ddp-native-SwapsItsWeights"
+)
 @by_name(EVERY_HABIT)
 @pytest.mark.parametrize("engine", NATIVE)
 def test_a_habit_that_first_shows_at_step_50(engine, kind):
-    """One that changes the order of the collective calls is refused then, though it would work from the start."""
+    """A habit that changes the order of the collective calls is refused, though it would work from the start."""
     assert outcome(starting_late(kind, 50), engine, steps=53, first_step=50) or kind.__name__ in WORK[engine]
 
 
 @pytest.mark.usually("fsdp2-native-ClampsItsDataInABlock", "ddp-native-AssignsItsDataInABlock")
-@by_name([it for it in EVERY_HABIT if it is not habits.Scripted])
+@by_name([habit for habit in EVERY_HABIT if habit is not habits.Scripted])
 @pytest.mark.parametrize("engine", NATIVE)
 def test_the_guards_hold_in_compiled_code(engine, kind):
+    if engine == "ddp-native" and kind in (habits.GradientPenalty, habits.LearnsToLearn):
+        # torch cannot differentiate a compiled backward, so the job must end with the error that plain PyTorch gives.
+        model = build(kind)
+        for block in model.blocks:
+            block.compile(backend="aot_eager")
+        with pytest.raises(RuntimeError, match="double backward|donated buffers") as plain:
+            habits.Task().loss(model, default_collate([toys.Tokens()[0]])).backward()
+        with pytest.raises(Crash, match=re.escape(str(plain.value)[:60])):
+            outcome(kind, engine, steps=4, compile=True)
+        return
     works_compiled = kind in (habits.LogsWithNumpy, habits.SwapsItsWeights, habits.ReturnsObjects)
     assert outcome(kind, engine, steps=4, compile=True) or kind.__name__ in WORK[engine] or works_compiled
 
@@ -254,11 +270,11 @@ def test_ranks_that_go_separate_ways_are_named_at_once(kind, first_step):
         (habits.ReturnsObjects, "self.balance = self.up(x)"),
         (habits.GradientPenalty, "torch.autograd.grad(out.sum(), x"),
     ],
-    ids=lambda it: getattr(it, "__name__", ""),
+    ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_the_refusal_names_the_line_that_did_it(kind, line):
     refusal = outcome(kind, "fsdp2-native", steps=4)
-    assert any(it in refusal for it in line.split("|")), refusal
+    assert any(fragment in refusal for fragment in line.split("|")), refusal
 
 
 @pytest.mark.parametrize("engine", NATIVE)

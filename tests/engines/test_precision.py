@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from harness import HarnessError, Trainer
-from harness.compat import emulation
-from harness.training.trainer import parts_of
+from harness.engines.transforms import emulation
+from harness.training.trainer import components_of
 from tests import reference, toys
 from tests.running import ENGINES, assert_close, on_ranks
 
@@ -46,7 +46,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(engine):
             stats = job.step(batch)
             history.append((stats.skipped, stats.loss_scale, round(stats.lr * 1e4), job.state_dict()))
         job.save("saved")
-        scaler = parts_of(job).loop.updater.scaler
+        scaler = components_of(job).loop.updater.scaler
         return history, [kind.__module__.split(".")[0] for kind in type(scaler).__mro__ if "Sharded" in kind.__name__]
 
     for history, packages in on_ranks(3, run):
@@ -98,12 +98,12 @@ def test_batchnorm_statistics_stay_fp32(engine, precision):
 def survive_a_nan(engine, runs_ahead=None):
     job, data = Trainer(toys.Cnn, engine=engine), toys.Images(4)
     if runs_ahead is not None:
-        parts_of(job).loop.updater.runs_ahead = runs_ahead
+        components_of(job).loop.updater.runs_ahead = runs_ahead
     labels = torch.tensor(data.targets)
     assert not job.step((data.images, labels)).skipped
     before = job.state_dict()
     assert job.step((data.images * (torch.nan if job.rank == 0 else 1), labels)).skipped
-    assert all(torch.equal(it, before[name]) for name, it in job.state_dict().items() if "tracked" not in name)
+    assert all(torch.equal(tensor, before[name]) for name, tensor in job.state_dict().items() if "tracked" not in name)
 
 
 @pytest.mark.parametrize("runs_ahead", [False, True])
@@ -141,9 +141,9 @@ def test_running_ahead_of_the_device_gives_the_same_run():
         job = Trainer(
             Overflowing, "causal_lm", scheduler={"warmup_steps": 9}, trainer={"batch_size": 6, "clip_norm": 1}
         )
-        parts_of(job).loop.updater.runs_ahead = ahead
+        components_of(job).loop.updater.runs_ahead = ahead
         stats = [job.step(batch) for batch in itertools.islice(job.batches(toys.Tokens()), 5)]
-        return [(it.skipped, it.lr) for it in stats], job.state_dict()
+        return [(step.skipped, step.lr) for step in stats], job.state_dict()
 
     ahead, waiting = on_ranks(2, lambda: (run(True), run(False)))[0]
     assert ahead[0] == waiting[0] and ahead[0][1][0]

@@ -1,1 +1,5 @@
-"""The native schedule: `fully_shard` or DDP by their public calls, with guards that send nothing between ranks."""
+"""The native schedule: torch's `fully_shard` or DDP runs the model with its own hooks, through public calls.
+
+Both libraries silently go wrong or hang on unusual models, so guards stop such a model with an error. For a model that
+is known to be static, the guards send nothing between ranks.
+"""

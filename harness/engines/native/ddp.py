@@ -1,4 +1,4 @@
-"""Plain DistributedDataParallel: every rank holds the whole model."""
+"""Plain DistributedDataParallel on the native schedule: every rank holds the whole model."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -8,20 +8,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from harness.compat.autograd_names import no_torch_function, repoint, storage_id_of, version_of
+from harness.compat.autograd_names import no_torch_function, storage_id_of, version_of
 from harness.engines import collectives
-from harness.engines.boxes import Region
 from harness.engines.layout import ParamInfo
 from harness.engines.native.engine import NativeEngine
 from harness.engines.native.refusals import unsupported
 from harness.engines.shards import Shard
-from harness.pulse import heartbeat
+from harness.liveness import heartbeat
 
 T = TypeVar("T")
 
 
-class _Root(nn.Module):
-    """What DDP wraps: the parameters that train, and a forward that computes the task's whole loss."""
+class _DdpRoot(nn.Module):
+    """The module that DDP wraps. It lists the trainable parameters, and its forward computes the task's whole loss."""
 
     def __init__(self, parameters: list[Tensor]) -> None:
         super().__init__()
@@ -32,40 +31,45 @@ class _Root(nn.Module):
 
 
 class NativeDdp(NativeEngine):
-    """DDP waits for a gradient of each of its parameters, so those that a rank has not used are given zeros.
+    """The engine on DistributedDataParallel. A single rank has nothing to reduce, and runs without the wrapper.
 
-    Ranks may therefore run different layers. One rank has nothing to add up, and does without DDP.
+    DDP waits for a gradient of every parameter, so the engine adds zeros to the parameters that a rank has not used.
+    Ranks may therefore run different layers.
     """
 
     def _shard(self) -> list[Shard]:
         shards, world = [], self.world
         for param in self.layout.params:
+            self._materialize(param, self.dtype_of(param))
             parameter = param.tensor
-            values = torch.empty(param.shape, dtype=self.dtype_of(param), device=world.device)
-            repoint(parameter, values if parameter.is_meta else values.copy_(parameter.detach()))
+            rows = slice(0, len(parameter) if parameter.dim() else 1)
             # `.data` has a version counter of its own, so the optimizer's writes are not taken for the model's.
-            shards.append(Shard(param, Region.whole(param.shape), values.data.view(-1), world.rank, world.size))
+            shards.append(self._shard_of(param, rows, parameter.data.view(-1), world.rank, world.size))
             self._guard(param, parameter)
             heartbeat()
-        self._wrapped_for: tuple[bool, ...] = ()
-        self._trained: dict[int, Tensor] = {}  # the parameters that DDP has, by index
-        self._reduces = False  # whether this pass is a step's last
-        self._arrived: dict[int, int] = {}  # the storage of each gradient that a watched backward has given
-        self._is_handing_over = False
+        # For each of the task's phases: `_trainable` when its wrapper was built, the wrapper, and `_ddp_params`.
+        self._wrappers: dict[str, tuple[tuple[bool, ...], nn.Module, dict[int, Tensor]]] = {}
+        self._ddp_params: dict[int, Tensor] = {}  # by index
+        self._reduces = False  # whether DDP all-reduces in this pass
+        self._gradient_storages: dict[int, int] = {}  # by index, for the watched parameters that this backward reached
+        self._is_adding_zeros = False
         return shards
 
     def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        if self._trainable != self._wrapped_for:  # DDP takes the parameters that require a gradient when it is made
-            self._wrapped_for = self._trainable
-            self._trained = {
+        # DDP reduces only the parameters that required a gradient when it was built, so a change needs a new wrapper.
+        if self.phase in self._wrappers and self._wrappers[self.phase][0] == self._trainable:
+            _, self.root, self._ddp_params = self._wrappers[self.phase]
+        else:
+            self._ddp_params = {
                 index: parameter
-                for index, parameter in self._whole.items()
+                for index, parameter in self._unsharded.items()
                 if self._trainable[index] and self.layout.params[index].shape.numel()
             }
-            self.root = _Root(list(self._trained.values()))
-            if self.world.size > 1 and self._trained:
+            self.root = _DdpRoot(list(self._ddp_params.values()))
+            if self.world.size > 1 and self._ddp_params:
                 with no_torch_function():
                     self.root = collectives.summing_ddp(self.root, self.world)
+            self._wrappers[self.phase] = self._trainable, self.root, self._ddp_params
         self._reduces = last and isinstance(self.root, DistributedDataParallel)
         return self.root.no_sync() if isinstance(self.root, DistributedDataParallel) and not last else nullcontext()
 
@@ -73,47 +77,53 @@ class NativeDdp(NativeEngine):
         return self.root(compute) if trains else compute()
 
     def _backward(self, loss: Tensor) -> None:
+        parameters = self._ddp_params
         with no_torch_function():
-            earlier = {
-                index: (it.grad, version_of(it.grad)) for index, it in self._trained.items() if it.grad is not None
+            accumulated = {
+                index: (gradient, version_of(gradient))
+                for index, parameter in parameters.items()
+                if (gradient := parameter.grad) is not None
             }
-        self._arrived = {}
+        self._gradient_storages = {}
         if loss.requires_grad:
             loss.backward()
         with no_torch_function():
-            unused = {index for index, parameter in self._trained.items() if parameter.grad is None}
-            for index, (gradient, version) in earlier.items():
-                if self._trained[index].grad is gradient and version_of(gradient) == version:
+            # A parameter is unused if it has no gradient, or still the unchanged one of the earlier micro-batches.
+            unused = {index for index, parameter in parameters.items() if parameter.grad is None}
+            for index, (gradient, version) in accumulated.items():
+                if parameters[index].grad is gradient and version_of(gradient) == version:
                     unused.add(index)
-            if self._counts:
-                self.used |= self._trained.keys() - unused
+            if self._has_samples:
+                self.used |= parameters.keys() - unused
             if unused and self._reduces:
-                self._hand_over([self._trained[index] for index in sorted(unused)])
+                self._add_zeros([parameters[index] for index in sorted(unused)])
 
-    def _hand_over(self, parameters: list[Tensor]) -> None:
-        """Collective. Add zeros to these parameters' gradients in a backward of their own, which DDP's hooks see."""
-        self._is_handing_over = True
+    def _add_zeros(self, parameters: list[Tensor]) -> None:
+        """Collective. Add zeros to the gradients of `parameters` in an extra backward, which triggers DDP's hooks."""
+        self._is_adding_zeros = True
         try:
             torch.autograd.backward(parameters, [torch.zeros_like(parameter) for parameter in parameters])
         finally:
-            self._is_handing_over = False
+            self._is_adding_zeros = False
 
-    def _receive(self, param: ParamInfo, parameter: Any) -> None:
-        if self._is_handing_over:
+    def _on_gradient(self, param: ParamInfo, parameter: Any) -> None:
+        if self._is_adding_zeros:
             return
-        super()._receive(param, parameter)
-        if param.index in self._arrived and self._reduces:
+        super()._on_gradient(param, parameter)
+        storages = self._gradient_storages
+        if param.index in storages and self._reduces:
             what = f"{param.name} gets two gradients in one backward, as under checkpoint(use_reentrant=True)"
             raise unsupported(what, self._place_of(param.index))
         with no_torch_function():
-            # In `a.view(n) + b.view(n)` both get gradients on one memory, which clipping would then scale twice.
-            if parameter.grad is not None and storage_id_of(parameter.grad) in self._arrived.values():
+            # In `a.view(n) + b.view(n)` both gradients share one storage, which clipping would then scale twice.
+            if parameter.grad is not None and storage_id_of(parameter.grad) in storages.values():
                 Tensor.grad.__set__(parameter, parameter.grad.clone())  # type: ignore[union-attr]
-            self._arrived[param.index] = 0 if parameter.grad is None else storage_id_of(parameter.grad)
+            storages[param.index] = 0 if parameter.grad is None else storage_id_of(parameter.grad)
 
     def _take_gradients(self) -> list[Tensor | None]:
         gradients: list[Tensor | None] = [None] * len(self.shards)
-        for index, parameter in self._trained.items():
+        for index, parameter in self._ddp_params.items():
             if (gradient := parameter.grad) is not None:
-                gradients[index], parameter.grad = gradient if gradient.dim() == 1 else gradient.view(-1), None
+                gradients[index] = gradient if gradient.dim() == 1 else gradient.view(-1)
+                parameter.grad = None
         return gradients

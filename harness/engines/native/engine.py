@@ -1,182 +1,225 @@
-"""What FSDP2 and DDP have in common on the native schedule: passes, and the guards on the parameters."""
+"""The base class of FSDP2 and DDP on the native schedule. It runs the passes and guards the parameters."""
 
 import re
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from harness.compat import fsdp2_names
-from harness.compat.autograd_names import hook_tables, no_torch_function, storage_id_of, version_of
+from harness.compat.autograd_names import hook_tables, no_torch_function, repoint, storage_id_of, version_of
 from harness.config.schema import EngineConfig
 from harness.distributed.mesh import Mesh
 from harness.distributed.watchdog.stacks import Frame
 from harness.distributed.world import World
-from harness.engines import blocks
 from harness.engines.base import Engine
-from harness.engines.layout import Layout, ParamInfo, sparse_refusal, users_attributes
+from harness.engines.gradient_hooks import set_harness_hook
+from harness.engines.layout import Layout, ParamInfo, sparse_refusal, user_attributes
 from harness.engines.native import watch
 from harness.engines.native.order import OrderGuard
 from harness.engines.native.refusals import CURE, definition_of, forward_of, never_swallowed, unsupported
 from harness.engines.native.watch import Role
-from harness.engines.precision import Precision
 from harness.engines.shards import Shard
+from harness.engines.transforms import blocks, quantization
+from harness.engines.transforms.precision import Precision
 from harness.errors import HarnessError
 
 T = TypeVar("T")
-_REPEATED_PURPOSES = ("train", "validate", "predict")
-_FREED_MEMORY = re.compile("storage of size 0|data is not allocated yet|storage was freed")
+_TRACED_PURPOSES = ("train", "validate", "predict")  # passes that must run the same units each time
+_FREED_MEMORY = re.compile("storage of size 0|data is not allocated yet|storage was freed")  # in torch's errors
 
 
 class NativeEngine(Engine):
-    """An engine whose library runs the model with its own hooks.
+    """Collective. An engine whose library runs the model with the library's own hooks.
 
-    With `is_static`, all code that touches the model is known to do nothing that the library would miss, and only the
-    guards that cost next to nothing are on. Otherwise the parameters are watched too; see watch.py.
+    Args:
+        layout: The parameters and units of the model and the task.
+        config: The `engine` section.
+        precision: The number format to compute in.
+        world: The job's ranks.
+        mesh: How the ranks are arranged.
+        quantizes: Whether to keep LoRA's base in 4 bits.
+        is_static: Whether all code that touches the model is known to do nothing that the library would miss. Then
+            only the guards that cost next to nothing are on. Otherwise the parameters are watched too; see watch.py.
+
+    Raises:
+        Refusal: A parameter has a hook.
     """
 
     schedule = "native"
 
     def __init__(
-        self, layout: Layout, config: EngineConfig, precision: Precision, world: World, mesh: Mesh, is_static: bool
+        self,
+        layout: Layout,
+        config: EngineConfig,
+        precision: Precision,
+        world: World,
+        mesh: Mesh,
+        quantizes: bool,
+        is_static: bool,
     ) -> None:
-        super().__init__(layout, config, precision, world, mesh)
-        self.is_static, self.watches_collectives, self.cure_for_difference = is_static, True, CURE
+        super().__init__(layout, config, precision, world, mesh, quantizes)
+        self.is_static = is_static
+        self.watches_collectives = True
+        self.first_step_cure = CURE
         self._order = OrderGuard(world, is_static)
         self._trainable: tuple[bool, ...] = ()  # whether each parameter required a gradient when the pass began
-        self._in_backward = self._is_off_limits = False
-        self._counts = True  # false in a pass over padding
-        self._classes: list[Any] = [type(param.tensor) for param in layout.params]  # as the model was built
-        self._holders = {param.index: unit.module for unit in layout.units for param in unit.params}
-        self._whole: dict[int, Tensor] = {}  # by index, the parameters with whole values that the model computes with
-        self._versions: list[int] = []  # of those parameters
+        self._in_backward = self._is_access_forbidden = False
+        self._has_samples = True  # false in a pass over padding
+        self._original_classes: list[Any] = [type(param.tensor) for param in layout.params]
+        self._unsharded: dict[int, Tensor] = {}  # by index, the Parameters that the model computes with
+        # The version counter and the storage that each of `_unsharded` should have, in the same order.
+        self._versions: list[int] = []
         self._storages: list[int] = []
         self._views = layout.views_of_parameters()
-        self._refuse_hooks()
-        # In torchtitan's order: activation checkpointing and compilation first, and sharding last.
-        blocks.transform(layout, config, self._recomputation, lambda _: nullcontext(), self.compiler)
+        for param in layout.params:
+            if hooks := [hook for table in hook_tables(param.tensor) if table for hook in table.values()]:
+                what = f"{param.name} has a hook, which would not see the whole gradient"
+                raise unsupported(what, definition_of(hooks[0]))
+        # As in torchtitan, activation checkpointing and compilation come first, and sharding last.
+        blocks.transform(layout, config, self._checkpointer, nullcontext, self.compiler, self.parallel)
         self.shards = self._shard()
-        layout.follow_replacements()
+        layout.record_parameters()
         for index, views in self._views.items():
             for view in views:
-                watch.watch_view(view, layout.params[index], Role.STALE_VIEW, self)
+                watch.watch(view, layout.params[index], Role.STALE_VIEW, self)
 
     @abstractmethod
     def _shard(self) -> list[Shard]:
-        """Collective. Move the parameters to the device, and hand them to the library."""
+        """Collective. Move the parameters to the device, hand them to the library, and return this rank's shards."""
 
     @abstractmethod
     def _forward(self, compute: Callable[[], T], trains: bool) -> T:
-        """Collective. Call `compute` from inside the library's wrapper."""
+        """Collective. Call `compute` from inside the library's wrapper. If it `trains`, a backward will follow."""
 
     @abstractmethod
     def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        """The context in which the library takes one micro-batch."""
+        """Return the library's context for one micro-batch, which may be the `last` of its step."""
 
     @abstractmethod
     def _backward(self, loss: Tensor) -> None:
-        """Collective. Backpropagate."""
+        """Collective. Backpropagate `loss`."""
 
     @abstractmethod
     def _take_gradients(self) -> list[Tensor | None]:
-        """The work of `take_gradients`."""
+        """Remove the gradients from the parameters, and return a flat one, or None, for each of `shards`."""
 
     def run(self, compute: Callable[[nn.Module], T], purpose: str = "run") -> T:
         """Collective. Call `compute(model)` in the job's precision, without gradients."""
-        with self._passing(purpose), torch.no_grad(), self.precision.autocast():
-            return self._forward(partial(self._watching_collectives, compute), trains=False)
+        with self._guarded_pass(purpose), torch.no_grad():
+            return self._call_model(compute, trains=False)
 
     @contextmanager
     def accumulating(self, last: bool, counts: bool = True) -> Iterator[None]:
-        """Collective. Around `loss` and `backward` for one micro-batch, which `counts` unless it is padding."""
-        self._counts = counts
-        with self._passing("train"), self._accumulating(last):
+        """Collective. Enclose `loss` and `backward` for one micro-batch, which `counts` unless it is padding."""
+        self._has_samples = counts
+        with self._guarded_pass("train"), self._accumulating(last):
             yield
 
     def loss(self, compute: Callable[[nn.Module], T]) -> T:
         """Collective. Call `compute(model)` in the job's precision."""
-        with self.precision.autocast():
-            return self._forward(partial(self._watching_collectives, compute), trains=True)
+        return self._call_model(compute, trains=True)
 
     def backward(self, loss: Tensor, weigh: Callable[[Tensor], Tensor]) -> None:
         """Collective. Backpropagate `weigh(loss)`."""
         self._in_backward = True
+        self._count_load(False)  # A recomputation routes the same tokens again.
         try:
             self._backward(weigh(loss))
         finally:
             self._in_backward = False
 
     def take_gradients(self) -> list[Tensor | None]:
-        """The step's gradient for each of `shards`; None if the parameter is frozen."""
-        self._count_update()
+        """Collective. Remove and return the step's gradient for each of `shards`. A frozen parameter has None."""
+        self._increment_versions()
         with no_torch_function():
             return self._take_gradients()
 
-    def settle(self, thoroughly: bool = False) -> list[str]:
-        """Refuse to go on if a parameter has been changed, since the shards would never get that change."""
+    def writeback(self, thoroughly: bool = False) -> list[str]:
+        """Raise a Refusal if the user's code has changed a parameter: this schedule cannot write changes back."""
         with no_torch_function():
-            versions = list(map(version_of, self._whole.values()))
-            storages = self._storages if self.is_static else list(map(storage_id_of, self._whole.values()))
-        if versions != self._versions or storages != self._storages:  # compiled code assigns `.data` unseen
-            pairs = zip(self._whole, versions, self._versions, storages, self._storages, strict=True)
-            index = next(index for index, *states in pairs if states[::2] != states[1::2])
-            raise unsupported(f"{self.layout.params[index].name} is changed in place", self._place_of(index))
+            versions = list(map(version_of, self._unsharded.values()))
+            # Compiled code can assign `.data` without the watch noticing. That shows as another storage.
+            storages = self._storages if self.is_static else list(map(storage_id_of, self._unsharded.values()))
+        if versions != self._versions or storages != self._storages:
+            for at, index in enumerate(self._unsharded):
+                if versions[at] != self._versions[at] or storages[at] != self._storages[at]:
+                    raise unsupported(f"{self.layout.params[index].name} is changed in place", self._place_of(index))
         return []
 
     def release(self) -> None:
-        """Call before changing the shards outside an optimizer's step."""
-        self._count_update()
+        """Prepare for a change to the shards outside an optimizer's step."""
+        self._increment_versions()
         self._wait_for_shards()
 
     @contextmanager
-    def off_limits(self) -> Iterator[None]:
-        """Inside the block, any use of a watched parameter's values raises an error."""
-        self._is_off_limits = True
+    def forbid_param_access(self) -> Iterator[None]:
+        """Make any use of a watched parameter's values inside the block raise an error."""
+        self._is_access_forbidden = True
         try:
             yield
         finally:
-            self._is_off_limits = False
+            self._is_access_forbidden = False
 
     def plain_copy(self, values: list[Tensor], others: T, memo: dict[int, Any]) -> tuple[nn.Module, T]:
-        """The copy has the classes that the model was built with, and none of FSDP2's hooks."""
-        twins: list[Tensor] = []
-        for param, kind, tensor in zip(self.layout.params, self._classes, values, strict=True):
-            twins.append(twin := nn.Parameter(tensor, param.tensor.requires_grad))
-            twin.__class__ = kind
-            vars(twin).update(users_attributes(param.tensor))
-            memo.update(dict.fromkeys(map(id, self._tensors_of(param)), twin))
+        """Copy the tree and `others`, with the classes that the model was built with and none of FSDP2's hooks."""
+        copies: list[Tensor] = []
+        for param, original_class, tensor in zip(self.layout.params, self._original_classes, values, strict=True):
+            copy = nn.Parameter(tensor, param.tensor.requires_grad)
+            copy.__class__ = original_class
+            vars(copy).update(user_attributes(param.tensor))
+            memo.update(dict.fromkeys(map(id, self._tensors_of(param)), copy))
+            copies.append(copy)
         memo.update({id(view): view for views in self._views.values() for view in views})
-        with fsdp2_names.unwrapped(self.tree.modules(), "harness.engines.native."):
-            return self._copy_around(twins, others, memo)
+        with fsdp2_names.unwrapped(self.tree.modules()):
+            return self._copy_tree(copies, others, memo)
 
     @property
     def leaves(self) -> list[Tensor]:
         """The tensors that stand for the parameters in autograd's graph."""
-        return list(self._whole.values())
+        return list(self._unsharded.values())
 
     def require_values(self, param: ParamInfo) -> None:
-        """Raise unless the parameter's whole values may be used now."""
-        if self._is_off_limits:
+        """Raise an error inside `forbid_param_access`."""
+        if self._is_access_forbidden:
             raise HarnessError(f"the code reaches the model's own {param.name} in some other way")
 
     def require_in_backward(self, param: ParamInfo, place: Frame | None) -> None:
-        """Raise unless backward may use the parameter's whole values now, for the operation at `place`."""
+        """Do nothing: unless a subclass shards the parameters, backward may use them at any time."""
+
+    def _materialize(self, param: ParamInfo, dtype: torch.dtype) -> None:
+        """Give a parameter memory on the device, in `dtype`, for the slice or the packed rows that its layer uses."""
+        parameter, device = param.tensor, self.world.device
+        shape = quantization.packed_shape(param.local_shape.numel(), dtype) if param.is_quantized else param.local_shape
+        values = torch.empty(shape, dtype=dtype, device=device)
+        if not parameter.is_meta:
+            local = param.local_region.take(parameter.detach()) if param.cut else parameter.detach()
+            values.copy_(quantization.pack(local.to(device), dtype) if param.is_quantized else local.reshape(shape))
+        repoint(parameter, values)
+
+    def _shard_of(self, param: ParamInfo, rows: slice, values: Tensor, replica_index: int, replica_count: int) -> Shard:
+        """Return the shard whose flat `values` are some `rows` of the tensor that `_materialize` has made."""
+        row = quantization.BLOCK if param.is_quantized else param.local_shape[1:].numel()
+        region = param.local_region.narrow(rows.start * row, rows.stop * row)
+        kind = quantization.QuantizedShard if param.is_quantized else Shard
+        return kind(param, region, values, replica_index, replica_count)
 
     def _tensors_of(self, param: ParamInfo) -> list[Tensor]:
-        """The objects by which the user's code may refer to a parameter."""
+        """Return the objects by which the user's code may refer to a parameter."""
         return [param.tensor]
 
     @contextmanager
-    def _passing(self, purpose: str) -> Iterator[None]:
+    def _guarded_pass(self, purpose: str) -> Iterator[None]:
+        """Collective. Enclose one pass, and check its order of events and that it leaves the parameters unchanged."""
         with no_torch_function():
             self._trainable = tuple([parameter.requires_grad for parameter in self.layout.tensors])
-        # The harness may have unfrozen parameters since the last pass, which changes the backward.
-        self._order.begin((purpose, self._trainable) if purpose in _REPEATED_PURPOSES else None)
+        # The harness may have unfrozen parameters since the last pass. That changes the backward, and so the trace.
+        key = purpose, self._trainable, self.phase if purpose == "train" else ""
+        self._order.begin(key if purpose in _TRACED_PURPOSES else None)
         try:
             with never_swallowed(), self.compiler.running(purpose) if self.compiler else nullcontext():
                 yield
@@ -186,63 +229,71 @@ class NativeEngine(Engine):
                 raise unsupported(what, forward_of(self.layout.outermost()[0])) from error
             raise
         self._order.end(may_loop=purpose != "train")
-        self.settle()
+        self.writeback()
         if not self.is_static:
             self.layout.require_unchanged(thoroughly=True)
 
-    def _watching_collectives(self, compute: Callable[[nn.Module], T]) -> T:
-        """A function mode would be traced into compiled code, and is then missing when backward recomputes that."""
+    def _call_model(self, compute: Callable[[nn.Module], T], trains: bool) -> T:
+        """Collective. Call `compute(model)` under autocast, and report its collective calls to the order guard."""
+        # The compiler would trace a function mode into its code, and the mode is gone when backward recomputes a block.
         is_watched = self.world.size > 1 and not (self.is_static or self.compiler)
-        with watch.CollectiveWatch(self._order.report) if is_watched else nullcontext():
-            return compute(self.model)
+
+        def watched_compute() -> T:
+            with watch.CollectiveWatch(self._order.report) if is_watched else nullcontext():
+                return compute(self.model)
+
+        self._count_load(trains and self._has_samples)
+        with self.precision.autocast():
+            return self._forward(watched_compute, trains)
+
+    def _count_load(self, counts: bool) -> None:
+        if self.parallel and (experts := self.parallel[0].experts):
+            experts.counts_load = counts
 
     def _guard(self, param: ParamInfo, parameter: Tensor) -> None:
-        """Begin to guard the Parameter with whole values that the model computes with."""
-        self._whole[param.index] = parameter
+        """Begin to guard the unsharded `parameter` that the model computes with."""
+        self._unsharded[param.index] = parameter
         self._versions.append(version_of(parameter))
         self._storages.append(storage_id_of(parameter))
         if self.is_static:
             return
         if not param.never_trains:
-            requires_grad, hook = parameter.requires_grad, weak_hook(self._receive, param)
-            parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)
-            parameter.requires_grad_(requires_grad)
-        kind = self._classes[param.index] if type(parameter) is nn.Parameter else type(parameter)
-        watch.watch(parameter, param, Role.WHOLE, self, sees_operations=not self.compiler, base=kind)
+            set_harness_hook(parameter, weak_hook(self._on_gradient, param))
+        base = self._original_classes[param.index] if type(parameter) is nn.Parameter else type(parameter)
+        watch.watch(parameter, param, Role.UNSHARDED, self, base, sees_operations=not self.compiler)
 
-    def _receive(self, param: ParamInfo, parameter: Any) -> None:
-        """Hear that backward has given a watched parameter a gradient."""
+    def _on_gradient(self, param: ParamInfo, parameter: Any) -> None:
+        """Check the gradient that autograd has just accumulated into a watched parameter."""
         if not self._in_backward:
             raise unsupported(f"{param.name} gets a gradient from a backward of the model's own")
         with no_torch_function():
             if parameter.grad is not None and parameter.grad.is_sparse:
                 raise sparse_refusal(param.name, "")
 
-    def _count_update(self) -> None:
-        """Raise the version counters, as an optimizer's step does, since the user's caches may go by them."""
+    def _increment_versions(self) -> None:
+        """Increment the version counters as an optimizer's step does, since the user's caches may rely on them."""
         if not self.is_static:
-            self.settle()
+            self.writeback()
             with no_torch_function():
-                torch.autograd.graph.increment_version(list(self._whole.values()))
+                torch.autograd.graph.increment_version(self.leaves)
             self._versions = [version + 1 for version in self._versions]
 
-    def _refuse_hooks(self) -> None:
-        for param in self.layout.params:
-            for hook in (hook for table in hook_tables(param.tensor) for hook in (table or {}).values()):
-                what = f"{param.name} has a hook, which would not see the whole gradient"
-                raise unsupported(what, definition_of(hook))
-
     def _place_of(self, index: int) -> str:
-        """Where to look for what was done to a parameter, if the line itself was not seen."""
-        return forward_of(self._holders.get(index, self.model))
+        """Return the line to blame for a misuse of a parameter when the actual line is unknown: its unit's forward."""
+        modules = (unit.module for unit in self.layout.units for param in unit.params if param.index == index)
+        return forward_of(next(modules, self.model))
 
 
-def weak_hook(method: Callable[..., Any], *first: Any) -> Callable[..., Any]:
-    """A hook that does not keep the engine alive. Autograd holds hooks where the garbage collector cannot see them."""
+def weak_hook(method: Callable[..., Any], *leading_args: Any) -> Callable[..., Any]:
+    """Return a hook that calls `method` with `leading_args` and the hook's arguments, while the method's object lives.
+
+    Autograd holds hooks where the garbage collector cannot see them, so a bound method would keep the engine alive.
+    """
     reference = weakref.WeakMethod(method)
 
     @torch.compiler.disable
-    def hook(*arguments: Any) -> Any:
-        return (alive := reference()) and alive(*first, *arguments)
+    def hook(*args: Any) -> Any:
+        bound = reference()
+        return bound(*leading_args, *args) if bound else None
 
     return hook

@@ -1,4 +1,4 @@
-"""The error with which the native schedule stops a model that it cannot run, and the line that the error names."""
+"""The error with which the native schedule stops a model that it cannot run, and the source line that it names."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,37 +11,47 @@ from harness.errors import Refusal
 
 CURE = "Set engine.schedule=on_demand, which runs such a model as plain PyTorch does."
 
-_made: list[Refusal] = []  # the latest
+_latest: list[Refusal] = []  # empty, or the last error that `unsupported` has built
 
 
 def unsupported(what: str, place: str = "", cure: str = CURE) -> Refusal:
-    """The error for something that the model has done at `place`; by default, at the line that is running."""
-    _made[:] = [Refusal(f"engine.schedule=native cannot go on: {what}, at {place or running_line()}", cure)]
-    return _made[0]
+    """Build the error for something that the native schedule cannot do, and record it for `never_swallowed`.
+
+    Args:
+        what: A clause that says what the model has done.
+        place: The source line to blame. The default is the line of the user's code that is running.
+        cure: What the user should change.
+    """
+    _latest[:] = [Refusal(f"engine.schedule=native cannot go on: {what}, at {place or running_line()}", cure)]
+    return _latest[0]
 
 
 @contextmanager
 def never_swallowed() -> Iterator[None]:
-    """A refusal inside the block ends it, even if the user's code has caught it or the compiler has wrapped it."""
-    _made.clear()
+    """Raise an `unsupported` error again when the block ends, since user code may catch it or the compiler wrap it."""
+    _latest.clear()
     try:
         yield
     finally:
-        if _made:
-            raise Refusal(_made[0].cause, _made.pop().cure)
+        if _latest:
+            refusal = _latest.pop()
+            raise Refusal(refusal.cause, refusal.cure)
 
 
 def running_line() -> str:
-    """The user's line that is running. A CUDA backward calls hooks on a thread of its own, whose stack lacks it."""
+    """Return the line of the user's code that the main thread is running.
+
+    A CUDA backward calls hooks on a thread of its own, whose stack has no line of the user's code.
+    """
     return stacks.place(stacks.of_main_thread(stacks.of_threads()))
 
 
 def definition_of(function: Callable[..., Any]) -> str:
-    """The line at which a function or a method is defined."""
+    """Return the line at which `function` is defined, or its `repr` if it has no Python code."""
     code = getattr(getattr(function, "func", function), "__code__", None)
     return str(stacks.Frame(code.co_filename, code.co_firstlineno, code.co_name)) if code else repr(function)
 
 
 def forward_of(module: nn.Module) -> str:
-    """The line at which a module's `forward` is defined, for a fault that shows only once the module has run."""
+    """Return the line at which `module` defines `forward`, to blame for a fault that shows only after it has run."""
     return definition_of(type(module).forward)

@@ -1,18 +1,19 @@
-"""Which models `engine.schedule=auto` runs natively: those that are known to be static in training mode.
+"""Decides whether a model is known to be static in training mode, so that `engine.schedule=auto` may run it natively.
 
-A static model calls each unit in one order whatever its samples are, uses a unit's weights only inside that call, and
-never changes them. That is known of the built-in models, and of the published families below, each of which
-tests/engines/test_architectures.py trains under the strict guards of the native schedule.
+A static model calls its units in the same order for any samples, uses a unit's weights only inside the unit's call, and
+never changes them. The built-in models are static, and so are the published families in `FAMILIES`.
+tests/engines/test_architectures.py trains each family under the strict guards of the native schedule.
 """
 
 from torch import nn
 
-from harness.compat.torch_names import has_own_state_dict, module_hooks
+from harness.compat.torch_names import has_own_state_dict, is_defined_in, module_hooks
 from harness.distributed.watchdog.stacks import is_users_file
 from harness.engines.gradient_hooks import has_hooks
 from harness.engines.layout import Layout
-from harness.engines.tree import Tree, model_of
+from harness.engines.tree import ModuleTree, model_of
 
+# For each library, the static modules of its `models` package.
 FAMILIES = {
     "transformers": "bart bert bloom camembert cohere deberta_v2 deit dinov2 distilbert electra falcon gemma gemma2 "
     "gemma3 gpt2 gpt_bigcode gpt_neox gptj granite llama marian mbart ministral mistral mixtral modernbert mt5 olmo "
@@ -21,27 +22,25 @@ FAMILIES = {
     "timm": "convnext deit efficientnet mobilenetv3 regnet resnet swin_transformer vision_transformer",
     "torchvision": "convnext efficientnet mobilenetv2 mobilenetv3 regnet resnet swin_transformer",
 }
-_MODELS = (
-    "harness.models.",
-    *(f"{library}.models.{it}." for library, names in FAMILIES.items() for it in names.split()),
-)
-# The layers from which those models are made.
-_LAYERS = (
-    *("torch.nn.modules.", "torchvision.ops.", "timm.layers.", "timm.models._efficientnet_blocks."),
-    *("transformers.activations.", "transformers.pytorch_utils.", "peft.tuners.lora.layer.", "harness.init.teachers."),
-)
+_BUILT_IN = "harness.models."
+_MODELS = [_BUILT_IN]
+_MODELS += [f"{library}.models.{family}." for library, families in FAMILIES.items() for family in families.split()]
+# The packages that define the layers of the static models.
+_LAYERS = ["torch.nn.modules.", "torchvision.ops.", "timm.layers.", "timm.models._efficientnet_blocks."]
+_LAYERS += ["transformers.activations.", "transformers.pytorch_utils.", "peft.tuners.lora.layer."]
+_LAYERS += ["harness.init.teachers.", "harness.engines.transforms.float8."]
 
 
-def obstacle(layout: Layout) -> str | None:
-    """Why the layout's model, or one of its teachers, is not known to be static. None if all are."""
+def why_not_static(layout: Layout) -> str | None:
+    """Return why the model of `layout`, or one of its teachers, is not known to be static. Return None if all are."""
     tree = layout.root.module
     for model in (model_of(tree), *(teacher.module for teacher in layout.teachers)):
-        if not _is_from(type(model), _MODELS):
+        if not is_defined_in(type(model), *_MODELS):
             return f"{type(model).__name__} is not a class that is known to be static"
-    holders = set(tree.task_modules.values()) if isinstance(tree, Tree) else set()
+    task_modules = set(tree.task_modules.values()) if isinstance(tree, ModuleTree) else set()
     for path, module in tree.named_modules():
-        is_holder = module in holders and type(module) is nn.Module
-        if not is_holder and (reason := _obstacle_in(module)):
+        is_bare_container = module in task_modules and type(module) is nn.Module
+        if not is_bare_container and (reason := _obstacle_in(module)):
             return f"{path or 'the model'} {reason}"
     for param in layout.params:
         if has_hooks(param.tensor) or type(param.tensor) is not nn.Parameter:
@@ -54,32 +53,29 @@ def obstacle(layout: Layout) -> str | None:
 
 
 def _obstacle_in(module: nn.Module) -> str | None:
-    if not _is_from(type(module), (*_MODELS, *_LAYERS)):
+    """Return why one module, without its children, is not known to be static. The words follow the module's name."""
+    if not is_defined_in(type(module), *_MODELS, *_LAYERS):
         return f"is a {type(module).__name__}, which is not known to be static"
-    if any(not f"{getattr(hook, '__module__', '')}.".startswith("harness.models.") for hook in module_hooks(module)):
+    if not all(is_defined_in(hook, _BUILT_IN) for hook in module_hooks(module)):
         return "has a hook"
     if has_own_state_dict(module):
         return "has a hand in saving and loading"
-    functions = [*vars(module).values(), *(it for kind in type(module).__mro__[:-2] for it in vars(kind).values())]
-    if "forward" in vars(module) or any(map(_is_users_function, functions)):
+    attributes = vars(module)
+    classes = type(module).__mro__[:-2]  # without nn.Module and object
+    members = [member for holder in (module, *classes) for member in vars(holder).values()]
+    if "forward" in attributes or any(map(_is_users_function, members)):
         return "has been given code of your own"
-    settings = vars(module)
-    if any(value for name, value in settings.items() if "layerdrop" in name or "layer_drop" in name):
+    if any(value for name, value in attributes.items() if "layerdrop" in name or "layer_drop" in name):
         return "skips layers at random"
-    if any(
-        value is True for name, value in settings.items() if name.endswith("_checkpointing") and "supports" not in name
-    ):
+    enabled_flags = [name for name, value in attributes.items() if value is True]
+    if any(name.endswith("_checkpointing") and "supports" not in name for name in enabled_flags):
         return "does its own checkpointing"
-    if settings.get("max_norm") is not None or settings.get("sparse"):
+    if attributes.get("max_norm") is not None or attributes.get("sparse"):
         return "renormalises its rows, or has sparse gradients"
     return None
 
 
-def _is_from(kind: type, packages: tuple[str, ...]) -> bool:
-    return f"{kind.__module__}.".startswith(packages)
-
-
 def _is_users_function(value: object) -> bool:
-    function = getattr(value, "func", value) if callable(value) else None  # of a partial
+    function = getattr(value, "func", value) if callable(value) else None  # unwraps a partial
     code = getattr(function, "__code__", None)
-    return bool(code and is_users_file(code.co_filename) and not _is_from(function, ("harness.models.",)))  # type: ignore[arg-type]
+    return bool(code and is_users_file(code.co_filename) and not is_defined_in(function, _BUILT_IN))

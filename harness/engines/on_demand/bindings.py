@@ -1,8 +1,11 @@
-"""The user's own Parameter objects, whose values come and go.
+"""Pointing the user's own Parameter objects at unsharded values, and intercepting their use while they have none.
 
-A parameter is never replaced, so its name, hooks and other references hold. Only its `.data` changes: to the gathered
-values, or to a placeholder of the same shape that takes no memory. Its class changes with that, to a subclass of its
-own. While it has no values, that subclass intercepts every operation and fetches them first.
+A Parameter object is never replaced, so its name, its hooks and all references to it stay valid. Only its `.data`
+changes. It is either *bound* to full values, or points at a placeholder of the same shape that takes no memory.
+
+The parameter's class changes too, between two subclasses of its original class. The *direct* subclass tracks only the
+use of `.data`. The *intercepting* subclass also has a `__torch_function__`, which asks the engine for the full values
+before any operation runs. A parameter has the intercepting class while it is unbound or watched.
 """
 
 import copy
@@ -14,78 +17,101 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge, increment_version
 
 from harness.compat.autograd_names import get_data, no_torch_function, set_data, version_of
 from harness.compat.torch_names import tree_leaves
 from harness.distributed.watchdog.stacks import users_line
-from harness.engines.layout import ParamInfo, sparse_refusal, users_attributes
+from harness.engines.layout import ParamInfo, sparse_refusal, user_attributes
 from harness.engines.operations import classify
 from harness.errors import Refusal
 
-_KEY = "_harness_binding"  # the attribute under which a parameter holds its Binding
+_KEY = "_harness_binding"  # the parameter's attribute that holds its ParamBinding
 _TRACKED_CLASSES: set[type] = set()
-_NOTHING = torch.empty(0)
-_LOOKUPS = {"embedding", "embedding_bag"}  # they read some rows only, and with max_norm change those
+_EMPTY = torch.empty(0)
+_LOOKUPS = {"embedding", "embedding_bag"}  # these read only some rows, which they change under max_norm
+# Besides the methods that end in one underscore, these write to their first argument or return a view of it.
 _MAY_WRITE = {"detach", "__setitem__", "__getitem__", "view", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 
 
-class Owner(Protocol):
-    """The engine, as its bindings see it."""
+class BindingOwner(Protocol):
+    """The part of the engine that a `ParamBinding` calls."""
 
     @property
     def in_pass(self) -> bool:
-        """Whether the model is being run."""
+        """Whether a pass is running."""
 
-    def providing(self, bindings: list["Binding"]) -> AbstractContextManager[Any]:
-        """A context in which all of them have their values."""
+    def unsharded(self, bindings: list["ParamBinding"]) -> AbstractContextManager[Any]:
+        """Return a context in which all `bindings` have their full values."""
 
-    def before_change(self, binding: "Binding", is_assignment: bool) -> None:
-        """Hear that the user's code may be about to change this parameter."""
+    def before_change(self, binding: "ParamBinding", is_assignment: bool) -> None:
+        """Prepare for a change that the user's code may be about to make to the parameter of `binding`.
+
+        `is_assignment` is True for `parameter.data = values`, and False for a write in place.
+        """
 
 
-class Binding:
-    """One parameter of the user's model, and what it points at."""
+class ParamBinding:
+    """Controls the values that one parameter of the user's model points at, and tracks what is done to them.
 
-    def __init__(self, info: ParamInfo, owner: Owner, dtype: torch.dtype, device: torch.device) -> None:
-        """`dtype` is the type in which the model sees it."""
+    Args:
+        info: The description of the parameter.
+        owner: The engine, which is referenced weakly.
+        dtype: The dtype in which the model sees the parameter.
+        device: The device on which the model sees the parameter.
+
+    Attributes:
+        parameter: The user's Parameter object.
+        has_values: Whether the parameter is bound to full values, and not to the placeholder.
+        is_watched: Whether operations are intercepted even while the parameter has values.
+        is_read_whole: Whether this pass has used the parameter in an operation other than an embedding lookup.
+        is_read_detached: Whether the parameter is trainable and has ever been seen to be read outside autograd.
+        place: The user's line that changed the parameter, or "" if no such line is known.
+        views: The model's other tensors on the parameter's storage, which the model's constructor made.
+    """
+
+    def __init__(self, info: ParamInfo, owner: BindingOwner, dtype: torch.dtype, device: torch.device) -> None:
         self.info, self.parameter, self.dtype = info, info.tensor, dtype
-        self._owner = weakref.ref(owner)  # autograd's C++ objects hold parameters, and would keep an engine for good
-        self._classes = _tracked_classes(type(self.parameter))
-        # NaN, so that native code which reads it without asking gives no plausible result.
+        # Autograd's C++ objects hold parameters where the garbage collector cannot see them, so a strong reference
+        # would keep the engine alive forever.
+        self._owner = weakref.ref(owner)
+        self._direct_class, self._intercepting_class = _tracked_classes(type(self.parameter))
+        # The placeholder is NaN, so that native code that bypasses the interception gives no plausible result.
         self._placeholder = torch.full((), torch.nan, dtype=dtype, device=device).expand(info.shape)
-        self.has_values = False
-        self.is_watched = False  # whether operations are intercepted even while it has values
-        self.is_read_whole = False  # whether an operation other than a lookup was intercepted in this pass
-        self.is_read_detached = False  # whether it has been seen to be read out of autograd's sight, while it trains
-        self.place = ""  # the user's line that has changed it, as far as that is known
-        self.views: list[Tensor] = []  # the model's other tensors on its memory, which the constructor made
+        self.has_values = self.is_watched = self.is_read_whole = self.is_read_detached = False
+        self.place = ""
+        self.views: list[Tensor] = []
+        # The remaining attributes serve to detect a change since `bind`.
         self._view_versions: list[int] = []
         self._version = 0
         self._is_assigned = False
-        self._aliases: list[tuple[weakref.ref[Tensor], Tensor]] = []  # from `.data`, each with its version counter
+        self._aliases: list[tuple[weakref.ref[Tensor], Tensor]] = []  # each result of `.data`, with its counter
         vars(self.parameter)[_KEY] = self
 
     @property
-    def owner(self) -> Owner:
-        """The engine that has the parameter's values."""
+    def owner(self) -> BindingOwner:
+        """The engine that holds the parameter's values. Raises a Refusal if the engine no longer exists."""
         if (owner := self._owner()) is None:
             raise Refusal(f"{self.info.name} was sharded by a Trainer that is gone.", "Keep trainer.state_dict().")
         return owner
 
-    def hold_owner(self) -> None:
-        """Keep the engine for as long as the parameter lives."""
-        self._held_owner = self.owner
+    def keep_owner_alive(self) -> None:
+        """Keep the engine alive for as long as the parameter lives."""
+        self._strong_owner = self.owner
 
-    def let_go(self) -> None:
-        """Leave the parameter to a later engine. This one goes on with a stand-in."""
+    def give_up_parameter(self) -> None:
+        """Leave the user's Parameter object to a later engine, and control a new stand-in Parameter instead."""
         with no_torch_function():
             self.parameter = nn.Parameter(self.values, requires_grad=False)
         vars(self.parameter)[_KEY] = self
-        self.bind(self.values) if self.has_values else self.unbind()
+        if self.has_values:
+            self.bind(self.values)
+        else:
+            self.unbind()
 
     @property
     def values(self) -> Tensor:
-        """What the parameter points at now."""
+        """The tensor that the parameter points at now, read without any interception."""
         with no_torch_function():
             return get_data(self.parameter)
 
@@ -95,92 +121,111 @@ class Binding:
         return bool(self.changed_among([self]))
 
     @staticmethod
-    def changed_among(bindings: Iterable["Binding"]) -> list["Binding"]:
-        """Those that are `is_changed`. It is asked of every parameter in every pass, so it makes few calls."""
+    def changed_among(bindings: Iterable["ParamBinding"]) -> list["ParamBinding"]:
+        """Return those of `bindings` whose values the user's code has written to since `bind`.
+
+        Every pass checks all parameters, so this is one loop that makes as few calls as possible.
+        """
         with no_torch_function():
             return [
-                it
-                for it in bindings
-                if it.has_values
+                binding
+                for binding in bindings
+                if binding.has_values
                 and (
-                    version_of(it.parameter) != it._version
-                    or it._is_assigned
-                    or (it.views and it._view_versions != list(map(version_of, it.views)))
-                    or (it._aliases and any(version_of(counter) for _, counter in it._aliases))
+                    version_of(binding.parameter) != binding._version
+                    or binding._is_assigned
+                    or (binding.views and binding._view_versions != list(map(version_of, binding.views)))
+                    or (binding._aliases and any(version_of(counter) for _, counter in binding._aliases))
                 )
             ]
 
     @staticmethod
-    def count_update(bindings: list["Binding"]) -> None:
-        """Raise their version counters, as an optimizer's step does, since the user's caches may go by them."""
+    def increment_versions(bindings: list["ParamBinding"]) -> None:
+        """Increment the version counters of `bindings` as an optimizer step does, without counting it as a change.
+
+        The user's code may have caches that depend on the counters.
+        """
         with no_torch_function():
-            torch.autograd.graph.increment_version([it.parameter for it in bindings])
+            increment_version([binding.parameter for binding in bindings])
         for binding in bindings:
             binding._version += 1
             if binding.views:
                 binding._view_versions = list(map(version_of, binding.views))
 
     def bind(self, values: Tensor) -> None:
-        """Point the parameter at these values, which count as unchanged."""
-        self.parameter.__class__ = self._classes[0]
+        """Point the parameter at `values`, which count as unchanged from now on."""
+        self.parameter.__class__ = self._direct_class
         set_data(self.parameter, values)
-        self.has_values, self._is_assigned, self._aliases = True, False, []
+        self.has_values = True
+        self._is_assigned, self._aliases = False, []
         self._version = version_of(self.parameter)
         if self.views:
             self._view_versions = list(map(version_of, self.views))
         if self.is_watched:
-            self.parameter.__class__ = self._classes[1]
+            self.parameter.__class__ = self._intercepting_class
 
     def unbind(self) -> None:
-        """Take its values away."""
+        """Point the parameter at the placeholder, and intercept its operations."""
         if self.is_watched or not self.has_values:
-            self.parameter.__class__ = self._classes[0]
+            self.parameter.__class__ = self._direct_class
         set_data(self.parameter, self._placeholder)
-        self.parameter.__class__ = self._classes[1]
+        self.parameter.__class__ = self._intercepting_class
         self.has_values = False
 
     def watch(self, is_watched: bool) -> None:
-        """Intercept all operations or not. It is slow, but shows a change before it is made, and its line."""
+        """Set `is_watched`, which makes the parameter intercept operations even while it has values.
+
+        Watching is slow, but it reveals a change before the change is made, and the line that makes it.
+        """
         self.is_watched = is_watched
-        self.parameter.__class__ = self._classes[is_watched or not self.has_values]
+        self.parameter.__class__ = self._intercepting_class if is_watched or not self.has_values else self._direct_class
 
     def plain_parameter(self, values: Tensor) -> Tensor:
-        """A new parameter of the user's own class, with these values and the same attributes."""
+        """Return a new parameter with these `values`, and with the class and attributes of the user's parameter."""
         parameter = nn.Parameter(values, self.parameter.requires_grad)
         parameter.__class__ = self.parameter.plain_class  # type: ignore[attr-defined]
-        vars(parameter).update(users_attributes(self.parameter))
+        vars(parameter).update(user_attributes(self.parameter))
         return parameter
 
-    def note_use(self, operation: str, keywords: dict[str, Any], is_target: bool) -> None:
-        """Take note of an intercepted operation. It `is_target` if it is in the operation's first argument."""
+    def record_use(self, operation: str, keywords: dict[str, Any], is_target: bool) -> None:
+        """Record an intercepted operation, and tell the engine if the operation may write to the parameter.
+
+        Args:
+            operation: The name of the operation.
+            keywords: The operation's keyword arguments.
+            is_target: Whether the parameter is the operation's first argument, or is contained in that argument.
+
+        Raises:
+            Refusal: If the operation is a lookup that would give the parameter a sparse gradient.
+        """
         is_lookup = operation in _LOOKUPS
         if is_lookup and keywords.get("sparse") and self.parameter.requires_grad and torch.is_grad_enabled():
             raise sparse_refusal(self.info.name, users_line())
         self.is_read_whole |= not is_lookup
         self.is_read_detached |= self.info.trainable and (operation == "detach" or not torch.is_grad_enabled())
         in_place = operation in _MAY_WRITE or (operation.endswith("_") and not operation.endswith("__"))
-        if (
-            (in_place and is_target)
-            or keywords.get("out") is self.parameter
-            or (is_lookup and keywords.get("max_norm"))
-        ):
+        renormalises = is_lookup and keywords.get("max_norm")
+        if (in_place and is_target) or keywords.get("out") is self.parameter or renormalises:
             self._announce_change(is_assignment=False)
 
-    def alias(self) -> Tensor:
-        """The parameter's `.data`. autograd does not count writes to that as the parameter's, so they are followed."""
+    def read_data(self) -> Tensor:
+        """Return the tensor for the user's `parameter.data`.
+
+        A write to that tensor does not raise the parameter's version counter, so the tensor's own counter is tracked.
+        """
         if self.has_values and self._owner() is None:
             return self.values
-        with self.owner.providing([self]), torch.inference_mode(False):
+        with self.owner.unsharded([self]), torch.inference_mode(False):
             self._announce_change(is_assignment=False)
             self.is_read_detached |= self.info.trainable
             alias = self.values
             counter = alias.detach()
-            set_data(counter, _NOTHING)  # it still shares the version counter, but no longer holds the memory
+            set_data(counter, _EMPTY)  # it still shares the alias's version counter, but no longer holds the memory
             self._aliases.append((weakref.ref(alias), counter))
         return alias
 
-    def assign(self, values: Tensor) -> None:
-        """Carry out the user's `parameter.data = values`."""
+    def assign_data(self, values: Tensor) -> None:
+        """Carry out the user's `parameter.data = values`, but refuse `values` of a different shape."""
         if self.has_values and self._owner() is None:
             set_data(self.parameter, values)
             return
@@ -191,41 +236,45 @@ class Binding:
                 "A parameter cannot change its shape during a run. Make it as large as it will get, and mask the rest.",
             )
         values = values.detach()
-        with self.owner.providing([self]), no_torch_function():
+        with self.owner.unsharded([self]), no_torch_function():
             old = self.values
             if values.dtype == old.dtype and values.device == old.device and values.is_set_to(old):
-                return  # as `module.to(device)` assigns when there is nothing to move
+                return  # `module.to(device)` assigns `.data` even when there is nothing to move
             self._announce_change(is_assignment=True)
-            # Whoever kept the old `.data` expects it to stay as it is, but the engine may write there.
+            # Code that kept the old `.data` expects it to stay unchanged, but the engine may reuse that memory.
             if kept := [alias for reference, _ in self._aliases if (alias := reference()) is not None]:
                 snapshot = old.clone()
-                for alias in (alias for alias in kept if alias.is_set_to(old)):
-                    set_data(alias, snapshot)
+                for alias in kept:
+                    if alias.is_set_to(old):
+                        set_data(alias, snapshot)
             set_data(self.parameter, values.to(old.device, old.dtype))
             self._is_assigned = True
 
     def _announce_change(self, is_assignment: bool) -> None:
+        """Record the user's line, and tell the engine that the parameter may be about to change."""
         if not self.place or (self.is_watched and not self.is_changed):
             self.place = users_line()
         self.owner.before_change(self, is_assignment)
 
 
-def binding_of(tensor: Any) -> Binding | None:
-    """None for anything but a parameter that an engine has taken over."""
+def binding_of(tensor: Any) -> ParamBinding | None:
+    """Return the binding of `tensor`, or None if it is not a parameter that an on-demand engine has taken over."""
     return vars(tensor).get(_KEY) if type(tensor) in _TRACKED_CLASSES else None
 
 
 def untrack(parameter: Tensor) -> None:
-    """Make a parameter that an earlier engine took over an ordinary one again, with values of its own."""
+    """Make a `parameter` that an earlier engine took over an ordinary Parameter again, with its own full values."""
     if binding := binding_of(parameter):
         values = parameter.detach().clone()
-        binding.let_go()
+        binding.give_up_parameter()
         parameter.__class__ = parameter.plain_class  # type: ignore[attr-defined]
         set_data(parameter, values)
         del vars(parameter)[_KEY]
 
 
 class _Tracked(nn.Parameter):
+    """The base of a parameter's class while it has a binding. Copies of such a parameter have the original class."""
+
     plain_class: type[nn.Parameter]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -233,11 +282,11 @@ class _Tracked(nn.Parameter):
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
-        return vars(self)[_KEY].alias()
+        return vars(self)[_KEY].read_data()
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        vars(self)[_KEY].assign(values)
+        vars(self)[_KEY].assign_data(values)
 
     def _plain_copy(self) -> Tensor:
         return vars(self)[_KEY].plain_parameter(self.detach().clone())
@@ -254,7 +303,7 @@ class _Tracked(nn.Parameter):
 
 @cache
 def _tracked_classes(plain: type) -> tuple[type, type]:
-    """The subclass that leaves operations alone, and the one that intercepts them."""
+    """Return the direct and the intercepting subclass of the parameter class `plain`."""
     bases = (_Tracked,) if plain is nn.Parameter else (_Tracked, plain)
     direct = type(plain.__name__, bases, {"plain_class": plain})
     classes = direct, type(plain.__name__, (direct,), {"__torch_function__": classmethod(_intercept)})
@@ -264,7 +313,9 @@ def _tracked_classes(plain: type) -> tuple[type, type]:
 
 @torch.compiler.disable
 def _intercept(_cls: type, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    kwargs, (operation, needs_values) = kwargs or {}, classify(function)
+    """Run `function` with the full values of all parameters among its arguments. This is `__torch_function__`."""
+    kwargs = kwargs or {}
+    operation, needs_values = classify(function)
     if not needs_values:
         if operation == "dtype" and not vars(args[0])[_KEY].owner.in_pass:
             return vars(args[0])[_KEY].info.full_dtype
@@ -276,12 +327,12 @@ def _intercept(_cls: type, function: Any, _types: Any, args: Any = (), kwargs: A
         return args[0]
     bindings = list(filter(None, map(binding_of, tree_leaves((args, kwargs)))))
     targets = set(map(binding_of, tree_leaves(args[:1] or kwargs.get("tensor"))))
-    with bindings[0].owner.providing(bindings):
+    with bindings[0].owner.unsharded(bindings):
         watched = [binding for binding in bindings if binding.is_watched]
         for binding in bindings:
-            binding.note_use(operation, kwargs, binding in targets)
+            binding.record_use(operation, kwargs, binding in targets)
         for binding in watched:
-            binding.watch(False)
+            binding.watch(False)  # or `function` would be intercepted again
         try:
             return function(*args, **kwargs)
         finally:
@@ -290,16 +341,18 @@ def _intercept(_cls: type, function: Any, _types: Any, args: Any = (), kwargs: A
 
 
 def _differentiate(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """`autograd.grad` or `backward` with respect to parameters, which takes their places in the graph, not values."""
+    """Run `autograd.grad` or `autograd.backward` with parameters among the `inputs`.
+
+    These functions need only the parameters' edges in the graph, so nothing is unsharded.
+    """
     is_grad = function is torch.autograd.grad
     inputs = args[1] if is_grad else kwargs["inputs"]
     with no_torch_function():
-        edges = tuple(torch.autograd.graph.get_gradient_edge(it) if binding_of(it) else it for it in inputs)
+        edges = tuple(get_gradient_edge(tensor) if binding_of(tensor) else tensor for tensor in inputs)
     if not is_grad:
         return function(*args, **kwargs | {"inputs": edges})
     gradients = function(args[0], edges, *args[2:], **kwargs | {"materialize_grads": False})
-    if not kwargs.get("materialize_grads"):  # which torch cannot do for edges
+    if not kwargs.get("materialize_grads"):
         return gradients
-    return tuple(
-        it.new_zeros(it.shape) if found is None else found for it, found in zip(inputs, gradients, strict=True)
-    )
+    pairs = zip(inputs, gradients, strict=True)  # torch cannot materialize the gradients of edges
+    return tuple(tensor.new_zeros(tensor.shape) if gradient is None else gradient for tensor, gradient in pairs)

@@ -1,8 +1,9 @@
-"""Parameters that the model changes while it runs, as CLIP clamps its temperature and MoCo moves its teacher.
+"""Parameters that the model changes in place while it runs, such as CLIP's temperature or MoCo's teacher.
 
-Once that has been seen, the parameter is kept whole and in fp32 on every rank. After each pass the ranks merge their
-changes into the shards. That is well defined if all made the same change, or if each changed only the rows that it
-looked up. Anything else has no single right answer, and is refused.
+Once a pass has changed a parameter, the parameter is *replicated*: every rank keeps its full values in fp32. After each
+pass the ranks merge their changes into the shards. The merge is well defined if all ranks made the same change, or if
+the parameter is an embedding, as with `max_norm`, of which each rank changed only the rows that it looked up. Any other
+change has no single right answer, and is refused.
 """
 
 import torch
@@ -10,115 +11,157 @@ import torch.distributed as dist
 from torch import Tensor
 
 from harness.distributed.world import World
-from harness.engines.on_demand.bindings import Binding
+from harness.engines.on_demand.bindings import ParamBinding
 from harness.engines.shards import Shard, gather_whole
 from harness.errors import Refusal
 
-_TOLERANCE = 1e-5  # relative; a GPU's sums need not give the same bits twice
+_TOLERANCE = 1e-5  # relative; a sum on a GPU need not give the same bits twice
 
 
-class Changes:
-    """The parameters that are kept whole, and what a pass has changed of any parameter."""
+class InPlaceChanges:
+    """Keeps the replicated parameters, and merges or undoes the changes that a pass made to any parameter.
+
+    Args:
+        shards: This rank's shard of each parameter.
+        world: The job's ranks.
+
+    Attributes:
+        replicated: The full values of each replicated parameter, or None where they must be gathered from the shards.
+    """
 
     def __init__(self, shards: list[Shard], world: World) -> None:
         self._shards, self._world = shards, world
-        self.kept: dict[Binding, Tensor | None] = {}  # None while the shards are newer
-        self._before: dict[Binding, Tensor] = {}
-        self._homes: dict[Binding, Tensor] = {}
+        self.replicated: dict[ParamBinding, Tensor | None] = {}
+        self._backups: dict[ParamBinding, Tensor] = {}
+        self._aliased_storage: dict[ParamBinding, Tensor] = {}
 
-    def keep(self, binding: Binding, home: Tensor | None = None) -> None:
-        """Give the model this parameter whole from the next pass on; in `home`, if other tensors are views of that."""
-        self.kept.setdefault(binding)
-        if home is not None:
-            self._homes.setdefault(binding, home)
+    def replicate(self, binding: ParamBinding, storage: Tensor | None = None) -> None:
+        """Replicate the parameter of `binding` from the next pass on.
 
-    def refresh_homes(self) -> None:
-        """Collective. Bring those views up to date."""
-        for binding, home in self._homes.items():
+        If `storage` is given, the full values are always kept in that tensor, because other tensors alias it.
+        """
+        self.replicated.setdefault(binding)
+        if storage is not None:
+            self._aliased_storage.setdefault(binding, storage)
+
+    def refresh_aliased_storage(self) -> None:
+        """Collective. Copy the present values from the shards into each aliased storage."""
+        for binding, storage in self._aliased_storage.items():
             shard = self._shards[binding.info.index]
-            if home.data_ptr() != shard.values.data_ptr():
-                home.copy_(gather_whole(shard, shard.values, self._world))
+            if storage.data_ptr() != shard.values.data_ptr():
+                storage.copy_(gather_whole(shard, shard.values, self._world))
 
-    def outdate(self, bindings: list[Binding]) -> None:
-        """Hear that their shards have changed, or are about to."""
-        self.kept.update((binding, None) for binding in bindings if binding in self.kept)
+    def invalidate(self, bindings: list[ParamBinding]) -> None:
+        """Drop the replicated values of `bindings`, because their shards have changed or are about to change."""
+        for binding in bindings:
+            if binding in self.replicated:
+                self.replicated[binding] = None
 
     def begin_pass(self) -> None:
-        """Collective. Bind the kept parameters."""
-        self._before.clear()
-        for binding, values in self.kept.items():
-            values = self._homes.get(binding, values)
+        """Collective. Bind each replicated parameter to its full values, and gather those that are out of date."""
+        self._backups.clear()
+        for binding, values in self.replicated.items():
+            values = self._aliased_storage.get(binding, values)
             if values is None:
                 shard = self._shards[binding.info.index]
-                self.kept[binding] = values = gather_whole(shard, shard.values, self._world)
+                self.replicated[binding] = values = gather_whole(shard, shard.values, self._world)
             binding.bind(values)
-            self.remember(binding)
+            self.back_up(binding)
 
-    def remember(self, binding: Binding) -> None:
-        """Call before a change: where a rank holds a whole parameter, the model may write to the shard itself."""
+    def back_up(self, binding: ParamBinding) -> None:
+        """Copy the shard of `binding` before the pass first changes it, if the parameter is bound to the shard itself.
+
+        That happens where one rank holds the full parameter. Without the copy, a change could not be undone.
+        """
         shard = self._shards[binding.info.index]
-        if binding not in self._before and binding.values.data_ptr() == shard.values.data_ptr():
-            self._before[binding] = shard.values.clone()
+        if binding not in self._backups and binding.values.data_ptr() == shard.values.data_ptr():
+            self._backups[binding] = shard.values.clone()
 
-    def discard(self, binding: Binding) -> None:
-        """Drop a change that must not count, as one made in validation."""
-        self.outdate([binding])
-        if binding in self._before:
-            self._shards[binding.info.index].values.copy_(self._before[binding])
+    def discard(self, binding: ParamBinding) -> None:
+        """Undo a change to `binding` that must not count, such as one made in validation."""
+        self.invalidate([binding])
+        if binding in self._backups:
+            self._shards[binding.info.index].values.copy_(self._backups[binding])
 
-    def merge(self, binding: Binding, counts: bool, place: str) -> None:
-        """Collective. Write the ranks' changes to the shards. Those of a rank with only padding do not `count`."""
+    def merge(self, binding: ParamBinding, counts: bool, place: str) -> None:
+        """Collective. Write the ranks' changes to one parameter to its shards.
+
+        Args:
+            binding: The parameter, which at least one rank has changed.
+            counts: False if this rank's micro-batch is only padding, in which case its change is ignored.
+            place: The user's line that made the change, for the error message.
+
+        Raises:
+            Refusal: If the ranks' changes conflict.
+        """
         shard, world = self._shards[binding.info.index], self._world
-        own = binding.values.reshape(-1) if binding.is_changed and counts else None
-        is_original_lost = own is not None and own.data_ptr() == shard.values.data_ptr()
-        if is_original_lost and binding in self._before:
-            own, is_original_lost = own.clone(), False  # type: ignore[union-attr]
+        values = binding.values.reshape(-1) if binding.is_changed and counts else None
+        is_original_lost = False
+        if values is not None and values.data_ptr() == shard.values.data_ptr():  # the model wrote to the shard itself
+            if binding in self._backups:
+                values = values.clone()
+            else:
+                is_original_lost = True
         if not is_original_lost:
             self.discard(binding)
-        if world.size > 1 and len(set(world.gather(None if own is None else fingerprint(own)))) > 1:
-            own = self._combine(binding, own, is_original_lost, counts, place)
-        if own is not None:
-            new = shard.region.take(own).to(shard.values.device)
-            # Only the changed elements, since the others may have been rounded to half precision.
+        if world.size > 1 and len(set(world.gather(None if values is None else fingerprint(values)))) > 1:
+            values = self._combine(binding, values, is_original_lost, counts, place)
+        if values is not None:
+            new = shard.region.take(values).to(shard.values.device)
+            # Write only the changed elements, since the others may have been rounded to half precision.
             shard.values.copy_(torch.where(new != shard.values.to(new.dtype), new, shard.values))
-            if own.dtype == torch.float32 and binding in self.kept:
-                self.kept[binding] = own.view(shard.shape)
+            if values.dtype == torch.float32 and binding in self.replicated:
+                self.replicated[binding] = values.view(shard.shape)
 
     def require_equal_replicas(self, shard: Shard, place: str) -> None:
-        """Collective. Refuse a change between passes that has left ranks with different copies of one range."""
+        """Collective. Refuse a change between passes that has left the replicas of `shard` with different values.
+
+        `place` is the user's line that made the change.
+        """
         if shard.replica_count > 1:
-            prints, group_size = self._world.gather(fingerprint(shard.values)), self._world.size // shard.replica_count
-            if any(own != prints[rank % group_size] for rank, own in enumerate(prints)):
-                raise _differing_change(shard.name, place)
+            fingerprints = self._world.gather(fingerprint(shard.values))
+            first_replica = fingerprints[: self._world.size // shard.replica_count]
+            if fingerprints != first_replica * shard.replica_count:
+                raise _conflict_refusal(shard.name, place)
 
     def _combine(
-        self, binding: Binding, own: Tensor | None, is_original_lost: bool, counts: bool, place: str
+        self, binding: ParamBinding, local: Tensor | None, is_original_lost: bool, counts: bool, place: str
     ) -> Tensor:
+        """Collective. Return the flat full values with the changes of all ranks, or refuse changes that conflict.
+
+        `local` is this rank's changed values, or None. If `is_original_lost`, the change has overwritten the shard, so
+        every element counts as changed.
+        """
         shard = self._shards[binding.info.index]
         before = gather_whole(shard, shard.values, self._world).view(-1)
-        after = before if own is None else own
+        after = before if local is None else local
         changed = (after != before.to(after.dtype)) | is_original_lost
         after = after.float()
+        # One all-reduce finds each element's highest and lowest value among the ranks that changed that element.
         bounds = torch.stack([after, -after]).masked_fill_(~changed, -torch.inf)
         dist.all_reduce(bounds, dist.ReduceOp.MAX)
-        highest, lowest, by_any = bounds[0], -bounds[1], bounds[0] != -torch.inf
-        # A rank that read all of it computed with every element, so those that it left must be right too.
+        highest, lowest = bounds[0], -bounds[1]
+        changed_by_any = highest != -torch.inf
+        # If this rank used the whole parameter, another rank's change conflicts unless this rank made it too.
         reads_all = counts and binding.is_read_whole
         margin = _TOLERANCE * highest.abs() + _TOLERANCE / 100
         differs = (highest - lowest > margin) | (((highest - after).abs() > margin) & reads_all)
-        if any(self._world.gather(bool((differs & by_any).any()))):
-            raise _differing_change(binding.info.name, place)
-        return torch.where(by_any, highest, before)
+        if any(self._world.gather(bool((differs & changed_by_any).any()))):
+            raise _conflict_refusal(binding.info.name, place)
+        return torch.where(changed_by_any, highest, before)
 
 
 def fingerprint(values: Tensor) -> tuple[int, str]:
-    """Two numbers that tell tensors apart: the sum of their bits, and a sum that depends on the order."""
+    """Return two numbers by which ranks can compare their `values` without exchanging them.
+
+    The first is the sum of the bit patterns, and the second is a weighted sum that depends on the elements' order.
+    """
     flat = values.reshape(-1).float()
     weights = torch.arange(len(flat), device=flat.device, dtype=torch.float32).sin_()
     return int(flat.view(torch.int32).sum()), float(flat.nan_to_num(0, 0, 0).dot(weights)).hex()
 
 
-def _differing_change(name: str, place: str) -> Refusal:
+def _conflict_refusal(name: str, place: str) -> Refusal:
     return Refusal(
         f"{name} is changed in place, and differently on different ranks" + (f", at {place}" if place else "."),
         "One process would compute that change from the whole batch. All-reduce what it depends on, and draw any "

@@ -1,8 +1,6 @@
-"""torch's DistributedDataParallel: every rank holds the whole model."""
+"""The on-demand engine on torch's DistributedDataParallel, where every rank holds the full model."""
 
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,15 +8,15 @@ from torch import Tensor, nn
 from harness.compat.autograd_names import graph_task_id, no_torch_function, repoint, storage_id_of
 from harness.engines import collectives
 from harness.engines.layout import ParamInfo
-from harness.engines.on_demand.bindings import Binding
+from harness.engines.on_demand.bindings import ParamBinding
 from harness.engines.on_demand.engine import OnDemandEngine
 from harness.engines.shards import FlatBuffer, ParamSlice, take_grad
 from harness.errors import HarnessError
-from harness.pulse import heartbeat
+from harness.liveness import heartbeat
 
 
-class _Holder(nn.Module):
-    """The parameters that DDP reduces. Calling it through DDP readies DDP for one backward."""
+class _ParamHolder(nn.Module):
+    """The module that DDP wraps, which holds the parameters to reduce. Calling DDP prepares it for one backward."""
 
     def __init__(self, parameters: list[Tensor]) -> None:
         super().__init__()
@@ -29,66 +27,77 @@ class _Holder(nn.Module):
 
 
 class Ddp(OnDemandEngine):
-    """The engine that shards nothing, and only adds up gradients.
+    """The engine that shards nothing, and only sums gradients over the ranks.
 
-    DDP wants exactly one gradient for each of its parameters in a backward. Those that got none are given zeros
-    afterwards. A backward inside another, as in reentrant checkpointing, may give one several; for such a model, and
-    in the first pass, which shows whether it is one, all gradients are handed to DDP after the backward.
+    DDP expects exactly one gradient for each of its parameters in a backward. Usually its reductions overlap with the
+    model's backward, and the parameters that got no gradient are given zeros afterwards.
 
-    One rank has nothing to add up, and so does without DDP.
+    A nested backward, as in reentrant checkpointing, may give a parameter several gradients. For such a model, all
+    gradients are collected first and fed to DDP after the backward. They are also fed in this way in the first pass
+    that reduces, which shows whether the model nests backwards.
+
+    A single rank has nothing to sum, and runs without DDP.
     """
 
     def _shard(self) -> list[FlatBuffer]:
-        self._values: list[Tensor] = []
+        self._values: list[Tensor] = []  # the master weights of each parameter
+        buffers = []
         for binding in self.bindings:
-            old, own = binding.values, torch.empty(binding.info.shape, dtype=binding.dtype, device=self.world.device)
-            self._values.append(own if old.is_meta else own.copy_(old))
-            repoint(binding.parameter, own)
-            self._rest(binding)
+            old = binding.values
+            new = torch.empty(binding.info.shape, dtype=binding.dtype, device=self.world.device)
+            self._values.append(new if old.is_meta else new.copy_(old))
+            repoint(binding.parameter, new)
+            self._reset_binding(binding)
+            whole = ParamSlice(binding.info, 0, 0, new.numel())
+            buffers.append(FlatBuffer(new.view(-1), [whole], partial(take_grad, binding.parameter)))
             heartbeat()
-        self._nests_backward = self._overlaps = self._is_handing_over = False
-        self._arrived: dict[Binding, None] = {}  # in this backward, in order
-        self._task: int | None = None
-        self._reduced: dict[Binding, None] = {}
-        return [
-            FlatBuffer(values.view(-1), [ParamSlice(it.info, 0, 0, values.numel())], partial(take_grad, it.parameter))
-            for it, values in zip(self.bindings, self._values, strict=True)
-        ]
+        self._nests_backward = False  # whether the model has ever run a backward inside the engine's backward
+        self._overlaps = False  # whether DDP reduces while the current backward runs
+        self._is_feeding_ddp = False
+        self._arrived: dict[ParamBinding, None] = {}  # the parameters that got a gradient in this backward, in order
+        self._graph_task: int | None = None  # the id of the autograd task that gave the first gradient in this backward
+        self._in_ddp: dict[ParamBinding, None] = {}  # the parameters that DDP was built with
+        self._wrappers: dict[str, tuple[nn.Module, dict[ParamBinding, None]]] = {}  # `root` and `_in_ddp`, by phase
+        return buffers
 
-    def _wrap(self, bindings: list[Binding]) -> None:
-        """Collective. DDP takes only parameters that require a gradient, and keeps them if they are frozen later."""
-        self._reduced = dict.fromkeys(bindings)
+    def _wrap(self, bindings: list[ParamBinding]) -> None:
+        """Collective. Build a new DDP that reduces these parameters.
+
+        DDP takes only the parameters that require a gradient when it is built, but keeps those that are frozen later.
+        """
+        self._in_ddp = dict.fromkeys(bindings)
+        parameters = [binding.parameter for binding in bindings]
         if self.world.size == 1:
-            self.root = _Holder([it.parameter for it in bindings])
+            self.root = _ParamHolder(parameters)
             return
-        frozen = [it.parameter.requires_grad_(True) for it in bindings if not it.parameter.requires_grad]
+        frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+        for parameter in frozen:
+            parameter.requires_grad_(True)
         with no_torch_function():
-            self.root = collectives.summing_ddp(_Holder([it.parameter for it in bindings]), self.world)
+            self.root = collectives.summing_ddp(_ParamHolder(parameters), self.world)
         for parameter in frozen:
             parameter.requires_grad_(False)
 
-    def _rest(self, binding: Binding) -> None:
+    def _reset_binding(self, binding: ParamBinding) -> None:
         binding.bind(self._values[binding.info.index])
 
-    def _keep(self, binding: Binding) -> None:
-        self.changes.keep(binding, self._values[binding.info.index])
+    def _replicate_param(self, binding: ParamBinding) -> None:
+        self.changes.replicate(binding, self._values[binding.info.index])
 
-    def _postpones(self) -> bool:
+    def _uses_no_sync(self) -> bool:
         return True
 
-    def _running(self) -> AbstractContextManager[Any]:
-        return nullcontext()
-
-    def _provide(self, bindings: list[Binding]) -> AbstractContextManager[Any]:
-        return nullcontext()
-
-    def _backward(self, loss: Tensor, trainable: list[Binding]) -> None:
+    def _backward(self, loss: Tensor, trainable: list[ParamBinding]) -> None:
         assert self._pass is not None
-        reduced = [it for it in self._nonempty if it.info.trainable]
-        is_new = len(reduced) != len(self._reduced)
-        self._overlaps = self._pass.reduces and not (is_new or self._nests_backward)
-        self._arrived, self._task = {}, None
-        self._listen(not self._overlaps or bool(self.gradients.pending))  # it takes time, and a plain step does without
+        to_reduce = [
+            binding for binding in self._nonempty if binding.info.trainable and binding.info.index not in self.idle
+        ]
+        self.root, self._in_ddp = self._wrappers.get(self.phase) or (nn.Module(), {})
+        needs_new_ddp = len(to_reduce) != len(self._in_ddp)
+        self._overlaps = self._pass.reduces and not (needs_new_ddp or self._nests_backward)
+        self._arrived, self._graph_task = {}, None
+        # The hooks take time, and are not needed if DDP reduces the gradients just as backward makes them.
+        self._set_arrival_hooks(not self._overlaps or bool(self.gradients.pending))
         if self._overlaps:
             self.root(None)
         try:
@@ -102,41 +111,45 @@ class Ddp(OnDemandEngine):
                 "Call torch.utils.checkpoint with use_reentrant=False, or use engine=fsdp2.",
             ) from None
         with no_torch_function():
-            unheard = [it for it in trainable if it not in self._arrived and it.parameter.grad is not None]
-            if self._is_listening or not self._reduced.keys() >= set(unheard):
-                for binding in unheard:
-                    self._receive(binding)
-            else:  # the same for a plain step, in fewer calls
-                self._arrived = dict.fromkeys(unheard)
-                self.gradients.note_all(unheard)
+            unseen = [
+                binding for binding in trainable if binding not in self._arrived and binding.parameter.grad is not None
+            ]
+            if self._has_arrival_hooks or not self._in_ddp.keys() >= set(unseen):
+                for binding in unseen:
+                    self._on_gradient(binding)
+            else:  # this has the effect of `_on_gradient` for each, with fewer Python calls
+                self._arrived = dict.fromkeys(unseen)
+                self.gradients.record_all(unseen)
         if not self._pass.reduces:
             return
         if not self._overlaps:
-            if is_new:
-                self._wrap(reduced)
+            if needs_new_ddp:
+                self._wrap(to_reduce)
+                self._wrappers[self.phase] = self.root, self._in_ddp
             self.root(None)
-            # In the order of their arrival, from which DDP lays out its buckets.
-            self._hand_over([it for it in self._arrived if it in self._reduced])
-        if len(self._arrived) < len(self._reduced) or self.gradients.pending:
-            self._hand_over([it for it in self._reduced if it not in self._arrived])
+            # Keep the order of arrival, from which DDP lays out its buckets.
+            self._feed_to_ddp([binding for binding in self._arrived if binding in self._in_ddp])
+        if len(self._arrived) < len(self._in_ddp) or self.gradients.pending:
+            self._feed_to_ddp([binding for binding in self._in_ddp if binding not in self._arrived])
 
-    def _receive(self, binding: Binding) -> None:
-        if self._is_handing_over:
+    def _on_gradient(self, binding: ParamBinding) -> None:
+        if self._is_feeding_ddp:
             return
-        if self._is_listening:
-            self._task = graph_task_id() if self._task is None else self._task
-            self._nests_backward |= binding in self._arrived or graph_task_id() != self._task
+        if self._has_arrival_hooks:
+            if self._graph_task is None:
+                self._graph_task = graph_task_id()
+            self._nests_backward |= binding in self._arrived or graph_task_id() != self._graph_task
         self._arrived[binding] = None
-        if not (self._overlaps and binding in self._reduced):
+        if not (self._overlaps and binding in self._in_ddp):
             self.gradients.stash(binding)
             return
-        gradient = self.gradients.note(binding)
+        gradient = self.gradients.record(binding)
         if self.gradients.pending and (earlier := self.gradients.pending.pop(binding.info.index, None)) is not None:
             binding.parameter.grad = gradient + earlier
 
-    def _hand_over(self, bindings: list[Binding]) -> None:
-        """Collective. Show DDP their pending gradients, or zeros, in a backward of their own."""
-        self._is_handing_over = True
+    def _feed_to_ddp(self, bindings: list[ParamBinding]) -> None:
+        """Collective. Give DDP the pending gradient of each parameter, or zeros, through a dummy backward for each."""
+        self._is_feeding_ddp = True
         try:
             with no_torch_function():
                 for binding in bindings:
@@ -146,24 +159,27 @@ class Ddp(OnDemandEngine):
                         parameter.requires_grad_(True).backward(parameter.new_zeros(()).expand(parameter.shape))
                         parameter.requires_grad_(requires_grad)
         finally:
-            self._is_handing_over = False
+            self._is_feeding_ddp = False
 
-    def _complete(self, thawed: list[ParamInfo]) -> None:
+    def _finish_gradients(self, unfrozen: list[ParamInfo]) -> None:
         assert self._pass is not None
         if not self._pass.reduces:
             return
         with no_torch_function():
-            for param in thawed:  # DDP gets them in the next step
+            for param in unfrozen:  # the next step builds a DDP that includes these parameters
                 gradient = self.gradients.pending.pop(param.index, None)
                 gradient = torch.zeros_like(self._values[param.index]) if gradient is None else gradient.contiguous()
                 self.world.all_reduce_(gradient)
                 self.bindings[param.index].parameter.grad = gradient
             if self.world.size == 1:
-                self._part_shared_gradients()
+                self._unshare_gradients()
             self.gradients.collect(range(len(self._buffers)))
 
-    def _part_shared_gradients(self) -> None:
-        """In `a.view(n) + b.view(n)`, both get gradients on one memory, which clipping would then scale twice."""
+    def _unshare_gradients(self) -> None:
+        """Clone the gradients that share memory, which clipping would otherwise scale twice.
+
+        In `a.view(n) + b.view(n)`, for example, `a` and `b` get such gradients.
+        """
         seen = set()
         for binding in self._arrived:
             if (gradient := binding.parameter.grad) is not None:

@@ -1,4 +1,11 @@
-"""The work that is the same for all on-demand engines: passes, and what they show about the model."""
+"""The base of all on-demand engines, which runs each pass and acts on what the pass shows about the model.
+
+During a pass each rank collects *findings*, such as a parameter that the model has changed in place or unfrozen. The
+ranks exchange their findings when the pass ends, and all act on them in the same way.
+
+Between passes, code such as a callback may read and change the full parameters. A sharded engine *summons* the full
+values for that, and `writeback` copies any changes to the shards.
+"""
 
 import weakref
 from abc import abstractmethod
@@ -16,18 +23,18 @@ from harness.compat.deep_copies import deep_copy
 from harness.config.schema import EngineConfig
 from harness.distributed.mesh import Mesh
 from harness.distributed.world import World
-from harness.engines import blocks, gradient_hooks
+from harness.engines import gradient_hooks
 from harness.engines.base import Engine
 from harness.engines.layout import Layout, ParamInfo
-from harness.engines.on_demand import findings
-from harness.engines.on_demand.bindings import Binding
-from harness.engines.on_demand.changes import Changes
-from harness.engines.on_demand.findings import Finding, Findings, Kind
+from harness.engines.on_demand.bindings import ParamBinding
+from harness.engines.on_demand.changes import InPlaceChanges
+from harness.engines.on_demand.collective_schedule import CollectiveSchedule, Operation
+from harness.engines.on_demand.findings import Finding, FindingKind, ParamFindings, note_subject, of_kind
 from harness.engines.on_demand.gradients import Gradients
-from harness.engines.on_demand.order import Operation, Order
-from harness.engines.precision import Precision
-from harness.engines.recomputation import ModuleSnapshot
 from harness.engines.shards import FlatBuffer, Shard, list_shards
+from harness.engines.transforms import blocks
+from harness.engines.transforms.activation_checkpoint import ModuleSnapshot
+from harness.engines.transforms.precision import Precision
 from harness.errors import HarnessError, Refusal, byte_size
 
 T = TypeVar("T")
@@ -35,295 +42,350 @@ T = TypeVar("T")
 
 @dataclass
 class Pass:
-    """One run of the model: a micro-batch's forward and backward, or a call without gradients."""
+    """One run of the model: the forward and backward of a micro-batch, or a call without gradients.
+
+    Attributes:
+        trains: Whether the pass is a training micro-batch.
+        reduces: Whether the pass reduces gradients. Otherwise they accumulate on this rank, as under `no_sync`.
+        counts: False if this rank's micro-batch is only padding.
+        is_last: Whether the micro-batch is the last of its step.
+        is_first: Whether no earlier pass has had the same purpose.
+        in_backward: Whether the engine's backward has begun.
+        has_ended: Whether the user's code has returned.
+    """
 
     trains: bool
-    reduces: bool = False  # otherwise gradients add up on this rank, until a later pass reduces them
-    counts: bool = True  # false for padding
-    is_last: bool = False  # of a step's micro-batches
-    is_first: bool = False  # of its kind
+    reduces: bool = False
+    counts: bool = True
+    is_last: bool = False
+    is_first: bool = False
     in_backward: bool = False
-    has_ended: bool = False  # whether the user's code is done
+    has_ended: bool = False
 
 
 class OnDemandEngine(Engine):
-    """An engine that leaves the model its own modules and Parameter objects, and follows what it does with them."""
+    """An engine that leaves the model its own modules and Parameter objects, and tracks what it does with them.
+
+    The arguments `layout`, `config`, `precision`, `world` and `mesh` are those of `Engine`.
+
+    Attributes:
+        bindings: The binding of each parameter, in the order of `layout.params`.
+        gradients: The gradients of the current step.
+        changes: The replicated parameters, and the merging of in-place changes.
+    """
 
     schedule = "on_demand"
+    allows_gradients_in_run = True
 
     def __init__(self, layout: Layout, config: EngineConfig, precision: Precision, world: World, mesh: Mesh) -> None:
         super().__init__(layout, config, precision, world, mesh)
-        self._findings = Findings(self.layout, precision.dtype.itemsize if self.group_size > 1 else None)
-        self._order = Order(world, self._perform)
+        self._findings = ParamFindings(layout, precision.dtype.itemsize if self.group_size > 1 else None)
+        self._collectives = CollectiveSchedule(world, self._perform)
         self._pass: Pass | None = None
-        self._purposes: set[Hashable] = set()  # of the passes so far
-        self._changed_in_evaluation: dict[Binding, None] = {}
-        self._updated: list[Binding] = []  # whose shards have changed since the last pass
-        self._lent: dict[Binding, None] = {}  # given values of their own between passes
-        self._is_listening = self._is_off_limits = False
-        self.bindings = [Binding(it, self, self.dtype_of(it), world.device) for it in self.layout.params]
+        self._seen_purposes: set[Hashable] = set()
+        self._changed_in_evaluation: dict[ParamBinding, None] = {}
+        self._updated: list[ParamBinding] = []  # the parameters whose shards have changed since the last pass
+        self._summoned: dict[ParamBinding, None] = {}  # the parameters that got values of their own since the last pass
+        self._has_arrival_hooks = self._is_access_forbidden = False
+        self.bindings = [ParamBinding(param, self, self.dtype_of(param), world.device) for param in layout.params]
         self._nonempty = [binding for binding in self.bindings if binding.info.shape.numel()]
-        self._tasks_bindings = [it for it in self.bindings if self.layout.is_tasks(it.info.name)]
-        homes = self._find_homes()
+        self._task_bindings = [binding for binding in self.bindings if layout.belongs_to_task(binding.info.name)]
+        aliased_storage = self._find_aliased_storage()
         self._buffers = self._shard()
-        self.shards = list_shards(self.layout.params, self._buffers, self.group_size, world)
+        self.shards = list_shards(layout.params, self._buffers, self.group_size, world)
         self.gradients = Gradients(self._buffers, len(self.shards), self.used)
-        self.changes = Changes(self.shards, world)
+        self.changes = InPlaceChanges(self.shards, world)
         for binding in self.bindings:
-            if binding in homes:
-                self.changes.keep(binding, homes[binding])
+            if binding in aliased_storage:
+                self.changes.replicate(binding, aliased_storage[binding])
             elif binding.info.is_renormalised:
-                self._keep(binding)
-        self._listen(True)
-        blocks.transform(self.layout, config, self._recomputation, self._scope, self.compiler)
+                self._replicate_param(binding)
+        self._set_arrival_hooks(True)
+        blocks.transform(layout, config, self._checkpointer, self._unit_context, self.compiler, self.parallel)
+
+    # What a subclass must implement.
 
     @abstractmethod
     def _shard(self) -> list[FlatBuffer]:
-        """Move the parameters' values into the library's storage. Returns this rank's tensors, which must stay."""
+        """Move the parameters' values into the library's storage, and return this rank's buffers.
+
+        The buffers' tensors must stay valid for the life of the engine.
+        """
 
     @abstractmethod
-    def _rest(self, binding: Binding) -> None:
-        """Put a parameter in the state that it has between passes."""
+    def _reset_binding(self, binding: ParamBinding) -> None:
+        """Put a parameter into the state that it has between passes."""
 
     @abstractmethod
-    def _keep(self, binding: Binding) -> None:
-        """Have a parameter kept whole and in fp32 from the next pass on."""
+    def _backward(self, loss: Tensor, trainable: list[ParamBinding]) -> None:
+        """Collective. Backpropagate `loss`, where `trainable` lists the parameters that require a gradient now.
+
+        If the pass reduces, no gradient may stay pending, except those of parameters that were unfrozen in this pass.
+        """
 
     @abstractmethod
-    def _postpones(self) -> bool:
-        """Whether gradients add up locally until a step's last micro-batch, which takes the memory of them all."""
+    def _on_gradient(self, binding: ParamBinding) -> None:
+        """Handle the gradient that backward has just accumulated on a parameter."""
 
     @abstractmethod
-    def _running(self) -> AbstractContextManager[Any]:
-        """Collective. The context of a pass."""
+    def _finish_gradients(self, unfrozen: list[ParamInfo]) -> None:
+        """Collective. Finish the reductions of a training pass, including those of the newly `unfrozen` parameters."""
 
-    @abstractmethod
-    def _backward(self, loss: Tensor, trainable: list[Binding]) -> None:
-        """Collective. Backpropagate. If the pass reduces, leave nothing pending of the parameters that train."""
+    # What a subclass may override.
 
-    @abstractmethod
-    def _receive(self, binding: Binding) -> None:
-        """Take the gradient that backward has just given this parameter."""
+    def _replicate_param(self, binding: ParamBinding) -> None:
+        """Replicate a parameter in fp32 on every rank, from the next pass on."""
+        self.changes.replicate(binding)
 
-    @abstractmethod
-    def _complete(self, thawed: list[ParamInfo]) -> None:
-        """Collective. Finish a pass's reductions, with those of the parameters that have only now begun to train."""
-
-    @abstractmethod
-    def _provide(self, bindings: list[Binding]) -> AbstractContextManager[Any]:
-        """The work of `providing`."""
-
-    def _perform(self, operation: Operation, following: Operation | None) -> None:
-        """Collective. Make a call that some rank has asked `Order` for."""
-
-    def _is_aliased(self, binding: Binding) -> bool:
-        """Whether the user's code holds a view of values that `_keep` would replace."""
+    def _uses_no_sync(self) -> bool:
+        """Return whether to reduce only in a step's last micro-batch, which takes memory for all full gradients."""
         return False
 
-    def _scope(self, module: nn.Module) -> AbstractContextManager[Any]:
-        """A context in which a unit's module can run."""
+    def _pass_context(self) -> AbstractContextManager[Any]:
+        """Collective. Return the context in which a pass runs."""
         return nullcontext()
 
-    def lives_with_task(self) -> None:
-        """Let the task's parameters keep this engine, without which they have no values, for a later Trainer."""
-        for binding in (it for it in self._tasks_bindings if not it.has_values):
-            binding.hold_owner()
+    def _unit_context(self, module: nn.Module) -> AbstractContextManager[Any]:
+        """Return a context in which the `forward` of a unit's `module` can be called directly."""
+        return nullcontext()
+
+    def _unsharded(self, bindings: list[ParamBinding]) -> AbstractContextManager[Any]:
+        """Return a context in which these parameters have their full values."""
+        return nullcontext()
+
+    def _perform(self, operation: Operation, prefetch: Operation | None) -> None:
+        """Collective. Make the call for an `operation` of the collective schedule, and start to `prefetch` the next."""
+
+    def _has_external_refs(self, binding: ParamBinding) -> bool:
+        """Return whether the user's code holds a view of unsharded values that `_replicate_param` would replace."""
+        return False
+
+    # The `Engine` interface.
+
+    def attach_to_task(self) -> None:
+        """Make the task's sharded parameters keep this engine alive, so that a later Trainer can read their values."""
+        for binding in self._task_bindings:
+            if not binding.has_values:
+                binding.keep_owner_alive()
 
     @property
     def reached(self) -> set[int]:
-        """The parameters that a backward on this rank has ever given a gradient."""
+        """The indices of the parameters that have ever got a gradient on this rank."""
         return set(self.gradients.arrivals)
 
     @property
-    def kept_whole(self) -> list[ParamInfo]:
-        """The parameters that every rank keeps whole and in fp32."""
-        return [binding.info for binding in self.changes.kept]
+    def replicated_params(self) -> list[ParamInfo]:
+        """The parameters that are replicated in fp32 on every rank."""
+        return [binding.info for binding in self.changes.replicated]
 
-    def shards_changed(self, shards: list[Shard]) -> None:
-        """Have the whole copies of these shards, if there are any, gathered anew."""
-        self.changes.outdate([self.bindings[shard.param.index] for shard in shards])
+    def replicate(self, names: list[str]) -> None:
+        """Collective. Replicate the parameters with these `names` in fp32, from the next pass on."""
+        for binding in self.bindings:
+            if binding.info.name in names:
+                self._replicate_param(binding)
+
+    def on_shards_changed(self, shards: list[Shard]) -> None:
+        """Have the next pass gather the replicated copies of `shards` again, if there are such copies."""
+        self.changes.invalidate([self.bindings[shard.param.index] for shard in shards])
 
     def plain_copy(self, values: list[Tensor], others: T, memo: dict[int, Any]) -> tuple[nn.Module, T]:
-        """The copy's parameters have the hooks and attributes of the originals, and its views lie on their memory."""
-        twins = [binding.plain_parameter(tensor) for binding, tensor in zip(self.bindings, values, strict=True)]
-        for binding, twin in zip(self.bindings, twins, strict=True):
-            memo[id(binding.parameter)] = twin
+        """Return plain deep copies of the tree and of `others`.
+
+        The new parameters have the hooks and attributes of the originals. The model's views of parameters become views
+        of the new parameters.
+        """
+        copies = [binding.plain_parameter(tensor) for binding, tensor in zip(self.bindings, values, strict=True)]
+        for binding, copy in zip(self.bindings, copies, strict=True):
+            memo[id(binding.parameter)] = copy
             for view in binding.views:
-                base, start = twin if view.requires_grad else twin.data, view.storage_offset()
-                memo[id(view)] = base.as_strided(view.shape, view.stride(), start)
-        tree, others = self._copy_around(twins, others, memo)
+                base = copy if view.requires_grad else copy.data
+                memo[id(view)] = base.as_strided(view.shape, view.stride(), view.storage_offset())
+        tree, others = self._copy_tree(copies, others, memo)
         with no_torch_function():
-            for binding, twin in zip(self.bindings, twins, strict=True):
-                adopt_hooks(twin, deep_copy(gradient_hooks.users_tables(binding.parameter), memo))
+            for binding, copy in zip(self.bindings, copies, strict=True):
+                adopt_hooks(copy, deep_copy(gradient_hooks.user_hook_tables(binding.parameter), memo))
         return tree, others
 
-    @property
-    def in_pass(self) -> bool:
-        """Whether the model is being run."""
-        return self._pass is not None
-
     def run(self, compute: Callable[[nn.Module], Any], purpose: str = "run") -> Any:
-        """Collective. Call `compute(model)` in the job's precision, without gradients. It cannot change the weights.
+        """Collective. Return `compute(model)`, run without gradients, and undo any changes that it makes to weights.
 
-        Calls with the same `purpose` are expected to run the same units.
+        Calls with the same `purpose` share a trace of collective calls.
         """
         attributes = ModuleSnapshot(self.model, copies=False)
-        with self._passing(Pass(trains=False), purpose), torch.no_grad(), self.precision.autocast():
+        with self._run_pass(Pass(trains=False), purpose), torch.no_grad(), self.precision.autocast():
             result = compute(self.model)
-            if self._changed():  # an attribute may record that change, which is about to be undone
+            # A change to a weight is about to be undone, so also undo any attribute that records it, such as a flag.
+            if self._changed_params():
                 attributes.restore()
             return result
 
     def accumulating(self, last: bool, counts: bool = True) -> AbstractContextManager[None]:
-        """Collective. Around `loss` and `backward` for one micro-batch, which `counts` unless it is padding."""
-        reduces = last or not self._postpones()
-        return self._passing(Pass(True, reduces, counts, last), ("train", reduces))
+        """Collective. Return the context in which to call `loss` and `backward` for one micro-batch."""
+        reduces = last or not self._uses_no_sync()
+        current = Pass(trains=True, reduces=reduces, counts=counts, is_last=last)
+        return self._run_pass(current, ("train", reduces, self.phase))
 
     def loss(self, compute: Callable[[nn.Module], Any]) -> Any:
-        """Call `compute(model)` in the job's precision."""
+        """Collective. Return `compute(model)`, run in the job's precision."""
         with self.precision.autocast():
             return compute(self.model)
 
     def backward(self, loss: Tensor, weigh: Callable[[Tensor], Tensor]) -> None:
-        """Backpropagate `weigh(loss)`. It also weighs any gradients that the loss's own code has left."""
+        """Collective. Backpropagate `weigh(loss)`.
+
+        If the loss's own code has called `backward`, the gradients that it left are weighed and kept too.
+
+        Raises:
+            Refusal: If a parameter of a teacher or of LoRA's base now requires a gradient.
+        """
         assert self._pass is not None
         with no_torch_function():
-            trainable = [it for it in self._nonempty if it.parameter.requires_grad]
+            trainable = [binding for binding in self._nonempty if binding.parameter.requires_grad]
             hooked = [
-                it for it in trainable if any(hook_tables(it.parameter)) and gradient_hooks.has_hooks(it.parameter)
+                binding
+                for binding in trainable
+                if any(hook_tables(binding.parameter)) and gradient_hooks.has_hooks(binding.parameter)
             ]
-            for binding in [it for it in self._nonempty if it.parameter.grad is not None]:
-                binding.parameter.grad = weigh(self.gradients.note(binding).detach()).to(binding.values.dtype)
-                self.gradients.stash(binding)
-        for binding in [it for it in trainable if not it.info.trainable]:
-            if binding.info.is_base:
-                raise Refusal(
-                    f"{binding.info.name} now requires a gradient, but it belongs to LoRA's frozen base.",
-                    "Name it in lora.train, and hold it back with trainer.freeze or a start_step.",
-                )
-            if binding.info.teacher:
-                raise Refusal(
-                    f"{binding.info.name} now requires a gradient, but {binding.info.teacher.path} was built frozen.",
-                    "Build it trainable and in training mode, and hold it back with trainer.freeze or a start_step.",
-                )
-            self._findings.report(Kind.THAWED, binding.info.index)
+            for binding in self._nonempty:
+                if binding.parameter.grad is not None:
+                    binding.parameter.grad = weigh(self.gradients.record(binding).detach()).to(binding.values.dtype)
+                    self.gradients.stash(binding)
+        for binding in trainable:
+            if not binding.info.trainable:
+                _require_can_train(binding.info)
+                self._findings.report(FindingKind.UNFROZEN, binding.info.index)
         for binding in hooked:
-            self._findings.report_once(Kind.HOOKED, binding.info.index)
+            self._findings.report_once(FindingKind.HOOKED, binding.info.index)
         self._pass.in_backward = True
-        with gradient_hooks.silenced(it.parameter for it in hooked):
+        with gradient_hooks.silenced(binding.parameter for binding in hooked):
             self._backward(weigh(loss), trainable)
 
     def take_gradients(self) -> list[Tensor | None]:
-        """The accumulated gradient of each of `shards`; None if it is frozen, or its unit did not run."""
-        self.changes.outdate([binding for binding in self.changes.kept if binding.info.trainable])
+        """Return the step's gradient for each of `shards`, and expect the optimizer to update the trainable shards."""
+        self.changes.invalidate([binding for binding in self.changes.replicated if binding.info.trainable])
         self._updated = [binding for binding in self._nonempty if binding.info.trainable]
         return self.gradients.take()
 
     def run_gradient_hooks(self, gradients: list[Tensor | None]) -> None:
-        """Collective. Pass a step's unscaled gradients through the hooks that the user has put on parameters."""
-        if known := self._findings.known[Kind.HOOKED]:
+        """Collective. Run the user's parameter hooks on `gradients`, in the order in which backward reached them."""
+        if known := self._findings.known[FindingKind.HOOKED]:
             in_order = [index for index in self.gradients.arrivals | dict.fromkeys(known) if index in known]
             indices = self.world.broadcast(in_order, 0)
-            # A hook that clamps would hide an overflow.
-            overflows = self.precision.name == "fp16" and not all(it is None or it.isfinite().all() for it in gradients)
             hooked = [(self.bindings[index].parameter, self.shards[index], gradients[index]) for index in indices]
-            gradient_hooks.run_all([] if overflows else hooked, self.gradients.used, self.world)
-            self.settle()
+            is_finite = (gradient is None or gradient.isfinite().all() for gradient in gradients)
+            if self.precision.name == "fp16" and not all(is_finite):
+                hooked = []  # a hook that clamps would hide the overflow from the gradient scaler
+            gradient_hooks.run_all(hooked, self.gradients.used, self.world)
+            self.writeback()
 
-    def before_change(self, binding: Binding, is_assignment: bool) -> None:
-        """Hear from a parameter that the user's code may be about to change it."""
-        if self._pass is None:
-            if is_assignment:
-                self._lent[binding] = None
-            return
-        self._recomputation.before_change(binding)
-        if self._pass.is_first or not self._pass.trains:
-            self.changes.remember(binding)
+    def writeback(self, thoroughly: bool = False) -> list[str]:
+        """Write the changes to summoned parameters to the shards, and return the names of the changed parameters.
 
-    def settle(self, thoroughly: bool = False) -> list[str]:
-        """Call before reading the shards: write to them what the user's code has changed since the last pass.
-
-        Returns those parameters' names. Done `thoroughly` it is collective, finds those too that were changed in the
-        shards themselves, and updates the model's views of parameters.
+        With `thoroughly`, the call is collective: it checks all parameters, and refreshes aliased storage.
         """
-        self._lent |= dict.fromkeys(self._changed() if thoroughly else ())
-        changed = [binding.info.name for binding in self._lent if binding.is_changed]
-        while self._lent:
-            self._take_back(next(iter(self._lent)))
         if thoroughly:
-            self.changes.refresh_homes()
+            self._summoned |= dict.fromkeys(self._changed_params())
+        changed = [binding.info.name for binding in self._summoned if binding.is_changed]
+        for binding in list(self._summoned):
+            self._writeback_param(binding)
+        if thoroughly:
+            self.changes.refresh_aliased_storage()
         return changed
 
+    def release(self) -> None:
+        """Prepare for a change to the shards outside an optimizer step, by dropping all full copies of them."""
+        self.writeback()
+        self.changes.invalidate(list(self.changes.replicated))
+        self._updated = self._nonempty
+        self._wait_for_shards()
+
     @contextmanager
-    def off_limits(self) -> Iterator[None]:
-        """Inside the block, any use of a parameter's values raises an error."""
-        self.settle(thoroughly=True)
-        self._is_off_limits = True
+    def forbid_param_access(self) -> Iterator[None]:
+        """Collective. Make any use of a parameter's values inside the context raise an error."""
+        self.writeback(thoroughly=True)
+        self._is_access_forbidden = True
         for binding in self.bindings:
             binding.watch(True)
         try:
             yield
         finally:
-            self._is_off_limits = False
+            self._is_access_forbidden = False
             for binding in self.bindings:
                 binding.watch(False)
 
-    def providing(self, bindings: list[Binding]) -> AbstractContextManager[Any]:
-        """A context in which these parameters have their values. Between passes it is collective."""
-        if self._is_off_limits:
+    # The `BindingOwner` interface.
+
+    @property
+    def in_pass(self) -> bool:
+        """Whether a pass is running."""
+        return self._pass is not None
+
+    def unsharded(self, bindings: list[ParamBinding]) -> AbstractContextManager[Any]:
+        """Return a context in which all `bindings` have their full values. Between passes this is collective.
+
+        Raises:
+            HarnessError: Inside `forbid_param_access`.
+        """
+        if self._is_access_forbidden:
             raise HarnessError(f"the code reaches the model's own {bindings[0].info.name} in some other way")
-        return self._provide(bindings)
+        return self._unsharded(bindings)
 
-    def keep_whole(self, names: list[str]) -> None:
-        """Collective. Keep these parameters whole and in fp32, as the run that wrote a checkpoint did."""
-        for binding in (binding for binding in self.bindings if binding.info.name in names):
-            self._keep(binding)
+    def before_change(self, binding: ParamBinding, is_assignment: bool) -> None:
+        """Prepare to write back, recompute or undo a change that the user's code may be about to make to `binding`."""
+        if self._pass is None:
+            if is_assignment:
+                self._summoned[binding] = None
+            return
+        self._checkpointer.before_change(binding)
+        if self._pass.is_first or not self._pass.trains:
+            self.changes.back_up(binding)
 
-    def release(self) -> None:
-        """Call before changing the shards outside an optimizer's step, so that the change is safe and takes effect."""
-        self.settle()
-        self.changes.outdate(list(self.changes.kept))
-        self._updated = self._nonempty
-        self._wait_for_shards()
+    # The work behind both interfaces.
 
-    def _take_back(self, binding: Binding) -> None:
-        del self._lent[binding]
+    def _writeback_param(self, binding: ParamBinding) -> None:
+        """Copy a summoned parameter's values to its shard if they have changed, and drop the summoned values."""
+        del self._summoned[binding]
         if binding.is_changed:
             shard = self.shards[binding.info.index]
             self._wait_for_shards()
             shard.values.copy_(shard.region.take(binding.values))
-            self._findings.report(Kind.EDITED, binding.info.index, binding.place)
-        self.changes.outdate([binding])
-        self._rest(binding)
+            self._findings.report(FindingKind.EDITED, binding.info.index, binding.place)
+        self.changes.invalidate([binding])
+        self._reset_binding(binding)
 
     @contextmanager
-    def _passing(self, new: Pass, purpose: Hashable) -> Iterator[None]:
-        if any(it.info.trainable and it.parameter is not it.info.tensor for it in self._tasks_bindings):
-            raise Refusal("a later Trainer has taken over this task's parameters.", "Make a task for each Trainer.")
-        self.settle(thoroughly=True)
-        Binding.count_update(self._updated)
+    def _run_pass(self, current: Pass, purpose: Hashable) -> Iterator[None]:
+        """Collective. Run the body of the context as the pass `current`. An exception discards its weight changes."""
+        for binding in self._task_bindings:
+            if binding.info.trainable and binding.parameter is not binding.info.tensor:
+                raise Refusal("a later Trainer has taken over this task's parameters.", "Make a task for each Trainer.")
+        self.writeback(thoroughly=True)
+        ParamBinding.increment_versions(self._updated)
         self._updated = []
         self.changes.begin_pass()
         with no_torch_function():
-            for binding in [it for it in self._nonempty if it.parameter.grad is not None]:
-                binding.parameter.grad = None  # from a backward in validation, or between steps
-        new.is_first = purpose not in self._purposes
-        self._purposes.add(purpose)
-        self.gradients.counts, watched = new.counts, self._to_watch(new)
+            for binding in self._nonempty:
+                if binding.parameter.grad is not None:  # left by a backward in validation, or between steps
+                    binding.parameter.grad = None
+        current.is_first = purpose not in self._seen_purposes
+        self._seen_purposes.add(purpose)
+        self.gradients.counts = current.counts
+        watched = self._params_to_watch(current)
         for binding in watched:
             binding.is_read_whole = False
             binding.watch(True)
-        self._order.begin(purpose)
-        self._pass, changed = new, []
+        self._collectives.begin(purpose)
+        self._pass = current
+        changed = []
         try:
-            with self._running(), self.compiler.running(purpose) if self.compiler else nullcontext():
+            with self._pass_context(), self.compiler.running(purpose) if self.compiler else nullcontext():
                 try:
                     yield
-                    new.has_ended = True
-                    changed = self._changed()
-                    self._conclude(new, changed)
+                    current.has_ended = True
+                    changed = self._changed_params()
+                    self._finish_pass(current, changed)
                 except BaseException:
-                    changed = self._changed()
+                    changed = self._changed_params()
                     for binding in changed:
                         self.changes.discard(binding)
                     raise
@@ -331,95 +393,134 @@ class OnDemandEngine(Engine):
             self._pass = None
             for binding in watched:
                 binding.watch(False)
-            for binding in [*changed, *self.changes.kept]:
-                self._rest(binding)
+            for binding in [*changed, *self.changes.replicated]:
+                self._reset_binding(binding)
 
-    def _to_watch(self, new: Pass) -> list[Binding]:
-        """The parameters whose every use is intercepted: at first all, and then those that are known to change."""
-        if self.config.compile:  # the compiler cannot look through that
+    def _params_to_watch(self, current: Pass) -> list[ParamBinding]:
+        """Return the parameters whose every operation to intercept: at first all, and later those known to change."""
+        if self.config.compile:  # the compiler cannot trace through the interception
             return []
-        if new.trains:
-            return self.bindings if new.is_first else list(self.changes.kept)
-        # Here it only serves to undo a change to the shards themselves. torch's attention would take another path.
-        candidates = self.bindings if new.is_first and self.group_size == 1 else self._changed_in_evaluation
+        if current.trains:
+            return self.bindings if current.is_first else list(self.changes.replicated)
+        # In evaluation, watching serves only to undo a change that is made directly in the shards.
+        candidates = self.bindings if current.is_first and self.group_size == 1 else self._changed_in_evaluation
+        if not candidates:
+            return []
+        # torch's attention layers would leave their fast path if their parameters intercepted operations.
         attention = (nn.TransformerEncoderLayer, nn.MultiheadAttention)
-        layers = (it for it in self.tree.modules() if isinstance(it, attention)) if candidates else ()
+        layers = [module for module in self.tree.modules() if isinstance(module, attention)]
         exempt = {id(parameter) for layer in layers for parameter in layer.parameters()}
         return [binding for binding in candidates if id(binding.parameter) not in exempt]
 
-    def _changed(self) -> list[Binding]:
-        return Binding.changed_among(self.bindings)
+    def _changed_params(self) -> list[ParamBinding]:
+        return ParamBinding.changed_among(self.bindings)
 
-    def _conclude(self, ended: Pass, changed: list[Binding]) -> None:
-        """Collective. Tell the other ranks what this one has found, and act on what all have."""
-        self.layout.require_unchanged(thoroughly=ended.is_first)
-        for binding in filter(self._is_aliased, changed):
-            self._findings.report(Kind.ALIASED, binding.info.index)
-        if self.precision.is_mixed and (shapes := {it.info.shape for it in changed if it not in self.changes.kept}):
-            for binding in (it for it in self.bindings if it.is_read_detached and it.info.shape in shapes):
-                self._findings.report(Kind.SOURCE, binding.info.index)
-        for binding in changed:
-            self._findings.report(Kind.CHANGED, binding.info.index, binding.place)
-        news: Any = self._order.finish(self._findings.take_news())
-        thawed = [self.layout.params[index] for index in findings.of_kind(news, Kind.THAWED)]
-        for param in thawed:
+    def _finish_pass(self, current: Pass, changed: list[ParamBinding]) -> None:
+        """Collective. Exchange findings with the other ranks, finish the reductions, and act on all ranks' findings."""
+        self.layout.require_unchanged(thoroughly=current.is_first)
+        self._report_changes(changed)
+        findings: Any = self._collectives.finish(self._findings.take_reported())
+        unfrozen = [self.layout.params[index] for index in of_kind(findings, FindingKind.UNFROZEN)]
+        for param in unfrozen:
             param.trainable = True
-        if ended.trains:
-            self._complete(thawed)
-        if not news:
-            return
-        for index, place in findings.of_kind(news, Kind.EDITED).items():
+        if current.trains:
+            self._finish_gradients(unfrozen)
+        if findings:
+            self._apply_findings(current, findings)
+
+    def _report_changes(self, changed: list[ParamBinding]) -> None:
+        """Report the parameters that the pass has `changed` on this rank, and the likely sources of their values."""
+        for binding in changed:
+            self._findings.report(FindingKind.CHANGED, binding.info.index, binding.place)
+            if self._has_external_refs(binding):
+                self._findings.report(FindingKind.ALIASED, binding.info.index)
+        # A change may be computed from another parameter of the same shape, as a momentum teacher's is. Once the
+        # changed parameter is replicated in fp32, its source must be fp32 too.
+        shapes = {binding.info.shape for binding in changed if binding not in self.changes.replicated}
+        if shapes and self.precision.is_mixed:
+            for binding in self.bindings:
+                if binding.is_read_detached and binding.info.shape in shapes:
+                    self._findings.report(FindingKind.SOURCE, binding.info.index)
+
+    def _apply_findings(self, current: Pass, findings: set[Finding]) -> None:
+        """Collective. Merge the weight changes of a training pass into the shards, or undo those of any other pass."""
+        for index, place in of_kind(findings, FindingKind.EDITED).items():
             self.changes.require_equal_replicas(self.shards[index], place)
-        changes = findings.of_kind(news, Kind.CHANGED)
+        changes = of_kind(findings, FindingKind.CHANGED)
         if changes:
             self._wait_for_shards()
+        if not current.trains:
+            for index in changes:
+                binding = self.bindings[index]
+                self.changes.discard(binding)
+                if binding not in self.changes.replicated:
+                    self._changed_in_evaluation[binding] = None
+            return
         for index, place in changes.items():
             binding = self.bindings[index]
-            if not ended.trains:
-                self.changes.discard(binding)
-                if binding not in self.changes.kept:
-                    self._changed_in_evaluation[binding] = None
-                continue
             if not binding.is_watched:
                 binding.is_read_whole = index in self.gradients.used and not binding.info.is_renormalised
-            if Finding(Kind.ALIASED, index) not in news:  # other values would cut it off from the user's view of it
-                self._keep(binding)
-            self.changes.merge(binding, ended.counts, place)
-        if ended.trains:
-            for index in findings.of_kind(news, Kind.SOURCE):
-                self._keep(self.bindings[index])
-            self.notes += self._findings.learn(news)
+            # Replication gives the parameter new storage, which would cut it off from a view that the user holds.
+            if Finding(FindingKind.ALIASED, index) not in findings:
+                self._replicate_param(binding)
+            self.changes.merge(binding, current.counts, place)
+        for index in of_kind(findings, FindingKind.SOURCE):
+            self._replicate_param(self.bindings[index])
+        self.notes += self._findings.learn(findings)
 
-    def _listen(self, listens: bool) -> None:
-        """Have `_receive` called as each gradient arrives, or not."""
-        if listens != self._is_listening:
-            self._is_listening, reference = listens, weakref.ref(self)
+    def _set_arrival_hooks(self, enabled: bool) -> None:
+        """Register or remove the parameter hooks that call `_on_gradient` as each gradient arrives."""
+        if enabled != self._has_arrival_hooks:
+            self._has_arrival_hooks = enabled
+            reference = weakref.ref(self)
             with no_torch_function():
                 for binding in self._nonempty:
-                    hook = partial(self._arrive, reference, binding.info.index)
-                    gradient_hooks.on_gradient(binding.parameter, hook if listens else None)
+                    hook = partial(self._arrival_hook, reference, binding.info.index)
+                    gradient_hooks.set_harness_hook(binding.parameter, hook if enabled else None)
 
     @staticmethod
-    def _arrive(reference: "weakref.ref[OnDemandEngine]", index: int, parameter: Tensor) -> None:
-        """A backward inside the loss's own code leaves its gradients where that code expects them."""
-        self = reference()
-        if self is not None and self._pass is not None and self._pass.in_backward:
+    def _arrival_hook(reference: "weakref.ref[OnDemandEngine]", index: int, parameter: Tensor) -> None:
+        """Call `_on_gradient` during the engine's backward. A backward in the user's code must leave `.grad` set."""
+        engine = reference()
+        if engine is not None and engine._pass is not None and engine._pass.in_backward:
             with no_torch_function():
                 if parameter.grad is not None:
-                    self._receive(self.bindings[index])
+                    engine._on_gradient(engine.bindings[index])
 
-    def _find_homes(self) -> dict[Binding, Tensor]:
-        """The memory of the parameters that the model has views of. Moving it to a GPU would untie them anyway."""
-        homes = {}
-        for index, views in self.layout.views_of_parameters().items() if self.world.device.type == "cpu" else ():
+    def _find_aliased_storage(self) -> dict[ParamBinding, Tensor]:
+        """Return the original values of the parameters of which the model's constructor has made views.
+
+        Such a parameter is replicated in its original storage, so that the views follow it. This applies to CPU ranks
+        only, since in plain PyTorch too a move to the GPU detaches the views.
+        """
+        if self.world.device.type != "cpu":
+            return {}
+        aliased = {}
+        for index, views in self.layout.views_of_parameters().items():
             binding = self.bindings[index]
-            if binding.info.never_trains:
-                continue
-            if (values := binding.values).is_cpu and values.dtype == torch.float32 and values.is_contiguous():
-                homes[binding], binding.views = values, views
-        if homes:
+            values = binding.values
+            is_usable = values.is_cpu and values.dtype == torch.float32 and values.is_contiguous()
+            if is_usable and not binding.info.never_trains:
+                aliased[binding] = values
+                binding.views = views
+        if aliased:
+            subject = note_subject([binding.info for binding in aliased])
+            size = byte_size(sum(values.nbytes for values in aliased.values()))
             self.notes.append(
-                f"{findings.subject([it.info for it in homes])} kept whole, as other tensors of the model are views of "
-                f"the same memory: {byte_size(sum(it.nbytes for it in homes.values()))} more a rank"
+                f"{subject} kept whole, as other tensors of the model are views of the same memory: {size} more a rank"
             )
-        return homes
+        return aliased
+
+
+def _require_can_train(param: ParamInfo) -> None:
+    """Refuse to unfreeze a parameter that was sharded as one that never trains."""
+    if param.is_base:
+        raise Refusal(
+            f"{param.name} now requires a gradient, but it belongs to LoRA's frozen base.",
+            "Name it in lora.train, and hold it back with trainer.freeze or a start_step.",
+        )
+    if param.teacher:
+        raise Refusal(
+            f"{param.name} now requires a gradient, but {param.teacher.path} was built frozen.",
+            "Build it trainable and in training mode, and hold it back with trainer.freeze or a start_step.",
+        )

@@ -1,7 +1,10 @@
-"""fairscale's FullyShardedDataParallel, nested: one wrapper a unit, inside one for the root.
+"""The on-demand engine on fairscale's FullyShardedDataParallel.
 
-fairscale is frozen at 0.4.13, and has no public way to reach a rank's shard, or to gather and reduce outside its own
-hooks, so this file uses its private names. tests/compat/test_private_names.py fails when one moves.
+fairscale is frozen at 0.4.13. It has no public way to reach a rank's shard, or to unshard and reduce outside its own
+hooks, so this module uses its private names. tests/compat/test_private_names.py fails when one of those names moves.
+
+Calls of `torch.cuda` and `torch.distributed` go through fairscale's own module (`library`), since `fairscale_patches`
+replaces them there on CPU ranks.
 """
 
 from collections import deque
@@ -15,37 +18,37 @@ from fairscale.nn.data_parallel import fully_sharded_data_parallel as library
 from fairscale.nn.data_parallel.fully_sharded_data_parallel import FullyShardedDataParallel, TrainingState
 from torch import Tensor, nn
 
-from harness.compat import fairscale_patches
-from harness.compat.fairscale_scaler import MendedScaler
+from harness.compat.fairscale_scaler import FairscaleScaler
 from harness.compat.host_memory import pinning_optional
 from harness.engines import support
-from harness.engines.on_demand.flattening import flat_gradient, split_flat
-from harness.engines.on_demand.gathering import UnitState
-from harness.engines.on_demand.sharded import Carrier, ShardedEngine
+from harness.engines.on_demand import fairscale_patches
+from harness.engines.on_demand.gradients import flat_gradient
+from harness.engines.on_demand.sharded import ShardedEngine, UnitParamGroup
+from harness.engines.on_demand.unsharding import UnitState
 from harness.engines.shards import FlatBuffer, aligned, aligned_offsets, slices_of_flat, take_grad
 
-_WORTH_A_GATHER = 2**19  # elements
-_MOST_IN_FLIGHT = 2  # as under FSDP1's limit_all_gathers
+_LARGE_PARAM = 2**19  # in elements; a parameter of this size gets an all-gather of its own
+_MAX_IN_FLIGHT = 2  # the limit on all-gathers in flight, as with FSDP1's limit_all_gathers
 
 
 class Fairscale(ShardedEngine):
-    """The engine on fairscale's FSDP."""
+    """The on-demand engine that shards with fairscale. Each unit has a wrapper, nested inside the root's wrapper."""
 
     root: Any
 
-    def _wrap(self, carrier: Carrier) -> nn.Module:
+    def _wrap(self, param_group: UnitParamGroup) -> nn.Module:
         fairscale_patches.install(self.world.device.type)
         self._flattens = support.flattens(self.config)
-        for parameter in carrier.parameters(recurse=False):
-            if self._flattens:
-                padding = aligned(parameter.numel()) - parameter.numel()
-                parameter.data = nn.functional.pad(parameter.data.view(-1), (0, padding)) if padding else parameter.data
+        for parameter in param_group.parameters(recurse=False):
+            padding = aligned(parameter.numel()) - parameter.numel()
+            if self._flattens and padding:
+                parameter.data = nn.functional.pad(parameter.data.view(-1), (0, padding))
             if self.config.cpu_offload:
                 parameter.data = parameter.data.cpu()
         return _Wrapper(
-            carrier,
+            param_group,
             process_group=dist.group.WORLD,
-            # On CUDA, fairscale's default second group lets reductions overlap with gathers.
+            # On CUDA, fairscale by default makes a second process group, so that reductions overlap with all-gathers.
             **({} if self.world.device.type == "cuda" else {"process_group_reduce_scatter": dist.group.WORLD}),
             flatten_parameters=self._flattens,
             mixed_precision=self.precision.is_mixed,
@@ -53,78 +56,79 @@ class Fairscale(ShardedEngine):
             compute_dtype=self.precision.dtype,
             compute_device=self.world.device,
             move_params_to_cpu=self.config.cpu_offload,
-            bucket_cap_mb=0,  # a flat parameter is a bucket already, and for others _UnitReducer makes one
+            bucket_cap_mb=0,  # a flat parameter needs no bucket, and _UnitReducer joins the gradients of other units
         )
 
-    def _prepare(self) -> None:
-        self._freed: deque[torch.cuda.Event] = deque(maxlen=_MOST_IN_FLIGHT)
-        for wrapper in library.get_fsdp_instances(self.root):  # the root first
-            with pinning_optional(self.world.device):  # under offload it moves the shards to pinned memory
+    def _initialize_library(self) -> None:
+        self._reshard_events: deque[torch.cuda.Event] = deque(maxlen=_MAX_IN_FLIGHT)
+        for wrapper in library.get_fsdp_instances(self.root):  # the root comes first
+            with pinning_optional(self.world.device):  # under offload, fairscale moves the shards to pinned memory
                 wrapper._lazy_init()
             wrapper.gradient_predivide_factor = wrapper.gradient_postdivide_factor = 1
             if not self._flattens:
                 wrapper._reducer = _UnitReducer()
-        self._offsets = {
-            state: aligned_offsets(it.info.shape.numel() for it in state.bindings)[:-1] for state in self._states
-        }
 
     def _list_buffers(self, state: UnitState) -> list[FlatBuffer]:
-        params, buffers = [binding.info for binding in state.bindings], []
-        for position, parameter in enumerate(state.carrier.params):
+        params = [binding.info for binding in state.bindings]
+        if self._flattens:
+            state.offsets = aligned_offsets(param.shape.numel() for param in params)[:-1]
+        buffers = []
+        for position, parameter in enumerate(state.param_group.params):
             values = parameter._fp32_shard.view(-1)
             held = params if self._flattens else [params[position]]
             slices = slices_of_flat(held, self.world.rank * values.numel(), values.numel(), pads=True)
-            buffers.append(FlatBuffer(values, slices, partial(_take, parameter)))
+            buffers.append(FlatBuffer(values, slices, partial(_take_gradient, parameter)))
         return buffers
 
     def _wait_for_update(self) -> None:
         self.root._wait_for_previous_optim_step()
 
-    def start_gather(self, carrier: Any) -> None:
-        """Collective. On the library's own stream, and with at most two freed units whose work is still queued."""
-        if len(self._freed) >= _MOST_IN_FLIGHT:
-            self._freed.popleft().synchronize()
-        with library.torch.cuda.stream(carrier._streams["all_gather"]):  # or it would make the current stream wait
-            carrier._rebuild_full_params()
+    def start_unshard(self, param_group: Any) -> None:
+        """Collective. Start the all-gather on fairscale's own stream.
 
-    def finish_gather(self, carrier: Any) -> list[Tensor]:
-        """The flat parameter, or one tensor for each parameter."""
-        library.torch.cuda.current_stream().wait_stream(carrier._streams["all_gather"])
-        gathered = [parameter.data for parameter in carrier.params]
-        carrier._use_fp32_param_shard()
+        The host first waits if the GPU has yet to finish with `_MAX_IN_FLIGHT` resharded units.
+        """
+        if len(self._reshard_events) >= _MAX_IN_FLIGHT:
+            self._reshard_events.popleft().synchronize()
+        # fairscale makes the current stream wait for the all-gather, so the all-gather stream is made the current one.
+        with library.torch.cuda.stream(param_group._streams["all_gather"]):
+            param_group._rebuild_full_params()
+
+    def finish_unshard(self, param_group: Any) -> list[Tensor]:
+        """Wait for the all-gather, and return the flat parameter or else one tensor for each parameter."""
+        library.torch.cuda.current_stream().wait_stream(param_group._streams["all_gather"])
+        gathered = [parameter.data for parameter in param_group.params]
+        param_group._use_fp32_param_shard()
         return gathered
 
-    def split(self, state: UnitState, buffers: list[Tensor]) -> list[Tensor]:
-        """A view of the gathered tensors for each of the unit's parameters."""
-        if self._flattens:
-            return split_flat(buffers[0], self._offsets[state], state.bindings)
-        return super().split(state, buffers)
-
-    def free(self, carrier: Any) -> None:
-        """Shrink the gathered tensors' storage."""
-        carrier._free_full_params()
+    def reshard(self, param_group: Any) -> None:
+        """Free the storage of the unsharded parameters."""
+        param_group._free_full_params()
         if self.world.device.type == "cuda" and (self.world.size > 1 or self.precision.is_mixed):
-            # The allocator reuses that memory only once the GPU has come this far. A host that ran on without limit
-            # would meanwhile allocate memory for one unit after another.
-            self._freed.append(torch.cuda.current_stream().record_event())
+            # The allocator reuses the freed memory only once the GPU has reached this point. A host that ran ahead
+            # without limit would meanwhile allocate new memory for one unit after another.
+            self._reshard_events.append(torch.cuda.current_stream().record_event())
 
-    def gather_targets(self, carrier: Any) -> list[Tensor]:
-        """The library's own tensors on that storage."""
-        return [it._full_param_padded if it._is_sharded else it._fp16_shard for it in carrier.params]
+    def unshard_outputs(self, param_group: Any) -> list[Tensor]:
+        """Return each padded full parameter or, where one rank holds the whole unit, its half-precision copy."""
+        return [param._full_param_padded if param._is_sharded else param._fp16_shard for param in param_group.params]
 
     def _reduce(self, state: UnitState, gradients: dict[int, Tensor | None]) -> None:
-        wrapper, device = state.carrier, self.world.device
+        wrapper, device = state.param_group, self.world.device
         if self._flattens:
             length = wrapper.params[0]._fp32_shard.numel() * self.world.size
-            gradients = {0: flat_gradient(gradients, self._offsets[state], length, device)}
+            gradients = {0: flat_gradient(gradients, state.offsets, length, device)}
         wrapper.training_state = TrainingState.BACKWARD_PRE
         wrapper.is_reducing = True
         try:
             for position in list(gradients):
                 parameter, gradient = wrapper.params[position], gradients.pop(position)
-                gradient = torch.zeros(parameter._orig_size, device=device) if gradient is None else gradient
-                gradient = gradient if gradient.dim() else gradient.view(1)
-                if self.world.size == 1 and not self._flattens:  # it is kept as it is, and may share another's memory
+                if gradient is None:
+                    gradient = torch.zeros(parameter._orig_size, device=device)
+                if not gradient.dim():
+                    gradient = gradient.view(1)
+                # On one rank fairscale keeps the tensor itself, which may share memory with another gradient.
+                if self.world.size == 1 and not self._flattens:
                     gradient = gradient.clone()
                 parameter.data = gradient  # a gradient must have the shape and the device of its parameter
                 parameter.grad = gradient
@@ -135,54 +139,64 @@ class Fairscale(ShardedEngine):
             wrapper.is_reducing = False
 
     def _finish_reductions(self) -> None:
-        """fairscale's own end of a backward insists that every unit took part in it."""
+        """Wait for the reduction stream. fairscale's own end of backward would insist that every unit took part."""
         current = library.torch.cuda.current_stream()
         current.wait_stream(self.root._streams["post_backward"])
         if self.config.cpu_offload:
             current.synchronize()
 
     def make_scaler(self) -> torch.amp.GradScaler:
-        """torch's scaler or fairscale's, as `engine.scaler` says."""
+        """Return torch's gradient scaler or fairscale's, as `engine.scaler` says."""
         if self.config.scaler == "torch":
             return super().make_scaler()
-        return MendedScaler(self.world.device, self.precision.config.init_scale, self.precision.config.growth_interval)
+        return FairscaleScaler(
+            self.world.device, self.precision.config.init_scale, self.precision.config.growth_interval
+        )
 
 
-def _take(parameter: Any) -> Tensor | None:
+def _take_gradient(parameter: Any) -> Tensor | None:
+    """Remove the reduced gradient from one of fairscale's parameters, and return it."""
     gradient = vars(parameter).pop("_saved_grad_shard", None) if parameter._is_sharded else take_grad(parameter)
-    if gradient is not None and hasattr(parameter, "_cpu_grad"):  # one buffer that every reduction overwrites
+    if gradient is not None and hasattr(parameter, "_cpu_grad"):  # every reduction overwrites this host buffer
         return parameter._cpu_grad.clone()
     return gradient
 
 
 class _UnitReducer:
-    """Reduces a unit that is not flat in one collective, after one copy. fairscale's own buckets take three."""
+    """A replacement for fairscale's bucketer, which reduces a unit that is not flattened in one collective.
+
+    It copies the gradients once, where fairscale's buckets copy them three times.
+    """
 
     def __init__(self) -> None:
         self._waiting: list[tuple[list[Tensor], Callable[[Tensor], None]]] = []
         self._group: Any = None
 
     def reduce_scatter_async(self, chunks: list[Tensor], group: Any, callback_fn: Callable[[Tensor], None]) -> None:
-        """Take a gradient, as a chunk for each rank."""
+        """Queue a gradient, given as `chunks` for the ranks of `group`. `callback_fn` will get the reduced chunk."""
         self._group = group
         self._waiting.append((chunks, callback_fn))
 
     @torch.no_grad()
     def flush(self) -> None:
-        """Collective."""
+        """Collective. Reduce-scatter all queued gradients in one call, and pass each result to its callback."""
         if not self._waiting:
             return
-        sizes, callbacks = [chunks[0].numel() for chunks, _ in self._waiting], [it for _, it in self._waiting]
+        sizes = [chunks[0].numel() for chunks, _ in self._waiting]
+        callbacks = [callback for _, callback in self._waiting]
         joined = torch.cat([chunks[rank] for rank in range(self._group.size()) for chunks, _ in self._waiting])
-        self._waiting = []
-        own = joined.new_empty(sum(sizes))
-        library.dist._reduce_scatter_base(own, joined, group=self._group)
-        for callback, gradient in zip(callbacks, own.split(sizes), strict=True):
+        self._waiting = []  # this frees the full gradients
+        reduced = joined.new_empty(sum(sizes))
+        library.dist._reduce_scatter_base(reduced, joined, group=self._group)
+        for callback, gradient in zip(callbacks, reduced.split(sizes), strict=True):
             callback(gradient)
 
 
 class _Wrapper(FullyShardedDataParallel):
-    """fairscale frees a unit when it reduces its gradient, though the unit may still be in use."""
+    """fairscale's FSDP, changed so that it does not reshard during a reduction, and makes fewer all-gathers.
+
+    fairscale reshards a unit when it reduces the unit's gradient, though the unit may still be in use.
+    """
 
     is_reducing = False
 
@@ -196,7 +210,7 @@ class _Wrapper(FullyShardedDataParallel):
 
     @torch.no_grad()
     def _rebuild_full_params(self, force_full_precision: bool = False) -> Any:
-        """Gather the small parameters of a unit that is not flat in one collective; fairscale makes one for each."""
+        """Unshard the small parameters of an unflattened unit in one all-gather, where fairscale makes one for each."""
         if len(self.params) > 1 and self.world_size > 1 and not (self.has_full_params or force_full_precision):
             with library.torch.cuda.stream(self._streams["all_gather"]):
                 casts = self.mixed_precision or self.move_params_to_cpu
@@ -207,14 +221,14 @@ class _Wrapper(FullyShardedDataParallel):
                 for parameter, shard in zip(self.params, shards, strict=True):
                     full = parameter._full_param_padded
                     full.untyped_storage().resize_(full.numel() * full.element_size())
-                    if full.numel() < _WORTH_A_GATHER:
+                    if full.numel() < _LARGE_PARAM:
                         small.append((full.data.view(self.world_size, -1), shard))
                     else:
                         library.dist._all_gather_base(full.data, shard, group=self.process_group)
                 if small:
-                    own = torch.cat([shard for _, shard in small])
-                    gathered = own.new_empty(self.world_size, own.numel())
-                    library.dist._all_gather_base(gathered.view(-1), own, group=self.process_group)
+                    joined = torch.cat([shard for _, shard in small])
+                    gathered = joined.new_empty(self.world_size, joined.numel())
+                    library.dist._all_gather_base(gathered.view(-1), joined, group=self.process_group)
                     sizes = [shard.numel() for _, shard in small]
                     torch.split_with_sizes_copy(gathered, sizes, dim=1, out=[full for full, _ in small])
                 if casts:

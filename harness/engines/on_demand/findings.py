@@ -1,4 +1,7 @@
-"""What ranks find out about a model by running it, and the notes that tell the user what was done about it."""
+"""What the ranks find out about the parameters by running the model, and the notes that tell the user about it.
+
+A rank reports findings during a pass. They reach all other ranks as flags in the negotiation that ends the pass.
+"""
 
 from collections.abc import Callable, Iterable
 from enum import Enum
@@ -8,95 +11,117 @@ from harness.engines.layout import Layout, ParamInfo
 from harness.errors import byte_size, listing
 
 
-class Kind(Enum):
-    """What was found about a parameter."""
+class FindingKind(Enum):
+    """What a rank can find out about a parameter."""
 
-    THAWED = "it was frozen, and now requires a gradient"
-    HOOKED = "it has gradient hooks"
-    CHANGED = "this pass changed it in place"
-    ALIASED = "it was changed, and the user's code holds a view of the gathered values"
-    SOURCE = "a change to another may have been computed from it, which takes both in one type"
-    EDITED = "it was changed between two passes"
-    OUTSIDE = "it was used while its unit's module was not running"
-    HELD = "its unit could not be freed after its forward"
+    UNFROZEN = "the parameter was frozen, and now requires a gradient"
+    HOOKED = "the parameter has gradient hooks"
+    CHANGED = "this pass changed the parameter in place"
+    ALIASED = "the parameter was changed, and the user's code holds a view of its unit's unsharded values"
+    SOURCE = "a change to another parameter may be computed from this one, so both must have the same dtype"
+    EDITED = "the parameter was changed between two passes"
+    OUTSIDE = "the parameter was used while its unit's module was not running"
+    HELD = "the parameter's unit could not be resharded after its forward"
 
 
 class Finding(NamedTuple):
-    """One rank's news for all the others, at the end of a pass."""
+    """One fact that a rank has found about one parameter.
 
-    kind: Kind
+    Attributes:
+        kind: What was found.
+        param: The parameter's index.
+        place: The user's line that is responsible, or "" if the line is not known.
+    """
+
+    kind: FindingKind
     param: int
-    place: str = ""  # the user's line, if it is known
+    place: str = ""
 
 
-class Findings:
-    """This rank's news, and what all ranks know."""
+class ParamFindings:
+    """The findings that this rank has yet to send, and those that all ranks know.
 
-    def __init__(self, layout: Layout, gathered_width: int | None) -> None:
-        """`gathered_width` is the bytes of a gathered element; None if ranks hold whole parameters anyway."""
-        self._layout, self._width = layout, gathered_width
-        self._news: set[Finding] = set()
-        self.known: dict[Kind, set[int]] = {kind: set() for kind in Kind}
+    Args:
+        layout: The parameters and units.
+        unsharded_itemsize: The bytes in one element of an unsharded weight, for the notes' estimates of memory. None if
+            every rank holds the full parameters anyway.
 
-    def report(self, kind: Kind, index: int, place: str = "") -> None:
-        """Tell all ranks at the end of the pass."""
-        self._news.add(Finding(kind, index, place))
+    Attributes:
+        known: For each kind of finding, the indices of the parameters for which all ranks know it.
+    """
 
-    def report_once(self, kind: Kind, index: int, place: Callable[[], str] = str) -> None:
-        """The same, unless they know."""
+    def __init__(self, layout: Layout, unsharded_itemsize: int | None) -> None:
+        self._layout, self._itemsize = layout, unsharded_itemsize
+        self._reported: set[Finding] = set()
+        self.known: dict[FindingKind, set[int]] = {kind: set() for kind in FindingKind}
+
+    def report(self, kind: FindingKind, index: int, place: str = "") -> None:
+        """Queue a finding of this `kind` about the parameter `index`, made at the user's line `place`."""
+        self._reported.add(Finding(kind, index, place))
+
+    def report_once(self, kind: FindingKind, index: int, find_place: Callable[[], str] = str) -> None:
+        """Queue a finding of this `kind` about the parameter `index`, unless all ranks know it already.
+
+        `find_place` returns the user's line. It is called only for a new finding, since it may have to walk the stack.
+        """
         if index not in self.known[kind]:
-            self.report(kind, index, place())
+            self.report(kind, index, find_place())
 
-    def take_news(self) -> set[Finding]:
-        """What has been reported since the last call."""
-        news, self._news = self._news, set()
-        return news
+    def take_reported(self) -> set[Finding]:
+        """Return the findings that were queued since the last call, and empty the queue."""
+        reported, self._reported = self._reported, set()
+        return reported
 
-    def learn(self, news: Iterable[Finding]) -> list[str]:
-        """Take all ranks' news of a training pass. Returns notes on what was not known."""
-        fresh = [it for it in news if it.param not in self.known[it.kind]]
-        for finding in fresh:
+    def learn(self, findings: Iterable[Finding]) -> list[str]:
+        """Record all ranks' `findings` of a training pass as known, and return the notes about the new ones."""
+        new = [finding for finding in findings if finding.param not in self.known[finding.kind]]
+        for finding in new:
             self.known[finding.kind].add(finding.param)
-        return list(self._notes(fresh))
+        return list(self._notes(new))
 
-    def _notes(self, fresh: list[Finding]) -> Iterable[str]:
+    def _notes(self, new: list[Finding]) -> Iterable[str]:
+        """Yield the notes that tell the user what the engine does about the `new` findings, and at what cost."""
         params, units = self._layout.params, [*self._layout.units, self._layout.root]
-        if changed := of_kind(fresh, Kind.CHANGED):
+        if changed := of_kind(new, FindingKind.CHANGED):
             chosen = [params[index] for index in changed]
-            sources = [params[index] for index in of_kind(fresh, Kind.SOURCE) if index not in changed]
+            sources = [params[index] for index in of_kind(new, FindingKind.SOURCE) if index not in changed]
+            with_sources = f", with {listing((param.name for param in sources), 3)}" if sources else ""
+            size = byte_size(4 * sum(param.shape.numel() for param in chosen + sources))
             yield (
-                f"{subject(chosen, changed.values())} changed while the model runs, and so kept whole and in fp32"
-                + (f", with {listing((it.name for it in sources), 3)}" if sources else "")
-                + f": {byte_size(4 * sum(it.shape.numel() for it in chosen + sources))} more a rank. Each "
-                "micro-batch makes that change, and validation does not"
+                f"{note_subject(chosen, changed.values())} changed while the model runs, and so kept whole and in fp32"
+                f"{with_sources}: {size} more a rank. Each micro-batch makes that change, and validation does not"
             )
-        if thawed := of_kind(fresh, Kind.THAWED):
-            yield f"{subject([params[index] for index in thawed])} no longer frozen"
-        if self._width is None:
+        if unfrozen := of_kind(new, FindingKind.UNFROZEN):
+            yield f"{note_subject([params[index] for index in unfrozen])} no longer frozen"
+        if self._itemsize is None:
             return
-        if outside := {index: it for index, it in of_kind(fresh, Kind.OUTSIDE).items() if index not in changed}:
+        outside = {index: place for index, place in of_kind(new, FindingKind.OUTSIDE).items() if index not in changed}
+        if outside:
             chosen = [params[index] for index in outside]
-            weights = max(unit.numel for unit in units if any(it.index in outside for it in unit.params))
-            gradients = sum(it.shape.numel() for it in chosen if it.trainable)
+            weights = max(unit.numel for unit in units if any(param.index in outside for param in unit.params))
+            gradients = sum(param.shape.numel() for param in chosen if param.trainable)
             yield (
-                f"{subject(chosen, outside.values())} used outside the forward of a unit, and so gathered on demand "
-                f"there: up to {byte_size(self._width * (weights + gradients))} more a rank"
+                f"{note_subject(chosen, outside.values())} used outside the forward of a unit, and so gathered on "
+                f"demand there: up to {byte_size(self._itemsize * (weights + gradients))} more a rank"
             )
-        if held := of_kind(fresh, Kind.HELD):
-            kept = [unit for unit in units if any(it.index in held for it in unit.params)]
+        if held := of_kind(new, FindingKind.HELD):
+            held_units = [unit for unit in units if any(param.index in held for param in unit.params)]
             yield (
-                f"{listing((unit.path for unit in kept), 3)} cannot be freed after the forward, as a view of the "
-                f"weights is in use: {byte_size(self._width * sum(unit.numel for unit in kept))} more a rank"
+                f"{listing((unit.path for unit in held_units), 3)} cannot be freed after the forward, as a view of the "
+                f"weights is in use: {byte_size(self._itemsize * sum(unit.numel for unit in held_units))} more a rank"
             )
 
 
-def of_kind(findings: Iterable[Finding], kind: Kind) -> dict[int, str]:
-    """The parameters with such a finding, each with a line. In the same order on all ranks."""
-    return dict(sorted((it.param, it.place) for it in findings if it.kind is kind))
+def of_kind(findings: Iterable[Finding], kind: FindingKind) -> dict[int, str]:
+    """Return the parameters that have one of `findings` of this `kind`, as a map from index to the user's line.
+
+    The order is the same on all ranks.
+    """
+    return dict(sorted((finding.param, finding.place) for finding in findings if finding.kind is kind))
 
 
-def subject(params: list[ParamInfo], places: Iterable[str] = ()) -> str:
-    """The start of a note: the parameters' names, the first line that is known, and the verb."""
+def note_subject(params: list[ParamInfo], places: Iterable[str] = ()) -> str:
+    """Return the start of a note: the names of `params`, the first non-empty line in `places`, and is or are."""
     place = next(filter(None, places), "")
     names = listing((param.name for param in params), 3) + (f" (at {place})" if place else "")
     return f"{names} {'is' if len(params) == 1 else 'are'}"

@@ -1,111 +1,124 @@
-"""Sharded units that never train, such as a teacher's and those of LoRA's base.
+"""Sharding for units that never train, such as those of a teacher and of LoRA's base.
 
-The libraries keep fp32 shards and reduce gradients, and these need neither. So the harness holds and gathers them, in
-any type, and in whatever ranges it is told: those of a moving average are the ranges that a library gave the model.
+The libraries keep fp32 shards and reduce gradients, and these units need neither. So the harness shards and unshards
+them itself, in any dtype and with any division among the ranks. The division matters for a teacher that holds the
+moving average: each rank must hold the same elements of the teacher as the library gave it of the model.
 """
 
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness.compat import cpu_collectives
 from harness.compat.torch_names import all_gather_single, foreach_copy_
+from harness.distributed.cpu import shared_memory
 from harness.engines.layout import ParamInfo
+from harness.engines.on_demand.unsharding import Backend
 from harness.engines.shards import FlatBuffer, ParamSlice, aligned, aligned_offsets, slices_of_flat
 
 
-class FrozenUnit:
-    """Collective, within the ranks of `group`. It gathers and frees as an engine does for a library's carrier."""
+class FrozenUnit(Backend):
+    """The shard of one frozen unit, which is unsharded into one flat tensor without any library.
+
+    Args:
+        slices: The range of each parameter that this rank holds. The offsets are ignored.
+        shard_like: An empty tensor with the dtype and device for the shard.
+        full_like: An empty tensor with the dtype and device for the unsharded values.
+        group: The process group over which the unit is sharded.
+        ranges: For each rank of `group`, the start and length of its range of each parameter.
+        copy_stream: The stream on which an offloaded shard is copied from pinned memory to the GPU, or None.
+
+    Attributes:
+        buffer: This rank's shard, which is zero at first.
+        offsets: Where each parameter starts in the unsharded tensor.
+    """
 
     def __init__(
         self,
         slices: list[ParamSlice],
-        kept: Tensor,
-        gathered: Tensor,
+        shard_like: Tensor,
+        full_like: Tensor,
         group: Any,
         ranges: list[list[tuple[int, int]]],
         copy_stream: torch.cuda.Stream | None,
     ) -> None:
-        """`kept` and `gathered` give a type and a device each. `ranges` has each rank's starts and lengths.
+        self._group, self._copy_stream = group, copy_stream
+        *self.offsets, full_length = aligned_offsets(part.param.shape.numel() for part in slices)
+        # An all-gather needs inputs of one length, so every shard is padded to the longest.
+        shard_length = max(aligned_offsets(length for _, length in of_rank)[-1] for of_rank in ranges)
+        self._shard = shard_like.new_zeros(shard_length, pin_memory=copy_stream is not None)
+        pairs = zip(slices, aligned_offsets(part.length for part in slices), strict=False)
+        self.buffer = FlatBuffer(self._shard, [replace(part, offset=offset) for part, offset in pairs], lambda: None)
+        is_converted = (shard_like.dtype, shard_like.device) != (full_like.dtype, full_like.device)
+        self._shard_is_full = len(ranges) == 1 and not is_converted
+        self._full = self._shard if self._shard_is_full else full_like.new_empty(full_length)
+        self._copies = _plan_copies(self.offsets, ranges, shard_length)
+        self._in_flight: tuple[Tensor, Any] | None = None  # the all-gather's output, and its work handle
+        self.reshard(None)
 
-        A shard that is offloaded from a GPU is pinned, and goes there on the `copy_stream`.
-        """
-        self._copy_stream = copy_stream
-        self._params, self._group = [it.param for it in slices], group
-        *self._offsets, length = aligned_offsets(param.shape.numel() for param in self._params)
-        width = max(aligned_offsets(count for _, count in own)[-1] for own in ranges)
-        self._shard = kept.new_zeros(width, pin_memory=copy_stream is not None)
-        offsets = aligned_offsets(it.length for it in slices)
-        own = [ParamSlice(it.param, it.start, offset, it.length) for it, offset in zip(slices, offsets, strict=False)]
-        self.buffer = FlatBuffer(self._shard, own, lambda: None)
-        self._is_whole = len(ranges) == 1 and (kept.dtype, kept.device) == (gathered.dtype, gathered.device)
-        self._full = self._shard if self._is_whole else gathered.new_empty(length)
-        self._moves = _moves(self._offsets, ranges, width)
-        self._arriving: tuple[Tensor, Any] | None = None
-        self.free(None)
-
-    def start_gather(self, _carrier: Any) -> None:
-        """Collective. On CUDA it goes on beside the current stream."""
-        if self._is_whole:
+    def start_unshard(self, _param_group: Any) -> None:
+        """Collective. Start the all-gather, which on CUDA overlaps with the current stream."""
+        if self._shard_is_full:
             return
         with torch.cuda.stream(self._copy_stream) if self._copy_stream else nullcontext():
-            piece = self._shard.to(self._full.device, non_blocking=True).to(self._full.dtype)
+            shard = self._shard.to(self._full.device, non_blocking=True).to(self._full.dtype)
             ranks, work = self._group.size(), None
-            pieces = piece.new_empty(ranks * len(piece)) if ranks > 1 else piece
-            if ranks > 1 and piece.is_cpu:
-                cpu_collectives.all_gather(pieces, piece, self._group)
+            gathered = shard.new_empty(ranks * len(shard)) if ranks > 1 else shard
+            if ranks > 1 and shard.is_cpu:
+                shared_memory.all_gather(gathered, shard, self._group)
             elif ranks > 1:
-                # A blocking call holds up only the copy stream, which must not reuse `piece` before the call has ended.
-                work = all_gather_single(pieces, piece, self._group, async_op=not self._copy_stream)
-        self._arriving = pieces, work
+                # A blocking call holds up only the copy stream, which must not reuse `shard` before the call has ended.
+                work = all_gather_single(gathered, shard, self._group, async_op=not self._copy_stream)
+        self._in_flight = gathered, work
 
-    def finish_gather(self, _carrier: Any) -> list[Tensor]:
-        """One flat tensor."""
-        if self._arriving is not None:
-            (pieces, work), self._arriving = self._arriving, None
+    def finish_unshard(self, _param_group: Any) -> list[Tensor]:
+        """Wait for the all-gather, copy the ranks' shards to their places, and return the one flat tensor."""
+        if self._in_flight is not None:
+            gathered, work = self._in_flight
+            self._in_flight = None
             if work is not None:
                 work.wait()
             if self._copy_stream:
                 torch.cuda.current_stream().wait_stream(self._copy_stream)
-                pieces.record_stream(torch.cuda.current_stream())
+                gathered.record_stream(torch.cuda.current_stream())
             self._full.untyped_storage().resize_(self._full.nbytes)
-            sources = [pieces.narrow(0, source, length) for _, source, length in self._moves]
-            foreach_copy_([self._full.narrow(0, target, length) for target, _, length in self._moves], sources)
+            sources = [gathered.narrow(0, source, length) for _, source, length in self._copies]
+            foreach_copy_([self._full.narrow(0, target, length) for target, _, length in self._copies], sources)
         return [self._full]
 
-    def split(self, _state: Any, buffers: list[Tensor]) -> list[Tensor]:
-        """A view of that tensor for each parameter."""
-        pairs = zip(self._offsets, self._params, strict=True)
-        return [buffers[0].narrow(0, offset, param.shape.numel()).view(param.shape) for offset, param in pairs]
-
-    def free(self, _carrier: Any) -> None:
-        """Shrink the gathered tensor's storage."""
-        if not self._is_whole:
+    def reshard(self, _param_group: Any) -> None:
+        """Free the storage of the flat tensor, unless that tensor is the shard itself."""
+        if not self._shard_is_full:
             self._full.untyped_storage().resize_(0)
 
-    def gather_targets(self, _carrier: Any) -> list[Tensor]:
-        """The unit's own tensor on that storage."""
+    def unshard_outputs(self, _param_group: Any) -> list[Tensor]:
+        """Return the one flat tensor."""
         return [self._full]
 
 
 def even_slices(params: list[ParamInfo], rank: int, ranks: int) -> list[ParamSlice]:
-    """A rank's equal share of the parameters, laid end to end."""
+    """Concatenate `params`, cut them into equal parts for so many `ranks`, and return the slices of `rank`."""
     count = -(-sum(param.shape.numel() for param in params) // ranks)
     return slices_of_flat(params, rank * count, count)
 
 
-def _moves(offsets: list[int], ranges: list[list[tuple[int, int]]], width: int) -> list[tuple[int, int, int]]:
-    """The copies from the ranks' padded shards to the whole: target, source and length. Neighbours are joined."""
-    moves: list[tuple[int, int, int]] = []
-    for rank, own in enumerate(ranges):
-        source = rank * width
-        for first, (start, length) in zip(offsets, own, strict=True):
-            last_target, last_source, last_length = moves[-1] if moves else (-1, -1, 0)
-            if (last_target + last_length, last_source + last_length) == (first + start, source):
-                moves[-1] = (last_target, last_source, last_length + length)
+def _plan_copies(
+    offsets: list[int], ranges: list[list[tuple[int, int]]], shard_length: int
+) -> list[tuple[int, int, int]]:
+    """Return the copies from the all-gather's output to the flat tensor, each as target, source and length.
+
+    Copies that are adjacent in both tensors are joined into one.
+    """
+    copies: list[tuple[int, int, int]] = []
+    for rank, of_rank in enumerate(ranges):
+        source = rank * shard_length
+        for offset, (start, length) in zip(offsets, of_rank, strict=True):
+            last_target, last_source, last_length = copies[-1] if copies else (-1, -1, 0)
+            if (last_target + last_length, last_source + last_length) == (offset + start, source):
+                copies[-1] = (last_target, last_source, last_length + length)
             elif length:
-                moves.append((first + start, source, length))
+                copies.append((offset + start, source, length))
             source += aligned(length)
-    return moves
+    return copies

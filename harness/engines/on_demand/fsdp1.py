@@ -1,7 +1,7 @@
-"""torch's FullyShardedDataParallel: each unit is one flat parameter, cut into equal parts.
+"""The on-demand engine on torch's FullyShardedDataParallel (FSDP1), which cuts a flat parameter into equal parts.
 
-It has no public way to say which elements a rank holds, or to gather and reduce outside its own hooks, so this file
-uses its private names. tests/compat/test_private_names.py fails when one moves.
+FSDP1 has no public way to tell which elements a rank holds, or to unshard and reduce outside its own hooks. So this
+module uses its private names. tests/compat/test_private_names.py fails when one of those names moves.
 """
 
 import itertools
@@ -15,118 +15,115 @@ from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel, MixedPr
 from torch.distributed.fsdp import _runtime_utils as runtime
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
-from harness.compat import cpu_collectives
 from harness.compat.host_memory import pinning_optional
 from harness.compat.torch_names import reduce_scatter_single
+from harness.distributed.cpu import shared_memory
 from harness.engines import support
-from harness.engines.on_demand.flattening import flat_gradient, split_flat
-from harness.engines.on_demand.gathering import UnitState
-from harness.engines.on_demand.sharded import Carrier, ShardedEngine
+from harness.engines.on_demand.gradients import flat_gradient
+from harness.engines.on_demand.sharded import ShardedEngine, UnitParamGroup
+from harness.engines.on_demand.unsharding import UnitState
 from harness.engines.shards import FlatBuffer, ParamSlice, take_grad
 
 
 class Fsdp1(ShardedEngine):
-    """The engine on torch's older FSDP, nested: one wrapper a unit, inside one for the root."""
+    """The on-demand engine that shards with FSDP1. Each unit has a wrapper, nested inside the root's wrapper."""
 
     root: Any
 
-    def _wrap(self, carrier: Carrier) -> nn.Module:
+    def _wrap(self, param_group: UnitParamGroup) -> nn.Module:
         mixed = MixedPrecision(self.precision.dtype, reduce_dtype=torch.float32)
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about one rank
+            warnings.simplefilter("ignore")  # FSDP1 warns that it does not shard on one rank
             return FullyShardedDataParallel(
-                carrier,
+                param_group,
                 device_id=self.world.device,
                 use_orig_params=not support.flattens(self.config),
                 mixed_precision=mixed if self.precision.is_mixed else None,
                 cpu_offload=CPUOffload(self.config.cpu_offload),
                 process_group=self.mesh.group("dp_shard"),
-                sharding_strategy=ShardingStrategy.FULL_SHARD,  # under grad_op, it is asked to free later
+                sharding_strategy=ShardingStrategy.FULL_SHARD,  # for grad_op, the engine just reshards later
             )
 
-    def _prepare(self) -> None:
+    def _initialize_library(self) -> None:
         root = self.root
-        with pinning_optional(self.world.device):  # under offload it moves the shards to pinned memory
+        with pinning_optional(self.world.device):  # under offload, FSDP1 moves the shards to pinned memory
             runtime._lazy_init(root, root)
-        if self._replicas is not None or (self.world.device.type == "cpu" and self.group_size > 1):
+        shards_on_cpu = self.world.device.type == "cpu" and self.group_size > 1
+        if self._replicate_group is not None or shards_on_cpu:
             root.register_comm_hook(None, self._reduce_scatter)
-        # Not only for speed: gloo's own all-gather leaves views of the result with a thread for a while, which would
-        # upset the count of the tensors on a gathered storage.
-        for handle in root._all_handles if self.world.device.type == "cpu" and self.group_size > 1 else ():
-            handle._all_gather_flat_param = partial(_gather_on_gloo, handle.flat_param, handle.process_group)
-        self._offsets: dict[UnitState, list[int]] = {}
+        if shards_on_cpu:
+            # This is not only for speed. After gloo's own all-gather, a thread holds views of the result for a while,
+            # which would count as external references to the unsharded storage.
+            for handle in root._all_handles:
+                handle._all_gather_flat_param = partial(_all_gather_on_cpu, handle.flat_param, handle.process_group)
 
     def _reduce_scatter(self, _state: None, full: Tensor, shard: Tensor) -> None:
-        (cpu_collectives.reduce_scatter if full.is_cpu else reduce_scatter_single)(
-            shard, full, group=self.root.process_group
-        )
-        if self._replicas is not None:
+        """Collective. Reduce-scatter `full` into `shard`, and sum over any replicas. This is FSDP1's comm hook."""
+        reduce_scatter = shared_memory.reduce_scatter if full.is_cpu else reduce_scatter_single
+        reduce_scatter(shard, full, group=self.root.process_group)
+        if self._replicate_group is not None:
             self.all_reduce_across_replicas(shard)
 
     def _list_buffers(self, state: UnitState) -> list[FlatBuffer]:
-        handle = state.carrier._handle
-        state.carrier._gradient_predivide_factor = state.carrier._gradient_postdivide_factor = 1
+        handle = state.param_group._handle
+        state.param_group._gradient_predivide_factor = state.param_group._gradient_postdivide_factor = 1
         flat = handle.flat_param
         starts = itertools.accumulate(flat._numels_with_padding, initial=0)
-        self._offsets[state] = [start for start, pads in zip(starts, flat._is_padding_mask, strict=False) if not pads]
+        state.offsets = [start for start, pads in zip(starts, flat._is_padding_mask, strict=False) if not pads]
+        params = [binding.info for binding in state.bindings]
         slices = [
-            ParamSlice(it.info, part.intra_param_start_idx or 0, part.offset_in_shard or 0, part.numel_in_shard or 0)
-            for it, part in zip(state.bindings, flat._shard_param_infos, strict=True)
+            ParamSlice(param, part.intra_param_start_idx or 0, part.offset_in_shard or 0, part.numel_in_shard or 0)
+            for param, part in zip(params, flat._shard_param_infos, strict=True)
         ]
-        handle.reshard(False)  # points it at the shards
-        handle._skip_writeback_check = True  # nothing else ever assigns to a carrier's parameters
-        return [FlatBuffer(flat._local_shard, slices, partial(_take, flat))]
+        handle.reshard(False)  # this points the flat parameter at its shard
+        handle._skip_writeback_check = True  # no other code ever assigns to a parameter group's parameters
+        return [FlatBuffer(flat._local_shard, slices, partial(_take_gradient, flat))]
 
     def _wait_for_update(self) -> None:
         root = self.root
         current = root._device_handle.current_stream()
         runtime._wait_for_computation_stream(current, root._unshard_stream, root._pre_unshard_stream)
 
-    def start_gather(self, carrier: Any) -> None:
-        """Collective. On the library's own streams, and under its limit on gathers in flight."""
-        runtime._unshard(carrier, carrier._handle, carrier._unshard_stream, carrier._pre_unshard_stream)
+    def start_unshard(self, param_group: Any) -> None:
+        """Collective. Start the all-gather on FSDP1's own streams, under its limit on all-gathers in flight."""
+        runtime._unshard(param_group, param_group._handle, param_group._unshard_stream, param_group._pre_unshard_stream)
 
-    def finish_gather(self, carrier: Any) -> list[Tensor]:
-        """The flat parameter."""
-        carrier._device_handle.current_stream().wait_stream(carrier._unshard_stream)
-        flat = carrier._handle.flat_param.data
-        if flat.is_cuda and not carrier._handle.uses_sharded_strategy:
-            flat.record_stream(torch.cuda.current_stream())  # under offload, a copy that was made on another stream
+    def finish_unshard(self, param_group: Any) -> list[Tensor]:
+        """Wait for the all-gather, and return the unsharded flat parameter."""
+        param_group._device_handle.current_stream().wait_stream(param_group._unshard_stream)
+        flat = param_group._handle.flat_param.data
+        if flat.is_cuda and not param_group._handle.uses_sharded_strategy:
+            flat.record_stream(torch.cuda.current_stream())  # under offload, it was allocated on another stream
         return [flat]
 
-    def split(self, state: UnitState, buffers: list[Tensor]) -> list[Tensor]:
-        """A view of the flat parameter for each of the unit's parameters."""
-        return split_flat(buffers[0], self._offsets[state], state.bindings)
+    def reshard(self, param_group: Any) -> None:
+        """Free the storage of the unsharded flat parameter."""
+        runtime._reshard(param_group, param_group._handle, param_group._handle.uses_sharded_strategy)
 
-    def free(self, carrier: Any) -> None:
-        """Shrink the flat parameter's storage."""
-        runtime._reshard(carrier, carrier._handle, carrier._handle.uses_sharded_strategy)
-
-    def gather_targets(self, carrier: Any) -> list[Tensor]:
-        """The library's own tensors on that storage."""
-        handle = carrier._handle
+    def unshard_outputs(self, param_group: Any) -> list[Tensor]:
+        """Return the padded flat parameter or, where one rank holds the whole unit, its half-precision copy."""
+        handle = param_group._handle
         return [handle.flat_param._full_param_padded if handle.uses_sharded_strategy else handle.flat_param._mp_shard]
 
     def _reduce(self, state: UnitState, gradients: dict[int, Tensor | None]) -> None:
-        wrapper = state.carrier
-        handle, streams = wrapper._handle, wrapper._device_handle
+        wrapper = state.param_group
+        handle, device_module = wrapper._handle, wrapper._device_handle
         flat = handle.flat_param
         length = flat._local_shard.numel() * self.group_size
-        gradient = flat_gradient(gradients, self._offsets[state], length, self.world.device)
-        if state.buffers is not None:
-            handle.reshard(False)  # it checks the gradient against the shard
-        held = flat.data
+        gradient = flat_gradient(gradients, state.offsets, length, self.world.device)
+        if state.unsharded is not None:
+            handle.reshard(False)  # FSDP1 checks the reduced gradient against the flat parameter's shape
+        data = flat.data
         flat.data = gradient  # a gradient must have the shape and the device of its parameter
-        flat.grad, flat.data = gradient.detach(), held
-        wrapper.training_state, handle._training_state = (
-            TrainingState.FORWARD_BACKWARD,
-            HandleTrainingState.BACKWARD_POST,
-        )
-        wrapper._post_backward_stream.wait_stream(streams.current_stream())
-        with streams.stream(wrapper._post_backward_stream):
+        flat.grad = gradient.detach()
+        flat.data = data
+        wrapper.training_state = TrainingState.FORWARD_BACKWARD
+        handle._training_state = HandleTrainingState.BACKWARD_POST
+        wrapper._post_backward_stream.wait_stream(device_module.current_stream())
+        with device_module.stream(wrapper._post_backward_stream):
             if handle.uses_sharded_strategy:
                 runtime._reduce_grad(wrapper, handle)
-            else:  # one rank, which has nothing to reduce
+            else:  # a single rank has nothing to reduce
                 flat._saved_grad_shard = take_grad(flat)
                 runtime._offload_grad(wrapper, handle, gradient)
         if gradient.is_cuda:
@@ -141,14 +138,15 @@ class Fsdp1(ShardedEngine):
                 current.synchronize()
 
 
-def _gather_on_gloo(flat: Tensor, group: Any, full: Tensor) -> Tensor:
-    cpu_collectives.all_gather(full, flat, group)
+def _all_gather_on_cpu(flat: Tensor, group: Any, full: Tensor) -> Tensor:
+    shared_memory.all_gather(full, flat, group)
     return full
 
 
-def _take(flat: Any) -> Tensor | None:
+def _take_gradient(flat: Any) -> Tensor | None:
+    """Remove the reduced gradient from the flat parameter `flat`, and return it."""
     gradient = vars(flat).pop("_saved_grad_shard")
-    for original in flat._params or []:  # with use_orig_params, views of the same gradient
+    for original in flat._params or []:  # with use_orig_params, these hold views of the same gradient
         original.grad = None
-    # Under offload there is one buffer, which every reduction overwrites.
+    # Under offload every reduction overwrites the same host buffer, so the gradient must be copied.
     return flat._cpu_grad.clone() if hasattr(flat, "_cpu_grad") else gradient

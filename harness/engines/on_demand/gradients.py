@@ -1,28 +1,46 @@
-"""A step's gradients on their way: from the user's parameters, through the library's reduction, to the shards."""
+"""The gradients of one step, on their way from the user's parameters to the shards.
+
+Backward leaves a full gradient on a parameter, and `stash` moves it to `pending`. The engine hands pending gradients to
+the library, which reduces them. `collect` adds the reduced gradients to the step's sums, and `take` returns the sums.
+"""
 
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from harness.compat.torch_names import flatten_tensors
 from harness.engines.layout import sparse_refusal
-from harness.engines.on_demand.bindings import Binding
+from harness.engines.on_demand.bindings import ParamBinding
 from harness.engines.shards import FlatBuffer
 
 
 class Gradients:
-    """Call the methods that take a binding under `no_torch_function`."""
+    """The pending and the reduced gradients of the current step.
+
+    The methods that take bindings must be called under `no_torch_function`.
+
+    Args:
+        buffers: The engine's buffers, which get the reduced gradients.
+        count: The number of parameters.
+        used: The set `Engine.used`, to which this object adds each parameter that gets a gradient from real samples.
+
+    Attributes:
+        pending: The full gradients that are not reduced yet, by parameter index.
+        arrivals: The indices of all parameters that have ever had a gradient, in the order of their first gradients.
+        counts: False during a pass over padding, whose gradients do not make a parameter used.
+    """
 
     def __init__(self, buffers: list[FlatBuffer], count: int, used: set[int]) -> None:
-        """`count` is the number of the model's parameters. `used` is the engine's set of that name, to add to."""
         self._buffers, self._count, self.used = buffers, count, used
         self._reduced: list[Tensor | None] = [None] * len(buffers)
-        self.pending: dict[int, Tensor] = {}  # whole gradients that are not reduced yet, by parameter index
-        self.arrivals: dict[int, None] = {}  # all that ever got one, in the order in which backward first gave it
-        self.counts = True  # false in a pass over padding
+        self.pending: dict[int, Tensor] = {}
+        self.arrivals: dict[int, None] = {}
+        self.counts = True
 
-    def note(self, binding: Binding) -> Tensor:
-        """The gradient that the parameter has, which makes it a used one."""
+    def record(self, binding: ParamBinding) -> Tensor:
+        """Record that the parameter of `binding` has a gradient, and return the gradient. Refuse a sparse one."""
         gradient: Any = binding.parameter.grad
         if gradient.is_sparse:
             raise sparse_refusal(binding.info.name, "")
@@ -31,34 +49,38 @@ class Gradients:
             self.used.add(binding.info.index)
         return gradient
 
-    def note_all(self, bindings: list[Binding]) -> None:
-        """The same for many."""
-        for binding in [it for it in bindings if it.parameter.grad.is_sparse]:  # type: ignore[union-attr]
-            self.note(binding)
-        indices = dict.fromkeys([it.info.index for it in bindings])
+    def record_all(self, bindings: list[ParamBinding]) -> None:
+        """Do what `record` does for each of `bindings`, with fewer Python calls. Refuse a sparse gradient."""
+        for binding in bindings:
+            if binding.parameter.grad.is_sparse:  # type: ignore[union-attr]
+                raise sparse_refusal(binding.info.name, "")
+        indices = dict.fromkeys([binding.info.index for binding in bindings])
         self.arrivals.update(indices)
         if self.counts:
             self.used.update(indices)
 
-    def stash(self, binding: Binding) -> None:
-        """Move the parameter's gradient to `pending`. Sums are kept in fp32.
+    def stash(self, binding: ParamBinding) -> None:
+        """Move the gradient from the parameter of `binding` to `pending`, adding it in fp32 to any that is there.
 
-        They are not made in place: autograd may give two parameters gradients that lie on the same memory.
+        The sum is not made in place, since autograd may give two parameters gradients that share memory.
         """
-        gradient, held = self.note(binding), self.pending.get(binding.info.index)
-        gradient, binding.parameter.grad = gradient.detach() if gradient.requires_grad else gradient, None
-        self.pending[binding.info.index] = gradient if held is None else held.float() + gradient
+        gradient = self.record(binding)
+        binding.parameter.grad = None
+        if gradient.requires_grad:
+            gradient = gradient.detach()
+        earlier = self.pending.get(binding.info.index)
+        self.pending[binding.info.index] = gradient if earlier is None else earlier.float() + gradient
 
     def collect(self, positions: Iterable[int]) -> None:
-        """Take what the library has reduced into these buffers.
+        """Take the library's reduced gradients of the buffers at these `positions`, and add them to the step's sums.
 
-        The libraries' own accumulation is not used: FSDP1's loses gradients under offload.
+        The libraries' own accumulation is not used, since that of FSDP1 loses gradients under offload.
         """
         for position in positions:
-            new, held = self._buffers[position].take_gradient(), self._reduced[position]
+            new, earlier = self._buffers[position].take_gradient(), self._reduced[position]
             if new is not None:
                 new = new if new.dim() == 1 and new.is_contiguous() else new.ravel()
-                self._reduced[position] = new if held is None else held.add_(new)
+                self._reduced[position] = new if earlier is None else earlier.add_(new)
 
     @property
     def has_reduced(self) -> bool:
@@ -66,18 +88,57 @@ class Gradients:
         return any(gradient is not None for gradient in self._reduced)
 
     def reduced(self, positions: Iterable[int]) -> list[Tensor]:
-        """The sums so far, of those of these buffers that have one."""
+        """Return the step's sums so far for the buffers at these `positions`, leaving out buffers that have none."""
         return [gradient for position in positions if (gradient := self._reduced[position]) is not None]
 
     def take(self) -> list[Tensor | None]:
-        """This rank's range of each parameter's gradient; None if it is frozen, or its unit did not run."""
-        found: list[Tensor | None] = [None] * self._count
+        """Return the gradient of each parameter's shard, and start a new step.
+
+        The gradient is None for a frozen parameter, and for one whose unit did not run.
+        """
+        gradients: list[Tensor | None] = [None] * self._count
         for buffer, gradient in zip(self._buffers, self._reduced, strict=True):
             if gradient is not None:
                 for part in buffer.slices:
                     if part.param.trainable:
                         is_all = part.length == gradient.numel()
-                        found[part.param.index] = gradient if is_all else gradient.narrow(0, part.offset, part.length)
+                        gradients[part.param.index] = (
+                            gradient if is_all else gradient.narrow(0, part.offset, part.length)
+                        )
         self._reduced = [None] * len(self._buffers)
         self.pending.clear()
-        return found
+        return gradients
+
+
+def main_dtype(gradients: dict[int, Tensor | None]) -> torch.dtype:
+    """Return the dtype of the largest of `gradients`, or fp32 if all are None.
+
+    In half precision a unit's gradients may differ in dtype, but they are reduced as one tensor.
+    """
+    present = [gradient for gradient in gradients.values() if gradient is not None]
+    return max(present, key=Tensor.numel).dtype if present else torch.float32
+
+
+def flat_gradient(gradients: dict[int, Tensor | None], offsets: list[int], length: int, device: torch.device) -> Tensor:
+    """Return the fp32 gradient of a unit's flat parameter, with zeros wherever no gradient is given.
+
+    Args:
+        gradients: The full gradients, by position in the unit. The dict is emptied, to free their memory early.
+        offsets: Where each of the unit's parameters starts in the flat parameter.
+        length: The length of the flat parameter, with its padding.
+        device: The device of the gradients.
+    """
+    dtype = main_dtype(gradients)
+    pieces, end = [], 0
+    for position in list(gradients):
+        if (gradient := gradients.pop(position)) is not None:
+            if offsets[position] > end:
+                pieces.append(torch.zeros(offsets[position] - end, dtype=dtype, device=device))
+            pieces.append(gradient if gradient.dtype == dtype else gradient.to(dtype))
+            end = offsets[position] + gradient.numel()
+    if end < length:
+        pieces.append(torch.zeros(length - end, dtype=dtype, device=device))
+    flat = flatten_tensors(pieces)
+    is_view = len(pieces) == 1  # a single gradient is not copied, and may share its memory with another unit's
+    gradient, pieces = None, []  # free the pieces before the cast allocates
+    return flat.to(torch.float32, copy=is_view)

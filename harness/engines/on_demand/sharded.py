@@ -1,8 +1,16 @@
-"""What the three sharding engines share: when to gather, free and reduce. Their libraries do those three things.
+"""The base of the three sharding engines. It decides when a library unshards, reshards and reduces.
 
-A library never sees the user's modules. For each unit it shards a carrier, a module that holds nothing but a copy of
-the unit's parameters. The user's parameters are pointed at the carrier's gathered values, and their gradients are
-handed to it. So no library hook depends on what a block returns, or on how often and from where it is called.
+A library never sees the user's modules. For each unit it shards a *parameter group*: a module that holds nothing but a
+copy of the unit's parameters. So nothing depends on how the library's hooks react to what a block returns, or to how
+often and from where the block is called.
+
+In a training pass:
+
+1. A unit's module is called. Its pre-hook has the parameter group unsharded, and the user's parameters bound to it.
+2. The module runs. Autograd saves a `SavedParamRef` in place of each weight.
+3. The unit is resharded after its forward, or else when the next unit is unsharded.
+4. Backward unpacks a `SavedParamRef`, which unshards the unit again.
+5. Gradients arrive on the user's parameters. Once the unit has all of them, the library reduces them.
 """
 
 import functools
@@ -10,6 +18,7 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,32 +33,37 @@ from harness.compat.autograd_names import (
     outside_modes,
     repoint,
     storage_id_of,
-    storage_users,
+    storage_use_count,
 )
 from harness.compat.torch_names import foreach_copy_
 from harness.distributed.watchdog import gpu
 from harness.distributed.watchdog.stacks import users_line
 from harness.engines.layout import ParamInfo, Unit
-from harness.engines.on_demand.bindings import Binding
+from harness.engines.on_demand.bindings import ParamBinding
+from harness.engines.on_demand.collective_schedule import Operation
 from harness.engines.on_demand.engine import OnDemandEngine
-from harness.engines.on_demand.findings import Kind
+from harness.engines.on_demand.findings import FindingKind
 from harness.engines.on_demand.frozen import FrozenUnit, even_slices
-from harness.engines.on_demand.gathering import Gatherer, UnitState
-from harness.engines.on_demand.order import Operation
-from harness.engines.shards import FlatBuffer, ParamSlice, gather_whole
+from harness.engines.on_demand.unsharding import Backend, UnitState, Unsharder
+from harness.engines.shards import FlatBuffer, gather_whole
 from harness.engines.tree import Teacher
-from harness.pulse import heartbeat
+from harness.liveness import heartbeat
 
-_SMALL_UNIT = 2**20  # elements
-_MOST_LENT = 2**30  # bytes of whole parameters that code between passes may look at before the first are taken back
-_SNAPSHOTS = (
+_SMALL_UNIT = 2**20  # in elements; a unit up to this size is not resharded right after its forward
+_MAX_SUMMONED_BYTES = 2**30  # of full parameters between passes; beyond this, unused ones are written back and freed
+_STALE_COPIES_NOTE = (
     "your code keeps tensors that it took from sharded parameters between steps, as model.state_dict() gives them. "
     "They are copies: they do not follow training, and writing to them changes nothing. Keep the parameters"
 )
 
 
-class Carrier(nn.Module):
-    """A unit's parameters, in order, under the names "0", "1" and so on. The root's also holds the other carriers."""
+class UnitParamGroup(nn.Module):
+    """The module that a library shards in place of a unit's module.
+
+    Args:
+        values: The values of the unit's parameters, which are registered under the names "0", "1" and so on.
+        children: For the root unit, the wrapped parameter groups of all other units.
+    """
 
     def __init__(self, values: list[Tensor], children: list[nn.Module]) -> None:
         super().__init__()
@@ -58,366 +72,411 @@ class Carrier(nn.Module):
         self.units = nn.ModuleList(children)
 
     def forward(self) -> None:
-        """Nothing is computed here."""
+        """Do nothing, since the user's own modules do the computing."""
 
 
-class ShardedEngine(OnDemandEngine):
-    """An engine whose ranks each hold a part of every unit."""
+class ShardedEngine(OnDemandEngine, Backend):
+    """An on-demand engine whose ranks each hold a shard of every unit.
 
-    copies_on_one_rank = False  # whether the library gathers into new memory even when the shard is the whole
+    A subclass implements the abstract methods of this class and of `Backend` with calls into its library.
+    """
+
+    copies_on_one_rank = False  # whether the library unshards into new memory even when the shard is the whole unit
 
     @abstractmethod
-    def _wrap(self, carrier: Carrier) -> nn.Module:
-        """Shard a carrier. The root's comes last."""
+    def _wrap(self, param_group: UnitParamGroup) -> nn.Module:
+        """Shard `param_group` with the library, and return the wrapper. The root's group is wrapped last."""
 
     @abstractmethod
-    def _prepare(self) -> None:
-        """Call once all are wrapped: do what the library would do in its first forward."""
+    def _initialize_library(self) -> None:
+        """Do the set-up that the library would do in its first forward. It is called once all groups are wrapped."""
 
     @abstractmethod
     def _list_buffers(self, state: UnitState) -> list[FlatBuffer]:
-        """This rank's tensors of a unit."""
+        """Return the tensors that hold this rank's shard of a unit. For a flattened unit, also set `state.offsets`."""
 
     @abstractmethod
     def _wait_for_update(self) -> None:
-        """Make the library's streams wait for the work on the current one, such as the optimizer's."""
-
-    @abstractmethod
-    def start_gather(self, carrier: Any) -> None:
-        """Collective. Begin a unit's all-gather."""
-
-    @abstractmethod
-    def finish_gather(self, carrier: Any) -> list[Tensor]:
-        """The gathered tensors: one for each parameter, or a flat one."""
-
-    @abstractmethod
-    def free(self, carrier: Any) -> None:
-        """Shrink the gathered tensors' storage."""
-
-    @abstractmethod
-    def gather_targets(self, carrier: Any) -> list[Tensor]:
-        """The library's own tensors on that storage."""
+        """Make the library's streams wait for the work on the current stream, such as the optimizer step."""
 
     @abstractmethod
     def _reduce(self, state: UnitState, gradients: dict[int, Tensor | None]) -> None:
-        """Collective. Begin to add up the ranks' whole gradients, given by position in the unit; None means zeros.
+        """Collective. Start to reduce a unit's full `gradients`, given by position in the unit. None means zeros.
 
-        It empties the dict, so that their memory is freed as early as the library can.
+        The method must empty the dict, so that each gradient is freed as soon as the library is done with it.
         """
 
     @abstractmethod
     def _finish_reductions(self) -> None:
         """Make the current stream wait for all reductions, so that the buffers' gradients can be taken."""
 
-    def split(self, state: UnitState, buffers: list[Tensor]) -> list[Tensor]:
-        """A view of the gathered tensors for each of the unit's parameters."""
-        return [it if binding.info.shape else it.view(()) for it, binding in zip(buffers, state.bindings, strict=True)]
-
-    def demand(self, state: UnitState) -> None:
-        """Have all ranks gather the unit, now."""
-        in_backward = self._pass is not None and self._pass.in_backward
-        if in_backward:
-            self._reduce_others(state)
-        self._order.need(Operation(state.number, in_backward=in_backward))
-
-    def _provide(self, bindings: list[Binding]) -> AbstractContextManager[Any]:
-        if self._pass is None:
-            for binding in (binding for binding in bindings if not binding.has_values):
-                self._lend(binding, bindings)
-            return nullcontext()
-        gatherer = self._gatherer
-        sharded = [it for it in bindings if it in gatherer.state_of and it not in self.changes.kept]
-        for binding in sharded if self._pass.trains and graph_task_id() < 0 else []:
-            if not gatherer.state_of[binding].users:
-                self._findings.report_once(Kind.OUTSIDE, binding.info.index, users_line)
-        return gatherer.using(dict.fromkeys(gatherer.state_of[binding] for binding in sharded))
+    # Setting up.
 
     def _shard(self) -> list[FlatBuffer]:
-        self._replicas = self.mesh.group("dp_replicate") if self.mesh.dims.dp_replicate > 1 else None
-        self._all_reduces_at_once = False  # whether this pass adds up each unit's gradients across the replicas
-        order = {module: place for place, module in enumerate(self.tree.modules())}
+        self._replicate_group = self.mesh.group("dp_replicate") if self.mesh.dims.dp_replicate > 1 else None
+        module_order = {module: position for position, module in enumerate(self.tree.modules())}
+        units = sorted(self.layout.units, key=lambda unit: module_order[unit.module])
         self._states: list[UnitState] = []
-        units = sorted(self.layout.units, key=lambda unit: order[unit.module])
-        for unit in (unit for unit in units if not unit.never_trains):
-            self._add_unit(unit, [])
-        self._add_unit(self.layout.root, [state.carrier for state in self._states])
-        self._root = self._states[-1]
-        self.root = self._root.carrier
-        self._prepare()
-        self._positions: dict[UnitState, range] = {}  # of each unit's buffers
+        for unit in units:
+            if not unit.never_trains:
+                self._add_unit(unit, [])
+        self._add_unit(self.layout.root, [state.param_group for state in self._states])
+        self._root_state = self._states[-1]
+        self.root = self._root_state.param_group
+        self._initialize_library()
+
         buffers: list[FlatBuffer] = []
+        self._buffer_positions: dict[UnitState, range] = {}
         for state in self._states:
-            own = self._list_buffers(state) if state.bindings else []
-            self._positions[state] = range(len(buffers), len(buffers) + len(own))
-            buffers += own
-        frozen = [unit for unit in [self.layout.base_root, *units] if unit.never_trains]
-        self._add_frozen(sorted(frozen, key=lambda unit: unit.is_teachers), buffers)
-        self._roots = [state for state in self._states if not state.unit.path]  # gathered for the whole of each pass
-        on_cuda = self.world.device.type == "cuda"  # a CPU rank's calls block, so a prefetch would only take memory
-        self._gatherer = Gatherer(self, self._states, prefetches=on_cuda)
-        self._state_of_module = {state.unit.module: state for state in self._states if state not in self._roots}
-        # It looks at its first layer's weights to choose a path, on which it gives other values at padded positions.
-        for encoder in (module for module in order if isinstance(module, nn.TransformerEncoder)):
-            if len(encoder.layers) and encoder.layers[0] in self._state_of_module:
-                self._state_of_module.setdefault(encoder, self._state_of_module[encoder.layers[0]])
-        for module in self._state_of_module:
-            module.register_forward_pre_hook(_ModuleHook(weakref.WeakMethod(self._enter)), prepend=True)
-            module.register_forward_hook(_ModuleHook(weakref.WeakMethod(self._leave)), always_call=True)
-        is_whole = self.group_size == 1 and not (self.precision.is_mixed or self.config.cpu_offload)
-        self._gathers_in_place = is_whole and not self.copies_on_one_rank
-        self._is_performing = False  # whether the collective calls that are being made are the library's
-        self._expected: dict[UnitState, int] = {}  # how many gradients each unit has still to get in this backward
-        self._partial: dict[UnitState, None] = {}  # the units with some that are not reduced
-        self._viewed_loans: list[StorageWeakRef] = []  # lent values of which the user's code has kept a view
-        self._reducing: dict[UnitState, None] = {}
+            first = len(buffers)
+            if state.bindings:
+                buffers += self._list_buffers(state)
+            self._buffer_positions[state] = range(first, len(buffers))
+        # The base comes before the teachers, since a teacher that holds the moving average is divided like the model.
+        if frozen := [unit for unit in [self.layout.base_root, *units] if unit.never_trains]:
+            self._add_frozen_units(sorted(frozen, key=lambda unit: unit.belongs_to_teacher), buffers)
+
+        self._roots = [state for state in self._states if not state.unit.path]  # unsharded throughout each pass
+        # A CPU rank's collectives block, so a prefetch would only take memory there.
+        self._unsharder = Unsharder(self._states, self._request_unshard, prefetches=self.world.device.type == "cuda")
+        self._hook_modules()
+        shard_is_full = self.group_size == 1 and not (self.precision.is_mixed or self.config.cpu_offload)
+        self._unshards_in_place = shard_is_full and not self.copies_on_one_rank
+        self._all_reduces_each_unit = False  # whether this pass sums across the replicas right after each reduction
+        self._in_library_call = False  # whether the collective calls being made are the library's, not the model's
+        self._missing_gradients: dict[UnitState, int] = {}  # how many each unit still expects in this backward
+        self._incomplete: dict[UnitState, None] = {}  # the units that have some of their gradients, but not all
+        self._reducing: dict[UnitState, None] = {}  # the units whose reduced gradients the library still holds
+        self._summoned_storages: list[StorageWeakRef] = []  # of summoned values of which the user's code kept a view
         return buffers
 
-    def _add_frozen(self, units: list[Unit], buffers: list[FlatBuffer]) -> None:
-        """Append theirs. A rank keeps an equal share of each; of a moving average, its ranges of the model."""
-        if not units:
-            return
-        world, size = self.world, self.group_size
-        group = self.mesh.group("dp_shard")
+    def _add_unit(self, unit: Unit, children: list[nn.Module]) -> None:
+        """Move a unit's values into a new parameter group, in fp32 and on the device, and have the library shard it.
+
+        Parameters on the meta device stay uninitialised. They get their values later, through `shards`.
+        """
+        bindings, values = [], []
+        for param in unit.params:
+            binding = self.bindings[param.index]
+            old = binding.values
+            # The FSDP libraries reject 0-d parameters.
+            new = torch.empty(param.shape or (1,), dtype=torch.float32, device=self.world.device)
+            if param.shape.numel():
+                bindings.append(binding)
+                values.append(new if old.is_meta else new.copy_(old))
+            repoint(binding.parameter, new.new_empty(0))
+            self._reset_binding(binding)
+        if bindings or unit is self.layout.root:
+            param_group = self._wrap(UnitParamGroup(values, children))
+            self._states.append(UnitState(len(self._states), unit, bindings, self, param_group))
+        heartbeat()
+
+    def _add_frozen_units(self, units: list[Unit], buffers: list[FlatBuffer]) -> None:
+        """Collective. Shard the `units` that never train, and append their buffers to `buffers`.
+
+        Each rank holds an equal part of a unit. Of the moving average, it holds the elements that it has of the model.
+        """
+        world, group = self.world, self.mesh.group("dp_shard")
         copy_stream = torch.cuda.Stream() if self.config.cpu_offload and world.device.type == "cuda" else None
-        held = {part.param.index: part for buffer in buffers for part in buffer.slices}
+        slice_of = {part.param.index: part for buffer in buffers for part in buffer.slices}
         for unit in units:
-            bindings = [self.bindings[param.index] for param in unit.params if param.shape.numel()]
-            if params := [binding.info for binding in bindings]:
+            if params := [param for param in unit.params if param.shape.numel()]:
+                # LoRA's base is kept like a teacher in the compute dtype.
                 teacher = params[0].teacher or Teacher("", self.model, self.precision.dtype)
                 if teacher.follows_ema:
-                    pairs = [(it, held[it.follows.index]) for it in params if it.follows]
-                    slices = [ParamSlice(param, part.start, 0, part.length) for param, part in pairs]
+                    slices = [replace(slice_of[param.follows.index], param=param) for param in params if param.follows]
                 else:
-                    slices = even_slices(params, group.rank(), size)
+                    slices = even_slices(params, group.rank(), self.group_size)
                 dtype = teacher.dtype or functools.reduce(torch.promote_types, [param.dtype for param in params])
-                kept = torch.empty(0, dtype=dtype, device="cpu" if self.config.cpu_offload else world.device)
-                gathered = kept.to(world.device, self.precision.dtype if teacher.follows_ema else dtype)
-                ranges = world.gather([(it.start, it.length) for it in slices])[:size]
-                frozen = FrozenUnit(slices, kept, gathered, group, ranges, copy_stream)
+                shard_like = torch.empty(0, dtype=dtype, device="cpu" if self.config.cpu_offload else world.device)
+                full_like = shard_like.to(world.device, self.precision.dtype if teacher.follows_ema else dtype)
+                ranges = world.gather([(part.start, part.length) for part in slices])[: self.group_size]
+                frozen = FrozenUnit(slices, shard_like, full_like, group, ranges, copy_stream)
+                bindings = [self.bindings[param.index] for param in params]
                 for binding, part in zip(bindings, frozen.buffer.slices, strict=True):
+                    slice_of[part.param.index] = part
                     if not (old := binding.values).is_meta:
                         values = old.reshape(-1).narrow(0, part.start, part.length)
                         frozen.buffer.values.narrow(0, part.offset, part.length).copy_(values)
-                self._states.append(UnitState(len(self._states), unit, bindings, frozen))
+                state = UnitState(len(self._states), unit, bindings, frozen, None)
+                state.offsets = frozen.offsets
+                self._states.append(state)
                 buffers.append(frozen.buffer)
-                held |= {part.param.index: part for part in frozen.buffer.slices}
-            for binding in (self.bindings[param.index] for param in unit.params):
+            for param in unit.params:
+                binding = self.bindings[param.index]
                 repoint(binding.parameter, torch.empty(0, dtype=binding.dtype, device=world.device))
-                self._rest(binding)
+                self._reset_binding(binding)
             heartbeat()
 
-    def _add_unit(self, unit: Unit, children: list[nn.Module]) -> None:
-        """Move the unit's values, in fp32, to a carrier on the device. Those on the meta device are filled in later."""
-        bindings, values = [], []
-        for binding in (self.bindings[param.index] for param in unit.params):
-            old, shape = binding.values, binding.info.shape
-            own = torch.empty(shape or (1,), dtype=torch.float32, device=self.world.device)  # the FSDPs reject 0-d
-            if shape.numel():
-                bindings.append(binding)
-                values.append(own if old.is_meta else own.copy_(old))
-            repoint(binding.parameter, own.new_empty(0))
-            self._rest(binding)
-        if bindings or unit is self.layout.root:
-            self._states.append(UnitState(len(self._states), unit, bindings, self._wrap(Carrier(values, children))))
-        heartbeat()
+    def _hook_modules(self) -> None:
+        """Register the forward hooks that keep a unit unsharded while its module runs."""
+        self._state_of_module = {state.unit.module: state for state in self._states if state not in self._roots}
+        # TransformerEncoder inspects the weights of its first layer to choose a fast path, which gives different values
+        # at padded positions. So it must find that layer unsharded.
+        for module in self.tree.modules():
+            first_layer = next(iter(module.layers), None) if isinstance(module, nn.TransformerEncoder) else None
+            if first_layer in self._state_of_module:
+                self._state_of_module.setdefault(module, self._state_of_module[first_layer])
+        for module in self._state_of_module:
+            module.register_forward_pre_hook(_ModuleHook(weakref.WeakMethod(self._pre_forward)), prepend=True)
+            module.register_forward_hook(_ModuleHook(weakref.WeakMethod(self._post_forward)), always_call=True)
 
-    def _rest(self, binding: Binding) -> None:
+    # Giving the parameters their values.
+
+    def _reset_binding(self, binding: ParamBinding) -> None:
         if binding.info.shape.numel():
             binding.unbind()
         else:
             binding.bind(torch.empty(binding.info.shape, dtype=binding.dtype, device=self.world.device))
 
-    def _keep(self, binding: Binding) -> None:
-        self.changes.keep(binding)
+    def _has_external_refs(self, binding: ParamBinding) -> bool:
+        state = self._unsharder.state_of.get(binding)  # A parameter with no elements belongs to no unit's state.
+        return state is not None and binding not in self.changes.replicated and state.external_refs > 0
 
-    def _is_aliased(self, binding: Binding) -> bool:
-        return binding not in self.changes.kept and self._gatherer.state_of[binding].strangers > 0
+    def _unsharded(self, bindings: list[ParamBinding]) -> AbstractContextManager[Any]:
+        if self._pass is None:
+            self._summon_full_params(bindings)
+            return nullcontext()
+        state_of = self._unsharder.state_of
+        sharded = [binding for binding in bindings if binding in state_of and binding not in self.changes.replicated]
+        if self._pass.trains and graph_task_id() < 0:  # not inside a backward
+            for binding in sharded:
+                if not state_of[binding].users:
+                    self._findings.report_once(FindingKind.OUTSIDE, binding.info.index, users_line)
+        return self._unsharder.using(dict.fromkeys(state_of[binding] for binding in sharded))
 
-    def _take_back(self, binding: Binding) -> None:
-        if storage_users(storage_id_of(binding.parameter)) > 1:
-            self._viewed_loans.append(StorageWeakRef(binding.values.untyped_storage()))
-        super()._take_back(binding)
+    def _summon_full_params(self, bindings: list[ParamBinding]) -> None:
+        """Collective. Between passes, give each parameter a copy of its full values, which lasts until `writeback`."""
+        for binding in bindings:
+            if binding.has_values:
+                continue
+            self.world.checked_barrier(f"read the sharded parameter {binding.info.name}")
+            if 4 * sum(other.info.shape.numel() for other in self._summoned) > _MAX_SUMMONED_BYTES:
+                for other in list(self._summoned):
+                    if other not in bindings and storage_use_count(storage_id_of(other.parameter)) == 1:
+                        self._writeback_param(other)
+            shard = self.shards[binding.info.index]
+            with outside_modes():
+                binding.bind(gather_whole(shard, shard.values, self.world).to(binding.info.full_dtype))
+            self._summoned[binding] = None
 
-    def _postpones(self) -> bool:
-        return False
+    def _writeback_param(self, binding: ParamBinding) -> None:
+        if storage_use_count(storage_id_of(binding.parameter)) > 1:
+            self._summoned_storages.append(StorageWeakRef(binding.values.untyped_storage()))
+        super()._writeback_param(binding)
 
-    def _lend(self, binding: Binding, needed: list[Binding]) -> None:
-        self.world.checked_barrier(f"read the sharded parameter {binding.info.name}")
-        for old in list(self._lent) if 4 * sum(it.info.shape.numel() for it in self._lent) > _MOST_LENT else []:
-            if old not in needed and storage_users(storage_id_of(old.parameter)) == 1:
-                self._take_back(old)
-        shard = self.shards[binding.info.index]
-        with outside_modes():
-            whole = gather_whole(shard, shard.values, self.world)
-            binding.bind(whole.to(binding.info.full_dtype))
-        self._lent[binding] = None
+    def _request_unshard(self, state: UnitState) -> None:
+        """Have all ranks unshard a unit, through the collective schedule."""
+        in_backward = self._pass is not None and self._pass.in_backward
+        if in_backward:
+            self._reduce_incomplete(state)
+        self._collectives.require(Operation(state.number, in_backward=in_backward))
+
+    # The forward.
 
     @contextmanager
-    def _running(self) -> Iterator[None]:
+    def _pass_context(self) -> Iterator[None]:
         assert self._pass is not None
-        gatherer = self._gatherer
-        gatherer.keeps_all = self._gathers_in_place or (self.config.sharding == "grad_op" and self._pass.trains)
-        self._all_reduces_at_once = self._pass.is_last and not self.gradients.has_reduced
+        unsharder = self._unsharder
+        keeps_for_backward = self.config.sharding == "grad_op" and self._pass.trains
+        unsharder.reshard_after_forward = not (self._unshards_in_place or keeps_for_backward)
+        self._all_reduces_each_unit = self._pass.is_last and not self.gradients.has_reduced
         self._wait_for_update()
-        if self._viewed_loans and self._pass.trains:
-            if not all(loan.expired() for loan in self._viewed_loans) and _SNAPSHOTS not in self.notes:
-                self.notes.append(_SNAPSHOTS)
-            self._viewed_loans.clear()
+        if self._summoned_storages and self._pass.trains:
+            if not all(storage.expired() for storage in self._summoned_storages):
+                self._note_once(_STALE_COPIES_NOTE)
+            self._summoned_storages.clear()
         try:
             for state in self._roots:
                 state.users += 1
                 if state.bindings:
-                    gatherer.gather(state)
-            for state in [state for state in gatherer.gathered if state not in self._roots]:
-                self.demand(state)  # the user's code has kept a view of it, which must follow the weights
-            fences = collective_calls.announced(self._fence) if self.world.size > 1 else nullcontext()
-            with saved_tensors.claiming(gatherer.claim, gatherer.unseen), fences:
+                    unsharder.unshard(state)
+            # Any other unit is still unsharded because the user's code has kept a view, which must follow the weights.
+            for state in [state for state in unsharder.unsharded if state not in self._roots]:
+                self._request_unshard(state)
+            fences = collective_calls.listening(self._fence) if self.world.size > 1 else nullcontext()
+            with saved_tensors.intercepting(unsharder.pack, unsharder.pinning), fences:
                 yield
         finally:
             for state in self._roots:
                 state.users = 0
-            self._partial.clear()
-            gatherer.end_pass()
+            self._incomplete.clear()
+            unsharder.end_pass()
+
+    def _note_once(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
 
     def _fence(self, *_: Any) -> None:
-        if self._pass is not None and not (self._pass.has_ended or self._is_performing):
-            self._order.fence(users_line())
+        """End the schedule's segment if the collective call that is about to be made is the model's own."""
+        if self._pass is not None and not (self._pass.has_ended or self._in_library_call):
+            self._collectives.fence(users_line())
 
     @contextmanager
-    def _scope(self, module: nn.Module) -> Iterator[None]:
-        self._enter(module)
+    def _unit_context(self, module: nn.Module) -> Iterator[None]:
+        self._pre_forward(module)
         try:
             yield
         finally:
-            self._leave(module)
+            self._post_forward(module)
 
-    def _enter(self, module: nn.Module) -> None:
+    def _pre_forward(self, module: nn.Module) -> None:
         if self._pass is not None and (state := self._state_of_module.get(module)):
-            self._gatherer.enter(state)
+            self._unsharder.ensure_unsharded(state)
+            state.users += 1
 
-    def _leave(self, module: nn.Module) -> None:
+    def _post_forward(self, module: nn.Module) -> None:
         if self._pass is not None and (state := self._state_of_module.get(module)):
-            self._gatherer.leave(state)
-            # A small one is left until the next gather, so that backward still finds the last.
+            state.users -= 1
+            # A small unit waits for the next unshard, so that backward still finds the last unit unsharded. A unit
+            # that was recomputed inside backward is needed again at once.
             is_large = state.unit.numel > _SMALL_UNIT
-            if is_large and not self._gatherer.keeps_all and graph_task_id() < 0:  # backward needs a recomputed one
-                self._gatherer.release(state)
+            if is_large and self._unsharder.reshard_after_forward and graph_task_id() < 0:
+                self._unsharder.try_reshard(state)
 
-    def _backward(self, loss: Tensor, trainable: list[Binding]) -> None:
+    # The backward.
+
+    def _backward(self, loss: Tensor, trainable: list[ParamBinding]) -> None:
         assert self._pass is not None
-        gatherer = self._gatherer
-        for state in [state for state in gatherer.gathered if state not in self._roots and not gatherer.keeps_all]:
-            if state.strangers > 0 or (state in gatherer.pinned and not Binding.changed_among(state.bound)):
-                self._findings.report_once(Kind.HELD, state.bindings[0].info.index)
-        self._expected = dict.fromkeys(self._states, 0)
+        unsharder = self._unsharder
+        if unsharder.reshard_after_forward:
+            self._report_held_units()
+        self._missing_gradients = dict.fromkeys(self._states, 0)
         for binding in trainable:
-            self._expected[gatherer.state_of[binding]] += 1
+            self._missing_gradients[unsharder.state_of[binding]] += 1
         if loss.requires_grad:
             loss.backward()
         with no_torch_function():
             for binding in trainable:
-                if binding.parameter.grad is not None:  # a custom autograd function has put it there by itself
+                if binding.parameter.grad is not None:  # a custom autograd function has assigned `.grad` itself
                     self.gradients.stash(binding)
         if self._pass.reduces:
-            waiting = {gatherer.state_of[self.bindings[index]] for index in self.gradients.pending}
-            for state in sorted(waiting, key=lambda state: (state is self._root, -state.number)):
-                self._ask_to_reduce(state, now=True)
+            waiting = {unsharder.state_of[self.bindings[index]] for index in self.gradients.pending}
+            for state in sorted(waiting, key=lambda state: (state is self._root_state, -state.number)):
+                self._request_reduce(state, now=True)
 
-    def _receive(self, binding: Binding) -> None:
-        assert self._pass is not None
-        state = self._gatherer.state_of[binding]
+    def _report_held_units(self) -> None:
+        """Report the units that could not be resharded after the forward, for a reason other than a changed weight."""
+        for state in self._unsharder.unsharded:
+            if state in self._roots:
+                continue
+            is_pinned = state in self._unsharder.pinned
+            if state.external_refs > 0 or (is_pinned and not ParamBinding.changed_among(state.bound)):
+                self._findings.report_once(FindingKind.HELD, state.bindings[0].info.index)
+
+    def _on_gradient(self, binding: ParamBinding) -> None:
+        state = self._unsharder.state_of[binding]
         self.gradients.stash(binding)
-        if state not in self._partial:
-            self._reduce_others(state)
-            self._partial[state] = None
-        self._expected[state] -= 1
-        if not self._expected[state]:
-            if not state.claims:
-                self._gatherer.release(state)
-            self._ask_to_reduce(state)
+        if state not in self._incomplete:
+            self._reduce_incomplete(state)
+            self._incomplete[state] = None
+        self._missing_gradients[state] -= 1
+        if not self._missing_gradients[state]:
+            self._post_backward(state)
 
-    def _reduce_others(self, current: UnitState) -> None:
-        """Backward has moved on to this unit, so others that still lack some gradients will hardly get them."""
-        for state in list(self._partial):
+    def _reduce_incomplete(self, current: UnitState) -> None:
+        """Stop waiting for the gradients of other units, since backward has moved on to the unit `current`.
+
+        A unit that encloses `current` can still get gradients, and so goes on waiting.
+        """
+        for state in list(self._incomplete):
             encloses = not state.unit.path or f"{current.unit.path}.".startswith(f"{state.unit.path}.")
             if not encloses:
-                if not state.claims:
-                    self._gatherer.release(state)
-                self._ask_to_reduce(state)
+                self._post_backward(state)
 
-    def _ask_to_reduce(self, state: UnitState, now: bool = False) -> None:
+    def _post_backward(self, state: UnitState) -> None:
+        """Reshard a unit unless backward may still read its weights, and request the reduction of its gradients."""
+        if not state.saved_refs:
+            self._unsharder.try_reshard(state)
+        self._request_reduce(state)
+
+    def _request_reduce(self, state: UnitState, now: bool = False) -> None:
+        """Have all ranks reduce a unit's pending gradients, if the pass reduces and this rank has any.
+
+        Unless `now` is set, a reduction that is not in the rest of the trace is put off until backward has ended.
+        """
         assert self._pass is not None
-        self._partial.pop(state, None)
+        self._incomplete.pop(state, None)
         operation = Operation(state.number, reduces=True, in_backward=True)
-        has_any = any(it.info.trainable and it.info.index in self.gradients.pending for it in state.bindings)
-        if self._pass.reduces and has_any and (now or self._order.is_near(operation)):
-            self._order.need(operation)
+        pending = self.gradients.pending
+        has_gradients = any(binding.info.trainable and binding.info.index in pending for binding in state.bindings)
+        if self._pass.reduces and has_gradients and (now or self._collectives.is_on_trace(operation)):
+            self._collectives.require(operation)
 
-    def _perform(self, operation: Operation, following: Operation | None) -> None:
+    # The collective calls.
+
+    def _perform(self, operation: Operation, prefetch: Operation | None) -> None:
         gpu.mark()
-        self._is_performing = True
+        self._in_library_call = True
         try:
             if operation.reduces:
                 self._reduce_pending(self._states[operation.unit])
             else:
-                self._gatherer.gather(self._states[operation.unit], following and self._states[following.unit])
+                self._unsharder.unshard(self._states[operation.unit], prefetch and self._states[prefetch.unit])
         finally:
-            self._is_performing = False
+            self._in_library_call = False
 
     def _reduce_pending(self, state: UnitState) -> None:
-        if state in self._reducing:  # the libraries hold one reduced gradient a unit
+        """Collective. Hand a unit's pending gradients to the library, which starts to reduce them."""
+        if state in self._reducing:  # a library holds only one reduced gradient for each unit
             self._collect_reduced()
         if state.is_prefetched:
-            self._gatherer.finish_prefetch()
+            self._unsharder.finish_prefetch()
         self._reducing[state] = None
         gradients = {
             position: self.gradients.pending.pop(binding.info.index, None)
             for position, binding in enumerate(state.bindings)
             if binding.info.trainable
         }
-        with outside_modes(), self._gatherer.recounting([state]):
+        with outside_modes(), self._unsharder.recounting([state]):
             self._reduce(state, gradients)
 
-    def _complete(self, thawed: list[ParamInfo]) -> None:
+    def _finish_gradients(self, unfrozen: list[ParamInfo]) -> None:
         assert self._pass is not None
-        for state in dict.fromkeys(self._gatherer.state_of[self.bindings[it.index]] for it in thawed):
-            if self._pass.reduces:
+        if self._pass.reduces:
+            for state in dict.fromkeys(self._unsharder.state_of[self.bindings[param.index]] for param in unfrozen):
                 self._reduce_pending(state)
         self._collect_reduced()
-        if self._replicas is not None and self._pass.is_last and not self._all_reduces_at_once:
-            for positions in self._positions.values():
+        if self._replicate_group is not None and self._pass.is_last and not self._all_reduces_each_unit:
+            for positions in self._buffer_positions.values():
                 self._all_reduce_accumulated(self.gradients.reduced(positions))
-        note = "ranks run different units; one that skips a unit joins its collective calls, which takes no more memory"
-        if self._order.ranks_differ and note not in self.notes:
-            self.notes.append(note)
+        if self._collectives.ranks_differ:
+            self._note_once(
+                "ranks run different units; one that skips a unit joins its collective calls, "
+                "which takes no more memory"
+            )
 
     def all_reduce_across_replicas(self, gradient: Tensor) -> None:
-        """Collective. Under hybrid sharding, the library calls this with each unit's reduce-scattered gradients.
+        """Collective. Sum a unit's reduce-scattered `gradient` over the replicas, in place.
 
-        In a step of several micro-batches it does nothing, and their sum crosses between the machines once, at the end.
+        Under hybrid sharding the library calls this after each reduce-scatter. If several micro-batches of a step
+        reduce, it does nothing: their sum crosses between the machines only once, at the end of the step.
         """
-        if self._all_reduces_at_once:
-            dist.all_reduce(gradient, group=self._replicas)
-            if gradient.is_cuda:  # FSDP2 calls this on another stream than the one that made the tensor
+        if self._all_reduces_each_unit:
+            dist.all_reduce(gradient, group=self._replicate_group)
+            if gradient.is_cuda:  # FSDP2 calls this on a different stream from the one that allocated the tensor
                 gradient.record_stream(torch.cuda.current_stream())
 
     def _all_reduce_accumulated(self, gradients: list[Tensor]) -> None:
+        """Collective. Sum a unit's accumulated gradient shards over the replicas, in place and in one call."""
         if gradients:
             joined = torch.cat(gradients).to(self.world.device)
-            dist.all_reduce(joined, group=self._replicas)
+            dist.all_reduce(joined, group=self._replicate_group)
             foreach_copy_(gradients, joined.to(gradients[0].device).split([len(gradient) for gradient in gradients]))
 
     def _collect_reduced(self) -> None:
+        """Wait for the reductions in flight, and move their results from the library to `self.gradients`."""
         if self._reducing:
-            self._gatherer.finish_prefetch()
-            with outside_modes(), self._gatherer.recounting(self._gatherer.gathered):
+            self._unsharder.finish_prefetch()
+            with outside_modes(), self._unsharder.recounting(self._unsharder.unsharded):
                 self._finish_reductions()
-                self.gradients.collect([position for state in self._reducing for position in self._positions[state]])
+                for state in self._reducing:
+                    self.gradients.collect(self._buffer_positions[state])
             self._reducing.clear()
 
 
 class _ModuleHook:
-    """Tells the engine of a call of a unit's module. On a copy of the module it does nothing."""
+    """A forward hook that calls a weakly referenced method of the engine. On a copy of the module it does nothing."""
 
     def __init__(self, method: Any = None) -> None:
         self._method = method

@@ -12,7 +12,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from harness.files import locked, replacing
+from harness.files import atomic_write, locked
 
 HERE = Path(__file__).parent
 _PACKAGES = Path(importlib.metadata.distribution("torch").locate_file(""))
@@ -36,7 +36,7 @@ def build():
         if not library.exists():
             flags = ["-std=c++20", "-O1", "-shared", "-fPIC", f"-Wl,-soname,{library.name}"]
             flags += [f"-isystem{folder}" for folder in _HEADERS]
-            with replacing(library) as aside:
+            with atomic_write(library) as aside:
                 subprocess.run(["g++", *flags, *(it for it in sources if it.suffix == ".cpp"), "-o", aside], check=True)
     return library
 

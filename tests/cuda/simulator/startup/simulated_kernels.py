@@ -32,7 +32,7 @@ PLUMBING = re.compile(r"simulated_kernels|c10d|/torch/(_ops|_tensor|storage|libr
 NO_CPU_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 
 _thread = threading.local()
-_library = torch.library.Library("aten", "IMPL")
+_library, _bitsandbytes = (torch.library.Library(name, "IMPL") for name in ("aten", "bitsandbytes"))
 
 
 def install():
@@ -51,12 +51,20 @@ def install():
     torch.compile = functools.partial(torch.compile, backend="aot_eager")
 
 
+def install_for_bitsandbytes():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
+            if name.startswith("bitsandbytes::"):
+                _bitsandbytes.impl(name, Kernel(name.partition("::")[2], "bitsandbytes"), "CUDA", with_keyset=True)
+
+
 class Kernel:
     """One operator on CUDA."""
 
-    def __init__(self, name):
+    def __init__(self, name, namespace="aten"):
         base, _, overload = name.partition(".")
-        self.name, self.operator = name, getattr(getattr(torch.ops.aten, base), overload or "default")
+        self.name, self.operator = name, getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
         self.real = torch.library.get_kernel(self.operator, "CUDA")
 
     def __call__(self, keys, *args, **kwargs):
@@ -91,6 +99,8 @@ class Kernel:
             return operator(args[0].float(), args[1], False)
         if self.name in ("_softmax_backward_data", "_log_softmax_backward_data"):
             return operator(*args[:3], args[0].dtype).to(args[3])
+        if self.name == "histc":  # Only CUDA's kernel takes integers.
+            return operator(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
         if self.name.startswith(
             ("bitwise_", "remainder")
         ):  # a wrapped number arrives as a number, for another overload

@@ -1,4 +1,7 @@
-"""What fairscale's FSDP needs beyond its own code. The patches reach only fairscale's modules and its own streams."""
+"""The patches that let fairscale's FSDP run with current torch, and on CPU ranks.
+
+They affect only fairscale's own modules and its own streams.
+"""
 
 import warnings
 from contextlib import nullcontext
@@ -11,13 +14,13 @@ import torch.distributed as dist
 from fairscale.internal import reduce_scatter_bucketer
 from fairscale.nn.data_parallel import fully_sharded_data_parallel
 
-from harness.compat import cpu_collectives
 from harness.compat.overlay import Overlay
 from harness.compat.torch_names import all_gather_single, reduce_scatter_single
+from harness.distributed.cpu import shared_memory
 
 
 class _CpuStream:
-    """CPU work is done when its call returns, so there is never anything to wait for."""
+    """A stand-in for a CUDA stream. CPU work is done when its call returns, so there is nothing to wait for."""
 
     def wait_stream(self, _other: object) -> None:
         pass
@@ -27,16 +30,17 @@ class _CpuStream:
 
 
 def install(device_type: str = "cpu") -> None:
-    """Call before wrapping a model.
+    """Patch fairscale for ranks of this `device_type`. Call this before wrapping a model.
 
-    fairscale calls collectives by names that torch has deprecated, so it gets their successors. On CPU ranks it gets
-    ours, as gloo rejects its 2-D reduce-scatter, and a stand-in for the CUDA streams on which it orders its work.
+    fairscale calls collectives by names that torch has deprecated, so it is given their successors. On CPU ranks it is
+    given the harness's collectives instead, since gloo rejects its 2-D reduce-scatter. There it also gets stand-ins for
+    the CUDA streams on which it orders its work.
     """
-    warnings.filterwarnings("ignore", module=r"fairscale\.", message=".*deprecated")  # nothing a user can act on
+    warnings.filterwarnings("ignore", module=r"fairscale\.", message=".*deprecated")  # no user can act on these
     gather: Any
     scatter: Any
     if device_type == "cpu":
-        gather, scatter = cpu_collectives.all_gather, cpu_collectives.reduce_scatter
+        gather, scatter = shared_memory.all_gather, shared_memory.reduce_scatter
         _stand_in_for_cuda()
     else:
         gather, scatter = all_gather_single, reduce_scatter_single
@@ -47,6 +51,7 @@ def install(device_type: str = "cpu") -> None:
 
 @cache
 def _stand_in_for_cuda() -> None:
+    """Give fairscale's FSDP a fake `torch.cuda`, and make `Tensor.record_stream` ignore the fake stream."""
     stream, record_stream = _CpuStream(), torch.Tensor.record_stream
     cuda = SimpleNamespace(
         is_available=lambda: True,

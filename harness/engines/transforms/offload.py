@@ -1,0 +1,76 @@
+"""`engine.offload_activations`: keeps what a unit saves for its backward in host memory.
+
+torch's `save_on_cpu` would also copy the weights, copy a tensor once for each operation that saves it, and make the
+host wait for each copy. Here each storage is copied once, on the current stream, and the host goes on.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from harness.compat.autograd_names import no_torch_function, storage_id_of, version_of
+from harness.compat.saved_tensors import require_unchanged
+from harness.compat.torch_names import tree_leaves
+
+_MIN_BYTES = 1024  # A smaller tensor is not worth a copy.
+
+
+class HostCopy:
+    """A copy in host memory of the whole storage of `tensor`."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        source = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+        self._bytes = torch.empty(len(source), dtype=torch.uint8, pin_memory=source.is_cuda)
+        self._bytes.copy_(source, non_blocking=True)
+        self._restored: Callable[[], torch.UntypedStorage | None] = lambda: None
+
+    def view(self, empty: Tensor, offset: int, shape: torch.Size, strides: tuple[int, ...]) -> Tensor:
+        """Return a tensor like `empty` on the storage, back on its device, with this `offset`, `shape` and `strides`.
+
+        The views that backward uses at one time share a single copy of the storage.
+        """
+        if (storage := self._restored()) is None:
+            storage = self._bytes.to(empty.device, non_blocking=True).untyped_storage()
+            self._restored = weakref.ref(storage)
+        return empty.new_empty(0).set_(storage, offset, shape, strides)
+
+
+def call(
+    module: nn.Module, to_host: Callable[[Tensor], HostCopy], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call the `forward` of the unit `module` with `args` and `kwargs`, and move what it saves with `to_host`.
+
+    The unit's weights stay where they are. So do its arguments after the first, such as a mask that all units share.
+    """
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    shared = [leaf for leaf in tree_leaves((args[1:], kwargs)) if isinstance(leaf, Tensor) and not leaf.requires_grad]
+    copies: dict[tuple[StorageWeakRef, int], HostCopy] = {}
+
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        if isinstance(tensor, DTensor):
+            local, mesh, placements = pack(tensor.to_local().detach()), tensor.device_mesh, tensor.placements
+            shape, strides = tensor.shape, tensor.stride()
+            return lambda: DTensor.from_local(local(), mesh, placements, shape=shape, stride=strides)
+        with no_torch_function():
+            version = version_of(tensor)
+            is_dense = tensor.layout == torch.strided and not (isinstance(tensor, nn.Parameter) or tensor.is_nested)
+            is_large = is_dense and tensor.nbytes >= _MIN_BYTES
+            if not is_large or storage_id_of(tensor) in map(storage_id_of, [*module.parameters(), *shared]):
+                kept = tensor if tensor.is_leaf else tensor.detach()  # A node that held its own output would leak.
+                return lambda: require_unchanged(kept, version)
+        key = StorageWeakRef(tensor.untyped_storage()), version
+        copy = copies[key] = copies.get(key) or to_host(tensor)
+        return partial(copy.view, tensor.new_empty(0), int(tensor.storage_offset()), tensor.shape, tensor.stride())
+
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):
+            return forward(*args, **kwargs)
+    finally:
+        copies.clear()  # Autograd keeps the hooks, and would otherwise keep every copy until the unit's last backward.
