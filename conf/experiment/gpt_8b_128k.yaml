@@ -1,0 +1,29 @@
+# @package _global_
+# A GPT of 8 billion parameters on 128k tokens, for 8 GPUs or a multiple. Try `harness plan` first.
+defaults:
+  - override /model: gpt_7b
+  - override /data: random_tokens
+  - override /task: causal_lm
+  - override /scheduler: cosine
+
+# Random tokens only measure speed and memory. For real training, add: data=text data.path=... data.tokenizer=...
+data:
+  seq_len: 131072
+model:
+  layers: 36
+engine:
+  cp_size: 8
+  compile: true
+  activation_checkpointing: true
+optimizer:
+  lr: 3e-4
+  weight_decay: 0.1
+scheduler:
+  warmup_steps: 200
+  min_ratio: 0.1
+trainer:
+  batch_size: 32
+  micro_batch_size: 1
+  max_steps: 5000
+  val_every: 500
+  clip_norm: 1.0

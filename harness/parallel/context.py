@@ -1,0 +1,102 @@
+"""Context parallelism by all-to-all over heads, as in DeepSpeed-Ulysses.
+
+Outside attention, a rank has all heads of some tokens. Just before attention an all-to-all gives it some heads of all
+tokens, and just after attention another one undoes that. So the model's own attention function runs unchanged, with its
+own masks for padding, packed documents and sliding windows.
+"""
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from harness.compat.torch_names import is_defined_in
+from harness.compat.transformers_names import attention_name
+from harness.parallel.forwards import Forward, shadowing, wrap_forward
+from harness.parallel.sequence import SequenceSplit
+
+_ATTENTION_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "attention"}  # in `layer_types`
+
+
+def why_not_divisible(model: Any, blocks: list[nn.Module]) -> str | None:
+    """Return why the `blocks` of `model` cannot run on a part of the tokens, or None if they can."""
+    if not blocks or not all(is_defined_in(type(block), "harness.models.", "transformers.") for block in blocks):
+        return "its blocks are neither the built-in ones nor transformers' own"
+    if not hasattr(model, "config"):
+        return None
+    if model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+        return "it is not a single stack of blocks over text"
+    other_types = set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - _ATTENTION_TYPES
+    mixers = (nn.Conv1d, nn.RNNBase)
+    if other_types or any(isinstance(module, mixers) for block in blocks for module in block.modules()):
+        return "it mixes tokens outside attention, in recurrent or convolutional layers"
+    if any(value for module in model.modules() for name, value in vars(module).items() if "layerdrop" in name):
+        return "it skips layers at random"
+    if not model.is_backend_compatible():
+        return "its attention does not go through transformers' AttentionInterface"
+    return None
+
+
+class AttentionOverHeads:
+    """Makes the attention in the `blocks` of `model` see all tokens, whenever `split` has divided them."""
+
+    def __init__(self, model: Any, blocks: list[nn.Module], split: SequenceSplit) -> None:
+        self._split, self._config = split, model.config.get_text_config() if hasattr(model, "config") else None
+        if self._config is None:
+            for block in blocks:
+                wrap_forward(block.get_submodule("attention.core"), self._built_in)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Make transformers' attention modules call this object inside the block, whichever kernel they use."""
+        if self._config is None:
+            yield
+            return
+        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as functions
+
+        name = attention_name(self._config)
+        attend = functions.get(name)
+        functions[name] = partial(self._of_transformers, attend)
+        try:
+            yield
+        finally:
+            del functions[name]  # An entry that is set in this way only hides the registered one.
+            if functions.get(name) is not attend:  # The user's code had set an entry of its own.
+                functions[name] = attend
+
+    def _built_in(self, forward: Forward, *projections: Tensor) -> Tensor:
+        """Run the built-in attention. Its arguments and its result have the shape (batch, heads, tokens, features)."""
+        if not self._split.length:
+            return forward(*projections)
+        return self._to_tokens(forward(*map(self._to_heads, projections)))
+
+    def _of_transformers(
+        self, attend: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, None]:
+        """Run one of transformers' attention functions. `attend` is None for the model's own eager function."""
+        attend = attend or sys.modules[type(module).__module__].eager_attention_forward
+        # With fewer key-value heads than ranks, or a number that the ranks do not divide, the heads are repeated.
+        repeats = math.lcm(key.shape[1], self._split.cp.size) // key.shape[1]
+        if repeats > 1:
+            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+        with shadowing(module, "num_key_value_groups", query.shape[1] // key.shape[1]):
+            output, _ = attend(module, *map(self._to_heads, (query, key, value)), *args, **kwargs)
+        return self._to_tokens(output.transpose(1, 2)).transpose(1, 2).contiguous(), None
+
+    def _to_heads(self, part: Tensor) -> Tensor:
+        """Collective. Trade all heads of this rank's tokens for this rank's heads of all tokens."""
+        group = self._split.cp
+        lengths = group.lengths(self._split.length)
+        rows = part.unflatten(1, (group.size, -1)).permute(1, 3, 0, 2, 4).flatten(0, 1)  # by rank, and then by token
+        return group.all_to_all(rows, [lengths[group.rank]] * group.size, lengths).permute(1, 2, 0, 3)
+
+    def _to_tokens(self, part: Tensor) -> Tensor:
+        """Collective. Undo `_to_heads`."""
+        group = self._split.cp
+        lengths = group.lengths(self._split.length)
+        rows = group.all_to_all(part.permute(2, 0, 1, 3), lengths, [lengths[group.rank]] * group.size)
+        return rows.unflatten(0, (group.size, -1)).permute(2, 1, 0, 3, 4).flatten(2, 3).transpose(1, 2)

@@ -1,0 +1,111 @@
+"""Groups of ranks, and the differentiable collective calls between them.
+
+The backward of every call is its true transpose: that of a gather is a reduce-scatter, and that of an all-reduce is an
+all-reduce. The package's docstring says why.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from harness.compat.torch_names import all_to_all_with_gradient
+from harness.distributed.mesh import Mesh
+
+
+class Group:
+    """The ranks along one dimension of the mesh, which `mesh` holds. Without a mesh, it is this rank alone.
+
+    A dimension of a tensor is divided as `torch.chunk` divides it, so the last ranks may get less, or nothing.
+    """
+
+    def __init__(self, mesh: DeviceMesh | None = None) -> None:
+        self._mesh = mesh
+        self.size, self.rank = (mesh.size(), mesh.get_local_rank()) if mesh else (1, 0)
+
+    def lengths(self, length: int) -> list[int]:
+        """Return how much each rank gets of a dimension with this `length`."""
+        most = -(-length // self.size)
+        return [max(0, min(most, length - rank * most)) for rank in range(self.size)]
+
+    def span(self, length: int) -> tuple[int, int]:
+        """Return the start and the length of this rank's part of a dimension with this `length`."""
+        lengths = self.lengths(length)
+        return sum(lengths[: self.rank]), lengths[self.rank]
+
+    def chunk(self, whole: Tensor, dim: int) -> Tensor:
+        """Return a view of this rank's part of the tensor `whole` along `dim`."""
+        return whole if self.size == 1 else whole.narrow(dim, *self.span(whole.shape[dim]))
+
+    def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
+        """Collective. Join each rank's `part` along `dim`, which then has this `length`."""
+        if self._mesh is None:
+            return part
+        return _as_shards(part, self._mesh, dim, length).full_tensor(grad_placements=[Partial()])
+
+    def reduce_scatter(self, term: Tensor, dim: int) -> Tensor:
+        """Collective. Return this rank's part along `dim` of the sum of each rank's `term`."""
+        if self._mesh is None:
+            return term
+        return DTensor.from_local(term, self._mesh, [Partial()]).redistribute(placements=[Shard(dim)]).to_local()
+
+    def all_reduce(self, term: Tensor) -> Tensor:
+        """Collective. Return the sum of each rank's `term`."""
+        if self._mesh is None:
+            return term
+        total = DTensor.from_local(term, self._mesh, [Partial()]).full_tensor()
+        # This line does nothing in the forward, and sums the ranks' gradients in the backward.
+        return DTensor.from_local(total, self._mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Collective. Send each rank its `sent` number of `rows`, and return the `received` numbers of theirs."""
+        assert self._mesh is not None
+        return all_to_all_with_gradient(rows.contiguous(), received, sent, self._mesh)
+
+    def exchange_counts(self, counts: Tensor, total: int) -> tuple[Tensor, list[int], list[int]]:
+        """Collective. Send each rank its row of `counts`. On CUDA this waits for the GPU.
+
+        `total` is the sum of the counts, which only the planner's stand-in uses.
+
+        Returns:
+            The rows that this rank has received, the sum of each row that it has sent, and that of each received row.
+        """
+        received = self.all_to_all(counts, [1] * self.size, [1] * self.size)
+        sent_sums, received_sums = torch.stack([counts, received]).sum(2).tolist()
+        return received, sent_sums, received_sums
+
+
+class Groups:
+    """This rank's groups `tp`, `cp` and `ep` on the job's `mesh`.
+
+    Between two blocks, hidden states whose tokens are divided travel as a DTensor. So the model's code and the user's
+    hooks see the shape of the whole sequence there, and cannot mistake a part of it for the whole.
+    """
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self.tp, self.cp, self.ep = (Group(mesh.submesh(name)) for name in ("tp", "cp", "ep"))
+        self.rank = torch.distributed.get_rank()
+
+    def pack(self, tokens: Tensor, length: int, names: Sequence[str]) -> Tensor:
+        """Return this rank's `tokens` of a sequence of this `length` as a DTensor. The groups `names` divide it."""
+        mesh = self._mesh.submesh(*names)
+        assert mesh is not None
+        return _as_shards(tokens, mesh, 1, length)
+
+    def unpack(self, hidden: Tensor) -> tuple[Tensor, int]:
+        """Return the tokens and the length that were packed into `hidden`. For a plain tensor, return it and 0."""
+        return (hidden.to_local(), hidden.shape[1]) if isinstance(hidden, DTensor) else (hidden, 0)
+
+
+def _as_shards(part: Tensor, mesh: DeviceMesh, dim: int, length: int) -> DTensor:
+    """Return the DTensor that has this `length` along `dim`, and of which this rank has `part`."""
+    shape, dim = list(part.shape), dim % part.dim()
+    shape[dim] = length
+    strides = [1]
+    for size in reversed(shape[1:]):
+        strides.insert(0, strides[0] * size)
+    placements = [Shard(dim)] * mesh.ndim
+    return DTensor.from_local(part.contiguous(), mesh, placements, shape=torch.Size(shape), stride=tuple(strides))

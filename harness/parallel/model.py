@@ -1,0 +1,150 @@
+"""Applies the tensor, context and expert parallelism that the `engine` section asks for to one model."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from harness.compat.torch_names import is_defined_in
+from harness.config.schema import EngineConfig
+from harness.errors import Refusal, listing
+from harness.parallel import context, plans, tensor
+from harness.parallel.expert import ExpertSplit, experts_of
+from harness.parallel.forwards import replace_forward, wrap_forward
+from harness.parallel.groups import Group, Groups
+from harness.parallel.plans import PlannedLayer
+from harness.parallel.sequence import RandomStreams, SequenceSplit
+from harness.parallel.tensor import Cut, TensorSplit
+
+
+class HeadSplit(NamedTuple):
+    """The groups among which a language model's loss is divided: by the `vocabulary`, and by the batch's `tokens`."""
+
+    vocabulary: Group
+    tokens: Group
+
+
+def head_split_of(head: nn.Module) -> HeadSplit | None:
+    """Return how the loss of a model with this `head` is to be divided, or None if no other rank takes part in it."""
+    return getattr(head.forward, "split", None)  # A plain copy of the model has the original `forward`, without this.
+
+
+def require_divisible(model: nn.Module, config: EngineConfig) -> tuple[Any, list[nn.Module], list[PlannedLayer]]:
+    """Check that `model` can be divided as `config` asks, without changing it.
+
+    Returns:
+        The built-in or transformers model inside `model`, or else `model` itself; the blocks of that model; and the
+        layers that tensor parallelism is to split.
+
+    Raises:
+        Refusal: The model cannot be divided in this way, or among this many ranks.
+    """
+    core: Any = next((module for module in model.modules() if hasattr(module, "tp_plan")), model)
+    stack, name = _stack_of(core), type(core).__name__
+    layers = plans.read(model if config.tp_plan else core, config.tp_plan) if config.tp_size > 1 else []
+    if misfit := next((layer for layer in layers if not layer.allows(config.tp_size)), None):
+        unit = "features" if misfit.indivisible_count == misfit.features else "heads"
+        counts = f"the {misfit.indivisible_count} {unit} of {misfit.path}"
+        _require_size("tp_size", config, lambda size: all(layer.allows(size) for layer in layers), counts)
+    if config.cp_size > 1:
+        if reason := context.why_not_divisible(core, stack):
+            raise Refusal(f"engine.cp_size cannot divide the tokens of {name}: {reason}.", "Set it to 1.")
+        has_config = hasattr(core, "config")
+        heads = core.config.get_text_config().num_attention_heads if has_config else core.blocks[0].attention.heads
+        splits_heads = any(
+            "attention" in type(layer.parent).__name__.lower() and not layer.style.is_whole_outside for layer in layers
+        )
+        own = max(1, heads // config.tp_size) if splits_heads else heads
+        counts = f"the {own} attention heads" + (" of a tensor-parallel rank" if splits_heads else "")
+        _require_size("cp_size", config, lambda size: own % size == 0, counts)
+    if config.ep_size > 1:
+        if not (numbers := [module.num_experts for module in experts_of(core)]):
+            raise Refusal(
+                f"engine.ep_size is set, but {name} has no experts that transformers can divide.", "Set it to 1."
+            )
+        _require_size("ep_size", config, lambda size: math.gcd(*numbers) % size == 0, f"the {min(numbers)} experts")
+    return core, stack, layers
+
+
+def _require_size(name: str, config: EngineConfig, allows: Callable[[int], bool], counts: str) -> None:
+    """Refuse the size in the setting `name` unless the model `allows` it. `counts` says what has to be divided."""
+    if not allows(size := getattr(config, name)):
+        sizes = [other for other in range(1, 1025) if allows(other)]
+        raise Refusal(f"engine.{name}={size} does not divide {counts}.", f"These sizes would: {listing(sizes, 12)}.")
+
+
+class ParallelModel:
+    """Wraps the layers of `model` as `config` asks, for the ranks in `groups`. Call `wrap_blocks` afterwards.
+
+    The parameters are left whole. The engine replaces each of `cuts` with this rank's slice.
+
+    Args:
+        model: The user's model, which may hold a built-in or transformers model, as a peft model does.
+        config: The `engine` section.
+        groups: This rank's groups.
+        draws: Whether dropout draws real random numbers, which it does not on fake tensors.
+
+    Attributes:
+        cuts: How each split parameter is divided.
+        layers: The linear layers that tensor parallelism splits.
+        blocks: The blocks that run on a part of the tokens.
+        split: Says how the tokens are divided, and can turn the division off for a check.
+        experts: The division of the experts, under expert parallelism.
+
+    Raises:
+        Refusal: The model cannot be divided in this way, or among this many ranks.
+    """
+
+    def __init__(self, model: nn.Module, config: EngineConfig, groups: Groups, draws: bool = True) -> None:
+        self.model, self.groups, self.has_users_plan = model, groups, bool(config.tp_plan)
+        core, stack, self.layers = require_divisible(model, config)
+        is_sequence_parallel = (
+            bool(self.layers)
+            and not context.why_not_divisible(core, stack)
+            and tensor.allows_sequence_parallelism(self.layers, stack)
+        )
+        self.split = SequenceSplit(groups, is_sequence_parallel, RandomStreams(groups.rank) if draws else None)
+        self._attention = context.AttentionOverHeads(core, stack, self.split) if config.cp_size > 1 else None
+        self.blocks = stack if is_sequence_parallel or self._attention else []
+        if self.blocks and hasattr(core, "base_model"):
+            wrap_forward(core.base_model, self.split.join_recorded)
+
+        layers = TensorSplit(groups.tp, self.split)
+        layers.split_layers(self.layers, _has_dropout(model))
+        vocabulary = plans.vocabulary_layers(core) if self.layers and not config.tp_plan else None
+        if vocabulary and not groups.tp.lengths(vocabulary[0].num_embeddings)[-1]:
+            vocabulary = None  # The vocabulary is so small that the last rank would get none of it.
+        if vocabulary:
+            layers.split_vocabulary(*vocabulary)
+        head: Any = core.get_output_embeddings() if hasattr(core, "get_output_embeddings") else None
+        if vocabulary or (self._attention and type(head) is nn.Linear):
+            replace_forward(head, head.forward)
+            head.forward.split = HeadSplit(groups.tp if vocabulary else Group(), groups.cp)
+        self.experts = ExpertSplit(core, groups.ep) if config.ep_size > 1 else None
+        self.cuts: dict[nn.Parameter, Cut] = layers.cuts | (self.experts.cuts if self.experts else {})
+        kinds = {"sequence": is_sequence_parallel, "loss": vocabulary}
+        self.description = " and ".join(kind for kind, is_on in kinds.items() if is_on)
+
+    def wrap_blocks(self) -> None:
+        """Make the blocks run on this rank's tokens. Call this after compiling them, and before checkpointing them."""
+        self.split.wrap_blocks(self.blocks, self._attention.installed if self._attention else nullcontext)
+
+
+def _stack_of(core: Any) -> list[nn.Module]:
+    """Return the blocks of a built-in or transformers model in order, or no blocks for any other model."""
+    if not is_defined_in(type(core), "harness.models.") and not hasattr(core, "base_model"):
+        return []
+    body = core.get_decoder() if hasattr(core, "get_decoder") else core
+    stacks = [module for module in body.modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
+    return list(max(stacks, key=lambda stack: sum(map(nn.Parameter.numel, stack.parameters())), default=[]))
+
+
+def _has_dropout(model: nn.Module) -> bool:
+    """Return whether any module has a non-zero float attribute with "drop" in its name, or in the module's class's."""
+    return any(
+        isinstance(value, float) and value and "drop" in f"{type(module).__name__} {name}".lower()
+        for module in model.modules()
+        for name, value in vars(module).items()
+    )

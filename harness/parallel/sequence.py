@@ -1,0 +1,155 @@
+"""Divides a sequence's tokens among ranks for the length of a transformer's stack of blocks.
+
+The first block keeps only this rank's tokens, and the last block joins them again. So the model builds its masks and
+positions from the whole sequence, as it always does. The tokens are divided first among the context-parallel ranks, and
+then among the tensor-parallel ones, which is known as sequence parallelism.
+"""
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from harness import seeding
+from harness.compat.torch_names import tree_map_only
+from harness.parallel.forwards import Forward, with_hidden, wrap_forward
+from harness.parallel.groups import Group, Groups
+
+
+class RandomStreams:
+    """Switches torch's generators between the stream that peers share and a stream of this `rank`'s own.
+
+    Peers must draw the same dropout mask for a tensor that each of them has whole, and different masks for a tensor of
+    which each has a part. The own stream is seeded from the shared one, so a checkpoint need only save the latter.
+    """
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._shared: ExitStack | None = None  # restores the shared stream, while the own stream is in use
+
+    @torch.compiler.disable
+    def use_own(self, device: torch.device) -> None:
+        """Draw from this rank's own stream from now on, on the CPU and on `device`."""
+        if self._shared is None:
+            seed = seeding.derive(int(torch.randint(2**62, ())), self._rank)
+            self._shared = ExitStack()
+            self._shared.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+            torch.default_generator.manual_seed(seed)
+            if device.type == "cuda":
+                torch.cuda.manual_seed(seed)
+
+    @torch.compiler.disable
+    def use_shared(self) -> None:
+        """Go back to the shared stream."""
+        shared, self._shared = self._shared, None
+        if shared is not None:
+            shared.close()
+
+
+class SequenceSplit:
+    """Says how the tokens are divided while a block runs.
+
+    Args:
+        groups: This rank's groups.
+        uses_tp: Whether the tensor-parallel ranks divide the tokens too.
+        streams: The random streams, or None if nothing is drawn, as on fake tensors.
+
+    Attributes:
+        cp, tp: The two groups that divide the tokens. Either may be a single rank.
+        length: The length of the whole sequence while a block runs on a part of it, and otherwise 0.
+        last_length: The length of the sequence in the latest forward if its tokens were divided, and otherwise 0.
+        is_off: Whether every rank keeps all tokens, and each split layer takes and returns whole tensors. A check
+            compares with that result.
+    """
+
+    def __init__(self, groups: Groups, uses_tp: bool, streams: RandomStreams | None) -> None:
+        self.cp, self.tp = groups.cp, groups.tp if uses_tp else Group()
+        self._groups, self.streams = groups, streams
+        self._names = [name for name, group in (("cp", self.cp), ("tp", self.tp)) if group.size > 1]
+        self.length = self.last_length = 0
+        self.is_off = False
+
+    @property
+    def tp_length(self) -> int:
+        """The number of tokens that the tensor-parallel ranks divide at present, or 0 if each has them all."""
+        return self.cp.span(self.length)[1] if self.tp.size > 1 else 0
+
+    def wrap_blocks(self, blocks: list[nn.Module], attention: Callable[[], AbstractContextManager[Any]]) -> None:
+        """Make the `blocks` run on this rank's tokens, each inside the context that `attention` returns."""
+        for block in blocks:
+            names = list(inspect.signature(type(block).forward).parameters)[1:]
+            ends = block is blocks[0], block is blocks[-1]
+            wrap_forward(block, self._run_block, block, names, ends, attention)
+
+    def join_recorded(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the `forward` of a transformers model's body with `args` and `kwargs`, and join what it has recorded.
+
+        A balancing loss needs the routers' logits for all tokens, and the user may have asked for the hidden states.
+        """
+        output = forward(*args, **kwargs)
+        if not (length := self.last_length):
+            return output
+        if routers := getattr(output, "router_logits", None):
+            own = self.tp.span(self.cp.span(length)[1])[1]
+            output.router_logits = tuple(
+                self._join(logits.reshape(-1, own, logits.shape[-1]), length).flatten(0, 1) for logits in routers
+            )
+        if states := getattr(output, "hidden_states", None):
+            output.hidden_states = tuple(map(self.whole, states))
+        return output
+
+    def whole(self, hidden: Tensor) -> Tensor:
+        """Collective. Return all tokens of the `hidden` states between two blocks, as a plain tensor."""
+        tokens, length = self._groups.unpack(hidden)
+        return self._join(tokens, length) if length else tokens
+
+    def _run_block(
+        self,
+        block: nn.Module,
+        names: list[str],
+        ends: tuple[bool, bool],
+        attention: Callable[[], AbstractContextManager[Any]],
+        forward: Forward,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Run a block on this rank's tokens. `names` are its arguments; `ends` is whether it is first, and last."""
+        given = args[0] if args else kwargs["hidden_states"]
+        hidden, length = self._groups.unpack(given)
+        if ends[0]:
+            length = self.last_length = given.shape[1] if self._can_divide(given, [*args, *kwargs.values()]) else 0
+            hidden = self.tp.chunk(self.cp.chunk(given, 1), 1).clone() if length else given
+        if not length:
+            return forward(*args, **kwargs)
+        if self.cp.size > 1 and "position_embeddings" in names:  # Rotary embeddings are applied before the all-to-all.
+            args, kwargs = (), dict(zip(names, args, strict=False)) | kwargs
+            rotary = kwargs.get("position_embeddings")
+            kwargs["position_embeddings"] = tree_map_only(Tensor, lambda table: self.cp.chunk(table, -2), rotary)
+        args, kwargs = with_hidden(args, kwargs, lambda _: hidden)
+        self.length = length
+        try:
+            if block.training and self.streams:
+                self.streams.use_own(hidden.device)
+            with attention() if self.cp.size > 1 else nullcontext():
+                output = forward(*args, **kwargs)
+        finally:
+            self.length = 0
+            if self.streams:
+                self.streams.use_shared()
+        hidden, *others = output if isinstance(output, tuple) else (output,)
+        hidden = self._join(hidden, length) if ends[1] else self._groups.pack(hidden, length, self._names)
+        return (hidden, *others) if isinstance(output, tuple) else hidden
+
+    def _can_divide(self, hidden: Tensor, arguments: list[Any]) -> bool:
+        """Return whether every rank would get a token, and no key-value cache would be left with only a part."""
+        has_cache = self.cp.size > 1 and any(hasattr(argument, "get_seq_length") for argument in arguments)
+        fewest = min(self.tp.lengths(length)[-1] for length in self.cp.lengths(hidden.shape[1]))
+        return not (self.is_off or has_cache) and hidden.dim() == 3 and fewest > 0
+
+    def _join(self, tokens: Tensor, length: int) -> Tensor:
+        """Collective. Return the whole sequence, of which this rank has `tokens`."""
+        return self.cp.gather(self.tp.gather(tokens, 1, self.cp.span(length)[1]), 1, length)
