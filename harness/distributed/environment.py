@@ -1,4 +1,4 @@
-"""What torchrun, Slurm and the machine say about this process. Does not import torch."""
+"""Reads what torchrun, Slurm and the machine say about this process. This module does not import torch."""
 
 import contextlib
 import os
@@ -17,29 +17,46 @@ from harness.errors import Refusal
 
 @dataclass(frozen=True)
 class RankInfo:
-    """The place that another launcher has given this process. torchrun calls it a rank, and Slurm a task."""
+    """The place in a job that an external launcher has given this process.
+
+    Such a process is called a task here, as in Slurm. A task becomes a supervisor, and may start several ranks; see
+    `launch.cluster.divide_ranks`.
+
+    Attributes:
+        rank: The task's number.
+        size: The number of tasks.
+        local_rank: The task's number on its machine. None if the launcher does not say, as with pods that set only
+            RANK and WORLD_SIZE.
+        local_size: The number of tasks on the machine, or None if the launcher does not say.
+        host: The host of the job's store.
+        port: The port of the job's store.
+        is_one_rank: Whether the launcher means the task to be exactly one rank, however many GPUs it sees.
+    """
 
     rank: int
     size: int
-    local_rank: int | None  # None if the launcher does not say, as with pods that set only RANK and WORLD_SIZE
+    local_rank: int | None
     local_size: int | None
     host: str
     port: int
-    is_one_rank: bool = False  # whether the launcher means exactly one rank by it, however many GPUs it sees
+    is_one_rank: bool = False
 
 
-def given_rank() -> RankInfo | None:
-    """What torchrun, srun or a pod's variables say about this process. None if it runs on its own."""
+def launcher_rank_info() -> RankInfo | None:
+    """Return what the variables of torchrun, srun or a pod say about this process, or None if it runs on its own.
+
+    Raises:
+        Refusal: The variables are incomplete or malformed.
+    """
     env = os.environ
     try:
         if "RANK" in env and "WORLD_SIZE" in env:
-            local_rank, local_size = (int(env[it]) if it in env else None for it in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
-            meeting_point = env["MASTER_ADDR"], int(env["MASTER_PORT"])
+            local_rank = int(env["LOCAL_RANK"]) if "LOCAL_RANK" in env else None
+            local_size = int(env["LOCAL_WORLD_SIZE"]) if "LOCAL_WORLD_SIZE" in env else None
+            address = env["MASTER_ADDR"], int(env["MASTER_PORT"])
             rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
-            return RankInfo(rank, size, local_rank, local_size, *meeting_point, is_one_rank=local_rank is not None)
-        # An sbatch script has SLURM_NTASKS too, but only srun starts a step.
-        if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-            local_size = tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"])[int(env["SLURM_NODEID"])]
+            return RankInfo(rank, size, local_rank, local_size, *address, is_one_rank=local_rank is not None)
+        if local_size := _slurm_tasks_on_node():
             step_port = 15000 + (int(env["SLURM_JOB_ID"]) * 31 + int(env["SLURM_STEP_ID"])) % 15000
             return RankInfo(
                 int(env["SLURM_PROCID"]),
@@ -57,26 +74,33 @@ def given_rank() -> RankInfo | None:
     return None
 
 
+def _slurm_tasks_on_node() -> int:
+    """Return the number of srun's tasks on this machine, or 0 unless srun has started several tasks."""
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) <= 1:  # not SLURM_NTASKS, which sbatch sets without srun too
+        return 0
+    return tasks_per_node(os.environ["SLURM_STEP_TASKS_PER_NODE"])[int(os.environ["SLURM_NODEID"])]
+
+
 def first_host(node_list: str) -> str:
-    """The first name of a Slurm host list such as `gpu[03-07,11],login1`."""
+    """Return the first name in `node_list`, a Slurm host list such as `gpu[03-07,11],login1`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
 
 
 def tasks_per_node(text: str) -> list[int]:
-    """Slurm's `2(x3),1` as `[2, 2, 2, 1]`."""
+    """Expand `text`, a Slurm list of task counts such as `2(x3),1`, to `[2, 2, 2, 1]`."""
     return [int(tasks) for tasks, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", text) for _ in range(int(times or 1))]
 
 
 def was_restarted() -> bool:
-    """Whether torchrun, Slurm or submitit may have run this very job before."""
+    """Return whether torchrun, Slurm or submitit may have run this same job before."""
     counts = (os.environ.get(name, "0") for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
     return any(count != "0" for count in counts) or "SUBMITIT_EXECUTOR" in os.environ
 
 
 def will_be_requeued(signum: int) -> bool:
-    """Whether submitit is to run the job again after this stop signal.
+    """Return whether submitit will run the job again after the stop signal `signum`.
 
-    Slurm sends SIGTERM both to preempt and to cancel. Only a job that it is preempting still counts as running.
+    Slurm sends SIGTERM both to preempt a job and to cancel it. Only a preempted job is still listed as running.
     """
     executor = os.environ.get("SUBMITIT_EXECUTOR")
     if executor != "slurm" or signum != signal.SIGTERM:
@@ -87,20 +111,25 @@ def will_be_requeued(signum: int) -> bool:
 
 
 def interface_towards(host: str) -> str | None:
-    """The network interface that reaches a host. gloo would go by this machine's name, which often means loopback."""
+    """Return the name of the network interface that reaches `host`, or None if that is loopback or unknown.
+
+    Left to itself, gloo picks the interface from this machine's host name, which often resolves to loopback.
+    """
     with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((host, 9))  # only looks up the route; nothing is sent
-        own = probe.getsockname()[0]
-        names = (name for name, found in psutil.net_if_addrs().items() if any(it.address == own for it in found))
-        return None if own.startswith("127.") else next(names, None)
+        local_ip = probe.getsockname()[0]
+        for name, addresses in psutil.net_if_addrs().items():
+            if not local_ip.startswith("127.") and any(entry.address == local_ip for entry in addresses):
+                return name
     return None
 
 
 @contextlib.contextmanager
 def gpus_hidden(hidden: bool) -> Iterator[None]:
-    """Hide all GPUs from this process and its children inside the block, for a job on CPU ranks.
+    """If `hidden` is true, hide all GPUs from this process and its children inside the block.
 
-    torch would otherwise open GPU 0 in every rank, and fail in a forked one if the user's imports had asked for CUDA.
+    A job on CPU ranks must hide the GPUs. Otherwise torch would open GPU 0 in every rank, and would fail in a forked
+    rank if the user's imports had asked for CUDA.
     """
     before = os.environ.get("CUDA_VISIBLE_DEVICES")
     if hidden:
@@ -115,32 +144,35 @@ def gpus_hidden(hidden: bool) -> Iterator[None]:
 
 
 def machine_id() -> str:
-    """The same for processes that share a host name and a loopback interface."""
+    """Return an id that is equal for processes which share a host name and a network namespace."""
     network = Path("/proc/self/ns/net")
     return f"{socket.gethostname()}/{network.stat().st_ino if network.exists() else ''}"
 
 
 def cores() -> int:
-    """How many cores this process may run on."""
+    """Return the number of cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def chosen_threads() -> int | None:
-    """The user's OMP_NUM_THREADS. torchrun sets that to 1 where it is not set, which is nobody's choice."""
+def user_thread_count() -> int | None:
+    """Return OMP_NUM_THREADS if the user has set it, and otherwise None.
+
+    torchrun sets the variable to 1 when it is unset, and that value does not count as the user's choice.
+    """
     threads = os.environ.get("OMP_NUM_THREADS", "")
     if threads == "1" and "TORCHELASTIC_RUN_ID" in os.environ:
         with contextlib.suppress(psutil.Error):
-            # The nearest process that torchrun has not started is torchrun. This is its environment at its start.
+            # The nearest ancestor without torchrun's variables is torchrun itself. psutil returns the environment
+            # that a process started with, and so shows the variable as it was before torchrun set it.
             environments = (parent.environ() for parent in psutil.Process().parents())
-            torchruns = next((it for it in environments if "TORCHELASTIC_RUN_ID" not in it), {})
-            threads = torchruns.get("OMP_NUM_THREADS", "")
+            original = next((env for env in environments if "TORCHELASTIC_RUN_ID" not in env), {})
+            threads = original.get("OMP_NUM_THREADS", "")
     return int(threads) if threads.isdigit() else None
 
 
 def cores_per_rank(local_size: int) -> int:
-    """A rank's share of the cores. Slurm has already divided them if it binds each task to its own."""
-    env = os.environ
-    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_CPUS_PER_TASK" in env:
-        tasks = tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"])[int(env["SLURM_NODEID"])]
-        return max(1, min(cores(), int(env["SLURM_CPUS_PER_TASK"])) * tasks // max(local_size, tasks))
+    """Return the number of cores for each of this machine's `local_size` ranks."""
+    tasks = _slurm_tasks_on_node()
+    if tasks and "SLURM_CPUS_PER_TASK" in os.environ:  # Slurm has already divided the cores among its tasks
+        return max(1, min(cores(), int(os.environ["SLURM_CPUS_PER_TASK"])) * tasks // max(local_size, tasks))
     return max(1, cores() // local_size)

@@ -1,4 +1,8 @@
-"""What a loss can see of the step that it is part of: `harness.all_gather` and `harness.current_step`."""
+"""Lets a loss see the global batch and the step: `harness.all_gather` and `harness.current_step`.
+
+The harness runs each call of the task's code under a `MicroBatchContext`. The context tells these functions whether
+the rank's samples are real, and records which of the functions the code has used.
+"""
 
 import zlib
 from collections.abc import Iterator
@@ -10,105 +14,127 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from harness import pulse
+from harness import liveness
 from harness.distributed.watchdog.stacks import users_line
 from harness.errors import Refusal
 
 
 @dataclass
-class Share:
-    """This rank's part of one pass over a batch, and what the user's code has done in it."""
+class MicroBatchContext:
+    """How this rank runs one micro-batch, and a record of what the user's code did in it.
 
-    is_padding: bool = False  # its samples are stand-ins, which no other rank may see
-    alone: int = 0  # if not 0, no collective call is made, and this many ranks are taken to have the same samples
-    is_swapped: bool = False  # whether ranks 0 and 1 run each other's samples
-    gathered_at: str = ""  # the line of the first `all_gather`
-    own_call_at: str = ""  # the line of the first collective call that the user's code makes by itself
-    own_gather_at: str = ""  # the same for an all-gather
-    synced: list[str] = field(default_factory=list)  # the BatchNorm layers that have used all ranks' samples
+    Attributes:
+        is_padding: The rank has no real samples, and runs on stand-ins that no other rank may see.
+        is_duplicate: A peer has the same samples, and that peer shows them to the other ranks.
+        simulated_ranks: If not 0, the number of ranks to simulate. No collective call is then made, and `all_gather`
+            returns that many copies of this rank's rows.
+        is_swapped: Ranks 0 and 1 run each other's samples, so `all_gather` swaps their rows back.
+        step_override: If not 0, what `current_step` returns.
+        gathered_at: The user's line that first called `all_gather`.
+        user_collective_at: The user's line that first made a collective call through torch.distributed.
+        user_gather_at: The user's line that first made an all-gather through torch.distributed.
+        reads_step: Whether the user's code has called `current_step`.
+        synced_layers: The names of the BatchNorm layers that have used all ranks' samples, in the order of their calls.
+    """
+
+    is_padding: bool = False
+    is_duplicate: bool = False
+    simulated_ranks: int = 0
+    is_swapped: bool = False
+    step_override: int = 0
+    gathered_at: str = ""
+    user_collective_at: str = ""
+    user_gather_at: str = ""
+    reads_step: bool = False
+    synced_layers: list[str] = field(default_factory=list)
 
     @property
     def spans_ranks(self) -> bool:
-        """Whether the result depends on the other ranks' samples."""
-        return bool(self.gathered_at or self.synced)
+        """Whether the micro-batch's result depends on the other ranks' samples."""
+        return bool(self.gathered_at or self.synced_layers)
 
 
-_share: Share | None = None
+_current: MicroBatchContext | None = None
 
 
 @contextmanager
-def running(share: Share) -> Iterator[Share]:
-    """Make this the current share inside the block."""
-    global _share
-    outer, _share = _share, share
+def micro_batch_context(context: MicroBatchContext) -> Iterator[MicroBatchContext]:
+    """Make `context` the current micro-batch context inside the block."""
+    global _current
+    outer, _current = _current, context
     try:
-        yield share
+        yield context
     finally:
-        _share = outer
+        _current = outer
 
 
 def current_step() -> int:
-    """The step that is being made, counted from 1; in validation, the last one that was made."""
-    return pulse.read().step
+    """Return the number of the step that is being made, counted from 1. In validation, return the last step made."""
+    context = _current or MicroBatchContext()
+    context.reads_step = True
+    return context.step_override or liveness.read().step
 
 
 @torch.compiler.disable
 def all_gather(tensor: Tensor) -> Tensor:
-    """Collective. All ranks' rows, in the order of the global batch, with gradients.
+    """Collective. Return all ranks' rows of `tensor`, in the order of the global batch. Gradients flow through it.
 
-    Ranks may have any numbers of rows. A rank that has no samples of its own in this batch adds none.
+    Ranks may have different numbers of rows. A rank that has no real samples in this batch contributes no rows.
+
+    Raises:
+        Refusal: `tensor` is not a tensor with at least one dimension, or the ranks' rows differ in shape or type.
     """
     if not isinstance(tensor, Tensor) or not tensor.dim():
         what = "a tensor with no dimensions" if isinstance(tensor, Tensor) else f"a {type(tensor).__name__}"
         raise Refusal(f"harness.all_gather was given {what}, at {users_line()}", "Give it a tensor of rows.")
-    share = _share or Share()
-    share.gathered_at = share.gathered_at or users_line()
-    if share.alone > 1:
-        return torch.cat([tensor] * share.alone)
-    if share.alone or not dist.is_initialized() or dist.get_world_size() == 1:
+    context = _current or MicroBatchContext()
+    context.gathered_at = context.gathered_at or users_line()
+    if context.simulated_ranks > 1:
+        return torch.cat([tensor] * context.simulated_ranks)
+    if context.simulated_ranks or not dist.is_initialized() or dist.get_world_size() == 1:
         return tensor
-    own = tensor[:0] if share.is_padding else tensor
-    form = zlib.crc32(repr((tensor.shape[1:], tensor.dtype)).encode())
+    local = tensor[:0] if context.is_padding or context.is_duplicate else tensor
+    layout = zlib.crc32(repr((tensor.shape[1:], tensor.dtype)).encode())
     device = torch.device("cuda") if "nccl" in dist.get_backend() else torch.device("cpu")
-    facts = torch.tensor([len(own), form, tensor.requires_grad and torch.is_grad_enabled()], device=device)
-    counts, forms, differentiable = stacked(facts).T.tolist()
-    if len(set(forms)) > 1:
+    facts = torch.tensor([len(local), layout, tensor.requires_grad and torch.is_grad_enabled()], device=device)
+    counts, layouts, differentiable = stacked(facts).T.tolist()
+    if len(set(layouts)) > 1:
         raise Refusal(
             f"ranks give harness.all_gather rows of different shapes or types, at {users_line()}",
             "Only their number may differ. Pad or pool the other dimensions first.",
         )
-    if any(differentiable) and not own.requires_grad:  # this rank must make the call of the backward too
-        own = own.detach().requires_grad_(True)
-    padded = torch.cat([own, own.new_zeros(max(counts) - len(own), *own.shape[1:])]).to(device)
+    if any(differentiable) and not local.requires_grad:  # this rank must join the backward's all-reduce too
+        local = local.detach().requires_grad_(True)
+    padded = torch.cat([local, local.new_zeros(max(counts) - len(local), *local.shape[1:])]).to(device)
     pieces = [piece[:count] for piece, count in zip(stacked(padded), counts, strict=True)]
-    if share.is_swapped:
+    if context.is_swapped:
         pieces[:2] = pieces[1::-1]
     return torch.cat(pieces).to(tensor.device)
 
 
 def stacked(tensor: Tensor) -> Tensor:
-    """Collective. All ranks' tensors of one shape, along a new first dimension, with gradients."""
-    return _Stacked.apply(tensor)  # type: ignore[no-untyped-call]
+    """Collective. Stack all ranks' `tensor`, which must have one shape, along a new first dimension, with gradients."""
+    return _AllGather.apply(tensor)  # type: ignore[no-untyped-call]
 
 
-class _Stacked(torch.autograd.Function):
-    """Every rank's loss may depend on this rank's tensor, so its gradient is the sum of theirs."""
+class _AllGather(torch.autograd.Function):
+    """Stacks all ranks' tensors. Every rank's loss may depend on this rank's tensor, so backward sums over ranks."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         result = tensor.new_empty(dist.get_world_size(), *tensor.shape)
-        if tensor.numel():  # as bytes, since the backends lack some types
-            own = tensor.contiguous().view(-1).view(torch.uint8)
-            dist.all_gather(list(result.view(len(result), -1).view(torch.uint8)), own)
+        if tensor.numel():  # gather the tensor as bytes, since the backends lack some types
+            local = tensor.contiguous().view(-1).view(torch.uint8)
+            dist.all_gather(list(result.view(len(result), -1).view(torch.uint8)), local)
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _OwnSum.apply(gradient)  # type: ignore[no-untyped-call]
+        return _ReduceScatter.apply(gradient)  # type: ignore[no-untyped-call]
 
 
-class _OwnSum(torch.autograd.Function):
-    """The transpose of `_Stacked`, so that both can be differentiated any number of times."""
+class _ReduceScatter(torch.autograd.Function):
+    """The transpose of `_AllGather`. Each is the other's backward, so both can be differentiated repeatedly."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:

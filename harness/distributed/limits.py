@@ -1,4 +1,4 @@
-"""The machine's limits on open files and shared memory: raising what can be raised, and naming what ran out."""
+"""Raises the limit on open files, and explains errors that come from too few files or too little shared memory."""
 
 import contextlib
 import errno
@@ -16,45 +16,49 @@ _NO_FILES = re.compile(r"Too many open files|received 0 items of ancdata")
 _NO_SHARED_MEMORY = re.compile(r"/torch_\d+_\d+|/dev/shm/nccl|(allocate|out of|creating) shared memory")  # torch, NCCL
 
 
-def raise_open_files(pid: int = 0) -> int:
-    """Raise a process's soft limit as far as is useful and allowed, and return it. Its later children inherit it."""
-    soft, hard = resource.prlimit(pid, resource.RLIMIT_NOFILE) if pid else resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _WANTED_FILES if hard == resource.RLIM_INFINITY else min(hard, _WANTED_FILES)
-    if soft == resource.RLIM_INFINITY or soft >= wanted:
-        return max(soft, wanted)
-    with contextlib.suppress(OSError, ValueError):  # macOS allows less than it says
-        if pid:
-            resource.prlimit(pid, resource.RLIMIT_NOFILE, (wanted, hard))
-        else:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-        return wanted
-    return soft
+def raise_open_files() -> None:
+    """Raise this process's soft limit on open files as far as is useful and allowed. Later children inherit it."""
+    with contextlib.suppress(OSError, ValueError):  # macOS may refuse a value that is below the hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, _raised(*resource.getrlimit(resource.RLIMIT_NOFILE)))
 
 
 def raise_open_files_of_torchrun() -> None:
-    """torchrun's agent, the parent of this process, hosts the store and so holds every rank's connections."""
-    with contextlib.suppress(OSError, AttributeError):
-        raise_open_files(os.getppid())
+    """Raise the limit on open files of torchrun's agent, which is this process's parent.
+
+    The agent hosts the store, and so needs an open file for every connection to the store.
+    """
+    agent = os.getppid(), resource.RLIMIT_NOFILE
+    with contextlib.suppress(OSError, AttributeError):  # only Linux has `prlimit`
+        resource.prlimit(*agent, _raised(*resource.prlimit(*agent)))
 
 
-def require_open_files(ranks: int, own_ranks: int) -> None:
-    """For the process that hosts the store: two connections a rank, and a pipe and a handle for each own rank."""
-    needed, limit = 2 * ranks + 3 * own_ranks + _SPARE_FILES, raise_open_files()
-    if limit < needed:
+def _raised(soft: int, hard: int) -> tuple[int, int]:
+    return max(soft, min(hard, _WANTED_FILES)), hard
+
+
+def require_open_files(ranks: int, local_ranks: int) -> None:
+    """Refuse a job if this process, which hosts the store, may not open enough files. Call `raise_open_files` first.
+
+    The process needs two connections to the store for each of the job's `ranks`, and three pipe ends for each of the
+    `local_ranks` that it starts itself.
+    """
+    needed = 2 * ranks + 3 * local_ranks + _SPARE_FILES
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < needed:
         raise Refusal(f"{ranks} ranks need about {needed} open files on rank 0's machine.", _open_files_cure())
 
 
 def free_shared_memory() -> int | None:
-    """The bytes left in /dev/shm. None where there is no such folder."""
+    """Return the number of free bytes in /dev/shm, or None if there is no such folder."""
     return shutil.disk_usage(SHARED_MEMORY).free if os.path.isdir(SHARED_MEMORY) else None
 
 
 def cure_for_shortage(error: BaseException) -> str:
-    """What to do if the error comes of too few open files or too little shared memory. Empty for any other."""
-    if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE) or _NO_FILES.search(str(error)):
+    """Return advice if `error` comes from too few open files or too little shared memory, and otherwise ""."""
+    code = getattr(error, "errno", None)
+    if code in (errno.EMFILE, errno.ENFILE) or _NO_FILES.search(str(error)):
         return _open_files_cure()
     free = free_shared_memory()
-    no_space = getattr(error, "errno", None) == errno.ENOSPC and free is not None and free < 2**20
+    no_space = code == errno.ENOSPC and free is not None and free < 2**20
     if no_space or _NO_SHARED_MEMORY.search(str(error)):
         return (
             f"Shared memory ran out: {SHARED_MEMORY} has {(free or 0) / 2**20:,.0f} MiB free. With Docker add "

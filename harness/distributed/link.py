@@ -1,4 +1,4 @@
-"""The pipe between a rank and its supervisor. Heartbeats go through it, and so put no load on the store."""
+"""The pipe between a rank and its supervisor. Heartbeats go through this pipe, and so put no load on the store."""
 
 import pickle
 import threading
@@ -9,41 +9,34 @@ from typing import Any
 
 
 class Message(Enum):
-    """The kinds of message, each with the value that it carries."""
+    """The kinds of message. Each comment says which value goes with the message."""
 
     # From the rank.
-    BEAT = auto()  # a Beat
-    SIGNAL = auto()  # the number of a stop signal that it received
-    HELD = auto()  # how many stop points it has passed
-    FAILURE = auto()  # its error
-    ECHO = auto()  # its error, which says only that another rank went away
+    HEARTBEAT = auto()  # a RankStatus
+    SIGNAL = auto()  # the number of a stop signal that the rank received
+    HELD = auto()  # the number of stop points that the rank has passed; its answer to the notice of a stop signal
+    FAILURE = auto()  # the rank's error
+    SECONDARY_FAILURE = auto()  # the rank's error, if the error says only that another rank went away
     RESULT = auto()  # what the job's function returned, pickled
     # From the supervisor.
-    START = auto()  # none; all ranks have been started
-    HOLD = auto()  # the number of the signal that stops the job
-    STOP_AT = auto()  # the agreed stop point
-    BARRIER = auto()  # the latest notices.Barrier
-    LEAVE = auto()  # none; the job has failed
+    START = auto()  # no value; all ranks have been started, and may connect to the store
+    NOTICES = auto()  # the latest notices.Notices, which tell the rank of a stop signal, a stop point or a barrier
+    EXIT = auto()  # no value; the job has failed
 
 
 class Link:
-    """One end of the pipe. Any thread may send; one receives."""
+    """One end of the pipe, wrapping its `connection`. Any thread may send, but only one thread may receive."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        self._sending = threading.Lock()
+        self._send_lock = threading.Lock()
 
     def send(self, message: Message, value: Any = None) -> None:
-        """Raises OSError if the other end is gone."""
-        content = pickle.dumps((message, value))
-        with self._sending:
-            self.connection.send_bytes(content)
-
-    def receive_one(self) -> tuple[Message, Any]:
-        """Wait for a message. Raises EOFError or OSError if the other end is gone."""
-        return pickle.loads(self.connection.recv_bytes())
+        """Send a `message` with its `value`. Raises OSError if the other end is gone."""
+        with self._send_lock:
+            self.connection.send_bytes(pickle.dumps((message, value)))
 
     def receive(self) -> Iterator[tuple[Message, Any]]:
-        """The messages that have arrived."""
+        """Yield the messages that have arrived. Raises EOFError or OSError if the other end is gone."""
         while self.connection.poll():
-            yield self.receive_one()
+            yield self.connection.recv()

@@ -1,7 +1,11 @@
-"""The job's DeviceMesh. It is made here, once, and the engines take their process groups from it.
+"""The job's DeviceMesh, from which the engines take their process groups. `World.mesh` makes it once.
 
-The dimensions are, from the outermost: `dp_replicate`, across which weights are copied; `dp_shard`, across which they
-are sharded; and `tp`, whose ranks work on the same samples. So the ranks that talk most are neighbours.
+Its dimensions are, from the outermost: `dp_replicate`, across which weights are replicated; `dp_shard`, across which
+they are sharded; and `tp`, whose ranks divide layers among them. Inner dimensions communicate more, and their ranks are
+neighbours, which are likely to share a machine.
+
+Context and expert parallelism take no ranks of their own, but group the same ranks in other ways. The `cp` ranks are
+neighbours along `dp_shard`, and the `ep` ranks are neighbours among all ranks that hold one copy of the model.
 """
 
 from typing import NamedTuple
@@ -14,37 +18,65 @@ from harness.distributed.store import FOREVER
 
 
 class ParallelDims(NamedTuple):
-    """The number of ranks along each dimension of the mesh."""
+    """The number of ranks along each dimension of the mesh. The first three multiply to the job's size."""
 
     dp_replicate: int
     dp_shard: int
     tp: int = 1
+    cp: int = 1
+    ep: int = 1
+
+    @property
+    def expert_shard(self) -> int:
+        """The number of ranks that shard one set of experts."""
+        return self.dp_shard * self.tp // self.ep
 
 
 class Mesh:
-    """Collective. A DeviceMesh of the dimensions that have more than one rank, since each costs a communicator.
+    """Collective. The DeviceMeshes with the sizes `dims`, on devices of `device_type`.
 
-    `dp_shard` is also there if nothing is replicated, as `fully_shard` needs a mesh even on one rank.
+    Dimensions of size 1 are left out, since each dimension costs a communicator. The exception is the dimension along
+    which `fully_shard` shards, which it needs even on one rank.
+
+    Attributes:
+        device_mesh: The mesh of `dp_replicate`, `dp_shard` and `tp`.
     """
 
     def __init__(self, dims: ParallelDims, device_type: str) -> None:
-        self.dims = dims
-        sizes = {name: size for name, size in dims._asdict().items() if size > 1}
-        if dims.dp_replicate == 1:
-            sizes = {"dp_shard": dims.dp_shard} | sizes
-        self._names = tuple(sizes)
-        with default_group_timeout(FOREVER):
-            self.device_mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=self._names)
+        self.dims, self._device_type = dims, device_type
+        is_ddp = dims.dp_replicate > 1 and dims.dp_shard * dims.tp == 1
+        self.device_mesh = self._make(
+            "" if is_ddp else "dp_shard", dp_replicate=dims.dp_replicate, dp_shard=dims.dp_shard, tp=dims.tp
+        )
+        self._tokens = self._experts = self.device_mesh
+        if dims.cp > 1:
+            self._tokens = self._make("", dp=dims.dp_replicate * dims.dp_shard // dims.cp, cp=dims.cp, tp=dims.tp)
+        if dims.ep > 1:
+            sizes = {"dp_replicate": dims.dp_replicate, "expert_shard": dims.expert_shard, "ep": dims.ep}
+            self._experts = self._make("expert_shard", **sizes)
+        self._submeshes: dict[tuple[str, ...], DeviceMesh | None] = {}
 
-    @property
-    def dp_mesh(self) -> DeviceMesh:
-        """The data-parallel dimensions, as `fully_shard` takes them."""
-        return self.device_mesh[tuple(name for name in self._names if name != "tp")]
+    def submesh(self, *names: str) -> DeviceMesh | None:
+        """Return the mesh of those of the dimensions `names` that exist, or None if none does."""
+        if names not in self._submeshes:
+            mesh = self._experts if {"ep", "expert_shard"} & set(names) else self.device_mesh
+            mesh = self._tokens if {"cp", "tp"} & set(names) else mesh
+            present = tuple(name for name in names if name in (mesh.mesh_dim_names or ()))
+            self._submeshes[names] = mesh[present] if present else None
+        return self._submeshes[names]
 
     def group(self, name: str) -> dist.ProcessGroup:
-        """The process group of this rank and the others along the named dimension."""
-        return self.device_mesh.get_group(name)
+        """Return this rank's process group along the dimension `name`."""
+        mesh = self.submesh(name)
+        assert mesh is not None
+        return mesh.get_group()
 
     def coordinate(self, name: str) -> int:
-        """This rank's position along the named dimension."""
-        return self.device_mesh.get_local_rank(name) if name in self._names else 0
+        """Return this rank's position along the dimension `name`, which is 0 if the dimension was left out."""
+        mesh = self.submesh(name)
+        return 0 if mesh is None else mesh.get_local_rank()
+
+    def _make(self, required: str, **sizes: int) -> DeviceMesh:
+        kept = {name: size for name, size in sizes.items() if size > 1 or name == required}
+        with default_group_timeout(FOREVER):
+            return init_device_mesh(self._device_type, tuple(kept.values()), mesh_dim_names=tuple(kept))

@@ -1,4 +1,8 @@
-"""Noticing the collective calls that a model or a loss makes by itself, and refusing an all-gather that would abort."""
+"""Notices the collective calls that the user's model or loss makes through torch.distributed.
+
+The training step and validation read the record of those calls. An all-gather is also checked before it runs, for two
+reasons: tensors of unequal sizes would abort the process, and a rank with no samples would contribute its padding.
+"""
 
 import inspect
 from contextlib import AbstractContextManager
@@ -9,7 +13,7 @@ from torch import Tensor
 
 from harness.compat import collective_calls
 from harness.compat.torch_names import tree_leaves
-from harness.distributed.global_batch import Share
+from harness.distributed.global_batch import MicroBatchContext
 from harness.distributed.watchdog.stacks import users_line
 from harness.distributed.world import World
 from harness.errors import Refusal
@@ -17,34 +21,50 @@ from harness.errors import Refusal
 CURE = "Use harness.all_gather(tensor), which takes any numbers of rows, leaves out padding, and has gradients."
 
 
-def watched(share: Share, world: World) -> AbstractContextManager[None]:
-    """Inside the block, such calls are noted in `share`."""
-    return collective_calls.announced(partial(_before_call, share, world))
+def tracking_calls(context: MicroBatchContext, world: World) -> AbstractContextManager[None]:
+    """Return a context manager that records the user's collective calls in `context`, and checks their all-gathers.
+
+    The ranks of `world` compare the sizes of each all-gather's tensors.
+    """
+    return collective_calls.listening(partial(_before_call, context, world))
 
 
-def _before_call(share: Share, world: World, method: str, arguments: tuple[Any, ...]) -> None:
-    if not _is_users():
+def _before_call(context: MicroBatchContext, world: World, method: str, arguments: tuple[Any, ...]) -> None:
+    """Record a call of the process group's `method`. Collective for an all-gather, whose sizes the ranks compare."""
+    if not _is_called_by_user():
         return
-    share.own_call_at = share.own_call_at or users_line()
-    tensors = [[it for it in tree_leaves(side) if isinstance(it, Tensor)] for side in arguments[:2]]
-    if "allgather" not in method.replace("_", "") or len(tensors) < 2 or len(tensors[1]) != 1:
+    context.user_collective_at = context.user_collective_at or users_line()
+    if "allgather" not in method.replace("_", "") or len(arguments) < 2:
         return
-    share.own_gather_at = share.own_gather_at or users_line()
-    size, outputs = tensors[1][0].numel(), [it.numel() for it in tensors[0]]
-    expects_equal = outputs in ([size] * world.size, [size * world.size])
-    if len({it for it in world.poll("all-gather", size if expects_equal else None) if it is not None}) > 1:
+    output_sizes, input_sizes = map(_sizes_of_tensors, arguments[:2])
+    if len(input_sizes) != 1:
+        return
+    context.user_gather_at = context.user_gather_at or users_line()
+    size = input_sizes[0]
+    expects_equal = output_sizes in (input_sizes * world.size, [size * world.size])
+    seen = world.negotiate(
+        "all-gather", (size if expects_equal else None, context.is_padding and not context.simulated_ranks)
+    )
+    if len({size for size, _ in seen if size is not None}) > 1:
         raise Refusal(
             f"the all-gather at {users_line()} needs equally many rows on all ranks, and this batch does not divide.",
             CURE,
         )
+    if any(is_padding for _, is_padding in seen):
+        raise Refusal(f"the all-gather at {users_line()} would take in the padding of a rank with no samples.", CURE)
 
 
-def _is_users() -> bool:
-    """Whether the nearest caller outside torch's own functions is neither the harness nor a library that it drives."""
+def _sizes_of_tensors(argument: Any) -> list[int]:
+    return [leaf.numel() for leaf in tree_leaves(argument) if isinstance(leaf, Tensor)]
+
+
+def _is_called_by_user() -> bool:
+    """Return whether the nearest caller outside torch is neither the harness nor a library that the harness drives."""
     frame = inspect.currentframe()
     while frame:
         module = frame.f_globals.get("__name__", "")
-        if module not in (__name__, collective_calls.__name__):
+        # Skip `__torch_function__` frames, which only pass on a call that other code has made.
+        if module not in (__name__, collective_calls.__name__) and frame.f_code.co_name != "__torch_function__":
             if module.startswith(collective_calls.LIBRARIES):
                 return False
             if not module.startswith("torch."):

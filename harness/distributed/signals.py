@@ -1,4 +1,4 @@
-"""Signals that ask for a clean stop, and dying together with the parent process."""
+"""Handles the signals that ask for a clean stop, and ends a process when its parent dies."""
 
 import ctypes
 import os
@@ -13,18 +13,22 @@ from contextlib import contextmanager
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
 
-received: set[int] = set()  # the stop signals that this process has had
+received: set[int] = set()  # the stop signals that this process has received
 
 
-def heeded() -> list[signal.Signals]:
-    """The stop signals, less SIGHUP under `nohup`, whose purpose is that the job outlives the terminal."""
+def handled_signals() -> list[signal.Signals]:
+    """Return the stop signals to handle. Under `nohup` SIGHUP is left out, so that the job outlives the terminal."""
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
 
 
 @contextmanager
 def listening(on_stop: Callable[[int], None], on_second_interrupt: Callable[[], None]) -> Iterator[None]:
-    """Handle the stop signals inside the block."""
+    """Call `on_stop` with the number of each stop signal that arrives inside the block.
+
+    For every Ctrl-C after the first, `on_second_interrupt` is called before `on_stop`. Python allows signal handlers
+    only in the main thread, so in any other thread nothing is called.
+    """
     interrupted = False
 
     def handle(signum: int, _frame: object) -> None:
@@ -36,7 +40,7 @@ def listening(on_stop: Callable[[int], None], on_second_interrupt: Callable[[], 
         on_stop(signum)
 
     in_main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, handle) for number in heeded() if in_main}
+    previous = {number: signal.signal(number, handle) for number in handled_signals() if in_main}
     try:
         yield
     finally:
@@ -45,7 +49,7 @@ def listening(on_stop: Callable[[int], None], on_second_interrupt: Callable[[], 
 
 
 def die_with_parent(parent: int) -> None:
-    """End this process when its parent ends, however it ends."""
+    """Make this process end when its parent, whose process id is `parent`, ends for any reason."""
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -54,7 +58,7 @@ def die_with_parent(parent: int) -> None:
 
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != parent:
+        if os.getppid() != parent:  # the parent died before `prctl` took effect
             os._exit(1)
     else:
         threading.Thread(target=watch, daemon=True).start()

@@ -1,19 +1,22 @@
-"""Agreeing where all ranks stop after a signal, with no collective call and no wait for the device.
+"""Lets all ranks agree where to stop after a signal, with no collective call and no wait for the GPU.
 
-Every rank passes the same sequence of stop points: before each micro-batch and validation batch, and after each step.
-When a signal comes, each rank's heartbeat thread holds its rank at the next one, and reports how many it has passed.
-The largest count is the decision. A rank that is behind runs on to it, since the others are already inside collective
-calls that need it. So all ranks raise at one point, and none is left waiting.
+Every rank passes the same sequence of stop points. There is one before each step and each validation batch, and one
+after each step. There is also one between micro-batches, if the unfinished step can be undone.
+
+When a signal comes, each rank's heartbeat thread holds its rank at the next stop point, and reports how many stop
+points the rank has passed. The largest count is the agreed point. A rank that is behind runs on to that point, since
+the other ranks are already inside collective calls that wait for this rank. So all ranks raise `Stopped` at one point,
+and none is left waiting.
 """
 
 import threading
 
 from harness.errors import Stopped
-from harness.pulse import waits_for_ranks
+from harness.liveness import waits_for_ranks
 
 
 class StopPoints:
-    """One rank's side of the agreement. `check` is for the main thread; `hold` and `decide` for the heartbeat's."""
+    """One rank's stop points. The main thread calls `check`, and the heartbeat thread calls `hold` and `decide`."""
 
     def __init__(self) -> None:
         self.can_save = False  # until there is something to save, a signal ends the job at once
@@ -24,12 +27,12 @@ class StopPoints:
         self._raised: Stopped | None = None
 
     def enable(self, can_save: bool) -> None:
-        """Say whether the caller answers `Stopped` by saving, and so whether a signal should wait for a stop point."""
+        """Say whether the caller `can_save` on `Stopped`. Only then does a signal wait for a stop point."""
         self.can_save = can_save
 
     @waits_for_ranks
     def check(self) -> None:
-        """Collective. Pass a stop point, or raise Stopped if it is the agreed one or comes after it."""
+        """Collective. Pass a stop point, or raise Stopped if the rank has reached the agreed point."""
         with self._gate:
             if self._decision is not None and self._passed >= self._decision:
                 self._raised = Stopped(self._signum)
@@ -37,16 +40,22 @@ class StopPoints:
             self._passed += 1
 
     def is_agreed(self, stop: Stopped) -> bool:
-        """Whether all ranks are raising it together. One from a second Ctrl-C may come on any line."""
+        """Return whether `stop` was raised at the agreed point, and so on all ranks together.
+
+        That is not so after a second Ctrl-C, which raises Stopped on whatever line the rank is at.
+        """
         return stop is self._raised
 
     def hold(self, signum: int) -> int:
-        """Keep the rank from passing another point until `decide`. Returns how many it has passed."""
+        """Block the rank at its next stop point until `decide`, and return how many points it has passed.
+
+        `signum` is the signal that `Stopped` will name.
+        """
         self._gate.acquire()
         self._signum = signum
         return self._passed
 
     def decide(self, point: int) -> None:
-        """Let the rank run on until it has passed this many points."""
+        """Release the rank, and let it run on until it has passed `point` stop points in all."""
         self._decision = point
         self._gate.release()

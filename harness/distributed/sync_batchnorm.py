@@ -1,30 +1,50 @@
-"""`trainer.sync_batchnorm`: batch statistics over all ranks' samples, on any device, with padding left out.
+"""`trainer.sync_batchnorm`: computes batch statistics over all ranks' samples, on any device, leaving out padding.
 
-No layer is replaced. Every kind of BatchNorm ends in `torch.nn.functional.batch_norm` or `torch.batch_norm`,
-which are replaced for a pass.
+No layer is replaced. Every kind of BatchNorm ends in a call of `torch.nn.functional.batch_norm` or `torch.batch_norm`,
+so those two functions are patched for the length of a forward and its backward.
 """
 
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from harness.compat.torch_names import BatchNorm
-from harness.distributed.global_batch import Share, stacked
+from harness.distributed.global_batch import MicroBatchContext, stacked
 from harness.errors import Refusal
 
-_plain, _native = nn.functional.batch_norm, torch.batch_norm
-_current: list[tuple[Share, dict[int, str]]] = []
+_ENOUGH_SAMPLES = 32  # with this many samples, a rank's own statistics are about as good as the global batch's
+_torch_functional, _torch_native = nn.functional.batch_norm, torch.batch_norm
+_current: list[tuple[MicroBatchContext | None, dict[int, str]]] = []  # the arguments of each active `_patched`
+
+
+def synchronised(context: MicroBatchContext, names: dict[int, str]) -> AbstractContextManager[None]:
+    """Return a context manager in which BatchNorm uses all ranks' samples. It must span a forward and its backward.
+
+    `context` says whether this rank's batch is padding, and records the layers that ran. `names` maps the `id` of a
+    layer's weight or running mean to the layer's name.
+    """
+    return _patched(context, names)
+
+
+def without_batch_statistics() -> AbstractContextManager[None]:
+    """Return a context manager in which BatchNorm uses a mean of 0 and a variance of 1 in place of batch statistics.
+
+    The diagnostics use this to make each sample's result independent of the other samples.
+    """
+    return _patched(None, {})
 
 
 @contextmanager
-def synchronised(share: Share, names: dict[int, str]) -> Iterator[None]:
-    """Around a forward and its backward. `names` tells the layers by the ids of their weights or running means."""
-    _current.append((share, names))
+def _patched(context: MicroBatchContext | None, names: dict[int, str]) -> Iterator[None]:
+    """Replace torch's two `batch_norm` functions inside the block. With no `context`, the statistics are 0 and 1."""
     outer = nn.functional.batch_norm, torch.batch_norm
-    nn.functional.batch_norm, torch.batch_norm = _batch_norm, _native_batch_norm
+    _current.append((context, names))
+    replacements: Any = _batch_norm, _native_batch_norm
+    nn.functional.batch_norm, torch.batch_norm = replacements
     try:
         yield
     finally:
@@ -32,16 +52,51 @@ def synchronised(share: Share, names: dict[int, str]) -> Iterator[None]:
         _current.pop()
 
 
-def prepare(model: nn.Module, is_on: bool, ranks: int, device: torch.device) -> list[str]:
-    """Take over torch's own SyncBatchNorm layers, which count padding and fail on CPU. Returns notes."""
-    layers = [it for it in model.modules() if isinstance(it, nn.SyncBatchNorm)]
-    for layer in layers if is_on else ():
-        layer.forward = BatchNorm.forward.__get__(layer)  # type: ignore[method-assign]
-    if layers and not is_on and ranks > 1:
-        if device.type == "cpu":
-            raise Refusal("torch's SyncBatchNorm does not run on CPU ranks.", "Set trainer.sync_batchnorm=true.")
-        return ["torch's SyncBatchNorm counts the padding of a rank with no samples; trainer.sync_batchnorm does not"]
-    if is_on and not any(isinstance(it, BatchNorm) or "BatchNorm" in type(it).__name__ for it in model.modules()):
+def should_synchronise(setting: bool | str, model: nn.Module, samples: int) -> bool:
+    """Return whether to synchronise BatchNorm, given the `setting` of `trainer.sync_batchnorm`.
+
+    `auto` means yes if `model` has a SyncBatchNorm, or if it has any BatchNorm and `samples`, the number of samples in
+    one forward of one rank, is small.
+    """
+    if setting != "auto":
+        return bool(setting)
+    layers = batch_norms_of(model)
+    return any(isinstance(layer, nn.SyncBatchNorm) or samples < _ENOUGH_SAMPLES for layer in layers)
+
+
+def batch_norms_of(model: nn.Module) -> list[nn.Module]:
+    """Return the BatchNorm layers of `model`, known by base class or by class name. `FrozenBatchNorm` is left out."""
+    return [
+        module
+        for module in model.modules()
+        if isinstance(module, BatchNorm) or re.fullmatch(r"(?!Frozen)\w*BatchNorm\w*", type(module).__name__)
+    ]
+
+
+def prepare(model: nn.Module, setting: bool | str, ranks: int, device: torch.device) -> list[str]:
+    """Make torch's SyncBatchNorm layers run as plain BatchNorm, which this module then synchronises.
+
+    torch's own SyncBatchNorm would include padding samples in its statistics, and fails on CPU.
+
+    Args:
+        model: The model, whose layers are changed in place.
+        setting: The value of `trainer.sync_batchnorm`. If it is false, the layers are left as they are.
+        ranks: The number of ranks in the job.
+        device: The device that the ranks compute on.
+
+    Returns:
+        Notes for the user.
+
+    Raises:
+        Refusal: The setting is false, and torch's SyncBatchNorm would have to run on several CPU ranks.
+    """
+    layers = [module for module in model.modules() if isinstance(module, nn.SyncBatchNorm)]
+    if setting:
+        for layer in layers:
+            layer.forward = BatchNorm.forward.__get__(layer)  # type: ignore[method-assign]
+    elif layers and ranks > 1 and device.type == "cpu":
+        raise Refusal("torch's SyncBatchNorm does not run on CPU ranks.", "Set trainer.sync_batchnorm=true.")
+    if setting is True and not batch_norms_of(model):
         return ["trainer.sync_batchnorm is set, but the model has no BatchNorm layer"]
     return []
 
@@ -57,8 +112,10 @@ def _native_batch_norm(
     eps: float,
     cudnn_enabled: bool,
 ) -> Tensor:
-    if not training or _current[-1][0].alone:
-        return _native(input, weight, bias, running_mean, running_var, training, momentum, eps, cudnn_enabled)
+    """Stand in for `torch.batch_norm`, which takes its arguments in another order than the functional form."""
+    context = _current[-1][0]
+    if not training or (context and context.simulated_ranks):
+        return _torch_native(input, weight, bias, running_mean, running_var, training, momentum, eps, cudnn_enabled)
     return _batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
 
 
@@ -73,14 +130,18 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    share, names = _current[-1]
-    if not training or share.alone:
-        return _plain(input, running_mean, running_var, weight, bias, training, momentum, eps)
-    share.synced.append(names.get(id(weight)) or names.get(id(running_mean), ""))
+    """Collective in training. Stand in for `torch.nn.functional.batch_norm`, with the statistics of all ranks."""
+    context, names = _current[-1]
+    if not training or (context and context.simulated_ranks):
+        return _torch_functional(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    if context is None:  # inside `without_batch_statistics`
+        zeros = input.new_zeros(input.shape[1], dtype=torch.float32)
+        return _torch_native(input, weight, bias, zeros, zeros + 1, False, momentum, eps, False)
+    context.synced_layers.append(names.get(id(weight)) or names.get(id(running_mean), ""))
     with torch.autocast(input.device.type, enabled=False):
-        own = input[:0] if share.is_padding else input
-        moments = _Moments.apply(own)  # type: ignore[no-untyped-call]
-        count = moments.new_full((1, input.shape[1]), own.numel() // input.shape[1])
+        local = input[:0] if context.is_padding or context.is_duplicate else input
+        moments = _Moments.apply(local)  # type: ignore[no-untyped-call]
+        count = moments.new_full((1, input.shape[1]), local.numel() // input.shape[1])
         means, variances, counts = stacked(torch.cat([moments, count])).unbind(1)
         counts = counts.detach()
         total = counts.sum(0).clamp(min=1)
@@ -88,19 +149,19 @@ def _batch_norm(
         variance = ((variances + (means - mean).square()) * counts).sum(0) / total
         if running_mean is not None and running_var is not None:
             running_mean.data.lerp_(mean.detach().to(running_mean.dtype), momentum)
-            running_var.data.lerp_(
-                (variance.detach() * total / (total - 1).clamp(min=1)).to(running_var.dtype), momentum
-            )
-        # torch's fused kernel treats its statistics as constants. Their gradients go through the scale and the shift,
-        # whose factors are exactly 1 and 0.
+            unbiased = variance.detach() * total / (total - 1).clamp(min=1)
+            running_var.data.lerp_(unbiased.to(running_var.dtype), momentum)
+        # In evaluation mode, torch's kernel gives no gradient to the mean and the variance. So the scale gets a factor
+        # that is exactly 1 and depends on the variance, and the shift gets a term that is exactly 0 and depends on the
+        # mean. The gradients of the statistics flow through that factor and that term.
         inverse = (variance + eps).rsqrt()
         scale = inverse / inverse.detach() * (1 if weight is None else weight)
         shift = (0 if bias is None else bias) - (mean - mean.detach()) * inverse.detach() * scale
-        return _plain(input, mean.detach(), variance.detach(), scale, shift, False, 0.0, eps)
+        return _torch_functional(input, mean.detach(), variance.detach(), scale, shift, False, 0.0, eps)
 
 
 class _Moments(torch.autograd.Function):
-    """Each channel's mean and variance in fp32, or zeros if there are no values. It keeps no fp32 copy of the input."""
+    """Each channel's mean and variance in fp32, or zeros for an empty input. No fp32 copy is saved for backward."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:
@@ -114,6 +175,7 @@ class _Moments(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         values, moments = ctx.saved_tensors
-        shape, count = (-1, *[1] * (values.dim() - 2)), max(1, values.numel() // values.shape[1])
-        of_mean, of_variance = (it.view(shape) / count for it in gradient)
-        return torch.addcmul(of_mean, values - moments[0].view(shape), 2 * of_variance).to(values.dtype)
+        shape = (-1, *[1] * (values.dim() - 2))  # broadcasts one value for each channel
+        count = max(1, values.numel() // values.shape[1])
+        mean_grad, variance_grad = (row.view(shape) / count for row in gradient)
+        return torch.addcmul(mean_grad, values - moments[0].view(shape), 2 * variance_grad).to(values.dtype)

@@ -1,35 +1,51 @@
-"""This rank's place in the job, and the collective calls that the harness itself makes."""
+"""`World`: this rank's place in the job, and the collective calls that the harness itself makes."""
 
 import array
-import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from harness import pulse
-from harness.compat import cpu_collectives, local_pipes
-from harness.config.schema import LaunchConfig
+from harness import liveness
+from harness.config.schema import EngineConfig, LaunchConfig
+from harness.distributed.cpu import local_pipes, shared_memory
 from harness.distributed.mesh import Mesh, ParallelDims
-from harness.distributed.polling import Poller
+from harness.distributed.negotiation import Negotiator
 from harness.distributed.stopping import StopPoints
 from harness.distributed.store import StoreClient
 from harness.distributed.watchdog import gpu, notices, stacks
 from harness.errors import HarnessError, Refusal
 
 T = TypeVar("T")
-_IN_NUMPY = (torch.float32, torch.float64)
+_PIPE_DTYPES = (torch.float32, torch.float64)  # the types that are summed through pipes, with NumPy
 
 _current: "World | None" = None
 
 
 @dataclass(frozen=True)
 class World:
-    """The ranks of a job, as one of them sees them."""
+    """The ranks of a job, as one of them sees them.
+
+    Attributes:
+        rank: This rank's number in the job.
+        size: The number of ranks in the job.
+        local_rank: This rank's number on its machine.
+        local_size: The number of ranks on this machine.
+        device: The device that this rank computes on.
+        store: This rank's client of the job's key-value store.
+        negotiator: Makes the requests to the store and the pipes for `negotiate` and `checked_barrier`.
+        stop_points: Lets the ranks stop at the same point after a signal.
+        launch: The config's `launch` section.
+        peers: The number of neighbouring ranks that work on the same samples, under tensor or context parallelism.
+        attempt: How often the job has been restarted.
+        notes: Remarks on the placement of the ranks, which are printed at the start.
+        pipes: Named pipes between all ranks. None if the ranks span machines, or if `local_pipes.connect` made none.
+        exit_callbacks: Functions that `run` calls, in reverse order, when the job's function has returned.
+    """
 
     rank: int
     size: int
@@ -37,16 +53,15 @@ class World:
     local_size: int
     device: torch.device
     store: StoreClient
-    poller: Poller
+    negotiator: Negotiator
     stop_points: StopPoints
     launch: LaunchConfig
-    tp_size: int = 1  # how many neighbouring ranks work on the same samples
-    attempt: int = 0  # how often the job was restarted
-    notes: list[str] = field(default_factory=list)  # about the placement, for the start-up lines
-    pipes: local_pipes.Pipes | None = None  # between the ranks, if they are all on one machine
-    finishers: list[Callable[[], None]] = field(default_factory=list)  # run, last first, when the job's function ends
+    peers: int = 1
+    attempt: int = 0
+    notes: list[str] = field(default_factory=list)
+    pipes: local_pipes.Pipes | None = None
+    exit_callbacks: list[Callable[[], None]] = field(default_factory=list)
     _meshes: dict[ParallelDims, Mesh] = field(default_factory=dict)
-    _passed_barriers: list[str] = field(default_factory=list)  # the key of the last one
 
     @property
     def is_main(self) -> bool:
@@ -55,56 +70,58 @@ class World:
 
     @property
     def data_rank(self) -> int:
-        """Which share of each batch this rank takes: its position along the data-parallel dimensions."""
-        return self.rank // self.tp_size
+        """This rank's position along the data-parallel dimensions, which decides its part of each batch."""
+        return self.rank // self.peers
 
     @property
     def data_size(self) -> int:
-        """How many shares each batch is divided into."""
-        return self.size // self.tp_size
+        """The number of data-parallel ranks, among which each batch is divided."""
+        return self.size // self.peers
 
     @property
     def is_data_leader(self) -> bool:
         """Whether this is the first of the ranks that have the same samples, and so the one that counts them."""
-        return self.rank % self.tp_size == 0
+        return self.rank % self.peers == 0
 
-    def mesh(self, shard_size: int) -> Mesh:
-        """Collective, the first time. The mesh on which groups of `shard_size` data-parallel ranks shard a model."""
-        dims = ParallelDims(self.data_size // shard_size, shard_size, self.tp_size)
+    def mesh(self, dims: ParallelDims) -> Mesh:
+        """Collective on the first call. Return the mesh with the sizes `dims`."""
         if dims not in self._meshes:
             self._meshes[dims] = Mesh(dims, self.device.type)
         return self._meshes[dims]
 
+    def for_engine(self, config: EngineConfig) -> "World":
+        """Return this world with the `peers` that `config`, the `engine` section, asks for."""
+        peers = config.tp_size * config.cp_size
+        return self if peers == self.peers else replace(self, peers=peers)
+
+    def had_same_ranks(self, manifest: Mapping[str, Any]) -> bool:
+        """Return whether each rank had the part that it has now in the job that wrote a checkpoint's `manifest`."""
+        return (manifest["world_size"], manifest.get("peers", 1)) == (self.size, self.peers)
+
     def checked_barrier(self, action: str) -> None:
-        """Collective. Wait for all ranks to announce the same action, without touching the process group.
+        """Collective. Wait until all ranks have announced the same `action`, using the store and not the process group.
 
-        A rank that went elsewhere sees the notice on its next heartbeat, and ends the job with both actions named.
+        Each rank also posts a notice of the barrier, which the supervisors relay to all ranks. If a rank has announced
+        another action at the same point, its heartbeat thread ends the job with an error that names both actions.
+        `action` completes the sentence "rank 1 went to ...".
         """
-        number = pulse.announce(action)
-        if self.size == 1:
-            return
-        key, stack = f"barrier/{number}/{action}", stacks.of_frame(inspect.currentframe())
-        self.store.post(notices.BARRIER, notices.Barrier(number, action, self.rank, stacks.user_frames(stack)[-1]))
-        if self.store.count(key) == self.size:
-            self.store.post(key + "/all", True)
-            for old in self._passed_barriers:  # every rank has left that one, since all have reached this one
-                self.store.delete(old)
-                self.store.delete(old + "/all")
-        else:
-            self.store.wait_for(key + "/all")
-        self._passed_barriers[:] = [key]
+        number = liveness.announce(action)
+        if self.size > 1:
+            self.store.post(notices.BARRIER, notices.Barrier(number, action, self.rank, stacks.users_line()))
+            self.negotiator.barrier(f"barrier/{number}/{action}")
 
-    def poll(self, action: str, value: T, usual: T | None = None) -> list[T]:
-        """Collective. The different values among those of all ranks, in one order. No rank waits for its device.
+    def negotiate(self, action: str, value: T, usual: T | None = None) -> list[T]:
+        """Collective. Return the distinct values among all ranks' `value`, in the same order on every rank.
 
-        If all ranks have the `usual` value, it costs the store a few requests for each machine, and none if there is
-        only one machine.
+        Only the hosts communicate, so no rank waits for its GPU. If every rank's value equals `usual`, the call costs
+        a few requests to the store for each machine, and none on a single machine. `action` names the operation, as in
+        `checked_barrier`.
         """
-        number = pulse.announce(action)
-        return [value] if self.size == 1 else self.poller.poll(number, value, usual)
+        number = liveness.announce(action)
+        return [value] if self.size == 1 else self.negotiator.negotiate(number, value, usual)
 
     def gather(self, value: T) -> list[T]:
-        """Collective. Every rank's value, on every rank."""
+        """Collective. Return every rank's `value`, on every rank."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -112,7 +129,7 @@ class World:
         return values
 
     def gather_to_main(self, value: T) -> list[T]:
-        """Collective. Every rank's value on rank 0; an empty list elsewhere."""
+        """Collective. Return every rank's `value` on rank 0, and an empty list on the other ranks."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size if self.is_main else []
@@ -120,45 +137,49 @@ class World:
         return values
 
     def gather_over_data(self, value: T, to_all: bool = True) -> list[T]:
-        """Collective. One value for each share of the batch; on every rank, or else on rank 0 alone."""
-        return (self.gather(value) if to_all else self.gather_to_main(value))[:: self.tp_size]
+        """Collective. Return each data-parallel rank's `value`: on every rank if `to_all`, else on rank 0 alone."""
+        return (self.gather(value) if to_all else self.gather_to_main(value))[:: self.peers]
 
     def broadcast_from_main(self, compute: Callable[[], T]) -> T:
-        """Collective. Call `compute` on rank 0 alone, and give all ranks its result. All raise its Refusal."""
-        box: list[Any] = [None, None]
+        """Collective. Call `compute` on rank 0 alone, and return its result on all ranks.
+
+        Raises:
+            Refusal: On all ranks, if `compute` raised it.
+        """
         try:
-            box[0] = compute() if self.is_main else None
-        except Refusal as refusal:
-            box[1] = refusal
-        box = self.broadcast(box, 0)
-        if box[1] is not None:
-            raise box[1]
-        return box[0]
+            outcome: Any = (compute() if self.is_main else None), None
+        except Refusal as error:
+            outcome = None, error
+        result, refusal = self.broadcast(outcome, 0)
+        if refusal is not None:
+            raise refusal
+        return result
 
     def broadcast(self, value: T, source: int) -> T:
-        """Collective. The value that the rank `source` has given."""
+        """Collective. Return the `value` that the rank `source` passed."""
         box = [value]
         if self.size > 1:
             dist.broadcast_object_list(box, source)
         return box[0]
 
     def all_reduce_(self, tensor: torch.Tensor) -> None:
-        """Collective. Replace a contiguous tensor with its sum over all ranks."""
+        """Collective. Replace the contiguous `tensor` with its sum over all ranks."""
         if self.size == 1 or not tensor.numel():
             return
-        if self.pipes and tensor.is_cpu and tensor.dtype in _IN_NUMPY and tensor.nbytes <= local_pipes.LONGEST_MESSAGE:
+        # Small tensors go through the pipes. gloo is slower for them, since each message wakes two more threads.
+        if self.pipes and tensor.is_cpu and tensor.dtype in _PIPE_DTYPES and tensor.nbytes <= local_pipes.MAX_BYTES:
             values = tensor.detach().numpy()
             joined = _joined(self.pipes.exchange(values.tobytes()))
             with np.errstate(all="ignore"):  # a loss may be infinite
                 values.flat[:] = np.frombuffer(joined, values.dtype).reshape(self.size, -1).sum(0)
         elif tensor.is_cpu and self.size == self.local_size and tensor.numel() > 2**16:
-            cpu_collectives.all_reduce(tensor.view(-1))  # through shared memory
+            shared_memory.all_reduce(tensor.view(-1))
         else:
             gpu.mark()
             dist.all_reduce(tensor)
 
     def all_reduce_sum(self, values: Sequence[float]) -> list[float]:
-        """Collective. The sums over all ranks. On CUDA it waits for the device."""
+        """Collective. Return the sum of each of `values` over all ranks. On CUDA, this waits for the GPU."""
         if self.size == 1:
             return [float(value) for value in values]
         totals = torch.tensor(values, dtype=torch.float64, device=self.device)
@@ -166,40 +187,46 @@ class World:
         return totals.tolist()
 
     def sum_over_data(self, values: Sequence[float]) -> list[float]:
-        """Collective. The same, with each share of the batch counted once."""
+        """Collective. Return the sum of each of `values` over the data-parallel ranks, counting each sample once."""
         return self.all_reduce_sum(values if self.is_data_leader else [0.0] * len(values))
 
     def begin_sum_over_data(self, value: float) -> Callable[[], torch.Tensor | float]:
-        """Collective. Start that sum of one value, and return a function that gives it. No rank waits for its GPU."""
-        own, pipes = float(value * self.is_data_leader), self.pipes
+        """Collective. Start summing `value` over the data-parallel ranks, and return a function that gives the sum.
+
+        Neither this method nor the returned function makes the host wait for its GPU.
+        """
+        local = float(value) if self.is_data_leader else 0.0
         if self.size == 1:
-            return lambda: own
-        if pipes and self.device.type == "cpu":
-            messages = pipes.begin(array.array("d", [own]).tobytes())
+            return lambda: local
+        if (pipes := self.pipes) and self.device.type == "cpu":
+            messages = pipes.begin(array.array("d", [local]).tobytes())
 
             def from_pipes() -> float:
                 pipes.finish()
                 return sum(array.array("d", _joined(messages)))
 
             return from_pipes
-        total = torch.full((), own, device=self.device)
+        total = torch.full((), local, device=self.device)
         gpu.mark()
-        adding = dist.all_reduce(total, async_op=True)
+        work = dist.all_reduce(total, async_op=True)
 
-        @pulse.waits_for_ranks
+        @liveness.waits_for_ranks
         def from_process_group() -> torch.Tensor:
-            adding.wait()
+            work.wait()
             return total
 
         return from_process_group
 
     @contextmanager
     def main_first(self, action: str) -> Iterator[None]:
-        """Collective. Run the block on rank 0, then on each machine's first rank, then on the rest.
+        """Collective. Run the block on rank 0, then on the first rank of each other machine, then on all the rest.
 
-        So a download or a cache is made once, whether or not the machines share its folder.
+        A download or a cache is therefore made only once, whether or not the machines share its folder. `action` names
+        the work, as in `checked_barrier`.
         """
-        turn = 0 if self.is_main else 1 if self.local_rank == 0 else 2
+        turn = 1 if self.local_rank == 0 else 2
+        if self.is_main:
+            turn = 0
         for _ in range(turn):
             self.checked_barrier(action)
         yield
@@ -207,13 +234,13 @@ class World:
             self.checked_barrier(action)
 
     def run(self, function: Callable[[], T]) -> T:
-        """Collective. Call the job's function with this as the current world, and then the finishers."""
+        """Collective. As the current world, call `function` and then `exit_callbacks`. Return the function's result."""
         global _current
         _current = self
         try:
             result = function()
-            while self.finishers:
-                self.finishers.pop()()
+            while self.exit_callbacks:
+                self.exit_callbacks.pop()()
         finally:
             _current = None
         self.checked_barrier("finish")
@@ -221,18 +248,19 @@ class World:
 
 
 def _joined(messages: list[bytes]) -> bytes:
+    """Concatenate the ranks' messages. Raise if their lengths differ, since the ranks then made different calls."""
     if len(set(map(len, messages))) > 1:
         raise HarnessError("the ranks are out of step.", "Have every rank make the same calls of the Trainer.")
     return b"".join(messages)
 
 
 def current_world() -> World:
-    """The world of the rank that this code runs in."""
+    """Return the world of the rank that this code runs in. Refuse a call from outside a job."""
     if _current is None:
         raise Refusal("a Trainer needs ranks.", "Make it inside a function that harness.launch calls.")
     return _current
 
 
 def world_if_any() -> World | None:
-    """The same for code that also runs outside a job."""
+    """Return the world of the rank that this code runs in, or None outside a job."""
     return _current

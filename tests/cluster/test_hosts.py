@@ -63,7 +63,8 @@ def test_a_cut_link_ends_the_job_on_both_hosts():
     outputs = [host.communicate(timeout=200)[0] for host in hosts]
     print(f"both ended {time.monotonic() - cut:.1f} s after the cut", *(output[-900:] for output in outputs), sep="\n")
     assert all(host.returncode for host in hosts) and summary("run")["status"] == "failed"
-    assert "rank 1 on" in outputs[0] and all("network link is down" in "".join(it.splitlines()[-10:]) for it in outputs)
+    assert "rank 1 on" in outputs[0]
+    assert all("network link is down" in "".join(output.splitlines()[-10:]) for output in outputs)
 
 
 def test_a_folder_that_is_not_shared_is_refused_at_the_start():

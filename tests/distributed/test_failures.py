@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from harness import HarnessError, Trainer
-from harness.checkpoint import dcp
+from harness.checkpoint.format import dcp
 from tests import toys
 from tests.checkpoint.test_resume import assert_same_run
 from tests.running import (
@@ -182,9 +182,12 @@ def test_only_loopback_is_listened_on_and_nothing_outlives_the_launcher(killed):
     job = start("run", FAULTY, "+model.how=wait", "loader.workers=1")
     until(Path("waiting").exists)
     family = psutil.Process(job.pid).children(recursive=True)
-    sockets = [it for process in [psutil.Process(job.pid), *family] for it in process.net_connections()]
-    assert len(family) == 4 and {it.laddr.ip for it in sockets if it.status == "LISTEN"} == {"127.0.0.1"}
-    os.kill(job.pid, signal.SIGKILL) if killed else Path("go").touch()
+    sockets = [sock for process in [psutil.Process(job.pid), *family] for sock in process.net_connections()]
+    assert len(family) == 4 and {sock.laddr.ip for sock in sockets if sock.status == "LISTEN"} == {"127.0.0.1"}
+    if killed:
+        os.kill(job.pid, signal.SIGKILL)
+    else:
+        Path("go").touch()
     job.wait(-9 if killed else 0)
 
     def gone(process):

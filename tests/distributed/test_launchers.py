@@ -23,12 +23,12 @@ def as_srun_tasks(*per_rank):
     step = {"SLURM_JOB_ID": 1, "SLURM_STEP_ID": 0, "SLURM_NODEID": 0, "SLURM_STEP_NODELIST": "localhost"}
     step |= {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_TASKS_PER_NODE": 2, "MASTER_PORT": free_port()}
 
-    def seat(rank):
+    def set_environment(rank):
         os.environ.update(
-            {name: str(it) for name, it in (step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank}).items()}
+            {name: str(value) for name, value in (step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank}).items()}
         )
 
-    return [Command(*arguments, before=partial(seat, rank)) for rank, arguments in enumerate(per_rank)]
+    return [Command(*arguments, before=partial(set_environment, rank)) for rank, arguments in enumerate(per_rank)]
 
 
 def test_srun_tasks_agree_on_one_folder_and_evaluate_together():
@@ -116,9 +116,10 @@ def test_a_task_with_a_machine_to_itself_takes_all_its_gpus(machines, told_local
             tasks.append((RankInfo(len(tasks), 0, *local, "", 0), f"host{machine}", gpus))
         ranks = gpus if count == 1 else count
         expected += [(local_rank, ranks) for local_rank in range(ranks)]
-    shares = divide_ranks(tasks)
-    assert [rank for share in shares for rank in share.ranks] == list(range(shares[0].size))
-    assert [(it.first_local_rank + n, it.local_size) for it in shares for n in range(len(it.ranks))] == expected
+    divided = divide_ranks(tasks)
+    assert [rank for local in divided for rank in local.ranks] == list(range(divided[0].size))
+    places = [(local.first_local_rank + n, local.local_size) for local in divided for n in range(len(local.ranks))]
+    assert places == expected
 
 
 def test_torchruns_one_rank_stays_one_rank():
@@ -128,8 +129,8 @@ def test_torchruns_one_rank_stays_one_rank():
 @pytest.mark.parametrize(("users", "chosen"), [({}, "None"), ({"OMP_NUM_THREADS": "1"}, "1")], ids=["unset", "set"])
 def test_torchruns_own_thread_count_is_not_taken_for_the_users(users, chosen):
     Path("threads.py").write_text(
-        "import os\nfrom harness.distributed.environment import chosen_threads\n"
-        "open('threads-' + os.environ['RANK'], 'w').write(f'{os.environ[\"OMP_NUM_THREADS\"]} {chosen_threads()}')"
+        "import os\nfrom harness.distributed.environment import user_thread_count\n"
+        "open('threads-' + os.environ['RANK'], 'w').write(f'{os.environ[\"OMP_NUM_THREADS\"]} {user_thread_count()}')"
     )
     environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"} | users
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]

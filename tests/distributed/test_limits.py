@@ -19,7 +19,7 @@ from torch.utils.data._utils.collate import default_collate, default_collate_fn_
 
 from harness import files
 from harness.config.schema import LoaderConfig
-from harness.data.loading.transport import Parcel
+from harness.data.loading.transport import SerializedBatch
 from harness.data.loading.workers import Loader
 from harness.distributed import limits
 from harness.distributed.world import current_world
@@ -81,11 +81,11 @@ def test_batches_larger_than_shared_memory():
         st.tuples(st.sampled_from([torch.bool, torch.bfloat16, torch.int64]), st.lists(st.integers(0, 40), max_size=3))
     )
 )
-def test_a_parcel_brings_every_tensor_as_it_was(kinds):
+def test_a_serialized_batch_brings_every_tensor_as_it_was(kinds):
     tensors = [torch.arange(torch.Size(shape).numel()).to(dtype).view(shape) for dtype, shape in kinds]
     images = torch.arange(240.0).view(2, 3, 5, 8).contiguous(memory_format=torch.channels_last)
     batch = {"tensors": tensors, "views": (images, images[:, 1], images[0, 0, 0].expand(2, 8)), "range": range(3)}
-    unpack, arguments = Parcel(batch).__reduce__()
+    unpack, arguments = SerializedBatch(batch).__reduce__()
     arrived = unpack(*arguments)
     torch.testing.assert_close(arrived, batch, rtol=0, atol=0)
     assert arrived["views"][0].stride() == images.stride()
@@ -129,9 +129,10 @@ def test_a_rank_and_its_supervisor_have_two_connections_to_the_store():
     waits = ["train", *TOY, "model._target_=tests.toys.Faulty", "+model.how=wait", "checkpoint.every=1"]
     tasks = as_srun_tasks(waits, waits)
     until(Path("waiting").exists)
-    (port,) = (it.laddr.port for it in psutil.Process(tasks[0].pid).net_connections() if it.status == "LISTEN")
+    (port,) = (sock.laddr.port for sock in psutil.Process(tasks[0].pid).net_connections() if sock.status == "LISTEN")
     family = [psutil.Process(tasks[1].pid), *psutil.Process(tasks[1].pid).children(recursive=True)]
-    assert len({it.laddr for process in family for it in process.net_connections() if it.raddr[1:] == (port,)}) == 2
+    sockets = [sock for process in family for sock in process.net_connections()]
+    assert len({sock.laddr for sock in sockets if sock.raddr[1:] == (port,)}) == 2
     Path("go").touch()
     for task in tasks:
         task.wait()
@@ -142,7 +143,7 @@ def no_locks(monkeypatch):
     def unsupported(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
-    monkeypatch.setattr(fcntl, "lockf", unsupported)
+    monkeypatch.setattr(fcntl, "flock", unsupported)
     monkeypatch.setattr(files, "_LEASE_S", 3.0)
 
 

@@ -50,6 +50,8 @@ class Interrupted(Classification):
         super().__init__()
         self.at, self.validating, self.calls, self.running = at, validating, 0, 1.0
 
+    depends_on_split = True  # its loss shrinks with each micro-batch
+
     def maybe_signal(self, validating):
         self.calls += validating == self.validating
         if self.calls == self.at and validating == self.validating and dist.get_rank() == dist.get_world_size() - 1:

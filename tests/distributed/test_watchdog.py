@@ -10,11 +10,11 @@ from collections import Counter
 import pytest
 import torch.distributed as dist
 
-from harness import pulse
+from harness import liveness
 from harness.distributed.store import StoreClient
 from harness.distributed.watchdog import notices, stacks, stragglers
-from harness.distributed.watchdog.beat import Beat
-from harness.distributed.watchdog.judge import Watchdog
+from harness.distributed.watchdog.hang_detector import HangDetector
+from harness.distributed.watchdog.rank_status import RankStatus
 from tests import toys
 from tests.distributed.test_launchers import as_srun_tasks
 from tests.running import TOY, summary, train
@@ -42,16 +42,16 @@ def stall(size, stuck=(), silent_from=None, working=()):
     """Every rank has its own supervisor. Returns the first report, its time, and the keys moved a second."""
     store = Counting(dist.HashStore())
     notices.create(store, size)
-    watchdogs = [Watchdog(store, range(rank, rank + 1), size, TIMEOUT_S, str) for rank in range(size)]
+    detectors = [HangDetector(store, range(rank, rank + 1), size, TIMEOUT_S, str) for rank in range(size)]
     Counting.keys.clear()
     for tick in range(1, 160):
         now = tick * TICK_S
-        for rank, watchdog in enumerate(watchdogs):
+        for rank, detector in enumerate(detectors):
             if now > (silent_from or {}).get(rank, 99):
                 continue
             idle_s = 0.0 if rank in working else now
-            beat = Beat(tick, f"host{rank}", 7, "forward", idle_s, rank not in stuck, f"line {rank in stuck}")
-            if report := watchdog.check(TICK_S, {rank: beat}, [rank]):
+            status = RankStatus(tick, f"host{rank}", 7, "forward", idle_s, rank not in stuck, f"line {rank in stuck}")
+            if report := detector.check(TICK_S, {rank: status}, [rank]):
                 return str(report), now, Counting.keys["moved"] / now
     return None, now, Counting.keys["moved"] / now
 
@@ -62,21 +62,21 @@ def test_the_load_on_the_store_grows_linearly():
 
 
 @pytest.mark.parametrize(
-    ("script", "phrase"),
+    ("scenario", "phrase"),
     [
         ({"stuck": [41]}, "rank 41 on host41 at step 7 (forward) is stuck at line True"),
         ({"silent_from": {41: 1}}, "rank 41 on host41 at step 7 (forward) went silent"),
-        ({"silent_from": {0: 4}}, "rank 0 on host0 at step 7 (forward) went silent"),  # which was the judge
+        ({"silent_from": {0: 4}}, "rank 0 on host0 at step 7 (forward) went silent"),  # the leader's rank
         ({}, "All ranks wait for each other"),
     ],
 )
-def test_the_cause_is_named_in_time(script, phrase):
-    report, seconds, _ = stall(64, **script)
+def test_the_cause_is_named_in_time(scenario, phrase):
+    report, seconds, _ = stall(64, **scenario)
     assert phrase in report and TIMEOUT_S < seconds < TIMEOUT_S + 10
 
 
 def test_waiting_is_told_by_a_mark_or_a_package_and_not_by_a_path():
-    @pulse.waits_for_ranks
+    @liveness.waits_for_ranks
     def marked():
         pass
 
@@ -87,24 +87,24 @@ def test_waiting_is_told_by_a_mark_or_a_package_and_not_by_a_path():
     assert not any(stacks.may_be_waiting(frame("f", module)) for module in ("harness.engines.base", "fairscale_mine"))
 
 
-def shares(chance, waits, steps, samples_a_step=1):
-    """The beats of ranks that are found waiting with these probabilities."""
-    beats = {}
+def sampled_statuses(chance, waits, steps, samples_a_step=1):
+    """Return the heartbeats of ranks that are found waiting with these probabilities."""
+    statuses = {}
     for rank, wait in enumerate(waits):
-        share = stragglers.WaitShare()
+        sampler = stragglers.WaitSampler()
         for step in range(2, steps + 2):
             for _ in range(samples_a_step):
-                share.sample(step, "forward", chance.random() < wait)
-        beats[rank] = Beat(0, "host", 0, "", 0, False, "", False, *share.estimate())
-    return beats
+                sampler.sample(step, "forward", chance.random() < wait)
+        statuses[rank] = RankStatus(0, "host", 0, "", 0, False, "", False, *sampler.estimate())
+    return statuses
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_slow_rank_stands_out_and_chance_or_one_pause_does_not(seed):
     chance = random.Random(seed)
-    assert stragglers.find(shares(chance, [0.6] * 500 + [0.1] + [0.6] * 11, 200))[0] == 500
-    assert all(stragglers.find(shares(chance, [0.5] * 512, steps)) is None for steps in (3, 20, 200))
-    assert stragglers.find(shares(chance, [1, 0, 1], steps=1, samples_a_step=1000)) is None
+    assert stragglers.find(sampled_statuses(chance, [0.6] * 500 + [0.1] + [0.6] * 11, 200))[0] == 500
+    assert all(stragglers.find(sampled_statuses(chance, [0.5] * 512, steps)) is None for steps in (3, 20, 200))
+    assert stragglers.find(sampled_statuses(chance, [1, 0, 1], steps=1, samples_a_step=1000)) is None
 
 
 class Slow(toys.Lm):

@@ -1,4 +1,8 @@
-"""Which ranks this process starts, and how it reaches the others: alone, under torchrun or srun, or as a pod."""
+"""Decides which ranks this process starts, and connects it to the other supervisors, if there are any.
+
+A process that runs on its own hosts the job's store and starts all ranks. Under torchrun or srun, or in a pod, each
+process that the launcher started is a task: it meets the other tasks at the store, and supervises some of the ranks.
+"""
 
 import os
 import re
@@ -20,11 +24,18 @@ from harness.errors import Crash, HarnessError, first_line
 
 T = TypeVar("T")
 
-_never_closed: list[dist.Store] = []
+_never_closed: list[dist.Store] = []  # see `Cluster.__exit__`
 
 
-class Share(NamedTuple):
-    """One supervisor's ranks among those of the job."""
+class LocalRanks(NamedTuple):
+    """One supervisor's ranks among those of the job.
+
+    Attributes:
+        size: The number of ranks in the job.
+        ranks: The ranks that this supervisor starts.
+        first_local_rank: The number on this machine of the first of `ranks`.
+        local_size: The number of ranks on this machine, including those of other supervisors.
+    """
 
     size: int
     ranks: range
@@ -34,21 +45,31 @@ class Share(NamedTuple):
 
 @dataclass
 class Cluster:
-    """A supervisor's view of the job, with its one connection to the store."""
+    """A supervisor's view of the job, with its one connection to the store. Use it as a context manager.
+
+    Attributes:
+        address: Where the ranks reach the store.
+        connection: The store, with no key prefix. In the process that hosts the store, this reference keeps it alive.
+        local_ranks: The ranks that this supervisor starts.
+        joined: Whether an external launcher started this process, and perhaps other supervisors.
+    """
 
     address: Address
-    connection: dist.Store  # with no prefix. In the process that hosts the store, this keeps it alive.
-    share: Share
-    joined: bool  # another launcher started this process, and perhaps others like it
+    connection: dist.Store
+    local_ranks: LocalRanks
+    joined: bool
     _broadcasts: int = 0
     _clients: list[StoreClient] = field(default_factory=list)
 
     def __enter__(self) -> "Cluster":
         return self
 
-    def __exit__(self, kind: type | None, *_: object) -> None:
-        """Destroy the store now. Left to the garbage collector, it would crash a process that is forked meanwhile."""
-        if kind is not None and self.joined:  # the link may be cut, and closing the store would then never end
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        """Destroy the store now, and do not leave that to the garbage collector.
+
+        A process that is forked before the collection would inherit the store, and crash when it destroys the store.
+        """
+        if error_type and self.joined:  # the network link may be cut, and closing the store would then never end
             _never_closed.append(self.connection)
         for client in self._clients:
             client.close()
@@ -57,15 +78,19 @@ class Cluster:
     @property
     def is_main(self) -> bool:
         """Whether this process supervises rank 0."""
-        return 0 in self.share.ranks
+        return 0 in self.local_ranks.ranks
 
     def store(self, prefix: str | None = None) -> StoreClient:
-        """The keys of this job, or those under another prefix."""
+        """Return a client for the keys under `prefix`, which defaults to this job's prefix."""
         self._clients.append(StoreClient(dist.PrefixStore(prefix or self.address.prefix, self.connection)))
         return self._clients[-1]
 
     def broadcast_from_main(self, compute: Callable[[], T]) -> T:
-        """Collective among supervisors. The main one's result, or its error, for all."""
+        """Collective among supervisors. Call `compute` in the main supervisor, and return its result in all.
+
+        Raises:
+            HarnessError: In all supervisors, if `compute` raised it.
+        """
         self._broadcasts += 1
         key, store = f"shared/{self._broadcasts}", self.store()
         if self.is_main:
@@ -80,35 +105,55 @@ class Cluster:
         return result
 
     def remembered(self, key: str, value: T) -> tuple[T, bool]:
-        """The value that an earlier start left in the store, if one did, and whether one did."""
+        """Store `value` under `key` for later starts of this job, unless an earlier start has stored one.
+
+        torchrun's store outlives a restart, so the restarted job finds the value there.
+
+        Returns:
+            The first value that was stored, and whether it comes from an earlier start.
+        """
         first, start = self.store("harness").post_first(f"first/{key}", (value, self.address.prefix))
         return first, start != self.address.prefix
 
     def leave(self, key: str) -> None:
-        """Keep the store up, briefly, until the other supervisors have read how the job ended."""
+        """Tell the main supervisor that this supervisor no longer needs the store. `key` names the occasion.
+
+        In the main supervisor, this waits up to two seconds for the other supervisors. The store thus stays up until
+        they have read how the job ended.
+        """
         deadline, store = time.monotonic() + 2, self.store()
-        arrived = store.count(f"left/{key}", len(self.share.ranks))
-        while arrived < self.share.size and self.is_main and time.monotonic() < deadline:
+        arrived = store.count(f"left/{key}", len(self.local_ranks.ranks))
+        while arrived < self.local_ranks.size and self.is_main and time.monotonic() < deadline:
             time.sleep(0.02)
             arrived = store.count(f"left/{key}", 0)
 
 
 def connect(nproc: int, timeout_s: float) -> Cluster:
-    """Join the job that the environment describes, or prepare for one of `nproc` ranks on this machine.
+    """Join the job that the environment describes, or else host the store for a job of `nproc` ranks on this machine.
 
-    A task that has a machine to itself starts `nproc` ranks too, unless its launcher means one rank by it.
+    A task that has a machine to itself also starts `nproc` ranks, unless its launcher means it to be one rank. The
+    tasks wait for each other for up to `timeout_s` seconds, or up to a minute if that is longer.
+
+    Raises:
+        Refusal: The launcher's variables are wrong, or the store would need more open files than are allowed.
+        Crash: The tasks could not meet.
     """
     limits.raise_open_files()
-    given = environment.given_rank()
+    given = environment.launcher_rank_info()
     if given is not None:
         return _join(given, nproc, max(timeout_s, 60.0))
     limits.require_open_files(nproc, nproc)
-    store = _host("127.0.0.1", 0)
-    return Cluster(Address("127.0.0.1", store.port, "job"), store, Share(nproc, range(nproc), 0, nproc), joined=False)
+    store = _host_store("127.0.0.1", 0)
+    local_ranks = LocalRanks(nproc, range(nproc), 0, nproc)
+    return Cluster(Address("127.0.0.1", store.port, "job"), store, local_ranks, joined=False)
 
 
-def divide_ranks(tasks: list[tuple[RankInfo, str, int]]) -> list[Share]:
-    """Each task's ranks, from what it was given, its machine, and how many ranks it could start there."""
+def divide_ranks(tasks: list[tuple[RankInfo, str, int]]) -> list[LocalRanks]:
+    """Number the job's ranks, and return those of each task.
+
+    `tasks` has three items for each task: its `RankInfo`, the id of its machine, and the number of ranks that the task
+    would start if it had the machine to itself.
+    """
     on_machine: dict[str, list[int]] = defaultdict(list)
     for given, machine, _ in tasks:
         on_machine[machine].append(given.rank)
@@ -119,10 +164,11 @@ def divide_ranks(tasks: list[tuple[RankInfo, str, int]]) -> list[Share]:
         count = nproc if local_size == 1 and not given.is_one_rank else 1
         places.append((range(first_rank, first_rank + count), local_rank, local_size * count))
         first_rank += count
-    return [Share(first_rank, *place) for place in places]
+    return [LocalRanks(first_rank, *place) for place in places]
 
 
-def _host(interface: str, port: int) -> dist.TCPStore:
+def _host_store(interface: str, port: int) -> dist.TCPStore:
+    """Start the store's server on the IP address `interface`, which is "" for all. Port 0 picks a free port."""
     # Left to itself TCPStore listens on every interface. Handing it a bound socket also avoids a race for the port.
     listener = socket.create_server((interface, port), backlog=4096)
     port = listener.getsockname()[1]
@@ -132,20 +178,21 @@ def _host(interface: str, port: int) -> dist.TCPStore:
 
 
 def _join(given: RankInfo, nproc: int, timeout_s: float) -> Cluster:
-    alone = given.size == (given.local_size or 1)
-    hosted = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    host = "127.0.0.1" if alone and not hosted else given.host
-    if hosted:
+    """Connect to the store of a job that an external launcher started. Task 0 hosts it, unless torchrun does."""
+    is_one_machine = given.size == (given.local_size or 1)
+    agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    host = "127.0.0.1" if is_one_machine and not agent_hosts else given.host
+    if agent_hosts:
         limits.raise_open_files_of_torchrun()
     elif given.rank == 0:
         limits.require_open_files(given.size * (nproc if (given.local_size or 1) == 1 else 1), nproc)
     try:
-        if given.rank == 0 and not hosted:
-            store = _host("127.0.0.1" if alone else "", given.port)
+        if given.rank == 0 and not agent_hosts:
+            store = _host_store("127.0.0.1" if is_one_machine else "", given.port)
         else:
             store = dist.TCPStore(host, given.port, is_master=False, timeout=timedelta(seconds=timeout_s))
         store.set_timeout(FOREVER)
-        prefix, share = _meet(StoreClient(dist.PrefixStore("harness", store)), given, nproc, timeout_s)
+        prefix, local_ranks = _rendezvous(StoreClient(dist.PrefixStore("harness", store)), given, nproc, timeout_s)
     except (RuntimeError, OSError) as error:
         cause = re.sub(r"\s+", " ", first_line(error))
         raise Crash(
@@ -153,24 +200,26 @@ def _join(given: RankInfo, nproc: int, timeout_s: float) -> Cluster:
             limits.cure_for_shortage(error)
             or "Check that every rank started, and that MASTER_ADDR and MASTER_PORT are reachable and free.",
         ) from None
-    return Cluster(Address(host, given.port, prefix), store, share, joined=True)
+    return Cluster(Address(host, given.port, prefix), store, local_ranks, joined=True)
 
 
-def _meet(store: StoreClient, given: RankInfo, nproc: int, timeout_s: float) -> tuple[str, Share]:
-    """Wait for all tasks. Returns a key prefix that is new to this start, and this task's ranks.
+def _rendezvous(store: StoreClient, given: RankInfo, nproc: int, timeout_s: float) -> tuple[str, LocalRanks]:
+    """Wait for all tasks. Return a key prefix that is new to this start of the job, and this task's ranks.
 
-    torchrun's store outlives a restart, and still holds the old keys. So each task greets with a fresh token, and
-    task 0 answers that token with the prefix: an answer to an old greeting reaches nobody.
+    torchrun's store outlives a restart, and still holds the old keys. So each task posts a fresh token, and task 0
+    answers by posting the prefix under that token. If task 0 answers a stale token of an earlier start, no task reads
+    the answer.
     """
     token, deadline = uuid.uuid4().hex, time.monotonic() + timeout_s
     store.post(f"hello/{given.rank}", token)
     prefix: str | None = None
-    answered: dict[int, str] = {}
+    answered = set()
     while prefix is None or store.count(f"{prefix}/present", 0) < given.size:
-        for task in range(given.size) if given.rank == 0 else ():
-            if (theirs := store.read(f"hello/{task}")) and answered.get(task) != theirs:
-                answered[task] = theirs
-                store.post(f"welcome/{theirs}", token)
+        if given.rank == 0:  # task 0's token serves as the prefix
+            for task in range(given.size):
+                if (greeting := store.read(f"hello/{task}")) and greeting not in answered:
+                    answered.add(greeting)
+                    store.post(f"welcome/{greeting}", token)
         if prefix is None and (prefix := store.read(f"welcome/{token}")):
             store.post(f"{prefix}/task/{given.rank}", (given, environment.machine_id(), nproc))
             store.count(f"{prefix}/present")
@@ -179,6 +228,6 @@ def _meet(store: StoreClient, given: RankInfo, nproc: int, timeout_s: float) -> 
             raise TimeoutError(f"not all {given.size} ranks arrived within {timeout_s:g} s")
         time.sleep(max(0.02, given.size / 2000))  # so that a large job's polling does not swamp the store
     if given.rank == 0:
-        shares = divide_ranks(store.wait_for_many(f"{prefix}/task/{task}" for task in range(given.size)))
-        store.post_many({f"{prefix}/share/{task}": share for task, share in enumerate(shares)})
-    return prefix, store.wait_for(f"{prefix}/share/{given.rank}")
+        divided = divide_ranks(store.wait_for_many(f"{prefix}/task/{task}" for task in range(given.size)))
+        store.post_many({f"{prefix}/ranks/{task}": ranks for task, ranks in enumerate(divided)})
+    return prefix, store.wait_for(f"{prefix}/ranks/{given.rank}")

@@ -1,4 +1,4 @@
-"""Which device a job runs on, how many ranks it starts, and which GPU each of them takes."""
+"""Decides which device a job runs on, how many ranks it starts, and which GPU each rank takes."""
 
 import os
 import socket
@@ -12,24 +12,28 @@ from harness.distributed import environment
 from harness.distributed.store import StoreClient
 from harness.errors import Refusal, listing
 
-_LEAST_RANK_BYTES = 200 * 2**20  # what an idle CPU rank takes
+_MIN_RANK_BYTES = 200 * 2**20  # the memory that an idle CPU rank takes
 
 
 @dataclass(frozen=True)
 class Placement:
-    """`nproc` is how many ranks this process starts if no other launcher has a say."""
+    """The `device_type` of a job, and `nproc`, the number of ranks that this process starts if it has the choice."""
 
     device_type: str
     nproc: int
 
 
-def place(config: LaunchConfig) -> Placement:
-    """Settle `auto` settings against this machine, without initialising CUDA."""
+def resolve_placement(config: LaunchConfig) -> Placement:
+    """Resolve the device and the number of ranks in `config` against this machine, without initialising CUDA.
+
+    Raises:
+        Refusal: The config asks for GPUs that the machine lacks, or for more ranks than it can run.
+    """
     gpus = 0 if config.device == "cpu" else torch.cuda.device_count()
     if config.device == "cuda" and not gpus:
         raise Refusal("launch.device=cuda, but torch finds no GPU on this machine.", "Use launch.device=cpu or auto.")
     nproc = 1 if config.in_process else config.nproc or max(gpus, 1)
-    if environment.given_rank() is not None:  # a task may stand for several GPUs, but only for one CPU rank
+    if environment.launcher_rank_info() is not None:  # a task starts at most one rank for each GPU, or one CPU rank
         return Placement("cuda", min(nproc, gpus)) if gpus else Placement("cpu", 1)
     if gpus and nproc > gpus:
         raise Refusal(
@@ -37,7 +41,7 @@ def place(config: LaunchConfig) -> Placement:
             f"Use launch.nproc={gpus}, or launch.device=cpu.",
         )
     cores, memory = environment.cores(), psutil.virtual_memory().total
-    if nproc > min(max(128, 4 * cores), memory // _LEAST_RANK_BYTES):
+    if nproc > min(max(128, 4 * cores), memory // _MIN_RANK_BYTES):
         raise Refusal(
             f"launch.nproc={nproc} is more ranks than this machine can run: it has {cores} core(s) and "
             f"{memory / 2**30:.0f} GiB.",
@@ -46,18 +50,31 @@ def place(config: LaunchConfig) -> Placement:
     return Placement("cuda" if gpus else "cpu", nproc)
 
 
-def claim_gpu(
+def choose_gpu(
     store: StoreClient, rank: int, size: int, local_rank: int, nproc: int | None
 ) -> tuple[torch.device, list[str]]:
-    """Collective. Choose this rank's GPU, and refuse two ranks on one. Also returns a note if GPUs are left idle.
+    """Collective. Choose this rank's GPU, and make it the current device.
 
     GPUs are told apart by their UUIDs, since under Slurm each task may see a different one as GPU 0.
+
+    Args:
+        store: The rank's client of the job's store.
+        rank: This rank's number.
+        size: The number of ranks in the job.
+        local_rank: This rank's number on its machine, which picks the GPU.
+        nproc: The setting `launch.nproc`, which decides the advice about idle GPUs.
+
+    Returns:
+        The device, and a list that has a note for the user if some GPUs stay idle.
+
+    Raises:
+        Refusal: Two ranks would share a GPU.
     """
     host, count = socket.gethostname(), torch.cuda.device_count()
-    visible = [_identity(index) for index in range(count)]
+    visible = [_gpu_id(index) for index in range(count)]
     store.post(f"gpus/{rank}", (host, visible[local_rank % count], visible))
     if rank == 0:
-        store.post("gpus/verdict", _judge_gpus(store.wait_for_many(f"gpus/{other}" for other in range(size)), nproc))
+        store.post("gpus/verdict", _check_choices(store.wait_for_many(f"gpus/{other}" for other in range(size)), nproc))
     verdict = store.wait_for("gpus/verdict")
     if isinstance(verdict, Refusal):
         raise verdict
@@ -66,21 +83,25 @@ def claim_gpu(
     return device, verdict
 
 
-def _identity(index: int) -> str:
-    """A GPU's UUID; or, where the driver gives only zeros, its number on the machine."""
-    uuid, chosen = str(torch.cuda.get_device_properties(index).uuid), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return uuid if uuid.strip("0-") else chosen.split(",")[index] if chosen else str(index)
+def _gpu_id(index: int) -> str:
+    """Return a GPU's UUID or, if the driver gives only zeros, its number on the machine."""
+    uuid = str(torch.cuda.get_device_properties(index).uuid)
+    if uuid.strip("0-"):
+        return uuid
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[index] if visible else str(index)
 
 
-def _judge_gpus(claims: list[tuple[str, str, list[str]]], nproc: int | None) -> Refusal | list[str]:
+def _check_choices(choices: list[tuple[str, str, list[str]]], nproc: int | None) -> Refusal | list[str]:
+    """Given each rank's host, chosen GPU and visible GPUs, return a Refusal for a shared GPU, or else any notes."""
     owners: dict[tuple[str, str], int] = {}
-    for rank, (host, own, visible) in enumerate(claims):
-        if (other := owners.setdefault((host, own), rank)) != rank:
+    for rank, (host, chosen, visible) in enumerate(choices):
+        if (other := owners.setdefault((host, chosen), rank)) != rank:
             return Refusal(
                 f"ranks {other} and {rank} would share one GPU on {host}, where they see {len(visible)} GPU(s).",
                 "Start no more ranks on a machine than it has GPUs, or use launch.device=cpu.",
             )
-    idle = {(host, gpu) for host, _, visible in claims for gpu in visible} - set(owners)
+    idle = {(host, gpu) for host, _, visible in choices for gpu in visible} - set(owners)
     if not idle:
         return []
     cure = "set launch.nproc=null" if nproc else "start a task for each GPU, or with srun one task a machine"

@@ -1,4 +1,4 @@
-"""The life of one rank's process: join the group, run the job's function, report how it went, exit."""
+"""One rank's process: it joins the process group, runs the job's function, reports the outcome and exits."""
 
 import contextlib
 import faulthandler
@@ -7,7 +7,6 @@ import os
 import pickle
 import signal
 import sys
-import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,13 +17,14 @@ from typing import Any, NoReturn, TextIO
 import torch
 import torch.distributed as dist
 
-from harness import credentials, pulse
-from harness.compat import cpu_collectives, interpreter, local_pipes
+from harness import credentials, liveness
+from harness.compat import interpreter
 from harness.config.schema import LaunchConfig
 from harness.distributed import environment, failure, signals
+from harness.distributed.cpu import local_pipes, shared_memory
 from harness.distributed.launch import devices
 from harness.distributed.link import Link, Message
-from harness.distributed.polling import Machine, Poller
+from harness.distributed.negotiation import Machine, Negotiator
 from harness.distributed.stopping import StopPoints
 from harness.distributed.store import FOREVER, Address, StoreClient
 from harness.distributed.watchdog import gpu, stacks
@@ -33,41 +33,60 @@ from harness.distributed.world import World
 from harness.errors import Crash, HarnessError, Stopped
 
 _terminal: TextIO | None = None
-_leaving = threading.Lock()  # taken for good by the first thread that ends the process
 
 
 @dataclass(frozen=True)
 class RankSpec:
-    """What a rank is told when it starts."""
+    """What a rank is told when it starts.
+
+    Attributes:
+        address: Where the store listens, with the key prefix of this attempt.
+        rank: The rank's number in the job.
+        size: The number of ranks in the job.
+        local_rank: The rank's number on its machine.
+        local_size: The number of ranks on the machine.
+        device_type: "cpu" or "cuda".
+        backend: The backend of the process group.
+        threads: The number of threads for torch's CPU operations.
+        config: The config's `launch` section.
+        log_folder: The folder of all ranks' logs.
+        captures_output: Whether the rank's standard output and error go to its log.
+        attempt: How often the job has been restarted.
+        supervisor_pid: The process that the rank must not outlive.
+        secrets: What the rank must keep out of its output and files.
+    """
 
     address: Address
     rank: int
     size: int
     local_rank: int
     local_size: int
-    attempt: int
     device_type: str
     backend: str
     threads: int
     config: LaunchConfig
-    log_file: Path
+    log_folder: Path
     captures_output: bool
-    supervisor_pid: int
-    secrets: list[credentials.Secret] = field(default_factory=credentials.remembered, repr=False)
+    attempt: int = 0
+    supervisor_pid: int = field(default_factory=os.getpid)
+    secrets: list[credentials.Secret] = field(default_factory=credentials.remembered_secrets, repr=False)
 
     @property
-    def timeout_s(self) -> float:
-        """How long the rank may make no progress."""
-        return self.config.timeout_s
+    def log_file(self) -> Path:
+        """The rank's log, which gets its tracebacks and stack dumps even if its output is not captured."""
+        return self.log_folder / f"rank-{self.rank}.log"
 
 
 def terminal() -> TextIO:
-    """The launcher's standard output, whereas `sys.stdout` in a rank goes to its log file."""
+    """Return the launcher's standard output. If a rank's output is captured, `sys.stdout` goes to its log instead."""
     return _terminal or sys.stdout
 
 
 def join(spec: RankSpec, stop_points: StopPoints) -> World:
-    """Collective. Form the process group, over this rank's one connection to the store."""
+    """Collective. Form the process group that `spec` describes, and return the rank's World, with its `stop_points`.
+
+    The process group and the harness share the rank's one connection to the store.
+    """
     torch.set_num_threads(spec.threads)
     if spec.size == spec.local_size:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
@@ -78,7 +97,7 @@ def join(spec: RankSpec, stop_points: StopPoints) -> World:
     store, device = StoreClient(connection), torch.device("cpu")
     notes: list[str] = []
     if spec.device_type == "cuda":
-        device, notes = devices.claim_gpu(store, spec.rank, spec.size, spec.local_rank, spec.config.nproc)
+        device, notes = devices.choose_gpu(store, spec.rank, spec.size, spec.local_rank, spec.config.nproc)
         gpu.enable_recording(spec.size)
     dist.init_process_group(
         spec.backend,
@@ -88,7 +107,7 @@ def join(spec: RankSpec, stop_points: StopPoints) -> World:
         timeout=FOREVER,
         device_id=device if device.type == "cuda" else None,
     )
-    cpu_collectives.calm_threads()
+    shared_memory.deprioritise_gloo_threads()
     machine = _connect_machine(spec, store)
     world = World(
         rank=spec.rank,
@@ -97,7 +116,7 @@ def join(spec: RankSpec, stop_points: StopPoints) -> World:
         local_size=spec.local_size,
         device=device,
         store=store,
-        poller=Poller(store, spec.rank, spec.size, machine),
+        negotiator=Negotiator(store, spec.rank, spec.size, machine),
         stop_points=stop_points,
         launch=spec.config,
         attempt=spec.attempt,
@@ -105,7 +124,8 @@ def join(spec: RankSpec, stop_points: StopPoints) -> World:
         pipes=machine.pipes if len(machine.ranks) == spec.size else None,
     )
     if device.type == "cuda":
-        # NCCL allocates the buffers of each kind of call at its first use. Later, torch's cache may hold all memory.
+        # NCCL allocates GPU memory the first time that each kind of collective call is made. Make each kind now, before
+        # torch's caching allocator has taken all free memory.
         world.gather_to_main(world.gather(world.broadcast(world.all_reduce_sum([0]), 0)))
     return world
 
@@ -116,46 +136,57 @@ def _connect_machine(spec: RankSpec, store: StoreClient) -> Machine:
     if spec.size > spec.local_size:
         dist.all_gather_object(machines, environment.machine_id())
     ranks = tuple(rank for rank, machine in enumerate(machines) if machine == machines[spec.rank])
-    place, keys = ranks.index(spec.rank), (f"pipes/{ranks[0]}/{number}" for number in itertools.count())
-    pipes = local_pipes.connect(place, len(ranks), lambda value: store.gather(next(keys), place, len(ranks), value))
+    index = ranks.index(spec.rank)
+    keys = (f"pipes/{ranks[0]}/{number}" for number in itertools.count())
+    pipes = local_pipes.connect(index, len(ranks), lambda value: store.gather(next(keys), index, len(ranks), value))
     return Machine(ranks, pipes) if pipes else Machine((spec.rank,))
 
 
 def run_rank(
-    spec: RankSpec, function: Callable[[], Any], pipe: Connection, mirror: Any, forked: bool, collects: bool
+    spec: RankSpec, function: Callable[[], Any], pipe: Connection, mirror: Any, forked: bool, gc_enabled: bool
 ) -> NoReturn:
-    """The whole of a rank's process. `stacks.RANK_ENTRY` has this function's name."""
+    """Run a rank's process from start to exit. `stacks.RANK_ENTRY` must hold this function's name.
+
+    Args:
+        spec: The rank's place and settings.
+        function: The job's function. Its result or its error is sent to the supervisor.
+        pipe: The rank's end of the pipe to its supervisor.
+        mirror: Shared memory in which the rank keeps its step and phase; see `liveness.mirror_to`.
+        forked: Whether the process was forked, and not spawned.
+        gc_enabled: Whether the supervisor had garbage collection on before the fork, during which it is paused.
+    """
     if forked:
-        interpreter.after_fork(collects)
+        interpreter.after_fork(gc_enabled)
         interpreter.adopt_users_exit_handlers()
-    pulse.mirror_to(mirror)
+    liveness.mirror_to(mirror)
     credentials.remember(spec.secrets)
     signals.die_with_parent(spec.supervisor_pid)
     place = {"RANK": spec.rank, "WORLD_SIZE": spec.size, "LOCAL_RANK": spec.local_rank}
     os.environ.update({name: str(value) for name, value in place.items()}, LOCAL_WORLD_SIZE=str(spec.local_size))
-    _direct_output(spec)
+    _redirect_output(spec)
     link, stop_points = Link(pipe), StopPoints()
-    link.receive_one()  # Message.START
-    heartbeat = Heartbeat(link, spec.rank, spec.log_file, spec.timeout_s, stop_points, lambda: _leave(1))
+    pipe.recv()  # wait for Message.START
+    heartbeat = Heartbeat(link, spec.rank, spec.log_file, spec.config.timeout_s, stop_points)
     with signals.listening(heartbeat.notify, on_second_interrupt=_raise_interrupted):
         heartbeat.start()
         try:
             world = join(spec, stop_points)
             if world.device.type == "cuda":
-                heartbeat.watch_gpu(gpu.Gpu(world.device, spec.log_file.with_name(f"nccl-trace-{spec.rank}")))
+                heartbeat.gpu = gpu.Gpu(world.device, spec.log_folder / f"nccl-trace-{spec.rank}")
             link.send(Message.RESULT, pickle.dumps(world.run(function)))
         except BaseException as error:
             _report(error, spec, link)
-            _leave(1)
+            interpreter.exit_process(1)
         interpreter.finish_threads()
-        _leave(0)
+        interpreter.exit_process(0)
 
 
 def _raise_interrupted() -> None:
     raise Stopped(signal.SIGINT)
 
 
-def _direct_output(spec: RankSpec) -> None:
+def _redirect_output(spec: RankSpec) -> None:
+    """Send faulthandler's stack dumps to the rank's log, and with `captures_output` all other output too."""
     global _terminal
     log = os.open(spec.log_file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
     faulthandler.enable(log)
@@ -168,23 +199,15 @@ def _direct_output(spec: RankSpec) -> None:
 
 
 def _report(error: BaseException, spec: RankSpec, link: Link) -> None:
+    """Write the traceback to the rank's log, and send the explained error to the supervisor."""
     explained = failure.explain(error, f"rank {spec.rank}")
     if isinstance(explained, Crash) and spec.captures_output:
         explained = Crash(explained.cause, f"{explained.cure}\nThe full traceback is in {spec.log_file}".strip())
     try:
         pickle.loads(pickle.dumps(explained))
-    except Exception:  # a subclass of the user's own, which the supervisor could not build again
+    except Exception:  # the user's own subclass, which the supervisor could not unpickle
         explained = HarnessError(explained.cause, explained.cure)
     with contextlib.suppress(OSError), spec.log_file.open("a", errors="replace") as log:  # the disk may be full
-        log.write(credentials.hidden("".join(traceback.format_exception(error))))
+        log.write(credentials.redact_text("".join(traceback.format_exception(error))))
     with contextlib.suppress(OSError):
-        link.send(Message.ECHO if failure.is_echo(error) else Message.FAILURE, explained)
-
-
-def _leave(status: int) -> NoReturn:
-    """Run the exit handlers and flush files, but no destructors: gloo's threads can abort a job while those run."""
-    _leaving.acquire()
-    try:
-        interpreter.run_exit_handlers()
-    finally:
-        os._exit(status)
+        link.send(Message.SECONDARY_FAILURE if failure.is_secondary(error) else Message.FAILURE, explained)

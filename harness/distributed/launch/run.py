@@ -1,7 +1,6 @@
-"""Running a function on every rank, and starting them all again after a crash."""
+"""Runs a function on every rank, and starts the ranks again after a crash."""
 
 import contextlib
-import os
 import signal
 import sys
 import threading
@@ -25,7 +24,11 @@ from harness.errors import Crash, HarnessError, Stopped
 
 
 def backend(device_type: str, offloads: bool) -> str:
-    """Offloaded gradients are CPU tensors, which NCCL cannot reduce. Saving needs no backend: it uses the store."""
+    """Return the process group's backend for ranks on `device_type`.
+
+    A job that `offloads` needs gloo beside NCCL, because its gradients are CPU tensors, which NCCL cannot reduce.
+    Saving a checkpoint does not need gloo, since the ranks then communicate through the store.
+    """
     if device_type == "cpu":
         return "gloo"
     return "cuda:nccl,cpu:gloo" if offloads else "nccl"
@@ -42,37 +45,49 @@ def run(
     may_fork: bool = False,
     on_failure: Callable[[HarnessError, int | None], None] = lambda _error, _step: None,
 ) -> list[Any]:
-    """Return the results of this process's ranks, or raise the job's one error.
+    """Run `function` on each rank that this process supervises, and return the results in rank order.
 
-    `may_fork` promises that this process has not touched CUDA, and has run no multi-threaded torch operation, whose
-    pool would hang a fork. `on_failure` is given the error and the step that the ranks had reached.
+    Args:
+        function: What each rank runs.
+        cluster: This supervisor's connection to the job.
+        config: The config's `launch` section.
+        log_folder: The folder for the ranks' logs.
+        offloads: Whether ranks on GPUs may have to reduce CPU tensors.
+        captures_output: Whether each rank's output goes to its log, and not to the terminal.
+        may_fork: Allows CPU ranks to be forked. The caller promises that this process has not touched CUDA, and has
+            run no multi-threaded torch operation, whose thread pool would hang a forked child.
+        on_failure: Is called before an error is raised, with the error and the step that the ranks had reached. The
+            step is None if no rank's process was started.
+
+    Raises:
+        HarnessError: The first error of any rank in the job.
     """
-    device_type, share = devices.place(config).device_type, cluster.share
+    device_type = devices.resolve_placement(config).device_type
+    local = cluster.local_ranks
     first = RankSpec(
         address=cluster.address,
-        rank=share.ranks[0],
-        size=share.size,
-        local_rank=share.first_local_rank,
-        local_size=share.local_size,
-        attempt=0,
+        rank=local.ranks[0],
+        size=local.size,
+        local_rank=local.first_local_rank,
+        local_size=local.local_size,
         device_type=device_type,
         backend=backend(device_type, offloads),
-        threads=config.threads or environment.chosen_threads() or environment.cores_per_rank(share.local_size),
+        threads=config.threads or environment.user_thread_count() or environment.cores_per_rank(local.local_size),
         config=config,
-        log_file=log_folder,
+        log_folder=log_folder,
         captures_output=captures_output,
-        supervisor_pid=os.getpid(),
     )
     launcher = _Launcher(function, cluster, first, forks=may_fork and device_type == "cpu" and sys.platform == "linux")
     try:
         with environment.gpus_hidden(device_type == "cpu"):
             return [_in_process(function, first)] if config.in_process else launcher.run()
     except HarnessError as error:
-        on_failure(error, launcher.step)
+        on_failure(error, launcher.attempt.step if launcher.attempt else None)
         raise
 
 
 def _in_process(function: Callable[[], Any], spec: RankSpec) -> Any:
+    """Run the job's only rank in this process, with no supervisor and no watchdog, so that debuggers work."""
     interpreter.adopt_users_exit_handlers()
     world = rank.join(spec, StopPoints())
     try:
@@ -82,22 +97,22 @@ def _in_process(function: Callable[[], Any], spec: RankSpec) -> Any:
 
 
 class _Launcher:
-    """The restart loop. torch elastic's agent is not used: it answers a signal or a failure with SIGTERM and a wait of
-    30 s, whereas our ranks take SIGTERM as a request to save, and a failed job must end at once."""
+    """The restart loop, which also passes stop signals on to the ranks. `first` is the first local rank's spec.
+
+    torch elastic's agent is not used. After a signal or a failure, that agent sends SIGTERM and waits for 30 s. But
+    these ranks take SIGTERM as a request to save, and a failed job must end at once.
+    """
 
     def __init__(self, function: Callable[[], Any], cluster: Cluster, first: RankSpec, forks: bool) -> None:
         self._function, self._cluster, self._first, self._forks = function, cluster, first, forks
-        self._attempt: Attempt | None = None
+        self.attempt: Attempt | None = None
         self._stop_signal = 0
-        self._aborted = False
-
-    @property
-    def step(self) -> int | None:
-        return self._attempt.step if self._attempt else None
+        self._aborted = False  # whether a second Ctrl-C has come
 
     def run(self) -> list[Any]:
+        """Run attempts until one ends without a crash or no restart is left. Return its results, or raise its error."""
         restarts = 0 if self._cluster.joined else self._first.config.max_restarts
-        if not self._cluster.is_main:  # no new connections while the store's host forks; see Attempt
+        if not self._cluster.is_main:  # no rank may connect while the store's host forks; see `Attempt.__init__`
             self._cluster.store().wait_for("started")
         with signals.listening(self._request_stop, self._abort):
             attempt = self._run_attempt(0)
@@ -113,27 +128,21 @@ class _Launcher:
         return [result for _, result in sorted(attempt.results.items())]
 
     def _run_attempt(self, number: int) -> Attempt:
+        """Start the ranks under a key prefix of their own, and supervise them until they have ended."""
         first, cluster = self._first, self._cluster
         address = replace(first.address, prefix=f"{first.address.prefix}/{number}")
         specs = [
-            replace(
-                first,
-                address=address,
-                rank=own,
-                local_rank=first.local_rank + index,
-                attempt=number,
-                log_file=first.log_file / f"rank-{own}.log",
-            )
-            for index, own in enumerate(cluster.share.ranks)
+            replace(first, address=address, rank=global_rank, local_rank=local_rank, attempt=number)
+            for local_rank, global_rank in enumerate(cluster.local_ranks.ranks, first.local_rank)
         ]
         store = cluster.store(address.prefix)
         if cluster.is_main:
             notices.create(store, first.size)
-        self._attempt = attempt = Attempt(specs, self._function, store, self._forks)
+        self.attempt = attempt = Attempt(specs, self._function, store, self._forks)
         try:
             if cluster.is_main:
                 cluster.store().post("started", True)
-            if self._stop_signal:  # it came while the ranks were being started
+            if self._stop_signal:  # the signal came while the ranks were being started
                 attempt.request_stop(self._stop_signal)
             while not (attempt.poll() or self._aborted):
                 pass
@@ -145,18 +154,20 @@ class _Launcher:
 
     def _request_stop(self, signum: int) -> None:
         self._stop_signal = self._stop_signal or signum
-        if self._attempt is not None:
-            self._attempt.request_stop(self._stop_signal)
+        if self.attempt is not None:
+            self.attempt.request_stop(self._stop_signal)
 
     def _abort(self) -> None:
         self._aborted = True
 
 
 def _leave(cluster: Cluster) -> None:
+    """Call `Cluster.leave` with a time limit, since it blocks forever if the network link is cut."""
+
     def leave() -> None:
         with contextlib.suppress(RuntimeError):
             cluster.leave("job")
 
-    farewell = threading.Thread(target=leave, daemon=True)  # it blocks if the link is cut
-    farewell.start()
-    farewell.join(2.5)
+    thread = threading.Thread(target=leave, daemon=True)
+    thread.start()
+    thread.join(2.5)

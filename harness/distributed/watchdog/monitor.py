@@ -1,4 +1,4 @@
-"""The thread through which a supervisor talks to the store: it shares news with the others, and runs the watchdog."""
+"""The thread through which a supervisor uses the store: it exchanges notices, and runs the hang detector."""
 
 import queue
 import threading
@@ -9,62 +9,81 @@ from functools import partial
 
 from harness.distributed.store import StoreClient
 from harness.distributed.watchdog import notices, stragglers
-from harness.distributed.watchdog.beat import INTERVAL_S, Beat
-from harness.distributed.watchdog.judge import Watchdog
+from harness.distributed.watchdog.hang_detector import HangDetector
+from harness.distributed.watchdog.rank_status import INTERVAL_S, RankStatus
 from harness.errors import Crash, HarnessError
 
-_ECHO_GRACE_S = 3.0  # how long "connection closed" waits for the error that caused it
-_SILENCE_GRACE_S = 6.0  # how much longer, where another machine may have died: the judge needs that to find it
-_COMPARE_EVERY_S = 2.0  # how often rank 0's supervisor looks for a slow rank
+# A secondary failure, such as "connection closed", says only that another rank went away. It is held back for this
+# long, so that the failure which caused it can be reported instead.
+_SECONDARY_GRACE_S = 3.0
+_SILENCE_GRACE_S = 6.0  # added to that time if there are other supervisors, so that a dead machine can be found
+_STRAGGLER_INTERVAL_S = 2.0  # how often rank 0's supervisor looks for a slow rank
 
 
-class Monitor(threading.Thread):
-    """A thread of its own, since a call to the store blocks for good if the link is cut. None waits for a key.
+class StoreMonitor(threading.Thread):
+    """Makes a supervisor's calls to the store, and checks on its ranks.
 
-    `probe` describes an own rank that no longer answers, and `warn` shows a warning to the user.
+    The calls run in a thread of their own because a call to the store blocks forever if the network link is cut. None
+    of the calls waits for a key to appear.
+
+    Args:
+        store: The supervisor's client of the job's store.
+        local_ranks: The ranks that this supervisor has started.
+        size: The number of ranks in the job.
+        timeout_s: How long a rank may make no progress.
+        probe: Describes a local rank that no longer sends heartbeats.
+        warn: Shows a warning to the user.
+
+    Attributes:
+        notices: The notices as last read.
+        readings: How often the notices have been read. The count stops rising while the store does not answer.
+        store_is_gone: Whether the connection to the store has failed.
     """
 
     def __init__(
         self,
         store: StoreClient,
-        own: range,
+        local_ranks: range,
         size: int,
         timeout_s: float,
         probe: Callable[[int], str],
         warn: Callable[[str], None],
     ) -> None:
         super().__init__(name="monitor", daemon=True)
-        self.notices = notices.Notices()  # as last read
-        self.readings = 0  # how often they have been read; it stands still while the store does not answer
+        self.notices = notices.Notices()
+        self.readings = 0
         self.store_is_gone = False
-        self._store, self._own, self._size, self._warn = store, own, size, warn
-        self._watchdog = Watchdog(store, own, size, timeout_s, probe)
-        self._beats: dict[int, Beat] = {}
-        self._running = list(own)
-        self._errands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._echo_s = self._since_comparison_s = 0.0
-        self._echoed: list[int] = []  # the own ranks that have ended only because another went away
-        self._stragglers: set[int] = set()
+        self._store, self._local_ranks, self._size, self._warn = store, local_ranks, size, warn
+        self._detector = HangDetector(store, local_ranks, size, timeout_s, probe)
+        self._statuses: dict[int, RankStatus] = {}
+        self._running = list(local_ranks)
+        self._requests: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()  # None ends the thread
+        self._since_secondary_s = self._since_straggler_check_s = 0.0
+        self._lost_a_peer: list[int] = []  # the local ranks that have ended only because another rank went away
+        self._stragglers: set[int] = set()  # the ranks that the user has been warned about
 
-    def hear(self, rank: int, beat: Beat) -> None:
-        """Take an own rank's heartbeat."""
-        self._beats[rank] = beat
+    def record_heartbeat(self, rank: int, status: RankStatus) -> None:
+        """Record `status` as the latest heartbeat of the local `rank`."""
+        self._statuses[rank] = status
 
-    def forget(self, rank: int) -> None:
-        """Stop watching an own rank, which has finished."""
+    def mark_finished(self, rank: int) -> None:
+        """Stop watching the local `rank`, which has returned its result."""
         self._running = [other for other in self._running if other != rank]
 
     def post_first(self, key: str, value: object) -> None:
-        """Set one of the notices, unless another supervisor was first."""
-        self._errands.put(partial(self._store.swap, key, None, value))
+        """Set the notice `key` to `value` in the background, unless the notice is already set."""
+        self._requests.put(partial(self._store.swap, key, None, value))
 
-    def post_echo(self, rank: int, error: HarnessError) -> None:
-        """Report that an own rank has ended because another went away. It is the cause only if no other is found."""
-        self._echoed.append(rank)
-        self.post_first(notices.ECHO, error)
+    def post_secondary_failure(self, rank: int, error: HarnessError) -> None:
+        """Report that the local `rank` ended because another went away. `error` is shown only if no cause is found."""
+        self._lost_a_peer.append(rank)
+        self.post_first(notices.SECONDARY_FAILURE, error)
 
     def propose_stop_point(self, rank: int, point: int) -> None:
-        """Report where a rank is held. Whoever reports the last one posts the largest, as the decision."""
+        """Report that `rank` is held at the stop point `point`.
+
+        The supervisor that makes the job's last report posts the largest of all points, where every rank then stops.
+        """
 
         def propose() -> None:
             self._store.post(f"held/{rank}", point)
@@ -72,48 +91,51 @@ class Monitor(threading.Thread):
                 points = self._store.wait_for_many(f"held/{other}" for other in range(self._size))
                 self._store.post(notices.STOP_POINT, max(points))
 
-        self._errands.put(propose)
+        self._requests.put(propose)
 
     def close(self) -> None:
-        """End the thread, or leave it behind if the store does not answer."""
-        self._errands.put(None)
+        """End the thread, or abandon it if the store does not answer."""
+        self._requests.put(None)
         self.join(1)
 
     def run(self) -> None:
-        """Do the supervisor's errands as they come, and check on the ranks between them."""
-        checked = time.monotonic()
+        """Carry out the supervisor's requests as they come, and check on the ranks at regular intervals."""
+        checked_at = time.monotonic()
         try:
             while True:
                 try:
-                    errand = self._errands.get(timeout=max(0.0, checked + INTERVAL_S - time.monotonic()))
+                    request = self._requests.get(timeout=max(0.0, checked_at + INTERVAL_S - time.monotonic()))
                 except queue.Empty:
-                    # Capped, so that a job that was suspended as a whole does not wake up overdue.
-                    elapsed_s, checked = min(time.monotonic() - checked, 1.0), time.monotonic()
-                    errand = partial(self._check, elapsed_s)
-                if errand is None:
+                    # Capped, so that a job that was suspended as a whole does not time out when it is continued.
+                    request = partial(self._check, min(time.monotonic() - checked_at, 1.0))
+                    checked_at = time.monotonic()
+                if request is None:
                     return
-                errand()
+                request()
                 self.notices = notices.read(self._store)
                 self.readings += 1
         except RuntimeError:
             self.store_is_gone = True
 
     def _check(self, elapsed_s: float) -> None:
+        """Post a failure if a rank hangs, or if no cause of a secondary failure has shown up. Warn of a slow rank."""
         if self.notices.failure is not None:
             return
-        for rank in (rank for rank in self._echoed if rank in self._beats):  # their silence must not be blamed
-            self._beats[rank] = replace(self._beats[rank], serial=self._beats[rank].serial + 1, waiting=True)
-        found = self._watchdog.check(elapsed_s, self._beats, self._running, has_lost_peer=bool(self.notices.echo))
-        self._echo_s += elapsed_s if self.notices.echo else 0.0
-        grace_s = _ECHO_GRACE_S + (_SILENCE_GRACE_S if len(self._own) < self._size else 0.0)
-        if self.notices.echo and self._echo_s > grace_s and not found:
-            echo = self.notices.echo
-            found = Crash(f"another rank or its machine went away, and so {echo.cause}", echo.cure)
-        if found:
-            self._store.swap(notices.FAILURE, None, found)
-        self._since_comparison_s += elapsed_s
-        if 0 in self._own and self._since_comparison_s >= _COMPARE_EVERY_S:
-            self._since_comparison_s = 0.0
-            if (slow := stragglers.find(self._watchdog.all_beats())) and slow[0] not in self._stragglers:
+        for rank in self._lost_a_peer:  # fake these ranks' heartbeats, so that they are not blamed as silent
+            if status := self._statuses.get(rank):
+                self._statuses[rank] = replace(status, serial=status.serial + 1, waiting=True)
+        secondary = self.notices.secondary_failure
+        failure = self._detector.check(elapsed_s, self._statuses, self._running, has_lost_peer=bool(secondary))
+        if secondary and not failure:
+            self._since_secondary_s += elapsed_s
+            silence_grace_s = _SILENCE_GRACE_S if len(self._local_ranks) < self._size else 0.0
+            if self._since_secondary_s > _SECONDARY_GRACE_S + silence_grace_s:
+                failure = Crash(f"another rank or its machine went away, and so {secondary.cause}", secondary.cure)
+        if failure:
+            self._store.swap(notices.FAILURE, None, failure)
+        self._since_straggler_check_s += elapsed_s
+        if 0 in self._local_ranks and self._since_straggler_check_s >= _STRAGGLER_INTERVAL_S:
+            self._since_straggler_check_s = 0.0
+            if (slow := stragglers.find(self._detector.read_all_statuses())) and slow[0] not in self._stragglers:
                 self._stragglers.add(slow[0])
                 self._warn(slow[1])

@@ -1,50 +1,53 @@
-"""The few keys of the store that every supervisor follows. One round trip reads them all."""
+"""The notices, which are the few keys of the store that every supervisor polls, and the keys of shared heartbeats."""
 
 from typing import NamedTuple
 
 from harness.distributed.store import StoreClient
-from harness.distributed.watchdog.stacks import Frame
 from harness.errors import HarnessError
 
-FAILURE, ECHO, STOP_SIGNAL, STOP_POINT, BARRIER, JUDGE = (
-    "failure",
-    "echo",
-    "stop_signal",
-    "stop_point",
-    "barrier",
-    "judge",
-)
+FAILURE = "failure"
+SECONDARY_FAILURE = "secondary_failure"
+STOP_SIGNAL = "stop_signal"
+STOP_POINT = "stop_point"
+BARRIER = "barrier"
+LEADER = "leader"  # the token of the supervisor that reads all heartbeats; see hang_detector.py
 
 
 class Barrier(NamedTuple):
-    """A rank has entered the collective operation `number` as a checked barrier."""
+    """Says that `rank` entered a checked barrier for `action` at the line `place`.
+
+    `number` is what `liveness.announce` returned for the barrier.
+    """
 
     number: int
     action: str
     rank: int
-    place: Frame
+    place: str
 
 
 class Notices(NamedTuple):
-    """What the whole job should know. The field names are the keys."""
+    """What every supervisor of the job needs to know. Each field's name is also its key in the store."""
 
     failure: HarnessError | None = None  # the first error, which ends the job
-    echo: HarnessError | None = None  # the first error that says only that another rank went away
-    stop_signal: int | None = None
+    secondary_failure: HarnessError | None = None  # the first error that says only that another rank went away
+    stop_signal: int | None = None  # the first stop signal that any process received
     stop_point: int | None = None  # where all ranks stop; see distributed/stopping.py
-    barrier: Barrier | None = None  # the latest
+    barrier: Barrier | None = None  # the checked barrier that a rank entered last
 
 
-def beat_key(rank: int) -> str:
-    """Where a supervisor posts one rank's heartbeats for the other supervisors."""
-    return f"beat/{rank}"
+def heartbeat_key(rank: int) -> str:
+    """Return the key under which the supervisor of `rank` posts that rank's heartbeats for the other supervisors."""
+    return f"heartbeat/{rank}"
 
 
 def create(store: StoreClient, size: int) -> None:
-    """Call once before any rank starts. Reading a key that does not exist would wait for it."""
-    store.post_many(dict.fromkeys([*Notices._fields, JUDGE, *map(beat_key, range(size))]))
+    """Set all keys for a job of `size` ranks to None in `store`, since reading a missing key would block.
+
+    Call this once, before any rank starts.
+    """
+    store.post_many(dict.fromkeys([*Notices._fields, LEADER, *map(heartbeat_key, range(size))]))
 
 
 def read(store: StoreClient) -> Notices:
-    """The present notices."""
+    """Return the current notices from `store`, in one round trip."""
     return Notices(*store.wait_for_many(Notices._fields))

@@ -1,4 +1,7 @@
-"""Where a process stands: the user's line in a stack, and the stack of a process that cannot answer."""
+"""Reads stacks, to find the user's line in them and to tell whether a rank is waiting for other ranks.
+
+The stack of a process that is frozen or has crashed is read from what faulthandler writes to the rank's log.
+"""
 
 import contextlib
 import ctypes
@@ -16,25 +19,29 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-from harness import pulse
+from harness import liveness
 from harness.compat.interpreter import collection_paused, thread_frames
 
 # faulthandler dumps the stack on this signal. Schedulers do not send it, and by default it is ignored.
 DUMP_SIGNAL = signal.SIGURG
 RANK_ENTRY = "run_rank"  # the outermost function of a rank's process
 
-# A stack that ends in one of these packages is inside a collective call. Ours are marked by pulse.waits_for_ranks.
+# A stack that ends in one of these packages is inside a collective call. The harness's own blocking functions are
+# marked with `liveness.waits_for_ranks` instead.
 COLLECTIVE_PACKAGES = ("torch.distributed", "torch.nn.parallel", "fairscale")
-# A stack that ends in one of these may be too: backward reduces gradients, and a wait for the GPU may be for NCCL.
+# A stack that ends in one of these packages may be inside a collective call: backward reduces gradients, and a wait
+# for the GPU may be a wait for NCCL.
 MAYBE_COLLECTIVE_PACKAGES = ("torch.autograd", "torch.cuda")
 
-_HARNESS = str(Path(pulse.__file__).parent) + os.sep
+# These modules only pass on a call of an operator, such as one of DTensor's collectives, so their caller decides.
+_PASSING_ON = ("torch._ops", "torch._library", "harness.engines.native.watch")
+_HARNESS = str(Path(liveness.__file__).parent) + os.sep
 _LIBRARIES = re.compile(r"/(site|dist)-packages/(torch|fairscale|hydra|omegaconf)/")
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
 class Frame(NamedTuple):
-    """One line of a stack. A dumped stack does not tell the module."""
+    """One line of a stack. `module` is empty in a stack that faulthandler dumped."""
 
     file: str
     line: int
@@ -46,8 +53,8 @@ class Frame(NamedTuple):
         return f"{self.file}:{self.line} in {self.function}" + (f": {source}" if source else "")
 
     def is_in(self, *packages: str) -> bool:
-        """Whether the frame's module is one of these, or lies below one."""
-        return any(self.module == package or self.module.startswith(package + ".") for package in packages)
+        """Return whether the frame's module is one of `packages`, or lies below one of them."""
+        return any(f"{self.module}.".startswith(f"{package}.") for package in packages)
 
 
 def _frames(walked: Iterable[tuple[FrameType, int]]) -> list[Frame]:
@@ -55,43 +62,50 @@ def _frames(walked: Iterable[tuple[FrameType, int]]) -> list[Frame]:
 
 
 def of_frame(frame: FrameType | None) -> list[Frame]:
-    """A live stack, outermost first."""
+    """Return the live stack that ends in `frame`, outermost first."""
     return _frames(traceback.walk_stack(frame))[::-1]
 
 
 def of_error(error: BaseException) -> list[Frame]:
-    """The stack that raised the error, outermost first."""
+    """Return the stack that raised `error`, outermost first."""
     return _frames(traceback.walk_tb(error.__traceback__))
 
 
 def of_threads() -> dict[int, list[Frame]]:
-    """Every thread's stack, by its id."""
-    # In Python 3.11, a collection that starts while another thread's frames are read can deadlock or crash.
+    """Return every thread's stack, keyed by the thread's id."""
+    # In Python 3.11, a garbage collection that starts while another thread's frames are read can deadlock or crash.
     with collection_paused():
         return {ident: of_frame(top) for ident, top in thread_frames().items()}
 
 
 def of_main_thread(threads: dict[int, list[Frame]]) -> list[Frame]:
-    """The main thread's stack among `of_threads`, continued into the thread on which torch runs a CUDA backward."""
+    """Return the main thread's stack from `threads`, a result of `of_threads`.
+
+    torch runs a CUDA backward on a native thread of its own. During a backward, that thread's frames are appended.
+    """
     stack = threads[threading.main_thread().ident or 0]
     if stack and stack[-1].is_in("torch.autograd"):
-        ours = {thread.ident for thread in threading.enumerate() if not thread.name.startswith("Dummy")}
-        return stack + [frame for ident, other in threads.items() if ident not in ours for frame in other]
+        python_threads = {thread.ident for thread in threading.enumerate() if not thread.name.startswith("Dummy")}
+        return stack + [frame for ident, other in threads.items() if ident not in python_threads for frame in other]
     return stack
 
 
 def user_frames(stack: list[Frame]) -> list[Frame]:
-    """The frames of the user's own code; failing that, of other packages; failing that, of the harness."""
-    ours = {f for f in stack if f.file.startswith(_HARNESS) and not f.file.startswith(_HARNESS + "models")}
-    entry = max((i for i, frame in enumerate(stack) if frame in ours and frame.function == RANK_ENTRY), default=-1)
+    """Return the frames of `stack` that are most useful to the user.
+
+    The result is the first of these that is not empty: the frames of the user's own code; those of packages other than
+    torch, fairscale, Hydra and OmegaConf; those of the harness outside `harness.distributed`; the whole stack.
+    """
+    internal = {f for f in stack if f.file.startswith(_HARNESS) and not f.file.startswith(_HARNESS + "models")}
+    entry = max((i for i, frame in enumerate(stack) if frame in internal and frame.function == RANK_ENTRY), default=-1)
     stack = stack[entry + 1 :]  # a forked rank inherits the launcher's frames
-    others = [f for f in stack if f not in ours and not _LIBRARIES.search(f.file) and not _is_standard(f.file)]
-    own = [f for f in others if "-packages/" not in f.file]
-    return own or others or [f for f in stack if f in ours and not f.is_in("harness.distributed")] or stack
+    external = [f for f in stack if f not in internal and not _LIBRARIES.search(f.file) and not _is_standard(f.file)]
+    users = [f for f in external if "-packages/" not in f.file]
+    return users or external or [f for f in stack if f in internal and not f.is_in("harness.distributed")] or stack
 
 
 def is_users_file(file: str | None) -> bool:
-    """Whether a source file belongs neither to Python, nor to an installed package, nor to the harness."""
+    """Return whether the source `file` belongs neither to Python, nor to an installed package, nor to the harness."""
     return bool(file and not (_is_standard(file) or "-packages/" in file or file.startswith(_HARNESS)))
 
 
@@ -100,31 +114,38 @@ def _is_standard(file: str) -> bool:
 
 
 def place(stack: list[Frame]) -> str:
-    """The one line of a stack that its user would want to see."""
+    """Return the one line of `stack` to show to the user: the innermost of its `user_frames`."""
     frames = user_frames(stack)
     return str(frames[-1]) if frames else "an unknown line"
 
 
 def is_in_collective(stack: list[Frame]) -> bool:
-    """Whether the stack ends in code that blocks on other ranks."""
-    return any(
-        top.is_in(*COLLECTIVE_PACKAGES) or pulse.is_marked_as_waiting(top.file, top.function) for top in stack[-1:]
+    """Return whether `stack` ends in code that blocks until other ranks arrive."""
+    last = next((frame for frame in reversed(stack) if not frame.is_in(*_PASSING_ON)), None)
+    return last is not None and (
+        last.is_in(*COLLECTIVE_PACKAGES) or liveness.is_marked_as_waiting(last.file, last.function)
     )
 
 
 def may_be_waiting(stack: list[Frame]) -> bool:
-    """Whether a rank that has stalled with this stack could be waiting for another, and so is not to blame."""
-    return is_in_collective(stack) or any(top.is_in(*MAYBE_COLLECTIVE_PACKAGES) for top in stack[-1:])
+    """Return whether a rank that has stalled with `stack` could be waiting for another rank, and so is not to blame."""
+    return is_in_collective(stack) or bool(stack and stack[-1].is_in(*MAYBE_COLLECTIVE_PACKAGES))
 
 
 def of_process(pid: int, dump_file: Path) -> list[Frame]:
-    """The main thread's stack in a rank or loader worker, even one that is frozen or holds the GIL."""
+    """Return the main thread's stack in the rank or loader worker `pid`, even if it is frozen or holds the GIL.
+
+    A signal makes faulthandler in that process append the stack to `dump_file`. A stopped process is continued.
+    """
     text = ""
     with contextlib.suppress(OSError), dump_file.open(errors="replace") as file:
         file.seek(0, os.SEEK_END)
-        # To the main thread, where possible: a frozen one would run on while another thread took the signal.
-        to_thread = getattr(ctypes.CDLL(None), "tgkill", None)
-        to_thread(pid, pid, DUMP_SIGNAL) if to_thread else os.kill(pid, DUMP_SIGNAL)
+        # Send the signal to the main thread where possible. If another thread handled the signal, the main thread of a
+        # stopped process would run on after SIGCONT, and the dump would show a later line.
+        if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):
+            tgkill(pid, pid, DUMP_SIGNAL)
+        else:
+            os.kill(pid, DUMP_SIGNAL)
         os.kill(pid, signal.SIGCONT)
         for _ in range(20):
             time.sleep(0.05)
@@ -136,12 +157,12 @@ def of_process(pid: int, dump_file: Path) -> list[Frame]:
 
 
 def of_fatal_error(log_file: Path) -> list[Frame]:
-    """The main thread's stack at a segmentation fault or abort, from the end of the rank's log."""
+    """Return the main thread's stack at a segmentation fault or an abort, from the end of the rank's `log_file`."""
     return _last_dumped(end_of_log(log_file).partition("Fatal Python error")[2])
 
 
 def end_of_log(log_file: Path) -> str:
-    """The last that a rank has printed. Empty if its log cannot be read."""
+    """Return the last 100 kB of a rank's `log_file`, or "" if the file cannot be read."""
     with contextlib.suppress(OSError), log_file.open("rb") as file:
         file.seek(max(0, log_file.stat().st_size - 100_000))
         return file.read().decode(errors="replace")
@@ -149,10 +170,11 @@ def end_of_log(log_file: Path) -> str:
 
 
 def _last_dumped(text: str) -> list[Frame]:
-    main_thread = text.rpartition("(most recent call first):")[2]  # faulthandler prints it last
+    """Parse the main thread's stack from faulthandler's last dump in `text`, outermost first."""
+    main_thread = text.rpartition("(most recent call first):")[2]  # faulthandler prints the main thread last
     return [Frame(file, int(line), name) for file, line, name in _DUMPED_FRAME.findall(main_thread)][::-1]
 
 
 def users_line() -> str:
-    """The line of the user's code that led to this call."""
+    """Return the line of the user's code that led to this call."""
     return place(of_frame(inspect.currentframe()))

@@ -1,28 +1,31 @@
-"""Finding a rank that is persistently slower than the rest: the others wait for it, and it waits for nobody."""
+"""Finds a rank that is persistently slower than the rest: the other ranks wait for it, and it waits for nobody."""
 
 import math
 import statistics
 from collections import deque
 from collections.abc import Mapping
 
-from harness.distributed.watchdog.beat import Beat
+from harness.distributed.watchdog.rank_status import RankStatus
 
 _STEPS_REMEMBERED = 240
-_MOST_SAMPLES_A_STEP = 4  # so that one long pause cannot pass for a habit
-_LEAST_GAP = 0.25  # of the time, by which the others must wait more
-_SIGMAS = 5.0  # high, since thousands of ranks are compared every few seconds
+_MAX_WEIGHT = 4  # the most samples that one step counts for, so that one long pause does not look persistent
+_MIN_GAP = 0.25  # the least difference between the median wait fraction of the other ranks and that of the slow rank
+_SIGMAS = 5.0  # the least difference in standard deviations; high, since thousands of ranks are compared repeatedly
 _STEP_PHASES = ("data", "forward", "backward", "update")
 
 
-class WaitShare:
-    """Estimates the share of recent steps' time that a rank spent in collective calls, by sampling."""
+class WaitSampler:
+    """Estimates, by sampling, the fraction of its recent steps' time that a rank spent in collective calls."""
 
     def __init__(self) -> None:
         self._step = 0
-        self._steps: deque[list[int]] = deque(maxlen=_STEPS_REMEMBERED)  # samples, and those that found it waiting
+        self._steps: deque[list[int]] = deque(maxlen=_STEPS_REMEMBERED)  # [samples, samples spent waiting] of each step
 
     def sample(self, step: int, phase: str, waiting: bool) -> None:
-        """Count one look at the rank. The first step, with its warm-up and compilation, is left out."""
+        """Record whether the rank was `waiting` when it was sampled in `phase` of `step`.
+
+        The first step is left out because of its warm-up and compilation, and so are phases outside a training step.
+        """
         if step < 2 or phase not in _STEP_PHASES:
             return
         if step != self._step:
@@ -32,27 +35,30 @@ class WaitShare:
         self._steps[-1][1] += waiting
 
     def estimate(self) -> tuple[int, float]:
-        """The number of samples that count, and the share."""
-        weighted = [(min(samples, _MOST_SAMPLES_A_STEP), waits / samples) for samples, waits in self._steps]
+        """Return the effective number of samples, and the fraction of the time that the rank spent waiting."""
+        weighted = [(min(samples, _MAX_WEIGHT), waits / samples) for samples, waits in self._steps]
         total = sum(weight for weight, _ in weighted)
-        return total, sum(weight * share for weight, share in weighted) / max(total, 1)
+        return total, sum(weight * fraction for weight, fraction in weighted) / max(total, 1)
 
 
-def find(beats: Mapping[int, Beat]) -> tuple[int, str] | None:
-    """The rank that holds up the others, with a warning about it; None if no rank stands out beyond chance."""
-    sampled = {rank: beat for rank, beat in beats.items() if beat.samples}
+def find(statuses: Mapping[int, RankStatus]) -> tuple[int, str] | None:
+    """Return the rank that holds up the others and a warning about it, given each rank's latest heartbeat.
+
+    Return None if no rank in `statuses` stands out by more than chance.
+    """
+    sampled = {rank: status for rank, status in statuses.items() if status.samples}
     if len(sampled) < 2:
         return None
-    slowest = min(sampled, key=lambda rank: sampled[rank].wait_share)
-    own = sampled.pop(slowest)
-    usual = statistics.median(beat.wait_share for beat in sampled.values())
-    samples = min(own.samples, statistics.median(beat.samples for beat in sampled.values()))
-    chance = _SIGMAS * math.sqrt(
-        0.5 / samples
-    )  # the standard deviation of a difference of two shares is below this root
-    if usual - own.wait_share < max(_LEAST_GAP, chance):
+    slowest = min(sampled, key=lambda rank: sampled[rank].wait_fraction)
+    straggler = sampled.pop(slowest)
+    usual = statistics.median(status.wait_fraction for status in sampled.values())
+    samples = min(straggler.samples, statistics.median(status.samples for status in sampled.values()))
+    # The standard deviation of the difference of two sampled fractions is at most this square root.
+    chance = _SIGMAS * math.sqrt(0.5 / samples)
+    if usual - straggler.wait_fraction < max(_MIN_GAP, chance):
         return None
     return slowest, (
-        f"rank {slowest} on {own.host} is persistently slower than the rest: they wait for {usual:.0%} of a step, "
-        f"and it for {own.wait_share:.0%}. Check its GPU, its loader workers, and what else runs on its machine."
+        f"rank {slowest} on {straggler.host} is persistently slower than the rest: they wait for {usual:.0%} of a "
+        f"step, and it for {straggler.wait_fraction:.0%}. Check its GPU, its loader workers, and what else runs on its "
+        "machine."
     )

@@ -1,4 +1,4 @@
-"""The vote between hosts: right on any machines, and with one delegate for each machine at the store."""
+"""Negotiations give the right values however the ranks lie on machines, and send one delegate of each to the store."""
 
 import collections
 import dataclasses
@@ -25,14 +25,14 @@ def test_all_ranks_get_the_same_values_and_only_delegates_go_to_the_store(machin
         world, generator, requests = current_world(), random.Random(0), collections.Counter()
         for _ in range(50):
             values = [generator.choice([0] * 8 + [1, 2]) for _ in machines]
-            assert world.poll("vote", values[world.rank], usual=0) == list(dict.fromkeys(values))
+            assert world.negotiate("negotiate", values[world.rank], usual=0) == list(dict.fromkeys(values))
         count = StoreClient.count
         monkeypatch.setattr(StoreClient, "count", lambda *given: requests.update("n") or count(*given))
         for _ in range(10):
-            assert world.poll("vote", 0, usual=0) == [0]
+            assert world.negotiate("negotiate", 0, usual=0) == [0]
         return requests["n"], world.store._store.num_keys()
 
     monkeypatch.setattr(rank, "_connect_machine", on_these_machines)
     requests, keys = zip(*on_ranks(4, run), strict=True)
-    is_delegate = [machines.index(it) == number and machines != "aaaa" for number, it in enumerate(machines)]
-    assert list(requests) == [10 * it for it in is_delegate] and max(keys) < 70
+    is_delegate = [machines.index(name) == number and machines != "aaaa" for number, name in enumerate(machines)]
+    assert list(requests) == [10 * delegate for delegate in is_delegate] and max(keys) < 70

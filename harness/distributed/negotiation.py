@@ -1,0 +1,86 @@
+"""Implements `World.negotiate`, in which the hosts compare small values and no rank waits for its GPU.
+
+Nearly always, every rank has the usual value. The ranks of a machine first tell each other through pipes whether their
+values are usual. Then the first rank of each machine, its delegate, compares that result with the other delegates at
+the store. Only if some value is unusual does every rank post its value to the store.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from harness.distributed.cpu.local_pipes import Pipes
+from harness.distributed.store import StoreClient
+
+T = TypeVar("T")
+
+
+class Machine(NamedTuple):
+    """The `ranks` that share `pipes` with this rank, itself included. A rank with no pipes is a machine by itself."""
+
+    ranks: tuple[int, ...]
+    pipes: Pipes | None = None
+
+
+class Negotiator:
+    """One rank's side of all the negotiations and checked barriers of a job.
+
+    Args:
+        store: The rank's client of the job's store.
+        rank: This rank's number.
+        size: The number of ranks in the job.
+        machine: The ranks that this rank reaches through pipes.
+    """
+
+    def __init__(self, store: StoreClient, rank: int, size: int, machine: Machine) -> None:
+        self._store, self._rank, self._size, self._machine = store, rank, size, machine
+        self._recent_keys: deque[str] = deque(maxlen=2)  # the keys of the last two rendezvous
+
+    def negotiate(self, number: int, value: T, usual: T | None) -> list[T]:
+        """Collective. Return the distinct values among all ranks' `value`, in the same order on every rank.
+
+        `number` identifies the call, and is the same on all ranks. The call is cheap if all values equal `usual`.
+        """
+        if not self._is_any_unusual(f"negotiation/{number}", value != usual):
+            return [value]
+        key = f"negotiation/{number}/values"
+        value_keys = [f"negotiated_value/{rank}" for rank in range(self._size)]
+        self._store.post(value_keys[self._rank], value)
+        values = self._rendezvous(key, 1, False, lambda _: list(dict.fromkeys(self._store.wait_for_many(value_keys))))
+        self._recent_keys.append(key)
+        return values
+
+    def barrier(self, key: str) -> None:
+        """Collective. Wait at the store until all ranks have arrived at `key`. Use each `key` only once."""
+        self._rendezvous(key, 1, False, bool)
+        self._recent_keys.append(key)
+
+    def _is_any_unusual(self, key: str, is_unusual: bool) -> bool:
+        """Collective. Return whether `is_unusual` is true on any rank."""
+        ranks, pipes = self._machine
+        if pipes:  # sending the key makes a rank that is in another negotiation count as unusual too
+            is_unusual = set(pipes.exchange(b"" if is_unusual else key.encode())) != {key.encode()}
+        if len(ranks) == self._size:
+            return is_unusual
+        if self._rank == ranks[0]:
+            is_unusual = self._rendezvous(key, len(ranks), is_unusual, bool)
+        self._recent_keys.append(key)
+        return bool(pipes.exchange(b"!" if is_unusual else b"")[0]) if pipes else is_unusual
+
+    def _rendezvous(self, key: str, ranks: int, flag: bool, conclude: Callable[[int], Any]) -> Any:
+        """Arrive at `key` on behalf of `ranks` ranks, and wait until all ranks are accounted for.
+
+        The last caller to arrive calls `conclude` with the number of callers whose `flag` was set. Every caller
+        returns that result.
+        """
+        # One counter holds two numbers: the arrivals, and the flags in units of `size + 1`.
+        flags, arrived = divmod(self._store.count(key, ranks + (self._size + 1) * flag), self._size + 1)
+        # The first caller has to wait anyway, so it cleans up. Every rank has arrived at the previous rendezvous,
+        # so no rank needs the keys of the rendezvous before that one.
+        if arrived == ranks and len(self._recent_keys) == 2:
+            self._store.delete(self._recent_keys[0])
+            self._store.delete(f"{self._recent_keys[0]}/result")
+        if arrived < self._size:
+            return self._store.wait_for(f"{key}/result")
+        self._store.post(f"{key}/result", result := conclude(flags))
+        return result
