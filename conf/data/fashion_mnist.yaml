@@ -1,9 +1,11 @@
 root: null # a folder with the idx files; null downloads them
 train_size: 28
 val_size: ${data.train_size}
-augment: none # none, flip, shift, crop, randaugment or trivial
-mixup: 0.0 # the Beta parameter; 0 is off
+augment: none # none, flip, shift, crop, randaugment or trivial; or settings, such as data.augment.re_prob=0.25
+mixup: 0.0 # the parameter of mixup's Beta distribution; 0 turns mixup off
 cutmix: 0.0
+transform: null # a transform of each training image, by its _target_
+val_transform: null # a transform of each validation image, by its _target_
 train:
   _target_: harness.data.published.fashion_mnist
   split: train
@@ -12,8 +14,11 @@ train:
   augment: ${data.augment}
   mixup: ${data.mixup}
   cutmix: ${data.cutmix}
+  transform: ${data.transform}
+  val_transform: ${data.val_transform}
 val:
   _target_: harness.data.published.fashion_mnist
   split: val
   root: ${data.root}
   size: ${data.val_size}
+  val_transform: ${data.val_transform}

@@ -1,14 +1,17 @@
-sources: {} # NAME: {path: PATH, weight: 1}, and any settings of its kind of data
-# The rest hold for each source that takes them and has none of its own. Null is its kind's default.
+sources: {} # each entry is NAME: {path: PATH, weight: 1}, plus any settings of that source's kind of data
+# The settings below apply to every source that takes them, unless the source sets its own value.
+# Null leaves each source with the default for its kind of data.
 val_fraction: null
 tokenizer: ${oc.select:model.name,null}
 seq_len: null
 pack: null
-train_size: auto # these are as in image_folder
+train_size: auto # image_folder.yaml explains the image settings from here on
 val_size: ${data.train_size}
 augment: none
 mixup: 0.0
 cutmix: 0.0
+transform: null # a transform of each training image, by its _target_
+val_transform: null # a transform of each validation image, by its _target_
 mean: auto
 std: auto
 crop_fraction: null
@@ -35,6 +38,8 @@ train:
   augment: ${data.augment}
   mixup: ${data.mixup}
   cutmix: ${data.cutmix}
+  transform: ${data.transform}
+  val_transform: ${data.val_transform}
   size: ${data.train_size}
 val:
   _target_: harness.data.mixture.mixture
@@ -53,3 +58,4 @@ val:
   pixel_range: ${data.pixel_range}
   skip_damaged: ${data.skip_damaged}
   size: ${data.val_size}
+  val_transform: ${data.val_transform}

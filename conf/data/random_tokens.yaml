@@ -1,4 +1,4 @@
-# For measuring speed and memory. There is nothing to learn.
+# Random tokens, for measuring speed and memory. A model can learn nothing from them.
 seq_len: 1024
 vocab_size: 50304
 train:

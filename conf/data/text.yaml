@@ -1,14 +1,14 @@
-path: ??? # a file, a folder, a pattern, or a list of them
+path: ??? # a file, a folder, a glob pattern, or a list of them
 val_path: null
-val_fraction: 0.02 # held out by content if there is no val_path
-tokenizer: ${oc.select:model.name,bytes} # bytes, a hub name or a folder
+val_fraction: 0.02 # the share that is held out for validation, by a hash of the content, if there is no val_path
+tokenizer: ${oc.select:model.name,bytes} # `bytes`, a name on the Hugging Face hub, or a folder
 seq_len: 256
-text_field: text # of JSON, Parquet or Arrow
-encoding: null # null detects it
-bos: null # whether each document starts with the BOS token; null does as the tokenizer does
-token_dtype: null # of .bin files: uint16 or uint32; null detects it
+text_field: text # the field with the text, in JSON, Parquet or Arrow files
+encoding: null # the encoding of files that have no byte-order mark; null means UTF-8
+bos: null # whether each document starts with the BOS token; null follows the tokenizer
+token_dtype: null # the type of the tokens in .bin files: uint16 or uint32; null detects it
 split_seed: 0
-split_by: null # content; position is the first release's way, which its runs keep
+split_by: null # what decides which samples are held out: their `content` or their `position`; null means content
 train:
   _target_: harness.data.text.text
   split: train

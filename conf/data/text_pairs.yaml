@@ -1,13 +1,13 @@
 train_path: null
 val_path: null
-val_fraction: 0.1 # held out if there is no val_path
+val_fraction: 0.1 # the share that is held out for validation if there is no val_path
 source_column: source
 target_column: target
-prefix: "" # put before each source, as T5's "summarize: "
+prefix: "" # text to put before each source, such as T5's "summarize: "
 tokenizer: ${oc.select:model.name,null}
-max_length: 256 # tokens; longer texts are cut
-max_target_length: 128
-encoding: null # null detects it
+max_length: 256 # longer texts are cut to this many tokens
+max_target_length: null # targets are cut to this many tokens; null means 128, but stops the job if one would be cut
+encoding: null # the encoding of files that have no byte-order mark; null means UTF-8
 quoted: null # whether a TSV file quotes its cells; null detects it
 train:
   _target_: harness.data.text_pairs.text_pairs

@@ -1,15 +1,15 @@
 train_path: null
 val_path: null
-val_fraction: 0.1 # held out by content if there is no val_path
+val_fraction: 0.1 # the share that is held out for validation, by a hash of the content, if there is no val_path
 split_seed: 0
-text_column: text # or two, for pairs: [premise, hypothesis]
+text_column: text # the column with the text, or two columns for pairs of texts: [premise, hypothesis]
 label_column: label
 tokenizer: ${oc.select:model.name,null}
-max_length: 256 # tokens; longer texts are cut
-encoding: null # null detects it
+max_length: 256 # longer texts are cut to this many tokens
+encoding: null # the encoding of files that have no byte-order mark; null means UTF-8
 quoted: null # whether a TSV file quotes its cells; null detects it
-split_by: null # content; position is the first release's way, which its runs keep
-odd_labels: null # refuse, drop or keep totals rows and labels such as NA
+split_by: null # what decides which samples are held out: their `content` or their `position`; null means content
+odd_labels: null # whether to `refuse`, `drop` or `keep` rows of totals and labels such as NA; null means refuse
 train:
   _target_: harness.data.text_table.text_table
   split: train

@@ -1,139 +1,255 @@
-"""Image preprocessing and augmentation presets, on torchvision's v2 transforms."""
+"""Preprocessing and augmentation of images with torchvision's v2 transforms: `data.augment` and `data.transform`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
-from torch.utils.data import Dataset
 from torchvision.transforms import v2
 
-from harness.errors import Refusal, suggest
+from harness import seeding
+from harness.config import augment as augment_config
+from harness.config import targets
+from harness.config.augment import AugmentConfig
+from harness.data.mixup import Mixup
+from harness.errors import BlockingNote, Refusal, first_line, suggest
 
 _RESIZERS = ("torch", "pillow")
+_POLICIES = {"randaugment": v2.RandAugment, "trivial": v2.TrivialAugmentWide, "augmix": v2.AugMix}
 
 
-class Geometry(NamedTuple):
-    """How an image becomes a square: resized so that `size` is `crop_fraction` of its shorter side, and cut out.
+class _TorchResizedCrop(v2.RandomResizedCrop):
+    """Crops a Pillow image, and resizes the crop as a tensor.
 
-    With `squash`, both sides are resized to that length.
+    torch resizes with vector instructions, in a third of Pillow's time, but rounds slightly differently.
     """
 
-    size: int
-    crop_fraction: float = 1.0
-    interpolation: str = "bilinear"
-    squash: bool = False
-
-    @property
-    def resized(self) -> int:
-        """The side before the cut."""
-        return int(self.size / self.crop_fraction + 1e-6)
-
-    def fit(self) -> list[Any]:
-        """The steps for the centre."""
-        side, mode = [self.resized] * (2 if self.squash else 1), v2.InterpolationMode(self.interpolation)
-        return [v2.Resize(side, mode), v2.CenterCrop(self.size)]
-
-    def random_crop(self) -> list[Any]:
-        """The steps for a random part, perhaps flipped."""
-        mode = v2.InterpolationMode(self.interpolation)
-        return [v2.RandomResizedCrop(self.size, scale=(0.35, 1.0), interpolation=mode), v2.RandomHorizontalFlip()]
-
-
-PRESETS: dict[str, Callable[[Geometry], list[Any]]] = {
-    "none": Geometry.fit,
-    "flip": lambda it: [*it.fit(), v2.RandomHorizontalFlip()],
-    "shift": lambda it: [*it.fit(), v2.RandomCrop(it.size, padding=max(1, it.size // 8)), v2.RandomHorizontalFlip()],
-    "crop": Geometry.random_crop,
-    "randaugment": lambda it: [*it.random_crop(), v2.RandAugment()],
-    "trivial": lambda it: [*it.random_crop(), v2.TrivialAugmentWide()],
-}
-
-
-class _CropThenResizeWithTorch(v2.RandomResizedCrop):
-    """Gives a tensor. torch resizes with vector instructions, in a third of Pillow's time, and rounds differently."""
-
     def transform(self, image: Any, params: dict[str, Any]) -> Tensor:
-        part = v2.functional.pil_to_tensor(v2.functional.crop(image, **params))
-        return v2.functional.resize(part, self.size, self.interpolation)
+        crop = v2.functional.pil_to_tensor(v2.functional.crop(image, **params))
+        return v2.functional.resize(crop, self.size, self.interpolation)
 
 
 class Pipeline:
-    """From an image, or its uint8 tensor, to a normalised square. `resize_with` is for random crops of the former."""
+    """Turns a Pillow image, or a uint8 tensor, into a normalised square float tensor.
+
+    Args:
+        size: The side of the square, in pixels.
+        augment: The value of `data.augment`.
+        mean: Each channel's mean, on a scale of 0 to 1.
+        std: Each channel's standard deviation, on the same scale.
+        resize_with: The library that resizes random crops: "torch", "pillow", or None, which is torch if torch has the
+            interpolation. If the images are tensors, pass "pillow", which uses torchvision's transform unchanged.
+        crop_fraction: The share of the resized image's shorter side that the centre crop keeps.
+        interpolation: The value of a torchvision `InterpolationMode`, such as "bicubic".
+        squash: Whether both sides are resized to one length before the centre crop, which changes the aspect ratio.
+        transform: The user's transform of training images, in any form that `as_transform` takes. It comes first. If it
+            returns anything but a Pillow image or a uint8 tensor, that is the sample, and nothing else is done.
+        val_transform: The same for all other images.
+        is_training: Whether the images are for training.
+
+    Attributes:
+        size: The present side of the square, which `set_epoch` may change.
+        settings: The size, resizing and normalisation, as checkpoints record them. None if a transform decides those.
+        notes: Messages for the user.
+
+    Raises:
+        Refusal: A setting is invalid.
+    """
 
     def __init__(
         self,
         size: int,
-        preset: str,
+        augment: Any,
         mean: Sequence[float],
         std: Sequence[float],
         resize_with: str | None = "pillow",
-        **resizing: Any,
+        crop_fraction: float = 1.0,
+        interpolation: str = "bilinear",
+        squash: bool = False,
+        transform: Any = None,
+        val_transform: Any = None,
+        is_training: bool = False,
     ) -> None:
         if resize_with not in (None, *_RESIZERS):
             raise Refusal(f"resize_with is {resize_with!r}.", suggest(str(resize_with), _RESIZERS))
-        if preset not in PRESETS:
-            raise Refusal(f"data.augment cannot be {preset!r}.", suggest(str(preset), PRESETS))
-        if not isinstance(size, int) or size < 1:
-            raise Refusal(f"data.train_size and data.val_size must be whole numbers of pixels, but one is {size!r}.")
-        geometry = Geometry(size, **{key: it for key, it in resizing.items() if it is not None})
-        if not (isinstance(geometry.crop_fraction, int | float) and 0 < geometry.crop_fraction <= 1.25):
-            raise Refusal(
-                f"data.crop_fraction is {geometry.crop_fraction!r}.", "Use a share of the side, such as 0.875."
-            )
-        if geometry.interpolation not in (modes := [it.value for it in v2.InterpolationMode]):
-            raise Refusal(
-                f"data.interpolation is {geometry.interpolation!r}.", suggest(str(geometry.interpolation), modes)
-            )
-        self.is_random = preset != "none"
-        self.settings = geometry._asdict() | {"mean": list(mean), "std": list(std)}
-        self._size, self._steps = size, PRESETS[preset](geometry)
-        is_fast = resize_with != "pillow" and geometry.interpolation in ("bilinear", "bicubic")
-        if is_fast and isinstance(crop := self._steps[0], v2.RandomResizedCrop):
-            self._steps[0] = _CropThenResizeWithTorch(size, crop.scale, interpolation=crop.interpolation)
-            self._steps[2:2] = [v2.ToPILImage()] if self._steps[2:] else []  # on which the other steps are faster
-        is_idle = isinstance(self._steps[0], v2.Resize) and geometry.resized == size  # on an image that fits
-        self._after_fit = self._steps[2:] if is_idle else self._steps
+        self.augment = config = augment_config.read(augment)
+        require_size(size)
+        if not (isinstance(crop_fraction, int | float) and 0 < crop_fraction <= 1.25):
+            raise Refusal(f"data.crop_fraction is {crop_fraction!r}.", "Use a share of the side, such as 0.875.")
+        modes = [mode.value for mode in v2.InterpolationMode]
+        if interpolation not in modes:
+            raise Refusal(f"data.interpolation is {interpolation!r}.", suggest(str(interpolation), modes))
+        self._interpolation = config.interpolation or interpolation
+        torch_can = config.has_crop and self._interpolation in ("bilinear", "bicubic", "random")
+        if resize_with == "torch" and not torch_can:
+            cause = "resize_with=torch is for random crops with bilinear or bicubic interpolation"
+            raise Refusal(f"{cause}, and this data has none.", "Leave it out, or set data.augment=crop.")
+        self._torch_resizes = torch_can and resize_with != "pillow"
+        self._given_size, self._crop_fraction, self._squash, self._fill = size, crop_fraction, squash, mean
         self._mean, self._std = (255 * torch.tensor(values).float().view(-1, 1, 1) for values in (mean, std))
+        self._erasing = erasing(config)
+        self._resize_to(size)
 
-    def __call__(self, image: Any) -> Tensor:
-        fits = tuple(image.shape[-2:] if isinstance(image, Tensor) else image.size) == (self._size, self._size)
-        for step in self._after_fit if fits else self._steps:
-            image = step(image)
-        pixels = image if isinstance(image, Tensor) else v2.functional.pil_to_tensor(image)
-        # Channels first before any arithmetic: over three interleaved channels, it cannot use vector instructions.
-        return (
-            pixels.to(torch.float32, copy=True, memory_format=torch.contiguous_format).sub_(self._mean).div_(self._std)
-        )
-
-
-def mixed(dataset: Any, mixup: float, cutmix: float) -> Any:
-    """The dataset with mixup and cutmix, if either is on."""
-    if mixup < 0 or cutmix < 0:
-        raise Refusal("data.mixup and data.cutmix are Beta parameters, and cannot be negative.", "0 turns one off.")
-    return _Mixed(dataset, mixup, cutmix) if mixup or cutmix else dataset
-
-
-class _Mixed(Dataset):
-    """Each sample picks its own partner. Mixing inside a rank's batch would make the result depend on the split."""
-
-    def __init__(self, dataset: Any, mixup: float, cutmix: float) -> None:
-        self._dataset, self.classes, self.notes = dataset, dataset.classes, getattr(dataset, "notes", [])
-        self.preparation = getattr(dataset, "preparation", {})
-        self.targets = dataset.targets  # before mixing, which leaves the classes as frequent as they were
-        kinds = ((v2.MixUp, mixup), (v2.CutMix, cutmix))
-        self._mix = v2.RandomChoice(
-            [kind(alpha=float(alpha), num_classes=len(self.classes)) for kind, alpha in kinds if alpha]
-        )
-
-    def __len__(self) -> int:
-        return len(self._dataset)
+        key = "data.transform" if is_training else "data.val_transform"
+        self._transform = as_transform(transform if is_training else val_transform, key)
+        self.is_random = config != AugmentConfig() or self._transform is not None
+        resizing = {"size": size, "crop_fraction": crop_fraction, "interpolation": interpolation, "squash": squash}
+        self.settings: dict[str, Any] | None = resizing | {"mean": list(mean), "std": list(std)}
+        self.notes: list[str] = []
+        if self._transform and not _is_raw(self._try_transform(128, key)):
+            self.settings = None
+            if config != AugmentConfig():
+                raise Refusal(
+                    f"{key} makes finished samples, so data.augment would have no effect.", "Set one of them."
+                )
+            if is_training and val_transform is None:
+                self._compare_normalisation()
 
     @property
-    def fingerprint(self) -> str | None:
-        return getattr(self._dataset, "fingerprint", None)
+    def min_side(self) -> int:
+        """The side below which a large image should not be decoded, so that even the smallest crop keeps its detail."""
+        smallest = self.augment.crop_ranges[0][0] if self.augment.has_crop or self._transform else 1
+        return int(self.size * max(2, smallest**-0.5))
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        pair = [self._dataset[index], self._dataset[int(torch.randint(len(self), ()))]]
-        images, labels = self._mix(torch.stack([image for image, _ in pair]), torch.tensor([y for _, y in pair]))
-        return images[0], labels[0]
+    def set_epoch(self, epoch: int) -> None:
+        """Change to the size that `data.augment.sizes` has for `epoch`."""
+        self._resize_to(self.augment.size_in(epoch, self._given_size))
+
+    def __call__(self, image: Any) -> Any:
+        if self._transform:
+            if not _is_raw(image := self._transform(_as_pillow(image))):
+                return image.as_subclass(Tensor) if isinstance(image, Tensor) else image
+            image = _as_pillow(image)
+        shape = tuple(image.shape[-2:]) if isinstance(image, Tensor) else image.size
+        for transform in self._transforms_at_final_size if shape == (self.size, self.size) else self._transforms:
+            image = transform(image)
+        pixels = image if isinstance(image, Tensor) else v2.functional.pil_to_tensor(image)
+        # Make each channel contiguous first, since arithmetic on interleaved channels cannot use vector instructions.
+        pixels = pixels.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        pixels.sub_(self._mean).div_(self._std)
+        return self._erasing(pixels) if self._erasing else pixels
+
+    def _resize_to(self, size: int) -> None:
+        """Build the transforms for images of this size."""
+        config, side = self.augment, int(size / self._crop_fraction + 1e-6)
+        if config.has_crop:
+            crop_class = _TorchResizedCrop if self._torch_resizes else v2.RandomResizedCrop
+            crops = [crop_class(size, *config.crop_ranges, mode) for mode in interpolation_modes(self._interpolation)]
+            crop = crops if len(crops) == 1 else [v2.RandomChoice(crops)]
+        else:
+            mode = interpolation_modes(self._interpolation)[-1]
+            crop = [v2.Resize([side, side] if self._squash else [side], mode), v2.CenterCrop(size)]
+        after_crop = [*shift_and_flips(config, size, 0), *self._policy(size), *colour_jitter(config)]
+        self.size, self._transforms = size, crop + after_crop
+        # An image that has the final size already can skip a resize and a centre crop that would not change it.
+        self._transforms_at_final_size = after_crop if side == size and not config.has_crop else self._transforms
+
+    def _policy(self, size: int) -> list[Any]:
+        """Return the transforms for `auto_augment`. The policies are faster on Pillow images than on tensors."""
+        config = self.augment
+        if (name := config.auto_augment) is None:
+            return []
+        options: dict[str, Any] = {
+            key: vars(config)[key] for key in ("magnitude", "num_ops") if vars(config)[key] is not None
+        }
+        if config.interpolation in ("bilinear", "bicubic"):
+            options["interpolation"] = v2.InterpolationMode.BILINEAR  # torchvision's policies have no bicubic.
+        to_pillow = [_as_pillow] if self._torch_resizes else []
+        if name in _POLICIES:
+            return [*to_pillow, _POLICIES[name](**options)]
+        if name in ("imagenet", "cifar10", "svhn"):
+            return [*to_pillow, v2.AutoAugment(v2.AutoAugmentPolicy(name), **options)]
+        create = targets.locate("timm.data.create_transform", "data.augment.auto_augment")
+        arguments = {"auto_augment": name, "interpolation": self._interpolation, "mean": self._fill}
+        try:  # The policy is the second of the three stages of timm's transform.
+            return [_as_pillow, create(size, is_training=True, color_jitter=None, separate=True, **arguments)[1]]
+        except (AssertionError, ValueError, KeyError):
+            cure = "Use randaugment, trivial, augmix, imagenet, or one of timm's, such as rand-m9-mstd0.5-inc1."
+            raise Refusal(f"data.augment.auto_augment cannot be {name!r}.", cure) from None
+
+    def _try_transform(self, level: int, key: str) -> Any:
+        """Return what the user's transform makes of an image of one grey `level`."""
+        assert self._transform is not None
+        mode, side = "L" if len(self._mean) == 1 else "RGB", 2 * self.size
+        try:
+            return self._transform(Image.new("L", (side, side), level).convert(mode))
+        except Exception as error:
+            raise Refusal(f"{key} fails on an image: {first_line(error)}", "It must take one Pillow image.") from None
+
+    def _compare_normalisation(self) -> None:
+        """Stop a new run whose training transform normalises otherwise than validation will.
+
+        Augmentation can only move black and white towards grey, so the extremes of a few tries show the normalisation.
+        """
+        with seeding.preserved():
+            seeding.seed_all(0)
+            tries = [self._try_transform(level, "data.transform") for level in (0, 255) * 16]
+        if all(isinstance(image, Tensor) and image.dim() == 3 and len(image) == len(self._mean) for image in tries):
+            levels = torch.stack([(image * self._std + self._mean).flatten(1).median(1).values for image in tries])
+            if levels.amin(0).abs().max() > 8 or (levels.amax(0) - 255).abs().max() > 8:
+                cause = "data.transform normalises otherwise than validation, which goes by data.mean and data.std."
+                self.notes.append(BlockingNote(cause, "Set those to match, or set data.val_transform."))
+
+
+def augmented(dataset: Any, pipeline: Pipeline, mixup: float, cutmix: float) -> Any:
+    """Return `dataset` with the notes and the progressive resizing of its `pipeline`, and with `mixup` and `cutmix`."""
+    dataset.notes = [*getattr(dataset, "notes", []), *pipeline.notes]
+    if mixup or cutmix:
+        dataset = Mixup(dataset, mixup, cutmix)
+    if pipeline.augment.sizes:  # A dataset with this method has its workers started anew in each epoch.
+        dataset.set_epoch = pipeline.set_epoch
+    return dataset
+
+
+def as_transform(given: Any, key: str) -> Callable[..., Any] | None:
+    """Return the transform that the setting `key` has `given`: an object, a dotted name, a spec, or a list of those."""
+    if isinstance(given, list | tuple):
+        return v2.Compose([as_transform(item, key) for item in given]) if given else None
+    if isinstance(given, str):
+        given = targets.locate(given, key)
+        return given() if isinstance(given, type) else given
+    if targets.is_spec(given):
+        return targets.factory(given) if given.get("_partial_") else targets.factory(given)()
+    if given is not None and not callable(given):
+        raise Refusal(f"{key} is {given!r}, which cannot be called.", f"Set {key}._target_, and its arguments.")
+    return given
+
+
+def require_size(size: Any) -> None:
+    """Refuse a `size` that is not a whole number of pixels."""
+    if not isinstance(size, int) or size < 1:
+        raise Refusal(f"data.train_size and data.val_size must be whole numbers of pixels, but one is {size!r}.")
+
+
+def interpolation_modes(name: str) -> list[v2.InterpolationMode]:
+    """Return the modes to choose from for the interpolation with this `name`. Only "random" has more than one."""
+    return list(map(v2.InterpolationMode, ["bilinear", "bicubic"] if name == "random" else [name]))
+
+
+def shift_and_flips(config: AugmentConfig, size: int, fill: Any) -> list[Any]:
+    """Return the transforms for the shift and the flips of `config`, on images of `size`. A shift pads with `fill`."""
+    transforms = [v2.RandomCrop(size, padding=max(1, size // 8), fill=fill)] if config.shift else []
+    flips = (v2.RandomHorizontalFlip, config.hflip), (v2.RandomVerticalFlip, config.vflip)
+    return transforms + [flip(probability) for flip, probability in flips if probability]
+
+
+def colour_jitter(config: AugmentConfig) -> list[Any]:
+    """Return the colour jitter of `config`, in a list that is empty if it has none."""
+    jitter = config.color_jitter
+    return [v2.ColorJitter(*(jitter * 3 if len(jitter) == 1 else jitter))] if jitter and any(jitter) else []
+
+
+def erasing(config: AugmentConfig) -> Any:
+    """Return the random erasing of `config`, which works on normalised images, or None if it has none."""
+    value: Any = "random" if config.re_mode == "pixel" else 0
+    return v2.RandomErasing(config.re_prob, value=value, inplace=True) if config.re_prob else None
+
+
+def _is_raw(image: Any) -> bool:
+    """Return whether `image` has not been converted to floats yet."""
+    return isinstance(image, Image.Image) or (isinstance(image, Tensor) and image.dtype == torch.uint8)
+
+
+def _as_pillow(image: Any) -> Image.Image:
+    return v2.functional.to_pil_image(image) if isinstance(image, Tensor) else image

@@ -1,4 +1,4 @@
-"""Datasets that need no download: the digits, and random ones for benchmarks and `harness plan`."""
+"""Datasets that need no download: scikit-learn's digits, and random ones for benchmarks and `harness plan`."""
 
 import importlib.util
 from pathlib import Path
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
-from harness.data.loading.order import held_out
+from harness.data.loading.order import stratified_holdout
 from harness.errors import Refusal, suggest
 
-DIGITS = 8, [0.5], [0.5]  # their size, and the mean and deviation that take grey values to their range of -1 to 1
+# The side of a digit's image, and the mean and deviation that scale grey values to the digits' range of -1 to 1.
+DIGITS_STATISTICS = 8, [0.5], [0.5]
 _DIGIT_TARGETS = ("class", "properties", "value", "mask")
 _PROPERTIES = {
     "even": [0, 2, 4, 6, 8],
@@ -22,12 +23,15 @@ _PROPERTIES = {
 }
 
 
-class Images(Dataset):
-    """Images held in memory."""
+class TensorImages(Dataset):
+    """Pairs of an image and its class number, from `images` that are held in memory as one tensor.
+
+    `labels` are indices into the class names `classes`. `pipeline`, if given, transforms each image when it is read.
+    """
 
     def __init__(self, images: Tensor, labels: Any, classes: list[str], pipeline: Any = None) -> None:
         self._images, self._pipeline = images, pipeline
-        self.targets, self.classes = [int(label) for label in labels], classes
+        self.targets, self.classes = list(map(int, labels)), classes
         self.is_random = pipeline is not None and pipeline.is_random
 
     def __len__(self) -> int:
@@ -39,9 +43,15 @@ class Images(Dataset):
 
 
 def digits(split: str, target: str = "class") -> Dataset:
-    """scikit-learn's 1,797 handwritten digits of 8 x 8 pixels (Alpaydin and Kaynak). A fifth is held out.
+    """Return a split of scikit-learn's 1,797 handwritten digits of 8 x 8 pixels (Alpaydin and Kaynak).
 
-    The `target` is a digit's class; or, derived from that, its properties, its value, or a mask of its ink.
+    Args:
+        split: "train" or "val". A fifth of each class is held out for validation.
+        target: What is to be predicted: the digit's "class"; its "value", for regression; its "properties", for
+            multi-label classification; or a "mask" of its ink, for segmentation.
+
+    Raises:
+        Refusal: The target or the split does not exist, or scikit-learn is not installed.
     """
     if target not in _DIGIT_TARGETS:
         raise Refusal(f"the digits have no target {target}.", suggest(str(target), _DIGIT_TARGETS))
@@ -50,30 +60,30 @@ def digits(split: str, target: str = "class") -> Dataset:
     package = importlib.util.find_spec("sklearn")
     if package is None or package.origin is None:
         raise Refusal("data=digits needs scikit-learn.", "Install the digits extra: pip install scikit-learn.")
-    # The file that load_digits reads. Importing scikit-learn would take longer than a short run.
-    table = np.loadtxt(Path(package.origin).parent / "datasets" / "data" / "digits.csv.gz", delimiter=",", dtype=int)
-    pixels, labels = table[:, :-1], table[:, -1]
-    own = np.array(held_out(labels.tolist(), 0.2, seed=0)) == (split == "val")
-    images = torch.tensor(pixels[own], dtype=torch.float32).view(-1, 1, 8, 8) / 8 - 1
+    # Read the file of scikit-learn's load_digits directly, since importing scikit-learn takes longer than a short run.
+    table = np.loadtxt(Path(package.origin).parent / "datasets/data/digits.csv.gz", delimiter=",", dtype=int)
+    rows = table[stratified_holdout(table[:, -1].tolist(), 0.2, seed=0) == (split == "val")]
+    images = torch.tensor(rows[:, :-1], dtype=torch.float32).view(-1, 1, 8, 8) / 8 - 1
+    labels = torch.tensor(rows[:, -1])
     if target == "class":
-        return Images(images, labels[own], list("0123456789"))
-    values = torch.tensor(labels[own])
+        return TensorImages(images, labels.tolist(), list("0123456789"))
     if target == "value":
-        return TensorDataset(images, values.float())
+        return TensorDataset(images, labels.float())
     if target == "mask":
-        dataset, classes = (
-            TensorDataset(images, (images[:, 0] > -0.5) * (values[:, None, None] + 1)),
-            ["paper", *"0123456789"],
-        )
+        dataset: Any = TensorDataset(images, (images[:, 0] > -0.5) * (labels[:, None, None] + 1))
+        dataset.classes = ["paper", *"0123456789"]
     else:
-        has = [torch.isin(values, torch.tensor(some)) for some in _PROPERTIES.values()]
-        dataset, classes = TensorDataset(images, torch.stack(has, 1).float()), list(_PROPERTIES)
-    dataset.classes = classes  # type: ignore[attr-defined]
+        has_property = [torch.isin(labels, torch.tensor(members)) for members in _PROPERTIES.values()]
+        dataset = TensorDataset(images, torch.stack(has_property, 1).float())
+        dataset.classes = list(_PROPERTIES)
     return dataset
 
 
 class RandomTokens(Dataset):
-    """Random sequences with their shifted targets. Each follows from its index."""
+    """`length` random sequences of `seq_len` tokens below `vocab_size`, each with its next tokens as the targets.
+
+    Each sequence is seeded by its index alone.
+    """
 
     is_random = False
 
@@ -87,10 +97,14 @@ class RandomTokens(Dataset):
         tokens = torch.randint(self.vocab_size, (self._seq_len + 1,), generator=torch.Generator().manual_seed(index))
         return tokens[:-1], tokens[1:]
 
+    def largest_sample(self) -> tuple[Tensor, Tensor]:
+        """Return the first sample, since all have the same length."""
+        return self[0]
 
-def random_images(length: int, size: int, num_classes: int) -> Images:
-    """Noise with random labels."""
+
+def random_images(length: int, size: int, num_classes: int) -> TensorImages:
+    """Return `length` RGB images of noise, `size` pixels square, with random labels below `num_classes`."""
     generator = torch.Generator().manual_seed(0)
     images = torch.randn(length, 3, size, size, generator=generator)
     labels = torch.randint(num_classes, (length,), generator=generator)
-    return Images(images, labels, [str(label) for label in range(num_classes)])
+    return TensorImages(images, labels, list(map(str, range(num_classes))))

@@ -1,4 +1,9 @@
-"""Holding out samples by their content, so that each stays on its side whatever else the data gains or loses."""
+"""Holds out a validation set from the training data, by a hash of each sample's content.
+
+A sample therefore stays on its side of the split however the rest of the data changes, and duplicates fall on one side.
+The hashes, called *digests*, are passed in *blocks*: arrays that each cover some consecutive samples. That way, a large
+index is never in memory as a whole.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,83 +12,113 @@ from typing import Any
 
 import numpy as np
 
-from harness.data.loading.order import held_out
+from harness.data.loading.order import stratified_holdout
 from harness.errors import Refusal, listing, suggest
 from harness.seeding import derive
 
-Block = tuple[np.ndarray, np.ndarray]  # some samples' digests and class numbers
-_WAYS = ("content", "position")
+Block = tuple[np.ndarray, np.ndarray]  # the digests and the class numbers of some consecutive samples
+_SPLIT_BY = ("content", "position")
 
 
 def digest(content: bytes) -> int:
-    """64 bits that follow from the bytes."""
+    """Return a 64-bit hash of `content`."""
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
 
 
 def digest_of_texts(*texts: str) -> int:
-    """The same for texts, of which letter case and spacing do not count."""
+    """Return a 64-bit hash of `texts` that ignores their letter case and spacing."""
     return digest("\0".join(" ".join(text.casefold().split()) for text in texts).encode(errors="replace"))
 
 
-def by_position(split_by: str | None) -> bool:
-    """Whether `data.split_by` asks for the first release's way."""
-    if split_by not in (None, *_WAYS):
-        raise Refusal(f"data.split_by cannot be {split_by!r}.", suggest(str(split_by), _WAYS))
+def is_by_position(split_by: str | None) -> bool:
+    """Return whether the setting `split_by` asks for a split by position. Raises `Refusal` if it is invalid."""
+    if split_by not in (None, *_SPLIT_BY):
+        raise Refusal(f"data.split_by cannot be {split_by!r}.", suggest(str(split_by), _SPLIT_BY))
     return split_by == "position"
+
+
+def require_split(split: str, subject: str) -> None:
+    """Raise `Refusal` unless `split` is train or val. `subject` begins the message, as in "a text has"."""
+    if split not in ("train", "val"):
+        raise Refusal(f"{subject} no split {split}.", "Name the test set's own files as data.test.path=PATH.")
 
 
 @dataclass(frozen=True)
 class Holdout:
-    """A sample draws a number in [0, 1) from its digest and the seed, and is held out if that is below `fraction`."""
+    """A rule for holding out samples. Its `repr` is part of cache keys.
+
+    Each sample gets a *score* in [0, 1) from its digest and the seed. A sample is held out if its score is at most
+    `fraction`.
+
+    Attributes:
+        fraction: The approximate share of the samples to hold out. 1 holds out all of them.
+        seed: `data.split_seed`.
+        by: `data.split_by`. If it is "position", the caller is to use `masks_by_position` in place of `masks`.
+    """
 
     fraction: float
     seed: int = 0
     by: str | None = None
 
     def __post_init__(self) -> None:
-        by_position(self.by)
+        is_by_position(self.by)  # refuses an unknown value
         if isinstance(self.fraction, bool) or not (isinstance(self.fraction, int | float) and 0 < self.fraction <= 1):
             raise Refusal(f"with no validation data, data.val_fraction must be in (0, 1], but it is {self.fraction}.")
 
-    def draws(self, digests: np.ndarray) -> np.ndarray:
-        """By splitmix64's finaliser, so that two seeds give unrelated splits."""
+    def masks(self, blocks: Callable[[], Iterable[Block]], notes: list[str]) -> Iterator[np.ndarray]:
+        """Return, for each block of samples, the mask of those that are held out.
+
+        Two exceptions keep either side from being empty. The sample with the highest score of each class stays in
+        training, unless `fraction` is 1. Of all other samples, the one with the lowest score is always held out.
+
+        Args:
+            blocks: Returns the blocks. It is called once for each pass over the samples.
+            notes: Gets a message if no class has two different samples. The samples are then held out by position.
+        """
+        class_maxima = np.zeros(0)
+        for digests, classes in blocks():
+            class_maxima = np.pad(class_maxima, (0, max(0, classes.max(initial=0) + 1 - len(class_maxima))))
+            np.maximum.at(class_maxima, classes, self._scores(digests))
+        lowest = 1.0
+        for digests, classes in blocks():
+            scores = self._scores(digests)
+            lowest = scores[scores < class_maxima[classes]].min(initial=lowest)
+        if self.fraction == 1:
+            thresholds = class_maxima
+        elif lowest < 1:
+            thresholds = np.minimum(np.nextafter(class_maxima, 0), max(self.fraction, lowest))
+        else:
+            notes.append("each class has only one sample, or copies of one, so they are held out by position")
+            return self.masks_by_position([classes for _, classes in blocks()])
+        return (self._scores(digests) <= thresholds[classes] for digests, classes in blocks())
+
+    def masks_by_position(self, blocks: Sequence[Any]) -> Iterator[np.ndarray]:
+        """Return the mask of the held-out samples for each of `blocks`, which are sequences of labels.
+
+        `fraction` of each class is held out, whatever the samples' content. Unlike a split by content, this split moves
+        whenever the data changes.
+        """
+        labels = [label for block in blocks for label in np.asarray(block).tolist()]
+        mask = stratified_holdout(labels, self.fraction, self.seed)
+        return iter(np.split(mask, np.cumsum([len(block) for block in blocks]))[:-1])
+
+    def _scores(self, digests: np.ndarray) -> np.ndarray:
+        """Map the digests to [0, 1) through splitmix64's finaliser, so that two seeds give unrelated splits."""
         mixed = digests.astype(np.uint64) ^ np.uint64(derive(self.seed, "split"))
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
             mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
         return ((mixed ^ (mixed >> np.uint64(31))) >> np.uint64(11)) / 2.0**53
 
-    def marks(self, blocks: Callable[[], Iterable[Block]], notes: list[str]) -> Iterator[np.ndarray]:
-        """For each block of samples, which are held out.
-
-        Each class keeps at least its highest draw for training, and validation gets at least the lowest of the others.
-        """
-        highest, lowest = np.zeros(0), 1.0
-        for digests, classes in blocks():
-            highest = np.pad(highest, (0, max(0, classes.max(initial=0) + 1 - len(highest))))
-            np.maximum.at(highest, classes, self.draws(digests))
-        for digests, classes in blocks():
-            draws = self.draws(digests)
-            lowest = min(lowest, draws[draws < highest[classes]].min(initial=1))
-        if lowest == 1 > self.fraction:
-            notes.append("each class has only one sample, or copies of one, so they are held out by position")
-            return self.by_position([classes for _, classes in blocks()])
-        limits = np.minimum(np.nextafter(highest, 0), max(self.fraction, lowest)) if self.fraction < 1 else highest
-        return (self.draws(digests) <= limits[classes] for digests, classes in blocks())
-
-    def by_position(self, blocks: Sequence[Any]) -> Iterator[np.ndarray]:
-        """The same from each sample's class alone: that share of each class, which moves when the data changes."""
-        marks = np.array(
-            held_out([it for block in blocks for it in np.asarray(block).tolist()], self.fraction, self.seed), bool
-        )
-        return iter(np.split(marks, np.cumsum([len(block) for block in blocks]))[:-1])
-
 
 def of_one_class(digests: Iterable[np.ndarray]) -> Iterator[Block]:
-    """Blocks of samples that have no classes."""
+    """Turn arrays of `digests` into blocks for `Holdout.masks`, for samples that have no classes."""
     return ((block, np.zeros(len(block), np.int64)) for block in digests)
 
 
-def notes_on(split: str, classes: list[str], counts: Iterable[int]) -> list[str]:
-    """For a split by content, which can leave a small class out of validation."""
-    lacking = [name for name, count in zip(classes, counts, strict=False) if not count]
-    return [f"no sample of these classes falls in the {split} split: {listing(lacking)}"] if lacking else []
+def notes_on_empty_classes(split: str, classes: list[str], counts: Iterable[int]) -> list[str]:
+    """Return a note that lists the `classes` whose `counts` of samples in `split` are 0, or no note if there are none.
+
+    A split by content may put all samples of a small class on one side.
+    """
+    empty = [name for name, count in zip(classes, counts, strict=False) if not count]
+    return [f"no sample of these classes falls in the {split} split: {listing(empty)}"] if empty else []

@@ -1,10 +1,10 @@
-"""`data=image_folder`: one folder a class."""
+"""`data=image_folder`: image files in one folder for each class. Also the `Decoder` that all image datasets use."""
 
 import hashlib
-import json
 import os
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,66 +13,70 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from harness.compat.limits import pillow_allowing
 from harness.config import images
-from harness.data import holdout, image_survey
-from harness.data.augment import Pipeline, mixed
+from harness.data import holdout
+from harness.data.augment import Pipeline, augmented
 from harness.data.formats import cache, digests, image_files, locations
+from harness.data.formats.library_limits import pillow_pixel_limit
 from harness.data.formats.locations import Location
 from harness.data.formats.pixel_range import PixelRange
 from harness.data.holdout import Holdout
-from harness.data.loading.splits import unknown_classes
+from harness.data.image_survey import SURVEY_SIZE, Extremes, resolve_pixel_range, survey_files
+from harness.data.loading.order import evenly_spaced
+from harness.data.loading.splits import require_known_classes
 from harness.errors import Refusal, listing
-from harness.pulse import heartbeat
+from harness.liveness import heartbeat
 
-_SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation")}
+LabelledFile = tuple[str, str]  # an image's path and its class name
 
 
 class Decoder:
-    """From an image's path or content to a normalised square. docs/data.md describes the arguments."""
+    """Turns an image file into a normalised square tensor.
 
-    def __init__(
-        self,
-        size: int | str = "auto",
-        mean: Sequence[float] | str = "auto",
-        std: Sequence[float] | str = "auto",
-        augment: str = "none",
-        crop_fraction: float | None = None,
-        interpolation: str | None = None,
-        squash: bool | None = None,
-        pixel_range: PixelRange = None,
-        resize_with: str | None = None,
-    ) -> None:
-        given: dict[str, Any] = {"size": size, "mean": mean, "std": std}
-        given = {key: images.USUAL[key] if isinstance(it, str) and it == "auto" else it for key, it in given.items()}
-        self.pipeline = Pipeline(
-            preset=augment,
-            resize_with=resize_with,
-            crop_fraction=crop_fraction,
-            interpolation=interpolation,
-            squash=squash,
-            **given,
-        )
-        self._size, self._range, self.is_random = given["size"], pixel_range, self.pipeline.is_random
-        self.preparation: dict[str, Any] = {"image": self.pipeline.settings}
-        self.preparation |= {"pixel_range": pixel_range} if pixel_range else {}
+    Args:
+        augment: The augmentation, as `data.augment` gives it.
+        pixel_range: The value that is white in images of more than 8 bits. It may also be set later, as an attribute.
+        **settings: The other arguments of `Pipeline`. None and "auto" stand for an argument's default. Here `size`
+            defaults to 224, `mean` and `std` to ImageNet's, and `resize_with` to None.
+    """
+
+    def __init__(self, augment: Any = "none", pixel_range: PixelRange = None, **settings: Any) -> None:
+        given = {key: value for key, value in settings.items() if value is not None and str(value) != "auto"}
+        settings = images.DEFAULTS | {"resize_with": None} | given
+        self.pipeline = Pipeline(augment=augment, **settings)
+        self.pixel_range = pixel_range
+
+    def preparation(self) -> dict[str, Any]:
+        """Return the settings as a dataset's `preparation`, which checkpoints record."""
+        return {"image": self.pipeline.settings} | ({"pixel_range": self.pixel_range} if self.pixel_range else {})
 
     def __call__(self, source: str | bytes, name: str | None = None) -> Tensor:
-        image = image_files.decode(source, 2 * self._size, self._range, name)
-        with pillow_allowing(image.width * image.height):  # Pillow checks the size of a crop too
+        """Decode and transform the image whose path or content is `source`. `name` names it in error messages."""
+        image = image_files.decode(source, self.pipeline.min_side, self.pixel_range, name)
+        with pillow_pixel_limit(image.width * image.height):  # Pillow applies its limit to a crop too.
             return self.pipeline(image)
 
 
 class ImageFolder(Dataset):
-    """Image files with their class names, decoded and augmented one at a time."""
+    """Pairs of an image and its class number. Each image is decoded when it is accessed.
 
-    def __init__(self, files: list[tuple[str, str]], classes: list[str], decoder: Decoder) -> None:
-        numbers = {name: number for number, name in enumerate(classes)}
-        self.paths, self.targets = [path for path, _ in files], [numbers[name] for _, name in files]
-        self.classes, self.is_random, self.preparation = classes, decoder.is_random, decoder.preparation
-        self.notes: list[str] = []
-        self.files = files  # where a part is held out, those of both splits
-        self._decoder = decoder
+    Args:
+        files: Each image's path and class name.
+        classes: The class names, in the order of their numbers.
+        decoder: Turns a file into a tensor.
+        notes: Messages for the user.
+
+    Attributes:
+        fingerprinted_files: The files that `fingerprint` covers. If validation images are held out from the training
+            folder, these are the files of both splits.
+    """
+
+    def __init__(self, files: list[LabelledFile], classes: list[str], decoder: Decoder, notes: list[str]) -> None:
+        class_numbers = {name: number for number, name in enumerate(classes)}
+        self.paths = [path for path, _ in files]
+        self.targets = [class_numbers[name] for _, name in files]
+        self.fingerprinted_files, self.classes, self._decoder, self.notes = files, classes, decoder, notes
+        self.is_random, self.preparation = decoder.pipeline.is_random, decoder.preparation()
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -82,19 +86,17 @@ class ImageFolder(Dataset):
 
     @property
     def fingerprint(self) -> str:
-        """It follows each file's name, size and class, and the content of some."""
+        """A hash of each file's name, size and class, and of the content of 200 files."""
         digest = hashlib.sha256()
-        for path, name in self.files:
+        for path, name in self.fingerprinted_files:
             heartbeat()
-            try:
-                digest.update(os.fsencode(f"{path.rpartition('/')[2]} {os.stat(path).st_size} {name}\n"))
-            except OSError:  # whoever decodes it reports that
-                continue
-        digest.update(str([digests.of_file(self.files[it][0]) for it in image_survey.spread(len(self.files))]).encode())
+            with suppress(OSError):  # The error is reported when the image is decoded.
+                digest.update(os.fsencode(f"{os.path.basename(path)} {os.stat(path).st_size} {name}\n"))
+        digest.update(str(list(map(digests.of_file, _sampled_paths(self.fingerprinted_files)))).encode())
         return digest.hexdigest()
 
     def sample_name(self, index: int) -> str:
-        """The image's path, for the predictions file."""
+        """Return the path of the image at `index`, for the predictions file."""
         return self.paths[index]
 
 
@@ -104,7 +106,7 @@ def image_folder(
     size: int | str = "auto",
     mean: Sequence[float] | str = "auto",
     std: Sequence[float] | str = "auto",
-    augment: str = "none",
+    augment: Any = "none",
     mixup: float = 0.0,
     cutmix: float = 0.0,
     val_fraction: float = 0.1,
@@ -117,118 +119,78 @@ def image_folder(
     split_by: str | None = None,
     pixel_range: PixelRange = None,
     resize_with: str | None = None,
+    transform: Any = None,
+    val_transform: Any = None,
 ) -> Any:
-    """Index one split. docs/data.md describes the arguments."""
-    preparing = (size, mean, std, augment, crop_fraction, interpolation, squash)
-    Decoder(*preparing, None, resize_with)  # refuses bad settings before any file is listed
-    roots, is_old, notes = [Path(it) for it in locations.listed(root)], holdout.by_position(split_by), list[str]()
-    files, listed, is_carved = [], [], False
-    for folder, carve in (_folder_of(it, split) for it in roots):
-        own = _index(folder, notes)
-        listed += own
-        if carve and not (Holdout(val_fraction).fraction == 1 and split == "val"):  # 1 evaluates on a whole folder
-            marks = _held_out(own, folder, Holdout(val_fraction, split_seed, split_by), notes)
-            own, is_carved = [file for file, mark in zip(own, marks, strict=True) if mark == (split == "val")], True
-            notes = [f"no val folder: {len(own)} images of {folder} are held out"] if split == "val" else notes
+    """Return one split of a folder of images. docs/data.md describes the layouts that are understood.
+
+    `size`, `mean`, `std`, `augment`, `crop_fraction`, `interpolation`, `squash`, `resize_with`, `transform` and
+    `val_transform` go to the `Decoder`.
+
+    Args:
+        root: One or more folders. Each holds the class folders, directly or inside train/, val/ and test/.
+        split: "train", "val" or "test".
+        mixup: The Beta parameter of mixup, or 0 for none.
+        cutmix: The Beta parameter of cutmix, or 0 for none.
+        val_fraction: The share of the images that is held out if there is no validation folder.
+        split_seed: Seeds which images are held out.
+        skip_damaged: Whether to decode each image once at the start, and leave out those that fail.
+        classes: The training data's class names. By default they are the class folders' names, sorted.
+        split_by: Whether images are held out by their "content", which is the default, or by "position".
+        pixel_range: The value that is white in images of more than 8 bits. None infers it from the training images.
+
+    Raises:
+        Refusal: A setting or the folder's layout is invalid, no image is left, or a class is not among `classes`.
+    """
+    # Build the decoder first, so that a bad setting is refused before the files are listed, which may take long.
+    resizing: dict[str, Any] = {"crop_fraction": crop_fraction, "interpolation": interpolation, "squash": squash}
+    transforms = {"transform": transform, "val_transform": val_transform, "is_training": split == "train"}
+    decoder = Decoder(augment, size=size, mean=mean, std=std, resize_with=resize_with, **resizing, **transforms)
+    roots = list(map(Path, locations.expand(root)))
+    by_position = holdout.is_by_position(split_by)
+    notes: list[str] = []
+    split_files, all_files = [], []
+    has_holdout = False
+    for folder, is_shared in (_split_folder(path, split) for path in roots):
+        first_note = len(notes)
+        files = _list_images(folder, notes)
+        all_files += files
+        rule = Holdout(val_fraction, split_seed, split_by) if is_shared else None
+        if rule and not (split == "val" and val_fraction == 1):  # A fraction of 1 evaluates a whole folder.
+            has_holdout = True
+            mask = _holdout_mask(files, folder, rule, notes)
+            files = [file for file, is_held_out in zip(files, mask, strict=True) if is_held_out == (split == "val")]
+            if split == "val":  # The training split has made the other notes on this folder already.
+                notes[first_note:] = [f"no val folder: {len(files)} images of {folder} are held out"]
         if skip_damaged:
-            sound = set(without_damaged([path for path, _ in own], f"{folder}:{split}", notes, f"{split} "))
-            own = [file for file in own if file[0] in sound]
-        files += own
-    if not files:
-        raise Refusal(
-            f"no {split} images are left in {listing(roots)}.", "Each class needs at least two readable images."
-        )
-    found = sorted({name for _, name in files})
-    unknown_classes(found, classes := classes or found, listing(roots))
-    training = None if split == "train" or is_carved else partial(_training_images, roots, listed)
-    decoder = Decoder(*preparing, image_survey.settled(pixel_range, _surveyed(listed), training, notes), resize_with)
-    dataset = ImageFolder(files, classes, decoder)
-    if is_carved and not is_old:
+            files = without_damaged(files, f"{folder}:{split}", notes, f"{split} image(s)")
+        split_files += files
+    if not split_files:
+        cure = "Each class needs at least two readable images."
+        raise Refusal(f"no {split} images are left in {listing(roots)}.", cure)
+    found = sorted({name for _, name in split_files})
+    classes = classes or found
+    require_known_classes(found, classes, listing(roots))
+    survey_training = None if split == "train" or has_holdout else partial(_survey_training, roots)
+    decoder.pixel_range = resolve_pixel_range(pixel_range, partial(_survey, all_files), survey_training, notes)
+    dataset = ImageFolder(split_files, classes, decoder, notes)
+    dataset.fingerprinted_files = all_files
+    if has_holdout and not by_position:
         dataset.preparation["split_by"] = "content"
-        notes += holdout.notes_on(split, classes, np.bincount(dataset.targets, minlength=len(classes)))
-    dataset.notes, dataset.files = notes, listed
-    return mixed(dataset, mixup, cutmix)
+        counts = np.bincount(dataset.targets, minlength=len(classes))
+        dataset.notes += holdout.notes_on_empty_classes(split, classes, counts)
+    return augmented(dataset, decoder.pipeline, mixup, cutmix)
 
 
-def _held_out(files: list[tuple[str, str]], folder: Path, held: Holdout, notes: list[str]) -> np.ndarray:
-    names = [name for _, name in files]
-    if held.by == "position":
-        return next(held.by_position([names]))
-    contents = digests.of_files([path for path, _ in files], os.path.abspath(folder))
-    return next(held.marks(lambda: [(contents, np.unique(names, return_inverse=True)[1])], notes))
+def without_damaged(files: list[LabelledFile], cache_name: str, notes: list[str], noun: str) -> list[LabelledFile]:
+    """Return those of `files` that can be decoded, so that the dataset's length is fixed before training starts.
 
+    The result is cached under `cache_name`. `notes` gets a message that counts the damaged files, and calls them
+    `noun`.
+    """
+    paths = [path for path, _ in files]
 
-def _surveyed(files: list[tuple[str, str]]) -> image_survey.Images:
-    stamps = cache.stamps(files[number][0] for number in image_survey.spread(len(files)))
-    return image_survey.Images(len(files), lambda number: files[number][0], os.path.abspath(files[0][0]), stamps)
-
-
-def _training_images(roots: list[Path], own: list[tuple[str, str]]) -> image_survey.Images:
-    """Or the `own` ones, in a folder that is only evaluated."""
-    try:
-        return _surveyed([file for root in roots for file in _index(_folder_of(root, "train")[0], [])])
-    except Refusal:
-        return _surveyed(own)
-
-
-def _folder_of(root: Path, split: str) -> tuple[Path, bool]:
-    """The folder with this split's class folders, and whether the two splits share it."""
-    if not root.is_dir():
-        raise Refusal(f"data.root is {root}, but there is no such folder.", _for_shards([root]))
-    folders = image_files.subfolders(root)
-    if split == "test":
-        if not (found := [path for path in folders if path.name.lower() in ("test", "testing")]):
-            raise Refusal(f"{root} has no test folder.", "Make one beside train/, or set data.test.root=FOLDER.")
-        return found[0], False
-    named = {key: [path for path in folders if path.name.lower() in names] for key, names in _SPLIT_NAMES.items()}
-    for paths in (named["train"], named["val"]):
-        if len(paths) > 1:
-            raise Refusal(f"{root} has both {paths[0].name} and {paths[1].name}.", "Keep one, or rename the other.")
-    if split == "val" and named["val"]:
-        return named["val"][0], False
-    # A class may be called train, as in vehicles: a split holds class folders, not images.
-    if named["train"] and (named["val"] or image_files.subfolders(named["train"][0])):
-        return named["train"][0], not named["val"]
-    if named["val"]:
-        raise Refusal(f"{root} has {named['val'][0].name} but no train folder.", "Put the training images in train/.")
-    return root, True
-
-
-def _index(folder: Path, notes: list[str]) -> list[tuple[str, str]]:
-    files: list[tuple[str, str]] = []
-    others, empty = [], []
-    for class_folder in image_files.subfolders(folder):
-        name = unicodedata.normalize("NFC", class_folder.name)  # macOS spells accents in another form
-        before = len(files)
-        for path in image_files.walk(class_folder):
-            heartbeat()
-            if image_files.is_image(path):
-                files.append((path, name))
-            else:
-                others.append(path)
-        if len(files) == before:
-            empty.append(name)
-    if not files:
-        cure = _for_shards([*folder.iterdir(), *map(Path, others)]) or f"Lay them out as {folder}/CLASS/IMAGE."
-        raise Refusal(f"{folder} holds no class folder with images.", cure)
-    others += [str(path) for path in folder.iterdir() if path.is_file() and image_files.is_image(path.name)]
-    others = [path for path in others if not image_files.is_clutter(os.path.basename(path))]
-    if empty:
-        notes.append(f"class folders with no images in {folder}: {listing(empty)}")
-    if others:
-        notes.append(f"ignored {len(others)} file(s) that are not images in a class folder: {listing(others, 3)}")
-    return files
-
-
-def _for_shards(paths: list[Path]) -> str:
-    has_shards = any(suffix in locations.SHARDS for path in paths for suffix in path.suffixes)
-    return "For Parquet or Arrow use data=image_table, and for tar shards data=webdataset." if has_shards else ""
-
-
-def without_damaged(paths: list[str], name: str, notes: list[str], kind: str = "") -> list[str]:
-    """Decode every file once, so that the batches are settled before training. The answer is cached under `name`."""
-
-    def scan(out: Path) -> None:
+    def find_damaged() -> list[str]:
         damaged = []
         for path in paths:
             heartbeat()
@@ -236,8 +198,91 @@ def without_damaged(paths: list[str], name: str, notes: list[str], kind: str = "
                 image_files.decode(path, 16)
             except Refusal:
                 damaged.append(path)
-        out.write_text(json.dumps(damaged))
+        return damaged
 
-    if damaged := set(json.loads(cache.cached("damaged", name, cache.stamps(paths), scan).read_text())):
-        notes.append(f"skipped {len(damaged)} damaged {kind}image(s): {listing(sorted(damaged), 3)}")
-    return [path for path in paths if path not in damaged]
+    damaged = set(cache.cached_json("damaged", cache_name, cache.file_stamps(paths), find_damaged))
+    if damaged:
+        notes.append(f"skipped {len(damaged)} damaged {noun}: {listing(sorted(damaged), 3)}")
+    return [file for file in files if file[0] not in damaged]
+
+
+def _holdout_mask(files: list[LabelledFile], folder: Path, rule: Holdout, notes: list[str]) -> np.ndarray:
+    names = [name for _, name in files]
+    if rule.by == "position":
+        return next(rule.masks_by_position([names]))
+    file_digests = digests.of_files([path for path, _ in files], os.path.abspath(folder))
+    _, class_numbers = np.unique(names, return_inverse=True)
+    return next(rule.masks(lambda: [(file_digests, class_numbers)], notes))
+
+
+def _sampled_paths(files: list[LabelledFile]) -> list[str]:
+    return [files[number][0] for number in evenly_spaced(len(files), SURVEY_SIZE)]
+
+
+def _survey(files: list[LabelledFile]) -> Extremes:
+    return survey_files([path for path, _ in files])
+
+
+def _survey_training(roots: list[Path]) -> Extremes:
+    """Survey the training images under `roots`. A folder that is only for evaluation may have none."""
+    try:
+        files = [file for root in roots for file in _list_images(_split_folder(root, "train")[0], [])]
+    except Refusal:
+        return {}
+    return _survey(files)
+
+
+def _split_folder(root: Path, split: str) -> tuple[Path, bool]:
+    """Return the folder that holds the split's class folders, and whether training and validation must share it."""
+    if not root.is_dir():
+        raise Refusal(f"data.root is {root}, but there is no such folder.", _hint_for_shards([root]))
+
+    def folders_named(*names: str) -> list[Path]:
+        return [path for path in image_files.subfolders(root) if path.name.lower() in names]
+
+    if split == "test":
+        if not (test := folders_named("test", "testing")):
+            raise Refusal(f"{root} has no test folder.", "Make one beside train/, or set data.test.root=FOLDER.")
+        return test[0], False
+    train, val = folders_named("train", "training"), folders_named(*locations.VAL_NAMES)
+    for paths in (train, val):
+        if len(paths) > 1:
+            raise Refusal(f"{root} has both {paths[0].name} and {paths[1].name}.", "Keep one, or rename the other.")
+    if split == "val" and val:
+        return val[0], False
+    # A folder called train may also be a class, as among vehicles. It is taken for the training split only if it holds
+    # folders, or if there is a validation folder beside it.
+    if train and (val or image_files.subfolders(train[0])):
+        return train[0], not val
+    if val:
+        raise Refusal(f"{root} has {val[0].name} but no train folder.", "Put the training images in train/.")
+    return root, True
+
+
+def _list_images(folder: Path, notes: list[str]) -> list[LabelledFile]:
+    """Return the images in the folder's class folders, and add notes on empty classes and on ignored files."""
+    files: list[LabelledFile] = []
+    ignored, empty_classes = [], []
+    for class_folder in image_files.subfolders(folder):
+        name = unicodedata.normalize("NFC", class_folder.name)  # macOS stores accents in another Unicode form.
+        class_images, others = image_files.partition(image_files.walk(class_folder))
+        files += [(path, name) for path in class_images]
+        ignored += others
+        if not class_images:
+            empty_classes.append(name)
+    if not files:
+        cure = _hint_for_shards([*folder.iterdir(), *map(Path, ignored)]) or f"Lay them out as {folder}/CLASS/IMAGE."
+        raise Refusal(f"{folder} holds no class folder with images.", cure)
+    for path in folder.iterdir():
+        if path.is_file() and image_files.is_image(path.name) and not image_files.is_clutter(path.name):
+            ignored.append(str(path))
+    if empty_classes:
+        notes.append(f"class folders with no images in {folder}: {listing(empty_classes)}")
+    if ignored:
+        notes.append(f"ignored {len(ignored)} file(s) that are not images in a class folder: {listing(ignored, 3)}")
+    return files
+
+
+def _hint_for_shards(paths: list[Path]) -> str:
+    has_shards = any(suffix in locations.SHARD_SUFFIXES for path in paths for suffix in path.suffixes)
+    return "For Parquet or Arrow use data=image_table, and for tar shards data=webdataset." if has_shards else ""

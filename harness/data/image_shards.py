@@ -1,6 +1,9 @@
-"""`data=webdataset` and `data=image_table`: images, or samples of any kind, from tar shards, Parquet or Arrow."""
+"""`data=webdataset` and `data=image_table`: images from tar shards, or from Parquet and Arrow files.
 
-import contextlib
+The files are indexed once (see `formats.index`), and then act as a map-style dataset. If `data.transform` is a
+function, it makes the samples, which then need not be images.
+"""
+
 import inspect
 import json
 import os
@@ -12,90 +15,116 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from harness.config import targets
-from harness.data import holdout, image_survey, labels
-from harness.data.augment import mixed
+from harness.data import holdout, labels
+from harness.data.augment import Pipeline, augmented
 from harness.data.formats import arrow_files, digests, image_files, locations, records, tar_files, text_files
-from harness.data.formats.index import Entry, Findings, Index, Part
+from harness.data.formats.index import IndexedSample, IndexReport, IndexSplit, SampleIndex
 from harness.data.formats.locations import Location
 from harness.data.formats.pixel_range import PixelRange
 from harness.data.holdout import Holdout
 from harness.data.image_folder import Decoder
-from harness.data.loading.splits import unknown_classes
+from harness.data.image_survey import SURVEY_SIZE, Extremes, find_extremes, resolve_pixel_range
+from harness.data.loading.order import evenly_spaced
+from harness.data.loading.splits import require_known_classes
 from harness.data.text import text
-from harness.errors import Refusal, listing
+from harness.errors import BlockingNote, Refusal, listing
 
 _CURE = "Set data.image_column and data.label_column."
 
 
 class ShardedImages(Dataset):
-    """Images with class numbers; without `classes`, the images alone."""
+    """Pairs of an image and its class number, or the images alone if there are no classes.
 
-    def __init__(self, part: Part, classes: list[str] | None, decoder: Decoder, notes: list[str]) -> None:
-        self._part, self._decoder, self.classes, self.notes = part, decoder, classes, notes
-        self.targets, self.fingerprint, self.label_range = part.targets, part.fingerprint, part.label_range
-        self.is_random, self.preparation = decoder.is_random, decoder.preparation
+    Args:
+        samples: For each image, its content or path, and its place in the source files.
+        classes: The class names, in the order of their numbers, or None for prediction.
+        decoder: Turns an image into a tensor.
+        notes: Messages for the user.
+    """
+
+    def __init__(self, samples: IndexSplit, classes: list[str] | None, decoder: Decoder, notes: list[str]) -> None:
+        self._samples, self._decoder, self.classes, self.notes = samples, decoder, classes, notes
+        self.targets, self.fingerprint, self.label_range = samples.targets, samples.fingerprint, samples.label_range
+        self.is_random, self.preparation = decoder.pipeline.is_random, decoder.preparation()
 
     def __len__(self) -> int:
-        return len(self._part)
+        return len(self._samples)
 
     def __getitem__(self, index: int) -> Any:
-        image = self._decoder(*self._part[index])
+        image = self._decoder(*self._samples[index])
         return (image, int(self.targets[index])) if self.classes else image
 
     def sample_name(self, index: int) -> str:
-        """The file, and the image's place in it, for the predictions file."""
-        return self._part[index][1]
+        """Return the file and the row or member of the image at `index`, for the predictions file."""
+        return self._samples[index][1]
 
 
-class Transformed(Dataset):
-    """Whatever the user's function makes of each record."""
+class TransformedRecords(Dataset):
+    """Whatever the user's `transform` makes of each record in `samples`. `notes` are messages for the user."""
 
-    def __init__(self, part: Part, transform: Callable[[dict[str, Any]], Any], notes: list[str]) -> None:
-        self._part, self._transform, self.notes, self.fingerprint = part, transform, notes, part.fingerprint
+    def __init__(self, samples: IndexSplit, transform: Callable[[dict[str, Any]], Any], notes: list[str]) -> None:
+        self._samples, self._transform, self.notes = samples, transform, notes
+        self.fingerprint = samples.fingerprint
 
     def __len__(self) -> int:
-        return len(self._part)
+        return len(self._samples)
 
     def __getitem__(self, index: int) -> Any:
-        return self._transform(self._part[index])
+        return self._transform(self._samples[index])
 
 
 def webdataset(
     path: Location, split: str, tokenizer: str = "bytes", seq_len: int = 256, classes: Any = None, **options: Any
 ) -> Any:
-    """One split of tar shards. Those with texts and no images are read as by `data=text`."""
+    """Return one `split` of the tar shards at `path`. `classes` and `options` are as for `image_table`.
+
+    Shards whose first sample has a text and no image are read as by `data=text`, with `tokenizer` and `seq_len`.
+    """
     files = locations.split_files(path, options.get("val_path"), tar_files.SUFFIXES).of(split)
     first = first_record(files[0])
     if options.get("transform") is None and "text" in first and not has_image(first, options.get("image_column")):
-        own = {key: options[key] for key in ("val_path", "val_fraction", "split_seed") if key in options}
-        return text(path, split, seq_len, tokenizer, **own)
-    return _read(tar_files.SUFFIXES, path, split, classes=classes, **options)
+        text_options = {key: options[key] for key in ("val_path", "val_fraction", "split_seed") if key in options}
+        return text(path, split, seq_len, tokenizer, **text_options)
+    return _read_split(tar_files.SUFFIXES, path, split, classes=classes, **options)
 
 
 def image_table(path: Location, split: str, classes: Any = None, **options: Any) -> Any:
-    """One split of Parquet or Arrow files with an image in each row. docs/corpora.md describes the arguments."""
-    return _read(arrow_files.SUFFIXES, path, split, classes=classes, **options)
+    """Return one `split` of the Parquet or Arrow files at `path`, which have an image in each row.
+
+    `classes` are the training data's class names. `options` are the arguments of `_read_split` and of `Decoder`. See
+    also docs/corpora.md.
+    """
+    return _read_split(arrow_files.SUFFIXES, path, split, classes=classes, **options)
 
 
 def unlabelled(path: str, image_column: str | None = None, skip_damaged: bool = False, **preparing: Any) -> Any:
-    """All images of such files, in their order, for `harness predict`."""
-    files, notes = locations.find_files(path, "input", locations.SHARDS)
-    index = _images_of(files, image_column, None, None, skip_damaged)
-    return ShardedImages(index.part(None, "val", []), None, Decoder(**preparing), notes + index.notes)
+    """Return all images in the shards at `path`, in their order and without labels, for `harness predict`.
+
+    `image_column` and `skip_damaged` are as for `_read_split`, and `preparing` are the arguments of `Decoder`.
+    """
+    files, notes = locations.find_files(path, "input", locations.SHARD_SUFFIXES)
+    index = _index_images(files, image_column, None, None, skip_damaged)
+    return ShardedImages(index.select(None, "val", []), None, Decoder(**preparing), notes + index.notes)
+
+
+def makes_samples(transform: Any) -> bool:
+    """Return whether `transform` is a function or its name, and so gets whole records instead of images."""
+    if targets.is_spec(transform):
+        return bool(transform.get("_partial_"))
+    return isinstance(transform, str | partial) or inspect.isroutine(transform)
 
 
 def first_record(path: Path) -> dict[str, Any]:
-    """Empty if it has none."""
-    with contextlib.closing(records.read(path, None)) as found:  # type: ignore[type-var]
-        return next(found, ("", {}))[1]
+    """Return the first record of the file at `path`, or an empty dict if it has none."""
+    return next((record for _, record in records.read(path, None)), {})
 
 
 def has_image(record: dict[str, Any], column: str | None) -> bool:
-    """Whether the record has that column, or by default one that holds an image."""
-    return records.key_for(column or _image_key(record), record) is not None
+    """Return whether `record` has the image column `column`. If `column` is None, the column is detected."""
+    return records.find_key(column or _default_image_column(record), record) is not None
 
 
-def _read(
+def _read_split(
     suffixes: tuple[str, ...],
     path: Location,
     split: str,
@@ -113,109 +142,162 @@ def _read(
     classes: list[str] | None = None,
     **preparing: Any,
 ) -> Any:
-    if split not in ("train", "val"):
-        raise Refusal(f"shards have no split {split}.", "Name the test set's own files as data.test.path=PATH.")
-    files = locations.split_files(path, val_path, suffixes)
-    own, held = files.of(split), None if files.val else Holdout(val_fraction, split_seed)
-    notes = list(files.notes) if split == "train" else []
-    if transform is not None:
+    """Return one split of tar, Parquet or Arrow shards. The arguments not listed here are as for `image_folder`.
+
+    Args:
+        suffixes: The file types to take from a folder.
+        path: The training shards, or a folder with the shards of several splits.
+        val_path: The validation shards. If there are none, `val_fraction` of the samples is held out by content.
+        image_column: The column or tar member with the image. With None, it is detected in each record.
+        label_column: The column or tar member with the label.
+        odd_labels: What to do with a label that looks like a missing value; see `labels.LabelReader`.
+        transform: A function, or its dotted name, that makes a sample from a record in place of the `Decoder`. Any
+            other transform is one of images, and goes to the `Decoder`.
+        **preparing: The arguments of `Decoder`.
+    """
+    holdout.require_split(split, "shards have")
+    all_files = locations.split_files(path, val_path, suffixes)
+    files = all_files.of(split)
+    rule = None if all_files.val else Holdout(val_fraction, split_seed)
+    notes = all_files.notes if split == "train" else []
+    if makes_samples(transform):
+        if preparing.get("val_transform") is not None:
+            raise Refusal("data.transform makes the samples by itself.", "Leave out data.val_transform.")
         if mixup or cutmix or skip_damaged or preparing.get("augment", "none") != "none":
             raise Refusal("data.transform makes the samples by itself.", "Leave out augment, mixup and skip_damaged.")
-        function = targets.locate(transform, "data.transform") if isinstance(transform, str) else transform
-        return Transformed(Index(own, "records", partial(_whole_records, own)).part(held, split, []), function, notes)
-    indexed = partial(_images_of, column=image_column, label=label_column, odd=odd_labels, skips=skip_damaged)
-    index = indexed(own)
-    found = labels.in_order(index.counts, index.classes)
-    unknown_classes(list(index.counts), classes or found, locations.named(own))
-    if len(classes or found) < 2 and split == "train":
-        notes.append(
-            f"ALL images of {locations.named(own)} have the class {found[0]!r}; data.label_column picks the labels"
-        )
-    part = index.part(held, split, classes or found)
-    notes += index.notes + part.notes + (holdout.notes_on(split, classes or found, part.counts) if held else [])
-    training = None if own is files.train or not files.train else lambda: _surveyed(indexed(files.train))
-    decoder = Decoder(pixel_range=image_survey.settled(pixel_range, _surveyed(index), training, notes), **preparing)
-    return mixed(ShardedImages(part, classes or found, decoder, notes), mixup, cutmix)
+        if isinstance(transform, str):
+            transform = targets.locate(transform, "data.transform")
+        index = SampleIndex(files, "records", partial(_whole_records, files))
+        return TransformedRecords(index.select(rule, split, []), transform, notes)
+    settings = (image_column, label_column, odd_labels, skip_damaged)
+    index = _index_images(files, *settings)
+    classes = classes or labels.in_order(index.counts, index.classes)
+    require_known_classes(index.counts, classes, locations.describe(files))
+    if len(classes) < 2 and split == "train":
+        cause = f"all images of {locations.describe(files)} have the class {classes[0]!r}."
+        notes.append(BlockingNote(cause, "data.label_column picks the labels."))
+    samples = index.select(rule, split, classes)
+    notes += index.notes + samples.notes
+    if rule:
+        notes += holdout.notes_on_empty_classes(split, classes, samples.counts)
+    has_other_training_files = all_files.train and files is not all_files.train
+    training = (lambda: _survey(_index_images(all_files.train, *settings))) if has_other_training_files else None
+    pixel_range = resolve_pixel_range(pixel_range, partial(_survey, index), training, notes)
+    decoder = Decoder(pixel_range=pixel_range, transform=transform, is_training=split == "train", **preparing)
+    return augmented(ShardedImages(samples, classes, decoder, notes), decoder.pipeline, mixup, cutmix)
 
 
-# What `webdataset` and `image_table` take as options.
-OPTIONS = {*inspect.signature(_read).parameters, *inspect.signature(Decoder).parameters} - {"suffixes", "preparing"}
+# The keys that `webdataset` and `image_table` accept in their `options`.
+OPTIONS = {*inspect.signature(_read_split).parameters, *inspect.signature(Pipeline).parameters}
+OPTIONS -= {"suffixes", "preparing", "is_training"}
 
 
-def _surveyed(index: Index) -> image_survey.Images:
-    return image_survey.Images(len(index), lambda number: index[number][0], index.fingerprint, None)
+def _survey(index: SampleIndex) -> Extremes:
+    sources = (index[number][0] for number in evenly_spaced(len(index), SURVEY_SIZE))
+    return find_extremes(sources, index.fingerprint, None)
 
 
-def _images_of(files: list[Path], column: str | None, label: str | None, odd: str | None, skips: bool) -> Index:
-    """Each entry's values are the image's bytes or path, and its place."""
+def _index_images(
+    files: list[Path], image_column: str | None, label_column: str | None, odd_labels: str | None, skip_damaged: bool
+) -> SampleIndex:
+    """Index the images, with their labels if there is a `label_column`. A sample is (content or path, place)."""
 
-    def read(findings: Findings) -> Iterator[Entry]:
-        reader, damaged = labels.Labels(str(label), odd), []
+    def read(report: IndexReport) -> Iterator[IndexedSample]:
+        reader = labels.LabelReader(str(label_column), odd_labels)
+        damaged = []
         for path in files:
-            findings.state_classes(names := records.class_names(path, label) if label else None)
+            declared_classes = records.class_names(path, label_column) if label_column else None
+            report.add_classes(declared_classes)
             layouts: dict[object, str] = {}
-            for place, record in records.read(path, None, [column or "image", *filter(None, [label])]):
-                name = reader.read(_label_in(record, label, place, layouts), place, names) if label else ""
+            for place, record in records.read(path, None, [image_column or "image", *filter(None, [label_column])]):
+                label: str | None = ""
+                if label_column:
+                    label = reader.read(_raw_label(record, label_column, place, layouts), place, declared_classes)
                 try:
-                    content = _content(record, column or _image_key(record), path, place)
-                    image_files.decode(content, 16, name=place) if skips else None
+                    source = _image_source(record, image_column or _default_image_column(record), path, place)
+                    if skip_damaged:
+                        image_files.decode(source, 16, name=place)
                 except Refusal:
-                    if not skips:
+                    if not skip_damaged:
                         raise
                     damaged.append(place)
                     continue
-                if name is not None:
-                    digest = holdout.digest(content) if isinstance(content, bytes) else digests.of_file(content)
-                    yield Entry((content, place), digest, name)
-        findings.notes += reader.notes
-        findings.notes += [f"skipped {len(damaged)} damaged image(s): {listing(damaged, 3)}"] if damaged else []
+                if label is not None:
+                    digest = holdout.digest(source) if isinstance(source, bytes) else digests.of_file(source)
+                    yield IndexedSample((source, place), digest, label)
+        report.notes += reader.notes
+        if damaged:
+            report.notes.append(f"skipped {len(damaged)} damaged image(s): {listing(damaged, 3)}")
 
-    if not len(index := Index(files, ("images", column, label, odd, skips), read)):
-        raise Refusal(f"{locations.named(files)} holds no image that can be used.", _CURE)
+    index = SampleIndex(files, ("images", image_column, label_column, odd_labels, skip_damaged), read)
+    if not index:
+        raise Refusal(f"{locations.describe(files)} holds no image that can be used.", _CURE)
     return index
 
 
-def _image_key(record: dict[str, Any]) -> str:
-    """`image`; or else the only column that holds bytes, bare or as Hugging Face stores an image."""
-    found = [key for key, it in record.items() if isinstance(it, bytes) or (isinstance(it, dict) and "bytes" in it)]
-    return found[0] if len(found) == 1 and "image" not in record and "__key__" not in record else "image"
+def _default_image_column(record: dict[str, Any]) -> str:
+    """Return the name of the record's image column, for when the user has named none.
+
+    That is "image". If a table has no such column, but exactly one column of bytes, it is that column. The bytes may be
+    wrapped in a dict, as Hugging Face stores images.
+    """
+    if "image" in record or "__key__" in record:  # A tar file's sample has its picture as "image" already.
+        return "image"
+    binary = [key for key in record if _holds_bytes(record[key])]
+    return binary[0] if len(binary) == 1 else "image"
 
 
-def _content(record: dict[str, Any], column: str, path: Path, place: str) -> bytes | str:
-    value = records.value(record, column, place, _CURE)
-    value = (value.get("bytes") or value.get("path")) if isinstance(value, dict) else value
-    if isinstance(value, str):  # the name of a file, from the table's own folder
-        if not os.path.isfile(file := path.absolute().parent / value):
-            raise Refusal(f"{place}: there is no image at {value[:200]!r}.", _CURE)
-        return str(file)
-    if not isinstance(value, bytes):
+def _holds_bytes(value: Any) -> bool:
+    return isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)
+
+
+def _image_source(record: dict[str, Any], column: str, table_path: Path, place: str) -> bytes | str:
+    """Return the content of the record's image, or the absolute path of its file."""
+    value = records.require_field(record, column, place, _CURE)
+    if isinstance(value, dict):  # Hugging Face's Image feature
+        value = value.get("bytes") or value.get("path")
+    if isinstance(value, bytes):
+        return value
+    if not isinstance(value, str):
         raise Refusal(f"{place}: {column!r} holds no image.", f"{_CURE} data.skip_damaged=true leaves out such rows.")
-    return value
+    file = table_path.absolute().parent / value
+    if not os.path.isfile(file):
+        raise Refusal(f"{place}: there is no image at {value[:200]!r}.", _CURE)
+    return str(file)
 
 
-def _label_in(record: dict[str, Any], column: str, place: str, layouts: dict[object, str]) -> str | None:
-    """In a tar file of class folders, it is the folder's name. `layouts` has those of the file's samples so far."""
+def _raw_label(record: dict[str, Any], column: str, place: str, layouts: dict[object, str]) -> str | None:
+    """Return the record's label as text. An image in a tar file with no other member is labelled by its folder.
+
+    All samples of a file must be labelled in the same way. To check that, `layouts` maps each way seen so far in the
+    file to the place of its first sample. The key is the parent of the class folders, or None for labels that are in a
+    column or a member.
+    """
     folder = PurePosixPath(record.get("__key__", "")).parent
-    is_bare = folder.name and column == "label" and len(record.keys() - {"__key__", "image"}) == 1
-    layouts.setdefault(folder.parent if is_bare else None, place)
+    is_in_class_folder = folder.name and column == "label" and len(record.keys() - {"__key__", "image"}) == 1
+    layouts.setdefault(folder.parent if is_in_class_folder else None, place)
     if len(layouts) > 1:
-        raise Refusal(
-            f"{place} is not labelled as {next(iter(layouts.values())).rpartition(', ')[2]} is.",
-            "Give each sample a .cls member, or put all class folders side by side, or use data=image_folder.",
-        )
-    if is_bare:
+        first_sample = next(iter(layouts.values())).rpartition(", ")[2]
+        cure = "Give each sample a .cls member, or put all class folders side by side, or use data=image_folder."
+        raise Refusal(f"{place} is not labelled as {first_sample} is.", cure)
+    if is_in_class_folder:
         return folder.name
-    dotted = " A member's name is cut at its first dot." if any("." in key for key in record) else ""
-    value = records.value(record, column, place, f"{_CURE}{dotted} For samples of other kinds: data.transform.")
+    hint = " A member's name is cut at its first dot." if any("." in key for key in record) else ""
+    value = records.require_field(record, column, place, f"{_CURE}{hint} For samples of other kinds: data.transform.")
     if isinstance(value, list | dict | bytes):
         raise Refusal(f"{place}: {column!r} is not one label.", _CURE)
     return value if isinstance(value, str | None) else json.dumps(value, default=str)
 
 
-def _whole_records(files: list[Path], _: Findings) -> Iterator[Entry]:
+def _whole_records(files: list[Path], _: IndexReport) -> Iterator[IndexedSample]:
+    """Yield each record with all its fields.
+
+    The digest, which decides whether a record is held out, is that of the image in a tar file, and otherwise that of
+    all fields.
+    """
     for path in files:
         is_tar = text_files.suffix(path) in tar_files.SUFFIXES
         for _place, record in records.read(path, None):
-            own = {key: it for key, it in record.items() if key != "__key__"}
-            content = own["image"] if is_tar and isinstance(own.get("image"), bytes) else ascii(own).encode()
-            yield Entry(record, holdout.digest(content))
+            fields = {key: value for key, value in record.items() if key != "__key__"}
+            content = fields["image"] if is_tar and isinstance(fields.get("image"), bytes) else ascii(fields).encode()
+            yield IndexedSample(record, holdout.digest(content))

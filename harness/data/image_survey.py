@@ -1,61 +1,79 @@
-"""A look at some of a dataset's images, to find one range for all that have more than 8 bits."""
+"""Infers `data.pixel_range`, the value of white in images of more than 8 bits, from a sample of a dataset's images."""
 
-import json
-from collections.abc import Callable
-from pathlib import Path
-from typing import NamedTuple
+import os
+from collections.abc import Callable, Iterable, Mapping
 
-import numpy as np
+from harness.data.formats import cache, image_files
+from harness.data.formats.pixel_range import PixelRange, infer_white, kind_of, white_level
+from harness.data.loading.order import evenly_spaced
+from harness.errors import BlockingNote, Refusal
+from harness.liveness import heartbeat
 
-from harness.data.formats import cache, image_files, pixel_range
-from harness.data.formats.pixel_range import PixelRange
-from harness.pulse import heartbeat
-
-_LOOKED_AT = 200
-
-
-class Images(NamedTuple):
-    """Each image's path or content by its number; and the `name` and `version` under which a survey is cached."""
-
-    total: int
-    fetch: Callable[[int], str | bytes]
-    name: object
-    version: object
+SURVEY_SIZE = 200  # This many images are looked at, evenly spaced over the dataset.
+# The lowest and the highest value of each image of more than 8 bits, by the kind of image: "integer" or "float".
+Extremes = dict[str, list[list[float]]]
 
 
-def spread(total: int) -> list[int]:
-    """The numbers of those that are looked at."""
-    return np.linspace(0, total - 1, min(total, _LOOKED_AT)).astype(int).tolist()
+def resolve_pixel_range(
+    setting: PixelRange, survey: Callable[[], Extremes], training: Callable[[], Extremes] | None, notes: list[str]
+) -> PixelRange:
+    """Return the pixel range with which to decode a split's images. It is None if no surveyed image needs one.
 
+    Args:
+        setting: `data.pixel_range`, which is returned if it is set.
+        survey: Returns the extremes of the split's own images.
+        training: Returns the extremes of the training images, or is None if `survey` covers those. The range of the
+            training images takes precedence, so that all splits agree.
+        notes: Gets a message on the inferred range. It is a `BlockingNote` if most images would come out nearly black.
 
-def settled(given: PixelRange, own: Images, training: Callable[[], Images] | None, notes: list[str]) -> PixelRange:
-    """`data.pixel_range`, or else the range of the `training` images, if those are not the `own` ones."""
-    pixel_range.check(given)
-    if given is not None or not (extremes := _extremes(own)):
-        return given
-    extremes |= _extremes(training()) if training else {}
-    whites = {kind: pixel_range.fitting(max(high for _, high in found), kind) for kind, found in extremes.items()}
-    for kind, found in extremes.items():
-        low, high = min(low for low, _ in found), max(high for _, high in found)
-        dark = sum(0 < high < pixel_range.white_of(high, kind, whites) / 15 for _, high in found)
-        notes.append(
-            f"{kind} images of more than 8 bits have values from {low:g} to {high:g}, so 0 is read as black and "
-            f"{whites[kind]:g} as white"
-            + (f", which leaves {dark} of the {len(found)} looked at nearly black" if dark else "")
-            + "; data.pixel_range sets another"
+    Raises:
+        Refusal: `setting` is invalid.
+    """
+    is_positive_number = isinstance(setting, int | float) and not isinstance(setting, bool) and setting > 0
+    if is_positive_number or isinstance(setting, Mapping):
+        return setting
+    if setting is not None:
+        raise Refusal(f"data.pixel_range is {setting!r}.", "Give the value that is white, such as 4095, or null.")
+    extremes = survey()
+    if not extremes:
+        return None
+    if training:
+        extremes |= training()
+    whites = {}
+    for kind, pairs in extremes.items():
+        lows, highs = zip(*pairs, strict=True)
+        whites[kind] = infer_white(max(highs), kind)
+        finding = (
+            f"{kind} images of more than 8 bits have values from {min(lows):g} to {max(highs):g}, so 0 is read as "
+            f"black and {whites[kind]:g} as white"
         )
+        dark = sum(0 < high < white_level(high, kind, whites) / 15 for high in highs)
+        if dark > len(pairs) / 2:
+            cause = f"{finding}, which leaves {dark} of the {len(pairs)} looked at nearly black."
+            notes.append(BlockingNote(cause, "Set data.pixel_range."))
+        else:
+            notes.append(f"{finding}; data.pixel_range sets another")
     return whites
 
 
-def _extremes(images: Images) -> dict[str, list[list[float]]]:
-    """By kind, each such image's lowest and highest value."""
+def survey_files(paths: list[str]) -> Extremes:
+    """Return the extremes of some evenly spaced images among `paths`."""
+    chosen = [paths[number] for number in evenly_spaced(len(paths), SURVEY_SIZE)]
+    return find_extremes(chosen, os.path.abspath(chosen[0]), cache.file_stamps(chosen))
 
-    def scan(out: Path) -> None:
-        found: dict[str, list[list[float]]] = {}
-        for number in spread(images.total):
+
+def find_extremes(sources: Iterable[str | bytes], cache_name: object, cache_version: object) -> Extremes:
+    """Return the extremes of the images whose paths or contents are `sources`.
+
+    The result is cached under `cache_name` and `cache_version`.
+    """
+
+    def scan() -> Extremes:
+        extremes: Extremes = {}
+        for source in sources:
             heartbeat()
-            if (values := image_files.deep_values(images.fetch(number))) is not None:
-                found.setdefault(pixel_range.kind_of(values), []).append([float(values.min()), float(values.max())])
-        out.write_text(json.dumps(found))
+            if (values := image_files.deep_values(source)) is not None:
+                extremes.setdefault(kind_of(values), []).append([float(values.min()), float(values.max())])
+        return extremes
 
-    return json.loads(cache.cached("ranges", images.name, images.version, scan).read_text())
+    return cache.cached_json("ranges", cache_name, cache_version, scan)

@@ -1,4 +1,7 @@
-"""Class labels as people type them, and what in a label column is no class."""
+"""Reads class labels as people type them, and catches the values in a label column that are not classes.
+
+Those *odd labels* are empty cells, marks for a missing value such as NA, and the labels of a spreadsheet's totals.
+"""
 
 import re
 import unicodedata
@@ -9,91 +12,119 @@ from harness.errors import Refusal, listing, suggest
 
 _WHOLE_NUMBER = re.compile(r"(-?\d+)([.,]0+)?")
 _MISSING = {"na", "n/a", "n.a.", "nan", "null", "<na>", "\\n", "?", "-", "--", "–", "—", "."}
-_SPREADSHEET_ERROR = re.compile(r"#(n/a|na|nv|value!|ref!|div/0!|name\?|num!|null!)")
+_MISSING |= {"#n/a", "#na", "#nv", "#value!", "#ref!", "#div/0!", "#name?", "#num!", "#null!"}  # spreadsheets' errors
 _TOTAL = re.compile(r"((grand|sub)[ -]?)?(totals?|sum|count|average|mean|summe|gesamt|totale?|suma|razem|toplam)\W*")
 _POLICIES = ("refuse", "drop", "keep")
 _CURE = "Mend or remove it. data.odd_labels=drop leaves out such rows, and =keep makes them classes."
 
 
-class Labels:
-    """Reads one dataset's labels in turn. `policy` is `data.odd_labels`."""
+class LabelReader:
+    """Reads one dataset's labels, row after row.
+
+    Args:
+        column: The name of the label column, for messages.
+        policy: `data.odd_labels`: whether to "refuse" an odd label, which is the default, to "drop" its row, or to
+            "keep" it as a class. An empty label is never kept.
+
+    Raises:
+        Refusal: `policy` is none of these.
+    """
 
     def __init__(self, column: str, policy: str | None) -> None:
         if policy not in (None, *_POLICIES):
             raise Refusal(f"data.odd_labels cannot be {policy!r}.", suggest(str(policy), _POLICIES))
-        self._column, self._policy = column, policy or "refuse"
-        self._spellings: dict[str, tuple[str, str]] = {}
-        self._counts, self._dropped, self._first_dropped = Counter[str](), 0, ""
+        self._column, self._policy = column, policy
+        # Maps each case-folded label to its first spelling, and to the place of that spelling.
+        self._first_spellings: dict[str, tuple[str, str]] = {}
+        self._counts = Counter[str]()
+        self._dropped_count = 0
+        self._first_dropped = ""
 
-    def read(self, typed: str | None, place: str, names: list[str] | None = None) -> str | None:
-        """The class, or None if the row is left out. `names` are those that the file gives to its numbers."""
-        label = tidied(typed or "")
-        if names is not None and label.isdecimal() and int(label) < len(names):
-            label = names[int(label)]
-        elif not label:
-            if self._policy != "drop":
-                cure = "Give the row a label or remove it; data.odd_labels=drop leaves out such rows."
-                raise Refusal(f"{place}: the {self._column!r} cell is empty.", cure)
-            self._odd(place, "")
+    def read(self, cell: str | None, place: str, declared_classes: list[str] | None = None) -> str | None:
+        """Return a row's class name, or None if the row is dropped.
+
+        Args:
+            cell: The label as it stands in the file.
+            place: Where the row is, such as "a.csv, line 3", for messages.
+            declared_classes: The names that the file gives to its class numbers. Any other label is then odd.
+
+        Raises:
+            Refusal: The label is odd and the policy refuses it, or it differs from an earlier one only in letter case.
+        """
+        label = _normalize(cell or "")
+        if not label:
+            cure = "Give the row a label or remove it; data.odd_labels=drop leaves out such rows."
+            self._drop_or_refuse(place, f"the {self._column!r} cell is empty", cure)
             return None
-        elif self._policy != "keep" and (names is not None or _is_missing(label.casefold())):
-            self._odd(place, f"the label {label!r} looks like a missing value")
+        if declared_classes and label.isdecimal() and int(label) < len(declared_classes):
+            label = declared_classes[int(label)]
+        elif self._policy != "keep" and (declared_classes or label.casefold() in _MISSING):
+            self._drop_or_refuse(place, f"the label {label!r} looks like a missing value")
             return None
-        first, where = self._spellings.setdefault(label.casefold() if len(label) > 1 else label, (label, place))
-        if first != label and names is None:
-            where = where.removeprefix(place.rpartition(", ")[0] + ", ")
-            raise Refusal(f"{place}: the label {label!r} is {first!r} on {where}.", "Spell it one way.")
+        key = label.casefold() if len(label) > 1 else label  # Single letters, such as a and A, may well be two classes.
+        spelling, first_place = self._first_spellings.setdefault(key, (label, place))
+        if spelling != label and not declared_classes:
+            first_place = first_place.removeprefix(place.rpartition(", ")[0] + ", ")  # The same file is named once.
+            raise Refusal(f"{place}: the label {label!r} is {spelling!r} on {first_place}.", "Spell it one way.")
         self._counts[label] += 1
         return label
 
     def without_totals(self, rows: list[tuple[str, list[str]]]) -> list[tuple[str, list[str]]]:
-        """A spreadsheet's rows, each a place and cells that end with the label, less any that sum up the others."""
-        labels = [tidied(cells[-1]) for _, cells in rows]
-        counts, kept = Counter(labels), []
-        numbers = [int(it) for it in labels[:-1] if _WHOLE_NUMBER.fullmatch(it)]
-        sums = {str(sum(numbers)), str(len(rows) - 1)} if len(rows) > 2 * len(counts) else set()
-        for at, ((place, cells), label) in enumerate(zip(rows, labels, strict=True)):
-            is_rare = self._policy != "keep" and label and counts[label] == 1 < len(rows) - 1
-            is_last = is_rare and at >= len(rows) - 2 and (label in sums or not "".join(cells[:-1]).strip())
-            if is_last or (is_rare and any(_TOTAL.fullmatch(cell.strip().casefold()) for cell in cells)):
-                self._odd(place, f"this looks like a row of totals, and {label!r} would become a class")
-            else:
-                kept.append((place, cells))
+        """Return a spreadsheet's `rows` without any row of totals. Each row is its place and its cells, the label last.
+
+        A row counts as a row of totals if no other row has its label, and one of these holds:
+
+        - One of its cells is a word such as "Total".
+        - It is one of the last two rows, and has no text.
+        - It is one of the last two rows, and its label is the sum or the count of the labels above the last row.
+
+        Raises `Refusal` at a row of totals, unless the policy is "drop" or "keep".
+        """
+        if self._policy == "keep" or len(rows) <= 2:
+            return rows
+        labels = [_normalize(cells[-1]) for _, cells in rows]
+        counts = Counter(labels)
+        totals = set()
+        if len(rows) > 2 * len(counts):  # With hardly more rows than labels, a label could equal a total by chance.
+            totals = {str(sum(map(int, filter(_WHOLE_NUMBER.fullmatch, labels[:-1])))), str(len(rows) - 1)}
+        kept = []
+        for number, ((place, cells), label) in enumerate(zip(rows, labels, strict=True)):
+            if label and counts[label] == 1:
+                is_footer = number >= len(rows) - 2 and (label in totals or not "".join(cells[:-1]).strip())
+                if is_footer or any(_TOTAL.fullmatch(cell.strip().casefold()) for cell in cells):
+                    self._drop_or_refuse(place, f"this looks like a row of totals, and {label!r} would become a class")
+                    continue
+            kept.append((place, cells))
         return kept
 
     @property
     def notes(self) -> list[str]:
-        """On the rows that were left out, and on classes that may be slips."""
+        """Messages on the rows that were dropped, and on labels that occur only once and may be typing errors."""
         notes = []
-        if self._dropped:
-            notes.append(
-                f"{self._dropped:,} row(s) with no real label are left out; the first is {self._first_dropped}"
-            )
-        single = [repr(label) for label, count in self._counts.items() if count == 1]
-        if single and len(single) <= len(self._counts) / 2 and max(self._counts.values()) >= 5:
-            notes.append(f"these labels occur only once, and each is a class: {listing(single)}")
+        if count := self._dropped_count:
+            notes.append(f"{count:,} row(s) with no real label are left out; the first is {self._first_dropped}")
+        singles = [repr(label) for label, count in self._counts.items() if count == 1]
+        if singles and len(singles) <= len(self._counts) / 2 and max(self._counts.values()) >= 5:
+            notes.append(f"these labels occur only once, and each is a class: {listing(singles)}")
         return notes
 
-    def _odd(self, place: str, what: str) -> None:
+    def _drop_or_refuse(self, place: str, cause: str, cure: str = _CURE) -> None:
         if self._policy != "drop":
-            raise Refusal(f"{place}: {what}.", _CURE)
-        self._dropped, self._first_dropped = self._dropped + 1, self._first_dropped or place
+            raise Refusal(f"{place}: {cause}.", cure)
+        self._dropped_count += 1
+        self._first_dropped = self._first_dropped or place
 
 
-def tidied(typed: str) -> str:
-    """Without the spaces around it, with accents in one form, and 1.0 as 1."""
-    label = unicodedata.normalize("NFC", typed.strip())
-    return number[1] if (number := _WHOLE_NUMBER.fullmatch(label)) else label
+def in_order(names: Iterable[str], declared: list[str] | None) -> list[str]:
+    """Return the class list: the `declared` classes, then the other `names`, whole numbers first and by value."""
+    declared = declared or []
+    others = set(names) - set(declared)
+    numbers = sorted(filter(_WHOLE_NUMBER.fullmatch, others), key=lambda name: (int(name), name))
+    return declared + numbers + sorted(others - set(numbers))
 
 
-def in_order(names: Iterable[str], stated: list[str] | None = None) -> list[str]:
-    """The classes that the files have stated; then the other whole numbers by value, and the rest by name."""
-    others = set(names) - set(stated or ())
-    return [
-        *(stated or ()),
-        *sorted(others, key=lambda name: (0, int(name), "") if _WHOLE_NUMBER.fullmatch(name) else (1, 0, name)),
-    ]
-
-
-def _is_missing(label: str) -> bool:
-    return label in _MISSING or _SPREADSHEET_ERROR.fullmatch(label) is not None
+def _normalize(cell: str) -> str:
+    """Return a label without the spaces around it, with its accents in one Unicode form, and with 1.0 as 1."""
+    label = unicodedata.normalize("NFC", cell.strip())
+    number = _WHOLE_NUMBER.fullmatch(label)
+    return number[1] if number else label

@@ -1,4 +1,8 @@
-"""`data=mixture`: from `data.sources` to the datasets that are mixed, and to each one's validation set."""
+"""`data=mixture`: builds the datasets that `data.sources` lists, and each source's validation set.
+
+A source either has a path, and is then read as one of the harness's *kinds* of data, such as text or image_folder; or
+it has specs of the user's own, under `train` and `val`. `loading.mixing` does the mixing itself.
+"""
 
 import inspect
 import re
@@ -12,11 +16,11 @@ from harness.data.chat import datasets as chats
 from harness.data.formats import image_files, locations, records, tar_files, text_files
 from harness.data.loading import splits
 from harness.data.loading.mixing import Mixture, check_weight, shared_classes
-from harness.data.text import SUFFIXES, Sequences
+from harness.data.text import SUFFIXES, TokenWindows
 from harness.errors import Refusal, listing, suggest
 
 TARGET = f"{__name__}.mixture"
-_KINDS = {
+_TARGET_OF_KIND = {
     "text": "harness.data.text.text",
     "chat": "harness.data.chat.chat",
     "text_table": "harness.data.text_table.text_table",
@@ -25,123 +29,162 @@ _KINDS = {
     "image_table": "harness.data.image_shards.image_table",
     "webdataset": "harness.data.image_shards.webdataset",
 }
-_FIRST_ARGUMENT = {"image_folder": "root", "text_table": "train_path", "text_pairs": "train_path"}
-_FOR_TRAINING = ("augment", "mixup", "cutmix")
-_SIGNS = {
-    "chat": ({"messages"}, {"conversations"}, {"conversation"}, {"prompt"}, {"instruction"}, {"chosen"}),
-    "text_pairs": ({"source", "target"},),
-}
+_PATH_KEYS = ("path", "root", "train_path")  # A source may give its path under any of these.
+_PATH_ARGUMENT = {"image_folder": "root", "text_table": "train_path", "text_pairs": "train_path"}  # otherwise "path"
+_TRAINING_ONLY = ("augment", "mixup", "cutmix")
+_CHAT_FIELDS = {"messages", "conversations", "conversation", "prompt", "instruction", "chosen"}
 
 
 def mixture(sources: Any, split: str, only: str | None = None, classes: list[str] | None = None, **shared: Any) -> Any:
-    """The training mixture; or the validation set of `only` one source. docs/corpora.md describes the arguments."""
-    if own := {key: shared.pop(key) for key in ("path", "root") if key in shared}:  # data.test.path=..., or the like
-        first = next(iter(checked(sources).values()))
-        reading = {key: it for key, it in first.items() if key == "data" or key.endswith(("_field", "_column"))}
-        return _built(spec_of("test", own | reading, "val", shared), classes)
-    sources = checked(sources)
+    """Return the training mixture, or the validation set of one source. docs/corpora.md describes the settings.
+
+    Args:
+        sources: `data.sources`: each source's path or specs, weight and settings, by name.
+        split: "train" for the mixture. Any other value asks for the validation set of the source `only`.
+        only: The name of the source to validate on.
+        classes: The training mixture's class names, by which a validation set numbers its labels.
+        **shared: Settings for all sources. If there is a `path` or a `root` among them, as from data.test.path=PATH,
+            the files there are returned in place of any source. They are read with the first source's kind and columns.
+
+    Raises:
+        Refusal: A source is invalid, or the sources cannot be mixed.
+    """
+    sources = checked_sources(sources)
+    if own_path := {key: shared.pop(key) for key in ("path", "root") if key in shared}:
+        first = next(iter(sources.values()))
+        reading = {key: value for key, value in first.items() if key == "data" or key.endswith(("_field", "_column"))}
+        return _build(source_spec("test", own_path | reading, "val", shared), classes)
     if split != "train":
         if only is None:
             raise Refusal("a mixture is validated source by source.", "Give this set a path, or a _target_ of its own.")
-        return _built(spec_of(only, sources[only], "val", shared), classes)
-    weights = {name: source.get("weight", 1.0) for name, source in sources.items()}
-    specs = {name: spec_of(name, source, "train", shared) for name, source in sources.items() if weights[name]}
-    datasets = {name: _built(spec, None) for name, spec in specs.items()}
-    classes = shared_classes([splits.classes_of(it) for it in datasets.values()])
-    for name in (name for name, it in datasets.items() if splits.classes_of(it) != classes):
-        datasets[name] = _built(specs[name], classes)
-    if (
-        all(type(it) is Sequences for it in datasets.values())
-        and len({it.tokens_per_sample for it in datasets.values()}) > 1
-    ):
+        return _build(source_spec(only, sources[only], "val", shared), classes)
+    weights = {name: source["weight"] for name, source in sources.items() if source["weight"]}
+    specs = {name: source_spec(name, sources[name], "train", shared) for name in weights}
+    datasets = {name: _build(spec, None) for name, spec in specs.items()}
+    classes = shared_classes(list(datasets.values()))
+    # A source whose classes differ from the mixture's is built again, so that its labels get the mixture's numbers.
+    for name, spec in specs.items():
+        if splits.classes_of(datasets[name]) != classes:
+            datasets[name] = _build(spec, classes)
+    texts = {name for name, dataset in datasets.items() if type(dataset) is TokenWindows}
+    if texts == datasets.keys() and len({datasets[name].tokens_per_sample for name in texts}) > 1:
         raise Refusal("the mixture's texts have different values of seq_len.", "Set one for all, as data.seq_len.")
-    if all(isinstance(it, Sequences | chats.Conversations | chats.PackedConversations) for it in datasets.values()):
-        datasets = chats.in_one_form(datasets)
-    elif len({type(it) is Sequences for name, it in datasets.items() if "train" not in sources[name]}) > 1:
+    from_paths = {name for name in datasets if "train" not in sources[name]}
+    language_model_data = TokenWindows | chats.Conversations | chats.PackedConversations
+    if all(isinstance(dataset, language_model_data) for dataset in datasets.values()):
+        datasets = chats.in_one_format(datasets)
+    elif from_paths & texts and from_paths - texts:
         raise Refusal(f"the sources {listing(datasets)} are of different kinds.", "Set data.sources.NAME.data=KIND.")
-    return Mixture(datasets, {name: weights[name] for name in datasets})
+    return Mixture(datasets, weights)
 
 
 def validation_sets(spec: Any) -> dict[str, tuple[Spec, float]] | None:
-    """If the spec is a mixture's: by name, each source's validation set and its weight."""
+    """Return the spec and the weight of each source's validation set by name, or None unless `spec` is a mixture's."""
     if not (targets.is_spec(spec) and spec["_target_"] == TARGET):
         return None
     return {
-        name: (dict(spec) | {"only": name}, source.get("weight", 1.0))
-        for name, source in checked(spec.get("sources")).items()
-        if source.get("val", "train" not in source)
+        name: (dict(spec) | {"only": name}, source["weight"])
+        for name, source in checked_sources(spec.get("sources")).items()
+        if source.get("val", "train" not in source)  # By default, only a source with a path is validated.
     }
 
 
-def checked(sources: Any) -> dict[str, dict[str, Any]]:
-    """The entries of `data.sources` that are not null."""
+def checked_sources(sources: Any) -> dict[str, dict[str, Any]]:
+    """Return the entries of `sources` that are not null, each with its weight. Raises `Refusal` if one is invalid."""
     if not (isinstance(sources, Mapping) and any(sources.values())):
         raise Refusal("data.sources names no source.", "Add data.sources.NAME.path=PATH data.sources.NAME.weight=1.")
-    found = {str(name): source for name, source in sources.items() if source is not None}
-    for name, source in found.items():
+    present = {str(name): source for name, source in sources.items() if source is not None}
+    for name, source in present.items():
         if not re.fullmatch(r"\w[\w-]*", name):
             raise Refusal(f"data.sources has the name {name!r}.", "Keep to letters, digits, _ and -.")
-        if not (isinstance(source, Mapping) and {"path", "root", "train_path", "train"} & source.keys()):
+        if not (isinstance(source, Mapping) and {*_PATH_KEYS, "train"} & source.keys()):
             raise Refusal(f"data.sources.{name} names no data.", "Give it a path; or train and val, each a _target_.")
-        check_weight(name, source.get("weight", 1.0))
-    return found
+        present[name] = {"weight": 1.0, **source}
+        check_weight(name, present[name]["weight"])
+    return present
 
 
-def spec_of(name: str, source: Mapping[str, Any], split: str, shared: Mapping[str, Any]) -> Spec:
-    """The spec of one source's split. It has those of the `shared` settings that its kind takes."""
-    own = {key: it for key, it in source.items() if key not in ("weight", "data")}
-    if "train" in own:
-        if not all(key in ("train", "val") and (it is None or targets.is_spec(it)) for key, it in own.items()):
-            raise Refusal(f"data.sources.{name} has a dataset of its own.", "Give it only train, val and weight.")
-        return own[split]
-    if not isinstance(validates := own.pop("val", True), bool):
+def source_spec(name: str, source: Mapping[str, Any], split: str, shared: Mapping[str, Any]) -> Spec:
+    """Return the spec that builds one split of one source.
+
+    Args:
+        name: The source's name, for messages.
+        source: Its entry in `data.sources`.
+        split: "train" or "val".
+        shared: The settings for all sources. The spec gets those that the source's kind accepts, unless the source sets
+            them itself.
+
+    Raises:
+        Refusal: The source's kind is unknown, or it has a setting that its kind does not accept.
+    """
+    settings = {key: value for key, value in source.items() if key not in ("weight", "data")}
+    if "train" in settings:
+        for key, spec in settings.items():
+            if key not in ("train", "val") or not (spec is None or targets.is_spec(spec)):
+                raise Refusal(f"data.sources.{name} has a dataset of its own.", "Give it only train, val and weight.")
+        return settings[split]
+    is_validated = settings.pop("val", True)
+    if not isinstance(is_validated, bool):
         raise Refusal(f"data.sources.{name}.val must be true or false.", "Name its validation files as val_path.")
-    own |= {} if validates else {"val_fraction": 1e-9}  # as little as can be
-    place = next(own.pop(key) for key in ("path", "root", "train_path") if key in own)
-    kind = source.get("data") or _kind_of(place, name, own)
-    if kind not in _KINDS:
-        raise Refusal(f"data.sources.{name}.data cannot be {kind!r}.", suggest(str(kind), _KINDS))
-    taken = _arguments_of(kind)
-    for key in own.keys() - taken:
-        raise Refusal(f"data.sources.{name}.{key} is not a setting of data={kind}.", suggest(key, {*taken, "weight"}))
-    usual: dict[str, Any] = {"seq_len": 256} if kind == "text" else {"tokenizer": None}
-    given = usual | {key: it for key, it in shared.items() if it is not None} | own
-    arguments = {
-        key: it for key, it in given.items() if key in taken and (split == "train" or key not in _FOR_TRAINING)
-    }
+    if not is_validated:
+        settings["val_fraction"] = 1e-9  # This holds out as little as possible, since 0 is refused.
+    path = settings.pop(next(key for key in _PATH_KEYS if key in settings))
+    kind = source.get("data") or _infer_kind(path, name, settings)
+    if kind not in _TARGET_OF_KIND:
+        raise Refusal(f"data.sources.{name}.data cannot be {kind!r}.", suggest(str(kind), _TARGET_OF_KIND))
+    accepted = _accepted_settings(kind)
+    for key in settings:
+        if key not in accepted:
+            cure = suggest(key, {*accepted, "weight"})
+            raise Refusal(f"data.sources.{name}.{key} is not a setting of data={kind}.", cure)
+    if split != "train":
+        accepted.difference_update(_TRAINING_ONLY)
+    # These are arguments for which the dataset's function has no default.
+    required: dict[str, Any] = {"seq_len": 256} if kind == "text" else {"tokenizer": None}
+    given = required | {key: value for key, value in shared.items() if value is not None} | settings
+    arguments = {key: value for key, value in given.items() if key in accepted}
     if kind == "webdataset":
         arguments["tokenizer"] = arguments["tokenizer"] or "bytes"
-    return {"_target_": _KINDS[kind], "split": split, _FIRST_ARGUMENT.get(kind, "path"): place, **arguments}
+    return {"_target_": _TARGET_OF_KIND[kind], "split": split, _PATH_ARGUMENT.get(kind, "path"): path, **arguments}
 
 
-def _built(spec: Spec, classes: list[str] | None) -> Any:
+def _build(spec: Spec, classes: list[str] | None) -> Any:
     extra = {"classes": classes} if classes and targets.accepts(spec, "classes") else {}
-    if spec["_target_"] not in _KINDS.values():
+    if spec["_target_"] not in _TARGET_OF_KIND.values():
         return targets.factory(spec)(**extra)
-    arguments = {key: it for key, it in spec.items() if key != "_target_"}  # resolved already: `${` in them is text
-    return targets.locate(spec["_target_"], "data")(**arguments, **extra)
+    # The spec's values are resolved already. Call the target without Hydra, which would take a `${` in a value, such as
+    # a file name, for an interpolation.
+    arguments: Spec = spec | extra
+    return targets.locate(arguments.pop("_target_"), "data")(**arguments)
 
 
-def _arguments_of(kind: str) -> set[str]:
-    own = set(inspect.signature(targets.locate(_KINDS[kind], "data")).parameters)
-    return (own | (image_shards.OPTIONS if "options" in own else set())) - {"options", "split", "classes"}
+def _accepted_settings(kind: str) -> set[str]:
+    names = set(inspect.signature(targets.locate(_TARGET_OF_KIND[kind], "data")).parameters)
+    if "options" in names:
+        names |= image_shards.OPTIONS
+    return names - {"options", "split", "classes"}
 
 
-def _kind_of(place: Any, name: str, own: Mapping[str, Any]) -> str:
-    """By the files' names, and the fields of their first record."""
-    if "label_column" in own and "text_column" in own:
+def _infer_kind(path: Any, name: str, settings: Mapping[str, Any]) -> str:
+    """Infer a source's kind of data from its settings, its files' names, and the fields of its first record."""
+    if "label_column" in settings and "text_column" in settings:
         return "text_table"
-    suffixes = (*SUFFIXES, ".csv", ".tsv", *image_files.suffixes())
-    files = locations.find_files(place, f"data.sources.{name}.path", suffixes)[0]
-    if sum(image_files.is_image(it.name) for it in files) > len(files) / 2:
+    suffixes = (*SUFFIXES, ".csv", ".tsv", *image_files.formats_by_suffix())
+    files, _ = locations.find_files(path, f"data.sources.{name}.path", suffixes)
+    if sum(image_files.is_image(file.name) for file in files) > len(files) / 2:
         return "image_folder"
-    first = next((it for it in files if text_files.suffix(it) in tar_files.SUFFIXES), files[0])
+    tar_shards = [file for file in files if text_files.suffix(file) in tar_files.SUFFIXES]
+    first = (tar_shards or files)[0]
     if text_files.suffix(first) in (".csv", ".tsv"):
         raise Refusal(f"{first} may be any kind of table.", f"Set data.sources.{name}.data=text_table, or another.")
     record = image_shards.first_record(first) if records.holds_records(first) else {}
-    if "transform" in own or image_shards.has_image(record, own.get("image_column")):
-        return "webdataset" if text_files.suffix(first) in tar_files.SUFFIXES else "image_table"
-    fields = set(map(text_files.plain_name, record))
-    if "text_field" in own or ("text" in fields and "messages" not in fields):
+    if image_shards.makes_samples(settings.get("transform")) or image_shards.has_image(
+        record, settings.get("image_column")
+    ):
+        return "webdataset" if tar_shards else "image_table"
+    fields = set(map(text_files.normalize_name, record))
+    if "text_field" in settings or ("text" in fields and "messages" not in fields):
         return "text"
-    return next((kind for kind, signs in _SIGNS.items() if any(sign <= fields for sign in signs)), "text")
+    if fields & _CHAT_FIELDS:
+        return "chat"
+    return "text_pairs" if {"source", "target"} <= fields else "text"

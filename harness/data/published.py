@@ -1,4 +1,4 @@
-"""Fashion-MNIST and CIFAR-10, downloaded through torchvision unless their files are at hand."""
+"""Fashion-MNIST and CIFAR-10, which torchvision downloads unless their files are on the disk already."""
 
 import gzip
 import zlib
@@ -10,77 +10,129 @@ import torch
 from torch import Tensor
 from torchvision.datasets import CIFAR10, FashionMNIST
 
-from harness.data.augment import Pipeline, mixed
-from harness.data.builtin import Images
+from harness.data.augment import Pipeline, augmented
+from harness.data.builtin import TensorImages
 from harness.errors import Refusal, first_line
 from harness.files import cache_folder, locked
 
-# Each one's size, and the mean and deviation of its channels.
+# For each dataset: the side of its images, and the means and standard deviations of their channels.
 STATISTICS = {"fashion_mnist": (28, [0.286], [0.353]), "cifar10": (32, [0.491, 0.482, 0.447], [0.247, 0.243, 0.262])}
-_DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
+_DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 
 def fashion_mnist(
     root: str | None,
     split: str,
     size: int = 28,
-    augment: str = "none",
+    augment: Any = "none",
     mixup: float = 0.0,
     cutmix: float = 0.0,
     held_out: int = 0,
+    transform: Any = None,
+    val_transform: Any = None,
 ) -> Any:
-    """Zalando's Fashion-MNIST. Validation is its 10,000 test images, or else the last `held_out` training images."""
-    stem = "train" if split == "train" or (held_out and split == "val") else "t10k"
-    home = Path(root) if root else cache_folder()
-    folders = [home, home / "FashionMNIST" / "raw", *([] if root else [_DEBIAN_FASHION])]
+    """Return a split of Zalando's Fashion-MNIST.
+
+    Args:
+        root: The folder that has the idx files, or is to get them. With None they are looked for in the cache, and
+            then in Debian's package.
+        split: "train", "val" or "test". Validation is the 10,000 test images, unless `held_out` is set.
+        size: The side to which images are resized.
+        augment: The augmentation, as `data.augment` gives it.
+        mixup: The Beta parameter of mixup, or 0 for none.
+        cutmix: The Beta parameter of cutmix, or 0 for none.
+        held_out: How many images at the end of the training set to use for validation instead.
+        transform: The user's transform of training images, as in `Pipeline`.
+        val_transform: The same for all other images.
+
+    Raises:
+        Refusal: The files are damaged or cannot be downloaded, or `held_out` is out of range.
+    """
+    prefix = "train" if split == "train" or (held_out and split == "val") else "t10k"
+    root_folder = Path(root or cache_folder())
+    folders = [root_folder, root_folder / "FashionMNIST/raw"]
+    if not root:
+        folders.append(_DEBIAN_FASHION_MNIST)
 
     def find(kind: str) -> Path | None:
-        names = [f"{stem}-{kind}-ubyte{ending}" for ending in ("", ".gz")]
-        return next((folder / name for folder in folders for name in names if (folder / name).is_file()), None)
+        candidates = (folder / f"{prefix}-{kind}-ubyte{suffix}" for folder in folders for suffix in ("", ".gz"))
+        return next(filter(Path.is_file, candidates), None)
 
     kinds = ("images-idx3", "labels-idx1")
     if not all(map(find, kinds)):
-        _download(FashionMNIST, home, "the four idx files")
-    images, labels = (_read_idx(find(kind) or home) for kind in kinds)
+        _download(FashionMNIST, root_folder, "the four idx files")
+    images, labels = (_read_idx(find(kind) or root_folder) for kind in kinds)
     if len(images) != len(labels):
-        raise Refusal(f"{home} has {len(images)} {stem} images but {len(labels)} labels.", "Fetch the files again.")
-    if held_out and stem == "train":
+        cause = f"{root_folder} has {len(images)} {prefix} images but {len(labels)} labels."
+        raise Refusal(cause, "Fetch the files again.")
+    if held_out and prefix == "train":
         if not (isinstance(held_out, int) and 0 < held_out < len(labels)):
             raise Refusal(f"held_out is {held_out}.", f"Give a number of images, below {len(labels)}.")
-        own = slice(None, -held_out) if split == "train" else slice(-held_out, None)
-        images, labels = images[own], labels[own]
-    pipeline = Pipeline(size, augment, *STATISTICS["fashion_mnist"][1:])
-    return mixed(Images(images.unsqueeze(1), labels.tolist(), FashionMNIST.classes, pipeline), mixup, cutmix)
+        selected = slice(None, -held_out) if split == "train" else slice(-held_out, None)
+        images, labels = images[selected], labels[selected]
+    pipeline = Pipeline(
+        size,
+        augment,
+        *STATISTICS["fashion_mnist"][1:],
+        transform=transform,
+        val_transform=val_transform,
+        is_training=split == "train",
+    )
+    dataset = TensorImages(images.unsqueeze(1), labels.tolist(), FashionMNIST.classes, pipeline)
+    return augmented(dataset, pipeline, mixup, cutmix)
 
 
 def cifar10(
-    root: str | None, split: str, size: int = 32, augment: str = "none", mixup: float = 0.0, cutmix: float = 0.0
+    root: str | None,
+    split: str,
+    size: int = 32,
+    augment: Any = "none",
+    mixup: float = 0.0,
+    cutmix: float = 0.0,
+    transform: Any = None,
+    val_transform: Any = None,
 ) -> Any:
-    """Krizhevsky's CIFAR-10. Validation is its 10,000 test images."""
-    source = _download(CIFAR10, Path(root) if root else cache_folder(), "cifar-10-batches-py", train=split == "train")
-    pipeline = Pipeline(size, augment, *STATISTICS["cifar10"][1:])
+    """Return a split of Krizhevsky's CIFAR-10. Any `split` but "train" is its 10,000 test images.
+
+    `root` is the folder that has the files or is to get them, and None uses the cache. `size`, `augment`, `mixup`,
+    `cutmix`, `transform` and `val_transform` are as for `fashion_mnist`.
+    """
+    source = _download(CIFAR10, Path(root or cache_folder()), "cifar-10-batches-py", train=split == "train")
+    pipeline = Pipeline(
+        size,
+        augment,
+        *STATISTICS["cifar10"][1:],
+        transform=transform,
+        val_transform=val_transform,
+        is_training=split == "train",
+    )
     images = torch.from_numpy(source.data).permute(0, 3, 1, 2)
-    return mixed(Images(images, source.targets, source.classes, pipeline), mixup, cutmix)
+    return augmented(TensorImages(images, source.targets, source.classes, pipeline), pipeline, mixup, cutmix)
 
 
-def _download(kind: Any, root: Path, contents: str, **options: Any) -> Any:
+def _download(dataset_class: Any, root: Path, contents: str, **options: Any) -> Any:
+    """Build a torchvision dataset, under a lock so that only one process downloads it.
+
+    `contents` names the dataset's files, for the error message.
+    """
+    name = dataset_class.__name__
     try:
-        with locked(cache_folder() / f"{kind.__name__}.lock"):
-            return kind(str(root), download=True, **options)
+        with locked(cache_folder() / f"{name}.lock"):
+            return dataset_class(str(root), download=True, **options)
     except (RuntimeError, OSError) as error:
-        raise Refusal(
-            f"{kind.__name__} is not in {root}, and downloading it failed: {first_line(error)}",
-            f"Set data.root to a folder that holds {contents}.",
-        ) from None
+        cause = f"{name} is not in {root}, and downloading it failed: {first_line(error)}"
+        raise Refusal(cause, f"Set data.root to a folder that holds {contents}.") from None
 
 
 def _read_idx(path: Path) -> Tensor:
+    """Read an array of bytes in MNIST's idx format, gzipped or not."""
     try:
         content = path.read_bytes()
-        content = gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
+        if content[:2] == b"\x1f\x8b":
+            content = gzip.decompress(content)
         if content[:3] != b"\0\0\x08":
             raise ValueError("it does not start as one of bytes does")
-        shape = np.frombuffer(content, ">u4", content[3], offset=4)
-        return torch.from_numpy(np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape).copy())
+        shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
+        return torch.tensor(np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape))
     except (OSError, ValueError, EOFError, IndexError, zlib.error) as error:
         raise Refusal(f"{path} is not a whole idx file: {first_line(error)}.", "Fetch it again.") from None

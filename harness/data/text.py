@@ -1,4 +1,4 @@
-"""`data=text`: documents packed into sequences for a causal language model."""
+"""`data=text`: documents, joined end to end and cut into sequences of one length, for a causal language model."""
 
 import bisect
 import itertools
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils.data import Dataset
 
 from harness.data import holdout, tokenizers
@@ -16,52 +17,60 @@ from harness.data.formats.locations import Location
 from harness.data.holdout import Holdout
 from harness.errors import Refusal, listing
 
-_TOKENS = (".bin", ".npy")
-_FIRST_SUFFIXES = (
-    ".txt",
-    ".text",
-    ".md",
-    ".jsonl",
-    ".ndjson",
-    *_TOKENS,
-)  # all that the first release took from a folder
-SUFFIXES = (*_FIRST_SUFFIXES, ".json", *locations.SHARDS)
-IGNORE = -100
+_TOKEN_SUFFIXES = (".bin", ".npy")
+# A split by position moves if other files join the text. To keep the splits of stored runs, it takes only files with
+# these suffixes from a folder.
+_BY_POSITION_SUFFIXES = (".txt", ".text", ".md", ".jsonl", ".ndjson", *_TOKEN_SUFFIXES)
+SUFFIXES = (*_BY_POSITION_SUFFIXES, ".json", *locations.SHARD_SUFFIXES)
+IGNORE = -100  # the target that the loss ignores
 
 
-class Sequences(Dataset):
-    """Consecutive windows of tokens, each with the same window one token on as its target."""
+class TokenWindows(Dataset):
+    """Consecutive windows of tokens. A sample is a pair of a window and its targets, the next token at each position.
+
+    Args:
+        arrays: Sliceable arrays of tokens. No window spans two of them.
+        seq_len: The length of a window.
+        split: For "val", an incomplete window at an array's end is padded, so that every token counts. For any other
+            split, that window is dropped.
+        vocab_size: The number of distinct tokens that the model must know.
+
+    Attributes:
+        decode: Turns tokens into text. By default it lists their numbers.
+
+    Raises:
+        Refusal: `seq_len` is invalid, or the arrays are too short for one window.
+    """
 
     is_random = False
 
     def __init__(self, arrays: list[Any], seq_len: int, split: str, vocab_size: int) -> None:
         if not isinstance(seq_len, int) or seq_len < 1:
             raise Refusal(f"data.seq_len must be a whole number, at least 1, but it is {seq_len!r}.")
-        self._arrays, self._seq_len, self.vocab_size = arrays, seq_len, vocab_size
+        self._arrays, self.tokens_per_sample, self.vocab_size = arrays, seq_len, vocab_size
         self.decode: Callable[[list[int]], str] = lambda tokens: " ".join(map(str, tokens))
         self.notes: list[str] = []
         self.fingerprint: str | None = None
-        self.tokens_per_sample = seq_len
         self.preparation: dict[str, object] = {}
-        spare = seq_len - 1 if split == "val" else 0  # validation pads its last window, so that every token counts
-        self._ends = list(itertools.accumulate(max(0, len(array) - 1 + spare) // seq_len for array in arrays))
+        max_padding = seq_len - 1 if split == "val" else 0
+        window_counts = (max(0, len(array) - 1 + max_padding) // seq_len for array in arrays)
+        self._cumulative_counts = list(itertools.accumulate(window_counts))
         if not len(self):
-            raise Refusal(
-                f"the {split} text has {sum(map(len, arrays))} tokens, too few for one sequence of {seq_len}.",
-                "Use more text, or a smaller data.seq_len.",
-            )
+            cause = f"the {split} text has {sum(map(len, arrays))} tokens, too few for one sequence of {seq_len}."
+            raise Refusal(cause, "Use more text, or a smaller data.seq_len.")
 
     def __len__(self) -> int:
-        return self._ends[-1]
+        return self._cumulative_counts[-1]
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        which = bisect.bisect_right(self._ends, index)
-        start = (index - (self._ends[which - 1] if which else 0)) * self._seq_len
-        window = torch.from_numpy(np.array(self._arrays[which][start : start + self._seq_len + 1], np.int64))
-        if len(window) > self._seq_len:
+        seq_len = self.tokens_per_sample
+        number = bisect.bisect_right(self._cumulative_counts, index)  # the number of the array with this window
+        start = (index - (self._cumulative_counts[number - 1] if number else 0)) * seq_len
+        window = torch.from_numpy(np.array(self._arrays[number][start : start + seq_len + 1], np.int64))
+        if len(window) > seq_len:
             return window[:-1], window[1:]
-        short = (0, self._seq_len + 1 - len(window))
-        return torch.nn.functional.pad(window[:-1], short), torch.nn.functional.pad(window[1:], short, value=IGNORE)
+        padding = (0, seq_len + 1 - len(window))
+        return pad(window[:-1], padding), pad(window[1:], padding, value=IGNORE)
 
 
 def text(
@@ -77,73 +86,105 @@ def text(
     bos: bool | None = None,
     split_by: str | None = None,
     split_seed: int = 0,
-) -> Sequences:
-    """Read one split, tokenizing it unless that is cached. docs/data.md describes the arguments."""
-    _require_split(split)
-    coder, is_old = tokenizers.load(str(tokenizer), bos), holdout.by_position(split_by)
-    files = locations.split_files(path, val_path, _FIRST_SUFFIXES if is_old else SUFFIXES, is_old)
-    own, notes, vocab_size = files.of(split), list(files.notes) if split == "train" else [], coder.vocab_size
-    ready = [file for file in [*files.train, *files.val] if file.suffix.lower() in _TOKENS]
-    if ready and len(ready) < len(files.train) + len(files.val):
-        raise Refusal(f"{path} mixes text with token files ({listing(ready, 2)}).", "Name one kind, with a pattern.")
-    by_content = None
-    if ready:
-        mapped = {file: token_cache.ready_made(file, token_dtype) for file in ready}
-        arrays, fingerprint = [mapped[file] for file in own], " ".join(_glimpse(mapped[file]) for file in own)
-        vocab_size = max(token_cache.highest(file, tokens) + 1 for file, tokens in mapped.items())
-        vocab_size = vocab_size if tokenizer == "bytes" else max(vocab_size, coder.vocab_size)
-        notes += [f"token files read as {arrays[0].dtype.name}, with ids below {vocab_size}"] * (split == "train")
+) -> TokenWindows:
+    """Return one split of a corpus, which is tokenized unless the cache has its tokens. See also docs/data.md.
+
+    Args:
+        path: Text files, files of records, or .bin and .npy files of ready-made tokens.
+        split: "train" or "val".
+        seq_len: The number of tokens in a sample.
+        tokenizer: "bytes", or the hub name or folder of a Hugging Face tokenizer.
+        val_path: The validation files. By default they are the files named val in the folder `path`. If there are none,
+            a part of the text is held out.
+        val_fraction: The share of the text that is held out if there are no validation files.
+        text_field: The field of a record that holds its document.
+        encoding: The encoding of files that have no byte-order mark. None is UTF-8.
+        token_dtype: The type of the tokens in .bin files. None infers it.
+        bos: Whether each document starts with a BOS token. With None it does if the tokenizer normally adds one.
+        split_by: "content", the default, holds out documents and passages by their hashes. "position" holds out the end
+            of the text, as is always done for ready-made tokens.
+        split_seed: Seeds which documents and passages are held out.
+
+    Raises:
+        Refusal: A setting or a file is invalid, the files mix text with tokens, or the text is too short.
+    """
+    holdout.require_split(split, "a text has")
+    if bos and tokenizer == "bytes":
+        raise Refusal("data.bos is true, but bytes have no BOS token.", "Leave data.bos null.")
+    loaded_tokenizer = tokenizers.Bytes() if tokenizer == "bytes" else tokenizers.HubTokenizer(str(tokenizer), bos)
+    by_position = holdout.is_by_position(split_by)
+    suffixes = _BY_POSITION_SUFFIXES if by_position else SUFFIXES
+    all_files = locations.split_files(path, val_path, suffixes, exact_names=by_position)
+    files = all_files.of(split)
+    notes = all_files.notes if split == "train" else []
+    token_files = [file for file in all_files.train + all_files.val if file.suffix.lower() in _TOKEN_SUFFIXES]
+    held_by_content = None
+    if token_files:
+        if len(token_files) < len(all_files.train + all_files.val):
+            cure = "Name one kind, with a pattern."
+            raise Refusal(f"{path} mixes text with token files ({listing(token_files, 2)}).", cure)
+        mapped = {file: token_cache.map_token_file(file, token_dtype) for file in token_files}
+        arrays: list[Any] = [mapped[file] for file in files]
+        fingerprint = " ".join(map(_sampled_digest, arrays))
+        vocab_size = max(token_cache.max_token(file, tokens) + 1 for file, tokens in mapped.items())
+        if tokenizer != "bytes":
+            vocab_size = max(vocab_size, loaded_tokenizer.vocab_size)
+        if split == "train":
+            notes.append(f"token files read as {arrays[0].dtype.name}, with ids below {vocab_size}")
     else:
-        corpus = token_cache.Tokenized(own, coder, text_field, encoding)
-        arrays, fingerprint, notes = [corpus.tokens], corpus.fingerprint, notes + corpus.notes
-        if not (files.val or is_old or val_fraction == 1):
-            by_content = _by_content(corpus, Holdout(val_fraction, split_seed), split, notes)
-    parts = [by_content] if by_content else arrays if files.val else _part(arrays, split, val_fraction)
-    dataset = Sequences(parts, seq_len, split, vocab_size)
-    dataset.notes, dataset.fingerprint = notes, f"{fingerprint} {sum(map(len, parts))}"
-    if not ready or tokenizer != "bytes":
-        dataset.decode = coder.decode
+        corpus = token_cache.TokenizedCorpus(files, loaded_tokenizer, text_field, encoding)
+        arrays, fingerprint, vocab_size = [corpus.tokens], corpus.fingerprint, loaded_tokenizer.vocab_size
+        notes += corpus.notes
+        if not (all_files.val or by_position or val_fraction == 1):
+            held_by_content = _split_by_content(corpus, Holdout(val_fraction, split_seed), split, notes)
+    if held_by_content:
+        arrays = [held_by_content]
+    elif not all_files.val:
+        arrays = _split_by_position(arrays, split, val_fraction)
+    dataset = TokenWindows(arrays, seq_len, split, vocab_size)
+    dataset.notes = notes
+    dataset.fingerprint = f"{fingerprint} {sum(map(len, arrays))}"
+    if not token_files or tokenizer != "bytes":  # With token files, "bytes" means that the tokenizer is unknown.
+        dataset.decode = loaded_tokenizer.decode
     if tokenizer != "bytes":
-        dataset.preparation = tokenizers.preparation(str(tokenizer)) | {"bos": not ready and coder.start is not None}
-    dataset.preparation |= {"split_by": "content"} if by_content else {}
+        adds_bos = not token_files and loaded_tokenizer.start is not None
+        dataset.preparation = tokenizers.preparation(str(tokenizer)) | {"bos": adds_bos}
+    if held_by_content:
+        dataset.preparation["split_by"] = "content"
     return dataset
 
 
-def python_manual(split: str, seq_len: int) -> Sequences:
-    """The language reference that ships with Python for `help()`, as bytes."""
-    _require_split(split)
+def python_manual(split: str, seq_len: int) -> TokenWindows:
+    """Return a `split` of the language reference that Python ships for `help()`, in samples of `seq_len` bytes."""
+    holdout.require_split(split, "a text has")
     from pydoc_data.topics import topics
 
-    coder = tokenizers.Bytes()
-    tokens = coder.encode(["\n".join(dict.fromkeys(topics.values()))])
-    dataset = Sequences(_part(tokens, split, 0.05), seq_len, split, coder.vocab_size)
-    dataset.decode = coder.decode
+    tokenizer = tokenizers.Bytes()
+    arrays = tokenizer.encode(["\n".join(dict.fromkeys(topics.values()))])
+    dataset = TokenWindows(_split_by_position(arrays, split, 0.05), seq_len, split, tokenizer.vocab_size)
+    dataset.decode = tokenizer.decode
     return dataset
 
 
-def _require_split(split: str) -> None:
-    if split not in ("train", "val"):
-        raise Refusal(f"a text has no split {split}.", "Name the test set's own files as data.test.path=PATH.")
-
-
-def _by_content(corpus: token_cache.Tokenized, held: Holdout, split: str, notes: list[str]) -> Any:
-    """The split's documents and passages; or None if they are too few or too alike to give about the share wanted."""
-    val = corpus.part(held, "val")
-    if 2 <= len(val) <= len(corpus.tokens) * min(max(0.2, 2.5 * held.fraction), (1 + held.fraction) / 2):
-        return val if split == "val" else corpus.part(held, "train")
+def _split_by_content(corpus: token_cache.TokenizedCorpus, rule: Holdout, split: str, notes: list[str]) -> Any:
+    """Return the split's tokens, or None if the held-out part would be empty or far larger than was asked for."""
+    val = corpus.select(rule, "val")
+    max_share = min(max(0.2, 2.5 * rule.fraction), (1 + rule.fraction) / 2)
+    if 2 <= len(val) <= len(corpus.tokens) * max_share:
+        return val if split == "val" else corpus.select(rule, "train")
     notes.append("the text is too short or too uniform to be split by content, so its end is held out")
     return None
 
 
-def _glimpse(tokens: np.ndarray) -> str:
-    """A digest of some stretches of a file of tokens."""
-    starts = range(0, len(tokens), max(1024, len(tokens) // 16))
-    return str(holdout.digest(b"".join(tokens[at : at + 1024].tobytes() for at in starts)))
-
-
-def _part(arrays: list[np.ndarray], split: str, val_fraction: float) -> list[np.ndarray]:
-    """The end of each array is for validation."""
+def _split_by_position(arrays: list[np.ndarray], split: str, val_fraction: float) -> list[np.ndarray]:
+    """Return the split's part of each array. The end of each array, at least two tokens, is for validation."""
     if not 0 < val_fraction <= 1:
         raise Refusal(f"with no data.val_path, data.val_fraction must be in (0, 1], but it is {val_fraction}.")
     cuts = [max(0, len(array) - max(2, round(len(array) * val_fraction))) for array in arrays]
     return [array[cut:] if split == "val" else array[:cut] for array, cut in zip(arrays, cuts, strict=True)]
+
+
+def _sampled_digest(tokens: np.ndarray) -> str:
+    """Return a digest of about 16 evenly spaced runs of 1,024 tokens, so that a large file need not be read whole."""
+    starts = range(0, len(tokens), max(1024, len(tokens) // 16))
+    return str(holdout.digest(b"".join(tokens[start : start + 1024].tobytes() for start in starts)))

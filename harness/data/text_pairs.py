@@ -8,66 +8,99 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from harness.data import holdout, tokenizers
-from harness.data.formats import locations, tables, text_files
-from harness.data.formats.index import Entry, Findings, Index
+from harness.data.formats.index import IndexedSample, IndexReport, SampleIndex
 from harness.data.formats.locations import Location
-from harness.data.holdout import Holdout
 from harness.data.text import IGNORE
-from harness.data.text_table import files_of, padding_tokenizer, read_rows
-from harness.errors import Refusal
-from harness.pulse import heartbeat
+from harness.data.text_table import load_padding_tokenizer, longest_texts, read_rows, table_files
+from harness.errors import BlockingNote, Refusal
+from harness.liveness import heartbeat
 
-_MEASURED = 2**15  # pairs that are tokenized at the start, to see how many are cut
+_DEFAULT_TARGET_LENGTH = 128  # tokens, unless data.max_target_length is set
+_SURVEYED_PAIRS = 2**15  # This many pairs are tokenized at the start, to see how many are cut.
 
 
 class TextPairs(Dataset):
-    """Tokenized a batch at a time, by `collate`. Pairs with None as their target are for prediction."""
+    """Pairs of a source and a target text, which `collate` tokenizes a batch at a time.
+
+    Args:
+        pairs: A sequence of (source, target). For prediction, every target is None.
+        tokenizer: The hub name or folder of a Hugging Face tokenizer.
+        prefix: A text to put before each source, such as "summarize: ".
+        max_lengths: The most tokens of a source and of a target. Longer texts are cut.
+        notes: Messages for the user.
+
+    Raises:
+        Refusal: The tokenizer cannot be loaded, or a length is below 2.
+    """
 
     is_random = False
 
-    def __init__(self, pairs: Any, tokenizer: str | None, prefix: str, limits: Any) -> None:
-        self._pairs, self._tokenizer, self._prefix = pairs, padding_tokenizer(tokenizer, "text_pairs"), prefix
-        if not all(isinstance(it, int) and it > 1 for it in limits):
-            raise Refusal(f"data.max_length and data.max_target_length must be 2 or more, but they are {limits}.")
-        self.limits = [min(it, self._tokenizer.model_max_length) for it in limits]
-        self.vocab_size, self.preparation = len(self._tokenizer), tokenizers.preparation(str(tokenizer))
-        self.notes: list[str] = []
+    def __init__(self, pairs: Any, tokenizer: str | None, prefix: Any, max_lengths: Any, notes: list[str]) -> None:
+        self._pairs, self._prefix, self.notes = pairs, str(prefix or ""), notes
+        self._tokenizer = load_padding_tokenizer(tokenizer, "text_pairs")
+        if not all(isinstance(length, int) and length > 1 for length in max_lengths):
+            raise Refusal(f"data.max_length and data.max_target_length must be 2 or more, but they are {max_lengths}.")
+        self.max_source, self.max_target = (min(length, self._tokenizer.model_max_length) for length in max_lengths)
+        self.vocab_size = len(self._tokenizer)
+        self.preparation = tokenizers.preparation(str(tokenizer)) | {"padding_side": self._tokenizer.padding_side}
         self.fingerprint = getattr(pairs, "fingerprint", None)
 
     def __len__(self) -> int:
         return len(self._pairs)
 
     def __getitem__(self, index: int) -> tuple[str, str | None]:
-        source, target = self._pairs[index]
-        return source, target
+        return tuple(self._pairs[index])
 
     def sample_name(self, index: int) -> str:
-        """The source text, for the predictions file."""
+        """Return the source text at `index`, for the predictions file."""
         return self._pairs[index][0]
 
     def text_of(self, tokens: list[int]) -> str:
-        """What the model has generated, for the predictions file."""
+        """Decode the `tokens` that the model has generated, for the predictions file."""
         return self._tokenizer.decode(tokens, skip_special_tokens=True)
 
     def collate(self, samples: list[tuple[str, str | None]]) -> dict[str, Tensor]:
-        """Pads to the longest source and the longest target of the batch."""
+        """Tokenize `samples` into the model's keyword arguments, padded to the longest source and target."""
+        sources, targets = zip(*samples, strict=True)
         options = {"padding": True, "truncation": True, "return_tensors": "pt", "return_token_type_ids": False}
-        batch = dict(self._tokenizer([self._prefix + it for it, _ in samples], max_length=self.limits[0], **options))
-        if samples[0][1] is not None:
-            wanted = self._tokenizer(text_target=[it for _, it in samples], max_length=self.limits[1], **options)
-            batch["labels"] = wanted["input_ids"].masked_fill(wanted["attention_mask"] == 0, IGNORE)
+        batch = dict(self._tokenizer([self._prefix + text for text in sources], max_length=self.max_source, **options))
+        if targets[0] is not None:
+            encoded = self._tokenizer(text_target=list(targets), max_length=self.max_target, **options)
+            batch["labels"] = encoded["input_ids"].masked_fill(encoded["attention_mask"] == 0, IGNORE)
         return batch
 
-    def count_overlong(self) -> int:
-        """How many of the first pairs have a text that is cut."""
-        count = 0
-        for at in range(0, min(len(self), _MEASURED), 1024):
-            sources, targets = zip(*map(self.__getitem__, range(len(self))[at : at + 1024]), strict=True)
-            first = self._tokenizer([self._prefix + it for it in sources], verbose=False)["input_ids"]
-            second = self._tokenizer(text_target=list(targets), verbose=False)["input_ids"]
-            count += sum(len(a) > self.limits[0] or len(b) > self.limits[1] for a, b in zip(first, second, strict=True))
+    def largest_sample(self) -> tuple[str, ...]:
+        """Return the longest source paired with the longest target, for an estimate of memory."""
+        return tuple(longest_texts(self._pairs, self._tokenizer, [self.max_source, self.max_target]))
+
+    def survey(self, split: str, may_cut_targets: bool) -> None:
+        """Tokenize the first pairs, and add notes on the texts of `split` that are cut or that the tokenizer changes.
+
+        A target that would be cut gets a `BlockingNote`, unless `may_cut_targets`. This also records the first
+        token of the first target in `preparation`, for the generation settings of an export.
+        """
+        coverage = tokenizers.Coverage(self._tokenizer)
+        cut_count = longest_target = 0
+        loss = None
+        for start in range(0, min(len(self), _SURVEYED_PAIRS), 1024):
+            sources, targets = zip(*map(self.__getitem__, range(len(self))[start : start + 1024]), strict=True)
+            source_rows = self._tokenizer([self._prefix + text for text in sources], verbose=False)["input_ids"]
+            target_rows = self._tokenizer(text_target=list(targets), verbose=False)["input_ids"]
+            self.preparation.setdefault("first_target_token", next(iter(target_rows[0]), None))
+            for target, source_ids, target_ids in zip(targets, source_rows, target_rows, strict=True):
+                cut_count += len(source_ids) > self.max_source or len(target_ids) > self.max_target
+                longest_target = max(longest_target, len(target_ids))
+                if not loss and (loss := coverage.what_is_lost(target, target_ids)):
+                    cause = f"the tokenizer drops {loss} of the target {target[:60]!r}."
+                    self.notes.append(BlockingNote(cause, "Add it to the tokenizer, or take it out of the data."))
             heartbeat()
-        return count
+        if longest_target > self.max_target and not may_cut_targets:
+            cure = f"Set data.max_target_length={longest_target} to keep it whole, or to less to cut it."
+            self.notes.append(BlockingNote(f"a {split} target has {longest_target} tokens, and would be cut.", cure))
+        if cut_count:
+            among = f" of the first {_SURVEYED_PAIRS:,}" if len(self) > _SURVEYED_PAIRS else ""
+            limits = "data.max_length or data.max_target_length"
+            self.notes.append(f"{cut_count:,}{among} {split} pairs are cut at {limits} tokens")
 
 
 def text_pairs(
@@ -79,57 +112,51 @@ def text_pairs(
     target_column: str = "target",
     prefix: str = "",
     max_length: int = 256,
-    max_target_length: int = 128,
+    max_target_length: int | None = None,
     val_fraction: float = 0.1,
     encoding: str | None = None,
     quoted: bool | None = None,
 ) -> TextPairs:
-    """Read one split. docs/fine-tuning.md describes the arguments."""
-    files, notes, held = files_of(
-        train_path, val_path, split, "text_pairs", None if val_path else Holdout(val_fraction)
-    )
+    """Return one split of a table of text pairs. Rows with an empty text are left out. See also docs/fine-tuning.md.
 
-    def read(findings: Findings) -> Iterator[Entry]:
+    `train_path`, `split`, `tokenizer`, `val_path`, `encoding` and `quoted` are as for `text_table`.
+
+    Args:
+        source_column: The column with the model's input.
+        target_column: The column with the text that the model is to generate.
+        prefix: A text to put before each source.
+        max_length: The most tokens of a source. Longer ones are cut.
+        max_target_length: The most tokens of a target. With None it is 128, and a longer target stops the run.
+        val_fraction: The share of the rows that is held out if there are no validation files. A hash of a row's source
+            text decides its side.
+    """
+    files, notes, rule = table_files("text_pairs", train_path, val_path, split, val_fraction)
+
+    def read(report: IndexReport) -> Iterator[IndexedSample]:
         for path in files:
-            left_out = 0
+            empty_count = 0
             for texts in read_texts(path, [source_column, target_column], encoding, quoted):
-                if all(it.strip() for it in texts):
-                    yield Entry(texts, holdout.digest_of_texts(texts[0]))
+                if all(map(str.strip, texts)):
+                    yield IndexedSample(texts, holdout.digest_of_texts(texts[0]))
                 else:
-                    left_out += 1
-            findings.notes += [f"{left_out:,} rows of {path} are left out, as a text is empty"] if left_out else []
+                    empty_count += 1
+            if empty_count:
+                report.notes.append(f"{empty_count:,} rows of {path} are left out, as a text is empty")
 
-    index = Index(files, ("pairs", source_column, target_column, encoding, quoted), read)
-    dataset = TextPairs(index.part(held, split, []), tokenizer, str(prefix or ""), (max_length, max_target_length))
-    dataset.notes = notes + index.notes
-    if overlong := dataset.count_overlong():
-        among = f" of the first {_MEASURED:,}" if len(dataset) > _MEASURED else ""
-        dataset.notes.append(
-            f"{overlong:,}{among} {split} pairs are cut at data.max_length or data.max_target_length tokens"
-        )
-    return dataset
-
-
-def sources(
-    path: str,
-    tokenizer: str | None,
-    source_column: str = "source",
-    prefix: str = "",
-    max_length: int = 256,
-    encoding: str | None = None,
-    quoted: bool | None = None,
-) -> TextPairs:
-    """A table's source texts alone, for `harness predict`."""
-    files, notes = locations.find_files(path, "input", tables.SUFFIXES)
-    with text_files.noting(notes):
-        pairs = [(texts[0], None) for file in files for texts in read_texts(file, [source_column], encoding, quoted)]
-    dataset = TextPairs(pairs, tokenizer, str(prefix or ""), (max_length, 2))
-    dataset.notes = notes
+    index = SampleIndex(files, ("pairs", source_column, target_column, encoding, quoted), read)
+    max_lengths = max_length, _DEFAULT_TARGET_LENGTH if max_target_length is None else max_target_length
+    pairs = index.select(rule, split, [])
+    dataset = TextPairs(pairs, tokenizer, prefix, max_lengths, notes + index.notes + pairs.notes)
+    dataset.survey(split, may_cut_targets=max_target_length is not None)
+    dataset.preparation["max_target_length"] = dataset.max_target
     return dataset
 
 
 def read_texts(path: Path, columns: list[str], encoding: str | None, quoted: bool | None) -> Iterator[list[str]]:
-    """Each row's texts in these columns."""
+    """Yield the texts in `columns` for each row of the table at `path`. `encoding` and `quoted` are as for `read_rows`.
+
+    Raises `Refusal` as `read_rows` does, but the cure names the settings of `text_pairs` and not those of `text_table`.
+    """
     try:
         yield from (texts for _, texts in read_rows(path, columns, [], encoding, quoted))
     except Refusal as error:

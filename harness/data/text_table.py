@@ -1,6 +1,11 @@
-"""`data=text_table`: texts or text pairs, each with a label."""
+"""`data=text_table`: a table of texts, or of pairs of texts, each with a label, for a text classifier.
 
+`text_pairs` and `unlabelled` share this module's functions for finding and reading tables.
+"""
+
+import heapq
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,27 +15,37 @@ from torch.utils.data import Dataset
 
 from harness.data import holdout, labels, tokenizers
 from harness.data.formats import locations, records, tables
-from harness.data.formats.index import Entry, Findings, Index
+from harness.data.formats.index import IndexedSample, IndexReport, SampleIndex
 from harness.data.formats.locations import Location
 from harness.data.holdout import Holdout
-from harness.data.loading.splits import unknown_classes
+from harness.data.loading.splits import require_known_classes
 from harness.errors import Refusal
 
-_LISTED = 10**5  # up to so many samples, `targets` is a list, as in torchvision's datasets
+# A table of up to this many rows has its `targets` as a list, as torchvision's datasets do, and is searched for its
+# longest texts. For a larger table, the list would take too much memory, and the search too much time.
+_SMALL_TABLE_ROWS = 10**5
 
 
 class TextTable(Dataset):
-    """Texts with class numbers. They are tokenized a batch at a time, by `collate`."""
+    """Texts with their class numbers. `collate` tokenizes them a batch at a time.
+
+    Args:
+        texts: For each sample, a list of its one or two texts.
+        targets: Each sample's class number.
+        classes: The class names, in the order of their numbers.
+        tokenizer: A Hugging Face tokenizer that can pad.
+        max_length: The most tokens in a sample. Longer ones are cut.
+        notes: Messages for the user.
+    """
 
     is_random = False
 
-    def __init__(self, texts: Any, targets: Any, classes: list[str], tokenizer: Any, limit: int):
-        self.texts, self.targets, self.classes = texts, targets, classes
-        self.vocab_size, self.fingerprint = len(tokenizer), getattr(texts, "fingerprint", None)
-        self.label_range = getattr(texts, "label_range", None)
+    def __init__(self, texts: Any, targets: Any, classes: list[str], tokenizer: Any, max_length: int, notes: list[str]):
+        self.texts, self.targets, self.classes, self.notes = texts, targets, classes, notes
+        self.fingerprint, self.label_range = getattr(texts, "fingerprint", None), getattr(texts, "label_range", None)
+        self._tokenizer, self.vocab_size = tokenizer, len(tokenizer)
+        self._max_length = min(max_length, tokenizer.model_max_length)
         self.preparation: dict[str, Any] = {}
-        self.notes: list[str] = []
-        self._tokenizer, self._limit = tokenizer, min(limit, tokenizer.model_max_length)
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -39,14 +54,19 @@ class TextTable(Dataset):
         return self.texts[index], int(self.targets[index])
 
     def sample_name(self, index: int) -> str:
-        """The sample's texts, for the predictions file."""
+        """Return the texts of the sample at `index`, for the predictions file."""
         return " | ".join(self.texts[index])
 
+    def largest_sample(self) -> tuple[list[str], int]:
+        """Return a sample made of each column's longest text, for an estimate of memory."""
+        return longest_texts(self.texts, self._tokenizer, [self._max_length] * 2), int(self.targets[0])
+
     def collate(self, samples: list[tuple[list[str], int]]) -> tuple[dict[str, Tensor], Tensor]:
-        """Pads to the longest text of the batch."""
-        columns = [list(column) for column in zip(*(texts for texts, _ in samples), strict=True)]
-        encoded = self._tokenizer(*columns, padding=True, truncation=True, max_length=self._limit, return_tensors="pt")
-        return dict(encoded), torch.tensor([label for _, label in samples])
+        """Tokenize `samples`, padded to the longest, and return the model's keyword arguments and the labels."""
+        texts, targets = zip(*samples, strict=True)
+        columns = map(list, zip(*texts, strict=True))
+        options = {"padding": True, "truncation": True, "max_length": self._max_length, "return_tensors": "pt"}
+        return dict(self._tokenizer(*columns, **options)), torch.tensor(targets)
 
 
 def text_table(
@@ -65,100 +85,153 @@ def text_table(
     split_by: str | None = None,
     odd_labels: str | None = None,
 ) -> TextTable:
-    """Read one split. docs/data.md describes the arguments."""
-    files, notes, held = files_of(
-        train_path, val_path, split, "text_table", Holdout(val_fraction, split_seed, split_by) if not val_path else None
-    )
+    """Return one split of a table of labelled texts. See also docs/data.md.
 
-    def read(findings: Findings) -> Iterator[Entry]:
-        for texts, label in _labelled(files, text_column, str(label_column), encoding, quoted, odd_labels, findings):
-            yield Entry(texts, holdout.digest_of_texts(*texts), label)
+    Args:
+        train_path: The training tables: CSV, TSV, JSON, JSON Lines, Parquet, Arrow or tar files.
+        split: "train" or "val".
+        tokenizer: The hub name or folder of a Hugging Face tokenizer.
+        val_path: The validation tables. By default they are the files named val in the folder `train_path`. If there
+            are none, a part of the rows is held out.
+        text_column: The column with the text, or the two columns with a pair of texts.
+        label_column: The column with the label.
+        max_length: The most tokens in a sample. Longer ones are cut.
+        val_fraction: The share of the rows that is held out if there are no validation files.
+        split_seed: Seeds which rows are held out.
+        encoding: The encoding of files that have no byte-order mark. None is UTF-8.
+        quoted: Whether quotation marks enclose cells. With None they do in CSV, and in TSV the reader tries both ways.
+        classes: The training data's class names. By default they are this table's labels.
+        split_by: Whether rows are held out by their "content", which is the default, or by "position".
+        odd_labels: What to do with a label such as NA, or with a row of totals; see `labels.LabelReader`.
 
-    index = Index(files, ("table", text_column, label_column, encoding, quoted, odd_labels), read)
+    Raises:
+        Refusal: A setting or a table is invalid, a label is not among `classes`, or there are fewer than two classes.
+    """
+    files, notes, rule = table_files("text_table", train_path, val_path, split, val_fraction, split_seed, split_by)
+    settings = (text_column, label_column, encoding, quoted, odd_labels)
+    index = SampleIndex(files, ("table", *settings), partial(labelled_samples, files, *settings))
     found = labels.in_order(index.counts, index.classes)
-    unknown_classes(list(index.counts), classes := classes or found, locations.named(files))
+    classes = classes or found
+    where = locations.describe(files)
+    require_known_classes(index.counts, classes, where)
     if len(classes) < 2:
-        which = f"the label {found[0]!r}" if found else "no label"
-        raise Refusal(f"every row of {locations.named(files)} has {which}.", "A classifier needs two classes or more.")
-    part, coder = index.part(held, split, classes), padding_tokenizer(tokenizer)
-    targets = part.targets.tolist() if len(part) <= _LISTED else part.targets
-    dataset = TextTable(part, targets, classes, coder, max_length)
-    dataset.preparation = tokenizers.preparation(str(tokenizer)) | {"pad_token": coder.pad_token_id}
-    dataset.notes = notes + index.notes + part.notes
-    if held and not holdout.by_position(split_by):
+        label = f"the label {found[0]!r}" if found else "no label"
+        raise Refusal(f"every row of {where} has {label}.", "A classifier needs two classes or more.")
+    samples = index.select(rule, split, classes)
+    padder = load_padding_tokenizer(tokenizer, "text_table")
+    targets = samples.targets.tolist() if len(samples) <= _SMALL_TABLE_ROWS else samples.targets
+    dataset = TextTable(samples, targets, classes, padder, max_length, notes + index.notes + samples.notes)
+    dataset.preparation = tokenizers.preparation(str(tokenizer))
+    dataset.preparation.update(pad_token=padder.pad_token_id, padding_side=padder.padding_side)
+    if rule and rule.by != "position":
         dataset.preparation["split_by"] = "content"
-        dataset.notes += holdout.notes_on(split, classes, part.counts)
+        dataset.notes += holdout.notes_on_empty_classes(split, classes, samples.counts)
     return dataset
 
 
-def files_of(
-    train_path: Location | None, val_path: Location | None, split: str, data: str, held: Holdout | None
+def table_files(
+    kind: str, train_path: Location | None, val_path: Location | None, split: str, *holdout_arguments: Any
 ) -> tuple[list[Path], list[str], Holdout | None]:
-    """A table's files for one split, notes on them, and `held` unless the split has files of its own."""
+    """Return the files of a table's `split`, notes on them, and the `Holdout` if there are no validation files.
+
+    `kind` is the value of `data=`, for messages. `train_path` and `val_path` are the settings of those names, and
+    `holdout_arguments` are the fields of the `Holdout`. Raises `Refusal` if the split has no files.
+    """
+    rule = None if val_path else Holdout(*holdout_arguments)
     if split == "test":
         raise Refusal("a table has no test split.", "Name the test set's file as data.test.val_path=FILE.")
-    if not (path := val_path if split == "val" and val_path else train_path):
-        raise Refusal(f"data={data} needs a file.", "Set data.train_path=FILE.")
-    if held is None:
+    path = val_path if split == "val" and val_path else train_path
+    if not path:
+        raise Refusal(f"data={kind} needs a file.", "Set data.train_path=FILE.")
+    if val_path:
         return *locations.find_files(path, f"data.{split}_path", tables.SUFFIXES), None
     try:
         files = locations.split_files(path, None, tables.SUFFIXES)
     except Refusal as error:
         raise Refusal(error.cause.replace("data.path", "data.train_path"), error.cure) from None
-    return files.of(split), files.notes, None if files.val else held
+    return files.of(split), files.notes, None if files.val else rule
 
 
-def padding_tokenizer(name: str | None, data: str = "text_table") -> Any:
-    """A Hugging Face tokenizer. One with no padding token pads with its end token."""
-    if name in (None, "bytes"):
-        raise Refusal(f"data={data} needs a Hugging Face tokenizer.", "Set data.tokenizer to a hub name or a folder.")
-    coder = tokenizers.load_pretrained(str(name))
-    if coder.pad_token is None:
-        coder.pad_token = coder.eos_token
-    return coder
+def longest_texts(rows: Any, tokenizer: Any, max_lengths: list[int]) -> list[str]:
+    """Return, for each column of `rows`, the text for which `tokenizer` gives the most tokens.
+
+    Only a column's 256 longest texts in bytes are tokenized. A table that is too large to search gets made-up texts
+    that fill the columns' `max_lengths`.
+    """
+    if len(rows) > _SMALL_TABLE_ROWS:
+        return ["a " * length for length in max_lengths[: len(rows[0])]]
+    columns = zip(*rows, strict=True)
+    candidates = (heapq.nlargest(256, column, key=lambda text: len(text.encode())) for column in columns)
+    return [max(texts, key=lambda text: len(tokenizer(text, verbose=False)["input_ids"])) for texts in candidates]
+
+
+def load_padding_tokenizer(name: str | None, kind: str) -> Any:
+    """Load the Hugging Face tokenizer `name`, set up to pad. If it has no padding token, it uses its end token.
+
+    Raises `Refusal` if `name` is missing or "bytes". `kind` is the value of `data=`, for that message.
+    """
+    tokenizers.require_pretrained(name, kind)
+    tokenizer = tokenizers.load_pretrained(str(name))
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    # Pad on the right, since padding on the left would shift a text's positions. The exception is a tokenizer that puts
+    # the CLS token last, as XLNet's does. Its model classifies from the row's last position, so its side is kept.
+    if tokenizer.cls_token_id is None or tokenizer("a")["input_ids"][-1] != tokenizer.cls_token_id:
+        tokenizer.padding_side = "right"
+    return tokenizer
 
 
 def read_rows(
-    path: Path, text_column: str | list[str], others: list[str], encoding: str | None, quoted: bool | None
+    path: Path, text_column: str | list[str], other_columns: list[str], encoding: str | None, quoted: bool | None
 ) -> Iterator[tables.Row]:
-    """Each row's place and cells: its one or two texts, exactly as typed, and then those of the other columns."""
-    columns = [str(name) for name in (text_column if isinstance(text_column, list) else [text_column])]
+    """Yield the place and the cells of each row of the table at `path`.
+
+    The cells are the one or two texts of `text_column`, exactly as typed, and then those of `other_columns`. `encoding`
+    and `quoted` are as for `text_table`. Raises `Refusal` if the table has no rows, or a text column is all empty.
+    """
+    columns = list(map(str, text_column)) if isinstance(text_column, list) else [str(text_column)]
     if len(columns) not in (1, 2):
         raise Refusal("data.text_column must name one column, or two for text pairs, as in [premise,hypothesis].")
-    empty, has_rows = dict(enumerate(columns)), False
-    for place, cells in tables.read_columns(path, [*columns, *others], encoding, quoted):
-        empty, has_rows = {at: name for at, name in empty.items() if not cells[at].strip()}, True
-        yield place, [cell.encode(errors="replace").decode() for cell in cells]
-    if not has_rows and path.suffix.lower() not in locations.SHARDS:  # the tools that write shards leave empty ones
+    empty_columns = list(range(len(columns)))
+    has_rows = False
+    for place, cells in tables.read_columns(path, columns + other_columns, encoding, quoted):
+        has_rows = True
+        empty_columns = [index for index in empty_columns if not cells[index].strip()]
+        yield place, list(map(tokenizers.without_surrogates, cells))
+    # A shard may be empty, since the tools that write shards leave such files.
+    if not has_rows and path.suffix.lower() not in locations.SHARD_SUFFIXES:
         raise Refusal(f"{path} has no rows.")
-    for name in empty.values() if has_rows else ():
-        raise Refusal(f"{path}: the column {name!r} is empty in every row.", "Set data.text_column to another.")
+    if has_rows and empty_columns:
+        column = columns[empty_columns[0]]
+        raise Refusal(f"{path}: the column {column!r} is empty in every row.", "Set data.text_column to another.")
 
 
-def read_labelled(
-    path: Path, text_column: str | list[str], label_column: str, encoding: str | None = None, quoted: bool | None = None
-) -> tuple[list[list[str]], list[str]]:
-    """Each row's one or two texts, exactly as typed, and its label."""
-    rows = list(_labelled([path], text_column, label_column, encoding, quoted, None, Findings()))
-    return [texts for texts, _ in rows], [label for _, label in rows]
-
-
-def _labelled(
+def labelled_samples(
     files: list[Path],
     text_column: str | list[str],
     label_column: str,
     encoding: str | None,
     quoted: bool | None,
     odd_labels: str | None,
-    findings: Findings,
-) -> Iterator[tuple[list[str], str]]:
-    reader, empty = labels.Labels(label_column, odd_labels), 0
+    report: IndexReport,
+) -> Iterator[IndexedSample]:
+    """Yield each row of `files` that has a real label as a sample for the index, and fill in the index's `report`.
+
+    `text_column`, `label_column`, `encoding`, `quoted` and `odd_labels` are as for `text_table`.
+    """
+    label_column = str(label_column)  # YAML reads a column called 1 as a number.
+    reader = labels.LabelReader(label_column, odd_labels)
+    empty_count = 0
     for path in files:
-        findings.state_classes(names := records.class_names(path, label_column))
-        rows = read_rows(path, text_column, [label_column], encoding, quoted)
-        for place, cells in rows if records.holds_records(path) else reader.without_totals(list(rows)):
-            if (label := reader.read(cells[-1], place, names)) is not None:
-                empty += not "".join(cells[:-1]).strip()
-                yield cells[:-1], label
-    findings.notes += reader.notes
-    findings.notes += [f"{empty:,} row(s) of {locations.named(files)} have a label but no text"] if empty else []
+        declared_classes = records.class_names(path, label_column)
+        report.add_classes(declared_classes)
+        rows: Any = read_rows(path, text_column, [label_column], encoding, quoted)
+        if not records.holds_records(path):  # Only a spreadsheet has rows of totals.
+            rows = reader.without_totals(list(rows))
+        for place, (*texts, cell) in rows:
+            if (label := reader.read(cell, place, declared_classes)) is not None:
+                empty_count += not "".join(texts).strip()
+                yield IndexedSample(texts, holdout.digest_of_texts(*texts), label)
+    report.notes += reader.notes
+    if empty_count:
+        report.notes.append(f"{empty_count:,} row(s) of {locations.describe(files)} have a label but no text")

@@ -1,74 +1,105 @@
-"""Bytes, or a Hugging Face tokenizer, behind one interface."""
+"""Loads Hugging Face tokenizers, and gives them and plain bytes the one interface that `data=text` uses.
+
+In that interface, `start` and `end` are the tokens that go before and after each document, or None, and `fingerprint`
+changes whenever any text would get different tokens.
+"""
 
 import hashlib
+import importlib
 import os
+import unicodedata
 from typing import Any
 
 import numpy as np
 
-from harness.checkpoint import hub
 from harness.errors import Refusal, first_line
+from harness.pretrained import hub
 
 
 class Bytes:
-    """UTF-8 bytes. A zero byte ends a document."""
+    """The tokenizer whose tokens are a text's UTF-8 bytes. A zero byte ends a document."""
 
-    vocab_size, start, end, fingerprint = 256, None, 0, "bytes"
+    vocab_size = 256
+    start, end = None, 0
+    fingerprint = "bytes"
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
-        """Each text's tokens."""
+        """Return the tokens of each of `texts`."""
         return [np.frombuffer(text.encode(errors="replace"), np.uint8) for text in texts]
 
     def decode(self, tokens: list[int]) -> str:
-        """The text, with a replacement character for what is not UTF-8."""
+        """Return the text of `tokens`, with a replacement character for what is not valid UTF-8."""
         return bytes(token % 256 for token in tokens).decode(errors="replace")
 
 
-class Pretrained:
-    """A Hugging Face tokenizer. `fingerprint` changes whenever its tokens would.
+class HubTokenizer:
+    """Wraps the Hugging Face tokenizer with the hub name or folder `name`, and keeps it as `inner`.
 
-    `start` is its BOS token if `bos` asks for that, which by default it does if the tokenizer begins texts with one.
+    `bos` says whether documents start with the BOS token. With None they do if the tokenizer normally adds one. Raises
+    `Refusal` if the tokenizer cannot be loaded, or if `bos` is true and the tokenizer has no BOS token.
     """
 
     def __init__(self, name: str, bos: bool | None = None) -> None:
-        self.inner = load_pretrained(name)
-        if bos and self.inner.bos_token_id is None:
+        self.inner = inner = load_pretrained(name)
+        if bos and inner.bos_token_id is None:
             raise Refusal(f"data.bos is true, but {name} has no BOS token.", "Leave data.bos null.")
-        marked, bare = (self.inner("a", add_special_tokens=it)["input_ids"][:1] for it in (True, False))
-        is_usual = marked == [self.inner.bos_token_id] != bare
-        self.start: int | None = self.inner.bos_token_id if (is_usual if bos is None else bos) else None
-        self.vocab_size: int = len(self.inner)
-        ends = (self.inner.eos_token_id, self.inner.sep_token_id)
-        self.end: int | None = next((token for token in ends if token is not None), None)
-        backend = getattr(self.inner, "backend_tokenizer", None)
-        rules = backend.to_str() if backend else repr(sorted(self.inner.get_vocab().items()))
+        if bos is None:
+            with_special, without = (inner("a", add_special_tokens=add)["input_ids"][:1] for add in (True, False))
+            bos = with_special == [inner.bos_token_id] and with_special != without
+        self.start = inner.bos_token_id if bos else None
+        self.end = inner.sep_token_id if inner.eos_token_id is None else inner.eos_token_id
+        self.vocab_size = len(inner)
+        backend = getattr(inner, "backend_tokenizer", None)
+        rules = backend.to_str() if backend else repr(sorted(inner.get_vocab().items()))
         self.fingerprint = hashlib.sha256(f"{self.start}{self.end}{rules}".encode()).hexdigest()
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
-        """Each text's tokens, with no special ones added."""
-        texts = [text.encode(errors="replace").decode() for text in texts]  # JSON can spell lone surrogates
+        """Return the tokens of each of `texts`, with no special tokens added."""
+        texts = list(map(without_surrogates, texts))
         encoded = self.inner(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return [np.asarray(tokens, np.uint32) for tokens in encoded["input_ids"]]
 
     def decode(self, tokens: list[int]) -> str:
-        """The text of the tokens."""
+        """Return the text of `tokens`."""
         return self.inner.decode(tokens)
 
 
-def load(name: str, bos: bool | None = None) -> Bytes | Pretrained:
-    """The tokenizer that `data.tokenizer` names."""
-    if name == "bytes" and bos:
-        raise Refusal("data.bos is true, but bytes have no BOS token.", "Leave data.bos null.")
-    return Bytes() if name == "bytes" else Pretrained(name, bos)
+Tokenizer = Bytes | HubTokenizer
 
 
-def preparation(name: str) -> dict[str, Any]:
-    """What an export needs to find this tokenizer again."""
-    return {"tokenizer": os.path.abspath(name) if os.path.exists(name) else name}
+class Coverage:
+    """Finds the parts of texts that the Hugging Face `tokenizer` loses, and that a model could thus never learn."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self._checked_characters = set[str]()
+        # GPT-2's unknown token is also its end token, so finding it does not mean that text was lost.
+        has_other_use = tokenizer.unk_token_id in (tokenizer.eos_token_id, tokenizer.bos_token_id)
+        self._unknown_token = None if has_other_use else tokenizer.unk_token_id
+
+    def what_is_lost(self, text: str, tokens: list[int]) -> str | None:
+        """Return a phrase that names a lost part of `text`, whose tokens are `tokens`, or None if nothing is lost.
+
+        A part is lost if it has become the unknown token, or if it is a visible character that gives no token.
+        """
+        if self._unknown_token in tokens and self.tokenizer.unk_token not in text:
+            return f"a word or a character, as {self.tokenizer.unk_token},"
+        for character in sorted(set(text) - self._checked_characters):
+            is_visible = unicodedata.category(character)[0] in "LNPS" and character != "\ufffd"
+            if is_visible and not self.tokenizer(character, add_special_tokens=False)["input_ids"]:
+                return f"the character {character!r}"
+            self._checked_characters.add(character)
+        return None
+
+
+def require_pretrained(name: str | None, kind: str) -> None:
+    """Raise `Refusal` unless `name` names a Hugging Face tokenizer, which the `kind` of data needs."""
+    if name in (None, "bytes"):
+        raise Refusal(f"data={kind} needs a Hugging Face tokenizer.", "Set data.tokenizer to a hub name or a folder.")
 
 
 def load_pretrained(name: str) -> Any:
-    """transformers' tokenizer, from a hub name or a folder."""
+    """Load transformers' tokenizer from the hub name or folder `name`. Raises `Refusal` if there is none."""
     try:
         from transformers import AutoTokenizer
     except ImportError:
@@ -77,6 +108,35 @@ def load_pretrained(name: str) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(hub.folder_of(name))
     except (OSError, ValueError) as error:
         raise Refusal(f"cannot load data.tokenizer={name}: {first_line(error)}") from None
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # transformers makes an empty one from config.json alone
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # transformers makes an empty one from config.json alone.
         raise Refusal(f"{name} holds no tokenizer.", "Set data.tokenizer to a hub name or a folder that has one.")
     return tokenizer
+
+
+def without_surrogates(text: str) -> str:
+    """Return `text` with "?" in place of each lone surrogate, which JSON can spell but no tokenizer accepts."""
+    return text.encode(errors="replace").decode()
+
+
+def with_room_for_added_tokens(model: dict[str, Any], dataset: Any) -> dict[str, Any]:
+    """Return the spec `model`, with a `vocab_size` that covers the tokens added to the tokenizer of `dataset`.
+
+    This applies only to a transformers model whose spec sets no `vocab_size`, and only if all tokens that the model
+    lacks are added tokens. If it lacks ordinary tokens too, the tokenizer belongs to another model, and the spec is
+    returned unchanged.
+    """
+    name = (getattr(dataset, "preparation", None) or {}).get("tokenizer")
+    if not name or not str(model.get("_target_")).startswith("harness.models.hf.") or "vocab_size" in model:
+        return model
+    hf = importlib.import_module("harness.models.hf")
+    model_size = hf.vocab_size_of(model["name"], model.get("revision") and str(model["revision"]))
+    data_size = getattr(dataset, "vocab_size", 0)
+    if model_size is None or data_size <= model_size:
+        return model
+    are_added = set(range(model_size, data_size)) <= load_pretrained(name).added_tokens_decoder.keys()
+    return model | {"vocab_size": data_size} if are_added else model
+
+
+def preparation(name: str) -> dict[str, Any]:
+    """Return the entry of a dataset's `preparation` by which an export finds the tokenizer `name` again."""
+    return {"tokenizer": os.path.abspath(name) if os.path.exists(name) else name}

@@ -1,5 +1,6 @@
-"""What `harness predict` reads: images or a table with no labels, prepared as the run's validation data was."""
+"""The input of `harness predict`: images or a table with no labels, prepared as the run's validation data was."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -7,123 +8,124 @@ from torch import Tensor
 from torchvision.transforms import v2
 
 from harness.config import targets
-from harness.config.images import TARGETS, USUAL_RESIZING
+from harness.config.images import DEFAULT_RESIZING, TARGETS
 from harness.config.schema import Spec
-from harness.data import builtin, mixture, published, text_table
+from harness.data import builtin, image_shards, mixture, published, text_pairs, text_table
 from harness.data.augment import Pipeline
 from harness.data.formats import image_files, locations, tables, text_files
 from harness.data.image_folder import Decoder, ImageFolder, without_damaged
 from harness.errors import Refusal, listing
-from harness.pulse import heartbeat
 
-_AS_A_DATASET = "Give a dataset of your own: input._target_=MODULE.CLASS, and its arguments as input.NAME=VALUE."
+_CURE = "Give a dataset of your own: input._target_=MODULE.CLASS, and its arguments as input.NAME=VALUE."
+# The settings that the input takes over from the run's data.
+_IMAGE_KEYS = ("size", "mean", "std", "skip_damaged", "pixel_range", "val_transform", *DEFAULT_RESIZING)
+_ANNOTATED_KEYS = ("size", "mean", "std", "squash", "pixel_range", "val_transform")
+_TABLE_KEYS = ("tokenizer", "max_length", "encoding", "quoted", "text_column", "source_column", "prefix")
 
 
 def spec_for(source: Any, data: Spec) -> tuple[Spec, Any]:
-    """The spec of the dataset that `input` means, and its collate function. `data` is the run's section."""
+    """Return `(spec, collate)` for the dataset to predict on. `collate` is None if the dataset brings its own.
+
+    Args:
+        source: The setting `input`: a path, or the spec of a dataset of the user's own.
+        data: The run's config section `data`, which says how the input is to be prepared.
+
+    Raises:
+        Refusal: The path does not exist, or the harness cannot prepare it as the run's data was prepared.
+    """
     if targets.is_spec(source):
         return source, data.get("collate")
-    known: Any = next((it for key in ("val", "test", "train") if targets.is_spec(it := data.get(key))), {})
-    if known.get("_target_") == mixture.TARGET:  # prepared as its first source is
-        name, first = next(iter(mixture.checked(known["sources"]).items()))
-        known = mixture.spec_of(name, first, "train" if "train" in first else "val", known)
-    kind, path = str(known.get("_target_")).removeprefix("harness.data."), Path(source)
+    run_spec: Any = next((data[key] for key in ("val", "test", "train") if targets.is_spec(data.get(key))), {})
+    if run_spec.get("_target_") == mixture.TARGET:  # The input is prepared as the mixture's first source is.
+        name, first = next(iter(mixture.checked_sources(run_spec["sources"]).items()))
+        run_spec = mixture.source_spec(name, first, "train" if "train" in first else "val", run_spec)
+
+    def input_spec(target: str, keys: Iterable[str], **extra: Any) -> tuple[Spec, None]:
+        settings = {key: run_spec[key] for key in keys if key in run_spec}
+        literal_path = source.replace("${", r"\${")  # so that Hydra takes no part of the name for an interpolation
+        return {"_target_": f"harness.data.{target}", "path": literal_path, **settings, **extra}, None
+
+    path = Path(source)
     if not path.exists():
-        raise Refusal(f"input is {source}, but there is no such file or folder.", _AS_A_DATASET)
-    own = {
-        key: known[key]
-        for key in ("size", "mean", "std", "skip_damaged", "pixel_range", *USUAL_RESIZING)
-        if key in known
-    }
-    reads_files = known.get("_target_") in TARGETS and not known.get("transform")
-    names = map(Path, image_files.walk(path)) if path.is_dir() else [path]
-    if reads_files and any(text_files.suffix(it) in locations.SHARDS for it in names):
-        own["image_column"] = known.get("image_column")
-        return {"_target_": "harness.data.image_shards.unlabelled", "path": _literal(source), **own}, None
+        raise Refusal(f"input is {source}, but there is no such file or folder.", _CURE)
+    kind = str(run_spec.get("_target_")).removeprefix("harness.data.")
+    if kind == "coco.coco":
+        return input_spec("coco.unlabelled", (*_ANNOTATED_KEYS, "root", "val_root"))
+    if kind == "mask_folder.mask_folder":
+        return input_spec("mask_folder.UnmaskedImages", _ANNOTATED_KEYS)
+    has_records = kind.startswith("image_shards.") and image_shards.makes_samples(run_spec.get("transform"))
+    used_decoder = run_spec.get("_target_") in TARGETS and not has_records
+    if used_decoder and any(text_files.suffix(Path(file)) in locations.SHARD_SUFFIXES for file in _files_at(source)):
+        return input_spec("image_shards.unlabelled", _IMAGE_KEYS, image_column=run_spec.get("image_column"))
+    if kind in ("chat.chat", "chat.datasets.chat", "text.text"):
+        cure = "Score a file with `harness eval data.path=FILE predictions=OUT.csv`; to generate, export the model."
+        raise Refusal("predict reads images and tables, and does not complete texts or conversations.", cure)
     if (path.is_dir() and not kind.startswith("text_")) or image_files.is_image(path.name):
-        if not reads_files and kind not in ("builtin.digits", "published.fashion_mnist", "published.cifar10"):
-            raise Refusal(
-                "the run's data was not read from images by the harness, which cannot prepare them alike.",
-                _AS_A_DATASET,
-            )
-        return {
-            "_target_": f"{__name__}.images",
-            "path": _literal(source),
-            "like": "image_folder" if reads_files else kind.rpartition(".")[2],
-            **own,
-        }, None
-    if kind == "text_pairs.text_pairs":
-        keys = ("tokenizer", "source_column", "prefix", "max_length", "encoding", "quoted")
-        own = {key: known[key] for key in keys if key in known}
-        return {"_target_": "harness.data.text_pairs.sources", "path": _literal(source), **own}, None
-    if kind != "text_table.text_table":
-        raise Refusal(f"{source} is no image, and the run was not trained on a table.", _AS_A_DATASET)
-    own = {key: known[key] for key in ("tokenizer", "text_column", "max_length", "encoding", "quoted") if key in known}
-    return {"_target_": f"{__name__}.table", "path": _literal(source), **own}, None
+        if used_decoder:
+            return input_spec("unlabelled.images", _IMAGE_KEYS, like="image_folder")
+        if kind in ("builtin.digits", "published.fashion_mnist", "published.cifar10"):
+            return input_spec("unlabelled.images", _IMAGE_KEYS, like=kind.rpartition(".")[2])
+        raise Refusal("the run's data was not read from images by the harness, which cannot prepare them alike.", _CURE)
+    if kind in ("text_pairs.text_pairs", "text_table.text_table"):
+        return input_spec("unlabelled.table", _TABLE_KEYS, like=kind.rpartition(".")[2])
+    raise Refusal(f"the harness cannot prepare {source} as the run's own data was prepared.", _CURE)
 
 
-class _Images(ImageFolder):
+def images(path: str, like: str, skip_damaged: bool = False, **preparing: Any) -> ImageFolder:
+    """Return the image at `path`, or all images below that folder in the order of their names.
+
+    `like` names the run's data: "image_folder", or a built-in dataset, whose statistics and channels then apply.
+    `preparing` are the arguments of `Decoder`. With `skip_damaged`, images that do not decode are left out.
+    Raises `Refusal` if there is no image.
+    """
+    paths, ignored = image_files.partition(_files_at(path))
+    notes = [f"ignored {len(ignored)} file(s) that are not images: {listing(ignored, 3)}"] if ignored else []
+    files = [(file, "") for file in paths]  # `ImageFolder` needs a class. `_UnlabelledImages` drops it again.
+    if skip_damaged:
+        files = without_damaged(files, path, notes, "image(s)")
+    if not files:
+        raise Refusal(f"{path} holds no image that can be read.")
+    if like != "image_folder":
+        size, mean, std = builtin.DIGITS_STATISTICS if like == "digits" else published.STATISTICS[like]
+        preparing = {"size": size, "mean": mean, "std": std} | preparing
+    decoder = Decoder(**preparing)
+    if like in ("digits", "fashion_mnist"):
+        decoder.pipeline = _GreyPipeline(augment="none", **preparing)
+    return _UnlabelledImages(files, [""], decoder, notes)
+
+
+def table(path: str, like: str, tokenizer: str | None, max_length: int = 256, **settings: Any) -> Any:
+    """Return the input texts of every row of the table at `path`, with no labels or targets. Other columns are ignored.
+
+    `like` names the run's data: "text_table" or "text_pairs". `tokenizer`, `max_length` and `settings` are arguments of
+    the function with that name.
+    """
+    files, notes = locations.find_files(path, "input", tables.SUFFIXES)
+    reading = settings.get("encoding"), settings.get("quoted")
+    if like == "text_pairs":
+        columns = [settings.get("source_column", "source")]
+        pairs = [(texts[0], None) for file in files for texts in text_pairs.read_texts(file, columns, *reading)]
+        return text_pairs.TextPairs(pairs, tokenizer, settings.get("prefix"), (max_length, 2), notes)
+    column = settings.get("text_column", "text")
+    texts = [cells for file in files for _, cells in text_table.read_rows(file, column, [], *reading)]
+    padder = text_table.load_padding_tokenizer(tokenizer, "text_table")
+    return _UnlabelledTexts(texts, [0] * len(texts), [""], padder, max_length, notes)
+
+
+def _files_at(path: str) -> Iterable[str]:
+    return image_files.walk(Path(path)) if Path(path).is_dir() else [path]
+
+
+class _UnlabelledImages(ImageFolder):
     def __getitem__(self, index: int) -> Tensor:  # type: ignore[override]
         return super().__getitem__(index)[0]
 
 
-def images(
-    path: str,
-    like: str,
-    size: int | None = None,
-    mean: Any = None,
-    std: Any = None,
-    skip_damaged: bool = False,
-    **resizing: Any,
-) -> ImageFolder:
-    """All images in a folder and below it, in the order of their names; or one image. `like` names the run's data."""
-    paths: list[str] = []
-    others: list[str] = []
-    for file in image_files.walk(Path(path)) if Path(path).is_dir() else [path]:
-        heartbeat()
-        (paths if image_files.is_image(file) else others).append(file)
-    notes = [f"ignored {len(others)} file(s) that are not images: {listing(others, 3)}"] if others else []
-    paths = without_damaged(paths, path, notes) if skip_damaged else paths
-    if not paths:
-        raise Refusal(f"{path} holds no image that can be read.")
-    if like != "image_folder":
-        usual, mean, std = builtin.DIGITS if like == "digits" else published.STATISTICS[like]
-        size = size or usual
-    decoder = Decoder(size or "auto", mean or "auto", std or "auto", **resizing)
-    if like in ("digits", "fashion_mnist"):
-        decoder.pipeline = _Grey(size or 0, "none", mean, std)
-    dataset = _Images([(it, "") for it in paths], [""], decoder)
-    dataset.notes = notes
-    return dataset
-
-
-class _Grey(Pipeline):
-    def __call__(self, image: Any) -> Tensor:
-        return super().__call__(v2.functional.rgb_to_grayscale(image))
-
-
-class _Texts(text_table.TextTable):
+class _UnlabelledTexts(text_table.TextTable):
     def collate(self, samples: list[tuple[list[str], int]]) -> Any:
         return super().collate(samples)[0]
 
 
-def table(
-    path: str,
-    tokenizer: str | None,
-    text_column: str | list[str] = "text",
-    max_length: int = 256,
-    encoding: str | None = None,
-    quoted: bool | None = None,
-) -> text_table.TextTable:
-    """Every row's text, or pair of texts. Any other columns are passed over."""
-    files, notes = locations.find_files(path, "input", tables.SUFFIXES)
-    with text_files.noting(notes):
-        texts = [own for file in files for _, own in text_table.read_rows(file, text_column, [], encoding, quoted)]
-    dataset = _Texts(texts, [0] * len(texts), [""], text_table.padding_tokenizer(tokenizer), max_length)
-    dataset.notes = notes
-    return dataset
-
-
-def _literal(text: str) -> str:
-    """So that Hydra does not take a part of a file's name for a reference."""
-    return text.replace("${", r"\${")
+class _GreyPipeline(Pipeline):
+    def __call__(self, image: Any) -> Tensor:
+        return super().__call__(v2.functional.rgb_to_grayscale(image))

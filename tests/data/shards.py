@@ -36,7 +36,7 @@ def write_tar(path, members):
 
 
 def write_rows(path, rows):
-    """In the format that the name says."""
+    """Write the rows in the format that the suffix of `path` names."""
     path, table = Path(path), pa.Table.from_pylist(rows)
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix == ".parquet":

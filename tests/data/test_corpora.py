@@ -28,14 +28,18 @@ PLAIN = {"size": 8, "mean": [0, 0, 0], "std": [1, 1, 1], "val_fraction": 1}
 @pytest.mark.parametrize("name", FORMATS)
 def test_texts_tables_pairs_and_chats_from_every_format(name):
     texts = sentences(30)
-    rows = [{"Text": it, "label": at % 3, "prompt": f"q{at} ", "completion": it} for at, it in enumerate(texts)]
+    rows = [
+        {"Text": sentence, "label": at % 3, "prompt": f"q{at} ", "completion": sentence}
+        for at, sentence in enumerate(texts)
+    ]
     write_rows(name, rows), write_rows("a.jsonl", rows), save_tokenizer("tokenizer", texts)
-    assert bytes(tokens_of(name)).decode() == "".join(f"{it}\0" for it in texts)
+    assert bytes(tokens_of(name)).decode() == "".join(f"{sentence}\0" for sentence in texts)
     table = text_table(None, "val", "tokenizer", val_path=name)
-    assert all_of(table) == [([it], at % 3) for at, it in enumerate(texts)] and table.classes == ["0", "1", "2"]
+    assert all_of(table) == [([sentence], at % 3) for at, sentence in enumerate(texts)]
+    assert table.classes == ["0", "1", "2"]
     pairs = text_pairs(None, "val", "tokenizer", val_path=name, source_column="prompt", target_column="text")
-    assert all_of(pairs) == [(it["prompt"], it["Text"]) for it in rows]
-    torch.testing.assert_close(*(all_of(chat(it, "train", "tokenizer")) for it in (name, "a.jsonl")))
+    assert all_of(pairs) == [(row["prompt"], row["Text"]) for row in rows]
+    torch.testing.assert_close(*(all_of(chat(file, "train", "tokenizer")) for file in (name, "a.jsonl")))
 
 
 def test_lists_ranges_and_the_hubs_folders():
@@ -50,7 +54,7 @@ def test_lists_ranges_and_the_hubs_folders():
     Path("set/README.md").write_text("about")
     assert bytes(tokens_of("set")) == b"validation" * 5 + b"\0"
     assert len(text("set", "train", 5)) == 5
-    assert "TRAINED on" in text("set/data/*.parquet", "train", 5).notes[0]
+    assert "would be trained on" in text("set/data/*.parquet", "train", 5).notes[0]
 
 
 def test_null_texts_are_counted():
@@ -73,7 +77,7 @@ def write_images(kind):
         features = datasets.Features(
             {"img": datasets.Image(), "label": datasets.ClassLabel(names=["cat", "ant", "bee"])}
         )
-        columns = {"img": [{"bytes": it, "path": None} for it in contents], "label": names}
+        columns = {"img": [{"bytes": content, "path": None} for content in contents], "label": names}
         datasets.Dataset.from_dict(columns, features).to_parquet(kind)
     elif kind == "bytes.arrow":
         write_rows(kind, [{"image": content, "label": name} for _, (content, name) in pairs])
@@ -102,9 +106,9 @@ def captioned(record):
 
 def test_a_function_of_ones_own_makes_the_samples():
     members = [
-        (f"{at}.{kind}", it)
+        (f"{at}.{kind}", member)
         for at in range(3)
-        for kind, it in (("png", picture(at)), ("txt", "é"), ("json", {"id": at}))
+        for kind, member in (("png", picture(at)), ("txt", "é"), ("json", {"id": at}))
     ]
     write_tar("a.tar", members)
     dataset = webdataset("a.tar", "val", val_fraction=1, transform=f"{__name__}.captioned")
@@ -114,21 +118,21 @@ def test_a_function_of_ones_own_makes_the_samples():
 @pytest.mark.parametrize(
     ("name", "damage", "cause"),
     [
-        ("a.tar", lambda it: it[:2048], "a.tar is damaged or cut short"),
-        ("a.tar", lambda it: it[:1024] + b"x" * 512 + it[1536:], "no member and no end at byte 1024"),
-        ("a.tar", lambda it: it + it, "joined by cat"),
-        ("a.tar", lambda it: b"<html>", "not a tar file"),
-        ("a.tar.gz", lambda it: it[:-200], "damaged or cut short"),
-        ("a.parquet", lambda it: it[:-9], "a.parquet is damaged"),
-        ("a.arrow", lambda it: it[:-99], "a.arrow is damaged"),
+        ("a.tar", lambda raw: raw[:2048], "a.tar is damaged or cut short"),
+        ("a.tar", lambda raw: raw[:1024] + b"x" * 512 + raw[1536:], "no member and no end at byte 1024"),
+        ("a.tar", lambda raw: raw + raw, "joined by cat"),
+        ("a.tar", lambda raw: b"<html>", "not a tar file"),
+        ("a.tar.gz", lambda raw: raw[:-200], "damaged or cut short"),
+        ("a.parquet", lambda raw: raw[:-9], "a.parquet is damaged"),
+        ("a.arrow", lambda raw: raw[:-99], "a.arrow is damaged"),
     ],
 )
 def test_a_damaged_shard_is_never_read_in_part(name, damage, cause):
-    write_rows(name, [{"text": it} for it in sentences(20)])
+    write_rows(name, [{"text": sentence} for sentence in sentences(20)])
     Path(name).write_bytes(damage(Path(name).read_bytes()))
     with pytest.raises(Refusal, match=cause):
         tokens_of(name)
-    assert not [it for it in os.listdir("cache/tokens") if not it.endswith(".lock")]
+    assert not [entry for entry in os.listdir("cache/tokens") if not entry.endswith(".lock")]
 
 
 @pytest.mark.parametrize(
@@ -155,12 +159,12 @@ def test_training_on_shards_and_predicting_from_parquet():
         return file.getvalue()
 
     colours = ["blue", "red"]
-    write_tar("shards/0.tar", [(f"{it}/{at}.png", plain(it, at)) for it in colours for at in range(12)])
+    write_tar("shards/0.tar", [(f"{colour}/{at}.png", plain(colour, at)) for colour in colours for at in range(12)])
     settings = ["data.train_size=8", "data.val_fraction=0.3", "trainer.batch_size=4", "trainer.max_steps=20"]
     settings += ["optimizer.lr=0.01", "trainer.val_every=20", "launch.nproc=2", "loader.workers=1"]
     cli("train", "model=cnn_small", "data=webdataset", "data.path=shards", *settings, "hydra.run.dir=run")
     assert summary("run")["metrics"]["val/accuracy"] == 1
-    write_rows("new.parquet", [{"photo": plain(it, 40)} for it in ("red", "blue", "red")])
+    write_rows("new.parquet", [{"photo": plain(colour, 40)} for colour in ("red", "blue", "red")])
     cli("predict", "checkpoint=run", "input=new.parquet", "predictions=out.csv")
     rows = list(csv.DictReader(Path("out.csv").read_text("utf-8-sig").splitlines()))
     assert [row["prediction"] for row in rows] == ["red", "blue", "red"] and rows[1]["sample"].endswith("row 2")

@@ -17,7 +17,7 @@ from harness.data.formats import token_cache
 from harness.data.holdout import Holdout, of_one_class
 from harness.data.image_folder import image_folder
 from harness.data.loading import fingerprints, splits
-from harness.data.loading.order import held_out
+from harness.data.loading.order import stratified_holdout
 from harness.data.text import text
 from harness.data.text_table import text_table
 from tests.data.shards import all_of, picture, sentences, write_rows
@@ -32,15 +32,17 @@ def add_pictures(seeds, prefix=""):
 
 
 def text_of(dataset):
-    return bytes(it for _, targets in all_of(dataset) for it in targets.tolist() if it >= 0).decode()
+    return bytes(token for _, targets in all_of(dataset) for token in targets.tolist() if token >= 0).decode()
 
 
 def images_in(split):
-    return {Path(it).read_bytes() for it in image_folder("pets", split, 8, val_fraction=0.25).paths}
+    return {Path(file).read_bytes() for file in image_folder("pets", split, 8, val_fraction=0.25).paths}
 
 
 def rows_in(split):
-    return {it[0].lower() for it, _ in all_of(text_table("a.jsonl", split, "tokenizer", val_fraction=0.25))}
+    return {
+        row_texts[0].lower() for row_texts, _ in all_of(text_table("a.jsonl", split, "tokenizer", val_fraction=0.25))
+    }
 
 
 def documents_in(split):
@@ -50,7 +52,7 @@ def documents_in(split):
 @pytest.mark.parametrize("samples_in", [images_in, rows_in, documents_in])
 def test_added_data_moves_nothing_and_duplicates_fall_on_one_side(samples_in):
     save_tokenizer("tokenizer", ["a"])
-    rows = [{"text": it, "label": at % 2} for at, it in enumerate(sentences(120, words=1))]
+    rows = [{"text": sentence, "label": at % 2} for at, sentence in enumerate(sentences(120, words=1))]
     add_pictures(range(80)), write_rows("a.jsonl", rows[:80])
     train, val = samples_in("train"), samples_in("val")
     add_pictures(range(40, 120), "copy"), write_rows("a.jsonl", [*rows[:80], *rows[40:]])
@@ -62,7 +64,7 @@ def test_added_data_moves_nothing_and_duplicates_fall_on_one_side(samples_in):
 def test_text_added_to_a_file_leaves_its_other_passages_where_they_were(monkeypatch):
     lines, found = sentences(4000), []
     for content, piece in ((lines[1000:3000], 2**18), (lines, 5000)):
-        monkeypatch.setattr(token_cache, "_PIECE", piece)
+        monkeypatch.setattr(token_cache, "_CHUNK_CHARACTERS", piece)
         Path("a.txt").write_text("\n".join(content))
         train, val = (text_of(text("a.txt", split, 7, val_fraction=0.2)) for split in ("train", "val"))
         assert 0 <= len("\n".join(content)) - len(train) - len(val) < 9 and 0.1 < len(val) / len(train) < 0.4
@@ -77,17 +79,17 @@ def test_text_added_to_a_file_leaves_its_other_passages_where_they_were(monkeypa
 )
 def test_neither_side_is_empty_and_blocks_do_not_matter(digests, fraction, seed):
     digests, held = np.array(digests, np.uint64), Holdout(fraction, seed)
-    (marks,) = held.marks(lambda: of_one_class([digests]), [])
-    assert 0 < marks.sum() < len(marks)
-    assert (np.concatenate(list(held.marks(lambda: of_one_class(np.array_split(digests, 3)), []))) == marks).all()
+    (mask,) = held.masks(lambda: of_one_class([digests]), [])
+    assert 0 < mask.sum() < len(mask)
+    assert (np.concatenate(list(held.masks(lambda: of_one_class(np.array_split(digests, 3)), []))) == mask).all()
 
 
 def test_the_first_releases_split_is_still_there():
     add_pictures(range(20))
     paths = sorted(map(str, Path("pets").glob("*/*")))
-    marks = held_out([Path(it).parent.name for it in paths], 0.1, 0)
+    mask = stratified_holdout([Path(file).parent.name for file in paths], 0.1, 0)
     assert image_folder("pets", "val", 8, split_by="position").paths == [
-        it for it, m in zip(paths, marks, strict=True) if m
+        file for file, is_held_out in zip(paths, mask, strict=True) if is_held_out
     ]
     Path("a.txt").write_text(content := "\n".join(sentences(2000)))
     assert (content + "\0").endswith(text_of(text("a.txt", "val", 8, split_by="position")))
@@ -111,12 +113,14 @@ def test_ones_own_dataset_is_known_by_what_it_holds():
     import datasets
 
     def digest(dataset):
-        return fingerprints.of_split(splits.describe("train", dataset, None, None, None))["train"]["digest"]
+        return fingerprints.of_split(splits.as_split("train", dataset, None, None, None))["train"]["digest"]
 
     forms = [
-        lambda it: torch.utils.data.Subset(torch.utils.data.TensorDataset(torch.tensor(it), torch.zeros(3)), [0, 1]),
-        lambda it: [(value, "a") for value in it],
-        lambda it: datasets.Dataset.from_dict({"x": it}),
+        lambda values: torch.utils.data.Subset(
+            torch.utils.data.TensorDataset(torch.tensor(values), torch.zeros(3)), [0, 1]
+        ),
+        lambda values: [(value, "a") for value in values],
+        lambda values: datasets.Dataset.from_dict({"x": values}),
     ]
     for make in forms:
         assert digest(make([1, 2, 3])) == digest(make([1, 2, 3])) != digest(make([1, 5, 3]))
@@ -128,14 +132,18 @@ def test_ones_own_dataset_is_known_by_what_it_holds():
         ("Zażółć gęślą jaźń, to jest świetna książka.", "cp1250"),
         ("Bu ürün çok güzel, ışık hızında kargo. Teşekkürler!", "cp1254"),
         ("Это очень хороший фильм, всем советую.", "cp1251"),
-        ("Crème brûlée, “très” bonne.", "cp1252"),
+        ("It costs £5.", "cp1252"),
+        ("Это очень хороший фильм, всем советую.", "utf-16-le"),
+        ("Plain English.", "utf-16-be"),
     ],
 )
-def test_a_guessed_encoding_is_right_and_reported_even_from_the_cache(content, encoding):
-    Path("a.txt").write_bytes(content.encode(encoding))
-    assert bytes(tokens_of("a.txt")).decode() == content + "\0"
-    assert f"read as {encoding}, a guess" in text("a.txt", "val", 8, val_fraction=1).notes[0]
-    assert text("a.txt", "val", 8, val_fraction=1, encoding=encoding).notes == []
+def test_no_encoding_is_guessed(content, encoding):
+    Path("a.txt").write_bytes(f"one\n{content}".encode(encoding))
+    with pytest.raises(Refusal, match=rf"a\.txt, .*line {1 if '16' in encoding else 2}: .*Set data\.encoding"):
+        tokens_of("a.txt")
+    for marked in ("utf-16", "utf-32", "utf-8-sig", encoding):  # a byte-order mark comes before the setting
+        Path("a.txt").write_bytes(content.encode(marked))
+        assert bytes(tokens_of("a.txt", encoding=encoding)).decode() == content + "\0"
 
 
 @pytest.mark.parametrize(
@@ -151,10 +159,12 @@ def test_a_guessed_encoding_is_right_and_reported_even_from_the_cache(content, e
 )
 def test_what_is_no_class_is_refused_dropped_or_kept(odd, cause):
     save_tokenizer("tokenizer", ["a"])
-    Path("a.csv").write_text(table([*((it, 1 + at % 2) for at, it in enumerate(sentences(12))), odd]), newline="")
+    Path("a.csv").write_text(
+        table([*((sentence, 1 + at % 2) for at, sentence in enumerate(sentences(12))), odd]), newline=""
+    )
     with pytest.raises(Refusal, match=cause):
         text_table("a.csv", "train", "tokenizer")
-    dropped, kept = (text_table(None, "val", "tokenizer", "a.csv", odd_labels=it) for it in ("drop", "keep"))
+    dropped, kept = (text_table(None, "val", "tokenizer", "a.csv", odd_labels=policy) for policy in ("drop", "keep"))
     assert (len(dropped), dropped.classes) == (12, ["1", "2"]) and "1 row(s) with no real label" in dropped.notes[0]
     assert len(kept) == 13 and odd[1] in kept.classes
 

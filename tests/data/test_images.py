@@ -1,3 +1,4 @@
+import copy
 import csv
 import shutil
 from pathlib import Path
@@ -10,13 +11,14 @@ from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
 from harness import Refusal
+from harness.checkpoint import migrate
 from harness.config import images, targets
+from harness.config.augment import PRESETS
 from harness.config.schema import Config
 from harness.data import published
-from harness.data.augment import PRESETS
 from harness.data.formats import image_files
 from harness.data.image_folder import image_folder
-from harness.training import conventions
+from harness.pretrained import conventions
 from tests.running import cli, logged, refused, summary
 
 COLOURS = {"=blue": (20, 20, 220), "grün": (20, 220, 20), "red": (220, 20, 20)}
@@ -176,7 +178,7 @@ def test_random_crops_are_torchvisions_within_rounding_and_exactly_so_in_a_run_o
     config = Config(data={"train": spec | {"augment": "crop", "interpolation": interpolation}})
 
     def levels_off(stored):
-        dataset, worst = targets.factory(conventions.settled(config, stored).data["train"])(), 0
+        dataset, worst = targets.factory(conventions.with_model_defaults(config, stored).data["train"])(), 0
         for seed in range(8):
             torch.manual_seed(seed)
             expected = v2.Compose(steps)(photo)
@@ -184,7 +186,9 @@ def test_random_crops_are_torchvisions_within_rounding_and_exactly_so_in_a_run_o
             worst = max(worst, (dataset[0][0] * 255 - expected).abs().max().round())
         return worst
 
-    assert 0 < levels_off(None) <= 2 and levels_off({"config": {"data": config.data}}) == 0
+    assert (
+        0 < levels_off(None) <= 2 and levels_off(migrate.upgrade({"config": {"data": copy.deepcopy(config.data)}})) == 0
+    )
 
 
 def write_idx(folder, count=32):
@@ -214,6 +218,6 @@ def test_held_out_training_images_take_the_place_of_the_test_images():
     whole, test = (published.fashion_mnist("idx", split) for split in ("train", "val"))
     train, val, still_test = (published.fashion_mnist("idx", split, held_out=5) for split in ("train", "val", "test"))
     assert (len(val), still_test.targets) == (5, test.targets)
-    assert torch.equal(torch.stack([it for it, _ in [*train, *val]]), torch.stack([it for it, _ in whole]))
+    assert torch.equal(torch.stack([image for image, _ in [*train, *val]]), torch.stack([image for image, _ in whole]))
     with pytest.raises(Refusal, match="below 32"):
         published.fashion_mnist("idx", "train", held_out=32)

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import Mixture, Refusal
-from harness.data.loading.mixing import Draws
+from harness.data.loading.mixing import MixtureOrder
 from harness.data.mixture import mixture
 from harness.data.text import text
 from harness.tasks.causal_lm import CausalLM
@@ -23,6 +23,7 @@ JOB = ["train", "model=gpt_tiny", "model.width=16", "task=causal_lm", "data=mixt
 JOB += ["data.sources.web.path=web.parquet", "data.sources.web.weight=3", "data.sources.books.path=books/*.tar"]
 JOB += ["data.val_fraction=0.2", "trainer.batch_size=7", "trainer.log_every=1", "resume=auto", "log.pictures=false"]
 JOB += [f"task._target_={__name__}.Recording", "launch.threads=1", "trainer.val_every=100"]
+JOB += ["trainer.check_first_step=false"]  # the task would record the checks' samples too
 
 
 @given(
@@ -30,9 +31,9 @@ JOB += [f"task._target_={__name__}.Recording", "launch.threads=1", "trainer.val_
     st.integers(0, 99),
     st.integers(0, 10**12),
 )
-def test_any_stretch_has_the_shares_and_each_source_is_passed_in_whole_epochs(sources, seed, start):
-    lengths, weights = ({str(at): it[part] for at, it in enumerate(sources)} for part in (0, 1))
-    draws = Draws(Mixture({name: [0] * length for name, length in lengths.items()}, weights), seed, True)
+def test_any_run_of_draws_has_the_shares_and_each_source_is_used_in_whole_epochs(sources, seed, start):
+    lengths, weights = ({str(at): source[part] for at, source in enumerate(sources)} for part in (0, 1))
+    draws = MixtureOrder(Mixture({name: [0] * length for name, length in lengths.items()}, weights), seed, True)
     taken = [draws.sample_of(start + at) for at in range(60)]
     before, after = draws.counts(start), draws.counts(start + 60)
     assert len(set(taken)) == 60
@@ -41,7 +42,7 @@ def test_any_stretch_has_the_shares_and_each_source_is_passed_in_whole_epochs(so
         assert (
             len(own) == after[name] - before[name] == pytest.approx(60 * weights[name] / sum(weights.values()), abs=3)
         )
-        assert [epoch for epoch, _ in own] == [it // length for it in range(before[name], after[name])]
+        assert [epoch for epoch, _ in own] == [position // length for position in range(before[name], after[name])]
         assert all(0 <= index < length for _, index in own)
 
 
@@ -52,20 +53,22 @@ class Recording(CausalLM):
         rows = harness.all_gather(batch[0])
         if model.training and torch.distributed.get_rank() == 0:
             with open("seen.jsonl", "a") as file:
-                file.write(json.dumps([harness.current_step(), [bytes(it).decode() for it in rows.tolist()]]) + "\n")
+                file.write(json.dumps([harness.current_step(), [bytes(row).decode() for row in rows.tolist()]]) + "\n")
         return super().loss(model, batch)
 
 
 def seen():
     steps = dict(map(json.loads, Path("seen.jsonl").read_text().splitlines()))
     Path("seen.jsonl").unlink()
-    return [steps[it] for it in sorted(steps)]
+    return [steps[step] for step in sorted(steps)]
 
 
 def test_parquet_and_tar_give_one_sequence_on_any_ranks_across_resumes():
-    write_rows("web.parquet", [{"text": it.upper()} for it in sentences(14, "w", 3)])
+    write_rows("web.parquet", [{"text": sentence.upper()} for sentence in sentences(14, "w", 3)])
     for shard in (0, 1):
-        write_tar(f"books/{shard}.tar", [(f"{at}.txt", it) for at, it in enumerate(sentences(12, f"b{shard}", 3))])
+        write_tar(
+            f"books/{shard}.tar", [(f"{at}.txt", sentence) for at, sentence in enumerate(sentences(12, f"b{shard}", 3))]
+        )
     output = cli(*JOB, "hydra.run.dir=straight", "trainer.max_steps=12", "launch.nproc=2")
     straight = seen()
     for steps, ranks in ((3, 1), (8, 3), (12, 2)):
@@ -74,7 +77,7 @@ def test_parquet_and_tar_give_one_sequence_on_any_ranks_across_resumes():
 
     paths = {"web": "web.parquet", "books": "books"}
     windows = {
-        name: [bytes(it.tolist()).decode() for it, _ in all_of(text(path, "train", 16, val_fraction=0.2))]
+        name: [bytes(inputs.tolist()).decode() for inputs, _ in all_of(text(path, "train", 16, val_fraction=0.2))]
         for name, path in paths.items()
     }
     for name, own in windows.items():
@@ -100,12 +103,12 @@ def test_parquet_and_tar_give_one_sequence_on_any_ranks_across_resumes():
 def test_texts_and_chats_are_weighed_by_their_tokens(pack):
     texts = sentences(200)
     save_tokenizer("tokenizer", texts)
-    write_rows("a.parquet", [{"text": it} for it in texts])
-    write_rows("b.parquet", [{"prompt": it[:9], "completion": it[9:]} for it in texts])
+    write_rows("a.parquet", [{"text": sentence} for sentence in texts])
+    write_rows("b.parquet", [{"prompt": sentence[:9], "completion": sentence[9:]} for sentence in texts])
     sources = {"text": {"path": "a.parquet", "seq_len": 50}, "chat": {"path": "b.parquet", "pack": pack, "weight": 2}}
     mixed = mixture(sources, "train", tokenizer="tokenizer", seq_len=30)
-    sizes = [len(it["input_ids"]) for it in all_of(mixed)]
-    assert sum(it for it in sizes if it == 50) / sum(sizes) == pytest.approx(1 / 3, abs=0.04)
+    sizes = [len(sample["input_ids"]) for sample in all_of(mixed)]
+    assert sum(size for size in sizes if size == 50) / sum(sizes) == pytest.approx(1 / 3, abs=0.04)
     batch = mixed.collate(all_of(mixed)[:20])
     assert batch["labels"].shape == (20, 50) and ("position_ids" in batch) == pack
 
@@ -119,7 +122,7 @@ def test_images_share_their_classes_by_name():
     write_rows("b.parquet", [{"image": picture(at), "label": name} for at, name in enumerate(["ant", "dog"] * 5)])
     mixed = mixture({"a": {"path": "a.tar"}, "b": {"path": "b.parquet"}}, "train", size=8)
     assert mixed.classes == ["ant", "cat", "dog"]
-    assert [{label for _, label in all_of(mixed.sources[it])} for it in "ab"] == [{1, 2}, {0, 2}]
+    assert [{label for _, label in all_of(mixed.sources[source])} for source in "ab"] == [{1, 2}, {0, 2}]
 
 
 @pytest.mark.parametrize(
@@ -136,7 +139,7 @@ def test_images_share_their_classes_by_name():
     ],
 )
 def test_what_cannot_be_mixed_is_refused(sources, cause):
-    write_rows("a.jsonl", [{"text": it} for it in sentences(99)])
+    write_rows("a.jsonl", [{"text": sentence} for sentence in sentences(99)])
     write_tar("b.tar", [(f"{at % 2}/{at}.png", picture(at)) for at in range(9)])
     save_tokenizer("tokenizer", sentences(9))
     with pytest.raises(Refusal, match=cause):

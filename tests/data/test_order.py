@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import Trainer
-from harness.data.loading.order import Order, Position, deal, held_out, shuffled
+from harness.data.loading.order import Position, SampleOrder, rank_micro_batches, shuffled, stratified_holdout
 from tests import toys
 from tests.running import on_ranks
 
@@ -22,12 +22,12 @@ def test_a_shuffle_is_even_and_never_changes():
     """Checkpoints store only a position, so the order is part of their format."""
     firsts = Counter(int(shuffled(np.arange(1), 10, key)[0]) for key in range(2000))
     assert all(150 < count < 250 for count in firsts.values())
-    assert next(Order(1000, 4, 0, True, True).batches(Position(1, 8)))[1] == [166, 189, 937, 653]
+    assert next(SampleOrder(1000, 4, 0, True, True).batches(Position(1, 8)))[1] == [166, 189, 937, 653]
 
 
 @given(st.integers(1, 40), st.integers(1, 12), st.booleans(), st.integers(0, 9))
 def test_an_epoch_has_each_sample_once_and_any_position_continues_it(length, batch_size, drop_last, cut):
-    order = Order(length, min(batch_size, length), 0, True, drop_last)
+    order = SampleOrder(length, min(batch_size, length), 0, True, drop_last)
     batches = list(itertools.islice(order.batches(Position()), 50))
     epoch = [index for number, indices, _ in batches if number == 0 for index in indices]
     assert len(set(epoch)) == len(epoch) == length - (length % order.batch_size if drop_last else 0)
@@ -36,15 +36,15 @@ def test_an_epoch_has_each_sample_once_and_any_position_continues_it(length, bat
 
 @given(st.integers(1, 50), st.integers(1, 7), st.none() | st.integers(1, 9))
 def test_ranks_share_a_batch_in_equally_many_micro_batches(size, ranks, micro):
-    dealt = [deal(range(size), rank, ranks, micro) for rank in range(ranks)]
-    assert [item for parts in dealt for part in parts for item in part] == list(range(size))
-    assert len({len(parts) for parts in dealt}) == 1
-    assert all(len(part) <= (micro or size) for parts in dealt for part in parts)
+    by_rank = [rank_micro_batches(range(size), rank, ranks, micro) for rank in range(ranks)]
+    assert [item for parts in by_rank for part in parts for item in part] == list(range(size))
+    assert len({len(parts) for parts in by_rank}) == 1
+    assert all(len(part) <= (micro or size) for parts in by_rank for part in parts)
 
 
 @given(st.lists(st.sampled_from("abc"), max_size=80), st.floats(0.01, 0.9))
 def test_a_split_is_stratified(labels, fraction):
-    held = Counter(label for label, mark in zip(labels, held_out(labels, fraction, 0), strict=True) if mark)
+    held = Counter(label for label, mark in zip(labels, stratified_holdout(labels, fraction, 0), strict=True) if mark)
     assert all(
         abs(held[label] - count * fraction) <= 1 and held[label] < count for label, count in Counter(labels).items()
     )

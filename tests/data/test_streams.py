@@ -8,13 +8,14 @@ import pytest
 import torch
 
 import harness
+from harness.config.sections import DataSettings
 from harness.data.loading.source import DataSource
 from harness.distributed.world import current_world
 from tests.running import on_ranks
 
 
 class Counting(torch.utils.data.IterableDataset):
-    """It keeps its place, and its count of passes. With `by_rank`, the ranks have parts of different lengths."""
+    """A stream whose state is its position and its epoch count. With `by_rank`, its length differs by rank."""
 
     def __init__(self, by_rank=False):
         rank = torch.distributed.get_rank()
@@ -57,9 +58,9 @@ def run(kind, folder, steps):
     taken, reads = [], None
     for batch in trainer.batches(stream):
         reads = getattr(stream, "reads", 0) if reads is None else reads
-        own = [it for part in batch.parts if part.indices for it in part.data["x"].tolist()]
-        taken.append([it for rank in current_world().gather(own) for it in rank])
-        trainer.step(batch, loss=lambda model, it: model(it["x"].float()[:, None]).mean())
+        own = [value for part in batch.parts if part.indices for value in part.data["x"].tolist()]
+        taken.append([value for rank in current_world().gather(own) for value in rank])
+        trainer.step(batch, loss=lambda model, inputs: model(inputs["x"].float()[:, None]).mean())
         if trainer.steps == steps:
             trainer.save(folder)
             return taken, reads
@@ -79,7 +80,7 @@ def test_the_samples_are_those_of_an_uninterrupted_run(kind, capfd):
     assert [batch for taken, _ in stages for batch in taken] == straight
     if kind == "own":
         assert straight[0] == [0, 1, 2, 3] and straight[3] == [100, 101, 102, 103]
-        assert stages[-1][1] <= 8 + 2 + 8  # the look at its start, the rest of the last epoch, and two batches
+        assert stages[-1][1] <= 8 + 2 + 8  # the peek at its start, the rest of the last epoch, and two batches
     assert ("is read again instead" in capfd.readouterr().out) == (kind == "shuffled")
     assert Path("run/step-00000009").exists()
 
@@ -103,12 +104,12 @@ def looked_at_first():
     trainer = harness.Trainer(
         lambda: torch.nn.Linear(1, 1), engine="ddp", trainer={"batch_size": 4, "max_val_samples": 4}
     )
-    val = DataSource("val", Counting(), None, trainer.config, current_world())
-    validated = [[part.data["x"].tolist() for part in val.for_validation()] for _ in range(2)]
+    val = DataSource("val", Counting(), None, DataSettings.of(trainer.config), current_world())
+    validated = [[part.data["x"].tolist() for part in val.for_validation(2)] for _ in range(2)]
     return next(trainer.batches(OneGenerator(), list)).parts[0].data, validated
 
 
-def test_looking_at_a_stream_costs_it_no_sample():
+def test_peeking_at_a_stream_costs_it_no_sample():
     assert on_ranks(2, looked_at_first) == [
         ([Point(0), Point(2)], [[[0, 1]]] * 2),
         ([Point(1), Point(3)], [[[2, 3]]] * 2),

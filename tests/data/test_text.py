@@ -14,9 +14,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from harness import Refusal
+from harness.data import labels
 from harness.data.formats import text_files, token_cache
+from harness.data.formats.index import IndexReport
 from harness.data.text import text
-from harness.data.text_table import read_labelled
+from harness.data.text_table import labelled_samples
 from tests.running import cli, refused, summary
 
 DOCUMENTS = ["Déjà vu — once more.\nAnd a second line.", "Another “document”."]
@@ -37,6 +39,11 @@ def tokens_of(path, **options):
     return [int(windows[0][0][0]), *targets[targets != -100].tolist()]
 
 
+def read_labelled(path, text_column, label_column):
+    samples = list(labelled_samples([path], text_column, label_column, None, None, None, IndexReport()))
+    return [sample.values for sample in samples], [sample.label for sample in samples]
+
+
 def save_tokenizer(folder, corpus):
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -51,14 +58,14 @@ def test_every_form_of_the_same_documents_gives_the_same_tokens():
     lines = "".join(json.dumps({"id": 1, "Text": document}) + "\r\n\r\n" for document in DOCUMENTS)
     Path("one.jsonl.gz").write_bytes(gzip.compress(lines.encode("utf-8-sig")))
     Path("folder/deep").mkdir(parents=True)
-    Path("folder/a.TXT").write_bytes(DOCUMENTS[0].replace("\n", "\r\n").encode("cp1252"))
+    Path("folder/a.TXT").write_bytes(DOCUMENTS[0].replace("\n", "\r\n").encode())
     Path("folder/deep/b.txt.gz").write_bytes(gzip.compress(DOCUMENTS[1].encode("utf-16")))
     Path("folder/.hidden.txt").write_text("no")
     assert tokens_of("one.jsonl.gz") == tokens_of("folder") == tokens_of("folder/**/*.[tT]*") == expected
 
 
 def test_the_cache_is_reused_until_the_source_or_the_tokenizer_changes(monkeypatch):
-    monkeypatch.setattr(token_cache, "_PIECE", 50)
+    monkeypatch.setattr(token_cache, "_CHUNK_CHARACTERS", 50)
     content = "the cat sat  on the mat.\n\nthe end " * 20
     Path("a.txt").write_text(content)
     tokenizer = save_tokenizer("tokenizer", [content])
@@ -100,7 +107,7 @@ def test_training_and_validation_do_not_overlap():
     [
         ("a.txt", b"short", "too few for one sequence"),
         ("a.txt", b"", "0 tokens"),
-        ("a.txt", "é\n".encode() + b"\xe9\n", "a.txt, line 2: not UTF-8"),
+        ("a.txt", "é\n".encode() + b"\xe9\n", "a.txt, line 2: not valid utf-8"),
         ("a.txt.gz", gzip.compress(bytes(range(32, 99)) * 99)[:-9], "incomplete gzip"),
         ("a.jsonl", b'{"text": "a"}\n{"text": }', "a.jsonl, line 2: not JSON"),
         ("a.jsonl", b'{"body": "a"}', "line 1: no text under 'text'. The keys there are: body"),
@@ -127,8 +134,8 @@ def table(rows=ROWS, header=("text", "label"), above="", **dialect):
         table().encode(),
         table(delimiter=";").encode("utf-8-sig"),
         table(delimiter="\t").encode("utf-16"),
-        table(delimiter="|").encode("utf-16-be"),
-        table(lineterminator="\n", quoting=csv.QUOTE_ALL).encode("cp1252"),
+        table(delimiter="|").encode("utf-32"),
+        table(lineterminator="\n", quoting=csv.QUOTE_ALL).encode(),
         table(above="Reviews, by label\r\n;;\r\n\r\n", delimiter=";").encode(),
         table([ROWS[0], ("", ""), (), *ROWS[1:]], header=(" Text ", "LABEL")).encode(),
         table([(label, 1, text, "") for text, label in ROWS], header=("label", "id", "text", "")).encode(),
@@ -227,3 +234,7 @@ def test_a_gpt_trains_on_a_text_file():
     )
     assert summary("run")["metrics"]["val/accuracy"] > 0.9 and len(os.listdir("cache/tokens")) == 2
     assert "256 token ids, but the model only 100" in refused(*common, "model.vocab_size=100", "trainer.batch_size=2")
+
+
+def test_labels_of_one_value_have_one_order():
+    assert labels.in_order(["1", "b", "001", "01", "0"], None) == ["0", "001", "01", "1", "b"]

@@ -1,100 +1,141 @@
-"""From a conversation to its tokens, and to which of them are trained: the replies, each with its stop token.
+"""Tokenizes a conversation, and finds the tokens to train on: the replies, each with its stop token.
 
-A template with `{% generation %}` markers says so itself. With any other, a reply is what the conversation up to its
-end has beyond the prompt that the model would be given for it. That is sound only if the template leaves the earlier
-text as it is when messages are added, and so that is checked for every reply.
+A template with `{% generation %}` markers says where the replies are. With any other template, the conversation is
+rendered up to a reply, as the prompt that the model would be given, and again with that reply. The reply is the text
+that the second rendering has beyond the first. This method is sound only if the template leaves earlier text unchanged
+when messages are added, and `Masker` checks that condition for every reply.
 """
 
 import bisect
+import json
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from harness.data.chat.records import Conversation, Message, common_length
+from harness.data.chat.records import Conversation, Message, common_prefix_length, map_tool_arguments
 from harness.errors import Refusal, first_line
 
-_MARKED = "set data.chat_template to a file with {% generation %} markers around each reply and its stop token"
+_USE_MARKERS = "set data.chat_template to a file with {% generation %} markers around each reply and its stop token"
 
 
-class Tokens(NamedTuple):
-    """One sequence of ids, with the ranges that are trained."""
+class MaskedTokens(NamedTuple):
+    """One sequence of token ids, with the (start, stop) ranges of the tokens that the loss covers."""
 
     ids: list[int]
     spans: list[tuple[int, int]]
 
 
 class Masker:
-    """`template` is data.chat_template. `stop_tokens` collects those that end the conversations."""
+    """Turns conversations into `MaskedTokens`.
 
-    def __init__(self, tokenizer: Any, template: str | None, splits_turns: bool) -> None:
-        self._tokenizer, self._splits_turns = tokenizer, splits_turns
-        self.own_template = None if template in (None, "none") else _read_template(str(template))
-        self.template: str | None = self.own_template
+    Args:
+        tokenizer: A Hugging Face tokenizer.
+        template: `data.chat_template`: a Jinja template or its file, "none" for no template, or None for the
+            tokenizer's own.
+        split_turns: Whether each reply becomes a sequence of its own if the template rewrites earlier replies.
+
+    Attributes:
+        template: The text of the template in use, or None if there is none.
+        custom_template: The template's text if the user has given a template, and otherwise None.
+        stop_tokens: The tokens seen so far to end a conversation's last reply. An exported model stops at them.
+
+    Raises:
+        Refusal: The template cannot be read, or does not render a reply's text.
+    """
+
+    def __init__(self, tokenizer: Any, template: str | None, split_turns: bool) -> None:
+        self.tokenizer, self._split_turns = tokenizer, split_turns
+        self.template = self.custom_template = None if template in (None, "none") else _read_template(str(template))
         if template is None and tokenizer.chat_template:
             self.template = tokenizer.get_chat_template()
         self._has_markers = bool(re.search(r"\{%-?\s*generation\s*-?%\}", self.template or ""))
-        self._added = set(tokenizer.added_tokens_decoder) | set(tokenizer.all_special_ids)
-        self._special = {key for key, it in tokenizer.added_tokens_decoder.items() if it.special}
-        self._special |= set(tokenizer.all_special_ids)
-        texts = sorted(map(re.escape, tokenizer.convert_ids_to_tokens(sorted(self._special))), key=len, reverse=True)
-        self._any_special = re.compile("|".join(texts) or "(?!)")
+        # A reply's stop token is usually a special token. Some models end a turn with an added token that is not
+        # flagged as special, so both sets are kept. `_added_ids` includes `_special_ids`.
+        added = tokenizer.added_tokens_decoder
+        self._special_ids = {token for token, info in added.items() if info.special} | set(tokenizer.all_special_ids)
+        self._added_ids = self._special_ids | set(added)
+        patterns = map(re.escape, tokenizer.convert_ids_to_tokens(sorted(self._special_ids)))
+        self._special_pattern = re.compile("|".join(sorted(patterns, key=len, reverse=True)) or "(?!)")
         self.stop_tokens: set[int] = set()
-        self._wants_parts = False
-        if self.template and not self._shows_texts():
-            self._wants_parts = True  # as the templates of models that also take images do
-            if not self._shows_texts():
-                raise Refusal("the chat template leaves out a reply's text.", "Set data.chat_template to another.")
+        # Trial conversations show the form in which the template wants contents and the arguments of tool calls.
+        self._content_as_parts = self._arguments_as_json = False
+        if self.template:
+            if not self._renders_reply():
+                self._content_as_parts = True  # The templates of models that also take images want a list of parts.
+                if not self._renders_reply():
+                    raise Refusal("the chat template leaves out a reply's text.", "Set data.chat_template to another.")
+            self._arguments_as_json = not self._accepts_argument_objects()
 
-    def sequences(self, conversation: Conversation) -> list[Tokens]:
-        """One; or one for each reply, where the template rewrites earlier turns and `splits_turns` is on."""
+    def sequences(self, conversation: Conversation) -> list[MaskedTokens]:
+        """Return the sequences for supervised training on the replies of `conversation`.
+
+        That is one sequence, unless the template rewrites earlier replies and `split_turns` is on: each reply then gets
+        its own. Raises `Refusal` if the replies cannot be masked safely.
+        """
         if self._is_plain(conversation):
             return [self.completion(conversation)]
-        messages, trained = conversation.messages, conversation.trained
-        whole = self._whole(messages, trained, conversation.options)
-        if whole is not None and conversation.has_prompt and trained == [len(messages) - 1]:
-            start = self.completion(conversation).spans[0][0]
-            return [Tokens(whole.ids, [(start, whole.spans[0][1])])]
-        if whole is not None:
+        messages, trained, options = conversation.messages, conversation.trained, conversation.options
+        if whole := self._mask_replies(messages, trained, options):
+            if conversation.has_prompt and trained == [len(messages) - 1]:  # All that follows the prompt is trained.
+                start = self.completion(conversation).spans[0][0]
+                return [MaskedTokens(whole.ids, [(start, whole.spans[0][1])])]
             return [whole]
-        turns = [self._whole(messages[: at + 1], [at], conversation.options) for at in trained]
+        turns = [self._mask_replies(messages[: index + 1], [index], options) for index in trained]
         if None in turns:
-            raise Refusal(
-                "the chat template's prompt for a reply is not how it begins the conversation with that reply.",
-                f"It cannot be masked safely: {_MARKED}.",
-            )
-        if not self._splits_turns:
-            raise Refusal(
-                "the chat template rewrites a reply once more messages follow, so this cannot be masked safely.",
-                f"Set data.split_turns=true, which makes each reply a sample of its own; or {_MARKED}.",
-            )
-        return [it for it in turns if it]
+            cause = "the chat template's prompt for a reply is not how it begins the conversation with that reply."
+            raise Refusal(cause, f"It cannot be masked safely: {_USE_MARKERS}.")
+        if not self._split_turns:
+            cause = "the chat template rewrites a reply once more messages follow, so this cannot be masked safely."
+            cure = f"Set data.split_turns=true, which makes each reply a sample of its own; or {_USE_MARKERS}."
+            raise Refusal(cause, cure)
+        return list(filter(None, turns))
 
-    def completion(self, conversation: Conversation) -> Tokens:
-        """With everything after the prompt trained, as preference tuning wants it."""
+    def completion(self, conversation: Conversation) -> MaskedTokens:
+        """Return the sequence of `conversation` with everything after its prompt trained, as preference tuning needs.
+
+        Raises `Refusal` if no token can end the completion.
+        """
         if self._is_plain(conversation):
             prompt, reply = conversation.plain or ("", "")
-            if (end := self._tokenizer.eos_token) is None:
+            eos = self.tokenizer.eos_token
+            if eos is None:
                 raise Refusal("the tokenizer has no end token, with which a completion could stop.")
-            start, ids = (
-                self._tokenizer(it, verbose=False)["input_ids"]
-                for it in (prompt, prompt + reply.removesuffix(end) + end)
-            )
-            ids = ids[:-1] if ids[-2:] == [self._tokenizer.eos_token_id] * 2 else ids  # the tokenizer has added its own
-            return Tokens(ids, [(common_length(start, ids), len(ids))])
-        messages, options, first = conversation.messages, conversation.options, conversation.trained[0]
+            prompt_ids = self.tokenizer(prompt, verbose=False)["input_ids"]
+            ids = self.tokenizer(prompt + reply.removesuffix(eos) + eos, verbose=False)["input_ids"]
+            if ids[-2:] == [self.tokenizer.eos_token_id] * 2:  # The tokenizer has added an end token of its own.
+                ids.pop()
+            return MaskedTokens(ids, [(common_prefix_length(prompt_ids, ids), len(ids))])
+        messages, options = conversation.messages, conversation.options
         ids = self._encode(self._render(messages, options))
-        start = common_length(self._encode(self._render(messages[:first], options, prompts=True)), ids)
-        return Tokens(ids, [self._with_stop(ids, start, len(ids), messages[-1], is_last=False)])
+        prompt_ids = self._encode(self._render(messages[: conversation.trained[0]], options, as_prompt=True))
+        start = common_prefix_length(prompt_ids, ids)
+        return MaskedTokens(ids, [self._include_stop_token(ids, start, len(ids), messages[-1], is_last=False)])
 
-    def _shows_texts(self) -> bool:
+    def _renders_reply(self) -> bool:
+        """Return whether a trial reply's text appears in what the template renders."""
         trial = [{"role": "user", "content": "a question"}, {"role": "assistant", "content": "an answer"}]
         try:
             return "an answer" in self._render(trial, {})
-        except Refusal:  # it may want a system message, which the real conversations then show
-            return not self._wants_parts
+        except Refusal:
+            # The template may reject the trial for another reason, such as a missing system message. So a failure with
+            # contents as plain text counts as success, and only a failure with contents as parts does not.
+            return not self._content_as_parts
+
+    def _accepts_argument_objects(self) -> bool:
+        """Return whether the template takes a tool call's arguments as an object, and not as JSON text."""
+        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"key": "value"}}}
+        reply: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
+        # A template that expects text either prints the object as Python does, or fails to concatenate it.
+        try:
+            return "{'key': 'value'}" not in self._render([{"role": "user", "content": "a"}, reply], {})
+        except Refusal as error:
+            return "concatenate" not in error.cause
 
     def _is_plain(self, conversation: Conversation) -> bool:
-        """Whether the texts are joined as they are: for want of a template, or of a prompt to give it."""
+        """Return whether the prompt and the reply are to be joined as they are, without a template.
+
+        That is so if there is no template, or if the record is a whole transcript that has no separate messages.
+        """
         if self.template is None and conversation.plain is None:
             raise Refusal(
                 "this is a conversation, but there is no chat template.",
@@ -102,93 +143,120 @@ class Masker:
             )
         return self.template is None or (conversation.plain is not None and len(conversation.messages) == 1)
 
-    def _whole(self, messages: list[Message], trained: list[int], options: dict[str, Any]) -> Tokens | None:
-        """None if the template changes its earlier text."""
-        replies = [at for at, it in enumerate(messages) if it["role"] == "assistant"]
-        if self._has_markers:
-            encoded = self._apply(messages, options, return_dict=True, return_assistant_tokens_mask=True)
-            ids, mask = encoded["input_ids"], "".join(map(str, encoded["assistant_masks"]))
-            spans = [found.span() for found in re.finditer("1+", mask)]
-            if spans and (trained == replies or len(spans) == len(replies)):
-                spans = spans if trained == replies else [spans[replies.index(at)] for at in trained]
-                last = messages[trained[-1]]
-                return Tokens(ids, [self._with_stop(ids, *it, last, is_last=it == spans[-1]) for it in spans])
-        text, spans = self._render(messages, options), []
-        encoded = self._tokenizer(text, add_special_tokens=False, verbose=False)
-        for at in trained:
-            if at == 0:
+    def _mask_replies(
+        self, messages: list[Message], trained: list[int], options: dict[str, Any]
+    ) -> MaskedTokens | None:
+        """Tokenize the messages, and train those at `trained`. Return None if the template rewrites earlier text."""
+        if self._has_markers and (masked := self._mask_by_markers(messages, trained, options)):
+            return masked
+        text = self._render(messages, options)
+        encoded = self.tokenizer(text, add_special_tokens=False, verbose=False)
+        ids, spans = encoded["input_ids"], []
+        for index in trained:
+            if index == 0:
                 raise Refusal("the conversation begins with a reply.", "Put a user's or a system message first.")
-            prompt = self._render(messages[:at], options, prompts=True)
-            through = self._render(messages[: at + 1], options)
-            # Some templates close the whole conversation with the end token, besides each turn's own.
-            ends = (through, through.rstrip(), through.rstrip().removesuffix(self._tokenizer.eos_token or ""))
-            through = next((it for it in ends if text.startswith(it)), "")
-            if not (through and through.startswith(prompt)):
+            reply = messages[index]
+            prompt = self._render(messages[:index], options, as_prompt=True)
+            rendered = self._render(messages[: index + 1], options)
+            # Some templates close the whole conversation with the end token, besides the one that closes each turn.
+            variants = (rendered, rendered.rstrip(), rendered.rstrip().removesuffix(self.tokenizer.eos_token or ""))
+            with_reply = next(filter(text.startswith, variants), "")
+            if not (with_reply and with_reply.startswith(prompt)):
                 return None
-            said = messages[at]["content"].strip()[-8:]
-            if not messages[at].get("tool_calls") and said not in through[len(prompt) :]:
-                raise Refusal("the chat template leaves out a reply's text.", f"Check the roles, or {_MARKED}.")
-            span = self._span(encoded, prompt, self._without_next_header(through, len(prompt), messages[at]))
-            spans.append(self._with_stop(encoded["input_ids"], *span, messages[at], is_last=at == trained[-1]))
-        return Tokens(encoded["input_ids"], spans)
+            if not reply.get("tool_calls") and reply["content"].strip()[-8:] not in with_reply[len(prompt) :]:
+                raise Refusal("the chat template leaves out a reply's text.", f"Check the roles, or {_USE_MARKERS}.")
+            start, stop = self._token_span(encoded, prompt, self._without_next_header(with_reply, len(prompt), reply))
+            spans.append(self._include_stop_token(ids, start, stop, reply, is_last=index == trained[-1]))
+        return MaskedTokens(ids, spans)
 
-    def _without_next_header(self, through: str, start: int, message: Message) -> str:
-        """Some templates begin another reply after the last, whether or not they are asked to."""
-        said = message["content"].strip()
-        if message.get("tool_calls") or through.count(said, start) != 1:
-            return through
-        stop = self._any_special.search(through, through.index(said, start) + len(said))
-        has_more = stop and self._any_special.sub("", through[stop.end() :]).strip()
-        return through[: stop.end()] if stop and has_more else through
+    def _mask_by_markers(
+        self, messages: list[Message], trained: list[int], options: dict[str, Any]
+    ) -> MaskedTokens | None:
+        """Mask by the template's generation markers. Return None if their spans cannot be matched to the replies."""
+        encoded = self._apply_template(messages, options, return_dict=True, return_assistant_tokens_mask=True)
+        ids = encoded["input_ids"]
+        spans = [run.span() for run in re.finditer("1+", "".join(map(str, encoded["assistant_masks"])))]
+        replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        if not spans or (trained != replies and len(spans) != len(replies)):
+            return None
+        if trained != replies:
+            spans = [spans[replies.index(index)] for index in trained]
+        last = messages[trained[-1]]
+        return MaskedTokens(ids, [self._include_stop_token(ids, *span, last, span == spans[-1]) for span in spans])
 
-    def _span(self, encoded: Any, prompt: str, through: str) -> tuple[int, int]:
-        """The tokens that hold some of the text which `through` has beyond `prompt`."""
-        if not encoded.is_fast:  # it does not say where its tokens are
+    def _without_next_header(self, text: str, reply_start: int, reply: Message) -> str:
+        """Cut `text` after the reply's stop token, if more text follows. Some templates always add a reply's header."""
+        content = reply["content"].strip()
+        if reply.get("tool_calls") or text.count(content, reply_start) != 1:
+            return text
+        stop_token = self._special_pattern.search(text, text.index(content, reply_start) + len(content))
+        if stop_token and self._special_pattern.sub("", text[stop_token.end() :]).strip():
+            return text[: stop_token.end()]
+        return text
+
+    def _token_span(self, encoded: Any, prompt: str, with_reply: str) -> tuple[int, int]:
+        """Return the range of the tokens in `encoded` that hold any of the text of `with_reply` beyond `prompt`."""
+        if not encoded.is_fast:  # A slow tokenizer gives no character offsets.
             ids = encoded["input_ids"]
-            return common_length(self._encode(prompt), ids), common_length(self._encode(through), ids)
+            return common_prefix_length(self._encode(prompt), ids), common_prefix_length(self._encode(with_reply), ids)
         starts, ends = zip(*encoded.encodings[0].offsets, strict=True)
-        return bisect.bisect_right(ends, len(prompt)), bisect.bisect_left(starts, len(through))
+        return bisect.bisect_right(ends, len(prompt)), bisect.bisect_left(starts, len(with_reply))
 
-    def _with_stop(self, ids: list[int], start: int, stop: int, message: Message, is_last: bool) -> tuple[int, int]:
-        """The span; made longer, if the template has the stop token only after it."""
-        closing = []
-        for token in reversed(ids[start:stop]):
-            if token in self._added and self._tokenizer.decode([token]).strip():
-                closing.append(token)
-            elif self._tokenizer.decode([token]).strip():
+    def _include_stop_token(
+        self, ids: list[int], start: int, stop: int, reply: Message, is_last: bool
+    ) -> tuple[int, int]:
+        """Return a reply's span from `start` to `stop`, extended to the stop token if that token follows the span.
+
+        If the reply `is_last` in its conversation and is no tool call, its stop token is added to `stop_tokens`.
+        """
+        closing = []  # the added tokens at the end of the span, the last one first
+        for token in filter(self._is_visible, reversed(ids[start:stop])):
+            if token not in self._added_ids:
                 break
-        if not self._special & set(closing):
-            following = next((at for at in range(stop, len(ids)) if self._tokenizer.decode([ids[at]]).strip()), None)
-            if following is not None and ids[following] in (self._special if closing else self._added):
+            closing.append(token)
+        if not self._special_ids.intersection(closing):
+            following = next((index for index in range(stop, len(ids)) if self._is_visible(ids[index])), None)
+            if following is not None and ids[following] in (self._special_ids if closing else self._added_ids):
                 closing, stop = [ids[following]], following + 1
         if not closing:
-            raise Refusal(
-                "the chat template ends a reply with no special token, so the model could not learn to stop.",
-                "Set data.chat_template to a file that puts {{ eos_token }} after each reply.",
-            )
-        if is_last and message["role"] == "assistant" and not message.get("tool_calls"):
-            self.stop_tokens.add(next((it for it in reversed(closing) if it in self._special), closing[0]))
+            cause = "the chat template ends a reply with no special token, so the model could not learn to stop."
+            raise Refusal(cause, "Set data.chat_template to a file that puts {{ eos_token }} after each reply.")
+        if is_last and reply["role"] == "assistant" and not reply.get("tool_calls"):
+            special = [token for token in closing if token in self._special_ids]
+            self.stop_tokens.add(special[-1] if special else closing[0])
         return start, stop
 
-    def _render(self, messages: list[Message], options: dict[str, Any], prompts: bool = False) -> str:
-        return self._apply(messages, options, tokenize=False, add_generation_prompt=prompts)
+    def _is_visible(self, token: int) -> bool:
+        return bool(self.tokenizer.decode([token]).strip())
 
-    def _apply(self, messages: list[Message], options: dict[str, Any], **how: bool) -> Any:
-        if self._wants_parts:
-            messages = [it | {"content": [{"type": "text", "text": it["content"]}]} for it in messages]
+    def _render(self, messages: list[Message], options: dict[str, Any], as_prompt: bool = False) -> str:
+        """Return the messages as text. With `as_prompt`, it ends with the header of a reply that is to follow."""
+        return self._apply_template(messages, options, tokenize=False, add_generation_prompt=as_prompt)
+
+    def _apply_template(self, messages: list[Message], options: dict[str, Any], **flags: bool) -> Any:
+        if self._arguments_as_json:
+            messages = [map_tool_arguments(message, _as_json) for message in messages]
+        if self._content_as_parts:
+            messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
         try:
-            return self._tokenizer.apply_chat_template(messages, chat_template=self.own_template, **options, **how)
+            return self.tokenizer.apply_chat_template(messages, chat_template=self.custom_template, **options, **flags)
         except Exception as error:
             raise Refusal(f"the chat template refuses the conversation: {first_line(error)}") from None
 
     def _encode(self, text: str) -> list[int]:
-        return self._tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+        return self.tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 
 
-def _read_template(given: str) -> str:
-    if "{%" in given or "{{" in given:
-        return given
+def _as_json(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+
+def _read_template(setting: str) -> str:
+    """Return the template that `data.chat_template` gives, either as its text or as the path of its file."""
+    if "{%" in setting or "{{" in setting:
+        return setting
     try:
-        return Path(given).read_text(encoding="utf-8-sig")
+        return Path(setting).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise Refusal(f"cannot read data.chat_template={given}: {first_line(error)}.", "Name a .jinja file.") from None
+        cause = f"cannot read data.chat_template={setting}: {first_line(error)}."
+        raise Refusal(cause, "Name a .jinja file.") from None

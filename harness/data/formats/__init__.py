@@ -1,1 +1,1 @@
-"""Reading users' files, and caching what is derived from them."""
+"""Readers for the file formats of users' data, and the cache of the indexes and tokens derived from those files."""

@@ -1,38 +1,43 @@
-"""Reading the rows of Parquet and Arrow files, a few at a time, through pyarrow."""
+"""Reads the rows of Parquet and Arrow files through pyarrow, a few at a time, so that no file is loaded whole."""
 
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from harness.errors import Refusal, first_line
-from harness.pulse import heartbeat
+from harness.liveness import heartbeat
 
 SUFFIXES = (".parquet", ".pq", ".arrow", ".feather")
 _ROWS_AT_ONCE = 256
 
 
-def rows(path: Path, choose: Callable[[list[str]], list[str]]) -> Iterator[dict[str, Any]]:
-    """Each row, with the columns that `choose` takes from those that the file has."""
-    with _opened(path) as (schema, batches):
-        for batch in batches(choose(schema.names)):
+def rows(path: Path, choose_columns: Callable[[list[str]], list[str]]) -> Iterator[dict[str, Any]]:
+    """Yield each row of the file at `path` as a dict.
+
+    `choose_columns` is given the names of the file's columns, and returns the ones to read. Raises `Refusal` if the
+    file is damaged or pyarrow is not installed.
+    """
+    with _open(path) as (schema, read_batches):
+        for batch in read_batches(columns=choose_columns(schema.names)):
             for start in range(0, batch.num_rows, _ROWS_AT_ONCE):
                 heartbeat()
                 yield from batch.slice(start, _ROWS_AT_ONCE).to_pylist()
 
 
 def class_names(path: Path) -> dict[str, list[str]]:
-    """By column, the names behind the numbers of Hugging Face's ClassLabel."""
-    with _opened(path) as (schema, _):
-        stated = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    features = stated.get("info", {}).get("features") or {}
-    return {name: it["names"] for name, it in features.items() if isinstance(it, dict) and it.get("names")}
+    """Return the class names of each column that the file at `path` declares as a Hugging Face `ClassLabel`."""
+    with _open(path) as (schema, _):
+        metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = metadata.get("info", {}).get("features") or {}
+    return {column: info["names"] for column, info in features.items() if isinstance(info, dict) and info.get("names")}
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, Callable[[list[str]], Iterator[Any]]]]:
-    """The schema, and a function from columns to the record batches."""
+def _open(path: Path) -> Iterator[tuple[Any, Callable[..., Iterator[Any]]]]:
+    """Yield the file's schema, and a function that takes `columns` and iterates over the record batches."""
     try:
         import pyarrow as pa
         import pyarrow.parquet as pq
@@ -40,18 +45,20 @@ def _opened(path: Path) -> Iterator[tuple[Any, Callable[[list[str]], Iterator[An
         raise Refusal(f"reading {path} needs pyarrow.", "Install the parquet extra.") from None
     try:
         with pa.OSFile(str(path)) as file:
-            start = file.read(6)
+            magic = file.read(6)
             file.seek(0)
-            if start.startswith(b"PAR1") or path.suffix.lower() in (".parquet", ".pq"):
+            if magic.startswith(b"PAR1") or path.suffix.lower() in (".parquet", ".pq"):
                 table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-                yield table.schema_arrow, lambda it: table.iter_batches(_ROWS_AT_ONCE, columns=it, use_threads=False)
+                yield table.schema_arrow, partial(table.iter_batches, _ROWS_AT_ONCE, use_threads=False)
+                return
+            if magic == b"ARROW1":
+                reader = pa.ipc.open_file(file)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
-                reader = pa.ipc.open_file(file) if start == b"ARROW1" else pa.ipc.open_stream(file)
-                batches = map(reader.get_batch, range(reader.num_record_batches)) if start == b"ARROW1" else reader
-                yield reader.schema, lambda it: (batch.select(it) for batch in batches)
+                batches = reader = pa.ipc.open_stream(file)
+            yield reader.schema, lambda columns: (batch.select(columns) for batch in batches)
     except OverflowError as error:
         raise Refusal(f"{path} has a value that Python cannot hold: {error}.", "Drop or mend that column.") from None
     except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise Refusal(
-            f"{path} is damaged, cut short, or not Parquet or Arrow: {first_line(error)}", "Fetch or write it again."
-        ) from None
+        cause = f"{path} is damaged, cut short, or not Parquet or Arrow: {first_line(error)}"
+        raise Refusal(cause, "Fetch or write it again.") from None

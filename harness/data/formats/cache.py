@@ -1,4 +1,9 @@
-"""Files derived from users' data, made once and shared by all ranks and jobs."""
+"""The cache of files that are derived from users' data, which all ranks and jobs on a file system share.
+
+An entry is identified by a *kind* (its subfolder), a *name* (which data and settings it comes from) and a *version*
+(the state of that data, usually `file_stamps`). One process builds a missing entry under a file lock while the others
+wait. `Archive` is the file format of the large entries.
+"""
 
 import hashlib
 import json
@@ -14,102 +19,134 @@ from typing import IO, Any
 import numpy as np
 
 from harness.errors import Refusal
-from harness.files import cache_folder, locked, mark_used, remove_unused, replacing
+from harness.files import atomic_write, cache_folder, locked, mark_used, remove_unused
 
-_UNUSED_DAYS = 30  # longer than a job runs without a restart
+# A job marks an entry as used only when it opens the entry. So an old version is kept for longer than any job runs.
+_UNUSED_DAYS = 30
+_LAYOUT = 2  # Increase this to rebuild all archives, after a change to the way in which source files are read.
 
 
-def stamps(paths: Iterable[str | Path]) -> list[object]:
-    """What changes when any of these files does."""
+def file_stamps(paths: Iterable[str | Path]) -> list[object]:
+    """Return each of `paths` with its size and times. As a cache version, the result changes when any file does."""
     stats = {os.path.abspath(path): os.stat(path) if os.path.exists(path) else None for path in paths}
     return [(path, stat and (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)) for path, stat in stats.items()]
 
 
-def cached(kind: str, name: object, version: object, make: Callable[[Path], None]) -> Path:
-    """The file for `name`, made anew when `version` differs. Outdated ones go once they are long unused."""
-    stem = _hashed(name)
-    path = cache_folder() / kind / f"{stem}-{_hashed(version)}"
+def cached(kind: str, name: object, version: object, build: Callable[[Path], object]) -> Path:
+    """Return the path of a cache entry, and build the entry first if it is missing.
+
+    Other versions of the entry are removed only once they have long been unused, since another job may be reading one.
+
+    Args:
+        kind: The subfolder of the cache.
+        name: Identifies the entry, through the hash of its `ascii()`.
+        version: Identifies the state of the source data, through the hash of its `ascii()`.
+        build: Writes the entry to the temporary path that it is given.
+
+    Raises:
+        Refusal: The cache folder cannot be written.
+    """
+    stem = _hash(name)
+    path = cache_folder() / kind / f"{stem}-{_hash(version)}"
     if path.exists():
         return mark_used(path)
     try:
         with locked(path.with_name(f"{stem}.lock")):
             if not path.exists():
-                with replacing(path) as aside:
-                    make(aside)
+                with atomic_write(path) as temporary:
+                    build(temporary)
                 remove_unused(list(path.parent.glob(f"{stem}-*")), _UNUSED_DAYS)
-                remove_unused(list(path.parent.glob(f".{stem}-*")), 0)  # left unfinished by a killed job
+                remove_unused(list(path.parent.glob(f".{stem}-*")), 0)  # temporary files that a killed job left
     except OSError as error:
         raise Refusal(f"cannot build the cache {path}: {error}.", "Set HARNESS_CACHE to a folder with room.") from None
     return path
 
 
-def outdated(kind: str, name: object) -> Path | None:
-    """Inside `make`: the file that is being replaced, if there is one."""
-    return max((cache_folder() / kind).glob(f"{_hashed(name)}-*"), key=os.path.getmtime, default=None)
+def cached_json(kind: str, name: object, version: object, compute: Callable[[], Any]) -> Any:
+    """Return the JSON value that `compute` gives, cached under `kind`, `name` and `version` as by `cached`."""
+    return json.loads(cached(kind, name, version, lambda out: out.write_text(json.dumps(compute()))).read_text())
 
 
-class Writer:
-    """Appends to the sections of an `Archive`. `body` goes straight to the file; the others are joined to it last."""
+def latest_version(kind: str, name: object) -> Path | None:
+    """Return the newest existing version of the entry `kind` and `name`, if any, so that a rebuild can reuse parts."""
+    return max((cache_folder() / kind).glob(f"{_hash(name)}-*"), key=os.path.getmtime, default=None)
+
+
+class ArchiveWriter:
+    """Collects the sections of a new `Archive`, whose open file is `file`. `stack` closes the temporary files.
+
+    Attributes:
+        body: The archive's file. The section "body", which is the largest, is written straight into it.
+        sections: A temporary file for each other section. `Archive.cached` appends these to the archive at the end.
+    """
 
     def __init__(self, file: IO[bytes], stack: ExitStack) -> None:
         self.body, self._stack = file, stack
         self.sections: dict[str, IO[bytes]] = {}
 
     def add(self, name: str, content: bytes) -> None:
-        """Append to a section."""
+        """Append `content` to the section `name`."""
         if name not in self.sections:
             self.sections[name] = self._stack.enter_context(tempfile.TemporaryFile(dir=Path(self.body.name).parent))  # noqa: SIM115
         self.sections[name].write(content)
 
 
 class Archive:
-    """A cache file of arrays, which are mapped and not read, and of some `facts`.
+    """The cache file at `path`, which holds memory-mapped arrays, called sections, and a dict of `metadata`.
 
-    It holds the body, the other sections, JSON with the facts and each section's place, and that JSON's length.
+    The file consists of the section "body", the other sections, a JSON footer with each section's byte range and the
+    metadata, and the footer's length in 8 bytes.
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, self._content = path, np.memmap(path, np.uint8, mode="r")
+        self.path = path
+        self._content = np.memmap(path, np.uint8, mode="r")
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
-        size = int.from_bytes(self._content[-8:].tobytes(), "little")
-        self._places, self.facts = json.loads(self._content[-8 - size : -8].tobytes())
+        footer_size = int.from_bytes(self._content[-8:], "little")
+        self._ranges, self.metadata = json.loads(self._content[-8 - footer_size : -8].tobytes())
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return Archive, (self.path,)
 
     @classmethod
-    def cached(cls, kind: str, name: object, version: object, fill: Callable[[Writer], dict[str, Any]]) -> "Archive":
-        """As the function `cached`. `fill` writes the sections, and returns the facts."""
+    def cached(cls, kind: str, name: object, version: object, fill: Callable[[ArchiveWriter], Any]) -> "Archive":
+        """Open the archive that is cached under `kind`, `name` and `version`; see the function `cached`.
 
-        def make(out: Path) -> None:
+        If the archive is missing, `fill` is called to write its sections, and returns its metadata.
+        """
+
+        def build(out: Path) -> None:
             with out.open("wb") as file, ExitStack() as stack:
-                facts = fill(writer := Writer(file, stack))
-                places = {"body": (0, file.tell())}
+                writer = ArchiveWriter(file, stack)
+                metadata = fill(writer)
+                ranges = {"body": (0, file.tell())}
                 for section, content in writer.sections.items():
-                    file.write(bytes(-file.tell() % 8))
-                    places[section] = (file.tell(), file.tell() + content.tell())
+                    file.write(bytes(-file.tell() % 8))  # aligns the array
+                    ranges[section] = (file.tell(), file.tell() + content.tell())
                     content.seek(0)
                     shutil.copyfileobj(content, file)
-                ending = json.dumps([places, facts]).encode()
-                file.write(ending + len(ending).to_bytes(8, "little"))
+                footer = json.dumps([ranges, metadata]).encode()
+                file.write(footer + len(footer).to_bytes(8, "little"))
 
-        return cls(cached(kind, ("archive", name), version, make))
+        return cls(cached(kind, ("archive", _LAYOUT, name), version, build))
 
     def array(self, name: str, dtype: Any) -> np.ndarray:
-        """A section, which is empty if nothing was added to it."""
-        start, stop = self._places.get(name, (0, 0))
+        """Return the section `name` as a mapped array of `dtype`. It is empty if nothing was added to the section."""
+        start, stop = self._ranges.get(name, (0, 0))
         return np.asarray(self._content[start:stop]).view(dtype)
 
     def read(self, offset: int, size: int) -> bytes:
-        """Bytes of the body. Unlike mapped ones, they do not stay in the process's memory."""
+        """Read `size` bytes at `offset`. Unlike mapped pages, these bytes do not stay resident in the process."""
         return os.pread(self._descriptor, size, offset)
 
     def blocks(self, name: str, dtype: Any) -> Iterable[np.ndarray]:
-        """A section a piece at a time, read in that way."""
-        (start, stop), step = self._places.get(name, (0, 0)), 2**16 * np.dtype(dtype).itemsize
-        return (np.frombuffer(self.read(at, min(step, stop - at)), dtype) for at in range(start, stop, step))
+        """Yield the section `name` as arrays of up to 65,536 items of `dtype`. They come from `read`, not the map."""
+        start, stop = self._ranges.get(name, (0, 0))
+        step = 2**16 * np.dtype(dtype).itemsize
+        for offset in range(start, stop, step):
+            yield np.frombuffer(self.read(offset, min(step, stop - offset)), dtype)
 
 
-def _hashed(value: object) -> str:
+def _hash(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:20]

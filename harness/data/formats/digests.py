@@ -1,47 +1,56 @@
-"""The digests of many files' contents. Each file is read once, and again only if it changes."""
+"""Hashes the contents of image files. An image's digest decides whether the image is held out for validation.
+
+The digests are cached, so a file is read again only if it changes.
+"""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from harness.data.formats import cache
 from harness.data.holdout import digest
-from harness.pulse import heartbeat
+from harness.liveness import heartbeat
 
 
-def of_files(paths: list[str], name: object) -> np.ndarray:
-    """One for each path. `name` is that of the collection, in the cache."""
-    keys = np.fromiter(map(_key, paths), np.uint64, len(paths))
+def of_files(paths: list[str], cache_name: object) -> np.ndarray:
+    """Return the uint64 digest of the content of each of `paths`.
 
-    def scan(out: Path) -> None:
-        earlier = cache.outdated("digests", name)
-        pairs = np.fromfile(earlier, np.uint64).tolist() if earlier else []
-        known = dict(zip(pairs[::2], pairs[1::2], strict=True))
-        new = [(key, path) for key, path in zip(keys.tolist(), paths, strict=True) if key not in known]
-        with ThreadPoolExecutor(8) as pool:  # a network disk answers several at once
+    The cache entry `cache_name` holds a pair for each file: a *stamp*, which is a hash of the file's path, size and
+    times, and the digest. When some files change, the other files' digests come from the entry's previous version.
+    """
+    stamps = np.fromiter(map(_stamp, paths), np.uint64, len(paths))
+
+    def build(out: Path) -> None:
+        previous = cache.latest_version("digests", cache_name)
+        pairs: Any = np.fromfile(previous, np.uint64).reshape(-1, 2).tolist() if previous else []
+        known = dict(pairs)
+        new = [(stamp, path) for stamp, path in zip(stamps.tolist(), paths, strict=True) if stamp not in known]
+        with ThreadPoolExecutor(8) as pool:  # A network disk serves several reads at once.
             for start in range(0, len(new), 256):
                 group = dict(new[start : start + 256])
                 known.update(zip(group, pool.map(of_file, group.values()), strict=True))
                 heartbeat()
-        np.array([(key, known[key]) for key in keys.tolist()], np.uint64).tofile(out)
+        np.array([(stamp, known[stamp]) for stamp in stamps.tolist()], np.uint64).tofile(out)
 
-    return np.fromfile(cache.cached("digests", name, digest(keys.tobytes()), scan), np.uint64)[1::2]
+    return np.fromfile(cache.cached("digests", cache_name, digest(stamps.tobytes()), build), np.uint64)[1::2]
 
 
-def _key(path: str) -> int:
+def of_file(path: str) -> int:
+    """Read the file at `path`, bypassing the cache, and return the digest of its content."""
+    try:
+        return digest(Path(path).read_bytes())
+    except OSError:  # The error is reported when the image is decoded.
+        return digest(os.fsencode(os.path.basename(path)))
+
+
+def _stamp(path: str) -> int:
+    """Return a digest of the file's path, size and times."""
     heartbeat()
     try:
         stat = os.stat(path)
     except OSError:
         return digest(os.fsencode(path))
     return digest(b"%s %d %d %d" % (os.fsencode(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-
-
-def of_file(path: str) -> int:
-    """Read anew."""
-    try:
-        return digest(Path(path).read_bytes())
-    except OSError:  # whoever decodes it reports that
-        return digest(os.fsencode(os.path.basename(path)))

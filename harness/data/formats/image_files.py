@@ -1,10 +1,13 @@
-"""Finding image files among what else lies in a folder, and decoding any of them to upright RGB."""
+"""Lists the files of a data folder, leaving out hidden and system files (*clutter*), and decodes images to RGB.
+
+An image is called *deep* if it has more than 8 bits for each channel. `pixel_range` decides how its values are scaled.
+"""
 
 import io
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -13,121 +16,143 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from harness.compat import pillow_names
-from harness.compat.limits import pillow_allowing
-from harness.data.formats import pixel_range
-from harness.data.formats.pixel_range import PixelRange
+from harness.data.formats.library_limits import pillow_pixel_limit
+from harness.data.formats.pixel_range import PixelRange, kind_of, white_level
 from harness.errors import Refusal, first_line
+from harness.liveness import heartbeat
 
-MAX_PIXELS = 256_000_000  # of a JPEG, which is decoded at a reduced size: above a 200-megapixel camera
-MAX_WHOLE_PIXELS = 100_000_000  # of any other image, which each loader worker would hold whole
+FULL_SIZE = 2**30  # as the `min_side` of `decode`, this keeps every pixel
+_MAX_JPEG_PIXELS = 256_000_000  # A JPEG is decoded at a reduced size, so even a 200-megapixel photo fits.
+_MAX_OTHER_PIXELS = 100_000_000  # Any other image is decoded at full size, in the memory of a loader worker.
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
 _CLUTTER |= {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
-_NOT_PICTURES = {"EPS", "MPEG", "HDF5", "BUFR", "GRIB", "WMF", "PDF"}  # Pillow would start Ghostscript for EPS
+_NOT_PICTURES = {"EPS", "MPEG", "HDF5", "BUFR", "GRIB", "WMF", "PDF"}  # For EPS, Pillow would start Ghostscript.
 
 
 def is_clutter(name: str) -> bool:
-    """What macOS, Windows, Jupyter and file servers leave behind."""
+    """Return whether `name` is that of a hidden file, or of one that macOS, Windows or a file server leaves behind."""
     return name.startswith((".", "~$")) or name.lower() in _CLUTTER
 
 
 def subfolders(folder: Path) -> list[Path]:
-    """The folders in a folder, sorted, without clutter."""
+    """Return the folders directly inside `folder`, sorted and without clutter."""
     return sorted(path for path in folder.iterdir() if not is_clutter(path.name) and path.is_dir())
 
 
 def walk(folder: Path) -> Iterator[str]:
-    """All files below a folder, in the same order on any file system. Links are followed, each folder once."""
-    seen = set()
+    """Yield the path of every file below `folder` that is not clutter, in the same order on any file system.
+
+    Symbolic links are followed, but each folder is visited only once.
+    """
+    visited = set()
     for parent, folders, files in os.walk(folder, followlinks=True):
-        real = os.path.realpath(parent)
-        folders[:] = [] if real in seen else sorted(name for name in folders if not is_clutter(name))
-        yield from (
-            [] if real in seen else (os.path.join(parent, name) for name in sorted(files) if not is_clutter(name))
-        )
-        seen.add(real)
+        real_path = os.path.realpath(parent)
+        if real_path in visited:
+            folders.clear()
+            continue
+        visited.add(real_path)
+        folders[:] = sorted(name for name in folders if not is_clutter(name))
+        yield from (os.path.join(parent, name) for name in sorted(files) if not is_clutter(name))
 
 
 @cache
-def _formats() -> dict[str, str]:
-    known = Image.registered_extensions()
-    return {suffix: kind for suffix, kind in known.items() if kind in Image.OPEN and kind not in _NOT_PICTURES}
-
-
-@cache
-def _format_names() -> list[str]:
-    """In the order in which they are tried."""
-    return sorted(set(_formats().values()), key=lambda name: (name not in ("JPEG", "PNG"), name))
-
-
-def suffixes() -> list[str]:
-    """Those of the pictures that Pillow reads."""
-    return list(_formats())
+def formats_by_suffix() -> dict[str, str]:
+    """Return Pillow's name for the format of each file suffix that it can read as a picture."""
+    registered = Image.registered_extensions()
+    return {suffix: name for suffix, name in registered.items() if name in Image.OPEN and name not in _NOT_PICTURES}
 
 
 def is_image(path: str) -> bool:
-    """Whether the name ends as that of a picture that Pillow reads."""
-    return os.path.splitext(path)[1].lower() in _formats()
+    """Return whether `path` has the suffix of a picture that Pillow reads."""
+    return os.path.splitext(path)[1].lower() in formats_by_suffix()
 
 
-def decode(source: str | bytes, at_least: int, given: PixelRange = None, name: str | None = None) -> Image.Image:
-    """From a path or a file's content. A large JPEG is decoded at a reduced size, of `at_least` pixels a side or more.
+def partition(paths: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Return two lists: those of `paths` that have the suffix of an image, and the others."""
+    images, others = [], []
+    for path in paths:
+        heartbeat()
+        if is_image(path):
+            images.append(path)
+        else:
+            others.append(path)
+    return images, others
 
-    `given` is `data.pixel_range`.
+
+def decode(source: str | bytes, min_side: int, pixel_range: PixelRange = None, name: str | None = None) -> Image.Image:
+    """Decode an image to RGB, turned upright by its EXIF data, with any transparency laid on white.
+
+    Args:
+        source: The file's path, or its content.
+        min_side: A large JPEG is decoded at a reduced size, but with at least this many pixels on each side.
+        pixel_range: The value that is white in a deep image.
+        name: What an error calls the image, if not `source`.
+
+    Raises:
+        Refusal: The image is damaged, too large, or in no known format.
     """
     try:
-        with _opened(source) as image:
-            image.draft(None, (at_least, at_least))
-            is_colour = pillow_names.is_deep_colour_png(image)
-            values = None if is_colour and given == "type" else _deep_values(image, source)
-            if values is not None:  # Pillow would clip these to 255, or keep their high bytes
-                white = pixel_range.white_of(float(values.max()), pixel_range.kind_of(values), given)
+        with _open(source) as image:
+            if min_side < min(image.size):
+                image.draft(None, (min_side, min_side))
+            is_deep_colour = pillow_names.is_deep_colour_png(image)
+            values = _deep_values(image, source)
+            if values is not None:  # Pillow would clip deep values to 255, or keep only their high bytes.
+                white = white_level(float(values.max()), kind_of(values), pixel_range)
                 scaled = (values.astype(np.float32).clip(0, white) * (255 / white)).round().astype(np.uint8)
-                if not is_colour:
+                if not is_deep_colour:
                     return Image.fromarray(scaled).convert("RGB")
-            upright = image
-            upright.load()
-            ImageOps.exif_transpose(upright, in_place=True)
-            if values is not None and white != 65535:
-                upright = Image.fromarray(np.dstack([scaled, np.asarray(upright)[..., 3:]]))
-            if upright.has_transparency_data:
-                upright = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))
-            return upright if upright.mode == "RGB" else upright.convert("RGB")  # which would copy it
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+            if values is not None and white != 65535:  # If white is 65535, Pillow's high bytes are already right.
+                image = Image.fromarray(np.dstack([scaled, np.asarray(image)[..., 3:]]))
+            if image.has_transparency_data:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            return image if image.mode == "RGB" else image.convert("RGB")  # `convert` would copy an RGB image.
     except Exception as error:
         cause = "it is in no known format" if isinstance(error, Image.UnidentifiedImageError) else first_line(error)
-        raise Refusal(
-            f"cannot read the image {name or source!s}: {cause}.",
-            "Remove or replace it, or set data.skip_damaged=true to leave out such files.",
-        ) from None
+        cure = "Remove or replace it, or set data.skip_damaged=true to leave out such files."
+        raise Refusal(f"cannot read the image {name or source!s}: {cause}.", cure) from None
 
 
 def deep_values(source: str | bytes) -> np.ndarray | None:
-    """The values of an image of more than 8 bits. None for any other, of which only the header is read."""
+    """Return the unscaled values of the image whose path or content is `source`.
+
+    Returns None if the image is unreadable or not deep. Of an image that is not deep, only the header is read.
+    """
     try:
-        with _opened(source) as image:
+        with _open(source) as image:
             return _deep_values(image, source)
-    except Exception:  # whoever decodes it reports that
+    except Exception:  # The error is reported when the image is decoded.
         return None
 
 
 @contextmanager
-def _opened(source: str | bytes) -> Iterator[Image.Image]:
+def _open(source: str | bytes) -> Iterator[Image.Image]:
+    """Open an image under the harness's limits on its size, in place of Pillow's limit."""
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about odd EXIF data, or a size that is below our own limit
-        with _header_of(source) as image, pillow_allowing(image.width * image.height):
-            limit = MAX_PIXELS if image.format in ("JPEG", "MPO") else MAX_WHOLE_PIXELS
+        warnings.simplefilter("ignore")  # Pillow warns of odd EXIF data, and of sizes that the harness allows.
+        with _read_header(source) as image, pillow_pixel_limit(image.width * image.height):
+            limit = _MAX_JPEG_PIXELS if image.format in ("JPEG", "MPO") else _MAX_OTHER_PIXELS
             if image.width * image.height > limit:
                 raise ValueError(f"it has {image.width} x {image.height} pixels, above the limit of {limit:,}")
             yield image
 
 
-def _header_of(source: str | bytes) -> Image.Image:
-    """Whatever size it states."""
-    formats = _format_names()
+@cache
+def _formats_to_try() -> list[str]:
+    """Return the names of the readable formats, with the two most common ones first."""
+    return sorted(set(formats_by_suffix().values()), key=lambda name: (name not in ("JPEG", "PNG"), name))
+
+
+def _read_header(source: str | bytes) -> Image.Image:
+    """Open an image without decoding it, however large its header says that it is."""
+    file = io.BytesIO(source) if isinstance(source, bytes) else source
     try:
-        return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=formats)
+        return Image.open(file, formats=_formats_to_try())
     except Image.DecompressionBombError:
-        with pillow_allowing(math.inf):
-            return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=formats)
+        with pillow_pixel_limit(math.inf):
+            return Image.open(file, formats=_formats_to_try())
 
 
 def _deep_values(image: Image.Image, source: str | bytes) -> np.ndarray | None:
@@ -135,7 +160,8 @@ def _deep_values(image: Image.Image, source: str | bytes) -> np.ndarray | None:
         return np.nan_to_num(np.asarray(ImageOps.exif_transpose(image)), posinf=0, neginf=0)
     if not pillow_names.is_deep_colour_png(image):
         return None
-    with _header_of(source) as again:
-        pillow_names.read_low_bytes(again)
-        high, low = (np.asarray(ImageOps.exif_transpose(it))[..., :3] for it in (image, again))
+    # Pillow keeps only the high bytes of a 16-bit colour PNG, so the file is decoded again for the low bytes.
+    with _read_header(source) as low_bytes:
+        pillow_names.read_low_bytes(low_bytes)
+        high, low = (np.asarray(ImageOps.exif_transpose(half))[..., :3] for half in (image, low_bytes))
     return high.astype(np.uint16) * 256 + low

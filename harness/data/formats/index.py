@@ -1,4 +1,9 @@
-"""Samples from files that can only be read in order, indexed once so that any of them can be fetched at once."""
+"""Random access to the samples of files that can only be read in order: tables, Parquet, Arrow and tar files.
+
+`SampleIndex` reads the files once, and stores each sample as JSON in a cache archive, with a table of where each one
+lies. `SampleIndex.select` stores a train or validation split as a second, small archive of sample numbers. So after a
+change of `val_fraction`, no source file has to be read again.
+"""
 
 import hashlib
 import json
@@ -13,19 +18,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.data.formats import cache, text_files
-from harness.data.formats.cache import Archive, Writer
-from harness.data.formats.tar_files import Stored
+from harness.data.formats.cache import Archive, ArchiveWriter, file_stamps
+from harness.data.formats.tar_files import MemberLocation
 from harness.data.holdout import Holdout
 from harness.errors import Refusal
-from harness.pulse import heartbeat
+from harness.liveness import heartbeat
 
+# One sample's entry in the table: where its JSON lies in the archive, its digest, and the number of its label.
 _ROW = np.dtype([("offset", "<u8"), ("digest", "<u8"), ("size", "<u4"), ("label", "<i4")])
-_BYTES = "\0bytes"  # the key of a JSON object that stands for bytes: their file's number, offset and size
+# JSON cannot hold bytes. In their place, a sample's JSON has {_BYTES_KEY: [file number, offset, size]}, which says
+# where they lie. The file number counts the source files, and is null for bytes that lie in the archive itself.
+_BYTES_KEY = "\0bytes"
 
 
-class Entry(NamedTuple):
-    """One sample. `values` are JSON values and bytes. `digest` decides whether it is held out."""
+class IndexedSample(NamedTuple):
+    """One sample to be indexed.
+
+    Attributes:
+        values: What the index returns for the sample: JSON values, which may contain bytes.
+        digest: The hash of the sample's content, which decides whether it is held out.
+        label: The sample's class name, if the data has classes.
+    """
 
     values: Any
     digest: int
@@ -33,116 +46,161 @@ class Entry(NamedTuple):
 
 
 @dataclass
-class Findings:
-    """What the reader of the files has to say about them as a whole."""
+class IndexReport:
+    """What a reader learns about the files as a whole. It is cached with the index.
+
+    Attributes:
+        notes: Messages for the user.
+        classes: The class names that the files declare, in their order, if they declare any.
+    """
 
     notes: list[str] = field(default_factory=list)
-    classes: list[str] | None = None  # if the files state their names and order
+    classes: list[str] | None = None
 
-    def state_classes(self, names: list[str] | None) -> None:
-        """Add those that one file states."""
+    def add_classes(self, names: list[str] | None) -> None:
+        """Append the class `names` that one file declares to `classes`, leaving out those that are there already."""
         if names:
             self.classes = list(dict.fromkeys([*(self.classes or ()), *names]))
 
 
-class Index:
-    """The entries that `read` gives for these files. `key` is whatever else they depend on.
+SampleReader = Callable[[IndexReport], Iterable[IndexedSample]]
 
-    Bytes in a plain tar file stay there. All else is copied to the cache.
+
+class SampleIndex:
+    """The samples of some files, as a sequence: `index[number]` returns the values of one sample.
+
+    A binary member of an uncompressed tar file is read from that file. Everything else is copied to the cache.
+
+    Args:
+        files: The source files. The index is rebuilt when any of them changes.
+        settings: Everything else that the samples depend on, as part of the cache key.
+        read: Yields the samples and fills in the report that it is given. It is called only on a cache miss.
+
+    Attributes:
+        counts: How many samples have each label. A label's position in this dict is its number in the index.
+        classes: The class names that the files declare, if any.
+        notes: The reader's messages for the user.
+        fingerprint: A hash of all samples.
     """
 
-    def __init__(self, files: list[Path], key: object, read: Callable[[Findings], Iterable[Entry]]) -> None:
-        self._files, self._name = [path.absolute() for path in files], ([os.path.abspath(it) for it in files], key)
-        self._archive = Archive.cached("samples", self._name, cache.stamps(files), lambda it: _fill(it, files, read))
-        self._rows, facts = self._archive.array("rows", _ROW), self._archive.facts
-        self.counts: dict[str, int] = facts["counts"]  # by label, in the order of their numbers
-        self.classes: list[str] | None = facts["classes"]
-        self.notes: list[str] = facts["notes"]
-        self.fingerprint: str = facts["fingerprint"]
+    def __init__(self, files: list[Path], settings: object, read: SampleReader) -> None:
+        self._files = [path.absolute() for path in files]
+        self._cache_name = (list(map(os.path.abspath, files)), settings)
+        self._archive = Archive.cached("samples", self._cache_name, file_stamps(files), partial(_write, files, read))
+        self._rows = self._archive.array("rows", _ROW)
+        metadata = self._archive.metadata
+        self.counts, self.classes = metadata["counts"], metadata["classes"]
+        self.notes, self.fingerprint = metadata["notes"], metadata["fingerprint"]
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, number: int) -> Any:
         row = self._rows[number]
-        return json.loads(self._archive.read(int(row["offset"]), int(row["size"])), object_hook=self._with_bytes)
+        return json.loads(self._archive.read(int(row["offset"]), int(row["size"])), object_hook=self._load_bytes)
 
-    def part(self, holdout: Holdout | None, split: str, classes: list[str]) -> "Part":
-        """The samples of one split, or all of them, with their labels numbered as in `classes`."""
-        key = (self._name, holdout, holdout and split, classes)
+    def select(self, holdout: Holdout | None, split: str, classes: list[str]) -> "IndexSplit":
+        """Return the samples that `holdout` puts in `split`, or all samples if `holdout` is None.
 
-        def fill(writer: Writer) -> dict[str, Any]:
-            places = {name: number for number, name in enumerate(classes)}
-            renumbered, start = np.array([places.get(label, 0) for label in self.counts], np.int64), 0
-            counts, notes = np.zeros(max(1, len(classes)), np.int64), list[str]()
-            for rows, is_held in zip(self._archive.blocks("rows", _ROW), self._marks(holdout, notes), strict=True):
-                own = np.flatnonzero(is_held == (split == "val")) if holdout else np.arange(len(rows))
-                writer.add("numbers", (start + own).tobytes())
-                writer.add("targets", (targets := renumbered[rows["label"][own]]).tobytes())
-                start, counts = start + len(rows), counts + np.bincount(targets, minlength=len(counts))
+        A sample's class number in the result is the position of its label in `classes`.
+        """
+
+        def fill(writer: ArchiveWriter) -> dict[str, Any]:
+            class_numbers = {name: number for number, name in enumerate(classes)}
+            target_of_label = np.array([class_numbers.get(label, 0) for label in self.counts], np.int64)
+            counts = np.zeros(max(1, len(classes)), np.int64)
+            notes: list[str] = []
+            start = 0
+            for rows, is_selected in zip(self._blocks(), self._masks(holdout, split, notes), strict=True):
+                targets = target_of_label[rows["label"][is_selected]]
+                writer.add("numbers", (start + np.flatnonzero(is_selected)).tobytes())
+                writer.add("targets", targets.tobytes())
+                counts += np.bincount(targets, minlength=len(counts))
+                start += len(rows)
             return {"counts": counts.tolist(), "notes": notes}
 
-        return Part(self, Archive.cached("splits", key, self._archive.path.name, fill))
+        name = (self._cache_name, holdout, holdout and split, classes)
+        return IndexSplit(self, Archive.cached("splits", name, self._archive.path.name, fill))
 
-    def _marks(self, holdout: Holdout | None, notes: list[str]) -> Iterable[Any]:
-        """For each block of rows, which are held out."""
-        blocks, names = partial(self._archive.blocks, "rows", _ROW), np.array(list(self.counts), object)
+    def _blocks(self) -> Iterable[np.ndarray]:
+        return self._archive.blocks("rows", _ROW)
+
+    def _masks(self, holdout: Holdout | None, split: str, notes: list[str]) -> Iterable[np.ndarray]:
+        """Return, for each block of rows, the mask of the rows that belong to `split`."""
         if holdout is None:
-            return blocks()
+            return (np.ones(len(rows), bool) for rows in self._blocks())
         if holdout.by == "position":
-            return holdout.by_position([names[rows["label"]] for rows in blocks()])
-        return holdout.marks(lambda: ((rows["digest"], rows["label"]) for rows in blocks()), notes)
+            names = np.array(list(self.counts), object)
+            held_out = holdout.masks_by_position([names[rows["label"]] for rows in self._blocks()])
+        else:
+            held_out = holdout.masks(lambda: ((rows["digest"], rows["label"]) for rows in self._blocks()), notes)
+        return (mask == (split == "val") for mask in held_out)
 
-    def _with_bytes(self, value: dict[str, Any]) -> Any:
-        if _BYTES not in value:
+    def _load_bytes(self, value: dict[str, Any]) -> Any:
+        """Replace a JSON object that stands for bytes with those bytes."""
+        if _BYTES_KEY not in value:
             return value
-        number, offset, size = value[_BYTES]
-        if number is None:
+        file_number, offset, size = value[_BYTES_KEY]
+        if file_number is None:
             return self._archive.read(offset, size)
+        path = self._files[file_number]
         try:
-            with self._files[number].open("rb", buffering=0) as file:
+            with path.open("rb", buffering=0) as file:
                 return os.pread(file.fileno(), size, offset)
         except OSError as error:
-            raise Refusal(f"cannot read {self._files[number]}: {error.strerror}.", "Put it back.") from None
+            raise Refusal(f"cannot read {path}: {error.strerror}.", "Put it back.") from None
 
 
-class Part:
-    """Some of an index's samples. `targets` are their class numbers, and `counts` how many each class has."""
+class IndexSplit:
+    """The samples of `index` whose numbers are stored in `archive`, as a sequence.
 
-    def __init__(self, index: Index, archive: Archive) -> None:
-        self._index, self._numbers = index, archive.array("numbers", np.int64)
-        self.targets, self.counts = archive.array("targets", np.int64), archive.facts["counts"]
-        self.notes: list[str] = archive.facts["notes"]
+    Attributes:
+        targets: Each sample's class number.
+        counts: How many samples each class has.
+        label_range: The lowest and the highest class number that occur, or None if the split is empty.
+        notes: Messages for the user on how the split was made.
+        fingerprint: The fingerprint of the index, with the split's length.
+    """
+
+    def __init__(self, index: SampleIndex, archive: Archive) -> None:
+        self._index = index
+        self._numbers, self.targets = archive.array("numbers", np.int64), archive.array("targets", np.int64)
+        self.counts, self.notes = archive.metadata["counts"], archive.metadata["notes"]
         self.fingerprint = f"{index.fingerprint}:{len(self)}"
-        present = [number for number, count in enumerate(self.counts) if count]
+        present = np.flatnonzero(self.counts).tolist()
         self.label_range = (present[0], present[-1]) if present else None
 
     def __len__(self) -> int:
         return len(self._numbers)
 
-    def __getitem__(self, place: int) -> Any:
-        return self._index[int(self._numbers[place])]
+    def __getitem__(self, position: int) -> Any:
+        return self._index[int(self._numbers[position])]
 
 
-def _fill(writer: Writer, files: list[Path], read: Callable[[Findings], Iterable[Entry]]) -> dict[str, Any]:
-    numbers, findings = {path: number for number, path in enumerate(files)}, Findings()
-    labels: dict[str, int] = {}
-    counts, whole = Counter[str](), hashlib.sha256()
+def _write(files: list[Path], read: SampleReader, writer: ArchiveWriter) -> dict[str, Any]:
+    """Write the samples that `read` yields into an archive, and return the archive's metadata."""
+    file_numbers = {path: number for number, path in enumerate(files)}
 
     def as_json(value: Any) -> Any:
-        if not isinstance(value, bytes):
-            return str(value)  # a date or a decimal
-        if isinstance(value, Stored):
-            return {_BYTES: (numbers[value.path], value.offset, len(value))}
-        return {_BYTES: (None, writer.body.tell(), writer.body.write(value))}
+        if isinstance(value, MemberLocation):
+            return {_BYTES_KEY: (file_numbers[value.path], value.offset, len(value))}
+        if isinstance(value, bytes):
+            return {_BYTES_KEY: (None, writer.body.tell(), writer.body.write(value))}
+        return str(value)  # a date or a decimal
 
     encode = json.JSONEncoder(default=as_json).encode
-    with text_files.noting(findings.notes):
-        for entry in read(findings):
-            heartbeat()
-            content, label = encode(entry.values).encode(), labels.setdefault(entry.label, len(labels))
-            writer.add("rows", struct.pack("<QQIi", writer.body.tell(), entry.digest, len(content), label))
-            writer.body.write(content)
-            counts[entry.label] += 1
-            whole.update(f"{entry.digest} {entry.label!a} ".encode() + (b"" if b"\\u0000bytes" in content else content))
-    return {"counts": counts, "fingerprint": whole.hexdigest(), **vars(findings)}
+    report = IndexReport()
+    label_numbers: dict[str, int] = {}
+    counts = Counter[str]()
+    fingerprint = hashlib.sha256()
+    for sample in read(report):
+        heartbeat()
+        content = encode(sample.values).encode()
+        label_number = label_numbers.setdefault(sample.label, len(label_numbers))
+        writer.add("rows", struct.pack("<QQIi", writer.body.tell(), sample.digest, len(content), label_number))
+        writer.body.write(content)
+        counts[sample.label] += 1
+        fingerprint.update(f"{sample.digest} {sample.label!a} ".encode())
+        if b"\\u0000bytes" not in content:  # JSON that points to bytes is left out, since its offsets are not data.
+            fingerprint.update(content)
+    return {"counts": counts, "fingerprint": fingerprint.hexdigest(), **vars(report)}

@@ -1,4 +1,8 @@
-"""From a path, a folder, a pattern or a list of them to the files of each split."""
+"""Resolves a data path to files, and divides them into the training and the validation files.
+
+A *location* is what `data.path` may be: a file, a folder, a glob pattern, a range in braces, or a list of these.
+A *shard* here is one Parquet, Arrow or tar file of a corpus.
+"""
 
 import glob
 import re
@@ -6,114 +10,168 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.data.formats import arrow_files, image_files, tar_files, text_files
-from harness.errors import Refusal, listing, nearest_beside
+from harness.data.formats import arrow_files, image_files, tar_files
+from harness.data.formats.text_files import suffix
+from harness.errors import BlockingNote, Refusal, did_you_mean_path, listing
 
 Location = str | Path | Sequence[str | Path]
-SHARDS = (*arrow_files.SUFFIXES, *tar_files.SUFFIXES)
-_VAL_NAMES = ("val", "valid", "validation")
+SHARD_SUFFIXES = (*arrow_files.SUFFIXES, *tar_files.SUFFIXES)
+VAL_NAMES = ("val", "valid", "validation")
+_HELD_OUT_WORD = f"(test|dev|eval|{'|'.join(VAL_NAMES)})"
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 
 
-class Files(NamedTuple):
-    """Those of both splits. With none for validation, a part of the others is held out."""
+class SplitFiles(NamedTuple):
+    """The files of both splits, and notes for the user. If `val` is empty, the caller holds out part of `train`."""
 
     train: list[Path]
     val: list[Path]
     notes: list[str]
 
     def of(self, split: str) -> list[Path]:
-        """Those that hold this split's samples."""
-        if not (own := self.val if split == "val" and self.val else self.train):
+        """Return the files that hold the samples of `split`. Raises `Refusal` if no training file is left."""
+        if split == "val" and self.val:
+            return self.val
+        if not self.train:
             raise Refusal("the training and validation paths name the same files.", "Leave data.val_path null.")
-        return own
+        return self.train
 
 
 def split_files(
-    path: Location, val_path: Location | None, suffixes: tuple[str, ...], as_first_released: bool = False
-) -> Files:
-    """`data.path` and `data.val_path`. A folder with train beside val or test is divided by those names."""
-    train, val, notes = list[Path](), list[Path](), list[str]()
-    for place in listed(path):
-        files, passed_over = find_files(place, "data.path", suffixes)
-        own_train, own_val = _by_name(files, Path(place), as_first_released)
-        if unused := sorted({*files} - {*own_train, *own_val}):
-            passed_over.append(f"ignored {len(unused)} file(s) outside train and val in {place}: {listing(unused, 3)}")
-        train, val, notes = train + own_train, val + own_val, notes + passed_over
-    val = find_files(val_path, "data.val_path", suffixes)[0] if val_path else val
-    held = {file.resolve() for file in val}
-    train = [file for file in dict.fromkeys(train) if file.resolve() not in held]
-    odd = [file for file in train if {"test", *_VAL_NAMES} & {*re.split(r"[-_.\d]", file.name.lower())}]
-    if 0 < len(odd) < len(train):
-        notes.append(f"these files are TRAINED on, whatever their names say: {listing(odd, 3)}")
-    return Files(train, val, notes)
+    path: Location, val_path: Location | None, suffixes: tuple[str, ...], exact_names: bool = False
+) -> SplitFiles:
+    """Find the training and the validation files. Raises `Refusal` as `find_files` does.
+
+    Args:
+        path: `data.path`. If a folder has files or subfolders named train and also val or test, those names divide it.
+        val_path: `data.val_path`. Its files replace the validation files found in `path`, and are never trained on.
+        suffixes: The file types to take from a folder.
+        exact_names: If true, `train.txt` counts as named after a split, but `train-01.txt` does not.
+    """
+    entries = expand(path)
+    train, val, notes = [], [], []
+    for entry in entries:
+        files, entry_notes = find_files(entry, "data.path", suffixes)
+        entry_train, entry_val = _divide_by_name(files, Path(entry), exact_names)
+        train += entry_train
+        val += entry_val
+        notes += entry_notes
+        if unused := sorted({*files} - {*entry_train, *entry_val}):
+            notes.append(f"ignored {len(unused)} file(s) outside train and val in {entry}: {listing(unused, 3)}")
+    if val_path:
+        val, _ = find_files(val_path, "data.val_path", suffixes)
+    resolved_val = {file.resolve() for file in val}
+    train = [file for file in dict.fromkeys(train) if file.resolve() not in resolved_val]
+    suspects = _named_like_held_out(train, set(map(Path, entries)))
+    if 0 < len(suspects) < len(train):
+        cure = "List the training files in data.path, as a list or a pattern, and the others in data.val_path."
+        notes.append(BlockingNote(f"{listing(suspects, 3)} would be trained on, whatever the name says.", cure))
+    return SplitFiles(train, val, notes)
 
 
 def find_files(location: Location, key: str, suffixes: tuple[str, ...]) -> tuple[list[Path], list[str]]:
-    """The files that it names, each once, and notes on those that are passed over."""
-    found: list[Path] = []
-    notes = []
-    for place in listed(location):
-        if "://" in place:
+    """Return the files that `location` names, each once, and notes on the files that are ignored.
+
+    From a folder, only the files with one of `suffixes` are taken. Raises `Refusal`, naming the config `key`, if an
+    entry of `location` is a URL or yields no file.
+    """
+    found, notes = [], []
+    for entry in expand(location):
+        if "://" in entry:
             raise Refusal(f"{key} is a URL.", "Download the data, or mount it, and give its path.")
-        if (path := Path(place)).is_dir():
-            everything = [Path(name) for name in image_files.walk(path)]
-            files = [file for file in everything if text_files.suffix(file) in suffixes]
-            if any(text_files.suffix(file) in SHARDS for file in files):
-                files = [file for file in files if not _describes_shards(file)]
-            elif any(text_files.suffix(file) != ".json" for file in files) and ".txt" in suffixes:
-                files = [file for file in files if text_files.suffix(file) != ".json"]  # a corpus's own description
+        path = Path(entry)
+        if path.is_dir():
+            everything = list(map(Path, image_files.walk(path)))
+            files = _data_files(everything, suffixes)
+            if not files:
+                cure = f"Add any of: {listing(suffixes, 20)}."
+                raise Refusal(f"{key} is {entry}, a folder with no file to read.", cure)
+            if ignored := sorted(set(everything) - set(files)):
+                notes.append(f"ignored {len(ignored)} file(s) of other types in {path}: {listing(ignored, 3)}")
         else:
-            names = [place] if path.is_file() else sorted(glob.glob(place, recursive=True))
-            everything = files = [Path(name) for name in names if Path(name).is_file()]
-        if not files and path.is_dir():
-            raise Refusal(f"{key} is {place}, a folder with no file to read.", f"Add any of: {listing(suffixes, 20)}.")
-        if not files:
-            raise Refusal(f"{key} is {place}, but no such file exists.", nearest_beside(path))
-        if others := sorted(set(everything) - set(files)):
-            notes.append(f"ignored {len(others)} file(s) of other types in {path}: {listing(others, 3)}")
+            names = [entry] if path.is_file() else sorted(glob.glob(entry, recursive=True))
+            files = [file for file in map(Path, names) if file.is_file()]
+            if not files:
+                raise Refusal(f"{key} is {entry}, but no such file exists.", did_you_mean_path(path))
         found += files
     if not found:
         raise Refusal(f"{key} is an empty list.", "Name a file, a folder or a pattern.")
     return list(dict.fromkeys(found)), notes
 
 
-def listed(location: Location) -> list[str]:
-    """Each of its paths. A range such as {000..127} stands for every number in it."""
-    places = [str(it) for it in location] if isinstance(location, list | tuple) else [str(location)]
-    expanded = []
-    for place in places:
-        if (match := _RANGE.search(place)) and not Path(place).exists():
-            if int(match[1]) > int(match[2]):
-                raise Refusal(f"the range in {place} runs backwards.", "Put the lower number first.")
-            numbers = (str(it).zfill(len(match[1])) for it in range(int(match[1]), int(match[2]) + 1))
-            expanded += listed([place.replace(match[0], number, 1) for number in numbers])
-        else:
-            expanded.append(place)
-    return expanded
+def expand(location: Location) -> list[str]:
+    """Return the entries of `location`, with a range such as {000..127} expanded to one entry for each number.
+
+    Raises `Refusal` if a range runs backwards.
+    """
+    if isinstance(location, list | tuple):
+        return [entry for item in location for entry in expand(item)]
+    entry = str(location)
+    match = _RANGE.search(entry)
+    if not match or Path(entry).exists():
+        return [entry]
+    first, last = map(int, match.groups())
+    if first > last:
+        raise Refusal(f"the range in {entry} runs backwards.", "Put the lower number first.")
+    return expand([entry.replace(match[0], str(number).zfill(len(match[1])), 1) for number in range(first, last + 1)])
 
 
-def named(files: list[Path]) -> str:
-    """The files, for a message."""
+def describe(files: list[Path]) -> str:
+    """Return the first of `files` and the count of the others, for a message."""
     return str(files[0]) + (f" and {len(files) - 1} more file(s)" if len(files) > 1 else "")
 
 
-def _describes_shards(file: Path) -> bool:
-    """What the tools that write shards leave beside them."""
-    return file.suffix.lower() in (".md", ".json") or re.fullmatch(r"cache-\w+\.arrow", file.name) is not None
+def _data_files(everything: list[Path], suffixes: tuple[str, ...]) -> list[Path]:
+    """Return those of a folder's files that have one of `suffixes`, and are not just a description of the others."""
+    files = [file for file in everything if suffix(file) in suffixes]
+    found_suffixes = set(map(suffix, files))
+    if found_suffixes.intersection(SHARD_SUFFIXES):
+        return [file for file in files if not _is_shard_metadata(file)]
+    if ".txt" in suffixes and found_suffixes != {".json"}:  # JSON beside texts is the corpus's own description.
+        return [file for file in files if suffix(file) != ".json"]
+    return files
 
 
-def _by_name(files: list[Path], root: Path, as_first_released: bool) -> tuple[list[Path], list[Path]]:
-    def name_of(file: Path) -> str:
+def _is_shard_metadata(file: Path) -> bool:
+    """Return whether `file` is a description or a cache, such as programs that write shards put beside the shards."""
+    return file.suffix.lower() in (".md", ".json") or bool(re.fullmatch(r"cache-\w+\.arrow", file.name))
+
+
+def _named_like_held_out(train: list[Path], entries: set[Path]) -> list[Path]:
+    """Return the training files whose names suggest that they are meant to be held out.
+
+    Examples are test.txt, test/a.txt, and ptb.test.txt beside ptb.train.txt, but not test_utils.md. `entries`
+    are the paths in `data.path`. A file that the user has listed there is meant to be trained on, whatever its name.
+    """
+    folders = [entry for entry in entries if entry.is_dir()]
+    train_set = set(train)
+
+    def is_suspect(file: Path) -> bool:
+        relative = next((file.relative_to(top) for top in folders if file.is_relative_to(top)), Path(file.name))
+        if re.fullmatch(rf"{_HELD_OUT_WORD}([-_]\d.*|\..*)?", relative.parts[0].lower()):
+            return True
+        train_name = re.sub(rf"(?<![a-z]){_HELD_OUT_WORD}(?![a-z])", "train", file.name, flags=re.IGNORECASE)
+        return train_name != file.name and file.with_name(train_name) in train_set
+
+    return [file for file in train if file not in entries and is_suspect(file)]
+
+
+def _divide_by_name(files: list[Path], root: Path, exact_names: bool) -> tuple[list[Path], list[Path]]:
+    """Return those `files` of the folder `root` that are named for training, and those named for validation.
+
+    Unless some files are named train and others val or test, all of them are training files.
+    """
+
+    def split_name(file: Path) -> str:
         parts = [part.lower() for part in file.relative_to(root).parts]
-        if as_first_released:
+        if exact_names:
             return parts[0].split(".")[0]
-        if text_files.suffix(file) not in SHARDS:  # train-timetable.txt is no split
+        if suffix(file) not in SHARD_SUFFIXES:  # Only a number may follow the name: train-timetable.txt is no split.
             return re.split(r"\.|[-_]\d", parts[0])[0]
-        words = (word for part in parts for word in re.split(r"[-_.]", part))  # as in data/train-00000-of-00004.parquet
-        return next((word for word in words if word in ("train", "test", *_VAL_NAMES)), "")
+        words = re.split(r"[-_./]", "/".join(parts))  # as in data/train-00000-of-00004.parquet
+        return next((word for word in words if word in ("train", "test", *VAL_NAMES)), "")
 
-    names = {file: name_of(file) for file in files} if root.is_dir() else {}
-    if "train" not in names.values() or not {*_VAL_NAMES, "test"} & set(names.values()):
+    names = {file: split_name(file) for file in files} if root.is_dir() else {}
+    if "train" not in names.values() or not {*VAL_NAMES, "test"} & set(names.values()):
         return files, []
-    return [file for file in files if names[file] == "train"], [file for file in files if names[file] in _VAL_NAMES]
+    return [file for file in files if names[file] == "train"], [file for file in files if names[file] in VAL_NAMES]

@@ -1,4 +1,7 @@
-"""Reading named columns from CSV and TSV as people really save them, or from a file of records."""
+"""Reads named columns from a table: a CSV or TSV file, however untidily it was saved, or any file of records.
+
+The reader detects the delimiter, and skips titles above the header, empty rows and repetitions of the header.
+"""
 
 import contextlib
 import csv
@@ -8,34 +11,50 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from harness.compat.limits import csv_field_limit
 from harness.data.formats import records, text_files
-from harness.data.formats.text_files import plain_name
-from harness.errors import Refusal, did_you_mean, listing
+from harness.data.formats.text_files import normalize_name
+from harness.errors import Refusal
 
-Row = tuple[str, list[str]]  # its place, for messages, and its cells
+Row = tuple[str, list[str]]  # the row's place in the file, for messages, and its cells
 SUFFIXES = (".csv", ".tsv", *records.SUFFIXES)
 _CURE = "Set data.text_column and data.label_column."
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 100  # lines
+_HEADER_SEARCH_LINES = 100
+_MAX_HEADER_LINES = 5  # A quoted name may contain line breaks.
 
 
 def read_columns(path: Path, columns: list[str], encoding: str | None, quoted: bool | None) -> Iterable[Row]:
-    """Each row's cells in these columns. CSV and TSV come as a list; other files are read as the rows are taken."""
+    """Return the rows of a table. A CSV or TSV file is read whole, and a file of records lazily.
+
+    Args:
+        path: The table's file.
+        columns: The names of the columns to return, in this order. They match in any letter case and spacing.
+        encoding: `data.encoding`.
+        quoted: Whether quotation marks enclose cells. With None, they do in CSV, and the reader detects it in TSV.
+
+    Raises:
+        Refusal: A column is missing, a row is malformed, or the quoting of a TSV file is ambiguous.
+    """
     if records.holds_records(path):
         return _record_rows(path, columns, encoding)
     with text_files.open_text(path, encoding) as file:
         lines = list(text_files.lines(file, path))
-    if lines and lines[-1].strip() == "\x1a":
+    if lines and lines[-1].strip() == "\x1a":  # the end-of-file mark of DOS
         lines.pop()
-    with csv_field_limit(text_files.MAX_RECORD):
+    previous_limit = csv.field_size_limit(text_files.MAX_RECORD)
+    try:
         return _delimited_rows(path, lines, columns, quoted)
+    finally:
+        csv.field_size_limit(previous_limit)  # The limit is process-wide, and so applies to the user's code too.
 
 
 def first_present(path: Path, choices: list[list[str]], encoding: str | None) -> list[str] | None:
-    """The first of these sets of columns that a CSV or TSV file has."""
+    """Return the first of `choices` whose columns are all in the CSV or TSV file at `path`, or None.
+
+    `encoding` is `data.encoding`.
+    """
     with text_files.open_text(path, encoding) as file:
-        lines = list(itertools.islice(text_files.lines(file, path), _HEADER_WITHIN + 5))
+        lines = list(itertools.islice(text_files.lines(file, path), _HEADER_SEARCH_LINES + _MAX_HEADER_LINES))
     for columns in choices:
         with contextlib.suppress(Refusal):
             _find_header(path, lines, columns)
@@ -46,98 +65,98 @@ def first_present(path: Path, choices: list[list[str]], encoding: str | None) ->
 def _delimited_rows(path: Path, lines: list[str], columns: list[str], quoted: bool | None) -> list[Row]:
     start, dialect = _find_header(path, lines, columns)
     if quoted is not None or dialect["delimiter"] != "\t":
-        return list(_rows(path, lines, start, columns, dialect, quoted is not False))
-    # Spreadsheets quote TSV cells; most corpora do not, and a quotation mark in them is text.
+        return list(_parse_rows(path, lines, start, columns, dialect, quoted is not False))
+    # Spreadsheets put TSV cells in quotation marks, whereas in most corpora a quotation mark is ordinary text. So the
+    # file is parsed in both ways, and is refused if both succeed but give different numbers of rows.
     readings, errors = [], []
     for quoting in (True, False):
         try:
-            readings.append(list(_rows(path, lines, start, columns, dialect, quoting)))
+            readings.append(list(_parse_rows(path, lines, start, columns, dialect, quoting)))
         except Refusal as error:
             errors.append(error)
     if not readings:
         raise errors[0]
     if len(readings[0]) != len(readings[-1]):
-        starts = {place for place, _ in readings[0]}
-        place = next(place for place, _ in readings[-1] if place not in starts)
-        raise Refusal(
-            f"{place}: this is a row if quotation marks are text, and part of a quoted cell if not.",
-            "Set data.quoted=false or true.",
-        )
+        quoted_rows = dict(readings[0])
+        place = next(place for place, _ in readings[-1] if place not in quoted_rows)
+        cause = f"{place}: this is a row if quotation marks are text, and part of a quoted cell if not."
+        raise Refusal(cause, "Set data.quoted=false or true.")
     return readings[0]
 
 
 def _find_header(path: Path, lines: list[str], columns: list[str]) -> tuple[int, dict[str, Any]]:
-    """The first line that, under some delimiter, has all the columns. Titles above it are passed over."""
-    wanted = {plain_name(column) for column in columns}
-    best: tuple[tuple[int, int], int, list[str]] = ((0, 0), 0, [])
-    for (index, line), delimiter in itertools.product(enumerate(lines[:_HEADER_WITHIN]), _DELIMITERS):
+    """Return the index of the first line that has all `columns` under some delimiter, and the options of csv.reader.
+
+    If there is no such line, the error shows the line that looks most like a header.
+    """
+    wanted = set(map(normalize_name, columns))
+    best_score, best_index, best_cells = (0, 0), 0, []
+    for (index, line), delimiter in itertools.product(enumerate(lines[:_HEADER_SEARCH_LINES]), _DELIMITERS):
+        reader = csv.reader(lines[index : index + _MAX_HEADER_LINES], delimiter=delimiter, skipinitialspace=True)
         try:
-            cells = next(csv.reader(lines[index : index + 5], delimiter=delimiter, skipinitialspace=True), [])
+            cells = next(reader, [])
         except csv.Error:
             continue
-        found = wanted & set(map(plain_name, cells))
+        found = wanted & set(map(normalize_name, cells))
         if found == wanted:
-            spaced = line.count(delimiter + " ") == line.count(delimiter)
-            return index, {"delimiter": delimiter, "skipinitialspace": spaced}
-        if (score := (len(found), min(2, sum(map(bool, cells))))) > best[0]:
-            best = (score, index, [cell.strip() for cell in cells if cell.strip()])
-    if not best[2]:
+            is_spaced = line.count(delimiter + " ") == line.count(delimiter)
+            return index, {"delimiter": delimiter, "skipinitialspace": is_spaced}
+        score = (len(found), min(2, sum(map(bool, cells))))  # A line of several cells beats a title of one.
+        if score > best_score:
+            best_score, best_index, best_cells = score, index, [cell.strip() for cell in cells if cell.strip()]
+    if not best_cells:
         raise Refusal(f"{path} is empty.")
-    raise _no_column(path, best[1] + 1, columns, best[2])
+    missing = next(column for column in columns if normalize_name(column) not in map(normalize_name, best_cells))
+    raise records.missing_column(missing, best_cells, f"{path}, line {best_index + 1}", _CURE)
 
 
-def _no_column(path: Path, line: int, columns: list[str], present: list[str]) -> Refusal:
-    missing = next(column for column in columns if plain_name(column) not in map(plain_name, present))
-    shown = [name[:40] for name in present]
-    return Refusal(
-        f"{path}, line {line}: no column {missing!r}. The columns are: {listing(shown, 30)}.",
-        f"{did_you_mean(missing, shown)} {_CURE}".strip(),
-    )
+def _column_index(column: str, header: list[str], place: str) -> int:
+    """Return the position of `column` in `header`. An exact match wins over one in another case or spacing."""
+    matches = [index for index, name in enumerate(header) if normalize_name(name) == normalize_name(column)]
+    matches = [index for index in matches if header[index] == column] or matches
+    if not matches:
+        raise records.missing_column(column, header, place, _CURE)
+    if len(matches) > 1:
+        raise Refusal(f"{place}: {len(matches)} columns are called {column!r}.", "Rename all but one.")
+    return matches[0]
 
 
-def _places(path: Path, line: int, columns: list[str], header: list[str]) -> list[int]:
-    places = []
-    for column in columns:
-        alike = [place for place, name in enumerate(header) if plain_name(name) == plain_name(column)]
-        alike = [place for place in alike if header[place] == column] or alike
-        if not alike:
-            raise _no_column(path, line, columns, header)
-        if len(alike) > 1:
-            raise Refusal(f"{path}, line {line}: {len(alike)} columns are called {column!r}.", "Rename all but one.")
-        places += alike
-    return places
-
-
-def _rows(
+def _parse_rows(
     path: Path, lines: list[str], start: int, columns: list[str], dialect: dict[str, Any], quoted: bool
 ) -> Iterator[Row]:
+    """Yield the rows below the header, which begins at `lines[start]`."""
     reader = csv.reader(lines[start:], strict=True, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, **dialect)
-    line = start + 1
+    line = start + 1  # the number of the line on which the row that is being read begins
     try:
         header = next(reader)
-        places = _places(path, line, columns, header)
-        width = max(place for place, name in enumerate(header) if name.strip()) + 1
-        line, usual = start + reader.line_num + 1, 0
+        indices = [_column_index(column, header, f"{path}, line {line}") for column in columns]
+        width = max(index for index, name in enumerate(header) if name.strip()) + 1
+        max_cells = 0
+        line = start + reader.line_num + 1
         for cells in reader:
-            if any(cell.strip() for cell in cells) and [cell.lstrip("\ufeff") for cell in cells] != header:
-                usual = usual or max(len(header), len(cells))  # some programs end every row with a delimiter
-                if not max(places) < len(cells) <= usual or any(cell.strip() for cell in cells[width:]):
-                    raise Refusal(
-                        f"{path}, line {line}: {len(cells)} cell(s), but the header has {width}.",
-                        f"A cell that holds {dialect['delimiter']!r} or a line break must be in double quotes.",
-                    )
-                yield f"{path}, line {line}", [cells[place] for place in places]
+            if any(map(str.strip, cells)) and [cell.lstrip("\ufeff") for cell in cells] != header:
+                # Some programs end each row but the header with a delimiter, which adds an empty cell. So a row may
+                # have as many cells as the header or the first row.
+                max_cells = max_cells or max(len(header), len(cells))
+                if not max(indices) < len(cells) <= max_cells or any(map(str.strip, cells[width:])):
+                    cure = f"A cell that holds {dialect['delimiter']!r} or a line break must be in double quotes."
+                    raise Refusal(f"{path}, line {line}: {len(cells)} cell(s), but the header has {width}.", cure)
+                yield f"{path}, line {line}", [cells[index] for index in indices]
             line = start + reader.line_num + 1
     except csv.Error as error:
-        raise Refusal(
-            f"{path}, line {line}: {error}.", "Close the quoted cell that starts there, and double any quote in it."
-        ) from None
+        cure = "Close the quoted cell that starts there, and double any quote in it."
+        raise Refusal(f"{path}, line {line}: {error}.", cure) from None
 
 
 def _record_rows(path: Path, columns: list[str], encoding: str | None) -> Iterator[Row]:
-    """A null is an empty cell."""
     for place, record in records.read(path, encoding, columns):
-        cells = [records.value(record, column, place, _CURE) for column in columns]
-        if any(isinstance(cell, list | dict | bytes) for cell in cells):
-            raise Refusal(f"{place}: a list, an object or bytes, where one text or one label belongs.")
-        yield place, ["" if it is None else json.dumps(it) if isinstance(it, int | float) else str(it) for it in cells]
+        values = [records.require_field(record, column, place, _CURE) for column in columns]
+        yield place, [_as_cell(value, place) for value in values]
+
+
+def _as_cell(value: Any, place: str) -> str:
+    if isinstance(value, list | dict | bytes):
+        raise Refusal(f"{place}: a list, an object or bytes, where one text or one label belongs.")
+    if value is None:
+        return ""
+    return json.dumps(value) if isinstance(value, int | float) else str(value)

@@ -1,4 +1,4 @@
-"""Reading WebDataset shards: tar files in which a sample is the members that share a name up to its first dot."""
+"""Reads WebDataset shards: tar files in which the members whose names agree up to the first dot form one sample."""
 
 import json
 import lzma
@@ -10,77 +10,91 @@ from typing import Any
 
 from harness.data.formats import image_files
 from harness.errors import Refusal, first_line
-from harness.pulse import heartbeat
+from harness.files import encoding_of
+from harness.liveness import heartbeat
 
-SUFFIXES = (".tar", ".tgz")  # and .tar.gz
-_TEXTS = {"txt": "text", "text": "text", "cls": "label", "cls2": "label", "class": "label", "label": "label"}
+SUFFIXES = (".tar", ".tgz")  # .tar.gz counts as .tar, since `text_files.suffix` drops the .gz.
+# The extensions of the members that hold text, each with the standard field under which the text also appears.
+_TEXT_FIELDS = {"txt": "text", "text": "text", "cls": "label", "cls2": "label", "class": "label", "label": "label"}
 
 
-class Stored(bytes):
-    """A member's content, with the place in an uncompressed shard from which it can be read again."""
+class MemberLocation(bytes):
+    """A member's content, which also knows where it can be read again: at `offset` in the uncompressed tar `path`."""
 
     path: Path
     offset: int
 
 
 def samples(path: Path, encoding: str | None) -> Iterator[dict[str, Any]]:
-    """Each sample's `__key__`, and its members by extension: texts and JSON decoded, and the others as bytes.
+    """Yield each sample of the tar file at `path` as a dict.
 
-    The fields of a JSON object are there too, and the usual members also as `text`, `label` and `image`.
+    The dict has the sample's name as `__key__`, and each member under its extension: JSON parsed, texts decoded from
+    `encoding`, and the others as bytes. The first text, label and picture also appear as `text`, `label` and `image`,
+    and the fields of a `.json` object appear under their own names.
+
+    Raises `Refusal` if the file is damaged or a member cannot be decoded.
     """
     try:
         with path.open("rb") as file, tarfile.open(fileobj=file) as archive:
-            for key, members in _by_key(archive).items():
+            is_uncompressed = archive.fileobj is file
+            for key, members in _group_members(archive).items():
                 heartbeat()
                 contents = {}
-                for kind, member in members.items():
-                    contents[kind] = content = archive.extractfile(member).read()  # type: ignore[union-attr]
-                    if archive.fileobj is file and member.isreg() and not member.issparse():
-                        contents[kind] = stored = Stored(content)
-                        stored.path, stored.offset = path, member.offset_data
-                yield _decoded(key, contents, path, encoding)
+                for extension, member in members.items():
+                    content = archive.extractfile(member).read()  # type: ignore[union-attr]
+                    if is_uncompressed and member.isreg() and not member.issparse():
+                        content = MemberLocation(content)
+                        content.path, content.offset = path, member.offset_data
+                    contents[extension] = content
+                yield _decode(key, contents, path, encoding)
     except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError, KeyError) as error:
         cause = "not a tar file" if "could not be opened" in str(error) else first_line(error)
         raise Refusal(f"{path} is damaged or cut short: {cause}.", "Fetch or write it again.") from None
 
 
-def _by_key(archive: tarfile.TarFile) -> dict[str, dict[str, tarfile.TarInfo]]:
-    """A sample's members need not be neighbours, as `tar` itself does not sort them."""
-    found: dict[str, dict[str, tarfile.TarInfo]] = {}
+def _group_members(archive: tarfile.TarFile) -> dict[str, dict[str, tarfile.TarInfo]]:
+    """Return the members by sample name and extension, and check that the archive ends properly.
+
+    A sample's members need not be next to each other, since the `tar` command does not sort the files that it packs.
+    """
+    groups: dict[str, dict[str, tarfile.TarInfo]] = {}
     for member in archive:
         heartbeat()
         name = PurePosixPath(member.name)
         if member.issym():
             raise Refusal(f"{archive.name!s} holds {name} as a symbolic link.", "Pack it again with tar --dereference.")
         if (member.isreg() or member.islnk()) and not any(map(image_files.is_clutter, name.parts)):
-            stem, _, kind = name.name.partition(".")
-            if kind.lower() in (members := found.setdefault(str(name.with_name(stem)), {})):
+            stem, _, extension = name.name.partition(".")
+            members = groups.setdefault(str(name.with_name(stem)), {})
+            if extension.lower() in members:
                 raise tarfile.TarError(f"it holds {name} twice")
-            members[kind.lower()] = member
+            members[extension.lower()] = member
     # tarfile takes a damaged or missing header for the archive's end, which is in fact a block of zeros.
     archive.fileobj.seek(archive.offset)
     if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise tarfile.TarError(f"no member and no end at byte {archive.offset}")
-    if any(block.strip(b"\0") for block in iter(lambda: archive.fileobj.read(2**20), b"")):
-        raise Refusal(
-            f"{archive.name!s} goes on after its end, as tar files joined by cat do.", "Name them one by one."
-        )
-    return found
+    while block := archive.fileobj.read(2**20):
+        if block.strip(b"\0"):
+            cause = f"{archive.name!s} goes on after its end, as tar files joined by cat do."
+            raise Refusal(cause, "Name them one by one.")
+    return groups
 
 
-def _decoded(key: str, contents: dict[str, bytes], path: Path, encoding: str | None) -> dict[str, Any]:
-    sample: dict[str, Any] = {"__key__": key}
-    usual: dict[str, Any] = {}
-    for kind, content in contents.items():
-        last = kind.rpartition(".")[2]
+def _decode(key: str, contents: dict[str, bytes], path: Path, encoding: str | None) -> dict[str, Any]:
+    """Turn the contents of one sample's members, by extension, into the dict that `samples` describes."""
+    sample: dict[str, Any] = {"__key__": key, **contents}
+    standard_fields: dict[str, Any] = {}
+    for extension, content in contents.items():
+        last_part = extension.rpartition(".")[2]
         try:
-            if last == "json":
-                sample[kind] = json.loads(content)
-            else:
-                sample[kind] = content.decode(encoding or "utf-8-sig") if last in _TEXTS else content
+            if last_part == "json":
+                sample[extension] = json.loads(content)
+            elif last_part in _TEXT_FIELDS:
+                sample[extension] = content.decode(encoding_of(content, encoding))
         except (ValueError, LookupError, RecursionError) as error:
-            cure = "Mend it." if last == "json" else "Set data.encoding."
-            raise Refusal(f"{path}, member {key}.{kind} cannot be read: {first_line(error)}.", cure) from None
-        if kind in _TEXTS or image_files.is_image(f"a.{kind}" if "." not in kind else ""):
-            usual.setdefault(_TEXTS.get(kind, "image"), sample[kind])
-    return (sample["json"] if isinstance(sample.get("json"), dict) else {}) | usual | sample
+            cure = "Mend it." if last_part == "json" else "Set data.encoding."
+            raise Refusal(f"{path}, member {key}.{extension} cannot be read: {first_line(error)}.", cure) from None
+        if extension in _TEXT_FIELDS or f".{extension}" in image_files.formats_by_suffix():
+            standard_fields.setdefault(_TEXT_FIELDS.get(extension, "image"), sample[extension])
+    json_fields = sample["json"] if isinstance(sample.get("json"), dict) else {}
+    return json_fields | standard_fields | sample

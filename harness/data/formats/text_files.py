@@ -1,63 +1,61 @@
-"""Opening text as people save it: gzipped or not, in any usual encoding, with any line ending."""
+"""Opens text and JSON files as people save them: gzipped or not, in a stated encoding, and with any line ending."""
 
 import gzip
 import io
+import itertools
 import json
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
-from harness import charsets
 from harness.errors import Refusal, first_line
+from harness.files import encoding_of
 
-MAX_RECORD = 64 * 2**20  # characters in one line of JSON Lines or one row of a table
+MAX_RECORD = 64 * 2**20  # the most characters in a line of JSON Lines, an item of a JSON list or a row of a table
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")
-
-_listeners: list[dict[Path, str]] = []
+_CONTROL_CODES = re.compile(r"[\x00-\x08\x0e-\x19]")  # UTF-16 that is decoded as UTF-8 is full of these.
+_SET_ENCODING = "Set data.encoding to the one that it was saved in, such as cp1252 or utf-16-le."
 
 
 def suffix(path: Path) -> str:
-    """The extension in lower case, under any .gz."""
+    """Return the extension of `path` in lower case, ignoring a final .gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-@contextmanager
-def noting(notes: list[str]) -> Iterator[None]:
-    """Add to the notes each encoding that is guessed inside the block."""
-    guesses: dict[Path, str] = {}
-    _listeners.append(guesses)
-    try:
-        yield
-    finally:
-        _listeners.pop()
-    notes += [f"{path} {doubt}; if that is wrong, set data.encoding" for path, doubt in list(guesses.items())[:5]]
-    if len(guesses) > 5:
-        notes.append(f"the encodings of {len(guesses) - 5:,} more file(s) are guesses too")
+def normalize_name(column: str) -> str:
+    """Return the name `column` in a form that ignores letter case, spaces, underscores and hyphens."""
+    return re.sub(r"[\s_\-\ufeff\u200b]+", "", str(column)).casefold()
 
 
 @contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
-    """All line endings read as a newline. Of several encodings, joined by commas, the first that fits is used."""
+    """Open the text file at `path`, which may be gzipped. Every line ending is read as a newline.
+
+    The file is decoded as its byte-order mark says, or else by `encoding`, or else as UTF-8. Raises `Refusal` if the
+    file is unreadable or not text, or if reading it inside the block fails to decode or decompress.
+    """
     try:
         with _open_bytes(path) as raw:
-            encoding = _chosen(raw, path, encoding)
+            start = raw.read(4096)
+            encoding = encoding_of(start, encoding)
+            _require_text(start, path, encoding)
             raw.seek(0)
-            yield io.TextIOWrapper(raw, encoding, newline=None)
+            yield io.TextIOWrapper(raw, encoding)
     except LookupError as error:
-        if type(error) is not LookupError:
+        if type(error) is not LookupError:  # a KeyError or an IndexError from the caller's block
             raise
         raise Refusal(f"data.encoding is {encoding}, which is no encoding.", "Try utf-8 or cp1252.") from None
-    except UnicodeError as error:
-        raise Refusal(f"{path} is not valid {encoding}: {first_line(error)}.", "Set data.encoding.") from None
+    except UnicodeError:
+        raise Refusal(f"{path}, line {_first_bad_line(path, encoding)}: not valid {encoding}.", _SET_ENCODING) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise Refusal(f"{path} is a damaged or incomplete gzip file: {first_line(error)}") from None
 
 
 def lines(file: TextIO, path: Path) -> Iterator[str]:
-    """The file's lines, refusing one that is too long to hold."""
+    """Yield the lines of `file`. Raises `Refusal`, naming `path`, at a line that is longer than `MAX_RECORD`."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), start=1):
         if len(line) > MAX_RECORD:
             raise Refusal(f"{path}, line {number}: longer than the limit of {MAX_RECORD:,} characters.", "Split it.")
@@ -65,11 +63,15 @@ def lines(file: TextIO, path: Path) -> Iterator[str]:
 
 
 def json_records(path: Path, encoding: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object of JSON Lines or of one JSON list, after its place for messages."""
+    """Yield each object in the file at `path`, which is JSON Lines or one JSON list, with its place for messages.
+
+    `encoding` is as for `open_text`. Raises `Refusal` at invalid JSON, and at a record that is not an object.
+    """
     with open_text(path, encoding) as file:
         is_list = file.read(4096).lstrip("\ufeff \n\t").startswith("[")
         file.seek(0)
-        for place, record in _items(file, path) if is_list else _json_lines(file, path):
+        parse = _list_items if is_list else _json_lines
+        for place, record in parse(file, path):
             if not isinstance(record, dict):
                 raise Refusal(f"{place}: not a JSON object.", "Write each record as {...}.")
             yield place, record
@@ -77,77 +79,90 @@ def json_records(path: Path, encoding: str | None) -> Iterator[tuple[str, dict[s
 
 def _json_lines(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(lines(file, path), start=1):
-        if line := line.strip().strip("\ufeff\x1a"):  # files that were joined with cat, or ended by DOS
+        # Files that were joined with cat have byte-order marks inside, and DOS ends a file with \x1a.
+        if line := line.strip().strip("\ufeff\x1a"):
+            place = f"{path}, line {number}"
             try:
-                yield f"{path}, line {number}", json.loads(line)
+                yield place, json.loads(line)
             except (ValueError, RecursionError) as error:
-                raise Refusal(
-                    f"{path}, line {number}: not JSON ({error}).", "Write an object a line, or one list of objects."
-                ) from None
+                cure = "Write an object a line, or one list of objects."
+                raise Refusal(f"{place}: not JSON ({error}).", cure) from None
 
 
-def _items(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
-    """The items of one JSON list. Only a stretch of the file is in memory at a time."""
-    decode, text, at = json.JSONDecoder().raw_decode, "", 0
+def _list_items(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield the place and the value of each item of one JSON list, holding only a window of the file in memory."""
+    decode = json.JSONDecoder().raw_decode
+    window, cursor = "", 0
 
     def read_more() -> bool:
-        nonlocal text, at
-        text, at = text[at:] + (more := file.read(max(2**16, len(text) - at))), 0
+        """Drop the window's parsed part, and read at least as much as is left. Return False at the end of the file."""
+        nonlocal window, cursor
+        more = file.read(max(2**16, len(window) - cursor))
+        window, cursor = window[cursor:] + more, 0
         return bool(more)
 
-    def next_sign() -> str:
-        nonlocal at
-        while (at := _BLANK.match(text, at).end()) == len(text) and read_more():  # type: ignore[union-attr]
-            pass
-        return text[at : at + 1]
+    def peek() -> str:
+        """Move the cursor past any blanks, and return the character there, or "" at the end of the file."""
+        nonlocal cursor
+        while True:
+            cursor = _BLANK.match(window, cursor).end()  # type: ignore[union-attr]
+            if cursor < len(window) or not read_more():
+                return window[cursor : cursor + 1]
 
-    cure, number = "Write one list of objects, or an object a line.", 0
-    while next_sign() == ("," if number else "["):
-        at, number = at + 1, number + 1
-        if next_sign() == "]" and number == 1:
+    cure = "Write one list of objects, or an object a line."
+    number = 0
+    while peek() == ("," if number else "["):
+        cursor += 1
+        number += 1
+        if peek() == "]" and number == 1:  # an empty list
             break
         while True:
             try:
-                item, at = decode(text, at)
+                item, cursor = decode(window, cursor)
                 break
-            except (ValueError, RecursionError) as error:  # the item may only be cut short by the end of the stretch
-                is_too_long = len(text) - at > MAX_RECORD
-                if is_too_long or not read_more():
-                    cause = f"not JSON ({getattr(error, 'msg', error)})"
-                    cause += f", or longer than the limit of {MAX_RECORD:,} characters" * is_too_long
-                    raise Refusal(f"{path}, item {number}: {cause}.", cure) from None
+            except (ValueError, RecursionError) as error:  # The item may be valid, and only reach beyond the window.
+                cause = f"{path}, item {number}: not JSON ({getattr(error, 'msg', error)})"
+                if len(window) - cursor > MAX_RECORD:
+                    raise Refusal(f"{cause}, or longer than the limit of {MAX_RECORD:,} characters.", cure) from None
+                if not read_more():
+                    raise Refusal(f"{cause}.", cure) from None
         yield f"{path}, item {number}", item
-    is_closed, at = next_sign() == "]", at + 1
-    if not is_closed or next_sign():
+    is_closed = peek() == "]"
+    cursor += 1
+    if not is_closed or peek():
         raise Refusal(f"{path} is not JSON: after item {number}, the list does not go on or end as one does.", cure)
 
 
-def plain_name(column: str) -> str:
-    """A column's name without the differences that people do not mean."""
-    return re.sub(r"[\s_\-\ufeff\u200b]+", "", str(column)).casefold()
-
-
 def _open_bytes(path: Path) -> BinaryIO:
+    """Open a file for reading bytes, and decompress it if its content is gzipped, whatever its name is."""
     try:
         with path.open("rb") as file:
-            zipped = file.read(2) == b"\x1f\x8b"
-        return gzip.open(path) if zipped else path.open("rb")  # type: ignore[return-value]
+            is_gzipped = file.read(2) == b"\x1f\x8b"
+        return gzip.open(path) if is_gzipped else path.open("rb")  # type: ignore[return-value]
     except OSError as error:
         raise Refusal(f"cannot read {path}: {error.strerror}.") from None
 
 
-def _chosen(raw: BinaryIO, path: Path, given: str | None) -> str:
-    if given and "," not in given:
-        return given
-    if (start := raw.read(4)) in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"%PDF"):
-        if start == b"PAR1":
-            raise Refusal(f"{path} is a Parquet file.", "End its name with .parquet.")
+def _require_text(start: bytes, path: Path, encoding: str) -> None:
+    """Refuse a file whose first bytes, `start`, show a binary format or the wrong encoding."""
+    if start.startswith(b"PAR1"):
+        raise Refusal(f"{path} is a Parquet file.", "End its name with .parquet.")
+    if start[:4] in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF"):
         raise Refusal(f"{path} is a spreadsheet, an archive or a document, not text.", "Save it as CSV or plain text.")
-    raw.seek(0)
-    try:
-        found = charsets.detect(raw, given.split(",") if given else None)
-    except charsets.Undecodable as error:
-        raise Refusal(f"{path}, {error}.", "Mend that line, or set data.encoding.") from None
-    for guesses in _listeners if found.doubt else ():
-        guesses[path] = found.doubt
-    return found.name
+    text = start.decode(encoding, "replace")
+    if len(_CONTROL_CODES.findall(text)) > max(3, len(text) // 8):
+        raise Refusal(f"{path}, from line 1: as {encoding}, it has NULs or control codes throughout.", _SET_ENCODING)
+
+
+def _first_bad_line(path: Path, encoding: str | None) -> int:
+    """Return the number of the first line that does not decode.
+
+    The file is read once with bad bytes replaced, and once with them left out. The first line to differ is the bad one.
+    """
+    replaced, ignored = (io.TextIOWrapper(_open_bytes(path), encoding, errors) for errors in ("replace", "ignore"))
+    with replaced, ignored, suppress(UnicodeError):  # UTF-16 with no byte-order mark fails under any error handler.
+        pairs = itertools.zip_longest(lines(replaced, path), lines(ignored, path))
+        for number, (first, second) in enumerate(pairs, start=1):
+            if first != second:
+                return number
+    return 1

@@ -1,4 +1,9 @@
-"""From text files, or ready-made token files, to memory-mapped tokens."""
+"""Provides the tokens of `data=text` as memory-mapped arrays, from text files or from files of ready-made tokens.
+
+Text is tokenized once into a cache archive, with all documents end to end. The archive also lists *units*, each with a
+digest of its tokens. A unit is a run of tokens that goes to training or to validation as a whole. A record's document
+is one unit. A text file, which may be the whole corpus, is cut into *passages* of about 1,300 tokens, each a unit.
+"""
 
 import hashlib
 import re
@@ -10,73 +15,92 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.data.formats import cache, records, text_files
-from harness.data.formats.cache import Archive, Writer
+from harness.data.formats import records, text_files
+from harness.data.formats.cache import Archive, ArchiveWriter, cached_json, file_stamps
 from harness.data.holdout import Holdout, digest, of_one_class
-from harness.data.tokenizers import Bytes, Pretrained
+from harness.data.tokenizers import Tokenizer
 from harness.errors import Refusal, listing
-from harness.pulse import heartbeat
+from harness.liveness import heartbeat
 
-_PIECE = 2**18  # characters tokenized at once
-_BETWEEN_WORDS = re.compile(r".*\w(?= \w)", re.DOTALL)  # where every usual tokenizer splits anyway
-UNIT = np.dtype([("stop", "<i8"), ("digest", "<u8")])  # a record's document, or a passage of a text file
-_SHORTEST, _LONGEST = 256, 16384  # tokens in a passage
+_CHUNK_CHARACTERS = 2**18  # A longer document is tokenized in chunks of about this size, which bounds the memory.
+# Chunks end between two words. Every usual tokenizer starts a new token there, so the cut changes no token.
+_UP_TO_LAST_WORD_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
+_UNIT = np.dtype([("stop", "<i8"), ("digest", "<u8")])  # `stop` is the token offset at which the unit ends.
+_MIN_PASSAGE_TOKENS, _MAX_PASSAGE_TOKENS = 256, 16384
 
 
-class Piece(NamedTuple):
-    """A bounded piece of a document's text."""
+class _Chunk(NamedTuple):
+    """A part of a document's text that is short enough to tokenize at once."""
 
     text: str
-    ends: bool  # its document
-    is_record: bool  # and so held out whole, unlike a file
+    ends_document: bool
+    is_record: bool  # A record's document is held out whole, whereas a text file is cut into passages.
 
 
-class Tokenized:
-    """The documents end to end, each between the tokenizer's start and end tokens, where it has them."""
+class TokenizedCorpus:
+    """The tokens of the documents in some files. The files are tokenized only if the cache lacks their tokens.
 
-    def __init__(self, files: list[Path], tokenizer: Bytes | Pretrained, field: str, encoding: str | None) -> None:
-        self._name = ([str(path.absolute()) for path in files], tokenizer.fingerprint, field, encoding)
+    Args:
+        files: Text files, each of which is one document, or files of records.
+        tokenizer: Encodes the text. Its start and end tokens, if it has any, are put around each document.
+        field: The field of a record that holds its document.
+        encoding: `data.encoding`.
+
+    Attributes:
+        tokens: All documents end to end, as one mapped array.
+        notes: Messages for the user.
+        fingerprint: A hash of all tokens.
+    """
+
+    def __init__(self, files: list[Path], tokenizer: Tokenizer, field: str, encoding: str | None) -> None:
         dtype = np.min_scalar_type(tokenizer.vocab_size - 1)
 
-        def fill(writer: Writer) -> dict[str, Any]:
-            notes, nulls = list[str](), Counter[Path]()
-            with text_files.noting(notes):
-                pieces = (piece for path in files for piece in _pieces(path, field, encoding, nulls))
-                fingerprint = _write_tokens(pieces, tokenizer, dtype, writer)
-            if nulls:
-                notes.append(f"{nulls.total():,} record(s) whose text is null are left out, in {listing(nulls, 3)}")
-            return {"notes": notes, "fingerprint": fingerprint}
+        def fill(writer: ArchiveWriter) -> dict[str, Any]:
+            nulls = Counter[Path]()
+            chunks = (chunk for path in files for chunk in _read_chunks(path, field, encoding, nulls))
+            fingerprint = _write_tokens(chunks, tokenizer, dtype, writer)
+            note = f"{nulls.total():,} record(s) whose text is null are left out, in {listing(nulls, 3)}"
+            return {"notes": [note] if nulls else [], "fingerprint": fingerprint}
 
-        self._archive = Archive.cached("tokens", self._name, cache.stamps(files), fill)
+        self._cache_name = ([str(path.absolute()) for path in files], tokenizer.fingerprint, field, encoding)
+        self._archive = Archive.cached("tokens", self._cache_name, file_stamps(files), fill)
         self.tokens = self._archive.array("body", dtype)
-        self.notes: list[str] = self._archive.facts["notes"]
-        self.fingerprint: str = self._archive.facts["fingerprint"]
+        self.notes, self.fingerprint = self._archive.metadata["notes"], self._archive.metadata["fingerprint"]
 
-    def part(self, holdout: Holdout, split: str) -> "Stretches":
-        """The tokens of the documents and passages that fall in this split."""
+    def select(self, holdout: Holdout, split: str) -> "TokenRanges":
+        """Return the sequence of tokens whose units `holdout` puts in `split`. It is empty if all units are equal."""
 
-        def fill(writer: Writer) -> dict[str, Any]:
-            start, total, notes = 0, 0, list[str]()
-            marks = holdout.marks(
-                lambda: of_one_class(it["digest"] for it in self._archive.blocks("units", UNIT)), notes
-            )
-            if notes:  # it is one passage, over and over
-                return {}
-            for units, is_held in zip(self._archive.blocks("units", UNIT), marks, strict=True):
-                bounds = np.concatenate([[start], units["stop"]])
-                edges = np.flatnonzero(np.diff(np.concatenate([[False], is_held == (split == "val"), [False]])))
-                starts, stops = bounds[edges[::2]], bounds[edges[1::2]]  # of each run of neighbours
+        def fill(writer: ArchiveWriter) -> None:
+            notes: list[str] = []
+            masks = holdout.masks(lambda: of_one_class(units["digest"] for units in self._unit_blocks()), notes)
+            if notes:  # The only note that `masks` makes is that the digests are all equal.
+                return
+            block_start = total = 0
+            for units, is_held_out in zip(self._unit_blocks(), masks, strict=True):
+                bounds = np.append(block_start, units["stop"])
+                # Neighbouring units of the split are merged into one range. The mask changes at each range's edges.
+                edges = np.flatnonzero(np.diff(is_held_out == (split == "val"), prepend=False, append=False))
+                starts, stops = bounds[edges[::2]], bounds[edges[1::2]]
                 writer.add("stops", stops.tobytes())
                 writer.add("totals", (total + np.cumsum(stops - starts)).tobytes())
-                start, total = bounds[-1], total + int((stops - starts).sum())
-            return {}
+                total += int((stops - starts).sum())
+                block_start = bounds[-1]
 
-        archive = Archive.cached("splits", (self._name, holdout, split), self._archive.path.name, fill)
-        return Stretches(self.tokens, archive.array("stops", np.int64), archive.array("totals", np.int64))
+        archive = Archive.cached("splits", (self._cache_name, holdout, split), self._archive.path.name, fill)
+        return TokenRanges(self.tokens, archive.array("stops", np.int64), archive.array("totals", np.int64))
+
+    def _unit_blocks(self) -> Any:
+        return self._archive.blocks("units", _UNIT)
 
 
-class Stretches:
-    """Parts of an array, which slice as one. Each ends at its `stops` there, and at its `totals` here."""
+class TokenRanges:
+    """Some ranges of an array, which can be sliced as if they had been concatenated.
+
+    Args:
+        tokens: The whole array.
+        stops: The offset in `tokens` at which each range ends.
+        totals: The offset in the concatenation at which each range ends.
+    """
 
     def __init__(self, tokens: np.ndarray, stops: np.ndarray, totals: np.ndarray) -> None:
         self._tokens, self._stops, self._totals = tokens, stops, totals
@@ -86,51 +110,22 @@ class Stretches:
 
     def __getitem__(self, wanted: slice) -> np.ndarray:
         start, stop, _ = wanted.indices(len(self))
-        which, parts = int(self._totals.searchsorted(start, "right")), [self._tokens[:0]]
+        number = int(self._totals.searchsorted(start, "right"))  # of the range that `start` lies in
+        parts = [self._tokens[:0]]
         while start < stop:
-            end, shift = min(stop, int(self._totals[which])), int(self._stops[which] - self._totals[which])
+            end = min(stop, int(self._totals[number]))
+            shift = int(self._stops[number] - self._totals[number])
             parts.append(self._tokens[start + shift : end + shift])
-            start, which = end, which + 1
+            start = end
+            number += 1
         return np.concatenate(parts)
 
 
-def _write_tokens(pieces: Iterator[Piece], tokenizer: Bytes | Pretrained, dtype: np.dtype, writer: Writer) -> str:
-    """Returns the fingerprint."""
-    start, end = (np.array([] if it is None else [it], dtype) for it in (tokenizer.start, tokenizer.end))
-    whole, begins, written, pending = hashlib.sha256(), True, 0, start[:0]
-    for group in _grouped(pieces):
-        for tokens, piece in zip(tokenizer.encode([piece.text for piece in group]), group, strict=True):
-            own = [start if begins else pending, tokens.astype(dtype, copy=False), *([end] if piece.ends else [])]
-            pending, begins, taken = np.concatenate(own), piece.ends, 0
-            for cut in [*([] if piece.is_record else _cuts(pending)), *([len(pending)] if piece.ends else [])]:
-                content, written, taken = pending[taken:cut].tobytes(), written + cut - taken, cut
-                writer.body.write(content)
-                writer.add("units", unit := struct.pack("<qQ", written, digest(content)))
-                whole.update(unit)
-            pending = pending[taken:]
-        heartbeat()
-    return whole.hexdigest()
+def map_token_file(path: Path, dtype: str | None) -> np.ndarray:
+    """Map the ready-made tokens at `path`: a .npy array, or a flat file of little-endian uint16 or uint32.
 
-
-def _cuts(tokens: np.ndarray) -> Iterator[int]:
-    """Where passages end: about every thousand tokens, at places that depend only on the 16 tokens before them.
-
-    So text that is added to a file leaves its other passages as they were.
+    `dtype` is the type of a flat file's tokens, and None infers it. Raises `Refusal` if the file holds no such tokens.
     """
-    mixed = tokens.astype(np.uint32)
-    for step, factor in ((1, 0x9E3779B1), (2, 0x85EBCA77), (4, 0xC2B2AE3D), (8, 0x27D4EB2F)):
-        mixed = mixed[step:] + mixed[:-step] * np.uint32(factor)
-    places, start = np.flatnonzero((mixed + np.uint32(1)) * np.uint32(0x165667B1) >= 2**32 - 2**22) + 16, 0
-    while True:
-        at = int(places.searchsorted(start + _SHORTEST))
-        start = min(int(places[at]) if at < len(places) else len(tokens), start + _LONGEST)
-        if start >= len(tokens):
-            return
-        yield start
-
-
-def ready_made(path: Path, dtype: str | None) -> np.ndarray:
-    """A flat file of little-endian uint16 or uint32 tokens, or a .npy array."""
     if path.suffix.lower() == ".npy":
         try:
             tokens = np.load(path, mmap_mode="r").reshape(-1)
@@ -145,78 +140,121 @@ def ready_made(path: Path, dtype: str | None) -> np.ndarray:
     if size % np.dtype(dtype or "uint16").itemsize:
         raise Refusal(f"{path} has {size} bytes, which is no whole number of tokens. It may be cut short.")
     if dtype is None:
-        # Read as uint16, a uint32 file has a high half after each token: zero, or small beside a large vocabulary.
+        # If a uint32 file is read as uint16, every second value is the high half of a token. Those halves are all zero
+        # for a vocabulary of up to 65,536, and otherwise far smaller than the low halves.
         halves = np.fromfile(path, "<u2", count=min(size // 2, 2**20))
         low, high = halves[::2].max(initial=0), halves[1::2].max(initial=0)
         dtype = "uint32" if size % 4 == 0 and (high == 0 or (high < 32 and low > 4096)) else "uint16"
-    return _mapped(path, np.dtype(dtype).newbyteorder("<"))
+    little_endian = np.dtype(dtype).newbyteorder("<")
+    return np.memmap(path, little_endian, mode="r") if size else np.zeros(0, little_endian)  # mmap refuses 0 bytes.
 
 
-def highest(path: Path, tokens: np.ndarray) -> int:
-    """The largest token of a ready-made file. It is read in pieces, and the answer is cached."""
+def max_token(path: Path, tokens: np.ndarray) -> int:
+    """Return the largest of `tokens`, which `map_token_file` has mapped from `path`. The result is cached."""
 
-    def scan(out: Path) -> None:
-        top, offset = 0, getattr(tokens, "offset", 0)
+    def scan() -> int:
+        largest = 0
         for start in range(0, len(tokens), 2**22):
-            piece = np.fromfile(
-                path, tokens.dtype, min(2**22, len(tokens) - start), offset=offset + start * tokens.itemsize
-            )
-            top = max(top, int(piece.max()))
+            # Read from the file, since a pass over the mapping would leave the whole file resident in the process.
+            offset = getattr(tokens, "offset", 0) + start * tokens.itemsize
+            block = np.fromfile(path, tokens.dtype, min(2**22, len(tokens) - start), offset=offset)
+            largest = max(largest, int(block.max()))
             heartbeat()
-        out.write_text(str(top))
+        return largest
 
-    return int(
-        cache.cached("highest", (str(path.absolute()), tokens.dtype.str), cache.stamps([path]), scan).read_text()
-    )
+    return cached_json("highest", (str(path.absolute()), tokens.dtype.str), file_stamps([path]), scan)
 
 
-def _mapped(path: Path, dtype: np.dtype) -> np.ndarray:
-    return np.memmap(path, dtype, mode="r") if path.stat().st_size else np.zeros(0, dtype)
+def _write_tokens(chunks: Iterator[_Chunk], tokenizer: Tokenizer, dtype: np.dtype, writer: ArchiveWriter) -> str:
+    """Tokenize the chunks, write their tokens and units to the archive, and return the fingerprint of the units."""
+    start, end = (np.array([] if token is None else [token], dtype) for token in (tokenizer.start, tokenizer.end))
+    fingerprint = hashlib.sha256()
+    written = 0
+    pending = start  # the current document's tokens that belong to no finished unit yet
+    for batch in _batched(chunks):
+        for tokens, chunk in zip(tokenizer.encode([chunk.text for chunk in batch]), batch, strict=True):
+            ending = [end] if chunk.ends_document else []
+            pending = np.concatenate([pending, tokens.astype(dtype, copy=False), *ending])
+            unit_stops = [] if chunk.is_record else list(_passage_stops(pending))
+            if chunk.ends_document:
+                unit_stops.append(len(pending))
+            unit_start = 0
+            for unit_stop in unit_stops:
+                content = pending[unit_start:unit_stop].tobytes()
+                written += unit_stop - unit_start
+                unit = struct.pack("<qQ", written, digest(content))
+                writer.body.write(content)
+                writer.add("units", unit)
+                fingerprint.update(unit)
+                unit_start = unit_stop
+            pending = start if chunk.ends_document else pending[unit_start:]
+        heartbeat()
+    return fingerprint.hexdigest()
 
 
-def _pieces(path: Path, field: str, encoding: str | None, nulls: Counter[Path]) -> Iterator[Piece]:
-    if records.holds_records(path):
-        for place, record in records.read(path, encoding, [field]):
-            text = record[key] if (key := records.key_for(field, record)) else None
-            if key and text is None:
-                nulls[path] += 1
-                continue
-            if key and not isinstance(text, str):
-                raise Refusal(f"{place}: {field!r} holds a {type(text).__name__}, not text.", "Set data.text_field.")
-            if not isinstance(text, str):
-                raise Refusal(
-                    f"{place}: no text under {field!r}. The keys there are: {listing(record)}.",
-                    "Mend it, or set data.text_field.",
-                )
-            while len(text) > _PIECE:
-                piece, text = _cut(text[:_PIECE], text[_PIECE:])
-                yield Piece(piece, False, True)
+def _passage_stops(tokens: np.ndarray) -> Iterator[int]:
+    """Yield the offsets at which passages end, not counting the end of `tokens`.
+
+    This is content-defined chunking: a passage ends where a rolling hash of the last 16 tokens is in its top 1/1024,
+    within the limits on a passage's length. So adding text to a file does not change the file's other passages.
+    """
+    hashes = tokens.astype(np.uint32)
+    for step, factor in ((1, 0x9E3779B1), (2, 0x85EBCA77), (4, 0xC2B2AE3D), (8, 0x27D4EB2F)):
+        hashes = hashes[step:] + hashes[:-step] * np.uint32(factor)
+    candidates = np.flatnonzero((hashes + np.uint32(1)) * np.uint32(0x165667B1) >= 2**32 - 2**22) + 16
+    stop = 0
+    while True:
+        index = candidates.searchsorted(stop + _MIN_PASSAGE_TOKENS)
+        stop = min(int(candidates[index]) if index < len(candidates) else len(tokens), stop + _MAX_PASSAGE_TOKENS)
+        if stop >= len(tokens):
+            return
+        yield stop
+
+
+def _read_chunks(path: Path, field: str, encoding: str | None, nulls: Counter[Path]) -> Iterator[_Chunk]:
+    """Yield the chunks of a file's documents. Records whose text is null are skipped, and counted in `nulls`."""
+    if not records.holds_records(path):
+        with text_files.open_text(path, encoding) as file:
+            text = file.read(_CHUNK_CHARACTERS)
+            while more := file.read(_CHUNK_CHARACTERS):
+                head, text = _cut_between_words(text, more)
+                yield _Chunk(head, ends_document=False, is_record=False)
             if text:
-                yield Piece(text, True, True)
+                yield _Chunk(text, ends_document=True, is_record=False)
         return
-    with text_files.open_text(path, encoding) as file:
-        text = file.read(_PIECE)
-        while more := file.read(_PIECE):
-            piece, text = _cut(text, more)
-            yield Piece(piece, False, False)
+    for place, record in records.read(path, encoding, [field]):
+        key = records.find_key(field, record)
+        if not key:
+            cause = f"{place}: no text under {field!r}. The keys there are: {listing(record)}."
+            raise Refusal(cause, "Mend it, or set data.text_field.")
+        text = record[key]
+        if text is None:
+            nulls[path] += 1
+            continue
+        if not isinstance(text, str):
+            raise Refusal(f"{place}: {field!r} holds a {type(text).__name__}, not text.", "Set data.text_field.")
+        while len(text) > _CHUNK_CHARACTERS:
+            head, text = _cut_between_words(text[:_CHUNK_CHARACTERS], text[_CHUNK_CHARACTERS:])
+            yield _Chunk(head, ends_document=False, is_record=True)
         if text:
-            yield Piece(text, True, False)
+            yield _Chunk(text, ends_document=True, is_record=True)
 
 
-def _cut(text: str, following: str) -> tuple[str, str]:
-    tail = max(0, len(text) - 4096)
-    match = _BETWEEN_WORDS.match(text, tail)
-    at = match.end() if match else len(text)
-    return text[:at], text[at:] + following
+def _cut_between_words(text: str, following: str) -> tuple[str, str]:
+    """Cut `text` at the last gap between words near its end. Return the head, and the rest joined to `following`."""
+    match = _UP_TO_LAST_WORD_GAP.match(text, max(0, len(text) - 4096))
+    cut = match.end() if match else len(text)
+    return text[:cut], text[cut:] + following
 
 
-def _grouped(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
-    group, size = [], 0
-    for piece in pieces:
-        group.append(piece)
-        size += len(piece.text) + 64
-        if size >= 4 * _PIECE:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
+def _batched(chunks: Iterator[_Chunk]) -> Iterator[list[_Chunk]]:
+    """Group the chunks into batches of about a million characters, each for one call of the tokenizer."""
+    batch, size = [], 0
+    for chunk in chunks:
+        batch.append(chunk)
+        size += len(chunk.text) + 64  # The constant bounds the number of tiny documents in a batch.
+        if size >= 4 * _CHUNK_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

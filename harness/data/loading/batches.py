@@ -1,7 +1,12 @@
-"""Loading a map-style dataset's batches for one rank."""
+"""The types of batches, and the loading of one rank's batches from a map-style dataset.
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+The rank lists the indices of each of its batches in a `BatchRequest`. A `Fetcher`, which usually runs in a loader
+worker, turns the request into a `Batch`. The random generators are seeded anew for each sample, so that augmentation
+does not depend on the number of ranks or workers.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -9,19 +14,29 @@ import torch
 
 from harness import seeding
 from harness.compat.torch_names import tree_leaves, tree_map
-from harness.config.schema import LoaderConfig, TrainerConfig
-from harness.data.loading.order import Order, Position, deal, micro_batch_count, split
+from harness.config.sections import DataSettings
+from harness.data.loading.order import (
+    Position,
+    SampleOrder,
+    Sampler,
+    micro_batch_count,
+    rank_micro_batches,
+    split_evenly,
+)
 from harness.data.loading.workers import Loader
+from harness.data.mixup import Mixup
 from harness.distributed.world import World
-from harness.pulse import heartbeat
+from harness.errors import Refusal
+from harness.liveness import heartbeat
 
 Collate = Callable[[list[Any]], Any]
 
 
 class MicroBatch(NamedTuple):
-    """Collated samples, and their indices.
+    """Collated samples, and their indices in the dataset.
 
-    One with no indices is padding: real samples that weigh nothing, so that this rank makes the others' calls too.
+    A micro-batch with no indices is *padding*. It holds real samples whose weight is zero, so that a rank that has run
+    out of samples still makes the same collective calls as the others.
     """
 
     data: Any
@@ -29,7 +44,7 @@ class MicroBatch(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """This rank's share of one step."""
+    """This rank's part of one global batch: its micro-batches, and the position in the data after that batch."""
 
     parts: list[MicroBatch]
     after: Position
@@ -37,111 +52,264 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Split:
-    """A dataset, with what it takes to batch it. `length` is None for an iterable dataset."""
+    """A dataset, with everything that is needed to make batches of it.
+
+    Attributes:
+        name: The dataset's key under `data`, such as "train". It is part of each sample's seed.
+        dataset: A map-style or an iterable dataset.
+        collate: Makes a batch from a list of samples.
+        length: How many samples are used, or None for an iterable dataset.
+        collate_may_be_random: Whether `collate` may draw random numbers. The harness's default function draws none.
+        limit: The most samples to use, from `trainer.max_train_samples` or `trainer.max_val_samples`.
+        spread_limit: Whether a limit takes its samples from all over the dataset, and not from its start.
+    """
 
     name: str
     dataset: Any
     collate: Collate
     length: int | None
-    collate_may_draw: bool = True  # random numbers; the harness's own function does not
+    collate_may_be_random: bool = True
+    limit: int | None = None
+    spread_limit: bool = False
+
+    def dataset_index(self, position: int) -> int:
+        """Return the dataset's index of the sample at `position` among the `length` samples that are used.
+
+        With `spread_limit`, the dataset is cut into `length` equal ranges, and each range gives one sample. That sample
+        is chosen at random, since evenly spaced samples could all have one label. Every run makes the same choice.
+        """
+        if not (self.spread_limit and self.length and self.length == self.limit):
+            return position
+        start, stop = (edge * len(self.dataset) // self.length for edge in (position, position + 1))
+        return start + seeding.derive("limit", position) % (stop - start)
+
+    def with_current_length(self) -> "Split":
+        """Return this split with `length` measured again, since the user's code may have resized the dataset."""
+        return replace(self, length=min(len(self.dataset), self.limit or len(self.dataset)))
 
 
-class Request(NamedTuple):
-    """One batch to load: the indices of each micro-batch, and those that stand in for an empty one."""
+class BatchRequest(NamedTuple):
+    """The samples of one `Batch` that is to be loaded.
+
+    Attributes:
+        epoch: The batch's epoch, which is part of each sample's seed.
+        groups: For each micro-batch, its samples' positions in the split.
+        padding: The positions of the samples to load in place of an empty group.
+        after: The position in the data after this batch.
+        pairs: For a dataset with mixup: the pair of positions that each of those positions is mixed in.
+    """
 
     epoch: int
     groups: list[Sequence[int]]
     padding: Sequence[int]
     after: Position
+    pairs: Mapping[int, tuple[int, int]] | None = None
 
 
 class Fetcher:
-    """Builds a request's batch. Each sample is drawn under a seed of its own, wherever and whenever that happens."""
+    """Loads samples of `split`, each under a seed of its own that is derived from the run's `seed`.
 
-    def __init__(self, split: Split, seed: int) -> None:
-        self._split, self._seed = split, seed
+    A dataset whose `is_random` is False is not seeded, which saves time. If the requests come from a sampler
+    (`has_draws`), their positions are numbered as `SampleOrder` describes.
+
+    Attributes:
+        may_be_random: Whether loading a batch may seed or use the global random generators.
+    """
+
+    def __init__(self, split: Split, seed: int, has_draws: bool = False) -> None:
+        self._split, self._seed, self._has_draws = split, seed, has_draws
         self._is_random = getattr(split.dataset, "is_random", True)
-        self.may_draw = self._is_random or split.collate_may_draw
+        self.may_be_random = self._is_random or split.collate_may_be_random
 
-    def fetch(self, request: Request) -> Batch:
-        """Load and collate the request's samples."""
+    def fetch(self, request: BatchRequest) -> Batch:
+        """Load and collate the samples of `request`."""
         parts = []
         for group in request.groups:
-            samples = [self.sample(request.epoch, index) for index in group or request.padding]
-            parts.append(MicroBatch(self._split.collate(samples), group))
+            positions = group or request.padding
+            indices = [self._locate(position)[0] for position in positions]
+            if request.pairs and group:
+                pairs = [request.pairs[position] for position in group]
+                mixed = {pair: self._mixed(request.epoch, pair) for pair in dict.fromkeys(pairs)}
+                samples = [mixed[pair][pair.index(position)] for pair, position in zip(pairs, group, strict=True)]
+            elif self._has_draws:
+                samples = [self._load(self._split.dataset, request.epoch, *self._locate(at)) for at in positions]
+            else:
+                samples = [self.sample(request.epoch, index) for index in indices]
+            if self._split.collate_may_be_random and not self._is_random:  # Otherwise the last sample has set the seed.
+                seeding.seed_all(seeding.derive(self._seed, self._split.name, request.epoch, indices[-1]))
+            parts.append(MicroBatch(self._split.collate(samples), indices if group else group))
         return Batch(parts, request.after)
 
     def sample(self, epoch: int, index: int) -> Any:
-        """One sample. It leaves the generators seeded."""
+        """Return the sample at `index` as it is in `epoch`. The global random generators are not restored."""
+        return self._load(self._split.dataset, epoch, index)
+
+    def _locate(self, position: int) -> tuple[int, ...]:
+        """Return the dataset's index for a position in a request, followed by the number of its draw if it has one."""
+        if not self._has_draws:
+            return (self._split.dataset_index(position),)
+        draw, position = divmod(position, self._split.length or 1)
+        return self._split.dataset_index(position), draw
+
+    def _load(self, dataset: Any, epoch: int, index: int, *draw: int) -> Any:
         heartbeat()
         if self._is_random:
-            seeding.seed_all(seeding.derive(self._seed, self._split.name, epoch, index))
-        return self._split.dataset[index]
+            seeding.seed_all(seeding.derive(self._seed, self._split.name, epoch, index, *draw))
+        return dataset[index]
+
+    def _mixed(self, epoch: int, pair: tuple[int, int]) -> list[Any]:
+        """Return the two samples of a `pair`, each mixed with the other."""
+        dataset = self._split.dataset
+        samples = [self._load(dataset.unmixed, epoch, *self._locate(position)) for position in pair]
+        return dataset.mix_pair(*samples)  # The second sample has set the seed.
 
 
 class MapBatches:
-    """Training batches of a dataset that has a length."""
+    """The training batches of a map-style dataset, for one rank.
 
-    def __init__(self, split: Split, trainer: TrainerConfig, loader: LoaderConfig, seed: int, world: World) -> None:
-        self._order = Order(split.length or 0, trainer.batch_size, seed, trainer.shuffle, trainer.drop_last)
-        self._fetcher = Fetcher(split, seed)
-        self._trainer, self._loader, self._world = trainer, loader, world
+    Args:
+        split: The training data.
+        settings: The batch sizes, the loader's settings and the seed.
+        world: The ranks that share each global batch.
+        may_change: Whether the user's code may change the dataset between epochs. The loader workers hold copies of
+            the dataset. So if it may change, they are started anew for each epoch, as those of a plain DataLoader are.
+        sampler_for: Returns the sampler of `loader.sampler` for the split in its present length, if there is one.
 
-    def steps_until(self, position: Position, epochs: int) -> int | None:
-        """The steps from a position to the end of so many epochs."""
-        if position.epoch >= epochs:
-            return 0
-        order = self._order
-        whole_epochs = (epochs - position.epoch - 1) * order.steps_in(order.length)
-        return max(0, order.steps_in(order.length - position.offset)) + whole_epochs
-
-    def starting_at(self, position: Position) -> Iterator[Batch]:
-        """This rank's batches from a position on, without end."""
-        world, micro = self._world, self._trainer.micro_batch_size
-        requests = (
-            # Padding has two samples, as BatchNorm refuses one.
-            Request(epoch, deal(indices, world.data_rank, world.data_size, micro), (indices * 2)[:2], after)
-            for epoch, indices, after in self._order.batches(position)
-        )
-        return iter(Loader(self._fetcher.fetch, requests, self._loader, world, self._fetcher.may_draw))
-
-
-class MapValidation:
-    """Validation batches of `batch_size`, which are the same on any rank count.
-
-    They are dealt out in turn; or if the ranks work on each `together`, each is divided among them.
+    Raises:
+        Refusal: The dataset is too short for one batch.
     """
 
     def __init__(
-        self, source: Split, batch_size: int, together: bool, loader: LoaderConfig, seed: int, world: World
+        self,
+        split: Split,
+        settings: DataSettings,
+        world: World,
+        may_change: bool,
+        sampler_for: Callable[[Split], Sampler | None],
     ) -> None:
-        everything, rank, ranks = range(source.length or 0), world.data_rank, world.data_size
-        size = batch_size if together else batch_size * ranks
-        rounds = (everything[start : start + size] for start in everything[::size])
-        groups = [split(it, ranks)[rank] if together else it[rank * batch_size :][:batch_size] for it in rounds]
-        requests = [Request(0, [group], [0], Position()) for group in groups]
-        self._loader = Loader(Fetcher(source, seed).fetch, requests, loader, world)
+        self._sampler_for = sampler_for
+        self._split, self._settings, self._world, self._may_change = split, settings, world, may_change
+        self._order = self._order_of(split)
+
+    def steps_until(self, position: Position, epochs: int) -> int | None:
+        """Return the number of steps from `position` until `epochs` whole epochs are done."""
+        if position.epoch >= epochs:
+            return 0
+        order = self._order
+        in_later_epochs = (epochs - position.epoch - 1) * order.steps_in(order.length)
+        return max(0, order.steps_in(order.length - position.offset)) + in_later_epochs
+
+    def starting_at(self, position: Position) -> Iterator[Batch]:
+        """Yield this rank's batches from `position` on, without end."""
+        while True:
+            self._set_epoch(position.epoch)
+            split = self._split.with_current_length()
+            order = self._order_of(split)
+            fetcher = Fetcher(split, self._settings.seed, has_draws=order.sampler is not None)
+            requests = (self._request(*batch) for batch in self._global_batches(order, position))
+            for batch in Loader(fetcher.fetch, requests, self._settings.loader, self._world, fetcher.may_be_random):
+                position = batch.after
+                yield batch
+
+    def _request(self, epoch: int, positions: list[int], after: Position) -> BatchRequest:
+        """Return this rank's request for the global batch of these `positions`."""
+        groups, pairs = self._micro_batches(positions), None
+        if isinstance(self._split.dataset, Mixup) and self._settings.trainer.shuffle and len(positions) > 1:
+            # Neighbours form the pairs. If one sample is left over, it is mixed with the first.
+            own, ring = {position for group in groups for position in group}, [*positions, positions[0]]
+            pairs = {at: (ring[place & ~1], ring[place | 1]) for place, at in enumerate(positions) if at in own}
+        # Padding has two samples, since BatchNorm refuses a batch of one.
+        return BatchRequest(epoch, groups, (positions * 2)[:2], after, pairs)
+
+    def _micro_batches(self, indices: Sequence[int]) -> list[Sequence[int]]:
+        world = self._world
+        return rank_micro_batches(indices, world.data_rank, world.data_size, self._settings.trainer.micro_batch_size)
+
+    def _global_batches(self, order: SampleOrder, position: Position) -> Iterator[tuple[int, list[int], Position]]:
+        """Yield the global batches from `position` on, for as long as the same workers can load them.
+
+        That is up to the end of the epoch if the dataset may change or has `set_epoch`, and otherwise without end.
+        """
+        for epoch, indices, after in order.batches(position):
+            yield epoch, indices, after
+            if after.epoch > epoch and (self._may_change or self._datasets_with_set_epoch()):
+                return
+
+    def _set_epoch(self, epoch: int) -> None:
+        for dataset in self._datasets_with_set_epoch():
+            dataset.set_epoch(epoch)
+
+    def _datasets_with_set_epoch(self) -> list[Any]:
+        """Return the datasets that have a `set_epoch` method. The sources of a mixture count as datasets too."""
+        datasets = [self._split.dataset]
+        if isinstance(sources := getattr(self._split.dataset, "sources", None), dict):
+            datasets += sources.values()
+        return [dataset for dataset in datasets if hasattr(dataset, "set_epoch")]
+
+    def _order_of(self, split: Split) -> SampleOrder:
+        trainer = self._settings.trainer
+        length = split.length or 0
+        if not length or (trainer.drop_last and length < trainer.batch_size):
+            cause = f"data.train has {length} samples, fewer than one batch of {trainer.batch_size}."
+            raise Refusal(cause, "Lower trainer.batch_size, or set trainer.drop_last=false.")
+        sampler = self._sampler_for(split)
+        return SampleOrder(length, trainer.batch_size, self._settings.seed, trainer.shuffle, trainer.drop_last, sampler)
+
+
+class MapValidation:
+    """One rank's validation batches of a map-style dataset. All ranks have equally many, some of which may be padding.
+
+    The dataset is cut into consecutive batches, which are therefore the same on any number of ranks.
+
+    Args:
+        data: The validation data.
+        batch_size: The size of the consecutive batches.
+        together: Whether each batch is divided among all ranks. Otherwise the ranks take whole batches in turn.
+        settings: The loader's settings and the seed.
+        world: The ranks that share the work.
+    """
+
+    def __init__(self, data: Split, batch_size: int, together: bool, settings: DataSettings, world: World) -> None:
+        positions = range(data.length or 0)
+        rank, ranks = world.data_rank, world.data_size
+        groups: Iterable[Sequence[int]]
+        if together:
+            groups = (split_evenly(positions[start:][:batch_size], ranks)[rank] for start in positions[::batch_size])
+        else:
+            groups = (positions[start + rank * batch_size :][:batch_size] for start in positions[:: batch_size * ranks])
+        self._requests = [BatchRequest(0, [group], [0], Position()) for group in groups]
+        self._loader = Loader(Fetcher(data, settings.seed).fetch, self._requests, settings.loader, world)
+
+    def __len__(self) -> int:
+        return len(self._requests)
 
     def __iter__(self) -> Iterator[MicroBatch]:
         return (batch.parts[0] for batch in self._loader)
 
 
-def cut_own_batch(data: Any, samples: int, micro_batch_size: int, world: World) -> list[MicroBatch] | None:
-    """Collective. A batch that the user made, as micro-batches, equally many on all ranks.
+def split_user_batch(data: Any, samples: int, micro_batch_size: int, world: World) -> list[MicroBatch] | None:
+    """Collective. Cut a batch that the user's own loop has made into micro-batches, equally many on all ranks.
 
-    None unless every rank's batch is nothing but tensors with a row for each sample.
+    Args:
+        data: This rank's batch.
+        samples: How many samples the batch has.
+        micro_batch_size: The most samples in a micro-batch.
+        world: The ranks that take the step.
+
+    Returns:
+        The micro-batches. None if any rank's batch holds anything other than tensors with one row for each sample.
     """
-    has_rows = samples and all(isinstance(it, torch.Tensor) and it.shape[:1] == (samples,) for it in tree_leaves(data))
+    has_rows = all(isinstance(leaf, torch.Tensor) and leaf.shape[:1] == (samples,) for leaf in tree_leaves(data))
     sizes = world.gather(samples if has_rows else 0)
     if not all(sizes):
         return None
-    groups = split(range(samples), micro_batch_count(max(sizes), micro_batch_size))
-    rows = [list(group) or [0, 0] for group in groups]
-    return [MicroBatch(tree_map(itemgetter(own), data), group) for own, group in zip(rows, groups, strict=True)]
+    groups = split_evenly(range(samples), micro_batch_count(max(sizes), micro_batch_size))
+    # An empty group becomes padding, which holds the first row twice.
+    return [MicroBatch(tree_map(itemgetter(list(group) or [0, 0]), data), group) for group in groups]
 
 
 def to_device(data: Any, device: torch.device, channels_last: bool) -> Any:
-    """A batch with its tensors on the device. Copies to a GPU do not block."""
+    """Return the batch `data` on `device`, without blocking. With `channels_last`, 4-D tensors get that layout."""
 
     def move(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):

@@ -1,9 +1,15 @@
-"""Drawing from several datasets by weight. Which sample a draw takes follows from the seed and the draw's number."""
+"""Training on several datasets, called sources, in fixed proportions.
+
+The samples of a run are numbered 0, 1, 2, ... and each is called a *draw*. `MixtureOrder` needs only the seed and the
+draw's number to compute which sample of which source the draw takes. So the order is the same on any number of ranks,
+and a resume reads nothing again. Each source goes through epochs of its own, and is shuffled anew for each of them.
+"""
 
 import itertools
 import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any
@@ -12,205 +18,253 @@ import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
 from harness import seeding
-from harness.config.schema import LoaderConfig, TrainerConfig
 from harness.data.loading import splits
-from harness.data.loading.batches import Batch, Fetcher, MapBatches, Request, Split
-from harness.data.loading.order import Bookmark, Position, deal, shuffled
+from harness.data.loading.batches import Batch, BatchRequest, Fetcher, MapBatches, Split
+from harness.data.loading.order import DataLoaderState, Position, shuffled
 from harness.data.loading.workers import Loader
-from harness.distributed.world import World
 from harness.errors import Refusal, listing
-from harness.pulse import heartbeat
+from harness.liveness import heartbeat
 
-_BLOCK = 1024  # places of a source that are shuffled at once
+_BLOCK = 1024  # A source's order is computed for this many positions at once, to spread NumPy's overhead.
+_ONE = 2**60  # The number 1 in the fixed-point arithmetic of `MixtureOrder`.
 
 
 class Mixture(Dataset):
-    """Datasets by name, each drawn in proportion to its weight. One epoch has as many draws as all have samples.
+    """Map-style datasets that are drawn from in proportion to their weights.
 
-    The weights are shares of the tokens if all datasets have `tokens_per_sample`, and otherwise of the samples.
+    One epoch of the mixture has as many draws as all sources have samples together. The weights are shares of the
+    tokens if every source has a `tokens_per_sample`, and otherwise shares of the samples.
+
+    Args:
+        sources: The datasets by name, or a list of them, in which case they are named "0", "1" and so on.
+        weights: The sources' weights, by name or as a list. They are equal by default. A weight of 0 drops a source.
+
+    Attributes:
+        classes: The class names of all sources, merged by name, or None if they have none.
+        sources: The datasets that are drawn from, by name, with their labels renumbered to follow `classes`.
+        units_per_sample: For each source, its `tokens_per_sample` if the weights are shares of tokens, and otherwise 1.
+        rates: For each source, its weight divided by its `units_per_sample`. Draws are in proportion to the rates.
+
+    Raises:
+        Refusal: A weight is missing or invalid, a source is iterable, or the sources differ in their collate functions
+            or their tokenizers.
     """
 
     def __init__(self, sources: Mapping[str, Any] | Sequence[Any], weights: Any = None) -> None:
-        """Both are dicts by name; or lists, whose places are then the names."""
-        sources = sources if isinstance(sources, Mapping) else {str(at): it for at, it in enumerate(sources)}
-        weights = dict.fromkeys(sources, 1.0) if weights is None else weights
-        if not isinstance(weights, Mapping):
-            weights = dict(itertools.zip_longest(sources, weights))
-        if set(weights) != set(sources):
-            raise Refusal(f"a mixture of {listing(sources)} has weights for {listing(weights)}.", "Give one to each.")
-        for name, weight in weights.items():
-            check_weight(name, weight)
-        weights = {name: float(weight) for name, weight in weights.items()}
-        names = [name for name in sources if weights[name]]
-        if not names:
-            raise Refusal("the mixture has no source with a weight above 0.", "Add data.sources.NAME.path=PATH.")
-        for name in names:
-            if isinstance(sources[name], IterableDataset) or not hasattr(sources[name], "__getitem__"):
+        if not isinstance(sources, Mapping):
+            sources = {str(number): source for number, source in enumerate(sources)}
+        weights = _positive_weights(list(sources), weights)
+        datasets = {name: sources[name] for name in weights}
+        for name, dataset in datasets.items():
+            if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
                 raise Refusal(f"the source {name} is a stream, and a mixture draws by index.", "Save it as Parquet.")
-        found = [splits.classes_of(sources[name]) for name in names]
-        self.classes = shared_classes(found)
-        parts = [splits.describe(f"sources.{name}", sources[name], None, None, self.classes) for name in names]
-        self.sources = {name: part.dataset for name, part in zip(names, parts, strict=True)}
-        if len(kinds := {getattr(it.collate, "__qualname__", ""): it.name for it in parts}) > 1:
-            raise Refusal(f"{listing(kinds.values())} make batches in different ways.", "Mix data of one kind.")
-        self.collate = parts[0].collate
-        sizes: list[Any] = [getattr(sources[name], "tokens_per_sample", None) for name in names]
-        self.unit, self.sizes = "tokens" if all(sizes) else "samples", sizes if all(sizes) else [1] * len(names)
-        self.rates = {name: weights[name] / size for name, size in zip(names, self.sizes, strict=True)}  # of samples
-        self.is_random = any(getattr(it, "is_random", True) for it in sources.values())
-        self._own = Draws(self, 0, False)
-        self._describe([sources[name] for name in names], {name: weights[name] for name in names})
+        self.classes = shared_classes(list(datasets.values()))
+        parts = {name: splits.as_split(f"sources.{name}", datasets[name], None, None, self.classes) for name in weights}
+        self.sources = {name: part.dataset for name, part in parts.items()}
+        collate_kinds = {getattr(part.collate, "__qualname__", ""): part for part in parts.values()}
+        if len(collate_kinds) > 1:
+            names = listing(part.name for part in collate_kinds.values())
+            raise Refusal(f"{names} make batches in different ways.", "Mix data of one kind.")
+        self.collate = next(iter(parts.values())).collate
+        tokens: dict[str, Any] = {name: getattr(datasets[name], "tokens_per_sample", None) for name in weights}
+        counts_tokens = all(tokens.values())
+        self.units_per_sample = tokens if counts_tokens else dict.fromkeys(weights, 1)
+        self.rates = {name: weight / self.units_per_sample[name] for name, weight in weights.items()}
+        self.is_random = any(getattr(source, "is_random", True) for source in sources.values())
+        self._unshuffled = MixtureOrder(self, seed=0, shuffle=False)
+        self._merge_attributes(list(datasets.values()))
+        self.notes.append(self._plan(weights, "tokens" if counts_tokens else "samples"))
 
     def __len__(self) -> int:
         return sum(map(len, self.sources.values()))
 
     def __getitem__(self, index: int) -> Any:
-        """The sample of this draw, with no shuffling."""
+        """Return the sample of draw number `index` when no source is shuffled."""
         if not 0 <= index < len(self):
             raise IndexError(index)
-        name, _, place = self._own.sample_of(index)
-        return self.sources[name][place]
+        name, _, source_index = self._unshuffled.sample_of(index)
+        return self.sources[name][source_index]
 
-    def _describe(self, datasets: list[Any], weights: dict[str, float]) -> None:
-        """Take over what the harness asks of any dataset."""
-        preparations = [getattr(it, "preparation", None) or {} for it in datasets]
-        coders = {
-            (it.get("tokenizer"), getattr(data, "vocab_size", None))
-            for it, data in zip(preparations, datasets, strict=True)
-        }
-        if len(named := {name for name, _ in coders if name}) > 1 or (named and (None, 256) in coders):
+    def _merge_attributes(self, datasets: list[Any]) -> None:
+        """Combine the sources' optional attributes, such as `vocab_size` and `notes`, into the mixture's own."""
+        self.preparation: dict[str, Any] = {}
+        tokenizers, has_bytes = set(), False
+        for dataset in reversed(datasets):  # so that the first source's settings win
+            preparation = getattr(dataset, "preparation", None) or {}
+            self.preparation |= preparation
+            if preparation.get("tokenizer"):
+                tokenizers.add(preparation["tokenizer"])
+            elif getattr(dataset, "vocab_size", None) == 256:
+                has_bytes = True
+        if len(tokenizers) + has_bytes > 1:
             raise Refusal("the mixture's sources have different tokenizers.", "Set one for all, as data.tokenizer.")
-        self.preparation = {key: it for own in reversed(preparations) for key, it in own.items()}
         for name in ("vocab_size", "most_positions"):
-            if values := [getattr(it, name) for it in datasets if hasattr(it, name)]:
+            if values := [getattr(dataset, name) for dataset in datasets if hasattr(dataset, name)]:
                 setattr(self, name, max(values))
-        total, per_draw = sum(weights.values()), len(self) / sum(self.rates.values())
+        self.notes = [note for dataset in datasets for note in getattr(dataset, "notes", [])]
+
+    def _plan(self, weights: dict[str, float], unit: str) -> str:
+        """Return the note that gives each source's share, and how many of its epochs one epoch of the mixture takes."""
+        draws_per_rate = len(self) / sum(self.rates.values())
         lines = [
-            f"{name}: {weights[name] / total:.1%} of the {self.unit}, from {len(data):,} samples, "
-            f"which an epoch passes {self.rates[name] * per_draw / len(data):.3g} times"
-            for name, data in self.sources.items()
+            f"{name}: {weights[name] / sum(weights.values()):.1%} of the {unit}, from {len(source):,} samples, "
+            f"which an epoch passes {self.rates[name] * draws_per_rate / len(source):.3g} times"
+            for name, source in self.sources.items()
         ]
-        self.notes = [note for it in datasets for note in getattr(it, "notes", [])]
-        self.notes.append(f"the mixture draws from {'; '.join(lines)}")
+        return f"the mixture draws from {'; '.join(lines)}"
+
+
+def _positive_weights(names: list[str], weights: Any) -> dict[str, float]:
+    """Check the weights that were given to a `Mixture`, and return those above 0 in the order of `names`."""
+    if weights is None:
+        weights = dict.fromkeys(names, 1.0)
+    elif not isinstance(weights, Mapping):
+        weights = dict(itertools.zip_longest(names, weights))
+    if set(weights) != set(names):
+        raise Refusal(f"a mixture of {listing(names)} has weights for {listing(weights)}.", "Give one to each.")
+    for name, weight in weights.items():
+        check_weight(name, weight)
+    if not any(weights.values()):
+        raise Refusal("the mixture has no source with a weight above 0.", "Add data.sources.NAME.path=PATH.")
+    return {name: float(weights[name]) for name in names if weights[name]}
 
 
 def check_weight(name: str, weight: Any) -> None:
-    """Refuse what is not one."""
+    """Raise `Refusal` unless the `weight` of the source `name` is a finite number, at least 0."""
     if isinstance(weight, bool) or not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
         raise Refusal(f"the weight of the source {name} is {weight!r}.", "Give a number, at least 0.")
 
 
-def shared_classes(found: Sequence[list[str] | None]) -> list[str] | None:
-    """The sources' classes, if they agree; otherwise all of them, sorted."""
-    stated = [it for it in found if it]
-    if all(it == stated[0] for it in stated):
-        return stated[0] if stated else None
-    return sorted(
-        {name for it in stated for name in it}, key=lambda it: (int(it), "") if it.isdecimal() else (math.inf, it)
-    )
+def shared_classes(datasets: list[Any]) -> list[str] | None:
+    """Return the classes of `datasets` if all that have classes agree, and otherwise their union, sorted."""
+    class_lists = list(filter(None, map(splits.classes_of, datasets)))
+    if all(classes == class_lists[0] for classes in class_lists):
+        return class_lists[0] if class_lists else None
+    # This sorts a negative number among the names, whereas `labels.in_order` sorts it among the numbers. Neither order
+    # can change, since the class numbers of stored runs depend on it.
+    return sorted(set().union(*class_lists), key=lambda name: (int(name) if name.isdecimal() else math.inf, name))
 
 
-class Draws:
-    """Which sample each draw takes, in constant time and memory. `before` is what each source gave before draw 0.
+class MixtureOrder:
+    """Computes which sample each draw takes, in constant time and memory.
 
-    The sources are halved again and again. Of the first n draws that reach a fork, floor(n * share + phase) go left,
-    in exact arithmetic. So any stretch of draws has each source's share, to within a sample for each fork above it.
+    The sources are the leaves of a binary tree. Of the first n draws that reach a node, floor(n * share + phase) go to
+    the left, where `share` is the left side's part of the node's rate, and `phase` is a seeded offset below 1. The
+    arithmetic is exact, so any run of draws has each source's share, to within one sample for each node above it.
+
+    Args:
+        mixture: The sources and their rates.
+        seed: Decides the phases, and each source's order in each of its epochs.
+        shuffle: Whether the sources are shuffled.
+        before: How many samples each source had given before draw 0. It is set after a resume with other weights, which
+            numbers the draws from 0 again.
     """
 
     def __init__(self, mixture: Mixture, seed: int, shuffle: bool, before: Mapping[str, int] | None = None) -> None:
         self._seed, self._shuffle, self.before = seed, shuffle, dict(before or {})
-        self._lengths = {name: len(mixture.sources[name]) for name in sorted(mixture.sources)}
-        self._tree = self._fork({name: Fraction(mixture.rates[name]) for name in self._lengths})
-        self._block = lru_cache(2 * len(self._lengths))(self._shuffled_block)
+        self._lengths = {name: len(source) for name, source in mixture.sources.items()}
+        self._rates = {name: Fraction(rate) for name, rate in mixture.rates.items()}
+        self._tree = self._subtree(sorted(mixture.sources))
+        self._cached_block = lru_cache(2 * len(self._lengths))(self._shuffled_block)
 
     def sample_of(self, draw: int) -> tuple[str, int, int]:
-        """The source, how many times it has been passed, and the index in it."""
+        """Return the source of draw number `draw`, that source's epoch, and the sample's index in the source."""
         node = self._tree
-        while not isinstance(node, str):
-            left, right, share, phase, whole = node
-            gone, with_this = (draw * share + phase) // whole, ((draw + 1) * share + phase) // whole
-            node, draw = (left, gone) if with_this > gone else (right, draw - gone)
-        epoch, place = divmod(draw + self.before.get(node, 0), self._lengths[node])
-        return node, epoch, self._block(node, epoch, place // _BLOCK)[place % _BLOCK] if self._shuffle else place
+        while not isinstance(node, str):  # `draw` is renumbered to count only the draws that reach `node`.
+            left, right, share, phase = node
+            left_before = (draw * share + phase) // _ONE
+            goes_left = ((draw + 1) * share + phase) // _ONE > left_before
+            node, draw = (left, left_before) if goes_left else (right, draw - left_before)
+        epoch, index = divmod(draw + self.before.get(node, 0), self._lengths[node])
+        if self._shuffle:
+            index = self._cached_block(node, epoch, index // _BLOCK)[index % _BLOCK]
+        return node, epoch, index
 
     def counts(self, draws: int) -> dict[str, int]:
-        """How many samples each source has given in all, after so many draws."""
-        counts, pending = dict(self.before), [(self._tree, draws)]
+        """Return how many samples each source has given after `draws` draws, including those `before` them."""
+        counts = dict(self.before)
+        pending = [(self._tree, draws)]
         while pending:
             node, count = pending.pop()
             if isinstance(node, str):
                 counts[node] = counts.get(node, 0) + count
             else:
-                left, right, share, phase, whole = node
-                pending += [(left, gone := (count * share + phase) // whole), (right, count - gone)]
+                left, right, share, phase = node
+                left_count = (count * share + phase) // _ONE
+                pending += [(left, left_count), (right, count - left_count)]
         return counts
 
-    def _fork(self, rates: dict[str, Fraction]) -> Any:
-        names = list(rates)
+    def _subtree(self, names: list[str]) -> Any:
+        """Return a leaf, which is a source's name, or a node (left, right, share, phase)."""
         if len(names) == 1:
             return names[0]
-        left, right = (
-            {name: rates[name] for name in it} for it in (names[: len(names) // 2], names[len(names) // 2 :])
-        )
-        whole = 2**60
-        share = int(sum(left.values()) / sum(rates.values()) * whole)
-        return self._fork(left), self._fork(right), share, seeding.derive(self._seed, "mixture", *names) % whole, whole
+        left, right = names[: len(names) // 2], names[len(names) // 2 :]
+        share = sum(self._rates[name] for name in left) / sum(self._rates[name] for name in names)
+        phase = seeding.derive(self._seed, "mixture", *names) % _ONE
+        return self._subtree(left), self._subtree(right), int(share * _ONE), phase
 
-    def _shuffled_block(self, name: str, epoch: int, number: int) -> list[int]:
-        places = np.arange(number * _BLOCK, min((number + 1) * _BLOCK, self._lengths[name]))
-        return shuffled(places, self._lengths[name], seeding.derive(self._seed, "order", name, epoch)).tolist()
+    def _shuffled_block(self, name: str, epoch: int, block: int) -> list[int]:
+        positions = np.arange(block * _BLOCK, min((block + 1) * _BLOCK, self._lengths[name]))
+        return shuffled(positions, self._lengths[name], seeding.derive(self._seed, "order", name, epoch)).tolist()
 
 
-class DrawFetcher(Fetcher):
-    """A request's indices are the numbers of draws."""
+class _MixtureFetcher(Fetcher):
+    """A `Fetcher` whose indices are the numbers of draws. A sample's seed uses the epoch of its source."""
 
-    def __init__(self, split: Split, seed: int, draws: Draws) -> None:
-        super().__init__(split, seed)
-        self._draws = draws
+    def __init__(self, split: Split, seed: int, order: MixtureOrder) -> None:
+        super().__init__(replace(split, limit=None), seed)
+        self._order = order
 
     def sample(self, epoch: int, index: int) -> Any:
-        """The sample of one draw."""
         heartbeat()
-        name, passes, place = self._draws.sample_of(index)
+        name, source_epoch, source_index = self._order.sample_of(index)
         if self._is_random:
-            seeding.seed_all(seeding.derive(self._seed, self._split.name, name, passes, place))
-        return self._split.dataset.sources[name][place]
+            seeding.seed_all(seeding.derive(self._seed, self._split.name, name, source_epoch, source_index))
+        return self._split.dataset.sources[name][source_index]
 
 
 class MixtureBatches(MapBatches):
-    """Training batches of a mixture. An epoch's end leaves out no sample: each source has epochs of its own."""
-
-    def __init__(self, split: Split, trainer: TrainerConfig, loader: LoaderConfig, seed: int, world: World) -> None:
-        super().__init__(split, trainer, loader, seed, world)
-        self._split, self._seed = split, seed
+    """The training batches of a mixture. The draws continue across epochs, so `drop_last` leaves out no sample."""
 
     def starting_at(self, position: Position) -> Iterator[Batch]:
-        """If the weights or the sources have changed, each source goes on from where it was."""
-        mixture, world, trainer = self._split.dataset, self._world, self._trainer
-        saved = position.state if isinstance(position, Bookmark) and "counts" in position.state else {}
-        is_same = saved.get("rates") == mixture.rates and saved["seed"] == self._seed
-        first = saved["draws"] if is_same else 0
-        draws = Draws(mixture, self._seed, trainer.shuffle, saved["before"] if is_same else saved.get("counts"))
+        """Yield this rank's batches from `position` on, without end.
 
-        def steps() -> Iterator[tuple[range, Position]]:
-            start = first
-            for _, places, after in self._order.batches(position):
-                yield range(start, start := start + len(places)), after
+        If the weights, the sources or the seed have changed since `position` was saved, the draws are numbered from 0
+        again, and each source continues from its saved count.
+        """
+        mixture, settings = self._split.dataset, self._settings
+        saved = position.state if isinstance(position, DataLoaderState) and "counts" in position.state else {}
+        if saved.get("rates") == mixture.rates and saved["seed"] == settings.seed:
+            next_draw, before = saved["draws"], saved["before"]
+        else:
+            next_draw, before = 0, saved.get("counts")
+        order = MixtureOrder(mixture, settings.seed, settings.trainer.shuffle, before)
+        fetcher = _MixtureFetcher(self._split, settings.seed, order)
+        fixed_state = {"rates": mixture.rates, "seed": settings.seed, "before": order.before}
+        while True:
+            self._set_epoch(position.epoch)
+            # The loader takes its requests ahead of the loop below, so each has its own iterator over the draws.
+            requests = (
+                BatchRequest(0, self._micro_batches(draws), [draws[0]] * 2, after)
+                for draws, after in self._draws_of_batches(next_draw, position)
+            )
+            loader = Loader(fetcher.fetch, requests, settings.loader, self._world)
+            for batch, (draws, after) in zip(loader, self._draws_of_batches(next_draw, position), strict=True):
+                next_draw, position = draws.stop, after
+                counts = order.counts(next_draw)
+                state = fixed_state | {"draws": next_draw, "counts": counts}
+                yield Batch(batch.parts, DataLoaderState.at(after, state, _usage_metrics(mixture, counts)))
 
-        requests = (
-            Request(0, deal(own, world.data_rank, world.data_size, trainer.micro_batch_size), [own[0]] * 2, after)
-            for own, after in steps()
-        )
-        loader = Loader(DrawFetcher(self._split, self._seed, draws).fetch, requests, self._loader, world)
-        for batch, (own, after) in zip(loader, steps(), strict=True):
-            counts = draws.counts(own.stop)
-            state = {"rates": mixture.rates, "seed": self._seed, "draws": own.stop, "before": draws.before}
-            yield Batch(batch.parts, Bookmark.at(after, state | {"counts": counts}, _usage(mixture, counts)))
+    def _draws_of_batches(self, start: int, position: Position) -> Iterator[tuple[range, Position]]:
+        """Yield each global batch's range of draws and the position after the batch. The first draw is `start`."""
+        for _, indices, after in self._global_batches(self._order, position):
+            yield range(start, start + len(indices)), after
+            start += len(indices)
 
 
-def _usage(mixture: Mixture, counts: dict[str, int]) -> dict[str, float]:
-    """For the log: each source's share of the run so far, and how often it has been passed."""
-    amounts = {name: counts[name] * size for name, size in zip(mixture.sources, mixture.sizes, strict=True)}
+def _usage_metrics(mixture: Mixture, counts: dict[str, int]) -> dict[str, float]:
+    """Return, for the log, each source's share of the run so far and the number of its epochs."""
+    amounts = {name: counts[name] * units for name, units in mixture.units_per_sample.items()}
     total = sum(amounts.values())
     shares = {f"data/{name}/share": amount / total for name, amount in amounts.items()}
-    return shares | {f"data/{name}/epochs": counts[name] / len(data) for name, data in mixture.sources.items()}
+    return shares | {f"data/{name}/epochs": counts[name] / len(source) for name, source in mixture.sources.items()}

@@ -1,7 +1,13 @@
-"""Which samples make up each step, and how ranks share them. All of it is a pure function of the seed."""
+"""Which samples make up each global batch, and which of them each rank gets.
 
-from collections.abc import Iterator, Sequence
+Everything here is a pure function of the seed, so a checkpoint needs only a `Position` to resume on any number of
+ranks. Since checkpoints do not store the order, a change to it would break the resume of existing ones.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -9,44 +15,54 @@ import numpy as np
 from harness.seeding import derive
 
 T = TypeVar("T")
-_BLOCK = 8192  # places shuffled at once, so that numpy's overhead is not paid at each step
+Sampler = Callable[[int], np.ndarray]  # takes a key for the epoch, and returns the position of each draw's sample
+_BLOCK = 8192  # This many positions are shuffled at once, so that NumPy's overhead is not paid at each step.
 
 
 class Position(NamedTuple):
-    """How far training has come: whole epochs, and samples into the next. The same on any rank count."""
+    """A place in the data: the number of finished epochs, and of samples that all ranks took in the present one."""
 
     epoch: int = 0
     offset: int = 0
 
 
-class Bookmark(Position):
-    """A position, with what else a stream or a mixture needs to go on from it, and with values for the log."""
+class DataLoaderState(Position):
+    """A position, with the further state that a stream or a mixture needs in order to resume.
+
+    Each batch carries the state that holds after that batch. So a checkpoint has the state after the last batch that
+    was trained on, however far the loader has read ahead.
+
+    Attributes:
+        state: What the stream or the mixture needs to continue from here. It is stored in checkpoints.
+        logged: Metrics about the data, for the log.
+    """
 
     state: dict[str, Any]
     logged: dict[str, float]
 
     @classmethod
-    def at(cls, position: Position, state: dict[str, Any], logged: dict[str, float] | None = None) -> "Bookmark":
-        """One for this position."""
-        mark = cls(*position)
-        mark.state, mark.logged = state, logged or {}
-        return mark
+    def at(cls, position: Position, state: dict[str, Any], logged: dict[str, float] | None = None) -> "DataLoaderState":
+        """Return `position` with `state` and the `logged` metrics attached."""
+        result = cls(*position)
+        result.state, result.logged = state, logged or {}
+        return result
 
 
-def shuffled(places: np.ndarray, length: int, key: int) -> np.ndarray:
-    """The samples at these places of a seeded permutation of range(length), in constant memory.
+def shuffled(positions: np.ndarray, length: int, key: int) -> np.ndarray:
+    """Return the values at `positions` of the permutation of range(`length`) that is seeded by `key`.
 
-    A Feistel network permutes a range of a power of four; values past `length` go through it again.
+    The permutation is never held in memory. A Feistel network permutes a range whose size is a power of four, and
+    values of `length` or more go through it again until they are below `length` (cycle walking).
     """
-    bits = np.uint64(max(2, ((length - 1).bit_length() + 1) // 2))
+    bits = np.uint64(max(2, ((length - 1).bit_length() + 1) // 2))  # in each half of a value
     mask = (np.uint64(1) << bits) - np.uint64(1)
-    keys = [np.uint64(derive(key, turn)) for turn in range(8)]
-    values = places.astype(np.uint64)
+    round_keys = [np.uint64(derive(key, number)) for number in range(8)]
+    values = positions.astype(np.uint64)
     pending = np.arange(len(values))
     while len(pending):
         left, right = values[pending] >> bits, values[pending] & mask
-        for turn_key in keys:
-            mixed = (right + turn_key) * np.uint64(0x9E3779B97F4A7C15)
+        for round_key in round_keys:
+            mixed = (right + round_key) * np.uint64(0x9E3779B97F4A7C15)
             mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
             left, right = right, left ^ ((mixed >> np.uint64(32)) & mask)
         values[pending] = (left << bits) | right
@@ -55,64 +71,101 @@ def shuffled(places: np.ndarray, length: int, key: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Order:
-    """The global batches of a dataset of this length."""
+class SampleOrder:
+    """The global batches of a dataset of `length` samples. `shuffle` and `drop_last` are as in a DataLoader.
+
+    With a `sampler`, a batch lists each draw as `sample + length * (draw + 1)`, so that the copies of one sample can be
+    augmented differently.
+    """
 
     length: int
     batch_size: int
     seed: int
     shuffle: bool
     drop_last: bool
+    sampler: Sampler | None = None
 
     def steps_in(self, samples: int) -> int:
-        """How many batches so many samples make."""
+        """Return the number of batches that `samples` samples make."""
         return samples // self.batch_size if self.drop_last else -(-samples // self.batch_size)
 
     def batches(self, position: Position) -> Iterator[tuple[int, list[int], Position]]:
-        """Without end: each global batch's epoch and indices, and the position after it."""
+        """Yield each global batch from `position` on, without end: its epoch, its indices and the position after it."""
         epoch, offset = position
-        ready: list[int] = []
+        if self.steps_in(self.length - offset) <= 0:  # This happens if a resume changes the batch size or the data.
+            epoch, offset = epoch + 1, 0
+        upcoming: list[int] = []  # the indices from `offset` on, as far as they have been computed
+        sampler = self.sampler and lru_cache(1)(self.sampler)
         while True:
-            if self.steps_in(self.length - offset) <= 0:  # only if a resume changed the batch size or the data
-                epoch, offset = epoch + 1, 0
-            if len(ready) < self.batch_size:
-                places = np.arange(offset, min(offset + max(_BLOCK, self.batch_size), self.length))
-                key = derive(self.seed, "order", epoch)
-                ready = (shuffled(places, self.length, key) if self.shuffle else places).tolist()
-            indices, batch_epoch = ready[: self.batch_size], epoch
-            del ready[: self.batch_size]
+            if len(upcoming) < self.batch_size:
+                block = np.arange(offset, min(offset + max(_BLOCK, self.batch_size), self.length))
+                if sampler:
+                    block = sampler(derive(self.seed, "order", epoch))[block] + self.length * (block + 1)
+                elif self.shuffle:
+                    block = shuffled(block, self.length, derive(self.seed, "order", epoch))
+                upcoming = block.tolist()
+            indices = upcoming[: self.batch_size]
+            del upcoming[: self.batch_size]
+            if sampler:  # Spread the copies of a sample over the batch, so that mixup seldom pairs two of them.
+                places = shuffled(np.arange(len(indices)), len(indices), derive(self.seed, "batch", epoch, offset))
+                indices = [indices[place] for place in places]
             offset += len(indices)
-            if self.steps_in(self.length - offset) <= 0:
-                epoch, offset, ready = epoch + 1, 0, []
-            yield batch_epoch, indices, Position(epoch, offset)
+            if self.steps_in(self.length - offset) > 0:
+                yield epoch, indices, Position(epoch, offset)
+            else:
+                yield epoch, indices, Position(epoch + 1, 0)
+                epoch, offset, upcoming = epoch + 1, 0, []
 
 
-def split(items: Sequence[T], parts: int) -> list[Sequence[T]]:
-    """Consecutive parts whose sizes differ by at most one, the larger ones first."""
+def split_evenly(items: Sequence[T], parts: int) -> list[Sequence[T]]:
+    """Cut `items` into `parts` consecutive slices whose sizes differ by at most one, the larger ones first."""
     size, larger = divmod(len(items), parts)
     bounds = [part * size + min(part, larger) for part in range(parts + 1)]
     return [items[bounds[part] : bounds[part + 1]] for part in range(parts)]
 
 
 def micro_batch_count(largest_share: int, micro_batch_size: int | None) -> int:
-    """How many micro-batches every rank runs, given the largest share of a batch that any has."""
+    """Return how many micro-batches every rank runs in a step.
+
+    `largest_share` is the largest number of samples that any rank has in the step. `micro_batch_size` is the limit on
+    the samples in a micro-batch, or None.
+    """
     return -(-largest_share // micro_batch_size) if micro_batch_size else 1
 
 
-def deal(items: Sequence[T], rank: int, ranks: int, micro_batch_size: int | None) -> list[Sequence[T]]:
-    """A rank's micro-batches of a global batch. All ranks get equally many; some may be empty."""
-    shares = split(items, ranks)
-    return split(shares[rank], micro_batch_count(len(shares[0]), micro_batch_size))
+def micro_batch_size(batch_size: int, ranks: int, limit: int | None) -> int:
+    """Return the size of the largest micro-batch when `ranks` ranks share a global batch of `batch_size`.
+
+    `limit` is `trainer.micro_batch_size`. The result may be below it, since a rank divides its samples evenly.
+    """
+    share = -(-batch_size // ranks)
+    return -(-share // micro_batch_count(share, limit))
 
 
-def held_out(labels: Sequence[object], fraction: float, seed: int) -> list[bool]:
-    """A stratified split: about `fraction` of each label is marked, and at least one of each is not."""
-    places: dict[object, list[int]] = {}
-    for place, label in enumerate(labels):
-        places.setdefault(label, []).append(place)
-    marks = [False] * len(labels)
-    for label, own in places.items():
-        count = min(max(1, round(len(own) * fraction)), len(own) - 1)
-        for chosen in shuffled(np.arange(count), len(own), derive(seed, "split", label)):
-            marks[own[chosen]] = True
-    return marks
+def rank_micro_batches(items: Sequence[T], rank: int, ranks: int, micro_batch_size: int | None) -> list[Sequence[T]]:
+    """Return the micro-batches of `rank`, of up to `micro_batch_size`, when `ranks` ranks share the batch `items`.
+
+    All ranks get equally many micro-batches, so some may be empty.
+    """
+    shares = split_evenly(items, ranks)
+    return split_evenly(shares[rank], micro_batch_count(len(shares[0]), micro_batch_size))
+
+
+def stratified_holdout(labels: Sequence[object], fraction: float, seed: int) -> np.ndarray:
+    """Return a mask, chosen by `seed`, of about `fraction` of the samples of each class in `labels`.
+
+    At least one sample of each class stays unmarked, and at least one is marked if the class has two.
+    """
+    indices_by_label = defaultdict(list)
+    for index, label in enumerate(labels):
+        indices_by_label[label].append(index)
+    mask = np.zeros(len(labels), bool)
+    for label, indices in indices_by_label.items():
+        count = min(max(1, round(len(indices) * fraction)), len(indices) - 1)
+        mask[np.take(indices, shuffled(np.arange(count), len(indices), derive(seed, "split", label)))] = True
+    return mask
+
+
+def evenly_spaced(length: int, count: int) -> list[int]:
+    """Return up to `count` evenly spaced indices into a sequence of `length`, from its first to its last."""
+    return np.linspace(0, length - 1, min(length, count)).astype(int).tolist()

@@ -1,25 +1,51 @@
-"""A dataset as the ranks use it: checked to be the same on all of them, and cut into each one's batches."""
+"""`DataSource`, through which the trainer and the commands get batches from any kind of dataset."""
 
+import contextlib
 import copy
+import dataclasses
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from harness import seeding
 from harness.config import targets
-from harness.config.schema import Config, Spec
-from harness.data.loading import fingerprints, splits
+from harness.config.schema import Spec, TrainerConfig
+from harness.config.sections import DataSettings
+from harness.data.loading import fingerprints, sizes, splits
 from harness.data.loading.batches import Collate, Fetcher, MapBatches, MapValidation, MicroBatch
-from harness.data.loading.mixing import DrawFetcher, Draws, Mixture, MixtureBatches
-from harness.data.loading.streams import Stream, StreamBatches, StreamValidation
+from harness.data.loading.mixing import Mixture, MixtureBatches
+from harness.data.loading.order import shuffled
+from harness.data.loading.samplers import Samplers
+from harness.data.loading.streams import Stream, StreamBatches
 from harness.distributed.world import World
 from harness.errors import Refusal
 
+_STOCHASTIC_BATCH_SIZE = 8  # small enough to fit on one rank, however many ranks share the global batch
+
 
 class DataSource:
-    """Collective. `name` is its key under `data`. `dataset` is the dataset itself, or a spec that builds it.
+    """Collective. One dataset, checked to have the same length on all ranks, and the batches that this rank gets.
 
-    Its labels are renumbered to follow `classes`, if those are given.
+    Args:
+        name: The dataset's key under `data`, such as "train" or "val".
+        dataset: A map-style dataset, a `Mixture`, an iterable dataset, or a spec that builds one of these.
+        collate: The collate function, its dotted name, or a spec that builds it. None uses the dataset's own `collate`
+            method, or else the default.
+        settings: The batch sizes, the limits on samples, the loader's settings and the seed.
+        world: The ranks that share the data.
+        classes: The training data's class names. If given, the dataset's labels are renumbered to follow them.
+
+    Attributes:
+        split: The dataset with its collate function and its limit.
+        classes: The dataset's class names, if it has any.
+        notes: Messages about the data for the user.
+        weight: If this is the validation set of one source of a mixture, that source's weight. The caller sets it.
+        may_change: Whether the user's code can change the dataset while the run goes on. The caller sets it.
+
+    Raises:
+        Refusal: `dataset` is no dataset, is empty, or differs in length between the ranks.
     """
 
     def __init__(
@@ -27,113 +53,140 @@ class DataSource:
         name: str,
         dataset: Any,
         collate: Collate | Spec | str | None,
-        config: Config,
+        settings: DataSettings,
         world: World,
         classes: list[str] | None = None,
     ) -> None:
-        self._config, self._world = config, world
-        self.weight: float | None = None  # in a mixture, if this is the validation set of one of its sources
-        trainer = config.trainer
-        limit = trainer.max_train_samples if name == "train" else None
-        limit = trainer.max_val_samples if name.startswith("val") else limit
-        self.batch_of_one_process = _batch_of_one_process(config)
-        self._validations: dict[bool, Iterable[MicroBatch]] = {}  # kept, with their workers
+        self._settings, self._world, self.seed = settings, world, settings.seed
+        self.weight: float | None = None
+        self.may_change = False
+        self._samplers = Samplers(settings.loader)
+        self.set_val_batch_sizes(settings.trainer)
+        self._validations: dict[tuple[int, bool], MapValidation] = {}  # only the last one used, with its workers
+        limit = None
+        if name == "train":
+            limit = settings.trainer.max_train_samples
+        elif name.startswith("val"):
+            limit = settings.trainer.max_val_samples
         if targets.is_spec(dataset):
             with world.main_first(f"build data.{name}"):
-                self.split = splits.build({name: dataset, "collate": collate}, name, config.seed, limit, classes)
+                split = splits.build({name: dataset, "collate": collate}, name, self.seed, limit, classes)
         else:
-            self.split = splits.describe(name, dataset, collate, limit, classes)
-        self.dataset = self.split.dataset
+            split = splits.as_split(name, dataset, collate, limit, classes)
+        self.split = dataclasses.replace(split, spread_limit=settings.trainer.limits_take == "spread")
+        self.dataset = split.dataset
         self.classes = splits.classes_of(self.dataset)
         self.notes = list(getattr(self.dataset, "notes", []))
-        # With a limit, a mixture is the plain dataset of its first draws.
-        self._is_mixed = isinstance(self.dataset, Mixture) and self.split.length == len(self.dataset)
-        self._require_same_length()
-        self._stream = (
-            Stream(self.split, config.loader, config.seed, world, limit) if self.split.length is None else None
-        )
+        # If a limit cuts a mixture short, the mixture is loaded like any other map-style dataset.
+        self._is_mixture = isinstance(self.dataset, Mixture) and split.length == len(self.dataset)
+        lengths = world.gather(split.length)
+        for rank, length in enumerate(lengths):
+            if length != lengths[0]:
+                cause = f"data.{name} has {lengths[0]} samples on rank 0 but {length} on rank {rank}."
+                raise Refusal(cause, "Give every rank the whole dataset; the harness divides it.")
+        self._stream = Stream(self.split, settings, world, limit) if split.length is None else None
         if self._stream:
-            how = "each rank reads all of it and takes its share" if self._stream.shared else "each rank has its own"
-            idle = "trainer.shuffle and loader.workers have" if name == "train" else "loader.workers has"
-            self.notes.append(f"data.{name} is a stream, read in its own order, so {idle} no effect on it: {how}")
+            how = "each rank reads all of it and takes its share" if self._stream.is_shared else "each rank has its own"
+            unused = "trainer.shuffle and loader.workers have" if name == "train" else "loader.workers has"
+            self.notes.append(f"data.{name} is a stream, read in its own order, so {unused} no effect on it: {how}")
 
-    def with_config(self, config: Config) -> "DataSource":
-        """The same data, for a config whose micro-batch size has been settled."""
-        twin = copy.copy(self)
-        twin._config, twin.batch_of_one_process = config, _batch_of_one_process(config)
-        return twin
+    def with_settings(self, settings: DataSettings) -> "DataSource":
+        """Return the same data with the batch sizes of `settings`, once `auto` has chosen the micro-batch size."""
+        source = copy.copy(self)
+        source._settings = settings
+        source.set_val_batch_sizes(settings.trainer)
+        return source
+
+    def set_val_batch_sizes(self, trainer: TrainerConfig) -> None:
+        """Set, from `trainer`, the two validation batch sizes that do not depend on the number of ranks.
+
+        `single_process_batch_size` is the size that a single process would use. It is for a task in which one sample's
+        values depend on the other samples of the batch. `stochastic_batch_size` is for a task that draws random
+        numbers during validation.
+        """
+        self.single_process_batch_size = trainer.val_batch_size or trainer.micro_batch_size or trainer.batch_size
+        self.stochastic_batch_size = trainer.val_batch_size or min(_STOCHASTIC_BATCH_SIZE, trainer.batch_size)
 
     @cached_property
     def fingerprints(self) -> dict[str, dict[str, Any]]:
-        """What a checkpoint records of the data. Not collective."""
-        if self._stream and not isinstance(getattr(self.dataset, "fingerprint", None), str):
+        """What a checkpoint records of the data; see `fingerprints.of_split`. Not collective."""
+        if self._stream and not fingerprints.states_fingerprint(self.dataset):
             return {self.split.name: {"samples": None, "digest": self._stream.digest[:16]}}
         return fingerprints.of_split(self.split)
 
+    @property
+    def val_batch_size(self) -> int:
+        """The number of samples that a rank validates at once."""
+        return val_batch_size(self._settings.trainer, self._world)
+
     def example(self) -> Any:
-        """The first sample."""
+        """Return the first sample, and leave the random generators as they were."""
         with seeding.preserved():
-            return self._stream.example if self._stream else self.dataset[0]
+            return self._stream.first_samples[0] if self._stream else self.dataset[0]
 
-    def some_samples(self, most: int, place: float) -> list[Any]:
-        """Up to so many, and no more than a rank validates at once, from this share of the way through the data.
+    def samples_by_size(self, thoroughly: bool) -> list[Any]:
+        """Return up to three samples of different sizes, the largest last. `thoroughly` is as in `sizes.by_size`."""
+        return sizes.by_size(self.split, self._stream.first_samples if self._stream else None, thoroughly)
 
-        They are the same on all ranks. Of a stream, they are its first.
+    def sample_sets(self, size: int, attempt: int = 0) -> list[list[Any]]:
+        """Return up to four lists of two to `size` samples, on which the checks can try out the user's code.
+
+        All ranks get the same samples. They come from all over the data, and differ for each `attempt`, except that a
+        stream always gives its first samples.
         """
         if self._stream:
-            return self._stream.first_samples[: min(most, val_batch_size(self._config, self._world))]
-        indices = range(min(most, val_batch_size(self._config, self._world), self.split.length or 0))
-        start = int(place * ((self.split.length or 0) - len(indices)))
-        with seeding.preserved():
-            return [Fetcher(self.split, self._config.seed).sample(0, start + index) for index in indices]
+            samples = self._stream.first_samples
+        else:
+            length = self.split.length or 0
+            positions = shuffled(np.arange(min(4 * size, length)), length, seeding.derive("trial", attempt))
+            fetcher = Fetcher(self.split, self._settings.seed)
+            with seeding.preserved():
+                samples = [fetcher.sample(0, self.split.dataset_index(position)) for position in positions.tolist()]
+        if len(samples) == 1:
+            samples = samples * 2
+        return [samples[start : start + size] for start in range(0, len(samples) - 1, size)][:4]
 
     def for_training(self, warn: Callable[[str], None] = print) -> MapBatches | StreamBatches:
-        """Global batches of `trainer.batch_size`, epoch after epoch."""
-        trainer, length = self._config.trainer, self.split.length or 0
+        """Return this rank's parts of the global batches, epoch after epoch.
+
+        `warn` is told if a stream cannot resume exactly through its own state. Raises `Refusal` if a map-style dataset
+        is too short for one batch.
+        """
+        if self._settings.loader.sampler is not None:
+            if self._stream or isinstance(self.dataset, Mixture):
+                raise Refusal("loader.sampler cannot draw from a stream or a mixture.", "Leave it out.")
+            if not self._settings.trainer.shuffle:
+                raise Refusal("loader.sampler draws at random, but trainer.shuffle is false.", "Leave one of them out.")
         if self._stream:
-            return StreamBatches(self._stream, trainer, warn)
-        if trainer.drop_last and length < trainer.batch_size:
-            raise Refusal(
-                f"data.train has {length} samples, fewer than one batch of {trainer.batch_size}.",
-                "Lower trainer.batch_size, or set trainer.drop_last=false.",
-            )
-        return (MixtureBatches if self._is_mixed else MapBatches)(
-            self.split, trainer, self._config.loader, self._config.seed, self._world
-        )
+            return StreamBatches(self._stream, self._settings.trainer, warn)
+        batches_class = MixtureBatches if self._is_mixture else MapBatches
+        return batches_class(self.split, self._settings, self._world, self.may_change, self._samplers)
 
-    def training_fetcher(self) -> Fetcher:
-        """What gives the samples behind the indices of a fresh run's batches."""
-        seed, shuffle = self._config.seed, self._config.trainer.shuffle
-        if self._is_mixed:
-            return DrawFetcher(self.split, seed, Draws(self.dataset, seed, shuffle))
-        return Fetcher(self.split, seed)
+    def for_validation(self, size: int, together: bool = False) -> Iterable[MicroBatch]:
+        """Return this rank's micro-batches for one pass, in which all ranks together see each sample once.
 
-    def for_validation(self, together: bool = False) -> Iterable[MicroBatch]:
-        """Each sample once, on one of the ranks. `together`, the ranks share each of one process's batches."""
-        config, world = self._config, self._world
-        size = self.batch_of_one_process if together else val_batch_size(config, world)
+        The data is cut into batches of `size`, which the ranks take in turn. With `together`, each batch is divided
+        among all ranks instead. For a stream, the result has no length, and iterating over it is collective.
+        """
         if self._stream:
-            return StreamValidation(self._stream, size if together else size * world.data_size)
-        if together not in self._validations:
-            self._validations[together] = MapValidation(self.split, size, together, config.loader, config.seed, world)
-        return self._validations[together]
+            return self._stream.validation_batches(size, together)
+        if self.may_change or (size, together) not in self._validations:
+            batches = MapValidation(self.split.with_current_length(), size, together, self._settings, self._world)
+            self._validations = {(size, together): batches}
+        return self._validations[size, together]
 
-    def _require_same_length(self) -> None:
-        lengths = self._world.gather(self.split.length)
-        if len(set(lengths)) > 1:
-            rank = next(rank for rank, length in enumerate(lengths) if length != lengths[0])
-            raise Refusal(
-                f"data.{self.split.name} has {lengths[0]} samples on rank 0 but {lengths[rank]} on rank {rank}.",
-                "Give every rank the whole dataset; the harness divides it.",
-            )
+    @cached_property
+    def collate_is_random(self) -> bool:
+        """Whether the collate function draws random numbers, as one that masks tokens does."""
+        if not self.split.collate_may_be_random:
+            return False
+        samples = [self.example(), self.example()]
+        with seeding.preserved(), seeding.tracking_use() as has_drawn, contextlib.suppress(Exception):
+            self.split.collate(samples)
+            return has_drawn()
+        return False  # The function has raised. The loader will meet that error too, and report it.
 
 
-def val_batch_size(config: Config, world: World) -> int:
-    """The samples that a rank validates at once."""
-    trainer = config.trainer
+def val_batch_size(trainer: TrainerConfig, world: World) -> int:
+    """Return the number of samples that each rank of `world` validates at once, under the settings of `trainer`."""
     return trainer.val_batch_size or trainer.micro_batch_size or -(-trainer.batch_size // world.data_size)
-
-
-def _batch_of_one_process(config: Config) -> int:
-    trainer = config.trainer
-    return trainer.val_batch_size or trainer.micro_batch_size or trainer.batch_size

@@ -1,6 +1,6 @@
-"""Building the datasets that a config names, and learning from them what the model needs to know."""
+"""Builds and checks the datasets that a config names, and infers the classes and shapes that a model needs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,30 +10,44 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from harness import seeding
 from harness.config import targets
 from harness.config.schema import Spec
+from harness.data import tokenizers
 from harness.data.loading.batches import Split
 from harness.distributed import limits
 from harness.errors import Refusal, listing
 
-LABEL_KEYS = ("labels", "label", "target", "targets", "y")
+LABEL_KEYS = ("labels", "label", "target", "targets", "y")  # where a sample that is a dict may have its label
 
 
 def build(data: Spec, name: str, seed: int, limit: int | None, classes: list[str] | None) -> Split:
-    """Build one of the datasets in `data`. Its labels are made to follow `classes`, if given."""
+    """Build the dataset `name` of the config section `data`, under the run's `seed`.
+
+    `limit` and `classes` are as for `as_split`. If the dataset's `_target_` takes `classes`, it receives them too.
+    """
     spec = data[name]
-    seeding.seed_all(seeding.derive(seed, "dataset"))  # the same for both, so that a random split agrees with itself
+    # All splits are built under one seed, so that a random split in the user's code gives train and val the same cut.
+    seeding.seed_all(seeding.derive(seed, "dataset"))
     extra = {"classes": classes} if classes and targets.accepts(spec, "classes") else {}
-    dataset = targets.factory(spec)(**extra)
-    return describe(name, dataset, data.get("collate"), limit, classes)
+    return as_split(name, targets.factory(spec)(**extra), data.get("collate"), limit, classes)
 
 
-def describe(name: str, dataset: Any, collate: Any, limit: int | None, classes: list[str] | None) -> Split:
-    """Check that `dataset` is one. `collate` is a function, its dotted name, a spec that builds one, or None."""
+def as_split(name: str, dataset: Any, collate: Any, limit: int | None, classes: list[str] | None) -> Split:
+    """Check a dataset, and wrap it in a `Split`.
+
+    Args:
+        name: The dataset's key under `data`.
+        dataset: A map-style or an iterable dataset.
+        collate: A function, its dotted name, or a spec that builds one. None uses the dataset's own `collate` method,
+            or else the default.
+        limit: The most samples of a map-style dataset to use.
+        classes: The training data's class names. If given, the dataset's labels are renumbered to follow them.
+
+    Raises:
+        Refusal: `dataset` is no dataset, is empty, or has classes that cannot be mapped to `classes`.
+    """
     if isinstance(dataset, DataLoader) and dataset.batch_sampler is not None and collate is None:
-        raise Refusal(
-            f"data.{name} is a DataLoader, each of whose batches would count as one sample.",
-            "Pass its .dataset, and its collate_fn as collate: the harness makes the batches.",
-        )
-    dataset = _relabelled(dataset, classes, name)
+        cure = "Pass its .dataset, and its collate_fn as collate: the harness makes the batches."
+        raise Refusal(f"data.{name} is a DataLoader, each of whose batches would count as one sample.", cure)
+    dataset = _relabel(dataset, classes, name)
     if isinstance(collate, str):
         collate = targets.locate(collate, "data.collate")
     elif targets.is_spec(collate):
@@ -41,122 +55,141 @@ def describe(name: str, dataset: Any, collate: Any, limit: int | None, classes: 
     collate = collate or getattr(dataset, "collate", None) or _collate
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         if not hasattr(dataset, "__iter__") or hasattr(dataset, "__next__"):
-            raise Refusal(
-                f"data.{name} is a {type(dataset).__name__}, not a dataset.",
-                "It needs __len__ and __getitem__, or an __iter__ that starts anew at each call.",
-            )
+            cure = "It needs __len__ and __getitem__, or an __iter__ that starts anew at each call."
+            raise Refusal(f"data.{name} is a {type(dataset).__name__}, not a dataset.", cure)
         return Split(name, dataset, collate, None)
     if isinstance(dataset, Mapping):
         raise Refusal(f"data.{name} holds several splits ({listing(dataset)}).", "Choose one with its split argument.")
     if not len(dataset):
         raise Refusal(f"data.{name} is empty.", "Check its path and filters.")
-    return Split(name, dataset, collate, min(len(dataset), limit or len(dataset)), collate is not _collate)
+    return Split(name, dataset, collate, None, collate is not _collate, limit).with_current_length()
 
 
 def classes_of(dataset: Any) -> list[str] | None:
-    """The class names, from `classes` or from a Hugging Face ClassLabel."""
-    features = getattr(dataset, "features", None)
-    found = [getattr(dataset, "classes", None)]
-    if isinstance(features, Mapping):
-        found += [getattr(features.get(key), "names", None) for key in LABEL_KEYS]
-    names = next((it for it in found if isinstance(it, list | tuple | np.ndarray)), None)
-    return None if names is None else [str(name) for name in names]
+    """Return the class names of `dataset`, from its attribute `classes` or from a Hugging Face `ClassLabel`."""
+    candidates = [getattr(dataset, "classes", None)]
+    if isinstance(features := getattr(dataset, "features", None), Mapping):
+        candidates += [getattr(features.get(key), "names", None) for key in LABEL_KEYS]
+    for names in candidates:
+        if isinstance(names, list | tuple | np.ndarray):
+            return list(map(str, names))
+    return None
 
 
 def listed_labels(dataset: Any) -> np.ndarray | None:
-    """All samples' class numbers, if the dataset lists them as torchvision's or TensorDataset do."""
-    tensors = getattr(dataset, "tensors", None)
-    listed = tensors[-1] if isinstance(tensors, tuple) else getattr(dataset, "targets", None)
+    """Return all samples' class numbers, if `dataset` lists them as torchvision's datasets or a TensorDataset do."""
     if getattr(dataset, "target_transform", None) is not None:
         return None
+    tensors = getattr(dataset, "tensors", None)
     try:
-        labels = np.asarray(listed)
+        labels = np.asarray(tensors[-1] if isinstance(tensors, tuple) else getattr(dataset, "targets", None))
     except (ValueError, TypeError):
         return None
     return labels if labels.dtype.kind in "iu" else None
 
 
 def label_range(dataset: Any) -> tuple[int, int] | None:
-    """The lowest and the highest of those."""
-    if isinstance(known := getattr(dataset, "label_range", None), tuple):  # a large index has it without a pass
+    """Return the lowest and the highest class number in `dataset` other than -100, if it lists its labels."""
+    if isinstance(known := getattr(dataset, "label_range", None), tuple):  # An indexed dataset has stored its range.
         return known
-    if (labels := listed_labels(dataset)) is None or not (labels := labels[labels != -100]).size:
+    labels = listed_labels(dataset)
+    if labels is None:
         return None
-    return int(labels.min()), int(labels.max())
+    labels = labels[labels != -100]
+    return (int(labels.min()), int(labels.max())) if labels.size else None
 
 
 def fill_model_arguments(model: Spec, dataset: Any, example: Any, section: str = "model") -> Spec:
-    """Replace `auto` in the arguments that follow from the data."""
-    first = next(iter(example.values())) if isinstance(example, Mapping) else example
-    first = first[0] if isinstance(first, tuple | list) else first
-    shape: Any = getattr(first, "shape", ())
+    """Return a model's spec with `auto` replaced in the arguments that follow from the data, such as `num_classes`.
+
+    Args:
+        model: The model's spec.
+        dataset: The training data, which gives the classes and the vocabulary.
+        example: One sample, whose first tensor gives the shape of the input.
+        section: The spec's key in the config, for messages.
+
+    Raises:
+        Refusal: An argument is `auto`, but the data does not determine it.
+    """
+    inputs = next(iter(example.values())) if isinstance(example, Mapping) else example
+    if isinstance(inputs, tuple | list):
+        inputs = inputs[0]
+    shape: Any = getattr(inputs, "shape", ())
     classes, labels = classes_of(dataset), label_range(dataset)
-    head = len(classes) if classes else labels and labels[1] + 1
-    known = {
-        "num_classes": head,
-        "num_labels": head,
+    num_classes = len(classes) if classes else labels and labels[1] + 1
+    inferred = {
+        "num_classes": num_classes and num_classes + getattr(dataset, "first_label", 0),  # with a detector's background
+        "num_labels": num_classes,
         "vocab_size": getattr(dataset, "vocab_size", None),
         "seq_len": shape[0] if len(shape) == 1 else None,
         "in_channels": shape[0] if len(shape) == 3 else None,
         "image_size": shape[-1] if len(shape) == 3 else None,
     }
-    filled = {key: value for key, value in known.items() if model.get(key) == "auto"}
+    filled = {key: value for key, value in inferred.items() if model.get(key) == "auto"}
     for key, value in filled.items():
         if value is None:
-            raise Refusal(
-                f"{section}.{key} is auto, but the training data does not tell it.", f"Set {section}.{key}=N."
-            )
-    return model | filled
+            cure = f"Set {section}.{key}=N."
+            raise Refusal(f"{section}.{key} is auto, but the training data does not tell it.", cure)
+    return tokenizers.with_room_for_added_tokens(model | filled, dataset)
 
 
 def fill_task_arguments(task: Spec, dataset: Any, example: Any) -> Spec:
-    """The same in the models that a task's spec holds, such as a teacher."""
-    models = {key: it for key, it in task.items() if targets.is_spec(it)}
-    return task | {key: fill_model_arguments(it, dataset, example, f"task.{key}") for key, it in models.items()}
+    """Return the spec `task` with each model in it, such as a teacher, filled in from `dataset` and `example`."""
+    return {
+        key: fill_model_arguments(value, dataset, example, f"task.{key}") if targets.is_spec(value) else value
+        for key, value in task.items()
+    }
 
 
-def unknown_classes(found: list[str], classes: list[str], where: object) -> None:
-    """Refuse classes that the class map lacks."""
-    if strangers := sorted(set(found) - set(classes)):
-        raise Refusal(
-            f"{where} has classes that the training data lacks: {listing(strangers)}.",
-            f"Training has: {listing(classes)}. Rename them, remove them, or add training samples.",
-        )
+def require_known_classes(found: Iterable[str], classes: list[str], where: object) -> None:
+    """Raise `Refusal` if any class `found` in the data at `where` is not among the training data's `classes`."""
+    if unknown := sorted(set(found) - set(classes)):
+        cure = f"Training has: {listing(classes)}. Rename them, remove them, or add training samples."
+        raise Refusal(f"{where} has classes that the training data lacks: {listing(unknown)}.", cure)
 
 
 def _collate(samples: list[Any]) -> Any:
-    """torch's default, except that lists of numbers, as Hugging Face datasets give, become rows of a tensor."""
+    """Collate as torch's default does, except that lists of numbers, which Hugging Face datasets give, become rows."""
 
-    def tensors(value: Any) -> Any:
-        numbers = isinstance(value, list) and value and isinstance(value[0], int | float | list)
-        return torch.tensor(value) if numbers else value
+    def as_tensor(value: Any) -> Any:
+        is_numbers = isinstance(value, list) and value and isinstance(value[0], int | float | list)
+        return torch.tensor(value) if is_numbers else value
 
     if isinstance(samples[0], Mapping):
-        samples = [{key: tensors(value) for key, value in sample.items()} for sample in samples]
+        samples = [{key: as_tensor(value) for key, value in sample.items()} for sample in samples]
     try:
         return default_collate(samples)
     except (RuntimeError, TypeError) as error:
-        if limits.cure_for_shortage(error):
+        if limits.cure_for_shortage(error):  # Shared memory or open files have run out; the samples are not at fault.
             raise
         raise Refusal(f"the samples do not stack into a batch ({error}).", "Set data.collate to a function.") from None
 
 
-def _relabelled(dataset: Any, classes: list[str] | None, name: str) -> Any:
-    own = classes_of(dataset)
-    if not classes or own is None or own == classes:
+def _relabel(dataset: Any, classes: list[str] | None, name: str) -> Any:
+    """Return the dataset with its labels numbered by `classes`. It is wrapped only if its own classes differ."""
+    dataset_classes = classes_of(dataset)
+    if not classes or dataset_classes is None or dataset_classes == classes:
         return dataset
-    unknown_classes(own, classes, f"data.{name}")
+    require_known_classes(dataset_classes, classes, f"data.{name}")
     if isinstance(dataset, IterableDataset):
         raise Refusal(f"data.{name} numbers its classes in another way than training.", "Give both the same `classes`.")
-    return _Relabelled(dataset, [classes.index(label) for label in own], classes)
+    return _Relabelled(dataset, list(map(classes.index, dataset_classes)), classes)
 
 
 class _Relabelled(Dataset):
-    """A dataset that numbers its classes its own way, as ImageFolder does when a class folder is missing."""
+    """Wraps a dataset that numbers its classes differently, as ImageFolder does when a class folder is missing.
+
+    The dataset's label i becomes `numbers[i]`.
+    """
 
     def __init__(self, dataset: Any, numbers: list[int], classes: list[str]) -> None:
         self._dataset, self._numbers, self.classes = dataset, numbers, classes
-        self.collate = getattr(dataset, "collate", None)
+
+    def __getattr__(self, name: str) -> Any:
+        """Pass on the dataset's optional members, such as `collate` and `sample_name`, but none that give labels."""
+        if name.startswith("_") or name in ("targets", "labels"):
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -165,10 +198,10 @@ class _Relabelled(Dataset):
         sample = self._dataset[index]
         if isinstance(sample, Mapping):
             key = next((key for key in LABEL_KEYS if key in sample), None)
-            return sample if key is None else {**sample, key: self._renumbered(sample[key])}
-        return *sample[:-1], self._renumbered(sample[-1])
+            return sample if key is None else {**sample, key: self._renumber(sample[key])}
+        return *sample[:-1], self._renumber(sample[-1])
 
-    def _renumbered(self, label: Any) -> int:
+    def _renumber(self, label: Any) -> int:
         if np.ndim(label) or np.asarray(label).dtype.kind not in "iu":
             raise Refusal(
                 "an evaluated dataset has other `classes` than training, and its targets are not single class numbers.",

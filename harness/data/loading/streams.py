@@ -1,225 +1,293 @@
-"""Batches from an iterable dataset, whether it gives all ranks the same samples or each its own."""
+"""Loads batches from an iterable dataset, or *stream*, in the rank's own process.
 
-import collections
+A stream is *shared* if it yields the same samples on all ranks: each rank then reads all of it and keeps its own part.
+Otherwise the dataset has divided the data among the ranks itself. The ranks read one global batch at a time, and tell
+each other how many samples they got, so that they all reach the end of an epoch together.
+
+A stream with `state_dict` and `load_state_dict` resumes from a *snapshot*, which is taken before each global batch is
+read. Any other stream is read again from the start of the epoch. A snapshot is a dict, which checkpoints store:
+
+    epoch, read: The epoch, and the number of samples that this rank had read in it.
+    state: The dataset's `state_dict()`.
+    ranks: The number of data-parallel ranks, or None if the stream is shared.
+    digest: The digest of the stream's first samples, which shows whether every run gets the same samples.
+    next: The digest of the sample after the snapshot, which shows whether `load_state_dict` restores the position.
+    is_used_up: Whether all samples from the snapshot to the end of the stream have been trained on already.
+"""
+
 import copy
 import hashlib
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from harness import seeding
 from harness.compat.torch_names import tree_leaves
-from harness.config.schema import LoaderConfig, TrainerConfig
+from harness.config.schema import TrainerConfig
+from harness.config.sections import DataSettings
 from harness.data.loading.batches import Batch, MicroBatch, Split
-from harness.data.loading.order import Bookmark, Position, micro_batch_count, split
+from harness.data.loading.fingerprints import tensor_bytes
+from harness.data.loading.order import DataLoaderState, Position, micro_batch_count, split_evenly
 from harness.distributed.world import World
 from harness.errors import Refusal
-from harness.pulse import heartbeat, phase
+from harness.liveness import heartbeat, phase
 
+Snapshot = dict[str, Any]
 _END = object()
 
 
-class Round(NamedTuple):
-    """This rank's micro-batches, and all ranks' count of samples."""
+class GlobalBatch(NamedTuple):
+    """One global batch of a stream: this rank's micro-batches, and the number of samples on all ranks together."""
 
     parts: list[MicroBatch]
     samples: int
 
 
 class Stream:
-    """Collective. An iterable dataset, read in the rank's own process, a global batch at a time."""
+    """Collective. An iterable dataset, which the ranks read one global batch at a time.
 
-    def __init__(self, source: Split, config: LoaderConfig, seed: int, world: World, limit: int | None) -> None:
-        self._source, self._seed, self._world, self._limit = source, seed, world, limit
-        self.last_mark: dict[str, Any] | None = None  # before the last round that was read, even an empty one
-        self._iterator: Iterator[Any] | None = None
-        self._looked_at: list[Any] = []
-        self._read = 0  # samples of this epoch, on this rank
+    The constructor peeks at the first samples, to tell whether the stream is shared.
+
+    Args:
+        data: The dataset and its collate function.
+        settings: The seed, and `loader.stream`, which is shared, per_rank, or auto to detect the kind of stream.
+        world: The ranks that share the data.
+        limit: The most samples that this rank reads in an epoch.
+
+    Attributes:
+        is_shared: Whether all ranks read the same samples.
+        first_samples: Up to 8 samples from the start of the stream, from the first rank that has any.
+        digest: The digest of this rank's first samples.
+        snapshot: The snapshot that was taken before the latest attempt to read a global batch. It stays None for a
+            stream with no state, and for one that is not the training data.
+
+    Raises:
+        Refusal: The stream is empty on all ranks, or is declared as shared and differs between them.
+    """
+
+    def __init__(self, data: Split, settings: DataSettings, world: World, limit: int | None) -> None:
+        self._name, self._dataset, self._collate = data.name, data.dataset, data.collate
+        self._seed, self._world, self._limit = settings.seed, world, limit
+        has_methods = hasattr(self._dataset, "state_dict") and hasattr(self._dataset, "load_state_dict")
+        self._has_state = has_methods and not isinstance(self._dataset, torch.nn.Module)
+        self.snapshot: Snapshot | None = None
+        self._iterator: Iterator[Any] | None = None  # the last result of iter(dataset)
+        self._peeked: list[Any] = []
+        self._read_count = 0  # in this epoch, on this rank
         with seeding.preserved():
-            self._fresh = _state_of(source.dataset)
-            first = list(itertools.islice(self._samples(0), 8))
-            self.rewind()
-            self._looked_at = first if self._fresh is _END else []
-        self.digest = _fingerprint(first)
-        prints = world.gather((self.digest, first[:1]))
-        self.example = next((samples[0] for _, samples in prints if samples), _END)
-        self.first_samples = world.broadcast(first, next((rank for rank, it in enumerate(prints) if it[1]), 0))
-        if self.example is _END:
-            raise Refusal(
-                f"data.{source.name} is empty: it yields no sample on any rank.", "Check its path and filters."
-            )
-        alike = len({fingerprint for fingerprint, _ in prints}) == 1
-        if config.stream == "shared" and not alike:
-            raise Refusal(f"loader.stream=shared, but data.{source.name} differs between ranks.", "Use per_rank.")
-        self.shared = alike if config.stream == "auto" else config.stream == "shared"
+            self._initial_state = copy.deepcopy(self._dataset.state_dict()) if self._has_state else None
+            peeked = list(itertools.islice(self._samples(0), 8))
+            self._rewind()
+        self._peeked = [] if self._has_state else peeked
+        self.digest = digest_of(peeked)
+        digests, counts = zip(*world.gather((self.digest, len(peeked))), strict=True)
+        self.first_samples = world.broadcast(peeked, next((rank for rank, count in enumerate(counts) if count), 0))
+        if not self.first_samples:
+            raise Refusal(f"data.{data.name} is empty: it yields no sample on any rank.", "Check its path and filters.")
+        mode, ranks_agree = settings.loader.stream, len(set(digests)) == 1
+        if mode == "shared" and not ranks_agree:
+            raise Refusal(f"loader.stream=shared, but data.{data.name} differs between ranks.", "Use per_rank.")
+        self.is_shared = ranks_agree and mode in ("auto", "shared")
+        self._snapshot_ranks = None if self.is_shared else world.data_size
 
-    def rounds(
-        self, epoch: int, size: int, micro: int | None, skip: int = 0, resumed: Iterator[Any] | None = None
-    ) -> Iterator[Round]:
-        """Collective. Rounds of up to `size` samples over all ranks, after `skip` of them, or as `resumed`."""
-        world = self._world
-        shares = [len(share) for share in split(range(size), world.data_size)]
-        if not self.shared and not shares[-1]:
-            raise Refusal(f"each rank reads its own stream, so trainer.batch_size must be at least {world.data_size}.")
-        wanted = size if self.shared else shares[world.data_rank]
-        samples = self._samples(epoch) if resumed is None else resumed
-        passed = skip if self.shared else skip // size * wanted
-        with phase("data"), seeding.preserved():
-            for _ in itertools.islice(samples, passed if resumed is None else 0):
-                pass
-        taken, has_ended, self._read = skip, False, self._read if skip else 0
+    def global_batches(
+        self,
+        position: Position,
+        size: int,
+        micro_batch_size: int | None,
+        resumed: Iterator[Any] | None = None,
+        balance: bool = True,
+    ) -> Iterator[GlobalBatch]:
+        """Collective. Yield the global batches up to the end of one epoch.
+
+        Args:
+            position: Where to start. Unless the stream is `resumed`, the samples before it are read and discarded.
+            size: The most samples in a global batch.
+            micro_batch_size: The most samples in a micro-batch, if limited.
+            resumed: The samples from `position` on, as `resume` has returned them.
+            balance: Whether a shared stream's short last batch is divided evenly. Otherwise it fills the first ranks,
+                so that their batches are those that a single process would have.
+
+        Raises:
+            Refusal: The stream is not shared, and `size` is too small to give each rank a sample.
+        """
+        epoch, offset = position
+        rank, ranks = self._world.data_rank, self._world.data_size
+        rank_slots = split_evenly(range(size), ranks)
+        if not self.is_shared and size < ranks:
+            raise Refusal(f"each rank reads its own stream, so trainer.batch_size must be at least {ranks}.")
+        to_read = size if self.is_shared else len(rank_slots[rank])
+        samples = resumed or self._samples(epoch)
+        if not resumed:
+            _skip(itertools.islice(samples, offset if self.is_shared else offset // size * to_read))
+        if not offset:
+            self._read_count = 0
+        has_snapshot = bool(resumed)  # `resume` has read one sample ahead, so its snapshot serves for the first batch.
+        has_ended = False
         while True:
             with phase("data"), seeding.preserved():
-                is_ahead = resumed is not None and taken == skip  # `resume` has read one sample, and left its mark
-                before = self.last_mark if is_ahead or has_ended else self._mark(epoch)
-                own = list(itertools.islice(samples, wanted))
-            if before:
-                # A stream may reset its state at its end, so the mark stays before it, and says so.
-                has_ended = has_ended or before["is_used_up"]
-                self.last_mark = before | ({"is_used_up": True} if has_ended else {"next": _fingerprint(own[:1])})
-            has_ended = has_ended or len(own) < wanted
-            own = split(own, world.data_size)[world.data_rank] if self.shared else own  # type: ignore[assignment]
-            own_count = [len(own) if rank == world.data_rank else 0 for rank in range(world.data_size)]
-            counts = [int(count) for count in world.sum_over_data(own_count)]
+                snapshot = self.snapshot if has_snapshot or has_ended else self._take_snapshot(epoch)
+                local = list(itertools.islice(samples, to_read))
+            has_snapshot = False
+            if snapshot:
+                # A stream may reset its state when it ends. So the last snapshot from before the end is kept, and is
+                # marked as used up.
+                has_ended = has_ended or snapshot["is_used_up"]
+                self.snapshot = snapshot | ({"is_used_up": True} if has_ended else {"next": digest_of(local[:1])})
+            has_ended = has_ended or len(local) < to_read
+            if self.is_shared:
+                slots = split_evenly(range(len(local)), ranks)[rank] if balance else rank_slots[rank]
+                local = [local[slot] for slot in slots if slot < len(local)]
+            one_hot_count = [len(local) if other == rank else 0 for other in range(ranks)]
+            counts = list(map(int, self._world.sum_over_data(one_hot_count)))
             if not sum(counts):
                 return
-            first = taken + sum(counts[: world.data_rank])
-            groups = split(range(len(own)), micro_batch_count(max(counts), micro))
+            first_index = offset + sum(counts[:rank])
+            groups = split_evenly(range(len(local)), micro_batch_count(max(counts), micro_batch_size))
+            parts = []
             with phase("data"), seeding.preserved():
-                collated = [self._source.collate([own[i] for i in group] or [self.example] * 2) for group in groups]
-            indices = [[first + i for i in group] for group in groups]
-            yield Round(list(map(MicroBatch, collated, indices)), sum(counts))
-            taken += sum(counts)
+                for group in groups:  # An empty group becomes padding, of two samples since BatchNorm refuses one.
+                    data = self._collate([local[index] for index in group] or self.first_samples[:1] * 2)
+                    parts.append(MicroBatch(data, [first_index + index for index in group]))
+            yield GlobalBatch(parts, sum(counts))
+            offset += sum(counts)
 
-    def resume(self, mark: dict[str, Any], warn: Callable[[str], None]) -> Iterator[Any] | None:
-        """The samples after a mark, through the dataset's `load_state_dict`. None if it must be read again."""
-        name, world = f"data.{self._source.name}", self._world
-        if (
-            self._fresh is _END
-            or mark["ranks"] not in (None, world.data_size)
-            or (mark["ranks"] is None) != self.shared
-        ):
+    def validation_batches(self, size: int, together: bool) -> Iterator[MicroBatch]:
+        """Collective. Yield one pass of micro-batches. `size` and `together` are as in `DataSource.for_validation`."""
+        self._rewind()  # The previous validation may have stopped short of the stream's end.
+        global_size = size if together else size * self._world.data_size
+        for batch in self.global_batches(Position(), global_size, None, balance=together):
+            yield batch.parts[0]
+
+    def resume(self, snapshot: Snapshot, warn: Callable[[str], None]) -> Iterator[Any] | None:
+        """Load `snapshot` into the dataset, and return the samples that follow.
+
+        Returns None if the snapshot cannot be used, so that the stream must be read again from the start of the epoch.
+        `warn` is told if the next sample is not the one that the snapshot expects.
+        """
+        if not self._has_state or snapshot["ranks"] != self._snapshot_ranks:
             return None
         with phase("data"), seeding.preserved():
-            samples = self._samples(mark["epoch"], mark["read"], mark["state"])
-            first, self.last_mark = list(itertools.islice(samples, 1)), mark
-        if _fingerprint(first) == mark["next"]:
-            return itertools.chain(first, samples)
-        if self.digest != mark["digest"]:  # it does not repeat itself, so reading it again would be no better
+            samples = self._samples(snapshot["epoch"], snapshot)
+            following = list(itertools.islice(samples, 1))
+        self.snapshot = snapshot
+        if digest_of(following) != snapshot["next"]:
+            name = f"data.{self._name}"
+            if self.digest == snapshot["digest"]:
+                loss = f"the state_dict of {name} loses samples, as one with a shuffle buffer does"
+                warn(f"{loss}, so it is read again instead")
+                self._rewind()
+                return None
+            # The stream yields other samples in each run, so reading it again would not find the position either.
             warn(f"{name} goes on from its own state, but with another sample than the run would have had next")
-            return itertools.chain(first, samples)
-        warn(f"the state_dict of {name} loses samples, as one with a shuffle buffer does, so it is read again instead")
-        self.rewind()
-        return None
+        return itertools.chain(following, samples)
 
-    def _mark(self, epoch: int) -> dict[str, Any] | None:
-        """What `resume` needs to go on from here."""
-        if self._fresh is _END or self._source.name != "train":
+    def _take_snapshot(self, epoch: int) -> Snapshot | None:
+        """Return a snapshot of the present position, still without its key "next"."""
+        if not self._has_state or self._name != "train":
             return None
-        place = {"epoch": epoch, "read": self._read, "digest": self.digest, "is_used_up": False}
-        return place | {
-            "ranks": None if self.shared else self._world.data_size,
-            "state": _state_of(self._source.dataset),
-        }
+        progress = {"epoch": epoch, "read": self._read_count, "digest": self.digest, "is_used_up": False}
+        return progress | {"ranks": self._snapshot_ranks, "state": copy.deepcopy(self._dataset.state_dict())}
 
-    def rewind(self) -> None:
-        """Put a stream that keeps its place back at its start."""
-        if self._fresh is not _END:
-            self._source.dataset.load_state_dict(copy.deepcopy(self._fresh))
+    def _rewind(self) -> None:
+        """Put a stream that has a state back at its start."""
+        if self._has_state:
+            self._dataset.load_state_dict(copy.deepcopy(self._initial_state))
 
-    def _samples(self, epoch: int, start: int = 0, state: Any = _END) -> Iterator[Any]:
-        dataset = self._source.dataset
+    def _samples(self, epoch: int, snapshot: Snapshot | None = None) -> Iterator[Any]:
+        """Yield this rank's samples of one epoch, from its start or from `snapshot`, each under a seed of its own."""
+        dataset = self._dataset
         if hasattr(dataset, "set_epoch"):
             dataset.set_epoch(epoch)
-        if state is not _END:
-            dataset.load_state_dict(copy.deepcopy(state))
-        iterator, self._read = None, start
-        for index in itertools.islice(itertools.count(), start, self._limit):
-            seeding.seed_all(seeding.derive(self._seed, self._source.name, epoch, index))
-            if iterator is None:
-                earlier, self._iterator = self._iterator, iter(dataset)
-                # One that always returns the same generator would have lost the samples that were only looked at.
-                is_same = earlier is self._iterator and earlier is not dataset
-                iterator, self._looked_at = itertools.chain(self._looked_at if is_same else [], self._iterator), []
-            if (sample := next(iterator, _END)) is _END:
+        if snapshot:
+            dataset.load_state_dict(copy.deepcopy(snapshot["state"]))
+        self._read_count = snapshot["read"] if snapshot else 0
+        iterator = None
+        for index in itertools.islice(itertools.count(), self._read_count, self._limit):
+            seeding.seed_all(seeding.derive(self._seed, self._name, epoch, index))
+            if iterator is None:  # `__iter__` runs under the first sample's seed, since it may draw random numbers too.
+                previous, self._iterator = self._iterator, iter(dataset)
+                # If `__iter__` always returns the same generator, the constructor's peek has used up its first samples.
+                # Put those samples back in front.
+                is_same_generator = previous is self._iterator and previous is not dataset
+                iterator = itertools.chain(self._peeked if is_same_generator else [], self._iterator)
+                self._peeked = []
+            sample = next(iterator, _END)
+            if sample is _END:
                 return
             heartbeat()
-            self._read = index + 1
+            self._read_count = index + 1
             yield sample
 
 
 class StreamBatches:
-    """Training batches of an iterable dataset."""
+    """The training batches of `stream`, in the batch sizes of `trainer`. `warn` is told of an inexact resume."""
 
     def __init__(self, stream: Stream, trainer: TrainerConfig, warn: Callable[[str], None]) -> None:
         self._stream, self._trainer, self._warn = stream, trainer, warn
 
     def steps_until(self, position: Position, epochs: int) -> int | None:
-        """None, since a stream's length is not known."""
+        """Return None, since the steps from `position` to the end of `epochs` depend on the stream's unknown length."""
         return None
 
     def starting_at(self, position: Position) -> Iterator[Batch]:
-        """Collective. A resume goes through the stream's own state, or else reads it again up to `position`."""
-        stream, size, (epoch, offset) = self._stream, self._trainer.batch_size, position
-        drops = self._trainer.drop_last and stream.shared  # a rank's own stream may end long before another's
-        mark = position.state if isinstance(position, Bookmark) and "read" in position.state else None
-        resumed = stream.resume(mark, self._warn) if mark else None
-        if (
-            mark and resumed is not None and (mark["epoch"] < epoch or mark["is_used_up"])
-        ):  # the run had read on to the end, and must again
-            with phase("data"), seeding.preserved():
-                collections.deque(resumed, maxlen=0)
-            resumed = resumed if mark["epoch"] == epoch else None
+        """Collective. Yield this rank's batches from `position` on, without end.
+
+        Raises `Refusal` if an epoch has less than one batch.
+        """
+        stream, size = self._stream, self._trainer.batch_size
+        # Short batches are kept if each rank has its own stream, since one of those may end long before another.
+        min_samples = size if self._trainer.drop_last and stream.is_shared else 1
+        epoch, offset = position
+        resumed = self._resume(position)
         while True:
-            rounds = stream.rounds(epoch, size, self._trainer.micro_batch_size, offset, resumed)
-            current = next(rounds, None)
-            if (current is None or (drops and current.samples < size)) and not offset:
-                raise Refusal(
-                    f"data.train yields less than one batch of {size} in epoch {epoch + 1}.",
-                    "Lower trainer.batch_size, or set trainer.drop_last=false.",
-                )
-            while current is not None and (current.samples == size or not drops):
-                following, mark = next(rounds, None), stream.last_mark  # to know where the epoch ends
+            batches = stream.global_batches(Position(epoch, offset), size, self._trainer.micro_batch_size, resumed)
+            batches = itertools.takewhile(lambda batch: batch.samples >= min_samples, batches)
+            current = next(batches, None)
+            if current is None and not offset:
+                cause = f"data.train yields less than one batch of {size} in epoch {epoch + 1}."
+                raise Refusal(cause, "Lower trainer.batch_size, or set trainer.drop_last=false.")
+            while current:
+                following = next(batches, None)  # One batch is read ahead, to know whether `current` ends the epoch.
                 offset += size
-                goes_on = following is not None and (following.samples == size or not drops)
-                after = Position(epoch, offset) if goes_on else Position(epoch + 1, 0)
-                yield Batch(current.parts, Bookmark.at(after, mark) if mark else after)
+                after = Position(epoch, offset) if following else Position(epoch + 1, 0)
+                yield Batch(current.parts, DataLoaderState.at(after, stream.snapshot) if stream.snapshot else after)
                 current = following
             epoch, offset, resumed = epoch + 1, 0, None
 
-
-class StreamValidation:
-    """Validation batches of an iterable dataset: one pass, of `round_size` samples over all ranks at a time."""
-
-    def __init__(self, stream: Stream, round_size: int) -> None:
-        self._stream, self._round_size = stream, round_size
-
-    def __iter__(self) -> Iterator[MicroBatch]:
-        self._stream.rewind()  # the last validation may have stopped short of its end
-        return (it.parts[0] for it in self._stream.rounds(0, self._round_size, None))
-
-
-def _state_of(dataset: Any) -> Any:
-    """A copy of its `state_dict`, or _END if it has none."""
-    has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
-    return copy.deepcopy(dataset.state_dict()) if has_state and not isinstance(dataset, torch.nn.Module) else _END
+    def _resume(self, position: Position) -> Iterator[Any] | None:
+        """Return the epoch's samples from `position` on, if the stream can get there through its own state."""
+        if not (isinstance(position, DataLoaderState) and "read" in position.state):
+            return None
+        snapshot = position.state
+        resumed = self._stream.resume(snapshot, self._warn)
+        is_from_last_epoch = snapshot["epoch"] < position.epoch
+        if resumed and (is_from_last_epoch or snapshot["is_used_up"]):
+            _skip(resumed)  # Read on to the end as the saved run did, since that may change the stream's state.
+        return None if is_from_last_epoch else resumed
 
 
-def _fingerprint(samples: list[Any], depth: int = 0) -> str:
+def _skip(samples: Iterator[Any]) -> None:
+    """Read and discard the samples, and leave the random generators as they were."""
+    with phase("data"), seeding.preserved():
+        deque(samples, maxlen=0)
+
+
+def digest_of(samples: list[Any], depth: int = 0) -> str:
+    """Return a hash of the contents of `samples`, which is equal in any process. `depth` counts nested objects."""
     digest = hashlib.sha256()
     for leaf in tree_leaves(samples):
         if isinstance(leaf, torch.Tensor):
-            digest.update(leaf.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
-        elif isinstance(leaf, np.ndarray) or hasattr(leaf, "tobytes"):  # also images
+            digest.update(tensor_bytes(leaf))
+        elif hasattr(leaf, "tobytes"):  # a NumPy array or a Pillow image
             digest.update(leaf.tobytes())
         elif isinstance(leaf, str | bytes | int | float):
             digest.update(repr(leaf).encode())
-        elif depth < 3 and not callable(leaf):  # a dataclass, or any other object
+        elif depth < 3 and not callable(leaf):  # a dataclass, or any other object with attributes
             names = [*getattr(leaf, "__dict__", ()), *getattr(type(leaf), "__slots__", ())]
-            digest.update(
-                _fingerprint([getattr(leaf, name, None) for name in names], depth + 1).encode() if names else b""
-            )
+            if names:
+                digest.update(digest_of([getattr(leaf, name, None) for name in names], depth + 1).encode())
     return digest.hexdigest()

@@ -1,8 +1,12 @@
-"""Sending a batch from a loader worker to its rank, whatever the limits on shared memory and open files.
+"""Sends a batch from a loader worker to its rank, whatever the limits on shared memory and open files are.
 
-torch gives each tensor a file in /dev/shm, and does so on a background thread. When that fails the batch is lost, and
-the rank waits for it for ever. Here a batch's tensors travel together in one anonymous file, which /dev/shm's size
-does not limit, and are packed on the worker's main thread, where an error can be reported.
+torch gives each tensor a file in /dev/shm, and does so on a background thread. When /dev/shm or the open files run out,
+the batch is lost in silence, and the rank waits for it for ever.
+
+Here a batch is packed on the worker's main thread, where an error can be reported. torch still sends a few tensors
+that are already in shared memory. The other tensors are copied into one buffer. A small buffer goes through the
+worker's pipe, and a large one is an anonymous file, which the size of /dev/shm does not limit. The rest of the batch is
+pickled, with each tensor's location in the buffer in place of the tensor.
 """
 
 import io
@@ -14,96 +18,94 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_MOST_SHARED = 8  # tensors that are in shared memory already go as they are, without a copy, up to this many
-LEAST_FILE_BYTES = 2**16  # less is quicker through the pipe
+# A smaller batch goes through the worker's pipe, since handing over a file takes a handshake of a millisecond or more.
+MIN_FILE_BYTES = 2**16
+_MAX_SHARED_TENSORS = 8  # torch sends, with no copy, up to this many tensors that are already in shared memory.
 _ALIGNMENT = 64
 
 
-class Parcel:
-    """Stands in for a value on a multiprocessing queue, and comes out of the queue as that value."""
+class SerializedBatch:
+    """Stands in for `value` on a multiprocessing queue, and is unpickled as that value."""
 
     def __init__(self, value: Any) -> None:
-        packer = _Packer(skeleton := io.BytesIO())
+        pickled = io.BytesIO()
+        packer = _Packer(pickled)
         packer.dump(value)
-        self._arguments = (skeleton.getvalue(), _pack(packer.tensors, packer.size), packer.size)
+        self._unpack_arguments = (pickled.getvalue(), packer.pack_tensors(), packer.size)
 
     def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
-        return _unpack, self._arguments
+        return _unpack, self._unpack_arguments
 
 
 class _Packer(ForkingPickler):
-    """Pickles a value, but only notes where in the file each plain CPU tensor will lie."""
+    """Pickles a value, but replaces each plain CPU tensor with its location in one buffer of `size` bytes."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.tensors: list[tuple[Tensor, int, tuple[int, ...]]] = []
-        self.size = self._shared = 0
+        self._tensors: list[tuple[Tensor, Any]] = []  # each with its location, which is the arguments of `_view`
+        self.size = self._shared_count = 0
 
     def persistent_id(self, value: Any) -> Any:
         if not isinstance(value, Tensor) or not _is_plain(value):
             return None
-        if value.is_shared() and self._shared < _MOST_SHARED:
-            self._shared += 1
+        if value.is_shared() and self._shared_count < _MAX_SHARED_TENSORS:
+            self._shared_count += 1
             return None
-        offset, strides = self.size, torch.empty_like(value, device="meta").stride()  # channels-last stays so
-        self.tensors.append((value, offset, strides))
+        strides = torch.empty_like(value, device="meta").stride()  # These are dense, and keep a channels-last layout.
+        location = (self.size, value.dtype, tuple(value.shape), strides)
+        self._tensors.append((value, location))
         self.size += -(-value.nbytes // _ALIGNMENT) * _ALIGNMENT
-        return offset, value.dtype, tuple(value.shape), strides
+        return location
+
+    def pack_tensors(self) -> Any:
+        """Copy the tensors into the buffer. Return its bytes if it is small, and else a handle on its file."""
+        if self.size < MIN_FILE_BYTES or not hasattr(os, "memfd_create"):
+            return self._fill(torch.empty(self.size, dtype=torch.uint8)).numpy().tobytes()
+        with open(os.memfd_create("batch"), "wb", buffering=0) as file:
+            file.truncate(self.size)
+            self._fill(_map(file.fileno(), self.size))
+            return DupFd(file.fileno())
+
+    def _fill(self, buffer: Tensor) -> Tensor:
+        for tensor, location in self._tensors:
+            _view(buffer, *location).copy_(tensor)
+        return buffer
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, skeleton: bytes, memory: Tensor) -> None:
-        super().__init__(io.BytesIO(skeleton))
-        self._memory = memory
+    """Unpickles what `_Packer` has pickled, with each tensor as a view of `buffer`."""
 
-    def persistent_load(self, place: Any) -> Tensor:
-        return _view(self._memory, *place)
+    def __init__(self, pickled: bytes, buffer: Tensor) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._buffer = buffer
+
+    def persistent_load(self, location: Any) -> Tensor:
+        return _view(self._buffer, *location)
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    """Whether its type, shape and values are all there is to it. Any other goes torch's own way."""
-    special = tensor.is_nested or tensor.is_quantized or tensor.requires_grad or vars(tensor)
-    return type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided and not special
+    """Return whether dtype, shape and values describe `tensor` fully. If not, torch's own pickling must send it."""
+    is_special = tensor.is_nested or tensor.is_quantized or tensor.requires_grad or vars(tensor)
+    return type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided and not is_special
 
 
-def _view(memory: Tensor, offset: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
-    # With a storage of its own over its part of the memory, so that the user's torch.save of it stores just that.
-    storage = memory.untyped_storage()[offset : offset + torch.Size(shape).numel() * dtype.itemsize]
+def _view(buffer: Tensor, offset: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    # The tensor's storage covers only its own part of the buffer, so that a user's torch.save of it stores just that.
+    storage = buffer.untyped_storage()[offset : offset + torch.Size(shape).numel() * dtype.itemsize]
     return torch.empty(0, dtype=dtype).set_(storage, 0, shape, strides)
 
 
-def _pack(tensors: list[tuple[Tensor, int, tuple[int, ...]]], size: int) -> Any:
-    """The tensors' bytes, or a handle on a file that has them."""
-
-    def fill(memory: Tensor) -> Tensor:
-        for tensor, offset, strides in tensors:
-            _view(memory, offset, tensor.dtype, tuple(tensor.shape), strides).copy_(tensor)
-        return memory
-
-    if size < LEAST_FILE_BYTES or not hasattr(os, "memfd_create"):
-        return fill(torch.empty(size, dtype=torch.uint8)).numpy().tobytes()
-    descriptor = os.memfd_create("batch")
-    try:
-        os.ftruncate(descriptor, size)
-        fill(_mapped(descriptor, size))
-        return DupFd(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _unpack(skeleton: bytes, content: Any, size: int) -> Any:
-    if isinstance(content, bytes):
-        memory = torch.empty(size, dtype=torch.uint8)
-        memory.numpy().data[:] = content
+def _unpack(pickled: bytes, packed: Any, size: int) -> Any:
+    """Rebuild the value of a `SerializedBatch`. `packed` is what `_Packer.pack_tensors` has returned."""
+    if isinstance(packed, bytes):
+        buffer = torch.empty(size, dtype=torch.uint8)
+        buffer.numpy().data[:] = packed
     else:
-        descriptor = content.detach()
-        try:
-            memory = _mapped(descriptor, size)
-        finally:
-            os.close(descriptor)
-    return _Unpacker(skeleton, memory).load()
+        with open(packed.detach(), "rb", buffering=0) as file:
+            buffer = _map(file.fileno(), size)
+    return _Unpacker(pickled, buffer).load()
 
 
-def _mapped(descriptor: int, size: int) -> Tensor:
-    """The mapping outlives the descriptor, so a batch that is held takes no open file."""
+def _map(descriptor: int, size: int) -> Tensor:
+    """Map an open file as bytes. The mapping outlives the descriptor, so a batch that is kept takes no open file."""
     return torch.from_file(f"/proc/self/fd/{descriptor}", shared=True, size=size, dtype=torch.uint8)

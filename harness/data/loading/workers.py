@@ -1,4 +1,8 @@
-"""Loader workers: how many to start, how they are set up, how their batches and errors come back, and their end."""
+"""Runs the loading of batches in the worker processes of a torch DataLoader.
+
+Beyond what a DataLoader does, the workers send each batch as a `SerializedBatch`, return an error as a
+`HarnessError`, ignore the signals that stop a job, and are killed when their rank exits.
+"""
 
 import atexit
 import contextlib
@@ -17,19 +21,28 @@ from torch.utils.data import DataLoader, Dataset
 from harness import credentials, seeding
 from harness.compat import interpreter, loader_workers
 from harness.config.schema import LoaderConfig
-from harness.data.loading.transport import LEAST_FILE_BYTES, Parcel
+from harness.data.loading.transport import MIN_FILE_BYTES, SerializedBatch
 from harness.distributed import environment, failure, limits, signals
 from harness.distributed.world import World
 from harness.errors import HarnessError
-from harness.pulse import phase
+from harness.liveness import phase
 
-_AMPLE_SHARED_MEMORY = 2**30  # with less, what there is stays free for NCCL
+_AMPLE_SHARED_MEMORY = 2**30  # If less of /dev/shm is free, the workers leave all of it to NCCL.
 
 _workers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Loader:
-    """The results of `fetch` for each request, in order, from loader workers if there are cores for them."""
+    """Yields `fetch(request)` for each request, in order, and raises a worker's error in the rank.
+
+    Args:
+        fetch: Loads one batch. It runs in the workers, or in the rank's own process if there are none.
+        requests: The arguments for `fetch`. They are iterated over in the rank's own process.
+        config: The number of workers and how far they prefetch. By default each spare core gets a worker, up to 8.
+        world: This rank's device, and the ranks with which it shares the machine's cores.
+        may_be_random: Whether `fetch` may use the global random generators. If so, and if there are no workers, the
+            rank's generators are restored after each call.
+    """
 
     def __init__(
         self,
@@ -37,37 +50,34 @@ class Loader:
         requests: Iterable[Any],
         config: LoaderConfig,
         world: World,
-        may_draw: bool = True,
+        may_be_random: bool = True,
     ) -> None:
-        """If `fetch` `may_draw` random numbers, the run's generators are put back after it."""
-        computing = torch.get_num_threads() if world.device.type == "cpu" else 1
-        spare = max(0, environment.cores_per_rank(world.local_size) - computing)
-        workers = min(8, spare) if config.workers is None else config.workers
-        with_workers: dict[str, Any] = {
-            "prefetch_factor": config.prefetch,
-            "persistent_workers": True,
-            "worker_init_fn": _start_worker,
-            "multiprocessing_context": "fork" if sys.platform == "linux" else None,
-        }
-        dataset, self._requests = _Requests(fetch, world.data_rank), requests
-        self._fetch = dataset.__getitem__ if may_draw else fetch
-        self._needs_loader = workers > 0 or world.device.type == "cuda"  # which pins the batches
+        compute_cores = torch.get_num_threads() if world.device.type == "cpu" else 1
+        spare_cores = max(0, environment.cores_per_rank(world.local_size) - compute_cores)
+        workers = min(8, spare_cores) if config.workers is None else config.workers
+        dataset = _FetchDataset(fetch, world.data_rank)
+        self._fetch = dataset.__getitem__ if may_be_random else fetch
         self._loader = DataLoader(
             dataset,
             batch_size=None,
             sampler=requests,
-            collate_fn=_as_it_is,
+            collate_fn=_identity,
             num_workers=workers,
             pin_memory=world.device.type == "cuda",
-            generator=torch.Generator(),  # or starting an iterator would draw from the run's
-            **(with_workers if workers else {}),
+            generator=torch.Generator(),  # Otherwise, starting an iterator would draw from the run's generator.
+            prefetch_factor=config.prefetch if workers else None,
+            persistent_workers=workers > 0,
+            worker_init_fn=_init_worker,
+            multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
         )
-        self._must_start_workers = workers > 0
 
     def __iter__(self) -> Iterator[Any]:
-        batches: Iterator[Any] = map(self._fetch, self._requests)
-        if self._needs_loader:
-            batches = self._start_workers() if self._must_start_workers else iter(self._loader)
+        if self._loader.num_workers:
+            batches = self._start_workers()
+        elif self._loader.pin_memory:
+            batches = iter(self._loader)
+        else:  # With no workers and nothing to pin, the DataLoader would only add its overhead.
+            batches = map(self._fetch, self._loader.sampler)
         while True:
             with phase("data"):
                 batch = next(batches, None)
@@ -78,17 +88,21 @@ class Loader:
             yield batch
 
     def _start_workers(self) -> Iterator[Any]:
-        self._must_start_workers, before = False, set(multiprocessing.active_children())
+        """Return the DataLoader's iterator. The first call forks the persistent workers, which are killed at exit."""
+        other_children = set(multiprocessing.active_children())
         with interpreter.collection_paused():
             batches = iter(self._loader)
-        _workers.update(set(multiprocessing.active_children()) - before)
-        # Registered anew, to run before the handlers of torch and multiprocessing, which would wait for the workers.
+        _workers.update(set(multiprocessing.active_children()) - other_children)
+        # The exit handlers of torch and multiprocessing wait for the workers, so the workers must be killed first.
+        # atexit runs the newest handler first, so `_kill_workers` is registered anew.
         atexit.unregister(_kill_workers)
         atexit.register(_kill_workers)
         return batches
 
 
-class _Requests(Dataset):
+class _FetchDataset(Dataset):
+    """A dataset whose indices are requests and whose items are whole batches, or else a worker's error."""
+
     def __init__(self, fetch: Callable[[Any], Any], rank: int) -> None:
         self._fetch, self._rank = fetch, rank
 
@@ -97,42 +111,46 @@ class _Requests(Dataset):
             with seeding.preserved():
                 return self._fetch(request)
         try:
-            return self._in_worker(request)
-        except Exception as error:  # DataLoader would flatten it into a string
-            print(credentials.hidden(traceback.format_exc()), file=sys.stderr)
+            return self._fetch_in_worker(request)
+        except Exception as error:  # The error is returned, since the DataLoader turns a raised one into a string.
+            print(credentials.redact_text(traceback.format_exc()), file=sys.stderr)
             return failure.explain(error, f"a loader worker of rank {self._rank}", "while loading data")
 
-    def _in_worker(self, request: Any) -> Parcel:
+    def _fetch_in_worker(self, request: Any) -> SerializedBatch:
+        """Fetch and serialize a batch. If shared memory or open files run out, try again in private memory."""
         try:
-            return Parcel(self._fetch(request))
+            return SerializedBatch(self._fetch(request))
         except (RuntimeError, OSError) as error:
             if not limits.cure_for_shortage(error):
                 raise
         loader_workers.collate_in_private_memory()
-        return Parcel(self._fetch(request))
+        return SerializedBatch(self._fetch(request))
 
 
-def _as_it_is(batch: Any) -> Any:
+def _identity(batch: Any) -> Any:
     return batch
 
 
-def _start_worker(_: int) -> None:
+def _init_worker(_: int) -> None:
     interpreter.after_fork()
     signals.die_with_parent(os.getppid())
     signal.set_wakeup_fd(-1)
-    for number in signals.STOP_SIGNALS:  # a scheduler signals every process, and the rank needs data until it has saved
+    # A scheduler sends its stop signal to every process of the job. The worker ignores the signal, since its rank still
+    # needs batches until it has saved a checkpoint.
+    for number in signals.STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    if (free := limits.free_shared_memory()) is not None and free < _AMPLE_SHARED_MEMORY:
+    free = limits.free_shared_memory()
+    if free is not None and free < _AMPLE_SHARED_MEMORY:
         loader_workers.collate_in_private_memory()
-    else:
-        loader_workers.collate_in_private_memory(LEAST_FILE_BYTES)
+    else:  # Large tensors are stacked straight into shared memory, which saves a copy.
+        loader_workers.collate_in_private_memory(MIN_FILE_BYTES)
 
 
 def _kill_workers() -> None:
-    """They ignore SIGTERM, with which torch and multiprocessing would end them."""
-    with contextlib.suppress(ValueError):  # only the main thread may
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would raise an error over each death
+    """Kill the workers, which ignore the SIGTERM with which torch and multiprocessing would end them."""
+    with contextlib.suppress(ValueError):  # Only the main thread may set a handler.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would raise an error for each killed worker.
     for worker in list(_workers):
-        with contextlib.suppress(ValueError):  # it has been closed already
+        with contextlib.suppress(ValueError):  # The process object has been closed already.
             worker.kill()

@@ -1,0 +1,137 @@
+"""Reads the masks of a segmentation dataset, and decides which class each of their values stands for.
+
+A mask's *values* are the grey levels of a grey image, the indices of a palette image, or the colours of a colour image.
+A colour is packed into one number, which is negative so that it differs from every level and index.
+"""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from harness.data.formats import cache
+from harness.errors import Refusal, first_line, listing
+from harness.liveness import heartbeat
+
+VOID = 255  # the usual value of pixels that have no label
+_CURE = "Map each class to its value or colour, such as data.classes={road:0,car:[0,0,142]}."
+
+
+def read(path: str, by_colour: bool = False) -> tuple[np.ndarray, list[int] | None]:
+    """Return the values of the mask at `path`, and its palette's colours if it has a palette.
+
+    With `by_colour`, the values are colours whatever the image's mode.
+
+    Raises:
+        Refusal: The file is damaged, or is a JPEG.
+    """
+    try:
+        with Image.open(path) as image:
+            if image.format in ("JPEG", "MPO"):
+                raise ValueError("JPEG's compression has blurred its classes")
+            upright = ImageOps.exif_transpose(image)
+    except Exception as error:
+        raise Refusal(f"cannot use the mask {path}: {first_line(error)}.", "Save it as a PNG file.") from None
+    if upright.mode == "P" and not by_colour:
+        return np.asarray(upright).astype(np.int32), _packed(np.reshape(upright.getpalette() or [], (-1, 3))).tolist()
+    if upright.mode.startswith(("I", "F")):
+        return np.asarray(upright).astype(np.int32), None
+    channels = np.asarray(upright.convert("RGB"))
+    is_grey = not by_colour and (channels == channels[..., :1]).all()
+    return channels[..., 0].astype(np.int32) if is_grey else _packed(channels), None
+
+
+def labels_by_value(paths: list[str], classes: Any) -> tuple[list[str], dict[int, int], bool]:
+    """Read all masks at `paths` once, and number their values.
+
+    Args:
+        paths: The masks of all splits.
+        classes: `data.classes`: None, the names of the values from 0 up, or each name's value or colour.
+
+    Returns:
+        The class names; the label of each value that occurs, which is -100 for unlabelled pixels; and whether the masks
+        must be read by colour.
+
+    Raises:
+        Refusal: It is not clear which class some value stands for.
+    """
+    if isinstance(classes, Mapping):
+        return _as_mapped(paths, classes)
+    if not isinstance(classes, list | tuple | None):
+        raise Refusal(f"data.classes is {classes!r}.", f"List the classes' names. {_CURE}")
+    found, conflict = _survey(paths, by_colour=False)
+    if conflict:
+        raise Refusal(f"the masks have different palettes: {conflict}.", _CURE)
+    if min(found) < 0:
+        raise Refusal(f"{found[min(found)]} has the colour {_shown(min(found))}, and not a class number.", _CURE)
+    if found.keys() == {0, VOID} and len(classes or "01") == 2:  # black and white
+        return list(map(str, classes or ["background", "foreground"])), {0: 0, VOID: 1}, False
+    values = set(found) - {VOID} if max(found) <= VOID else set(found)
+    count = len(classes) if classes else max(values, default=0) + 1
+    if beyond := [value for value in values if value >= count]:
+        raise Refusal(f"{found[beyond[0]]} has the value {beyond[0]}, but data.classes has {count} names.", _CURE)
+    if not classes and count > max(32, 4 * len(values)):
+        raise Refusal(
+            f"the masks have the values {listing(sorted(found))}, which do not look like class numbers.", _CURE
+        )
+    return (
+        list(map(str, classes or range(count))),
+        {value: value if value in values else -100 for value in found},
+        False,
+    )
+
+
+def _as_mapped(paths: list[str], classes: Mapping[str, Any]) -> tuple[list[str], dict[int, int], bool]:
+    """Return what `labels_by_value` does, given each class's value or colour. The class `ignore` is unlabelled."""
+    by_colour = any(isinstance(value, list | tuple) for value in classes.values())
+    names = [str(name) for name in classes if name != "ignore"]
+    labels = {} if by_colour else {VOID: -100}
+    for name, value in classes.items():
+        channels = list(value) if isinstance(value, list | tuple) else [value] * 3
+        if len(channels) != 3 or not all(type(channel) is int and channel >= 0 for channel in channels):
+            raise Refusal(f"data.classes.{name} is {value!r}.", _CURE)
+        labels[int(_packed(np.array(channels))) if by_colour else value] = (
+            -100 if name == "ignore" else names.index(str(name))
+        )
+    found, conflict = _survey(paths, by_colour)
+    if conflict:
+        raise Refusal(f"the masks have different palettes: {conflict}.", "Give the classes' colours in data.classes.")
+    if unknown := sorted(found.keys() - labels.keys()):
+        cause = f"{found[unknown[0]]} has pixels of {_shown(unknown[0])}, which is not in data.classes."
+        raise Refusal(cause, "Add a class for it, or give it to the name `ignore`.")
+    return names, labels, by_colour
+
+
+def _survey(paths: list[str], by_colour: bool) -> tuple[dict[int, str], str]:
+    """Return a mask for each value that occurs, and a phrase about the first index that has two colours, if any has."""
+
+    def scan() -> list[Any]:
+        found: dict[int, str] = {}
+        colours: dict[int, int] = {}
+        for path in paths:
+            heartbeat()
+            values, palette = read(path, by_colour)
+            for value in np.unique(values).tolist():
+                found.setdefault(value, path)
+                if palette and value < len(palette) and colours.setdefault(value, palette[value]) != palette[value]:
+                    return [
+                        list(found.items()),
+                        f"index {value} has one colour in {found[value]}, and another in {path}",
+                    ]
+            if len(found) > 2**16:  # These are photos, and will be refused.
+                break
+        return [list(found.items()), ""]
+
+    name = os.path.abspath(paths[0]), by_colour
+    pairs, conflict = cache.cached_json("masks", name, cache.file_stamps(paths), scan)
+    return dict(pairs), conflict
+
+
+def _packed(channels: np.ndarray) -> np.ndarray:
+    return -1 - channels.astype(np.int32) @ np.array([2**16, 2**8, 1], np.int32)
+
+
+def _shown(value: int) -> str:
+    return str(value if value >= 0 else list((-1 - value).to_bytes(3, "big")))
