@@ -1,0 +1,106 @@
+"""Records the Python state that the user's code keeps beside its weights, so that a check can restore it."""
+
+import sys
+from collections.abc import Iterable
+from contextlib import ExitStack
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor, nn
+
+from harness.compat.autograd_names import version_of
+from harness.compat.torch_names import buffer_slots
+from harness.engines import plain_state
+
+_TORCH_ATTRIBUTES = set(vars(nn.Module()))
+
+
+def remember(task: Any, tree: nn.Module, with_modules: bool = False) -> ExitStack:
+    """Record the class variables of the user's classes, and the global variables of the files that define them.
+
+    Args:
+        task: The user's task object, whose class is covered.
+        tree: The model with the task's modules. The classes of all its modules are covered.
+        with_modules: Whether to record the buffers of all modules too, and the attributes of the user's modules.
+
+    Returns:
+        A context manager that restores the recorded state when it exits, or when its `close` is called.
+    """
+    undo = ExitStack()
+    for holder in classes_and_files([task, *tree.modules()]):
+        _remember_variables(holder, undo)
+    if with_modules:
+        for module in tree.modules():
+            if slots := buffer_slots(module):
+                values = {name: buffer.detach().clone() for name, buffer in slots.items() if buffer is not None}
+                undo.callback(_restore_buffers, slots, dict(slots.items()), values)
+            if plain_state.is_user_class(type(module)):
+                _remember_variables(module, undo)
+    return undo
+
+
+def classes_and_files(objects: list[Any]) -> list[Any]:
+    """Return the user's classes among those of `objects`, and the Python modules that define these classes.
+
+    If a task only wraps a loss function of the user's, the result also has the Python module of that function.
+    """
+    classes = {kind for value in objects for kind in type(value).__mro__ if plain_state.is_user_class(kind)}
+    losses = [value.loss for value in objects if type(value) is SimpleNamespace]
+    functions = [loss for loss in losses if hasattr(loss, "__globals__") and plain_state.is_user_class(loss)]
+    return [*classes, *{sys.modules[definition.__module__] for definition in (*classes, *functions)}]
+
+
+def generators_of(holders: Iterable[Any]) -> list[Any]:
+    """Return the random generators that the objects in `holders` keep in their attributes."""
+    values = (value for holder in holders for value in getattr(holder, "__dict__", {}).values())
+    return [value for value in values if isinstance(value, plain_state.GENERATORS)]
+
+
+def preserve_generators(generators: list[Any]) -> ExitStack:
+    """Return a context manager that, on exit, puts `generators` back into the state that they have now."""
+    undo = ExitStack()
+    for generator in generators:
+        undo.callback(plain_state.remember(generator))
+    return undo
+
+
+def _remember_variables(holder: Any, undo: ExitStack) -> None:
+    """Have `undo` restore the variables of a class, a Python module or an nn.Module, and also their contents."""
+    is_instance = isinstance(holder, nn.Module)
+    skipped = _TORCH_ATTRIBUTES if is_instance else set()
+    variables = {
+        name: value for name, value in vars(holder).items() if not name.startswith("__") and name not in skipped
+    }
+    for value in variables.values():
+        if type(value) is Tensor:  # the copy of a large tensor takes memory only if the tensor is changed
+            undo.callback(_restore_tensor, value, plain_state.shallow_copy(value), version_of(value))
+        else:
+            undo.callback(plain_state.remember(value))
+
+    @undo.callback
+    def restore_names() -> None:
+        if is_instance:
+            for name in vars(holder).keys() - variables.keys() - skipped:
+                del vars(holder)[name]
+        for name, value in variables.items():
+            if vars(holder).get(name) is not value:
+                setattr(holder, name, value)
+
+
+def _restore_tensor(tensor: Tensor, saved: Tensor, version: int) -> None:
+    if version_of(tensor) != version and saved is not tensor:
+        tensor.data = saved.clone()
+
+
+def _restore_buffers(slots: Any, buffers: dict[str, Any], values: dict[str, Tensor]) -> None:
+    """Make a module's `slots` hold exactly these `buffers` again, with these `values`."""
+    for name in set(slots.keys()) - buffers.keys():
+        del slots[name]
+    for name, buffer in buffers.items():
+        slots[name] = buffer
+        if buffer is None:
+            continue
+        if buffer.shape == values[name].shape and 0 not in buffer.stride():
+            buffer.data.copy_(values[name])
+        else:  # the buffer has been resized in place, or is an expanded view
+            buffer.data = values[name]
