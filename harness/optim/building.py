@@ -1,4 +1,8 @@
-"""Calling the user's function that makes an optimizer, and checking what it returns."""
+"""Calls the user's optimizer factory with parameter groups, and checks the optimizer that it returns.
+
+A factory may be any function. It may regroup the parameters or drop settings, so the result is compared with what the
+config asked for. In this module a `spec` is a planned group, and a `group` is a dict in `optimizer.param_groups`.
+"""
 
 import contextlib
 import inspect
@@ -6,82 +10,92 @@ from typing import Any
 
 from torch import Tensor
 
-from harness.config.param_groups import OWN_KEYS
+from harness.config.param_groups import RULE_KEYS
 from harness.errors import Refusal, first_line, suggest
-from harness.optim.groups import Group, OptimizerPlan
+from harness.optim.groups import OptimizerPlan, ParamGroupSpec
 from harness.optim.packing import is_optimizer
 
 
-class Builder:
-    """Builds a plan's optimizer over `parameters`, which are by name. It may be asked to more than once."""
+class OptimizerBuilder:
+    """Builds the optimizer of `plan` over `parameters`, which maps names to the tensors that it is to update."""
 
     def __init__(self, plan: OptimizerPlan, parameters: dict[str, Any]) -> None:
         self._plan, self._parameters = plan, parameters
-        self._rates: dict[Group, float] = {}  # that the optimizer gives a group if it is told none
-        self._has_names = True
-        self.given: dict[Group, dict[str, Any]] = {}  # what the last call passed
+        self._default_lrs: dict[ParamGroupSpec, float] = {}  # the rate that the factory gives a group with no `lr`
+        self._passes_names = True  # whether groups are passed with `param_names`
+        self._passed: dict[ParamGroupSpec, dict[str, Any]] = {}  # the groups of the latest call of the factory
 
     def build(self) -> Any:
-        """The optimizer. To scale a rate that only the user's function knows, that is called once more, first."""
-        groups = [it for it in self._plan.groups if it.is_always_given or self._members(it)]
-        if unknown := [it for it in groups if it.scale != 1 and "lr" not in it.settings and it not in self._rates]:
-            holders = self.holders(self._call(groups))
-            for group in unknown:
-                holder = next((holders[name] for name in self._members(group) if name in holders), {"lr": 0.0})
-                self._rates[group] = _rate_to_scale(holder)
-        optimizer = self._call(groups)
+        """Return a new optimizer.
+
+        If a group's learning rate must be scaled and only the factory knows that rate, the factory is called twice:
+        the first call reveals the rate.
+
+        Raises:
+            Refusal: The factory fails, returns no usable optimizer, or ignores a setting of `param_groups`.
+        """
+        specs = [spec for spec in self._plan.groups if spec.is_always_passed or self._names_in(spec)]
+        if unknown := [spec for spec in specs if spec.scale != 1 and "lr" not in self._settings(spec)]:
+            groups = self.groups_by_name(self._call_factory(specs))
+            for spec in unknown:
+                group = next((groups[name] for name in self._names_in(spec) if name in groups), {"lr": 0.0})
+                self._default_lrs[spec] = _lr_to_scale(group)
+        optimizer = self._call_factory(specs)
         self._check(optimizer)
         names = {id(parameter): name for name, parameter in self._parameters.items()}
-        for holder in (it for it in optimizer.param_groups if "param_names" in it):  # its function may have moved some
-            holder["param_names"] = [names.get(id(parameter), "") for parameter in holder["params"]]
+        for group in optimizer.param_groups:
+            if "param_names" in group:  # The factory may have moved parameters without moving their names.
+                group["param_names"] = [names.get(id(parameter), "") for parameter in group["params"]]
         return optimizer
 
     def kept_the_groups(self, optimizer: Any) -> bool:
-        """Whether it has just the groups that it was given, with their parameters."""
-        own = [[id(it) for it in holder["params"]] for holder in optimizer.param_groups]
-        return own == self._given_ids and all(map(self.is_given, optimizer.param_groups))
+        """Return whether `optimizer` has exactly the group dicts that the factory got, with the same parameters."""
+        return _identities(optimizer.param_groups) == self._passed_identities
 
-    def is_given(self, holder: dict[str, Any]) -> bool:
-        """Whether one of the optimizer's groups is a dict that it was given, and not one of its own making."""
-        return any(holder is it for it in self.given.values())
+    def extend(self, optimizer: Any, spec: ParamGroupSpec) -> bool:
+        """Add the newly unfrozen parameters of `spec` to `optimizer`, and return whether a group was added.
 
-    def extend(self, optimizer: Any, group: Group) -> bool:
-        """Put a group's new parameters in an optimizer that `kept_the_groups`. Returns whether the group is new."""
-        names = self._members(group)
-        if group in self.given:
-            self.given[group].update(self._content(names))
+        Call this only if `kept_the_groups` was true when the optimizer was built.
+        """
+        if spec in self._passed:
+            self._passed[spec].update(self._members(spec))
             return False
-        optimizer.add_param_group(self.given.setdefault(group, group.settings | self._content(names)))
-        if group.scale != 1:
-            self.given[group]["lr"] = _rate_to_scale(self.given[group]) * group.scale
+        group = self._passed[spec] = spec.settings | self._members(spec)
+        optimizer.add_param_group(group)
+        if spec.scale != 1:
+            group["lr"] = _lr_to_scale(group) * spec.scale
         return True
 
-    def holders(self, optimizer: Any) -> dict[str, dict[str, Any]]:
-        """The optimizer's group that holds each parameter."""
-        found = {id(parameter): holder for holder in optimizer.param_groups for parameter in holder["params"]}
-        return {name: found[id(it)] for name, it in self._parameters.items() if id(it) in found}
+    def groups_by_name(self, optimizer: Any) -> dict[str, dict[str, Any]]:
+        """Return the group of `optimizer` that holds each parameter, by name. A parameter in no group is left out."""
+        groups = {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
+        return {name: groups[id(parameter)] for name, parameter in self._parameters.items() if id(parameter) in groups}
 
-    def _members(self, group: Group) -> list[str]:
-        return [param.name for param in group.params if param.name in self._parameters]
+    def _names_in(self, spec: ParamGroupSpec) -> list[str]:
+        return [param.name for param in spec.params if param.name in self._parameters]
 
-    def _content(self, names: list[str]) -> dict[str, Any]:
-        return {"params": [self._parameters[name] for name in names]} | (
-            {"param_names": names} if self._has_names else {}
-        )
+    def _members(self, spec: ParamGroupSpec) -> dict[str, Any]:
+        """Return the `params` and `param_names` entries of a group."""
+        names = self._names_in(spec)
+        members = {"params": [self._parameters[name] for name in names]}
+        return members | {"param_names": names} if self._passes_names else members
 
-    def _settings(self, group: Group) -> dict[str, Any]:
-        rate = group.settings.get("lr", self._rates.get(group))
-        return group.settings | ({} if rate is None else {"lr": rate * group.scale})
+    def _settings(self, spec: ParamGroupSpec) -> dict[str, Any]:
+        """Return a group's settings. If the group's learning rate is known, it is multiplied by `spec.scale`."""
+        lr = spec.settings.get("lr", self._default_lrs.get(spec))
+        return spec.settings if lr is None else spec.settings | {"lr": lr * spec.scale}
 
-    def _call(self, groups: list[Group]) -> Any:
-        self.given = {group: self._content(self._members(group)) | self._settings(group) for group in groups}
-        self._given_ids = [[id(it) for it in holder["params"]] for holder in self.given.values()]
+    def _call_factory(self, specs: list[ParamGroupSpec]) -> Any:
+        self._passed = {spec: self._members(spec) | self._settings(spec) for spec in specs}
+        groups = list(self._passed.values())
+        self._passed_identities = _identities(groups)
         try:
-            optimizer = self._plan.factory(list(self.given.values()))
+            optimizer = self._plan.factory(groups)
         except (TypeError, ValueError, RuntimeError, AssertionError, KeyError) as error:
-            if self._has_names and "with/without names" in str(error):  # it adds a group of its own, with none
-                self._has_names = False
-                return self._call(groups)
+            # torch refuses a mix of named and unnamed groups, which results if the factory adds a group of its own.
+            if self._passes_names and "with/without names" in str(error):
+                self._passes_names = False
+                return self._call_factory(specs)
             raise Refusal(f"the optimizer's settings do not work: {first_line(error)}") from None
         if not is_optimizer(optimizer):
             raise Refusal(
@@ -91,42 +105,50 @@ class Builder:
         return optimizer
 
     def _check(self, optimizer: Any) -> None:
-        name, holders = type(optimizer).__name__, self.holders(optimizer)
-        closure = inspect.signature(optimizer.step).parameters.get("closure")
-        if closure and closure.default is closure.empty:
-            raise Refusal(
-                f"{name} needs a closure that runs the model again, and a step runs it once.", "Use another optimizer."
-            )
-        for group, given in self.given.items():
-            asked = {key: self._settings(group)[key] for key in (group.rule.settings if group.rule else ())}
-            asked |= {"lr": self._settings(group)["lr"]} if group.scale != 1 else {}
-            source = group.rule.key if group.rule else "trainer.layer_decay"
-            for holder in (holders[it] for it in self._members(group) if it in holders and holders[it] is not given):
-                if lost := [key for key, value in asked.items() if holder.get(key) != value]:
+        """Refuse an optimizer that would silently ignore a setting of the config."""
+        class_name, groups = type(optimizer).__name__, self.groups_by_name(optimizer)
+        for spec, passed in self._passed.items():
+            settings = self._settings(spec)
+            requested = list(spec.rule.settings if spec.rule else ())
+            if spec.scale != 1:
+                requested.append("lr")
+            source = spec.rule.key if spec.rule else "trainer.layer_decay"
+            for name in self._names_in(spec):
+                group = groups.get(name, passed)
+                if group is not passed and (lost := [key for key in requested if group.get(key) != settings[key]]):
                     raise Refusal(
                         f"the optimizer's function makes groups of its own, without the {lost[0]} that {source} sets.",
                         "Keep the settings of the groups that it is given, or set them in one place only.",
                     )
-            for key in (it for it in asked if it in given and not self._is_read(optimizer, it)):
-                hint = suggest(key, [*getattr(optimizer, "defaults", ()), *OWN_KEYS])
-                raise Refusal(f"{source}.{key} is not a setting of {name}.", hint)
+            for key in requested:
+                if key in passed and not self._reads_key(optimizer, key):
+                    hint = suggest(key, [*getattr(optimizer, "defaults", ()), *RULE_KEYS])
+                    raise Refusal(f"{source}.{key} is not a setting of {class_name}.", hint)
 
-    def _is_read(self, optimizer: Any, key: str) -> bool:
-        """Some optimizers read keys of a group for which they have no default. Their code names those."""
+    def _reads_key(self, optimizer: Any, key: str) -> bool:
+        """Return whether the optimizer or its factory appears to read `key` from a group.
+
+        Some optimizers read keys that are not in their `defaults`, so the source code is searched for the key too.
+        """
         if key in getattr(optimizer, "defaults", ()):
             return True
-        codes: list[Any] = [*type(optimizer).__mro__[:-1], self._plan.factory]
-        for code in codes:
+        definitions: list[Any] = [*type(optimizer).__mro__[:-1], self._plan.factory]
+        for definition in definitions:
             with contextlib.suppress(OSError, TypeError):
-                if any(quote + key + quote in inspect.getsource(code) for quote in "'\""):
+                if any(quote + key + quote in inspect.getsource(definition) for quote in "'\""):
                     return True
         return False
 
 
-def _rate_to_scale(holder: dict[str, Any]) -> float:
-    rate = holder.get("initial_lr", holder.get("lr"))
-    if not isinstance(rate, int | float | Tensor):
+def _identities(groups: list[dict[str, Any]]) -> list[list[int]]:
+    """Return the `id` of each group, followed by the ids of its parameters."""
+    return [[id(group), *map(id, group["params"])] for group in groups]
+
+
+def _lr_to_scale(group: dict[str, Any]) -> float:
+    lr = group.get("initial_lr", group.get("lr"))
+    if not isinstance(lr, int | float | Tensor):
         raise Refusal(
             "the optimizer has no learning rate for lr_scale or trainer.layer_decay to scale.", "Set optimizer.lr."
         )
-    return float(rate)
+    return float(lr)

@@ -1,7 +1,12 @@
-"""The state of an optimizer that belongs to no one parameter: in its groups, its attributes and its own state dict.
+"""Saves and restores an optimizer's *common state*: the state that belongs to no single parameter.
 
-Only what has changed since the optimizer was built is saved, beside what it was at first. So a resumed run gets back
-what the optimizer has learnt, and still takes any setting that its config now gives differently.
+Optimizers keep such state in their parameter groups, in attributes, in `defaults`, in `state` under a key that is no
+parameter, and in extra entries of their own `state_dict`. Prodigy's step size `d` is an example.
+
+Settings such as the learning rate live in the same dicts. So a value is saved only if it has changed since the
+optimizer was built, and its initial value is saved with it. On a resume, the value is restored only if the new
+optimizer has the same initial value. The run thus gets back what the optimizer has learnt, but a setting edited in the
+config wins.
 """
 
 import contextlib
@@ -13,195 +18,247 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.checkpoint import objects
+from harness.checkpoint.format import objects
 from harness.compat.torch_names import tree_leaves
 from harness.optim.packing import ABSENT, Packer, is_optimizer
 
 _NOT_STATE = ("params", "param_names", "state", "param_groups", "defaults", "found_inf", "grad_scale")
-Firsts = dict[Any, bytes | None]  # each key's first value, encoded. None if that cannot tell whether it has changed.
-Changes = dict[Any, tuple[bytes | None, Any]]  # each changed key's first value, and its present one
+# The encoded initial value of each key. None stands for an initial value that may depend on the weights, and so cannot
+# be compared between runs. Such a key is always saved and restored.
+InitialValues = dict[Any, bytes | None]
+Changes = dict[Any, tuple[bytes | None, Any]]  # the encoded initial value and the packed current value of each key
 
 
-class Conflict(Exception):
-    """Ranks hold different tensors in the same place."""
+class RankConflict(Exception):
+    """Two ranks have saved different tensors under the same key of the common state."""
 
 
 class CommonState:
-    """Make it as soon as the optimizer is built. `from_weights` says that its constructor has read the parameters."""
+    """Tracks the common state of one optimizer. Create it right after the optimizer, to record the initial values.
 
-    def __init__(self, optimizer: Any, packer: Packer, from_weights: bool) -> None:
-        self.packer, self.family = packer, _family(optimizer)
-        self._firsts = {
-            place: self._encoded(values, blank=from_weights and place[1] != "defaults")
-            for place, values in self._holders()
+    Args:
+        optimizer: The optimizer, which may wrap others, as Lookahead does.
+        packer: Converts the optimizer's values to plain data and back.
+        depends_on_weights: Whether the constructor has read the parameters, so that any attribute may depend on them.
+
+    Attributes:
+        optimizers: The optimizer under "", and each optimizer that it wraps under the dotted path of its attribute.
+    """
+
+    def __init__(self, optimizer: Any, packer: Packer, depends_on_weights: bool) -> None:
+        self.packer, self.optimizers = packer, _with_wrapped(optimizer)
+        self._initial = {
+            place: self._initial_values(values, depends_on_weights and place[1] != "defaults")
+            for place, values in self._dicts_outside_groups()
         }
-        self._group_firsts = {
-            (path, number): self._encoded(group) for path, it in self._groups() for number, group in enumerate(it)
+        self._initial_of_groups = {
+            (path, number): self._initial_values(group) for path, number, group in self._numbered_groups()
         }
 
     @property
     def tables(self) -> dict[str, dict[Any, Any]]:
-        """The `state` of the optimizer, under "", and of each that it wraps, under its attribute's name."""
-        distinct = {
-            id(it.state): (path, it.state) for path, it in reversed(self.family.items()) if hasattr(it, "state")
-        }
-        return dict(reversed(distinct.values()))
+        """The distinct `state` dicts of the optimizer and of the optimizers that it wraps, by path."""
+        return self._distinct("state")
 
-    def note_last_group(self) -> None:
-        """Take the group that was added last as one that the optimizer was built with."""
-        groups = self.family[""].param_groups
-        self._group_firsts["", len(groups) - 1] = self._encoded(groups[-1])
+    def record_last_group(self) -> None:
+        """Record the initial values of a group that the harness has just added, as if it had always been there."""
+        groups = self.optimizers[""].param_groups
+        self._initial_of_groups["", len(groups) - 1] = self._initial_values(groups[-1])
 
-    def first_settings(self, number: int) -> dict[str, Any]:
-        """The plain settings that a group was built with; of one that the user's code has added, its present ones."""
-        firsts = self._group_firsts.get(("", number)) or self._encoded(self.family[""].param_groups[number])
-        settings = {key: objects.decode(it, self.packer.device) for key, it in firsts.items() if it is not None}
-        return {key: float(it) if isinstance(it, Tensor) else self.packer.unpack(it) for key, it in settings.items()}
+    def initial_settings(self, number: int) -> dict[str, Any]:
+        """Return the settings that group `number` was built with, leaving out all tensors but the learning rate.
+
+        A group that the user's code has added has no recorded values, so its current settings are returned.
+        """
+        group = self.optimizers[""].param_groups[number]
+        settings = {}
+        for key, encoded in (self._initial_of_groups.get(("", number)) or self._initial_values(group)).items():
+            if encoded is not None:
+                value = objects.decode(encoded, self.packer.device)
+                settings[key] = float(value) if isinstance(value, Tensor) else self.packer.unpack(value)
+        return settings
 
     def capture(self) -> dict[str, Any]:
-        """As plain data. Its tensors are not copies."""
-        groups = {
-            path: [
-                {
-                    "names": self._names(group),
-                    "is_added": (path, number) not in self._group_firsts,
-                    "changes": self._changes(group, self._group_firsts.get((path, number), {})),
-                }
-                for number, group in enumerate(groups)
-            ]
-            for path, groups in self._groups()
-        }
-        places = {place: self._changes(values, self._firsts[place]) for place, values in self._holders()}
-        return {"groups": groups, "places": places, "extras": self._extras()}
+        """Return the changed state as plain data. The tensors in the result share memory with the optimizer's."""
+        groups: dict[str, list[Any]] = {path: [] for path in self._distinct("param_groups")}
+        for path, number, group in self._numbered_groups():
+            initial = self._initial_of_groups.get((path, number))
+            changes = self._changes(group, initial or {})
+            groups[path].append({"names": self.packer.names_in(group), "is_added": initial is None, "changes": changes})
+        places = {place: self._changes(values, self._initial[place]) for place, values in self._dicts_outside_groups()}
+        return {"groups": groups, "places": places, "extras": self._state_dict_extras()}
 
     def restore(self, captured: dict[str, Any]) -> None:
-        """Call it before the parameters' own state is filled in, which `load_state_dict` would cast."""
-        optimizer = self.family[""]
+        """Put the state `captured` back in the optimizer.
+
+        Call this before loading the per-parameter state, because this method may call the optimizer's
+        `load_state_dict`, which would cast the per-parameter state to the parameters' dtype.
+        """
+        optimizer = self.optimizers[""]
         if captured["extras"]:
             optimizer.load_state_dict(optimizer.state_dict() | self.packer.unpack(captured["extras"]))
-        for place, values in self._holders():
-            self._restore(values, self._firsts[place], captured["places"].get(place, {}))
-        present = {name for group in optimizer.param_groups for name in self._names(group)}
+        for place, values in self._dicts_outside_groups():
+            self._restore(values, self._initial[place], captured["places"].get(place, {}))
+        present = {name for group in optimizer.param_groups for name in self.packer.names_in(group)}
         for saved in captured["groups"][""]:
-            if saved["is_added"] and present.isdisjoint(saved["names"]):  # by the user's code, during the run
+            if saved["is_added"] and present.isdisjoint(saved["names"]):  # The user's code added it during the run.
                 optimizer.add_param_group({"params": self.packer.parameters_called(saved["names"])})
-        for path, groups in self._groups():
-            saved_groups = captured["groups"].get(path, [])
-            by_name = {name: saved for saved in saved_groups for name in saved["names"]}
-            for number, group in enumerate(groups):
-                matching = [by_name[name] for name in self._names(group) if name in by_name]
-                matching += [it for it in saved_groups[number : number + 1] if not it["names"]]
-                firsts = self._group_firsts.get((path, number), {})
-                self._restore(group, firsts, matching[0]["changes"] if matching else {})
-
-    def numbers(self, attributes: bool) -> dict[Any, Any]:
-        """The Python numbers in the groups that have a gradient; and, if asked for, the floats outside the groups."""
-        found: dict[Any, Any] = {
-            (path, number, key): value
-            for path, groups in self._groups()
-            for number, group in enumerate(groups)
-            if any(parameter.grad is not None for parameter in group["params"])
-            for key, value in group.items()
-            if type(value) in (int, float)
+        changes_by_name = {
+            (path, name): saved["changes"]
+            for path, saved_groups in captured["groups"].items()
+            for saved in saved_groups
+            for name in saved["names"]
         }
-        for place, values in self._holders() if attributes else ():
-            found |= {(*place, key): it for key, it in values.items() if type(it) is float and isinstance(key, str)}
-            histories = {key: it for key, it in values.items() if type(it) in (list, deque) and isinstance(key, str)}
-            for key, history in histories.items():
-                found |= {(*place, at, key): it for at, it in enumerate(history) if isinstance(it, float)}
+        for path, number, group in self._numbered_groups():
+            # Groups are matched by their parameters. A saved group that had none is matched by its position.
+            keys = [(path, name) for name in self.packer.names_in(group)]
+            matching = [changes_by_name[key] for key in keys if key in changes_by_name]
+            at_position = captured["groups"].get(path, [])[number : number + 1]
+            matching += [saved["changes"] for saved in at_position if not saved["names"]]
+            self._restore(group, self._initial_of_groups.get((path, number), {}), matching[0] if matching else {})
+
+    def numbers(self, with_attributes: bool) -> dict[Any, Any]:
+        """Return the Python numbers in the common state, for ranks to compare. Each key ends with the number's name.
+
+        The ints and floats of every group that has a gradient on this rank are included. `with_attributes` adds the
+        floats outside the groups, also those in a list or a deque.
+        """
+        found: dict[Any, Any] = {}
+        for path, number, group in self._numbered_groups():
+            if any(parameter.grad is not None for parameter in group["params"]):
+                found |= {(path, number, key): value for key, value in group.items() if type(value) in (int, float)}
+        if with_attributes:
+            for place, values in self._dicts_outside_groups():
+                for key, value in values.items():
+                    if isinstance(key, str) and type(value) is float:
+                        found[place, key] = value
+                    elif isinstance(key, str) and type(value) in (list, deque):
+                        found |= {(place, at, key): item for at, item in enumerate(value) if isinstance(item, float)}
         return found
 
-    def unsaved(self, parameters: list[Tensor], given: list[set[str]]) -> list[str]:
-        """The places with state that no checkpoint can hold. `given` has each parameter's attributes at the start."""
-        addresses, found = set(map(id, parameters)), []
-        for key, value in (item for it in self.family.values() for item in vars(it).items()):
-            is_by_address = isinstance(value, dict) and any(type(it) is int and it in addresses for it in value)
-            found += [f"self.{key}"] if is_by_address or isinstance(value, Iterator) else []
-        added = {key for it, own in zip(parameters, given, strict=True) for key in vars(it).keys() - own}
-        return found + [f"each parameter's .{key}" for key in sorted(added)]
+    def unsavable_places(self, attributes_before: dict[Tensor, set[str]]) -> list[str]:
+        """Describe each place where the optimizer keeps state that a checkpoint cannot hold.
 
-    def _holders(self) -> Iterator[tuple[tuple[str, str], dict[Any, Any]]]:
-        for path, optimizer in self.family.items():
+        The places are dicts keyed by a parameter's `id`, iterators, and new attributes on the parameters.
+        `attributes_before` has the names of the attributes that each parameter had before the first step.
+        """
+        addresses = set(map(id, attributes_before))
+        found = []
+        for optimizer in self.optimizers.values():
+            for name, value in vars(optimizer).items():
+                is_by_address = isinstance(value, dict) and any(type(key) is int and key in addresses for key in value)
+                if is_by_address or isinstance(value, Iterator):
+                    found.append(f"self.{name}")
+        added = {name for parameter, before in attributes_before.items() for name in vars(parameter).keys() - before}
+        return found + [f"each parameter's .{name}" for name in sorted(added)]
+
+    def _dicts_outside_groups(self) -> Iterator[tuple[tuple[str, str], dict[Any, Any]]]:
+        """Yield `(place, dict)` for each optimizer's attributes, `defaults` and `state`.
+
+        A *place* is the optimizer's path, paired with a word that says which of those three the dict is.
+        """
+        for path, optimizer in self.optimizers.items():
             yield (path, "attributes"), vars(optimizer)
             yield (path, "defaults"), getattr(optimizer, "defaults", {})
-        yield from (((path, "state"), table) for path, table in self.tables.items())
+        for path, table in self.tables.items():
+            yield (path, "state"), table
 
-    def _groups(self) -> Iterator[tuple[str, list[dict[str, Any]]]]:
-        """A wrapper usually has the very groups of what it wraps."""
-        distinct = {id(it.param_groups): (path, it.param_groups) for path, it in reversed(self.family.items())}
-        return reversed(distinct.values())
+    def _numbered_groups(self) -> Iterator[tuple[str, int, dict[str, Any]]]:
+        for path, groups in self._distinct("param_groups").items():
+            for number, group in enumerate(groups):
+                yield path, number, group
 
-    def _names(self, group: dict[str, Any]) -> list[str]:
-        return [name for name in map(self.packer.name_of, group["params"]) if name]
+    def _distinct(self, attribute: str) -> dict[str, Any]:
+        """Return each optimizer's `attribute` by path.
+
+        A wrapper may share the object with the optimizer that it wraps. The object then appears under the first path.
+        """
+        found: dict[int, tuple[str, Any]] = {}
+        for path, optimizer in self.optimizers.items():
+            if (value := getattr(optimizer, attribute, None)) is not None:
+                found.setdefault(id(value), (path, value))
+        return dict(found.values())
 
     def _packed(self, values: dict[Any, Any]) -> Iterator[tuple[Any, Any]]:
-        """Leaves out what is not data, such as functions, and what is saved elsewhere."""
+        """Yield the packed items. Skip those that are saved separately or cannot be packed, such as functions."""
         for key, value in list(values.items()):
             if not (isinstance(key, Tensor) or key in _NOT_STATE or str(key).startswith("_optimizer_")):
                 with contextlib.suppress(pickle.PickleError):
                     yield key, self.packer.pack(value)
 
-    def _encoded(self, values: dict[Any, Any], blank: bool = False) -> Firsts:
-        def is_open(key: Any, value: Any) -> bool:  # a tensor may have been made from the weights of that moment
-            return blank or (key != "lr" and any(isinstance(it, Tensor) for it in tree_leaves(value)))
+    def _initial_values(self, values: dict[Any, Any], depends_on_weights: bool = False) -> InitialValues:
+        initial = {}
+        for key, value in self._packed(values):
+            # Any tensor but a learning rate may have been computed from the weights of that moment.
+            has_tensor = key != "lr" and any(isinstance(leaf, Tensor) for leaf in tree_leaves(value))
+            initial[key] = None if depends_on_weights or has_tensor else objects.encode(value)
+        return initial
 
-        return {key: None if is_open(key, value) else objects.encode(value) for key, value in self._packed(values)}
-
-    def _changes(self, values: dict[Any, Any], firsts: Firsts) -> Changes:
+    def _changes(self, values: dict[Any, Any], initial: InitialValues) -> Changes:
         return {
-            key: (firsts.get(key), value)
+            key: (initial.get(key), value)
             for key, value in self._packed(values)
-            if firsts.get(key) is None or objects.encode(value) != firsts[key]
+            if initial.get(key) is None or objects.encode(value) != initial[key]
         }
 
-    def _restore(self, values: dict[Any, Any], firsts: Firsts, changes: Changes) -> None:
-        wanted = {key: value for key, (first, value) in changes.items() if first in (None, firsts.get(key))}
-        for key in self._changes(values, firsts).keys() - wanted.keys():  # this trainer has trained before the load
-            if (first := firsts.get(key)) is not None:
-                wanted[key] = objects.decode(first, self.packer.device)
-            elif key not in firsts and firsts:
+    def _restore(self, values: dict[Any, Any], initial: InitialValues, saved: Changes) -> None:
+        """Write into `values` each saved change whose initial value is the same in this run."""
+        wanted = {key: value for key, (began_as, value) in saved.items() if began_as in (None, initial.get(key))}
+        # If this optimizer has been stepped before the load, its own changes must be undone.
+        for key in self._changes(values, initial).keys() - wanted.keys():
+            if (encoded := initial.get(key)) is not None:
+                wanted[key] = objects.decode(encoded, self.packer.device)
+            elif key not in initial and initial:
                 del values[key]
         for key, value in wanted.items():
             values[key] = self.packer.unpack(value, values.get(key))
 
-    def _extras(self) -> dict[str, Any]:
-        """What a `state_dict` of the class's own adds. A wrapper's has the wrapped state, which is saved as it is."""
-        optimizer = self.family[""]
-        if len(self.family) > 1 or getattr(type(optimizer), "state_dict", None) in (
-            None,
-            torch.optim.Optimizer.state_dict,
-        ):
+    def _state_dict_extras(self) -> dict[str, Any]:
+        """Return the entries that the class's own `state_dict` has besides `state` and `param_groups`.
+
+        For a wrapper the result is empty: its extra entries hold the wrapped optimizer's state, which is saved anyway.
+        """
+        optimizer = self.optimizers[""]
+        method = getattr(type(optimizer), "state_dict", None)
+        if len(self.optimizers) > 1 or method in (None, torch.optim.Optimizer.state_dict):
             return {}
         return dict(self._packed(optimizer.state_dict()))
 
 
 def merged(first: Any, second: Any) -> Any:
-    """Two ranks' captures as one. Of two different numbers, the first rank's is kept."""
-    if _is_nothing(first) or _is_nothing(second):
-        return second if _is_nothing(first) else first
+    """Merge what two ranks captured, `first` and `second`. Where they have different numbers, keep that of `first`.
+
+    Raises:
+        RankConflict: The ranks have different tensors, other than scalars, in the same place.
+    """
+    if _is_absent(first):
+        return second
+    if _is_absent(second):
+        return first
     if isinstance(first, dict) and isinstance(second, dict):
         return {key: merged(first.get(key), second.get(key)) for key in first | second}
     if type(first) in (list, tuple) and type(second) is type(first) and len(first) == len(second):
         return type(first)(map(merged, first, second))
-    has_tensors = any(isinstance(it, Tensor) and it.dim() for it in tree_leaves((first, second)))
+    has_tensors = any(isinstance(leaf, Tensor) and leaf.dim() for leaf in tree_leaves((first, second)))
     if has_tensors and not (isinstance(first, Tensor) and isinstance(second, Tensor) and first.equal(second)):
-        raise Conflict
+        raise RankConflict
     return first
 
 
-def _is_nothing(value: Any) -> bool:
-    return value is None or (type(value) is tuple and all(type(it) is str for it in value) and value == ABSENT)
+def _is_absent(value: Any) -> bool:
+    # The types are checked first because `==` on a tensor or an array gives no plain boolean.
+    return value is None or (type(value) is tuple and all(type(item) is str for item in value) and value == ABSENT)
 
 
-def _family(optimizer: Any) -> dict[str, Any]:
-    """The optimizer and those that it wraps, by the attributes that lead to them."""
-    found, unsearched = {"": optimizer}, [("", optimizer)]
-    for path, parent in unsearched:
+def _with_wrapped(optimizer: Any) -> dict[str, Any]:
+    """Return the optimizer under "", and every optimizer inside it under the dotted path that leads there."""
+    found = [("", optimizer)]
+    for path, parent in found:  # The list grows during the loop, which makes this a breadth-first search.
         for name, value in vars(parent).items():
-            inside = dict(enumerate(value)) if isinstance(value, list | tuple) else value
-            children = {"": value} | (inside if isinstance(inside, dict) and name not in _NOT_STATE else {})
+            children = {"": value}
+            if isinstance(value, dict | list | tuple) and name not in _NOT_STATE:
+                children.update(value if isinstance(value, dict) else enumerate(value))  # type: ignore[arg-type]
             for key, child in children.items():
-                if is_optimizer(child) and all(child is not it for it in found.values()):
-                    unsearched.append((".".join(filter(None, (path, name, str(key)))), child))
-                    found.update(unsearched[-1:])
-    return found
+                if is_optimizer(child) and all(child is not known for _, known in found):
+                    found.append((".".join(filter(None, (path, name, str(key)))), child))
+    return dict(found)

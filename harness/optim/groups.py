@@ -1,187 +1,248 @@
-"""Dividing a model's parameters among optimizers and their groups, as the config says."""
+"""Divides a model's parameters among optimizers and parameter groups, as the config says.
+
+This module only plans: it reads names and shapes, and builds no optimizer. `building` builds the optimizers.
+"""
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from harness.config import targets
-from harness.config.param_groups import Rule
+from harness.config.param_groups import ParamGroupRule
 from harness.config.parse import matches
 from harness.config.schema import TrainerConfig
 from harness.engines.layout import Layout, ParamInfo
 from harness.engines.tree import model_of
-from harness.errors import Refusal, listing, suggest
-from harness.optim import layers
+from harness.errors import Refusal, listing
+from harness.optim import layers, phases
 from harness.optim.muon import Muon
 
 OptimizerFactory = Callable[..., torch.optim.Optimizer]
 
 
 @dataclass(eq=False)
-class Group:
-    """Parameters with the same settings, the frozen ones too."""
+class ParamGroupSpec:
+    """A planned parameter group: parameters that have the same optimizer settings.
 
-    label: str  # under which its rate is logged. Groups that differ only in weight decay have the same.
-    settings: dict[str, Any]  # those that differ from the optimizer's own
-    scale: float = 1.0  # of the rate
-    rule: Rule | None = None
+    Attributes:
+        label: The name under which the learning rate is logged. Groups that differ only in weight decay share it.
+        settings: The settings that override the optimizer's defaults.
+        scale: The factor on the learning rate, from `lr_scale` and layer decay.
+        rule: The item of `param_groups` that matched the parameters, if any did.
+        params: The parameters, including frozen ones, which may be unfrozen later.
+        is_always_passed: Whether the optimizer's factory gets this group even if it is empty.
+    """
+
+    label: str
+    settings: dict[str, Any]
+    scale: float = 1.0
+    rule: ParamGroupRule | None = None
     params: list[ParamInfo] = field(default_factory=list)
-    is_always_given: bool = False  # to the optimizer, even with nothing in it
+    is_always_passed: bool = False
 
     @property
     def trainable(self) -> list[ParamInfo]:
-        """Those of its parameters that have required a gradient at any time."""
+        """The group's non-empty parameters that have required a gradient at any time in the run."""
         return [param for param in self.params if param.trainable and param.shape.numel()]
 
 
 @dataclass(eq=False)
 class OptimizerPlan:
-    """One optimizer, before it is built."""
+    """An optimizer that is yet to be built: a factory, the task's phases in which it steps, and its groups."""
 
     factory: OptimizerFactory
-    groups: list[Group] = field(default_factory=list)
+    phases: tuple[str, ...] = ()
+    groups: list[ParamGroupSpec] = field(default_factory=list)
 
 
 class Grouping:
-    """`optimizer` is the run's own, as a spec or a function. `exact` asks for fp32 wherever there is a choice."""
+    """The assignment of each parameter of the model and the task to an optimizer and a group.
+
+    Args:
+        layout: Lists the parameters. The parameters of teacher models get no optimizer.
+        optimizer: The run's main optimizer, as a `_target_` spec or a factory.
+        rules: The items of `param_groups`.
+        config: Gives `layer_decay` and `use_no_weight_decay`.
+        in_fp32: Whether the run computes in fp32, in which case Muon orthogonalises in fp32 too.
+        patterns: The task's `phases`, if it has any: the patterns of each phase's parameters.
+
+    Attributes:
+        phases: The updates that make up a step, of which there is at least one.
+        plans: One plan for each distinct optimizer, the main one first.
+        labels: The label of each parameter's group, by the parameter's name.
+        notes: Messages for the user, mostly about settings that have no effect.
+
+    Raises:
+        Refusal: A pattern matches no parameter, or no parameter trains at step 1.
+    """
 
     def __init__(
         self,
         layout: Layout,
         optimizer: Any,
-        rules: list[Rule],
+        rules: list[ParamGroupRule],
         config: TrainerConfig,
-        exact: bool,
+        in_fp32: bool,
+        patterns: Mapping[str, list[str]] | None = None,
     ) -> None:
         self.notes: list[str] = []
-        self._tree, self._model, self._exact = layout.root.module, model_of(layout.root.module), exact
-        self._params = params = [param for param in layout.params if not param.teacher]
-        self._model_params = layout.model_params
-        self._of_task = {param.name for param in params if layout.is_tasks(param.name)}  # they count as heads
-        self._heads: set[str] | None = None
+        self._layout, self._in_fp32 = layout, in_fp32
+        self._model = model_of(layout.root.module)
+        self._params = [param for param in layout.params if not param.teacher]
+        self._task_params = {param.name for param in self._params if layout.belongs_to_task(param.name)}
         self._plans: list[tuple[Any, OptimizerPlan]] = []
-        self._groups: dict[Any, Group] = {}
-        chosen, exempt, depths = self._apply(rules), self._exempt(config), self._depths(config)
-        top, main = max(depths.values(), default=0), self._plan_of(optimizer)
-        if not (rules or depths or _class_of(main.factory) in (Muon, torch.optim.Muon)):
-            for settings in ({}, {"weight_decay": 0.0}):  # a user's function may count on these two, in this order
-                self._group(main, "default", settings).is_always_given = True
-        for param in params:
-            rule = chosen.get(param.name)
-            plan = self._plan_of(rule.optimizer) if rule and rule.optimizer is not None else main
-            settings = {"weight_decay": 0.0} if len(param.shape) < 2 or param.name in exempt else {}
-            settings |= rule.settings if rule else {}
-            words = [_tag(rule, rules)] if rule else []
+        self._groups: dict[Any, ParamGroupSpec] = {}
+        self._late_starts: list[tuple[ParamInfo, int]] = []  # each parameter whose `start_step` exceeds 1, and the step
+        rule_of = self._match(rules)
+        no_decay = self._exempt_from_decay(config)
+        depths = self._depths(config)
+        top_depth = max(depths.values(), default=0)
+        self.phases = phases.resolve(patterns or {}, layout)
+        phases_of = {param.index: self._phases_of(param, patterns or {}) for param in self._params}
+        self._unphased = [param for param in self._params if patterns and not phases_of[param.index]]
+        mains = {names: self._plan_for(optimizer, names) for names in dict.fromkeys(phases_of.values())}
+        for main in mains.values():
+            if not (rules or depths or _class_of(main.factory) in (Muon, torch.optim.Muon, torch.optim.LBFGS)):
+                # A user's factory may expect exactly two groups: first with weight decay, and then without.
+                for settings in ({}, {"weight_decay": 0.0}):
+                    self._group_like(ParamGroupSpec("default", settings, is_always_passed=True), main)
+
+        for param in self._params:
+            main = mains[phases_of[param.index]]
+            plan, scale, label_parts = main, 1.0, []
+            settings = {"weight_decay": 0.0} if len(param.shape) < 2 or param.name in no_decay else {}
+            if rule := rule_of.get(param.name):
+                plan = main if rule.optimizer is None else self._plan_for(rule.optimizer, main.phases)
+                scale = rule.lr_scale
+                settings |= rule.settings
+                label_parts.append(_unique_tag(rule, rules))
+                if rule.start_step > 1:
+                    self._late_starts.append((param, rule.start_step))
             if _class_of(plan.factory) is Muon:
                 settings = self._muon_settings(param, plan.factory) | settings
-                words.append("muon" if settings["use_muon"] else "adamw")
+                label_parts.append("muon" if settings["use_muon"] else "adamw")
             elif _class_of(plan.factory) is torch.optim.Muon and len(param.shape) != 2:
-                plan = self._beside_torchs_muon(plan.factory)
-                words.append("adamw")
-            scale = rule.lr_scale if rule else 1.0
+                plan = self._adamw_beside_torchs_muon(plan)
+                label_parts.append("adamw")
+            elif _class_of(plan.factory) is torch.optim.LBFGS:
+                settings = {}  # It takes a single group, and has no weight decay.
             if config.layer_decay and depths:
-                scale *= config.layer_decay ** (top - depths[param.name])
-                words.append(f"layer_{depths[param.name]}")
-            self._group(plan, "/".join(words) or "default", settings, scale, rule).params.append(param)
+                scale *= config.layer_decay ** (top_depth - depths[param.name])
+                label_parts.append(f"layer_{depths[param.name]}")
+            spec = ParamGroupSpec("/".join(label_parts) or "default", settings, scale, rule)
+            self._group_like(spec, plan).params.append(param)
         self.plans = [plan for _, plan in self._plans]
-        self._starts = [(param, rule.start_step) for param in params if (rule := chosen.get(param.name))]
-        self._starts = [(param, start) for param, start in self._starts if start > 1]
+        self.labels = {param.name: group.label for group in self._groups.values() for param in group.params}
         self._require_something_to_train()
 
     def waiting_at(self, step: int) -> list[ParamInfo]:
-        """The parameters whose `start_step` is later than this step."""
-        return [param for param, start in self._starts if step < start]
+        """Return the parameters that do not train yet at `step`, because their `start_step` is later."""
+        return [param for param, start in self._late_starts if step < start]
 
-    @contextmanager
-    def holding_back(self, step: int) -> Iterator[None]:
-        """Inside the block, those parameters are frozen."""
-        frozen = [it.tensor.requires_grad_(False) for it in self.waiting_at(step) if it.tensor.requires_grad]
-        try:
-            yield
-        finally:
-            for parameter in frozen:
-                parameter.requires_grad_(True)
+    def freezing_until_start_step(self, step: int) -> AbstractContextManager[None]:
+        """Return a context that freezes the parameters whose `start_step` is later than `step`."""
+        return phases.freezing(self.waiting_at(step))
 
-    def _apply(self, rules: list[Rule]) -> dict[str, Rule]:
-        """The first rule that matches each parameter."""
-        chosen: dict[str, Rule] = {}
+    def require_phases_cover_all(self) -> None:
+        """Refuse a trainable parameter that none of the task's phases would ever update."""
+        if names := [param.name for param in self._unphased if param.trainable and param.shape.numel()]:
+            raise Refusal(
+                f"{listing(names, 3)} would never train, as no phase of the task names it.",
+                "Add it to one of the task's `phases`, or to trainer.freeze.",
+            )
+
+    @staticmethod
+    def _phases_of(param: ParamInfo, patterns: Mapping[str, list[str]]) -> tuple[str, ...]:
+        return tuple(phase for phase, own in patterns.items() if any(matches(name, own) for name in param.names))
+
+    def _match(self, rules: list[ParamGroupRule]) -> dict[str, ParamGroupRule]:
+        """Return the first rule that matches each parameter, by the parameter's name."""
+        rule_of: dict[str, ParamGroupRule] = {}
         for rule in rules:
             for pattern in rule.match:
-                found = [it for it in self._params if any(matches(name, [pattern]) for name in it.names)]
-                if not found:
-                    names = {name for name, _ in self._tree.named_modules() if name} | {it.name for it in self._params}
-                    raise Refusal(
-                        f"{rule.key}.match has {pattern}, which matches no parameter.", suggest(pattern, names)
-                    )
-                chosen = {param.name: rule for param in found} | chosen
-            own = [param for param in self._params if chosen.get(param.name) is rule]
-            if not any(param.trainable for param in own):
-                reason = "is frozen" if own else "is taken by an earlier item, and the first match wins"
+                found = [param.name for param in phases.matching(self._layout, pattern, f"{rule.key}.match")]
+                rule_of = dict.fromkeys(found, rule) | rule_of
+            matched = [param for param in self._params if rule_of.get(param.name) is rule]
+            if not any(param.trainable for param in matched):
+                reason = "is frozen" if matched else "is taken by an earlier item, and the first match wins"
                 self.notes.append(f"{rule.key} has no effect: all that it matches ({listing(rule.match)}) {reason}")
-        return chosen
+        return rule_of
 
-    def _exempt(self, config: TrainerConfig) -> set[str]:
+    def _exempt_from_decay(self, config: TrainerConfig) -> set[str]:
+        """Return the names of the parameters that `trainer.use_no_weight_decay` exempts from weight decay."""
         if not config.use_no_weight_decay:
             if callable(getattr(self._model, "no_weight_decay", None)):
                 self.notes.append("the model's no_weight_decay() is not used; set trainer.use_no_weight_decay=true")
             return set()
-        if (listed := layers.exempt_from_decay(self._tree, self._params)) is None:
-            self.notes.append("trainer.use_no_weight_decay has no effect: the model has no no_weight_decay()")
-        return listed or set()
+        listed = layers.exempt_from_decay(self._layout.root.module, self._params)
+        if not listed:
+            self.notes.append("trainer.use_no_weight_decay has no effect: no parameter is in a no_weight_decay() list")
+        return listed
 
     def _depths(self, config: TrainerConfig) -> dict[str, int]:
+        """Return each parameter's layer number, or an empty dict if layer decay is off.
+
+        The task's parameters belong to the top layer.
+        """
         if config.layer_decay in (None, 1):
             return {}
-        depths = layers.depths(self._model, self._model_params)
-        depths |= dict.fromkeys(self._of_task, max(depths.values()))
+        depths = layers.depths(self._model, self._layout.model_params)
+        depths |= dict.fromkeys(self._task_params, max(depths.values()))
         if len(set(depths.values())) == 1:
             self.notes.append("trainer.layer_decay has no effect: the model has one layer")
         return depths
 
-    def _plan_of(self, optimizer: Any) -> OptimizerPlan:
-        """Items that name the same optimizer share it."""
+    def _plan_for(self, optimizer: Any, phase_names: tuple[str, ...]) -> OptimizerPlan:
+        """Return the plan for a `_target_` spec or a factory. Equal optimizers of the same phases share a plan."""
         for known, plan in self._plans:
-            if known == optimizer:
+            if known == optimizer and plan.phases == phase_names:
                 return plan
-        plan = OptimizerPlan(targets.factory(optimizer) if targets.is_spec(optimizer) else optimizer)
+        plan = OptimizerPlan(targets.factory(optimizer) if targets.is_spec(optimizer) else optimizer, phase_names)
         self._plans.append((optimizer, plan))
         return plan
 
-    def _group(
-        self, plan: OptimizerPlan, label: str, settings: dict[str, Any], scale: float = 1.0, rule: Rule | None = None
-    ) -> Group:
-        key = (plan, label, repr(settings), rule)
+    def _group_like(self, spec: ParamGroupSpec, plan: OptimizerPlan) -> ParamGroupSpec:
+        """Return the plan's group that has the label, settings and rule of `spec`. If there is none, add `spec`."""
+        key = (plan, spec.label, repr(spec.settings), spec.rule)
         if key not in self._groups:
-            plan.groups.append(self._groups.setdefault(key, Group(label, settings, scale, rule)))
+            self._groups[key] = spec
+            plan.groups.append(spec)
         return self._groups[key]
 
+    @cached_property
+    def _heads(self) -> set[str]:
+        """The names of the output layers' parameters. The task's parameters count among them."""
+        return layers.heads(self._model, self._layout.model_params) | self._task_params
+
     def _muon_settings(self, param: ParamInfo, factory: OptimizerFactory) -> dict[str, Any]:
-        if self._heads is None:
-            self._heads = layers.heads(self._model, self._model_params) | self._of_task
+        """Return the settings that tell the harness's Muon whether and how to treat the parameter as a matrix."""
         is_matrix = sum(size > 1 for size in param.shape) > 1 and (param.shape[0] > 1 or layers.is_convolution(param))
-        settings: dict[str, Any] = {
-            "use_muon": is_matrix and not layers.is_embedding(param) and param.name not in self._heads
-        }
-        if settings["use_muon"] and len(param.shape) > 2 and not layers.is_convolution(param):
+        use_muon = is_matrix and not layers.is_embedding(param) and param.name not in self._heads
+        settings: dict[str, Any] = {"use_muon": use_muon}
+        if use_muon and len(param.shape) > 2 and not layers.is_convolution(param):
             settings["stacked"] = True
-        if self._exact and _arguments(factory).get("ns_dtype") is None:
+        if use_muon and (groups := layers.input_groups(param)):
+            settings["transposed"] = groups
+        if self._in_fp32 and _default_arguments(factory).get("ns_dtype") is None:
             settings["ns_dtype"] = "float32"
         return settings
 
-    def _beside_torchs_muon(self, factory: OptimizerFactory) -> OptimizerPlan:
+    def _adamw_beside_torchs_muon(self, plan: OptimizerPlan) -> OptimizerPlan:
+        """Return the plan of the AdamW that trains what `torch.optim.Muon` cannot, with Muon's rate and decay."""
         self.notes.append(
             "torch.optim.Muon takes only matrices, so AdamW trains the other parameters, at the same rate and decay. "
             "It orthogonalises in bf16, so engines agree only to about 1% of an update. optimizer=muon uses fp32 under "
             "precision=fp32, takes convolutions, and leaves embeddings and heads to AdamW"
         )
-        given = _arguments(factory)
-        return self._plan_of({"_target_": "torch.optim.AdamW", **{key: given[key] for key in ("lr", "weight_decay")}})
+        muon = _default_arguments(plan.factory)
+        adamw = {"_target_": "torch.optim.AdamW", "lr": muon["lr"], "weight_decay": muon["weight_decay"]}
+        return self._plan_for(adamw, plan.phases)
 
     def _require_something_to_train(self) -> None:
         trainable = {param.name for param in self._params if param.trainable and param.shape.numel()}
@@ -189,14 +250,18 @@ class Grouping:
             raise Refusal("every parameter is frozen, so there is nothing to train.", "Shorten trainer.freeze.")
         if trainable <= {param.name for param in self.waiting_at(1)}:
             raise Refusal("no parameter trains at step 1.", "Leave start_step out of one item of param_groups.")
+        for phase in self.phases:
+            if trainable <= {param.name for param in phase.others}:
+                raise Refusal(f"every parameter of the task's phase {phase.name} is frozen.", "Remove that phase.")
 
 
 def as_tag(text: str) -> str:
-    """The text in the characters that every logger takes in the name of a value."""
+    """Return `text` reduced to the characters that every logger accepts in a metric's name."""
     return re.sub(r"[^\w.-]+|\.\.+", "_", text).strip("._")
 
 
-def _tag(rule: Rule, rules: list[Rule]) -> str:
+def _unique_tag(rule: ParamGroupRule, rules: list[ParamGroupRule]) -> str:
+    """Return the rule's name for the logs, followed by the rule's position if the name alone is ambiguous."""
     tag = as_tag(rule.name)
     is_unique = tag not in ("", "default") and sum(as_tag(other.name) == tag for other in rules) == 1
     return tag if is_unique else f"{tag or 'group'}_{rules.index(rule)}"
@@ -206,5 +271,6 @@ def _class_of(factory: OptimizerFactory) -> Any:
     return factory.func if isinstance(factory, partial) else factory
 
 
-def _arguments(factory: OptimizerFactory) -> dict[str, Any]:
-    return {name: it.default for name, it in inspect.signature(factory).parameters.items()}
+def _default_arguments(factory: OptimizerFactory) -> dict[str, Any]:
+    """Return the default of each of the factory's arguments. A keyword bound by `partial` is a default too."""
+    return {name: argument.default for name, argument in inspect.signature(factory).parameters.items()}

@@ -1,6 +1,8 @@
-"""The step of an optimizer that the harness does not know, on a rank that owns only some of its parameters.
+"""Steps an optimizer that the harness does not know, on a rank that owns only some of the parameters.
 
-The other parameters stay in its groups with no gradient, so that places and names mean what they do in one process.
+Such a step is right only if the optimizer does not *couple* parameters, that is, if no parameter's update depends on
+another parameter. Other ranks' parameters stay in the optimizer's groups as placeholders with no gradient, so that
+positions and names in the groups mean the same as in a single process.
 """
 
 import copy
@@ -11,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from harness.checkpoint import objects
+from harness.checkpoint.format import objects
 from harness.compat import collective_calls
 from harness.distributed.world import World
 from harness.errors import HarnessError, Refusal
@@ -19,56 +21,81 @@ from harness.optim.common_state import CommonState
 from harness.optim.tracing import Coupling, Tracer
 
 
-class Guard:
-    """With a `tracer` it ends the run at a step in which parameters are coupled, before any weight has changed."""
+class CouplingGuard:
+    """Steps an optimizer, and ends the run at a step that couples parameters, before any shard has changed.
+
+    Args:
+        common: The optimizer's common state, through which the guard also reaches the optimizer.
+        tracer: Detects couplings. It is None if the user has declared the optimizer's kind, which skips the check.
+        world: The ranks, which tell each other what they have found.
+    """
 
     def __init__(self, common: CommonState, tracer: Tracer | None, world: World) -> None:
         self._common, self._tracer, self._world = common, tracer, world
-        self._optimizer = common.family[""]
-        self._is_first, self._hides_absent = True, False
+        self._optimizer = common.optimizers[""]
+        self._is_first_step = True
+        self._hides_placeholders = False
 
     def step(self, owned: dict[str, nn.Parameter]) -> None:
-        """Collective. Step the optimizer, whose `owned` parameters have their values and gradients."""
+        """Collective. Step the optimizer. `owned` has this rank's parameters, with their full values and gradients.
+
+        Raises:
+            HarnessError: Some rank has found a coupling. In the first step the error is a `Refusal`.
+        """
         problem = None
         try:
-            self._first_step(owned) if self._is_first else self._step(owned)
+            if self._is_first_step:
+                self._first_step(owned)
+            else:
+                self._step(owned)
         except Coupling as coupling:
             problem = str(coupling)
         if self._tracer:
-            numbers = self._common.numbers(attributes=self._tracer.has_read_numbers)
-            problems, all_numbers = zip(*self._world.gather((problem, numbers)), strict=True)
-            if found := next(filter(None, problems), None) or _disagreement(all_numbers):
-                raise self._refusal(found)
-        self._is_first = False
+            numbers = self._common.numbers(with_attributes=self._tracer.has_read_numbers)
+            problems, numbers_by_rank = zip(*self._world.gather((problem, numbers)), strict=True)
+            if found := next(filter(None, problems), None) or _disagreement(numbers_by_rank):
+                error_type = Refusal if self._is_first_step else HarnessError
+                raise error_type(
+                    f"{type(self._optimizer).__name__} {found}, but on sharded ranks each parameter is updated on a "
+                    "rank that has only some of the others. No weight has changed in this step.",
+                    "Use engine=ddp, where every rank runs the whole optimizer. If it only clips by the global norm, "
+                    "turn that off and set trainer.clip_norm. If no parameter's update depends on another, set "
+                    "trainer.optimizer_kind=per_parameter. If it needs a closure, set trainer.optimizer_kind=closure.",
+                )
+        self._is_first_step = False
 
     @contextmanager
-    def showing(self, owned: dict[str, nn.Parameter]) -> Iterator[None]:
-        """Around a call of the optimizer. One that cannot pass over a parameter with no gradient is shown none."""
-        present = {id(parameter) for parameter in owned.values()}
-        groups = [group for it in self._common.family.values() for group in it.param_groups if self._hides_absent]
-        whole = [{key: group[key] for key in ("params", "param_names") if key in group} for group in groups]
-        for group, lists in zip(groups, whole, strict=True):
-            shown = [place for place, parameter in enumerate(lists["params"]) if id(parameter) in present]
-            group.update({key: [items[place] for place in shown] for key, items in lists.items()})
+    def hiding_placeholders(self, owned: dict[str, nn.Parameter]) -> Iterator[None]:
+        """Leave only the `owned` parameters in the optimizer's groups inside the block, if necessary.
+
+        It is necessary only if the optimizer's first step has failed with the placeholders, which have no gradient.
+        """
+        owned_ids = set(map(id, owned.values()))
+        groups = self._all_groups() if self._hides_placeholders else []
+        originals: list[Any] = [
+            {key: group[key] for key in ("params", "param_names") if key in group} for group in groups
+        ]
+        for group, lists in zip(groups, originals, strict=True):
+            shown = [index for index, parameter in enumerate(lists["params"]) if id(parameter) in owned_ids]
+            group.update({key: [items[index] for index in shown] for key, items in lists.items()})
         try:
             yield
         finally:
-            for group, lists in zip(groups, whole, strict=True):
+            for group, lists in zip(groups, originals, strict=True):
                 group.update(lists)
 
+    def _all_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._common.optimizers.values() for group in optimizer.param_groups]
+
     def _first_step(self, owned: dict[str, nn.Parameter]) -> None:
-        """If it fails on the parameters that have no gradient, undo the step, and make it again without them."""
+        """Try the step. If it fails, as it may on a missing gradient, undo it and repeat it without placeholders."""
         common, parameters = self._common, list(owned.values())
-        given = [(parameter, parameter.data, parameter.grad) for parameter in parameters]
-        tensors = [(it, it.clone()) for _, *pair in given for it in pair if it is not None]
-        held = {
-            id(it): it
-            for optimizer in common.family.values()
-            for group in optimizer.param_groups
-            for it in group["params"]
-        }
+        bindings = [(parameter, parameter.data, parameter.grad) for parameter in parameters]
+        backups = [(tensor, tensor.clone()) for _, *pair in bindings for tensor in pair if tensor is not None]
+        memo = {id(parameter): parameter for group in self._all_groups() for parameter in group["params"]}
         states = [
-            {it: copy.deepcopy(table[it], held) for it in parameters if it in table} for table in common.tables.values()
+            {parameter: copy.deepcopy(table[parameter], memo) for parameter in parameters if parameter in table}
+            for table in common.tables.values()
         ]
         captured = objects.encode(common.capture())
         try:
@@ -79,35 +106,26 @@ class Guard:
                 for parameter in parameters:
                     table.pop(parameter, None)
                 table.update(state)
-            for tensor, values in tensors:
-                tensor.copy_(values)
-            for parameter, weights, gradient in given:
+            for tensor, backup in backups:
+                tensor.copy_(backup)
+            for parameter, weights, gradient in bindings:
                 parameter.data, parameter.grad = weights, gradient
-            self._hides_absent = True
+            self._hides_placeholders = True
             self._step(owned)
-        unseen = self._tracer and not self._tracer.written
-        if unseen and not all(tensor.equal(values) or values.isnan().any() for tensor, values in tensors):
+        traced_no_write = self._tracer and not self._tracer.written
+        if traced_no_write and not all(tensor.equal(backup) or backup.isnan().any() for tensor, backup in backups):
             raise Coupling("changes the weights in code that is not torch's, which cannot be checked")
 
     def _step(self, owned: dict[str, nn.Parameter]) -> None:
         if self._tracer:
-            self._tracer.begin(dict(owned), checks=True)
+            self._tracer.begin(owned, checks=True)
         with (
-            self.showing(owned),
-            collective_calls.announced(_refuse_collective),
+            self.hiding_placeholders(owned),
+            collective_calls.listening(_refuse_collective),
             torch.compiler.set_stance("force_eager") if self._tracer else nullcontext(),
             self._tracer or nullcontext(),
         ):
             self._optimizer.step()
-
-    def _refusal(self, problem: str) -> HarnessError:
-        return (Refusal if self._is_first else HarnessError)(
-            f"{type(self._optimizer).__name__} {problem}, but on sharded ranks each parameter is updated on a rank "
-            "that has only some of the others. No weight has changed in this step.",
-            "Use engine=ddp, where every rank runs the whole optimizer. If it only clips by the global norm, turn that "
-            "off and set trainer.clip_norm. If no parameter's update depends on another, set "
-            "trainer.optimizer_kind=per_parameter.",
-        )
 
 
 def _refuse_collective(*_: Any) -> None:
@@ -116,10 +134,11 @@ def _refuse_collective(*_: Any) -> None:
     )
 
 
-def _disagreement(all_numbers: tuple[dict[Any, Any], ...]) -> str | None:
+def _disagreement(numbers_by_rank: tuple[dict[Any, Any], ...]) -> str | None:
+    """Describe the first number on which two ranks differ. Such a number must depend on the parameters they own."""
     seen: dict[Any, Any] = {}
-    for numbers in all_numbers:
+    for numbers in numbers_by_rank:
         for key, value in numbers.items():
-            if repr(seen.setdefault(key, value)) != repr(value):
+            if repr(seen.setdefault(key, value)) != repr(value):  # By `repr`, a NaN equals a NaN.
                 return f"keeps a number that depends on several parameters ({key[-1]})"
     return None

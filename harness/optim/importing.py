@@ -1,4 +1,9 @@
-"""`init.optimizer_state`: starting the optimizers with the state that another run had."""
+"""Implements `init.optimizer_state`, which starts a new run's optimizers from the state of an earlier run.
+
+The source is either a checkpoint of the harness, or files that a torch or fairscale training script wrote.
+`pretrained.optimizer_state` reads such files and matches their entries with the parameters. This module copies each
+rank's part of those entries into the optimizers.
+"""
 
 import inspect
 from collections import defaultdict
@@ -9,113 +14,140 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.checkpoint import downloads, folder, foreign_optimizer, remote, shared
-from harness.checkpoint.dcp import DcpFolder
-from harness.checkpoint.foreign_optimizer import Entry, KnownGroup, Pieces, Target
-from harness.checkpoint.register import SavedState
+from harness.checkpoint import collective_checks, folder
+from harness.checkpoint.format.dcp import DcpFolder
+from harness.checkpoint.remote import downloads, remote_storage
+from harness.checkpoint.state_registry import SavedState
 from harness.compat.torch_names import tree_map_only
 from harness.config.schema import InitConfig
 from harness.engines.base import Engine
 from harness.engines.boxes import Region
 from harness.errors import Refusal, listing
+from harness.liveness import heartbeat, phase
 from harness.optim import kinds, saving
+from harness.optim.kinds import OptimizerKind
 from harness.optim.local import LocalOptimizer
-from harness.optim.sharded import LiveGroup, ShardOptimizer
-from harness.pulse import heartbeat, phase
+from harness.optim.sharded import LiveGroup, ShardedOptimizer
+from harness.pretrained import optimizer_state
+from harness.pretrained.optimizer_state import ConfiguredGroup, FlatRanges, ImportTarget, ParamState
 
-# Keys of a group that say how it is run or scheduled, and not what the optimizer computes.
+# Keys of a group that say how the optimizer is run or scheduled, and not what it computes.
 _INCIDENTAL = {"params", "param_names", "name", "lr", "lr_scale", "foreach", "fused", "capturable", "differentiable"}
 _INCIDENTAL |= {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
 
 
-def load(config: InitConfig, optimizer: ShardOptimizer, engine: Engine) -> str:
-    """Collective. Returns a phrase for the start-up lines; what else the user should know joins the notes."""
+def load(config: InitConfig, optimizer: ShardedOptimizer, engine: Engine) -> str:
+    """Collective. Load the state that `config` names into `optimizer`, which trains the model of `engine`.
+
+    Returns:
+        A phrase for the start-up output that says what was loaded. Warnings are added to `optimizer.notes`.
+
+    Raises:
+        Refusal: The state is that of another optimizer, or covers no trainable parameter.
+    """
     location = str(config.optimizer_state)
     if not config.weights:
         optimizer.notes.append("init.optimizer_state is set, but init.weights is not: the state is for other weights")
     with phase("load"):
-        if remote.is_url(location):
-            location = str(shared.fetched(partial(downloads.weights, location), engine.world).path)
-        if Path(location).is_dir() and folder.holds_any(Path(location)):
-            path, manifest = folder.choose(Path(location), "latest", lambda it: shared.verify(it, engine.world))
+        if remote_storage.is_url(location):
+            download = collective_checks.fetch_to_all_machines(partial(downloads.fetch_weights, location), engine.world)
+            location = str(download.path)
+        if folder.has_checkpoint(Path(location)):
+            path, manifest = collective_checks.choose(location, "latest", engine.world, folder.print_warning)
             optimizer.load_state(SavedState(DcpFolder(path), manifest["optimizer"], manifest))
             return f"optimizer state from {path}"
         groups = [group for group in optimizer.groups if group.names]
         is_elementwise = all(
-            kinds.kind_of(it.optimizer.inner, it.settings, "auto") is kinds.Kind.ELEMENTWISE for it in groups
+            kinds.kind_of(group.optimizer.inner, group.settings, "auto") is OptimizerKind.ELEMENTWISE
+            for group in groups
         )
-        target = Target(engine.model, engine.layout.model_params, _groupings(groups, engine), is_elementwise)
-        entries = foreign_optimizer.read(location, config.weights, target)
+        groupings = _possible_groupings(groups, engine)
+        target = ImportTarget(
+            engine.model, engine.layout.model_params, groupings, is_elementwise, config.optimizer_order
+        )
+        entries = optimizer_state.read(location, config.weights, target)
         for group in groups:
-            optimizer.notes += _take_group(group, entries, location)
+            optimizer.notes += _import_group_state(group, entries, location)
+        states = {name: entry.state for name, entry in entries.items() if entry.state}
         for local in optimizer.optimizers:
-            table = _saved_table(local)
-            for shard, parameter, is_owner in local.held():
-                if shard.name in entries and (state := entries[shard.name].state):
+            table = _exported_table(local)
+            for shard, parameter, is_owner in local.with_local_state():
+                if state := states.get(shard.name):
                     region = Region.whole(shard.shape) if is_owner else shard.region
-                    own = {key: _value(key, it, region, parameter, local) for key, it in state.items()}
-                    table[parameter] = own
+                    table[parameter] = {
+                        key: _local_part(key, value, region, parameter, local) for key, value in state.items()
+                    }
                     heartbeat()
         optimizer.resume_training()
     names = [name for group in groups for name in group.names]
-    fresh = [name for name in names if name not in entries or not entries[name].state]
-    if len(fresh) == len(names):
+    missing = [name for name in names if name not in states]
+    if missing == names:
         raise Refusal(f"{location} has no state for any parameter that trains.", "Save it after at least one step.")
-    return f"optimizer state of {len(names) - len(fresh)} tensors from {location}" + (
-        f"; none for {listing(fresh, 4)}" if fresh else ""
-    )
+    summary = f"optimizer state of {len(names) - len(missing)} tensors from {location}"
+    return f"{summary}; none for {listing(missing, 4)}" if missing else summary
 
 
-def _saved_table(optimizer: LocalOptimizer) -> dict[Any, Any]:
-    """The `state` that its `state_dict` gives. That of a wrapper, such as Lookahead, is often the wrapped one's."""
-    tables, parameter = optimizer.common.tables, next(iter(optimizer.parameters.values()))
+def _exported_table(optimizer: LocalOptimizer) -> dict[Any, Any]:
+    """Return the `state` dict that the optimizer's `state_dict()` exports, and that a file therefore holds.
+
+    A wrapper such as Lookahead often exports the wrapped optimizer's `state`, and not its own. So this function puts a
+    different marker in each `state`, and sees which marker comes back.
+    """
+    tables = optimizer.common.tables
     if len(tables) == 1:
         return next(iter(tables.values()))
-    held = [(table, table.get(parameter)) for table in tables.values()]
+    parameter = next(iter(optimizer.parameters.values()))
+    originals = {path: dict(table) for path, table in tables.items()}
     for path, table in tables.items():
         table[parameter] = {"table": path}
-    try:
-        shown = [it["table"] for it in optimizer.inner.state_dict().get("state", {}).values() if "table" in it]
-    finally:
-        for table, state in held:
-            table.pop(parameter) if state is None else table.update({parameter: state})
-    if len(shown) != 1:
+    paths = [state["table"] for state in optimizer.inner.state_dict().get("state", {}).values() if "table" in state]
+    for path, table in tables.items():
+        del table[parameter]
+        table.update(originals[path])
+    if len(paths) != 1:
         raise Refusal(f"{optimizer.name} wraps other optimizers, and their state cannot be told apart in a file.")
-    return tables[shown[0]]
+    return tables[paths[0]]
 
 
-def _groupings(groups: list[LiveGroup], engine: Engine) -> list[list[KnownGroup]]:
-    """The run's own groups; and the same with those joined that differ only in weight decay."""
+def _possible_groupings(groups: list[LiveGroup], engine: Engine) -> list[list[ConfiguredGroup]]:
+    """Return two guesses at the file's groups: the run's groups, and those groups without the split by weight decay."""
     by_label = defaultdict(list)
     for group in groups:
         by_label[group.label].append(group)
 
-    def known(some: list[LiveGroup]) -> KnownGroup:
-        names = {name for group in some for name in group.names}
-        return KnownGroup(
-            [it for it in engine.layout.model_params if it.name in names], some[0].configured.get("lr") or 0.0
-        )
+    def joined(parts: list[LiveGroup]) -> ConfiguredGroup:
+        names = {name for group in parts for name in group.names}
+        params = [param for param in engine.layout.model_params if param.name in names]
+        return ConfiguredGroup(params, parts[0].configured.get("lr") or 0.0)
 
-    return [[known([group]) for group in groups], [known(some) for some in by_label.values()]]
+    return [[joined([group]) for group in groups], [joined(parts) for parts in by_label.values()]]
 
 
-def _take_group(group: LiveGroup, entries: dict[str, Entry], location: str) -> list[str]:
-    """Take what the file's optimizer had counted in its group. Returns notes on the settings that differ."""
+def _import_group_state(group: LiveGroup, entries: dict[str, ParamState], location: str) -> list[str]:
+    """Copy into `group` the state, such as a step count, that the file's optimizer kept in its parameter groups.
+
+    A key that is an argument of the constructor is a setting, and is not copied. Returns a note for each setting that
+    differs between the file and the run.
+    """
     inner, notes = group.optimizer.inner, []
-    arguments = set(inspect.signature(type(inner)).parameters)
-    sources = {id(entries[name].group): entries[name].group for name in group.names if name in entries}
-    for saved in sources.values():
-        own = {key: it for key, it in saved.items() if key not in _INCIDENTAL}
-        if not _is_same_optimizer(own, group):
+    arguments = inspect.signature(type(inner)).parameters
+    # A state dict does not name its class. Versions of one class differ in their flags but have the same numeric
+    # settings, so a file that lacks a numeric setting is from another optimizer.
+    defaults = getattr(inner, "defaults", {})
+    required = {key for key, value in defaults.items() if type(value) in (int, float, tuple, list)} - _INCIDENTAL
+    saved_groups = {id(entries[name].group): entries[name].group for name in group.names if name in entries}
+    for saved_group in saved_groups.values():
+        saved = {key: value for key, value in saved_group.items() if key not in _INCIDENTAL}
+        if not required <= saved.keys():
             raise Refusal(
                 f"{location} is the state of another optimizer than {group.optimizer.name}: "
-                f"its settings are {listing(own)}.",
+                f"its settings are {listing(saved)}.",
                 "Choose the optimizer that wrote it, or leave out init.optimizer_state.",
             )
-        for key, value in own.items():
-            if key not in arguments and key != "decoupled_weight_decay":
+        for key, value in saved.items():
+            if key not in arguments and key != "decoupled_weight_decay":  # AdamW sets this flag without an argument.
                 group.settings[key] = value.clone() if isinstance(value, Tensor) else value
-            elif _plain(value) != _plain(group.settings.get(key)):
+            elif _tuple_as_list(value) != _tuple_as_list(group.settings.get(key)):
                 notes.append(
                     f"{location} has {key}={value} where this run has {group.settings.get(key)}, "
                     f"for {listing(group.names, 2)}; the run's setting holds"
@@ -123,31 +155,23 @@ def _take_group(group: LiveGroup, entries: dict[str, Entry], location: str) -> l
     return notes
 
 
-def _is_same_optimizer(saved: dict[str, Any], group: LiveGroup) -> bool:
-    """A state dict does not name its class. Another version of a class differs from it in switches, not in numbers."""
-
-    def numeric(settings: dict[str, Any]) -> set[str]:
-        return {key for key, it in settings.items() if type(it) in (int, float, tuple, list) and key not in _INCIDENTAL}
-
-    defaults = getattr(group.optimizer.inner, "defaults", {})
-    return numeric(defaults) <= saved.keys()
-
-
-def _plain(value: Any) -> Any:
+def _tuple_as_list(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 
-def _value(key: Any, value: Any, region: Region, parameter: Tensor, optimizer: LocalOptimizer) -> Any:
-    """A copy of this rank's part of one value of a parameter's state."""
+def _local_part(key: Any, value: Any, region: Region, parameter: Tensor, optimizer: LocalOptimizer) -> Any:
+    """Return a copy of one value of a parameter's state. Of a tensor with the parameter's shape, copy only `region`."""
+    device = saving.device_of(key, optimizer)
     if key == "step" and type(optimizer.inner).__module__.startswith(("torch.optim", "harness.")):
-        return torch.tensor(float(value), device=saving.device_of(key, optimizer))  # older files have a number
+        return torch.tensor(float(value), device=device)  # Older versions of torch saved a Python number.
     if isinstance(value, Tensor) and value.shape == region.shape and key not in ("step", "mu_product", "eta", "mu"):
-        value = Pieces([(0, value.reshape(-1))])
-    if not isinstance(value, Pieces):
-        return tree_map_only(Tensor, lambda it: it.to(saving.device_of(key, optimizer), copy=True), value)
-    # A script that trained in half precision may have state in it, but here torch's own optimizers work in fp32.
-    dtype = torch.float32 if optimizer.is_known and value.ranges[0][1].is_floating_point() else value.ranges[0][1].dtype
-    own = torch.empty(parameter.shape, dtype=dtype, device=optimizer.device)
-    for at, values in value.ranges:
-        region.fill(own.view(-1), Region.of_range(region.shape, at, at + len(values)), values)
-    return own
+        value = FlatRanges([(0, value.reshape(-1))])
+    if not isinstance(value, FlatRanges):
+        return tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), value)
+    dtype = value.ranges[0][1].dtype
+    if optimizer.is_known and dtype.is_floating_point:
+        dtype = torch.float32  # The file may be in half precision, but here the optimizer updates fp32 weights.
+    part = torch.empty(parameter.shape, dtype=dtype, device=optimizer.device)
+    for start, values in value.ranges:
+        region.fill(part.view(-1), Region.of_range(region.shape, start, start + len(values)), values)
+    return part

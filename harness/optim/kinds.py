@@ -1,21 +1,27 @@
-"""What an optimizer needs to see at once. That is known from a list or declared, and never guessed from a trial."""
+"""Decides whether an optimizer can work on flat shards, or needs full parameters.
+
+The answer comes from a list of known classes, or from the user's declaration. It is never guessed from a trial run,
+which would miss an optimizer that factors only large matrices, or a gradient clip whose limit the trial does not reach.
+"""
 
 from enum import Enum
 from typing import Any
 
 from harness.compat.torch_names import has_step_hooks
+from harness.optim import closures
 from harness.optim.muon import Muon
 
 
-class Kind(Enum):
-    """The values are the names by which users declare them."""
+class OptimizerKind(Enum):
+    """What an element's update depends on. The values are the choices of `trainer.optimizer_kind`."""
 
-    ELEMENTWISE = "elementwise"  # an element's update depends on that element alone, so any flat piece will do
-    PER_PARAMETER = "per_parameter"  # it depends on the element's whole parameter, and on no other
-    UNKNOWN = "auto"
+    ELEMENTWISE = "elementwise"  # only on that element, so the optimizer can run on any flat shard
+    PER_PARAMETER = "per_parameter"  # on the element's whole parameter, but on no other parameter
+    CLOSURE = "closure"  # on all parameters and on further evaluations of the loss; see closures.py
+    UNKNOWN = "auto"  # perhaps on other parameters, so each step must be checked
 
 
-# By package and class. A subclass is not covered: it may add a clip, or anything else.
+# Class names by package. A subclass does not count as known, since it may, for example, add a global clip.
 _ELEMENTWISE = {
     "torch": "SGD Adam AdamW Adamax NAdam RAdam RMSprop Rprop Adadelta Adagrad ASGD",
     "timm": "Lion NAdamW AdamWLegacy RMSpropTF SGDW",
@@ -28,53 +34,66 @@ _PER_PARAMETER = {
 }
 
 
-def kind_of(optimizer: Any, group: dict[str, Any], configured: str) -> Kind:
-    """The kind of one of the optimizer's groups. `configured` is `trainer.optimizer_kind`."""
-    kind = _known_kind(optimizer, group)
-    return _declared_kind(optimizer, configured) if kind is Kind.UNKNOWN else kind
+def kind_of(optimizer: Any, group: dict[str, Any], configured: str) -> OptimizerKind:
+    """Return the kind of `optimizer` for its parameter group `group`.
+
+    `configured` is `trainer.optimizer_kind`, which counts only if the optimizer is unknown and declares no kind itself.
+    """
+    if known := _known_kind(optimizer, group):
+        return known
+    if closures.is_required(optimizer):
+        return OptimizerKind.CLOSURE
+    return _declared_kind(optimizer) or OptimizerKind(configured)
 
 
 def is_known(optimizer: Any) -> bool:
-    """Whether it is on the lists, and as it came from its library."""
-    return _known_kind(optimizer, optimizer.param_groups[0]) is not Kind.UNKNOWN
-
-
-def _known_kind(optimizer: Any, group: dict[str, Any]) -> Kind:
-    if type(optimizer) is Muon:
-        kind = Kind.PER_PARAMETER if group["use_muon"] else Kind.ELEMENTWISE
-    elif _is_among(optimizer, _ELEMENTWISE):  # timm's `caution` divides by a mean over the parameter
-        kind = Kind.PER_PARAMETER if group.get("caution") else Kind.ELEMENTWISE
-    elif _is_among(optimizer, _PER_PARAMETER):
-        kind = Kind.PER_PARAMETER
-    else:
-        return Kind.UNKNOWN
-    # A torch scheduler wraps `step`, only to count the calls.
-    own_step = vars(optimizer).get("step")
-    is_replaced = own_step is not None and not (
-        getattr(getattr(own_step, "__code__", None), "co_filename", "").endswith("lr_scheduler.py")
-    )
-    return Kind.UNKNOWN if is_replaced or has_step_hooks(optimizer) else kind
-
-
-def _declared_kind(optimizer: Any, configured: str) -> Kind:
-    """From an attribute `elementwise` or `per_parameter`, or else from `trainer.optimizer_kind`.
-
-    A declaration speaks for the `step` that it stands beside, and not for one that a subclass has put in its place.
-    """
-    for holder in (optimizer, *type(optimizer).__mro__):
-        for kind in (Kind.ELEMENTWISE, Kind.PER_PARAMETER):
-            if vars(holder).get(kind.value) is True:
-                return kind
-        if holder is not optimizer and "step" in vars(holder):
-            break
-    return Kind(configured)
+    """Return whether `optimizer` is of a listed class, and has neither step hooks nor a replaced `step`."""
+    return _known_kind(optimizer, optimizer.param_groups[0]) is not None
 
 
 def global_clip(optimizer: Any) -> float | None:
-    """The limit to which timm's LAMB clips the norm of all its gradients: the one thing in it that couples them."""
+    """Return the limit to which `optimizer` clips the global gradient norm if it is timm's LAMB, and otherwise None.
+
+    That clip is the only part of LAMB that couples parameters, so the harness turns it off and clips over all ranks.
+    """
     return optimizer.defaults["max_grad_norm"] if _is_among(optimizer, {"timm": "Lamb"}) else None
 
 
+def _known_kind(optimizer: Any, group: dict[str, Any]) -> OptimizerKind | None:
+    if type(optimizer) is Muon:
+        needs_full_params = group["use_muon"]
+    elif _is_among(optimizer, _ELEMENTWISE):
+        needs_full_params = group.get("caution")  # timm's `caution` divides by a mean over the parameter.
+    elif _is_among(optimizer, _PER_PARAMETER):
+        needs_full_params = True
+    else:
+        return None
+    if _has_replaced_step(optimizer) or has_step_hooks(optimizer):
+        return None
+    return OptimizerKind.PER_PARAMETER if needs_full_params else OptimizerKind.ELEMENTWISE
+
+
+def _has_replaced_step(optimizer: Any) -> bool:
+    """Return whether `step` was replaced on the instance. A torch scheduler's harmless wrapper does not count."""
+    step = vars(optimizer).get("step")
+    filename = getattr(getattr(step, "__code__", None), "co_filename", "")
+    return step is not None and not filename.endswith("lr_scheduler.py")
+
+
+def _declared_kind(optimizer: Any) -> OptimizerKind | None:
+    """Return the kind that an attribute `elementwise = True` or `per_parameter = True` declares.
+
+    A base class's declaration does not hold for a subclass that overrides `step`.
+    """
+    for namespace in (optimizer, *type(optimizer).__mro__):
+        for kind in (OptimizerKind.ELEMENTWISE, OptimizerKind.PER_PARAMETER):
+            if vars(namespace).get(kind.value) is True:
+                return kind
+        if namespace is not optimizer and "step" in vars(namespace):
+            break
+    return None
+
+
 def _is_among(optimizer: Any, classes: dict[str, str]) -> bool:
-    kind = type(optimizer)
-    return kind.__qualname__ in classes.get(kind.__module__.partition(".")[0], "").split()
+    cls = type(optimizer)
+    return cls.__qualname__ in classes.get(cls.__module__.partition(".")[0], "").split()

@@ -1,4 +1,8 @@
-"""What a model's parameters are for: which are its embeddings and its head, and how deep each one lies."""
+"""Infers the roles of a model's parameters from module types and names.
+
+`groups` asks which parameters are embeddings and heads, since Muon leaves those to AdamW, and how deep each parameter
+lies, for layer-wise learning rate decay.
+"""
 
 import re
 
@@ -9,100 +13,123 @@ from harness.engines.layout import ParamInfo, repeated_blocks
 
 _EMBEDDING = re.compile(r"embed|(^|[._])(emb|wte|wpe|positions?|pos_\w+|\w+_tokens?|\w+_bias_table)($|\.)")
 _HEAD = re.compile(r"(^|\.)(\w*_)?(head|heads|classifier|score)$|^fc$")
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED_CONVOLUTIONS)
 
 
 def is_convolution(param: ParamInfo) -> bool:
-    """Whether it belongs to a convolution, perhaps through a parametrization such as weight norm."""
+    """Return whether `param` belongs to a convolution.
+
+    Any parameter of four or more dimensions counts, since a parametrization such as weight norm moves a convolution's
+    kernel into a module of another type.
+    """
     return isinstance(param.sites[0][0], _CONVOLUTIONS) or len(param.shape) > 3
 
 
+def input_groups(param: ParamInfo) -> int:
+    """Return the number of channel groups if `param` has its input channels in dimension 0, and otherwise 0."""
+    module = param.sites[0][0]
+    if isinstance(module, _TRANSPOSED_CONVOLUTIONS):
+        return module.groups
+    return int(type(module).__name__ == "Conv1D")  # GPT-2's linear layer stores its weight transposed.
+
+
 def is_embedding(param: ParamInfo) -> bool:
-    """Whether it is a table of tokens or positions, or a patch embedding."""
+    """Return whether `param` belongs to a token, position or patch embedding."""
     is_table = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module, _ in param.sites)
     return is_table or bool(_EMBEDDING.search(param.name))
 
 
 def heads(model: nn.Module, params: list[ParamInfo]) -> set[str]:
-    """The parameters of the layers that give the model's outputs.
+    """Return the names of those `params` that belong to the output layers of `model`.
 
-    Those are the last layer of each module that the model declares as a head, or that has the name of one and lies in
-    no block. If there is none, it is the model's last layer with a matrix.
+    A module is a head if the model declares it, as transformers' and timm's models do, or if it is named like one and
+    lies outside the repeated blocks. A head's output layer is its last layer with a matrix. If no head is found, the
+    model's last layer with a matrix is taken, unless the model has only one matrix.
     """
     declared = [getattr(model, name)() for name in ("get_output_embeddings", "get_classifier") if hasattr(model, name)]
-    blocks = [path + "." for path in _blocks(model)]
-    paths = [
-        path
-        for path, module in model.named_modules(remove_duplicate=False)
-        if any(module is it for it in declared) or (_HEAD.search(path) and not path.startswith(tuple(blocks)))
-    ]
+    block_prefixes = tuple(path + "." for path in _blocks(model))
     matrices = [name for param in params for name in param.names if len(param.shape) > 1]
-    found = [inside[-1] for path in paths if (inside := [it for it in matrices if it.startswith(path + ".")])]
-    layers = {_module_of(name) or name for name in found or matrices[1:][-1:]}
-    return {it.name for it in params if any(name in layers or _module_of(name) in layers for name in it.names)}
+    last_matrices = []
+    for path, module in model.named_modules(remove_duplicate=False):
+        if any(module is head for head in declared) or (_HEAD.search(path) and not path.startswith(block_prefixes)):
+            last_matrices += [name for name in matrices if name.startswith(path + ".")][-1:]
+    layers = {_parent(name) or name for name in last_matrices or matrices[1:][-1:]}
+    return {param.name for param in params if any(name in layers or _parent(name) in layers for name in param.names)}
 
 
 def depths(model: nn.Module, params: list[ParamInfo]) -> dict[str, int]:
-    """Each parameter's layer, counted as in BEiT: 0 before the first block, then one a block, and one for the rest.
+    """Return the layer number in `model` of each of `params`, by name.
 
-    In a model with no repeated blocks, each module with a matrix counts as one.
+    Layers are counted as in BEiT. Whatever precedes the first block is layer 0, each repeated block is one layer, and
+    whatever follows the last block is the top layer. In a model with no repeated blocks, each module with a matrix
+    counts as a block.
     """
-    head, blocks = heads(model, params), _blocks(model)
-    if not blocks:
-        blocks = list(dict.fromkeys(_module_of(it.name) for it in params if len(it.shape) > 1 and not is_embedding(it)))
-    numbers = {path: number for number, path in enumerate(filter(None, blocks), start=1)}
-    has_matrix = {_module_of(param.name) for param in params if len(param.shape) > 1}
-    has_matrix |= {  # and the other layers of a stem or a downsampling module
-        _module_of(param.name)
-        for param in params
-        if (parent := _module_of(_module_of(param.name)))
-        and any(_module_of(it) == parent for it in has_matrix)
-        and not any(it.startswith(parent + ".") for it in numbers)
+    head = heads(model, params)
+    matrices = [param for param in params if len(param.shape) > 1]
+    blocks = _blocks(model) or dict.fromkeys(_parent(param.name) for param in matrices if not is_embedding(param))
+    block_numbers = {path: number for number, path in enumerate(filter(None, blocks), start=1)}
+    matrix_layers = {_parent(param.name) for param in matrices}
+    # A stem or a downsampling module holds a layer with a matrix, and no block. Its layers get one number.
+    stems = {
+        path
+        for path in map(_parent, matrix_layers)
+        if path and not any(block.startswith(path + ".") for block in block_numbers)
     }
-    found, passed = {}, 0
+    found = {}
+    last_block = 0
     for param in params:
-        path = param.name
-        while path and path not in numbers:
-            path = _module_of(path)
-        if path:
-            found[param.name] = passed = numbers[path]
+        block, layer = param.name, _parent(param.name)
+        while block and block not in block_numbers:
+            block = _parent(block)
+        if block:
+            found[param.name] = last_block = block_numbers[block]
         elif is_embedding(param):
             found[param.name] = 0
-        elif param.name in head or passed == len(numbers):
-            found[param.name] = len(numbers) + 1
-        else:  # a downsampling layer goes with the block after it, and a norm with the layer before it
-            found[param.name] = passed + (passed > 0 and _module_of(param.name) in has_matrix)
+        elif param.name in head or last_block == len(block_numbers):
+            found[param.name] = len(block_numbers) + 1
+        elif last_block and (layer in matrix_layers or _parent(layer) in stems):
+            found[param.name] = last_block + 1  # A downsampling layer goes with the block after it.
+        else:
+            found[param.name] = last_block  # A norm goes with the block before it.
     return found
 
 
-def exempt_from_decay(model: nn.Module, params: list[ParamInfo]) -> set[str] | None:
-    """What the model or its parts list in `no_weight_decay()`, as timm's do. None if none has that method."""
-    patterns, has_method = [], False
+def exempt_from_decay(model: nn.Module, params: list[ParamInfo]) -> set[str]:
+    """Return the names of those `params` that `model` or its submodules exempt from weight decay.
+
+    Modules list them in `no_weight_decay()` or `no_weight_decay_keywords()`, as timm's do.
+    """
+    patterns = []
     for path, module in model.named_modules():
         prefix = path + "." if path else ""
         for method, form in (("no_weight_decay", "{}"), ("no_weight_decay_keywords", "*{}*")):
             if callable(getattr(module, method, None)):
-                has_method = True
                 patterns += [prefix + form.format(name) for name in getattr(module, method)()]
-    return {it.name for it in params if any(matches(name, patterns) for name in it.names)} if has_method else None
+    return {param.name for param in params if any(matches(name, patterns) for name in param.names)}
 
 
 def _blocks(model: nn.Module) -> list[str]:
-    """The repeated blocks in the model's order. A stage with a list of `blocks` or `layers` stands for those."""
+    """Return the paths of the repeated blocks, in order.
+
+    If a repeated module is a stage with a container named `blocks` or `layers`, the blocks in that container are
+    listed instead of the stage.
+    """
     outermost = repeated_blocks(model)
     found: list[str] = []
     for path, module in model.named_modules():
         if path in outermost:
-            lists = {name: it for name, it in module.named_children() if name in ("blocks", "layers")}
             inner = [
                 f"{path}.{name}.{number}"
-                for name, children in lists.items()
-                for number, child in children.named_children()
-                if next(child.children(), None) is not None and next(child.parameters(), None) is not None
+                for name, container in module.named_children()
+                if name in ("blocks", "layers")
+                for number, child in container.named_children()
+                if list(child.children()) and list(child.parameters())
             ]
             found += inner or [path]
     return found
 
 
-def _module_of(name: str) -> str:
+def _parent(name: str) -> str:
+    """Return the path of the module that holds a parameter or a module."""
     return name.rpartition(".")[0]

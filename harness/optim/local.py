@@ -1,14 +1,17 @@
-"""One of the user's optimizers, as this rank runs it.
+"""Runs one of the user's optimizers on this rank.
 
-The optimizer is given a Parameter of the true shape for each of the model's, so that the user's function can group
-them as it would in one process. Only then is each pointed at its values, in one of three ways:
+The optimizer never sees the model's own parameters. It is built on a stand-in Parameter of the full shape for each of
+them, so that the user's factory can group them as it would in a single process. Afterwards the `.data` of each stand-in
+is pointed at real values, in one of three ways:
 
-- Where every rank holds the whole model, at the weights themselves.
-- For an elementwise optimizer, at this rank's flat piece.
-- For any other, on one rank only, at a whole copy that is gathered for the step and sent back after it.
+- If the model is not sharded, at the weights themselves.
+- If the optimizer is elementwise, at this rank's flat shard.
+- Otherwise, at a full copy that exists on only one rank, the parameter's *owner*. The copy is gathered before each step
+  and sent back to the shards after the step. The other ranks keep a placeholder, which takes no memory.
 """
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -19,15 +22,16 @@ from harness import seeding
 from harness.compat import fused_adam
 from harness.compat.torch_names import foreach_mul_, tree_leaves
 from harness.engines.base import Engine
-from harness.engines.layout import users_attributes
+from harness.engines.layout import user_attributes
 from harness.engines.shards import Shard
-from harness.errors import Refusal, listing
-from harness.optim import kinds
-from harness.optim.building import Builder
+from harness.errors import BlockingNote, Refusal, listing
+from harness.optim import closures, kinds
+from harness.optim.building import OptimizerBuilder
+from harness.optim.closures import Closure, Gradients
 from harness.optim.common_state import CommonState
 from harness.optim.groups import OptimizerPlan
-from harness.optim.guard import Guard
-from harness.optim.kinds import Kind
+from harness.optim.guard import CouplingGuard
+from harness.optim.kinds import OptimizerKind
 from harness.optim.norms import sum_of_squares
 from harness.optim.owners import Exchange, Owners, Transfer, bundles
 from harness.optim.packing import Packer
@@ -35,23 +39,39 @@ from harness.optim.tracing import Tracer
 
 
 class LocalOptimizer:
-    """Collective, like its methods that change anything. `declared` is `trainer.optimizer_kind`."""
+    """Collective. Builds one optimizer, and connects it to this rank's shards.
+
+    Args:
+        plan: The optimizer's factory and groups.
+        engine: Holds the shards.
+        owners: Assigns the owners. All the run's optimizers share this object, so that their total load is balanced.
+        declared: The value of `trainer.optimizer_kind`.
+        seed: The run's seed, for optimizers that draw random numbers.
+
+    Attributes:
+        inner: The optimizer that the user's factory returned.
+        parameters: The Parameters that `inner` was given, by name.
+        direct: `(shard, parameter)` for each parameter that `inner` updates in place in this rank's shard.
+        moved: `(shard, parameter)` for each parameter that is sent to its owner for a step, whichever rank owns it.
+        common: The state of `inner` that belongs to no single parameter.
+        is_known: Whether `inner` is an unmodified instance of a class that `kinds` lists.
+        takes_closure: Whether `inner` evaluates the loss again during its step.
+        is_checked: Whether each step is checked for updates that depend on other parameters.
+        is_extensible: Whether unfrozen parameters can be added to `inner` without building it again.
+        is_fused_adam: Whether `inner` is torch's Adam or AdamW, with the fused kernel in all groups.
+        chose_fused: Whether the harness, and not the user, has turned the fused kernel on.
+    """
 
     inner: Any
 
-    def __init__(
-        self,
-        plan: OptimizerPlan,
-        engine: Engine,
-        owners: Owners,
-        exchange: Callable[[], Exchange],
-        declared: str,
-        seed: int,
-    ) -> None:
+    def __init__(self, plan: OptimizerPlan, engine: Engine, owners: Owners, declared: str, seed: int) -> None:
         self.plan, self._engine, self._world = plan, engine, engine.world
-        self._owners, self._exchange, self._declared, self._seed = owners, exchange, declared, seed
-        self.is_sharded, self.device = engine.group_size > 1, engine.shards[0].values.device
-        self._tracer, self._has_stepped = Tracer(), False
+        self._owners, self._declared, self._seed = owners, declared, seed
+        self._exchange: Exchange | None = None  # created as soon as any parameter needs an owner
+        self.is_sharded = engine.group_size > 1
+        self.device = engine.shards[0].values.device
+        self._tracer = Tracer()
+        self._has_stepped = False
         self._build()
 
     @property
@@ -61,223 +81,289 @@ class LocalOptimizer:
 
     @property
     def has_modes(self) -> bool:
-        """Whether it has `train()` and `eval()`, as a schedule-free optimizer does."""
+        """Whether the optimizer has `train()` and `eval()`, as a schedule-free optimizer does."""
         return all(callable(getattr(self.inner, method, None)) for method in ("train", "eval"))
 
-    def held(self) -> Iterator[tuple[Shard, nn.Parameter, bool]]:
-        """The parameters whose state is on this rank, each with whether the rank is its owner."""
+    def with_local_state(self) -> Iterator[tuple[Shard, nn.Parameter, bool]]:
+        """Yield `(shard, parameter, is_owner)` for each parameter that has optimizer state on this rank.
+
+        An owner has the state of the full parameter. Otherwise the state is that of the shard.
+        """
         yield from ((shard, parameter, False) for shard, parameter in self.direct)
         yield from ((shard, parameter, True) for shard, parameter in self.moved if self._owns(shard))
 
     def step(self, gradients: list[Tensor | None], number: int) -> None:
-        """Update the weights. `gradients` has a flat piece for each of the engine's shards that got one."""
-        given = [
-            (parameter, it if self.is_sharded or len(shard.param.shape) == 1 else it.view_as(parameter))
-            for shard, parameter in self.direct
-            if (it := gradients[shard.param.index]) is not None and (not self.is_known or it.numel())
-        ]
-        if self.is_fused_adam and fused_adam.try_step(self.inner, {id(parameter): it for parameter, it in given}):
-            return
-        for parameter, gradient in given:
+        """Collective. Update the weights.
+
+        Args:
+            gradients: The flat gradient of each of the engine's shards, or None for a parameter that has none.
+            number: The number of the step, which seeds any noise that the optimizer draws.
+        """
+        direct_gradients = []
+        for shard, parameter in self.direct:
+            gradient = gradients[shard.param.index]
+            if gradient is not None and (not self.is_known or gradient.numel()):
+                is_flat = self.is_sharded or len(shard.param.shape) == 1
+                direct_gradients.append((parameter, gradient if is_flat else gradient.view_as(parameter)))
+        if self.is_fused_adam:
+            by_id = {id(parameter): gradient for parameter, gradient in direct_gradients}
+            if fused_adam.try_step(self.inner, by_id):
+                return
+        for parameter, gradient in direct_gradients:
             parameter.grad = gradient
         if self._clip:
             self._clip_globally(gradients, self._clip)
-        watched: list[Tensor] = [] if self.is_known or self._has_stepped else list(self.parameters.values())
-        attributes, self._has_stepped = [set(vars(it)) for it in watched], True
-        with self._gathered(gradients) as owned, torch.no_grad(), self._seeded(number):
-            self._guard.step(owned) if self._guard else self.inner.step()
-        if watched and (places := self.common.unsaved(watched, attributes)):
-            self._engine.notes.append(
-                f"{self.name} keeps state in {listing(places, 3)}, which is NOT saved, so a resume would differ. Keep "
-                "it in self.state[parameter], or as plain numbers"
-            )
+        attributes_before: dict[Tensor, set[str]] = {}
+        if not (self.is_known or self._has_stepped):
+            attributes_before = {parameter: set(vars(parameter)) for parameter in self.parameters.values()}
+        self._has_stepped = True
+        # Ranks that update the same elements must draw the same noise, so they share a stream of random numbers.
+        stream = self._world.rank if self.moved else self._world.rank % self._engine.group_size
+        seeded = nullcontext() if self.is_known else self._seeded(number, stream)
+        with self._gathered_on_owners(gradients) as owned, torch.no_grad(), seeded:
+            if self._guard:
+                self._guard.step(owned)
+            else:
+                self.inner.step()
+        if attributes_before and (places := self.common.unsavable_places(attributes_before)):
+            cause = f"{self.name} keeps state in {listing(places, 3)}, which is not saved, so a resume would differ."
+            self._engine.notes.append(BlockingNote(cause, "Keep it in self.state[parameter], or as plain numbers."))
         if not self.is_known:
             self.inner.zero_grad()
         for _, parameter in self.direct:
             parameter.grad = None
 
+    def step_with_closure(self, gradients: Gradients, number: int, closure: Closure) -> None:
+        """Collective. Update the weights with an optimizer that `takes_closure`, and give it `closure`.
+
+        `gradients` and `number` are as for `step`.
+        """
+        evaluations = itertools.count()
+
+        @contextmanager
+        def lending(gradients: Gradients) -> Iterator[None]:
+            for shard, parameter in self.direct:  # The optimizer gets copies, since it may zero them in place.
+                gradient = gradients[shard.param.index]
+                parameter.grad = None if gradient is None else gradient.view_as(parameter).clone()
+            with self._gathered_on_owners(gradients), self._seeded(number, next(evaluations)):
+                yield
+            for _, parameter in self.direct:
+                parameter.grad = None
+
+        weights = [shard.values for shard, _ in self.direct + self.moved]
+        with torch.no_grad():
+            closures.step(self.inner, closure, gradients, weights, lending, self._world, self.is_sharded)
+
     def set_mode(self, method: str) -> None:
-        """Call `train` or `eval`, which may change the weights."""
-        with self._gathered([None] * len(self._engine.shards)) as owned, torch.no_grad():
-            self._tracer.begin({}, checks=False)
-            with (
-                self._guard.showing(owned) if self._guard else nullcontext(),
-                self._tracer if self._guard else nullcontext(),
-            ):
-                getattr(self.inner, method)()
+        """Collective. Call the optimizer's `method`, which is `train` or `eval`, and may change the weights."""
+        switch_mode = getattr(self.inner, method)
+        with self._gathered_on_owners() as owned, torch.no_grad():
+            if self._guard:
+                self._tracer.begin({}, checks=False)
+                with self._guard.hiding_placeholders(owned), self._tracer:
+                    switch_mode()
+            else:
+                switch_mode()
 
-    def take_in_thawed(self) -> bool:
-        """Add the parameters that have begun to train. Returns whether the optimizer had to be built anew for that."""
-        new = [it for it in self._trainable() if it.name not in self.parameters]
-        if new and self.is_extensible:
-            self.parameters |= {shard.name: self._parameter_for(shard) for shard in new}
-            names = {shard.name for shard in new}
-            for group in (it for it in self.plan.groups if any(param.name in names for param in it.params)):
-                if self.builder.extend(self.inner, group):
-                    self.common.note_last_group()
-            self._place(new, self._kinds(new))
-        elif new:
-            captured, old = self.common.capture(), self.parameters
-            tables = {
-                path: {name: table[it] for name, it in old.items() if it in table}
-                for path, table in self.common.tables.items()
-            }
-            self._build()
-            self.common.restore(captured)
-            for path, table in self.common.tables.items():
-                table.update({self.parameters[name]: state for name, state in tables.get(path, {}).items()})
-        return bool(new) and not self.is_extensible
+    def add_unfrozen(self) -> bool:
+        """Collective. Add the newly unfrozen parameters, and return whether the optimizer had to be rebuilt."""
+        new = [shard for shard in self._trainable_shards() if shard.name not in self.parameters]
+        if not new:
+            return False
+        if not self.is_extensible:
+            self._rebuild()
+            return True
+        added = {shard.name: self._new_parameter(shard) for shard in new}
+        self.parameters |= added  # in place, since the builder and the packer share this dict
+        for spec in self.plan.groups:
+            if any(param.name in added for param in spec.params) and self.builder.extend(self.inner, spec):
+                self.common.record_last_group()
+        self._place(new, self._kinds(new))
+        return False
 
-    def _trainable(self) -> list[Shard]:
+    def _trainable_shards(self) -> list[Shard]:
         indices = sorted(param.index for group in self.plan.groups for param in group.trainable)
         return [self._engine.shards[index] for index in indices]
 
-    def _parameter_for(self, shard: Shard) -> nn.Parameter:
+    def _new_parameter(self, shard: Shard) -> nn.Parameter:
+        """Return a Parameter of the full shape, with the attributes that the user has set on the model's parameter."""
         parameter = nn.Parameter(self._tracer.placeholder(shard.shape, self.device))
-        vars(parameter).update(users_attributes(shard.param.tensor))
+        vars(parameter).update(user_attributes(shard.param.tensor))
         if not self.is_sharded:
             parameter.data = shard.values.view(shard.shape)
         return parameter
 
     def _build(self) -> None:
-        shards = self._trainable()
-        self.parameters = {shard.name: self._parameter_for(shard) for shard in shards}
-        self.builder = Builder(self.plan, self.parameters)
-        self.direct: list[tuple[Shard, nn.Parameter]] = []  # pointed at this rank's shard
-        self.moved: list[tuple[Shard, nn.Parameter]] = []  # sent to an owner for each step
-        self._homes: dict[str, Tensor] = {}  # where each one's values must be after a step
+        """Collective. Build the optimizer over all trainable parameters, and point each parameter at its values."""
+        shards = self._trainable_shards()
+        self.parameters = {shard.name: self._new_parameter(shard) for shard in shards}
+        self.builder = OptimizerBuilder(self.plan, self.parameters)
+        self.direct: list[tuple[Shard, nn.Parameter]] = []
+        self.moved: list[tuple[Shard, nn.Parameter]] = []
+        self._storage: dict[str, Tensor] = {}  # the shard or the full copy that must hold a parameter after a step
         self.inner = self._construct()
-        reads_weights = self._tracer.has_used_parameters or any(
-            isinstance(it, Tensor) and it.dim() for it in tree_leaves(list(getattr(self.inner, "state", {}).values()))
-        )
+        initial_state = tree_leaves(list(getattr(self.inner, "state", {}).values()))
+        has_state_tensors = any(isinstance(value, Tensor) and value.dim() for value in initial_state)
+        reads_weights = self._tracer.has_used_parameters or has_state_tensors
         self.is_extensible = not reads_weights and self.builder.kept_the_groups(self.inner)
         self.is_known = kinds.is_known(self.inner)
-        found = self._kinds(shards)
+        kind_of = self._kinds(shards)
+        self.takes_closure = OptimizerKind.CLOSURE in kind_of.values()
         if self.is_sharded and reads_weights:
-            self._build_with_values(shards, found)
+            self._build_with_values(shards, kind_of)
         else:
-            self._place(shards, found)
-        self._tune()
+            self._place(shards, kind_of)
+        self._clip = kinds.global_clip(self.inner) if self.is_known and self.is_sharded else None
+        if self._clip:
+            self.inner.defaults["max_grad_norm"] = None  # `_clip_globally` takes its place.
+        self._prefer_fused_adam()
         self.common = CommonState(self.inner, Packer(self.inner, self.parameters, self.device), reads_weights)
-        self.is_checked = self.is_sharded and Kind.UNKNOWN in found.values()
+        self.is_checked = self.is_sharded and OptimizerKind.UNKNOWN in kind_of.values()
         self._guard = None
-        if self.moved and not self.is_known:
-            self._guard = Guard(self.common, self._tracer if self.is_checked else None, self._world)
+        if self.moved and not (self.is_known or self.takes_closure):
+            self._guard = CouplingGuard(self.common, self._tracer if self.is_checked else None, self._world)
+
+    def _rebuild(self) -> None:
+        """Collective. Build the optimizer again, and carry the state of the old one over."""
+        captured, old_tables, old_parameters = self.common.capture(), self.common.tables, self.parameters
+        self._build()
+        self.common.restore(captured)
+        for path, table in self.common.tables.items():
+            for name, old_parameter in old_parameters.items():
+                if old_parameter in old_tables.get(path, ()):
+                    table[self.parameters[name]] = old_tables[path][old_parameter]
 
     def _construct(self) -> Any:
-        self._tracer.begin(dict(self.parameters), checks=False)
-        with seeding.preserved(self._world.device), self._tracer:
-            seeding.seed_all(seeding.derive(self._seed, "optimizer"), self._world.device)  # the same on all ranks
+        """Call the factory under the tracer, which notes whether the constructor reads the parameters' values."""
+        self._tracer.begin(self.parameters, checks=False)
+        with self._seeded(), self._tracer:  # The constructor draws the same random numbers on all ranks.
             optimizer = self.builder.build()
-        own = {id(parameter) for parameter in self.parameters.values()}
-        if self._world.size > 1 and any(
-            id(it) not in own for group in optimizer.param_groups for it in group["params"]
-        ):
+        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        if self._world.size > 1 and held - set(map(id, self.parameters.values())):
             raise Refusal(
                 "the optimizer holds a tensor that is not among the parameters that its function was given.",
                 "Its gradient would not be added up over the ranks. Make it a parameter of the model.",
             )
         return optimizer
 
-    def _build_with_values(self, shards: list[Shard], found: dict[str, Kind]) -> None:
-        """For a constructor that makes state from the parameters: build it again, once they have their values."""
-        self._engine.settle()
-        if set(found.values()) == {Kind.ELEMENTWISE}:
-            groups = self._described(self.inner)
-            self._place(shards, found)
-            on_pieces = None
-            with suppress(Exception):  # it has just worked on the true shapes, so a failure is due to the flat ones
-                on_pieces = self._construct()
-            if all(self._world.gather(on_pieces is not None and self._described(on_pieces) == groups)):
-                self.inner = on_pieces
+    def _build_with_values(self, shards: list[Shard], kind_of: dict[str, OptimizerKind]) -> None:
+        """Collective. Build the optimizer again on real weights, because its constructor makes state from them."""
+        self._engine.writeback()
+        if set(kind_of.values()) == {OptimizerKind.ELEMENTWISE}:
+            groups = _describe_groups(self.inner)
+            self._place(shards, kind_of)
+            on_shards = None
+            with suppress(Exception):  # The factory has just worked on full shapes, so any error is due to flat shapes.
+                on_shards = self._construct()
+            if all(self._world.gather(on_shards is not None and _describe_groups(on_shards) == groups)):
+                self.inner = on_shards
                 return
-            # Its function goes by the shapes, which flat pieces do not have.
-            self.direct, self._homes, found = [], {}, dict.fromkeys(found, Kind.PER_PARAMETER)
+            # The factory depends on the parameters' shapes, so it must have full parameters after all.
+            self.direct, self._storage = [], {}
+            kind_of = dict.fromkeys(kind_of, OptimizerKind.PER_PARAMETER)
             for shard in shards:
                 self.parameters[shard.name].data = self._tracer.placeholder(shard.shape, self.device)
-        self._place(shards, found)
-        with self._gathered([None] * len(self._engine.shards)):
+        self._place(shards, kind_of)
+        with self._gathered_on_owners():
             self.inner = self._construct()
-        for parameter in (it for shard, it in self.moved if not self._owns(shard)):
-            if isinstance(state := getattr(self.inner, "state", {}).get(parameter), dict):
+        for shard, parameter in self.moved:  # Drop the tensors that were made from placeholders.
+            state = getattr(self.inner, "state", {}).get(parameter)
+            if not self._owns(shard) and isinstance(state, dict):
                 for key in [key for key, value in state.items() if isinstance(value, Tensor)]:
                     del state[key]
 
-    def _described(self, optimizer: Any) -> str:
-        return repr([group | {"params": list(map(id, group["params"]))} for group in optimizer.param_groups])
+    def _kinds(self, shards: list[Shard]) -> dict[str, OptimizerKind]:
+        groups, first_group = self.builder.groups_by_name(self.inner), self.inner.param_groups[0]
+        return {
+            shard.name: kinds.kind_of(self.inner, groups.get(shard.name, first_group), self._declared)
+            for shard in shards
+        }
 
-    def _kinds(self, shards: list[Shard]) -> dict[str, Kind]:
-        holders, first = self.builder.holders(self.inner), self.inner.param_groups[0]
-        return {it.name: kinds.kind_of(self.inner, holders.get(it.name, first), self._declared) for it in shards}
-
-    def _place(self, shards: list[Shard], found: dict[str, Kind]) -> None:
-        moved = [it for it in shards if self.is_sharded and found[it.name] is not Kind.ELEMENTWISE]
-        unowned = [it.param for it in moved if it.param.index not in self._owners.of]
-        pairs_up = Kind.UNKNOWN in found.values()
-        self._owners.assign(bundles(unowned, self.inner, self.builder.holders(self.inner), pairs_up))
-        self.moved += [(shard, self.parameters[shard.name]) for shard in moved]
-        if moved:
-            self._exchange()  # it warms up the all-to-all
-        for shard in (it for it in shards if not self.is_sharded or found[it.name] is Kind.ELEMENTWISE):
+    def _place(self, shards: list[Shard], kind_of: dict[str, OptimizerKind]) -> None:
+        """Collective. Assign an owner to each parameter that must be whole, and point the others at their shards."""
+        unowned = []
+        for shard in shards:
             parameter = self.parameters[shard.name]
-            parameter.data = self._homes[shard.name] = (
-                shard.values if self.is_sharded else shard.values.view(shard.shape)
-            )
-            self.direct.append((shard, parameter))
+            if self.is_sharded and kind_of[shard.name] is not OptimizerKind.ELEMENTWISE:
+                self.moved.append((shard, parameter))
+                if shard.param.index not in self._owners.of:
+                    unowned.append(shard.param)
+            else:
+                values = shard.values if self.is_sharded else shard.values.view(shard.shape)
+                parameter.data = self._storage[shard.name] = values
+                self.direct.append((shard, parameter))
+        keeps_pairs = OptimizerKind.UNKNOWN in kind_of.values()
+        if self.takes_closure:
+            self._owners.assign_to_main(unowned)
+        else:
+            self._owners.assign(bundles(unowned, self.inner, self.builder.groups_by_name(self.inner), keeps_pairs))
+        if self.moved and not self._exchange:
+            self._exchange = Exchange(self._engine.shards, self._world)
 
-    def _tune(self) -> None:
-        inner = self.inner
-        self._clip = kinds.global_clip(inner) if self.is_known and self.is_sharded else None
-        if self._clip:
-            inner.defaults["max_grad_norm"] = None
-        is_adam = self.is_known and isinstance(inner, torch.optim.Adam)
-        settings = [inner.defaults, *inner.param_groups] if is_adam else []
-        self.chose_fused = is_adam and all(it["fused"] is None and it["foreach"] is None for it in settings)
-        for holder in settings if self.chose_fused else ():
-            holder["fused"] = True
-        self.is_fused_adam = is_adam and all(it["fused"] for it in settings)
+    def _prefer_fused_adam(self) -> None:
+        """Turn on the fused kernel of torch's Adam or AdamW, unless the user has chosen an implementation."""
+        self.chose_fused = self.is_fused_adam = False
+        if self.is_known and isinstance(self.inner, torch.optim.Adam):
+            groups = [self.inner.defaults, *self.inner.param_groups]
+            self.chose_fused = all(group["fused"] is None and group["foreach"] is None for group in groups)
+            if self.chose_fused:
+                for group in groups:
+                    group["fused"] = True
+            self.is_fused_adam = all(group["fused"] for group in groups)
 
     def _clip_globally(self, gradients: list[Tensor | None], limit: float) -> None:
-        own = [(shard, it) for shard, _ in self.moved if (it := gradients[shard.param.index]) is not None]
+        """Collective. Clip the gradients of this optimizer's parameters to a norm of `limit` over all ranks."""
+        own = [(shard, gradient) for shard, _ in self.moved if (gradient := gradients[shard.param.index]) is not None]
         squares = sum_of_squares(own).to(self._world.device)
         self._world.all_reduce_(squares)
         if own:
-            foreach_mul_([it for _, it in own], (limit / squares.sqrt()).clamp(max=1).to(self.device))
+            foreach_mul_([gradient for _, gradient in own], (limit / squares.sqrt()).clamp(max=1).to(self.device))
 
     def _owns(self, shard: Shard) -> bool:
         return self._owners.of[shard.param.index] == self._world.rank
 
     @contextmanager
-    def _gathered(self, gradients: list[Tensor | None]) -> Iterator[dict[str, nn.Parameter]]:
-        """Inside the block, this rank's own parameters are whole. The shards then get their new values."""
-        weights, incoming, owned = [], [], {}
+    def _gathered_on_owners(self, gradients: list[Tensor | None] | None = None) -> Iterator[dict[str, nn.Parameter]]:
+        """Collective. Gather each parameter in `moved`, and its gradient, on the parameter's owner.
+
+        Yields the parameters that this rank owns, by name. After the block, the weights are sent back to the shards.
+        """
+        weight_transfers, gradient_transfers, owned = [], [], {}
         for shard, parameter in self.moved:
-            owner, gradient = self._owners.of[shard.param.index], gradients[shard.param.index]
-            if self._owns(shard):
-                if shard.name not in self._homes:
-                    parameter.data = self._homes[shard.name] = torch.empty(shard.shape, device=self.device)
-                owned[shard.name], parameter.grad = parameter, None if gradient is None else torch.empty_like(parameter)
-            weights.append(Transfer(shard, owner, shard.values, self._homes.get(shard.name)))
-            incoming += [] if gradient is None else [Transfer(shard, owner, gradient, parameter.grad)]
-        if weights:
-            self._exchange().to_owners(weights + incoming)
-        del incoming
+            owner = self._owners.of[shard.param.index]
+            gradient = gradients[shard.param.index] if gradients else None
+            if owner == self._world.rank:
+                if shard.name not in self._storage:
+                    parameter.data = self._storage[shard.name] = torch.empty(shard.shape, device=self.device)
+                parameter.grad = None if gradient is None else torch.empty_like(parameter)
+                owned[shard.name] = parameter
+            weight_transfers.append(Transfer(shard, owner, shard.values, self._storage.get(shard.name)))
+            if gradient is not None:
+                gradient_transfers.append(Transfer(shard, owner, gradient, parameter.grad))
+        if self._exchange:
+            self._exchange.to_owners(weight_transfers + gradient_transfers)
+        del gradient_transfers  # This lets an optimizer free a full gradient that it is done with.
         yield owned
-        for shard, parameter, _ in () if self.is_known else self.held():
-            if parameter.data_ptr() != (home := self._homes[shard.name]).data_ptr():  # it has assigned to `.data`
-                parameter.data = home.copy_(parameter.data)
-        if weights:
-            self._exchange().to_holders(weights)
+        if not self.is_known:
+            for shard, parameter, _ in self.with_local_state():
+                storage = self._storage[shard.name]
+                if parameter.data_ptr() != storage.data_ptr():  # The optimizer has assigned to `.data`.
+                    parameter.data = storage.copy_(parameter.data)
+        if self._exchange:
+            self._exchange.to_shards(weight_transfers)
         for name, parameter in owned.items():
             parameter.grad = None
-            if self.is_known:  # any other may have kept a view of the copy
-                parameter.data = self._tracer.placeholder(self._homes.pop(name).shape, self.device)
+            if self.is_known:  # Free the full copy. For an unknown optimizer it stays, as views of it may exist.
+                parameter.data = self._tracer.placeholder(self._storage.pop(name).shape, self.device)
 
     @contextmanager
-    def _seeded(self, step: int) -> Iterator[None]:
-        """Ranks that update the same elements must draw the same noise."""
-        with nullcontext() if self.is_known else seeding.preserved(self._world.device):
-            if not self.is_known:
-                share = self._world.rank if self.moved else self._world.rank % self._engine.group_size
-                seeding.seed_all(seeding.derive(self._seed, "optimizer", step, share), self._world.device)
+    def _seeded(self, *parts: int) -> Iterator[None]:
+        """Seed the global generators from the run's seed and `parts`, and restore their state after the block."""
+        with seeding.preserved(self._world.device):
+            seeding.seed_all(seeding.derive(self._seed, "optimizer", *parts), self._world.device)
             yield
+
+
+def _describe_groups(optimizer: Any) -> str:
+    """Return a text that is equal for two optimizers if they have the same parameters, groups and settings."""
+    return repr([group | {"params": list(map(id, group["params"]))} for group in optimizer.param_groups])

@@ -1,24 +1,24 @@
-"""The dynamic loss scale of fp16, as an entry of the register of saved state."""
+"""Saves and restores the dynamic loss scale of an fp16 run."""
 
 import torch
 
-from harness.checkpoint.register import SavedState, State
+from harness.checkpoint.state_registry import SavedState, State
 
-_SAVED_KEYS = ("scale", "_growth_tracker")  # the rest are settings, which the config gives
+_SAVED_KEYS = ("scale", "_growth_tracker")  # The scaler's other keys are settings, which come from the config.
 
 
 class LossScaleState:
-    """Saves and loads a GradScaler."""
+    """The entry of the state registry for the GradScaler `scaler`."""
 
     def __init__(self, scaler: torch.amp.GradScaler) -> None:
         self._scaler = scaler
 
     def state_dict(self) -> State:
-        """The scale, and the good steps since it last changed."""
+        """Return the scale, and the number of steps without overflow since it last changed."""
         state = self._scaler.state_dict()
         return State(info={key: state[key] for key in _SAVED_KEYS})
 
     def load_state_dict(self, saved: SavedState) -> None:
-        """A checkpoint of another precision leaves the scale as it is."""
+        """Restore the scale. If `saved` is from a run in another precision, it has none, and nothing changes."""
         if saved.info:
             self._scaler.load_state_dict(self._scaler.state_dict() | saved.info)

@@ -1,7 +1,11 @@
-"""Giving each parameter an owner among the ranks, and moving its pieces there and back."""
+"""Assigns parameters to owner ranks, and moves tensors between the shards and the owners.
 
-import heapq
-from collections.abc import Callable, Iterator
+An optimizer such as Muon needs full parameters. So that no update is computed twice, each parameter has one *owner*:
+the rank that receives its full weight and gradient, keeps its optimizer state, and sends the new weight back.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,133 +20,168 @@ from harness.engines.layout import ParamInfo
 from harness.engines.shards import Shard
 from harness.optim.muon import matrix_shape
 
-ROUND_ELEMENTS = 2**25  # all owners together take about this many in one call, which bounds the staging memory
+# In one all-to-all, an owner receives this many elements divided by the rank count, or one parameter if that is more.
+# That bounds the size of the staging buffers.
+ROUND_ELEMENTS = 2**25
+Bundle = dict[int, int]  # parameters that must have the same owner: the cost of each, by its index
+TensorsByRank = list[list[Tensor]]
 
 
 class Owners:
-    """The owner of each parameter, by its index. All ranks arrive at the same."""
+    """Balances parameters over `ranks` ranks. Every rank computes the same assignment, without communication.
+
+    Attributes:
+        of: The owner's rank, by the parameter's index.
+    """
 
     def __init__(self, ranks: int) -> None:
         self.of: dict[int, int] = {}
-        self._loads = [(0, rank) for rank in range(ranks)]
+        self._loads = [0] * ranks  # the total cost of each rank's parameters
 
-    def assign(self, bundles: list[dict[int, int]]) -> None:
-        """Each bundle, which gives its parameters' costs, goes to the rank with the least so far, the dearest first."""
-        for bundle in sorted(bundles, key=lambda it: -sum(it.values())):
-            load, rank = self._loads[0]
-            heapq.heapreplace(self._loads, (load + sum(bundle.values()), rank))
+    def assign(self, bundles: list[Bundle]) -> None:
+        """Give each of `bundles` to the rank with the lowest total cost so far, starting with the costliest bundle."""
+        for bundle in sorted(bundles, key=lambda costs: -sum(costs.values())):
+            rank = self._loads.index(min(self._loads))
+            self._loads[rank] += sum(bundle.values())
             self.of.update(dict.fromkeys(bundle, rank))
+
+    def assign_to_main(self, params: list[ParamInfo]) -> None:
+        """Give all `params` to rank 0."""
+        self._loads[0] += sum(param.shape.numel() for param in params)
+        self.of.update({param.index: 0 for param in params})
 
 
 class Transfer(NamedTuple):
-    """One tensor that is sharded like a parameter."""
+    """A weight or a gradient that is to be moved between the shards and the owner."""
 
-    shard: Shard
+    shard: Shard  # this rank's shard of the parameter
     owner: int
-    piece: Tensor  # this rank's, flat
-    whole: Tensor | None  # on the owner
+    local: Tensor  # this rank's flat part of the tensor
+    full: Tensor | None  # the full tensor on the owner, and None on the other ranks
 
 
 class Exchange:
-    """Collective, like all its methods. Each makes one all-to-all for each round of transfers."""
+    """Collective. Moves tensors between the shards and the owners, in one all-to-all for each round of transfers.
+
+    Args:
+        shards: This rank's shard of every parameter, in the order of their indices.
+        world: The ranks that take part.
+    """
 
     def __init__(self, shards: list[Shard], world: World) -> None:
         self._world, self._device = world, shards[0].values.device
-        # Replicas hold the same boxes, and share the sending.
-        self._held = _BoxTable([shard.region for shard in shards], world)
-        self._sent = _BoxTable([shard.owned_region for shard in shards], world)
-        # NCCL connects two ranks when they first exchange something. Later, torch's cache may hold all memory.
-        greetings = torch.zeros(world.size, device=self._device)
-        dist.all_to_all_single(torch.empty_like(greetings), greetings)
+        # Replicas of a shard each receive all of it, but each sends only its own slice.
+        self._held_boxes = _BoxTable([shard.region for shard in shards], world)
+        self._sent_boxes = _BoxTable([shard.owned_region for shard in shards], world)
+        # NCCL allocates GPU memory when two ranks first exchange. Do that now, before torch's caching allocator has
+        # taken all free memory.
+        warm_up = torch.zeros(world.size, device=self._device)
+        dist.all_to_all_single(torch.empty_like(warm_up), warm_up)
 
     def to_owners(self, transfers: list[Transfer]) -> None:
-        """Fill each whole from all ranks' pieces."""
-        for some in self._rounds(transfers):
-            pieces = self._by_owner(some, lambda it: it.shard.owned_region.pieces(it.piece[it.shard.owned_slice]))
-            self._swap(pieces, self._by_holder(some, self._sent))
+        """Collective. Fill the full tensor of each of `transfers` from all ranks' local parts."""
+        for batch in self._rounds(transfers):
+            outgoing = self._by_owner(batch, lambda shard, local: shard.owned_region.pieces(local[shard.owned_slice]))
+            self._all_to_all(outgoing, self._by_shard_rank(batch, self._sent_boxes))
 
-    def to_holders(self, transfers: list[Transfer]) -> None:
-        """Fill all ranks' pieces from each whole."""
-        for some in self._rounds(transfers):
-            pieces = self._by_owner(some, lambda it: it.shard.region.pieces(it.piece))
-            self._swap(self._by_holder(some, self._held), pieces)
+    def to_shards(self, transfers: list[Transfer]) -> None:
+        """Collective. Fill all ranks' local parts of each of `transfers` from the full tensor."""
+        for batch in self._rounds(transfers):
+            incoming = self._by_owner(batch, lambda shard, local: shard.region.pieces(local))
+            self._all_to_all(self._by_shard_rank(batch, self._held_boxes), incoming)
 
-    def _rounds(self, transfers: list[Transfer]) -> Iterator[list[Transfer]]:
-        rounds: dict[int, list[Transfer]] = {}
-        filled = [0] * self._world.size
+    def _rounds(self, transfers: list[Transfer]) -> Iterable[list[Transfer]]:
+        """Divide the transfers into rounds, in each of which every owner gets about its part of `ROUND_ELEMENTS`."""
+        rounds = defaultdict(list)
+        elements = [0] * self._world.size
         for transfer in transfers:
-            rounds.setdefault(filled[transfer.owner] * self._world.size // ROUND_ELEMENTS, []).append(transfer)
-            filled[transfer.owner] += transfer.shard.shape.numel()
-        return iter(rounds.values())
+            rounds[elements[transfer.owner] * self._world.size // ROUND_ELEMENTS].append(transfer)
+            elements[transfer.owner] += transfer.shard.shape.numel()
+        return rounds.values()
 
     def _by_owner(
-        self, transfers: list[Transfer], split: Callable[[Transfer], list[tuple[Box, Tensor]]]
-    ) -> list[list[Tensor]]:
-        pieces: list[list[Tensor]] = [[] for _ in range(self._world.size)]
-        for transfer in transfers:
-            pieces[transfer.owner] += [piece for _, piece in split(transfer)]
-        return pieces
+        self, transfers: list[Transfer], split: Callable[[Shard, Tensor], list[tuple[Box, Tensor]]]
+    ) -> TensorsByRank:
+        """Split this rank's local tensors into a view for each box, and list the views under their owner's rank."""
+        views: TensorsByRank = [[] for _ in range(self._world.size)]
+        for shard, owner, local, _ in transfers:
+            views[owner] += [view for _, view in split(shard, local)]
+        return views
 
-    def _by_holder(self, transfers: list[Transfer], table: "_BoxTable") -> list[list[Tensor]]:
-        pieces: list[list[Tensor]] = [[] for _ in range(self._world.size)]
-        for shard, _, _, whole in transfers:
-            if whole is not None:
+    def _by_shard_rank(self, transfers: list[Transfer], table: "_BoxTable") -> TensorsByRank:
+        """Split this rank's full tensors into a view for each box, and list each view under the rank with its box."""
+        views: TensorsByRank = [[] for _ in range(self._world.size)]
+        for shard, _, _, full in transfers:
+            if full is not None:
                 for rank, box in table.boxes_of(shard.param):
-                    pieces[rank].append(whole[box.slices])
-        return pieces
+                    views[rank].append(full[box.slices])
+        return views
 
-    def _swap(self, outgoing: list[list[Tensor]], incoming: list[list[Tensor]]) -> None:
-        """Both have a list of tensors for each rank."""
-        own = self._world.rank
-        if outgoing[own]:
-            foreach_copy_(incoming[own], outgoing[own])
-        outgoing[own], incoming[own] = [], []
-        sending, receiving = ([sum(map(Tensor.numel, some)) for some in side] for side in (outgoing, incoming))
-        nothing = torch.empty(0, device=self._device)
-        received = nothing.new_empty(sum(receiving))
-        sent = torch.cat([piece.reshape(-1) for some in outgoing for piece in some] or [nothing])
-        dist.all_to_all_single(received, sent, receiving, sending)
-        if targets := [piece for some in incoming for piece in some]:
+    def _all_to_all(self, outgoing: TensorsByRank, incoming: TensorsByRank) -> None:
+        """Collective. Send `outgoing[rank]` to each rank, and fill `incoming[rank]` with what that rank sends."""
+        rank = self._world.rank
+        if outgoing[rank]:  # What stays on this rank needs no staging buffer.
+            foreach_copy_(incoming[rank], outgoing[rank])
+        outgoing[rank], incoming[rank] = [], []
+        send_counts = [sum(map(Tensor.numel, views)) for views in outgoing]
+        receive_counts = [sum(map(Tensor.numel, views)) for views in incoming]
+        empty = torch.empty(0, device=self._device)
+        received = empty.new_empty(sum(receive_counts))
+        sent = torch.cat([view.reshape(-1) for views in outgoing for view in views] or [empty])
+        dist.all_to_all_single(received, sent, receive_counts, send_counts)
+        if targets := [view for views in incoming for view in views]:
             sources = received.split([target.numel() for target in targets])
             foreach_copy_(targets, [source.view_as(target) for source, target in zip(sources, targets, strict=True)])
 
 
 class _BoxTable:
-    """Collective. All ranks' boxes of each parameter. They stay in an array until the parameter's owner asks."""
+    """Collective. Records which boxes of each parameter each rank has. A box is a rectangle of the full shape.
+
+    The boxes stay in a compact array. Python objects are made only for the parameters that this rank owns.
+    """
 
     def __init__(self, regions: list[Region], world: World) -> None:
-        own = [
+        rows = [
             (index, world.rank, *box.extent(region.shape))
             for index, region in enumerate(regions)
             for box in region.boxes
         ]
-        self._rows = np.concatenate(world.gather(np.array(own, np.int64).reshape(-1, 4)))
+        self._rows = np.concatenate(world.gather(np.array(rows, np.int64).reshape(-1, 4)))
         self._boxes: dict[int, list[tuple[int, Box]]] = {}
 
     def boxes_of(self, param: ParamInfo) -> list[tuple[int, Box]]:
+        """Return `(rank, box)` for every box of `param`."""
         if param.index not in self._boxes:
             rows = self._rows[self._rows[:, 0] == param.index].tolist()
             self._boxes[param.index] = [(rank, Box.from_extent(param.shape, *extent)) for _, rank, *extent in rows]
         return self._boxes[param.index]
 
 
-def bundles(params: list[ParamInfo], optimizer: Any, holders: dict[str, Any], pairs_up: bool) -> list[dict[int, int]]:
-    """The parameters' costs, for `Owners.assign`. `holders` has the optimizer's group of each.
+def bundles(params: list[ParamInfo], optimizer: Any, groups: dict[str, Any], keeps_pairs: bool) -> list[Bundle]:
+    """Return the bundles for `Owners.assign`. Most hold a single parameter.
 
-    A coupling shows only on a rank that has two parameters. So if it `pairs_up`, the two smallest of each group stay
-    together; or the two smallest of all, if no group has two.
+    Args:
+        params: The parameters that need an owner.
+        optimizer: Their optimizer, whose class decides what an update costs.
+        groups: The optimizer's parameter group for each parameter's name.
+        keeps_pairs: Whether to bundle the two cheapest parameters of each group; or, if no group has two, the two
+            cheapest of all. `guard.py` checks that no update depends on another parameter, and can find such a
+            dependence only on a rank that owns at least two parameters.
     """
-    costs = {param.index: _cost(param, optimizer, holders.get(param.name, {})) for param in params}
-    groups: dict[int, list[int]] = {}
-    for param in sorted(params, key=lambda it: costs[it.index]) if pairs_up else ():
-        groups.setdefault(id(holders.get(param.name)), []).append(param.index)
-    pairs = [it[:2] for it in groups.values() if len(it) > 1] or [[it[0] for it in groups.values()][:2]]
+    costs = {param.index: _cost(param, optimizer, groups.get(param.name, {})) for param in params}
+    pairs = []
+    if keeps_pairs and params:
+        by_group = defaultdict(list)
+        for param in sorted(params, key=lambda param: costs[param.index]):
+            by_group[id(groups.get(param.name))].append(param.index)
+        pairs = [indices[:2] for indices in by_group.values() if len(indices) > 1]
+        pairs = pairs or [sorted(costs, key=costs.__getitem__)[:2]]
     paired = [{index: costs.pop(index) for index in pair} for pair in pairs]
-    return [*filter(None, paired), *({index: cost} for index, cost in costs.items())]
+    return paired + [{index: cost} for index, cost in costs.items()]
 
 
 def _cost(param: ParamInfo, optimizer: Any, group: dict[str, Any]) -> int:
-    """Muon multiplies matrices. Most others pass over the elements a few times."""
+    """Estimate the work of one update. Muon multiplies matrices, while most optimizers are linear in the elements."""
     if "Muon" in type(optimizer).__name__ and len(param.shape) > 1:
         return param.shape.numel() * min(matrix_shape(param.shape, group.get("stacked", False))[1:])
     return param.shape.numel()

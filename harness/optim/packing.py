@@ -1,4 +1,9 @@
-"""What an optimizer remembers, as plain data that a checkpoint can hold, and back."""
+"""Converts an optimizer's state to the plain data that `checkpoint.format.objects` can encode, and back.
+
+Optimizers hold things that are not plain data: references to their parameters, random generators, schedulers, and
+helper objects of their own package. Packing replaces each with a tuple that starts with `_TAG`. Those tuples are part
+of the checkpoint format. Unpacking fills existing objects in place where it can, and never imports a module.
+"""
 
 import pickle
 import random
@@ -10,114 +15,139 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from harness.checkpoint import objects
+from harness.checkpoint.format import objects
 from harness.errors import Refusal
 
-_TAG = "__packed__"  # the first item of a tuple that stands for something else
-ABSENT = (_TAG, "absent")  # a tensor that belongs to a parameter which another rank owns
+_TAG = "__packed__"
+ABSENT = (_TAG, "absent")  # stands for a meta tensor, which was computed from a parameter that another rank owns
 
 
 class Packer:
-    """Parameters are packed as their names, and objects of the optimizer's own package as their attributes."""
+    """Packs and unpacks the values that one optimizer holds.
+
+    Args:
+        optimizer: The optimizer. Helper objects from the top-level package that defines the optimizer's class are
+            packed as their attributes, unless that package is torch.
+        parameters: The optimizer's parameters by name. A reference to one is packed as its name.
+        device: The device that takes the place of a saved GPU device.
+    """
 
     def __init__(self, optimizer: Any, parameters: dict[str, nn.Parameter], device: torch.device) -> None:
-        self._package, self._parameters, self.device = _package_of(type(optimizer)), parameters, device
+        self._package = _package_of(type(optimizer))
+        self._parameters, self.device = parameters, device
         self._names: dict[int, str] = {}
 
-    def name_of(self, value: Any) -> str | None:
-        """The name of one of the optimizer's parameters; None for anything else."""
-        if len(self._names) != len(self._parameters):  # some have thawed
-            self._names = {id(parameter): name for name, parameter in self._parameters.items()}
-        return self._names.get(id(value))
+    def names_in(self, group: dict[str, Any]) -> list[str]:
+        """Return the names of the model's parameters in the optimizer's parameter group `group`."""
+        return list(filter(None, map(self._name_of, group["params"])))
 
     def parameters_called(self, names: list[str]) -> list[nn.Parameter]:
-        """Those of these parameters that the optimizer was given."""
+        """Return the optimizer's parameters with these `names`, skipping any name that is not among them."""
         return [self._parameters[name] for name in names if name in self._parameters]
 
     def pack(self, value: Any) -> Any:
-        """Raises pickle.PickleError for what cannot be packed. Tensors are not copied."""
+        """Return `value` as plain data, without copying its tensors. Raises pickle.PickleError on failure."""
         try:
             return self._pack(value)
         except RecursionError:
             raise pickle.PicklingError("it refers to itself") from None
 
-    def _pack(self, value: Any) -> Any:
-        kind = type(value)
-        if value is None or kind in (bool, int, float, str):
-            return value
-        if name := self.name_of(value):
-            return _TAG, "parameter", name
-        if kind in (Tensor, nn.Parameter) and value.layout == torch.strided:
-            return ABSENT if value.is_meta else value.detach()
-        if isinstance(value, dict):
-            return {self._pack(key): self._pack(it) for key, it in value.items()}
-        if kind in (list, tuple):
-            return kind(map(self._pack, value))
-        if kind is deque:
-            return _TAG, "deque", list(map(self._pack, value)), value.maxlen
-        if kind is torch.device:
-            return _TAG, "device", value.type
-        if kind is torch.Generator:
-            return _TAG, "generator", value.get_state(), value.device.type
-        if kind is random.Random:
-            return _TAG, "random", value.getstate()
-        if isinstance(value, LRScheduler):
-            return _TAG, "scheduler", self._pack(value.state_dict())
-        if isinstance(value, Tensor | nn.Module) or is_optimizer(value):
-            raise pickle.PicklingError(f"it holds a {kind.__name__}")
-        if _package_of(kind) == self._package != "torch" and hasattr(value, "__dict__"):
-            return _TAG, "object", kind.__module__, kind.__qualname__, self._pack(vars(value))
-        objects.encode(value)
-        return value
-
     def unpack(self, packed: Any, old: Any = None) -> Any:
-        """`old` is what stands in its place now. Containers and tensors are filled in place: others may hold them."""
-        if isinstance(packed, Tensor):
-            if not isinstance(old, Tensor):
-                return packed
-            if old.is_meta:
+        """Return the value that `packed` stands for.
+
+        The result replaces the value `old`. Where possible, `old` is filled in place and returned, because other
+        objects may refer to it.
+
+        Raises:
+            Refusal: `packed` holds an object of a class that the optimizer's package does not define.
+        """
+        if isinstance(packed, Tensor) and isinstance(old, Tensor):
+            if old.is_meta:  # The tensor belongs to a parameter that another rank owns.
                 return old
             fits = (old.shape, old.dtype) == (packed.shape, packed.dtype)
             return old.detach().copy_(packed) if fits else packed.to(old.device)
         if isinstance(packed, dict):
             target = old if isinstance(old, dict) else {}
-            olds = dict(target)
+            old_values = dict(target)
             target.clear()
-            for key, value in zip(map(self.unpack, packed), packed.values(), strict=True):
-                target[key] = self.unpack(value, olds.get(key))
+            for packed_key, value in packed.items():
+                key = self.unpack(packed_key)
+                target[key] = self.unpack(value, old_values.get(key))
             return target
         if type(packed) is tuple and packed and isinstance(packed[0], str) and packed[0] == _TAG:
-            return self._unpack_tagged(packed[1], packed[2:], old)
+            return self._unpack_tagged(old, *packed[1:])
         if type(packed) in (list, tuple):
-            in_place = old if isinstance(old, list | tuple) and len(old) == len(packed) else [None] * len(packed)
-            items = type(packed)(map(self.unpack, packed, in_place))
-            if type(old) is list:
-                old[:] = items
-            return old if type(old) is list else items
+            old_items = old if isinstance(old, list | tuple) and len(old) == len(packed) else [None] * len(packed)
+            items = type(packed)(map(self.unpack, packed, old_items))
+            if type(old) is not list:
+                return items
+            old[:] = items
+            return old
         return packed
 
-    def _unpack_tagged(self, tag: str, content: tuple[Any, ...], old: Any) -> Any:
-        if tag == "parameter":
-            return self._parameters.get(content[0])
-        if tag == "deque":
-            return deque(self.unpack(content[0]), content[1])
-        if tag == "device":
-            return torch.device("cpu") if content[0] == "cpu" else self.device
-        if tag == "generator":
-            generator = old or torch.Generator("cpu" if content[1] == "cpu" else self.device)
-            return generator.set_state(content[0]) if generator.device.type == content[1] else generator
-        if tag == "random":
-            (old := old or random.Random()).setstate(content[0])
-        elif tag == "scheduler" and old is not None:
-            old.load_state_dict(self.unpack(content[0]))
-        elif tag == "object":
-            kind = self._own_class(*content[:2])
-            old = old if type(old) is kind else object.__new__(kind)
-            self.unpack(content[2], vars(old))
+    def _name_of(self, value: Any) -> str | None:
+        """Return the name of `value` if it is one of the optimizer's parameters."""
+        if len(self._names) != len(self._parameters):  # Unfrozen parameters have been added.
+            self._names = {id(parameter): name for name, parameter in self._parameters.items()}
+        return self._names.get(id(value))
+
+    def _pack(self, value: Any) -> Any:
+        cls = type(value)
+        if value is None or cls in (bool, int, float, str):
+            return value
+        if name := self._name_of(value):
+            return _TAG, "parameter", name
+        if cls in (Tensor, nn.Parameter) and value.layout == torch.strided:
+            return ABSENT if value.is_meta else value.detach()
+        if isinstance(value, dict):
+            return {self._pack(key): self._pack(item) for key, item in value.items()}
+        if cls in (list, tuple):
+            return cls(map(self._pack, value))
+        if cls is deque:
+            return _TAG, "deque", list(map(self._pack, value)), value.maxlen
+        if cls is torch.device:
+            return _TAG, "device", value.type
+        if cls is torch.Generator:
+            return _TAG, "generator", value.get_state(), value.device.type
+        if cls is random.Random:
+            return _TAG, "random", value.getstate()
+        if isinstance(value, LRScheduler):
+            return _TAG, "scheduler", self._pack(value.state_dict())
+        if isinstance(value, Tensor | nn.Module) or is_optimizer(value):
+            raise pickle.PicklingError(f"it holds a {cls.__name__}")
+        if _package_of(cls) == self._package != "torch" and hasattr(value, "__dict__"):
+            return _TAG, "object", cls.__module__, cls.__qualname__, self._pack(vars(value))
+        objects.encode(value)  # This raises an error unless the value is plain data already.
+        return value
+
+    def _unpack_tagged(self, old: Any, *tagged: Any) -> Any:
+        match tagged:
+            case "parameter", name:
+                return self._parameters.get(name)
+            case "deque", items, maxlen:
+                return deque(self.unpack(items), maxlen)
+            case "device", device_type:
+                return self._device_of_type(device_type)
+            case "generator", state, device_type:
+                old = old or torch.Generator(self._device_of_type(device_type))
+                if old.device.type == device_type:  # A CUDA generator's state does not fit a CPU generator.
+                    old.set_state(state)
+            case "random", state:
+                old = old or random.Random()
+                old.setstate(state)
+            case "scheduler", state if old is not None:
+                old.load_state_dict(self.unpack(state))
+            case "object", module, name, attributes:
+                cls = self._find_class(module, name)
+                old = old if type(old) is cls else object.__new__(cls)
+                self.unpack(attributes, vars(old))
         return old
 
-    def _own_class(self, module: str, name: str) -> type:
-        """Nothing is imported, and nothing is called."""
+    def _device_of_type(self, device_type: str) -> torch.device:
+        return torch.device("cpu") if device_type == "cpu" else self.device
+
+    def _find_class(self, module: str, name: str) -> type:
+        """Look up a class of the optimizer's package. Nothing is imported, so that a checkpoint cannot run code."""
         found: Any = sys.modules.get(module)
         for part in name.split("."):
             found = getattr(found, part, None)
@@ -130,9 +160,9 @@ class Packer:
 
 
 def is_optimizer(value: Any) -> bool:
-    """Whether it is one, or a wrapper that acts as one."""
+    """Return whether `value` acts as an optimizer. Many wrappers do not inherit from `torch.optim.Optimizer`."""
     return callable(getattr(value, "step", None)) and isinstance(getattr(value, "param_groups", None), list)
 
 
-def _package_of(kind: type) -> str:
-    return kind.__module__.partition(".")[0]
+def _package_of(cls: type) -> str:
+    return cls.__module__.partition(".")[0]

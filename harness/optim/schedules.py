@@ -1,7 +1,14 @@
-"""The learning rate of each group at each update.
+"""Computes the learning rate of each parameter group for each update.
 
-A schedule never writes to the optimizer for good. It gives the changes that are in force during one step: the group's
-own rate, or what a torch scheduler has made of it, times a factor that depends on the number of updates made.
+A schedule makes no lasting change to the optimizer. It returns settings that are in force during one step only, so
+that the optimizer's groups always show what the optimizer itself or the user's code has put there.
+
+A group's rate for an update is the product of three terms:
+
+- The group's own rate, or what a torch scheduler has made of it. `onecycle`, `plateau` and the user's schedulers work
+  this way; see `torch_schedulers`.
+- The result of `factor`, which computes the warm-up and the other built-in schedules from the number of updates made.
+- The ratio by which the user's code has changed `trainer.lr`.
 """
 
 import math
@@ -12,23 +19,24 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
-from harness.checkpoint.dcp import SaveItem
-from harness.checkpoint.register import SavedState, State
+from harness.checkpoint.format.dcp import SaveItem
+from harness.checkpoint.state_registry import SavedState, State
 from harness.config import targets
 from harness.config.schema import SchedulerConfig
-from harness.errors import Refusal, listing
-from harness.optim.sharded import LiveGroup, Settings, ShardOptimizer
+from harness.errors import BlockingNote, Refusal, listing
+from harness.optim import torch_schedulers
+from harness.optim.sharded import LiveGroup, Settings, ShardedOptimizer
 from harness.optim.torch_schedulers import SchedulerFactory, TorchSchedulers
 
-_SAVED = "state.scheduler"
-_WARM_UP = ("warmup_steps", "warmup_ratio")
-_SHAPES: dict[str, Callable[[float], float]] = {
+_STATE_KEY = "state.scheduler"
+# Each falls from 1 to 0 as the elapsed fraction of the decay rises from 0 to 1.
+_DECAY_SHAPES: dict[str, Callable[[float], float]] = {
     "linear": lambda elapsed: 1 - elapsed,
     "cosine": lambda elapsed: (1 + math.cos(math.pi * elapsed)) / 2,
     "sqrt": lambda elapsed: 1 - math.sqrt(elapsed),
 }
-# The settings that each schedule reads, of those that the first release lacked.
-_OWN_SETTINGS = {
+# The settings that only one schedule reads.
+_EXCLUSIVE_SETTINGS = {
     "wsd": ("decay_ratio", "decay_steps", "decay_shape"),
     "onecycle": ("cycle_momentum",),
     "plateau": ("patience", "threshold", "cooldown"),
@@ -36,137 +44,179 @@ _OWN_SETTINGS = {
 }
 
 
-class Moment(NamedTuple):
-    """How far a run has come."""
+class SchedulePosition(NamedTuple):
+    """How many updates and epochs a run has completed. A skipped step does not count as an update."""
 
     updates: int
     epochs: int
 
 
-class Monitor(NamedTuple):
-    """The validation metric that says which checkpoint is best."""
+class MonitoredMetric(NamedTuple):
+    """The validation metric that decides which checkpoint is best."""
 
     name: str
-    mode: str  # min or max
+    mode: str  # "min" if lower is better, and otherwise "max"
 
 
 class Update(NamedTuple):
-    """What a schedule gives for one update."""
+    """What a schedule prescribes for one update."""
 
-    changes: dict[LiveGroup, Settings]  # to the groups' own settings, for the time of the step
-    rates: dict[str, float]  # by label
-    lr: float  # the main group's
+    changes: dict[LiveGroup, Settings]  # settings that override each group's own during the step
+    rates: dict[str, float]  # the learning rates to log, by the groups' labels
+    lr: float  # the main group's learning rate
+    logged: dict[str, float]  # other scheduled values to log
 
 
 def needs_length(config: SchedulerConfig) -> bool:
-    """Whether the schedule depends on how long the run is."""
-    by_name = config.name in ("cosine", "linear", "wsd", "onecycle")
-    return by_name or bool(config.warmup_ratio) or "auto" in (config.custom or {}).values()
-
-
-def warmup_steps(config: SchedulerConfig, total: int | None) -> int:
-    """The updates of the warm-up, in a run of `total` steps."""
-    return config.warmup_steps if config.warmup_ratio is None else _share(config.warmup_ratio, total or 0)
+    """Return whether the schedule of `config` depends on the length of the run."""
+    is_stretched = config.name in ("cosine", "linear", "wsd", "onecycle")
+    is_stretched |= config.final_weight_decay is not None
+    return is_stretched or bool(config.warmup_ratio) or "auto" in (config.custom or {}).values()
 
 
 def factor(config: SchedulerConfig, updates: int, total: int | None) -> float:
-    """The share of a group's rate for the update that follows `updates` others, in a run of `total` steps."""
-    warmup = warmup_steps(config, total)
+    """Return the factor that the warm-up and the built-in schedule put on every group's learning rate.
+
+    Args:
+        config: The schedule's settings.
+        updates: The number of updates that precede the one in question.
+        total: The number of steps in the run, if known.
+    """
+    warmup = _warmup_steps(config, total)
     if updates < warmup:
         return (updates + 1) / warmup
     if config.name == "step":
         return config.gamma ** ((updates - warmup) // config.step_size)
     if config.name not in ("cosine", "linear", "wsd") or total is None:
         return 1.0
-    start, shape = warmup, config.name
+    start = warmup
     if config.name == "wsd":
-        length = _share(config.decay_ratio, total) if config.decay_steps is None else config.decay_steps
-        start, shape = max(warmup, total - length), config.decay_shape  # type: ignore[assignment]
+        length = _steps_in(config.decay_ratio, total) if config.decay_steps is None else config.decay_steps
+        start = max(warmup, total - length)
     if updates < start:
         return 1.0
+    shape = _DECAY_SHAPES[config.decay_shape if config.name == "wsd" else config.name]
     elapsed = min(1.0, (updates - start) / max(1, total - start))
-    return config.min_ratio + (1 - config.min_ratio) * _SHAPES[shape](elapsed)
+    return config.min_ratio + (1 - config.min_ratio) * shape(elapsed)
 
 
 class Schedule:
-    """`custom` is the user's torch scheduler, as a spec or a function, or None. `now` tells how far the run is."""
+    """A run's learning rate schedule. It has no `step`; whenever it is used, it calls `now` for the run's position.
+
+    Args:
+        config: The `scheduler` section.
+        custom: The user's torch scheduler, as a `_target_` spec or as a function of an optimizer; or None.
+        optimizer: The optimizers whose groups are scheduled.
+        now: Returns the run's current position.
+        monitor: The validation metric that a scheduler such as `plateau` watches.
+        total: The number of steps in the run, if known. `set_length` can give it later.
+
+    Attributes:
+        notes: Messages for the user, about settings that have no effect and about rates that a scheduler overrides.
+
+    Raises:
+        Refusal: The optimizer has no learning rate to schedule, or the torch scheduler cannot be built.
+    """
 
     def __init__(
         self,
         config: SchedulerConfig,
         custom: Any,
-        optimizer: ShardOptimizer,
-        now: Callable[[], Moment],
-        monitor: Monitor,
+        optimizer: ShardedOptimizer,
+        now: Callable[[], SchedulePosition],
+        monitor: MonitoredMetric,
         total: int | None,
     ) -> None:
         self._config, self._custom, self._optimizer, self._now = config, custom, optimizer, now
         self._monitor, self.total = monitor, total
         self._total_epochs: int | None = None
-        self._schedulers: TorchSchedulers | None = None
-        self._saved: tuple[str, bytes] | None = None  # a loaded fingerprint and state, until a scheduler takes them
-        self._observed: list[float] = []  # the metric of each validation, for a scheduler that watches one
-        self._is_torchs = custom is not None or config.name in ("onecycle", "plateau")
-        self._own_warm_up = {key: getattr(config, key) for key in _WARM_UP if self._takes(key) and getattr(config, key)}
-        self.notes = list(self._idle_settings())
-        rated = [group for group in optimizer.groups if group.configured.get("lr") is not None]
-        if len(rated) < len(optimizer.groups) and (custom is not None or config != SchedulerConfig()):
+        self._uses_torch = custom is not None or config.name in ("onecycle", "plateau")
+        self._schedulers: TorchSchedulers | None = None  # built on demand by `_current_schedulers`
+        self._saved: tuple[str, bytes] | None = None  # a fingerprint and state, for the schedulers that are built next
+        self._observed: list[float] = []  # the watched metric's value at each validation
+        # If the user's scheduler has an argument named like a warm-up setting, the scheduler does the warm-up itself.
+        self._warmup_arguments = {
+            key: getattr(config, key)
+            for key in ("warmup_steps", "warmup_ratio")
+            if targets.is_spec(custom) and targets.accepts(custom, key) and getattr(config, key)
+        }
+        self._scheduler_warms_up = config.name == "onecycle" or bool(self._warmup_arguments)
+        self.notes = self._notes_on_unused_settings()
+        if config.final_weight_decay is not None and not any(
+            group.settings.get("weight_decay") for group in optimizer.groups
+        ):
+            raise Refusal(
+                "scheduler.final_weight_decay is set, but no group has weight decay.", "Set optimizer.weight_decay."
+            )
+        with_lr = [group for group in optimizer.groups if group.configured.get("lr") is not None]
+        if len(with_lr) < len(optimizer.groups) and (custom is not None or config != SchedulerConfig()):
             raise Refusal("the optimizer has no learning rate to schedule.", "Set optimizer.lr, or use no scheduler.")
-        usual = [group for group in rated if group.label in ("default", "muon")]
-        self._main = usual[0] if usual else max(rated, key=lambda it: it.configured["lr"], default=None)
-        self._configured_lr = self.base_lr = self._main.configured["lr"] if self._main else 0.0
+        # The main group's rate is the one that `trainer.lr` and `train/lr` show.
+        unmatched = [group for group in with_lr if group.label in ("default", "muon")]
+        fastest = max(with_lr, key=lambda group: group.configured["lr"], default=None)
+        self._main = unmatched[0] if unmatched else fastest
+        self._configured_lr = self._main.configured["lr"] if self._main else 0.0
+        self._base_lr = self._configured_lr  # the main group's rate before scheduling, which `set_lr` changes
         if total or not needs_length(config):
-            self._current()  # refuses what does not work
+            self._current_schedulers()  # Building them now refuses bad settings early.
 
     @property
     def watches_a_metric(self) -> bool:
-        """Whether validations move it."""
-        schedulers = self._current()
+        """Whether the schedule depends on validation results, as `plateau` does."""
+        schedulers = self._current_schedulers()
         return schedulers is not None and schedulers.watches_a_metric
 
     @property
+    def counts_epochs(self) -> bool:
+        """Whether the user's scheduler is stepped after each epoch, and not after each update."""
+        if self._schedulers and self._schedulers.counts_epochs is not None:
+            return self._schedulers.counts_epochs
+        return self._config.interval == "epoch"
+
+    @property
     def mark(self) -> int:
-        """A number that differs between ranks whose rates the user's code has set differently."""
-        groups = self._optimizer.groups
-        rates = [it.settings["lr"] for it in groups if it.configured.get("lr") is not None]
-        return hash((self.base_lr, *(rate for rate in rates if isinstance(rate, int | float))))
+        """A hash of the learning rates, by which ranks can tell that the user's code has set them differently."""
+        rates = [group.settings["lr"] for group in self._optimizer.groups if group.configured.get("lr") is not None]
+        return hash((self._base_lr, *(rate for rate in rates if isinstance(rate, int | float))))
 
     def describe(self) -> str:
-        """For the start-up lines."""
-        schedulers, warmup = self._current(), self._warmup
-        words = [type(schedulers.first).__name__ if schedulers and self._custom is not None else self._config.name]
+        """Return a phrase that describes the schedule in the start-up output."""
+        schedulers = self._current_schedulers()
+        parts = [schedulers.name if schedulers and self._custom is not None else self._config.name]
         if schedulers and schedulers.watches_a_metric:
-            words.append(f"watching {self._watched(schedulers)}")
+            parts.append(f"watching {self._watched_name(schedulers)}")
         elif self._custom is not None:
-            words.append(f"stepped after each {'epoch' if self._config.interval == 'epoch' else 'update'}")
-        return ", ".join([*words, *([f"after {warmup} updates of warm-up"] if warmup else [])])
+            parts.append(f"stepped after each {'epoch' if self.counts_epochs else 'update'}")
+        if self._warmup:
+            parts.append(f"after {self._warmup} updates of warm-up")
+        return ", ".join(parts)
 
-    def watch(self, monitor: Monitor) -> None:
-        """Follow another metric from now on, if the scheduler watches one."""
+    def watch(self, monitor: MonitoredMetric) -> None:
+        """Watch `monitor` from now on. If the metric has changed, a scheduler that watches it starts anew."""
         if monitor != self._monitor:
             self._monitor = monitor
-            self.forget_scores()
+            self.reset_metric_history()
 
-    def forget_scores(self) -> None:
-        """Have a scheduler that watches a metric start anew, as later scores do not compare with the earlier ones."""
-        self._set_aside()
-        self._saved = None if self._observed else self._saved
-        self._observed = []
+    def reset_metric_history(self) -> None:
+        """Restart a scheduler that watches a metric, because future values will not be comparable with past ones."""
+        self._drop_schedulers()
+        if self._observed:
+            self._saved, self._observed = None, []
 
     def set_length(self, total: int | None, epochs: int | None) -> None:
-        """Give the run's length, once the data has shown it. None if it has no end in sight."""
+        """Set the run's length to `total` steps and `epochs` epochs. Either is None if it is unknown."""
         if (total, epochs) != (self.total, self._total_epochs):
             self.total, self._total_epochs = total, epochs
-            self._set_aside()
+            self._drop_schedulers()
 
     def require_length(self) -> None:
-        """Refuse a schedule that needs a length if there is none, or that ends before the run does."""
+        """Raise a `Refusal` if the schedule needs a run length that is unknown, or would end before the run does."""
         if self.total is None and needs_length(self._config):
             raise Refusal(
                 f"scheduler={self._config.name} needs a length, and a stream or a loop of your own has none.",
                 "Set trainer.max_steps.",
             )
-        schedulers = self._current()
+        schedulers = self._current_schedulers()
         if schedulers and isinstance(first := schedulers.first, OneCycleLR) and first.total_steps < (self._length or 0):
             raise Refusal(
                 f"OneCycleLR ends after {first.total_steps} steps, but the run needs {self._length}.",
@@ -174,97 +224,118 @@ class Schedule:
             )
 
     def next_update(self) -> Update:
-        """The settings of the next update."""
-        schedulers, updates = self._current(), self._now().updates
-        share = (
-            1.0 if self._config.name == "onecycle" or self._own_warm_up else factor(self._config, updates, self.total)
-        )
-        changes, rates, main = {}, {}, 0.0
+        """Return the settings for the next update. Calling this does not advance the schedule."""
+        schedulers = self._current_schedulers()
+        lr_factor = 1.0 if self._scheduler_warms_up else factor(self._config, self._now().updates, self.total)
+        changes, rates = {}, {}
+        logged: dict[str, float] = {}
+        self_chosen_lr = 0.0
         for group in self._optimizer.groups:
-            own, first = group.settings.get("lr"), group.configured.get("lr")
-            if first is None:  # it sets its own
-                rates[group.label] = main = float(own or 0.0)
+            current, configured = group.settings.get("lr"), group.configured.get("lr")
+            if configured is None:  # The optimizer chooses its own rate, as Adafactor can.
+                rates[group.label] = self_chosen_lr = float(current or 0.0)
                 continue
-            change: Settings = schedulers.changes(group) if schedulers else {"lr": own}
-            if schedulers and own != first and first:  # the user's code has moved it
-                change["lr"] = change["lr"] * own / first
-            change["lr"] = self._rescaled(change["lr"]) * share
+            change: Settings = schedulers.changes(group) if schedulers else {"lr": current}
+            if schedulers and current != configured and configured:  # The user's code has changed the group's rate.
+                change["lr"] = change["lr"] * current / configured
+            change["lr"] = self._rescaled(change["lr"]) * lr_factor
             rates.setdefault(group.label, float(change["lr"]))
-            if len(change) > 1 or change["lr"] != own:
+            if self._config.final_weight_decay is not None and (decay := group.settings.get("weight_decay")):
+                change["weight_decay"] = self._weight_decay(decay)
+                logged = logged or {"train/weight_decay": change["weight_decay"]}
+            if len(change) > 1 or change["lr"] != current:
                 changes[group] = change
-        return Update(changes, rates, rates.get(self._main.label, 0.0) if self._main else main)
+        return Update(changes, rates, rates.get(self._main.label, 0.0) if self._main else self_chosen_lr, logged)
 
     def set_lr(self, lr: float) -> None:
-        """Give the next update this rate. Later ones, and the other groups, keep their proportion to it."""
+        """Make `lr` the main group's rate in the next update. Later updates and other groups follow in proportion.
+
+        Raises:
+            Refusal: `lr` is negative or not finite, or is positive while the schedule's factor is 0.
+        """
         if not (math.isfinite(lr) and lr >= 0):
             raise Refusal(f"the learning rate cannot be {lr}.", "Set a number, at least 0.")
-        before, self.base_lr = self.base_lr, 1.0
-        share = self.next_update().lr if self._main else 0.0
-        self.base_lr = lr / share if share else before
-        if lr and not share:
+        previous, self._base_lr = self._base_lr, 1.0  # With a base of 1, the next rate is the schedule's whole factor.
+        lr_factor = self.next_update().lr if self._main else 0.0
+        self._base_lr = lr / lr_factor if lr_factor else previous
+        if lr and not lr_factor:
             raise Refusal("the schedule has reached a rate of 0, which no factor raises.", "Use scheduler=constant.")
 
     def observe(self, metrics: dict[str, float]) -> None:
-        """Take a validation's metrics, which must be the same on all ranks."""
-        schedulers = self._current()
+        """Record the `metrics` of a validation, which must be equal on all ranks. During the warm-up they are ignored.
+
+        Raises:
+            Refusal: The scheduler watches a metric that is not in `metrics`.
+        """
+        schedulers = self._current_schedulers()
         if schedulers and schedulers.watches_a_metric and self._now().updates >= self._warmup:
-            if (name := self._watched(schedulers)) not in metrics:
+            if (name := self._watched_name(schedulers)) not in metrics:
                 raise Refusal(f"the scheduler watches {name}, which is no metric.", "Set trainer.monitor.")
             self._observed.append(metrics[name])
 
     def state_dict(self) -> State:
-        """The base rate and the one that the config gave; and a torch scheduler's state."""
-        info: dict[str, Any] = {"base_lr": self.base_lr, "configured_lr": self._configured_lr}
+        """Return the current base rate, the configured rate, and the state of any torch schedulers."""
+        info: dict[str, Any] = {"base_lr": self._base_lr, "configured_lr": self._configured_lr}
         saved = (self._schedulers.fingerprint, self._schedulers.encode()) if self._schedulers else self._saved
         if saved is None:
             return State(info=info)
-        info |= {"fingerprint": saved[0], "monitor": list(self._monitor), "observed": list(map(repr, self._observed))}
-        content = torch.frombuffer(bytearray(saved[1]), dtype=torch.uint8)
-        return State([SaveItem.whole(_SAVED, content)] if self._optimizer.is_main else [], info)
+        info["fingerprint"], encoded = saved
+        info |= {"monitor": list(self._monitor), "observed": list(map(repr, self._observed))}
+        content = torch.frombuffer(bytearray(encoded), dtype=torch.uint8)
+        return State([SaveItem.whole(_STATE_KEY, content)] if self._optimizer.is_main else [], info)
 
     def load_state_dict(self, saved: SavedState) -> None:
-        """A rate that was set during the run stays set, unless the config now gives another than it did."""
+        """Restore the schedule. A rate from `set_lr` is restored only if the config's rate has not changed since."""
         info = saved.info or {}
-        self.base_lr = info["base_lr"] if info.get("configured_lr") == self._configured_lr else self._configured_lr
+        self._base_lr = info["base_lr"] if info.get("configured_lr") == self._configured_lr else self._configured_lr
         self._schedulers, self._saved = None, None
         self._observed = list(map(float, info.get("observed", [])))
+        if self._observed:
+            self._monitor = MonitoredMetric(*info["monitor"])
         if "fingerprint" in info:
-            self._monitor = Monitor(*info["monitor"]) if self._observed else self._monitor
-            self._saved = info["fingerprint"], saved.tensors.tensor(_SAVED).numpy().tobytes()
+            self._saved = info["fingerprint"], saved.tensors.tensor(_STATE_KEY).numpy().tobytes()
 
     @property
     def _warmup(self) -> int:
-        return 0 if self._config.name == "onecycle" or self._own_warm_up else warmup_steps(self._config, self.total)
+        """The number of warm-up updates that precede a torch scheduler's first step."""
+        return 0 if self._scheduler_warms_up else _warmup_steps(self._config, self.total)
 
     @property
     def _length(self) -> int | None:
-        """How often a torch scheduler is stepped in the run."""
-        if self._config.interval == "epoch":
+        """The number of times that a torch scheduler is stepped in the whole run, if known."""
+        if self._config.interval == "epoch" or torch_schedulers.is_timms_by_epoch(self._custom):
             return self._total_epochs
         return None if self.total is None else max(1, self.total - self._warmup)
 
-    def _current(self) -> TorchSchedulers | None:
-        """The torch schedulers, at the run's present place. Those without a saved state are stepped up to it."""
-        if not self._is_torchs or (self.total is None and needs_length(self._config)):
+    def _current_schedulers(self) -> TorchSchedulers | None:
+        """Return the torch schedulers, stepped up to the run's position.
+
+        The result is None if the run uses no torch scheduler, or if the schedule needs a length that is not yet known.
+        New schedulers take the saved state if they were built from the same settings, and otherwise replay all steps.
+        """
+        if not self._uses_torch or (self.total is None and needs_length(self._config)):
             return None
         groups = self._optimizer.groups
-        if self._schedulers is not None and self._schedulers.groups != groups:
-            self._set_aside()
+        if self._schedulers and self._schedulers.groups != groups:
+            self._drop_schedulers()
         if self._schedulers is None:
             self._schedulers = TorchSchedulers(self._factory(), groups)
-            if self._schedulers.levels_the_rates:
-                name = type(self._schedulers.first).__name__
-                self.notes.append(f"{name} replaces the groups' different rates with its own; give it a list of them")
+            if self._schedulers.equalises_rates:
+                cause = f"{self._schedulers.name} replaces the groups' different rates with its own."
+                self.notes.append(BlockingNote(cause, "Give it a list of them."))
+            if self._config.interval == "epoch" and not self.counts_epochs:
+                raise Refusal(
+                    "scheduler.interval is epoch, but timm's scheduler counts updates.", "Set one of the two."
+                )
             if self._saved and self._saved[0] == self._schedulers.fingerprint:
                 self._schedulers.restore(self._saved[1])
         now = self._now()
-        position = now.epochs if self._config.interval == "epoch" else now.updates - self._warmup
-        is_cycle = isinstance(self._schedulers.first, OneCycleLR)  # it raises an error past its end
-        self._schedulers.advance(min(position, self._schedulers.first.total_steps - 1) if is_cycle else position)
-        self._schedulers.observe(self._observed)
+        position = now.epochs if self.counts_epochs else now.updates - self._warmup
+        self._schedulers.advance_to(position, self._observed)
         return self._schedulers
 
-    def _set_aside(self) -> None:
+    def _drop_schedulers(self) -> None:
+        """Drop the torch schedulers, so that the next use builds new ones. Keep their state in case it fits those."""
         if self._schedulers and self._schedulers.position:
             self._saved = self._schedulers.fingerprint, self._schedulers.encode()
         self._schedulers = None
@@ -275,55 +346,71 @@ class Schedule:
         if not targets.is_spec(self._custom):
             return self._custom
         lengths = {key: self._length for key, value in self._custom.items() if value == "auto"}
-        return targets.factory(self._custom | self._own_warm_up | lengths)
+        return targets.factory(self._custom | self._warmup_arguments | lengths)
 
     def _plateau(self, optimizer: torch.optim.Optimizer) -> ReduceLROnPlateau:
-        config, mode = self._config, self._monitor.mode
+        config = self._config
         lowest = [group["lr"] * config.min_ratio for group in optimizer.param_groups]
         settings: Any = {"threshold": config.threshold, "cooldown": config.cooldown, "min_lr": lowest, "eps": 0.0}
-        return ReduceLROnPlateau(optimizer, mode, config.gamma, config.patience, **settings)  # type: ignore[arg-type]
+        return ReduceLROnPlateau(optimizer, self._monitor.mode, config.gamma, config.patience, **settings)  # type: ignore[arg-type]
 
-    def _watched(self, schedulers: TorchSchedulers) -> str:
-        """The monitored metric if the scheduler wants it to move the same way; otherwise the loss."""
-        mode = getattr(schedulers.first, "mode", self._monitor.mode)
-        if mode != self._monitor.mode and mode == "max":
+    def _watched_name(self, schedulers: TorchSchedulers) -> str:
+        """Return the name of the metric that the scheduler watches.
+
+        That is the monitored metric, unless the metric is better when higher and the scheduler has `mode="min"`. The
+        scheduler then watches the validation loss.
+        """
+        monitor = self._monitor
+        mode = getattr(schedulers.first, "mode", monitor.mode)
+        if mode == monitor.mode:
+            return monitor.name
+        if mode == "max":
             raise Refusal(
-                f"the scheduler has mode=max, but {self._monitor.name} is better when lower.", "Set trainer.monitor."
+                f"the scheduler has mode=max, but {monitor.name} is better when lower.", "Set trainer.monitor."
             )
-        return self._monitor.name if mode == self._monitor.mode else self._monitor.name.rpartition("/")[0] + "/loss"
+        return monitor.name.rpartition("/")[0] + "/loss"
+
+    def _weight_decay(self, initial: float) -> float:
+        """Return the next update's weight decay for a group that began with `initial`."""
+        final = self._config.final_weight_decay or 0.0
+        return final + (initial - final) * _DECAY_SHAPES["cosine"](min(1.0, self._now().updates / (self.total or 1)))
 
     def _rescaled(self, rate: float) -> float:
-        """By as much as the user's code has moved `trainer.lr`."""
-        if self.base_lr == self._configured_lr:
+        """Return the rate times the ratio by which the user's code has changed `trainer.lr`."""
+        if self._base_lr == self._configured_lr:
             return rate
-        if rate == self._configured_lr:
-            return self.base_lr
-        return rate * self.base_lr / self._configured_lr if self._configured_lr else rate
+        if rate == self._configured_lr:  # This avoids rounding, and works for a configured rate of 0.
+            return self._base_lr
+        return rate * self._base_lr / self._configured_lr if self._configured_lr else rate
 
-    def _takes(self, argument: str) -> bool:
-        return targets.is_spec(self._custom) and targets.accepts(self._custom, argument)
-
-    def _idle_settings(self) -> list[str]:
-        config, name = self._config, "custom" if self._custom is not None else self._config.name
-        others = [key for owner, keys in _OWN_SETTINGS.items() if owner != name for key in keys]
-        others += ["min_ratio"] if name == "onecycle" else []
-        idle = [f"scheduler.{key}" for key in others if getattr(config, key) != getattr(SchedulerConfig(), key)]
-        notes = [f"{listing(idle)}: no effect with this scheduler"] if idle else []
+    def _notes_on_unused_settings(self) -> list[str]:
+        config = self._config
+        name = config.name if self._custom is None else "custom"
+        unread = [key for schedule, keys in _EXCLUSIVE_SETTINGS.items() if schedule != name for key in keys]
+        if name == "onecycle":
+            unread.append("min_ratio")
+        changed = [f"scheduler.{key}" for key in unread if getattr(config, key) != getattr(SchedulerConfig(), key)]
+        notes = [f"{listing(changed)}: no effect with this scheduler"] if changed else []
         if config.warmup_steps and config.warmup_ratio is not None:
             notes.append("scheduler.warmup_steps has no effect: scheduler.warmup_ratio takes its place")
         return notes
 
 
 def _one_cycle(config: SchedulerConfig, total: Any, optimizer: torch.optim.Optimizer) -> OneCycleLR:
-    """torch's, with each group's rate as its peak, and the warm-up as its rising phase."""
+    """Build torch's OneCycleLR, with each group's rate as its peak and the configured warm-up as its rising phase."""
     rising = config.warmup_steps / total if config.warmup_ratio is None else config.warmup_ratio
     rising = min(rising or 0.3, 1.0)
-    if math.isclose(rising * total, 1):  # torch would divide by the length of a phase that ends where it begins
+    if math.isclose(rising * total, 1):  # For a rising phase of exactly one step, torch would divide by zero.
         rising -= 1e-9
     has_momentum = "momentum" in optimizer.defaults or "betas" in optimizer.defaults
     peaks = [group["lr"] for group in optimizer.param_groups]
     return OneCycleLR(optimizer, peaks, total, pct_start=rising, cycle_momentum=config.cycle_momentum and has_momentum)
 
 
-def _share(ratio: float, total: int) -> int:
+def _warmup_steps(config: SchedulerConfig, total: int | None) -> int:
+    return config.warmup_steps if config.warmup_ratio is None else _steps_in(config.warmup_ratio, total or 0)
+
+
+def _steps_in(ratio: float, total: int) -> int:
+    """Return `ratio * total` rounded up, ignoring floating-point error such as that of `0.07 * 100`."""
     return math.ceil(round(ratio * total, 6))

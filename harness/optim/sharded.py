@@ -1,145 +1,189 @@
-"""A run's optimizers as one: their groups, a step of them all, and their entry in the register of saved state."""
+"""Presents all of a run's optimizers as one object, which the training step calls and the state registry saves.
+
+A run has several optimizers if items of `param_groups` name their own, if AdamW assists `torch.optim.Muon`, or if the
+task has phases. Each is run by a `LocalOptimizer`. In one update the training step calls `attach`, perhaps
+`scale_gradients`, then `step` and `zero_grad`.
+"""
 
 import hashlib
 import itertools
 import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness.checkpoint.dcp import SaveItem, SaveObject
-from harness.checkpoint.register import SavedState, State
+from harness.checkpoint.format.dcp import SaveItem, SaveObject
+from harness.checkpoint.state_registry import SavedState, State
 from harness.compat.torch_names import foreach_copy_, foreach_mul_, tree_leaves
 from harness.engines.base import Engine
-from harness.engines.shards import Shard
 from harness.errors import Refusal, first_line, listing
 from harness.optim import saving
+from harness.optim.closures import Closure
 from harness.optim.groups import Grouping, OptimizerPlan, as_tag
 from harness.optim.local import LocalOptimizer
-from harness.optim.norms import Sharded
-from harness.optim.owners import Exchange, Owners
+from harness.optim.norms import ShardedTensors
+from harness.optim.owners import Owners
 
-Settings = dict[str, Any]
+Settings = dict[str, Any]  # entries of a parameter group, such as `lr`
 _TRAINING_WEIGHTS = "optimizer.training_weights."
 
 
 @dataclass(eq=False)
 class LiveGroup:
-    """One group of one optimizer."""
+    """A handle on one parameter group of a built optimizer.
+
+    Attributes:
+        optimizer: The optimizer that has the group.
+        number: The group's position in that optimizer's `param_groups`.
+        label: The name under which the group's learning rate is logged.
+        configured: The settings that the group was built with.
+    """
 
     optimizer: LocalOptimizer
     number: int
     label: str
-    configured: Settings  # as it was built
+    configured: Settings
 
     @property
     def settings(self) -> Settings:
-        """The optimizer's own dict. Between steps it has none of the schedule's changes."""
+        """The group's dict in the optimizer. Between steps it holds none of the schedule's changes."""
         return self.optimizer.inner.param_groups[self.number]
 
     @property
     def names(self) -> list[str]:
-        """The names of its parameters."""
-        return [name for name in map(self.optimizer.common.packer.name_of, self.settings["params"]) if name]
+        """The names of the group's parameters."""
+        return self.optimizer.common.packer.names_in(self.settings)
 
 
-class ShardOptimizer:
-    """Collective. `declared` is `trainer.optimizer_kind`, and `saves` says that the run will write checkpoints."""
+class ShardedOptimizer:
+    """Collective. Builds and runs all the optimizers of a run.
+
+    Args:
+        grouping: Says which parameters go to which optimizer and group.
+        engine: Holds the shards.
+        declared: The value of `trainer.optimizer_kind`.
+        seed: The run's seed, for optimizers that draw random numbers.
+        saves: Whether the run will write checkpoints. If so, state that cannot be saved is refused after one step.
+
+    Attributes:
+        gradients: This rank's non-empty gradients, each paired with its shard, between `attach` and `zero_grad`.
+        notes: Messages for the user about the groups and the optimizers.
+    """
 
     def __init__(self, grouping: Grouping, engine: Engine, declared: str, seed: int, saves: bool) -> None:
-        self.grouping, self._engine, self._saves = grouping, engine, saves
-        self.owners, self.is_main = Owners(engine.world.size), engine.world.is_main
-        exchange = cache(partial(Exchange, engine.shards, engine.world))
-        self._make = partial(
-            LocalOptimizer, engine=engine, owners=self.owners, exchange=exchange, declared=declared, seed=seed
-        )
+        self.grouping, self._engine, self._declared, self._seed, self._saves = grouping, engine, declared, seed, saves
+        self.is_main = engine.world.is_main
+        self._owners = Owners(engine.world.size)
         self._optimizers: dict[OptimizerPlan, LocalOptimizer] = {}
-        self._groups: dict[tuple[int, int], LiveGroup] = {}
-        self._attached: list[Tensor | None] = []
+        self._groups: dict[tuple[LocalOptimizer, int], LiveGroup] = {}
         self._last_changes: dict[LiveGroup, Settings] = {}
-        self._training_weights: Sharded | None = None  # inside `evaluating`
-        self._has_stepped = False
-        self.gradients: Sharded = []  # flat, between `attach` and `zero_grad`
-        self.take_in_thawed()
-        self.notes = [*grouping.notes, *self._notes(declared)]
+        self._training_weights: ShardedTensors | None = None  # set inside `evaluating`
+        self._stepped: set[LocalOptimizer] = set()
+        self._attached: list[Tensor | None] = []
+        self.gradients: ShardedTensors = []
+        self.add_unfrozen()
+        self.notes = [*grouping.notes, *self._notes()]
 
     @property
     def optimizers(self) -> list[LocalOptimizer]:
-        """Those that have anything to train, the run's own first."""
+        """The optimizers that have something to train, with the main one first."""
         return [self._optimizers[plan] for plan in self.grouping.plans if plan in self._optimizers]
 
     @property
     def groups(self) -> list[LiveGroup]:
-        """All optimizers' groups, with any that the user's code has added since."""
-        places = [(it, number) for it in self.optimizers for number in range(len(it.inner.param_groups))]
-        if new := [(it, number) for it, number in places if (id(it), number) not in self._groups]:
-            self._take_groups(new)
-        return [self._groups[id(it), number] for it, number in places]
+        """The parameter groups of all optimizers, including any that the user's code has added."""
+        return [group for optimizer in self.optimizers for group in self._groups_of(optimizer)]
 
     @property
     def is_fused_adam(self) -> bool:
-        """Whether every optimizer can skip a bad step by itself, on the device."""
-        waiting = len(self.optimizers) < sum(any(group.params for group in it.groups) for it in self.grouping.plans)
-        return not waiting and all(optimizer.is_fused_adam for optimizer in self.optimizers)
+        """Whether all optimizers are built and are fused Adam, which can skip a bad step without the host's help."""
+        planned = sum(any(group.params for group in plan.groups) for plan in self.grouping.plans)
+        return len(self.optimizers) >= planned and all(optimizer.is_fused_adam for optimizer in self.optimizers)
 
-    def take_in_thawed(self) -> None:
-        """Collective. Add the parameters that have begun to train."""
+    def add_unfrozen(self) -> None:
+        """Collective. Add the newly trainable parameters, and build any optimizer that now has something to train."""
         for plan in self.grouping.plans:
-            if plan in self._optimizers:
-                if self._optimizers[plan].take_in_thawed():
-                    self._groups = {key: it for key, it in self._groups.items() if it.optimizer.plan is not plan}
+            if optimizer := self._optimizers.get(plan):
+                was_rebuilt = optimizer.add_unfrozen()
+                if was_rebuilt:
+                    self._groups = {key: group for key, group in self._groups.items() if key[0] is not optimizer}
             elif any(group.trainable for group in plan.groups):
-                self._optimizers[plan] = optimizer = self._make(plan)
-                self._take_groups([(optimizer, number) for number in range(len(optimizer.inner.param_groups))])
+                optimizer = LocalOptimizer(plan, self._engine, self._owners, self._declared, self._seed)
+                self._optimizers[plan] = optimizer
+                self._groups_of(optimizer)  # Label the groups now: a label depends on which groups already exist.
                 if optimizer.has_modes:
                     optimizer.set_mode("train")
+        self.grouping.require_phases_cover_all()
+        self._require_closure_alone()
         self._trainable = [shard for shard in self._engine.shards if shard.param.trainable and shard.values.numel()]
 
     def attach(self, gradients: list[Tensor | None]) -> None:
-        """Take a step's flat gradients: one for each of the engine's shards, or None on all ranks if it has none."""
+        """Take the `gradients` for the next step: a flat tensor for each of the engine's shards.
+
+        A parameter that has no gradient must have None on all ranks.
+        """
         self._attached = gradients
         self.gradients = [
-            (it, gradient) for it in self._trainable if (gradient := gradients[it.param.index]) is not None
+            (shard, gradient) for shard in self._trainable if (gradient := gradients[shard.param.index]) is not None
         ]
 
+    @property
+    def attached(self) -> list[Tensor | None]:
+        """The gradients that `attach` was last given."""
+        return self._attached
+
     def scale_gradients(self, factor: Tensor | float) -> None:
-        """Multiply the attached gradients in place."""
+        """Multiply the attached gradients by `factor`, in place."""
         if self.gradients:
             factor = factor.to(self.gradients[0][1].device) if isinstance(factor, Tensor) else factor
             foreach_mul_([gradient for _, gradient in self.gradients], factor)
 
-    def for_scaler(self) -> Any:
-        """The attached gradients, in the form of an optimizer for a GradScaler to unscale."""
-        carriers = [shard.values.detach() for shard, _ in self.gradients]
-        for carrier, (_, gradient) in zip(carriers, self.gradients, strict=True):
-            carrier.grad = gradient
-        return SimpleNamespace(param_groups=[{"params": carriers}])
+    def gradients_for_scaler(self) -> Any:
+        """Return an object that holds the attached gradients, and that `GradScaler.unscale_` takes for an optimizer."""
+        parameters = [shard.values.detach() for shard, _ in self.gradients]
+        for parameter, (_, gradient) in zip(parameters, self.gradients, strict=True):
+            parameter.grad = gradient
+        return SimpleNamespace(param_groups=[{"params": parameters}])
 
-    def step(self, changes: dict[LiveGroup, Settings], number: int, is_bad: Tensor | None = None) -> None:
-        """Collective. Update the weights, with the schedule's `changes` in force. Fused Adam skips if it `is_bad`."""
+    def step(
+        self, changes: dict[LiveGroup, Settings], number: int, is_bad: Tensor | None, closure: Callable[[], Closure]
+    ) -> None:
+        """Collective. Update the weights of the engine's present phase from the attached gradients.
+
+        Args:
+            changes: The schedule's settings for each group, which are in force during this step only.
+            number: The number of the step.
+            is_bad: For fused Adam only: a scalar on the device, which makes the kernel skip the step if it is 1.
+            closure: Returns the closure for an optimizer that needs one.
+
+        Raises:
+            Refusal: In its first step, an optimizer fails or makes state that cannot be saved.
+            HarnessError: An optimizer makes one parameter's update depend on another parameter.
+        """
         self._last_changes = changes
         before = {group: {key: group.settings.get(key) for key in change} for group, change in changes.items()}
         for group, change in changes.items():
             group.settings.update(change)
+        optimizers = self._of_phase(self._engine.phase)
         try:
-            for optimizer in sorted(self.optimizers, key=lambda it: not it.is_checked):  # those that may refuse, first
+            # Optimizers that are checked for couplings go first, so that a refusal precedes the others' updates.
+            for optimizer in sorted(optimizers, key=lambda optimizer: not optimizer.is_checked):
                 if is_bad is not None:
                     optimizer.inner.found_inf = is_bad
-                with self._explaining_failure(optimizer):
-                    optimizer.step(self._attached, number)
+                self._step_one(optimizer, number, closure)
         finally:
             for group, change in changes.items():
-                _take_back(group.settings, change, before[group])
-        for optimizer in self.optimizers if self._saves and not self._has_stepped else ():
-            saving.require_savable(optimizer)
-        self._has_stepped = True
+                _undo_changes(group.settings, change, before[group])
+        for optimizer in optimizers:
+            if self._saves and optimizer not in self._stepped:
+                saving.require_savable(optimizer)
+        self._stepped.update(optimizers)
 
     def zero_grad(self) -> None:
         """Drop the attached gradients."""
@@ -147,106 +191,146 @@ class ShardOptimizer:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Collective. Between the optimizers' `eval()` and `train()`. Afterwards the weights are as they were."""
-        optimizers = [it for it in self.optimizers if it.has_modes]
+        """Collective. Put schedule-free optimizers in `eval()` mode inside the block, which changes the weights.
+
+        Afterwards the weights are restored from a copy, since `eval()` followed by `train()` would round them.
+        """
+        optimizers = [optimizer for optimizer in self.optimizers if optimizer.has_modes]
         if not optimizers or self._training_weights is not None:
             yield
             return
         self._engine.release()
-        self._training_weights = held = [(shard, shard.values.clone()) for shard in self._shards_of(optimizers)]
+        shards = [shard for optimizer in optimizers for shard, _ in optimizer.direct + optimizer.moved]
+        backups = [shard.values.clone() for shard in shards]
+        self._training_weights = list(zip(shards, backups, strict=True))
         for optimizer in optimizers:
             optimizer.set_mode("eval")
         try:
             yield
         finally:
             self._training_weights = None
-            self._engine.release()
-            for optimizer in optimizers:
-                optimizer.set_mode("train")
-            foreach_copy_([shard.values for shard, _ in held], [it for _, it in held])  # there and back would round
+            self.resume_training()
+            foreach_copy_([shard.values for shard in shards], backups)
 
     def resume_training(self) -> None:
-        """Collective. Call `train()`, for state that may have been saved after `eval()`."""
+        """Collective. Call `train()` on the optimizers that have it, as after loading state saved in `eval()` mode."""
         self._engine.release()
-        for optimizer in (it for it in self.optimizers if it.has_modes):
-            optimizer.set_mode("train")
+        for optimizer in self.optimizers:
+            if optimizer.has_modes:
+                optimizer.set_mode("train")
 
     def state_dict(self) -> State:
-        """Collective. This rank's part of the state, by parameter name."""
+        """Collective. Return this rank's part of the state.
+
+        Inside `evaluating`, the state includes the *training weights*, which are the weights from before `eval()`.
+        """
         items, info = saving.collect(self.optimizers, self._placement(), self._engine.world)
         weights = (
-            SaveItem.of_shard(_TRAINING_WEIGHTS + it.name, it, held) for it, held in self._training_weights or ()
+            SaveItem.of_shard(_TRAINING_WEIGHTS + shard.name, shard, values)
+            for shard, values in self._training_weights or ()
         )
-        return State(itertools.chain(items, weights, self._plain_groups() if self.is_main else ()), info)
+        return State(itertools.chain(items, weights, self._groups_for_dcp() if self.is_main else ()), info)
 
     def load_state_dict(self, saved: SavedState) -> None:
-        """Collective. Replace all state with the checkpoint's. The model has its weights by now."""
+        """Collective. Load the state in `saved`, and any training weights. The model's weights must be loaded first."""
         self.load_state(saved)
-        for shard in (it for it in self._engine.shards if _TRAINING_WEIGHTS + it.name in saved.tensors.shapes):
-            saved.tensors.read_region(_TRAINING_WEIGHTS + shard.name, shard.region, shard.values)
+        for shard in self._engine.shards:
+            if (key := _TRAINING_WEIGHTS + shard.name) in saved.tensors.shapes:
+                saved.tensors.read_region(key, shard.region, shard.values)
 
     def load_state(self, saved: SavedState) -> None:
-        """Collective. The same, but without the weights that the optimizers had between `train()` and `eval()`."""
+        """Collective. Replace the optimizers' state with that in `saved`, without reading any training weights."""
         saving.load(self.optimizers, saved, self._placement(), self._engine.world)
         self.resume_training()
 
-    def _shards_of(self, optimizers: list[LocalOptimizer]) -> list[Shard]:
-        return [shard for optimizer in optimizers for shard, _ in (*optimizer.direct, *optimizer.moved)]
+    def _of_phase(self, name: str) -> list[LocalOptimizer]:
+        return [optimizer for optimizer in self.optimizers if not name or name in optimizer.plan.phases]
+
+    def _require_closure_alone(self) -> None:
+        """Refuse a second optimizer beside one that takes a closure. Which of the gradients should it get?"""
+        for phase in self.grouping.phases:
+            optimizers = self._of_phase(phase.name)
+            if len(optimizers) > 1 and (names := [local.name for local in optimizers if local.takes_closure]):
+                raise Refusal(
+                    f"{names[0]} takes a closure, and so cannot share an update with another optimizer.",
+                    "Name no other optimizer in param_groups.",
+                )
 
     def _placement(self) -> str:
+        """Return a fingerprint of how the state is divided among the ranks."""
         engine = self._engine
-        layout = (engine.describe(), engine.world.size, engine.group_size, sorted(self.owners.of.items()))
+        layout = (engine.describe(), engine.world.size, engine.group_size, sorted(self._owners.of.items()))
         return hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
 
-    def _take_groups(self, places: list[tuple[LocalOptimizer, int]]) -> None:
-        """Groups share a label only if they start with the same rate."""
-        labels = {it.name: group.label for plan in self.grouping.plans for group in plan.groups for it in group.params}
-        rates = {group.label: group.configured.get("lr") for group in self._groups.values()}
-        for optimizer, number in places:
-            self._groups[id(optimizer), number] = group = LiveGroup(optimizer, number, "", {})
-            group.configured = optimizer.common.first_settings(number)
-            name, common = group.settings.get("name"), Counter(labels[it] for it in group.names).most_common(1)
-            group.label = (as_tag(name) if isinstance(name, str) else "") or (common[0][0] if common else "default")
-            if rates.setdefault(group.label, group.configured.get("lr")) != group.configured.get("lr"):
-                group.label = f"group_{len(self._groups) - 1}"
+    def _groups_of(self, optimizer: LocalOptimizer) -> list[LiveGroup]:
+        """Return a handle on each of the optimizer's groups, making those that are missing."""
+        numbers = range(len(optimizer.inner.param_groups))
+        return [self._groups.get((optimizer, number)) or self._add_group(optimizer, number) for number in numbers]
 
-    def _notes(self, declared: str) -> Iterator[str]:
+    def _add_group(self, optimizer: LocalOptimizer, number: int) -> LiveGroup:
+        """Make a group's handle. The label is the group's own `name`, or the label planned for most of its parameters.
+
+        One rate is logged for each label, so groups share a label only if they start with the same rate.
+        """
+        group = LiveGroup(optimizer, number, "default", optimizer.common.initial_settings(number))
+        own_name, lr = group.settings.get("name"), group.configured.get("lr")
+        if isinstance(own_name, str) and as_tag(own_name):
+            group.label = as_tag(own_name)
+        elif group.names:
+            group.label = Counter(self.grouping.labels[name] for name in group.names).most_common(1)[0][0]
+        if any(other.label == group.label and other.configured.get("lr") != lr for other in self._groups.values()):
+            group.label = f"group_{len(self._groups)}"
+        self._groups[optimizer, number] = group
+        return group
+
+    def _notes(self) -> Iterator[str]:
         for optimizer in self.optimizers:
-            if left_out := sorted(optimizer.parameters.keys() - optimizer.builder.holders(optimizer.inner).keys()):
+            if left_out := sorted(optimizer.parameters.keys() - optimizer.builder.groups_by_name(optimizer.inner)):
                 yield f"the optimizer's function has left out {listing(left_out, 4)}, which it therefore does not train"
             if any("initial_lr" in group for group in optimizer.inner.param_groups):
                 yield (
                     "the optimizer has a scheduler of its own, which your code must step and save. Passed as "
                     "scheduler=..., the harness does both"
                 )
-        if declared != "auto" and all(optimizer.is_known for optimizer in self.optimizers):
+        if self._declared != "auto" and all(optimizer.is_known for optimizer in self.optimizers):
             yield f"trainer.optimizer_kind has no effect: the harness knows {self.optimizers[0].name}"
 
-    @contextmanager
-    def _explaining_failure(self, optimizer: LocalOptimizer) -> Iterator[None]:
+    def _step_one(self, optimizer: LocalOptimizer, number: int, closure: Callable[[], Closure]) -> None:
+        """Step one optimizer. An error in the first step is due to its code or settings, and becomes a `Refusal`."""
         try:
-            yield
+            if optimizer.takes_closure:
+                optimizer.step_with_closure(self._attached, number, closure())
+            else:
+                optimizer.step(self._attached, number)
         except (TypeError, ValueError, RuntimeError, AssertionError, AttributeError, KeyError) as error:
-            if self._has_stepped or isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
+            if optimizer in self._stepped or isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
                 raise
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            raise Refusal(
-                f"{optimizer.name} fails in its first step, at {place.filename}:{place.lineno}: {first_line(error)}",
-                "If it has loaded state, use the switches that it was saved with." * isinstance(error, KeyError),
-            ) from None
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            cure = ""
+            if isinstance(error, KeyError):
+                cure = "If it has loaded state, use the switches that it was saved with."
+            elif "closure" in str(error) or "not callable" in str(error):
+                cure = "If it needs a closure, set trainer.optimizer_kind=closure."
+            cause = f"{optimizer.name} fails in its first step, at {frame.filename}:{frame.lineno}: {first_line(error)}"
+            raise Refusal(cause, cure) from None
 
-    def _plain_groups(self) -> Iterator[SaveObject]:
-        """The groups as torch's `get_state_dict` has them, without which `dcp.load` refuses an optimizer."""
+    def _groups_for_dcp(self) -> Iterator[SaveObject]:
+        """Yield the groups as torch's `get_state_dict` has them. Without them, `dcp.load` cannot fill an optimizer."""
         for number, group in enumerate(self.groups):
             settings = {"initial_lr": group.configured.get("lr")} | group.settings | self._last_changes.get(group, {})
             settings |= {"params": group.names, "param_names": group.names}
-            for key, value in (settings | ({"fused": None} if group.optimizer.chose_fused else {})).items():
+            if group.optimizer.chose_fused:
+                settings["fused"] = None
+            for key, value in settings.items():
                 if all(isinstance(leaf, bool | int | float | str | None) for leaf in tree_leaves(value)):
                     yield SaveObject(f"optimizer.param_groups.{number}.{key}", value)
 
 
-def _take_back(settings: Settings, change: Settings, before: Settings) -> None:
-    """Undo the schedule's changes. If the optimizer has moved its rate in the step, it stays moved in proportion."""
+def _undo_changes(settings: Settings, change: Settings, before: Settings) -> None:
+    """Undo the schedule's `change` to a group's `settings`, whose earlier values are in `before`.
+
+    If the optimizer has multiplied its own rate by some factor during the step, the restored rate keeps that factor.
+    """
     for key, value in change.items():
         if settings[key] is value:
             settings[key] = before[key]

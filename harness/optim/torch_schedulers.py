@@ -1,7 +1,8 @@
-"""Torch schedulers, which act on copies of the optimizers' groups.
+"""Runs torch's learning rate schedulers on copies of the optimizers' parameter groups.
 
-So a scheduler can be built once the run's length is known, and built again when that or the config has changed,
-whatever the optimizer has learnt in the meantime.
+A torch scheduler writes to its optimizer's groups. Here it gets a stand-in optimizer, and `schedules` reads the result
+from there. A scheduler can therefore be built once the run's length is known, and built again when the length or the
+config has changed, whatever has happened to the real optimizer in the meantime.
 """
 
 import hashlib
@@ -12,17 +13,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
-from harness.checkpoint import objects
+from harness.checkpoint.format import objects
+from harness.config import targets
 from harness.errors import HarnessError, Refusal, first_line
 from harness.optim.sharded import LiveGroup, Settings
 
 SchedulerFactory = Callable[[torch.optim.Optimizer], Any]
 
 
-class _NoState:
-    """In place of an empty `state`, from which a scheduler would compute a wrong rate."""
+class _UnreadableState:
+    """The stand-in optimizer's `state`. With an empty dict, a scheduler that reads it would compute a wrong rate."""
 
     def _refuse(self, *_: Any) -> Any:
         raise Refusal(
@@ -33,65 +35,115 @@ class _NoState:
     __getitem__ = __iter__ = __len__ = __contains__ = get = values = items = keys = _refuse
 
 
+class _Timms:
+    """Gives a `scheduler` of timm the interface of torch's. It is stepped as timm's own training script steps it."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self.inner, self._count = scheduler, 0
+
+    def step(self) -> None:
+        self._count += 1
+        (self.inner.step if self.inner.t_in_epochs else self.inner.step_update)(self._count)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self._count, "inner": self.inner.state_dict()}  # The settings are part of the fingerprint.
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.inner.load_state_dict(state["inner"])
+        self._count = state["count"]
+
+
+def is_timms_by_epoch(custom: Any) -> bool:
+    """Return whether the scheduler `custom` is a spec for one of timm's that counts epochs, as they do by default."""
+    if not targets.is_spec(custom):
+        return False
+    arguments = targets.arguments_of(targets.locate(custom["_target_"], "scheduler")) or {}
+    return any(key in arguments and custom.get(key, True) for key in ("t_in_epochs", "step_on_epochs"))
+
+
 class TorchSchedulers:
-    """One scheduler for each optimizer, at the start of the run."""
+    """One scheduler from `factory` for each optimizer that has any of `groups`. They start at the run's beginning.
+
+    Attributes:
+        first: The first optimizer's scheduler. One factory builds all, so the first shows their type and settings.
+        name: The name of the schedulers' class.
+        counts_epochs: Whether they count epochs or updates, if they say so themselves as timm's do. Otherwise None.
+        position: The number of times that the schedulers have been stepped.
+        watches_a_metric: Whether they are stepped with a validation metric, and not after each update or epoch.
+        fingerprint: A hash of their initial state. A saved state fits only schedulers with the same fingerprint.
+    """
 
     def __init__(self, factory: SchedulerFactory, groups: list[LiveGroup]) -> None:
-        self.groups, self.position = groups, 0
+        self.groups = groups
+        self.position = 0
         self._copies: dict[LiveGroup, Settings] = {}
-        self._added: dict[LiveGroup, set[str]] = {}  # the keys that the scheduler has put in each, such as max_lr
         self._schedulers = []
+        original_keys: dict[LiveGroup, set[str]] = {}  # each copy's keys before a scheduler added any
         for optimizer in dict.fromkeys(group.optimizer for group in groups):
             own = [group for group in groups if group.optimizer is optimizer]
             copies = [group.settings | group.configured | {"params": list(group.settings["params"])} for group in own]
             stand_in = torch.optim.Optimizer(copies, dict(getattr(optimizer.inner, "defaults", {})))
-            stand_in.state = _NoState()  # type: ignore[assignment]
-            self._copies |= zip(own, stand_in.param_groups, strict=True)
-            before = {group: set(self._copies[group]) for group in own}
+            stand_in.state = _UnreadableState()  # type: ignore[assignment]
+            self._copies |= zip(own, copies, strict=True)
+            original_keys |= zip(own, map(set, copies), strict=True)
             self._schedulers.append(_build(factory, stand_in))
-            self._added |= {group: self._copies[group].keys() - before[group] for group in own}
+        self._added_keys = {group: copy.keys() - original_keys[group] for group, copy in self._copies.items()}
         self.first = self._schedulers[0]
-        self.watches_a_metric = isinstance(self.first, ReduceLROnPlateau) or "metrics" in _arguments(self.first)
-        self.fingerprint = hashlib.sha256(self.encode()).hexdigest()[:16]  # of all that it was built from
+        timms = self.first.inner if isinstance(self.first, _Timms) else None
+        self.name = type(timms or self.first).__name__
+        self.counts_epochs: bool | None = timms and bool(timms.t_in_epochs)
+        takes_metrics = "metrics" in inspect.signature(self.first.step).parameters
+        self.watches_a_metric = isinstance(self.first, ReduceLROnPlateau) or takes_metrics
+        self.fingerprint = hashlib.sha256(self.encode()).hexdigest()[:16]
 
     @property
-    def levels_the_rates(self) -> bool:
-        """Whether it has given one rate to groups that were given different ones. Ask before it moves."""
-        rates = [(group.configured["lr"], it.get("initial_lr", it["lr"])) for group, it in self._copies.items()]
-        return len({given for given, _ in rates}) > len({rate for _, rate in rates})
+    def equalises_rates(self) -> bool:
+        """Whether the schedulers have given one rate to groups that had different rates.
+
+        Read this before the schedulers' first step.
+        """
+        configured = {group.configured["lr"] for group in self._copies}
+        return len(configured) > len({copy.get("initial_lr", copy["lr"]) for copy in self._copies.values()})
 
     def changes(self, group: LiveGroup) -> Settings:
-        """The rate, and whatever else of the group's own settings the scheduler has changed, such as the momentum."""
+        """Return the scheduled rate of `group`, and any other setting that has been scheduled, such as momentum."""
         copy = self._copies[group]
-        changed = [key for key, first in group.configured.items() if key in copy and _differ(copy[key], first)]
+        changed = [key for key, initial in group.configured.items() if key in copy and _differ(copy[key], initial)]
         return {key: copy[key] for key in (*changed, "lr")}
 
-    def advance(self, position: int) -> None:
-        """Step until it has been stepped this often."""
-        while self.position < position and not self.watches_a_metric:
+    def advance_to(self, position: int, metrics: list[float]) -> None:
+        """Step the schedulers until they have made `position` steps.
+
+        If they watch a metric, step them instead with each value of `metrics` that they have not had yet.
+        """
+        if self.watches_a_metric:
+            for value in metrics[self.position :]:
+                self._step(value)
+            return
+        if isinstance(self.first, OneCycleLR):  # OneCycleLR raises an error if it is stepped past its end.
+            position = min(position, self.first.total_steps - 1)
+        while self.position < position:
             self._step()
 
-    def observe(self, values: list[float]) -> None:
-        """Give a scheduler that watches a metric those of its values that it has not had."""
-        for value in values[self.position :] if self.watches_a_metric else ():
-            self._step(value)
-
     def encode(self) -> bytes:
-        """Their state, with the settings that they have made."""
-        states: list[Any] = [getattr(it, "state_dict", dict)() for it in self._schedulers]
+        """Return the schedulers' state, with the settings that they have changed in or added to the groups."""
+        states: list[Any] = [getattr(scheduler, "state_dict", dict)() for scheduler in self._schedulers]
         scheduled = [
-            self.changes(group) | {key: it for key, it in copy.items() if key in self._added[group]}
+            self.changes(group) | {key: value for key, value in copy.items() if key in self._added_keys[group]}
             for group, copy in self._copies.items()
         ]
         try:
             return objects.encode((self.position, states, scheduled))
-        except pickle.PickleError:  # it holds a function, say; stepping it again gives the same
+        except pickle.PickleError:  # The state may hold a function. A resume then replays the steps instead.
             return objects.encode((self.position, None, scheduled))
 
     def restore(self, content: bytes) -> None:
-        """Take the state of schedulers that had the same fingerprint."""
+        """Load `content`, which `encode` returned for schedulers with the same fingerprint.
+
+        If their state could not be saved or cannot be loaded, nothing changes, and `advance_to` replays the steps.
+        """
         position, states, scheduled = objects.decode(content, torch.device("cpu"))
-        if states is not None and all(hasattr(it, "load_state_dict") for it in self._schedulers):
+        if states is not None and all(hasattr(scheduler, "load_state_dict") for scheduler in self._schedulers):
             self.position = position
             for scheduler, state in zip(self._schedulers, states, strict=True):
                 scheduler.load_state_dict(state)
@@ -100,9 +152,8 @@ class TorchSchedulers:
 
     def _step(self, *metric: float) -> None:
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", r"Detected call of `lr_scheduler.step\(\)` before"
-            )  # the copy never steps
+            # torch warns because the stand-in optimizer is never stepped.
+            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
             for scheduler in self._schedulers:
                 try:
                     scheduler.step(*metric)
@@ -115,16 +166,23 @@ class TorchSchedulers:
 
 
 def _build(factory: SchedulerFactory, optimizer: torch.optim.Optimizer) -> Any:
+    """Call the factory, and refuse a result that cannot be stepped like a torch scheduler."""
     try:
         scheduler = factory(optimizer)
     except (TypeError, ValueError, ZeroDivisionError) as error:
         raise Refusal(f"the scheduler's settings do not work: {first_line(error)}") from None
+    if isinstance(scheduler, tuple) and len(scheduler) == 2:  # timm's `create_scheduler_v2` adds the number of epochs.
+        scheduler = scheduler[0]
+    if hasattr(scheduler, "step_update") and hasattr(scheduler, "t_in_epochs"):
+        if hasattr(scheduler, "lr_scheduler"):
+            raise Refusal("timm's PlateauLRScheduler cannot be resumed.", "Use scheduler=plateau, which it imitates.")
+        return _Timms(scheduler)
     if not callable(getattr(scheduler, "step", None)):
         raise Refusal(f"the scheduler's function returned a {type(scheduler).__name__}.", "Return a torch scheduler.")
     required = [
         name
-        for name, it in _arguments(scheduler).items()
-        if it.default is it.empty and it.kind is it.POSITIONAL_OR_KEYWORD
+        for name, argument in inspect.signature(scheduler.step).parameters.items()
+        if argument.default is argument.empty and argument.kind is argument.POSITIONAL_OR_KEYWORD
     ]
     if required not in ([], ["metrics"]) and not isinstance(scheduler, ReduceLROnPlateau):
         raise Refusal(
@@ -134,9 +192,6 @@ def _build(factory: SchedulerFactory, optimizer: torch.optim.Optimizer) -> Any:
     return scheduler
 
 
-def _arguments(scheduler: Any) -> dict[str, inspect.Parameter]:
-    return dict(inspect.signature(scheduler.step).parameters)
-
-
 def _differ(first: Any, second: Any) -> bool:
+    """Return whether two settings differ. A tensor counts as unchanged."""
     return first is not second and not isinstance(first, torch.Tensor) and first != second

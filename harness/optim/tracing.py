@@ -1,14 +1,18 @@
-"""Following an optimizer's operations, to see whether the update of one parameter depends on another.
+"""Traces an optimizer's operations, to detect a *coupling*: an update of one parameter that depends on another.
 
-A rank that owns only some parameters would compute such an update wrongly. Each tensor is marked with the parameters
-whose weights or gradients have flowed into it, and a write to one parameter of what carries another's mark is a
-coupling. A number that is read into Python loses its mark. So it is a coupling too if one parameter's number is read
-while another parameter's update is under way, or before that update and its own.
+A rank that owns only some of the parameters would compute such an update wrongly. The check is a taint analysis. Each
+storage has *sources*, which are the names of the parameters whose weights or gradients have flowed into it. It is a
+coupling to write to a parameter a value that has another parameter among its sources.
+
+A number that is read into Python, as by `item()`, cannot be followed. So two patterns of reads count as couplings too:
+
+- Parameter A's number is read while the update of parameter B is under way.
+- Parameter A's number is read, and then B is updated before A is.
 """
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,138 +21,167 @@ from torch.overrides import TorchFunctionMode
 
 from harness.compat.torch_names import tree_leaves, tree_map_only
 
-_NUMBERS = {"item", "__float__", "__int__", "__index__", "__bool__", "is_nonzero", "equal", "allclose"}
-_READS = {*_NUMBERS, "tolist", "numpy", "__array__", "data_ptr"}
-_WRITES = {"__setitem__", *(f"__i{it}__" for it in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or", "xor"))}
-_OVERWRITES = {"copy_", "zero_", "fill_"}
-_CASTS = {"to", "type_as", "view_as", "reshape_as", "expand_as"}  # their other tensors give only a type or a shape
-_NO_MARK: frozenset[str] = frozenset()
+# Functions that hand a tensor's content to Python.
+_ARRAY_READS = {"tolist", "numpy", "__array__"}
+_FLOAT_READS = {"item", "__float__"}
+_INT_READS = {"__int__", "__index__", "data_ptr"}
+_READS = {*_ARRAY_READS, *_FLOAT_READS, *_INT_READS, "__bool__", "is_nonzero", "equal", "allclose"}
+_OPERATORS = ("add", "sub", "mul", "div", "truediv", "pow", "and", "or", "xor")
+_IN_PLACE_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
+_OVERWRITES = {"copy_", "zero_", "fill_"}  # The result does not depend on the target's old values.
+_CASTS = {"to", "type_as", "view_as", "reshape_as", "expand_as"}  # A second tensor gives only a dtype or a shape.
+Sources = frozenset[str]
 
 
 class Coupling(Exception):
-    """Its text completes a sentence that starts with the optimizer's name."""
+    """A coupling was found. The message completes a sentence that starts with the optimizer's name."""
 
 
 class Tracer(TorchFunctionMode):
-    """Inside it, operations on the placeholders of absent parameters run on the meta device, and take no memory."""
+    """A mode that follows data between parameters, and lets an optimizer compute on parameters that this rank lacks.
 
-    def __init__(self) -> None:
+    A *placeholder* stands for a parameter whose values are on other ranks. An operation on a placeholder runs on the
+    meta device, and so takes no memory. `placeholder_value` is the number that Python gets if it reads a placeholder or
+    a meta tensor.
+
+    Attributes:
+        written: The names of the parameters that have been written to since `begin`.
+        has_used_parameters: Whether, since `begin`, a parameter has been used for more than its shape and dtype.
+    """
+
+    def __init__(self, placeholder_value: float = math.nan) -> None:
         super().__init__()
-        self._marks: weakref.WeakKeyDictionary[Any, frozenset[str]] = weakref.WeakKeyDictionary()  # by storage
-        self._placeholders: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.absent_number = math.nan  # what Python reads from an absent parameter
+        self._placeholder_value = placeholder_value
+        self._sources: weakref.WeakKeyDictionary[Any, Sources] = weakref.WeakKeyDictionary()  # by storage
+        self._placeholders: weakref.WeakSet[Any] = weakref.WeakSet()  # their storages
         self.begin({}, checks=False)
 
     def placeholder(self, shape: torch.Size, device: torch.device) -> Tensor:
-        """What stands for a parameter whose values are on other ranks."""
+        """Return a tensor of `shape` on `device` for a parameter whose values are on other ranks. It stores one NaN."""
         tensor = torch.full((), math.nan, device=device).expand(shape)
         self._placeholders.add(tensor.untyped_storage())
         return tensor
 
-    def begin(self, parameters: dict[str, Tensor], checks: bool) -> None:
-        """Before each use: the parameters by name. If it `checks`, a coupling raises Coupling."""
-        self._checks, self._names = checks, {id(parameter): name for name, parameter in parameters.items()}
-        self._weights = {parameter.untyped_storage(): name for name, parameter in parameters.items()}
-        self._begun: dict[str, int] = {}  # how many numbers had been read when each parameter was first used
-        self._reads: list[frozenset[str]] = []
-        self._unfinished: set[str] = set()  # a number of theirs has been read, and they have not been written
+    def begin(self, parameters: Mapping[str, Tensor], checks: bool) -> None:
+        """Prepare to trace one call of the optimizer on `parameters`. If `checks`, a coupling will raise `Coupling`."""
+        self._checks = checks
+        self._name_by_id = {id(parameter): name for name, parameter in parameters.items()}
+        self._name_by_storage = {parameter.untyped_storage(): name for name, parameter in parameters.items()}
+        self._reads: list[Sources] = []  # the sources of each number that Python has read
+        self._reads_before_use: dict[str, int] = {}  # the length of `_reads` when each parameter was first used
+        self._read_but_unwritten: set[str] = set()
         self.written: set[str] = set()
-        self.has_used_parameters = False  # for anything but a look at their shapes and types
+        self.has_used_parameters = False
         for name, parameter in parameters.items():
             for tensor in (parameter, parameter.grad):
                 if tensor is not None:
-                    self._marks[tensor.untyped_storage()] = frozenset([name])
+                    self._sources[tensor.untyped_storage()] = frozenset([name])
 
     @property
     def has_read_numbers(self) -> bool:
-        """Whether Python has been given any number that depends on a parameter."""
+        """Whether Python has read any number that depends on a parameter."""
         return bool(self._reads)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in ("__get__", "__set__", "__delete__", "requires_grad_"):
-            if name == "__set__" and func.__self__.__name__ == "data" and id(args[0]) in self._names:
-                self._weights[args[1].untyped_storage()] = self._names[id(args[0])]
-                self._write(args[1], _NO_MARK, overwrites=False)
+            if name == "__set__" and func.__self__.__name__ == "data" and id(args[0]) in self._name_by_id:
+                # `parameter.data = new` counts as a write of `new` to the parameter.
+                self._name_by_storage[args[1].untyped_storage()] = self._name_by_id[id(args[0])]
+                self._write(args[1], frozenset())
             return func(*args)
         tensors = _tensors((args, kwargs))
-        if any(it.is_meta or it.untyped_storage() in self._placeholders for it in tensors):
-            return self._run_absent(func, name, args, kwargs)
+        if any(map(self._has_no_values, tensors)):
+            return self._run_on_meta(func, name, args, kwargs)
         result = func(*args, **kwargs)
         if name in _READS:
             self._read(self._use(tensors))
         elif name.startswith(("_foreach_", "_fused_")):
             self._follow_lists(name, [*args, *kwargs.values()], result)
         elif outputs := _tensors(result) or _targets(name, args, kwargs):
-            self.has_used_parameters |= any(it.untyped_storage() in self._weights for it in tensors)
+            self.has_used_parameters |= any(tensor.untyped_storage() in self._name_by_storage for tensor in tensors)
             self._follow(name, args, kwargs, outputs)
         return result
 
     def _follow(self, name: str, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
+        """Pass the sources of a function's inputs on to the tensors that it has written or returned."""
         targets = _targets(name, args, kwargs)
-        sources = [args, {key: it for key, it in kwargs.items() if key != "out"}]
-        if name in _OVERWRITES or name.endswith("_like") or name.startswith("new_"):
-            sources[0] = args[1:]
-        mark = self._use(_tensors(args[:1] if name in _CASTS else sources))
+        ignores_first = name in _OVERWRITES or name.endswith("_like") or name.startswith("new_")
+        inputs = [args[1:] if ignores_first else args, [value for key, value in kwargs.items() if key != "out"]]
+        sources = self._use(_tensors(args[:1] if name in _CASTS else inputs))
         for target in targets:
-            self._write(target, mark, overwrites=name in _OVERWRITES or "out" in kwargs)
-        for output in outputs if mark and not targets else ():
-            self._marks[output.untyped_storage()] = self._mark_of(output) | mark
+            self._write(target, sources, overwrites=name in _OVERWRITES or "out" in kwargs)
+        if sources and not targets:
+            for output in outputs:
+                self._sources[output.untyped_storage()] = self._sources_of(output) | sources
 
     def _follow_lists(self, name: str, arguments: list[Any], result: Any) -> None:
-        """torch's functions on lists of tensors treat each place in the lists alone."""
+        """Pass sources through a foreach or fused function, which treats each position of its lists separately."""
         self.has_used_parameters = True
-        common = self._use([it for it in arguments if isinstance(it, Tensor)])
-        lists = [it for it in arguments if isinstance(it, list | tuple) and len(it) == len(arguments[0])]
-        for place, items in enumerate(zip(*lists, strict=True)):
-            mark = common | self._use(_tensors(items))
-            for target in _tensors(items if "fused" in name else items[0] if name.endswith("_") else result[place]):
-                self._write(target, mark, overwrites=False)
+        shared = self._use([argument for argument in arguments if isinstance(argument, Tensor)])
+        lists = [items for items in arguments if isinstance(items, list | tuple) and len(items) == len(arguments[0])]
+        for position, items in enumerate(zip(*lists, strict=True)):
+            sources = shared | self._use(_tensors(items))
+            if "fused" in name:  # A fused optimizer kernel may write to any of its lists.
+                written = items
+            elif name.endswith("_"):
+                written = items[0]
+            else:
+                written = result[position]
+            for target in _tensors(written):
+                self._write(target, sources)
 
-    def _run_absent(self, func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
+    def _run_on_meta(self, func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
+        """Run a function that has a placeholder or a meta tensor among its arguments."""
         targets = _targets(name, args, kwargs)
-        if self._checks and (
-            name in _READS or any(not it.is_meta and it.untyped_storage() not in self._placeholders for it in targets)
-        ):
+        if self._checks and (name in _READS or not all(map(self._has_no_values, targets))):
             raise Coupling("reads parameters that have no gradient on this rank")
         if name in _READS:
             self.has_used_parameters = True
-            return _absent_read(name, args[0], self.absent_number)
+            return _made_up_read(name, args[0], self._placeholder_value)
         args, kwargs = tree_map_only(Tensor, _on_meta, (args, kwargs))
-        if name in ("to", "cpu", "cuda", "pin_memory"):
-            result = args[0].to(next((it for it in (*args, *kwargs.values()) if isinstance(it, torch.dtype)), None))
+        if name in ("to", "cpu", "cuda", "pin_memory"):  # The tensor must stay on meta, so only a dtype is applied.
+            dtypes = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype))
+            result = args[0].to(next(dtypes, None))
         else:
             result = func(*args, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs))
         self.has_used_parameters |= bool(targets or _tensors(result))
         return result
 
-    def _mark_of(self, tensor: Tensor) -> frozenset[str]:
-        return self._marks.get(tensor.untyped_storage(), _NO_MARK)
+    def _has_no_values(self, tensor: Tensor) -> bool:
+        return tensor.is_meta or tensor.untyped_storage() in self._placeholders
 
-    def _use(self, tensors: list[Tensor]) -> frozenset[str]:
-        mark = _NO_MARK.union(*map(self._mark_of, tensors))
-        for name in mark:
-            self._begun.setdefault(name, len(self._reads))
-        return frozenset(sorted(mark)[:2]) if len(mark) > 2 else mark  # two are as bad as many
+    def _sources_of(self, tensor: Tensor) -> Sources:
+        return self._sources.get(tensor.untyped_storage(), frozenset())
 
-    def _read(self, mark: frozenset[str]) -> None:
-        if mark:
+    def _use(self, tensors: list[Tensor]) -> Sources:
+        """Return the combined sources of a function's inputs, and note that those parameters' updates have begun."""
+        sources: Sources = frozenset().union(*map(self._sources_of, tensors))
+        for name in sources:
+            self._reads_before_use.setdefault(name, len(self._reads))
+        return frozenset(sorted(sources)[:2]) if len(sources) > 2 else sources  # Two suffice to prove a coupling.
+
+    def _read(self, sources: Sources) -> None:
+        """Record that Python has read a number with these sources."""
+        if sources:
             self.has_used_parameters = True
-            self._reads.append(mark)
-            self._unfinished |= mark - self.written
+            self._reads.append(sources)
+            self._read_but_unwritten |= sources - self.written
 
-    def _write(self, target: Tensor, mark: frozenset[str], overwrites: bool) -> None:
+    def _write(self, target: Tensor, sources: Sources, overwrites: bool = False) -> None:
+        """Record a write of values with these sources, and check it if the target is a parameter."""
         storage = target.untyped_storage()
         if not (overwrites and target.nbytes == storage.nbytes()):
-            mark |= self._mark_of(target)
-        if (name := self._weights.get(storage)) is not None:
-            read = self._unfinished.union(*self._reads[self._begun.get(name, len(self._reads)) :])
-            if self._checks and (others := (mark | read) - {name}):
+            sources |= self._sources_of(target)
+        if (name := self._name_by_storage.get(storage)) is not None:
+            reads_during_update = self._reads[self._reads_before_use.get(name, len(self._reads)) :]
+            others = sources.union(self._read_but_unwritten, *reads_during_update) - {name}
+            if self._checks and others:
                 raise Coupling(f"uses {min(others)} in the update of {name}")
             self.written.add(name)
-            self._unfinished.discard(name)
-            mark |= {name}
-        self._marks[storage] = mark
+            self._read_but_unwritten.discard(name)
+            sources |= {name}
+        self._sources[storage] = sources
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -156,8 +189,8 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _targets(name: str, args: Any, kwargs: Any) -> list[Tensor]:
-    """The tensors that a function writes to."""
-    is_in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+    """Return the tensors that the function `name` writes to: its first argument if it works in place, or else `out`."""
+    is_in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
     return _tensors((args or list(kwargs.values()))[:1] if is_in_place else kwargs.get("out"))
 
 
@@ -165,9 +198,10 @@ def _on_meta(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_meta else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
-def _absent_read(name: str, tensor: Tensor, number: float) -> Any:
-    if name in ("item", "__float__"):
-        return number
-    if name in _READS - _NUMBERS - {"data_ptr"}:
-        return getattr(torch.full((), number).expand(tensor.shape), name)()
-    return 1 if name in ("__int__", "__index__", "data_ptr") else True
+def _made_up_read(name: str, tensor: Tensor, value: float) -> Any:
+    """Return a result of the right type for the read `name` of a tensor that has no values."""
+    if name in _FLOAT_READS:
+        return value
+    if name in _ARRAY_READS:
+        return getattr(torch.full((), value).expand(tensor.shape), name)()
+    return 1 if name in _INT_READS else True

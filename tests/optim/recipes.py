@@ -50,26 +50,26 @@ class Net(nn.Module):
 
 
 def usual_groups(model):
-    """Weight decay for matrices only."""
-    named = [(name, it) for name, it in model.named_parameters() if it.requires_grad]
+    """Return two parameter groups, of which only the matrices have weight decay."""
+    named = [(name, param) for name, param in model.named_parameters() if param.requires_grad]
     matrices, others = ([pair for pair in named if (pair[1].dim() > 1) == wanted] for wanted in (True, False))
     return [{"params": matrices}, {"params": others, "weight_decay": 0.0}] if matrices else []
 
 
 def plain_loop(model, steps, *stepped, before_step=lambda step: None, start=0, clip=math.inf):
-    """`stepped` are optimizers, and then their schedulers. Returns the weights."""
+    """Train in one process and return the weights. `stepped` has the optimizers, followed by their schedulers."""
     for step, samples in enumerate(itertools.islice(reference.in_order(toys.Tokens(), BATCH), start, steps), start + 1):
         before_step(step)
         reference.mean_loss(model, samples).backward()
         nn.utils.clip_grad_norm_(model.parameters(), clip)
-        for it in stepped:
-            it.step()
+        for stepper in stepped:
+            stepper.step()
         model.zero_grad()
     return model.state_dict()
 
 
 def plain(optimizer, steps, kind=Net):
-    """The weights after a plain run of a function from groups to an optimizer."""
+    """Return the weights after a single-process run. `optimizer` is a function from groups to an optimizer."""
     model = reference.fresh(kind)
     built = optimizer(usual_groups(model))
     getattr(built, "train", int)()
@@ -105,7 +105,7 @@ _folders = itertools.count()
 
 
 def resumed(engines, optimizer, steps, **settings):
-    """The weights of a run that each of the engines trains for an equal share of the steps."""
+    """Return the weights of a run that each of the engines trains for an equal part of the steps."""
     folder = f"relay-{dist.get_world_size()}-{next(_folders)}"
     for number, engine in enumerate(engines, start=1):
         job = trainer(engine, optimizer, **settings)
@@ -121,7 +121,7 @@ def assert_matches(actual, expected, tolerance=2e-5):
 
 
 def refusal_of(function):
-    """The text of the error that all ranks raise."""
+    """Return the text of the error that `function` raises on all ranks."""
     try:
         function()
     except HarnessError as error:
@@ -130,7 +130,7 @@ def refusal_of(function):
 
 
 def run_cases(cases, folder, ranks=2):
-    """Each case's failures, from one start of the ranks."""
+    """Run all cases in one start of the ranks, and return each case's failure, or None."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         try:
@@ -141,7 +141,7 @@ def run_cases(cases, folder, ranks=2):
 
 
 def outcomes_of(cases):
-    """On each rank: each case's failure, or None. A case fails on all ranks alike, so the others can still run."""
+    """Return this rank's failure of each case, or None. A case fails on all ranks alike, so later ones can run."""
     outcomes = {}
     for name, case in cases.items():
         try:
@@ -158,7 +158,7 @@ class Own(torch.optim.Optimizer):
         super().__init__(groups, {"lr": lr})
 
     def with_gradients(self):
-        return [(group, it) for group in self.param_groups for it in group["params"] if it.grad is not None]
+        return [(group, param) for group in self.param_groups for param in group["params"] if param.grad is not None]
 
     def update(self, group, parameter, scale=1.0):
         state = self.state[parameter]

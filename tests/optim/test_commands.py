@@ -1,4 +1,4 @@
-"""Optimizer recipes from the command line."""
+"""Optimizers, parameter groups and schedules from the command line."""
 
 import re
 from pathlib import Path
@@ -32,9 +32,11 @@ def test_groups_are_shown_and_their_rates_are_logged():
     output = train("run", "optimizer=muon", "scheduler=wsd", "scheduler.decay_ratio=0.5", GROUPS)
     assert re.search(r"blocks.1/muon: 182 parameters in 2 tensor\(s\); lr=0.005 weight_decay=0.1", output)
     assert re.search(r"SGD, on flat pieces\n +temperature: 1 parameters .* lr=0.2 .*from step 3", output)
-    shares = [1, 1, 1, 1, 2 / 3, 1 / 3]
+    factors = [1, 1, 1, 1, 2 / 3, 1 / 3]
     for tag, rate in {"lr": 0.01, "lr/adamw": 0.01, "lr/blocks.1/muon": 0.005, "lr/temperature": 0.2}.items():
-        assert [it for _, it in logged("run", f"train/{tag}")] == pytest.approx([rate * it for it in shares])
+        assert [value for _, value in logged("run", f"train/{tag}")] == pytest.approx(
+            [rate * factor for factor in factors]
+        )
     cli("eval", "checkpoint=run", "hydra.run.dir=eval")
     assert summary("eval")["metrics"]["val/loss"] == pytest.approx(summary("run")["metrics"]["val/loss"])
 
@@ -49,7 +51,9 @@ def test_another_target_keeps_what_the_user_set_and_drops_adamws_defaults():
     scheduler = ["scheduler._target_=torch.optim.lr_scheduler.ExponentialLR", "+scheduler.gamma=1.0"]
     output = train("run", "optimizer._target_=torch.optim.SGD", *scheduler, *from_the_references_start())
     assert "does not inherit" in output and "optimizer.betas" in output and "ExponentialLR" in output
-    assert_close(stored("run")["model"], plain_weights(lambda it: torch.optim.SGD(it, 0.01, weight_decay=0.1), 6))
+    assert_close(
+        stored("run")["model"], plain_weights(lambda groups: torch.optim.SGD(groups, 0.01, weight_decay=0.1), 6)
+    )
     assert "betas" in refused("train", *TOY, "optimizer._target_=torch.optim.SGD", "optimizer.betas=[0.5,0.5]")
 
 
@@ -77,7 +81,7 @@ def test_a_schedule_free_run_exports_and_evaluates_its_averaged_weights():
 def test_a_sweep_over_a_groups_rate():
     flags = ["param_groups=[{match:blocks,lr:1e-3}]", "trainer.max_steps=1", "hydra.sweep.dir=sweep"]
     cli("train", *TOY, "-m", *flags, "param_groups.0.lr=0.1,0.2")
-    runs = [it.parent for it in Path("sweep").glob("*/metrics.jsonl")]
+    runs = [path.parent for path in Path("sweep").glob("*/metrics.jsonl")]
     assert sorted(logged(run, "train/lr/blocks") for run in runs) == [[(1, 0.1)], [(1, 0.2)]]
 
 

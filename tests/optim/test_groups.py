@@ -31,12 +31,12 @@ def test_layer_decay_and_no_weight_decay_of_a_vit_are_timms():
     with torch.device("meta"):
         model = timm.create_model("vit_tiny_patch16_224", depth=3)
     names = {parameter: name for name, parameter in model.named_parameters()}
-    ours = groups_by_name(model, layer_decay=0.5, use_no_weight_decay=True)
+    actual = groups_by_name(model, layer_decay=0.5, use_no_weight_decay=True)
     for group in timm.optim.param_groups_layer_decay(model, 0.1, model.no_weight_decay(), layer_decay=0.5):
         for name in map(names.get, group["params"]):
             if name.startswith("norm."):  # timm counts it with the last block, and BEiT with the head
                 continue
-            assert (ours[name].scale, ours[name].settings.get("weight_decay", 0.1)) == (
+            assert (actual[name].scale, actual[name].settings.get("weight_decay", 0.1)) == (
                 group["lr_scale"],
                 group["weight_decay"],
             ), name
@@ -85,7 +85,7 @@ def test_layers_are_counted_from_the_input_to_the_head(build, expected):
 def test_muon_leaves_embeddings_heads_and_vectors_to_adamw(build, for_adamw):
     with torch.device("meta"):
         groups = groups_by_name(model := build(), Muon)
-    vectors = [name for name, it in model.named_parameters() if it.dim() < 2]
+    vectors = [name for name, param in model.named_parameters() if param.dim() < 2]
     assert {name for name, group in groups.items() if not group.settings["use_muon"]} == {*for_adamw, *vectors}
 
 
@@ -112,21 +112,23 @@ def test_an_item_that_an_earlier_one_hides_is_noted():
 
 
 @pytest.mark.parametrize(
-    ("package", "name"), [(it, name) for it, names in kinds._ELEMENTWISE.items() for name in names.split()]
+    ("package", "name"), [(package, name) for package, names in kinds._ELEMENTWISE.items() for name in names.split()]
 )
 def test_each_optimizer_that_is_listed_as_elementwise_gives_the_same_on_flat_pieces(package, name):
     kind = getattr({"torch": torch.optim, "timm": timm.optim}.get(package) or __import__(package), name)
     start, *gradients = torch.randn(9, 160, 130, generator=torch.Generator().manual_seed(0))
 
     def trained(cut):
-        parameters = [it.clone() for it in cut(start)]
+        parameters = [piece.clone() for piece in cut(start)]
         optimizer = kind([{"params": parameters, "weight_decay": 0.1}], lr=0.01)
-        assert kinds.kind_of(optimizer, optimizer.param_groups[0], "auto") is kinds.Kind.ELEMENTWISE
+        assert kinds.kind_of(optimizer, optimizer.param_groups[0], "auto") is kinds.OptimizerKind.ELEMENTWISE
         getattr(optimizer, "train", int)()
         for gradient in gradients:
             for parameter, piece in zip(parameters, cut(gradient), strict=True):
                 parameter.grad = piece.clone()
             optimizer.step()
-        return torch.cat([it.flatten() for it in parameters])
+        return torch.cat([piece.flatten() for piece in parameters])
 
-    torch.testing.assert_close(trained(lambda it: it.flatten().split([1, 799, 20000])), trained(lambda it: [it]))
+    torch.testing.assert_close(
+        trained(lambda tensor: tensor.flatten().split([1, 799, 20000])), trained(lambda tensor: [tensor])
+    )

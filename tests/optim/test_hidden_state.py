@@ -8,7 +8,7 @@ import timm.optim
 import torch
 
 from harness import Refusal, Trainer
-from harness.training.trainer import parts_of
+from harness.training.trainer import components_of
 from tests import reference, toys
 from tests.running import assert_close, on_ranks
 
@@ -26,14 +26,14 @@ class ClipsByHistory(torch.optim.SGD):
         self.norms = []
 
     def step(self):
-        gradients = [it.grad for group in self.param_groups for it in group["params"] if it.grad is not None]
+        gradients = [param.grad for group in self.param_groups for param in group["params"] if param.grad is not None]
         super().step()
-        self.norms.append(max(it.norm().item() for it in gradients))
+        self.norms.append(max(gradient.norm().item() for gradient in gradients))
 
 
-class KeepsItOnTheParameters(torch.optim.SGD):
+class KeepsStateOnTheParameters(torch.optim.SGD):
     def step(self):
-        for parameter in (it for group in self.param_groups for it in group["params"] if it.grad is not None):
+        for parameter in (param for group in self.param_groups for param in group["params"] if param.grad is not None):
             parameter.last = parameter.grad.clone()
         super().step()
 
@@ -49,9 +49,9 @@ def test_what_cannot_be_kept_or_shared_is_refused_or_noted():
             stepped(ClipsByHistory)
         with pytest.raises(Refusal, match="reads optimizer.state"):
             stepped(reference.adamw, scheduler=ReadsTheState)
-        return parts_of(stepped(KeepsItOnTheParameters)).engine.notes
+        return components_of(stepped(KeepsStateOnTheParameters)).engine.notes
 
-    assert any("parameter's .last, which is NOT saved" in note for note in on_ranks(2, run)[0])
+    assert any("parameter's .last, which is not saved" in note for note in on_ranks(2, run)[0])
 
 
 def test_a_wrappers_imported_state_goes_to_the_optimizer_that_it_wraps():

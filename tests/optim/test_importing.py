@@ -11,7 +11,7 @@ import torch.distributed as dist
 from fairscale.nn import FullyShardedDataParallel
 from torch import nn
 
-from harness.compat import fairscale_patches
+from harness.engines.on_demand import fairscale_patches
 from tests import reference, toys
 from tests.optim import recipes
 from tests.optim.recipes import BATCH, Net, assert_matches, plain_loop, refusal_of
@@ -23,20 +23,20 @@ EVEN_DECAY = [{"match": "*", "weight_decay": 0.1}]
 
 
 def unnamed(groups):
-    return [group | {"params": [it for _, it in group["params"]]} for group in groups]
+    return [group | {"params": [param for _, param in group["params"]]} for group in groups]
 
 
 def by_block(model):
     """Two of its groups have the same shapes, so only their rates tell them apart."""
-    rest = [it for name, it in model.named_parameters() if not name.startswith("blocks")]
+    rest = [param for name, param in model.named_parameters() if not name.startswith("blocks")]
     blocks = [
         {"params": list(block.parameters()), "lr": lr} for block, lr in zip(model.blocks, (0.002, 0.005), strict=True)
     ]
     return reference.adamw([{"params": rest}, *reversed(blocks)])
 
 
-BY_BLOCK = [{"match": f"blocks.{it}", "lr": lr, "weight_decay": 0.1} for it, lr in enumerate((0.002, 0.005))]
-# How a script builds its optimizer, and the same for the Trainer.
+BY_BLOCK = [{"match": f"blocks.{number}", "lr": lr, "weight_decay": 0.1} for number, lr in enumerate((0.002, 0.005))]
+# How a script builds its optimizer, and the equivalent optimizer and `param_groups` for the Trainer.
 SCRIPTS = {
     "one-group": (lambda model: reference.adamw(model.parameters()), reference.adamw, EVEN_DECAY),
     "named": (lambda model: reference.adamw(recipes.usual_groups(model)), reference.adamw, []),
@@ -100,9 +100,9 @@ def fairscales_run_goes_on(weights, state):
     assert_matches(continued("fsdp2", weights, state), expected)
 
 
-def a_checkpoint_of_ours_gives_its_state():
+def a_harness_checkpoint_gives_its_state():
     recipes.train_to(job := recipes.trainer("fairscale", ADAFACTOR), BEFORE)
-    path = str(job.save("ours"))
+    path = str(job.save("saved"))
     assert_matches(continued("fsdp2", path, path, ADAFACTOR, []), recipes.plain(ADAFACTOR, STEPS))
 
 
@@ -127,14 +127,14 @@ CASES |= {"gathered": partial(fairscales_run_goes_on, "weights-True", "gathered.
 for flat in (True, False):
     CASES[f"shards-flat-{flat}"] = partial(fairscales_run_goes_on, f"both-{flat}", f"both-{flat}")
     CASES[f"own-files-flat-{flat}"] = partial(fairscales_run_goes_on, f"weights-{flat}", f"states-{flat}/rank-*.pt")
-CASES |= {"ours": a_checkpoint_of_ours_gives_its_state, "mistakes": mistakes_are_named}
+CASES |= {"harness-checkpoint": a_harness_checkpoint_gives_its_state, "mistakes": mistakes_are_named}
 
 
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder := tmp_path_factory.mktemp("cases"))
-        on_ranks(3, lambda: [fairscale_script(copies=it) for it in (False, True)])
+        on_ranks(3, lambda: [fairscale_script(copies=copies) for copies in (False, True)])
     return recipes.run_cases(CASES, folder)
 
 

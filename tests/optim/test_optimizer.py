@@ -17,7 +17,7 @@ from tests.running import assert_close, logged, on_ranks, stored, train
 @given(st.sampled_from(["cosine", "linear", "step"]), st.integers(0, 5), st.integers(1, 12))
 def test_schedules_match_torchs(name, warmup, length):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
-    theirs = {
+    oracle = {
         "cosine": lambda: lr_scheduler.CosineAnnealingLR(optimizer, length, 0.1),
         "linear": lambda: lr_scheduler.LinearLR(optimizer, 1.0, 0.1, length),
         "step": lambda: lr_scheduler.StepLR(optimizer, 3, 0.5),
@@ -25,9 +25,9 @@ def test_schedules_match_torchs(name, warmup, length):
     config = SchedulerConfig(name, warmup, min_ratio=0.1, step_size=3, gamma=0.5)
     assert [factor(config, n, warmup + length) for n in range(warmup)] == [(n + 1) / warmup for n in range(warmup)]
     for done in range(length):
-        assert factor(config, warmup + done, warmup + length) == pytest.approx(theirs.get_last_lr()[0])
+        assert factor(config, warmup + done, warmup + length) == pytest.approx(oracle.get_last_lr()[0])
         optimizer.step()
-        theirs.step()
+        oracle.step()
 
 
 def test_the_command_line_run_matches_plain_pytorch_with_its_schedule():
@@ -55,7 +55,7 @@ class Lion(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self):
         for group in self.param_groups:
-            for parameter in (it for it in group["params"] if it.grad is not None):
+            for parameter in (param for param in group["params"] if param.grad is not None):
                 state = self.state[parameter]
                 state["count"] = state.get("count", 0) + 1
                 state["mean"] = state.get("mean", 0) * 0.9 + parameter.grad

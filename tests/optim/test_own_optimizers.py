@@ -41,7 +41,7 @@ class Projector:
 
 
 class OddState(Own):
-    """Other types and shapes, a list, and an object."""
+    """Its state has tensors of other dtypes and shapes than the parameter's, a list, and an object."""
 
     def update(self, group, parameter, scale=1.0):
         state = self.state[parameter]
@@ -58,12 +58,12 @@ class OddState(Own):
 
 
 class ByPlace(Own):
-    """Buffers in a list beside the parameters, made from the first weights; and a rate that goes by the place."""
+    """Keeps copies of the initial weights in a list, and scales each update by the parameter's position."""
 
     def __init__(self, groups):
         super().__init__(groups)
-        self.all = [it for group in self.param_groups for it in group["params"]]
-        self.anchors = [it.detach().clone() for it in self.all]
+        self.all = [param for group in self.param_groups for param in group["params"]]
+        self.anchors = [param.detach().clone() for param in self.all]
 
     @torch.no_grad()
     def step(self):
@@ -113,11 +113,14 @@ class Elementwise(Own):
 
 
 def regrouping(groups):
-    """By name and by shape, with rates of its own."""
+    """Make a group for each parameter, with a rate that depends on its name and shape."""
     named = [pair for group in groups for pair in zip(group.get("param_names", ()), group["params"], strict=False)]
     named = named or [pair for group in groups for pair in group["params"]]
     return torch.optim.AdamW(
-        [{"params": [it], "lr": 0.1 / it.shape[-1] * (3 if name.startswith("head") else 1)} for name, it in named]
+        [
+            {"params": [param], "lr": 0.1 / param.shape[-1] * (3 if name.startswith("head") else 1)}
+            for name, param in named
+        ]
     )
 
 
@@ -141,7 +144,7 @@ class TensorClip(Own):
     limit = 1e9
 
     def norm(self):
-        return torch.stack([it.grad.norm() for _, it in self.with_gradients()] or [torch.zeros(())]).norm()
+        return torch.stack([param.grad.norm() for _, param in self.with_gradients()] or [torch.zeros(())]).norm()
 
     @torch.no_grad()
     def step(self):
@@ -157,7 +160,7 @@ class PythonClip(Own):
     def step(self):
         self.calls = getattr(self, "calls", 0) + 1
         pairs = self.with_gradients()
-        norm = math.sqrt(sum(it.grad.square().sum().item() for _, it in pairs)) if self.calls > self.start else 0
+        norm = math.sqrt(sum(param.grad.square().sum().item() for _, param in pairs)) if self.calls > self.start else 0
         for group, parameter in pairs:
             self.update(group, parameter, 0.5 if norm > 0.1 else 1)
 
@@ -182,12 +185,12 @@ class Lagged(Own):
 
 class ClippedAdamW(torch.optim.AdamW):
     def step(self):
-        torch.nn.utils.clip_grad_norm_([it for group in self.param_groups for it in group["params"]], 0.1)
+        torch.nn.utils.clip_grad_norm_([param for group in self.param_groups for param in group["params"]], 0.1)
         super().step()
 
 
 def hooked(groups):
-    optimizer, parameters = reference.sgd(groups), [it for group in groups for it in group["params"]]
+    optimizer, parameters = reference.sgd(groups), [param for group in groups for param in group["params"]]
     optimizer.register_step_pre_hook(lambda *_: torch.nn.utils.clip_grad_norm_(parameters, 0.1) and None)
     return optimizer
 
@@ -230,7 +233,7 @@ class Batched(Own):
     @torch.no_grad()
     def step(self):
         if pairs := self.with_gradients():
-            norms = torch.stack([it.grad.norm() for _, it in pairs])
+            norms = torch.stack([param.grad.norm() for _, param in pairs])
             for (group, parameter), norm in zip(pairs, norms, strict=True):
                 self.update(group, parameter, 1 / norm)
 
@@ -245,14 +248,14 @@ def each_update_is_computed_once():
     job = recipes.trainer("fsdp1-flat", lambda groups: made.append(Own(groups)) or made[0])
     recipes.train_to(job, 1)
     names = {
-        id(it): name
+        id(param): name
         for group in made[0].param_groups
-        for name, it in zip(group["param_names"], group["params"], strict=True)
+        for name, param in zip(group["param_names"], group["params"], strict=True)
     }
     own = {names[id(parameter)]: state["momentum"].numel() for parameter, state in made[0].state.items()}
-    dist.all_gather_object(shares := [None] * job.world_size, own)
-    assert len(made) == 1 and sorted(name for share in shares for name in share) == sorted(Net().state_dict())
-    sizes = [sum(share.values()) for share in shares]
+    dist.all_gather_object(by_rank := [None] * job.world_size, own)
+    assert len(made) == 1 and sorted(name for owned in by_rank for name in owned) == sorted(Net().state_dict())
+    sizes = [sum(owned.values()) for owned in by_rank]
     assert max(sizes) < 1.2 * sum(sizes) / len(sizes)
 
 
@@ -268,14 +271,14 @@ def noise_leaves_replicas_equal():
 
 
 class Driver:
-    """Steps a scheduler that it has put on the optimizer itself, and adds the blocks to that at step 2."""
+    """A callback that steps a scheduler of its own, and adds the blocks to the optimizer at step 2."""
 
     def build(self, groups):
         named = [pair for group in groups for pair in zip(group.get("param_names", ()), group["params"], strict=False)]
         named = named or [pair for group in groups for pair in group["params"]]
-        self.late = [it for name, it in named if name.startswith("blocks")]
+        self.late = [param for name, param in named if name.startswith("blocks")]
         self.optimizer = torch.optim.SGD(
-            [it for name, it in named if not name.startswith("blocks")], lr=0.1, momentum=0.9
+            [param for name, param in named if not name.startswith("blocks")], lr=0.1, momentum=0.9
         )
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.7)
         return self.optimizer
@@ -313,7 +316,7 @@ def mistakes_are_named():
     assert "LBFGS needs a closure" in fails(lambda groups: torch.optim.LBFGS(groups[0]["params"]))
     assert "collective calls of its own" in fails(Gathering)
     assert "cannot be saved" in fails(Unsavable, save_on_stop="unsavable")
-    assert "returned a tuple" in fails(lambda groups: (it := Own(groups), CosineAnnealingLR(it, 5)))
+    assert "returned a tuple" in fails(lambda groups: (built := Own(groups), CosineAnnealingLR(built, 5)))
     assert "not among the parameters" in fails(lambda groups: Own([*groups, {"params": [torch.zeros(1)]}]))
     assert "without the lr that param_groups.0 sets" in fails(regrouping, param_groups=[{"match": "head", "lr": 1}])
     assert "no learning rate to schedule" in fails(timm.optim.Adafactor, scheduler={"warmup_steps": 3})
@@ -322,8 +325,8 @@ def mistakes_are_named():
 CASES = {name: partial(is_right, optimizer) for name, optimizer in RIGHT.items()}
 CASES |= {f"coupled-{name}": partial(is_refused_and_cured, optimizer) for name, optimizer in COUPLED.items()}
 CASES |= {
-    it.__name__: it
-    for it in (
+    case.__name__: case
+    for case in (
         a_coupling_that_starts_late_ends_the_run_there,
         a_coupling_shows_even_if_there_are_as_many_ranks_as_parameters,
         a_declaration_cures_a_false_alarm,

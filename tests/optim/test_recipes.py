@@ -50,7 +50,7 @@ GROUPED = {
 
 
 class PlainMuon:
-    """From the definition: the iteration acts on each singular value alone."""
+    """Muon computed from its definition, by applying the iteration to each singular value."""
 
     def __init__(self, parameters):
         self.momenta = dict.fromkeys(parameters, 0)
@@ -69,8 +69,11 @@ class PlainMuon:
 
 def muon_with_adamw():
     model = reference.fresh(Net)
-    tables, vectors = [model.embed.weight, model.head.weight], [it for it in model.parameters() if it.dim() < 2]
-    hidden = [model.mix.weight, *(it.weight for block in model.blocks for it in (block.up, block.down))]
+    tables, vectors = (
+        [model.embed.weight, model.head.weight],
+        [param for param in model.parameters() if param.dim() < 2],
+    )
+    hidden = [model.mix.weight, *(layer.weight for block in model.blocks for layer in (block.up, block.down))]
     adamw = reference.adamw([{"params": tables}, {"params": vectors, "weight_decay": 0}], betas=(0.9, 0.95))
     return plain_loop(model, STEPS, PlainMuon(hidden), adamw)
 
@@ -88,7 +91,7 @@ RECIPES = {
 
 
 def relay(steps, shift, folder):
-    """Every recipe on every engine, from where the engine `shift` places before it has left off."""
+    """Train every set-up on every engine, resuming from the engine that is `shift` places earlier in `NAMES`."""
     owners.ROUND_ELEMENTS = 2000  # so that the exchange takes several rounds
     weights = {}
     for name, (optimizer, settings, _) in RECIPES.items():
@@ -124,7 +127,7 @@ def matches(optimizer, engines=("fsdp1-flat", "fsdp2"), kind=Net, **settings):
 
 
 def resumes_exactly(optimizer, engine):
-    """Validating and saving on the way change nothing either."""
+    """A resumed run equals an uninterrupted one, and so does a run that validates and saves on the way."""
     job = recipes.trainer(engine, optimizer)
     recipes.train_to(job, 3)
     job.validate(toys.Tokens(4))
@@ -160,10 +163,10 @@ def schedule_free_is_validated_and_saved_in_eval_mode():
 
 def a_group_has_another_optimizer():
     model = reference.fresh(Net)
-    others = [it for name, it in model.named_parameters() if not name.startswith("blocks")]
+    others = [param for name, param in model.named_parameters() if not name.startswith("blocks")]
     first = torch.optim.SGD(others, lr=0.1, momentum=0.5)
     second = timm.optim.Lars(model.blocks.parameters(), lr=0.5, momentum=0.9, weight_decay=0.01)
-    halving = [torch.optim.lr_scheduler.ExponentialLR(it, 0.5) for it in (first, second)]
+    halving = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5) for optimizer in (first, second)]
     settings = {
         "param_groups": [{"match": "blocks", "optimizer": "lars", "lr": 0.5, "momentum": 0.9, "weight_decay": 0.01}],
         "scheduler": {"_target_": "torch.optim.lr_scheduler.ExponentialLR", "gamma": 0.5},
@@ -174,25 +177,25 @@ def a_group_has_another_optimizer():
 
 def torchs_muon_gets_adamw_for_what_it_cannot_take():
     model = reference.fresh(Net)
-    muon = torch.optim.Muon([it for it in model.parameters() if it.dim() == 2])
-    vectors = {"params": [it for it in model.parameters() if it.dim() == 1], "weight_decay": 0}
+    muon = torch.optim.Muon([param for param in model.parameters() if param.dim() == 2])
+    vectors = {"params": [param for param in model.parameters() if param.dim() == 1], "weight_decay": 0}
     adamw = torch.optim.AdamW([{"params": [model.mix.weight]}, vectors], weight_decay=0.1)
     assert_matches(run("fsdp2", torch.optim.Muon, 2), plain_loop(model, 2, muon, adamw), 1e-4)
 
 
-class Thaw:
+class Unfreeze:
     def on_step_end(self, trainer, stats):
         if stats.step == 2:
             trainer.model.requires_grad_(True)
 
 
-def thawing_keeps_the_state(optimizer, engine):
+def unfreezing_keeps_the_state(optimizer, engine):
     model = reference.fresh(Net)
     built = optimizer(recipes.usual_groups(model))
     getattr(built, "train", int)()
     plain_loop(model, STEPS, built, before_step=lambda step: model.blocks.requires_grad_(step > 2))
     getattr(built, "eval", int)()
-    actual = resumed([engine] * 2, optimizer, STEPS, trainer={"freeze": ["blocks"]}, callbacks=[Thaw()])
+    actual = resumed([engine] * 2, optimizer, STEPS, trainer={"freeze": ["blocks"]}, callbacks=[Unfreeze()])
     assert_matches(actual, model.state_dict())
 
 
@@ -211,12 +214,14 @@ CASES = {
     "schedule-free-resumes": partial(resumes_exactly, SCHEDULE_FREE, "ddp"),
     "schedule-free-resumes-sharded": partial(resumes_exactly, SCHEDULE_FREE, "fsdp1-flat"),
     "schedule-free-modes": schedule_free_is_validated_and_saved_in_eval_mode,
-    "thaw-adafactor": partial(thawing_keeps_the_state, ADAFACTOR, "fsdp1-flat"),
-    "thaw-schedule-free": partial(thawing_keeps_the_state, SCHEDULE_FREE, "fsdp2"),
-    "thaw-adagrad": partial(
-        thawing_keeps_the_state, partial(torch.optim.Adagrad, initial_accumulator_value=0.1), "fsdp2"
+    "unfreeze-adafactor": partial(unfreezing_keeps_the_state, ADAFACTOR, "fsdp1-flat"),
+    "unfreeze-schedule-free": partial(unfreezing_keeps_the_state, SCHEDULE_FREE, "fsdp2"),
+    "unfreeze-adagrad": partial(
+        unfreezing_keeps_the_state, partial(torch.optim.Adagrad, initial_accumulator_value=0.1), "fsdp2"
     ),
-    "thaw-prodigy": partial(thawing_keeps_the_state, lambda groups: PRODIGY([dict(it) for it in groups]), "ddp"),
+    "unfreeze-prodigy": partial(
+        unfreezing_keeps_the_state, lambda groups: PRODIGY([dict(group) for group in groups]), "ddp"
+    ),
 }
 
 
@@ -230,5 +235,5 @@ def test_case(failures, name):
     assert not failures[name], failures[name]
 
 
-def test_replicas_share_the_whole_matrices_too():
+def test_whole_matrices_are_divided_among_replicas_too():
     assert_matches(on_ranks(4, run, HYBRID, MUON, STEPS)[3], muon_with_adamw())

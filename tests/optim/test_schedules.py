@@ -26,18 +26,18 @@ RELAY = ("fsdp1-flat", "ddp", "fsdp2")
 @given(st.integers(0, 9), st.integers(1, 30), st.sampled_from(["linear", "cosine", "sqrt"]))
 def test_wsd_matches_transformers(stable, decay, shape):
     optimizer, kind = torch.optim.SGD([torch.zeros(1)], lr=1.0), "1-sqrt" if shape == "sqrt" else shape
-    theirs = transformers.get_wsd_schedule(optimizer, 0, decay, None, stable, decay_type=kind, min_lr_ratio=0.1)
+    oracle = transformers.get_wsd_schedule(optimizer, 0, decay, None, stable, decay_type=kind, min_lr_ratio=0.1)
     config = SchedulerConfig("wsd", min_ratio=0.1, decay_steps=decay, decay_shape=shape)
-    expected = [theirs.lr_lambdas[0](done) for done in range(stable + decay)]
+    expected = [oracle.lr_lambdas[0](done) for done in range(stable + decay)]
     assert [factor(config, done, stable + decay) for done in range(stable + decay)] == pytest.approx(expected)
 
 
 @given(st.integers(0, 99), st.integers(1, 300))
-def test_a_share_of_the_run_is_rounded_up_to_whole_updates(percent, total):
+def test_a_fraction_of_the_run_is_rounded_up_to_whole_updates(percent, total):
     steps = -(-percent * total // 100)
-    by_share = SchedulerConfig("wsd", warmup_ratio=percent / 100, decay_ratio=percent / 100)
+    by_fraction = SchedulerConfig("wsd", warmup_ratio=percent / 100, decay_ratio=percent / 100)
     by_steps = SchedulerConfig("wsd", warmup_steps=steps, decay_steps=steps)
-    assert all(factor(by_share, done, total) == factor(by_steps, done, total) for done in range(total))
+    assert all(factor(by_fraction, done, total) == factor(by_steps, done, total) for done in range(total))
 
 
 def sequential(optimizer):
@@ -57,7 +57,7 @@ def target(name, **arguments):
     return {"_target_": f"torch.optim.lr_scheduler.{name}", **arguments}
 
 
-# What the Trainer is given, and the same for a plain loop.
+# What the Trainer is given, and the equivalent scheduler for a plain loop.
 SCHEDULERS = {
     "sequential": (sequential, sequential),
     "cyclic-momentum": (cyclic, cyclic),
@@ -92,7 +92,7 @@ def matches_and_resumes_exactly(given, plain_scheduler):
 
 
 class Scripted(CausalLM):
-    """Its `score` at each step is given, and is another on each rank."""
+    """A task whose `score` follows a fixed list on rank 0, and differs on the other ranks."""
 
     scores = [5, 6, 6, 6, 7, 4, 4, 4, 4]
     metric_names = ("score",)
@@ -108,10 +108,10 @@ class Scripted(CausalLM):
 
 def plateau_is_torchs_on_the_first_ranks_metric(scheduler):
     optimizer, expected = torch.optim.SGD([torch.zeros(1)], lr=0.1), []
-    theirs = lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, patience=1)
+    oracle = lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, patience=1)
     for score in Scripted.scores:
         expected.append(optimizer.param_groups[0]["lr"])
-        theirs.step(score)
+        oracle.step(score)
     task, folder = Scripted(), f"plateau-{'_target_' in scheduler}"
     task.rates = []
     for engine, steps in zip(RELAY, (3, 6, 9), strict=True):
@@ -155,7 +155,7 @@ def setting_the_rate_keeps_the_groups_in_proportion():
     recipes.train_to(job, 1)
     job.lr = 0.02
     rates = [stats.lrs for stats in recipes.train_to(job, 3)]
-    assert rates == [pytest.approx({"default": 0.02 * share, "head": 0.06 * share}) for share in (1, 0.5)]
+    assert rates == [pytest.approx({"default": 0.02 * lr_factor, "head": 0.06 * lr_factor}) for lr_factor in (1, 0.5)]
 
 
 def mistakes_are_named():

@@ -1,0 +1,93 @@
+"""Optimizers whose `step` calls a *closure* that computes the loss and the gradients again, as SAM and L-BFGS do.
+
+Such an optimizer usually combines all parameters, so on a sharded engine rank 0 owns them all and runs it alone. At
+each call of the closure, rank 0 sends the weights to the shards, and all ranks run the step's batch again.
+"""
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from harness.compat.torch_names import foreach_copy_
+from harness.distributed.world import World
+
+Gradients = list[Tensor | None]  # the flat gradient of each of the engine's shards
+
+
+class Closure(NamedTuple):
+    """The `loss` that a step has computed already, and a collective function to `evaluate` the present weights."""
+
+    loss: float
+    evaluate: Callable[[], tuple[float, Gradients]]
+
+
+def is_required(optimizer: Any) -> bool:
+    """Return whether the `step` of `optimizer` cannot do without a closure.
+
+    Many optimizers declare `closure=None` and then insist on one. To find those, `step` is called with no closure on a
+    blank instance. An ordinary optimizer gets no further than its first attribute, so nothing is changed.
+    """
+    argument = inspect.signature(optimizer.step).parameters.get("closure")
+    if argument is None or argument.default is argument.empty:
+        return argument is not None
+    try:
+        inspect.unwrap(type(optimizer).step)(object.__new__(type(optimizer)))
+    except AttributeError:
+        return False
+    except Exception as error:
+        return isinstance(error, AssertionError) or "closure" in str(error).lower() or "not callable" in str(error)
+    return False
+
+
+def step(
+    optimizer: Any,
+    closure: Closure,
+    gradients: Gradients,
+    weights: list[Tensor],
+    lending: Callable[[Gradients], AbstractContextManager[Any]],
+    world: World,
+    is_sharded: bool,
+) -> None:
+    """Collective. Call `optimizer.step` with a closure. If an evaluation raises, the weights are put back.
+
+    Args:
+        optimizer: The user's optimizer.
+        closure: Evaluates the step's batch.
+        gradients: The gradients that belong to `closure.loss`.
+        weights: This rank's shards of the optimizer's parameters.
+        lending: Returns a collective context in which the optimizer's parameters have their values and these gradients.
+        world: The job's ranks.
+        is_sharded: Whether rank 0 alone runs the optimizer. Otherwise every rank runs it, and gets the same result.
+    """
+    start = [values.clone() for values in weights]
+    is_first_call = True
+
+    def call() -> Tensor:
+        nonlocal is_first_call
+        if is_sharded and world.is_main:
+            world.broadcast(True, 0)
+        lent.close()
+        # L-BFGS begins by asking for the gradients that the step has computed already.
+        is_known = is_first_call and not world.all_reduce_sum([not all(map(torch.equal, weights, start))])[0]
+        is_first_call = False
+        loss, new_gradients = (closure.loss, gradients) if is_known else closure.evaluate()
+        lent.enter_context(lending(new_gradients))
+        return torch.tensor(loss)
+
+    try:
+        with ExitStack() as lent:
+            lent.enter_context(lending(gradients))
+            if is_sharded and not world.is_main:
+                while world.broadcast(None, 0):
+                    call()
+            else:
+                optimizer.step(call)
+                if is_sharded:
+                    world.broadcast(False, 0)
+    except Exception:
+        foreach_copy_(weights, start)
+        raise
