@@ -1,4 +1,8 @@
-"""transformers' models, built from their config alone. `pretrained` names the weights for a loader to fill in."""
+"""Builds transformers' models from their config alone, without loading weights.
+
+A builder describes the published weights in the model's `pretrained` attribute. The harness loads them later, straight
+into each rank's shards. docs/fine-tuning.md describes that attribute.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -9,22 +13,40 @@ from torch import nn
 from . import sources
 from .errors import UnknownName
 
-_NOT_OF_THE_CONFIG = ("attn_implementation", "experts_implementation")
+# The overrides that are arguments of `from_config`, and not keys of the model's config.
+_BUILD_OPTIONS = ("attn_implementation", "experts_implementation")
 
 
 def causal_lm(name: str, pretrained: bool = True, revision: str | None = None, **config: Any) -> nn.Module:
+    """Build a causal language model.
+
+    Args:
+        name: A model's name on the hub, or its folder.
+        pretrained: Whether to start from the published weights, and not from random ones.
+        revision: The branch, tag or commit on the hub.
+        **config: Overrides of the model's config.
+
+    Raises:
+        UnknownName: The model's config cannot be loaded or overridden, the model is of another kind, or its weights
+            are quantised.
+    """
     return _build(transformers.AutoModelForCausalLM, name, revision, pretrained, config)
 
 
 def seq2seq(name: str, pretrained: bool = True, revision: str | None = None, **config: Any) -> nn.Module:
+    """Build an encoder-decoder model. `name`, `pretrained`, `revision` and `config` are as in `causal_lm`."""
     return _build(transformers.AutoModelForSeq2SeqLM, name, revision, pretrained, config)
 
 
 def classifier(
     name: str, num_labels: int, pretrained: bool = True, revision: str | None = None, **config: Any
 ) -> nn.Module:
-    kind = transformers.AutoModelForSequenceClassification
-    model = _with_new_head(_build(kind, name, revision, pretrained, config | {"num_labels": num_labels}))
+    """Build a text classifier with `num_labels` outputs. Without a padding token, it pads with its end token.
+
+    `name`, `pretrained`, `revision` and `config` are as in `causal_lm`.
+    """
+    auto_class = transformers.AutoModelForSequenceClassification
+    model = _with_new_head(_build(auto_class, name, revision, pretrained, config | {"num_labels": num_labels}))
     if getattr(model.config, "pad_token_id", None) is None:
         ends = getattr(model.config, "eos_token_id", None)
         model.config.pad_token_id = ends[0] if isinstance(ends, list) else ends
@@ -34,24 +56,59 @@ def classifier(
 def image_classifier(
     name: str, num_labels: int, pretrained: bool = True, revision: str | None = None, **config: Any
 ) -> nn.Module:
-    kind = transformers.AutoModelForImageClassification
-    return _with_new_head(_build(kind, name, revision, pretrained, config | {"num_labels": num_labels}))
+    """Build an image classifier with `num_labels` outputs.
+
+    `name`, `pretrained`, `revision` and `config` are as in `causal_lm`.
+    """
+    auto_class = transformers.AutoModelForImageClassification
+    return _with_new_head(_build(auto_class, name, revision, pretrained, config | {"num_labels": num_labels}))
+
+
+def detector(
+    name: str, num_labels: int, pretrained: bool = True, revision: str | None = None, **config: Any
+) -> nn.Module:
+    """Build an object detector for `num_labels` classes.
+
+    `name`, `pretrained`, `revision` and `config` are as in `causal_lm`.
+    """
+    model = _build(
+        transformers.AutoModelForObjectDetection, name, revision, pretrained, config | {"num_labels": num_labels}
+    )
+    if pretrained:
+        model.pretrained |= {"new": ["class_labels_classifier", "*class_embed", "*score_head"], "labels": None}
+    return model
+
+
+def segmenter(
+    name: str, num_labels: int, pretrained: bool = True, revision: str | None = None, **config: Any
+) -> nn.Module:
+    """Build a model that gives each pixel one of `num_labels` classes.
+
+    `name`, `pretrained`, `revision` and `config` are as in `causal_lm`.
+    """
+    auto_class = transformers.AutoModelForSemanticSegmentation
+    return _with_new_head(_build(auto_class, name, revision, pretrained, config | {"num_labels": num_labels}))
 
 
 def _with_new_head(model: Any) -> Any:
-    """Whatever lies outside the model's body, and its pooler, may be new or be dropped."""
+    """Describe in `model.pretrained` how a classifier may differ from its published weights, and return the model.
+
+    The weights may lack the model's head and pooler. They may also have a pooler or other tasks' heads that the model
+    does not use.
+    """
     if hasattr(model, "pretrained"):
         body = [child for child, module in model.named_children() if module is model.base_model]
         head = [child for child, _ in model.named_children() if body and child not in body] or ["classifier"]
         if hasattr(model, "timm_model"):
             head = [f"timm_model.{model.timm_model.pretrained_cfg['classifier']}"]
-        pooler = [f"{it}.pooler" for it in body]
+        pooler = [f"{child}.pooler" for child in body]
         other_heads = ["cls", "vocab_*", "lm_head", "qa_outputs", "*_predictions", "mask_predictions", "pooler"]
         model.pretrained |= {"new": head + pooler, "ignored": other_heads + pooler}
     return model
 
 
-def _build(kind: Any, name: str, revision: str | None, pretrained: bool, overrides: dict[str, Any]) -> Any:
+def _build(auto_class: Any, name: str, revision: str | None, pretrained: bool, overrides: dict[str, Any]) -> Any:
+    """Build the model with one of transformers' `AutoModelFor...` classes. `causal_lm` describes the arguments."""
     revision = revision and str(revision)
     try:
         folder = sources.locate(name, revision)
@@ -62,37 +119,56 @@ def _build(kind: Any, name: str, revision: str | None, pretrained: bool, overrid
         raise UnknownName(f"cannot load the config of {name}: {str(error).splitlines()[0]}", name, []) from None
     if pretrained and getattr(config, "quantization_config", None):
         raise UnknownName(f"the weights of {name} are quantised; name the model that they were made from", name, [])
-    labels = [it for _, it in sorted((getattr(config, "id2label", None) or {}).items())]
-    options = {key: it for key, it in overrides.items() if key in _NOT_OF_THE_CONFIG}
-    for key, value in (item for item in overrides.items() if item[0] not in options):
-        _change(config, key, value, name)
+    labels = [label for _, label in sorted((getattr(config, "id2label", None) or {}).items())]
+    published_size = getattr(config.get_text_config(), "vocab_size", None)
+    options = {key: overrides.pop(key) for key in _BUILD_OPTIONS if key in overrides}
+    for key, value in overrides.items():
+        _override(config.get_text_config() if key == "vocab_size" else config, key, value, name)
     config.name_or_path = name
     try:
-        model = kind.from_config(config, dtype="float32", **options)
+        model = auto_class.from_config(config, dtype="float32", **options)
     except ValueError as error:
         if "Unrecognized configuration class" not in str(error):
             raise
-        cause = f"{name} is a {config.model_type} model, of which transformers has no {kind.__name__}"
+        cause = f"{name} is a {config.model_type} model, of which transformers has no {auto_class.__name__}"
         raise UnknownName(f"{cause}; choose another with model=NAME", name, []) from None
     model.name_or_path, model.config.architectures = name, [type(model).__name__]
     if model.can_generate() and Path(folder, "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     if getattr(config, "use_cache", False):
-        model.register_forward_pre_hook(_without_cache, with_kwargs=True)
-    if pretrained:  # as in from_pretrained, the file may hold more, such as another task's head
+        model.register_forward_pre_hook(_without_cache_for_packed_rows, with_kwargs=True)
+    if pretrained:  # As in from_pretrained, the file may have extra tensors, such as another task's head.
         model.pretrained = {"source": name, "revision": revision, "strict": False}
         model.pretrained["labels"] = labels if len(labels) == overrides.get("num_labels") else None
+        if overrides.get("vocab_size", 0) > (published_size or 0):  # The new tokens' rows have to be learnt.
+            tables = [model.get_input_embeddings(), model.get_output_embeddings()]
+            model.pretrained["grown"] = [path for path, module in model.named_modules() if module in tables]
     return model
 
 
-def _change(config: Any, key: str, value: Any, name: str) -> None:
-    """A section, such as `text_config` or `rope_parameters`, keeps the keys that are not given."""
+def vocab_size_of(name: str, revision: str | None = None) -> int | None:
+    """Return the vocabulary size of the published model `name` at `revision`.
+
+    Return None if its config does not load. That error is reported later, when the model is built.
+    """
+    try:
+        config = transformers.AutoConfig.from_pretrained(sources.locate(name, revision), trust_remote_code=False)
+    except (OSError, ValueError):
+        return None
+    return getattr(config.get_text_config(), "vocab_size", None)
+
+
+def _override(config: Any, key: str, value: Any, name: str) -> None:
+    """Set `key` in the config of the model `name`.
+
+    A section, such as `text_config` or `rope_parameters`, keeps the keys that `value` does not give.
+    """
     if not hasattr(config, key):
         raise UnknownName(f"the config of {name} has no setting {key}", key, list(config.to_dict()))
     old = getattr(config, key)
     if isinstance(value, dict) and isinstance(old, transformers.PretrainedConfig):
-        for inner, it in value.items():
-            _change(old, inner, it, name)
+        for inner_key, inner_value in value.items():
+            _override(old, inner_key, inner_value, name)
         return
     try:
         is_section = key.startswith("rope_") and isinstance(value, dict) and isinstance(old, dict)
@@ -101,6 +177,9 @@ def _change(config: Any, key: str, value: Any, name: str) -> None:
         raise UnknownName(f"model.{key} cannot be {value!r}: {' '.join(str(error).split())[:200]}", key, []) from None
 
 
-def _without_cache(_module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A key-value cache is of no use in training, and a recomputed block would append to it twice."""
-    return args, {"use_cache": False} | kwargs
+def _without_cache_for_packed_rows(_module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Turn the key-value cache off for packed rows. With a cache, transformers lets their documents see each other."""
+    positions = kwargs.get("position_ids")
+    if positions is None or {"use_cache", "past_key_values", "attention_mask"} & kwargs.keys():
+        return args, kwargs
+    return args, kwargs | ({"use_cache": False} if (positions.diff() != 1).any() else {})

@@ -12,6 +12,8 @@ def _conv_norm(in_channels: int, out_channels: int, size: int, stride: int = 1) 
 
 
 class ResidualBlock(nn.Module):
+    """Two 3 x 3 convolutions from `in_channels` to `out_channels`, the first with `stride`, and a shortcut."""
+
     def __init__(self, in_channels: int, out_channels: int, stride: int) -> None:
         super().__init__()
         self.first = _conv_norm(in_channels, out_channels, 3, stride)
@@ -20,11 +22,19 @@ class ResidualBlock(nn.Module):
         self.shortcut = nn.Identity() if keeps_shape else _conv_norm(in_channels, out_channels, 1, stride)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the block's output for `images`, which are the feature maps of the layer before."""
         return (self.second(self.first(images).relu()) + self.shortcut(images)).relu()
 
 
 class ResNet(nn.Module):
-    """`depths` gives the blocks of each stage; each stage after the first doubles the width and halves the size."""
+    """Stages of residual blocks. Each stage after the first doubles the channels and halves the resolution.
+
+    Args:
+        num_classes: The number of logits.
+        in_channels: The number of channels of an image.
+        depths: The number of blocks in each stage.
+        width: The number of channels of the first stage.
+    """
 
     def __init__(self, num_classes: int, in_channels: int = 3, depths: Sequence[int] = (2, 2, 2, 2), width: int = 64):
         super().__init__()
@@ -38,4 +48,5 @@ class ResNet(nn.Module):
         self.head = nn.Linear(channels, num_classes)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the logits for a batch of `images`."""
         return self.head(self.blocks(self.stem(images).relu()).mean((2, 3)))

@@ -1,4 +1,4 @@
-"""Where the files of a published model are."""
+"""Finds the config files of a published model, and downloads them if need be."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +10,6 @@ def _download(name: str, revision: str | None) -> str:
     return name if Path(name).exists() else str(snapshot_download(name, revision=revision, allow_patterns="*.json"))
 
 
-# From a hub name or a folder, to a folder with its config. In a job, the trainer puts a function here with which one
-# process a machine downloads, and all ranks get the same commit.
+# Maps a hub name or a folder, and a revision, to a local folder with the model's config. In a job, the harness replaces
+# this function with one that downloads once on each machine, and gives all ranks the same commit.
 locate: Callable[[str, str | None], str] = _download

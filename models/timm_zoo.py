@@ -1,4 +1,4 @@
-"""timm's models, by their own names or from a hub name or a folder."""
+"""Builds timm's models from a timm name, a hub name or a folder."""
 
 import json
 import sys
@@ -15,11 +15,22 @@ from .errors import UnknownName
 def build(
     name: str, num_classes: int, pretrained: bool = True, revision: str | None = None, **options: Any
 ) -> nn.Module:
-    """The weights are not loaded here, only named in `pretrained`."""
+    """Build a timm classifier. Its weights are not loaded here, only described in its `pretrained` attribute.
+
+    Args:
+        name: A timm model's name, a name on the hub, or a folder.
+        num_classes: The number of logits.
+        pretrained: Whether to start from the published weights, and not from random ones.
+        revision: The branch, tag or commit on the hub.
+        **options: Further arguments of `timm.create_model`.
+
+    Raises:
+        UnknownName: timm does not know the model, its weights or one of the options.
+    """
     revision = revision and str(revision)
-    timms_name, source = resolve(name, pretrained, revision)
+    timm_name, source = resolve(name, pretrained, revision)
     try:
-        model: Any = timm.create_model(timms_name, num_classes=num_classes, **options)
+        model: Any = timm.create_model(timm_name, num_classes=num_classes, **options)
     except TypeError as error:
         if "unexpected keyword" not in str(error):
             raise
@@ -34,7 +45,13 @@ def build(
 
 
 def resolve(name: str, pretrained: bool, revision: str | None = None) -> tuple[str, str | None]:
-    """The name as `timm.create_model` takes it with no download, and where its weights are."""
+    """Return a name that `timm.create_model` can build with no download, and the weights' hub name, folder or URL.
+
+    The second value is None if no weights are published. `name`, `pretrained` and `revision` are as in `build`.
+
+    Raises:
+        UnknownName: timm does not know the model, or `pretrained` is set and the model has no published weights.
+    """
     for prefix in ("hf-hub:", "hf_hub:", "local-dir:"):
         name = name.removeprefix(prefix)
     if "/" in name or Path(name, "config.json").exists():
@@ -57,8 +74,11 @@ def resolve(name: str, pretrained: bool, revision: str | None = None) -> tuple[s
 
 
 def _load(model: Any, state: dict[str, Any]) -> None:
-    """timm's own code renames old keys, resizes position embeddings, and fits the first layer to the channels."""
-    config = {key: it for key, it in model.pretrained_cfg.items() if key != "source"} | {"state_dict": state}
+    """Load `state` with timm's own loader.
+
+    That loader renames old keys, resizes position embeddings, and fits the first layer to the number of channels.
+    """
+    config = {key: value for key, value in model.pretrained_cfg.items() if key != "source"} | {"state_dict": state}
     convert = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None)
     channels = getattr(model, "in_chans", 3)
     timm.models.load_pretrained(model, config, model.num_classes, channels, convert, strict=False)

@@ -1,4 +1,4 @@
-"""torchvision's classifiers by name."""
+"""Builds torchvision's classifiers, detectors and segmenters by name."""
 
 from typing import Any
 
@@ -11,16 +11,56 @@ _AUXILIARY_HEADS = {"googlenet": ["aux1", "aux2"], "inception_v3": ["AuxLogits"]
 
 
 def build(name: str, num_classes: int, weights: str | None = None, **options: Any) -> nn.Module:
-    """`weights` names published weights, such as DEFAULT. They are not loaded here, only named in `pretrained`."""
-    if name not in (known := models.list_models(models)):
-        raise UnknownName(f"torchvision has no classifier {name}", name, known)
+    """Build a torchvision classifier. Its weights are not loaded here, only described in its `pretrained` attribute.
+
+    Args:
+        name: The model's name in torchvision, such as `resnet50`.
+        num_classes: The number of logits.
+        weights: The name of published weights, such as `DEFAULT`. None starts from random weights.
+        **options: Further arguments of the model's constructor.
+
+    Raises:
+        UnknownName: torchvision does not know the model or the weights.
+    """
+    _require_known(name, models, "classifier")
     if name in _AUXILIARY_HEADS:
         options = {"aux_logits": False, "init_weights": True, "transform_input": weights is not None} | options
     model: Any = models.get_model(name, num_classes=num_classes, **options)
+    head = [path for path, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)][-1]
+    return _described(model, name, weights, [head], _AUXILIARY_HEADS.get(name, []))
+
+
+def detector(name: str, num_classes: int, image_size: int, weights: str | None = None, **options: Any) -> nn.Module:
+    """Build a torchvision detector, whose `num_classes` include the background.
+
+    The model resizes its input to `image_size`, except that an SSD has a size of its own. `name`, `weights` and
+    `options` are as in `build`.
+    """
+    _require_known(name, models.detection, "detector")
+    sizes = {} if name.startswith("ssd") else {"min_size": image_size, "max_size": image_size}
+    model = models.get_model(name, num_classes=num_classes, **{"weights_backbone": None} | sizes | options)
+    heads = ["roi_heads.box_predictor", "head.classification_head.cls_logits", "head.classification_head.module_list"]
+    return _described(model, name, weights, heads, [])
+
+
+def segmenter(name: str, num_classes: int, weights: str | None = None, **options: Any) -> nn.Module:
+    """Build a torchvision segmenter. `name`, `num_classes`, `weights` and `options` are as in `build`."""
+    _require_known(name, models.segmentation, "segmenter")
+    model = models.get_model(name, num_classes=num_classes, **{"weights_backbone": None} | options)
+    heads = ["classifier.4", "classifier.low_classifier", "classifier.high_classifier"]
+    return _described(model, name, weights, heads, ["aux_classifier"])
+
+
+def _require_known(name: str, package: Any, noun: str) -> None:
+    if name not in (known := models.list_models(package)):
+        raise UnknownName(f"torchvision has no {noun} {name}", name, known)
+
+
+def _described(model: Any, name: str, weights: str | None, new: list[str], ignored: list[str]) -> nn.Module:
+    """Describe the `weights` in `model.pretrained`. They may lack what is `new`, and have what is `ignored`."""
     if weights is not None:
         published = models.get_model_weights(name).__members__
         if weights not in published:
             raise UnknownName(f"{name} has no weights {weights}", weights, list(published))
-        head = [path for path, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)][-1]
-        model.pretrained = {"source": published[weights].url, "new": [head], "ignored": _AUXILIARY_HEADS.get(name, [])}
+        model.pretrained = {"source": published[weights].url, "new": new, "ignored": ignored}
     return model

@@ -2,24 +2,62 @@
 
 from torch import Tensor, nn
 
+# How `engine.tp_size` splits a stack of blocks. The layer `qkv` is three layers in one, and each is split by its heads.
+TP_PLAN = {
+    "blocks.*.attention.qkv": "qkv_colwise",
+    "blocks.*.attention.out": "rowwise",
+    "blocks.*.mlp.0": "colwise",
+    "blocks.*.mlp.2": "rowwise",
+}
+
+
+class DotProductAttention(nn.Module):
+    """The only part of a block that mixes tokens. `dropout` and `causal` are as in `Attention`."""
+
+    def __init__(self, dropout: float, causal: bool) -> None:
+        super().__init__()
+        self.dropout, self.causal = dropout, causal
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Attend with `query`, `key` and `value`. They and the result have the shape (batch, heads, length, size)."""
+        dropout = self.dropout if self.training else 0.0
+        return nn.functional.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=self.causal)
+
 
 class Attention(nn.Module):
+    """Multi-head self-attention.
+
+    Args:
+        width: The size of the input and output features.
+        heads: The number of attention heads.
+        dropout: The dropout probability of the attention weights.
+        causal: Whether a position attends only to itself and earlier positions.
+
+    Raises:
+        ValueError: `width` is not a multiple of `heads`.
+    """
+
     def __init__(self, width: int, heads: int, dropout: float, causal: bool) -> None:
         super().__init__()
         if width % heads:
             raise ValueError(f"the width, {width}, must be a multiple of the number of heads, {heads}")
-        self.heads, self.dropout, self.causal = heads, dropout, causal
+        self.heads, self.head_dim = heads, width // heads
         self.qkv = nn.Linear(width, 3 * width)
+        self.core = DotProductAttention(dropout, causal)
         self.out = nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        query, key, value = (it.unflatten(2, (self.heads, -1)).transpose(1, 2) for it in self.qkv(x).chunk(3, dim=2))
-        dropout = self.dropout if self.training else 0.0
-        mixed = nn.functional.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=self.causal)
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        """Return the attention's output for `x`. Both have the shape (batch, length, width)."""
+        projections = (part.unflatten(2, (-1, self.head_dim)).transpose(1, 2) for part in self.qkv(x).chunk(3, 2))
+        return self.out(self.core(*projections).transpose(1, 2).flatten(2))
 
 
 class Block(nn.Module):
+    """Attention and an MLP, each with a LayerNorm before it and a residual connection around it.
+
+    `width`, `heads`, `dropout` and `causal` are as in `Attention`. The dropout also applies to both residual branches.
+    """
+
     def __init__(self, width: int, heads: int, dropout: float, causal: bool) -> None:
         super().__init__()
         self.attention_norm = nn.LayerNorm(width)
@@ -29,12 +67,17 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return the block's output for `x`. Both have the shape (batch, length, width)."""
         x = x + self.dropout(self.attention(self.attention_norm(x)))
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
 def stack(layers: int, width: int, heads: int, dropout: float, causal: bool) -> nn.Sequential:
-    """Initialised as GPT-2 is: what writes to the residual stream starts smaller the deeper the stack."""
+    """Return `layers` blocks in sequence. `width`, `heads`, `dropout` and `causal` are as in `Block`.
+
+    The blocks are initialised as in GPT-2: the deeper the stack, the smaller the weights that write to the residual
+    stream.
+    """
     blocks = nn.Sequential(*(Block(width, heads, dropout, causal) for _ in range(layers)))
     for name, module in blocks.named_modules():
         if isinstance(module, nn.Linear):

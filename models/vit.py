@@ -1,12 +1,27 @@
-"""A vision transformer that averages its patches. At another resolution, its positions are interpolated."""
+"""A vision transformer that classifies the mean of its patches' features."""
 
 import torch
 from torch import Tensor, nn
 
-from .transformer import stack
+from .transformer import TP_PLAN, stack
 
 
 class ViT(nn.Module):
+    """A vision transformer with learned position embeddings.
+
+    Args:
+        num_classes: The number of logits.
+        image_size: The usual height and width of an image. For other sizes, the position embeddings are interpolated.
+        patch_size: The height and width of a patch.
+        layers: The number of transformer blocks.
+        width: The size of a patch's features.
+        heads: The number of attention heads.
+        in_channels: The number of channels of an image.
+        dropout: The dropout probability inside the blocks.
+    """
+
+    tp_plan = TP_PLAN
+
     def __init__(
         self,
         num_classes: int,
@@ -27,6 +42,7 @@ class ViT(nn.Module):
         self.head = nn.Linear(width, num_classes)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the logits for a batch of `images`."""
         x = self.patches(images)
         positions: Tensor = self.positions
         if positions.shape[2:] != x.shape[2:]:

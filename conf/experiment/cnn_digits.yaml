@@ -1,5 +1,5 @@
 # @package _global_
-# A small CNN on scikit-learn's digits, on 2 CPU ranks: seconds, no download.
+# A small CNN on scikit-learn's digits, on 2 CPU ranks. Takes seconds. No download.
 defaults:
   - override /model: cnn_small
   - override /data: digits

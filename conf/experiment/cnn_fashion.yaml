@@ -1,5 +1,5 @@
 # @package _global_
-# A 3-layer CNN on Fashion-MNIST: minutes on a CPU.
+# A 3-layer CNN on Fashion-MNIST. Takes minutes on a CPU.
 defaults:
   - override /model: cnn
   - override /data: fashion_mnist

@@ -1,5 +1,5 @@
 # @package _global_
-# Regression: a digit's value. No download.
+# Regression: predict a digit's value. No download.
 defaults:
   - override /model: cnn_small
   - override /data: digits

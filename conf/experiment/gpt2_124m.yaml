@@ -1,12 +1,12 @@
 # @package _global_
-# GPT-2's smallest shape, for a GPU.
+# A GPT of GPT-2's smallest size, for a GPU.
 defaults:
   - override /model: gpt2_124m
   - override /data: random_tokens
   - override /task: causal_lm
   - override /scheduler: cosine
 
-# Random tokens measure speed and memory. To learn something, add: data=text data.path=... data.tokenizer=...
+# Random tokens only measure speed and memory. For real training, add: data=text data.path=... data.tokenizer=...
 data:
   seq_len: 1024
 engine:

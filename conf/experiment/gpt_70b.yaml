@@ -6,7 +6,7 @@ defaults:
   - override /task: causal_lm
   - override /scheduler: cosine
 
-# Random tokens measure speed and memory. To learn something, add: data=text data.path=... data.tokenizer=...
+# Random tokens only measure speed and memory. For real training, add: data=text data.path=... data.tokenizer=...
 data:
   seq_len: 4096
 engine:

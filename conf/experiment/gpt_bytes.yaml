@@ -1,5 +1,5 @@
 # @package _global_
-# A byte-level GPT on the manual that ships with Python: no download, no extra.
+# A byte-level GPT on the manual that ships with Python. No download or extra package.
 defaults:
   - override /model: gpt_tiny
   - override /data: python_manual

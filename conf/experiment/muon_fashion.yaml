@@ -1,6 +1,6 @@
 # @package _global_
 # A CNN with Muon on Fashion-MNIST: under five minutes on 2 sharded CPU ranks.
-# On a CPU with no bf16 units, precision=fp32 is the faster.
+# On a CPU with no bf16 units, precision=fp32 is faster.
 defaults:
   - override /model: cnn_mirrored
   - override /data: fashion_mnist
@@ -10,7 +10,7 @@ defaults:
   - override /scheduler: linear
 
 data:
-  held_out: 0 # for tuning: validate on so many of the training images, and leave the test images alone
+  held_out: 0 # for tuning: hold out this many training images, and validate on them instead of the test images
   train:
     held_out: ${data.held_out}
   val:
@@ -28,7 +28,7 @@ scheduler:
 trainer:
   batch_size: 512
   max_epochs: 12
-  val_every: 10000 # only at the end
+  val_every: 10000 # more steps than the run has, so it validates only at the end
 launch:
   nproc: 2
   device: cpu

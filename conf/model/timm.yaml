@@ -1,5 +1,5 @@
 _target_: harness.models.timm_zoo.build
-name: ??? # one of timm's, such as resnet50.a1_in1k; a hub name; or a folder
+name: ??? # a timm model such as resnet50.a1_in1k, a name on the Hugging Face hub, or a folder
 num_classes: auto
 pretrained: true
 revision: null # a branch, tag or commit on the hub

@@ -1,7 +1,7 @@
 _target_: harness.tasks.dpo.DPO
-_recursive_: false # the task builds its reference, so that a large one is never whole
+_recursive_: false # the task builds its reference model itself, so that no rank ever holds all of a large one
 beta: 0.1
 label_smoothing: 0.0 # the share of pairs that are thought to be labelled the wrong way round
-dropout: false # whether the model's dropout is on
-reference: null # a model's _target_ and arguments; null is the model as the run began
+dropout: false # whether the model's dropout stays on in training
+reference: null # the reference model's _target_ and arguments; null means the model as the run began
 reference_weights: null # any source that init.weights takes

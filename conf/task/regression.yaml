@@ -1,2 +1,2 @@
 _target_: harness.tasks.regression.Regression
-criterion: mse # or l1, or huber
+criterion: mse # mse, l1 or huber

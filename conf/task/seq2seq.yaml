@@ -1,3 +1,3 @@
 _target_: harness.tasks.seq2seq.Seq2Seq
 label_smoothing: 0.0
-max_new_tokens: 128 # in harness predict
+max_new_tokens: null # the most tokens that `harness predict` generates; null means the run's data.max_target_length

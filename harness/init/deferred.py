@@ -1,7 +1,14 @@
-"""Running any constructor without allocating its tensors.
+"""Running any model constructor without allocating its tensors.
 
-The stand-ins claim to be CPU tensors: on the meta device, torch's `trunc_normal_` and `orthogonal_` and much model
-code silently do nothing. Where the constructor reads a value, that one tensor is computed on the spot.
+`record` runs the constructor under a dispatch mode, which adds each operation to an `InitTrace` and returns a
+`DeferredTensor` for each result. Where the constructor reads a value, that one tensor is computed on the spot.
+
+Deferred tensors report the CPU as their device, because torch's `trunc_normal_` and `orthogonal_`, and much model code,
+silently do nothing to a meta tensor.
+
+Meta tensors and FakeTensors cannot replace deferred tensors. They keep no record from which to compute the values, and
+they fail where a constructor reads a value. `pretrained.lazy_tensors.LazyTensor` does keep such a record, but it is
+immutable, whereas constructors mostly write in place, often through views.
 """
 
 import gc
@@ -25,76 +32,82 @@ from harness.compat.torch_names import (
     tree_map_only,
 )
 from harness.engines.layout import list_parameters
+from harness.init.init_trace import InitTrace, View
 from harness.init.seeded import aten, draw_seed, execute
-from harness.init.tape import Tape, View
-from harness.pulse import heartbeat
+from harness.liveness import heartbeat
 
-_STAND_INS_OWN = ("meta", "recorder", "_is_param")  # the attributes that the user did not put there
-_MOST_COPIED = 2**28  # bytes of real tensors; more means that the constructor loads its own weights
+_INTERNAL_ATTRIBUTES = ("meta", "recorder", "_is_param")  # a deferred parameter's other attributes are the user's
+# The limit on the real tensors that the trace keeps copies of. A constructor that exceeds it is loading weights.
+_MAX_COPIED_BYTES = 2**28
 
 
 class CannotDefer(BaseException):
-    """Not an Exception, so that a constructor's own `except` does not swallow it."""
+    """The constructor cannot be traced. This is not an Exception, so that the constructor cannot swallow it."""
 
 
-class Deferred(Tensor):
-    """A stand-in for a CPU tensor, with no memory. `meta` says which part of which storage it is."""
+class DeferredTensor(Tensor):
+    """A stand-in for a CPU tensor, with no memory.
+
+    Attributes:
+        meta: A meta tensor, whose storage, offset and strides say which values of the trace this tensor stands for.
+        recorder: The dispatch mode that made this tensor, and holds the trace.
+    """
 
     meta: Tensor
     recorder: "Recorder"
     __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
-    def __new__(cls, meta: Tensor, recorder: "Recorder") -> "Deferred":
+    def __new__(cls, meta: Tensor, recorder: "Recorder") -> "DeferredTensor":
         self = make_wrapper_subclass(
             cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=torch.device("cpu")
         )
         self.meta, self.recorder = meta, recorder
-        recorder.made.append((weakref.ref(self), meta.untyped_storage()))  # held, so that no other takes its id
+        recorder.made.append((weakref.ref(self), meta.untyped_storage()))
         return self
-
-    def __init__(self, meta: Tensor, recorder: "Recorder") -> None:
-        """Everything is set in __new__."""
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func is SHALLOW_COPY_CHECK:  # asked by point_at
+        # The recorder intercepts every operation of its own thread. So only two kinds of call arrive here: the check
+        # that torch makes when `point_at` assigns to `data` with the recorder disabled, and those of other threads.
+        if func is SHALLOW_COPY_CHECK:
             return True
         raise CannotDefer("it uses its tensors from another thread")
 
-    # The rest of this class is what tensors do without going through the dispatcher.
+    # The rest of this class covers what tensors do without going through the dispatcher.
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
-        """The same values, detached. Assigning to it makes this tensor a view of others."""
+        """A detached view of this tensor. An assignment makes this tensor stand for the assigned values."""
         return self.detach()
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if not isinstance(value, Deferred):
+        if not isinstance(value, DeferredTensor):
             value = torch.empty(value.shape, dtype=value.dtype).copy_(value.detach())
         self.point_at(value.meta)  # type: ignore[attr-defined]
 
     def point_at(self, meta: Tensor) -> None:
-        """Make this tensor stand for another part of the recording."""
+        """Make this tensor stand for the values, and take the shape, that `meta` has in the trace."""
         with disable_dispatch_modes():
             self.meta = meta.detach()
-            Tensor.data.__set__(self, Deferred(self.meta, self.recorder))  # type: ignore[attr-defined]
+            Tensor.data.__set__(self, DeferredTensor(self.meta, self.recorder))  # type: ignore[attr-defined]
 
     def compute(self) -> Tensor:
-        """Its real values, from the operations recorded so far."""
+        """Return the real values, computed from the operations traced so far."""
         with disable_dispatch_modes():
-            return self.recorder.tape.compute(View.of(self.meta))
+            return self.recorder.trace.compute(View.of(self.meta))
 
     def tolist(self) -> Any:
-        """Its real values, as lists."""
+        """Return the real values as nested lists."""
         return self.compute().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        """Its real values, as a read-only array."""
+        """Return the real values as a read-only array. `force` has no effect."""
         with disable_dispatch_modes():
             values = self.compute().numpy()
-        values.flags.writeable = False  # a write would be lost; an error makes rank 0 build instead
+        # The trace would miss a write to the array. Make the write fail, so that rank 0 builds the model instead.
+        values.flags.writeable = False
         return values
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -106,109 +119,144 @@ class Deferred(Tensor):
 
 
 class Recorder(TorchDispatchMode):
-    """While active, records operations on the tape and returns stand-ins, in place of running them."""
+    """A dispatch mode that traces operations and returns deferred tensors, instead of running the operations.
+
+    An operation does run if its inputs are all real, if it writes to a real tensor, if it makes a tensor on another
+    device than the CPU, or if its result cannot be worked out on the meta device.
+
+    Attributes:
+        trace: The operations so far.
+        made: A weak reference to each deferred tensor, with its storage. The trace tells storages apart by their
+            addresses. This list keeps every storage alive, so that no later storage can get the same address.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.tape = Tape()
-        self.made: list[tuple[weakref.ref[Deferred], Any]] = []
-        self._copied = 0
+        self.trace = InitTrace()
+        self.made: list[tuple[weakref.ref[DeferredTensor], Any]] = []
+        self._copied_bytes = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         heartbeat()
         seed = draw_seed(func, kwargs)
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        given = dict(zip((argument.name for argument in schema_of(func).arguments), args, strict=False)) | kwargs
-        changed = [it.name for it in schema_of(func).arguments if it.alias_info and it.alias_info.is_write]
-        written = [leaf for name in changed for leaf in tree_leaves(given.get(name)) if leaf is not None]
-        elsewhere = torch.device(kwargs.get("device") or "cpu").type != "cpu"
-        real_target = any(not isinstance(tensor, Deferred) for tensor in written)
-        if elsewhere or real_target or (tensors and not any(isinstance(tensor, Deferred) for tensor in tensors)):
-            return self._for_real(func, args, kwargs, seed, written)
+        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        deferred = [tensor for tensor in inputs if isinstance(tensor, DeferredTensor)]
+        written = _written_by(func, args, kwargs)
+        is_off_cpu = torch.device(kwargs.get("device") or "cpu").type != "cpu"
+        writes_real = any(not isinstance(tensor, DeferredTensor) for tensor in written)
+        if is_off_cpu or writes_real or (inputs and not deferred):
+            return _run_now(func, args, kwargs, seed, written)
         if kwargs.get("generator") is not None:
             raise CannotDefer("it draws from a generator of its own")
-        if torch.Tag.inplace_view in func.tags:
-            return self._reshape_in_place(func, args, kwargs)
-        arguments = tree_map_only(Tensor, self._recordable, (args, kwargs))
-        if written and func.overloadpacket.__name__.endswith("_"):
-            self.tape.add(func, arguments, seed, [], [View.of(tensor.meta) for tensor in written])
-            return args[0] if schema_of(func).returns else None
-        try:
-            result = self._on_meta(func, args, kwargs)
-        except (RuntimeError, NotImplementedError):  # the result's shape or value depends on the values
-            return self._for_real(func, args, kwargs, seed, written)
-        known = {View.of(tensor.meta).storage for tensor in tensors if isinstance(tensor, Deferred)}
-        views = [View.of(leaf) if isinstance(leaf, Tensor) else None for leaf in tree_leaves(result)]
-        new = [view if view and view.storage not in known else None for view in views]
-        if written or any(new):
-            self.tape.add(func, arguments, seed, new, [View.of(tensor.meta) for tensor in written])
-        same = {id(tensor.meta): tensor for tensor in written}
-        return tree_map_only(Tensor, lambda it: same[id(it)] if id(it) in same else Deferred(it, self), result)
-
-    def _on_meta(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        def shadow(tensor: Tensor) -> Tensor:
-            return tensor.meta if isinstance(tensor, Deferred) else tensor.to("meta")
-
-        args, kwargs = tree_map_only(Tensor, shadow, (args, kwargs))
-        if any(argument.name == "device" and argument.kwarg_only for argument in schema_of(func).arguments):
-            kwargs["device"] = torch.device("meta")
-        return func(*args, **kwargs)
-
-    def _for_real(self, func: Any, args: Any, kwargs: dict[str, Any], seed: int | None, written: list[Any]) -> Any:
-        if any(isinstance(tensor, Deferred) for tensor in written):
-            raise CannotDefer(f"it calls {func}, which cannot be recorded")
-        args, kwargs = tree_map_only(Deferred, Deferred.compute, (args, kwargs))
-        return execute(func, args, kwargs, seed)
-
-    def _reshape_in_place(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         if func.overloadpacket in (aten.set_, aten.resize_, aten.resize_as_):
             raise CannotDefer(f"it calls {func}, which cannot be recorded")
-        args[0].point_at(self._on_meta(func, args, kwargs))
-        return args[0]
+        if torch.Tag.inplace_view in func.tags:  # such as `t_`, which changes no values
+            args[0].point_at(_run_on_meta(func, args, kwargs))
+            return args[0]
 
-    def _recordable(self, tensor: Tensor) -> View | Tensor:
-        if isinstance(tensor, Deferred):
+        arguments = tree_map_only(Tensor, self._traceable, (args, kwargs))
+        writes = [View.of(tensor.meta) for tensor in written]
+        if written and func.overloadpacket.__name__.endswith("_"):  # an in-place operation makes no new tensor
+            self.trace.add(func, arguments, seed, [], writes)
+            return args[0] if schema_of(func).returns else None
+        try:
+            result = _run_on_meta(func, args, kwargs)
+        except RuntimeError:  # the result's shape or value depends on the inputs' values
+            return _run_now(func, args, kwargs, seed, written)
+        input_storages = {View.of(tensor.meta).storage for tensor in deferred}
+        views = [View.of(leaf) if isinstance(leaf, Tensor) else None for leaf in tree_leaves(result)]
+        new = [view if view and view.storage not in input_storages else None for view in views]
+        if written or any(new):  # an operation that only takes a view needs no entry
+            self.trace.add(func, arguments, seed, new, writes)
+        outs = {id(tensor.meta): tensor for tensor in written}  # an `out=` argument is returned itself
+        return tree_map_only(
+            Tensor, lambda meta: outs[id(meta)] if id(meta) in outs else DeferredTensor(meta, self), result
+        )
+
+    def _traceable(self, tensor: Tensor) -> View | Tensor:
+        """Return what the trace keeps of an argument: a deferred tensor's view, or a copy of a real tensor."""
+        if isinstance(tensor, DeferredTensor):
             return View.of(tensor.meta)
-        self._copied += tensor.nbytes
-        if self._copied > _MOST_COPIED:
+        self._copied_bytes += tensor.nbytes
+        if self._copied_bytes > _MAX_COPIED_BYTES:
             raise CannotDefer("it loads its own weights (init.weights loads them shard by shard)")
         return tensor.detach().clone()
 
 
-def record(factory: Callable[[], nn.Module]) -> tuple[nn.Module, Tape, dict[str, View]]:
-    """The model, with real buffers and with meta parameters whose values `tape.compute(views[name])` gives."""
-    recorder = Recorder()
-    with recorder:
+def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Return the tensors among an operation's arguments that its schema says it writes to."""
+    formal = schema_of(func).arguments
+    given = dict(zip((argument.name for argument in formal), args, strict=False)) | kwargs
+    written = [given.get(argument.name) for argument in formal if argument.alias_info and argument.alias_info.is_write]
+    return [leaf for leaf in tree_leaves(written) if leaf is not None]
+
+
+def _run_on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operation on the meta device, to learn the shapes and storages of its results."""
+    args, kwargs = tree_map_only(
+        Tensor, lambda tensor: tensor.meta if isinstance(tensor, DeferredTensor) else tensor.to("meta"), (args, kwargs)
+    )
+    if any(argument.name == "device" and argument.kwarg_only for argument in schema_of(func).arguments):
+        kwargs["device"] = torch.device("meta")
+    return func(*args, **kwargs)
+
+
+def _run_now(func: Any, args: Any, kwargs: dict[str, Any], seed: int | None, written: list[Any]) -> Any:
+    """Run an operation on real values. The trace does not record it, so it must not write to a deferred tensor."""
+    if any(isinstance(tensor, DeferredTensor) for tensor in written):
+        raise CannotDefer(f"it calls {func}, which cannot be recorded")
+    args, kwargs = tree_map_only(DeferredTensor, DeferredTensor.compute, (args, kwargs))
+    return execute(func, args, kwargs, seed)
+
+
+def record(factory: Callable[[], nn.Module]) -> tuple[nn.Module, InitTrace, dict[str, View]]:
+    """Build a model by calling `factory` under a `Recorder`.
+
+    Returns:
+        The model, with real buffers and meta parameters; the trace; and the view of each meta parameter, by name.
+        `trace.compute(views[name])` gives a parameter's values.
+
+    Raises:
+        CannotDefer: The constructor does something that cannot be traced, or keeps a deferred tensor in a place where
+            it cannot be replaced.
+    """
+    with Recorder() as recorder:
         model = factory()
-    views = _replace_stand_ins(model)
+    views = _replace_deferred_tensors(model)
     if any(reference() is not None for reference, _ in recorder.made):
-        gc.collect()
+        gc.collect()  # which is slow, and needed only for tensors in reference cycles
         if any(reference() is not None for reference, _ in recorder.made):
             raise CannotDefer("it keeps tensors outside its modules' attributes")
-    return model, recorder.tape, views
+    return model, recorder.trace, views
 
 
-def _replace_stand_ins(model: nn.Module) -> dict[str, View]:
-    """Replace every stand-in that the modules hold."""
+def _replace_deferred_tensors(model: nn.Module) -> dict[str, View]:
+    """Replace deferred parameters with meta ones, and other deferred tensors with their values.
+
+    Return the View of each replaced parameter, by name.
+    """
     views: dict[str, View] = {}
-    replaced: dict[int, tuple[Tensor, Tensor]] = {}  # each stand-in is held too, so that its id stays its own
+    # The pair (old, new), by the old tensor's id. The old tensor is kept alive so that no other gets the same id.
+    replaced: dict[int, tuple[Tensor, Tensor]] = {}
     for param in list_parameters(model):
-        if isinstance(old := param.tensor, Deferred):
+        if isinstance(old := param.tensor, DeferredTensor):
             views[param.name] = View.of(old.meta)
             param.replace(torch.empty(param.shape, dtype=old.dtype, device="meta"))
             adopt_hooks(param.tensor, hook_tables(old))
-            vars(param.tensor).update({name: it for name, it in vars(old).items() if name not in _STAND_INS_OWN})
+            vars(param.tensor).update(
+                {key: value for key, value in vars(old).items() if key not in _INTERNAL_ATTRIBUTES}
+            )
             replaced[id(old)] = (old, param.tensor)
 
-    def real(tensor: Deferred) -> Tensor:
+    def replacement(tensor: DeferredTensor) -> Tensor:
         if id(tensor) not in replaced:
             replaced[id(tensor)] = (tensor, tensor.compute())
         return replaced[id(tensor)][1]
 
     for module in model.modules():
-        for holder in (buffer_slots(module), module.__dict__):
-            for name, value in holder.items():
-                if name != "_buffers" and any(isinstance(leaf, Deferred) for leaf in tree_leaves(value)):
-                    holder[name] = tree_map_only(Deferred, real, value)
+        for slots in (buffer_slots(module), vars(module)):
+            for name, value in slots.items():
+                if name != "_buffers" and any(isinstance(leaf, DeferredTensor) for leaf in tree_leaves(value)):
+                    slots[name] = tree_map_only(DeferredTensor, replacement, value)
     return views

@@ -1,4 +1,8 @@
-"""The `lora` section: adding peft's adapters to a model as it is built, and freezing the rest."""
+"""The `lora` section: adding peft's adapters to a model as it is built, and freezing the rest.
+
+The adapters are added inside the model's factory, so they are seeded and deferred like any other layer. The frozen
+parameters are marked as the *base*, which the engines keep with no fp32 copy, gradient or optimizer state.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -8,49 +12,55 @@ from typing import Any
 
 from torch import nn
 
-from harness.checkpoint.conversions import is_transformers_model
-from harness.checkpoint.stored_model import without_adapter
 from harness.config.parse import matches
-from harness.config.schema import Config, LoraConfig
+from harness.config.schema import LoraConfig
+from harness.config.sections import ModelSettings
 from harness.engines.layout import list_parameters
 from harness.engines.tree import mark_base
 from harness.errors import Refusal, first_line, listing, suggest
-from harness.init import adapters
+from harness.init import weights
+from harness.pretrained import adapters
+from harness.pretrained.conversions import is_transformers_model
+from harness.pretrained.description import hints_of
+from harness.pretrained.stored_model import without_adapter
 
-_ALL = "all-linear"
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-def applied(factory: Callable[[], nn.Module], config: Config) -> Callable[[], nn.Module]:
-    """A function that builds the model with its adapters, if the config asks for any."""
+def with_adapters(factory: Callable[[], nn.Module], config: ModelSettings) -> Callable[[], nn.Module]:
+    """Return a factory that adds adapters to the model of `factory`; or `factory` itself, if `config` asks for none.
+
+    Raises:
+        Refusal: peft is not installed, or `lora.quantize` cannot be honoured.
+    """
+    if config.lora.quantize and config.precision.name == "float8":
+        raise Refusal("the layers of a 4-bit base (lora.quantize) cannot compute in float8.", "Use precision=bf16.")
     if config.lora.rank is None:
         return factory
-    try:
-        import peft  # noqa: F401  here, as an import must not be recorded as part of a constructor
-    except ImportError:
-        raise Refusal("lora.rank needs peft.", "Install the lora extra.") from None
+    adapters.import_peft("lora.rank needs peft.")  # now, so that the import is not traced as part of the constructor
     return partial(_build, factory, config.lora, config.init.allow_missing)
 
 
 def scale_of(config: LoraConfig) -> float:
-    """What an adapter's output is multiplied by."""
-    return (config.alpha or config.rank or 1) / (config.rank or 1)
+    """Return the factor on an adapter's output under `config`: alpha / rank, or 1 if alpha is not set."""
+    return config.alpha / config.rank if config.alpha and config.rank else 1.0
 
 
 def is_transposed(layer: nn.Module) -> bool:
-    """Whether its weight has the inputs in its rows, as an embedding and GPT-2's linear layers have."""
+    """Return whether the weight of `layer` has a row for each input, as in an embedding or GPT-2's linear layers."""
     return isinstance(layer, nn.Embedding) or type(layer).__name__ == "Conv1D"
 
 
-def _build(factory: Callable[[], nn.Module], config: LoraConfig, new: list[str]) -> nn.Module:
+def _build(factory: Callable[[], nn.Module], config: LoraConfig, allow_missing: list[str]) -> nn.Module:
+    """Build the model, add the adapters, and freeze the base."""
     import peft
 
     if not isinstance(model := factory(), nn.Module):
-        return model  # which is refused with its type
+        return model  # the caller refuses it, and names its type
     if adapters.layers_of(model):
         raise Refusal("lora.rank is set, but the model has peft's adapters already.", "Leave one of the two out.")
-    whole = _trained_whole(model, config.train, new)
-    paths = _targets(model, config.targets, whole)
+    trained = _fully_trained(model, config.train, allow_missing)
+    paths = _target_paths(model, config.targets, trained)
     settings = peft.LoraConfig(
         r=config.rank, lora_alpha=config.alpha or config.rank, lora_dropout=config.dropout, target_modules=paths
     )
@@ -62,87 +72,105 @@ def _build(factory: Callable[[], nn.Module], config: LoraConfig, new: list[str])
             raise Refusal(
                 f"peft cannot adapt these layers: {first_line(error)}", "Name others in lora.targets."
             ) from None
-    if odd := set(paths) ^ set(adapters.layers_of(model)):
-        raise Refusal(f"peft and lora.targets disagree on {listing(sorted(odd), 3)}.", "Name the layers in full.")
-    plain, base = adapters.plain_names(model) or {}, set()
-    for param in list_parameters(model):
-        param.tensor.requires_grad_(param.name not in plain or without_adapter(param.name) in whole)
-        base |= set() if param.tensor.requires_grad else {param.name}
-    mark_base(model, base)
+    if disputed := set(paths) ^ set(adapters.layers_of(model)):
+        raise Refusal(f"peft and lora.targets disagree on {listing(sorted(disputed), 3)}.", "Name the layers in full.")
+    originals = adapters.original_names(model)
+    for name, param in model.named_parameters():
+        param.requires_grad_(name not in originals or without_adapter(name) in trained)
+    mark_base(model, {name for name, param in model.named_parameters() if not param.requires_grad})
     return model
 
 
-def _trained_whole(model: Any, patterns: list[str], new: list[str]) -> set[str]:
-    """The names of the parameters of `lora.train`, and of the head, which the base's weights may lack."""
-    names = [param.names for param in list_parameters(model)]
-    for pattern in patterns:
-        if not any(matches(name, [pattern, f"*.{pattern}"]) for own in names for name in own):
-            hint = suggest(pattern, (name for name, _ in model.named_modules() if name))
-            raise Refusal(f"lora.train has {pattern}, which matches no parameter.", hint)
-    hints = getattr(model, "pretrained", None)
-    head = hints.get("new", []) if isinstance(hints, dict) else []
+def _fully_trained(model: Any, patterns: list[str], allow_missing: list[str]) -> set[str]:
+    """Return all names of the parameters that train in full, and not through an adapter.
+
+    These are the parameters that `lora.train` names, and those for which the base's file may have no values: a
+    classifier's head, the layers that have grown for added tokens, and what `init.allow_missing` lists.
+    """
+    chosen = [
+        param for pattern in patterns for param in weights.select_params(model, "lora.train", pattern, f"*.{pattern}")
+    ]
+    hints = hints_of(model)
+    new = [*allow_missing, *hints.get("new", []), *hints.get("grown", [])]
     if is_transformers_model(model) and not model.can_generate() and model.get_output_embeddings() is None:
-        body = model.base_model
-        head = [*head, *(name for name, it in model.named_children() if it is not body and body is not model)]
-    elif isinstance(settings := getattr(model, "pretrained_cfg", None), dict):
-        classifier = settings.get("classifier") or []
-        head = [*head, *([classifier] if isinstance(classifier, str) else classifier)]
-    wanted = [*patterns, *(f"*.{it}" for it in patterns), *head, *new]
-    return {name for own in names if any(matches(it, wanted) for it in own) for name in own}
+        if model.base_model is not model:  # a classifier; everything outside `base_model` is its head
+            new += [name for name, child in model.named_children() if child is not model.base_model]
+    elif isinstance(timm_config := getattr(model, "pretrained_cfg", None), dict):
+        classifier = timm_config.get("classifier") or []
+        new += [classifier] if isinstance(classifier, str) else classifier
+    chosen += [param for param in list_parameters(model) if any(matches(name, new) for name in param.names)]
+    return {name for param in chosen for name in param.names}
 
 
-def _targets(model: Any, patterns: list[str] | None, whole: set[str]) -> list[str]:
-    """The paths of the layers that get an adapter."""
-    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL
+def _target_paths(model: Any, patterns: list[str] | None, trained: set[str]) -> list[str]:
+    """Return the paths of the layers that get an adapter: those that `lora.targets` names, or else the default ones."""
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as PEFT_DEFAULTS
 
-    modules = {path: it for path, it in model.named_modules() if path}
-    # MultiheadAttention reads its last layer's weight and never calls the layer, so an adapter there would do nothing.
-    uncalled = {f"{path}.out_proj" for path, it in modules.items() if isinstance(it, nn.MultiheadAttention)}
-    layers = {
-        path: it
-        for path, it in modules.items()
-        if _takes_adapter(it) and path not in uncalled and f"{path}.weight" not in whole
-    }
-    kind = getattr(getattr(model, "config", None), "model_type", None) or ""
-    if "mamba" in kind or kind in ("falcon_h1", "nemotron_h"):  # their kernels take these weights themselves
-        layers = {path: it for path, it in layers.items() if not path.endswith((".out_proj", ".conv1d", ".dt_proj"))}
+    model_type = getattr(getattr(model, "config", None), "model_type", None) or ""
+    layers = _adaptable_layers(model, model_type, trained)
+    # The output layer, tied layers, embeddings and routers get an adapter only if a pattern names them.
     output = model.get_output_embeddings() if is_transformers_model(model) else None
     tied = {name for param in list_parameters(model) if len(param.names) > 1 for name in param.names}
-    inner = {path: it for path, it in layers.items() if it is not output and f"{path}.weight" not in tied}
-    convolutions = [path for path, it in inner.items() if isinstance(it, _CONVOLUTIONS)]
-    linear = [path for path, it in inner.items() if not isinstance(it, (nn.Embedding, *_CONVOLUTIONS))]
-    linear = [path for path in linear if "router" not in type(inner[path]).__name__.lower()]  # it returns more
+    convolutions, linear = [], []
+    for path, layer in layers.items():
+        if layer is output or f"{path}.weight" in tied or isinstance(layer, nn.Embedding):
+            continue
+        if isinstance(layer, _CONVOLUTIONS):
+            convolutions.append(path)
+        elif "router" not in type(layer).__name__.lower():  # a router returns more than its linear layer's output
+            linear.append(path)
+
+    def numel(paths: list[str]) -> int:
+        return sum(layers[path].weight.numel() for path in paths)
+
+    chosen = []
     if patterns is None:
-        usual = USUAL.get(kind, [])
-        sizes = [sum(inner[path].weight.numel() for path in paths) for paths in (convolutions, linear)]
-        chosen = [path for path in linear if any(_names(it, path) for it in usual)]
-        chosen = chosen or linear + (convolutions if sizes[0] > sizes[1] else [])
-    else:
-        chosen = []
-        for pattern in patterns:
-            if not (found := linear if pattern == _ALL else [path for path in layers if _names(pattern, path)]):
-                raise Refusal(
-                    f"lora.targets has {pattern}, which matches no linear layer, convolution or embedding of the base.",
-                    _hint(pattern, model, whole) or suggest(pattern, {path.rpartition(".")[2] for path in layers}),
-                )
-            chosen += found
+        chosen = [path for path in linear if any(_selects(name, path) for name in PEFT_DEFAULTS.get(model_type, []))]
+        if not chosen:
+            chosen = linear + convolutions if numel(convolutions) > numel(linear) else linear
+    for pattern in patterns or []:
+        found = linear if pattern == "all-linear" else [path for path in layers if _selects(pattern, path)]
+        if not found:
+            raise Refusal(
+                f"lora.targets has {pattern}, which matches no linear layer, convolution or embedding of the base.",
+                _cure_for_unmatched(pattern, model, layers, trained),
+            )
+        chosen += found
     if not chosen:
         raise Refusal("the model has no layer that LoRA could adapt.", "Name some in lora.targets.")
     return list(dict.fromkeys(chosen))
 
 
-def _hint(pattern: str, model: nn.Module, whole: set[str]) -> str | None:
-    if any(_names(pattern, name.rpartition(".")[0]) for name in whole):
+def _adaptable_layers(model: nn.Module, model_type: str, trained: set[str]) -> dict[str, Any]:
+    """Return, by path, the layers of the base on which an adapter would work."""
+    # Leave out the layers that are never called, since an adapter on them would do nothing. MultiheadAttention reads
+    # the weight of `out_proj` without calling that layer, and Mamba's kernels do the same with three layers.
+    modules = {path: module for path, module in model.named_modules() if path}
+    uncalled = {f"{path}.out_proj" for path, module in modules.items() if isinstance(module, nn.MultiheadAttention)}
+    if "mamba" in model_type or model_type in ("falcon_h1", "nemotron_h"):
+        uncalled |= {path for path in modules if path.endswith((".out_proj", ".conv1d", ".dt_proj"))}
+    return {
+        path: module
+        for path, module in modules.items()
+        if _takes_adapter(module) and path not in uncalled and f"{path}.weight" not in trained
+    }
+
+
+def _takes_adapter(module: Any) -> bool:
+    """Return whether the module is a linear layer, an embedding, or a convolution of torch's own with one group."""
+    is_plain_convolution = type(module) in _CONVOLUTIONS and module.groups == 1  # peft mishandles subclasses
+    return is_plain_convolution or isinstance(module, nn.Linear) or is_transposed(module)
+
+
+def _cure_for_unmatched(pattern: str, model: nn.Module, layers: dict[str, Any], trained: set[str]) -> str:
+    if any(_selects(pattern, name.rpartition(".")[0]) for name in trained):
         return "Those layers train in full, as the head or through lora.train."
-    if any(it.dim() == 3 and ".experts." in name and pattern.endswith("proj") for name, it in model.named_parameters()):
+    has_fused_experts = any(param.dim() == 3 and ".experts." in name for name, param in model.named_parameters())
+    if has_fused_experts and pattern.endswith("proj"):
         return "The experts are fused into tensors, not layers. For those, build a peft model with target_parameters."
-    return None
+    return suggest(pattern, {path.rpartition(".")[2] for path in layers})
 
 
-def _takes_adapter(module: nn.Module) -> bool:
-    is_dense = type(module) in _CONVOLUTIONS and vars(module)["groups"] == 1  # peft builds a subclass wrongly
-    return is_dense or isinstance(module, nn.Linear) or is_transposed(module)
-
-
-def _names(pattern: str, path: str) -> bool:
+def _selects(pattern: str, path: str) -> bool:
+    """Return whether the shell-style pattern matches the whole path, or its last components."""
     return fnmatchcase(path, pattern) or fnmatchcase(path, f"*.{pattern}")

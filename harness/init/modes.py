@@ -1,16 +1,22 @@
-"""Which of a model's modules are in eval mode while it trains."""
+"""Which of a model's modules stay in eval mode while the model trains: frozen parts, and frozen norm layers."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 from torch import nn
 
 from harness.compat.torch_names import NormBase
+from harness.config.parse import matches
+from harness.config.schema import TrainerConfig
+from harness.engines.tree import base_of
 from harness.errors import listing
 
 
-def built_frozen(model: nn.Module) -> list[str]:
-    """The parts that the constructor has both frozen and put in eval mode, as it does with a teacher."""
+def frozen_eval_modules(model: nn.Module) -> list[str]:
+    """Return the paths of the submodules of `model` that the constructor has both frozen and put in eval mode.
+
+    A teacher inside the model is an example. Submodules that have no parameters or buffers do not count.
+    """
     return [
         f"{path}.{name}" if path else name
         for path, parent in model.named_modules()
@@ -18,55 +24,75 @@ def built_frozen(model: nn.Module) -> list[str]:
         if parent.training
         and not child.training
         and [*child.parameters(), *child.buffers()]
-        and not any(it.requires_grad for it in child.parameters())
+        and not any(param.requires_grad for param in child.parameters())
     ]
 
 
 def start_training(model: nn.Module, kept_in_eval: list[str]) -> None:
-    """Call the model's `train()`, and put these parts back."""
+    """Put `model` in training mode, except for the modules at the paths `kept_in_eval`."""
     model.train()
     for path in kept_in_eval:
         model.get_submodule(path).eval()
 
 
 class FrozenNorms:
-    """The layers with running statistics whose weights are frozen. `stills` is `trainer.freeze_statistics`."""
+    """Keeps the running statistics of frozen norm layers from moving, by running those layers in eval mode.
 
-    def __init__(self, tree: nn.Module, stills: bool) -> None:
-        self._stills, modules = stills, dict(tree.named_modules())
-        self._layers: dict[str, tuple[nn.Module, list[nn.Parameter]]] = {}
+    Args:
+        tree: The model, or a ModuleTree.
+        config: The `trainer` section. With `freeze_statistics` null, only the layers that the config freezes keep their
+            statistics. The statistics of a layer that the user's code has frozen then still move, as in plain PyTorch.
+        held_back: The names of the parameters that are frozen until their `start_step`.
+
+    Attributes:
+        notes: Notes for the user on statistics that still move, or on a setting that has no effect.
+    """
+
+    def __init__(self, tree: nn.Module, config: TrainerConfig, held_back: Collection[str]) -> None:
+        modules = dict(tree.named_modules())
+        frozen_by_config = {*held_back, *base_of(tree)}
+        # Each layer that keeps its statistics, with the parameters whose `requires_grad` says whether it is frozen.
+        self._layers: list[tuple[nn.Module, list[nn.Parameter]]] = []
+        moving = []
         for name, layer in modules.items():
-            if isinstance(layer, NormBase) and layer.track_running_stats:
-                path = name
-                while path and not list(modules[path].parameters()):  # one with no weights goes by what is around it
-                    path = path.rpartition(".")[0]
-                self._layers[name] = layer, list(modules[path].parameters())
+            if not (isinstance(layer, NormBase) and layer.track_running_stats):
+                continue
+            path = name
+            while path and not list(modules[path].parameters()):  # a layer with no parameters follows its parent
+                path = path.rpartition(".")[0]
+            params = dict(modules[path].named_parameters(path))
+            keeps_statistics = config.freeze_statistics
+            if keeps_statistics is None:
+                keeps_statistics = any(key in frozen_by_config or matches(key, config.freeze) for key in params)
+                if not keeps_statistics and _is_frozen(layer, params.values()):
+                    moving.append(name)
+            if keeps_statistics:
+                self._layers.append((layer, list(params.values())))
+        self.notes: list[str] = []
+        if moving:
+            self.notes.append(
+                f"the running statistics of {listing(moving, 3)}, which your code has frozen, move as in plain "
+                "PyTorch; trainer.freeze_statistics=true keeps them"
+            )
+        elif config.freeze_statistics and not self._layers:
+            self.notes.append("trainer.freeze_statistics has no effect: no layer has running statistics")
 
     @property
-    def notes(self) -> list[str]:
-        """That their statistics move, if they do."""
-        if self._stills:
-            return [] if self._layers else ["trainer.freeze_statistics has no effect: no layer has running statistics"]
-        if moving := list(self._frozen()):
-            return [
-                f"the running statistics of the frozen {listing(moving, 3)} still move, as in plain PyTorch; "
-                "trainer.freeze_statistics=true keeps them"
-            ]
-        return []
+    def has_layers(self) -> bool:
+        """Whether any layer keeps its statistics while it is frozen."""
+        return bool(self._layers)
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
-        """With the switch on, the layers that are frozen now are in eval mode inside the block."""
-        layers = [layer.eval() for layer in self._frozen().values()] if self._stills else []
+        """Put the norm layers that are frozen at present in eval mode, for the duration of the block."""
+        layers = [layer.eval() for layer, params in self._layers if _is_frozen(layer, params)]
         try:
             yield
         finally:
             for layer in layers:
                 layer.train()
 
-    def _frozen(self) -> dict[str, nn.Module]:
-        return {
-            name: layer
-            for name, (layer, weights) in self._layers.items()
-            if layer.training and not any(it.requires_grad for it in weights)
-        }
+
+def _is_frozen(layer: nn.Module, params: Iterable[nn.Parameter]) -> bool:
+    """Return whether the layer is in training mode although none of `params` trains."""
+    return layer.training and not any(param.requires_grad for param in params)

@@ -1,6 +1,7 @@
 """Running a constructor so that each random operation has a seed of its own.
 
-Then one tensor's values can be made without making those before it, which is what `init.mode=meta` needs.
+One tensor's values can then be computed without drawing the random numbers of all tensors before it, which is what
+`init.mode=meta` needs. An eager build seeds its operations in the same way, so both modes give the same weights.
 """
 
 from typing import Any
@@ -11,30 +12,37 @@ from torch import Tensor
 from harness.compat.torch_names import TorchDispatchMode
 
 aten = torch.ops.aten
-UNINITIALISED = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
+_UNINITIALISED = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
 
 
 def draw_seed(operation: Any, kwargs: dict[str, Any]) -> int | None:
-    """Drawn from the global generator, so that a constructor's own `manual_seed` keeps its meaning."""
+    """Return a seed for a random `operation`; or None, if it is not random or its `kwargs` have a generator.
+
+    The seed is drawn from the global generator, so that a constructor's own `manual_seed` keeps its meaning.
+    """
     if torch.Tag.nondeterministic_seeded not in operation.tags or kwargs.get("generator") is not None:
         return None
     return int(torch.randint(2**62, (), device="cpu"))
 
 
 def execute(operation: Any, args: Any, kwargs: dict[str, Any], seed: int | None) -> Any:
-    """Uninitialised memory is made NaN, so that a tensor that nothing initialises is found before step 1."""
+    """Call `operation` with `args` and `kwargs`, under `seed` if there is one, and return its result.
+
+    Uninitialised memory is filled with NaN, so that a tensor which nothing initialises is found before the first step.
+    Where the dtype has no NaN, the memory is filled with zeros.
+    """
     if seed is not None:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             return operation(*args, **kwargs)
     result = operation(*args, **kwargs)
-    if operation.overloadpacket in UNINITIALISED and isinstance(result, Tensor) and not result.is_meta:
+    if operation.overloadpacket in _UNINITIALISED and isinstance(result, Tensor) and not result.is_meta:
         result.fill_(torch.nan if result.is_floating_point() else 0)
     return result
 
 
 class SeededInit(TorchDispatchMode):
-    """While active, each random operation runs under a seed of its own."""
+    """A dispatch mode for eager builds, which runs each operation through `execute`."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return execute(func, args, kwargs or {}, draw_seed(func, kwargs or {}))

@@ -1,4 +1,8 @@
-"""Finding the modules and parameters that a task holds, and giving them their first values."""
+"""Finding the modules and parameters that a task holds, and giving them their initial values.
+
+They are sharded together with the model, in a ModuleTree, under names that start with `task.`. A module of the task
+that never trains is a *teacher*: it has no gradients or optimizer state, and checkpoints leave it out.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -9,164 +13,245 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.format.manifest import Manifest
 from harness.compat.torch_names import module_slots, parameter_slots
 from harness.compat.torchmetrics_names import is_metric
-from harness.config.schema import Config
+from harness.config.sections import ModelSettings
 from harness.distributed.world import World
 from harness.engines import registry
 from harness.engines.base import Engine
-from harness.engines.layout import Layout
-from harness.engines.tree import Teacher, Tree
-from harness.errors import Refusal, byte_size
+from harness.engines.layout import Layout, list_parameters
+from harness.engines.shards import Shard
+from harness.engines.tree import ModuleTree, Teacher
+from harness.errors import BlockingNote, Refusal, byte_size
 from harness.init import weights
 from harness.init.construction import Factory
-from harness.init.state_dicts import Part
-from harness.init.teachers import EMATeacher, Mark, mark_of, starting_model
-from harness.init.weights import Pretrained
-from harness.pulse import heartbeat, phase
+from harness.init.state_dicts import ModuleOnEngine
+from harness.init.teachers import EMATeacher, build_frozen, mark_of
+from harness.init.weights import PretrainedWeights
+from harness.liveness import heartbeat
 
 
-def introduce(
-    task: Any, model: nn.Module, factory: Factory, config: Config, dtype: torch.dtype, stored: Manifest | None = None
+def show_model_to_task(
+    task: Any,
+    model: nn.Module,
+    factory: Factory,
+    config: ModelSettings,
+    dtype: torch.dtype,
+    stored: Manifest | None = None,
 ) -> list[str]:
-    """Let a built-in task see the model, and make a frozen copy of it as the run began. Returns notes."""
-    init, start, target = config.init, (stored or {}).get("start"), config.model.get("_target_")
-    if start and init.weights in (None, start["given"]):  # that may be a run which has gone on since
-        init = dataclasses.replace(init, weights=start["source"])
-    is_ours = type(task).__module__.startswith("harness.")
-    if target == "harness.models.hf.seq2seq" and is_ours and type(task).__name__ != "Seq2Seq":
+    """Check that the task suits the model, and call the task's `expect_model` method if it has one. Return notes.
+
+    `expect_model` also gets a function that builds a frozen copy of the model as it was when the run began. DPO uses
+    that copy as its reference model.
+
+    Args:
+        task: The task object.
+        model: The model, before it is sharded.
+        factory: Builds the frozen copy.
+        config: The run's settings.
+        dtype: The dtype in which the frozen copy is kept.
+        stored: The manifest of the checkpoint from which the run goes on, if any.
+
+    Raises:
+        Refusal: The task does not suit the model.
+    """
+    target = str(config.spec.get("_target_"))
+    is_built_in = type(task).__module__.startswith("harness.")
+    if target == "harness.models.hf.seq2seq" and is_built_in and type(task).__name__ != "Seq2Seq":
         raise Refusal(f"{type(model).__name__} is an encoder-decoder model.", "Use task=seq2seq.")
-    notes = []
-    if str(target).startswith("harness.models.hf.") and {"dtype", "torch_dtype"} & config.model.keys():
+    notes = _notes_on_lightning(model, is_built_in)
+    if target.startswith("harness.models.hf.") and {"dtype", "torch_dtype"} & config.spec.keys():
         notes.append("model.dtype has no effect; choose the number format with precision=NAME")
-    copy = partial(starting_model, factory, config.seed, init, dtype)
-    return notes + (task.expect_model(model, copy, bool(init.weights)) if hasattr(task, "expect_model") else [])
+    if hasattr(task, "expect_model"):
+        init, start = config.init, (stored or {}).get("start")
+        # `init.weights` may name a run that has saved more checkpoints by now, so take the one that was recorded.
+        if start and init.weights in (None, start["given"]):
+            init = dataclasses.replace(init, weights=start["source"])
+        build_copy = partial(build_frozen, factory, config.seed, init, dtype)
+        notes += task.expect_model(model, build_copy, bool(init.weights))
+    return notes
 
 
-def join(model: nn.Module, task: Any, notes: list[str]) -> nn.Module:
-    """The tree of the model and the task's modules; or the model alone, if the task has no tensors."""
-    for follower in [it for it in modules_of(task, model, [])[1].values() if isinstance(it, EMATeacher)]:
-        follower.follow(model)
-    modules = modules_of(task, model, notes)[1]
-    if not any([*it.parameters(recurse=False), *it.buffers(recurse=False)] for it in modules.values()):
+def _notes_on_lightning(model: nn.Module, task_is_built_in: bool) -> list[str]:
+    """Return a blocking note if the model is a LightningModule with methods that nothing would call.
+
+    The harness calls none of them, but a task of the user's own may call `training_step`.
+    """
+    kind = type(model)
+    lightning = next((base for base in kind.__mro__ if base.__name__ == "LightningModule"), None)
+    names = ["configure_optimizers", "training_step"] if task_is_built_in else ["configure_optimizers"]
+    overridden = [name for name in names if getattr(kind, name, None) not in (None, getattr(lightning, name, None))]
+    if not (lightning and overridden):
+        return []
+    cause = f"{kind.__name__} is a LightningModule, whose {' and '.join(overridden)} would never be called."
+    cure = "Move its loss to a task and its optimizer to the config, and delete those methods; see docs/tasks.md."
+    return [BlockingNote(cause, cure)]
+
+
+def build_module_tree(model: nn.Module, task: Any, notes: list[str]) -> nn.Module:
+    """Return a ModuleTree of `model` and the modules of `task`; or the model alone, if the task has no tensors.
+
+    The task's EMATeachers become copies of the model, and its teachers are frozen. Notes are appended to `notes`.
+    """
+    for module in modules_of(task, model, [])[1].values():
+        if isinstance(module, EMATeacher):
+            module.follow(model)
+    modules = modules_of(task, model, notes)[1]  # again, to include the copies
+    if not any([*module.parameters(recurse=False), *module.buffers(recurse=False)] for module in modules.values()):
         return model
-    tree = Tree(model, modules, [])
-    for parameter in tree.parameters():
-        registry.take_back(parameter)
-    tree.teachers += _teachers(tree, notes)
+    tree = ModuleTree(model, modules, [])
+    for param in tree.parameters():
+        registry.restore_plain_parameter(param)  # the task may have been on an earlier Trainer's engine
+    tree.teachers += _find_teachers(tree, notes)
     return tree
 
 
 def modules_of(task: Any, model: nn.Module, notes: list[str]) -> tuple[nn.Module, dict[str, nn.Module]]:
-    """A module that holds all of the task's; and those of them that an engine is to take over, by name."""
-    root, path = task if isinstance(task, nn.Module) else _holder(getattr(task, "__dict__", {})), "task"
+    """Find the modules of `task`, which need not be a module itself.
+
+    Metrics and the modules of `model` are left out. So is each module that cannot be sharded, and a note about that
+    module is appended to `notes`.
+
+    Returns:
+        A root module that holds all of the task's modules; and the modules to shard, by path, with the root first.
+    """
+    root = task if isinstance(task, nn.Module) else _container_of(getattr(task, "__dict__", {}))
+    path = "task"
     while hasattr(model, path):
         path = "_" + path
-    return root, dict(_walk(root, path, {id(it) for it in model.modules()}, notes))
+    return root, dict(_walk(root, path, {id(module) for module in model.modules()}, notes))
 
 
-def take_rank_zeros_values(tree: nn.Module, world: World) -> None:
-    """Collective. A task that the user has built drew its parameters from each rank's own generator."""
-    modules = tree.task_modules.values() if isinstance(tree, Tree) and world.size > 1 else ()
-    for parameter in (it for module in modules for it in module.parameters(recurse=False)):
-        if not any(world.poll("share the task's parameters", parameter.is_meta, usual=False)) and parameter.numel():
-            values = parameter.detach().to(world.device).contiguous()
-            dist.broadcast(values.view(-1).view(torch.uint8), 0)
-            parameter.data.copy_(values)
-            heartbeat()
+def broadcast_parameters(tree: nn.Module, world: World) -> None:
+    """Collective. Give the task's parameters in `tree` rank 0's values, on all ranks of `world`.
+
+    The values may differ between the ranks, since a task that the user has built drew them from each rank's generator.
+    """
+    if not isinstance(tree, ModuleTree) or world.size == 1:
+        return
+    for module in tree.task_modules.values():
+        for param in module.parameters(recurse=False):
+            is_meta = any(world.negotiate("share the task's parameters", param.is_meta, usual=False))
+            if param.numel() and not is_meta:
+                values = param.detach().to(world.device).contiguous()
+                dist.broadcast(values.view(-1).view(torch.uint8), 0)
+                param.data.copy_(values)
+                heartbeat()
 
 
-def fill_teachers(engine: Engine, left_on_meta: set[str]) -> tuple[list[str], list[Pretrained]]:
-    """Collective. Give each its weights. Returns a start-up line for each, and the files that were read."""
+def fill_teachers(engine: Engine, ema: bool | None) -> tuple[list[str], list[PretrainedWeights]]:
+    """Collective. Give the teachers on `engine` their weights, except EMATeachers, which the moving average fills.
+
+    `ema` is `init.ema`, which says whether to take the moving average of a teacher that is read from a checkpoint.
+
+    Returns:
+        A start-up line for each teacher, and the files that were read.
+    """
     lines, files = [], []
     for teacher in engine.layout.teachers:
-        own = {id(it.param.tensor): it for it in engine.shards if it.param.teacher is teacher}
-        count, nbytes = sum(it.shape.numel() for it in own.values()), sum(it.values.nbytes for it in own.values())
-        origin = "the moving average" if teacher.follows_ema else "the weights that its constructor gave it"
-        if not teacher.follows_ema and (file := _fill(teacher, own, engine, left_on_meta)):
+        shards = [shard for shard in engine.shards if shard.param.teacher is teacher]
+        origin = "the weights that its constructor gave it"
+        if teacher.follows_ema:
+            origin = "the moving average"
+        elif file := _fill_teacher(teacher, shards, engine, ema):
             origin = file.summary
             files.append(file)
+        count = sum(shard.shape.numel() for shard in shards)
+        size = byte_size(sum(shard.values.nbytes for shard in shards))
         kind = type(teacher.module).__name__
-        lines.append(f"{teacher.path}: {kind}, {count:,} frozen parameters, {byte_size(nbytes)} on rank 0; {origin}")
+        lines.append(f"{teacher.path}: {kind}, {count:,} frozen parameters, {size} on rank 0; {origin}")
     return lines, files
 
 
-def _fill(teacher: Teacher, own: dict[int, Any], engine: Engine, left_on_meta: set[str]) -> Pretrained | None:
-    """Under the names that the teacher has by itself, which are those of its weights file."""
-    part, mark = Part(teacher.module, Layout(teacher.module, []), engine), mark_of(teacher.module)
-    for shard in (it for it in own.values() if it.name in left_on_meta):
-        shard.values.fill_(torch.nan)  # so that require_sound names it, if nothing fills it
-    shards = [dataclasses.replace(own[id(it.tensor)], param=it) for it in part.layout.params if id(it.tensor) in own]
+def _fill_teacher(teacher: Teacher, shards: list[Shard], engine: Engine, ema: bool | None) -> PretrainedWeights | None:
+    """Collective. Fill the shards of a teacher that `harness.frozen` has made. Return its weights file, if any."""
+    if not (mark := mark_of(teacher.module)):
+        return None
+    # The names in the weights file lack the teacher's path in the task, so load the teacher as if it stood alone.
+    alone = ModuleOnEngine(teacher.module, Layout(teacher.module, []), engine)
+    by_tensor = {id(shard.param.tensor): shard for shard in shards}
+    params = [param for param in alone.layout.params if id(param.tensor) in by_tensor]
+    shards = [dataclasses.replace(by_tensor[id(param.tensor)], param=param) for param in params]
     cure = f"Give {teacher.path} the architecture that its weights were trained in."
-    pretrained = weights.open_pretrained(part, mark.init, cure) if mark else None
-    if mark and mark.construction:
-        mark.construction.fill([it for it in shards if not pretrained or it.name not in pretrained.keys], engine.world)
-        mark.construction = None
-    if pretrained:
-        with phase("load"):
-            pretrained.load(shards, part.layout, engine.world.device)
-            pretrained.load_added(part, shards)
-    for shard in shards if teacher.dtype else ():  # ddp may keep it in a wider type, and must give the same answer
-        shard.values.copy_(shard.values.to(teacher.dtype))
+    pretrained = weights.open_pretrained(alone, dataclasses.replace(mark.init, ema=ema), cure)
+    weights.fill(alone, shards, mark.construction, pretrained)
+    mark.construction = None
+    # ddp may keep the teacher in a wider dtype. Round the values, so that ddp gives the same results as other engines.
+    if teacher.dtype:
+        for shard in shards:
+            shard.values.copy_(shard.values.to(teacher.dtype))
     return pretrained
 
 
-def _holder(values: Mapping[Any, Any], depth: int = 3) -> nn.Module:
-    """A module that lists the modules and parameters among these values, and in their lists and dicts."""
-    holder = nn.Module()
+def _container_of(values: Mapping[Any, Any], depth: int = 3) -> nn.Module:
+    """Return a module that holds the modules and parameters among `values`, and in their lists, tuples and dicts."""
+    container = nn.Module()
     for key, value in values.items():
         name = str(key).replace(".", "_")
         if isinstance(value, nn.Parameter):
-            parameter_slots(holder)[name] = value
+            parameter_slots(container)[name] = value
         elif isinstance(value, nn.Module):
-            module_slots(holder)[name] = value
+            module_slots(container)[name] = value
         elif depth and isinstance(value, list | tuple | dict):
-            inner = _holder(value if isinstance(value, dict) else dict(enumerate(value)), depth - 1)
+            inner = _container_of(value if isinstance(value, dict) else dict(enumerate(value)), depth - 1)
             if module_slots(inner) or parameter_slots(inner):
-                module_slots(holder)[name] = inner
-    return holder
+                module_slots(container)[name] = inner
+    return container
 
 
 def _walk(module: nn.Module, path: str, seen: set[int], notes: list[str]) -> Iterator[tuple[str, nn.Module]]:
+    """Yield the module and its shardable descendants, with their paths. Those whose ids are in `seen` are skipped."""
     seen.add(id(module))
     yield path, module
     for name, child in module.named_children():
         if id(child) in seen or is_metric(child):
             continue
         if _is_unshardable(child):
-            notes.append(f"{path}.{name} is scripted, quantised or lazy, so it is not sharded, moved, trained or saved")
+            notes.append(
+                f"{path}.{name} is scripted, quantised or lazy, so it is used as it is, and not sharded or saved"
+            )
         else:
             yield from _walk(child, f"{path}.{name}", seen, notes)
 
 
+def _is_container(module: nn.Module) -> bool:
+    """Return whether the module has no forward, and so only holds others."""
+    return type(module).forward is nn.Module.forward
+
+
 def _is_unshardable(module: nn.Module) -> bool:
-    def is_odd(it: nn.Parameter) -> bool:
-        return isinstance(it, nn.UninitializedParameter) or not it.is_floating_point() or it.dtype == torch.float64
+    """Return whether the module is scripted, or has lazy, non-float or fp64 parameters."""
+    return isinstance(module, torch.jit.ScriptModule) or any(
+        isinstance(param, nn.UninitializedParameter) or not param.is_floating_point() or param.dtype == torch.float64
+        for param in module.parameters(recurse=not _is_container(module))
+    )
 
-    is_container = type(module).forward is nn.Module.forward
-    return isinstance(module, torch.jit.ScriptModule) or any(map(is_odd, module.parameters(recurse=not is_container)))
 
+def _find_teachers(tree: ModuleTree, notes: list[str]) -> list[Teacher]:
+    """Find the task's teachers, freeze them, and return them.
 
-def _teachers(tree: Tree, notes: list[str]) -> list[Teacher]:
-    """The outermost modules that are frozen or in eval mode, and share no parameter with anything else."""
-    names: dict[int, list[str]] = {}
-    for name, parameter in tree.named_parameters(remove_duplicate=False):
-        names.setdefault(id(parameter), []).append(name)
-    found: list[Teacher] = []
-    for path, module in list(tree.task_modules.items())[1:]:
+    They are the EMATeachers' copies, and the outermost modules that are frozen or in eval mode. A module that shares a
+    parameter with another is not a teacher.
+    """
+    names_of = {id(param.tensor): param.names for param in list_parameters(tree)}
+    teachers: list[Teacher] = []
+    for path, module in list(tree.task_modules.items())[1:]:  # the first is the task itself
         if isinstance(module, EMATeacher):
-            found.append(Teacher(f"{path}.copy", module.copy, follows_ema=True))
-        parameters = [it for it in module.parameters() if id(it) in names]
-        is_inside = any(f"{path}.".startswith(f"{it.path}.") for it in found) or isinstance(module, EMATeacher)
-        is_separate = all(name.startswith(f"{path}.") for it in parameters for name in names[id(it)])
-        is_container = type(module).forward is nn.Module.forward and any(
-            isinstance(it, EMATeacher) or mark_of(it) for it in list(module.modules())[1:]
-        )
-        trains = any(it.requires_grad for it in parameters)
-        if is_inside or is_container or not (parameters and is_separate) or (trains and module.training):
+            teachers.append(Teacher(f"{path}.copy", module.copy, follows_ema=True))
+            continue
+        if any(f"{path}.".startswith(f"{teacher.path}.") for teacher in teachers):
+            continue
+        descendants = list(module.modules())[1:]
+        if _is_container(module) and any(isinstance(inner, EMATeacher) or mark_of(inner) for inner in descendants):
+            continue  # each of the teachers inside has its own weights
+        params = [param for param in module.parameters() if id(param) in names_of]
+        is_shared = any(not name.startswith(f"{path}.") for param in params for name in names_of[id(param)])
+        trains = any(param.requires_grad for param in params)
+        if not params or is_shared or (trains and module.training):
             continue
         if trains:
             notes.append(f"{path} is in eval mode, so it is frozen; to train it, call its train() in the constructor")
-        found.append(Teacher(path, module.requires_grad_(False), (mark_of(module) or Mark()).dtype))
-    return found
+        mark = mark_of(module)
+        teachers.append(Teacher(path, module.requires_grad_(False), mark.dtype if mark else None))
+    return teachers

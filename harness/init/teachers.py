@@ -1,7 +1,10 @@
-"""What a task uses to hold a second model: `harness.frozen` and `harness.EMATeacher`."""
+"""What a task uses to hold a second model: `harness.frozen` and `harness.EMATeacher`.
+
+Both only prepare a module. `task_modules.py` later finds that module among the task's attributes, and fills its shards.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,98 +17,121 @@ from harness.compat.deep_copies import deep_copy
 from harness.compat.torch_names import buffer_slots
 from harness.config import targets
 from harness.config.schema import InitConfig, Spec
-from harness.engines.precision import DTYPES
+from harness.engines.transforms.precision import DTYPES
 from harness.errors import Refusal, suggest
-from harness.init.construction import Construction, construct_alone
+from harness.init.construction import Construction, construct_locally
+from harness.pretrained.description import meta_parameters
 
-_MARK = "_harness_frozen"  # the attribute under which a module holds its Mark
+_MARK = "_harness_frozen"  # the attribute under which a module holds its TeacherMark
 
 
 @dataclass
-class Mark:
-    """What `frozen` was told."""
+class TeacherMark:
+    """How to fill a frozen model once it is sharded.
 
-    init: InitConfig = field(default_factory=InitConfig)
-    dtype: torch.dtype | None = None
-    construction: Construction | None = None  # until its parameters are filled
+    Attributes:
+        init: Says which weights to load.
+        dtype: The dtype in which the model is kept. None keeps each parameter's own.
+        construction: Computes the parameters that were deferred. It is set to None once their shards are filled.
+    """
+
+    init: InitConfig
+    dtype: torch.dtype | None
+    construction: Construction | None = None
 
 
 def frozen(
     model: nn.Module | Callable[[], nn.Module] | Spec, weights: str | Path | None = None, dtype: Any = None
 ) -> nn.Module:
-    """A model for a task to keep in an attribute. It is sharded, stays in eval mode, and is left out of checkpoints.
+    """Return a frozen model for a task to keep in an attribute.
 
-    A large one that is given as a function or a spec is never whole on any rank. `weights` is any source that
-    `init.weights` takes. `dtype="bf16"` halves its memory; it still computes in the run's precision.
+    The model is sharded, stays in eval mode, and is left out of checkpoints.
+
+    Args:
+        model: A module, a function that builds one, or a `_target_` spec. A large model that is given as a function or
+            a spec is never whole on any rank, provided that its constructor can be deferred.
+        weights: The weights to load, from any source that `init.weights` takes.
+        dtype: The dtype to keep the model in; "bf16" halves its memory. The forward is in the run's precision.
+
+    Raises:
+        Refusal: `model` or `dtype` is not of a supported kind.
     """
     if dtype is not None and dtype not in (*DTYPES, *DTYPES.values()):
         raise Refusal(f"a frozen model cannot be kept in {dtype}.", suggest(str(dtype), DTYPES))
-    mark = Mark(InitConfig(None if weights is None else str(weights)), DTYPES.get(dtype, dtype))
-    if not isinstance(model, nn.Module):
-        if not (callable(model) or targets.is_spec(model)):
-            raise Refusal(
-                f"the frozen model is {model!r}.", "Give a module, a function that builds one, or a _target_."
-            )
-        factory: Any = partial(targets.build_model, model) if targets.is_spec(model) else model  # type: ignore[arg-type]
-        with seeding.preserved():
-            mark.construction = construct_alone(factory, seeding.derive("frozen"))
-        model = mark.construction.model
+    init = InitConfig(None if weights is None else str(weights))
+    dtype = DTYPES.get(dtype, dtype)
+    if isinstance(model, nn.Module):
+        return _freeze(model, TeacherMark(init, dtype))
+    factory: Any = partial(targets.build_model, model) if targets.is_spec(model) else model  # type: ignore[arg-type]
+    if not callable(factory):
+        raise Refusal(f"the frozen model is {model!r}.", "Give a module, a function that builds one, or a _target_.")
+    return build_frozen(factory, seeding.derive("frozen"), init, dtype)
+
+
+def build_frozen(factory: Callable[[], nn.Module], seed: int, init: InitConfig, dtype: torch.dtype | None) -> nn.Module:
+    """Build a frozen model with `factory`, to be kept in `dtype`. The caller's random generators are not disturbed.
+
+    Once its shards are filled, the model has the weights that a run with this `seed` and `init` begins with.
+    """
+    with seeding.preserved():
+        construction = construct_locally(factory, seed)
+    return _freeze(construction.model, TeacherMark(init, dtype, construction))
+
+
+def _freeze(model: nn.Module, mark: TeacherMark) -> nn.Module:
     vars(model)[_MARK] = mark
     return model.requires_grad_(False).eval()
 
 
-def starting_model(factory: Callable[[], nn.Module], seed: int, init: InitConfig, dtype: torch.dtype) -> nn.Module:
-    """A frozen model with the weights that a run with this seed and `init` section begins with."""
-    with seeding.preserved():
-        construction = construct_alone(factory, seed)
-    vars(construction.model)[_MARK] = Mark(init, dtype, construction)
-    return construction.model.requires_grad_(False).eval()
-
-
-def mark_of(module: nn.Module) -> Mark | None:
-    """None unless the module came from `frozen`."""
+def mark_of(module: nn.Module) -> TeacherMark | None:
+    """Return the mark of `module` if it came from `frozen` or `build_frozen`, and otherwise None."""
     return vars(module).get(_MARK)
 
 
 class EMATeacher(nn.Module):
     """The model with the weights of `trainer.ema_decay`'s moving average, for a task to keep in an attribute.
 
-    Call it as the model, or use `module` for other methods. It is in eval mode, and has the model's present buffers.
+    Call it as you would call the model, or use `module` for the model's other methods. It is always in eval mode, and
+    has the model's present buffers.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self._pairs: list[tuple[nn.Module, nn.Module]] = []  # each module of the copy, with the model's
+        self._pairs: list[tuple[nn.Module, nn.Module]] = []  # each module of the copy, with its original in the model
 
     def follow(self, model: nn.Module) -> None:
-        """Become a copy of the model, whose parameters an engine has still to fill. The Trainer calls this."""
-        memo = {id(it): nn.Parameter(torch.empty(it.shape, device="meta"), False) for it in model.parameters()}
+        """Make a copy of `model` with meta parameters, which the moving average fills later. The Trainer calls this.
+
+        Raises:
+            Refusal: The model cannot be copied.
+        """
         try:
-            self.copy = deep_copy(model, memo).eval()
+            self.copy = deep_copy(model, meta_parameters(model)).eval()
         except Exception as error:
             raise Refusal(f"an EMATeacher needs a copy of the model, which cannot be made: {error}") from None
         self._pairs = list(zip(self.copy.modules(), model.modules(), strict=True))
-        for module in self.copy.modules():
+        for module in self.copy.modules():  # the buffers are taken from the model at each use, so they are not saved
             for name, buffer in list(buffer_slots(module).items()):
                 module.register_buffer(name, buffer, persistent=False)
 
     @property
     def module(self) -> nn.Module:
-        """The copy of the model."""
+        """The copy of the model, with the model's present buffers. Raises a Refusal until a Trainer has the task."""
         if not self._pairs:
             raise Refusal(
                 "this EMATeacher belongs to no Trainer.", "Make it in the task's constructor, as an attribute."
             )
-        for own, original in self._pairs:
-            slots = buffer_slots(own)
+        for copied, original in self._pairs:
+            slots = buffer_slots(copied)
             for name in slots:
-                slots[name] = None if (it := buffer_slots(original).get(name)) is None else it.detach().clone()
+                buffer = buffer_slots(original).get(name)
+                slots[name] = None if buffer is None else buffer.detach().clone()
         return self.copy
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
-        """The model's output under the averaged weights."""
+        """Return the model's output for `inputs` and `keywords`, under the averaged weights."""
         return self.module(*inputs, **keywords)
 
     def train(self, mode: bool = True) -> "EMATeacher":
-        """It stays in eval mode."""
+        """Stay in eval mode, whatever `mode` is."""
         return super().train(False)

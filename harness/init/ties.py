@@ -1,6 +1,7 @@
-"""A model from transformers whose config ties two tensors that its weights have apart, as Flan-T5's do.
+"""Untying two tensors that a transformers model's config ties, but that its weights store with different values.
 
-`from_pretrained` then unties them, and so does this.
+Flan-T5's embedding and head are such a pair. `from_pretrained` unties them too. The tensors have to be untied before
+the model is sharded.
 """
 
 from typing import Any
@@ -8,10 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from harness.checkpoint import conversions
-from harness.checkpoint.description import unwrapped
-from harness.checkpoint.manifest import Manifest
-from harness.checkpoint.source import Source
+from harness.checkpoint.format.manifest import Manifest
+from harness.checkpoint.format.source import TensorSource
 from harness.compat.torch_names import parameter_slots
 from harness.config.schema import InitConfig
 from harness.distributed.world import World
@@ -20,46 +19,62 @@ from harness.engines.tree import base_of
 from harness.init import weights
 from harness.init.task_modules import modules_of
 from harness.init.teachers import mark_of
+from harness.pretrained.conversions import is_transformers_model
+from harness.pretrained.description import unwrap_peft
 
-_COMPARED = 2**16  # elements, at each end
+_COMPARED_ELEMENTS = 2**16  # at each end of a tensor
 
 
-def follow_weights(model: nn.Module, task: Any, init: InitConfig, stored: Manifest | None, world: World) -> None:
-    """Collective. Untie what the `stored` checkpoint, or else the starting weights, have apart. Teachers too."""
-    _follow(model, init, stored["aliases"] if stored else None, world)
+def untie_as_stored(model: nn.Module, task: Any, init: InitConfig, stored: Manifest | None, world: World) -> None:
+    """Collective. Untie the tied parameters that have different values in the weights which are about to be loaded.
+
+    Args:
+        model: The model, before it is sharded.
+        task: The task object. Its frozen models are untied too, each according to its own weights.
+        init: Names the initial weights. In a new run, their values decide what is untied.
+        stored: The manifest of the checkpoint to be loaded, if any. Its `aliases` then say what stays tied.
+        world: The job's ranks.
+    """
+    _untie(model, init, stored["aliases"] if stored else None, world)
     for module in modules_of(task, model, [])[1].values():
         if mark := mark_of(module):
-            _follow(module, mark.init, None, world)
+            _untie(module, mark.init, None, world)
 
 
-def _follow(model: nn.Module, init: InitConfig, aliases: dict[str, str] | None, world: World) -> None:
-    tied = [it for it in list_parameters(model) if len(it.names) > 1]
-    if not tied or not conversions.is_transformers_model(unwrapped(model)):
+def _untie(model: nn.Module, init: InitConfig, aliases: dict[str, str] | None, world: World) -> None:
+    tied = [param for param in list_parameters(model) if len(param.names) > 1]
+    if not tied or not is_transformers_model(unwrap_peft(model)):
         return
-    source = weights.open_by_own_names(model, init, world) if aliases is None else None
+    source = weights.open_unchecked(model, init, world) if aliases is None else None
 
-    def is_apart(name: str, other: str) -> bool:
+    def stay_tied(name: str, other: str) -> bool:
         if aliases is not None:
-            return aliases.get(name, name) != aliases.get(other, other)
-        return source is not None and _differ(source, name, other)
+            return aliases.get(name, name) == aliases.get(other, other)
+        return source is None or not _differ(source, name, other)
 
     for param in tied:
-        old, names = param.tensor, [name for name in param.names if source is None or name in source.shapes]
-        tensors = dict.fromkeys(names[:1], old)  # one for each group of names that stay tied
+        shared = param.tensor
+        names = [name for name in param.names if source is None or name in source.shapes]
+        groups = dict.fromkeys(names[:1], shared)  # a tensor for each group of names that stay tied, by its first name
         for name in names[1:]:
-            if (first := next((it for it in tensors if not is_apart(name, it)), None)) is None:
-                tensors[first := name] = nn.Parameter(old.detach().clone(), old.requires_grad)
-                base_of(model).update([name] if param.name in base_of(model) else [])
+            first = next((other for other in groups if stay_tied(name, other)), name)
+            if first == name:
+                groups[name] = nn.Parameter(shared.detach().clone(), shared.requires_grad)
+                if param.name in base_of(model):
+                    base_of(model).add(name)
             module, attribute = param.sites[param.names.index(name)]
-            parameter_slots(module)[attribute] = tensors[first]
+            parameter_slots(module)[attribute] = groups[first]
 
 
-def _differ(source: Source, name: str, other: str) -> bool:
-    """Only the ends are read. Loading compares all of what stays tied."""
-    total = source.shapes[name].numel()
+def _differ(source: TensorSource, name: str, other: str) -> bool:
+    """Return whether two tensors differ in their first or last elements.
+
+    A difference in the middle is not missed: loading compares tied tensors in full, and refuses them if they differ.
+    """
     if source.shapes[name] != source.shapes[other]:
-        return False  # which loading refuses
-    first, second = torch.empty(2, min(total, _COMPARED))
+        return False  # loading refuses this file, with a message that gives the shapes
+    total = source.shapes[name].numel()
+    first, second = torch.empty(2, min(total, _COMPARED_ELEMENTS))
     for start in (0, total - len(first)):
         source.read(name, start, first)
         source.read(other, start, second)

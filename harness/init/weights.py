@@ -1,4 +1,9 @@
-"""Getting a model onto an engine with the right starting weights, and checking that it has them."""
+"""Matching a weights file or a checkpoint to a model on an engine, loading it, and checking the result.
+
+`open_pretrained` takes initial weights from any source. It passes the file through a series of lazy conversions from
+`harness.pretrained`, and then pairs its tensors with the model's. `open_checkpoint` takes the run's own checkpoint,
+which must fit exactly. Both return a `PretrainedWeights`, from which each rank reads only its own shards.
+"""
 
 import glob
 import math
@@ -6,298 +11,462 @@ import os
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from harness.checkpoint import conversions, dependencies, downloads, folder, foreign, hub, matching, remote, shared
-from harness.checkpoint.dcp import DcpFolder
-from harness.checkpoint.description import unwrapped
-from harness.checkpoint.lazy import Derived
-from harness.checkpoint.manifest import Manifest
-from harness.checkpoint.naming import Naming, added_entries
-from harness.checkpoint.source import Source
-from harness.checkpoint.stored_model import StoredModel
+from harness.checkpoint import collective_checks, dependencies, folder
+from harness.checkpoint.dependencies import KeptDependency
+from harness.checkpoint.format.dcp import DcpFolder
+from harness.checkpoint.format.manifest import Manifest
+from harness.checkpoint.format.naming import Naming, read_extra_state
+from harness.checkpoint.format.source import TensorSource
+from harness.checkpoint.remote import downloads, remote_storage
 from harness.compat.torch_names import buffer_slots, has_own_state_dict, is_persistent
 from harness.config.parse import matches
 from harness.config.schema import InitConfig
 from harness.distributed.world import World
 from harness.engines.base import Engine
-from harness.engines.layout import Layout, list_parameters
+from harness.engines.layout import Layout, ParamInfo, list_parameters
 from harness.engines.shards import Shard
 from harness.engines.tree import model_of
 from harness.errors import Refusal, listing, suggest
-from harness.init import adapters, fitting, heads, state_dicts
-from harness.init.state_dicts import Part
-from harness.pulse import heartbeat, phase
+from harness.init import state_dicts
+from harness.init.construction import Construction
+from harness.init.state_dicts import ModuleOnEngine
+from harness.liveness import heartbeat, phase
+from harness.pretrained import adapters, conversions, heads, hub, key_remap, load_pretrained, matching, resizing
+from harness.pretrained.description import hints_of, named_tensors, unwrap_peft
+from harness.pretrained.lazy_tensors import DerivedSource
+from harness.pretrained.stored_model import StoredModel
 
-_NEW_HEAD = "For a new head, list such names in init.allow_missing=[...] and init.allow_unexpected=[...]."
+_NEW_HEAD = (
+    "Build the model with the file's sizes. Only for a part that is to start anew, such as a head, list its names in "
+    "init.allow_missing=[...] and init.allow_unexpected=[...]."
+)
 
 
 @dataclass
-class Pretrained:
-    """A weights file, matched to a model. `added` has its entries that are neither parameters nor buffers."""
+class PretrainedWeights:
+    """A weights file or a checkpoint, matched to a model.
 
-    source: Source
+    Attributes:
+        source: The tensors.
+        keys: For each parameter and buffer that `source` provides, its keys there. A tied parameter may have several.
+        added: The state-dict entries that are neither parameters nor buffers, for the model's own hooks to load.
+        is_checkpoint: Whether `source` is a checkpoint of the harness, which has the parameters and buffers unchanged.
+            Any other file has the output of the model's `state_dict()`, which hooks may have changed.
+        summary: What is loaded from where, for the start-up lines.
+        provenance: How to open the same file again, for the manifest.
+        notes: Notes for the user.
+        dependency: Set if the file is another run's checkpoint. That run may delete it, so this run keeps a copy.
+    """
+
+    source: TensorSource
     keys: dict[str, list[str]]
-    summary: str
     added: dict[str, Any]
-    is_ours: bool  # whether it has the tensors as the model held them, and not as its `state_dict` gave them
-    whence: dict[str, Any] = field(default_factory=dict)  # how to open the same file again
+    is_checkpoint: bool
+    summary: str = ""
+    provenance: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    checkpoint: tuple[dependencies.Entry, Path] | None = None  # if the file is a run's, which that run may prune
+    dependency: KeptDependency | None = None
 
-    def origin(self, name: str) -> str | None:
-        """The key under which opening that file again gives a tensor. None if the model's own code has made it."""
-        entry = (
-            self.source.entries[self.keys[name][0]] if name in self.keys and isinstance(self.source, Derived) else None
-        )
+    def file_key(self, name: str) -> str | None:
+        """Return the key under which the model's tensor `name` can be read from the file again.
+
+        Return None if the tensor was computed for this model, by its own loading code or by resizing or reordering.
+        """
+        assert isinstance(self.source, DerivedSource)
+        entry = self.source.entries[self.keys[name][0]]
         return entry if isinstance(entry, str) else None
 
-    def read(self, shard: Shard, out: Tensor) -> None:
-        """Fill `out` with the shard's region."""
-        self.source.read_region(self.keys[shard.name][0], shard.region, out)
-
     def load(self, shards: list[Shard], layout: Layout | None, device: torch.device) -> None:
-        """Read this rank's regions from the file; and the buffers, if there is a `layout` to put them in."""
+        """Fill those of `shards` that the file has. If a `layout` is given, load its buffers too, onto `device`.
+
+        Raises:
+            Refusal: The file has different values for two names of one tied parameter.
+        """
         for shard in shards:
             if shard.name not in self.keys:
                 continue
-            own, *tied = self.keys[shard.name]
-            self.source.read_region(own, shard.region, shard.values)
+            first, *tied = self.keys[shard.name]
+            with shard.writing() as values:
+                self.source.read_region(first, shard.region, values)
             for key in tied:
                 self.source.read_region(key, shard.region, other := torch.empty_like(shard.values))
                 if not torch.equal(other, shard.values):
-                    raise Refusal(f"the model ties {own} to {key}, but the weights differ in them.", "Untie the model.")
+                    raise Refusal(
+                        f"the model ties {first} to {key}, but the weights differ in them.", "Untie the model."
+                    )
             heartbeat()
-        if layout is None:
-            return
-        parameters = {param.name for param in layout.params}
-        for name in (name for name in self.keys if name not in parameters):
-            layout.set_buffer(name, self.source.tensor(self.keys[name][0]), device)
+        if layout:
+            params = {param.name for param in layout.params}
+            for name, keys in self.keys.items():
+                if name not in params:
+                    layout.set_buffer(name, self.source.tensor(keys[0]), device)
 
-    def load_added(self, engine: Engine | Part, shards: list[Shard]) -> None:
-        """Collective. Call after `load`: have the model's own hooks take `added`, and see the other tensors."""
+    def load_through_hooks(self, engine: Engine | ModuleOnEngine, shards: list[Shard]) -> None:
+        """Collective. Load `shards` and the buffers of `engine`, and then run the model's load hooks with `added`."""
+        self.load(shards, engine.layout, engine.world.device)
         if state_dicts.is_customised(engine.model):
             written = state_dicts.load(engine, self.added)
-            if self.is_ours:  # undo what else they wrote
-                self.load([it for it in shards if it.name in written], engine.layout, engine.world.device)
+            if self.is_checkpoint:  # a checkpoint's tensors need no conversion, so undo the hooks' changes
+                self.load([shard for shard in shards if shard.name in written], engine.layout, engine.world.device)
 
 
-class _Opened(NamedTuple):
-    file: Source
-    manifest: Manifest | None  # if it is a checkpoint of a whole model
-    whence: dict[str, Any]
-    checkpoint: tuple[dependencies.Entry, Path] | None
+def fill(
+    engine: Engine | ModuleOnEngine,
+    shards: list[Shard],
+    construction: Construction | None,
+    pretrained: PretrainedWeights | None,
+) -> None:
+    """Collective. Fill the `shards` of `engine` from `pretrained`, or from `construction` where the file has none."""
+    if construction:
+        in_file = pretrained.keys if pretrained else {}
+        construction.fill([shard for shard in shards if shard.name not in in_file], engine.world)
+    if pretrained:
+        with phase("load"):
+            pretrained.load_through_hooks(engine, shards)
 
 
 def open_pretrained(
-    engine: Engine | Part, config: InitConfig, cure: str = _NEW_HEAD, given_as: str | None = None
-) -> Pretrained | None:
-    """Collective. From `init.weights`, or else from what the model's `pretrained` attribute names."""
-    model, layout, core = engine.model, engine.layout, unwrapped(engine.model)
-    location, hints = _named(core, config, given_as)
+    engine: Engine | ModuleOnEngine, config: InitConfig, cure: str = _NEW_HEAD, given_as: str | None = None
+) -> PretrainedWeights | None:
+    """Collective. Open the initial weights, and match them to the model. Return None if nothing names any.
+
+    Args:
+        engine: Holds the model.
+        config: The `init` section. If it has no `weights`, the model's `pretrained` attribute may name them.
+        cure: The advice to give if the weights do not fit.
+        given_as: The location as the user gave it when the run began. Pass it if `config.weights` may by now be the
+            path that this location resolved to.
+
+    Raises:
+        Refusal: The weights cannot be read, or do not fit the model.
+    """
+    model, layout, core = engine.model, engine.layout, unwrap_peft(engine.model)
+    location, hints = _location_and_hints(model, config, given_as)
     if location is None:
         return None
-    file, ours, whence, checkpoint = _open(location, hints.get("revision"), engine.world)
-    # Our checkpoints have tensors under their own names; any other file is what the model's `state_dict` gave.
-    naming, expected = (Naming(), {}) if ours else state_dicts.describe(engine)
-    names = {*shapes_of(layout), *layout.aliases, *naming.renamed, *expected}
-    source, plain = _under_own_names(file, model, names, set(naming.hidden), hints.get("load"), is_ours=bool(ours))
-    source = heads.reordered(source, hints)
-    keys = {name: name for name in source.shapes} | matching.respell(list(source.objects), names, "", False)
+    file, manifest, provenance, dependency = _open(location, hints.get("revision"), engine.world, config)
+    is_checkpoint = manifest is not None
     ignored = config.allow_unexpected + hints.get("ignored", [])
-    unknown = [name for name in source.shapes if name not in names and not ours]
-    taken = {*expected, *(name for name in unknown if _may_take(layout, name) and not matches(name, ignored))}
-    added = {
-        name: source.objects[key] if key in source.objects else source.tensor(key)
-        for name, key in keys.items()
-        if name in taken
-    }
-    keys = {naming.renamed.get(name, name): name for name in source.shapes if name not in added}
-    wanted = shapes_of(layout) | {name: source.shapes[keys[name]] for name in keys if _may_reshape(layout, name, ours)}
-    match = matching.pair(wanted, layout.aliases, source.shapes, keys)
-    # Buffers that this model computes may have been stored by an older version of it.
-    match.unexpected = [name for name in match.unexpected if name not in layout.all_buffer_names]
-    excused = {*naming.hidden} - {*naming.renamed.values()} | (names - plain.keys() if plain else set())
-    if is_converted := conversions.is_transformers_model(core):
-        excused = excused.union(*conversions.excused(core, match.missing, match.unexpected))
-    match.missing = [it for it in match.missing if not it.endswith("num_batches_tracked") and it not in excused]
-    match.unexpected = [name for name in match.unexpected if name not in excused and not matches(name, ignored)]
-    new = config.allow_missing + hints.get("new", [])
-    new += [glob.escape(name) for name, it in plain.items() if matches(it, new)]
-    match.require(location, new, [] if hints.get("strict", True) else ["*"], cure)
-    fresh = [*match.missing, *match.misshapen, *(name for name in expected if name not in added)]
-    summary = f"{len(match.keys)} tensors from {whence['source'] if ours else location}"
-    summary += f" at {whence['revision'][:12]}" if whence["revision"] else ""
-    summary += f"; new: {listing(fresh, 4)}" if fresh else ""
-    if ours and isinstance(file, DcpFolder):
-        added = {key: it for key, it in added_entries(file, engine.world.device).items() if not matches(key, ignored)}
-    whence |= {"given": given_as or location, "converted": is_converted and not ours and not file.identity}
+
+    # Give the file's tensors the model's names and shapes. A checkpoint has each tensor under its attribute's name,
+    # whereas any other file has the names that the model's `state_dict()` gives.
+    naming, expected_added = (Naming(), {}) if is_checkpoint else state_dicts.describe(engine)
+    shapes = _shapes_of(layout)
+    names = {*shapes, *layout.aliases, *naming.renamed, *expected_added}
+    source, originals = _with_model_names(file, model, names, set(naming.hidden), hints.get("load"), is_checkpoint)
+    if is_checkpoint and provenance["ema"]:
+        source = _with_moving_average(source)
+    source = heads.with_rows_reordered(source, hints)
+    tied_shapes = {alias: shapes[name] for alias, name in layout.aliases.items() if name in shapes}
+    source, resized = resizing.with_embeddings_resized(source, model, shapes | tied_shapes)
+
+    # Set aside the entries for the model's own hooks, and pair the other tensors with the parameters and buffers.
+    if isinstance(file, DcpFolder) and is_checkpoint:
+        entries = read_extra_state(file, engine.world.device)
+        added = {key: value for key, value in entries.items() if not matches(key, ignored)}
+    else:
+        added = _entries_for_hooks(source, layout, names, set(expected_added), ignored)
+    keys = {naming.renamed.get(name, name): name for name in source.shapes if is_checkpoint or name not in added}
+    shapes |= {name: source.shapes[key] for name, key in keys.items() if _takes_stored_shape(layout, name, manifest)}
+    match = matching.pair(shapes, layout.aliases, source.shapes, keys)
+
+    # Refuse what does not fit, unless it does no harm or is allowed.
+    harmless = set(naming.hidden) - set(naming.renamed.values())
+    if originals:  # the file is a peft model's base, and so has no adapters
+        harmless |= names - originals.keys()
+    _drop_harmless(match, core, layout, harmless, ignored)
+    may_lack = config.allow_missing + hints.get("new", [])
+    may_lack += [glob.escape(name) for name, original in originals.items() if matches(original, may_lack)]
+    match.require(location, cure, may_lack, [] if hints.get("strict", True) else ["*"])
+
+    new = [*match.missing, *match.misshapen, *(name for name in expected_added if name not in added)]
+    summary = f"{len(match.keys)} tensors from {provenance['source'] if is_checkpoint else location}"
+    summary += " (its moving average)" if provenance.get("ema") else ""
+    summary += f" at {provenance['revision'][:12]}" if provenance["revision"] else ""
+    summary += f"; resized: {listing(resized, 4)}" if resized else ""
+    summary += f"; new: {listing(new, 4)}" if new else ""
+    provenance |= {"given": given_as or location, "converted": _needs_conversion(file, core, is_checkpoint)}
     notes = [f"the model has no use for {listing(match.unexpected, 4)} of {location}"] if match.unexpected else []
-    return Pretrained(source, match.keys, summary, added, bool(ours), whence, notes, checkpoint)
+    return PretrainedWeights(source, match.keys, added, is_checkpoint, summary, provenance, notes, dependency)
 
 
-def open_by_own_names(model: nn.Module, config: InitConfig, world: World) -> Source | None:
-    """Collective. The same weights, unchecked, for a model that no engine has yet."""
-    location, hints = _named(unwrapped(model), config, None)
+def open_unchecked(model: nn.Module, config: InitConfig, world: World) -> TensorSource | None:
+    """Collective over `world`. Open the initial weights under the names of `model`, before any engine holds it.
+
+    The weights are found through `config` as in `open_pretrained`, but nothing checks that they fit the model.
+    """
+    location, hints = _location_and_hints(model, config, None)
     if location is None:
         return None
-    file, ours, *_ = _open(location, hints.get("revision"), world)
-    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-    return _under_own_names(file, model, {name for name, _ in tensors}, set(), None, is_ours=bool(ours))[0]
+    file, manifest, *_ = _open(location, hints.get("revision"), world, config)
+    return _with_model_names(file, model, set(named_tensors(model)), set(), None, manifest is not None)[0]
 
 
-def _named(model: nn.Module, config: InitConfig, given_as: str | None) -> tuple[str | None, dict[str, Any]]:
-    """Where the weights are, and what the model's `pretrained` attribute says that holds for them."""
-    hints: Any = getattr(model, "pretrained", None)
-    hints = hints if isinstance(hints, dict) else {}
+def _location_and_hints(
+    model: nn.Module, config: InitConfig, given_as: str | None
+) -> tuple[str | None, dict[str, Any]]:
+    """Return where the weights are, and those of the model's hints (see `hints_of`) that apply to them."""
+    hints = hints_of(unwrap_peft(model))
     location = config.weights or hints.get("source")
     if not hints.get("source") or hints["source"] not in (location, given_as):
-        hints = {key: it for key, it in hints.items() if key not in ("revision", "strict", "load", "rows")}
+        # These hints describe the model's own published file, and not the one that init.weights names.
+        hints = {key: value for key, value in hints.items() if key not in ("revision", "strict", "load", "rows")}
     return location, hints
 
 
-def _open(location: str, revision: str | None, world: World) -> _Opened:
-    """Collective. A location that the run has depended on before means the checkpoint that it has kept."""
+def _open(
+    location: str, revision: str | None, world: World, config: InitConfig
+) -> tuple[TensorSource, Manifest | None, dict[str, Any], KeptDependency | None]:
+    """Collective. Fetch and open the weights. If the run keeps a copy of the checkpoint at `location`, open that copy.
+
+    Returns:
+        The tensors, their manifest, and the `provenance` and `dependency` of PretrainedWeights. Only a checkpoint
+        without LoRA has a manifest here, since one with LoRA is read like a file of the merged model.
+    """
     with phase("load"):
         if kept := dependencies.find(location):
             path, source = str(kept[1]), kept[0]["source"]
-        elif remote.is_url(location):
-            copy = shared.fetched(lambda: downloads.weights(location), world)
-            path, source = str(copy.path), copy.url
+        elif remote_storage.is_url(location):
+            download = collective_checks.fetch_to_all_machines(lambda: downloads.fetch_weights(location), world)
+            path, source = str(download.path), download.url
         else:
             path, source = hub.fetch(location, revision), None
-        if not folder.holds_any(Path(path)):
-            is_remote = hub.is_remote(location)
-            whence: dict[str, Any] = {"source": location if is_remote else os.path.abspath(location)}
-            return _Opened(foreign.open_weights(path), None, whence | {"revision": hub.commits.get(location)}, None)
-        checkpoint, manifest = folder.choose(Path(path), "latest", partial(shared.verify, world=world))
-    whence = {"source": source or os.path.abspath(checkpoint), "revision": None}
-    dependency = kept or (dependencies.entry_for(manifest, location, whence["source"]), checkpoint.absolute())
+        if not folder.has_checkpoint(Path(path)):
+            source = location if hub.is_remote(location) else os.path.abspath(location)
+            provenance: dict[str, Any] = {"source": source, "revision": hub.commits.get(location)}
+            return load_pretrained.open_weights(path), None, provenance, None
+        checkpoint, manifest = folder.choose(Path(path), "latest", partial(collective_checks.verify, world=world))
+    wants_ema = not config.optimizer_state if config.ema is None else config.ema  # that state is for the plain weights
+    ema = bool(manifest["ema"]) and wants_ema
+    provenance = {"source": source or os.path.abspath(checkpoint), "revision": None, "ema": ema}
+    dependency = kept or (dependencies.entry_for(manifest, location, provenance["source"]), checkpoint.absolute())
     if "lora" in manifest:
-        return _Opened(StoredModel(checkpoint, manifest), None, whence, dependency)
-    return _Opened(DcpFolder(checkpoint), manifest, whence, dependency)
+        return StoredModel(checkpoint, manifest, ema), None, provenance, dependency
+    return DcpFolder(checkpoint), manifest, provenance, dependency
 
 
-def _under_own_names(
-    file: Source, model: nn.Module, names: set[str], hidden: set[str], load: fitting.Load | None, is_ours: bool
-) -> tuple[Derived, dict[str, str]]:
-    """The file's tensors by the model's names. If it is the base of a peft model, also each name's form in it."""
-    core, plain = unwrapped(model), adapters.plain_names(model) or {}
-    own = {name for name in names if plain.get(name) != name}
-    if plain and any(key.split(".", cut)[-1] in own for key in file.shapes for cut in range(3)):
-        plain = {}  # it is the peft model's own state dict
-    elif plain and adapters.starts_from_weights(model):
+def _needs_conversion(file: TensorSource, core: nn.Module, is_checkpoint: bool) -> bool:
+    """Return whether the file needs transformers' conversions.
+
+    A checkpoint of the harness does not. One with LoRA is opened as a StoredModel, and is known by its `identity`.
+    """
+    return conversions.is_transformers_model(core) and not is_checkpoint and not file.identity
+
+
+def _with_model_names(
+    file: TensorSource,
+    model: nn.Module,
+    names: set[str],
+    hidden: set[str],
+    load: key_remap.Load | None,
+    is_checkpoint: bool,
+) -> tuple[DerivedSource, dict[str, str]]:
+    """Rename and convert the file's tensors, so that they have the model's `names`.
+
+    Args:
+        file: The weights.
+        model: The model, which may have peft's adapters.
+        names: All names under which the model takes an entry.
+        hidden: Those of `names` that the model's `state_dict()` leaves out, and that a file therefore lacks.
+        load: The model's own function for loading this file, if its hints have one.
+        is_checkpoint: Whether the file is a checkpoint of the harness.
+
+    Returns:
+        The tensors; and, if the file is the base of a peft model, the model's `adapters.original_names`.
+    """
+    core, originals = unwrap_peft(model), adapters.original_names(model)
+    peft_names = {name for name in names if originals.get(name) != name}  # those that peft has added or changed
+    if any(key.split(".", cut)[-1] in peft_names for key in file.shapes for cut in range(3)):
+        originals = {}  # the file is the state dict of the peft model, and not of its base
+    if originals and adapters.starts_from_weights(model):
         raise Refusal(
             "this kind of adapter starts from the base's weights, which the model did not have when it was built.",
             "Load them in your function, with from_pretrained, before peft adds the adapters.",
         )
-    wanted, mixed = {*plain.values()} | (names - own) if plain else names, isinstance(file, DcpFolder)
-    if conversions.is_transformers_model(core) and not is_ours and not file.identity:
+    wanted = set(originals.values()) | (names - peft_names) if originals else names
+    is_dcp = isinstance(file, DcpFolder)
+    if _needs_conversion(file, core, is_checkpoint):
         file = conversions.as_loaded(file, core, wanted)
-    source = fitting.respelt(file, wanted, getattr(core, "base_model_prefix", ""), mixed)
+    body = getattr(core, "base_model_prefix", "")
+    source = DerivedSource(file, matching.match_prefixes(list(file.shapes), wanted, body, is_dcp))
     missing = wanted - source.shapes.keys() - hidden
-    if load or (missing and source.shapes.keys() - wanted and not is_ours and state_dicts.is_customised(core)):
-        source = fitting.through_loading_code(
-            source, model, load or fitting.load_state_dict, wanted if load else missing
-        )
-    if plain:
-        entries = {name: source.entries[it] for name, it in plain.items() if it in source.entries}
-        source = Derived(file, {key: it for key, it in source.entries.items() if key not in plain.values()} | entries)
-    return source, plain
+    if load:
+        source = key_remap.through_loading_code(source, model, wanted, load)
+    elif missing and source.shapes.keys() - wanted and not is_checkpoint and state_dicts.is_customised(core):
+        source = key_remap.through_loading_code(source, model, missing, None)
+    if originals:
+        entries, taken = source.entries, set(originals.values())
+        renamed = {name: entries[original] for name, original in originals.items() if original in entries}
+        source = DerivedSource(file, {key: entry for key, entry in entries.items() if key not in taken} | renamed)
+    return source, originals
 
 
-def open_checkpoint(engine: Engine, stored: DcpFolder, manifest: Manifest, ema: bool, omitted: set[str]) -> Pretrained:
-    """The run's own parameters and buffers; with `ema`, the moving average in place of those that have one."""
+def _with_moving_average(source: DerivedSource) -> DerivedSource:
+    """Return a checkpoint's tensors with the moving average in place of each tensor that has one."""
+    averages = {
+        name: f"ema.{key.removeprefix('model.')}" for name, key in source.entries.items() if isinstance(key, str)
+    }
+    return source.updated({name: key for name, key in averages.items() if key in source.source.shapes})
+
+
+def _entries_for_hooks(
+    source: DerivedSource, layout: Layout, names: set[str], expected: set[str], ignored: list[str]
+) -> dict[str, Any]:
+    """Read the entries of a file that go to the model's own loading code.
+
+    These are the `expected` entries, which the model's `state_dict()` adds, and any unknown tensor whose name lies in a
+    module that has loading code of its own.
+    """
+    taken = set(expected)
+    for name in source.shapes.keys() - names - set(layout.all_buffer_names):
+        holder = layout.locate_buffer(name)
+        if holder and has_own_state_dict(holder[0]) and not matches(name, ignored):
+            taken.add(name)
+    tensors = {name: source.tensor(name) for name in source.shapes if name in taken}
+    object_keys = matching.match_prefixes(list(source.objects), names)
+    return tensors | {name: source.objects[key] for name, key in object_keys.items() if name in taken}
+
+
+def _drop_harmless(
+    match: matching.Match, core: nn.Module, layout: Layout, harmless: set[str], ignored: list[str]
+) -> None:
+    """Remove from the missing and unexpected names of `match` the `harmless` ones, and others that do not matter."""
+    # An older version of the model may have stored buffers that this version computes.
+    unexpected = [name for name in match.unexpected if name not in layout.all_buffer_names]
+    if conversions.is_transformers_model(core):
+        harmless = harmless | conversions.ignorable_names(core, match.missing, unexpected)
+    match.missing = [
+        name for name in match.missing if name not in harmless and not name.endswith("num_batches_tracked")
+    ]
+    match.unexpected = [name for name in unexpected if name not in harmless and not matches(name, ignored)]
+
+
+def open_checkpoint(
+    engine: Engine, stored: DcpFolder, manifest: Manifest, ema: bool, omitted: set[str]
+) -> PretrainedWeights:
+    """Match the run's own checkpoint to the model. Buffers that were None when it was written are set to None.
+
+    Args:
+        engine: Holds the model.
+        stored: The checkpoint's tensors.
+        manifest: The checkpoint's manifest.
+        ema: Whether to take the moving average in place of each tensor that has one.
+        omitted: The names of the parameters of a LoRA base that the checkpoint leaves out.
+
+    Raises:
+        Refusal: The checkpoint does not fit the model.
+    """
     layout = engine.layout
+    shapes = {name: shape for name, shape in _shapes_of(layout).items() if name not in omitted}
     keys = {key.removeprefix("model."): key for key in stored.shapes if key.startswith("model.")}
-    wanted = {name: shape for name, shape in shapes_of(layout).items() if name not in omitted}
     keys = {name: key for name, key in keys.items() if layout.aliases.get(name, name) not in omitted}
+    shapes |= {name: stored.shapes[key] for name, key in keys.items() if _takes_stored_shape(layout, name, manifest)}
     reshaped = manifest.get("model", {}).get("reshaped", [])
-    for name in {*keys, *layout.model_buffers}:
-        if name in keys and _may_reshape(layout, name, manifest):
-            wanted[name] = stored.shapes[keys[name]]
-        elif name not in keys and (name not in layout.first_shapes or name in reshaped):
-            del wanted[name]  # it was None when the checkpoint was written
+    for name in layout.model_buffers.keys() - keys.keys():
+        if name not in layout.initial_buffer_shapes or name in reshaped:
+            del shapes[name]
             layout.set_buffer(name, None, engine.world.device)
-    match = matching.pair(wanted, layout.aliases, stored.shapes, keys)
-    cure = "Use the run's own model and lora settings, or load it with init.weights."
-    match.require(f"the checkpoint {stored.folder}", [], [], cure)
-    averaged = {name: f"ema.{name}" for name in match.keys if ema and f"ema.{name}" in stored.shapes}
-    chosen = {name: [averaged.get(name, found[0])] for name, found in match.keys.items()}
-    return Pretrained(stored, chosen, "", added_entries(stored, engine.world.device), is_ours=True)
+    match = matching.pair(shapes, layout.aliases, stored.shapes, keys)
+    match.require(
+        f"the checkpoint {stored.folder}", "Use the run's own model and lora settings, or load it with init.weights."
+    )
+    chosen = {
+        name: [f"ema.{name}" if ema and f"ema.{name}" in stored.shapes else found[0]]
+        for name, found in match.keys.items()
+    }
+    return PretrainedWeights(stored, chosen, read_extra_state(stored, engine.world.device), is_checkpoint=True)
 
 
-def _may_take(layout: Layout, name: str) -> bool:
-    """Whether an entry that the model lacks is one that its module's own loading code may know what to do with."""
-    holder = layout.holder_of(name)
-    return holder is not None and has_own_state_dict(holder[0]) and name not in layout.all_buffer_names
-
-
-def _may_reshape(layout: Layout, name: str, manifest: Manifest | None) -> bool:
-    """Whether this is a buffer that takes the shape that is stored. Our checkpoints list those that have changed it."""
-    if (holder := layout.holder_of(name)) is None:
+def _takes_stored_shape(layout: Layout, name: str, manifest: Manifest | None) -> bool:
+    """Return whether `name` is a buffer whose shape may change, so that it is loaded in whatever shape is stored."""
+    if (holder := layout.locate_buffer(name)) is None or not is_persistent(*holder):
         return False
     module, attribute = holder
     slots = dict(buffer_slots(module).items())
-    if manifest and "model" in manifest:
-        has_changed = attribute in slots and layout.first_shapes.get(name) != getattr(slots[attribute], "shape", None)
-        return is_persistent(module, attribute) and (has_changed or name in manifest["model"]["reshaped"])
-    if attribute not in slots or not is_persistent(module, attribute):
+    if manifest and "model" in manifest:  # the buffer may have left its constructor's shape in either run
+        has_changed = layout.initial_buffer_shapes.get(name) != getattr(slots.get(attribute), "shape", None)
+        return (attribute in slots and has_changed) or name in manifest["model"]["reshaped"]
+    if attribute not in slots:
         return False
     return bool(manifest) or slots[attribute] is None or not slots[attribute].numel() or has_own_state_dict(module)
 
 
-def shapes_of(layout: Layout) -> dict[str, torch.Size]:
-    """The shape of each parameter and saved buffer."""
+def _shapes_of(layout: Layout) -> dict[str, torch.Size]:
+    """Return the shape of each of the model's parameters and persistent buffers."""
     buffers = {name: buffer.shape for name, buffer in layout.model_buffers.items()}
     return {param.name: param.shape for param in layout.model_params} | buffers
 
 
+def select_params(model: nn.Module, setting: str, *patterns: str) -> list[ParamInfo]:
+    """Return the parameters of `model` that match any of `patterns`.
+
+    Raises:
+        Refusal: No parameter matches. The message names the first pattern, and its config key `setting`.
+    """
+    chosen = [param for param in list_parameters(model) if any(matches(name, list(patterns)) for name in param.names)]
+    if not chosen:
+        hint = suggest(patterns[0], (name for name, _ in model.named_modules() if name))
+        raise Refusal(f"{setting} has {patterns[0]}, which matches no parameter.", hint)
+    return chosen
+
+
 def freeze(model: nn.Module, patterns: list[str]) -> None:
-    """Turn off the gradients of the parameters that the patterns match. Each must match one."""
-    params = list_parameters(model)
+    """Freeze the parameters of `model` that match the `patterns` of `trainer.freeze`. Refuse one with no match."""
     for pattern in patterns:
-        chosen = [param for param in params if any(matches(name, [pattern]) for name in param.names)]
-        if not chosen:
-            hint = suggest(pattern, (name for name, _ in model.named_modules() if name))
-            raise Refusal(f"trainer.freeze has {pattern}, which matches no parameter.", hint)
-        for param in chosen:
+        for param in select_params(model, "trainer.freeze", pattern):
             param.tensor.requires_grad_(False)
 
 
-def require_same_model(model: nn.Module, world: World) -> None:
-    """Collective. Refuse a model whose parameters differ from rank 0's in name, shape or freezing."""
-    own = [(name, list(it.shape), it.requires_grad) for name, it in model.named_parameters()]
-    if not list(model_of(model).parameters()):
+def require_same_model(tree: nn.Module, world: World) -> None:
+    """Collective. Check that all ranks of `world` have built the same `tree`, which is a model or a ModuleTree.
+
+    Raises:
+        Refusal: The model has no parameters, or a parameter differs from rank 0's in name, shape or `requires_grad`.
+    """
+    if not list(model_of(tree).parameters()):
         raise Refusal(
             "the model has no parameters.", "Keep its layers in attributes or an nn.ModuleList, not a plain list."
         )
-    first = world.broadcast_from_main(lambda: own)
-    if own != first:
-        odd = next((mine for mine, theirs in zip(own, first, strict=False) if mine != theirs), own[-1])
+    local = [(name, list(param.shape), param.requires_grad) for name, param in tree.named_parameters()]
+    on_main = world.broadcast_from_main(lambda: local)
+    if local != on_main:
+        name, shape, _ = next((here for here, there in zip(local, on_main, strict=False) if here != there), local[-1])
         raise Refusal(
-            f"rank {world.rank} built another model than rank 0; they differ at {odd[0]} {odd[1]}.",
+            f"rank {world.rank} built another model than rank 0; they differ at {name} {shape}.",
             "Build the same one on every rank.",
         )
 
 
-def require_sound(engine: Engine, shards: list[Shard], with_buffers: bool) -> None:
-    """Collective. Refuse values that are not finite, as those never initialised are, or that differ among copies."""
-    world = engine.world
-    sums = {shard.name: float(shard.values.sum(dtype=torch.float32)) for shard in shards}  # finite if all elements are
+def require_initialised(engine: Engine, includes_model: bool) -> None:
+    """Collective. Check the initial values of the task's parameters on `engine`, apart from those of EMATeachers.
+
+    With `includes_model`, the model's parameters and buffers are checked too.
+
+    Raises:
+        Refusal: A tensor was never initialised or is not finite, or two replicas of a shard differ.
+    """
+    sums = {  # a sum is finite only if all its elements are
+        shard.name: float(shard.values.sum(dtype=torch.float32))
+        for shard in engine.shards
+        if not shard.param.follows and (includes_model or engine.layout.belongs_to_task(shard.name))
+    }
     bad = [name for name, total in sums.items() if not math.isfinite(total)]
-    named = engine.model.named_buffers(remove_duplicate=False) if with_buffers else ()
-    bad += [name for name, buffer in named if buffer.is_meta or buffer.isnan().any()]  # masks may be infinite
+    if includes_model:  # buffers are only checked for NaN, since a mask may hold infinities
+        buffers = engine.model.named_buffers(remove_duplicate=False)
+        bad += [name for name, buffer in buffers if buffer.is_meta or buffer.isnan().any()]
     if bad:
         raise Refusal(
             f"these tensors were never initialised, or are not finite: {listing(bad)}.",
             "Initialise them in the model's constructor, or load them with init.weights.",
         )
+    world = engine.world
     if engine.group_size < world.size:
-        first = world.gather(sums)[world.rank % engine.group_size]
+        first = world.gather(sums)[world.rank % engine.group_size]  # the sums of the first replica of these shards
         if differing := [name for name in sums if abs(sums[name] - first[name]) > 1e-3 * (1 + abs(first[name]))]:
             raise Refusal(
                 f"ranks built different values for {listing(differing)}.", "Draw only from seeded generators."

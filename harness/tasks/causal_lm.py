@@ -1,159 +1,229 @@
-"""`task=causal_lm`: the targets are the next tokens already, with -100 where there is nothing to predict."""
+"""`task=causal_lm`: next-token prediction.
+
+The data supplies targets that are already shifted: `targets[i]` is the token after `inputs[i]`, or -100 where there is
+nothing to predict. With a large vocabulary, the model's forward skips its head (`deferred_logits.py`). The head and the
+loss are then computed in chunks (`chunked_loss.py`), so that the full logits are never in memory.
+"""
 
 import inspect
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from harness.checkpoint.conversions import is_transformers_model
-from harness.checkpoint.description import unwrapped
-from harness.errors import Refusal
+from harness import seeding
+from harness.data.loading.batches import Split
+from harness.errors import BlockingNote, Refusal
+from harness.pretrained.conversions import is_transformers_model
+from harness.pretrained.description import unwrap_peft
 from harness.tasks import chunked_loss
 from harness.tasks.deferred_logits import DeferredLogits, deferring
-from harness.tasks.supervised import IGNORE, Supervised, logits_in, logits_of, unpack
+from harness.tasks.supervised import IGNORE, Supervised, compute_logits, unpack, unpack_sample
+
+_ENOUGH_COPIES = 32  # this many targets that repeat their input rule out chance, and show that the data is unshifted
 
 
 class CausalLM(Supervised):
-    """Cross-entropy over the tokens that have a target; with `aux_loss`, plus what a model from transformers adds."""
+    """Cross-entropy over the tokens that have a target.
+
+    Args:
+        label_smoothing: As in torch. It applies to training alone.
+        aux_loss: Whether to add the auxiliary loss of a model from transformers, such as a router's balancing loss.
+        chunked_loss: Whether a large head and its loss may be computed in chunks, to save memory.
+    """
 
     monitor = "val/loss"
     metric_names = ("perplexity", "accuracy", "tokens")
     higher_is_better = {"perplexity": False, "accuracy": True}
     counts_tokens = True
-    _shift_checked = False
-    aux_loss = chunked_loss = True
-    began_without_aux_loss = False  # as a run of the first release did
+    depends_on_split = False
+    _is_shifted = False  # whether any target has been seen to differ from the input at its position
+    _copies_seen = 0  # the number of targets that equal the input at their position, but not the next input
+    _training_data: Split | None = None
+    _pads_on_the_left = False  # whether the last batch that had an attention mask was padded on the left
 
     def __init__(self, label_smoothing: float = 0.0, aux_loss: bool = True, chunked_loss: bool = True) -> None:
         super().__init__(label_smoothing)
         self.aux_loss, self.chunked_loss = aux_loss, chunked_loss
 
     def expect_model(self, model: Any, *_: Any) -> list[str]:
-        """Returns a note for a model that would see the tokens which it is to predict."""
-        is_bert = is_transformers_model(model) and any(
-            getattr(it, "is_causal", None) is False for it in model.modules()
-        )
-        if is_bert and getattr(model.config, "is_decoder", None) is False and not model.config.is_encoder_decoder:
-            return [f"{type(model).__name__} SEES the tokens that it is to predict; add +model.is_decoder=true"]
+        """Return a blocking note if `model` is bidirectional, like BERT, and so sees the tokens that it predicts."""
+        if (
+            is_transformers_model(model)
+            and any(getattr(module, "is_causal", None) is False for module in model.modules())
+            and getattr(model.config, "is_decoder", None) is False
+            and not model.config.is_encoder_decoder
+        ):
+            cause = f"{type(model).__name__} sees the tokens that it is to predict."
+            return [BlockingNote(cause, "Add +model.is_decoder=true.")]
+        return []
+
+    def expect_training_data(self, split: Split) -> list[str]:
+        """Keep the training data `split`, to look at more samples if a batch seems unshifted. Returns no notes."""
+        self._training_data = split if split.length else None
         return []
 
     def count(self, batch: Any) -> float:
-        """The tokens that have a target. The first call also checks that the targets are shifted."""
-        if not self._shift_checked:
-            self._shift_checked = True
-            _require_shifted(*unpack(batch))
+        """Return the number of tokens that have a target.
+
+        The batch is still on the CPU, so this is also where unshifted targets and left padding are detected.
+        """
+        inputs, targets = unpack(batch)
+        if not self._is_shifted:
+            self._require_shifted(inputs, targets)
+        if isinstance(inputs, Mapping) and (mask := inputs.get("attention_mask")) is not None and mask.dim() == 2:
+            self._pads_on_the_left = bool((mask[:, 1:] > mask[:, :-1]).any())
         return super().count(batch)
 
+    def tokens(self, batch: Any) -> int:
+        """Return the number of input tokens in `batch`, without padding."""
+        return count_input_tokens(*unpack(batch))
+
     def loss(self, model: nn.Module, batch: Any) -> Any:
-        """The mean cross-entropy. With an auxiliary loss: their sum, and the parts `cross_entropy` and `aux_loss`."""
+        """Return the mean cross-entropy, plus the model's auxiliary loss if it has one.
+
+        With an auxiliary loss, the two terms are also logged, as `cross_entropy` and `aux_loss`.
+        """
         inputs, targets = self._unpack(batch)
-        # A subclass that builds on this method expects one tensor, and has added what it wants itself.
-        is_own = type(self).loss is CausalLM.loss and self.aux_loss and not self.began_without_aux_loss
-        logits, auxiliary = self._perhaps_deferred(model, inputs, targets, with_aux_loss=is_own)
+        logits, aux_loss = self._forward_deferring(model, inputs, targets, self.aux_loss)
         if isinstance(logits, DeferredLogits):
             total = chunked_loss.summed_loss(logits, targets.reshape(-1).long(), self.label_smoothing)
             loss = total / (targets != IGNORE).sum().clamp(min=1)
         else:
             loss = self._cross_entropy(*self._rows(logits, targets))
-        return loss if auxiliary is None else {"loss": loss + auxiliary, "cross_entropy": loss, "aux_loss": auxiliary}
+        if aux_loss is None:
+            return loss
+        self.depends_on_split = True  # a balancing loss covers only one forward's tokens, as it does in transformers
+        self.parts_of_last_loss = {"cross_entropy": loss.detach(), "aux_loss": aux_loss.detach()}
+        return loss + aux_loss
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        """The summed loss and hits, and each sample's mean loss."""
+        """Return the summed loss, the number of correct predictions, and each sample's mean loss and token count."""
         inputs, targets = self._unpack(batch)
-        logits = self._perhaps_deferred(model, inputs, targets, with_aux_loss=False)[0]
+        logits, _ = self._forward_deferring(model, inputs, targets, with_aux_loss=False)
         if isinstance(logits, DeferredLogits):
-            losses, guesses = chunked_loss.losses_and_guesses(logits, targets := targets.reshape(-1).long())
+            labels = targets.reshape(-1).long()
+            losses, predictions = chunked_loss.losses_and_predictions(logits, labels)
         else:
-            logits, targets = self._rows(logits, targets)
-            losses, guesses = nn.functional.cross_entropy(logits, targets, reduction="none"), logits.argmax(1)
-        losses = losses.view(len(unpack(batch)[1]), -1)
-        tokens = (targets != IGNORE).view_as(losses).sum(1)
+            logits, labels = self._rows(logits, targets)
+            losses, predictions = nn.functional.cross_entropy(logits, labels, reduction="none"), logits.argmax(1)
+        losses = losses.view(len(targets), -1)
+        tokens = (labels != IGNORE).view_as(losses).sum(1)
         return {
             "loss": losses.double().sum(),
-            "hits": (guesses == targets).sum(),
+            "hits": (predictions == labels).sum(),
             "each/loss": losses.sum(1) / tokens.clamp(min=1),
             "each/tokens": tokens,
         }
 
     def summarize(self, totals: Mapping[str, Tensor], count: int) -> dict[str, Any]:
-        """Perplexity, accuracy, and the number of tokens."""
+        """Return the perplexity, the accuracy, and the number of tokens that have a target."""
         return {"perplexity": (totals["loss"] / count).exp(), "accuracy": totals["hits"] / count, "tokens": count}
 
     def predict(self, model: nn.Module, inputs: Any) -> dict[str, Tensor]:
-        """The likeliest next token after each position."""
-        return {"next_tokens": logits_of(model, inputs).argmax(-1)}
+        """Return the next token that `model` finds likeliest after each position of `inputs`."""
+        return {"next_tokens": compute_logits(model, inputs).argmax(-1)}
+
+    def _require_shifted(self, inputs: Any, targets: Tensor) -> None:
+        """Refuse targets that equal the inputs, from which a model would learn to copy its input.
+
+        transformers' collators make such batches, since they leave the shift to the model.
+        """
+        self._compare_with_inputs(inputs, targets)
+        if (split := self._training_data) and split.length and not self._is_shifted:
+            # A small batch may equal its targets by chance, so look once at samples from all over the data.
+            self._training_data = None
+            with seeding.preserved():
+                for place in range(0, split.length, max(1, split.length // 64)):
+                    self._compare_with_inputs(*unpack_sample(split, place))
+            # If none of those samples is shifted, four targets that repeat their input are evidence enough.
+            self._copies_seen *= _ENOUGH_COPIES // 4
+        if not self._is_shifted and self._copies_seen >= _ENOUGH_COPIES:
+            raise Refusal(
+                "the targets equal the inputs, but causal_lm wants them shifted: target[i] is input[i + 1].",
+                "Return tokens[:-1] and labels[1:].",
+            )
+
+    def _compare_with_inputs(self, inputs: Any, targets: Tensor) -> None:
+        """Update `_is_shifted` and `_copies_seen` from one batch."""
+        tokens = inputs.get("input_ids") if isinstance(inputs, Mapping) else inputs
+        if not isinstance(tokens, Tensor) or tokens.shape != targets.shape or not targets.dim():
+            self._is_shifted = True  # there is nothing to compare
+            return
+        has_target = targets != IGNORE
+        next_tokens = nn.functional.pad(tokens[..., 1:].long(), (0, 1), value=-1)
+        self._is_shifted |= bool((tokens != targets)[has_target].any())
+        self._copies_seen += int((next_tokens != targets)[has_target].sum())
 
     def _unpack(self, batch: Any) -> tuple[Any, Tensor]:
         inputs, targets = unpack(batch)
-        if (
-            targets.dim() == 3
-            and not targets.is_floating_point()
-            and isinstance(inputs, Mapping)
-            and targets.shape[1] == 2
-        ):
+        has_pairs = targets.dim() == 3 and targets.shape[1] == 2 and not targets.is_floating_point()
+        if has_pairs and isinstance(inputs, Mapping):
             raise Refusal("the data has pairs of a chosen and a rejected reply.", "Use task=dpo.")
         return inputs, targets
 
-    def _perhaps_deferred(self, model: nn.Module, inputs: Any, targets: Tensor, with_aux_loss: bool) -> tuple[Any, Any]:
-        """A subclass may want the logits, and a run of the first release goes on with the rounding that it had."""
-        if (
-            type(self) is not CausalLM
-            or not self.chunked_loss
-            or self.began_without_aux_loss
-            or targets.is_floating_point()
-        ):
-            return self._output(model, inputs, targets, with_aux_loss)
-        with deferring(model):
-            logits: Any
-            logits, auxiliary = self._output(model, inputs, targets, with_aux_loss)
+    def _forward_deferring(
+        self, model: nn.Module, inputs: Any, targets: Tensor, with_aux_loss: bool
+    ) -> tuple[Tensor | DeferredLogits, Tensor | None]:
+        """Call `_forward`, and let a large head return `DeferredLogits` if the loss can be computed in chunks."""
+        if self._pads_on_the_left and not is_transformers_model(unwrap_peft(model)) and _takes_only_tokens(model):
+            raise Refusal("the batch is padded on the left, and the model takes no mask.", "Pad it on the right.")
+        with deferring(model) if self.chunked_loss and not targets.is_floating_point() else nullcontext():
+            logits, aux_loss = self._forward(model, inputs, targets, with_aux_loss)
         if isinstance(logits, DeferredLogits):
             self._require_fit(logits.shape, targets)
-            logits = logits.whole if logits.is_computed else logits
-        return logits, auxiliary
+            if logits.is_materialized:
+                return logits.tensor, aux_loss
+        return logits, aux_loss
 
-    def _logits(self, model: nn.Module, inputs: Any, targets: Tensor) -> Tensor:
-        return self._output(model, inputs, targets, with_aux_loss=False)[0]
-
-    def _output(self, model: nn.Module, inputs: Any, targets: Tensor, with_aux_loss: bool) -> tuple[Tensor, Any]:
+    def _forward(self, model: nn.Module, inputs: Any, targets: Tensor, with_aux_loss: bool) -> tuple[Any, Any]:
+        """Run the model, and return its logits and its auxiliary loss or None. `Seq2Seq` overrides this."""
         return run_language_model(model, inputs, with_aux_loss)
 
 
 def run_language_model(model: nn.Module, inputs: Any, with_aux_loss: bool) -> tuple[Tensor, Tensor | None]:
-    """The logits; and what a model from transformers adds to the cross-entropy in its own loss, if anything."""
-    core = unwrapped(model)
-    if not is_transformers_model(core):
-        if (
-            isinstance(inputs, Mapping)
-            and inputs.keys() == {"input_ids", "attention_mask"}
-            and _takes_tokens_alone(model)
-        ):
-            inputs = inputs["input_ids"]  # a causal model never sees the padding on the right
-        return logits_of(model, inputs), None
-    if isinstance(inputs, tuple | list):
-        return logits_of(model, inputs), None
-    inputs = inputs if isinstance(inputs, Mapping) else {"input_ids": inputs}
-    if "position_ids" in inputs:  # with a cache, transformers lets the documents of a packed row see each other
-        inputs = {"use_cache": False, **inputs}
-    config = core.config.get_text_config()
-    if not (
-        with_aux_loss and (getattr(config, "output_router_logits", False) or getattr(config, "z_loss_coefficient", 0))
-    ):
-        return logits_in(model(**inputs)), None
-    # Given labels, the model adds its other terms, with its own weights, to what its `loss_function` returns.
-    usual, calls = core.loss_function, []
+    """Run the causal language `model` on `inputs`, and return its logits and its auxiliary loss.
 
-    def nothing(logits: Tensor, *_: Any, **__: Any) -> Tensor:
-        calls.append(True)
+    The auxiliary loss is what a model from transformers adds to the cross-entropy in its own loss. It is None if the
+    model has none, or if `with_aux_loss` is false.
+
+    Raises:
+        Refusal: The model's auxiliary loss cannot be separated from its cross-entropy.
+    """
+    core = unwrap_peft(model)
+    if not is_transformers_model(core) or isinstance(inputs, tuple | list):
+        has_mask = isinstance(inputs, Mapping) and inputs.keys() == {"input_ids", "attention_mask"}
+        if has_mask and _takes_only_tokens(model):
+            inputs = inputs["input_ids"]  # a causal model needs no mask, as it never attends to padding on the right
+        return compute_logits(model, inputs), None
+    if not isinstance(inputs, Mapping):
+        inputs = {"input_ids": inputs}
+    config = core.config.get_text_config()
+    # A key-value cache is of no use here. It would also make transformers let the documents in a packed row attend
+    # to each other.
+    if "position_ids" in inputs or getattr(config, "use_cache", False):
+        inputs = {"use_cache": False, **inputs}
+    has_aux_loss = getattr(config, "output_router_logits", False) or getattr(config, "z_loss_coefficient", 0)
+    if not (with_aux_loss and has_aux_loss):
+        return compute_logits(model, inputs), None
+
+    # Given labels, the model adds its weighted auxiliary terms to the result of its `loss_function`. If that function
+    # returns zero, the model's loss is the auxiliary loss alone.
+    was_called = False
+
+    def zero_loss(logits: Tensor, *_: Any, **__: Any) -> Tensor:
+        nonlocal was_called
+        was_called = True
         return logits.new_zeros((), dtype=torch.float32)
 
-    core.loss_function = nothing
+    original, core.loss_function = core.loss_function, zero_loss
     try:
         output = model(**inputs, labels=inputs["input_ids"])
     finally:
-        core.loss_function = usual
-    if not calls:
+        core.loss_function = original
+    if not was_called:
         raise Refusal(
             f"{type(core).__name__} has an auxiliary loss that cannot be told from its cross-entropy.",
             "Write a task that returns the model's own loss, or set task.aux_loss=false.",
@@ -161,18 +231,21 @@ def run_language_model(model: nn.Module, inputs: Any, with_aux_loss: bool) -> tu
     return output.logits, output.loss
 
 
-def _takes_tokens_alone(model: nn.Module) -> bool:
-    arguments = list(inspect.signature(model.forward).parameters.values())
-    return len(arguments) == 1 and arguments[0].kind is arguments[0].POSITIONAL_OR_KEYWORD
+def _takes_only_tokens(model: nn.Module) -> bool:
+    """Return whether the model's `forward` has a single ordinary argument, and so cannot be given a mask."""
+    kinds = [argument.kind for argument in inspect.signature(model.forward).parameters.values()]
+    return kinds == [inspect.Parameter.POSITIONAL_OR_KEYWORD]
 
 
-def _require_shifted(inputs: Any, targets: Tensor) -> None:
-    """transformers' collators leave the shift to the model. Trained on those, a model learns to copy its input."""
-    tokens = inputs.get("input_ids") if isinstance(inputs, Mapping) else inputs
-    if isinstance(tokens, Tensor) and tokens.shape == targets.shape:
-        counted = targets != IGNORE
-        if len(targets[counted].unique()) > 4 and bool((tokens == targets)[counted].all()):
-            raise Refusal(
-                "the targets equal the inputs, but causal_lm wants them shifted: target[i] is input[i + 1].",
-                "Return tokens[:-1] and tokens[1:].",
-            )
+def count_input_tokens(inputs: Any, targets: Tensor) -> int:
+    """Return the number of tokens in `inputs`, without padding.
+
+    An attention mask marks the padding. A packed row has `position_ids` instead of a mask, and its padding is whatever
+    follows the last of its `targets` that is not -100.
+    """
+    if isinstance(inputs, Mapping):
+        if (mask := inputs.get("attention_mask")) is not None and mask.dim() < 4:
+            return int(mask.count_nonzero())
+        if "position_ids" in inputs:
+            return int((targets != IGNORE).flip(-1).cumsum(-1).count_nonzero())
+    return targets.numel()

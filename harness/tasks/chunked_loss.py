@@ -1,141 +1,215 @@
-"""A language model's head and its cross-entropy together, over a few rows at a time."""
+"""Computes a language model's head and its cross-entropy together, a chunk of rows at a time, to save memory.
 
-from collections.abc import Iterator
-from typing import Any
+`CausalLM` calls this module with the `DeferredLogits` that a large head returned. torch's `linear_cross_entropy` is not
+used: it took 1.8 times as long on a CPU, and it does not chunk with label smoothing or capped logits.
+
+Context-parallel ranks each take some of the rows. Tensor-parallel ranks each have some of the vocabulary, and exchange
+one number for each row to normalise their softmax. That is known as loss parallelism.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy, linear
 
-from harness.engines.compilation import compiled_with_the_model
-from harness.tasks.deferred_logits import DeferredLogits, Step
+from harness.engines.transforms.compilation import compiled_with_the_model
+from harness.parallel.groups import Group
+from harness.parallel.tensor import own_rows
+from harness.tasks.deferred_logits import DeferredLogits, apply_ops, compute_dtype
 from harness.tasks.supervised import IGNORE
 
-# Each takes two fp32 copies of its logits; or up to seven to differentiate scaling or capping, and is then smaller.
+# A chunk takes the memory of two fp32 copies of its logits. Differentiating through a scaling or capping of the
+# logits takes up to seven copies, so the rows are then cut into three times as many chunks.
 _CHUNKS = 8
-_FEWEST_ROWS = 32
+_MIN_ROWS_PER_CHUNK = 32
 
 
 def summed_loss(logits: DeferredLogits, targets: Tensor, smoothing: float) -> Tensor:
-    """The cross-entropy, added up over the targets that are not ignored."""
-    return _Loss.apply(*_operands(logits), targets, logits.steps, smoothing, torch.is_grad_enabled())
+    """Return the cross-entropy of `logits` with label `smoothing`, summed over the flat `targets` except -100."""
+    split, operands = logits.head_split, _operands(logits)
+    options = logits.ops, smoothing, split.vocabulary, logits.shape[-1], torch.is_grad_enabled()
+    total = _ChunkedLoss.apply(*operands, split.tokens.chunk(targets, 0), *options)
+    return split.tokens.all_reduce(split.vocabulary.all_reduce(total))
 
 
-def losses_and_guesses(logits: DeferredLogits, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's cross-entropy and likeliest token, with no gradients."""
-    hidden, weight, bias = _operands(logits)
-    losses, guesses = [], []
-    with torch.no_grad():
-        for rows in _chunks(len(targets), follows_steps=False):
-            scores = _finished(_head(hidden[rows], weight, bias), logits.steps)
-            guesses.append(scores.argmax(1))
-            losses.append(torch.nn.functional.cross_entropy(scores, targets[rows], reduction="none"))
-            del scores
-    return torch.cat(losses), torch.cat(guesses)
+@torch.no_grad()
+def losses_and_predictions(logits: DeferredLogits, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's cross-entropy between `logits` and the flat `targets`, and each row's likeliest token."""
+    (group, token_group), (hidden, weight, bias) = logits.head_split, _operands(logits)
+    own_targets, losses, predictions = token_group.chunk(targets, 0), [], []
+    for rows in _chunks(len(own_targets), _CHUNKS):
+        scores = apply_ops(linear(hidden[rows], weight.t(), bias), logits.ops).float()
+        if group.size == 1:
+            predictions.append(scores.argmax(1))
+            losses.append(cross_entropy(scores, own_targets[rows], reduction="none"))
+        else:
+            chunk_losses, chunk_predictions = _scored_together(scores, own_targets[rows], group, logits.shape[-1])
+            losses.append(chunk_losses)
+            predictions.append(chunk_predictions)
+        del scores  # frees this chunk before the next one is allocated
+    losses_of_all, predictions_of_all = (
+        token_group.gather(torch.cat(own), 0, len(targets)) for own in (losses, predictions)
+    )
+    return losses_of_all, predictions_of_all
+
+
+def _scored_together(scores: Tensor, targets: Tensor, group: Group, vocabulary: int) -> tuple[Tensor, Tensor]:
+    """Collective. Return each row's loss and likeliest token, given this rank's part of the vocabulary's `scores`."""
+    labels, is_here = own_rows(targets, group, vocabulary)
+    best, token = scores.max(1)
+    own = [
+        scores.logsumexp(1),
+        scores.gather(1, labels[:, None])[:, 0].where(is_here, 0),
+        best,
+        token + group.span(vocabulary)[0],
+    ]
+    partitions, target_scores, bests, tokens = group.gather(torch.stack(own)[None].double(), 0, group.size).unbind(1)
+    losses = (partitions.logsumexp(0) - target_scores.sum(0)).where(targets != IGNORE, 0)
+    return losses.float(), tokens.gather(0, bests.argmax(0, keepdim=True))[0].long()
 
 
 def _operands(logits: DeferredLogits) -> tuple[Tensor, Tensor, Tensor | None]:
-    """In the type that the head computes in. The weight is transposed, and none of them is a Parameter itself."""
-    hidden, head, device = logits.hidden.flatten(0, -2), logits.head, logits.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+    """Return this rank's input rows, and the head's transposed weight and bias, in the dtype that it computes in.
+
+    Because of the transpose and the clone, none of the three is a Parameter itself.
+    """
+    hidden, head = logits.head_split.tokens.chunk(logits.hidden.flatten(0, -2), 0), logits.head
+    dtype = compute_dtype(hidden)
     return hidden.to(dtype), head.weight.t().to(dtype), None if head.bias is None else head.bias.clone().to(dtype)
 
 
-def _chunks(count: int, follows_steps: bool) -> Iterator[slice]:
-    size = max(_FEWEST_ROWS, -(-count // (_CHUNKS * (3 if follows_steps else 1))))
-    return (slice(start, start + size) for start in range(0, max(1, count), size))
+def _chunks(rows: int, chunks: int) -> list[slice]:
+    """Return slices that cover this many `rows`. There are at most `chunks` slices, and at least one."""
+    size = max(_MIN_ROWS_PER_CHUNK, -(-rows // chunks))
+    return [slice(start, start + size) for start in range(0, max(1, rows), size)]
 
 
-def _head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return hidden @ weight if bias is None else torch.addmm(bias, hidden, weight)
+class _ChunkedLoss(torch.autograd.Function):
+    """The summed loss. Its gradients are computed in forward, while a chunk's logits exist, and scaled in backward.
 
-
-def _finished(scores: Tensor, steps: tuple[Step, ...]) -> Tensor:
-    for step in steps:
-        scores = step(scores)
-    return scores.float()
-
-
-class _Loss(torch.autograd.Function):
-    """The gradients are made in forward, while each chunk's logits are there, so that nothing is computed twice.
-
-    Not in fp16: there they would underflow without the loss scale, which only backward knows.
+    So the logits are computed only once, except in fp16. There the gradients would underflow without the loss scale,
+    which only backward knows. In fp16, backward therefore recomputes the logits, and computes the gradients itself.
     """
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        hidden, weight, bias, targets, ctx.steps, ctx.smoothing, has_grad = arguments
-        ctx.is_late = hidden.dtype == torch.float16
-        wanted = [it and has_grad and not ctx.is_late for it in ctx.needs_input_grad[:3]]
-        total, gradients = _run(hidden, weight, bias, targets, ctx.steps, ctx.smoothing, wanted, None)
-        ctx.save_for_backward(*((hidden, weight, bias, targets) if ctx.is_late else gradients))
+        *tensors, ctx.ops, ctx.smoothing, ctx.group, ctx.vocabulary, is_grad_enabled = arguments
+        ctx.recomputes = tensors[0].dtype == torch.float16
+        needs_grad = [needed and is_grad_enabled and not ctx.recomputes for needed in ctx.needs_input_grad[:3]]
+        total, gradients = _loss_and_gradients(ctx, tensors, needs_grad, None)
+        ctx.save_for_backward(*(tensors if ctx.recomputes else gradients))
         return total
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        if ctx.is_late:
-            gradients = _run(*ctx.saved_tensors, ctx.steps, ctx.smoothing, ctx.needs_input_grad[:3], scale)[1]  # type: ignore[call-arg]
+        if ctx.recomputes:
+            _, gradients = _loss_and_gradients(ctx, ctx.saved_tensors, ctx.needs_input_grad[:3], scale)
         else:
-            gradients = [None if it is None else it * scale for it in ctx.saved_tensors]
-        return *gradients, None, None, None, None
+            gradients = [None if gradient is None else gradient * scale for gradient in ctx.saved_tensors]
+        return *gradients, *[None] * 6
 
 
-def _run(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    steps: tuple[Step, ...],
-    smoothing: float,
-    wanted: list[bool],
-    scale: Tensor | None,
+def _loss_and_gradients(
+    ctx: Any, tensors: Any, needs_grad: list[bool], scale: Tensor | None
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """The summed loss, and those of the first three arguments' gradients that are `wanted`, in fp32."""
-    total, width = hidden.new_zeros((), dtype=torch.float32), weight.shape[1]
-    shapes = (hidden.shape, weight.shape[::-1], (width,))
-    of_hidden, of_weight, of_bias = (
-        total.new_zeros(it) if wants else None for it, wants in zip(shapes, wanted, strict=True)
+    """Return the summed loss, and its fp32 gradients with respect to the head's input, weight and bias.
+
+    `tensors` holds the input, the transposed weight, the bias and the targets. `ctx` has the recorded operations, the
+    label smoothing, and the vocabulary's size and group. If that group has several ranks, the loss is this rank's term
+    of their sum. `needs_grad` says which of the three gradients to compute; the others are None. If `scale` is
+    given, the gradients are multiplied by it. The `del` statements free a chunk's logits as early as possible.
+    """
+    hidden, weight, bias, targets = tensors
+    total = hidden.new_zeros((), dtype=torch.float32)
+    shapes = hidden.shape, weight.shape[::-1], weight.shape[1:]
+    hidden_grad, weight_grad, bias_grad = (
+        total.new_zeros(shape) if needed else None for shape, needed in zip(shapes, needs_grad, strict=True)
     )
-    follows_steps = bool(steps) and any(wanted)
+    # Autograd differentiates only the recorded operations. The gradients of the loss and the head are written by hand.
+    differentiates_ops = bool(ctx.ops) and any(needs_grad)
     with torch.autocast(hidden.device.type, enabled=False):
-        for rows in _chunks(len(targets), follows_steps):
-            raw = _head(hidden[rows], weight, bias).requires_grad_(follows_steps)
-            with torch.set_grad_enabled(follows_steps):
-                scores = _finished(raw, steps) if steps else raw
-            graph = (scores, raw) if follows_steps else None
-            del raw
-            loss, scores = _cross_entropy(scores.detach(), targets[rows, None], smoothing, scale, any(wanted))
+        for rows in _chunks(len(targets), 3 * _CHUNKS if differentiates_ops else _CHUNKS):
+            head_output = linear(hidden[rows], weight.t(), bias).requires_grad_(differentiates_ops)
+            with torch.set_grad_enabled(differentiates_ops):
+                scores = apply_ops(head_output, ctx.ops).float() if ctx.ops else head_output
+            graph = (scores, head_output) if differentiates_ops else None
+            del head_output
+            part = _part_of_softmax(scores.detach(), targets[rows, None], ctx.group, ctx.vocabulary)
+            loss, grad = _cross_entropy(
+                scores.detach(), targets[rows, None], ctx.smoothing, scale, any(needs_grad), part
+            )
+            del scores
             total += loss
-            if scores is not None:
-                scores = torch.autograd.grad(*graph, scores)[0] if graph else scores
-                if of_hidden is not None:
-                    of_hidden[rows] = scores @ weight.t()
-                if of_weight is not None and scores.dtype == torch.float32:
-                    of_weight.addmm_(scores.t(), hidden[rows])
-                elif of_weight is not None:
-                    of_weight += scores.t() @ hidden[rows]
-                if of_bias is not None:
-                    of_bias += scores.sum(0, dtype=torch.float32)
-            del scores, graph
-    return total, [of_hidden, None if of_weight is None else of_weight.t(), of_bias]
+            if graph:
+                grad = torch.autograd.grad(*graph, grad)[0]
+            if hidden_grad is not None:
+                hidden_grad[rows] = grad @ weight.t()
+            if weight_grad is not None:
+                if grad.dtype == torch.float32:
+                    weight_grad.addmm_(grad.t(), hidden[rows])
+                else:
+                    weight_grad += grad.t() @ hidden[rows]
+            if bias_grad is not None:
+                bias_grad += grad.sum(0, dtype=torch.float32)
+            del grad, graph
+    return total, [hidden_grad, None if weight_grad is None else weight_grad.t(), bias_grad]
+
+
+class _SoftmaxPart(NamedTuple):
+    """What a rank with only some of the vocabulary needs for a chunk's loss. Each tensor has the shape (rows, 1)."""
+
+    log_partition: Tensor  # over the whole vocabulary
+    labels: Tensor  # the targets' places among this rank's scores
+    is_here: Tensor  # whether this rank has the target's score
+    vocabulary: int
+
+
+def _part_of_softmax(scores: Tensor, targets: Tensor, group: Group, vocabulary: int) -> _SoftmaxPart | None:
+    """Collective. Describe this rank's `scores` as a part of the softmax, or return None if they are all of it."""
+    if group.size == 1:
+        return None
+    partitions = group.gather(scores.float().logsumexp(1)[None], 0, group.size)
+    return _SoftmaxPart(partitions.logsumexp(0)[:, None], *own_rows(targets, group, vocabulary), vocabulary)
 
 
 @compiled_with_the_model
 def _cross_entropy(
-    scores: Tensor, targets: Tensor, smoothing: float, scale: Tensor | None, with_gradient: bool
+    scores: Tensor,
+    targets: Tensor,
+    smoothing: float,
+    scale: Tensor | None,
+    with_gradient: bool,
+    part: _SoftmaxPart | None,
 ) -> tuple[Tensor, Any]:
-    """A chunk's summed loss; and its gradient, in the type of the scores. `targets` is a column."""
-    counts, labels, dtype, width = targets != IGNORE, targets.clamp(min=0), scores.dtype, scores.shape[1]
-    scores = scores.log_softmax(1, dtype=torch.float32)
-    losses = -scores.gather(1, labels)
-    losses = (1 - smoothing) * losses - smoothing * scores.mean(1, keepdim=True) if smoothing else losses
-    total = torch.where(counts, losses, 0).sum()
+    """Return a chunk's summed loss, and its gradient with respect to `scores`, in their dtype.
+
+    The gradient is None unless `with_gradient` is true. `targets` has the shape (rows, 1).
+    """
+    has_target = targets != IGNORE
+    target_weight: Any = 1 - smoothing
+    if part is None:
+        log_probs, labels, vocabulary = (
+            scores.log_softmax(1, dtype=torch.float32),
+            targets.clamp(min=0),
+            scores.shape[1],
+        )
+    else:
+        log_probs, labels, vocabulary = scores - part.log_partition, part.labels, part.vocabulary
+        target_weight = part.is_here * target_weight
+    losses = -log_probs.gather(1, labels) * target_weight
+    if smoothing:
+        losses = losses - smoothing / vocabulary * log_probs.sum(1, keepdim=True)
+    total = torch.where(has_target, losses, 0).sum()
     if not with_gradient:
         return total, None
-    # The softmax, less the smoothed one-hot target.
-    scores = scores.exp_().sub_(smoothing / width) if smoothing else scores.exp_()
-    if torch.compiler.is_compiling():  # this fuses into one kernel, whereas a scatter would need the fp32 copy
-        scores = scores - (torch.arange(width, device=scores.device) == labels) * (1 - smoothing)
+    # The gradient is the softmax minus the smoothed one-hot target. It reuses the memory of `log_probs`.
+    grad = log_probs.exp_()
+    if smoothing:
+        grad.sub_(smoothing / vocabulary)
+    if torch.compiler.is_compiling():  # this form fuses into one kernel; a scatter would store `grad` in fp32 first
+        grad = grad - (torch.arange(grad.shape[1], device=grad.device) == labels) * target_weight
     else:
-        scores.scatter_(1, labels, scores.gather(1, labels) - (1 - smoothing))
-    return total, scores.mul_(counts if scale is None else counts * scale).to(dtype)
+        grad.scatter_(1, labels, grad.gather(1, labels) - target_weight)
+    return total, grad.mul_(has_target if scale is None else has_target * scale).to(scores.dtype)

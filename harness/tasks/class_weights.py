@@ -1,7 +1,7 @@
-"""`task.class_weights`: a weight for each class, as given or from how often each occurs."""
+"""`task.class_weights`: a loss weight for each class, either given or derived from how often the class occurs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,89 +11,111 @@ from harness import seeding
 from harness.data.loading import splits
 from harness.data.loading.batches import Split
 from harness.errors import Refusal, suggest
-from harness.pulse import heartbeat
-from harness.tasks.supervised import IGNORE, unpack
+from harness.liveness import heartbeat
+from harness.tasks.supervised import IGNORE, unpack_sample
 
-_FORMS = "Give a list with a number for each class, a mapping from class names to numbers, or balanced."
+_VALID_FORMS = "Give a list with a number for each class, a mapping from class names to numbers, or balanced."
 
 
 class ClassWeights:
-    """`given` is a list, a mapping from names, or "balanced". The last two need `settle`."""
+    """The class weights of one task.
+
+    Args:
+        given: A list with a weight per class; a mapping from class names to weights, in which a missing class has
+            weight 1; or "balanced", for weights that are inverse to the classes' counts. Anything else is refused.
+
+    Attributes:
+        values: The weights by class index. For a mapping and for "balanced", this is None until `compute` is called.
+    """
 
     def __init__(self, given: Any) -> None:
-        given = given.tolist() if hasattr(given, "tolist") else given
-        self._given, self._values = given, None
-        numbers = list(given.values()) if isinstance(given, Mapping) else given
-        if given != "balanced":
-            is_list = isinstance(numbers, list | tuple)
-            if not (is_list and all(type(it) in (int, float) and 0 <= it < math.inf for it in numbers) and numbers):
-                raise Refusal(f"task.class_weights is {given!r}.", _FORMS)
-            self._values = None if isinstance(given, Mapping) else torch.tensor(given, dtype=torch.float32)
+        self._given = given = given.tolist() if hasattr(given, "tolist") else given
+        self._is_list = isinstance(given, list | tuple)
+        if given != "balanced" and not _are_weights(list(given.values()) if isinstance(given, Mapping) else given):
+            raise Refusal(f"task.class_weights is {given!r}.", _VALID_FORMS)
+        self.values: Any = torch.tensor(given, dtype=torch.float32) if self._is_list else None
         self._on_devices: dict[torch.device, Tensor] = {}
 
-    @property
-    def is_settled(self) -> bool:
-        """Whether the numbers are known."""
-        return self._values is not None
+    def compute(self, split: Split, ignore_index: int) -> list[str]:
+        """Derive the weights from the training data `split`, unless they were given as a list.
 
-    def settle(self, split: Split, ignored: int) -> str | None:
-        """Work the numbers out from the training data. Returns a note that shows them."""
-        if isinstance(self._given, list | tuple):
-            return None
-        classes = splits.classes_of(split.dataset)
+        Labels that equal `ignore_index` are not counted. Returns a note that shows the derived weights.
+
+        Raises:
+            Refusal: The mapping names a class that the data lacks, or "balanced" is used with a stream.
+        """
+        if self._is_list:
+            return []
+        classes = splits.classes_of(split.dataset) or []
         if self._given == "balanced":
-            counts = _counts(split, len(classes or ()), ignored)
-            self._values = torch.where(counts > 0, counts.sum() / (counts > 0).sum() / counts, 1).float()
+            counts = _count_labels(split, len(classes), ignore_index)
+            self.values = torch.where(counts > 0, counts.sum() / (counts > 0).sum() / counts, 1).float()
         else:
-            known = classes or [str(it) for it in range((splits.label_range(split.dataset) or (0, -1))[1] + 1)]
-            given = {str(name): weight for name, weight in self._given.items()}
-            for name in given.keys() - set(known):
-                raise Refusal(f"task.class_weights names {name}, which is no class.", suggest(name, known) or _FORMS)
-            self._values = torch.tensor([given.get(name, 1) for name in known], dtype=torch.float32)
+            if not classes and (labels := splits.label_range(split.dataset)):
+                classes = [str(label) for label in range(labels[1] + 1)]
+            by_name = {str(name): weight for name, weight in self._given.items()}
+            for name in by_name:
+                if name not in classes:
+                    cure = suggest(name, classes) or _VALID_FORMS
+                    raise Refusal(f"task.class_weights names {name}, which is no class.", cure)
+            self.values = torch.tensor([by_name.get(name, 1) for name in classes], dtype=torch.float32)
         self._on_devices = {}
-        shown = [f"{weight:.3g}" for weight in self._values[:12].tolist()]
-        return f"the class weights are {', '.join(shown)}" + (", ..." if len(self._values) > len(shown) else "")
+        shown = [f"{weight:.3g}" for weight in self.values[:12].tolist()]
+        return [f"the class weights are {', '.join(shown)}" + (", ..." if len(self.values) > len(shown) else "")]
 
-    def of_labels(self, labels: Tensor) -> Tensor:
-        """Each label's weight."""
-        values = self._settled()
-        if labels.numel() and not 0 <= int(labels.min()) <= int(labels.max()) < len(values):
-            return torch.ones(labels.shape)  # the forward refuses such a label, and can name the head's size
-        return values[labels.long().cpu()]
+    def total(self, labels: Tensor) -> float:
+        """Return the sum of the weights of `labels`. The weights must be known."""
+        if labels.numel() and not 0 <= int(labels.min()) <= int(labels.max()) < len(self.values):
+            return labels.numel()  # the forward refuses such a label, with a message that names the head's size
+        return float(self.values[labels.long().cpu()].double().sum())
 
-    def for_head(self, width: int, device: torch.device) -> Tensor:
-        """The weights of a head with so many outputs. Those of classes that the training data lacks are 1."""
-        values = self._settled()
-        if len(values) > width or (len(values) < width and isinstance(self._given, list | tuple)):
-            raise Refusal(f"task.class_weights has {len(values)} numbers, but the model's head has {width} outputs.")
+    def for_head(self, outputs: int, device: torch.device) -> Tensor:
+        """Return the weights on `device`, for a head with `outputs` classes.
+
+        If the weights were derived from the data, any further outputs of the head get weight 1.
+
+        Raises:
+            Refusal: The weights are not known yet, or their number does not fit the head.
+        """
+        values = self.values
+        if values is None:
+            raise Refusal("these task.class_weights come from the training data, and none was given.", "Give a list.")
+        if len(values) > outputs or (len(values) < outputs and self._is_list):
+            raise Refusal(f"task.class_weights has {len(values)} numbers, but the model's head has {outputs} outputs.")
         if device not in self._on_devices:
-            self._on_devices[device] = torch.cat([values, values.new_ones(width - len(values))]).to(device)
+            self._on_devices[device] = torch.cat([values, values.new_ones(outputs - len(values))]).to(device)
         return self._on_devices[device]
 
-    def _settled(self) -> Tensor:
-        if self._values is None:
-            raise Refusal("these task.class_weights come from the training data, and none was given.", "Give a list.")
-        return self._values
+
+def _are_weights(values: Any) -> bool:
+    """Return whether `values` is a non-empty list of finite numbers, none of which is negative."""
+    if not (isinstance(values, list | tuple) and values):
+        return False
+    return all(type(value) in (int, float) and 0 <= value < math.inf for value in values)
 
 
-def _counts(split: Split, classes: int, ignored: int) -> Tensor:
-    """How often each label occurs. A dataset that does not list its labels is read once."""
-    if split.length is None:
-        raise Refusal("task.class_weights=balanced cannot count the labels of a stream.", "Give a list of weights.")
-    listed = splits.listed_labels(split.dataset)
+def _count_labels(split: Split, classes: int, ignore_index: int) -> Tensor:
+    """Return how often each label occurs in the split, for at least `classes` classes."""
     counts = torch.zeros(classes, dtype=torch.float64)
     with seeding.preserved():
-        for index in range(split.length if listed is None else 1):
-            heartbeat()
-            seeding.seed_all(index)
-            if listed is None:
-                labels = unpack(split.collate([split.dataset[index]]))[1]
+        for labels in _read_labels(split):
+            if labels.is_floating_point():  # class probabilities
+                found = labels.reshape(-1, labels.shape[-1]).sum(0)
             else:
-                labels = torch.as_tensor(listed[: split.length])
-            if labels.is_floating_point():  # probabilities
-                own = labels.reshape(-1, labels.shape[-1]).sum(0)
-            else:
-                own = labels[(labels != ignored) & (labels != IGNORE)].long().clamp(min=0).bincount()
-            counts = torch.cat([counts, counts.new_zeros(max(0, len(own) - len(counts)))])
-            counts[: len(own)] += own
+                found = labels[(labels != ignore_index) & (labels != IGNORE)].long().clamp(min=0).bincount()
+            counts = torch.nn.functional.pad(counts, (0, max(0, len(found) - len(counts))))
+            counts[: len(found)] += found
     return counts
+
+
+def _read_labels(split: Split) -> Iterator[Tensor]:
+    """Yield the split's labels: all at once if the dataset lists them, and otherwise by loading every sample."""
+    if split.length is None:
+        raise Refusal("task.class_weights=balanced cannot count the labels of a stream.", "Give a list of weights.")
+    if (listed := splits.listed_labels(split.dataset)) is not None:
+        yield torch.as_tensor(listed[list(map(split.dataset_index, range(split.length)))] if split.limit else listed)
+        return
+    for place in range(split.length):
+        heartbeat()
+        seeding.seed_all(place)  # so that all ranks get the same counts, even if the labels are drawn at random
+        yield unpack_sample(split, place)[1]

@@ -1,4 +1,4 @@
-"""`task=classification`."""
+"""`task=classification`, and the class-weighted cross-entropy that it shares with segmentation."""
 
 import math
 from collections.abc import Mapping
@@ -8,121 +8,163 @@ from torch import Tensor, nn
 
 from harness.data.loading.batches import Split
 from harness.tasks import ranking
+from harness.tasks.accumulator import AUROC_SCORES, CLASS_PROBABILITY
 from harness.tasks.class_weights import ClassWeights
-from harness.tasks.supervised import IGNORE, Supervised, logits_of, mean_cross_entropy
-from harness.tasks.tally import BY_CLASS, UNLISTED
+from harness.tasks.supervised import IGNORE, Supervised, compute_logits, mean_cross_entropy
 
-FEW_CLASSES = 32  # up to which each sample's probabilities are kept without being asked for
+_FEW_CLASSES = 32  # up to this many classes, every sample's probabilities are kept by default
 
 
 class WeightedCrossEntropy(Supervised):
-    """With torch's `weight`. Like label smoothing, the weights apply to training alone."""
+    """Cross-entropy with an optional weight per class, like torch's `weight`.
+
+    `class_weights` takes the forms that `ClassWeights` describes. Like `label_smoothing`, it applies to training alone.
+    """
 
     ignore_index = IGNORE
-    _weights: ClassWeights | None = None
 
     def __init__(self, label_smoothing: float = 0.0, class_weights: Any = None) -> None:
         super().__init__(label_smoothing)
         self._weights = None if class_weights is None else ClassWeights(class_weights)
 
     def expect_training_data(self, split: Split) -> list[str]:
-        """Settle weights that depend on it. Returns notes."""
-        note = self._weights.settle(split, self.ignore_index) if self._weights else None
-        notes = [note] if note else []
+        """Compute the class weights that depend on the training data `split`, and return notes for the user."""
+        notes = self._weights.compute(split, self.ignore_index) if self._weights else []
         if hasattr(split.dataset, "tokens_per_sample"):
             notes.append("the data is for predicting the next token, but the task is not; set task=causal_lm")
         return notes
 
     def expect_labels(self, lowest: int, highest: int) -> None:
-        """The label that is ignored needs no output."""
-        super().expect_labels(*(0 if it == self.ignore_index else it for it in (lowest, highest)))
+        """Record the range of the labels, except for `ignore_index`, which needs no output in the head."""
+        super().expect_labels(*(0 if label == self.ignore_index else label for label in (lowest, highest)))
 
     def count(self, batch: Any) -> float:
-        """The targets that are not ignored; with weights, the sum of theirs, by which torch divides."""
-        count, targets = super().count(batch), self._unpack(batch)[1]
-        if not (self._weights and self._weights.is_settled) or targets.is_floating_point():
+        """Return the number of targets that are not ignored. With class weights, return the sum of their weights."""
+        count = super().count(batch)
+        if self._weights is None or self._weights.values is None:
             return count
-        return float(self._weights.of_labels(targets[targets != IGNORE]).double().sum())
+        targets = self._unpack(batch)[1]
+        return count if targets.is_floating_point() else self._weights.total(targets[targets != IGNORE])
 
     def _cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
-        weights = None if self._weights is None else self._weights.for_head(logits.shape[1], logits.device)
+        weights = self._weights.for_head(logits.shape[1], logits.device) if self._weights else None
         return mean_cross_entropy(logits, targets, weights, self.label_smoothing)
-
-    def _counts_by_class(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        predictions, counted = logits.argmax(1), labels != IGNORE
-
-        def by_class(classes: Tensor, chosen: Tensor) -> Tensor:
-            return labels.new_zeros(logits.shape[1]).index_add_(0, classes, chosen.long())
-
-        return {
-            "hits": by_class(predictions, predictions == labels),
-            "predicted": by_class(predictions, counted),
-            "support": by_class(labels.clamp(min=0), counted),
-        }
 
 
 class Classification(WeightedCrossEntropy):
-    """Cross-entropy. `auroc` says whether to compute that, from all samples' probabilities; None, for few classes."""
+    """Cross-entropy over class indices or class probabilities.
+
+    Args:
+        label_smoothing: As in torch. It applies to training alone.
+        class_weights: A list, a mapping from class names, or "balanced". It applies to training alone.
+        auroc: Whether to compute the AUROC, for which every sample's probabilities are kept. With None, the AUROC is
+            computed if there are at most 32 classes.
+    """
 
     monitor = "val/accuracy"
+    problem_type = "single_label_classification"  # for the config of an exported transformers model
     metric_names = ("accuracy", "top5_accuracy", "f1", "auroc")
     higher_is_better = dict.fromkeys(metric_names, True)
-    auroc: bool | None = None
 
     def __init__(self, label_smoothing: float = 0.0, class_weights: Any = None, auroc: bool | None = None) -> None:
         super().__init__(label_smoothing, class_weights)
         self.auroc = auroc
 
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        """Return the mean cross-entropy, and leave the accuracy to be logged as a part of the loss."""
+        logits, targets = self._forward_rows(model, batch)
+        self.parts_of_last_loss = {"accuracy": self._accuracy(logits.detach(), targets)}
+        return self._cross_entropy(logits, targets)
+
+    def _accuracy(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return the share of hits, with the targets weighted as in `count`. A soft label means its top class."""
+        if targets.is_floating_point():
+            return (logits.argmax(1) == targets.argmax(1)).float().mean()
+        weights: Tensor = targets != IGNORE
+        if self._weights:
+            weights = weights * self._weights.for_head(logits.shape[1], logits.device)[targets.clamp(min=0)]
+        return (weights * (logits.argmax(1) == targets)).sum() / weights.sum()
+
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        """The summed loss, the counts by class, and each sample's prediction."""
-        logits, targets = self._flat(model, batch)
+        """Return the summed loss, the counts by class, and each sample's label, prediction, confidence and loss."""
+        logits, targets = self._forward_rows(model, batch)
         losses = nn.functional.cross_entropy(logits, targets, reduction="none")
-        labels, width = targets.argmax(1) if targets.is_floating_point() else targets, logits.shape[1]
-        values = self._counts_by_class(logits, labels) | {
+        labels = targets.argmax(1) if targets.is_floating_point() else targets
+        classes = logits.shape[1]
+        values = counts_by_class(logits, labels) | {
             "loss": losses.double().sum(),
-            "top5": (logits.topk(min(5, width)).indices == labels[:, None]).sum(),
+            "top5": (logits.topk(min(5, classes)).indices == labels[:, None]).sum(),
             "each/label": labels,
             "each/prediction": logits.argmax(1),
             "each/confidence": logits.softmax(1).amax(1),
             "each/loss": losses,
         }
-        if self.auroc or (self.auroc is None and width <= FEW_CLASSES):
-            values[f"each/{UNLISTED}"] = logits.double().softmax(1)  # in fp32, confident samples would tie at 1
+        if self.auroc or (self.auroc is None and classes <= _FEW_CLASSES):
+            values[f"each/{AUROC_SCORES}"] = logits.double().softmax(1)  # in fp32, confident samples would tie at 1
         return values
 
     def summarize(self, totals: Mapping[str, Tensor], count: float) -> dict[str, Any]:
-        """Accuracy, top-5 accuracy, and the macro F1 of the classes that occur."""
-        occurs = totals["support"] + totals["predicted"] > 0
+        """Return the accuracy, the top-5 accuracy, and the macro F1 over the classes that occur or are predicted."""
+        # With class weights `count` is a sum of weights, but validation metrics are unweighted means.
         targets = totals["support"].sum() if self._weights else count
-        return ({"loss": totals["loss"] / targets} if self._weights else {}) | {
+        metrics = {"loss": totals["loss"] / targets} if self._weights else {}
+        occurs = totals["support"] + totals["predicted"] > 0
+        return metrics | {
             "accuracy": totals["hits"].sum() / targets,
             "top5_accuracy": totals["top5"] / targets,
             "f1": class_scores(totals)["f1"][occurs].mean(),
         }
 
     def summarize_samples(self, values: Mapping[str, Any]) -> dict[str, float]:
-        """The AUROC of each class against the rest, averaged over those that occur."""
-        if not self.auroc and not {UNLISTED, "label"} <= values.keys():
+        """Return the one-vs-rest AUROC, averaged over the classes that occur.
+
+        Unless `auroc` is true, the AUROC is left out if no scores were kept, or if only one class occurs.
+        """
+        if not self.auroc and not {AUROC_SCORES, "label"} <= values.keys():
             return {}
-        counted = values["label"] != IGNORE
-        labels, scores = values["label"][counted], values[UNLISTED][counted]
-        area = ranking.macro_mean([ranking.auroc(it, labels == label) for label, it in enumerate(scores.T)])
+        has_label = values["label"] != IGNORE
+        labels, scores = values["label"][has_label], values[AUROC_SCORES][has_label]
+        area = ranking.macro_mean(ranking.auroc(column, labels == label) for label, column in enumerate(scores.T))
         return {} if math.isnan(area) and not self.auroc and not scores.isnan().any() else {"auroc": area}
 
+    def summarize_classes(self, totals: Mapping[str, Tensor], values: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Return each class's precision, recall and F1."""
+        return class_scores(totals)
+
     def predict(self, model: nn.Module, inputs: Any) -> dict[str, Tensor]:
-        """The likeliest class and its probability; for few classes, each one's too."""
-        probability = logits_of(model, inputs).float().softmax(-1)
-        columns = {"prediction": probability.argmax(-1), "confidence": probability.amax(-1)}
-        is_few = probability.dim() == 2 and probability.shape[1] <= FEW_CLASSES
-        return columns | ({BY_CLASS: probability} if is_few else {})
+        """Run `model` on `inputs`, and return the likeliest class and its probability.
+
+        For up to 32 classes, the probability of every class is returned too.
+        """
+        probabilities = compute_logits(model, inputs).float().softmax(-1)
+        columns = {"prediction": probabilities.argmax(-1), "confidence": probabilities.amax(-1)}
+        if probabilities.dim() == 2 and probabilities.shape[1] <= _FEW_CLASSES:
+            columns[CLASS_PROBABILITY] = probabilities
+        return columns
+
+
+def counts_by_class(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    """Count how often `logits` predict each class correctly, how often at all, and how often `labels` have it.
+
+    The three counts are returned as "hits", "predicted" and "support". Ignored labels count in none of them.
+    """
+    predictions, has_label = logits.argmax(1), labels != IGNORE
+
+    def histogram(classes: Tensor, mask: Tensor) -> Tensor:
+        return labels.new_zeros(logits.shape[1]).index_add_(0, classes, mask.long())
+
+    return {
+        "hits": histogram(predictions, predictions == labels),
+        "predicted": histogram(predictions, has_label),
+        "support": histogram(labels.clamp(min=0), has_label),
+    }
 
 
 def class_scores(totals: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Precision, recall, F1 and support for each class."""
+    """Return each class's precision, recall and F1, from `totals`: the sums of `counts_by_class`."""
     hits, predicted, support = totals["hits"], totals["predicted"], totals["support"]
     return {
         "precision": hits / predicted.clamp(min=1),
         "recall": hits / support.clamp(min=1),
         "f1": 2 * hits / (predicted + support).clamp(min=1),
-        "support": support.long(),
     }

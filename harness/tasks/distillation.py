@@ -1,4 +1,4 @@
-"""`task=distillation`: classification, or the prediction of next tokens, with a teacher's outputs as soft targets."""
+"""`task=distillation`: classification or next-token prediction, with a teacher's outputs as soft targets."""
 
 from pathlib import Path
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness.checkpoint import dependencies, downloads, folder, remote, trust
+from harness.checkpoint import dependencies, folder, trust
+from harness.checkpoint.remote import downloads, remote_storage
 from harness.errors import Refusal
 from harness.init.teachers import EMATeacher, frozen, mark_of
 from harness.tasks.classification import Classification
@@ -14,10 +15,19 @@ from harness.tasks.supervised import IGNORE
 
 
 class Distillation(Classification):
-    """The loss of Hinton et al. (2015): `alpha` of the teacher's part, and the rest of the labels' cross-entropy.
+    """The loss of Hinton et al. (2015): a mix of the KL divergence from a teacher and the labels' cross-entropy.
 
-    `teacher` is a model as `harness.frozen` takes it, or "ema". Without it, `teacher_weights` must be a run of the
-    harness, whose stored model is built.
+    Args:
+        teacher: A model in any form that `harness.frozen` takes, or "ema" for the student's moving average. If it is
+            None, `teacher_weights` must be a run of the harness, and the model in that run's config is built.
+        teacher_weights: The teacher's weights, from any source that `init.weights` takes.
+        teacher_dtype: The dtype in which the teacher is kept, such as "bf16".
+        temperature: The divisor that softens both models' logits.
+        alpha: The teacher's share of the loss. The labels have the rest.
+        label_smoothing: As in torch, for the labels' cross-entropy in training.
+
+    Raises:
+        Refusal: A number is out of range, there is no teacher, or "ema" is combined with weights or a dtype.
     """
 
     def __init__(
@@ -30,45 +40,49 @@ class Distillation(Classification):
         label_smoothing: float = 0.0,
     ) -> None:
         super().__init__(label_smoothing)
-        if not (
-            all(isinstance(it, int | float) for it in (temperature, alpha)) and temperature > 0 and 0 <= alpha <= 1
-        ):
+        are_numbers = isinstance(temperature, int | float) and isinstance(alpha, int | float)
+        if not (are_numbers and temperature > 0 and 0 <= alpha <= 1):
             raise Refusal(f"task.temperature is {temperature!r} and task.alpha {alpha!r}.", "Use above 0, and 0 to 1.")
         self.temperature, self.alpha = temperature, alpha
-        self.teacher: nn.Module
         if teacher == "ema":
             if teacher_weights or teacher_dtype:
                 raise Refusal("task.teacher=ema has no weights or type of its own.", "Leave those settings out.")
-            self.teacher = EMATeacher()
+            self.teacher: nn.Module = EMATeacher()
         elif isinstance(teacher, nn.Module) and mark_of(teacher) and not (teacher_weights or teacher_dtype):
-            self.teacher = teacher
+            self.teacher = teacher  # the user has called `harness.frozen` already
         else:
-            model = _model_of_run(teacher_weights) if teacher is None else teacher
+            model = _model_spec_of_run(teacher_weights) if teacher is None else teacher
             self.teacher = frozen(model, teacher_weights, teacher_dtype)
 
     def loss(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:  # type: ignore[override]
-        """The total, and its parts `hard` and `soft`. Targets of -100 count in neither."""
-        with torch.no_grad():  # first, so that an EMATeacher has the buffers that the step began with
-            inputs, targets = self._unpack(batch)
-            taught = self._logits(self.teacher, inputs, targets).float()
-        logits, targets = self._flat(model, batch)
-        if taught.numel() != logits.numel():
-            raise Refusal(f"the teacher has {taught.shape[-1]} outputs, but the model has {logits.shape[-1]}.")
-        own, wanted = ((it / self.temperature).log_softmax(1) for it in (logits, taught.reshape_as(logits)))
-        divergences = nn.functional.kl_div(own, wanted, reduction="none", log_target=True).sum(1)
-        counted = torch.ones_like(divergences) if targets.is_floating_point() else targets != IGNORE
-        soft = self.temperature**2 * (divergences * counted).sum() / counted.sum().clamp(min=1)
+        """Return the loss and its parts: `hard` from the labels, and `soft` from the teacher.
+
+        Targets of -100 count in neither part. Refuses a teacher whose number of outputs is not the model's.
+        """
+        # The teacher runs first, because an EMATeacher uses the model's buffers, which the model's forward changes.
+        with torch.no_grad():
+            teacher_logits = self._logits(self.teacher, *self._unpack(batch)).float()
+        logits, targets = self._forward_rows(model, batch)
+        if teacher_logits.numel() != logits.numel():
+            raise Refusal(f"the teacher has {teacher_logits.shape[-1]} outputs, but the model has {logits.shape[-1]}.")
+        log_probs = (logits / self.temperature).log_softmax(1)
+        teacher_log_probs = (teacher_logits.reshape_as(logits) / self.temperature).log_softmax(1)
+        divergences = nn.functional.kl_div(log_probs, teacher_log_probs, reduction="none", log_target=True).sum(1)
+        has_target = torch.ones_like(divergences) if targets.is_floating_point() else targets != IGNORE
+        soft = self.temperature**2 * (divergences * has_target).sum() / has_target.sum().clamp(min=1)
         hard = self._cross_entropy(logits, targets)
+        self.parts_of_last_loss = {"accuracy": self._accuracy(logits.detach(), targets)}
         return {"loss": (1 - self.alpha) * hard + self.alpha * soft, "hard": hard, "soft": soft}
 
 
-def _model_of_run(weights: str | None) -> dict[str, Any]:
-    if kept := weights and dependencies.find(weights):
-        weights = str(kept[1])
-    if weights and (remote.is_url(weights) or folder.holds_any(Path(weights))):
-        path, content = downloads.manifest_at(weights, "latest")
-        if "_target_" in (spec := content.get("config", {}).get("model", {})):
-            if not trust.is_trusted(content):
+def _model_spec_of_run(weights: str | None) -> dict[str, Any]:
+    """Return the `model` section of the config of the run at `weights`. Refuses weights that come from no such run."""
+    if weights and (linked_copy := dependencies.find(weights)):
+        weights = str(linked_copy[1])
+    if weights and (remote_storage.is_url(weights) or folder.has_checkpoint(Path(weights))):
+        path, manifest = downloads.manifest_at(weights, "latest")
+        if "_target_" in (spec := manifest.get("config", {}).get("model", {})):
+            if not trust.is_trusted(manifest):
                 trust.require_known({"model": spec}, path)
             return spec
     raise Refusal(

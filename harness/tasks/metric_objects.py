@@ -1,13 +1,15 @@
-"""The torchmetrics objects that a task holds, made to see what they would see in one process.
+"""Makes a task's torchmetrics objects compute what they would compute in a single process.
 
-Their own syncing counts padding, and fails on a rank that has had no samples. So it is switched off for a validation,
-and the ranks' states are joined here.
+torchmetrics' own synchronisation counts padding batches, and fails on a rank that has had no samples. So it is switched
+off during a validation, and `MetricObjects` merges the ranks' states instead.
+
+A *metric object* is a `Metric` or a `MetricCollection`. Its *members* are the `Metric`s in it, which hold the state.
 """
 
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from operator import methodcaller
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -18,190 +20,228 @@ from torch import Tensor, nn
 from harness.compat import torchmetrics_names as names
 from harness.compat.torch_names import module_slots, tree_map_only
 from harness.distributed.world import World
-from harness.engines.plain_state import is_users_class
+from harness.engines.plain_state import is_user_class
 from harness.errors import listing
 
 
-class Holders(NamedTuple):
-    """A task, with the metric objects that it may use besides its own. It stands in for the task in this file."""
+class MetricSources(NamedTuple):
+    """The places where a task's metric objects are found.
+
+    Attributes:
+        task: The task. Its attributes are searched anew each time, since it may create metric objects at any point.
+        external: The metric objects of the model and of the task's file, by name, as `find_external` returns them.
+    """
 
     task: Any
-    others: dict[str, Any]
+    external: dict[str, Any]
+
+    def find(self) -> dict[str, Any]:
+        """Return all metric objects by their paths. An external object that the task also holds has the task's path."""
+        held = find_in(self.task)
+        held_ids = set(map(id, held.values()))  # `==` on a Metric builds another Metric
+        return {path: metric for path, metric in self.external.items() if id(metric) not in held_ids} | held
+
+    def members(self) -> dict[str, Any]:
+        """Return the members of all metric objects, under unique names."""
+        return {
+            f"{path}/{name}": member
+            for path, metric in self.find().items()
+            for name, member in names.members(metric).items()
+        }
+
+    def directions(self) -> dict[str, bool]:
+        """Return each metric's `higher_is_better`, if that is not None, under the name that the metric is logged as."""
+        reported: dict[str, Any] = {}
+        for path, metric in self.find().items():
+            reported.update(metric.items() if _is_collection(metric) else {_reported_name(path): metric})
+        flags = {name: metric.higher_is_better for name, metric in reported.items()}
+        return {name: flag for name, flag in flags.items() if flag is not None}
 
 
-def beside(task: Any, model: nn.Module) -> dict[str, Any]:
-    """The metric objects of the model, and among the global variables of the file that defines the task."""
-    if not names.is_imported():
-        return {}
-    file = sys.modules[type(task).__module__] if is_users_class(type(task)) else None
-    found = {name: it for name, it in getattr(file, "__dict__", {}).items() if names.is_metric(it)}
+def find_external(task: Any, model: nn.Module) -> dict[str, Any]:
+    """Return the metric objects among the global variables of the user's file that defines `task`, and in `model`."""
+    variables = vars(sys.modules[type(task).__module__]) if is_user_class(type(task)) else {}
+    found = {name: value for name, value in variables.items() if names.is_metric(value)}
     for path, module in model.named_modules():
         if names.is_metric(module) and not any(path.startswith(f"{outer}.") for outer in found):
             found[path] = module
     return found
 
 
-def find(holder: Any, path: str = "", depth: int = 4) -> dict[str, Any]:
-    """The Metrics and MetricCollections in an object's attributes, and in the modules, lists and helpers there."""
-    if isinstance(holder, Holders):
-        own = find(holder.task)
-        return {name: it for name, it in holder.others.items() if all(it is not mine for mine in own.values())} | own
+def find_in(holder: Any, path: str = "", depth: int = 4) -> dict[str, Any]:
+    """Return the metric objects in the attributes of `holder`, each under the first dotted path that leads to it.
+
+    The search goes `depth` levels deep, through lists, dicts, modules and objects of the user's classes. `path` is the
+    path of the holder itself.
+    """
     if names.is_metric(holder):
         return {path: holder}
-    children: dict[Any, Any] = {}
-    if isinstance(holder, list | tuple | dict):
-        children = holder if isinstance(holder, dict) else dict(enumerate(holder))
-    elif not path or _is_searched(holder):
-        children = {key: it for key, it in getattr(holder, "__dict__", {}).items() if key != "_modules"}
-        children |= module_slots(holder) if isinstance(holder, nn.Module) else {}
-    found: dict[int, tuple[str, Any]] = {}
-    for key, child in children.items() if depth and names.is_imported() else ():
-        if isinstance(child, list | tuple | dict) or _is_searched(child):
-            for name, metric in find(child, f"{path}.{key}" if path else str(key), depth - 1).items():
-                found.setdefault(id(metric), (name, metric))
-    return dict(found.values())
-
-
-def _is_searched(value: Any) -> bool:
-    return isinstance(value, nn.Module | SimpleNamespace) or is_users_class(type(value))
-
-
-def directions(task: Any) -> dict[str, bool]:
-    """Whether higher is better, by the names under which the task's metric objects are reported."""
-    found: dict[str, bool] = {}
-    for path, metric in find(task).items():
-        named = {_reported_name(path): metric} if hasattr(metric, "update_count") else dict(metric.items())
-        found |= {name: it.higher_is_better for name, it in named.items() if it.higher_is_better is not None}
-    return found
+    if not (depth and names.is_imported()):
+        return {}
+    if isinstance(holder, dict):
+        children = holder
+    elif isinstance(holder, list | tuple):
+        children = dict(enumerate(holder))
+    else:
+        children = {key: value for key, value in getattr(holder, "__dict__", {}).items() if key != "_modules"}
+        if isinstance(holder, nn.Module):
+            children |= module_slots(holder)
+    by_id: dict[int, tuple[str, Any]] = {}
+    for key, child in children.items():
+        if isinstance(child, list | tuple | dict | nn.Module | SimpleNamespace) or is_user_class(type(child)):
+            for name, metric in find_in(child, f"{path}.{key}" if path else str(key), depth - 1).items():
+                by_id.setdefault(id(metric), (name, metric))
+    return dict(by_id.values())
 
 
 @contextmanager
-def undone(task: Any) -> Iterator[None]:
-    """Undo the block's updates, as those of a padding batch."""
-    saved = {name: (metric.update_count, _copied_state(metric)) for name, metric in _members(task).items()}
+def discarding_updates(sources: MetricSources) -> Iterator[None]:
+    """Discard the updates that the block makes to the metric objects of `sources`, as for a padding batch."""
+    snapshots = {name: _snapshot(metric) for name, metric in sources.members().items()}
     try:
         yield
     finally:
-        for name, metric in _members(task).items():
-            _put_back(metric, *saved[name]) if name in saved else metric.reset()
+        for name, metric in sources.members().items():
+            if name in snapshots:
+                _restore(metric, *snapshots[name])
+            else:
+                metric.reset()  # the block created this member
 
 
-class MetricObjects:
-    """The metric objects during one validation. Entering resets them."""
+class MetricObjects(ExitStack):
+    """A context manager that manages the metric objects of `sources` during one validation on the ranks of `world`.
 
-    def __init__(self, task: Any, world: World) -> None:
-        self._task, self._world = task, world
-        self._syncing: dict[str, tuple[bool, bool]] = {}
-        self._marks: dict[tuple[str, str], list[tuple[int, int]]] = defaultdict(list)  # of each state that is a list
+    On entry, the objects are reset and their own synchronisation is switched off. On exit, an object that training was
+    updating gets its training state back. The other objects keep the validation's state, for a callback to read.
+    """
+
+    def __init__(self, sources: MetricSources, world: World) -> None:
+        super().__init__()
+        self._sources, self._world = sources, world
+        # For each member's list state: each batch's first dataset index, and the list's length after that batch.
+        self._batch_ends: dict[tuple[str, str], list[tuple[int, int]]] = defaultdict(list)
 
     def __enter__(self) -> "MetricObjects":
-        members = _members(self._task)
-        in_use = {name: it for name, it in members.items() if it.update_count and not names.is_computed(it)}
-        self._in_training = {name: (it.update_count, _copied_state(it)) for name, it in in_use.items()}
-        self._stop_syncing()
-        for metric in members.values():
+        members = self._sources.members().values()
+        for metric in members:
+            if metric.update_count and not names.is_computed(metric):
+                self.callback(_restore, metric, *_snapshot(metric))
+        self._disable_syncing()
+        for metric in members:  # only after all snapshots, since resetting a wrapper also resets the members inside it
             metric.reset()
         return self
 
-    def __exit__(self, *_: Any) -> None:
-        """One that training was filling gets its state back. Others keep their result, for a callback to read."""
-        for name, metric in _members(self._task).items():
-            if name in self._syncing:
-                names.set_syncing(metric, *self._syncing[name])
-            if name in self._in_training:
-                _put_back(metric, *self._in_training[name])
+    def record_batch(self, first_index: int) -> None:
+        """Record that the batch which starts at the dataset index `first_index` is done.
 
-    def note_batch(self, first_index: int) -> None:
-        """Call after each batch that is not padding, so that lists can be put in the dataset's order."""
-        for name, metric in _members(self._task).items():
+        With these records, `merge_ranks` can put the items of list states in the dataset's order. Do not call this for
+        a padding batch.
+        """
+        for name, metric in self._sources.members().items():
             for key, value in _state(metric).items():
                 if isinstance(value, list):
-                    self._marks[name, key].append((first_index, len(value)))
+                    self._batch_ends[name, key].append((first_index, len(value)))
 
-    def join_ranks(self) -> None:
-        """Collective. Give every rank the states that one process would have."""
-        self._stop_syncing()
-        members = _members(self._task)
-        if self._world.size == 1 or not any(self._world.poll("join the metrics", bool(members), usual=False)):
+    def merge_ranks(self) -> None:
+        """Collective. Merge the ranks' states, so that every rank has the states that a single process would have."""
+        self._disable_syncing()  # the task may have created more objects during the validation
+        members = self._sources.members()
+        if self._world.size == 1 or not any(self._world.negotiate("join the metrics", bool(members), usual=False)):
             return
-        own = {
-            name: (metric.update_count, {key: self._sent(name, key, it) for key, it in _state(metric).items()})
+        local = {
+            name: (metric.update_count, self._state_by_batch(name, metric))
             for name, metric in members.items()
             if metric.update_count
         }
-        ranks = self._world.gather_over_data(tree_map_only(Tensor, Tensor.cpu, own))
+        ranks = self._world.gather_over_data(tree_map_only(Tensor, Tensor.cpu, local))
         for name, metric in members.items():
-            if shares := [rank[name] for rank in ranks if name in rank]:
-                for key in names.reductions(metric):
-                    joined = _joined(metric, key, [state[key] for _, state in shares])
-                    setattr(metric, key, tree_map_only(Tensor, methodcaller("to", metric.device), joined))
-                names.set_update_count(metric, sum(count for count, _ in shares))
+            if updates := [rank[name] for rank in ranks if name in rank]:
+                counts, states = zip(*updates, strict=True)
+                merged = {key: _merge(metric, key, [state[key] for state in states]) for key in states[0]}
+                _restore(metric, sum(counts), tree_map_only(Tensor, methodcaller("to", metric.device), merged))
 
-    def unreported(self, notes: list[str]) -> dict[str, float]:
-        """The results of those that were updated, and that the task has not computed itself."""
+    def compute_unreported(self, notes: list[str]) -> dict[str, float]:
+        """Return the results of the metric objects that were updated, and that the task has not computed itself.
+
+        A result that is not a single number is left out, and a note on it is appended to `notes`.
+        """
         results: dict[str, Any] = {}
-        for path, metric in find(self._task).items():
+        for path, metric in self._sources.find().items():
             members = names.members(metric).values()
-            if any(it.update_count for it in members) and not any(map(names.is_computed, members)):
+            if any(member.update_count for member in members) and not any(map(names.is_computed, members)):
                 result, name = metric.compute(), _reported_name(path)
-                prefix = f"{name}/" if hasattr(metric, "update_count") else ""
-                results |= (
-                    {prefix + key: it for key, it in result.items()} if isinstance(result, dict) else {name: result}
-                )
-        numbers = {name: float(it) for name, it in results.items() if isinstance(it, Tensor) and it.numel() == 1}
-        if others := [name for name in results if name not in numbers]:
+                if not isinstance(result, dict):
+                    results[name] = result
+                elif _is_collection(metric) or name in result:  # so that `map` is not logged as `map/map`
+                    results |= result
+                else:
+                    results |= {f"{name}/{key}": value for key, value in result.items()}
+        scalars = {
+            name: float(value) for name, value in results.items() if torch.is_tensor(value) and value.numel() == 1
+        }
+        if others := [name for name in results if name not in scalars]:
             notes.append(
-                f"the metric object {listing(others, 3)} is NOT reported, as its result is not one number. Compute "
-                "it in the task's summarize; if it is your own, give each of its states a dist_reduce_fx"
+                f"the metric object {listing(others, 3)} is not logged, as its result is not one number. To log it, "
+                "compute numbers from it in the task's summarize"
             )
-        return numbers
+        return scalars
 
-    def _stop_syncing(self) -> None:
-        for name, metric in _members(self._task).items():
-            self._syncing.setdefault(name, (metric.sync_on_compute, metric.dist_sync_on_step))
+    def _disable_syncing(self) -> None:
+        """Switch off every member's own synchronisation until the context exits."""
+        for metric in self._sources.members().values():
+            self.callback(names.set_syncing, metric, metric.sync_on_compute, metric.dist_sync_on_step)
             names.set_syncing(metric, on_compute=False, on_step=False)
 
-    def _sent(self, name: str, key: str, value: Any) -> Any:
-        """A list is sent as each batch's items, with the batch's place in the dataset."""
-        marks = self._marks[name, key]
-        starts = [0, *(length for _, length in marks)]
-        if isinstance(value, list):
-            return [(index, value[start:stop]) for (index, stop), start in zip(marks, starts, strict=False)]
-        return value
+    def _state_by_batch(self, name: str, metric: Any) -> dict[str, Any]:
+        """Return a member's state, with each list cut into pairs of a batch's first dataset index and its items."""
+        state = _state(metric)
+        for key, value in state.items():
+            if isinstance(value, list):
+                state[key], start = [], 0
+                for first_index, end in self._batch_ends[name, key]:
+                    state[key].append((first_index, value[start:end]))
+                    start = end
+        return state
 
 
-def _joined(metric: Any, key: str, values: list[Any]) -> Any:
-    reduction = names.reductions(metric)[key]
+def _merge(metric: Any, key: str, values: list[Any]) -> Any:
+    """Merge the ranks' `values` of the state `key`: lists in the dataset's order, and tensors by their reduction."""
     if isinstance(values[0], list):
         batches = sorted((batch for value in values for batch in value), key=lambda batch: batch[0])
         return [item for _, items in batches for item in items]
+    if len(values) == 1:
+        return values[0]
+    reduction = names.reductions(metric)[key]
     kind = getattr(reduction, "__name__", "")
-    if len(values) == 1 or kind == "dim_zero_cat":
-        return values[0] if len(values) == 1 else reduction(values)
+    if kind == "dim_zero_cat":
+        return reduction(values)
     stacked = torch.stack(torch.broadcast_tensors(*values))
-    if kind == "dim_zero_sum":  # each rank has started from the default
+    if kind == "dim_zero_sum":  # every rank started from the default value, which must count only once
         return reduction(stacked) - (len(values) - 1) * names.defaults(metric)[key].cpu()
     return stacked if reduction is None else reduction(stacked)
 
 
-def _members(task: Any) -> dict[str, Any]:
-    return {f"{path}/{name}": it for path, metric in find(task).items() for name, it in names.members(metric).items()}
+def _is_collection(metric: Any) -> bool:
+    return not hasattr(metric, "update_count")
 
 
 def _state(metric: Any) -> dict[str, Any]:
     return {key: getattr(metric, key) for key in names.reductions(metric)}
 
 
-def _copied_state(metric: Any) -> dict[str, Any]:
-    return {key: list(it) if isinstance(it, list) else it.clone() for key, it in _state(metric).items()}
+def _snapshot(metric: Any) -> tuple[int, dict[str, Any]]:
+    """Return a member's update count and a copy of its state, as the arguments for `_restore`."""
+    state = {key: list(value) if isinstance(value, list) else value.clone() for key, value in _state(metric).items()}
+    return metric.update_count, state
 
 
-def _put_back(metric: Any, count: int, state: dict[str, Any]) -> None:
+def _restore(metric: Any, update_count: int, state: dict[str, Any]) -> None:
     for key, value in state.items():
         setattr(metric, key, value)
-    names.set_update_count(metric, count)
+    names.set_update_count(metric, update_count)
 
 
 def _reported_name(path: str) -> str:
+    """Return the name to log a metric object under: its attribute's name, or its whole path if it is in a list."""
     last = path.rpartition(".")[2]
     return path if last.isdigit() else last.lstrip("_")

@@ -5,17 +5,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
 
 from harness.errors import Refusal
-from harness.tasks import ranking
-from harness.tasks.supervised import logits_of, unpack
-from harness.tasks.tally import BY_CLASS
+from harness.tasks.accumulator import CLASS_PROBABILITY
+from harness.tasks.ranking import auroc, average_precision, macro_mean
+from harness.tasks.supervised import compute_logits, unpack
 
 
 class MultiLabel:
-    """Binary cross-entropy. `pos_weight` weighs each label's positive samples, in training alone."""
+    """Binary cross-entropy for each label.
+
+    Args:
+        threshold: The probability above which a label is predicted.
+        pos_weight: The weight of positive samples, as one number or one per label. It applies to training alone.
+
+    Raises:
+        Refusal: The threshold is not between 0 and 1, or `pos_weight` is not numeric.
+    """
 
     monitor = "val/map"
+    problem_type = "multi_label_classification"  # for the config of an exported transformers model
     metric_names = ("map", "auroc", "f1", "micro_f1")
     higher_is_better = dict.fromkeys(metric_names, True)
 
@@ -29,7 +39,7 @@ class MultiLabel:
             raise Refusal(f"task.pos_weight is {pos_weight!r}.", "Give a number, or one for each label.") from None
 
     def count(self, batch: Any) -> int:
-        """The samples. It also checks the targets, which are still on the CPU."""
+        """Return the number of samples. The batch is still on the CPU, so this also refuses targets outside [0, 1]."""
         targets = unpack(batch)[1]
         if targets.numel() and not 0 <= targets.min() <= targets.max() <= 1:
             raise Refusal(
@@ -39,50 +49,57 @@ class MultiLabel:
         return len(targets)
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        """The mean over the samples and the labels."""
-        logits, targets = self._pair(model, batch)
+        """Return the mean over the samples and the labels. Refuses a `pos_weight` of the wrong length."""
+        logits, targets = _logits_and_targets(model, batch)
         if self._pos_weight is not None:
             if self._pos_weight.numel() not in (1, logits.shape[1]):
                 raise Refusal(f"task.pos_weight has {self._pos_weight.numel()} numbers for {logits.shape[1]} labels.")
             self._pos_weight = self._pos_weight.to(logits.device)
-        return nn.functional.binary_cross_entropy_with_logits(logits, targets, pos_weight=self._pos_weight)
+        return binary_cross_entropy_with_logits(logits, targets, pos_weight=self._pos_weight)
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        """The summed loss, and each sample's labels and probabilities."""
-        logits, targets = self._pair(model, batch)
-        losses = nn.functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(1)
+        """Return the summed loss, and each sample's labels, probabilities and loss."""
+        logits, targets = _logits_and_targets(model, batch)
+        losses = binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(1)
         return {
             "loss": losses.double().sum(),
             "each/labels": (targets >= 0.5).to(torch.uint8),
-            f"each/{BY_CLASS}": logits.double().sigmoid(),  # in fp32, confident samples would tie at 1
+            f"each/{CLASS_PROBABILITY}": logits.double().sigmoid(),  # in fp32, confident samples would tie at 1
             "each/loss": losses,
         }
 
     def summarize_samples(self, values: Mapping[str, Any]) -> dict[str, float]:
-        """Means over the labels for which each is defined, and the F1 of all labels together."""
-        labels, scores = values["labels"].bool(), values[BY_CLASS]
+        """Return the mAP, the AUROC and the F1, each averaged over the labels where it is defined, and the micro F1."""
+        labels, scores = values["labels"].bool(), values[CLASS_PROBABILITY]
         predicted = scores > self.threshold
-        hits, both = (predicted & labels).sum(0), predicted.sum(0) + labels.sum(0)
+        hits = (predicted & labels).sum(0).double()
+        predicted_plus_true = predicted.sum(0) + labels.sum(0)
         return {
-            "map": ranking.macro_mean(list(map(ranking.average_precision, scores.T, labels.T))),
-            "auroc": ranking.macro_mean(list(map(ranking.auroc, scores.T, labels.T))),
-            "f1": ranking.macro_mean((2 * hits.double() / both).tolist()),
-            "micro_f1": float(2 * hits.sum().double() / both.sum().clamp(min=1)),
+            "map": macro_mean(map(average_precision, scores.T, labels.T)),
+            "auroc": macro_mean(map(auroc, scores.T, labels.T)),
+            "f1": macro_mean((2 * hits / predicted_plus_true).tolist()),
+            "micro_f1": float(2 * hits.sum() / predicted_plus_true.sum().clamp(min=1)),
         }
 
-    def predict(self, model: nn.Module, inputs: Any) -> dict[str, Any]:
-        """The labels above the threshold, and each one's probability."""
-        logits = logits_of(model, inputs)
-        probability = logits.reshape(len(logits), -1).float().sigmoid()
-        chosen = [row.nonzero().flatten().tolist() for row in (probability > self.threshold).cpu()]
-        return {"prediction": chosen, BY_CLASS: probability}
+    def summarize_classes(self, totals: Mapping[str, Tensor], values: Mapping[str, Any]) -> dict[str, list[float]]:
+        """Return each label's average precision."""
+        return {"ap": list(map(average_precision, values[CLASS_PROBABILITY].T, values["labels"].bool().T))}
 
-    def _pair(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
-        inputs, targets = unpack(batch)
-        logits = logits_of(model, inputs)
-        if logits.dim() > 2 or logits.numel() != targets.numel():
-            raise Refusal(
-                f"the model's output, {list(logits.shape)}, does not fit the targets, {list(targets.shape)}.",
-                "Both need a row for each sample, with an entry for each label.",
-            )
-        return logits.reshape(len(targets), -1).float(), targets.reshape(len(targets), -1).float()
+    def predict(self, model: nn.Module, inputs: Any) -> dict[str, Any]:
+        """Run `model` on `inputs`, and return the labels above the threshold and the probability of every label."""
+        logits = compute_logits(model, inputs)
+        probabilities = logits.reshape(len(logits), -1).float().sigmoid()
+        predicted = [row.nonzero().flatten().tolist() for row in (probabilities > self.threshold).cpu()]
+        return {"prediction": predicted, CLASS_PROBABILITY: probabilities}
+
+
+def _logits_and_targets(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+    """Run the model, and return the logits and the targets, both in fp32 and of shape (samples, labels)."""
+    inputs, targets = unpack(batch)
+    logits = compute_logits(model, inputs)
+    if logits.dim() > 2 or logits.numel() != targets.numel():
+        raise Refusal(
+            f"the model's output, {list(logits.shape)}, does not fit the targets, {list(targets.shape)}.",
+            "Both need a row for each sample, with an entry for each label.",
+        )
+    return logits.reshape(len(targets), -1).float(), targets.reshape(len(targets), -1).float()

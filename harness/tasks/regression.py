@@ -1,49 +1,50 @@
-"""`task=regression`."""
+"""`task=regression`: predicts numbers. A sample may have any number of targets, in any shape."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import huber_loss, l1_loss, mse_loss
 
 from harness.errors import Refusal, suggest
-from harness.tasks.supervised import logits_of, unpack
+from harness.tasks.supervised import compute_logits, unpack
 
-_LOSSES: dict[str, Any] = {
-    "mse": nn.functional.mse_loss,
-    "l1": nn.functional.l1_loss,
-    "huber": nn.functional.huber_loss,
-}
-_MOST_KEPT = 64  # targets a sample, up to which each sample's are kept for the predictions file
+_CRITERIA: dict[str, Any] = {"mse": mse_loss, "l1": l1_loss, "huber": huber_loss}
+_FEW_TARGETS = 64  # up to this many targets per sample, each sample's values are kept for the predictions file
 
 
 class Regression:
-    """`criterion` is mse, l1 or huber. A sample may have several targets, of any shape."""
+    """A loss between the model's output and the targets. `criterion` is "mse", "l1" or "huber"; others are refused."""
 
     monitor = "val/loss"
+    problem_type = "regression"  # for the config of an exported transformers model
     metric_names = ("mse", "rmse", "mae", "r2")
     higher_is_better = {"mse": False, "rmse": False, "mae": False, "r2": True}
 
     def __init__(self, criterion: str = "mse") -> None:
-        if criterion not in _LOSSES:
-            raise Refusal(f"task.criterion cannot be {criterion!r}.", suggest(str(criterion), _LOSSES))
-        self._criterion = _LOSSES[criterion]
+        if criterion not in _CRITERIA:
+            raise Refusal(f"task.criterion cannot be {criterion!r}.", suggest(str(criterion), _CRITERIA))
+        self._criterion = _CRITERIA[criterion]
 
     def count(self, batch: Any) -> int:
-        """The targets' elements."""
+        """Return the number of elements in the targets."""
         return unpack(batch)[1].numel()
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        """The mean over those."""
-        outputs, targets = self._pair(model, batch)
+        """Return the criterion's mean over the elements of the targets."""
+        outputs, targets = _outputs_and_targets(model, batch)
         return self._criterion(outputs, targets.float())
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        """Sums for each column of a table of targets; targets of more dimensions count as one column."""
-        outputs, targets = self._pair(model, batch)
-        is_small = targets[0].numel() <= _MOST_KEPT
-        rows = {"each/target": targets, "each/prediction": outputs} if is_small else {}
-        outputs, targets = (it.double().reshape(-1, it.shape[1] if it.dim() == 2 else 1) for it in (outputs, targets))
+        """Return the sums that the metrics need, and each sample's targets and outputs if a sample has few.
+
+        R2 needs separate sums for each column of two-dimensional targets. Any other shape counts as one column.
+        """
+        outputs, targets = _outputs_and_targets(model, batch)
+        rows = {"each/target": targets, "each/prediction": outputs} if targets[0].numel() <= _FEW_TARGETS else {}
+        columns = targets.shape[1] if targets.dim() == 2 else 1
+        outputs, targets = outputs.double().reshape(-1, columns), targets.double().reshape(-1, columns)
         return rows | {
             "loss": self._criterion(outputs, targets, reduction="sum"),
             "squares": (outputs - targets).square().sum(0),
@@ -53,25 +54,31 @@ class Regression:
         }
 
     def summarize(self, totals: Mapping[str, Tensor], count: int) -> dict[str, Any]:
-        """R2 is the mean over the columns. That of a constant column is 1 if it is met exactly, and otherwise 0."""
-        squares = totals["squares"]
-        spread = totals["target_squares"] - totals["targets"].square() / (count / len(squares))
-        is_constant = spread <= 1e-14 * totals["target_squares"]
-        r2 = torch.where(is_constant, (squares == 0).double(), 1 - squares / spread)
-        mse = squares.sum() / count
+        """Return the MSE, the RMSE, the MAE, and the mean of the columns' R2.
+
+        As in scikit-learn, a column of constant targets has an R2 of 1 if it is predicted exactly, and otherwise of 0.
+        """
+        errors = totals["squares"]
+        variation = totals["target_squares"] - totals["targets"].square() / (count / len(errors))
+        is_constant = variation <= 1e-14 * totals["target_squares"]
+        r2 = torch.where(is_constant, (errors == 0).double(), 1 - errors / variation)
+        mse = errors.sum() / count
         return {"mse": mse, "rmse": mse.sqrt(), "mae": totals["distances"] / count, "r2": r2.mean()}
 
     def predict(self, model: nn.Module, inputs: Any) -> dict[str, Tensor]:
-        """The model's output."""
-        outputs = logits_of(model, inputs).float()
+        """Return the output of `model` for `inputs`. A single column becomes one number per sample."""
+        outputs = compute_logits(model, inputs).float()
         return {"prediction": outputs[:, 0] if outputs.shape[1:] == (1,) else outputs}
 
-    def _pair(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
-        """In one shape. Broadcasting a column against a vector would compare every output with every target."""
-        inputs, targets = unpack(batch)
-        outputs = logits_of(model, inputs)
-        if [it for it in outputs.shape if it != 1] != [it for it in targets.shape if it != 1]:
-            raise Refusal(
-                f"the model's output, {list(outputs.shape)}, does not fit the targets, {list(targets.shape)}."
-            )
-        return outputs.reshape(targets.shape).float(), targets
+
+def _outputs_and_targets(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+    """Run the model, and return its fp32 output in the shape of the targets, and the targets.
+
+    The shapes may differ in dimensions of size 1. Without the reshape, broadcasting a column against a vector would
+    compare every output with every target.
+    """
+    inputs, targets = unpack(batch)
+    outputs = compute_logits(model, inputs)
+    if [size for size in outputs.shape if size != 1] != [size for size in targets.shape if size != 1]:
+        raise Refusal(f"the model's output, {list(outputs.shape)}, does not fit the targets, {list(targets.shape)}.")
+    return outputs.reshape(targets.shape).float(), targets

@@ -1,50 +1,92 @@
-"""`task=segmentation`: a class for each pixel or voxel. Logits have their classes in dimension 1."""
+"""`task=segmentation`: predicts a class for each pixel or voxel. The logits have their classes in dimension 1."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from harness import seeding
+from harness.data.loading.batches import Split
+from harness.data.loading.order import shuffled
 from harness.errors import Refusal
-from harness.tasks.classification import WeightedCrossEntropy
-from harness.tasks.supervised import IGNORE, logits_of, unpack
+from harness.liveness import heartbeat
+from harness.tasks.classification import WeightedCrossEntropy, counts_by_class
+from harness.tasks.supervised import IGNORE, compute_logits, unpack, unpack_sample
 
-_INTERPOLATIONS = {3: "linear", 4: "bilinear", 5: "trilinear"}
+_VOID = 255  # the usual label of ignored pixels, but also the usual white of a black-and-white mask
+_MASKS_TO_INSPECT = 128
+_INTERPOLATIONS = {3: "linear", 4: "bilinear", 5: "trilinear"}  # by the logits' number of dimensions
 
 
 class Segmentation(WeightedCrossEntropy):
-    """Cross-entropy over the pixels whose label is not `ignore_index`. Smaller logits are scaled up to the masks."""
+    """Cross-entropy over the pixels. Logits with a lower resolution than the masks are scaled up to the masks.
+
+    Args:
+        label_smoothing: As in torch. It applies to training alone.
+        class_weights: A list, a mapping from class names, or "balanced". It applies to training alone.
+        ignore_index: The label of the pixels that do not count; None leaves only -100. "auto" means 255, but stops
+            the job if the masks seem to use 255 for their last class.
+    """
 
     monitor = "val/miou"
     metric_names = ("miou", "dice", "pixel_accuracy")
     higher_is_better = dict.fromkeys(metric_names, True)
+    _highest_other_label: int | None = None  # the highest label other than 255, if "auto" has found 255 in the masks
 
-    def __init__(self, label_smoothing: float = 0.0, class_weights: Any = None, ignore_index: int | None = 255) -> None:
+    def __init__(
+        self, label_smoothing: float = 0.0, class_weights: Any = None, ignore_index: int | str | None = "auto"
+    ) -> None:
         super().__init__(label_smoothing, class_weights)
-        self.ignore_index = IGNORE if ignore_index is None else ignore_index
+        self._is_auto = ignore_index == "auto"
+        if ignore_index is not None:
+            self.ignore_index = _VOID if self._is_auto else int(ignore_index)
+
+    def expect_training_data(self, split: Split) -> list[str]:
+        """Look for the label 255 in a random sample of the masks if `ignore_index` is "auto", and return notes."""
+        labels: set[int] = set()
+        if self._is_auto and split.length:
+            places = shuffled(np.arange(min(split.length, _MASKS_TO_INSPECT)), split.length, 0)
+            with seeding.preserved():
+                for inspected, place in enumerate(places.tolist()):
+                    heartbeat()
+                    labels.update(unpack_sample(split, place)[1].unique().tolist())
+                    if inspected >= _MASKS_TO_INSPECT // 8 and _VOID not in labels and len(labels) > 1:
+                        break  # these masks number their classes without 255
+        self._highest_other_label = int(max(labels - {_VOID}, default=0)) if _VOID in labels else None
+        return super().expect_training_data(split)
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        """The summed loss, and the counts by class."""
-        logits, labels = self._flat(model, batch)
+        """Return the summed loss, and the pixel counts by class."""
+        logits, labels = self._forward_rows(model, batch)
         loss = nn.functional.cross_entropy(logits, labels, reduction="none").double().sum()
-        return {"loss": loss} | self._counts_by_class(logits, labels)
+        return {"loss": loss} | counts_by_class(logits, labels)
 
     def summarize(self, totals: Mapping[str, Tensor], count: int) -> dict[str, Any]:
-        """Means over the classes that occur in the masks or the predictions, from counts over all images."""
-        hits, both, pixels = totals["hits"], totals["predicted"] + totals["support"], totals["support"].sum()
+        """Return the loss, mIoU, Dice score and pixel accuracy, from pixel counts over all images together.
+
+        The mIoU and the Dice score are means over the classes that occur in the masks or in the predictions.
+        """
+        hits, pixels = totals["hits"], totals["support"].sum()
+        areas = totals["predicted"] + totals["support"]  # the union plus the intersection
         return {
             "loss": totals["loss"] / pixels,
-            "miou": (hits / (both - hits))[both > 0].mean(),
-            "dice": (2 * hits / both)[both > 0].mean(),
+            "miou": (hits / (areas - hits))[areas > 0].mean(),
+            "dice": (2 * hits / areas)[areas > 0].mean(),
             "pixel_accuracy": hits.sum() / pixels,
         }
 
+    def summarize_classes(self, totals: Mapping[str, Tensor], values: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Return each class's IoU, which is NaN for a class that neither occurs nor is predicted."""
+        return {"iou": totals["hits"] / (totals["predicted"] + totals["support"] - totals["hits"])}
+
     def predict(self, model: nn.Module, inputs: Any) -> dict[str, Tensor]:
-        """Each pixel's class, at the size of the input."""
-        logits = logits_of(model, inputs).float()
-        size = inputs.shape[2:] if isinstance(inputs, Tensor) and inputs.dim() == logits.dim() else logits.shape[2:]
-        return {"mask": _resized(logits, size).argmax(1)}
+        """Return the class that `model` predicts for each pixel, at the resolution of `inputs`."""
+        logits = compute_logits(model, inputs).float()
+        if isinstance(inputs, Tensor) and inputs.dim() == logits.dim():
+            logits = _resized(logits, inputs.shape[2:])
+        return {"mask": logits.argmax(1)}
 
     def _unpack(self, batch: Any) -> tuple[Any, Tensor]:
         inputs, masks = unpack(batch)
@@ -53,17 +95,26 @@ class Segmentation(WeightedCrossEntropy):
         return inputs, masks.long().masked_fill(masks.long() == self.ignore_index, IGNORE)
 
     def _logits(self, model: nn.Module, inputs: Any, targets: Tensor) -> Tensor:
-        logits = logits_of(model, inputs)
-        size = targets.shape[2:] if targets.dim() == logits.dim() and targets.shape[1] == 1 else targets.shape[1:]
+        logits = compute_logits(model, inputs)
+        has_channel = targets.dim() == logits.dim() and targets.shape[1] == 1
+        size = targets.shape[2 if has_channel else 1 :]
         if logits.dim() not in _INTERPOLATIONS or len(size) != logits.dim() - 2 or logits.shape[1] < 2:
             raise Refusal(
                 f"the model's output, {list(logits.shape)}, does not fit the masks, {list(targets.shape)}.",
                 "It must have a channel for each class, the background too, and then the masks' dimensions.",
             )
+        # 255 probably stands for a class if the only other label is 0, or if the highest other label is the head's
+        # last class but one.
+        if self._highest_other_label in (0, logits.shape[1] - 2):
+            raise Refusal(
+                f"the masks have no pixel of class {logits.shape[1] - 1}, but have pixels of 255, which are ignored.",
+                "If 255 stands for that class, number it so in your dataset. If not, set task.ignore_index=255.",
+            )
         return _resized(logits.float(), size).movedim(1, -1)
 
 
 def _resized(logits: Tensor, size: torch.Size) -> Tensor:
+    """Interpolate the logits to the spatial `size`."""
     if logits.shape[2:] == size:
         return logits
     return nn.functional.interpolate(logits, size, mode=_INTERPOLATIONS[logits.dim()])

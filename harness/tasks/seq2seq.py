@@ -1,4 +1,4 @@
-"""`task=seq2seq`: an encoder-decoder model from transformers, trained on its target tokens."""
+"""`task=seq2seq`: trains an encoder-decoder model from transformers on its target tokens."""
 
 from typing import Any
 
@@ -6,36 +6,56 @@ import torch
 from torch import Tensor, nn
 
 from harness.errors import Refusal
-from harness.tasks.causal_lm import CausalLM
-from harness.tasks.supervised import IGNORE, Supervised
+from harness.tasks.causal_lm import CausalLM, count_input_tokens
+from harness.tasks.supervised import IGNORE, Supervised, unpack
 
 
 class Seq2Seq(CausalLM):
-    """The labels are not shifted: the model makes its decoder's inputs from them."""
+    """Cross-entropy over the target tokens. The data leaves them unshifted, as the model shifts them for its decoder.
 
-    def __init__(self, label_smoothing: float = 0.0, aux_loss: bool = True, max_new_tokens: int = 128) -> None:
-        super().__init__(label_smoothing, aux_loss)
+    Args:
+        label_smoothing: As in torch. It applies to training alone.
+        aux_loss: Whether to add the model's auxiliary loss, such as a router's balancing loss.
+        max_new_tokens: The most tokens that `predict` generates. None means the limit in the model's generation config,
+            or 128 if that config has none.
+    """
+
+    def __init__(self, label_smoothing: float = 0.0, aux_loss: bool = True, max_new_tokens: int | None = None) -> None:
+        # The model is given the labels and computes a loss of its own, for which it needs the full logits.
+        super().__init__(label_smoothing, aux_loss, chunked_loss=False)
         self.max_new_tokens = max_new_tokens
 
     def expect_model(self, model: Any, *_: Any) -> list[str]:
-        """Refuse a model with no encoder."""
+        """Refuse a model that is not an encoder-decoder. Returns no notes."""
         if not getattr(getattr(model, "config", None), "is_encoder_decoder", False):
             raise Refusal("task=seq2seq needs an encoder-decoder model from transformers.", "Use model=hf_seq2seq.")
         return []
 
     def count(self, batch: Any) -> float:
-        """The target tokens."""
+        """Return the number of target tokens, without `CausalLM`'s checks of the shift and the padding."""
         return Supervised.count(self, batch)
 
+    def tokens(self, batch: Any) -> int:
+        """Return the number of target tokens, plus the number of source tokens if the sources have a mask."""
+        inputs, targets = unpack(batch)
+        has_mask = isinstance(inputs, dict) and "attention_mask" in inputs
+        return int((targets != IGNORE).sum()) + (count_input_tokens(inputs, targets) if has_mask else 0)
+
     def predict(self, model: Any, inputs: Any) -> dict[str, Any]:
-        """What the model generates, with its own generation settings."""
-        inputs = inputs if isinstance(inputs, dict) else {"input_ids": inputs}
-        generated = model.generate(**inputs, max_new_tokens=self.max_new_tokens, synced_gpus=False)
+        """Return the token ids that the model generates with its own generation settings."""
+        limit = self.max_new_tokens or model.generation_config.max_new_tokens or 128
+        generated = model.generate(**_as_kwargs(model, inputs), max_new_tokens=limit, synced_gpus=False)
         return {"generated": generated.tolist()}
 
-    def _output(self, model: nn.Module, inputs: Any, targets: Tensor, with_aux_loss: bool) -> tuple[Tensor, Any]:
-        output = model(**(inputs if isinstance(inputs, dict) else {"input_ids": inputs}), labels=targets)
-        if not (with_aux_loss and any(key.endswith("aux_loss") and torch.is_tensor(it) for key, it in output.items())):
-            return output.logits, None
-        own = nn.functional.cross_entropy(output.logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORE)
-        return output.logits, output.loss - own
+    def _forward(self, model: nn.Module, inputs: Any, targets: Tensor, with_aux_loss: bool) -> tuple[Any, Any]:
+        """Return the logits and the auxiliary loss, which is the model's own loss minus the cross-entropy."""
+        output = model(**({"use_cache": False} | _as_kwargs(model, inputs)), labels=targets)
+        if with_aux_loss and any(key.endswith("aux_loss") and torch.is_tensor(value) for key, value in output.items()):
+            cross_entropy = nn.functional.cross_entropy(output.logits.flatten(0, 1).float(), targets.flatten())
+            return output.logits, output.loss - cross_entropy
+        return output.logits, None
+
+
+def _as_kwargs(model: Any, inputs: Any) -> dict[str, Any]:
+    """Return the inputs by name. A lone tensor is the model's main input, such as a speech model's `input_features`."""
+    return inputs if isinstance(inputs, dict) else {getattr(model, "main_input_name", "input_ids"): inputs}

@@ -1,7 +1,15 @@
-"""What a task is, and the adapter that fills in whatever a task leaves out."""
+"""The `Task` protocol, and `TaskAdapter`, through which the rest of the harness calls a task.
 
+A task needs only a `loss` method. The adapter supplies a default for each optional member and checks what the task
+returns, so that training and validation can rely on one complete interface.
+"""
+
+import copy
+import inspect
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext, suppress
 from typing import Any, Protocol
 
 import torch
@@ -10,140 +18,243 @@ from torch import Tensor, nn
 from harness.data.loading.batches import Split
 from harness.errors import Refusal, listing
 from harness.tasks import metric_objects
-from harness.tasks.supervised import logits_of
-from harness.tasks.tally import PER_SAMPLE, Rows, as_rows
+from harness.tasks.accumulator import PER_SAMPLE, Rows, as_rows
+from harness.tasks.supervised import call_model, find_logits
 
-_PART, _PART_COUNT = "part of the loss/", "count of the part/"  # prefixes among a validation's sums
-_SUMMARIES = ("summarize", "summarize_samples")
-_TAKEN_NAMES = ("grad_norm", "lr", "loss_scale", "skipped_steps", "samples")
+# Prefixes of keys in a validation's sums. The first marks the sum of a part of the loss. The second marks that sum's
+# denominator: the total count of the batches that returned the part.
+_PART, _PART_COUNT = "part of the loss/", "count of the part/"
+_RESERVED_NAMES = ("grad_norm", "lr", "loss_scale", "skipped_steps", "samples")  # the harness logs these itself
 
 
 class Task(Protocol):
-    """A loss. A task may also have the methods of `FullTask`, one by one, and needs no base class."""
+    """Any object that computes a loss. It needs no base class, and may have any of the members of `FullTask`."""
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor | Mapping[str, Any]:
-        """The batch's mean loss; or a dict with that under "loss", and other means to log."""
+        """Return the mean loss of `model` on `batch`.
+
+        The result may also be a dict with the total under "loss". Its other values, the *parts*, are means to log.
+        """
 
 
 class FullTask(Task, Protocol):
-    """Everything that a task can have. docs/tasks.md says what happens without each."""
+    """The optional members of a task. docs/tasks.md gives the default for each.
 
-    monitor: str  # the metric that picks the best checkpoint
-    metric_names: tuple[str, ...]  # what `summarize` and `summarize_samples` return
-    higher_is_better: Mapping[str, bool]  # by metric
+    Attributes:
+        monitor: The metric that picks the best checkpoint, such as "val/accuracy".
+        metric_names: The names of the metrics that `summarize` and `summarize_samples` return.
+        higher_is_better: For each metric, whether a higher value is better.
+        depends_on_split: Whether the loss is meant to change with the split of a batch into ranks and micro-batches,
+            as a contrastive loss with local negatives does.
+        validates_loss: False keeps validation from running `loss`.
+        phases: For several updates in a step: each one's name, in order, and the names or patterns of its parameters.
+            `loss` then takes the phase's name as a third argument.
+    """
+
+    monitor: str
+    metric_names: tuple[str, ...]
+    higher_is_better: Mapping[str, bool]
+    depends_on_split: bool
+    validates_loss: bool
+    phases: Mapping[str, str | list[str]]
 
     def count(self, batch: Any) -> float:
-        """What the loss is a mean over, such as tokens. Called while the batch is still on the CPU."""
+        """Return the denominator of the mean loss of `batch`, such as its number of tokens. The batch is on the CPU."""
 
     def evaluate(self, model: nn.Module, batch: Any) -> Mapping[str, Any] | None:
-        """Sums over the batch. Values under keys that start with `each/` have one row a sample."""
+        """Run `model` on a validation `batch`, and return sums over the batch.
+
+        A value whose key starts with `each/` is not a sum, but has one row per sample.
+        """
 
     def summarize(self, totals: Mapping[str, Tensor], count: float) -> Mapping[str, Any]:
-        """Metrics, from the sums over all of the data."""
+        """Return metrics from `totals` and `count`: the results of `evaluate` and `count`, summed over the dataset."""
 
     def summarize_samples(self, values: Mapping[str, Rows]) -> Mapping[str, Any]:
-        """Metrics, from the `each/` values of all samples, in the dataset's order."""
+        """Return metrics from `values`: all samples' `each/` rows in the dataset's order, keyed without the prefix."""
+
+    def summarize_classes(self, totals: Mapping[str, Tensor], values: Mapping[str, Rows]) -> Mapping[str, Any]:
+        """Return metrics that have one number for each class. `totals` and `values` are as for the methods above."""
 
     def predict(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
-        """The columns of `harness predict`, each with one row a sample."""
+        """Run `model` on `batch`, and return the columns that `harness predict` writes, with one row per sample."""
 
 
 class TaskAdapter:
-    """Any `Task`, filled out to the whole interface."""
+    """Wraps the task `inner` in the complete interface that the harness calls. Refuses a task with no `loss` method.
+
+    Attributes:
+        metrics: The places where the task's torchmetrics objects are found.
+        phases: The patterns of each phase's parameters. It is empty for a task with one update in a step.
+        phase: The phase whose loss `loss` computes. With an empty name, it computes the sum of all phases' losses.
+        validates_loss: Whether validation runs the task's `loss` if `evaluate` returns none.
+        keeps_state: Whether the task is saved through its own `state_dict`. A task that is an `nn.Module` is not,
+            since its tensors are saved like the model's.
+        counts_tokens: Whether throughput is also reported in tokens.
+    """
 
     def __init__(self, inner: Any) -> None:
         if not callable(getattr(inner, "loss", None)):
             raise Refusal(f"the task {type(inner).__name__} has no method loss(model, batch).", "See docs/tasks.md.")
         self.inner = inner
-        self.metrics = metric_objects.Holders(inner, {})
-        self.monitor: str = getattr(inner, "monitor", "val/loss")
-        # The tensors of a task that is a module are saved like the model's, and not through its state dict.
+        self.metrics = metric_objects.MetricSources(inner, {})
+        self.phases, self.phase = _phases_of(inner), ""
+        self.validates_loss: bool = getattr(inner, "validates_loss", True)
         self.keeps_state = (
             hasattr(inner, "state_dict") and hasattr(inner, "load_state_dict") and not isinstance(inner, nn.Module)
         )
         self.counts_tokens: bool = getattr(inner, "counts_tokens", False)
 
+    def in_phase(self, name: str) -> "TaskAdapter":
+        """Return an adapter of the same task, whose `loss` is that of the phase `name`."""
+        adapter = copy.copy(self) if name else self
+        adapter.phase = name
+        return adapter
+
+    @property
+    def has_custom_loss(self) -> bool:
+        """Whether the user's code may compute or weigh the loss: in the task's class, or in a detector."""
+        return not _is_built_in(type(self.inner)) or getattr(self.inner, "has_custom_loss", False)
+
+    @property
+    def has_validation_loss(self) -> bool:
+        """Whether validation reports one loss. That of a task with phases reports each phase's instead."""
+        return self.validates_loss and not self.phases
+
+    @property
+    def monitor(self) -> str | None:
+        """The metric that the task proposes for picking the best checkpoint, if any."""
+        return getattr(self.inner, "monitor", "val/loss" if self.has_validation_loss else None)
+
     @property
     def metric_names(self) -> list[str] | None:
-        """All that a validation reports, if that is known beforehand."""
+        """The names of all metrics that a validation reports, or None if only a validation would show them."""
         names = getattr(self.inner, "metric_names", None)
-        is_complete = names and hasattr(self.inner, "evaluate") and not metric_objects.find(self.metrics)
-        # A subclass that adds metrics has usually not added their names.
-        owners = [kind for kind in type(self.inner).__mro__ if {"metric_names", *_SUMMARIES} & set(vars(kind))]
-        is_inherited = "metric_names" not in getattr(self.inner, "__dict__", {}) and owners
-        if not is_complete or (is_inherited and "metric_names" not in vars(owners[0])):
+        if not names or not hasattr(self.inner, "evaluate") or self.metrics.find() or self.phases:
             return None
-        return ["loss", "samples", *names]  # type: ignore[misc]
+        if "metric_names" not in getattr(self.inner, "__dict__", {}):
+            for kind in type(self.inner).__mro__:
+                if "metric_names" in vars(kind):
+                    break
+                if {"summarize", "summarize_samples"} & vars(kind).keys():
+                    return None  # this subclass may report metrics that the inherited names lack
+        return [*(["loss"] if self.validates_loss else []), "samples", *names]
 
     @property
     def directions(self) -> dict[str, bool]:
-        """Whether higher is better, for the metrics of which the task or its metric objects say it."""
+        """Whether higher is better, by metric name, as the task or its torchmetrics objects declare."""
         declared = getattr(self.inner, "higher_is_better", {})
-        if not isinstance(declared, Mapping):  # one flag, for the metric that it monitors
-            declared = {self.monitor: bool(declared)}
-        own = {name.removeprefix("val/"): it for name, it in declared.items()}
-        return {"loss": False} | metric_objects.directions(self.metrics) | own
+        if not isinstance(declared, Mapping):  # a single flag applies to the monitored metric
+            declared = {str(self.monitor): bool(declared)}
+        by_name = {name.removeprefix("val/"): flag for name, flag in declared.items()}
+        return {"loss": False} | self.metrics.directions() | by_name
 
     @property
-    def has_own_evaluate(self) -> bool:
-        """Whether it has an `evaluate` that is not one of the harness's."""
-        method = getattr(self.inner, "evaluate", None)
-        return method is not None and not getattr(method, "__module__", "").startswith("harness.")
+    def depends_on_split(self) -> bool:
+        """Whether the task declares that its loss is meant to change with the split into ranks and micro-batches."""
+        return bool(getattr(self.inner, "depends_on_split", False))
 
     @property
-    def takes_inputs_alone(self) -> bool:
-        """Whether its `predict` is the harness's. One of the user's own is given the whole batch."""
-        return getattr(getattr(self.inner, "predict", None), "__module__", "harness.").startswith("harness.")
+    def loss_code(self) -> Any:
+        """A key that identifies the loss function, and stays the same if the user makes a new lambda for each step."""
+        function = getattr(self.inner.loss, "func", self.inner.loss)  # unwraps a `partial`
+        return getattr(function, "__code__", type(function)), self.phase
+
+    @property
+    def has_custom_evaluate(self) -> bool:
+        """Whether the task has an `evaluate` that the user wrote."""
+        return self.has_custom("evaluate")
 
     @property
     def summarizes_samples(self) -> bool:
-        """Whether each sample's values are needed for its metrics."""
+        """Whether the task's metrics need the per-sample values of the whole dataset."""
         return hasattr(self.inner, "summarize_samples")
 
+    def has_custom(self, name: str) -> bool:
+        """Return whether the task has a method called `name` that the user wrote."""
+        method = getattr(self.inner, name, None)
+        return method is not None and not _is_built_in(method)
+
     def count(self, batch: Any, samples: int) -> float:
-        """What the batch's mean loss is a mean over. Called while the batch is still on the CPU."""
-        count = float(self.inner.count(batch)) if hasattr(self.inner, "count") else float(samples)
+        """Return the denominator of the mean loss of `batch`, which is still on the CPU.
+
+        The default is `samples`, the batch's number of samples. Refuses a count that is negative or not finite.
+        """
+        count = float(self.inner.count(batch) if hasattr(self.inner, "count") else samples)
         if not 0 <= count < math.inf:
             raise Refusal(f"the count of a batch is {count}.", "It must be what the loss is a mean over: 0 or more.")
-        return whole_if_possible(count)
+        return int_if_whole(count)
 
-    def shared_parts(self) -> dict[int, Any]:
-        """The frozen weights of the task's own modules, as a memo with which `deepcopy` shares them."""
-        held = (self.inner, *getattr(self.inner, "__dict__", {}).values())
-        modules = [it for it in held if isinstance(it, nn.Module)]
-        return {id(it): it for module in modules for it in module.parameters() if not it.requires_grad}
+    def tokens(self, batches: list[Any], count: float) -> float:
+        """Return the number of input tokens in `batches`, for the throughput of a task that `counts_tokens`.
+
+        Only the `tokens` method of a built-in task is called. For other tasks the result is the batches' `count`.
+        """
+        method: Any = getattr(self.inner, "tokens", None)
+        return sum(map(method, batches)) if _is_built_in(method) else count
+
+    def frozen_params_memo(self) -> dict[int, Any]:
+        """Return a `deepcopy` memo with which a copy of the task shares the frozen parameters of the task's modules."""
+        candidates = (self.inner, *getattr(self.inner, "__dict__", {}).values())
+        modules = [module for module in candidates if isinstance(module, nn.Module)]
+        return {id(param): param for module in modules for param in module.parameters() if not param.requires_grad}
 
     def move_metrics(self, device: torch.device) -> None:
-        """Put the task's metric objects on the device of the batches."""
-        for metric in metric_objects.find(self.inner).values():
+        """Move the torchmetrics objects in the task's attributes to `device`, where the batches are."""
+        for metric in metric_objects.find_in(self.inner).values():
             metric.to(device)
 
-    def adopt_metrics(self, model: nn.Module, device: torch.device) -> None:
-        """Treat the model's metric objects, and those in global variables, as the task's."""
-        self.metrics.others.update(metric_objects.beside(self.inner, model))
-        for metric in (it for it in self.metrics.others.values() if not list(it.parameters())):
-            metric.to(device)
+    def add_external_metrics(self, model: nn.Module, device: torch.device) -> None:
+        """Treat the torchmetrics objects of `model`, and those in global variables of the task's file, as the task's.
+
+        The objects that have no parameters are moved to `device`.
+        """
+        self.metrics.external.update(metric_objects.find_external(self.inner, model))
+        for metric in self.metrics.external.values():
+            if not list(metric.parameters()):
+                metric.to(device)
 
     def expect_labels(self, labels: tuple[int, int] | None) -> None:
-        """Pass on a dataset's lowest and highest label, so that the first forward refuses them, not a late one."""
+        """Tell a built-in task a dataset's lowest and highest label, `labels`, if they are known.
+
+        If the model's head has too few outputs, the job then stops at the first forward, and not at the first batch
+        that happens to have such a label.
+        """
         if labels and hasattr(self.inner, "expect_labels"):
             self.inner.expect_labels(*labels)
 
     def expect_training_data(self, split: Split) -> list[str]:
-        """Let a built-in task take what it needs from the data. Returns notes."""
+        """Let a built-in task inspect the training data `split`, and return the task's notes for the user."""
         return self.inner.expect_training_data(split) if hasattr(self.inner, "expect_training_data") else []
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        """The batch's mean loss, in fp32."""
+        """Return the mean loss of `model` on `batch`, as an fp32 scalar."""
         return self.loss_and_parts(model, batch)[0]
 
     def loss_and_parts(self, model: nn.Module, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
-        """That, and the other means that the task has named."""
-        loss, parts = self.inner.loss(model, batch), {}
+        """Return the mean loss of `model` on `batch` as an fp32 scalar, and the named parts of the loss for logging.
+
+        Raises:
+            Refusal: The task returned neither a tensor nor a dict with a tensor under "loss", or a part is invalid.
+        """
+        if self.phases and not self.phase:
+            by_phase = {name: self.in_phase(name).loss_and_parts(model, batch) for name in self.phases}
+            named = {
+                f"{name}/{key}": part.detach()
+                for name, (total, own_parts) in by_phase.items()
+                for key, part in ({"loss": total} | own_parts).items()
+            }
+            return torch.stack([total for total, _ in by_phase.values()]).sum(), named
+        loss = self.inner.loss(model, batch, self.phase) if self.phase else self.inner.loss(model, batch)
+        # A built-in task may leave its parts in this attribute, and return a plain tensor that a subclass can add to.
+        stashed = getattr(self.inner, "__dict__", {}).pop("parts_of_last_loss", {})
+        parts = {name: part.float() for name, part in stashed.items()}
         if isinstance(loss, Mapping):
             if "loss" not in loss:
                 raise Refusal(f"the task's loss returned a dict with {listing(loss)}.", 'Put the total under "loss".')
-            parts = {str(name): _part(name, it) for name, it in loss.items() if name != "loss" and it is not None}
+            for name, part in loss.items():
+                if name != "loss" and part is not None:
+                    parts[str(name)] = _as_part(name, part)
             loss = loss["loss"]
         if not isinstance(loss, Tensor):
             raise Refusal(
@@ -152,41 +263,71 @@ class TaskAdapter:
             )
         return loss.float().mean() if loss.dim() else loss.float(), parts
 
-    def own_evaluation(self, model: nn.Module, batch: Any) -> dict[str, Any]:
-        """What the task's `evaluate` returns, as tensors; its per-sample values may also be lists."""
-        values = self.inner.evaluate(model, batch) if hasattr(self.inner, "evaluate") else None
-        if not isinstance(values, Mapping | None):
-            raise Refusal(f"the task's evaluate returned a {type(values).__name__}.", "Return a dict of sums.")
-        return {
-            name: as_rows(it) if name.startswith(PER_SAMPLE) else _sum(name, it) for name, it in (values or {}).items()
-        }
+    def raw_evaluate(self, model: nn.Module, batch: Any) -> dict[str, Any]:
+        """Return what the task's `evaluate` gives for `model` and `batch`, or an empty dict if there is no such method.
+
+        Sums are converted to tensors, and per-sample values to tensors or lists.
+
+        Raises:
+            Refusal: The task returned neither a dict nor None, or one of its sums is not numeric.
+        """
+        returned = self.inner.evaluate(model, batch) if hasattr(self.inner, "evaluate") else None
+        if not isinstance(returned, Mapping | None):
+            raise Refusal(f"the task's evaluate returned a {type(returned).__name__}.", "Return a dict of sums.")
+        values = {name: as_rows(value) for name, value in (returned or {}).items()}
+        for name, value in values.items():
+            if not (name.startswith(PER_SAMPLE) or isinstance(value, Tensor)):
+                raise Refusal(
+                    f"the task's evaluate gives no numbers for {name}.", f"For each sample's, call it each/{name}."
+                )
+        return values
 
     def evaluate(self, model: nn.Module, batch: Any, count: float) -> dict[str, Any]:
-        """Sums over the batch, "loss" among them, and per-sample values."""
-        sums = self.own_evaluation(model, batch)
-        if "loss" not in sums:
-            has_updated = hasattr(self.inner, "evaluate")  # the metric objects, which must not see the batch twice
-            with metric_objects.undone(self.metrics if has_updated else None):
+        """Return the sums and per-sample values of `model` on `batch`.
+
+        If the task's `evaluate` gives no loss and `validates_loss` is true, the task's `loss` is run too. The mean loss
+        and its parts are turned into sums by multiplying them with `count`, the batch's count.
+        """
+        sums = self.raw_evaluate(model, batch)
+        if "loss" not in sums and self.validates_loss:
+            # If `evaluate` has updated the torchmetrics objects, `loss` must not add the same batch to them again.
+            with metric_objects.discarding_updates(self.metrics) if hasattr(self.inner, "evaluate") else nullcontext():
                 loss, parts = self.loss_and_parts(model, batch)
-            sums["loss"] = zero_if_empty(loss, count).double() * count
-            for name, mean in parts.items() if count else ():
-                sums |= {_PART + name: mean.double() * count, _PART_COUNT + name: torch.tensor(count)}
+            if not self.phases:  # The sum of the phases' losses means nothing.
+                sums["loss"] = zero_if_empty(loss, count).double() * count
+            if count:
+                for name, mean in parts.items():
+                    sums[_PART + name] = mean.double() * count
+                    sums[_PART_COUNT + name] = torch.tensor(count)
         return sums
 
     def summarize(self, totals: Mapping[str, Tensor], count: float) -> dict[str, float]:
-        """Metrics from the sums over all of the validation data."""
-        metrics = {"loss": float(totals["loss"]) / count}
-        for name in (name.removeprefix(_PART) for name in totals if name.startswith(_PART)):
-            metrics[name] = float(totals[_PART + name] / totals[_PART_COUNT + name])
-        totals = {name: it for name, it in totals.items() if not name.startswith((_PART, _PART_COUNT))}
+        """Return the metrics for `totals` and `count`, the sums over a whole validation set.
+
+        The metrics are the mean loss, the means of its parts, and the result of the task's `summarize`. If the task has
+        no such method, each of its sums is divided by the count.
+        """
+        metrics = {"loss": float(totals["loss"]) / count} if "loss" in totals else {}
+        task_totals = {}
+        for key, total in totals.items():
+            if key.startswith(_PART):
+                name = key.removeprefix(_PART)
+                metrics[name] = float(total / totals[_PART_COUNT + name])
+            elif not key.startswith(_PART_COUNT):
+                task_totals[key] = total
         if hasattr(self.inner, "summarize"):
-            return metrics | _numbers("summarize", self.inner.summarize(totals, count))
-        return metrics | {name: float(total.sum()) / count for name, total in totals.items()}
+            return metrics | _as_floats("summarize", self.inner.summarize(task_totals, count))
+        return metrics | {name: float(total.sum()) / count for name, total in task_totals.items()}
 
     def summarize_samples(self, values: dict[str, Rows], incomplete: list[str]) -> dict[str, float]:
-        """Metrics from all samples' values. Those of the `incomplete` names lacked a row for some sample."""
+        """Return the metrics that the task computes from `values`, the per-sample values of a whole validation set.
+
+        Raises:
+            Refusal: The task looked up one of the `incomplete` names. `values` lacks these names, because some batch
+                did not return one row per sample for them.
+        """
         try:
-            return _numbers("summarize_samples", self.inner.summarize_samples(values))
+            return _as_floats("summarize_samples", self.inner.summarize_samples(values))
         except KeyError as error:
             if not error.args or error.args[0] not in incomplete:
                 raise
@@ -195,44 +336,91 @@ class TaskAdapter:
                 "Keep the batch's dimension first. For rows of different lengths, return a list.",
             ) from None
 
+    def summarize_classes(self, totals: Mapping[str, Tensor], values: dict[str, Rows]) -> dict[str, list[float]]:
+        """Return the task's metrics that have a number for each class, from a validation's `totals` and `values`."""
+        method = getattr(self.inner, "summarize_classes", None)
+        # An inherited method may need sums that the `evaluate` of the user's subclass does not return.
+        with suppress(KeyError) if _is_built_in(method) else nullcontext():
+            metrics = method(totals, values) if method else {}
+            return {str(name): torch.as_tensor(scores).flatten().tolist() for name, scores in metrics.items()}
+        return {}
+
     def predict(self, model: nn.Module, inputs: Any) -> dict[str, Rows]:
-        """The task's columns for a batch with no labels; by default the model's output."""
-        columns = self.inner.predict(model, inputs) if hasattr(self.inner, "predict") else logits_of(model, inputs)
-        columns = columns if isinstance(columns, Mapping) else {"prediction": columns}
+        """Return the columns of the task's `predict` for `inputs`, or by default the output of `model`."""
+        columns = getattr(self.inner, "predict", _default_predict)(model, inputs)
+        if not isinstance(columns, Mapping):
+            columns = {"prediction": columns}
         return {str(name).removeprefix(PER_SAMPLE): as_rows(value) for name, value in columns.items()}
 
 
-def _part(name: Any, value: Any) -> Tensor:
-    if name in _TAKEN_NAMES:
+def _is_built_in(code: Any) -> bool:
+    """Return whether a class or a method is defined in the harness."""
+    return getattr(code, "__module__", "").startswith("harness.")
+
+
+def _phases_of(task: Any) -> dict[str, list[str]]:
+    """Return the task's `phases`, with a list of patterns for each. Refuses phases that are malformed."""
+    given = getattr(task, "phases", None)
+    if not given:
+        return {}
+    try:
+        inspect.signature(task.loss).bind("model", "batch", "phase")
+    except TypeError:
+        if not isinstance(given, Mapping) or not all(isinstance(own, str | list | tuple) for own in given.values()):
+            return {}  # The attribute is the task's own, and means something else.
+        raise Refusal(
+            "the task has `phases`, but its loss takes no phase.", "Write loss(model, batch, phase)."
+        ) from None
+    cure = 'Map each name to its parameters, such as {"critic": "discriminator", "actor": ["generator"]}.'
+    if not isinstance(given, Mapping):
+        raise Refusal(f"the task's phases are a {type(given).__name__}.", cure)
+    phases = {}
+    for name, own in given.items():
+        phases[name] = [own] if isinstance(own, str) else list(own) if isinstance(own, Iterable) else [own]
+        is_named = isinstance(name, str) and re.fullmatch(r"[\w-]+", name)
+        if not (is_named and phases[name] and all(isinstance(pattern, str) for pattern in phases[name])):
+            raise Refusal(f"the task's phase {name!r} is malformed.", cure)
+    return phases
+
+
+def _default_predict(model: nn.Module, inputs: Any) -> Any:
+    """Return the logits. If the model returns a dict per sample, as a detector does, return a column per key."""
+    output = call_model(model, inputs)
+    if isinstance(output, list) and output and all(isinstance(sample, Mapping) for sample in output):
+        return {key: [sample[key] for sample in output] for key in output[0]}
+    return find_logits(output)
+
+
+def _as_part(name: Any, value: Any) -> Tensor:
+    """Return a part of the loss as a detached fp32 scalar. Refuses a reserved name, and a value that is no number."""
+    if name in _RESERVED_NAMES:
         raise Refusal(f"the task's loss has a part called {name}, a name that the harness logs itself.", "Rename it.")
     if not isinstance(part := as_rows(value), Tensor) or part.dim() > 1:
         raise Refusal(f"the part {name} of the task's loss is not a number.", "Give the batch's mean, or leave it out.")
     return part.detach().float().mean()
 
 
-def _sum(name: str, value: Any) -> Tensor:
-    if not isinstance(total := as_rows(value), Tensor):
-        raise Refusal(f"the task's evaluate gives no numbers for {name}.", f"For each sample's, call it each/{name}.")
-    return total
-
-
-def _numbers(method: str, metrics: Any) -> dict[str, float]:
+def _as_floats(method: str, metrics: Any) -> dict[str, float]:
+    """Convert the metrics that the task's `method` returned to floats. Refuses anything but a dict of scalars."""
     if not isinstance(metrics, Mapping):
         raise Refusal(f"the task's {method} returned a {type(metrics).__name__}.", "Return a dict of numbers.")
-    numbers = {}
+    floats = {}
     for name, value in metrics.items():
         try:
-            numbers[str(name)] = float(value)
+            floats[str(name)] = float(value)
         except (TypeError, ValueError, RuntimeError):
             raise Refusal(f"the metric {name} of the task's {method} is not one number.", "Name each apart.") from None
-    return numbers
+    return floats
 
 
-def whole_if_possible(count: float) -> float:
-    """A count of things stays an int. A sum of weights need not be one."""
+def int_if_whole(count: float) -> float:
+    """Return `count` as an int if it is whole, as a number of tokens is. A sum of class weights may stay a float."""
     return int(count) if count.is_integer() else count
 
 
 def zero_if_empty(loss: Tensor, count: float) -> Tensor:
-    """A mean over nothing is NaN, which a weight of 0 would not remove."""
+    """Return `loss`, with NaN and infinities replaced by 0 if `count` is 0.
+
+    A mean over no targets is NaN, and would stay NaN when it is multiplied by its weight of 0.
+    """
     return loss if count else loss.nan_to_num(0.0, 0.0, 0.0)

@@ -11,7 +11,7 @@ from torch import nn
 
 from harness import Refusal, Trainer
 from harness.init import construction
-from harness.training.trainer import parts_of
+from harness.training.trainer import components_of
 from tests import toys
 from tests.running import ENGINES, SHARDED, assert_close, on_ranks
 
@@ -78,7 +78,7 @@ def everything(model):
 def test_deferred_values_equal_an_eager_build_bit_for_bit(name):
     eager, deferred = construction.build_whole(MODELS[name], 3), construction.build_deferred(MODELS[name], 3)
     made = dict(deferred.model.named_parameters())
-    assert all(it.is_meta or it.dim() == 0 for it in made.values())  # torch.tensor(0.5) is real from the start
+    assert all(param.is_meta or param.dim() == 0 for param in made.values())  # torch.tensor(0.5) is real from the start
     values = made | {name: deferred.compute(name) for name in deferred.pending}
     assert_close(values, eager.named_parameters(), 0)
     assert_close(deferred.model.named_buffers(), eager.named_buffers(), 0)
@@ -95,10 +95,10 @@ def test_meta_equals_eager_on_every_engine_and_ties_hold(engine, nproc):
         job = Trainer(
             Fussy, "causal_lm", engine=ENGINES[engine], seed=3, init={"mode": mode}, trainer={"batch_size": 6}
         )
-        model = parts_of(job).engine.model
+        model = components_of(job).engine.model
         first = job.state_dict() | {"wave": model.wave, "mask": model.mask}
         job.step(next(job.batches(toys.Tokens())))
-        return first, job.state_dict(), parts_of(job).origin, (model.rates, model.table.tolist())
+        return first, job.state_dict(), components_of(job).model.origin, (model.rates, model.table.tolist())
 
     for meta, eager in on_ranks(nproc, lambda: (run("meta"), run("eager"))):
         assert "sharded first" in meta[2] and meta[3] == eager[3]
@@ -114,7 +114,7 @@ def test_meta_equals_eager_on_every_engine_and_ties_hold(engine, nproc):
 def test_a_model_that_defeats_deferral_is_built_by_rank_0(engine, model, how, builders):
     def run():
         job = Trainer(model, engine=ENGINES[engine], init={"mode": "meta"})
-        return job.state_dict(), parts_of(job).origin
+        return job.state_dict(), components_of(job).model.origin
 
     state, origin = on_ranks(3, run)[2]
     with open("builders") as file:
@@ -124,7 +124,7 @@ def test_a_model_that_defeats_deferral_is_built_by_rank_0(engine, model, how, bu
 
 def test_auto_chooses_by_size(monkeypatch):
     def origin():
-        return parts_of(Trainer(toys.Lm)).origin
+        return components_of(Trainer(toys.Lm)).model.origin
 
     assert on_ranks(1, origin) == ["built on every rank"]
     monkeypatch.setattr(construction, "LARGE", 200)

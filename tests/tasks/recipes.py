@@ -52,7 +52,7 @@ def seeded(seed, kind=Net, **options):
 
 
 def shared_file(model, name):
-    """Its weights, written by rank 0."""
+    """Have rank 0 write the model's weights to a file, and return the file's name."""
     if dist.get_rank() == 0:
         os.replace(reference.start_weights(model, "unfinished"), f"{name}.safetensors")
     dist.barrier()
@@ -74,22 +74,27 @@ _folders = itertools.count()
 
 
 def relay(make_task, engines=RELAY, data=None, **settings):
-    """Each engine makes an equal share of the steps, with a new task. Returns the last trainer, and all statistics."""
+    """Train on each engine in turn, with a new task, resuming from the previous engine's checkpoint.
+
+    Each engine makes an equal share of the steps. Returns the last trainer, and the statistics of all steps.
+    """
     folder, stats = f"relay-{dist.get_world_size()}-{next(_folders)}", []
     for number, engine in enumerate(engines, start=1):
         job = trainer(engine, make_task(), **settings)
         job.load(folder, missing_ok=True)
         stats += train_to(job, STEPS * number // len(engines), data)
         job.path = job.save(folder)
-        assert harness.training.trainer.parts_of(job).loop.check.outcome.get("status", "passed") == "passed"
+        assert harness.training.trainer.components_of(job).loop.check.outcome.get("status", "passed") == "passed"
     return job, stats
 
 
 def plain_loop(model, loss, data=None, also=(), after_step=lambda: None, batch=BATCH):
-    """`loss(model, batch, step)` is a number, or a dict of them. Returns each step's."""
-    trainable = [it for it in (*model.parameters(), *also) if it.requires_grad]
-    groups = [{"params": [it for it in trainable if it.dim() > 1]}]
-    optimizer = reference.sgd([*groups, {"params": [it for it in trainable if it.dim() < 2], "weight_decay": 0}])
+    """Train in plain PyTorch, and return each step's values. `loss(model, batch, step)` gives a scalar or a dict."""
+    trainable = [param for param in (*model.parameters(), *also) if param.requires_grad]
+    groups = [{"params": [param for param in trainable if param.dim() > 1]}]
+    optimizer = reference.sgd(
+        [*groups, {"params": [param for param in trainable if param.dim() < 2], "weight_decay": 0}]
+    )
     logged = []
     for step, samples in zip(range(1, STEPS + 1), reference.in_order(data or points(), batch, False), strict=False):
         values = loss(model, default_collate(samples), step)
@@ -103,7 +108,9 @@ def plain_loop(model, loss, data=None, also=(), after_step=lambda: None, batch=B
 
 
 def assert_trained_alike(job, stats, model, logged, tolerance=2e-5):
-    torch.testing.assert_close([{"loss": it.loss} | it.parts for it in stats], logged, rtol=0, atol=tolerance)
+    torch.testing.assert_close(
+        [{"loss": outcome.loss} | outcome.parts for outcome in stats], logged, rtol=0, atol=tolerance
+    )
     assert_close(job.state_dict(), model.state_dict(), tolerance)
 
 
@@ -114,13 +121,15 @@ def outputs_of(model, data):
 
 @contextlib.contextmanager
 def output_has(*phrases, lacks=()):
-    """Rank 0 prints these inside the block."""
+    """Assert that, inside the block, rank 0 prints all `phrases` and nothing of `lacks`."""
     with open(f"printed-{dist.get_rank()}", "w+") as file, contextlib.redirect_stdout(file):
         yield
         file.seek(0)
         printed = [file.read()]
     dist.broadcast_object_list(printed, 0)
-    assert all(it in printed[0] for it in phrases) and not any(it in printed[0] for it in lacks), printed[0]
+    assert all(phrase in printed[0] for phrase in phrases) and not any(phrase in printed[0] for phrase in lacks), (
+        printed[0]
+    )
 
 
 class Plain:
@@ -141,7 +150,7 @@ class Clip(nn.Module):
         self.scale = nn.Parameter(torch.tensor(2.0))
 
     def loss(self, model, batch):
-        views = [harness.all_gather(model(it)) for it in (batch[0], batch[0].roll(1, 1))]
+        views = [harness.all_gather(model(view)) for view in (batch[0], batch[0].roll(1, 1))]
         return contrastive(*views, self.scale)
 
 
@@ -158,7 +167,7 @@ class OwnGather:
 
 
 class Miscounted:
-    """Its weighted mean needs a `count`."""
+    """A task whose loss is a weighted mean, but which lacks the matching `count`."""
 
     def loss(self, model, batch):
         return F.cross_entropy(model(batch[0]), batch[1], torch.tensor([0.1, 3.0, 1.0]))

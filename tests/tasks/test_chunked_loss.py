@@ -30,7 +30,7 @@ def samples(count=6):
 
 
 def gradients(loss, tensors):
-    return torch.autograd.grad(3 * loss, [it for it in tensors if it.requires_grad], allow_unused=True)
+    return torch.autograd.grad(3 * loss, [tensor for tensor in tensors if tensor.requires_grad], allow_unused=True)
 
 
 @settings(max_examples=25)
@@ -43,18 +43,18 @@ def test_any_count_of_rows_with_a_bias_a_cap_or_a_frozen_head(rows, smoothing, h
     )
     targets = torch.randint(9, (rows,)).masked_fill(torch.rand(rows) < 0.3, -100)
     plain, deferred = (
-        torch.tanh(it / 0.5) * 0.5 if is_capped else it
-        for it in (head(hidden), DeferredLogits(hidden, head, torch.float32))
+        torch.tanh(logits / 0.5) * 0.5 if is_capped else logits
+        for logits in (head(hidden), DeferredLogits(hidden, head, torch.float32))
     )
     losses = (
         cross_entropy(plain, targets, reduction="sum", label_smoothing=smoothing),
         chunked_loss.summed_loss(deferred, targets, smoothing),
     )
     torch.testing.assert_close(
-        *((it, gradients(it, [hidden, *head.parameters()])) for it in losses), rtol=1e-4, atol=1e-4
+        *((loss, gradients(loss, [hidden, *head.parameters()])) for loss in losses), rtol=1e-4, atol=1e-4
     )
     expected = cross_entropy(plain, targets, reduction="none"), plain.argmax(1)
-    torch.testing.assert_close(chunked_loss.losses_and_guesses(deferred, targets), expected)
+    torch.testing.assert_close(chunked_loss.losses_and_predictions(deferred, targets), expected)
 
 
 def published(kind, **options):
@@ -86,7 +86,7 @@ def test_the_task_gives_the_same_with_no_whole_logits(build, monkeypatch):
         loss = task.loss(model, samples())
         loss = loss["loss"] if isinstance(loss, dict) else loss
         outcomes.append((loss, gradients(loss, model.parameters()), task.evaluate(model, samples())))
-        monkeypatch.setattr(DeferredLogits, "whole", property(lambda _: pytest.fail("they were computed whole")))
+        monkeypatch.setattr(DeferredLogits, "tensor", property(lambda _: pytest.fail("the logits were materialized")))
         monkeypatch.setattr(CausalLM, "_rows", None)
     torch.testing.assert_close(*outcomes, rtol=1e-5, atol=1e-5)
 
@@ -99,7 +99,7 @@ def test_a_hook_or_any_other_use_gets_the_real_logits():
     torch.testing.assert_close(
         torch.cat([deferred * 2, -deferred])[:, :, 1:], torch.cat([model(tokens) * 2, -model(tokens)])[:, :, 1:]
     )
-    assert deferred.is_computed and (deferred.float()[..., 0] == 7).all()
+    assert deferred.is_materialized and (deferred.float()[..., 0] == 7).all()
     model.register_forward_hook(lambda *_: None)
     with deferring(model):
         assert isinstance(model(tokens), torch.Tensor)
@@ -116,7 +116,7 @@ def trained(engine, precision="fp32"):
         trainer=trainer,
         init={"weights": "start.safetensors"},
     )
-    losses = [job.step(it).loss for it in itertools.islice(job.batches(list(zip(*samples(), strict=True))), 2)]
+    losses = [job.step(batch).loss for batch in itertools.islice(job.batches(list(zip(*samples(), strict=True))), 2)]
     return losses, job.state_dict(), job.validate(list(zip(*samples(), strict=True)))["val/loss"]
 
 
@@ -124,11 +124,11 @@ def test_on_every_engine_and_in_half_precision():
     net, data = reference.fresh(SMALL), list(zip(*samples(), strict=True))
     reference.start_weights(net)
     losses = reference.train(net, reference.in_order(data, 5, True), 2, reference.sgd)[0]
-    cases = [(it, "fp32", 2e-5) for it in ENGINES] + [
+    cases = [(name, "fp32", 2e-5) for name in ENGINES] + [
         ("fsdp2", "bf16", 3e-2),
         ("fairscale-flat", {"name": "fp16", "init_scale": 1024}, 4e-3),
     ]
     results = on_ranks(2, lambda: [trained(ENGINES[name], precision) for name, precision, _ in cases])[0]
-    for (own, state, validated), (_, _, tolerance) in zip(results, cases, strict=True):
-        assert [*own, validated] == pytest.approx([*losses, reference.mean_loss(net, data).item()], abs=tolerance)
+    for (actual, state, validated), (_, _, tolerance) in zip(results, cases, strict=True):
+        assert [*actual, validated] == pytest.approx([*losses, reference.mean_loss(net, data).item()], abs=tolerance)
         assert_close(state, net.state_dict(), tolerance)

@@ -42,7 +42,7 @@ def test_several_sets_and_a_test_of_the_best_checkpoint():
         "launch.nproc=3",
         "hydra.run.dir=run",
         "resume=auto",
-    ]  # so the first is the best
+    ]  # with that min_delta, the first validation stays the best
     assert "monitor    val/near/loss; lower is better" in cli("train", *POINTS, *flags)
     result = summary("run")
     assert result["test"]["step"] == result["best"]["step"] < 4
@@ -98,7 +98,7 @@ def test_a_contrastive_run_evaluates_alike_on_other_ranks_and_exports_only_the_m
             "the unsplit batch",
         ),
         ([*task("Clip"), "launch.nproc=3", "engine=fairscale", "trainer.batch_size=2"], 0, "the unsplit batch"),
-        ([*task("Clip"), "trainer.micro_batch_size=2"], 1, "needs one micro-batch"),
+        ([*task("Clip"), "trainer.micro_batch_size=2"], 2, "Leave out trainer.micro_batch_size"),
         (task("LocalNegatives"), 1, "depends on how the batch is split"),
         ([*task("Miscounted"), "precision=bf16"], 1, "depends on how the batch is split"),
         ([*task("OwnGather"), "trainer.batch_size=4"], 0, "cannot run in one process"),
@@ -112,7 +112,7 @@ def test_a_contrastive_run_evaluates_alike_on_other_ranks_and_exports_only_the_m
     ],
 )
 def test_verify_finds_a_loss_that_depends_on_the_split(flags, status, expected):
-    shared = [it for it in POINTS if it != "task=classification"]
+    shared = [flag for flag in POINTS if flag != "task=classification"]
     assert expected in cli("verify", *shared, *flags, "verify.steps=2", status=status)
 
 
@@ -133,9 +133,10 @@ def test_an_error_rate_is_minimised_unless_a_stored_run_has_maximised_it():
 
 def test_the_last_of_three_items_is_the_label_that_is_renumbered():
     class Triples(list):
-        classes = ["b", "a"]
+        classes, is_random, targets = ["b", "a"], True, [0]
 
-    assert splits.describe("val", Triples([(7, 1, 0)]), None, None, ["a", "b"]).dataset[0] == (7, 1, 1)
+    renumbered = splits.as_split("val", Triples([(7, 1, 0)]), None, None, ["a", "b"]).dataset
+    assert renumbered[0] == (7, 1, 1) and renumbered.is_random and not hasattr(renumbered, "targets")
 
 
 def rows_of(path):
@@ -149,13 +150,13 @@ def test_predict_on_a_folder_of_images():
     cli("train", *flags, "trainer.max_steps=2", "launch.nproc=1", "launch.threads=1", "hydra.run.dir=run")
     shutil.rmtree("pets")
     Path("new/inner").mkdir(parents=True)
-    names = ["new/=1.png", *(f"new/{it}.png" for it in "abcde"), "new/inner/z.png"]
+    names = ["new/=1.png", *(f"new/{letter}.png" for letter in "abcde"), "new/inner/z.png"]
     pixels = torch.randint(256, (7, 8, 8, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     for name, image in zip(names, pixels, strict=True):
         Image.fromarray(image.numpy()).save(name)
     Path("new/notes.txt").write_text("no image")
     config, classes = json.loads((latest("run") / "manifest.json").read_text())["config"], summary("run")["classes"]
-    model = loaded(CNN(**{key: it for key, it in config["model"].items() if key != "_target_"}), "run")
+    model = loaded(CNN(**{key: value for key, value in config["model"].items() if key != "_target_"}), "run")
     inputs = (pixels / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
     expected = on_ranks(1, lambda: model(inputs.permute(0, 3, 1, 2)).softmax(1).detach())[0]
     for ranks, engine in ((1, "ddp"), (2, "fsdp2"), (3, "fairscale")):
@@ -163,14 +164,14 @@ def test_predict_on_a_folder_of_images():
         assert "notes.txt" in cli("predict", "checkpoint=run", "input=new", "predictions=out.csv", *flags)
         rows = rows_of("out.csv")
         assert [(row["sample"], row["prediction"].lstrip("'")) for row in rows] == [
-            (name, classes[it.argmax()]) for name, it in zip(names, expected, strict=True)
+            (name, classes[scores.argmax()]) for name, scores in zip(names, expected, strict=True)
         ]
-        actual = torch.tensor([[float(row[f"class_probability/{it}"]) for it in classes] for row in rows])
+        actual = torch.tensor([[float(row[f"class_probability/{label}"]) for label in classes] for row in rows])
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5)
     Path("new/broken.png").write_text("no image")
     assert "broken.png" in refused("predict", "checkpoint=run", "input=new", "predictions=out.csv")
     assert rows_of("out.csv") == rows
-    assert "not trained on a table" in refused("predict", "checkpoint=run", "input=out.csv", "predictions=other.csv")
+    assert "cannot prepare out.csv" in refused("predict", "checkpoint=run", "input=out.csv", "predictions=other.csv")
     assert "predictions=OUT" in refused("predict", "checkpoint=run", "input=new")
 
 
@@ -194,7 +195,7 @@ class FrozenInside(toys.Lm):
         self.unused.requires_grad_(False).eval()
 
 
-def test_a_run_of_the_first_release_keeps_its_frozen_parts_in_training_mode():
+def test_a_part_built_frozen_stays_in_eval_mode_after_any_load():
     def modes():
         job = Trainer(FrozenInside, "causal_lm")
         before = job.model.unused.training
@@ -203,4 +204,4 @@ def test_a_run_of_the_first_release_keeps_its_frozen_parts_in_training_mode():
         return before, job.model.unused.training
 
     shutil.copytree(Path(__file__).parents[1] / "checkpoint" / "format-1", "old")
-    assert on_ranks(1, modes) == [(False, True)]
+    assert on_ranks(1, modes) == [(False, False)]

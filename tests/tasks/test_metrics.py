@@ -1,7 +1,6 @@
 """Metrics that do not add up, against scikit-learn: on 1, 2 and 3 ranks, with sample counts that do not divide."""
 
 import math
-import threading
 from functools import cache, partial
 
 import numpy as np
@@ -25,7 +24,7 @@ from harness.tasks.regression import Regression
 from harness.tasks.segmentation import Segmentation
 from tests.optim.recipes import refusal_of, run_cases
 from tests.tasks import recipes
-from tests.tasks.recipes import Net, Plain, assert_trained_alike, output_has, outputs_of, plain_loop, points, seeded
+from tests.tasks.recipes import Net, Plain, assert_trained_alike, outputs_of, plain_loop, points, seeded
 
 DATA = points(17, 1)
 LABELS = DATA.tensors[1]
@@ -58,7 +57,7 @@ def test_other_names_are_maximised(name):
 def assert_validates_to(expected, task, data=DATA, engines=recipes.RELAY, **settings):
     for engine in engines:
         job = recipes.trainer(engine, task(), **settings)
-        for _ in range(2):  # nothing is left over from the first
+        for _ in range(2):  # the first validation must leave nothing behind
             actual = job.validate(data)
             assert {key: actual[f"val/{key}"] for key in expected} == pytest.approx(expected, abs=1e-5)
         dist.all_gather_object(ranks := [None] * job.world_size, actual)
@@ -73,15 +72,18 @@ def auroc(classes):
 
 
 class EachSample(Plain):
-    """Its values are numbers, texts, and rows of different lengths. Its result differs by rank."""
+    """A task whose per-sample values are numbers, texts and ragged rows, and whose metric differs by rank."""
 
     def evaluate(self, model, batch):
-        texts, ragged = [f"class {it}" for it in batch[1].tolist()], [torch.ones(it) for it in batch[1].tolist()]
+        texts, ragged = (
+            [f"class {label}" for label in batch[1].tolist()],
+            [torch.ones(label) for label in batch[1].tolist()],
+        )
         return {"each/score": model(batch[0])[:, 0], "each/text": texts, "each/ragged": ragged}
 
     def summarize_samples(self, values):
         assert list(values) == ["score", "text", "ragged"] and values["text"] == [
-            f"class {it}" for it in LABELS.tolist()
+            f"class {label}" for label in LABELS.tolist()
         ]
         assert list(map(len, values["ragged"])) == LABELS.tolist()
         return {"trend": np.corrcoef(values["score"], range(17))[0, 1] + dist.get_rank()}
@@ -99,7 +101,10 @@ def samples_come_once_and_in_order():
 
 
 class WithMetricObjects(nn.Module):
-    """States that are sums, lists and stacked; a collection; one that it computes itself; one for training too."""
+    """A task with torchmetrics objects whose states are summed, concatenated and stacked.
+
+    `scores` is a collection, `order` is computed by the task itself, and `seen` is updated in training too.
+    """
 
     def __init__(self):
         super().__init__()
@@ -136,7 +141,7 @@ def metric_objects_are_exact(engines=recipes.RELAY):
         "auroc": sk.roc_auc_score(LABELS, logits.softmax(1), multi_class="ovr"),
         "pearson": scipy.stats.pearsonr(logits[:, 0], logits[:, 1])[0],
     }
-    for size in (4, 17):  # the second leaves all but one rank with no samples
+    for size in (4, 17):  # a batch of 17 leaves all but one rank with no samples
         limits = {"val_batch_size": size}
         assert_validates_to(expected | {"in_order": 1, "seen": 17}, WithMetricObjects, engines=engines, trainer=limits)
     job = recipes.trainer(engines[0], WithMetricObjects())
@@ -172,7 +177,7 @@ def trains_and_validates(task, targets, loss, expected, kind=Net):
     job, stats = recipes.relay(task, data=train, kind=kind)
     assert_trained_alike(job, stats, model, logged)
     expected = expected(outputs_of(model, val), val.tensors[1]) | {"samples": 17}
-    assert job.validate(val) == pytest.approx({f"val/{key}": float(it) for key, it in expected.items()}, abs=1e-5)
+    assert job.validate(val) == pytest.approx({f"val/{key}": float(value) for key, value in expected.items()}, abs=1e-5)
 
 
 def multilabel():
@@ -205,7 +210,7 @@ def regression(outputs):
 
 
 class Coarse(Net):
-    """Half the resolution of the masks, under torchvision's key."""
+    """Returns logits at half the resolution of the masks, under torchvision's key."""
 
     def __init__(self):
         super().__init__(3 * 2 * 2)
@@ -237,49 +242,6 @@ def evaluating(values, **members):
     return type("Task", (Plain,), {"evaluate": evaluate, **members})()
 
 
-class Collecting(Plain):
-    def __init__(self):
-        self.scores = []
-
-    def evaluate(self, model, batch):
-        self.scores.append(model(batch[0]))
-
-    def summarize(self, totals, count):
-        return {"highest": torch.cat(self.scores).max()}
-
-
-def means_are_noticed_before_the_first_update():
-    def fit(task):
-        job = recipes.trainer("fsdp2", task, trainer={"batch_size": 12, "max_steps": 1})
-        return job, partial(job.fit, points(), DATA)
-
-    for name, values in {
-        "loss": lambda logits, labels: {"loss": F.cross_entropy(logits, labels)},
-        "size": lambda logits, labels: {
-            "size": logits.square().mean().item(),
-            "hits": (logits.argmax(1) == labels).sum(),
-        },
-    }.items():
-        job, run = fit(evaluating(values))
-        assert f"returns the batch's mean for {name}." in refusal_of(run) and job.steps == 0
-    by_batches = {"summarize": lambda self, totals, count: {"size": totals["size"] / totals["batches"]}}
-    with output_has("for size does NOT add up"):
-        fit(evaluating(lambda logits, _: {"size": logits.square().mean(), "batches": 1}, **by_batches))[1]()
-    for values in (lambda it, _: {"size": 1.0}, lambda it, _: {"size": (it + torch.randn_like(it)).square().mean()}):
-        with output_has("for size does NOT add up"):
-            fit(evaluating(values))[1]()
-    with output_has("evaluate is NOT checked"):
-        fit(evaluating(lambda it, _: {}, __init__=lambda self: setattr(self, "lock", threading.Lock())))[1]()
-    with output_has("collects values in scores, where each rank has ONLY its own"):
-        fit(Collecting())[1]()
-    with output_has(lacks=["add up", "collects"]):
-        fit(
-            evaluating(
-                lambda logits, labels: {"loss": F.cross_entropy(logits, labels, reduction="sum"), "sum": logits.sum()}
-            )
-        )[1]()
-
-
 def mistakes_are_named():
     def fails(task):
         return refusal_of(lambda: recipes.trainer("ddp", task).fit(points(), DATA))
@@ -287,11 +249,15 @@ def mistakes_are_named():
     def losing(values):
         return type("Task", (), {"loss": lambda self, model, batch: values(Plain().loss(model, batch))})()
 
-    assert 'Put the total under "loss"' in fails(losing(lambda it: {"total": it}))
-    assert "a part called lr" in fails(losing(lambda it: {"loss": it, "lr": it}))
-    assert "the part note of the task's loss is not a number" in fails(losing(lambda it: {"loss": it, "note": "fine"}))
+    assert 'Put the total under "loss"' in fails(losing(lambda loss: {"total": loss}))
+    assert "a part called lr" in fails(losing(lambda loss: {"loss": loss, "lr": loss}))
+    assert "the part note of the task's loss is not a number" in fails(
+        losing(lambda loss: {"loss": loss, "note": "fine"})
+    )
     flat = {"summarize_samples": lambda self, values: {"top": values["logits"].max()}}
-    assert "each/logits does not have one row" in fails(evaluating(lambda it, _: {"each/logits": it.flatten()}, **flat))
+    assert "each/logits does not have one row" in fails(
+        evaluating(lambda logits, _: {"each/logits": logits.flatten()}, **flat)
+    )
     assert "does not fit the targets" in fails("regression")
     twos = with_targets(lambda x: torch.full((len(x), 3), 2))
     assert "wants 0 or 1" in refusal_of(lambda: recipes.trainer("ddp", "multilabel").fit(twos))
@@ -307,7 +273,7 @@ CASES = {
     "regression": partial(regression, 3),
     "segmentation": segmentation,
 }
-ON_TWO_RANKS = {"one-target": partial(regression, 1), "means": means_are_noticed_before_the_first_update}
+ON_TWO_RANKS = {"one-target": partial(regression, 1)}
 BY_RANKS = {1: CASES, 2: CASES | ON_TWO_RANKS | {"mistakes": mistakes_are_named}, 3: CASES}
 
 

@@ -17,10 +17,10 @@ from torch.utils.data import default_collate
 
 import harness
 from harness import Refusal
-from harness.checkpoint.dcp import DcpFolder
+from harness.checkpoint.format.dcp import DcpFolder
 from harness.tasks.classification import Classification
 from harness.tasks.distillation import Distillation
-from harness.training.trainer import parts_of
+from harness.training.trainer import components_of
 from tests import reference
 from tests.optim.recipes import refusal_of, run_cases
 from tests.running import ENGINES, NATIVE
@@ -31,7 +31,7 @@ WEIGHTS = [0.3, 1.7, 0.05]
 
 
 class Composite:
-    """Its count is fractional, one part is only in some batches, and it has a parameter, a module and a buffer."""
+    """A task with a fractional count, a part that only some steps have, a parameter, a module and a buffer."""
 
     def __init__(self):
         self.balance = nn.Parameter(torch.tensor(0.2))
@@ -43,7 +43,7 @@ class Composite:
 
     def loss(self, model, batch, step=None):
         logits, weights = model(batch[0]), torch.tensor(WEIGHTS, device=batch[0].device)
-        main, probe = (F.cross_entropy(it, batch[1], weights) for it in (logits, self.heads["probe"](logits)))
+        main, probe = (F.cross_entropy(scores, batch[1], weights) for scores in (logits, self.heads["probe"](logits)))
         step = step or harness.current_step()
         self.heads["probe"].calls.fill_(step)
         total = main * (-self.balance).exp() + self.balance + probe / step
@@ -67,12 +67,12 @@ class RareClass(Plain):
 
 def a_part_that_only_some_ranks_have():
     _, stats = relay(RareClass, ["fsdp2"])
-    expected = [{"rare": 7.0} if (it == 2).any() else {} for it in points().tensors[1].split(recipes.BATCH)]
-    torch.testing.assert_close([it.parts for it in stats], expected)
+    expected = [{"rare": 7.0} if (labels == 2).any() else {} for labels in points().tensors[1].split(recipes.BATCH)]
+    torch.testing.assert_close([outcome.parts for outcome in stats], expected)
 
 
 class LatePart(Plain):
-    """From step 2 on, each rank names a part of its own. All ranks name another on even steps."""
+    """From step 2 on, each rank returns a part under its own name. On even steps, all ranks return one more part."""
 
     def loss(self, model, batch):
         step, parts = harness.current_step(), {}
@@ -88,7 +88,7 @@ def a_part_that_first_shows_in_a_later_step(engine):
         {f"rank_{rank}": step for rank in ranks if step > 1} | ({} if step % 2 else {"even": -step})
         for step in range(1, 7)
     ]
-    assert [it.parts for it in stats] == [pytest.approx(it) for it in expected]
+    assert [outcome.parts for outcome in stats] == [pytest.approx(parts) for parts in expected]
 
 
 def contrastive_equals_one_process(engines=recipes.RELAY, tolerance=2e-5):
@@ -101,22 +101,16 @@ def contrastive_equals_one_process(engines=recipes.RELAY, tolerance=2e-5):
     job, stats = relay(Clip, engines, points(17), trainer={"batch_size": 5})
     assert_trained_alike(job, stats, model, logged, tolerance)
     batches = list(itertools.islice(reference.in_order(points(11, 1), 5, False), 3))
-    expected = sum(loss(model, default_collate(it)).item() * len(it) for it in batches) / 11
+    expected = sum(loss(model, default_collate(samples)).item() * len(samples) for samples in batches) / 11
     assert job.validate(points(11, 1)) == pytest.approx({"val/loss": expected, "val/samples": 11}, abs=tolerance)
 
 
-def what_would_differ_is_said():
-    with output_has("micro-batches at a time, so the result is NOT"):
-        relay(Clip, ["fsdp2"], trainer={"micro_batch_size": 1})
-    if dist.get_world_size() > 1:
-        job = recipes.trainer("fsdp2", recipes.OwnGather())
-        with output_has("Use harness.all_gather"):
-            recipes.train_to(job, 1)
-        assert "needs equally many rows" in refusal_of(lambda: job.validate(points(5)))
-    stranger = nn.Parameter(torch.ones(3))
-    job = recipes.trainer("ddp", None)
-    with output_has("1 parameter(s) that are NOT trained"):
-        job.step(next(job.batches(points())), loss=lambda model, batch: (model(batch[0]) * stranger).sum())
+def an_own_all_gather_of_uneven_rows_or_of_padding_stops():
+    job = recipes.trainer("fsdp2", recipes.OwnGather())
+    recipes.train_to(job, 1)
+    assert "needs equally many rows" in refusal_of(lambda: job.validate(points(5)))
+    job = recipes.trainer("fsdp2", recipes.OwnGather(), trainer={"val_batch_size": 1})
+    assert "would take in the padding" in refusal_of(lambda: job.validate(points(5)))
 
 
 class Taught:
@@ -141,12 +135,12 @@ def a_teacher_is_sharded_and_not_saved(engines=recipes.RELAY, tolerance=2e-5):
     assert_trained_alike(job, stats, model, logged, tolerance)
     assert not any(module.training for module in job.task.teacher.modules())
     assert not [key for key in DcpFolder(job.path).shapes if "teacher" in key]
-    held = sum(it.values.numel() for it in parts_of(job).engine.shards if it.param.teacher)
-    ranks, weights = parts_of(job).engine.group_size, list(trained_teacher().parameters())
-    if parts_of(job).engine.schedule == "native":  # FSDP2 gives a rank whole rows
-        assert held <= sum(it.chunk(ranks)[0].numel() for it in weights)
+    held = sum(shard.values.numel() for shard in components_of(job).engine.shards if shard.param.teacher)
+    ranks, weights = components_of(job).engine.group_size, list(trained_teacher().parameters())
+    if components_of(job).engine.schedule == "native":  # FSDP2 gives a rank whole rows
+        assert held <= sum(weight.chunk(ranks)[0].numel() for weight in weights)
     else:
-        assert held <= sum(it.numel() for it in model.parameters()) / ranks + 3
+        assert held <= sum(param.numel() for param in model.parameters()) / ranks + 3
     with pytest.raises(Refusal, match=r"task\.teacher does NOT have the weights"):
         recipes.trainer("ddp", Taught(seeded(4, recipes.with_batchnorm).eval())).load(job.path)
 
@@ -165,7 +159,7 @@ def distillation_from_a_file_in_bf16(engines=(*recipes.RELAY, "ddp", "fsdp1"), t
     logged = plain_loop(model, loss)
     job, stats = relay(partial(Distillation, recipes.with_batchnorm, weights, "bf16", 3, 0.7), engines)
     assert_trained_alike(job, stats, model, logged, tolerance)
-    assert {it.values.dtype for it in parts_of(job).engine.shards if it.param.teacher} == {torch.bfloat16}
+    assert {shard.values.dtype for shard in components_of(job).engine.shards if shard.param.teacher} == {torch.bfloat16}
 
 
 class Perceptual(Taught):
@@ -234,8 +228,8 @@ def the_moving_average_teaches(engines=(*recipes.RELAY, "ddp", "fsdp1-flat"), to
     task = MeanTeacher(copy.deepcopy(model).requires_grad_(False))
 
     def average():
-        for own, newest in zip(task.teacher.parameters(), model.parameters(), strict=True):
-            own.lerp_(newest.detach(), 0.4)
+        for averaged, newest in zip(task.teacher.parameters(), model.parameters(), strict=True):
+            averaged.lerp_(newest.detach(), 0.4)
 
     logged = plain_loop(model, task.loss, after_step=average)
     job, stats = relay(MeanTeacher, engines, trainer={"ema_decay": 0.6, "freeze": ["stem"]})
@@ -252,7 +246,7 @@ class Native(nn.BatchNorm2d):
 
 
 class Norms(nn.Module):
-    """torch's kinds, one with no weights and a cumulative average, and two with a forward of their own."""
+    """BatchNorm layers: torch's own, one with no weights and a cumulative average, and two with a custom forward."""
 
     def __init__(self, sync=nn.SyncBatchNorm):
         super().__init__()
@@ -315,12 +309,22 @@ def frozen_statistics_stay_or_are_said_to_move():
         recipes.train_to(job, 1)
         job.validate(points(3))
         recipes.train_to(job, 2)
-        return [name[:16] for name, it in job.state_dict().items() if name.endswith("running_mean") and it.any()]
+        return [
+            name[:16] for name, values in job.state_dict().items() if name.endswith("running_mean") and values.any()
+        ]
 
-    with output_has("frozen student.blocks.0.norm still move", "teacher: built frozen and in eval mode"):
-        assert statistics() == ["student.blocks.0", "student.blocks.1"]
-    with output_has(lacks=["still move"]):
-        assert statistics(freeze_statistics=True) == ["student.blocks.1"]
+    with output_has("teacher: built frozen and in eval mode", lacks=["move as"]):
+        assert statistics() == statistics(freeze_statistics=True) == ["student.blocks.1"]
+    assert statistics(freeze_statistics=False) == ["student.blocks.0", "student.blocks.1"]
+    with output_has("blocks.0.norm, which your code has frozen, move as in plain PyTorch"):
+        recipes.train_to(job := recipes.trainer("ddp", Plain(), frozen_by_its_constructor), 1)
+    assert job.state_dict()["blocks.0.norm.running_mean"].any()
+
+
+def frozen_by_its_constructor():
+    model = recipes.with_batchnorm()
+    model.blocks[0].requires_grad_(False)
+    return model
 
 
 def class_weights_are_torchs(given, weights):
@@ -335,7 +339,7 @@ def class_weights_are_torchs(given, weights):
 
 
 class Stateful(nn.Module):
-    """Its running value is extra state."""
+    """A task that is a module, and keeps a counter as its extra state."""
 
     seen = 0
 
@@ -375,7 +379,7 @@ CASES = {
     "balanced": partial(class_weights_are_torchs, "balanced", BALANCED),
 }
 ON_TWO_RANKS = {
-    "notes": what_would_differ_is_said,
+    "own-gather": an_own_all_gather_of_uneven_rows_or_of_padding_stops,
     "large-teacher": a_large_teacher_is_never_whole,
     "perceptual": gradients_flow_through_a_teacher_that_is_only_in_eval_mode,
     "shared-task": one_task_serves_several_trainers,

@@ -1,0 +1,2 @@
+_target_: harness.tasks.generative.Diffusion
+sampling_steps: 20

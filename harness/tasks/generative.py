@@ -1,0 +1,113 @@
+"""`task=gan` and `task=diffusion`: the usual losses of two kinds of image generators.
+
+Both ignore a batch's labels. They validate by the Fréchet distance between the real and the generated images, on
+pixels. That needs no pretrained network and suits tiny images. For photos, compute the FID in a callback.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_SIDE = 8  # Images are averaged down to this side for the Fréchet distance.
+
+
+class ImageGenerator:
+    """The validation that both tasks share. A subclass makes images with `sample`."""
+
+    monitor = "val/frechet_distance"
+    higher_is_better = {"frechet_distance": False}
+
+    def sample(self, model: Any, count: int) -> Tensor:
+        """Return `count` images that `model` generates from new noise."""
+        raise NotImplementedError
+
+    def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        """Return the sums and the sums of products of the pixels: of the real images, and of as many generated ones."""
+        images = _images(batch)
+        sums: dict[str, Tensor] = {}
+        for name, pixels in (("real", images), ("generated", self.sample(model, len(images)))):
+            rows = functional.adaptive_avg_pool2d(pixels.float(), _SIDE).flatten(1).double()
+            sums |= {name: rows.sum(0), f"{name}_products": rows.T @ rows}
+        return sums
+
+    def summarize(self, totals: Mapping[str, Tensor], count: float) -> dict[str, Tensor]:
+        """Return the squared Fréchet distance between the two Gaussians that fit the real and the generated images."""
+        means = {name: totals[name] / count for name in ("real", "generated")}
+        real, generated = (totals[f"{name}_products"] / count - mean.outer(mean) for name, mean in means.items())
+        if not generated.isfinite().all():
+            return {"frechet_distance": torch.tensor(math.nan)}
+        shared = torch.linalg.eigvals(real @ generated).real.clamp(min=0).sqrt().sum()
+        return {
+            "frechet_distance": (means["real"] - means["generated"]).square().sum()
+            + (real + generated).trace()
+            - 2 * shared
+        }
+
+
+class GAN(ImageGenerator):
+    """The non-saturating GAN loss, for a model with a `generator`, a `discriminator` and a `latent_size`."""
+
+    phases = {"discriminator": "discriminator", "generator": "generator"}
+
+    def loss(self, model: Any, batch: Any, phase: str) -> Tensor:
+        """Return the mean loss of the discriminator or of the generator, whichever `phase` names."""
+        images = _images(batch)
+        judged = model.discriminator(self.sample(model, len(images))).float()
+        if phase == "generator":
+            return functional.softplus(-judged).mean()
+        return functional.softplus(judged).mean() + functional.softplus(-model.discriminator(images).float()).mean()
+
+    def sample(self, model: Any, count: int) -> Tensor:
+        """Return `count` images that `model` generates from new noise."""
+        return model.generator(torch.randn(count, model.latent_size, device=_device_of(model)))
+
+
+class Diffusion(ImageGenerator):
+    """Denoising diffusion with a cosine schedule and v-prediction, for images between -1 and 1.
+
+    The model takes noisy images and their times, from 0 for clean to 1 for pure noise, and has an `image_shape`.
+    `sampling_steps` is the number of DDIM's steps.
+    """
+
+    def __init__(self, sampling_steps: int = 20) -> None:
+        self.sampling_steps = sampling_steps
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        """Return the mean squared error of the predicted velocity, at a random time for each image."""
+        images = _images(batch)
+        times, noise = torch.rand(len(images), device=images.device), torch.randn_like(images)
+        signal, spread = _mixture(times)
+        return functional.mse_loss(
+            model(signal * images + spread * noise, times).float(), signal * noise - spread * images
+        )
+
+    def sample(self, model: Any, count: int) -> Tensor:
+        """Return `count` images that `model` generates from new noise."""
+        images = torch.randn(count, *model.image_shape, device=_device_of(model))
+        times = torch.linspace(1, 0, self.sampling_steps + 1, device=images.device)[:, None].expand(-1, count)
+        for now, then in itertools.pairwise(times):
+            (signal, spread), velocity = _mixture(now), model(images, now).float()
+            clean, noise = (signal * images - spread * velocity).clamp(-1, 1), spread * images + signal * velocity
+            signal, spread = _mixture(then)
+            images = signal * clean + spread * noise
+        return images
+
+
+def _mixture(times: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the factors of the image and of the noise at each of the `times`."""
+    angles = times.view(-1, 1, 1, 1) * (math.pi / 2)
+    return angles.cos(), angles.sin()
+
+
+def _images(batch: Any) -> Tensor:
+    return batch if isinstance(batch, Tensor) else batch[0]
+
+
+def _device_of(model: nn.Module) -> torch.device:
+    """Return the device that the model computes on. Under offload, its sharded parameters lie elsewhere."""
+    return torch.device("cuda") if torch.is_autocast_enabled("cuda") else next(model.parameters()).device
