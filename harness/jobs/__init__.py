@@ -1,1 +1,4 @@
-"""What each command does once its config is typed: one file a command."""
+"""What each command does once its config is typed.
+
+Each command has a module, which `harness.cli` calls. `spec.py` and `restored.py` hold what the commands share.
+"""

@@ -1,80 +1,100 @@
-"""`harness eval`."""
+"""`harness eval`: validates a checkpoint on its run's validation or test data, or on other data."""
 
 from pathlib import Path
 from typing import Any
 
-from harness.config.schema import Config, EvalConfig
+from harness.config.schema import EvalConfig, TrainerConfig
+from harness.config.sections import DataSettings
 from harness.data import mixture
 from harness.data.loading.source import DataSource
-from harness.distributed.world import World, current_world
 from harness.errors import Refusal, suggest
-from harness.jobs import restored
 from harness.jobs.predict import write_predictions
-from harness.jobs.restored import Chosen
+from harness.jobs.restored import CheckpointJob
 from harness.jobs.spec import JobSpec
-from harness.reporting import predictions, summary
-from harness.reporting.console import Console
-from harness.tasks.classification import Classification, class_scores
-from harness.training import conventions, data_sets, setup
+from harness.reporting import predictions
+from harness.reporting.tables import names_of
+from harness.tasks.classification import Classification
+from harness.training import evaluation_sets
+from harness.training.validation import Validation
 
 
 def evaluate(spec: JobSpec, options: EvalConfig) -> dict[str, Any]:
-    """Collective. Returns the summary. Scores by class and predictions are those of the first set."""
-    world = current_world()
-    config, console = spec.config, Console(world.is_main, spec.run.quiet)
-    console.show_python_warnings()
-    setup.prepare_rank(config, world)
-    chosen = restored.choose(options, config, world, console)
-    config = conventions.settled(config, chosen.manifest)
-    sets = _sets(config, options.split, chosen, world)
-    engine, task, evaluator = restored.restore(chosen, config, list(sets.values()), world, console)
-    first, classes = next(iter(sets.values())), chosen.classes
-    results = [
-        evaluator.validate(task, data, prefix, keeps_records=options.predictions is not None and data is first)
-        for prefix, data in sets.items()
-    ]
-    console.notes(evaluator.notes)
-    if len(sets) > 1 and (options.predictions or isinstance(task.inner, Classification)):
-        console.notes(
-            [f"predictions and scores by class are of {next(iter(sets))} alone; split=NAME picks another set"]
-        )
-    metrics = {name: value for result in results for name, value in result.metrics.items()}
-    is_whole = options.split in (None, "val")
-    content = chosen.summary(engine, data_sets.with_mixture_means(metrics, sets) if is_whole else metrics)
-    if isinstance(task.inner, Classification):
-        scores = class_scores(results[0].totals)
-        names = (classes or []) + [str(label) for label in range(len(classes or []), len(scores["support"]))]
-        content["per_class"] = {
-            name: {key: values[label].item() for key, values in scores.items()}
-            for label, name in enumerate(names[: len(scores["support"])])
-        }
-        console.per_class(content["per_class"])
+    """Collective. Run the job `spec` with the checkpoint and the split in `options`, and return its summary.
+
+    If there are several sets, the scores by class and the predictions file cover only the first.
+    """
+    job = CheckpointJob(spec, options)
+    sets = _build_sets(job, options.split)
+    job.restore(sets.values())
+    first = next(iter(sets))
+
+    def validate_all(keeps_records: bool) -> tuple[dict[str, float], Validation]:
+        """Return all sets' metrics, and the first set's complete result."""
+        results = [
+            job.evaluator.validate(job.task, data, prefix, keeps_records=keeps_records and prefix == first)
+            for prefix, data in sets.items()
+        ]
+        metrics = {name: value for result in results for name, value in result.metrics.items()}
+        if options.split in (None, "val"):  # a mixture's means need all of its sources
+            metrics = evaluation_sets.with_mixture_means(metrics, sets)
+        return metrics, results[0]
+
+    metrics, result = validate_all(keeps_records=options.predictions is not None)
+    job.console.notes(job.evaluator.notes)
+    if len(sets) > 1 and (options.predictions or result.by_class):
+        job.console.notes([f"predictions and scores by class are of {first} alone; split=NAME picks another set"])
+    extra = {}
+    if result.by_class:
+        extra["per_class"] = _scores_by_class(result, job)
+        job.console.per_class(extra["per_class"])
     if options.predictions:
-        path, records = Path(options.predictions), results[0].records
-        if world.broadcast(len(records) < 2, 0):  # the task's `evaluate` gives nothing for each sample
-            write_predictions(path, evaluator, task, first, classes)
-        elif world.is_main:
-            batch = records["index"].tolist(), {name: it for name, it in records.items() if name != "index"}
-            predictions.write(path, [batch], classes, first.dataset)
-    if world.is_main:
-        summary.write(spec.run.folder, content)
-    return content
+        path, records = Path(options.predictions), result.records
+        # Only rank 0 has the records. If they hold nothing but "index", the task's `evaluate` has no per-sample values.
+        if job.world.broadcast(len(records) < 2, 0):
+            write_predictions(job, sets[first], path)
+        elif job.world.is_main:
+            batches = [(records.pop("index").tolist(), records)]
+            predictions.write(path, batches, job.classes, sets[first].dataset, job.category_ids)
+    if job.uses_ema and options.ema is None and "test" not in sets:  # as in training, report the plain weights too
+        job.load(ema=False)
+        metrics |= evaluation_sets.of_plain_weights(validate_all(keeps_records=False)[0])
+    return job.finish(metrics, extra)
 
 
-def _sets(config: Config, split: str | None, chosen: Chosen, world: World) -> dict[str, DataSource]:
-    """By default all validation sets; or the test set, if there is none."""
-    known = data_sets.datasets_in(config.data)
-    if not known:
+def _scores_by_class(result: Validation, job: CheckpointJob) -> dict[str, dict[str, float]]:
+    """Return each class's scores by its name, and for a classifier also its number of samples."""
+    scores = dict(result.by_class)
+    if isinstance(job.task.inner, Classification) and "support" in result.totals:
+        scores["support"] = result.totals["support"].long().tolist()
+    names = names_of(job.classes or [], min(map(len, scores.values())))
+    return {name: {key: values[label] for key, values in scores.items()} for label, name in enumerate(names)}
+
+
+def _build_sets(job: CheckpointJob, split: str | None) -> dict[str, DataSource]:
+    """Collective. Build the sets that `split` names, and return them by the prefix of their metrics.
+
+    The default is all validation sets, or the test set if there is none. For a mixture, "val" means all its sources.
+    """
+    config = job.config
+    keys = list(evaluation_sets.datasets_in(config.data))
+    if not keys:
         raise Refusal("the run had no validation or test data.", "Choose some with data=NAME, or data.val._target_.")
-    by_split = {key.removeprefix("val_sets."): key for key in reversed(known)}
-    if split == "val" and (mixed := mixture.validation_sets(config.data.get("val"))):
-        known, split = {f"val_sets.{name}": None for name in mixed}, None
-    if split is not None and split not in by_split:
-        raise Refusal(f"split is {split}, but the run has no such data.", suggest(split, by_split))
-    wanted = [by_split[split]] if split else [key for key in known if key != "test"] or ["test"]
-    built = data_sets.build(config.data, config, world, chosen.classes, only=wanted)
-    # The stored template has a rank's share as val_batch_size. A task that looks across the ranks needs the whole.
-    own, template = (chosen.manifest.get(key, {}).get("trainer", {}) for key in ("config", "template"))
-    for data in built.all if template.get("val_batch_size") == config.trainer.val_batch_size else ():
-        data.batch_of_one_process = own["val_batch_size"] or own["micro_batch_size"] or own["batch_size"]
+    key_by_split = {key.removeprefix("val_sets."): key for key in reversed(keys)}  # the first key wins a clash
+    if split is None:
+        wanted = [key for key in keys if key != "test"] or ["test"]
+    elif split == "val" and (sources := mixture.validation_sets(config.data.get("val"))):
+        wanted = [f"val_sets.{name}" for name in sources]
+    elif split in key_by_split:
+        wanted = [key_by_split[split]]
+    else:
+        raise Refusal(f"split is {split}, but the run has no such data.", suggest(split, key_by_split))
+    built = evaluation_sets.build(config.data, DataSettings.of(config), job.world, job.classes, only=wanted)
+    # The job's config comes from the manifest's template, where val_batch_size was resolved for the training run's rank
+    # count. A task that gathers or draws noise needs the same batches on any rank count. So unless the user has changed
+    # val_batch_size, derive the batch sizes from the settings that the run was given.
+    if job.manifest.get("template", {}).get("trainer", {}).get("val_batch_size") == config.trainer.val_batch_size:
+        for data in built.all:
+            stored = job.manifest["config"]["trainer"]
+            sizes = {key: stored[key] for key in ("batch_size", "micro_batch_size", "val_batch_size")}
+            data.set_val_batch_sizes(TrainerConfig(**sizes))
     return built.validation | ({"test": built.test} if built.test else {})

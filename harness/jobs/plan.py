@@ -1,23 +1,44 @@
-"""`harness plan`."""
+"""`harness plan`: estimates a job's memory and traffic in one process, without launching any rank."""
 
-from dataclasses import replace
 from functools import partial
 
 from harness.config import targets
 from harness.config.param_groups import read_rules
 from harness.config.schema import Config
-from harness.data.loading import splits
-from harness.training import auto, conventions, footprint, setup
-from harness.training.footprint import Estimate, Workload
+from harness.data.loading import sizes, splits
+from harness.planning import auto, memory_estimate, meshes
+from harness.planning.memory_estimate import MemoryEstimate, Workload
+from harness.pretrained import conventions
+from harness.training import setup
 
 
-def estimate(config: Config) -> Estimate:
-    """What one rank of the planned job holds and sends. Settings that are `auto` are chosen for that job."""
-    config = conventions.settled(config, None)
+def estimate(config: Config) -> MemoryEstimate:
+    """Return how much memory one rank of the job in `config` would hold, and how much it would send in a step.
+
+    The job has the ranks and the GPU memory that `config.plan` gives. Each `auto` setting is resolved for them.
+    """
+    return memory_estimate.estimate(*_resolved(config))
+
+
+def fitting_mesh(config: Config, micro_batch: int) -> MemoryEstimate | None:
+    """Return the estimate for the mesh on which the job in `config` fits with the least traffic, if there is one.
+
+    If no mesh fits with `micro_batch` samples in a micro-batch, the meshes are tried with 1.
+    """
+    return meshes.cheapest_fitting(*_resolved(config), usable_bytes(config), micro_batch)
+
+
+def usable_bytes(config: Config) -> float:
+    """Return how many bytes tensors may take on the card that `config` plans for."""
+    return memory_estimate.usable_memory(config.plan.memory_gib * 2**30, on_gpu=True)
+
+
+def _resolved(config: Config) -> tuple[Config, Workload]:
+    """Return the config with each `auto` resolved, and what it trains."""
+    config = conventions.with_model_defaults(config, None)
     split = splits.build(config.data, "train", config.seed, None, None)
     example = next(iter(split.dataset)) if split.length is None else split.dataset[0]
-    config = replace(config, model=splits.fill_model_arguments(config.model, split.dataset, example))
-    config = replace(config, task=splits.fill_task_arguments(config.task, split.dataset, example))
+    config = setup.with_sizes_from_data(config, split.dataset, example)
     precision: str = config.precision.name
     if precision == "auto":
         precision = "fp32" if config.launch.device == "cpu" else "bf16"
@@ -27,10 +48,10 @@ def estimate(config: Config) -> Estimate:
         config.optimizer,
         read_rules(config.param_groups),
         split,
-        example,
+        sizes.by_size(split)[-1],  # the largest sample
         precision,
         config.plan.world_size,
     )
-    if auto.is_wanted(config):
-        config = auto.choose(config, work, footprint.room_in(config.plan.memory_gib * 2**30, on_gpu=True), None)[0]
-    return footprint.estimate(config, work)
+    if auto.is_requested(config):
+        config = auto.choose(config, work, usable_bytes(config), None)[0]
+    return config, work

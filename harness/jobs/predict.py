@@ -1,4 +1,4 @@
-"""`harness predict`."""
+"""`harness predict`: runs a checkpoint on data that needs no labels, and writes the predictions to a file."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,62 +6,68 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from harness import pulse
+from harness import liveness
 from harness.compat.torch_names import tree_map_only
 from harness.config.schema import PredictConfig
+from harness.config.sections import DataSettings
 from harness.data import unlabelled
 from harness.data.loading.source import DataSource
-from harness.distributed.world import World, current_world
 from harness.errors import Refusal
-from harness.jobs import restored
+from harness.export import hf_assets
+from harness.jobs.restored import CheckpointJob
 from harness.jobs.spec import JobSpec
-from harness.reporting import predictions, summary
-from harness.reporting.console import Console
+from harness.pretrained import generation
+from harness.pretrained.description import unwrap_peft
+from harness.reporting import predictions
+from harness.tasks.accumulator import Batch, has_rows
+from harness.tasks.detection import Detection
 from harness.tasks.supervised import without_labels
-from harness.tasks.tally import has_rows
-from harness.tasks.task import TaskAdapter
-from harness.training import conventions, setup
-from harness.training.validation import Evaluator
 
 
 def predict(spec: JobSpec, options: PredictConfig) -> dict[str, Any]:
-    """Collective. Returns the summary. Rank 0 writes each round's rows as they come."""
-    world, path = current_world(), Path(str(options.predictions))
-    config, console = spec.config, Console(world.is_main, spec.run.quiet)
-    console.show_python_warnings()
-    setup.prepare_rank(config, world)
-    chosen = restored.choose(options, config, world, console)
-    config = conventions.settled(config, chosen.manifest)
-    dataset, collate = unlabelled.spec_for(options.input, config.data)
-    data = DataSource("input", dataset, collate, config, world)
-    engine, task, evaluator = restored.restore(chosen, config, [data], world, console)
-    samples = write_predictions(path, evaluator, task, data, chosen.classes)
-    content = chosen.summary(engine, {}) | {"samples": samples, "predictions": str(path.absolute())}
-    if world.is_main:
-        summary.write(spec.run.folder, content)
-    return content
+    """Collective. Run the job `spec` with the checkpoint, input and output in `options`, and return its summary."""
+    job, path = CheckpointJob(spec, options), Path(str(options.predictions))
+    dataset, collate = unlabelled.spec_for(options.input, job.config.data)
+    data = DataSource("input", dataset, collate, DataSettings.of(job.config), job.world)
+    job.restore([data])
+    _use_exported_generation_settings(job)
+    samples = write_predictions(job, data, path)
+    return job.finish({}, {"samples": samples, "predictions": str(path.absolute())})
 
 
-def write_predictions(
-    path: Path, evaluator: Evaluator, task: TaskAdapter, data: DataSource, classes: list[str] | None
-) -> int:
-    """Collective. Those of the task's `predict`. On rank 0, returns their number."""
-    world = current_world()
-    with pulse.phase("validation"), evaluator.active():
-        rounds = _rounds(evaluator, task, data, world)
-        return predictions.write(path, rounds, classes, data.dataset) if world.is_main else sum(1 for _ in rounds)
+def write_predictions(job: CheckpointJob, data: DataSource, path: Path) -> int:
+    """Collective. Run the `predict` of the restored `job`'s task on `data`, and have rank 0 write the rows to `path`.
+
+    Returns the number of rows on rank 0, and 0 on the other ranks.
+    """
+    with liveness.phase("validation"), job.evaluator.active():
+        batches = _predict_batches(job, data)
+        if job.world.is_main:
+            return predictions.write(path, batches, job.classes, data.dataset, job.category_ids)
+        return len(list(batches))  # these ranks get no batches, but must run the generator for its collective calls
 
 
-def _rounds(evaluator: Evaluator, task: TaskAdapter, data: DataSource, world: World) -> Iterator[predictions.Batch]:
-    """Collective. On rank 0, all ranks' batches, in the dataset's order."""
+def _use_exported_generation_settings(job: CheckpointJob) -> None:
+    """Make a model from transformers generate with the settings that an export of the run would have."""
+    if (settings := getattr(unwrap_peft(job.engine.model), "generation_config", None)) is not None:
+        changes = generation.overrides(settings.to_diff_dict(), hf_assets.source_folder(job.manifest), job.manifest)
+        for key, value in changes.items():  # None stands for the default
+            setattr(settings, key, getattr(type(settings)(), key) if value is None else value)
 
-    def columns_of(model: nn.Module, batch: Any) -> dict[str, Any]:
-        return task.predict(model, without_labels(batch, model) if task.takes_inputs_alone else batch)
 
-    for indices, columns in evaluator.each_batch(task, data, columns_of):
-        for name in (name for name, rows in columns.items() if indices and not has_rows(rows, len(indices))):
-            raise Refusal(
-                f"the task's {name} does not have one row for each sample.", "Keep the batch's dimension first."
-            )
-        shares = world.gather_to_main((list(indices), tree_map_only(Tensor, Tensor.cpu, columns)))
-        yield from (share for share in shares if share[0])
+def _predict_batches(job: CheckpointJob, data: DataSource) -> Iterator[Batch]:
+    """Collective. On rank 0, yield all ranks' batches of predictions in the dataset's order. Elsewhere, yield none."""
+
+    def predict_batch(model: nn.Module, batch: Any) -> dict[str, Any]:
+        # Most built-in tasks get only the inputs. Detection needs the images' ids and sizes too.
+        takes_all = job.task.has_custom("predict") or isinstance(job.task.inner, Detection)
+        return job.task.predict(model, batch if takes_all else without_labels(batch, model))
+
+    for indices, columns in job.evaluator.each_batch(job.task, data, predict_batch):
+        for name, rows in columns.items():
+            if indices and not has_rows(rows, len(indices)):
+                raise Refusal(
+                    f"the task's {name} does not have one row for each sample.", "Keep the batch's dimension first."
+                )
+        gathered = job.world.gather_over_data((list(indices), tree_map_only(Tensor, Tensor.cpu, columns)), to_all=False)
+        yield from (batch for batch in gathered if batch[0])  # a padding batch has no indices

@@ -1,112 +1,136 @@
-"""A checkpoint's model and task, ready to run: what `eval` and `predict` share."""
+"""Restores a checkpoint's model and task for evaluation. `harness eval` and `harness predict` share this code.
 
-from dataclasses import asdict, dataclass, replace
+A job first makes a `CheckpointJob`, which chooses the checkpoint and completes the config. It builds its datasets from
+that config, and then calls `restore`.
+"""
+
+from collections.abc import Collection
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness import pulse
-from harness.checkpoint import dependencies, inputs, shared
-from harness.checkpoint.dcp import DcpFolder
-from harness.checkpoint.manifest import Manifest
-from harness.checkpoint.register import SavedState
+from harness import liveness
+from harness.checkpoint import collective_checks, dependencies, inputs
+from harness.checkpoint.format.dcp import DcpFolder
+from harness.checkpoint.state_registry import SavedState
 from harness.config import targets
-from harness.config.schema import Config, EvalConfig, Spec
+from harness.config.schema import EvalConfig, Spec
+from harness.config.sections import ModelSettings
 from harness.data.loading.source import DataSource
-from harness.distributed.world import World
-from harness.engines.base import Engine
+from harness.distributed.world import current_world
 from harness.errors import Refusal
-from harness.init.sharding import load_for_evaluation, shard_model
+from harness.init.sharding import load_for_evaluation
+from harness.jobs.spec import JobSpec
+from harness.pretrained import conventions
 from harness.reporting import predictions, summary
 from harness.reporting.console import Console
-from harness.tasks.task import TaskAdapter
-from harness.training import changes, conventions, setup, task_state
-from harness.training.buffers import RankBuffers
+from harness.runs import data_changes
+from harness.tasks.detection import Detection
+from harness.training import setup
+from harness.training.state import task_state
+from harness.training.state.buffers import RankBuffers
 from harness.training.validation import Evaluator
 
 
-@dataclass(frozen=True)
-class Chosen:
-    """A verified checkpoint."""
+class CheckpointJob:
+    """Collective. Prepares this rank for the job `spec`, and chooses and verifies the checkpoint that `options` name.
 
-    path: Path
-    manifest: Manifest
-    ema: bool  # whether its moving average is to be used
+    Attributes:
+        config: The job's config, with the defaults that depend on the model filled in from the checkpoint.
+        uses_ema: Whether to use the checkpoint's moving average in place of its plain weights.
+        classes: The class names of the run's training data, if it had any.
+        engine, task, evaluator: Set by `restore`.
+
+    Raises:
+        Refusal: The predictions file may not be written, or the options ask for a moving average that is not stored.
+    """
+
+    def __init__(self, spec: JobSpec, options: EvalConfig) -> None:
+        self.world = world = current_world().for_engine(spec.config.engine)
+        self.console = Console(world.is_main, spec.run.quiet)
+        self.console.show_python_warnings()
+        setup.prepare_rank(spec.config, world)
+        path, manifest = collective_checks.choose(options.checkpoint, options.which, world, self.console.warn)
+        dependencies.pin(path, manifest)
+        if options.predictions:
+            settings = {"input": getattr(options, "input", None)}, asdict(spec.config), inputs.input_settings(manifest)
+            world.broadcast_from_main(partial(predictions.require_writable, Path(options.predictions), *settings))
+        if options.ema and not manifest["ema"]:
+            raise Refusal(f"ema=true, but {path} holds no moving average.", "Leave ema out.")
+        self._path, self.manifest = path, manifest
+        self._output_folder = spec.run.folder
+        self._step = manifest["progress"]["step"]
+        self.uses_ema = manifest["ema"] and options.ema is not False
+        self.classes = manifest.get("classes")
+        self.config = conventions.with_model_defaults(spec.config, manifest)
 
     @property
-    def classes(self) -> list[str] | None:
-        """Those of the run's training data."""
-        return self.manifest.get("classes")
+    def category_ids(self) -> dict[str, int] | None:
+        """For a detection run, the id that its training annotations gave each class. None for any other task."""
+        is_detection = isinstance(self.task.inner, Detection)
+        return self.manifest.get("preparation", {}).get("category_ids", {}) if is_detection else None
 
-    @property
-    def step(self) -> int:
-        """The step at which it was written."""
-        return self.manifest["progress"]["step"]
+    def restore(self, sets: Collection[DataSource]) -> None:
+        """Collective. Build and load the model and the task, check them against the data `sets`, and describe them."""
+        config, manifest, world, console = self.config, self.manifest, self.world, self.console
+        stored_config = manifest.get("config", {})
+        self.task = task = setup.make_task(_without_teacher(config.task))
+        self._stored = DcpFolder(self._path)
+        # A config file may set a model's argument back to `auto`. The checkpoint has the value that the run chose.
+        chosen = {
+            key: value for key, value in stored_config.get("model", {}).items() if config.model.get(key) == "auto"
+        }
+        config = replace(config, model=config.model | chosen)
+        # In half precision the native and on-demand schedules round differently. So if the run used the on-demand
+        # schedule, `engine.schedule=auto` keeps it, to reproduce the logged numbers.
+        was_on_demand = manifest["engine"] == config.engine.name and manifest.get("engine_schedule") != "native"
+        on_demand_reason = "the run was trained on it" if was_on_demand and config.engine.schedule == "auto" else None
+        factory = partial(targets.build_model, config.model)
+        self._model = setup.shard_with_task(factory, task, ModelSettings.of(config), world, manifest, on_demand_reason)
+        self.engine = engine = self._model.engine
+        conventions.restore_pad_token(engine.model, manifest)
+        for data in sets:
+            setup.require_fit(data.dataset, engine, task)
+        with liveness.phase("load"):
+            allows_change = bool(config.data.get("allow_change"))
+            self._task_tensors, self._task_states = task_state.entries(
+                engine, RankBuffers(engine), task, config.task, allows_change, console.warn
+            )
+        if config.task["_target_"] != stored_config.get("task", {}).get("_target_"):
+            self._task_tensors, self._task_states = None, {}  # what the checkpoint has belongs to another task
+        self.load(self.uses_ema)
+        liveness.set_step(self._step)
 
-    def summary(self, engine: Engine, metrics: dict[str, float]) -> dict[str, Any]:
-        """The content of summary.json."""
-        content = summary.describe("finished", self.step, engine, metrics, self.classes)
-        return content | {"checkpoint": str(self.path.absolute()), "ema": self.ema}
+        checkpoint = f"{self._path} (moving average)" if self.uses_ema else str(self._path)
+        console.facts({"checkpoint": checkpoint} | summary.setup_lines(engine))
+        for data in sets:
+            if world.is_main and data.split.name in manifest.get("data", {}):
+                for change in data_changes.changed_data(manifest, data.fingerprints).values():
+                    console.warn(change)
+        console.notes([*world.notes, *engine.notes, *(note for data in sets for note in data.notes)])
+        self.evaluator = Evaluator(engine, config.trainer, lambda: self._step)
 
+    def load(self, ema: bool) -> None:
+        """Collective. Load the model and the task: the moving average if `ema` is true, or else the plain weights."""
+        with liveness.phase("load"):
+            if self._task_tensors:
+                self._task_tensors.load(self._stored, self.manifest, ema)
+            load_for_evaluation(self._model, self._stored, self.manifest, ema)
+            for name, state in self._task_states.items():
+                state.load_state_dict(SavedState(self._stored, self.manifest.get(name), self.manifest))
 
-def choose(options: EvalConfig, config: Config, world: World, console: Console) -> Chosen:
-    """Collective. The checkpoint that the options name. It also checks the file that they name for predictions."""
-    path, manifest = shared.choose(options.checkpoint, options.which, world, console.warn)
-    dependencies.pin(path, manifest)
-    if options.predictions:
-        settings = {"input": getattr(options, "input", None)}, asdict(config), inputs.read_by(manifest)
-        world.broadcast_from_main(partial(predictions.require_writable, Path(options.predictions), *settings))
-    if options.ema and not manifest["ema"]:
-        raise Refusal(f"ema=true, but {path} holds no moving average.", "Leave ema out.")
-    return Chosen(path, manifest, manifest["ema"] and options.ema is not False)
-
-
-def restore(
-    chosen: Chosen, config: Config, sets: list[DataSource], world: World, console: Console
-) -> tuple[Engine, TaskAdapter, Evaluator]:
-    """Collective. Build and load the model and the task, check them against the data, and say what will run."""
-    task, manifest, stored = setup.make_task(_without_teacher(config.task)), chosen.manifest, DcpFolder(chosen.path)
-    built = manifest.get("config", {}).get("model", {})  # for an `auto` that a config file has brought back
-    config = replace(
-        config, model={key: built.get(key, it) if it == "auto" else it for key, it in config.model.items()}
-    )
-    task.move_metrics(world.device)
-    model = shard_model(
-        partial(targets.build_model, config.model), task.inner, config, world, manifest, _users_code(config, manifest)
-    )
-    engine = model.engine
-    task.adopt_metrics(engine.model, world.device)
-    conventions.keep_padding(engine.model, manifest)
-    for data in sets:
-        setup.require_fit(data.dataset, engine, task)
-    is_the_runs = config.task["_target_"] == manifest.get("config", {}).get("task", {}).get("_target_")
-    with pulse.phase("load"):
-        tensors, states = task_state.entries(engine, RankBuffers(engine), task, config, console.warn)
-        if tensors and is_the_runs:
-            tensors.load(stored, manifest, chosen.ema)
-        load_for_evaluation(model, stored, manifest, chosen.ema)
-        for name, state in states.items() if is_the_runs else ():
-            state.load_state_dict(SavedState(stored, manifest.get(name), manifest))
-    pulse.set_step(chosen.step)
-    facts = {"checkpoint": f"{chosen.path}" + (" (moving average)" if chosen.ema else "")}
-    console.facts(facts | summary.setup_lines(engine))
-    for data in sets if world.is_main else ():
-        for line in changes.changed_data(
-            manifest, data.fingerprints if data.split.name in manifest.get("data", {}) else {}
-        ).values():
-            console.warn(line)
-    console.notes([*world.notes, *engine.notes, *(note for data in sets for note in data.notes)])
-    return engine, task, Evaluator(engine, config.trainer, lambda: chosen.step)
-
-
-def _users_code(config: Config, manifest: Manifest) -> str | None:
-    """In half precision the schedules round differently, so `auto` keeps to the one that gave the logged numbers."""
-    was_on_demand = manifest["engine"] == config.engine.name and manifest.get("engine_schedule") != "native"
-    return "the run was trained on it" if was_on_demand and config.engine.schedule == "auto" else None
+    def finish(self, metrics: dict[str, float], extra: dict[str, Any]) -> dict[str, Any]:
+        """Return the job's summary, with its `metrics` and the `extra` entries. Rank 0 also writes it to the folder."""
+        content = summary.describe("finished", self._step, self.engine, metrics, self.classes)
+        content |= {"checkpoint": str(self._path.absolute()), "ema": self.uses_ema, **extra}
+        if self.world.is_main:
+            summary.write(self._output_folder, content)
+        return content
 
 
 def _without_teacher(task: Spec) -> Spec:
-    """The built-in distillation validates without its teacher, which then need not be built."""
+    """Replace the built-in distillation with classification, which validates alike and builds no teacher."""
     if task["_target_"] == "harness.tasks.distillation.Distillation":
         return {"_target_": "harness.tasks.classification.Classification"}
     return task

@@ -1,22 +1,23 @@
-"""What the command layer hands to the ranks."""
+"""`JobSpec`, which the command layer sends to every rank of a job."""
 
 import dataclasses
-from dataclasses import dataclass
 from typing import Any
 
 from harness.config.schema import Config
-from harness.training.run_folder import RunSpec
+from harness.runs.run_folder import RunSpec
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class JobSpec:
-    """One job's config, and its folder."""
+    """One job's typed `config`, and its `run`, which says where and how the job writes its output."""
 
     config: Config
     run: RunSpec
 
     def trainer_arguments(self) -> dict[str, Any]:
-        """The config as arguments of `harness.Trainer`, less the sections that belong to other commands."""
-        sections = {key: it for key, it in dataclasses.asdict(self.config).items() if key not in ("verify", "plan")}
-        # A Trainer with a folder has the default loggers unless it is told otherwise.
-        return sections | {"loggers": dict.fromkeys(Config().loggers) | sections["loggers"]}
+        """Return the config as keyword arguments for `harness.Trainer`, without the sections of other commands."""
+        sections = dataclasses.asdict(self.config)
+        del sections["verify"], sections["plan"]
+        # A Trainer with a folder adds the default loggers, so one that the config has removed must be set to None.
+        sections["loggers"] = dict.fromkeys(Config().loggers) | sections["loggers"]
+        return sections

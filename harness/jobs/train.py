@@ -1,4 +1,4 @@
-"""`harness train`."""
+"""`harness train`: builds a Trainer from the config, and fits it."""
 
 from typing import Any
 
@@ -9,7 +9,13 @@ from harness.training.trainer import CommandTrainer
 
 
 def train(spec: JobSpec) -> dict[str, Any]:
-    """Collective. Returns the summary; of a run that a signal stopped, only how and where."""
+    """Collective. Train as `spec` says, and return the run's summary.
+
+    If a signal stops all ranks at the same point, the result has only the status, the step and the signal.
+
+    Raises:
+        Stopped: A signal stopped this rank at a point that the ranks had not agreed on.
+    """
     trainer = CommandTrainer(**spec.trainer_arguments(), folder=spec.run)
     try:
         return trainer.fit()

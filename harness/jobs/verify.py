@@ -1,49 +1,61 @@
-"""`harness verify`: a few steps on the chosen engine, beside an unsharded model."""
+"""`harness verify`: checks that the chosen engine trains the user's model as plain PyTorch would.
 
-import contextlib
+The job makes a few steps on the engine. Beside it, each rank keeps a `Reference`: an unsharded copy of the model with
+plain optimizers. After each step, the engine's loss, gradients and weights are compared with the reference's. The job
+also checks that the loss does not depend on how the batch is split, and that a save and a load restore every tensor bit
+for bit.
+"""
+
 import dataclasses
 import itertools
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from harness import seeding
-from harness.checkpoint.dcp import SaveItem
+from harness.checkpoint.format.dcp import SaveItem
 from harness.compat.autograd_names import repoint
 from harness.compat.torch_names import eager_random_numbers
 from harness.config.param_groups import read_rules
+from harness.config.sections import ModelSettings
 from harness.data.loading.batches import MicroBatch
+from harness.diagnostics import parallel_checks, plain_step
+from harness.diagnostics.trial import Inconclusive
 from harness.distributed import sync_batchnorm
 from harness.distributed.world import current_world
-from harness.engines import blocks
 from harness.engines.boxes import Region
 from harness.engines.layout import Layout
 from harness.engines.shards import Shard, gather_whole
-from harness.errors import HarnessError
-from harness.init import heads, lora, modes, task_modules, ties, weights
+from harness.engines.transforms import blocks
+from harness.errors import HarnessError, Refusal
+from harness.init import lora, modes, task_modules, ties, weights
 from harness.init.construction import build_whole
-from harness.init.modes import FrozenNorms
-from harness.jobs import unsplit
 from harness.jobs.spec import JobSpec
-from harness.optim.building import Builder
+from harness.optim import phases
+from harness.optim.building import OptimizerBuilder
 from harness.optim.groups import Grouping
 from harness.optim.muon import Muon
-from harness.optim.norms import Sharded, sum_of_squares
+from harness.optim.norms import ShardedTensors, sum_of_squares
+from harness.pretrained import heads
 from harness.reporting import summary
 from harness.reporting.console import Console
-from harness.training import plain_step, setup
-from harness.training.assembly import Assembly
+from harness.tasks.task import TaskAdapter
+from harness.training import setup
+from harness.training.build import TrainerComponents
 from harness.training.lifecycle import VALIDATION_KEYS
+from harness.training.loop import Loop
 from harness.training.stats import StepStats
-from harness.training.step import Inspector
-from harness.training.trainer import CommandTrainer, Trainer, parts_of
+from harness.training.step import BeforeUpdate
+from harness.training.trainer import CommandTrainer, Trainer, components_of
 
-_TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}  # relative, for the loss and the gradients
+_TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1, "float8": 3e-1}  # relative, for the loss and the gradients
 _METHOD = (
     "The reference runs each rank's micro-batches from that rank's random state, so dropout masks and "
     "BatchNorm's batch statistics are the same. After the gradients are compared it steps with the engine's, "
@@ -52,216 +64,315 @@ _METHOD = (
 
 
 def verify(spec: JobSpec) -> dict[str, Any]:
-    """Collective. Raises at the first difference."""
-    with eager_random_numbers() if spec.config.engine.compile else contextlib.nullcontext():
-        return _verify(spec)
+    """Collective. Run the checks on the job `spec`, and return its summary.
 
-
-def _verify(spec: JobSpec) -> dict[str, Any]:
-    world, console = current_world(), Console(current_world().is_main, spec.run.quiet)
-    arguments = spec.trainer_arguments()
-    # The reference has a constant rate and no callbacks, and nothing here validates, logs or saves by itself.
-    arguments |= {"scheduler": {}, "callbacks": {}, "loggers": {}, "log": {}, "checkpoint": {}, "resume": None}
-    arguments["data"] = arguments["data"] | {"val": None, "val_sets": None, "test": None}
-    arguments["trainer"] = {
-        key: it for key, it in arguments["trainer"].items() if f"trainer.{key}" not in VALIDATION_KEYS
-    }
-    arguments["init"] = arguments["init"] | {"optimizer_state": None}
-    trainer = CommandTrainer(**arguments)
-    parts = parts_of(trainer)
-    console.facts(summary.setup_lines(parts.engine))
-    console.notes([_METHOD, *(["callbacks are not run"] if any(spec.config.callbacks.values()) else [])])
-    reference = Reference(parts)
-    reference.compare_weights("the initial weights", tolerance=0.0)
-    console.say("ok  initial weights")
-    loop, compares_unsplit = parts.loop, spec.config.verify.unsplit
-    for batch in itertools.islice(trainer.batches(), spec.config.verify.steps):
-        with loop.updater.holding_back():
-            compares_unsplit = compares_unsplit and reference.compare_unsplit(batch.parts, console)
-            inspect = reference.prepare(batch.parts)
-            stats = loop.updater.step(batch.parts, loop.task, batch.after, lambda: False, inspect)
-        console.notes(loop.updater.notes)
-        if stats.skipped:
-            console.say(f"--  step {stats.step} overflowed and was skipped")
-            continue
-        reference.update(stats)
-        console.say(
-            f"ok  step {stats.step}: loss {stats.loss:.6f}, gradient norm {stats.grad_norm:.6f}, weights"
-            + (", the unsplit batch" if compares_unsplit else "")
-        )
-    parts.loop.updater.finish_pending_step()
-    if not parts.loop.progress.updates:
-        raise HarnessError(
-            "every step was skipped as not finite.", "Lower precision.init_scale, or raise verify.steps."
-        )
-    _round_trip(trainer, spec)
-    reference.compare_weights("the weights after a save and a load", reference.weight_tolerance)
+    Raises:
+        HarnessError: At the first difference between the engine and the reference, or if every step was skipped.
+    """
+    world = current_world()
+    console = Console(world.is_main, spec.run.quiet)
+    # Compiled code must draw the same random numbers as the reference, which is not compiled.
+    with ExitStack() as stack:
+        if spec.config.engine.compile:
+            stack.enter_context(eager_random_numbers())
+        trainer = _bare_trainer(spec)
+        components = components_of(trainer)
+        loop = components.loop
+        console.facts(summary.setup_lines(components.engine))
+        console.notes([_METHOD])
+        if any(spec.config.callbacks.values()):
+            console.notes(["callbacks are not run"])
+        reference = Reference(components)
+        if reference.takes_closure:
+            console.notes(["the gradients are compared, but not the update of an optimizer that takes a closure"])
+        if loop.world.peers > 1:
+            console.notes(["dropout is off, since split layers draw other masks than whole ones"])
+            for tree in (components.engine.tree, reference.model):
+                stack.enter_context(parallel_checks.without_dropout(tree))
+        reference.compare_weights("the initial weights", tolerance=0.0)
+        console.say("ok  initial weights")
+        for batch in itertools.islice(trainer.batches(), spec.config.verify.steps):
+            with loop.updater.freezing_until_start_step():
+                _check_split(loop, batch.parts)
+                prepare = partial(reference.prepare, batch.parts)
+                stats = loop.updater.step(batch.parts, loop.task, batch.after, lambda: False, prepare)
+            if spec.config.verify.unsplit and stats.step == 1:
+                _compare_unsplit(loop, batch.parts, console)
+            reference.finish_update()
+            if stats.skipped:
+                console.say(f"--  step {stats.step} overflowed and was skipped")
+                continue
+            console.say(f"ok  step {stats.step}: loss {stats.loss:.6f}, gradient norm {stats.grad_norm:.6f}, weights")
+        loop.updater.finish_pending_step()
+        if not loop.progress.updates:
+            raise HarnessError(
+                "every step was skipped as not finite.", "Lower precision.init_scale, or raise verify.steps."
+            )
+        _check_save_and_load(trainer, spec.run.folder / "verify")
+        reference.compare_weights("the weights after a save and a load", reference.weight_tolerance)
     console.say("ok  save and load\nPASS")
-    content = summary.describe("finished", parts.loop.progress.step, parts.engine, {}, None)
+    content = summary.describe("finished", loop.progress.step, components.engine, {}, None)
     world.broadcast_from_main(lambda: summary.write(spec.run.folder, content))
     return content
 
 
-class Reference:
-    """Plain PyTorch, on a model that each rank builds anew. Its methods are collective."""
+def _bare_trainer(spec: JobSpec) -> Trainer:
+    """Collective. Build a Trainer that only makes steps.
 
-    def __init__(self, parts: Assembly) -> None:
-        config, engine = parts.loop.config, parts.engine
-        self._config, self._engine, self._loop, self._world = config, engine, parts.loop, engine.world
-        self._tolerance, device = _TOLERANCE[engine.precision.name], engine.world.device
-        pretrained = weights.open_pretrained(engine, config.init)
-        assert parts.train is not None
-        self._data = parts.train
-        with seeding.preserved(device):
-            model = build_whole(lora.applied(parts.build_model, config), config.seed).float()
-            self._task = setup.make_task(config.task)
-            task_modules.introduce(self._task.inner, model, parts.build_model, config, engine.precision.dtype)
-        heads.follow_padding(model, getattr(getattr(engine.model, "config", None), "pad_token_id", None))
-        ties.follow_weights(model, self._task.inner, config.init, None, engine.world)
-        self._task.move_metrics(device)
-        self._task.expect_training_data(self._data.split)
-        kept_in_eval, own = modes.built_frozen(model), Layout(model.to(device), [])
-        if pretrained:
-            pretrained.load(
-                [Shard(it, Region.whole(it.shape), it.tensor.data.view(-1)) for it in own.params], own, device
-            )
-            if pretrained.added:
-                model.load_state_dict(model.state_dict() | pretrained.added, strict=False)
-        self._model = task_modules.join(model, self._task.inner, [])
-        sync_batchnorm.prepare(self._model, config.trainer.sync_batchnorm, engine.world.size, device)
-        weights.freeze(self._model, config.trainer.freeze)
-        modes.start_training(model, kept_in_eval)
-        blocks.move_to(self._model, device)
-        layout, self._parameters = Layout(self._model, []), dict(self._model.named_parameters())
-        self._take_over([it for it in engine.shards if engine.layout.is_tasks(it.name)])
-        for shard in (it for it in engine.shards if it.param.is_base):  # it has no fp32 copy
-            self._parameters[shard.name].data.copy_(self._parameters[shard.name].data.to(shard.values.dtype))
-        for name in (name for name in engine.layout.buffers if engine.layout.is_tasks(name)):
-            layout.set_buffer(name, engine.layout.buffers[name], device)
-        self._frozen_norms = FrozenNorms(self._model, config.trainer.freeze_statistics)
-        rules, exact = read_rules(config.param_groups), not engine.precision.is_mixed
-        self._grouping = Grouping(layout, config.optimizer, rules, config.trainer, exact)
-        self._optimizers: list[Any] = []
-        self._optimized: set[str] = set()
-        self._take_in_thawed()
-        # Orthogonalising in bf16 turns the last bits of a gradient into a percent of the update.
-        is_rough = any(
-            isinstance(it, torch.optim.Muon) or (isinstance(it, Muon) and not exact) for it in self._optimizers
+    Like the reference, it has a constant learning rate, no callbacks and a fresh optimizer. It never validates, logs or
+    saves by itself.
+    """
+    arguments = spec.trainer_arguments()
+    arguments |= {"scheduler": {}, "callbacks": {}, "loggers": {}, "log": {}, "checkpoint": {}, "resume": None}
+    arguments["data"] |= {"val": None, "val_sets": None, "test": None}
+    arguments["init"]["optimizer_state"] = None
+    arguments["trainer"] = {
+        key: value for key, value in arguments["trainer"].items() if f"trainer.{key}" not in VALIDATION_KEYS
+    }
+    return CommandTrainer(**arguments)
+
+
+def _check_split(loop: Loop, micro_batches: list[MicroBatch]) -> None:
+    """Collective. Make training's checks of tensor and context parallelism, and report a refusal as a failure."""
+    try:
+        loop.check.check_split(micro_batches, loop.task, is_own_batch=False)
+    except Refusal as refusal:
+        raise HarnessError(f"FAIL: {refusal.cause}", refusal.cure) from None
+
+
+def _compare_unsplit(loop: Loop, micro_batches: list[MicroBatch], console: Console) -> None:
+    """Collective. Check that the losses of a batch's parts add up to the loss of the whole batch.
+
+    Training makes this check only for the user's own tasks. Here it also covers the model under a built-in task.
+    """
+    try:
+        if len(micro_batches) == 1 and loop.world.data_size == 1:
+            raise Inconclusive("one rank with one micro-batch splits nothing; set launch.nproc=2")
+        if loop.task.depends_on_split:
+            raise Inconclusive("the task declares depends_on_split")
+        for phase in loop.updater.optimizer.grouping.phases:
+            loop.check.require_additive_loss(micro_batches, loop.task.in_phase(phase.name), is_own_batch=False)
+        console.say("ok  the unsplit batch")
+    except Inconclusive as reason:
+        console.notes([f"a batch is not compared with its parts, as {reason}"])
+    except Refusal as refusal:
+        raise HarnessError(f"FAIL: {refusal.cause}", refusal.cure) from None
+
+
+def _build_unsharded(components: TrainerComponents) -> tuple[nn.Module, TaskAdapter]:
+    """Collective. Build the model and the task anew and unsharded, from the same seed and weights file as the engine.
+
+    Returns the model joined with the task's modules, and the task.
+    """
+    config, engine = components.loop.config, components.engine
+    settings, device = ModelSettings.of(config), engine.world.device
+    pretrained = weights.open_pretrained(engine, config.init)
+    assert components.train is not None
+    with seeding.preserved(device):
+        model = build_whole(lora.with_adapters(components.build_model, settings), config.seed).float()
+        task = setup.make_task(config.task)
+        task_modules.show_model_to_task(task.inner, model, components.build_model, settings, engine.precision.dtype)
+    heads.set_pad_token(model, getattr(getattr(engine.model, "config", None), "pad_token_id", None))
+    ties.untie_as_stored(model, task.inner, config.init, None, engine.world)
+    engine.precision.convert(model, config.engine.tp_size)
+    task.move_metrics(device)
+    task.expect_training_data(components.train.split)
+    kept_in_eval = modes.frozen_eval_modules(model)
+    layout = Layout(model.to(device), [])
+    if pretrained:
+        shards = [Shard(param, Region.whole(param.shape), param.tensor.data.view(-1)) for param in layout.params]
+        pretrained.load(shards, layout, device)
+        if pretrained.added:
+            model.load_state_dict(model.state_dict() | pretrained.added, strict=False)
+    tree = task_modules.build_module_tree(model, task.inner, [])
+    sync_batchnorm.prepare(tree, config.trainer.sync_batchnorm, engine.world.size, device)
+    weights.freeze(tree, config.trainer.freeze)
+    modes.start_training(model, kept_in_eval)
+    blocks.move_buffers(tree, device)
+    return tree, task
+
+
+class Reference:
+    """Plain PyTorch training of an unsharded model on each rank, beside the Trainer that has these `components`.
+
+    The constructor and all methods are collective. For each step, pass `prepare` to the engine's step, and call
+    `finish_update` after it.
+
+    Attributes:
+        model: The unsharded model, joined with the task's modules.
+        takes_closure: Whether an optimizer takes a closure. The reference then copies the engine's updated weights.
+        weight_tolerance: The relative difference that is allowed between the two models' weights after an update.
+    """
+
+    def __init__(self, components: TrainerComponents) -> None:
+        self._loop = components.loop
+        self._engine = engine = components.engine
+        config = self._loop.config
+        self._tolerance = _TOLERANCE[engine.precision.name]
+        self.model, self._task = _build_unsharded(components)
+        self._parameters = dict(self.model.named_parameters())
+        layout = Layout(self.model, [])
+        # Take the task's parameters from the engine: the new task drew other values, and has not loaded its teachers.
+        self._copy_from_engine(shard for shard in engine.shards if engine.layout.belongs_to_task(shard.name))
+        for shard in engine.shards:
+            if shard.param.is_base:  # the engine keeps no fp32 copy of LoRA's base, so round this copy likewise
+                values = self._parameters[shard.name].data
+                values.copy_(shard.rounded(values))
+        for name, buffer in engine.layout.buffers.items():
+            if engine.layout.belongs_to_task(name):
+                layout.set_buffer(name, buffer, engine.world.device)
+        is_fp32 = not engine.precision.is_mixed
+        rules = read_rules(config.param_groups)
+        self._grouping = Grouping(layout, config.optimizer, rules, config.trainer, is_fp32, self._task.phases)
+        self.takes_closure = any(optimizer.takes_closure for optimizer in self._loop.updater.optimizer.optimizers)
+        self._pending: tuple[StepStats, str] | None = None  # the engine's latest update and its phase, until repeated
+        starting_later = [param.name for param in self._grouping.waiting_at(0)]
+        self._frozen_norms = modes.FrozenNorms(self.model, config.trainer, starting_later)
+        self._optimizers: dict[Any, tuple[str, ...]] = {}  # each with the phases in which it steps
+        self._has_optimizer: set[str] = set()
+        self._add_optimizers()
+        # Muon orthogonalises in bf16, where a change in a gradient's last bits can change the update by a percent.
+        has_bf16_muon = any(
+            isinstance(optimizer, torch.optim.Muon) or (isinstance(optimizer, Muon) and not is_fp32)
+            for optimizer in self._optimizers
         )
-        self.weight_tolerance = 1e-2 if is_rough else 1e-5
+        self.weight_tolerance = 1e-2 if has_bf16_muon else 1e-5
         self._difference: plain_step.Difference | None = None
-        self._norm = 0.0
 
     def compare_weights(self, what: str, tolerance: float) -> None:
-        """Raise if any parameter differs by more than the relative tolerance."""
+        """Raise HarnessError if a parameter differs by more than the relative `tolerance`. `what` names the weights."""
         for shard in self._engine.shards:
-            actual, expected = (
-                gather_whole(shard, shard.values, self._world).float(),
-                self._parameters[shard.name].detach().float(),
-            )
+            actual, expected = self._gather(shard).float(), self._parameters[shard.name].detach().float()
             if not torch.allclose(actual, expected, rtol=tolerance, atol=tolerance / 10):
-                raise _differs(what, f"{shard.name}, by up to {(actual - expected).abs().max():.3g}")
+                raise _mismatch(what, f"{shard.name}, by up to {(actual - expected).abs().max():.3g}")
 
-    def compare_unsplit(self, parts: list[MicroBatch], console: Console) -> bool:
-        """Raise if the next step depends on how its batch is split. Returns whether that could be told."""
-        try:
-            with self._holding_back():
-                epoch = self._loop.progress.epoch
-                unsplit.compare(self._model, self._task, self._engine, parts, self._data, epoch, self._config)
-        except unsplit.NotComparable as reason:
-            console.notes([f"the unsplit batch is not compared, as {reason}"])
-            return False
-        return True
+    def prepare(self, micro_batches: list[MicroBatch], task: TaskAdapter) -> BeforeUpdate:
+        """Compute the reference's loss and gradients on this rank's `micro_batches`, in the phase that `task` is in.
 
-    def prepare(self, parts: list[MicroBatch]) -> Inspector:
-        """Compute a step's gradients. Returns what compares the engine's with them."""
-        trainer = self._config.trainer
-        step = plain_step.PlainStep(self._model, self._task, self._engine, parts, trainer.sync_batchnorm)
-        with self._holding_back():
-            step.backward(trainer.channels_last, self._loop.updater.loss_scale)
+        Returns the function that the engine's step must call before its update, to compare the two.
+        """
+        self.finish_update()
+        loop, own_task = self._loop, self._task.in_phase(task.phase)
+        step = plain_step.PlainStep(
+            self.model, own_task, self._engine, micro_batches, loop.updater.passes.syncs_batchnorm
+        )
+        others = next(phase.others for phase in self._grouping.phases if phase.name == task.phase)
+        waiting = self._grouping.freezing_until_start_step(loop.progress.step + 1)
+        with waiting, self._frozen_norms.in_step(), phases.freezing(others):
+            step.backward(loop.config.trainer.channels_last, loop.updater.loss_scale)
         gradients = step.reduce()
         step.run_hooks(gradients)
-        step.agree_on_hooks(gradients)
-        self._norm = sum(float(it.square().sum()) for it in gradients.values()) ** 0.5
-        return partial(self._inspect, (step.loss, plain_step.own_parts(gradients, self._engine)), set(gradients))
+        step.broadcast_hook_results(gradients)
+        for param in others:
+            gradients.pop(param.name, None)
+        self._grad_norm = sum(float(gradient.square().sum()) for gradient in gradients.values()) ** 0.5
+        inspect = partial(self._inspect, (step.loss, plain_step.local_shards(gradients, self._engine)), set(gradients))
 
-    def update(self, stats: StepStats) -> None:
-        """Raise if the step's loss or gradients differed. Otherwise update the weights, and compare those."""
-        step = f"at step {stats.step}"
+        def before_update(stats: StepStats) -> None:
+            loop.before_update(inspect, stats)
+            self._pending = stats, task.phase
+
+        return before_update
+
+    def finish_update(self) -> None:
+        """Make the reference's update for the engine's latest one, unless that is done or was skipped.
+
+        Raises:
+            HarnessError: The step's loss, gradients or gradient norm differed, or the updated weights do.
+        """
+        pending, self._pending = self._pending, None
+        if pending is None or pending[0].skipped:
+            return
+        stats, phase = pending
+        when = f"at step {stats.step}"
         if self._difference:
-            raise _differs(
-                f"the {'gradients' if self._difference.parameter else 'losses'} {step}", self._difference.details
-            )
-        if not abs(stats.grad_norm - self._norm) <= 10 * self._tolerance * self._norm:
-            raise _differs(f"the gradient norms {step}", f"{stats.grad_norm:.6g} against {self._norm:.6g}")
-        torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._config.trainer.clip_norm or float("inf"))
-        self._take_in_thawed()
-        for optimizer in self._optimizers:
-            optimizer.step()
-        self._model.zero_grad()
-        self._take_over([it for it in self._engine.shards if it.param.follows])
-        self.compare_weights(f"the updated weights {step}", self.weight_tolerance)
+            raise _mismatch(f"the {self._difference.quantities} {when}", self._difference.details)
+        if not abs(stats.grad_norm - self._grad_norm) <= 10 * self._tolerance * self._grad_norm:
+            raise _mismatch(f"the gradient norms {when}", f"{stats.grad_norm:.6g} against {self._grad_norm:.6g}")
+        limit = phases.clip_norms(self._loop.config.trainer, self._grouping.phases)[phase]
+        nn.utils.clip_grad_norm_(self._parameters.values(), limit or math.inf)
+        self._add_optimizers()
+        if self.takes_closure:
+            self._copy_from_engine(shard for shard in self._engine.shards if shard.param.trainable)
+        else:
+            for optimizer, own_phases in self._optimizers.items():
+                if not phase or phase in own_phases:
+                    optimizer.step()
+        self.model.zero_grad()
+        self._copy_from_engine(shard for shard in self._engine.shards if shard.param.follows)  # an EMATeacher's
+        self.compare_weights(f"the updated weights {when}", self.weight_tolerance)
 
-    @contextlib.contextmanager
-    def _holding_back(self) -> Iterator[None]:
-        with self._grouping.holding_back(self._loop.progress.step + 1), self._frozen_norms.in_step():
-            yield
+    def _gather(self, shard: Shard) -> Tensor:
+        """Return the engine's full values of a parameter."""
+        return gather_whole(shard, shard.values, self._engine.world)
 
-    def _take_over(self, shards: list[Shard]) -> None:
-        """A task draws its parameters anew each time, and a teacher's come from a file or the moving average."""
+    def _copy_from_engine(self, shards: Iterable[Shard]) -> None:
+        """Give the reference's parameters the engine's values."""
         for shard in shards:
-            values = gather_whole(shard, shard.values, self._world).to(shard.param.full_dtype)
-            repoint(self._parameters[shard.name], values)
+            repoint(self._parameters[shard.name], self._gather(shard).to(shard.param.full_dtype))
 
-    def _take_in_thawed(self) -> None:
-        """Plain optimizers over whole parameters, for those that train and have none yet."""
+    def _add_optimizers(self) -> None:
+        """Build plain optimizers for the trainable parameters that have none yet, such as newly unfrozen ones."""
         for plan in self._grouping.plans:
-            names = [param.name for group in plan.groups for param in group.params if param.name not in self._optimized]
-            if new := {name: it for name in names if (it := self._parameters[name]).requires_grad and it.numel()}:
-                self._optimizers.append(optimizer := Builder(plan, new).build())
-                self._optimized |= new.keys()
-                if hasattr(optimizer, "train") and hasattr(optimizer, "eval"):
+            names = [param.name for group in plan.groups for param in group.params]
+            waiting = {name: self._parameters[name] for name in names if name not in self._has_optimizer}
+            if trainable := {name: param for name, param in waiting.items() if param.requires_grad and param.numel()}:
+                optimizer = OptimizerBuilder(plan, trainable).build()
+                self._optimizers[optimizer] = plan.phases
+                self._has_optimizer.update(trainable)
+                if hasattr(optimizer, "train") and hasattr(optimizer, "eval"):  # as schedule-free optimizers have
                     optimizer.train()
 
-    def _inspect(self, expected: tuple[float, Sharded], used: set[str], loss: float, gradients: Sharded) -> None:
-        engine, own = self._engine, {shard.name: tensor for shard, tensor in gradients}
+    def _inspect(
+        self, expected: tuple[float, ShardedTensors], used: set[str], loss: float, gradients: ShardedTensors
+    ) -> None:
+        """Compare the engine's `loss` and `gradients` with the `expected` ones, and record any difference.
+
+        The reference's parameters then get the engine's gradients, with which `update` steps. Only the `used`
+        parameters, those that had a gradient in the reference, are given one.
+        """
+        engine = self._engine
         self._difference = plain_step.compare((loss, gradients), expected, engine, self._tolerance)
-        # Each reference has made only one rank's in-place changes, and goes on with those of all.
-        for shard in (engine.shards[param.index] for param in engine.kept_whole):
-            self._parameters[shard.name].data.copy_(gather_whole(shard, shard.values, self._world))
-        if math.isfinite(self._norm) and math.isfinite(sum(self._world.gather(float(sum_of_squares(gradients))))):
-            for shard in (shard for shard in engine.shards if shard.name in used):
-                values = own.get(shard.name, torch.zeros_like(shard.values))
-                self._parameters[shard.name].grad = gather_whole(shard, values, self._world)
+        # Copy the parameters that the forward changes in place. The engine has combined all ranks' changes, but this
+        # rank's reference has made only one rank's.
+        for param in engine.replicated_params:
+            self._parameters[param.name].data.copy_(self._gather(engine.shards[param.index]))
+        if math.isfinite(self._grad_norm) and math.isfinite(sum(engine.world.gather(float(sum_of_squares(gradients))))):
+            by_name = {shard.name: gradient for shard, gradient in gradients}
+            for shard in engine.shards:
+                if shard.name in used:
+                    gradient = by_name.get(shard.name, torch.zeros_like(shard.values))
+                    self._parameters[shard.name].grad = gather_whole(shard, gradient, engine.world)
 
 
-def _round_trip(trainer: Trainer, spec: JobSpec) -> None:
-    """Save, spoil everything that was saved, load, and compare bit for bit."""
-    parts = parts_of(trainer)
-    engine, progress = parts.engine, parts.loop.progress
+def _check_save_and_load(trainer: Trainer, folder: Path) -> None:
+    """Collective. Save to `folder`, zero every saved tensor, load, and check that all are back bit for bit."""
+    components = components_of(trainer)
+    engine, loop = components.engine, components.loop
 
-    def state() -> dict[str, Tensor]:
-        items = parts.loop.updater.optimizer.state_dict().items
-        optimizer = {item.key: item.values for item in items if isinstance(item, SaveItem)}
-        optimizer = {key: it for key, it in optimizer.items() if ".state." in key}
-        teachers = tuple(f"{it.path}." for it in engine.layout.teachers if not it.follows_ema)  # they are not saved
+    def saved_tensors() -> dict[str, Tensor]:
+        # A teacher is not saved, unless it is the moving average.
+        teachers = tuple(f"{teacher.path}." for teacher in engine.layout.teachers if not teacher.follows_ema)
+        items = loop.updater.optimizer.state_dict().items
+        states = {item.key: item.values for item in items if isinstance(item, SaveItem) and ".state." in item.key}
         tensors = {shard.name: shard.values for shard in engine.shards} | engine.layout.buffers
-        return {name: it for name, it in tensors.items() if not name.startswith(teachers)} | optimizer
+        return {name: tensor for name, tensor in tensors.items() if not name.startswith(teachers)} | states
 
-    before, progress_before = {name: it.clone() for name, it in state().items()}, dataclasses.replace(progress)
-    path = trainer.save(spec.run.folder / "verify")
-    for tensor in state().values():
+    before = {name: tensor.clone() for name, tensor in saved_tensors().items()}
+    progress_before = dataclasses.replace(loop.progress)
+    path = trainer.save(folder)
+    for tensor in saved_tensors().values():
         tensor.zero_()
     trainer.load(path)
-    after = state()
+    after = saved_tensors()
     for name, tensor in before.items():
         if name not in after or not torch.equal(tensor, after[name]):
-            raise _differs("the states before a save and after its load", name)
-    if progress != progress_before:
-        raise _differs("the states before a save and after its load", "the progress")
+            raise _mismatch("the states before a save and after its load", name)
+    if loop.progress != progress_before:
+        raise _mismatch("the states before a save and after its load", "the progress")
     engine.world.checked_barrier("remove the checkpoint")
     engine.world.broadcast_from_main(lambda: shutil.rmtree(path.parent))
 
 
-def _differs(what: str, where: str) -> HarnessError:
+def _mismatch(what: str, where: str) -> HarnessError:
     return HarnessError(f"FAIL: {what} differ between the engine and the reference: {where}")

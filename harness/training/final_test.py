@@ -1,71 +1,78 @@
-"""`data.test`: one evaluation at the end of a run, of its best checkpoint."""
+"""`data.test`: one evaluation at the end of a run, with the weights of its best checkpoint."""
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
-from harness import pulse
-from harness.checkpoint import folder, shared
-from harness.checkpoint.dcp import DcpFolder
-from harness.checkpoint.register import SavedState
+from harness import liveness
+from harness.checkpoint import collective_checks, folder
+from harness.checkpoint.format.dcp import DcpFolder
+from harness.checkpoint.state_registry import SavedState
 from harness.data.loading.source import DataSource
+from harness.engines.shards import Shard
 from harness.init.sharding import load_for_evaluation
-from harness.training.assembly import Assembly
+from harness.training.build import TrainerComponents
 
 
-def run(parts: Assembly, data: DataSource) -> None:
-    """Collective. Log the test set's metrics. The run keeps its last weights."""
-    loop = parts.loop
+def run(components: TrainerComponents, data: DataSource) -> None:
+    """Collective. Evaluate the test set `data` with the Trainer's `components`, and log the metrics.
+
+    The run has its last weights again afterwards. If there is no best checkpoint, the last weights are evaluated.
+    """
+    loop = components.loop
     step, best = loop.progress.step, loop.progress.best_step
-    path = folder.path_of(loop.home, best) if loop.home and best not in (None, step) else None  # type: ignore[arg-type]
-    if best not in (None, step) and not (path and loop.world.broadcast_from_main(path.exists)):
-        parts.console.warn(f"the best weights, of step {best}, are in no checkpoint, so data.test gets the last ones")
-        path = None
-    with loop.reporter.pause(), loop.evaluator.active(), _weights_of(path, parts):
+    path = None
+    if best is not None and best != step:
+        path = loop.checkpoint_dir and folder.path_of(loop.checkpoint_dir, best)
+        if not (path and loop.world.broadcast_from_main(path.exists)):
+            loop.console.warn(
+                f"the best weights, of step {best}, are in no checkpoint, so data.test gets the last ones"
+            )
+            path = None
+    with loop.reporter.pause(), loop.evaluator.active(), _weights_of(path, components) if path else nullcontext():
         metrics = loop.evaluator.validate(loop.task, data, "test").metrics
-    loop.reporter.test(metrics, best if path and best else step)
+    loop.reporter.log(metrics)
+    loop.reporter.keep_test({"step": best if path else step, "metrics": metrics})
 
 
 @contextmanager
-def _weights_of(path: Path | None, parts: Assembly) -> Iterator[None]:
-    """Inside an evaluation, which puts the buffers and the extra state back afterwards."""
-    if path is None:
-        yield
-        return
-    engine, loop = parts.engine, parts.loop
-    manifest, stored = shared.verify(path, engine.world), DcpFolder(path)
-    held = [
-        (it, it.values.to("cpu", copy=True)) for it in engine.shards if not it.param.never_trains or it.param.follows
-    ]
-    held += [
-        (it, it.values.to("cpu", copy=True)) for it in engine.shards if it.param.teacher and _is_in(stored, it.name)
-    ]
-    if base := parts.model.base:  # what a load reads from its file again need not be held
-        omitted = base.describe()["omitted"].keys() & manifest["lora"]["omitted"].keys()
-        held += [
-            (it, it.values.to("cpu", copy=True)) for it in engine.shards if it.param.is_base and it.name not in omitted
-        ]
-    put_back = [
-        partial(it.owner.load_state_dict, copy.deepcopy(it.owner.state_dict())) for it in parts.task_states.values()
-    ]
+def _weights_of(path: Path, components: TrainerComponents) -> Iterator[None]:
+    """Give the model and the task the weights of the checkpoint at `path` inside the block.
+
+    Use it inside `Evaluator.active`, which afterwards restores the buffers, the modules' extra state, and the step
+    that `harness.current_step()` returns.
+    """
+    engine, loop = components.engine, components.loop
+    entries: dict[str, Any] = loop.checkpoints.registry.entries
+    task_states = {name: entries[name] for name in ("task", "task_modules") if name in entries}
+    manifest, stored = collective_checks.verify(path, engine.world), DcpFolder(path)
+    base = components.model.base
+    # Back up each shard that the load will change. A tensor of LoRA's base does not change if the best checkpoint omits
+    # it and a save made now would omit it too, because it then has the values of the base's file in both.
+    omitted = base.describe()["omitted"].keys() & manifest["lora"]["omitted"].keys() if base else set()
+
+    def is_overwritten(shard: Shard) -> bool:
+        if shard.param.teacher and not shard.param.follows:
+            return "task." + shard.name.partition(".")[2] in stored.shapes
+        return shard.name not in omitted
+
+    held = [(shard, shard.values.to("cpu", copy=True)) for shard in engine.shards if is_overwritten(shard)]
+    states = [(entry.owner, copy.deepcopy(entry.owner.state_dict())) for entry in task_states.values()]
     try:
-        with pulse.phase("load"):
-            if parts.task_tensors:
-                parts.task_tensors.load(stored, manifest, bool(manifest["ema"]))
-            load_for_evaluation(parts.model, stored, manifest, bool(manifest["ema"]))
-            for name, state in parts.task_states.items():
+        with liveness.phase("load"):
+            if "task_tensors" in entries:
+                entries["task_tensors"].load(stored, manifest, bool(manifest["ema"]))
+            load_for_evaluation(components.model, stored, manifest, bool(manifest["ema"]))
+            for name, state in task_states.items():
                 state.load_state_dict(SavedState(stored, manifest.get(name), manifest))
-        with loop.evaluator.at_step(manifest["progress"]["step"]):
-            yield
+        liveness.set_step(manifest["progress"]["step"])
+        yield
     finally:
-        for restore in put_back:
-            restore()
+        for owner, own_state in states:
+            owner.load_state_dict(own_state)
         engine.release()
         for shard, values in held:
-            shard.values.copy_(values)
-
-
-def _is_in(stored: DcpFolder, name: str) -> bool:
-    return "task." + name.partition(".")[2] in stored.shapes
+            with shard.writing() as own:
+                own.copy_(values)

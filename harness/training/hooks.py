@@ -1,34 +1,38 @@
-"""Calling the callbacks, and agreeing across the ranks on what they ask for."""
+"""Calling the callbacks, and agreeing across the ranks on whether any callback has asked to save or to stop."""
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from harness import pulse, seeding
+from harness import liveness, seeding
 from harness.callbacks.base import Callback
 from harness.config import targets
 from harness.distributed.world import World
 from harness.errors import Refusal, listing, suggest
+from harness.training.argument_checks import takes
 
 HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 
 
-class Requests(NamedTuple):
-    """What any rank has asked for, or has to tell."""
+class CallbackRunner:
+    """Holds a run's callbacks, and calls them in the order in which they were added.
 
-    save: bool = False
-    stop: bool = False
-    published: bool = False  # the last checkpoint's background write is complete
+    Args:
+        given: The callbacks by name. Each is an object, or a spec that builds one.
+        trainer: The Trainer, which is every hook's first argument.
+        seed: The run's seed.
+        world: The job's ranks.
 
-
-class Hooks:
-    """The callbacks, by name, in the order in which they are called. Each is given as itself or as a spec."""
+    Attributes:
+        notes: Notes for the user about methods that look like hooks, but are never called.
+        takes_requests: Whether the ranks must agree after each round of callbacks, which costs a collective call.
+    """
 
     def __init__(self, given: Mapping[str, Any], trainer: Any, seed: int, world: World) -> None:
         self._trainer, self._seed, self._world = trainer, seed, world
         self.callbacks: dict[str, Any] = {}
         self.notes: list[str] = []
-        self.running: str | None = None  # the hook that is being called
+        self.running: str | None = None  # The name of the hook that is being called, if any.
         self.takes_requests = False
         self._methods: dict[str, dict[str, Callable[..., Any]]] = {hook: {} for hook in HOOKS}
         self._save = self._stop = False
@@ -37,30 +41,50 @@ class Hooks:
                 seeding.seed_all(seeding.derive(seed, "callback", name), world.device)
                 self.add(name, targets.factory(value)() if targets.is_spec(value) else value)
 
+    @property
+    def users_callbacks(self) -> list[str]:
+        """The names of the callbacks that are not built in."""
+        modules = {name: type(callback).__module__ for name, callback in self.callbacks.items()}
+        return [name for name, module in modules.items() if not module.startswith("harness.callbacks.")]
+
+    def has(self, hook: str) -> bool:
+        """Return whether any callback defines the method `hook`."""
+        return bool(self._methods[hook])
+
     def add(self, name: str, callback: Any) -> None:
-        """Check a callback, and call it after the others. It replaces one of the same name."""
+        """Add `callback` after the others, or in place of the callback that has this `name`.
+
+        Raises:
+            Refusal: The callback has no hook, or a hook does not take its arguments.
+        """
         if isinstance(callback, type):
             raise Refusal(f"callbacks.{name} is a class.", f"Pass an instance: {callback.__name__}().")
         methods = {hook: getattr(callback, hook) for hook in HOOKS if _defines(callback, hook)}
-        strangers = [it for it in dir(callback) if it.startswith("on_") and it not in HOOKS]
-        if not methods and not (hasattr(callback, "state_dict") and not strangers):
-            hint = suggest(strangers[0], HOOKS) if strangers else f"Give it any of: {listing(HOOKS)}."
+        unknown_hooks = [member for member in dir(callback) if member.startswith("on_") and member not in HOOKS]
+        if not methods and not (hasattr(callback, "state_dict") and not unknown_hooks):
+            hint = suggest(unknown_hooks[0], HOOKS) if unknown_hooks else f"Give it any of: {listing(HOOKS)}."
             raise Refusal(f"callbacks.{name} has no method that would ever be called.", hint)
-        self.notes += [f"callbacks.{name}.{it} is never called. {suggest(it, HOOKS)}" for it in strangers]
+        self.notes += [
+            f"callbacks.{name}.{member} is never called. {suggest(member, HOOKS)}" for member in unknown_hooks
+        ]
         for hook, method in methods.items():
-            _require_signature(f"callbacks.{name}.{hook}", method, getattr(Callback, hook))
+            arguments = list(inspect.signature(getattr(Callback, hook)).parameters)[1:]
+            if not takes(method, arguments):
+                cure = f"Define it with (self, {', '.join(arguments)})."
+                raise Refusal(f"callbacks.{name}.{hook} does not take its arguments.", cure)
             self._methods[hook][name] = method
         self.callbacks[name] = callback
         self.takes_requests |= getattr(callback, "makes_requests", True) or "on_checkpoint_saved" in methods
 
     def call(self, hook: str, step: int, *args: Any) -> None:
-        """Collective, if the callbacks make it so. Call the hook of each that has it.
+        """Collective. Call the method `hook` of every callback that has it, with the Trainer and `args`.
 
-        Inside it the global generators are seeded from the step, alike on all ranks, and afterwards they are put back.
-        So what a callback draws resumes exactly on any rank count, and does not move the run's dropout masks.
+        Inside a hook, the global random generators are seeded from `step`, alike on all ranks, and afterwards they are
+        restored. So a callback's random draws resume exactly on any rank count, and do not change the run's dropout
+        masks.
         """
         for name, method in self._methods[hook].items():
-            with pulse.phase(f"callback {name}"), seeding.preserved(self._world.device):
+            with liveness.phase(f"callback {name}"), seeding.preserved(self._world.device):
                 seeding.seed_all(seeding.derive(self._seed, "callback", name, hook, step), self._world.device)
                 self.running = hook
                 try:
@@ -69,7 +93,11 @@ class Hooks:
                     self.running = None
 
     def request(self, save: bool = False, stop: bool = False) -> None:
-        """Note a request of this rank, for the next `agree`."""
+        """Record that this rank asks to `save` or to `stop`. The next `agree` tells the other ranks.
+
+        Raises:
+            Refusal: Every callback has declared that it makes no requests, so the other ranks would never hear of it.
+        """
         if not self.takes_requests:
             raise Refusal(
                 "a save or a stop was requested, but there is no callback that makes requests.",
@@ -77,28 +105,22 @@ class Hooks:
             )
         self._save, self._stop = self._save or save, self._stop or stop
 
-    def agree(self, published: bool = False) -> Requests:
-        """Collective. What any rank has requested since the last call. Costs nothing if no callback could have."""
+    def agree(self, published: bool) -> tuple[bool, ...]:
+        """Collective. Return three flags, each of which is true if it is true on any rank.
+
+        The flags say whether a callback has asked to save since the last call, whether a callback has asked to stop,
+        and whether the last checkpoint's background write is complete. `published` is this rank's value of the third
+        flag. Unless `takes_requests` is true, nothing is sent, and all three flags are false.
+        """
         if not self.takes_requests:
-            return Requests()
-        pulse.announce("the end of the callbacks")
-        own, self._save, self._stop = Requests(self._save, self._stop, published), False, False
-        return Requests(*map(bool, self._world.all_reduce_sum(list(own))))
+            return False, False, False
+        liveness.announce("the end of the callbacks")
+        totals = self._world.all_reduce_sum([self._save, self._stop, published])
+        self._save = self._stop = False
+        return tuple(map(bool, totals))
 
 
 def _defines(callback: Any, hook: str) -> bool:
-    """Whether it has the hook, other than as the empty one of a base class `Callback`."""
+    """Return whether the callback has this hook, not counting the empty one that it may inherit from `Callback`."""
     method = getattr(callback, hook, None)
     return callable(method) and getattr(method, "__func__", None) is not getattr(Callback, hook)
-
-
-def _require_signature(name: str, method: Callable[..., Any], model: Callable[..., Any]) -> None:
-    arguments = list(inspect.signature(model).parameters)[1:]
-    try:
-        inspect.signature(method).bind(*arguments)
-    except TypeError:
-        raise Refusal(
-            f"{name} does not take its arguments.", f"Define it with (self, {', '.join(arguments)})."
-        ) from None
-    except ValueError:  # functions written in C have no signature
-        pass

@@ -1,95 +1,118 @@
-"""The beginning and the end of a run, under `fit` or under the user's own loop, and what a failure leaves behind."""
+"""The beginning and the end of a run, whether `fit` drives it or the user's own loop does.
+
+Before the first step, the datasets and the settings are checked, and then the run's folder and loggers are opened. So a
+job that is refused changes nothing in the folder. At the end, or on a stop signal or a failure, the summary is written.
+"""
 
 import atexit
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from harness import pulse
+from harness import liveness
+from harness.callbacks import drawn_predictions
 from harness.callbacks.generated_text import GeneratedText
+from harness.config.sections import ModelSettings
+from harness.data.loading.batches import MicroBatch
+from harness.data.loading.order import micro_batch_size
 from harness.data.loading.source import DataSource
+from harness.distributed import sync_batchnorm
 from harness.distributed.environment import will_be_requeued
 from harness.errors import HarnessError, Refusal, Stopped, listing
 from harness.init import lora
-from harness.optim.schedules import Monitor
-from harness.reporting import costs
+from harness.optim.schedules import MonitoredMetric
+from harness.planning import auto, costs
+from harness.reporting import pictures
 from harness.reporting.optimizers import optimizer_lines
 from harness.tasks.causal_lm import CausalLM
-from harness.training import auto, final_test, monitoring, packing_check, setup
-from harness.training.assembly import Assembly
-from harness.training.data_sets import EvaluationSets
-from harness.training.progress import require_metric
-from harness.training.recipe import Recipe
+from harness.tasks.detection import Detection
+from harness.tasks.segmentation import Segmentation
+from harness.training import final_test, monitoring, setup
+from harness.training.build import TrainerComponents
+from harness.training.evaluation_sets import EvaluationSets
+from harness.training.trainer_args import TrainerArgs
 
 VALIDATION_KEYS = [f"trainer.{key}" for key in ("val_every", "monitor", "monitor_mode", "patience", "min_delta")]
 _FIT_ONLY = [*VALIDATION_KEYS, "checkpoint.every", "checkpoint.every_minutes"]
 _BATCHES_ONLY = ["trainer.shuffle", "trainer.drop_last", "trainer.max_train_samples", "trainer.max_epochs"]
+_BATCHES_ONLY += ["loader.sampler"]
 # The settings that decide what a step computes.
 _OF_THE_UPDATE = ["optimizer", "param_groups", "scheduler", "trainer.clip_norm", "trainer.ema_decay", "trainer.freeze"]
-_OF_THE_UPDATE += ["trainer.layer_decay", "trainer.sync_batchnorm", "trainer.freeze_statistics"]
+_OF_THE_UPDATE += ["trainer.layer_decay", "trainer.ema_warmup", "trainer.clip_norms"]
 _OF_THE_BATCHES = ["seed", "trainer.batch_size", "trainer.shuffle", "trainer.drop_last", "trainer.max_train_samples"]
+_OF_THE_BATCHES += ["loader.sampler", "loader.repeats"]
 
 
 class Lifecycle:
-    """Opens a run at its first step or logged value, and closes it when the launched function returns.
+    """Opens a run at its first step, validation or save, and closes it when the launched function returns.
 
     All methods are collective.
+
+    Args:
+        components: The Trainer's components.
+        args: The Trainer's arguments.
+
+    Attributes:
+        train: The training data, once the Trainer has been given any.
+        validates: Whether `fit` validates, once `admit_evaluated_data` has been called.
     """
 
-    def __init__(self, parts: Assembly, recipe: Recipe) -> None:
-        self._parts, self._loop, self._recipe = parts, parts.loop, recipe
-        self._train: DataSource | None = None
-        self._is_training = self._is_closed = False
+    def __init__(self, components: TrainerComponents, args: TrainerArgs) -> None:
+        self._components, self._args = components, args
+        self._loop = loop = components.loop
+        self.train: DataSource | None = None
+        self.validates = self._is_training = self._is_closed = False
         self._first_step = self._loop.progress.step
-        # Any other run needs no closing, and nothing here should keep its model in memory.
-        self._keeps_records = any(
-            self._loop.world.gather(bool(recipe.callbacks or recipe.loggers or parts.record.has_folder))
-        )
-        self.note(
-            *self._loop.world.notes,
-            *parts.engine.notes,
-            *self._loop.hooks.notes,
-            *self._loop.updater.optimizer.notes,
-            *self._loop.updater.notes,
-        )
+        # A run with no callbacks, loggers or folder needs no closing. Register no exit callback for such a run,
+        # because the callback would keep the model in memory.
+        has_records = bool(args.callbacks or args.loggers or components.record.has_folder)
+        self._keeps_records = any(loop.world.gather(has_records))
+        self.note(*loop.world.notes, *loop.updater.notes, *loop.hooks.notes, *loop.updater.optimizer.notes)
         if self._keeps_records:
-            self._loop.world.finishers.append(self.close)
-        if not auto.is_wanted(recipe.config):
+            self._loop.world.exit_callbacks.append(self.close)
+        if not auto.is_requested(args.config):
             self._note_idle("unless the engine or the micro-batch size is auto", ["trainer.memory_gib"])
-        if parts.train:
-            self.admit_training_data(parts.train)
+        if args.config.loader.sampler != "repeated":
+            self._note_idle("without loader.sampler=repeated", ["loader.repeats"])
+        if components.train:
+            self.admit_training_data(components.train)
 
     def note(self, *notes: str) -> None:
-        """Show each note, unless it has been shown."""
-        self._parts.console.notes(notes)
+        """Show each of the `notes` that has not been shown yet."""
+        self._loop.console.notes(notes)
 
     def admit(self, data: DataSource) -> None:
-        """Check a dataset against the model, and show its notes."""
-        setup.require_fit(data.dataset, self._parts.engine, self._loop.task)
-        self.note(*data.notes, *self._parts.record.admit(data))
+        """Check that the model can take the dataset `data`, and show the dataset's notes."""
+        data.may_change = self._components.has_users_code
+        setup.require_fit(data.dataset, self._components.engine, self._loop.task)
+        self.note(*data.notes, *self._components.record.admit(data))
 
     def admit_training_data(self, data: DataSource) -> None:
-        """The same for the data that the run trains on."""
-        self._parts.record.trains_on(data.classes)
+        """Make `data` the run's training data, after checking it against the model and the resumed checkpoint."""
+        self._components.record.record_classes(data.classes)
         self.admit(data)
-        if self._train is not data:
-            self._parts.record.uses(data)
+        if self.train is not data:
+            self._components.record.record_fingerprints(data)
             self.note(*self._loop.task.expect_training_data(data.split))
-            packing_check.run(self._loop.evaluator, self._loop.task, data, self._parts.engine)
-        self._train = data
+            self._loop.evaluator.check_packing(self._loop.task, data)
+        self.train = self._loop.check.data = data
 
     def open(self) -> None:
-        """Ready the folder and start the loggers, unless that is done."""
-        loop, record = self._loop, self._parts.record
+        """Prepare the run's folder and start the loggers. Later calls do nothing."""
+        loop, record = self._loop, self._components.record
         if record.info is None:
-            loop.reporter.open(record.open(loop.progress, self._parts.console), record.classes)
-            if loop.checkpoints.mirror and loop.progress.step:
-                loop.checkpoints.mirror.catch_up()
+            loop.reporter.open(record.open(loop.progress.step, loop.progress.monitor), record.classes)
+            if loop.checkpoints.uploader and loop.progress.step:
+                loop.checkpoints.uploader.request_upload()
             if self._keeps_records:
                 atexit.register(self._abandon)
 
     def require_schedule(self, has_validation: bool) -> None:
-        """Refuse a schedule that could not work in this run, and show its notes."""
+        """Check that the learning rate schedule can run, and show its notes.
+
+        A schedule is refused if it needs the run's length and that is unknown, or if it watches a metric and
+        `has_validation` is false.
+        """
         schedule = self._loop.updater.schedule
         schedule.require_length()
         if schedule.watches_a_metric and not has_validation:
@@ -97,77 +120,102 @@ class Lifecycle:
         self.note(*schedule.notes)
 
     def admit_evaluated_data(self, sets: EvaluationSets) -> str:
-        """Check the sets, and choose the metric to watch. Returns a start-up line about that."""
+        """Check the validation and test `sets`, and choose the monitored metric.
+
+        Returns the start-up line about that metric.
+        """
         loop = self._loop
         for data in sets.all:
             self.admit(data)
-            self._parts.record.uses(data)
+            self._components.record.record_fingerprints(data)
         if sets.all:
             loop.evaluator.check_task(loop.task, sets.all[0])
             self.note(*loop.evaluator.notes)
-        if not sets.validation:
+        self.validates = bool(sets.validation) or self._is_monitor_from_a_callback()
+        if not self.validates:
             return "none, as there is no validation data"
-        choice = monitoring.watch(loop.progress, loop.config.trainer, loop.task, sets.prefixes)
-        loop.updater.schedule.watch(Monitor(choice.name, choice.mode))
-        self._try_validation(sets, choice.name)
-        reasons = self._parts.record.why_scores_differ(sets.behind(choice.name))
+        if not (loop.config.trainer.monitor or loop.task.monitor):
+            if loop.config.trainer.patience or loop.updater.schedule.watches_a_metric:
+                raise Refusal("the run goes by a monitored metric, but validation has no loss.", "Set trainer.monitor.")
+            loop.progress.monitor = None
+            return "none, as validation has no one loss; for a best checkpoint, set trainer.monitor"
+        line = monitoring.watch(loop.progress, loop.config.trainer, loop.task, sets.prefixes)
+        loop.updater.schedule.watch(MonitoredMetric(str(loop.progress.monitor), loop.progress.mode))
+        monitor = str(loop.progress.monitor).replace("val_raw/", "val/")
+        if sets.validation:
+            self._check_monitor(sets, monitor)
+        reasons = self._components.record.why_scores_differ(sets.behind(monitor))
         if reasons and loop.progress.best_step is not None:
             self.note(
                 f"scores no longer compare with the earlier ones, because of {listing(reasons, 3)}. The best so far, "
                 f"of step {loop.progress.best_step}, is kept, and the next validation gives a new best"
             )
-            loop.progress.begin_new_contest()
-            loop.updater.schedule.forget_scores()
-        return choice.describe()
+            loop.progress.forget_best()
+            loop.updater.schedule.reset_metric_history()
+        return line
 
     def test(self, data: DataSource) -> None:
-        """Evaluate the test set, unless the job that this one continues has done so for the same step and settings."""
+        """Evaluate the test set `data`, unless the run's previous job has done so for the same step and settings."""
         loop, earlier = self._loop, self._loop.world.broadcast(self._loop.reporter.earlier_test, 0)
-        if earlier and loop.progress.step == self._first_step and not self._parts.record.has_new_settings:
+        if earlier and loop.progress.step == self._first_step and not self._components.record.has_new_settings:
             loop.reporter.keep_test(earlier)
         else:
-            final_test.run(self._parts, data)
+            final_test.run(self._components, data)
 
     def start_fit(self, val: DataSource | None, monitor: str) -> None:
-        """Everything between the checks of `fit` and its first step."""
+        """Print the start-up lines, open the run, and tell the callbacks that `fit` is about to train.
+
+        Args:
+            val: The first validation set, if there is one.
+            monitor: The start-up line about the monitored metric.
+        """
         loop, config = self._loop, self._loop.config
-        self._parts.record.require_own_settings(self._recipe.given, [*_OF_THE_UPDATE, *_OF_THE_BATCHES])
-        if not val:
+        self._require_sound_start(with_own_batches=False)
+        if not self.validates:
             self._note_idle("without validation data", VALIDATION_KEYS)
-        if not loop.home:
+        if not loop.checkpoint_dir:
             self._note_idle("without a `folder`", ["checkpoint.keep", "checkpoint.asynchronous"])
         optimizing = optimizer_lines(loop.updater.optimizer, loop.updater.schedule)
-        self._parts.console.facts(self._parts.record.facts(loop.progress.step) | optimizing | {"monitor": monitor})
+        facts = self._components.record.facts(loop.progress.step) | self._batchnorm_line()
+        self._loop.console.facts(facts | optimizing | {"monitor": monitor})
         self.open()
-        if val and config.log.pictures and isinstance(loop.task.inner, CausalLM) and hasattr(val.dataset, "decode"):
-            wanted = loop.reporter.loggers.take("log_text")
-            example = loop.world.broadcast_from_main(lambda: val.example() if wanted else None)
-            if isinstance(example, tuple):
-                loop.hooks.add("log.pictures", GeneratedText(example[0], val.dataset.decode))
-        loop.cadence.cut_short(False)
+        if val and config.log.pictures:
+            self._add_pictures(val)
+        loop.triggers.is_cut_short = False
         self._start_training("training")
 
-    def start_own_loop(self, with_own_batches: bool) -> None:
-        """Before each step of the user's own loop; it acts before the first."""
+    def start_own_loop(self, own_batch: list[MicroBatch] | None) -> None:
+        """Check the settings and open the run before the first step of the user's own loop. Later calls do nothing.
+
+        Args:
+            own_batch: The step's micro-batches if the user made the batch, or None if it came from `Trainer.batches`.
+
+        Raises:
+            Refusal: A setting cannot be honoured in such a loop.
+        """
         if self._is_training:
             return
-        self._parts.record.require_own_settings(
-            self._recipe.given, _OF_THE_UPDATE + _OF_THE_BATCHES * (not with_own_batches)
-        )
+        with_own_batches = own_batch is not None
+        if own_batch is not None:
+            self._loop.updater.expect_micro_batches(max(self._loop.world.gather(len(own_batch[0].indices))))
         self.require_schedule(has_validation=True)
-        if with_own_batches and self._loop.config.scheduler.interval == "epoch":
-            raise Refusal("scheduler.interval is epoch, but batches of your own have none.", "Use `batches`.")
+        self._require_sound_start(with_own_batches)
+        if with_own_batches and self._loop.updater.schedule.counts_epochs:
+            raise Refusal("the scheduler's interval is an epoch, but batches of your own have none.", "Use `batches`.")
         self._note_idle("in a loop of your own, only in `fit`", _FIT_ONLY)
         if with_own_batches:
             self._note_idle("on batches of your own, only on those of `batches`", _BATCHES_ONLY)
-        if self._train is None:
+        if self.train is None:
             self._note_idle("without a dataset to count the operations on", ["log.peak_tflops"])
         self.open()
         self._start_training("your loop")
 
     @contextlib.contextmanager
     def ending_on_stop(self, is_fit: bool) -> Iterator[None]:
-        """If a stop signal ends the block, save and end the run before Stopped goes on its way."""
+        """If a stop signal ends the block, save and end the run, and then raise Stopped again.
+
+        `is_fit` says whether `fit` runs the block. If so, any other error marks the run as failed in summary.json.
+        """
         try:
             yield
         except Stopped as stop:
@@ -176,30 +224,40 @@ class Lifecycle:
                 self.end_training(stop, is_fit)
             raise
         except Exception:
-            if is_fit:  # also if the user's code catches it
+            if is_fit:  # Write the status now, since the user's code may catch the error.
                 with contextlib.suppress(OSError):
                     self._loop.reporter.write_summary("failed")
             raise
 
     def end_training(self, stop: Stopped | None, is_fit: bool) -> dict[str, Any]:
-        """Tell the callbacks, and write the summary. Returns it."""
+        """Wait for the last checkpoint and the mirror, call `on_train_end`, and write summary.json.
+
+        Args:
+            stop: The stop signal's exception, if a signal has ended the run.
+            is_fit: Whether `fit` has run. Only then are the closing lines printed.
+
+        Returns:
+            The content of summary.json.
+
+        Raises:
+            HarnessError: The run has finished, but its last upload to the mirror has failed.
+        """
         loop = self._loop
         loop.updater.finish_pending_step()
         loop.finish_saving()
-        if was_training := self._is_training:
+        if self._is_training:
             self._is_training = False
             loop.updater.check_last_rate()
             loop.call("on_train_end")
         perf = loop.reporter.performance(on_console=is_fit)
-        if was_training:
-            loop.check.warn()
-        if is_fit and loop.cadence.out_of_patience:
+        if is_fit and loop.triggers.out_of_patience:
             patience = loop.config.trainer.patience
-            self._parts.console.say(f"stopped early: no new best {loop.progress.monitor} in {patience} validation(s)")
-        elif is_fit and loop.cadence.is_cut_short:
-            self._parts.console.say(f"stopped early: a callback asked for it at step {loop.progress.step}")
+            self._loop.console.say(f"stopped early: no new best {loop.progress.monitor} in {patience} validation(s)")
+        elif is_fit and loop.triggers.is_cut_short:
+            self._loop.console.say(f"stopped early: a callback asked for it at step {loop.progress.step}")
         loop.reporter.flush()
-        # The next job uploads what is missing, and a wait could outlast the time that is left to requeue this one.
+        # Do not wait for the upload if the job will be requeued: the wait could outlast the time that is left for
+        # requeueing, and the next job uploads what is missing.
         is_requeued = stop and loop.world.broadcast_from_main(lambda: will_be_requeued(stop.signum))
         mirror = None if is_requeued else loop.checkpoints.finish_uploading()
         extra = {"perf": perf, "signal": stop and stop.signum, "mirror": mirror}
@@ -212,52 +270,121 @@ class Lifecycle:
         return loop.reporter.write_summary("stopped" if stop else "finished", **extra)
 
     def close(self) -> None:
-        """End the run's records. The model can still be run and saved."""
+        """End the run, close its files and loggers, and unlock its folder. The model can still be run and saved."""
         if self._is_closed:
             return
         loop = self._loop
-        if self._parts.record.info is not None and loop.reporter.status in ("running", "finished"):
+        if self._components.record.info is not None and loop.reporter.status in ("running", "finished"):
             self.end_training(None, is_fit=False)
         self._is_closed = True
         loop.reporter.close()
-        self._parts.folder_lock.close()
+        self._components.folder_lock.close()
         atexit.unregister(self._abandon)
-        with contextlib.suppress(ValueError):  # it is the finishers that are calling
-            loop.world.finishers.remove(self.close)
+        with contextlib.suppress(ValueError):  # If the world has called `close`, it has removed it already.
+            loop.world.exit_callbacks.remove(self.close)
 
-    def _try_validation(self, sets: EvaluationSets, monitor: str) -> None:
-        """Before a fresh run's first update, for a task whose metrics are known only once it has been run."""
+    def _require_sound_start(self, with_own_batches: bool) -> None:
+        """Refuse a run that should not start.
+
+        A new run is refused if a `BlockingNote` is pending. A run that was loaded from a checkpoint is refused if a
+        setting that affects training would change only because this Trainer was not given it.
+        """
+        self._loop.console.report_blocking_notes(stops=not self._loop.progress.step)
+        updater, record, keys = self._loop.updater, self._components.record, list(_OF_THE_UPDATE)
+        if not with_own_batches:
+            keys += _OF_THE_BATCHES
+        if self._loop.config.trainer.max_train_samples:
+            keys.append("trainer.limits_take")
+        if sync_batchnorm.batch_norms_of(self._components.engine.tree):
+            was_synced = record.stored_setting("trainer.sync_batchnorm") is True and self._loop.world.size > 1
+            if was_synced != updater.passes.syncs_batchnorm:
+                keys.append("trainer.sync_batchnorm")
+            if record.stored_setting("trainer.freeze_statistics") or updater.frozen_norms.has_layers:
+                keys.append("trainer.freeze_statistics")
+        record.require_own_settings(self._args.given, keys)
+
+    def _is_monitor_from_a_callback(self) -> bool:
+        """Return whether `trainer.monitor` names a metric that is not the task's, and that a callback could log."""
+        loop, name = self._loop, (self._loop.config.trainer.monitor or "loss").rpartition("/")[2]
+        is_the_tasks = name in ("loss", *getattr(loop.task.inner, "metric_names", ()))
+        has_evaluate = loop.task.has_custom_evaluate
+        return (
+            bool(loop.hooks.users_callbacks)
+            and loop.hooks.has("on_validation_end")
+            and not (is_the_tasks or has_evaluate)
+        )
+
+    def _add_pictures(self, val: DataSource) -> None:
+        """Add the callback that shows what the model makes of the first samples of `val`, if the task has one."""
+        loop, task = self._loop, self._loop.task.inner
+        if isinstance(task, CausalLM) and hasattr(val.dataset, "decode"):
+            wanted = loop.reporter.loggers.take("log_text")
+            example = loop.world.broadcast_from_main(lambda: val.example() if wanted else None)
+            if isinstance(example, tuple):
+                loop.hooks.add("log.pictures", GeneratedText(example[0], val.dataset.decode))
+        elif type(task) in (Detection, Segmentation) and loop.world.broadcast(
+            loop.reporter.loggers.take("log_image"), 0
+        ):
+            samples = val.sample_sets(drawn_predictions.SAMPLES)[0][: val.val_batch_size]
+            batch = loop.world.broadcast_from_main(lambda: val.split.collate(samples))
+            if isinstance(batch, tuple | list) and len(batch) == 2 and pictures.is_image(batch[0][0]):
+                loop.hooks.add("log.pictures", drawn_predictions.DrawnPredictions(batch, val.classes or []))
+
+    def _batchnorm_line(self) -> dict[str, str]:
+        """Return the start-up line that says how many samples BatchNorm sees, if the model has such layers."""
+        trainer, ranks = self._loop.config.trainer, self._loop.world.data_size
+        if not sync_batchnorm.batch_norms_of(self._components.engine.model):
+            return {}
+        samples = micro_batch_size(trainer.batch_size, ranks, trainer.micro_batch_size)
+        if self._loop.updater.passes.syncs_batchnorm:
+            return {"batchnorm": f"sees {min(samples * ranks, trainer.batch_size)} samples, synced over {ranks} ranks"}
+        return {"batchnorm": f"sees {samples} samples" + (", those of one rank" if ranks > 1 else "")}
+
+    def _check_monitor(self, sets: EvaluationSets, monitor: str) -> None:
+        """Refuse a misspelt `monitor` before training starts.
+
+        If the task does not declare its metrics, a trial validation shows their names.
+        """
         loop, data = self._loop, sets.behind(monitor)[0]
-        is_plain = monitor.endswith("/loss") and not loop.task.has_own_evaluate
-        if loop.progress.step or loop.task.metric_names or is_plain or loop.config.trainer.check_first_step is False:
+        is_plain = monitor.endswith("/loss") and loop.task.has_validation_loss and not loop.task.has_custom_evaluate
+        if declared := loop.task.metric_names:
+            names = [f"{prefix}/{name}" for prefix in sets.prefixes for name in declared]
+        elif loop.progress.step or is_plain or loop.config.trainer.check_first_step is False:
             return
-        own = next(prefix for prefix, it in sets.validation.items() if it is data)
-        prefix = own if monitor.startswith(f"{own}/") else "val"  # a mixture's mean has its sources' names
-        if (names := loop.evaluator.try_validation(loop.task, data, prefix, monitor)) is not None:
-            require_metric(monitor, names)
+        else:
+            own = next(prefix for prefix, source in sets.validation.items() if source is data)
+            prefix = own if monitor.startswith(f"{own}/") else "val"  # A mixture's means have the prefix `val`.
+            names = loop.evaluator.try_validation(loop.task, data, prefix, monitor)
+        monitoring.require_known(monitor, names, bool(loop.hooks.users_callbacks))
 
     def _start_training(self, phase: str) -> None:
-        loop, parts = self._loop, self._parts
+        """Call `on_train_start` and start the clock. `phase` is the watchdog's name for the time between steps."""
+        loop, components = self._loop, self._components
         ideal_s = None
-        if self._train and loop.reporter.has_readers:
-            ideal_s = costs.ideal_seconds(
-                lora.applied(parts.build_model, loop.config), loop.task, self._train, loop.config, parts.engine
-            )
-        pulse.set_phase(phase)
+        peak = costs.device_peak_tflops(loop.config.log.peak_tflops, loop.config.precision.name, loop.world.device)
+        loop.updater.measures_sizes = peak is not None
+        if peak is not None and self.train and loop.reporter.has_readers:
+            factory = lora.with_adapters(components.build_model, ModelSettings.of(loop.config))
+            ideal_s = costs.ideal_seconds(factory, loop.task, self.train, components.engine, peak)
+        liveness.set_phase(phase)
         loop.reporter.write_summary("running")
         self._is_training = True
         loop.call("on_train_start")
         loop.reporter.meter.start(ideal_s)
 
     def _note_idle(self, when: str, keys: list[str]) -> None:
-        if idle := self._recipe.changed_among(*keys):
+        """Add the note "KEYS have no effect WHEN", for those of the `keys` that the user has changed."""
+        if idle := self._args.changed_among(*keys):
             self.note(f"{listing(idle)} {'has' if len(idle) == 1 else 'have'} no effect {when}")
 
     def _abandon(self) -> None:
-        """The exit handler of a rank whose job has failed. It may run on any thread, and is not collective."""
+        """Close the run's files, and mark the run as failed if it is still running.
+
+        This is an `atexit` handler. It may run on any thread, and is not collective.
+        """
         reporter = self._loop.reporter
         if reporter.status == "running":
-            with contextlib.suppress(OSError):  # the disk may be full
+            with contextlib.suppress(OSError):  # The disk may be full.
                 reporter.write_summary("failed")
         reporter.close()
-        self._loop.checkpoints.linger()
+        self._loop.checkpoints.wait_briefly()

@@ -1,180 +1,307 @@
-"""The order of things in a run: steps, callbacks, logging, validation and checkpoints.
+"""The training loop: the order of steps, callbacks, logging, validation and checkpoints.
 
-`fit` is the whole loop. A user's own loop calls `step`, `validate` and `save`, the very methods that `fit` is made of.
+`Loop.fit` is the whole loop. A user's own loop calls `step`, `validate` and `save` instead. Only the validations that
+`fit` schedules compete for the best checkpoint.
 """
 
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.format.manifest import Manifest
 from harness.config.schema import Config
 from harness.data.loading.batches import Batch, MicroBatch
 from harness.data.loading.order import Position
 from harness.data.loading.source import DataSource
+from harness.diagnostics.step_checks import Inspector, StepChecks
 from harness.distributed.world import World
 from harness.errors import HarnessError
+from harness.init.lora_base import FrozenBase
 from harness.reporting import samples
+from harness.reporting.console import Console
 from harness.tasks.task import TaskAdapter
-from harness.training.checkpoints import Checkpoints
-from harness.training.data_sets import with_mixture_means
-from harness.training.first_step import FirstStepCheck
-from harness.training.hooks import Hooks
-from harness.training.progress import Cadence, Progress
+from harness.training.evaluation_sets import of_plain_weights, with_mixture_means
+from harness.training.hooks import CallbackRunner
 from harness.training.reporter import Reporter
 from harness.training.rescue import saving_on_failure
+from harness.training.state.checkpoints import CheckpointManager
+from harness.training.state.progress import Progress, StepTriggers
 from harness.training.stats import StepStats
-from harness.training.step import Updater
+from harness.training.step import BeforeUpdate, Updater
 from harness.training.validation import Evaluator
 
 
 @dataclass
 class Loop:
-    """The parts that a Trainer has built. All methods are collective."""
+    """Drives a Trainer's components. All methods are collective.
+
+    Attributes:
+        triggers: Says whether the present step is to be logged, validated or saved, or is the last.
+        updater: Makes one step.
+        evaluator: Makes one validation.
+        lora_base: The frozen base of the model, if the run trains LoRA adapters.
+        check: Checks the user's code in the first step.
+        checkpoint_dir: Where the loop saves by itself. If this is None, only an explicit `save` writes checkpoints.
+        describe_run: Returns what each checkpoint's manifest says about the run, such as its config.
+    """
 
     config: Config
     world: World
     task: TaskAdapter
     progress: Progress
-    cadence: Cadence
+    triggers: StepTriggers
     updater: Updater
     evaluator: Evaluator
-    checkpoints: Checkpoints
+    checkpoints: CheckpointManager
     reporter: Reporter
-    hooks: Hooks
-    check: FirstStepCheck
-    home: Path | None  # the folder for the checkpoints that are not asked for by name
-    describe_run: Callable[[], Manifest]  # for each manifest
+    console: Console
+    hooks: CallbackRunner
+    lora_base: FrozenBase | None
+    check: StepChecks
+    checkpoint_dir: Path | None
+    describe_run: Callable[[], Manifest]
     _save_requested: bool = False
+    _has_validated: bool = False  # Whether `fit` has validated in this job. Earlier jobs of the run do not count.
 
-    def fit(self, batches: Iterator[Batch], val: dict[str, DataSource]) -> None:
-        """Train until the cadence ends the run. `val` is by the metrics' prefix. A stop signal raises Stopped."""
+    def fit(self, batches: Iterator[Batch], val: dict[str, DataSource] | None) -> None:
+        """Train on `batches` until the run ends, validating on the sets in `val` and saving when that is due.
+
+        With None there are no validations. With no sets, a validation consists of the callbacks alone.
+
+        Raises:
+            Stopped: A stop signal has arrived.
+            HarnessError: The last validation loss is not finite.
+        """
         while True:
-            if val and self.cadence.validates:  # before any step, if a stop cut the last one's validation short
+            if val is not None and self.triggers.validates:  # A resume repeats a validation that was cut short.
                 self._scheduled_validation(val)
-            self.save_if(self.cadence.saves or self.updater.save_due_at > self.checkpoints.last_step)
-            if not self.cadence.ends:
+            self.save_if(self.triggers.saves or self.updater.save_due_at > self.checkpoints.last_step)
+            if not self.triggers.ends:
                 batch = next(batches)
                 self.step(batch.parts, batch.after, self.task, is_fitting=True)
-            elif not (val and self.cadence.validates):  # a stop asked for during the save still gets its validation
+            elif val is None or not self.triggers.validates:
                 break
+            # If neither branch ran, a callback has asked to stop during the save, and the next round validates.
         self.finish_saving()
-        if not all(math.isfinite(self.progress.metrics.get(f"{prefix}/loss", 0.0)) for prefix in val):
+        if not all(math.isfinite(self.progress.metrics.get(f"{prefix}/loss", 0.0)) for prefix in val or ()):
             raise HarnessError("the run ended with a validation loss that is not finite.", "Lower optimizer.lr.")
 
-    def step(self, parts: list[MicroBatch], after: Position | None, task: TaskAdapter, is_fitting: bool) -> StepStats:
-        """One update, with its callbacks and its line in the logs."""
+    def step(
+        self, micro_batches: list[MicroBatch], after: Position | None, task: TaskAdapter, is_fitting: bool
+    ) -> StepStats:
+        """Make one step, call the callbacks, and log the step if that is due.
+
+        Args:
+            micro_batches: This rank's share of the global batch.
+            after: The position in the data after this batch, or None if the user made the batch.
+            task: The task whose loss is trained.
+            is_fitting: Whether `fit` is calling. Only then does the console show the progress.
+        """
         if self.progress.step == 0 and self.config.log.pictures:
+            classes = self.check.data and self.check.data.classes
             with self.reporter.pause():
-                self.reporter.show(samples.of_inputs(parts[0].data), 1)
-        inspect = None
-        with self.updater.holding_back():
-            if self.progress.step == 0:
+                self.reporter.show(samples.input_media(micro_batches[0].data, classes or []), 1)
+
+        def prepare(in_phase: TaskAdapter) -> BeforeUpdate:
+            inspect = None
+            if self.check.are_due(micro_batches, in_phase):
                 with self.reporter.pause():
-                    inspect = self.check.prepare(parts, task, self.updater.loss_scale)
-            stats = self.updater.step(parts, task, after, self.checkpoints.is_due_by_clock, inspect)
+                    scale, syncs_batchnorm = self.updater.loss_scale, self.updater.passes.syncs_batchnorm
+                    inspect = self.check.prepare(micro_batches, in_phase, after is None, scale, syncs_batchnorm)
+            return partial(self.before_update, inspect)
+
+        with self.updater.freezing_until_start_step():
+            self.check.check_split(micro_batches, task, is_own_batch=after is None)
+            stats = self.updater.step(micro_batches, task, after, self.checkpoints.is_due_by_clock, prepare)
         self.call("on_step_end", stats)
-        self.checkpoints.check()
-        if (self.cadence.logs or (is_fitting and self.cadence.ends)) and (is_fitting or self.reporter.has_readers):
+        self.checkpoints.saver.check()
+        if self.triggers.logs or (is_fitting and self.triggers.ends):
+            self.reporter.expert_load()
+        if (self.triggers.logs or (is_fitting and self.triggers.ends)) and (is_fitting or self.reporter.has_readers):
             self.updater.finish_pending_step()
-            self.reporter.train_step(stats, self.updater.schedule.total, on_console=is_fitting)
+            extra = self.updater.scheduled | ({"train/epoch": self._epochs()} if after else {})
+            self.reporter.train_step(stats, extra, self.updater.schedule.total, on_console=is_fitting)
         self.world.stop_points.check()
         return stats
 
-    def validate(self, sets: dict[str, DataSource], is_the_runs: bool) -> dict[str, float]:
-        """A validation that the user's own loop asks for. It is logged, but does not compete for the best."""
+    def before_update(self, inspect: Inspector | None, stats: StepStats) -> None:
+        """Check the step, show new notes, and call `on_before_update`.
+
+        The Updater calls this method once the step's gradients are complete.
+
+        Args:
+            inspect: Checks the step's loss and gradients. It is None except in the first step of each loss function.
+            stats: The step's loss and gradient norm.
+        """
+        if inspect:
+            inspect(stats.loss, self.updater.optimizer.gradients)
+        self.console.notes(self.updater.notes)
+        self.console.report_blocking_notes(stops=self.checkpoint_dir is not None and self.progress.step <= 1)
+        if self.lora_base and not self.progress.step:
+            self.console.notes(self.lora_base.notes_on_idle_adapters())
+        self.hooks.call("on_before_update", self.progress.step)
+
+    def validate(self, sets: dict[str, DataSource], is_the_runs_own: bool) -> dict[str, float]:
+        """Validate for the user's own loop, and log and return the metrics.
+
+        These metrics do not compete for the best checkpoint.
+
+        Args:
+            sets: The datasets, by the prefix of their metrics.
+            is_the_runs_own: Whether the metrics are the run's `val/...`. Only those are passed to the learning rate
+                schedule and to the callbacks.
+        """
         self.updater.finish_pending_step()
         with self.reporter.pause():
             metrics = self.metrics_of(sets)
             self.reporter.validation(metrics, is_scheduled=False)
-            if is_the_runs:
+            if is_the_runs_own:
                 self.updater.schedule.observe(metrics)
                 self.call("on_validation_end", dict(metrics))
         return metrics
 
-    def metrics_of(self, sets: dict[str, DataSource], may_stop: bool = True) -> dict[str, float]:
-        """Each set's, under its prefix."""
-        results = [self.evaluator.validate(self.task, it, prefix, may_stop=may_stop) for prefix, it in sets.items()]
-        self.reporter.notes(self.evaluator.notes)
-        return with_mixture_means({name: it for result in results for name, it in result.metrics.items()}, sets)
+    def metrics_of(self, sets: dict[str, DataSource], may_stop: bool = True, shows: bool = False) -> dict[str, float]:
+        """Validate on each of the `sets`, and return all metrics without logging them.
+
+        If the run has an EMA, the plain weights are validated too, unless the caller has chosen the weights already
+        through `Evaluator.active`.
+
+        Args:
+            sets: The datasets, by the prefix of their metrics.
+            may_stop: Whether a stop signal may interrupt the validation.
+            shows: Whether to log the metrics of each class, and pictures of a classifier's mistakes on the first set.
+        """
+        if self.updater.ema is None or self.evaluator.is_active:
+            return self._validate_on(sets, may_stop, shows)
+        self.world.checked_barrier("validate")
+        # Validate the plain weights first, so that the task's metric objects are left with the EMA's results.
+        with self.evaluator.active(ema=False):
+            plain = of_plain_weights(self._validate_on(sets, may_stop, shows=False))
+        return self._validate_on(sets, may_stop, shows) | plain
 
     def save(self, folder: Path, wait: bool) -> Path:
-        """Write a checkpoint. Unless it should `wait`, the write goes on in the background."""
+        """Write a checkpoint into `folder`, and return its path.
+
+        Unless `wait` is true, the checkpoint is written in the background.
+        """
+        with self._ready_to_save() as started:
+            self._save_requested = False
+            path = self.checkpoints.save(folder, self.describe_run(), wait)
+            self.reporter.saved(time.perf_counter() - started)
+        if wait:
+            with self.reporter.pause():
+                self.finish_saving()
+        return path
+
+    def save_if(self, is_due: bool, wait: bool = False) -> None:
+        """Save into `checkpoint_dir` if `is_due` is true or a callback has asked for a save.
+
+        Nothing is written if the present state is saved there already. With `wait`, the checkpoint is complete on
+        return even if `checkpoint.asynchronous` is set.
+        """
+        if (
+            self.checkpoint_dir
+            and (is_due or self._save_requested)
+            and not self.checkpoints.is_current_in(self.checkpoint_dir)
+        ):
+            self.checkpoints.claim(self.checkpoint_dir)
+            self.save(self.checkpoint_dir, wait or not self.config.checkpoint.asynchronous)
+        self._save_requested = False
+
+    def finish_saving(self) -> None:
+        """Wait until the last checkpoint is complete, and call `on_checkpoint_saved`, once for each checkpoint."""
+        if path := self.checkpoints.finish_writing():
+            self.call("on_checkpoint_saved", path)
+
+    def call(self, hook: str, *args: Any) -> None:
+        """Call the callbacks' method `hook` with `args`, and then act on their requests to save or to stop."""
+        self.hooks.call(hook, self.progress.step, *args)
+        self._take_requests()
+
+    def _validate_on(self, sets: dict[str, DataSource], may_stop: bool, shows: bool) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for number, (prefix, data) in enumerate(sets.items()):
+            classes = data.classes if shows and number == 0 and self.config.log.pictures else None
+            result = self.evaluator.validate(self.task, data, prefix, keeps_records=bool(classes), may_stop=may_stop)
+            metrics |= result.metrics
+            if shows:
+                self.reporter.by_class(prefix, result.by_class, data.classes or [], self.config.log.max_classes)
+            if classes and result.records:
+                self.reporter.show(samples.classifier_media(result.records, classes, data.dataset), self.progress.step)
+        self.console.notes(self.evaluator.notes)
+        return with_mixture_means(metrics, sets)
+
+    def _epochs(self) -> float:
+        """Return the number of epochs so far, with the fraction of the present one if its length is known."""
+        length = self.check.data and self.check.data.split.length
+        return self.progress.epoch + (self.progress.offset / length if length else 0)
+
+    def _take_requests(self) -> None:
+        save, stop, published = self.hooks.agree(self.checkpoints.has_published)
+        self._save_requested |= save
+        self.triggers.is_cut_short |= stop
+        if published:
+            self.finish_saving()
+
+    def _scheduled_validation(self, sets: dict[str, DataSource]) -> None:
+        """Make one of `fit`'s validations, which may give a new best.
+
+        If the validation raises an error, the training so far is saved before the error propagates.
+        """
+        self.updater.finish_pending_step()
+        if self.checkpoint_dir and self.world.size > 1 and not self._has_validated:
+            # Save before the job's first validation. If that validation fails on only some ranks, the others may be
+            # stuck in a collective call, and then no save is possible afterwards.
+            with self._ready_to_save():
+                self.checkpoints.claim(self.checkpoint_dir)
+                self.checkpoints.save_provisionally(self.checkpoint_dir, self.describe_run())
+        with saving_on_failure(self.world, lambda: self.save_if(True, wait=True)), self.reporter.pause():
+            # A rank can defer its error only if the user's code makes no collective calls, which the first validation
+            # shows. So errors are deferred only from the second validation on.
+            self.evaluator.finishes_on_error = self.world.size > 1 and self._has_validated
+            try:
+                metrics = self.metrics_of(sets, shows=True)
+            finally:
+                self.evaluator.finishes_on_error, self._has_validated = False, True
+            # A callback may log the monitored metric, and must then run before the comparison with the best.
+            callbacks_first = self.progress.monitor not in metrics and self.hooks.users_callbacks
+            if callbacks_first:
+                self.hooks.call("on_validation_end", self.progress.step, dict(metrics))
+                metrics |= self._logged_by_callbacks()
+            self.progress.record_validation(metrics, self.config.trainer)
+            if self.triggers.is_validation_due:  # The schedule ignores an extra validation at the run's end.
+                self.updater.schedule.observe(metrics)
+            self.reporter.validation(metrics, is_scheduled=True)
+            if not callbacks_first:
+                self.hooks.call("on_validation_end", self.progress.step, dict(metrics))
+                if self.hooks.users_callbacks:
+                    self.progress.metrics = self._logged_by_callbacks() | self.progress.metrics
+        self._take_requests()
+
+    def _logged_by_callbacks(self) -> dict[str, float]:
+        """Return the `val/...` values that rank 0 has logged at this step, and the monitored metric.
+
+        That metric may have been logged at any step since the last validation, and without the prefix `val/`.
+        """
+        own = self.reporter.since_validation, self.reporter.names_of_this_step
+        monitor, (logged, fresh) = str(self.progress.monitor), self.world.broadcast(own, 0)
+        name = monitor if monitor in logged else monitor.removeprefix("val/")
+        values = {key: value for key, value in logged.items() if key.startswith("val/") and key in fresh}
+        return values | ({monitor: logged[name]} if name in logged else {})
+
+    @contextmanager
+    def _ready_to_save(self) -> Iterator[float]:
+        """Finish the last step and the last save, and yield the time at which this save began to hold up training."""
         self.world.checked_barrier("save")
         self.updater.finish_pending_step()
         with self.reporter.pause():
             started = time.perf_counter()
             self.finish_saving()
-            self.reporter.flush()  # a checkpoint must never be ahead of the metrics
-            self._save_requested = False
+            self.reporter.flush()  # A checkpoint must never be ahead of the metrics.
             with self.updater.optimizer.evaluating():
-                path = self.checkpoints.save(folder, self.describe_run(), wait)
-            self.reporter.saved(time.perf_counter() - started)
-            if wait:
-                self.finish_saving()
-        return path
-
-    def save_if(self, is_due: bool, wait: bool = False) -> None:
-        """Save to the run's own folder if that is due or requested, unless its last checkpoint is current."""
-        if self.home and (is_due or self._save_requested) and not self.checkpoints.is_current_in(self.home):
-            self.checkpoints.claim(self.home)
-            self.save(self.home, wait or not self.config.checkpoint.asynchronous)
-        self._save_requested = False
-
-    def finish_saving(self) -> None:
-        """Wait until the last checkpoint is published, and tell the callbacks if they have not been told."""
-        self.checkpoints.wait()
-        if path := self.checkpoints.take_published():
-            self.call("on_checkpoint_saved", path)
-
-    def call(self, hook: str, *args: Any) -> None:
-        """Call the callbacks, and take up what they ask for."""
-        self.hooks.call(hook, self.progress.step, *args)
-        self._take_requests()
-
-    def _take_requests(self) -> None:
-        requests = self.hooks.agree(self.checkpoints.has_published)
-        self._save_requested |= requests.save
-        if requests.stop:
-            self.cadence.cut_short()
-        if requests.published:
-            self.finish_saving()
-
-    def _scheduled_validation(self, sets: dict[str, DataSource]) -> None:
-        self.updater.finish_pending_step()
-        if self.home and self.world.size > 1 and self.progress.validated_step is None:
-            self._save_in_case(self.home)
-        with saving_on_failure(self.world, lambda: self.save_if(True, wait=True)):
-            self._validate_and_report(sets)
-        self._take_requests()
-
-    def _save_in_case(self, folder: Path) -> None:
-        """Before a run's first validation. If that failed on only some ranks, the others could not help to save."""
-        self.world.checked_barrier("save")
-        with self.reporter.pause():
-            self.finish_saving()
-            self.reporter.flush()
-            self.checkpoints.claim(folder)
-            with self.updater.optimizer.evaluating():
-                self.checkpoints.save_provisionally(folder, self.describe_run())
-
-    def _validate_and_report(self, sets: dict[str, DataSource]) -> None:
-        (prefix, first), *others = sets.items()
-        classes = first.classes if self.config.log.pictures else None
-        with self.reporter.pause():
-            result = self.evaluator.validate(self.task, first, prefix, keeps_records=bool(classes))
-            rest = [self.evaluator.validate(self.task, it, name).metrics for name, it in others]
-            self.reporter.notes(self.evaluator.notes)
-            metrics = with_mixture_means(
-                {name: it for own in [result.metrics, *rest] for name, it in own.items()}, sets
-            )
-            self.progress.record_validation(metrics, self.config.trainer)
-            if self.cadence.is_validation_due:  # not one that is made only because the run ends here
-                self.updater.schedule.observe(metrics)
-            self.reporter.validation(metrics, is_scheduled=True)
-            if classes and result.records:
-                self.reporter.show(samples.of_classifier(result.records, classes, first.dataset), self.progress.step)
-            self.hooks.call("on_validation_end", self.progress.step, dict(metrics))
+                yield started

@@ -1,43 +1,58 @@
-"""Which validation metric picks the best checkpoint, and in which direction."""
+"""Choosing the monitored metric, which picks the best checkpoint, and whether higher or lower is better."""
 
-from typing import NamedTuple
+import difflib
+from dataclasses import replace
 
 from harness.config.schema import TrainerConfig
+from harness.optim.schedules import MonitoredMetric
 from harness.tasks.directions import direction_of
 from harness.tasks.task import TaskAdapter
-from harness.training.progress import Progress, require_metric
+from harness.training.state.progress import Progress, require_metric
 
 
-class Choice(NamedTuple):
-    """The metric's full name, min or max, and how that is known."""
+def choose(config: TrainerConfig, task: TaskAdapter, prefixes: list[str]) -> tuple[MonitoredMetric, str]:
+    """Return the monitored metric, and a phrase that gives the reason for its direction.
 
-    name: str
-    mode: str
-    reason: str
-
-    def describe(self) -> str:
-        """For the start-up lines."""
-        return f"{self.name}; {'higher' if self.mode == 'max' else 'lower'} is better, {self.reason}"
-
-
-def choose(config: TrainerConfig, task: TaskAdapter, prefixes: list[str]) -> Choice:
-    """`prefixes` are those of the validation sets. A metric that names no set is that of the first."""
-    wanted = (config.monitor or task.monitor).removeprefix("val/")
+    The metric is the one that `config.monitor` names, or else the one that the `task` names. `prefixes` are the
+    prefixes of the validation sets' metrics. If the name has none of these prefixes, it means the first set's metric. A
+    metric of the test set is refused.
+    """
+    if config.ema_decay and (config.monitor or "").startswith("val_raw/"):
+        averaged, reason = choose(replace(config, monitor=str(config.monitor).replace("_raw", "", 1)), task, prefixes)
+        return averaged._replace(name=averaged.name.replace("/", "_raw/", 1)), reason
+    wanted = (config.monitor or task.monitor or "val/loss").removeprefix("val/")
     if wanted.startswith("test/"):
-        require_metric(wanted, [f"{prefix}/{it}" for prefix in prefixes for it in task.metric_names or ["loss"]])
-    named = (it for it in prefixes if it != "val" and f"val/{wanted}".startswith(f"{it}/"))
+        require_metric(
+            wanted, [f"{prefix}/{metric_name}" for prefix in prefixes for metric_name in task.metric_names or ["loss"]]
+        )
+    named = (known for known in prefixes if known != "val" and f"val/{wanted}".startswith(f"{known}/"))
     prefix = next(named, prefixes[0] if prefixes else "val")
     metric = f"val/{wanted}".removeprefix(f"{prefix}/") if f"val/{wanted}".startswith(f"{prefix}/") else wanted
-    return Choice(f"{prefix}/{metric}", *direction_of(metric, config.monitor_mode, task.directions))
+    mode, reason = direction_of(metric, config.monitor_mode, task.directions)
+    return MonitoredMetric(f"{prefix}/{metric}", mode), reason
 
 
-def watch(progress: Progress, config: TrainerConfig, task: TaskAdapter, prefixes: list[str]) -> Choice:
-    """Check the choice, and have the progress follow it. A resumed run keeps its direction unless told another."""
-    choice = choose(config, task, prefixes)
-    if names := task.metric_names:
-        require_metric(choice.name, [f"{prefix}/{name}" for prefix in prefixes for name in names])
-    if config.monitor_mode == "auto" and progress.monitor == choice.name and progress.mode != choice.mode:
-        reason = f"as the run began, though trainer.monitor_mode={choice.mode} looks right"
-        choice = Choice(choice.name, progress.mode, reason)
-    progress.watch(choice.name, choice.mode)
-    return choice
+def watch(progress: Progress, config: TrainerConfig, task: TaskAdapter, prefixes: list[str]) -> str:
+    """Make `progress` follow the monitored metric, and return the start-up line about that metric.
+
+    `config`, `task` and `prefixes` are as for `choose`. A resumed run keeps its direction unless `trainer.monitor_mode`
+    is set. If the metric or its direction has changed, the best value so far is forgotten.
+    """
+    (name, mode), reason = choose(config, task, prefixes)
+    if config.monitor_mode == "auto" and progress.monitor == name and progress.mode != mode:
+        mode, reason = progress.mode, f"as the run began, though trainer.monitor_mode={mode} looks right"
+    if (name, mode) != (progress.monitor, progress.mode):
+        progress.monitor, progress.mode = name, mode
+        progress.forget_best()
+    return f"{name}; {'higher' if mode == 'max' else 'lower'} is better, {reason}"
+
+
+def require_known(monitor: str, names: list[str], callbacks_may_log: bool) -> None:
+    """Refuse a `monitor` that is not among the `names` of a validation's metrics.
+
+    If `callbacks_may_log` is true, a callback may supply the metric later. Then the monitor is refused only if it looks
+    like a misspelling of one of the names.
+    """
+    metrics = [name.removeprefix("val/") for name in names]
+    if not callbacks_may_log or difflib.get_close_matches(monitor.removeprefix("val/"), metrics, cutoff=0.85):
+        require_metric(monitor, names)

@@ -4,38 +4,48 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from harness import pulse
+from harness import liveness
 from harness.distributed.world import World
 from harness.errors import HarnessError, Stopped
 
 _PATIENCE_S = 5.0
 
 
+class FailedElsewhere(HarnessError):
+    """Ends the validation on a healthy rank after it has failed on another rank, which raises the real error."""
+
+
 @contextlib.contextmanager
 def saving_on_failure(world: World, save: Callable[[], None]) -> Iterator[None]:
-    """Collective. If the block fails on any rank, all ranks save before the error goes on its way.
+    """Collective. If the block raises on any rank of the `world`, all ranks call `save`, and then raise.
 
-    That needs every rank to leave the block. If the others wait for the failed rank inside it, the error goes on alone.
+    A save needs every rank to leave the block. If the other ranks are stuck inside it, waiting for the failed rank, the
+    failed rank raises its error without a save.
     """
     try:
         yield
     except Stopped:
         raise
+    except FailedElsewhere:
+        pass
     except Exception:
-        if _meet(world, has_failed=True):
-            with contextlib.suppress(Exception):  # the first error is the one to show
+        if _all_arrived_after_failure(world, has_failed=True):
+            with contextlib.suppress(Exception):  # The validation's error is the one to show.
                 save()
         raise
-    if _meet(world, has_failed=False):
+    if _all_arrived_after_failure(world, has_failed=False):
         save()
-        time.sleep(_PATIENCE_S)  # so that the failed rank's own error is the first
+        time.sleep(_PATIENCE_S)  # The failed rank's own error must reach the supervisor first.
         raise HarnessError("a validation has failed on another rank.")
 
 
-@pulse.waits_for_ranks
-def _meet(world: World, has_failed: bool) -> bool:
-    """Whether all ranks have come, and any of them has failed. A failed rank waits only for a moment."""
-    key, store = f"validated/{pulse.announce('finish a validation')}", world.store
+@liveness.waits_for_ranks
+def _all_arrived_after_failure(world: World, has_failed: bool) -> bool:
+    """Meet the other ranks at the store. Returns true if all have arrived and at least one of them has failed.
+
+    A healthy rank waits for as long as it takes, and a failed rank only for a few seconds.
+    """
+    key, store = f"validated/{liveness.announce('finish a validation')}", world.store
     if world.size == 1:
         return has_failed
     if has_failed:

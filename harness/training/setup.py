@@ -1,36 +1,50 @@
-"""The first things that every job does on its ranks, whether it trains or not."""
+"""The stages of set-up that training shares with `harness eval`, `predict` and `plan`."""
 
 import dataclasses
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 
 from harness.checkpoint import trust
-from harness.compat import deterministic_kernels
+from harness.checkpoint.format.manifest import Manifest
+from harness.compat import deterministic_kernels, log_filters
 from harness.config import targets
 from harness.config.parse import differences
 from harness.config.schema import Config
+from harness.config.sections import ModelSettings
 from harness.data.loading import splits
 from harness.distributed.world import World
+from harness.engines import support
 from harness.engines.base import Engine
 from harness.errors import Refusal, listing
+from harness.init.sharding import ShardedModel, shard_model
 from harness.tasks.task import TaskAdapter
 
 
 def prepare_rank(config: Config, world: World) -> None:
-    """Collective. Refuse ranks that were started with different configs, and choose this process's kernels."""
+    """Collective. Apply the process-wide settings of `config`, such as deterministic kernels.
+
+    Raises:
+        Refusal: The ranks of the `world` were started with different configs.
+    """
     own = dataclasses.asdict(config)
-    # An object that the user built may rightly differ by rank, as a stream or a logger does.
+    # Sections with an object that the user built are not compared: a stream or a logger may rightly differ by rank.
     own = {
-        key: it for key, it in own.items() if key not in ("launch", "loggers", "extra") and "'_object_'" not in repr(it)
+        key: section
+        for key, section in own.items()
+        if key not in ("launch", "loggers", "extra") and "'_object_'" not in repr(section)
     }
     own["callbacks"] = {"names": list(config.callbacks)} | own.get("callbacks", {})
     if changed := differences(world.broadcast_from_main(lambda: own), own):
         listed = listing(f"{key} ({first!r} against {second!r})" for key, (first, second) in changed.items())
         raise Refusal(f"rank 0 and rank {world.rank} have different configs: {listed}.", "Start all with one command.")
+    support.shard_group_size(config.engine, world.size, world.local_size)  # Refuses sizes that do not divide.
     trust.trust_all(config.trust)
+    log_filters.install()
     if config.trainer.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
@@ -39,25 +53,33 @@ def prepare_rank(config: Config, world: World) -> None:
 
 
 def make_task(task: Any) -> TaskAdapter:
-    """From the task itself, or from its spec."""
+    """Return the `task` wrapped in a TaskAdapter. If the task is a spec, it is built first."""
     return TaskAdapter(targets.factory(task)() if targets.is_spec(task) else task)
 
 
 def is_built_in(model: Any) -> bool:
-    """Whether a spec or a function builds one of the harness's own models."""
-    function = getattr(model, "func", model)  # of a partial
+    """Return whether `model`, which is a spec or a function, builds one of the harness's own models."""
+    function = getattr(model, "func", model)  # A partial is judged by the function that it wraps.
     name = model["_target_"] if targets.is_spec(model) else getattr(function, "__module__", "")
     return str(name).startswith("harness.models.")
 
 
 def require_fit(dataset: Any, engine: Engine, task: TaskAdapter) -> None:
-    """Refuse data with tokens or positions that the model lacks, and have the task watch for such labels."""
+    """Refuse a `dataset` with more token ids or positions than the `engine`'s model has.
+
+    The `task` is also told the range of the dataset's labels, and refuses a model whose head is too small for them.
+    """
     task.expect_labels(splits.label_range(dataset))
     known = getattr(getattr(engine.model, "config", engine.model), "vocab_size", None)
     if isinstance(known, int) and (needed := getattr(dataset, "vocab_size", 0)) > known:
-        raise Refusal(f"the data has {needed} token ids, but the model only {known}.", "Use the model's own tokenizer.")
+        raise Refusal(
+            f"the data has {needed} token ids, but the model only {known}.",
+            "Use the model's own tokenizer; or enlarge the model's vocab_size, which keeps the rows that it has.",
+        )
     tables = [
-        it for name, it in engine.model.named_modules() if re.search(r"(wpe|_positions|position_embeddings)$", name)
+        module
+        for name, module in engine.model.named_modules()
+        if re.search(r"(wpe|_positions|position_embeddings)$", name)
     ]
     limit = getattr(getattr(engine.model, "config", None), "max_position_embeddings", None)
     if tables and isinstance(limit, int) and (longest := getattr(dataset, "most_positions", 0)) > limit:
@@ -65,3 +87,44 @@ def require_fit(dataset: Any, engine: Engine, task: TaskAdapter) -> None:
             f"a conversation has {longest + 1} tokens, but the model has {limit} positions.",
             f"Set data.seq_len={limit}.",
         )
+
+
+def shard_with_task(
+    build_model: Callable[[], nn.Module],
+    task: TaskAdapter,
+    settings: ModelSettings,
+    world: World,
+    stored: Manifest | None,
+    users_code: str | None,
+    classes: list[str] | None = None,
+) -> ShardedModel:
+    """Collective. Put the model and the task's modules on the engine, and the task's metric objects on the device.
+
+    Args:
+        build_model: Builds the unsharded model.
+        task: The task.
+        settings: The settings of the model and the engine.
+        world: The job's ranks.
+        stored: The manifest of the checkpoint that will be loaded. With one, the model's weights are not initialised.
+        users_code: A phrase that says what code of the user's may touch the model between steps, if any may.
+        classes: The training data's class names.
+    """
+    task.move_metrics(world.device)
+    model = shard_model(build_model, task.inner, settings, world, stored, users_code, classes)
+    task.add_external_metrics(model.engine.model, world.device)
+    return model
+
+
+def with_sizes_from_data(config: Config, dataset: Any, example: Any) -> Config:
+    """Return the config with each `auto` argument of the model, and of the task's models, taken from the data.
+
+    Args:
+        config: The config. A model or a task that was given as an object stays as it is.
+        dataset: The training dataset, or None.
+        example: One of the dataset's samples.
+    """
+    if targets.is_spec(config.model):
+        config = dataclasses.replace(config, model=splits.fill_model_arguments(config.model, dataset, example))
+    if targets.is_spec(config.task):
+        config = dataclasses.replace(config, task=splits.fill_task_arguments(config.task, dataset, example))
+    return config

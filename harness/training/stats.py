@@ -1,4 +1,8 @@
-"""One step's scalars. They cross the ranks in one collective, and reach the host only when somebody reads them."""
+"""The scalars of one step, such as its loss and gradient norm.
+
+They are summed over the ranks in one all-reduce, and copied to the host without waiting. The host waits for the GPU
+only when a value is first read.
+"""
 
 import array
 import math
@@ -10,84 +14,75 @@ import torch
 from torch import Tensor
 
 from harness.distributed.world import World
-from harness.tasks.task import whole_if_possible
+from harness.tasks.task import int_if_whole
 from harness.training.loss_parts import LossParts
 
 
 class HostValues(NamedTuple):
-    """What a rank's host adds to the sums."""
+    """The values that a rank computes on the host, and adds to the step's all-reduce.
+
+    Attributes:
+        samples: The number of the rank's samples.
+        counted: The sum of the task's `count` over the rank's micro-batches.
+        save_due: 1 on rank 0 if `checkpoint.every_minutes` have passed.
+        lr_mark: A small hash of the learning rate. Its sum shows whether all ranks have the same rate.
+        tokens: The number of input tokens, if the task counts tokens.
+        elements: The number of elements in the samples' tensors, if MFU is reported.
+        squared_elements: The sum over the samples of the square of each sample's number of elements.
+        late_parts: 1 if the rank has posted parts of the loss to the store, as `LossParts` describes.
+    """
 
     samples: float
-    counted: float  # what the loss is a mean over
-    save_due: float  # 1 on rank 0 when the clock calls for a checkpoint
-    lr_mark: float  # a small hash of the learning rate, which shows whether the ranks have the same
-    late_parts: float = 0  # 1 if the rank has posted parts of the loss that the other ranks have no names for
+    counted: float
+    save_due: float
+    lr_mark: float
+    tokens: float
+    elements: float
+    squared_elements: float
+    late_parts: float = 0
 
 
 _FIRST_HOST_VALUE, _FIRST_FLAG = 3, 3 + len(HostValues._fields)
 
 
 class StepStats:
-    """What a step did, over all ranks. On CUDA, the first read of a value waits for the step to finish."""
+    """The results of a step, over all ranks. On CUDA, the first read of a result waits for the step to finish.
 
-    def __init__(self, step: int, sums: "StepSums", lr: float, lrs: dict[str, float]) -> None:
-        self.step = step  # counted from 1
-        self.lr = lr  # of the parameters that have the optimizer's own; if none has, the highest
-        self.lrs = lrs  # of each group, by its label
-        self._sums = sums
+    The constructor is collective, since it starts the step's all-reduce. The reduced vector holds, in order: `own`,
+    `host`, `used`, and two numbers for each named part of the loss.
 
-    @property
-    def loss(self) -> float:
-        """The mean over the global batch's samples or tokens."""
-        return self._sums.loss
+    Args:
+        step: The step's number, counted from 1.
+        world: The job's ranks.
+        own: This rank's share of the mean loss, its sum of squared gradients, and the loss scale. Only rank 0 gives a
+            loss scale, and only in fp16. None counts as 0.
+        host: This rank's values from the host.
+        used: For each parameter, whether this rank's loss depended on it.
+        parts: This rank's named parts of the loss.
 
-    @property
-    def loss_scale(self) -> float | None:
-        """What the loss was multiplied by. None unless the precision is fp16."""
-        return self._sums.loss_scale
+    Attributes:
+        lr: The learning rate of the parameters that no group matches, or the highest rate if every parameter is in a
+            group. The Updater sets `lr` and `lrs` when it makes the update.
+        lrs: The learning rate of each parameter group, by its label.
+        phases: For a task with phases, the results of each phase's update, by the phase's name.
+        on_device: The reduced vector, which the GPU can use without a wait by the host. It is not public.
+        own_lr_mark: This rank's `lr_mark`, before the all-reduce. It is not public.
+    """
 
-    @property
-    def parts(self) -> dict[str, float]:
-        """The same mean of each other value that the loss has named, over the micro-batches that had it."""
-        return self._sums.parts
-
-    @property
-    def grad_norm(self) -> float:
-        """The norm of all gradients together, before clipping."""
-        return self._sums.grad_norm
-
-    @property
-    def samples(self) -> int:
-        """The samples in the global batch."""
-        return int(self._sums.from_hosts.samples)
-
-    @property
-    def count(self) -> float:
-        """What the loss is a mean over: samples, or what the task counts."""
-        return whole_if_possible(self._sums.from_hosts.counted)
-
-    @property
-    def skipped(self) -> bool:
-        """Whether the weights were left as they were, since the loss or a gradient was not finite."""
-        return not self._sums.is_finite
-
-
-class StepSums:
-    """Collective. Adds up each rank's share of the mean loss and of the squared gradient norm, with some flags."""
+    lr: float
+    lrs: dict[str, float]
 
     def __init__(
-        self, world: World, own: list[Tensor | None], host: HostValues, used: list[bool], parts: LossParts
+        self, step: int, world: World, own: list[Tensor | None], host: HostValues, used: list[bool], parts: LossParts
     ) -> None:
-        """`own` has the loss, the squared norm, and on rank 0 in fp16 the loss scale.
-
-        `used` has a flag for each parameter.
-        """
+        self.step, self.own_lr_mark = step, host.lr_mark
+        self.phases: dict[str, StepStats] = {}
         named, self._late_key, has_posted = parts.end_step()
         self._part_names, self._store, device = list(named), world.store, world.device
         host = host._replace(late_parts=has_posted)
-        if not world.is_data_leader:  # another rank has the same samples, and counts them
-            own, host = [None, *own[1:]], host._replace(samples=0, counted=0)
-        on_host = [0.0 if it is None or not it.is_cpu else it.item() for it in own]
+        if not world.is_data_leader:  # Another rank has the same samples, and that rank counts them.
+            own, host = [None, *own[1:]], host._replace(samples=0, counted=0, tokens=0, elements=0, squared_elements=0)
+        on_host = [0.0 if value is None or not value.is_cpu else value.item() for value in own]
         known = torch.frombuffer(array.array("f", [*on_host, *host, *used]), dtype=torch.float32)
         if device.type == "cuda":
             known = known.pin_memory().to(device, non_blocking=True)
@@ -100,7 +95,8 @@ class StepSums:
         self._copied = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_values": self._values, "parts": self.parts}  # neither a CUDA event nor the store can be pickled
+        # Only the results are kept, because a CUDA event or a store cannot be pickled.
+        return {name: getattr(self, name) for name in ("step", "lr", "lrs", "parts", "phases", "_values")}
 
     @cached_property
     def _values(self) -> list[float]:
@@ -110,17 +106,17 @@ class StepSums:
 
     @property
     def loss(self) -> float:
-        """The mean loss."""
+        """The mean loss over the global batch's samples or tokens."""
         return self._values[0]
 
     @property
     def grad_norm(self) -> float:
-        """The norm of all gradients."""
+        """The norm of all gradients together, before clipping."""
         return math.sqrt(self._values[1])
 
     @cached_property
     def parts(self) -> dict[str, float]:
-        """The means of the loss's named parts."""
+        """The mean of each other value that the task's loss has returned, over the micro-batches that returned it."""
         pairs = self._values[len(self._values) - 2 * len(self._part_names) :]
         totals = Counter(dict(zip(self._part_names, pairs[::2], strict=True)))
         weights = Counter(dict(zip(self._part_names, pairs[1::2], strict=True)))
@@ -132,19 +128,55 @@ class StepSums:
 
     @property
     def loss_scale(self) -> float | None:
-        """None if there is none."""
+        """The factor that the loss was multiplied by before backward. It is None unless the precision is fp16."""
         return self._values[2] or None
 
     @property
-    def is_finite(self) -> bool:
-        """Whether both are."""
-        return math.isfinite(self._values[0] + self._values[1])
+    def samples(self) -> int:
+        """The number of samples in the global batch."""
+        return int(self.from_hosts.samples)
+
+    @property
+    def count(self) -> float:
+        """The number that the loss is a mean over: the samples, or the sum of the task's `count`."""
+        return int_if_whole(self.from_hosts.counted)
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the weights were left as they were, because the loss or a gradient was not finite."""
+        return not math.isfinite(self._values[0] + self._values[1])
 
     @property
     def from_hosts(self) -> HostValues:
-        """The sums of the hosts' values."""
+        """The sums of all ranks' HostValues. This property is not public."""
         return HostValues(*self._values[_FIRST_HOST_VALUE:_FIRST_FLAG])
 
     def was_used(self, index: int) -> bool:
-        """Whether any rank's loss depended on this parameter."""
+        """Return whether any rank's loss depended on the parameter with this `index`. This method is not public."""
         return self._values[_FIRST_FLAG + index] > 0
+
+
+class PhasedStats(StepStats):
+    """The results of a step that has made one update for each of the `phases`.
+
+    The loss is the sum of the phases' losses. The step counts as skipped if any phase's update was.
+    """
+
+    def __init__(self, phases: dict[str, StepStats]) -> None:
+        self.phases, self._first = phases, next(iter(phases.values()))
+        vars(self).update({name: getattr(self._first, name) for name in ("step", "lr", "lrs", "own_lr_mark")})
+
+    @cached_property
+    def _values(self) -> list[float]:
+        loss = sum(stats.loss for stats in self.phases.values())
+        squared_norm = sum(stats.grad_norm**2 for stats in self.phases.values())
+        return [loss, squared_norm, self._first.loss_scale or 0.0, *self._first.from_hosts]
+
+    @cached_property
+    def parts(self) -> dict[str, float]:
+        """Each phase's loss, gradient norm, loss scale and parts, under names such as `generator/loss`."""
+        parts: dict[str, float] = {}
+        for name, stats in self.phases.items():
+            values = {"loss": stats.loss, "grad_norm": stats.grad_norm, "loss_scale": stats.loss_scale} | stats.parts
+            parts |= {f"{name}/{key}": value for key, value in values.items() if value is not None}
+        return parts

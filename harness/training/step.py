@@ -1,252 +1,394 @@
-"""One step: accumulate over micro-batches, unscale, clip, and update unless something overflowed."""
+"""One training step, in three stages.
+
+1. `_accumulate` runs the forward and backward of each micro-batch, weighted by its fraction of the global batch.
+2. `_reduce` takes the gradient shards from the engine, unscales them, and sums the loss and the norm over the ranks.
+3. `_apply` clips the gradients and steps the optimizer and the EMA, unless the loss or a gradient is not finite.
+
+A task with phases goes through the three stages once for each phase. An optimizer with a closure repeats the first two
+stages inside the third.
+"""
 
 import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness import pulse, seeding
+from harness import liveness, seeding
 from harness.compat.torch_names import foreach_copy_
 from harness.config.schema import TrainerConfig
+from harness.data.loading import sizes
 from harness.data.loading.batches import MicroBatch, to_device
-from harness.data.loading.order import Position
-from harness.distributed.global_batch import Share
-from harness.engines import blocks
+from harness.data.loading.order import Position, micro_batch_size
+from harness.diagnostics.untrained import UntrainedTensors
+from harness.distributed import sync_batchnorm
+from harness.distributed.global_batch import MicroBatchContext
 from harness.engines.base import Engine
+from harness.engines.transforms import blocks
 from harness.errors import HarnessError, Refusal, Stopped
 from harness.init import state_dicts
 from harness.init.modes import FrozenNorms
+from harness.optim import phases
+from harness.optim.closures import Closure, Gradients
 from harness.optim.ema import EMA
-from harness.optim.norms import Sharded, sum_of_squares
+from harness.optim.norms import sum_of_squares
+from harness.optim.phases import Phase
 from harness.optim.schedules import Schedule
-from harness.optim.sharded import ShardOptimizer
+from harness.optim.sharded import ShardedOptimizer
+from harness.tasks import passes
+from harness.tasks.passes import PassRunner
 from harness.tasks.task import TaskAdapter, zero_if_empty
-from harness.training import passes
-from harness.training.buffers import RankBuffers
 from harness.training.loss_parts import LossParts
-from harness.training.passes import Passes
-from harness.training.progress import Progress
-from harness.training.stats import HostValues, StepStats, StepSums
+from harness.training.state.buffers import RankBuffers
+from harness.training.state.progress import Progress
+from harness.training.stats import HostValues, PhasedStats, StepStats
 
-Inspector = Callable[[float, Sharded], None]
 _LOWEST_SCALE = 2.0**-8
-_LR_MARKS = 1021  # few enough that their sum over 16,000 ranks is exact in fp32
+_LR_MARKS = 1021  # The learning rate's hash is below this, so that its sum over 16,000 ranks is exact in fp32.
+BeforeUpdate = Callable[[StepStats], None]  # is called once an update's gradients are complete, before they are clipped
 
 
-class _Pending(NamedTuple):
-    stats: StepStats
-    sums: StepSums
-    lr_mark: int
+class _NotFinite(Exception):
+    """Ends an optimizer's step from inside its closure, whose evaluation has given these `stats`."""
+
+    def __init__(self, stats: StepStats) -> None:
+        self.stats = stats
 
 
 class Updater:
-    """Makes steps. `before_update` is called when the gradients are ready, and `on_outcome` once a step's is known."""
+    """Makes training steps.
+
+    Args:
+        engine: The engine that holds the model.
+        optimizer: The optimizers of this rank's shards.
+        schedule: The learning rate schedule.
+        buffers: This rank's copy of the model's buffers.
+        progress: The run's progress, which each step advances.
+        config: The `trainer` section.
+        has_extra_state: Whether the task's modules have state that is neither a parameter nor a buffer.
+        on_outcome: Is called for each step, once the host knows whether the step was skipped.
+
+    Attributes:
+        runs_ahead: Whether the host reads each step's outcome one step late, so that the GPU always has work queued.
+        save_due_at: The last step at which `checkpoint.every_minutes` had passed on rank 0's clock. All ranks have the
+            same value.
+        scalers: In fp16, each phase's gradient scaler. `scaler` is that of the present or the latest phase.
+        scheduled: The values to log that the schedule has set for the latest update, other than the learning rates.
+        measures_sizes: Whether each step counts its batch's elements, which MFU needs.
+    """
 
     def __init__(
         self,
         engine: Engine,
-        optimizer: ShardOptimizer,
+        optimizer: ShardedOptimizer,
         schedule: Schedule,
         buffers: RankBuffers,
         progress: Progress,
         config: TrainerConfig,
         has_extra_state: bool,
-        before_update: Callable[[], None],
         on_outcome: Callable[[StepStats], None],
     ) -> None:
         self.optimizer, self.schedule = optimizer, schedule
         self._engine, self._buffers, self._progress, self._config = engine, buffers, progress, config
-        self._before_update, self._on_outcome = before_update, on_outcome
-        self.scaler = engine.make_scaler() if engine.precision.name == "fp16" else None
-        self.ema = EMA(engine, config.ema_decay) if config.ema_decay else None
-        # Fused Adam can skip a bad step by itself, so the host need not wait for the GPU to learn whether it was one.
+        self._on_outcome = on_outcome
+        self._phases = optimizer.grouping.phases
+        self._clip_norms = phases.clip_norms(config, self._phases)
+        self._averaged_elsewhere = phases.not_finished_in(self._phases, len(engine.shards))
+        self.scalers = {phase.name: engine.make_scaler() for phase in self._phases if engine.precision.name == "fp16"}
+        self.scaler = self.scalers.get(self._phases[0].name)
+        self._unscaled: list[Any] = []  # The scaler knows these by their ids, so they must live until its update.
+        self.ema = EMA(engine, config.ema_decay, config.ema_warmup, buffers.agreed) if config.ema_decay else None
+        # Fused Adam can skip a step that is not finite by itself, so the host need not wait for the step's outcome.
         on_gpu = engine.world.device.type == "cuda" and not engine.config.cpu_offload
         self.runs_ahead = on_gpu and optimizer.is_fused_adam
-        self.save_due_at = 0  # the last step at which rank 0's clock called for a checkpoint; the same on all ranks
-        self._pending: _Pending | None = None  # a step whose outcome the host has not read
-        self._last: _Pending | None = None
-        self._holds_gradients = False  # from a step's first backward until its update
-        self._has_graph = False  # whether any of this step's losses on this rank requires a gradient
+        self.save_due_at = 0
+        self.scheduled: dict[str, float] = {}
+        self._pending: StepStats | None = None  # The step whose outcome the host has not read yet.
+        self._last: StepStats | None = None  # The last step of this job.
+        self._holds_gradients = False  # This is true from a step's first backward until its update.
+        self._has_graph = False  # Whether any of this rank's losses in this step requires a gradient.
         self._has_module_state = has_extra_state or bool(state_dicts.describe(engine)[1])
-        self._passes = Passes(engine.tree, engine.world, config.sync_batchnorm)
-        self._frozen_norms = FrozenNorms(engine.tree, config.freeze_statistics)
-        self._watches_calls = (
-            not engine.watches_collectives
-        )  # at first, and for good if the user's code makes collective calls
-        self._loss_parts = LossParts(engine.world)
-        self.notes = self._frozen_norms.notes
+        self.expect_micro_batches(micro_batch_size(config.batch_size, engine.world.data_size, config.micro_batch_size))
+        self.frozen_norms = FrozenNorms(engine.tree, config, [param.name for param in optimizer.grouping.waiting_at(0)])
+        # Unless the engine does so itself, watch the user's code for collective calls in the first step. If the code
+        # makes any there, keep watching it in all later steps.
+        self._watches_calls = not engine.watches_collectives
+        self.measures_sizes = False
+        self._loss_parts = {phase.name: LossParts(engine.world) for phase in self._phases}
+        UntrainedTensors.count_as_trained(engine)
         self._trainable: list[int] = []
-        self._waiting: set[int] = set()  # for their start_step
-        self.follow_thawing()
-        self._statistics = [it for it in blocks.running_statistics(engine.tree) if it.is_floating_point()]
+        self.follow_unfreezing()
+        self._statistics = [buffer for buffer in blocks.running_statistics(engine.tree) if buffer.is_floating_point()]
+
+    @property
+    def notes(self) -> list[str]:
+        """The notes on the model so far. Running the model may add more."""
+        return [*self._engine.notes, *self._buffers.notes, *self.frozen_norms.notes]
+
+    def expect_micro_batches(self, samples: int) -> None:
+        """Decide whether BatchNorm is synced over the ranks, given that a rank's micro-batch has `samples` samples."""
+        syncs_batchnorm = sync_batchnorm.should_synchronise(self._config.sync_batchnorm, self._engine.tree, samples)
+        self.passes = PassRunner(self._engine.tree, self._engine.world, syncs_batchnorm)
 
     def step(
         self,
-        parts: list[MicroBatch],
+        micro_batches: list[MicroBatch],
         task: TaskAdapter,
         after: Position | None,
         is_save_due: Callable[[], bool],
-        inspect: Inspector | None = None,
+        prepare: Callable[[TaskAdapter], BeforeUpdate],
     ) -> StepStats:
-        """Collective. Train on this rank's micro-batches of one global batch, which ends at the position `after`.
+        """Collective. Train on one global batch.
 
-        If a stop signal comes between micro-batches, it raises Stopped and leaves the run as it was before the step.
-        `inspect` is shown the loss and the gradients, before any callback and before clipping.
+        Args:
+            micro_batches: This rank's share of the batch. All ranks have equally many, some of which may be padding.
+            task: The task whose loss is trained.
+            after: The position in the data after this batch, or None if the user made the batch.
+            is_save_due: Returns whether `checkpoint.every_minutes` have passed on this rank's clock.
+            prepare: Is called before each phase's forward, with the task in that phase.
+
+        Raises:
+            Stopped: A stop signal has arrived before a micro-batch. The run is then as it was before the step.
+            Refusal: An exception has interrupted an earlier step, and the engine still holds its gradients.
         """
-        self._loss_parts.begin_step(pulse.announce("a training step"))
+        liveness.announce("a training step")
         self._engine.world.stop_points.check()
         if self._holds_gradients:
             raise Refusal(
                 "an earlier step ended in an exception, and left a part of its gradients inside the engine.",
                 "The weights are sound: save, and go on with a new Trainer. Or catch the exception inside the loss.",
             )
-        statistics = torch.cat(self._statistics) if self._statistics else None
         buffers_before = None if self._last else self._buffers.own()
-        loss, count = self._accumulate(parts, task)
+        updates = {}
+        for phase in self._phases:
+            with self._entering(phase):
+                in_phase = task.in_phase(phase.name)
+                updates[phase.name] = self._update(micro_batches, in_phase, is_save_due, prepare(in_phase))
+        self._holds_gradients = False
         if buffers_before is not None:
-            self._buffers.note_changes(buffers_before, len(parts))
-        with pulse.phase("update"):
-            lr_mark = self.schedule.mark % _LR_MARKS
-            sums = self._reduce(
-                loss, HostValues(sum(len(part.indices) for part in parts), count, is_save_due(), lr_mark)
-            )
+            self._buffers.note_changes(buffers_before, len(micro_batches))
+
+        stats = updates.get("") or PhasedStats(updates)
+        self._progress.advance(after)
+        previous, self._last, self._pending = self._last, stats, stats
+        if not self.runs_ahead:
             self.finish_pending_step()
-            if inspect:
-                inspect(sums.loss, self.optimizer.gradients)
-            self._before_update()
-            self._engine.settle()
-            stats = self._apply(sums)
-            if statistics is not None and (self.runs_ahead or not math.isfinite(stats.loss)):
-                # A NaN in one forward would stay in BatchNorm's statistics for good.
-                sound = torch.where(sums.on_device[0].isfinite(), torch.cat(self._statistics), statistics)
-                foreach_copy_(self._statistics, sound.split([len(it) for it in self._statistics]))
-            self._progress.advance(after)
-            previous, self._last = self._last, _Pending(stats, sums, lr_mark)
-            self._pending = self._last
-            if not self.runs_ahead:
-                self.finish_pending_step()
-            known = previous if self.runs_ahead else self._last  # the latest step that every rank has read
-            if known and known.sums.from_hosts.save_due:
-                self.save_due_at = known.stats.step
-            if known and known.sums.from_hosts.late_parts:
-                self._loss_parts.agree_on(known.sums.parts)
+        if known := previous if self.runs_ahead else stats:  # The latest step whose outcome every rank's host has read.
+            if known.from_hosts.save_due:
+                self.save_due_at = known.step
+            for name, update in (known.phases or {"": known}).items():
+                if update.from_hosts.late_parts:
+                    self._loss_parts[name].agree_on(update.parts)
         return stats
 
     @contextmanager
-    def holding_back(self) -> Iterator[None]:
-        """Around a step. Inside the block, the parameters whose `start_step` has not come are frozen."""
+    def freezing_until_start_step(self) -> Iterator[None]:
+        """Return the context for one step, in which the parameters whose `start_step` has not come are frozen.
+
+        Frozen BatchNorm layers are in eval mode inside the context, and the watchdog and `harness.current_step()` have
+        the new step's number. If the block raises `Stopped`, that number is set back to the last finished step.
+        """
         step, grouping = self._progress.step + 1, self.optimizer.grouping
-        pulse.set_step(step)
-        self._waiting = {param.index for param in grouping.waiting_at(step)}
+        liveness.set_step(step)
         try:
-            with grouping.holding_back(step), self._frozen_norms.in_step():
+            with grouping.freezing_until_start_step(step), self.frozen_norms.in_step():
                 yield
         except Stopped:
-            pulse.set_step(self._progress.step)
+            liveness.set_step(self._progress.step)
             raise
 
     def finish_pending_step(self) -> None:
-        """Count the last step's outcome into the progress, if that is still to do. On CUDA it waits for the step."""
-        pending, self._pending, progress = self._pending, None, self._progress
-        if pending is None:
+        """Read the last step's outcome and record it in the progress, unless an earlier call has done so.
+
+        On CUDA this waits for the GPU.
+
+        Raises:
+            HarnessError: Too many steps in a row were not finite, the loss scale has collapsed, or the ranks have
+                different learning rates.
+        """
+        stats, self._pending, progress = self._pending, None, self._progress
+        if stats is None:
             return
-        stats = pending.stats
-        mendable = self.scaler is not None and math.isfinite(stats.loss)  # by a lower scale
+        # In fp16, a lower loss scale may cure gradients that are not finite, but it cannot cure such a loss.
+        mendable = bool(self.scalers) and math.isfinite(stats.loss)
         progress.record_outcome(updated=not stats.skipped, bad=stats.skipped and not mendable)
         self._on_outcome(stats)
-        if pending.sums.from_hosts.lr_mark != pending.lr_mark * self._engine.world.size:
+        if stats.from_hosts.lr_mark != stats.own_lr_mark * self._engine.world.size:
             raise _different_rates(stats.step)
         if progress.bad_steps >= self._config.max_bad_steps:
             raise HarnessError(
                 f"the {'gradients were' if math.isfinite(stats.loss) else 'loss was'} not finite for "
-                f"{progress.bad_steps} steps in a row, up to step {progress.step}. Those steps changed no weights.",
+                f"{progress.bad_steps} steps in a row, up to step {progress.step}. Those updates changed no weights.",
                 "Lower optimizer.lr, set trainer.clip_norm, try a wider precision, or look for NaN in the data.",
             )
-        if self.scaler and stats.skipped and self.scaler.get_scale() < _LOWEST_SCALE:
+        scales = [scaler.get_scale() for scaler in self.scalers.values()] if stats.skipped else []
+        if scales and min(scales) < _LOWEST_SCALE:
             raise HarnessError(
-                f"the fp16 loss scale collapsed to {self.scaler.get_scale():g} by step {progress.step}: gradients "
+                f"the fp16 loss scale collapsed to {min(scales):g} by step {progress.step}: gradients "
                 "overflow at any scale.",
                 "Use precision=bf16 or fp32, or lower optimizer.lr.",
             )
 
     @property
     def loss_scale(self) -> float:
-        """What the next step's loss is multiplied by. On CUDA, reading it waits for the device."""
+        """The factor that the next step's loss is multiplied by. On CUDA, reading it waits for the GPU."""
         return self.scaler.get_scale() if self.scaler else 1.0
 
-    def follow_thawing(self) -> None:
-        """Give the optimizer and the moving average the parameters that have begun to train since they were made."""
+    def follow_unfreezing(self) -> None:
+        """Add to the optimizer and the EMA any parameters that have been unfrozen since the last call."""
         trainable = [shard.param.index for shard in self._engine.shards if shard.param.trainable]
         if self._trainable and trainable != self._trainable:
-            self.optimizer.take_in_thawed()
+            self.optimizer.add_unfrozen()
             if self.ema:
-                self.ema.take_in_thawed()
+                self.ema.add_unfrozen()
         self._trainable = trainable
 
     def check_last_rate(self) -> None:
-        """Collective. A rate set just before an update shows in the next step's sums, and the last step has none."""
-        if self._last and len(set(self._engine.world.gather(self._last.stats.lr))) > 1:
-            raise _different_rates(self._last.stats.step)
+        """Collective. Raise if the ranks had different learning rates in the run's last step.
 
-    def _accumulate(self, parts: list[MicroBatch], task: TaskAdapter) -> tuple[Tensor | None, float]:
-        """Each micro-batch weighs by its share of the global batch's samples or tokens."""
+        Each step's all-reduce compares the rates, but it comes before `on_before_update`. A rate that a callback sets
+        in that hook is therefore compared only in the next step, and the last step has no next one.
+        """
+        if self._last and len(set(self._engine.world.gather(self._last.lr))) > 1:
+            raise _different_rates(self._last.step)
+
+    @contextmanager
+    def _entering(self, phase: Phase) -> Iterator[None]:
+        """Make `phase` the present one inside the block, and freeze the parameters that only other phases update."""
+        self._engine.phase, self._engine.idle, self.scaler = phase.name, phase.idle, self.scalers.get(phase.name)
+        try:
+            with phases.freezing(phase.others):
+                yield
+        finally:
+            self._engine.phase, self._engine.idle = "", frozenset()
+
+    def _update(
+        self,
+        micro_batches: list[MicroBatch],
+        task: TaskAdapter,
+        is_save_due: Callable[[], bool],
+        before_update: BeforeUpdate,
+    ) -> StepStats:
+        """Make the present phase's update, in the three stages."""
+        statistics = torch.cat(self._statistics) if self._statistics else None
+        loss, count = self._accumulate(micro_batches, task, may_stop=task.phase == self._phases[0].name)
+
+        def evaluate_again() -> tuple[float, Gradients]:
+            with torch.enable_grad():
+                again = self._reduce(self._accumulate(micro_batches, task, may_stop=False)[0], host)
+            if again.skipped:
+                raise _NotFinite(again)
+            self._engine.writeback()
+            self._clip(again)
+            return again.loss, self.optimizer.attached
+
+        with liveness.phase("update"):
+            samples = sum(len(micro_batch.indices) for micro_batch in micro_batches)
+            work = self._work_in(micro_batches, task, count)
+            host = HostValues(samples, count, is_save_due(), self.schedule.mark % _LR_MARKS, *work)
+            stats = self._reduce(loss, host)
+            self.finish_pending_step()
+            before_update(stats)
+            self._engine.writeback()
+            stats = self._apply(stats, evaluate_again)
+            if statistics is not None and (self.runs_ahead or not math.isfinite(stats.loss)):
+                # Restore BatchNorm's statistics if the loss is not finite, since a NaN would stay in them for good.
+                sound = torch.where(stats.on_device[0].isfinite(), torch.cat(self._statistics), statistics)
+                foreach_copy_(self._statistics, sound.split([len(buffer) for buffer in self._statistics]))
+        return stats
+
+    def _accumulate(
+        self, micro_batches: list[MicroBatch], task: TaskAdapter, may_stop: bool
+    ) -> tuple[Tensor | None, float]:
+        """Run the forward and backward of each micro-batch.
+
+        Each loss is weighted by the micro-batch's fraction of the global batch's count. The engine sums the gradients
+        over the ranks, and the result is the gradient of the whole batch's mean loss. If `may_stop` is true, a stop
+        signal may end the step between two micro-batches.
+
+        Returns:
+            This rank's share of the mean loss, and the sum of its micro-batches' counts.
+        """
         engine, world = self._engine, self._engine.world
-        undo = self._remember_start(task) if len(parts) > 1 and world.stop_points.can_save else lambda: None
-        counts = [task.count(part.data, len(part.indices)) if part.indices else 0 for part in parts]
-        total, own_loss = world.begin_sum_over_data(sum(counts)), None  # it overlaps with the first forward
+        loss_parts = self._loss_parts[task.phase]
+        loss_parts.begin_step(liveness.announce("a training step"))
+        # Stop between micro-batches only if `undo` can restore all that the forwards may have changed.
+        # It restores neither parameters nor the modules' extra state.
+        may_stop = may_stop and len(micro_batches) > 1 and not self._has_module_state
+        undo = self._remember_start(task) if may_stop and world.stop_points.can_save else lambda: None
+        counts = [
+            task.count(micro_batch.data, len(micro_batch.indices)) if micro_batch.indices else 0
+            for micro_batch in micro_batches
+        ]
+        total, own_loss = world.begin_sum_over_data(sum(counts)), None  # This sum overlaps with the first forward.
         engine.used.clear()
         self._has_graph = makes_calls = False
-        for number, (part, count) in enumerate(zip(parts, counts, strict=True)):
+        untrained = UntrainedTensors(engine, task.inner) if self._last is None else None
+        for number, (micro_batch, count) in enumerate(zip(micro_batches, counts, strict=True)):
             try:
-                if number and not (engine.kept_whole or self._has_module_state):  # those could not be undone
+                if number and may_stop and not engine.replicated_params:
                     world.stop_points.check()
             except Stopped:
                 undo()
                 raise
-            data = to_device(part.data, world.device, self._config.channels_last)
-            if part.indices:
-                self._buffers.record_data()
-            share = Share(is_padding=not part.indices)
+            data = to_device(micro_batch.data, world.device, self._config.channels_last)
+            if micro_batch.indices:
+                self._buffers.has_seen_data = True
+            context = MicroBatchContext(is_padding=not micro_batch.indices)
             with (
-                engine.accumulating(last=number == len(parts) - 1, counts=bool(part.indices)),
-                self._passes.running(share, task, self._watches_calls),
+                engine.accumulating(last=number == len(micro_batches) - 1, counts=bool(micro_batch.indices)),
+                self.passes.running(context, task, self._watches_calls),
             ):
-                with pulse.phase("forward"):
+                with liveness.phase("forward"):
                     loss, named = engine.loss(partial(task.loss_and_parts, batch=data))
-                    if self._last is None:
-                        self._note(passes.strangers_in(loss, engine, task.inner))
-                with pulse.phase("backward"):
-                    loss, weight = zero_if_empty(loss, count), _share(count, total())
+                    if untrained:
+                        untrained.require_none_in(loss)
+                    passes.require_whole_batch(context, len(micro_batches), task)
+                with liveness.phase("backward"):
+                    loss, weight = zero_if_empty(loss, count), _fraction(count, total())
                     self._holds_gradients = True
                     self._has_graph |= loss.requires_grad
                     engine.backward(loss, partial(self._weigh, weight))
             term = _times(loss.detach(), weight)
             own_loss = term if own_loss is None else own_loss + term
-            self._loss_parts.add(named if count else {}, weight)
+            loss_parts.add(named if count else {}, weight)
             if not engine.is_static:
-                self._passes.require_same_layers(share)
-            self._note(passes.notes_on(share, len(parts), self._config.sync_batchnorm))
-            makes_calls |= bool(share.own_call_at)
+                self.passes.require_same_layers(context)
+            makes_calls |= bool(context.user_collective_at)
         self._watches_calls &= makes_calls or self._last is not None
         return own_loss, sum(counts)
 
-    def _note(self, notes: list[str]) -> None:
-        self.notes += [note for note in notes if note not in self.notes]
+    def _work_in(self, micro_batches: list[MicroBatch], task: TaskAdapter, count: float) -> tuple[float, float, float]:
+        """Return this rank's `tokens`, `elements` and `squared_elements`, as HostValues describes them."""
+        real = [micro_batch for micro_batch in micro_batches if micro_batch.indices]
+        tokens = task.tokens([micro_batch.data for micro_batch in real], count) if task.counts_tokens else 0
+        if not self.measures_sizes:
+            return tokens, 0, 0
+        totals = [(sizes.count_elements(micro_batch.data), len(micro_batch.indices)) for micro_batch in real]
+        return tokens, sum(total for total, _ in totals), sum(total**2 / samples for total, samples in totals)
 
     def _weigh(self, weight: Tensor | float, tensor: Tensor) -> Tensor:
-        """Each sample's gradients are then those of one process. In fp16 they do not shrink with the rank count."""
-        weighed = _times(tensor, weight)
-        return self.scaler.scale(weighed * self._engine.world.data_size) if self.scaler else weighed
+        """Multiply a loss or a gradient by a micro-batch's `weight`, and in fp16 by the loss scale.
+
+        Peers all have the same loss, so each takes an equal part of the weight. In fp16 the tensor is also multiplied
+        by the number of data-parallel ranks. Each rank's weights shrink as ranks are added, and its gradients could
+        otherwise underflow. `_reduce` divides by that number again.
+        """
+        world = self._engine.world
+        weighed = _times(tensor, weight if world.peers == 1 else weight / world.peers)
+        return self.scaler.scale(weighed * world.data_size) if self.scaler else weighed
 
     def _remember_start(self, task: TaskAdapter) -> Callable[[], None]:
-        """A function that undoes what micro-batches change of the saved state, so that the step can be dropped."""
+        """Return a function that undoes the effects of a step's micro-batches, so that the step can stop halfway.
+
+        The function drops the gradients, and restores the random generators, the buffers and the task's state.
+        """
         put_back_generators = seeding.snapshot(self._engine.world.device)
-        put_back_buffers, has_seen_data = self._engine.layout.remember_buffers(), self._buffers.has_seen_data
+        put_back_buffers, has_seen_data = self._engine.layout.snapshot_buffers(), self._buffers.has_seen_data
         task_state = copy.deepcopy(task.inner.state_dict()) if task.keeps_state else None
 
         def undo() -> None:
@@ -254,56 +396,78 @@ class Updater:
             self._engine.release()
             put_back_generators()
             put_back_buffers()
-            self._buffers.record_data(has_seen_data)
+            self._buffers.has_seen_data = has_seen_data
             if task.keeps_state:
                 task.inner.load_state_dict(task_state)
 
         return undo
 
-    def _reduce(self, loss: Tensor | None, host: HostValues) -> StepSums:
-        engine, optimizer = self._engine, self.optimizer
+    def _reduce(self, loss: Tensor | None, host: HostValues) -> StepStats:
+        """Hand the unscaled gradients to the optimizer, and start the all-reduce of the step's scalars."""
+        engine, world, optimizer, step = self._engine, self._engine.world, self.optimizer, self._progress.step + 1
         gradients = engine.take_gradients()
-        self.follow_thawing()
-        active = [index for index in self._trainable if index not in self._waiting]
-        for index in self._waiting:
+        self.follow_unfreezing()
+        # These parameters belong to other phases, or their `start_step` has not come.
+        waiting = engine.idle.union(param.index for param in optimizer.grouping.waiting_at(step))
+        active = [index for index in self._trainable if index not in waiting]
+        for index in waiting:
             gradients[index] = None
-        for index in [
-            index for index in active if gradients[index] is None and not engine.shards[index].values.numel()
-        ]:
-            gradients[index] = engine.shards[index].values.new_empty(0)  # all ranks must agree that there is one
+        for index in active:
+            values = engine.shards[index].values
+            if gradients[index] is None and not values.numel():
+                gradients[index] = values.new_empty(0)  # All ranks must agree that the parameter has a gradient.
         optimizer.attach(gradients)
         if self.scaler:
-            if engine.world.data_size > 1:
-                optimizer.scale_gradients(1 / engine.world.data_size)
-            self.scaler.unscale_(optimizer.for_scaler())
+            if world.data_size > 1:
+                optimizer.scale_gradients(1 / world.data_size)
+            self._unscaled.append(holder := optimizer.gradients_for_scaler())
+            self.scaler.unscale_(holder)
+            holder.param_groups.clear()  # The scaler needs only the holder's id from now on.
         engine.run_gradient_hooks(gradients)
-        unseen, used = [index for index in active if index not in engine.used], [True] * len(gradients)
-        for index in unseen:
-            used[index] = False
-        world = engine.world
+        unseen = set(active) - engine.used
+        used = [index not in unseen for index in range(len(gradients))]
         scale = self.scaler.scale(torch.ones((), device=world.device)) if self.scaler and world.is_main else None
-        sums = StepSums(world, [loss, sum_of_squares(optimizer.gradients), scale], host, used, self._loss_parts)
-        if unseen:  # as in plain PyTorch, no gradient means no decay and no momentum either
-            optimizer.attach([it if sums.was_used(index) else None for index, it in enumerate(gradients)])
-        if not self._has_graph and not any(map(sums.was_used, active)):
+        own = [loss, sum_of_squares(optimizer.gradients), scale]
+        stats = StepStats(step, world, own, host, used, self._loss_parts[engine.phase])
+        if unseen:  # As in plain PyTorch, a parameter that no rank used gets no weight decay and no momentum.
+            optimizer.attach([gradient if stats.was_used(index) else None for index, gradient in enumerate(gradients)])
+        if active and not self._has_graph and not any(map(stats.was_used, active)):
             raise HarnessError("the loss depends on no trainable parameter.", "Look for a detach() or no_grad().")
-        return sums
+        return stats
 
-    def _apply(self, sums: StepSums) -> StepStats:
-        optimizer, limit = self.optimizer, self._config.clip_norm
-        changes, rates, lr = self.schedule.next_update()
-        is_bad = (~sums.on_device[:2].sum().isfinite()).float() if self.runs_ahead else None
-        if self.runs_ahead or sums.is_finite:
-            if limit and (self.runs_ahead or sums.grad_norm > limit):
-                optimizer.scale_gradients((limit / (sums.on_device[1].sqrt() + 1e-6)).clamp(max=1))
-            optimizer.step(changes, self._progress.step + 1, is_bad)
-            if self.ema:
-                self.ema.update(is_bad)
+    def _apply(self, stats: StepStats, evaluate_again: Callable[[], tuple[float, Gradients]]) -> StepStats:
+        """Clip the gradients and update the weights, unless the loss or a gradient is not finite.
+
+        If the host runs ahead, it does not know the outcome yet. The fused optimizer then gets the flag `is_bad` as a
+        tensor, and skips the update on the GPU.
+
+        Returns:
+            The update's `stats`, with the rates filled in. If `evaluate_again` was not finite, the stats of that
+            evaluation.
+        """
+        changes, lrs, lr, self.scheduled = self.schedule.next_update()
+        is_bad = (~stats.on_device[:2].sum().isfinite()).float() if self.runs_ahead else None
+        try:
+            if self.runs_ahead or not stats.skipped:
+                self._clip(stats)
+                self.optimizer.step(changes, stats.step, is_bad, lambda: Closure(stats.loss, evaluate_again))
+                if self.ema:
+                    is_last = self._engine.phase == self._phases[-1].name
+                    self.ema.update(stats.step, is_bad, self._averaged_elsewhere[self._engine.phase], is_last)
+        except _NotFinite as error:
+            self._engine.release()
+            stats = error.stats
+        stats.lrs, stats.lr = lrs, lr
         if self.scaler:
             self.scaler.update()
-        optimizer.zero_grad()
-        self._holds_gradients = False
-        return StepStats(self._progress.step + 1, sums, lr, rates)
+            self._unscaled.clear()
+        self.optimizer.zero_grad()
+        return stats
+
+    def _clip(self, stats: StepStats) -> None:
+        limit = self._clip_norms[self._engine.phase]
+        if limit and (self.runs_ahead or stats.grad_norm > limit):
+            self.optimizer.scale_gradients((limit / (stats.on_device[1].sqrt() + 1e-6)).clamp(max=1))
 
 
 def _different_rates(step: int) -> HarnessError:
@@ -313,8 +477,13 @@ def _different_rates(step: int) -> HarnessError:
 
 
 def _times(tensor: Tensor, weight: Tensor | float) -> Tensor:
+    """Multiply `tensor` by `weight`, with no kernel if the weight is a plain 1."""
     return tensor if isinstance(weight, float) and weight == 1 else tensor * weight
 
 
-def _share(count: float, total: Tensor | float) -> Tensor | float:
+def _fraction(count: float, total: Tensor | float) -> Tensor | float:
+    """Return `count / total`, or 0 if the total is 0.
+
+    If `total` is a tensor on the GPU, the host does not wait for it.
+    """
     return count / (total + (total == 0))

@@ -1,4 +1,7 @@
-"""`harness.Trainer`: what the commands run, what callbacks are given, and what the Python API builds."""
+"""`harness.Trainer`, which the commands run, callbacks are given, and users' scripts build.
+
+The Trainer checks the user's calls and passes them on. `build.py` makes its components, and `loop.py` drives them.
+"""
 
 import contextlib
 import copy
@@ -12,28 +15,30 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from harness import pulse
-from harness.checkpoint import downloads, remote, shared
+from harness import liveness
+from harness.checkpoint import collective_checks
 from harness.checkpoint import folder as checkpoints
+from harness.checkpoint.remote import downloads, remote_storage
 from harness.compat.torch_names import tree_leaves, tree_map_only
 from harness.config.schema import Config, Spec
+from harness.config.sections import DataSettings
 from harness.data.loading import splits
-from harness.data.loading.batches import Batch, Collate, MicroBatch, cut_own_batch
+from harness.data.loading.batches import Batch, Collate, MicroBatch, split_user_batch
 from harness.data.loading.order import Position
 from harness.data.loading.source import DataSource
+from harness.diagnostics import parallel_checks
 from harness.distributed.environment import was_restarted
 from harness.distributed.world import current_world
 from harness.engines.shards import gather_whole
 from harness.errors import Refusal
 from harness.init import state_dicts
 from harness.optim.groups import OptimizerFactory
-from harness.optim.norms import norms_by_name
+from harness.optim.norms import histograms_by_name, norms_by_name
+from harness.runs.run_folder import ResumePoint, RunSpec
 from harness.tasks.task import Task, TaskAdapter
-from harness.training import arguments, data_sets, inheritance
-from harness.training import recipe as recipes
-from harness.training.assembly import Assembly, assemble
+from harness.training import argument_checks, evaluation_sets, resumed_args, trainer_args
+from harness.training.build import TrainerComponents, build_components
 from harness.training.lifecycle import Lifecycle
-from harness.training.run_folder import Resume, RunSpec
 from harness.training.stats import StepStats
 
 
@@ -54,31 +59,49 @@ class Trainer:
         save_on_stop: str | Path | None = None,
         **settings: Any,
     ) -> None:
-        """Collective. `model` builds the model, and `optimizer` takes parameter groups; by default it is AdamW.
+        """Collective. Build and shard the model, build the optimizer, and load a checkpoint if `resume` is given.
 
-        No `task` means classification. With `resume`, whatever is left out is as the resumed run had it.
+        Args:
+            model: A class or function that builds the model, or a dict with a `_target_`.
+            task: The task, its name, or a dict with a `_target_`. The default is classification.
+            optimizer: A function from parameter groups to an optimizer, an optimizer's name, or a dict with a
+                `_target_`. The default is AdamW.
+            folder: The run's folder, for metrics, checkpoints and TensorBoard's events, as `train.py` writes them.
+            save_on_stop: Without a `folder`, the folder in which a stop signal and `fit` put checkpoints.
+            **settings: Sections of the config, such as `engine="fsdp2"` or `trainer={"max_steps": 100}`. With `resume`,
+                any setting that is left out keeps the value that the resumed run had.
 
-        `settings` are sections of the config. `folder` becomes a run's folder, like that of `train.py`. Without one,
-        `save_on_stop` names a folder of checkpoints, for a stop signal and for `fit`.
+        Raises:
+            Refusal: An argument is malformed, or cannot be honoured.
         """
         world = current_world()
         run = RunSpec(Path(folder).resolve(), restarted=was_restarted()) if isinstance(folder, str | Path) else folder
-        if not isinstance(self, CommandTrainer):  # a command has done this already
-            passed = {key: it for key, it in {"task": task, "optimizer": optimizer}.items() if it is not None}
-            settings = inheritance.completed(passed | settings, run, world)
+        in_script = not isinstance(self, CommandTrainer)
+        if in_script:  # A command has merged in the resumed run's settings already.
+            passed = {key: value for key, value in {"task": task, "optimizer": optimizer}.items() if value is not None}
+            settings = resumed_args.completed(passed | settings, run, world)
             task, optimizer = settings.pop("task", None), settings.pop("optimizer", None)
-        self._recipe = recipe = recipes.read_arguments(model, task, optimizer, settings, has_folder=run is not None)
-        home = run.checkpoints if run else Path(save_on_stop).resolve() if save_on_stop else None
-        recipes.refuse_unusable_settings(recipe, world, run is not None, save_on_stop is not None)
-        self._parts = parts = assemble(self, recipe, run, home, world, in_script=not isinstance(self, CommandTrainer))
-        self._loop, self._world = parts.loop, world
-        self._lifecycle, self._loads = Lifecycle(parts, recipe), 0
+        self._args = args = trainer_args.read_arguments(model, task, optimizer, settings, has_folder=run is not None)
+        world = world.for_engine(args.config.engine)
+        checkpoint_dir = run.checkpoints if run else None
+        if save_on_stop and not run:
+            checkpoint_dir = Path(save_on_stop).resolve()
+        trainer_args.refuse_unusable_settings(args, world, run is not None, save_on_stop is not None)
+        self._components = components = build_components(self, args, run, checkpoint_dir, world, in_script)
+        self._loop, self._world = components.loop, world
+        self._lifecycle, self._loads = Lifecycle(components, args), 0
         self.rank: int = world.rank
         self.world_size: int = world.size
+        self.data_rank: int = world.data_rank
+        self.data_size: int = world.data_size
         self.device: torch.device = world.device
         self.folder: Path | None = run.folder if run else None
-        pulse.set_phase("your loop")
-        world.stop_points.enable(can_save=home is not None)
+        liveness.set_phase("your loop")
+        world.stop_points.enable(can_save=checkpoint_dir is not None)
+
+    def __deepcopy__(self, _memo: dict[int, Any]) -> "Trainer":
+        """Return this very Trainer. A copy of a task or of a loss function must not copy a Trainer that it holds."""
+        return self
 
     @property
     def config(self) -> Config:
@@ -87,8 +110,8 @@ class Trainer:
 
     @property
     def model(self) -> nn.Module:
-        """The model itself. Call it through `predict` or `run`. Using a sharded parameter's values is collective."""
-        return self._parts.engine.model
+        """The user's model. Call it through `predict` or `run`. Reading a sharded parameter's values is collective."""
+        return self._components.engine.model
 
     @property
     def task(self) -> Any:
@@ -96,14 +119,24 @@ class Trainer:
         return self._loop.task.inner
 
     @property
+    def train_data(self) -> Any:
+        """The training dataset, or None if there is none yet. A change to it takes effect with the next epoch."""
+        return self._lifecycle.train.dataset if self._lifecycle.train else None
+
+    @property
     def steps(self) -> int:
-        """How many steps have been made, counting those before a resume."""
+        """The number of steps so far, including those before a resume."""
         return self._loop.progress.step
 
     @property
     def epochs(self) -> int:
-        """How many whole passes over the training data have been made."""
+        """The number of whole passes over the training data so far."""
         return self._loop.progress.epoch
+
+    @property
+    def phase(self) -> str | None:
+        """Inside `on_before_update`, the task's phase whose update is about to be made. Otherwise None."""
+        return self._components.engine.phase or None
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -112,19 +145,25 @@ class Trainer:
 
     @property
     def should_stop(self) -> bool:
-        """Whether `max_steps` or `max_epochs` is reached, or a callback has asked for a stop. Alike on all ranks."""
-        return self._loop.cadence.ends
+        """Whether a limit of the run is reached, such as `max_steps`, or a callback has asked for a stop.
+
+        All ranks get the same answer.
+        """
+        return self._loop.triggers.ends
 
     @property
     def lr(self) -> float:
-        """The learning rate of the next update. Set it on all ranks; the schedule then goes on in proportion."""
+        """The learning rate of the next update.
+
+        If you set it, do so on all ranks. The rest of the schedule is then scaled by the same factor.
+        """
         self._loop.updater.finish_pending_step()
         return self._loop.updater.schedule.next_update().lr
 
     @lr.setter
     def lr(self, value: SupportsFloat) -> None:
         self._loop.updater.finish_pending_step()
-        self._loop.updater.schedule.set_lr(arguments.number(value, "the learning rate"))
+        self._loop.updater.schedule.set_lr(argument_checks.number(value, "the learning rate"))
 
     def fit(
         self,
@@ -135,33 +174,53 @@ class Trainer:
         val_sets: Mapping[str, Any] | None = None,
         test: Any = None,
     ) -> dict[str, Any]:
-        """Collective. Train, validate, log and save as `train.py` does, and return what summary.json holds.
+        """Collective. Train, validate, log and save as `train.py` does.
 
-        Without datasets it takes those of the `data` setting. On a stop signal it saves and raises `Stopped`.
+        A dataset that is not passed is taken from the Trainer's `data` setting.
+
+        Args:
+            train: The training dataset.
+            val: The validation dataset.
+            collate: A function that makes a batch from a list of samples.
+            val_sets: Further validation datasets, by name.
+            test: A dataset that is evaluated once, at the end, with the best weights.
+
+        Returns:
+            The content of summary.json.
+
+        Raises:
+            Stopped: A stop signal has arrived. The run has been saved, if it has a folder for that.
+            Refusal: The data or the settings cannot be used.
         """
         self._refuse_while_busy("fit")
         loop, lifecycle = self._loop, self._lifecycle
-        if loop.home is None and (keys := self._recipe.changed_among("checkpoint.every", "checkpoint.every_minutes")):
+        if loop.checkpoint_dir is None and (
+            keys := self._args.changed_among("checkpoint.every", "checkpoint.every_minutes")
+        ):
             raise Refusal(f"{keys[0]} is set, but there is nowhere to save.", "Pass folder=... to the Trainer.")
         train_data = self._training_data(train, collate)
-        given = {"val": val, "val_sets": val_sets, "test": test, "collate": collate or self._recipe.data.get("collate")}
-        sets = self._parts.sets.replaced_by(
-            data_sets.build(given, self.config, self._world, self._parts.record.classes)
+        given = {"val": val, "val_sets": val_sets, "test": test, "collate": collate or self._args.data.get("collate")}
+        sets = self._components.sets.replaced_by(
+            evaluation_sets.build(given, DataSettings.of(self.config), self._world, self._components.record.classes)
         )
         monitor = lifecycle.admit_evaluated_data(sets)
         batches = self._batches(train_data, measures_length=True)
-        lifecycle.require_schedule(has_validation=bool(sets.validation))
-        if loop.home:
-            loop.checkpoints.claim(loop.home)
+        lifecycle.require_schedule(has_validation=lifecycle.validates)
+        if loop.checkpoint_dir:
+            loop.checkpoints.claim(loop.checkpoint_dir)
         lifecycle.start_fit(next(iter(sets.validation.values()), None), monitor)
         with lifecycle.ending_on_stop(is_fit=True), contextlib.closing(batches):  # type: ignore[type-var]
-            loop.fit(batches, sets.validation)
+            loop.fit(batches, sets.validation if lifecycle.validates else None)
             if sets.test:
                 lifecycle.test(sets.test)
         return lifecycle.end_training(None, is_fit=True)
 
     def batches(self, dataset: Any = None, collate: Collate | None = None) -> Iterator[Batch]:
-        """Collective. This rank's share of each global batch, from the present position and without end."""
+        """Collective. Return an endless iterator over this rank's share of each global batch of `dataset`.
+
+        It starts at the run's present position in the data, and after a `load` it continues from the loaded position.
+        The default dataset is `data.train`. `collate` makes a batch from a list of samples.
+        """
         data = self._training_data(dataset, collate)
         start = partial(self._batches, data, measures_length=not self.config.trainer.max_steps)
 
@@ -170,7 +229,7 @@ class Trainer:
                 with contextlib.closing(batches):  # type: ignore[type-var]
                     while loads == self._loads:
                         yield next(batches)
-                batches, loads = start(), self._loads  # `load` has moved the position
+                batches, loads = start(), self._loads  # `load` has moved the position in the data.
 
         return following_loads(start(), self._loads)
 
@@ -182,31 +241,48 @@ class Trainer:
         loss: Callable[[nn.Module, Any], Tensor] | None = None,
         count: Callable[[Any], int] | None = None,
     ) -> StepStats:
-        """Collective. One update, from one of `batches`, or from this rank's own batch of `samples` samples.
+        """Collective. Make one update, and return its loss, gradient norm and other results.
 
-        `loss(model, micro_batch)` stands in for the task's. It is a mean over `count(micro_batch)` things: by default
-        what the task counts if one was given, and otherwise the samples.
+        Args:
+            batch: A batch from `batches`, or this rank's own batch.
+            samples: The number of samples in a batch of your own. The default is the length of its first tensor.
+            loss: A function `loss(model, micro_batch)` that returns a mean, in place of the task's.
+            count: A function `count(micro_batch)` that returns what the loss is a mean over. The default is the task's
+                `count` if the Trainer was given a task, and otherwise the number of samples.
         """
         self._refuse_while_busy("step")
-        arguments.check_step(samples, loss, count)
-        loop, is_ours = self._loop, isinstance(batch, Batch)
-        self._lifecycle.start_own_loop(with_own_batches=not is_ours)
-        parts, after = (batch.parts, batch.after) if is_ours else (self._micro_batches(batch, samples), None)
+        argument_checks.check_step(samples, loss, count)
+        loop, is_from_batches = self._loop, isinstance(batch, Batch)
+        parts, after = (batch.parts, batch.after) if is_from_batches else (self._micro_batches(batch, samples), None)
+        self._lifecycle.start_own_loop(None if is_from_batches else parts)
         with self._lifecycle.ending_on_stop(is_fit=False):
             stats = loop.step(parts, after, self._task_with(loss, count), is_fitting=False)
             loop.save_if(False, wait=True)
         return stats
 
     def validate(self, dataset: Any = None, collate: Collate | None = None, name: str = "val") -> dict[str, float]:
-        """Collective. Exact metrics under `name`/, the same on all ranks. They are logged, unless a callback asks."""
+        """Collective. Validate, and return exact metrics, which are the same on all ranks.
+
+        The metrics are also logged, unless the call is inside a callback or inside `evaluating`.
+
+        Args:
+            dataset: The dataset. The default is all validation sets, or `data.test` if `name` is "test".
+            collate: A function that makes a batch from a list of samples.
+            name: The prefix of the metrics' names.
+
+        Raises:
+            Refusal: There is no dataset.
+        """
         self._world.checked_barrier("validate")
-        loop, known = self._loop, self._parts.record.classes
+        loop, known = self._loop, self._components.record.classes
         own_classes = set(splits.classes_of(dataset) or ())
-        sets = {name + prefix.removeprefix("val"): it for prefix, it in self._parts.sets.validation.items()}
+        sets = {
+            name + prefix.removeprefix("val"): source for prefix, source in self._components.sets.validation.items()
+        }
         if dataset is not None:
             sets = {name: self._source("val", dataset, collate, known if own_classes <= set(known or ()) else None)}
-        elif name == "test" and self._parts.sets.test:
-            sets = {name: self._parts.sets.test}
+        elif name == "test" and self._components.sets.test:
+            sets = {name: self._components.sets.test}
         if not sets:
             raise Refusal("there is no data to validate on.", "Pass a dataset, or set data.val.")
         for data in sets.values():
@@ -215,68 +291,117 @@ class Trainer:
             return loop.metrics_of(sets, may_stop=False)
         self._lifecycle.open()
         with self._lifecycle.ending_on_stop(is_fit=False):
-            metrics = loop.validate(sets, is_the_runs=name == "val")
+            metrics = loop.validate(sets, is_the_runs_own=name == "val")
             loop.save_if(False, wait=True)
         return metrics
 
     def predict(self, *inputs: Any, **keywords: Any) -> Any:
-        """Collective. The model's output for this rank's inputs, as in `run`. Tensors are moved to the device."""
+        """Collective. Call the model with this rank's `inputs` and `keywords`, and return its output.
+
+        The arguments are moved to the device first, and the model runs as it does in `run`.
+        """
+        parallel_checks.require_same_on_peers(self._world, (inputs, keywords))
         inputs, keywords = self._loop.evaluator.to_device((inputs, keywords))
         return self.run(lambda model: model(*inputs, **keywords))
 
     def run(self, function: Callable[[nn.Module], Any]) -> Any:
-        """Collective. `function(model)` with no gradients, in the run's precision, and with the model as validated."""
-        with self._evaluating(None):
-            return self._parts.engine.run(function)
+        """Collective. Return `function(model)`, computed with no gradients and in the run's precision.
 
-    def evaluating(self, ema: bool = True) -> contextlib.AbstractContextManager[None]:
-        """Collective. Switch once for all `predict` and `run` calls in the block. `ema=False`: the plain weights."""
-        return self._evaluating(ema)
+        The model is as validation sees it: in eval mode, and with the moving average as its weights if the run has one.
+        """
+        with self.evaluating(None):
+            return self._components.engine.run(function)
+
+    @contextlib.contextmanager
+    def evaluating(self, ema: bool | None = True) -> Iterator[None]:
+        """Collective. Return a context that switches the model to evaluation once, for many `predict` and `run` calls.
+
+        With `ema` false, the model has its plain weights inside the context, and not their moving average. With
+        None, it keeps the weights of an enclosing `evaluating` block, or has the moving average if there is no such
+        block.
+        """
+        if not self._loop.evaluator.is_active:
+            self._world.checked_barrier("run the model")
+        with self._loop.evaluator.active(ema):
+            yield
 
     def gradient_norms(self) -> dict[str, float]:
-        """Collective. Each trainable parameter's gradient norm, before clipping. For `on_before_update`."""
+        """Collective. Return each trainable parameter's gradient norm, before clipping, by name.
+
+        Raises:
+            Refusal: The call is not inside a callback's `on_before_update`, the only time at which gradients exist.
+        """
         if self._loop.hooks.running != "on_before_update":
             raise Refusal(
                 "there are no gradients at this point.", "Call gradient_norms in a callback's on_before_update."
             )
         self._world.checked_barrier("measure the gradients")
-        trainable = [shard for shard in self._parts.engine.shards if shard.param.trainable]
+        engine = self._components.engine
+        trainable = [shard for shard in engine.shards if shard.param.trainable and shard.param.index not in engine.idle]
         return norms_by_name(self._loop.updater.optimizer.gradients, trainable, self._world)
 
     def weight_norms(self) -> dict[str, float]:
-        """Collective. Each parameter's norm."""
+        """Collective. Return each parameter's norm, by name."""
         self._world.checked_barrier("measure the weights")
-        self._parts.engine.settle()
-        shards = [shard for shard in self._parts.engine.shards if not shard.param.teacher]
+        self._components.engine.writeback()
+        shards = [shard for shard in self._components.engine.shards if not shard.param.teacher]
         return norms_by_name([(shard, shard.values) for shard in shards], shards, self._world)
 
     def log(self, values: Mapping[str, SupportsFloat]) -> None:
-        """Record numbers under the present step, in metrics.jsonl and the loggers. Only rank 0's are written."""
-        self._loop.reporter.log(arguments.logged_values(values))
+        """Record the `values` under the present step, in metrics.jsonl and the loggers. Only rank 0's are written."""
+        self._loop.reporter.log(argument_checks.logged_values(values))
 
     def log_text(self, tag: str, text: str) -> None:
-        """Give rank 0's text to the loggers that take text."""
+        """Give `text` to the loggers that take text, under the name `tag`. Only rank 0's is written."""
         self._loop.reporter.show([(tag, str(text))], self.steps)
 
-    def log_image(self, tag: str, image: np.ndarray) -> None:
-        """Give rank 0's picture to the loggers that take pictures: height x width x 3, uint8 or from 0 to 1."""
-        self._loop.reporter.show([(tag, arguments.image(tag, image))], self.steps)
+    def log_image(self, tag: str, image: np.ndarray | Tensor) -> None:
+        """Give `image` to the loggers that take pictures, under the name `tag`. Only rank 0's is written.
+
+        The image is uint8, or floats from 0 to 1. It may have its channels first, as `make_grid` returns them, or last.
+        """
+        self._loop.reporter.show([(tag, argument_checks.image(tag, image))], self.steps)
+
+    def log_histograms(self) -> None:
+        """Collective. Log a histogram of each trainable parameter as `weights/NAME`.
+
+        Inside `on_before_update`, the unclipped gradients are logged too, as `gradients/NAME`.
+        """
+        self._world.checked_barrier("make histograms")
+        engine, step = self._components.engine, self.steps
+        engine.writeback()
+        shards = [shard for shard in engine.shards if shard.param.trainable and shard.param.index not in engine.idle]
+        tensors = {"weights": [(shard, shard.values) for shard in shards]}
+        if self._loop.hooks.running == "on_before_update":
+            tensors["gradients"], step = self._loop.updater.optimizer.gradients, step + 1
+        for kind, own in tensors.items():
+            for name, histogram in histograms_by_name(own, shards, self._world).items():
+                self._loop.reporter.histogram(f"{kind}/{name}", *histogram, step)
 
     def request_save(self) -> None:
-        """From a callback, on any one rank or all: have all ranks save at this step."""
-        if self._loop.home is None:
+        """Have all ranks save at this step.
+
+        A callback may call this on any rank. It is refused if there is nowhere to save.
+        """
+        if self._loop.checkpoint_dir is None:
             raise Refusal("a save was requested, but there is nowhere to save.", "Pass folder=... to the Trainer.")
         self._loop.hooks.request(save=True)
 
     def request_stop(self) -> None:
-        """From a callback, on any one rank or all: make this step the last. `fit` validates, saves and finishes."""
+        """Make this step the last, after which `fit` validates and saves. A callback may call this on any rank."""
         self._loop.hooks.request(stop=True)
 
     def save(self, folder: str | Path | None = None) -> Path:
-        """Collective. Write `folder`/step-N, and keep the latest `checkpoint.keep` there. By default, the run's own."""
+        """Collective. Write the checkpoint `step-N` into `folder`, and return its path once it is complete.
+
+        The folder keeps its latest `checkpoint.keep` checkpoints. The default folder is the run's own.
+
+        Raises:
+            Refusal: There is no folder, or it holds another run's checkpoints.
+        """
         self._refuse_while_busy("save", "In a callback, call trainer.request_save().")
         self._world.checked_barrier("save")
-        target = self._loop.home if folder is None else arguments.path(folder, "save").resolve()
+        target = self._loop.checkpoint_dir if folder is None else argument_checks.path(folder, "save").resolve()
         if target is None:
             raise Refusal("there is nowhere to save.", "Pass a folder to save, or to the Trainer.")
         self._lifecycle.open()
@@ -284,38 +409,46 @@ class Trainer:
         return self._loop.save(target, wait=True)
 
     def load(self, path: str | Path, missing_ok: bool = False, which: Literal["latest", "best"] = "latest") -> bool:
-        """Collective. Go on from a checkpoint, or a folder's newest sound or best one. Returns whether it did."""
+        """Collective. Replace all of the Trainer's state with that of a checkpoint. Returns whether one was loaded.
+
+        Args:
+            path: A checkpoint, a folder of checkpoints, a run's folder, or a URL.
+            missing_ok: Whether to return False, in place of raising a Refusal, if `path` holds no checkpoint.
+            which: In a folder, whether to take the newest intact checkpoint or the best one.
+        """
         self._refuse_while_busy("load")
-        loop, world, is_url = self._loop, self._world, remote.is_url(path)
-        path = path if is_url else arguments.path(path, "load")
+        loop, world, is_url = self._loop, self._world, remote_storage.is_url(path)
+        path = path if is_url else argument_checks.path(path, "load")
         world.checked_barrier("load")
         loop.updater.finish_pending_step()
         loop.finish_saving()
-        if missing_ok and not world.broadcast_from_main(lambda: downloads.holds_any(str(path))):
+        if missing_ok and not world.broadcast_from_main(lambda: downloads.has_checkpoint(str(path))):
             return False
-        found, manifest = shared.choose(path, which, world, self._parts.console.warn, to_resume=True)
-        self._parts.record.resumed_from(Resume(found, manifest))
+        found, manifest = collective_checks.choose(path, which, world, self._loop.console.warn, to_resume=True)
+        self._components.record.resumed_from(ResumePoint(found, manifest))
         loop.checkpoints.load(found, manifest)
         self._loads += 1
-        if found != path and which == "latest" and not is_url:  # a folder that this run now continues
+        if found != path and which == "latest" and not is_url:  # The run now continues in the folder `path`.
             world.broadcast_from_main(lambda: checkpoints.set_aside_after(found.parent, self.steps))
             loop.checkpoints.own(found.parent)
         return True
 
     def state_dict(self) -> dict[str, Any]:
-        """Collective. The whole model's `state_dict()`, on the CPU of every rank."""
-        engine = self._parts.engine
+        """Collective. Return the whole model's `state_dict()`, on the CPU of every rank."""
+        engine = self._components.engine
         self._world.checked_barrier("gather the state dict")
-        engine.settle(thoroughly=True)
+        engine.writeback(thoroughly=True)
         with self._loop.updater.optimizer.evaluating():
             state = {
                 shard.name: gather_whole(shard, shard.values, self._world).float().cpu()
                 for shard in engine.shards
-                if not engine.layout.is_tasks(shard.name)
+                if not engine.layout.belongs_to_task(shard.name)
             }
         state |= {alias: state[name] for alias, name in engine.layout.aliases.items()}
         state |= {
-            name: it.cpu() for name, it in self._parts.buffers.agreed().items() if not engine.layout.is_tasks(name)
+            name: buffer.cpu()
+            for name, buffer in self._components.buffers.agreed().items()
+            if not engine.layout.belongs_to_task(name)
         }
         naming, added = state_dicts.describe(engine)
         added = copy.deepcopy(tree_map_only(Tensor, Tensor.cpu, added))
@@ -323,47 +456,67 @@ class Trainer:
         return {key: state[name] for key, name in naming.keys(state).items()} | added
 
     def close(self) -> None:
-        """Collective. End the run for the callbacks and loggers. Done anyway when the launched function returns."""
+        """Collective. End the run for the callbacks and loggers.
+
+        The harness also calls this by itself when the launched function returns.
+        """
         self._lifecycle.close()
 
-    @contextlib.contextmanager
-    def _evaluating(self, ema: bool | None) -> Iterator[None]:
-        if not self._loop.evaluator.is_active:
-            self._world.checked_barrier("run the model")
-        with self._loop.evaluator.active(ema):
-            yield
-
     def _source(self, name: str, dataset: Any, collate: Collate | None, classes: list[str] | None) -> DataSource:
-        return DataSource(name, dataset, collate or self._recipe.data.get("collate"), self.config, self._world, classes)
+        collate = collate or self._args.data.get("collate")
+        return DataSource(name, dataset, collate, DataSettings.of(self.config), self._world, classes)
 
     def _training_data(self, dataset: Any, collate: Collate | None) -> DataSource:
-        data = self._parts.train if dataset is None else self._source("train", dataset, collate, None)
+        data = self._components.train if dataset is None else self._source("train", dataset, collate, None)
         if data is None:
             raise Refusal("there is no data to train on.", "Pass a dataset, or set data.train.")
         self._lifecycle.admit_training_data(data)
         return data
 
     def _batches(self, data: DataSource, measures_length: bool) -> Iterator[Batch]:
-        loop, batches = self._loop, data.for_training(self._parts.console.warn)
+        """Return the batches of `data` from the present position.
+
+        If `measures_length` is true, also compute the run's length from the data, and give it to the learning rate
+        schedule.
+        """
+        loop, batches = self._loop, data.for_training(self._loop.console.warn)
         if measures_length:
-            epochs = loop.cadence.max_epochs
+            epochs = loop.triggers.max_epochs
             left = batches.steps_until(loop.progress.position, epochs) if epochs else None
             limits = [self.config.trainer.max_steps, None if left is None else self.steps + left]
             total = min(filter(None, limits), default=None)
             per_epoch = batches.steps_until(Position(0, 0), 1)
             loop.updater.schedule.set_length(total, -(-total // per_epoch) if total and per_epoch else epochs)
-        return loop.reporter.meter.timed(batches.starting_at(loop.progress.position))
+        timed = loop.reporter.meter.timed(batches.starting_at(loop.progress.position))
+        return self._announcing_epochs(timed) if loop.hooks.has("on_epoch_start") else timed
+
+    def _announcing_epochs(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Yield the `batches`, and call `on_epoch_start` before the first batch of each epoch is loaded."""
+        announced, epoch = None, self.epochs
+        with contextlib.closing(batches):  # type: ignore[type-var]
+            while True:
+                if epoch != announced:
+                    self._lifecycle.start_own_loop(None)
+                    self._loop.call("on_epoch_start")
+                batch = next(batches)
+                announced, epoch = epoch, batch.after.epoch
+                yield batch
 
     def _micro_batches(self, batch: Any, samples: int | None) -> list[MicroBatch]:
+        """Return a `batch` that the user made as a list of micro-batches.
+
+        The batch is cut only if `trainer.micro_batch_size` is set and the batch consists of tensors with one row for
+        each sample.
+        """
         if samples is None:
-            first = next((it for it in tree_leaves(batch) if isinstance(it, Tensor) and it.dim()), None)
+            first = next((leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.dim()), None)
             if first is None:
                 raise Refusal(
                     "the batch has no tensor that shows how many samples it holds.", "Pass samples=N to step."
                 )
             samples = len(first)
         size = self.config.trainer.micro_batch_size
-        parts = cut_own_batch(batch, samples, size, self._world) if size else None
+        parts = split_user_batch(batch, samples, size, self._world) if size else None
         if size and parts is None:
             self._lifecycle.note(
                 "trainer.micro_batch_size has no effect on a batch that is not all tensors with a row a sample"
@@ -371,10 +524,15 @@ class Trainer:
         return parts or [MicroBatch(batch, range(samples))]
 
     def _task_with(self, loss: Callable[..., Tensor] | None, count: Callable[[Any], int] | None) -> TaskAdapter:
+        """Return the task for one step. A `loss` or `count` that was passed to `step` replaces the task's method."""
         if loss is None and count is None:
             return self._loop.task
-        count = count or (getattr(self.task, "count", None) if self._recipe.has_own_task else None)
-        return TaskAdapter(SimpleNamespace(loss=loss or self.task.loss, **({"count": count} if count else {})))
+        if self._loop.task.phases:
+            raise Refusal("step takes no loss or count for a task with phases.", "Define them on the task.")
+        count = count or (getattr(self.task, "count", None) if self._args.has_own_task else None)
+        members = {"loss": loss or self.task.loss, **({"count": count} if count else {})}
+        is_declared = self._loop.task.depends_on_split or getattr(loss, "depends_on_split", False)
+        return TaskAdapter(SimpleNamespace(**members, depends_on_split=is_declared))
 
     def _refuse_while_busy(self, action: str, cure: str = "Call it from outside.") -> None:
         if self._loop.hooks.running or self._loop.evaluator.is_active:
@@ -382,9 +540,12 @@ class Trainer:
 
 
 class CommandTrainer(Trainer):
-    """The Trainer of a command. No script of the user's holds it, so only their task and callbacks reach the model."""
+    """The Trainer that a command, such as `harness train`, builds.
+
+    No script of the user's holds this Trainer, so only the user's task and callbacks can reach the model.
+    """
 
 
-def parts_of(trainer: Trainer) -> Assembly:
-    """A trainer's insides, for `harness verify`, the tests and the benchmarks. They are not public."""
-    return trainer._parts
+def components_of(trainer: Trainer) -> TrainerComponents:
+    """Return the components of a `trainer`, for `harness verify`, the tests and the benchmarks. They are not public."""
+    return trainer._components

@@ -1,7 +1,13 @@
-"""Validation that counts each sample once, on all ranks together, and leaves the run as it found it."""
+"""Validation that counts each sample once, runs on all ranks together, and leaves the run as it found it.
+
+Usually each rank validates batches of its own. Two kinds of task need their batches cut differently to give the same
+result on any rank count: a task that draws random numbers ("noise"), and a task that gathers the other ranks' samples.
+A task does not declare either behaviour. When a validation first observes one of them, it starts again with the right
+batches.
+"""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -9,39 +15,64 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from harness import pulse, seeding
+from harness import liveness, seeding
 from harness.config.schema import TrainerConfig
-from harness.data.loading.batches import to_device
+from harness.data.loading.batches import MicroBatch, to_device
 from harness.data.loading.source import DataSource
-from harness.distributed.global_batch import Share
+from harness.diagnostics import packing, parallel_checks, python_state
+from harness.diagnostics.metrics import MetricsCheck
+from harness.diagnostics.trial import Inconclusive, Samples, Trial
+from harness.distributed.global_batch import MicroBatchContext
 from harness.engines.base import Engine
-from harness.engines.tree import outermost_modules, switched_modules
+from harness.engines.tree import outermost_modules
 from harness.errors import Refusal
 from harness.optim.ema import EMA
-from harness.optim.sharded import ShardOptimizer
-from harness.pulse import phase
-from harness.tasks import metric_objects
+from harness.optim.sharded import ShardedOptimizer
+from harness.tasks.accumulator import MetricAccumulator
 from harness.tasks.metric_objects import MetricObjects
-from harness.tasks.tally import Tally
+from harness.tasks.passes import PassRunner
 from harness.tasks.task import TaskAdapter
-from harness.training import passes
-from harness.training.buffers import RankBuffers
-from harness.training.means_check import MeansCheck, copy_of
-from harness.training.model_copy import Globals
-from harness.training.passes import Passes
+from harness.training.rescue import FailedElsewhere
+from harness.training.state.buffers import RankBuffers
+
+_CHECK_ATTEMPTS = 6  # A metric that has always been 0 is checked again, at up to this many validations.
 
 
 @dataclass
 class Validation:
-    """The result of one pass over a dataset."""
+    """The result of one pass over a dataset.
+
+    Attributes:
+        metrics: The metrics, under their full names.
+        totals: The sums of the values that the task's `evaluate` has returned.
+        records: On rank 0, if they were asked for: `index` and the task's per-sample values, in the dataset's order.
+        by_class: The metrics that have a number for each class.
+    """
 
     metrics: dict[str, float]
     totals: dict[str, Tensor]
-    records: dict[str, Any]  # if asked for, on rank 0: "index" and the task's per-sample values, in dataset order
+    records: dict[str, Any]
+    by_class: dict[str, list[float]]
 
 
 class Evaluator:
-    """Runs a model without training it. Of one that is being trained, give it the `buffers`, `ema` and `optimizer`."""
+    """Runs a model without training it.
+
+    `buffers`, `ema` and `optimizer` are given only for a model that is in training.
+
+    Args:
+        engine: The engine that holds the model.
+        config: The `trainer` section.
+        step: Returns the number of the last finished step.
+        buffers: This rank's buffers, which are replaced by the ranks' mean during an evaluation.
+        ema: The moving average, which replaces the weights during an evaluation.
+        optimizer: The optimizers. Any that has an `eval` method is switched to that mode during an evaluation.
+
+    Attributes:
+        finishes_on_error: Whether a rank that fails still makes the validation's remaining collective calls, so that
+            all ranks can save afterwards.
+        is_active: Whether the code is inside `active`.
+    """
 
     def __init__(
         self,
@@ -50,23 +81,27 @@ class Evaluator:
         step: Callable[[], int],
         buffers: RankBuffers | None = None,
         ema: EMA | None = None,
-        optimizer: ShardOptimizer | None = None,
+        optimizer: ShardedOptimizer | None = None,
     ) -> None:
         self._engine, self._channels_last, self._buffers, self._ema = engine, config.channels_last, buffers, ema
         self._optimizer, self._step = optimizer, step
-        self._passes = Passes(engine.tree, engine.world, config.sync_batchnorm)
-        self._means = MeansCheck(engine, config.channels_last)
-        self._works_together = (
-            False  # on each batch: the task's values have been seen to depend on other ranks' samples
-        )
-        self.notes = self._means.notes
+        self._passes = PassRunner(engine.tree, engine.world, config.sync_batchnorm is True)
+        self._trial, self._attempts_left = Trial(engine, config.channels_last), _CHECK_ATTEMPTS
+        # Each of these three flags is set when a validation first observes that behaviour, and then stays set.
+        self._spans_ranks = False  # A batch's values depend on the other ranks' samples.
+        self._draws_noise = False  # The task, the model or the collate function draws random numbers.
+        self._makes_own_calls = False  # The task or the model makes collective calls of its own.
+        self.finishes_on_error = self._has_tried_loss = False
+        self.notes: list[str] = []
         self.is_active = self._uses_ema = False
 
     @contextmanager
     def active(self, ema: bool | None = None) -> Iterator[None]:
-        """Collective. Eval mode, agreed buffers and the moving average. Afterwards the run is as it was.
+        """Collective. Switch the model to evaluation inside the block, and afterwards restore the run exactly.
 
-        Inside such a block, another changes only the weights, and only if its `ema` is given.
+        The model is in eval mode, and all ranks have the same buffers. If the run has a moving average, the model has
+        that as its weights, unless `ema` is false. A nested block changes only the weights, and only if its own `ema`
+        is not None.
         """
         if self.is_active:
             with self._weights(self._uses_ema if ema is None else ema):
@@ -81,33 +116,25 @@ class Evaluator:
                 stack.enter_context(self._optimizer.evaluating())
             stack.enter_context(self._weights(ema is None or bool(ema)))
             stack.enter_context(seeding.preserved(engine.world.device))
-            stack.enter_context(self.at_step(self._step()))
-            for root in switched_modules(engine.tree):
+            stack.callback(liveness.set_step, liveness.read().step)
+            liveness.set_step(self._step())  # `harness.current_step()` returns this inside the block.
+            for root in outermost_modules(engine.tree):
                 root.eval()
             self.is_active = True
             try:
                 yield
             finally:
                 self.is_active = False
-                for module, training in modes:  # outermost first
+                for module, training in modes:  # The outermost modules come first.
                     if module.training != training:
-                        module.train(training)  # its own method may undo more than the flag
+                        module.train(training)  # The module's own `train` may undo more than the flag.
                 engine.release()
                 for module, training in modes:
                     module.training = training
 
     @contextmanager
-    def at_step(self, step: int) -> Iterator[None]:
-        """Inside the block, this is `harness.current_step()`."""
-        outer = pulse.read().step
-        pulse.set_step(step)
-        try:
-            yield
-        finally:
-            pulse.set_step(outer)
-
-    @contextmanager
     def _weights(self, ema: bool) -> Iterator[None]:
+        """Give the model the moving average inside the block if `ema` is true, and otherwise its plain weights."""
         outer, self._uses_ema = self._uses_ema, ema
         try:
             with self._ema.swapped() if self._ema and ema != outer else nullcontext():
@@ -116,106 +143,259 @@ class Evaluator:
             self._uses_ema = outer
 
     def to_device(self, data: Any) -> Any:
-        """A batch as the model is given it."""
+        """Return the batch `data` on the device, in the memory format that the model is given."""
         return to_device(data, self._engine.world.device, self._channels_last)
 
     def check_task(self, task: TaskAdapter, data: DataSource) -> None:
-        """Collective. Refuse an `evaluate` that returns means. Each validation does so too, until that is settled."""
-        if task.has_own_evaluate and self._means.is_open:
-            with phase("validation"), self.active():
-                self._means.run(task, data)
+        """Collective. Refuse the `task` if its `evaluate` values for the parts of a batch do not add up to the whole.
 
-    def try_validation(self, task: TaskAdapter, data: DataSource, name: str, wanted: str) -> list[str] | None:
-        """Collective. Validate with a copy of the task, and return the metrics' names. None if it cannot be copied.
-
-        One batch for each rank will do if it gives the `wanted` metric. If not, or if so few samples cannot be
-        summarised, the whole set decides.
+        The batch is made of samples of `data`. A value that is 0 on all tried samples proves nothing, so the next few
+        validations repeat the check on other samples.
         """
-        if (twin := copy_of(task, self._engine)) is None:
-            return None
+        if (task.has_custom_evaluate or task.phases) and task.validates_loss and not self._has_tried_loss:
+            self._try_loss(task, data)
+        if not (task.has_custom_evaluate and self._attempts_left):
+            return
+        self._attempts_left -= 1
+        sets = data.sample_sets(min(max(2, data.val_batch_size), 16), self._attempts_left)
+        try:
+            with liveness.phase("validation"), self.active():
+                if MetricsCheck(self._trial, task, Samples(sets, data.split.collate)).run():
+                    self._attempts_left = 0
+        except Inconclusive as reason:
+            self._attempts_left = 0
+            self.notes.append(f"the task's evaluate is not tried on the parts of a batch, as {reason}")
+
+    def check_packing(self, task: TaskAdapter, data: DataSource) -> None:
+        """Collective. Refuse a model in which conversations that share a packed row can attend to each other.
+
+        The check runs the `task` on rows of `data`, and does nothing if `data` is not packed.
+        """
+        if (dataset := packing.packed_dataset(data)) is not None:
+            with self.active():
+                packing.require_separate(self._trial, task, dataset, data)
+
+    def try_validation(self, task: TaskAdapter, data: DataSource, name: str, wanted: str) -> list[str]:
+        """Collective. Validate without changing any state, and return the names of the metrics.
+
+        One batch for each rank is enough if it gives the `wanted` metric. If it does not, or if the `task` cannot
+        summarise so few samples, all of `data` is validated. `name` is the prefix of the metrics.
+        """
         world, names = self._engine.world, []
-        with phase("validation"), self.active(), Globals(task.inner).kept(), metric_objects.undone(task.metrics):
-            with MetricObjects(twin.metrics, world) as objects:
-                tally = Tally(keeps_rows=twin.summarizes_samples)
-                if self._add_up(twin, data, tally, objects, may_stop=False, most_batches=1):
-                    with suppress(Exception):  # every rank summarises the same values, and so all fail alike
-                        names = [f"{name}/{key}" for key in self._summarize(twin, data, tally, objects, False)[0]]
-            return names if wanted in names else list(self.validate(twin, data, name, may_stop=False).metrics)
+        with self.active(), self._trial.sandbox(task), liveness.phase("validation"):
+            with MetricObjects(task.metrics, world) as objects:
+                accumulator = MetricAccumulator(keeps_rows=task.summarizes_samples)
+                if self._accumulate(task, data, accumulator, objects, may_stop=False, most_batches=1):
+                    with suppress(Exception):  # Every rank summarises the same values, and so all fail alike.
+                        names = list(self._summarize(task, data, accumulator, objects, False, name).metrics)
+            return names if wanted in names else list(self.validate(task, data, name, may_stop=False).metrics)
 
     def validate(
         self, task: TaskAdapter, data: DataSource, name: str = "val", keeps_records: bool = False, may_stop: bool = True
     ) -> Validation:
-        """Collective. If it `may_stop`, a stop signal raises Stopped, on all ranks at the same batch."""
+        """Collective. Compute the task's metrics over a whole dataset.
+
+        Args:
+            task: The task.
+            data: The dataset.
+            name: The prefix of the metrics' names.
+            keeps_records: Whether to collect the task's per-sample values on rank 0.
+            may_stop: Whether a stop signal may interrupt the validation. All ranks then raise Stopped at the same
+                batch.
+        """
         world = self._engine.world
         world.checked_barrier("validate")
-        with phase("validation"), self.active():
+        with liveness.phase("validation"), self.active():
             self.check_task(task, data)
+            self._draws_noise |= data.collate_is_random
             while True:
                 with MetricObjects(task.metrics, world) as objects:
-                    tally = Tally(keeps_rows=keeps_records or task.summarizes_samples)
-                    if self._add_up(task, data, tally, objects, may_stop):
-                        metrics, records = self._summarize(task, data, tally, objects, keeps_records)
-                        return Validation({f"{name}/{key}": it for key, it in metrics.items()}, tally.totals, records)
+                    accumulator = MetricAccumulator(keeps_rows=keeps_records or task.summarizes_samples)
+                    if self._accumulate(task, data, accumulator, objects, may_stop):
+                        return self._summarize(task, data, accumulator, objects, keeps_records, name)
 
     def each_batch(
         self, task: TaskAdapter, data: DataSource, compute: Callable[[nn.Module, Any], Any]
     ) -> Iterator[tuple[Sequence[int], Any]]:
-        """Collective, inside `active`. This rank's samples of each round, and `compute(model, batch)` for them."""
-        for batch, indices in data.for_validation():
-            yield indices, self._run(task, Share(is_padding=not indices), compute, batch, "predict")
+        """Collective. Yield the sample indices and `compute(model, batch)` for each of this rank's batches of `data`.
 
-    def try_out(self, task: TaskAdapter, compute: Callable[[nn.Module, Any], Any], batch: Any) -> Any:
-        """Collective, inside `active`. `compute(model, batch)`, on a batch that counts for nothing."""
-        return self._run(task, Share(is_padding=True, alone=1), compute, batch, "check")
+        Call this method inside `active`. A padding batch has no indices. `task` is the task that `compute` uses.
+        """
+        for batch, indices in data.for_validation(data.val_batch_size):
+            self._seed(data, indices, [])
+            yield indices, self._run(task, MicroBatchContext(is_padding=not indices), compute, batch, "predict")
 
-    def _add_up(
+    def _try_loss(self, task: TaskAdapter, data: DataSource) -> None:
+        """Collective. Leave the loss out of validation if it cannot run in eval mode, as a detector's cannot."""
+        self._has_tried_loss = True
+        samples = data.sample_sets(2)[0]
+
+        def failure() -> Inconclusive | None:
+            def run(model: nn.Module, batch: Any, count: float) -> None:
+                task.evaluate(model, batch, count)
+
+            try:
+                objects = MetricObjects(task.metrics, self._engine.world)
+                with liveness.phase("validation"), self.active(), self._trial.sandbox(task), objects:
+                    self._trial.call(run, samples, data.split.collate)
+            except Inconclusive as reason:
+                return reason
+            return None
+
+        if reason := failure():
+            task.validates_loss = False
+            if failure():  # `evaluate` itself fails, which the real validation will report.
+                task.validates_loss = True
+            else:
+                self.notes.append(f"validation has no loss: in eval mode and without gradients, {reason}")
+
+    def _accumulate(
         self,
         task: TaskAdapter,
         data: DataSource,
-        tally: Tally,
+        accumulator: MetricAccumulator,
         objects: MetricObjects,
         may_stop: bool,
         most_batches: int | None = None,
     ) -> bool:
-        """False if it has to start again, with the batches of one process, as the task looks across the ranks."""
-        for batch, indices in itertools.islice(data.for_validation(self._works_together), most_batches):
+        """Evaluate each batch, and add its values to the `accumulator`.
+
+        Returns:
+            False if the validation must start again with other batches, because the task has just been seen to draw
+            noise or to use the other ranks' samples.
+        """
+        generators = python_state.generators_of([task.inner, *self._engine.tree.modules()])
+        self._draws_noise |= bool(generators)
+        errors: list[Exception] = []  # The first of these is raised after this rank's last batch.
+
+        def evaluate(count: float, model: nn.Module, batch: Any) -> dict[str, Any]:
+            with self._deferring_errors(errors):
+                return task.evaluate(model, batch, count)
+            return {}
+
+        world = self._engine.world
+        for number, (batch, indices) in enumerate(itertools.islice(self._batches(data, errors), most_batches)):
             if may_stop:
-                self._engine.world.stop_points.check()
-            share, count = Share(is_padding=not indices), task.count(batch, len(indices) or 1)
-            values = self._run(task, share, partial(task.evaluate, count=count), batch, "validate")
-            if share.spans_ranks and not self._works_together:
-                self._works_together = True
+                world.stop_points.check()
+            # If the task both gathers samples and draws noise, each whole batch runs on a single rank. That rank then
+            # draws the numbers that a single process would.
+            runs_alone = self._spans_ranks and self._draws_noise
+            context, count = MicroBatchContext(is_padding=not indices, simulated_ranks=int(runs_alone)), 1.0
+            with self._deferring_errors(errors):
+                count = task.count(batch, len(indices) or 1)
+            with python_state.preserve_generators(generators), ExitStack() as stack:
+                self._seed(data, indices, generators)
+                has_drawn = (
+                    None if number or self._draws_noise else stack.enter_context(seeding.tracking_use(world.device))
+                )
+                try:
+                    values = self._run(task, context, partial(evaluate, count), batch, "validate")
+                except Exception as error:  # A deferred error cuts the forward short, which may make the engine fail.
+                    raise (errors[0] if errors else error) from None
+                if has_drawn and any(world.negotiate("validate", has_drawn(), usual=False)):
+                    self._draws_noise = True
+                    return False
+            self._makes_own_calls |= bool(context.user_collective_at)
+            if context.spans_ranks and not self._spans_ranks:
+                self._spans_ranks = True
                 return False
-            if indices:
-                tally.add(values, indices, count)
-                objects.note_batch(indices[0])
+            if indices and not errors:
+                accumulator.add(values, indices, count)
+                objects.record_batch(indices[0])
+        if self.finishes_on_error and any(world.negotiate("finish validating", bool(errors), usual=False)):
+            raise errors[0] if errors else FailedElsewhere("a validation has failed on another rank.")
         return True
 
-    def _run(self, task: TaskAdapter, share: Share, compute: Callable[..., Any], batch: Any, purpose: str) -> Any:
+    def _batches(self, data: DataSource, errors: list[Exception]) -> Iterator[MicroBatch]:
+        """Yield this rank's batches.
+
+        If a sample cannot be loaded and the error is deferred to `errors`, yield padding in place of the remaining
+        batches.
+        """
+        if self._spans_ranks:
+            size = data.single_process_batch_size
+        else:
+            size = data.stochastic_batch_size if self._draws_noise else data.val_batch_size
+        batches, given = data.for_validation(size, together=self._spans_ranks and not self._draws_noise), 0
+        if not isinstance(batches, Sized):  # The ranks of a stream meet for each batch, and so cannot be padded.
+            yield from batches
+            return
+        with self._deferring_errors(errors):
+            for batch in batches:
+                given += 1
+                yield batch
+        for _ in range(given, len(batches)):
+            yield MicroBatch(data.split.collate([data.example()]), ())
+
+    def _seed(self, data: DataSource, indices: Sequence[int], generators: list[Any]) -> None:
+        """Seed the generators from the index of the batch's first sample.
+
+        The batch's random draws are then the same in every validation and on any rank.
+        """
+        seed = seeding.derive(data.seed, "validation", *indices[:1])
+        seeding.seed_all(seed, self._engine.world.device, generators)
+
+    @contextmanager
+    def _deferring_errors(self, errors: list[Exception]) -> Iterator[None]:
+        """If `finishes_on_error` is true, append an error of the block to `errors` in place of raising it.
+
+        If the user's code makes collective calls, the error is still raised at once. This rank would otherwise skip the
+        calls that the other ranks are waiting in.
+        """
+        try:
+            yield
+        except Exception as error:
+            if not self.finishes_on_error or self._spans_ranks or self._makes_own_calls:
+                raise
+            errors.append(error)
+
+    def _run(
+        self, task: TaskAdapter, context: MicroBatchContext, compute: Callable[..., Any], batch: Any, purpose: str
+    ) -> Any:
+        if self._engine.world.peers > 1 and not self._engine.is_split_checked:
+            parallel_checks.require_same_on_peers(self._engine.world, batch)
+            parallel_checks.require_same_as_unsplit(self._trial, task, compute, batch)
+
         def in_pass(model: nn.Module) -> Any:
-            with self._passes.running(share, task, watches=not self._engine.watches_collectives):
+            with self._passes.running(context, task, watches=not self._engine.watches_collectives):
                 return compute(model, self.to_device(batch))
 
-        result = self._engine.run(in_pass, purpose)
-        self.notes += [note for note in passes.notes_on(share, 1, syncs=False) if note not in self.notes]
-        return result
+        return self._engine.run(in_pass, purpose)
 
     def _summarize(
-        self, task: TaskAdapter, data: DataSource, tally: Tally, objects: MetricObjects, keeps_records: bool
-    ) -> tuple[dict[str, float], dict[str, Any]]:
-        """Every rank computes the metrics, so that the task's code may use its parameters. Rank 0's hold for all."""
+        self,
+        task: TaskAdapter,
+        data: DataSource,
+        accumulator: MetricAccumulator,
+        objects: MetricObjects,
+        keeps_records: bool,
+        prefix: str,
+    ) -> Validation:
+        """Sum over the ranks, and return the result, in which the metrics' names have the `prefix`.
+
+        Every rank computes the metrics, so that the task's code may use its sharded parameters. All ranks then return
+        rank 0's metrics.
+        """
         world, records = self._engine.world, {}
-        tally.join_ranks(world)
-        objects.join_ranks()
-        if not tally.count:
+        values: dict[str, Any] = {}
+        accumulator.merge_ranks(world)
+        objects.merge_ranks()
+        if not accumulator.count:
             raise Refusal(
                 f"data.{data.split.name} has nothing to validate on: all of its targets are -100.",
                 "Give some samples a target.",
             )
-        metrics = task.summarize(tally.totals, tally.count)
+        metrics = task.summarize(accumulator.totals, accumulator.count)
         if keeps_records or task.summarizes_samples:
-            indices, values, incomplete = tally.rows(world, on_all_ranks=task.summarizes_samples)
-            records = values | {"index": indices} if keeps_records and world.is_main else {}
-            metrics |= task.summarize_samples(values, incomplete) if task.summarizes_samples else {}
-        metrics |= {name: it for name, it in objects.unreported(self.notes).items() if name not in metrics}
-        return world.broadcast(metrics | {"samples": tally.samples}, 0), records
+            indices, values, incomplete = accumulator.rows(world, on_all_ranks=task.summarizes_samples)
+            if keeps_records and world.is_main:
+                records = values | {"index": indices}
+            if task.summarizes_samples:
+                metrics |= task.summarize_samples(values, incomplete)
+        metrics |= {
+            name: value for name, value in objects.compute_unreported(self.notes).items() if name not in metrics
+        }
+        metrics = world.broadcast(metrics | {"samples": accumulator.samples}, 0)
+        by_class = task.summarize_classes(accumulator.totals, values if task.summarizes_samples else {})
+        named = {f"{prefix}/{name}": value for name, value in metrics.items()}
+        return Validation(named, accumulator.totals, records, by_class)

@@ -24,8 +24,10 @@ def test_verify_passes_in_half_precision(precision):
 
 
 def wrong_init():
-    hand_out = construction._hand_out
-    construction._hand_out = lambda values, *rest: hand_out(values if values is None else values + 1e-3, *rest)
+    send = construction._broadcast_into
+    construction._broadcast_into = lambda shard, values, *rest: send(
+        shard, values if values is None else values + 1e-3, *rest
+    )
 
 
 def wrong_gradient():
@@ -33,9 +35,8 @@ def wrong_gradient():
 
     def spoilt(engine):
         gradients = take(engine)
-        next(it for shard, it in zip(engine.shards, gradients, strict=True) if shard.name == "blocks.1.up.bias").mul_(
-            1.1
-        )
+        names = [shard.name for shard in engine.shards]
+        gradients[names.index("blocks.1.up.bias")].mul_(1.1)
         return gradients
 
     OnDemandEngine.take_gradients = spoilt
@@ -46,14 +47,14 @@ def local_norm():
 
 
 def no_decay():
-    step_with = sharded.ShardOptimizer.step
-    sharded.ShardOptimizer.step = lambda self, _, *rest: step_with(
-        self, {it: {"weight_decay": 0.0} for it in self.groups}, *rest
+    step_with = sharded.ShardedOptimizer.step
+    sharded.ShardedOptimizer.step = lambda self, _, *rest: step_with(
+        self, {group: {"weight_decay": 0.0} for group in self.groups}, *rest
     )
 
 
 def lost_state():
-    sharded.ShardOptimizer.load_state_dict = lambda *_: None
+    sharded.ShardedOptimizer.load_state_dict = lambda *_: None
 
 
 @pytest.mark.usually("wrong_gradient-*", "lost_state-before a save and after its load")

@@ -8,11 +8,11 @@ from harness.models.gpt import GPT
 from torch.utils.flop_counter import FlopCounterMode
 
 from harness import Refusal, Trainer
-from harness.checkpoint import manifest
+from harness.checkpoint.format import manifest
 from harness.config.parse import parse
 from harness.config.schema import Config
 from harness.data.builtin import RandomTokens
-from harness.engines.recomputation import Recomputation
+from harness.engines.transforms.activation_checkpoint import ActivationCheckpointer
 from harness.jobs.plan import estimate
 from tests.running import TOY, assert_close, cli, latest, on_ranks, refused, stored, summary, train
 
@@ -93,7 +93,7 @@ def test_selective_checkpointing_lies_between_none_and_full_in_the_plan():
 def test_kept_products_are_not_computed_again_unless_they_were_changed(in_place, repeated):
     block = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU(in_place), torch.nn.Linear(4, 4), torch.nn.Tanh())
     inputs, outcomes = torch.randn(3, 4, requires_grad=True), []
-    for forward in (block, partial(Recomputation(torch.device("cpu"), []).call, block, True, block)):
+    for forward in (block, partial(ActivationCheckpointer(torch.device("cpu"), []).call, block, True, block)):
         block.zero_grad()
         with FlopCounterMode(display=False) as counter:
             forward(inputs).sum().backward()

@@ -15,8 +15,9 @@ import torch.distributed as dist
 from omegaconf import OmegaConf
 
 from harness import current_step
-from harness.checkpoint.remote import Remote
+from harness.checkpoint.remote.remote_storage import RemoteStorage
 from harness.tasks.causal_lm import CausalLM
+from tests import toys
 from tests.checkpoint.test_history import QUICK
 from tests.running import ROOT, TOY, Command, cli, free_port, logged, steps_saved, summary, train, until
 
@@ -79,14 +80,14 @@ def test_a_validation_is_tried_before_the_first_update(settings, cause):
 
 def test_a_last_upload_that_fails_is_a_failure_and_a_rerun_sends_the_rest():
     def break_late_uploads():
-        upload = Remote.upload
+        upload = RemoteStorage.upload
 
         def failing_late(self, checkpoint, content, beside):
             if content["progress"]["step"] > 2:
                 raise OSError("planted")
             upload(self, checkpoint, content, beside)
 
-        Remote.upload = failing_late
+        RemoteStorage.upload = failing_late
 
     job = [*QUICK, "checkpoint.mirror=copy", "resume=auto"]
     assert "resume=auto uploads the rest" in train("run", *job, before=break_late_uploads, status=1)
@@ -99,7 +100,7 @@ def test_under_submitit_a_job_is_requeued_without_waiting_for_its_upload():
     def as_under_submitit():
         os.environ["SUBMITIT_EXECUTOR"] = "local"
         signal.signal(signal.SIGUSR2, lambda *_: Path("requeued").touch())
-        Remote.upload = lambda *_: time.sleep(100)
+        RemoteStorage.upload = lambda *_: time.sleep(100)
 
     job = ["train", *TOY, *QUICK, "-m", "hydra.sweep.dir=sweep", "trainer.max_steps=99999", "checkpoint.mirror=copy"]
     command, started = Command(*job, before=as_under_submitit), time.monotonic()
@@ -138,3 +139,18 @@ def test_a_diverged_trial_costs_a_search_only_that_trial(direction, monitor):
     cli("train", *TOY, *QUICK, "-m", *search, "optimizer.lr=choice(1e12,0.1,2e12)", "trainer.max_bad_steps=2", status=1)
     assert len(list(Path("sweep").glob("*/summary.json"))) == 3
     assert OmegaConf.load("sweep/optimization_results.yaml").best_params["optimizer.lr"] == 0.1
+
+
+class LaterUnreadable(toys.Tokens):
+    def __getitem__(self, index):
+        if index == 4 and current_step() == 6:
+            raise KeyError("planted")
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("where", ["task", "data"])
+def test_a_later_validation_that_fails_on_one_rank_loses_no_training(where):
+    task = [f"task._target_={__name__}.Fails", "+task.at=6", "+task.ranks=[1]"]
+    fault = task if where == "task" else [f"data.val._target_={__name__}.LaterUnreadable"]
+    assert "planted" in train("run", *fault, "trainer.val_every=3", "trainer.max_steps=9", status=1)
+    assert steps_saved("run")[-1] == 6

@@ -1,4 +1,8 @@
-"""The datasets of a run that are evaluated: `data.val`, `data.val_sets` and `data.test`."""
+"""The datasets that a run is evaluated on: `data.val`, `data.val_sets` and `data.test`.
+
+A validation set is known by the prefix of its metrics, which is `val` or `val/NAME`. If the training data is a mixture,
+each source has a set of its own, and the metrics under `val` are their weighted means.
+"""
 
 import math
 import re
@@ -9,7 +13,7 @@ from typing import Any
 
 from harness import seeding
 from harness.config import targets
-from harness.config.schema import Config
+from harness.config.sections import DataSettings
 from harness.data import mixture
 from harness.data.loading.source import DataSource
 from harness.distributed.world import World
@@ -18,43 +22,58 @@ from harness.errors import Refusal
 
 @dataclass
 class EvaluationSets:
-    """`validation` is by the prefix of each set's metrics: `val`, or `val/NAME`."""
+    """A run's validation sets, by the prefix of their metrics, and its test set."""
 
     validation: dict[str, DataSource] = field(default_factory=dict)
     test: DataSource | None = None
 
     def replaced_by(self, given: "EvaluationSets") -> "EvaluationSets":
-        """These, with the given ones in place of those of the same names. `val` stays the first."""
-        joined = sorted((self.validation | given.validation).items(), key=lambda it: it[0] != "val")
+        """Return these sets together with the `given` ones, which replace any of the same name. `val` comes first."""
+        joined = sorted((self.validation | given.validation).items(), key=lambda item: item[0] != "val")
         return EvaluationSets(dict(joined), given.test or self.test)
 
     @property
     def prefixes(self) -> list[str]:
-        """Those of the validation metrics. A mixture's sources together make up `val`."""
-        is_mixed = "val" not in self.validation and any(it.weight for it in self.validation.values())
+        """The prefixes of all validation metrics, including `val` for the means of a mixture."""
+        is_mixed = "val" not in self.validation and any(data.weight for data in self.validation.values())
         return [*(["val"] if is_mixed else []), *self.validation]
 
     def behind(self, metric: str) -> list[DataSource]:
-        """Those from which a metric is computed: the one whose prefix it has, or else a mixture's."""
-        prefix = max((it for it in self.validation if metric.startswith(f"{it}/")), key=len, default=None)
-        return [self.validation[prefix]] if prefix else [it for it in self.validation.values() if it.weight]
+        """Return the sets that `metric` is computed from: the set with the metric's prefix, or a mixture's sources."""
+        prefix = max((known for known in self.validation if metric.startswith(f"{known}/")), key=len, default=None)
+        return [self.validation[prefix]] if prefix else [data for data in self.validation.values() if data.weight]
 
     @property
     def all(self) -> list[DataSource]:
-        """Every one of them."""
+        """The validation sets, followed by the test set if there is one."""
         return [*self.validation.values(), *filter(None, [self.test])]
 
 
 def build(
-    data: Mapping[str, Any], config: Config, world: World, classes: list[str] | None, only: list[str] | None = None
+    data: Mapping[str, Any],
+    settings: DataSettings,
+    world: World,
+    classes: list[str] | None,
+    only: list[str] | None = None,
 ) -> EvaluationSets:
-    """Collective. From a `data` section, whose entries may be specs or the datasets themselves; or `only` some keys."""
+    """Collective. Build the validation sets and the test set.
+
+    Args:
+        data: The `data` section. Each entry is a spec or the dataset itself.
+        settings: The settings that decide the batches.
+        world: The job's ranks.
+        classes: The training data's class names, to which the sets' labels are matched.
+        only: If given, the keys under `data` of the only sets to build, such as `val_sets.night`.
+    """
     sets, mixed = EvaluationSets(), mixture.validation_sets(data.get("val")) or {}
     for key, dataset in datasets_in(data).items():
         if only is None or key in only:
-            with nullcontext() if key == "val" else seeding.preserved():  # a task's constructor draws what follows
-                source = DataSource(key, dataset, data.get("collate"), config, world, classes)
-            source.weight = mixed[name][1] if (name := key.removeprefix("val_sets.")) in mixed and name != key else None
+            # Building a dataset reseeds the global generators, from which the task's constructor later draws. Restore
+            # them after every set but `val`, so that adding a set does not change the task's initial values.
+            with nullcontext() if key == "val" else seeding.preserved():
+                source = DataSource(key, dataset, data.get("collate"), settings, world, classes)
+            if key.startswith("val_sets.") and (name := key.removeprefix("val_sets.")) in mixed:
+                source.weight = mixed[name][1]
             if key == "test":
                 sets.test = source
             else:
@@ -62,9 +81,17 @@ def build(
     return sets
 
 
+def of_plain_weights(metrics: dict[str, float]) -> dict[str, float]:
+    """Return the `metrics` under the names that the plain weights have in a run with an EMA, such as `val_raw/loss`."""
+    return {name.replace("/", "_raw/", 1): value for name, value in metrics.items()}
+
+
 def with_mixture_means(metrics: dict[str, float], sets: Mapping[str, DataSource]) -> dict[str, float]:
-    """The metrics, after those of a mixture as a whole: its sources' means by their weights, and their counts' sums."""
-    weights = {prefix: it.weight for prefix, it in sets.items() if it.weight}
+    """Return the `metrics`, with those of a mixture as a whole added if the `sets` are the sources of one.
+
+    The mixture's metrics are the sources' means, weighted as in training. Counts of samples and tokens are added up.
+    """
+    weights = {prefix: data.weight for prefix, data in sets.items() if data.weight}
     whole = next(iter(weights), "").rpartition("/")[0]
     if not weights or whole in sets:
         return metrics
@@ -80,18 +107,22 @@ def with_mixture_means(metrics: dict[str, float], sets: Mapping[str, DataSource]
 
 
 def datasets_in(data: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are evaluated, by their keys under `data`."""
+    """Return the validation and test datasets of the section `data`, by their dotted keys.
+
+    Raises:
+        Refusal: A mixture's source and an entry of `data.val_sets` have the same name.
+    """
     found = {"val": data["val"]} if data.get("val") is not None else {}
     if (mixed := mixture.validation_sets(data.get("val"))) is not None:
         found = {f"val_sets.{name}": spec for name, (spec, _) in mixed.items()}
-        for name in mixed.keys() & val_sets_in(data).keys():
-            raise Refusal(f"both data.sources and data.val_sets have the name {name}.", "Rename one.")
+        if common := mixed.keys() & val_sets_in(data).keys():
+            raise Refusal(f"both data.sources and data.val_sets have the name {min(common)}.", "Rename one.")
     found |= {f"val_sets.{name}": dataset for name, dataset in val_sets_in(data).items()}
     return found | ({"test": data["test"]} if _is_dataset(data.get("test")) else {})
 
 
 def val_sets_in(data: Mapping[str, Any]) -> dict[str, Any]:
-    """The entries of `data.val_sets` that are not null."""
+    """Return the entries of `val_sets` in the section `data` that are not null. Refuses an entry that is malformed."""
     given = data.get("val_sets") or {}
     if not isinstance(given, Mapping) or targets.is_spec(given):
         raise Refusal("data.val_sets must name each of its datasets.", "Write data.val_sets.NAME for each.")
@@ -104,5 +135,5 @@ def val_sets_in(data: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_dataset(value: Any) -> bool:
-    """Beside specs, a plain value is a variable for them to refer to."""
+    """Return whether an entry of `data` is a dataset. A plain value is only a variable for specs to refer to."""
     return targets.is_spec(value) or not (type(value) is dict or isinstance(value, str | int | float | None))

@@ -1,6 +1,7 @@
-"""What to train: the arguments of a Trainer, checked and brought into one form.
+"""Checking the arguments of a Trainer, and bringing them into one form.
 
-Each part may be given as the thing itself, as the Python API usually does, or as a `_target_` spec, as commands do.
+The model, the task, the optimizer, the datasets, the callbacks and the loggers may each be given as a Python object, as
+scripts usually do. They may also be given as a *spec*, which is a dict with a `_target_`, as the commands do.
 """
 
 import dataclasses
@@ -16,14 +17,14 @@ from torch import nn
 
 from harness import credentials
 from harness.config import param_groups, secrets, targets
-from harness.config.param_groups import Rule
+from harness.config.param_groups import ParamGroupRule
 from harness.config.parse import differences, flatten, parse
 from harness.config.schema import Config, LoraConfig, Spec
 from harness.distributed.world import World
 from harness.engines import support
 from harness.errors import Refusal, listing, suggest
 from harness.optim import schedules
-from harness.training import data_sets
+from harness.training import evaluation_sets
 
 _TASKS = {
     "classification": "harness.tasks.classification.Classification",
@@ -31,6 +32,9 @@ _TASKS = {
     "multilabel": "harness.tasks.multilabel.MultiLabel",
     "regression": "harness.tasks.regression.Regression",
     "segmentation": "harness.tasks.segmentation.Segmentation",
+    "detection": "harness.tasks.detection.Detection",
+    "gan": "harness.tasks.generative.GAN",
+    "diffusion": "harness.tasks.generative.Diffusion",
     "seq2seq": "harness.tasks.seq2seq.Seq2Seq",
     "dpo": "harness.tasks.dpo.DPO",
 }
@@ -44,35 +48,59 @@ _DATA_KEYS = ("train", "val", "val_sets", "test", "collate", "allow_change")
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """`config` describes all of it in plain values, with an `_object_` entry for each thing given ready-made."""
+class TrainerArgs:
+    """The checked arguments of a Trainer.
+
+    The fields that are not listed below, such as `model`, hold the Trainer's argument of that name: an object or spec.
+
+    Attributes:
+        config: All arguments as plain values, which checkpoints store. An object appears as an `_object_` entry with
+            its name.
+        changed: The dotted keys whose values are not the defaults.
+        given: The dotted keys and whole sections that were passed, even if with their default values. The model, task,
+            data, callbacks and loggers are not listed.
+        has_own_task: Whether a task was passed.
+        rules: The items of `param_groups`.
+        scheduler: A function or spec that builds a torch scheduler, or None for a built-in schedule.
+    """
 
     config: Config
-    changed: frozenset[str]  # the dotted keys whose values are not the defaults
-    given: frozenset[str]  # the dotted keys and the whole sections that were passed, whatever their values
+    changed: frozenset[str]
+    given: frozenset[str]
     model: Callable[[], nn.Module] | Spec
     task: Any
-    has_own_task: bool  # whether a task was named at all
+    has_own_task: bool
     optimizer: Callable[..., torch.optim.Optimizer] | Spec
-    rules: list[Rule]  # of param_groups
-    scheduler: Callable[[torch.optim.Optimizer], Any] | Spec | None  # a torch scheduler
+    rules: list[ParamGroupRule]
+    scheduler: Callable[[torch.optim.Optimizer], Any] | Spec | None
     data: dict[str, Any]
     callbacks: dict[str, Any]
     loggers: dict[str, Any]
 
     @property
     def is_all_specs(self) -> bool:
-        """Whether `eval.py` could rebuild the model, the task and the validation data from the config."""
-        parts = [self.model, self.task, *(data_sets.datasets_in(self.data).values() or [self.data.get("train")])]
+        """Whether `harness eval` could build the model, the task and the validation data again from the config."""
+        parts = [self.model, self.task, *(evaluation_sets.datasets_in(self.data).values() or [self.data.get("train")])]
         return all(map(targets.is_spec, parts)) and not callable(self.data.get("collate"))
 
     def changed_among(self, *keys: str) -> list[str]:
-        """Those of these settings that are not at their defaults."""
+        """Return those of the dotted `keys` whose values are not the defaults."""
         return [key for key in keys if key in self.changed]
 
 
-def read_arguments(model: Any, task: Any, optimizer: Any, settings: Mapping[str, Any], has_folder: bool) -> Recipe:
-    """Check a Trainer's arguments as the commands check a config."""
+def read_arguments(model: Any, task: Any, optimizer: Any, settings: Mapping[str, Any], has_folder: bool) -> TrainerArgs:
+    """Check a Trainer's arguments, as the commands check a config.
+
+    Args:
+        model: The Trainer's `model`.
+        task: The Trainer's `task`, or None.
+        optimizer: The Trainer's `optimizer`, or None.
+        settings: The Trainer's other keywords, each of which is a section of the config.
+        has_folder: Whether the run has a folder, and so logs to TensorBoard by default.
+
+    Raises:
+        Refusal: An argument is malformed.
+    """
     if isinstance(settings.get("scheduler"), torch.optim.lr_scheduler.LRScheduler):
         raise Refusal("the scheduler must be built by the Trainer.", "Pass a function from an optimizer to one.")
     if isinstance(model, nn.Module) or isinstance(optimizer, torch.optim.Optimizer):
@@ -81,39 +109,48 @@ def read_arguments(model: Any, task: Any, optimizer: Any, settings: Mapping[str,
             "Do not pass the objects: pass functions that build them, such as lambda: Net().",
         )
     given = {"optimizer"} if optimizer else set()
-    optimizer = param_groups.by_name(plain(optimizer or torch.optim.AdamW), "optimizer")
+    optimizer = param_groups.resolve_optimizer_name(plain(optimizer or torch.optim.AdamW), "optimizer")
     for key, value in (("model", model), ("optimizer", optimizer)):
         if not (callable(value) or targets.is_spec(value)):
             raise Refusal(f"{key} is {value!r}.", "Pass a function that builds it, or a dict with a _target_.")
-    settings = {key: os.fspath(it) if isinstance(it, os.PathLike) else plain(it) for key, it in settings.items()}
-    given |= {"scheduler.custom"} if targets.is_spec(settings.get("scheduler")) else set()
-    given |= set(flatten({key: it for key, it in settings.items() if key not in ("data", "callbacks", "loggers")}))
+    settings = {
+        key: os.fspath(value) if isinstance(value, os.PathLike) else plain(value) for key, value in settings.items()
+    }
+    if targets.is_spec(settings.get("scheduler")):
+        given.add("scheduler.custom")
+    given |= set(
+        flatten({key: value for key, value in settings.items() if key not in ("data", "callbacks", "loggers")})
+    )
     defaults = Config().loggers if has_folder else {}
+    groups = [plain(group) for group in _as_list(settings.pop("param_groups", None))]
     parts = {
         "model": plain(model),
         "task": _by_name("task", plain("classification" if task is None else task), _TASKS),
         "optimizer": optimizer,
-        "rules": param_groups.read_rules(groups := _as_list(settings.pop("param_groups", None))),
+        "rules": param_groups.read_rules(groups),
         "data": _data(settings.pop("data", None)),
         "callbacks": _named("callbacks", settings.pop("callbacks", None), {}, {}),
         "loggers": _named("loggers", settings.pop("loggers", None), _LOGGERS, defaults),
     }
     sections = {
-        key: {"name": it} if key in _CHOSEN_BY_NAME and isinstance(it, str) else it for key, it in settings.items()
+        key: {"name": value} if key in _CHOSEN_BY_NAME and isinstance(value, str) else value
+        for key, value in settings.items()
     }
     described = {key: _describe(parts[key]) for key in ("model", "task", "optimizer")}
     described |= {
-        key: {name: _describe(it) for name, it in parts[key].items()} for key in ("data", "callbacks", "loggers")
+        key: {name: _describe(entry) for name, entry in parts[key].items()} for key in ("data", "callbacks", "loggers")
     }
-    described["param_groups"] = [{key: _describe(it) for key, it in group.items()} for group in groups]
-    scheduler: Any = {"custom": it} if callable(it := sections.get("scheduler")) else it
+    described["param_groups"] = [{key: _describe(value) for key, value in group.items()} for group in groups]
+    scheduler: Any = sections.get("scheduler")
+    if callable(scheduler):
+        scheduler = {"custom": scheduler}
     function = scheduler.get("custom") if isinstance(scheduler, Mapping) else None
     if callable(function):
         sections["scheduler"] = {**scheduler, "custom": _describe(function)}
     config = parse(Config, sections | described)
     parts["scheduler"] = function if callable(function) else config.scheduler.custom
     for key, url in (("checkpoint.mirror", config.checkpoint.mirror), ("resume", config.resume)):
-        credentials.refuse_in(url, key)
+        credentials.refuse_url_with_credentials(url, key)
     check_optimizing(config)
     support.check(config.engine)
     if config.lora.rank is None and config.lora != LoraConfig():
@@ -121,15 +158,15 @@ def read_arguments(model: Any, task: Any, optimizer: Any, settings: Mapping[str,
     for key in ("model", "task", "callbacks", "loggers"):
         targets.check(getattr(config, key), key)
     changed = frozenset(differences(dataclasses.asdict(Config()), dataclasses.asdict(config)))
-    return Recipe(config, changed, frozenset(given), has_own_task=task is not None, **parts)
+    return TrainerArgs(config, changed, frozenset(given), has_own_task=task is not None, **parts)
 
 
 def check_optimizing(config: Config) -> None:
-    """Refuse an optimizer or a scheduler that does not import, or whose arguments do not fit."""
+    """Refuse an optimizer or a scheduler in `config` that cannot be imported, or that does not take its arguments."""
     targets.check(config.optimizer, "optimizer", supplied=1)
     for number, group in enumerate(config.param_groups):
         key = f"param_groups.{number}.optimizer"
-        targets.check(param_groups.by_name(group.get("optimizer"), key), key, supplied=1)
+        targets.check(param_groups.resolve_optimizer_name(group.get("optimizer"), key), key, supplied=1)
     if (custom := config.scheduler.custom) is not None:
         if config.scheduler.name != "constant" or not ("_target_" in custom or "_object_" in custom):
             raise Refusal("scheduler.custom is set by the harness.", "Write scheduler._target_ and its arguments.")
@@ -139,14 +176,21 @@ def check_optimizing(config: Config) -> None:
         targets.check(custom | warm_up, "scheduler", supplied=1)
 
 
-def refuse_unusable_settings(recipe: Recipe, world: World, has_folder: bool, saves_on_stop: bool) -> None:
-    """Refuse what this Trainer could not honour."""
-    config = recipe.config
-    if keys := sorted(key for key in recipe.changed if key.startswith(("verify.", "plan."))):
+def refuse_unusable_settings(args: TrainerArgs, world: World, has_folder: bool, saves_on_stop: bool) -> None:
+    """Refuse settings that are well formed, but that this Trainer could not honour.
+
+    Args:
+        args: The Trainer's arguments.
+        world: The job's ranks, which are running already.
+        has_folder: Whether the Trainer was given `folder`.
+        saves_on_stop: Whether the Trainer was given `save_on_stop`.
+    """
+    config = args.config
+    if keys := sorted(key for key in args.changed if key.startswith(("verify.", "plan."))):
         raise Refusal(f"a Trainer has no use for {listing(keys)}.", "Leave it out: it is for the command of that name.")
     in_effect = {"nproc": world.local_size, "device": world.device.type, "threads": torch.get_num_threads()}
     for name, value in vars(config.launch).items():
-        if f"launch.{name}" in recipe.changed and value not in (vars(world.launch)[name], in_effect.get(name)):
+        if f"launch.{name}" in args.changed and value not in (vars(world.launch)[name], in_effect.get(name)):
             raise Refusal(
                 f"the ranks are running already, and not with launch.{name}={value}.", "Pass it to harness.launch."
             )
@@ -154,29 +198,38 @@ def refuse_unusable_settings(recipe: Recipe, world: World, has_folder: bool, sav
         "resume=auto": config.resume == "auto",
         "checkpoint.mirror": config.checkpoint.mirror,
         "log.profile_steps": config.log.profile_steps,
-        "the TensorBoard logger": any(it == Config().loggers["tensorboard"] for it in config.loggers.values()),
+        "the TensorBoard logger": any(logger == Config().loggers["tensorboard"] for logger in config.loggers.values()),
     }
     if not has_folder and (wanted := [name for name, is_set in needs_folder.items() if is_set]):
         raise Refusal(f"{wanted[0]} needs a run's folder.", "Pass folder=... to the Trainer.")
     if has_folder and saves_on_stop:
         raise Refusal("both folder and save_on_stop are given.", "Leave out save_on_stop: a stop saves in the folder.")
-    has_length = config.trainer.max_steps or config.trainer.max_epochs or recipe.data.get("train") is not None
+    has_length = config.trainer.max_steps or config.trainer.max_epochs or args.data.get("train") is not None
     if schedules.needs_length(config.scheduler) and not has_length:
         raise Refusal("this scheduler needs the run's length.", "Pass trainer={'max_steps': N} or {'max_epochs': N}.")
 
 
 def plain(value: Any) -> Any:
-    """A section of the user's own Hydra config is as good as a dict."""
+    """Return `value`, converted to a plain dict or list if it is an OmegaConf node.
+
+    Any secrets in the value are recorded, so that they can be masked later.
+    """
     if OmegaConf.is_config(value) or type(value) is dict:
-        secrets.remember_those_of(value if OmegaConf.is_config(value) else _describe(value))
+        secrets.remember_secrets(value if OmegaConf.is_config(value) else _describe(value))
     return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
 
 
 def _as_list(value: Any) -> list[Any]:
-    return [plain(it) for it in value] if isinstance(value, list | tuple) else [] if value is None else [value]
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _by_name(key: str, value: Any, known: Mapping[str, str]) -> Any:
+    """Return the spec that the name `value` stands for among the `known` names.
+
+    A value that is not a string is returned as it is.
+    """
     if isinstance(value, str) and value not in known:
         hint = suggest(value, known) or "Pass the object itself, or a dict with a _target_."
         raise Refusal(f"there is no {key.removesuffix('s')} called {value}.", hint)
@@ -184,9 +237,12 @@ def _by_name(key: str, value: Any, known: Mapping[str, str]) -> Any:
 
 
 def _named(key: str, given: Any, known: Mapping[str, str], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """A mapping, a list or one item, as a mapping on top of `defaults`. An entry of None removes that name."""
+    """Return callbacks or loggers by name, merged over the `defaults`.
+
+    They may be `given` as a mapping, as a list or as one item. An entry of None removes the default of that name.
+    """
     if not isinstance(given, Mapping) or targets.is_spec(given):
-        items, given = given if isinstance(given, list | tuple) else [] if given is None else [given], {}
+        items, given = _as_list(given), {}
         for item in items:
             name = item if isinstance(item, str) else _qualified_name(item).rpartition(".")[2]
             given[name if name not in given else f"{name}_{len(given)}"] = item
@@ -198,25 +254,35 @@ def _named(key: str, given: Any, known: Mapping[str, str], defaults: Mapping[str
 
 
 def _data(given: Any) -> dict[str, Any]:
+    """Check the Trainer's `data` argument, and return it as a dict."""
     if given is not None and not isinstance(given, Mapping):
         raise Refusal(f"data is a {type(given).__name__}.", "Pass data={'train': ..., 'val': ...}, or give it to fit.")
-    if given and not any(targets.is_spec(given.get(key)) for key in _DATA_KEYS):  # beside specs, others are variables
-        for key in (key for key in given if key not in _DATA_KEYS):
-            raise Refusal(f"data.{key} is not a setting.", suggest(key, _DATA_KEYS))
-    data_sets.val_sets_in(given or {})
+    # If any dataset is a spec, other keys are allowed, as variables for the specs to refer to.
+    if given and not any(targets.is_spec(given.get(key)) for key in _DATA_KEYS):
+        for key in given:
+            if key not in _DATA_KEYS:
+                raise Refusal(f"data.{key} is not a setting.", suggest(key, _DATA_KEYS))
+    evaluation_sets.val_sets_in(given or {})
     return dict(given or {})
 
 
 def _describe(value: Any) -> Any:
-    """Plain values and specs as they are. Of any other object, its name, and a partial's plain arguments."""
+    """Return `value` as a config can store it.
+
+    Specs, scalars and flat lists of up to 16 items stay as they are. A dict of datasets is described item by item. Any
+    other object becomes its name, with the plain arguments of a partial.
+    """
     if targets.is_spec(value) or _is_plain(value) or (type(value) is dict and all(map(_is_plain, value.values()))):
         return value
     if type(value) is dict and any(
-        it is None or targets.is_spec(it) or hasattr(it, "__len__") for it in value.values()
+        item is None or targets.is_spec(item) or hasattr(item, "__len__") for item in value.values()
     ):
-        return {key: _describe(it) for key, it in value.items()}
+        return {key: _describe(item) for key, item in value.items()}
     arguments = value.keywords if isinstance(value, partial) else {}
-    return {"_object_": _qualified_name(value), **{key: it for key, it in arguments.items() if _is_plain(it)}}
+    return {
+        "_object_": _qualified_name(value),
+        **{key: argument for key, argument in arguments.items() if _is_plain(argument)},
+    }
 
 
 def _is_plain(value: Any) -> bool:
