@@ -1,3 +1,3 @@
 mean_loss:
   _target_: harness.callbacks.mean_loss.MeanLoss
-  every: null # steps; null: trainer.log_every
+  every: null # the steps between reports; null means trainer.log_every

@@ -1,5 +1,5 @@
 stop_at:
   _target_: harness.callbacks.stop_at.StopAt
-  metric: ??? # such as val/accuracy
+  metric: ??? # the validation metric to watch, such as val/accuracy
   above: null
   below: null

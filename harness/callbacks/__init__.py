@@ -1,1 +1,1 @@
-"""What a callback is (base.py), and those that ship. They use only the public methods of `harness.Trainer`."""
+"""The `Callback` protocol, and the built-in callbacks, which use only the public members of `harness.Trainer`."""

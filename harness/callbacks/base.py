@@ -1,4 +1,4 @@
-"""What a callback is."""
+"""The protocol that callbacks follow. docs/callbacks-and-loggers.md describes how to use them."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,26 +9,33 @@ if TYPE_CHECKING:
 
 
 class Callback(Protocol):
-    """Code of your own that runs at points of training, on every rank. It has any of these methods, and needs no base.
+    """Your own code, which every rank calls at fixed points of training.
 
-    It may also have `state_dict()` and `load_state_dict(state)`; its state is then part of every checkpoint. And it may
-    set `makes_requests = False` if it never asks for a save or a stop, which spares the ranks a wait at each step.
+    A callback defines any of these methods, and needs no base class. If it also has `state_dict()` and
+    `load_state_dict(state)`, its state is part of every checkpoint. If it never asks for a save or a stop, it may set
+    `makes_requests = False`, which spares the ranks one collective call in each step.
     """
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        """Before the first step, and again before the first step of a resumed run, with its state loaded."""
+        """Run before `trainer` makes its first step. In a resumed run, the saved state has been loaded by then."""
+
+    def on_epoch_start(self, trainer: "Trainer") -> None:
+        """Run before the first batch of an epoch, or of a resumed run, is loaded from `trainer.train_data`."""
 
     def on_before_update(self, trainer: "Trainer") -> None:
-        """When a step's gradients are complete, and not yet clipped. `trainer.steps` does not count that step yet."""
+        """Run when a step's gradients are complete but not yet clipped. `trainer.steps` does not count the step yet."""
 
     def on_step_end(self, trainer: "Trainer", stats: "StepStats") -> None:
-        """After each step, skipped ones too, and before its validation and checkpoint."""
+        """Run after each step of `trainer`, even a skipped one, and before the step's validation and checkpoint.
+
+        `stats` holds the step's loss, gradient norm and other figures.
+        """
 
     def on_validation_end(self, trainer: "Trainer", metrics: Mapping[str, Any]) -> None:
-        """After each validation, and before its checkpoint."""
+        """Run when `trainer` has finished a validation with the results `metrics`, before the step's checkpoint."""
 
     def on_checkpoint_saved(self, trainer: "Trainer", path: Path) -> None:
-        """Once a checkpoint is whole on disk. After an asynchronous save, that may be some steps later."""
+        """Run once `trainer` has a complete checkpoint at `path`. An asynchronous save may end some steps later."""
 
     def on_train_end(self, trainer: "Trainer") -> None:
-        """After the last checkpoint, also when a signal stopped the run, but not after a failure."""
+        """Run after the last checkpoint of `trainer`, even if a signal stopped the run, but not after a failure."""

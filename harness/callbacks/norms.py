@@ -1,4 +1,4 @@
-"""`+callbacks=norms`: the norm of each layer's gradients and weights."""
+"""`+callbacks=norms`: logs the norm of each layer's gradients and weights."""
 
 import math
 from collections import defaultdict
@@ -11,9 +11,12 @@ if TYPE_CHECKING:
 
 
 class Norms:
-    """Logs `grad_norm/LAYER`, before clipping, and `weight_norm/LAYER`, after the update, every so many steps.
+    """Logs `grad_norm/LAYER`, measured before clipping, and `weight_norm/LAYER`, measured after the update.
 
-    A layer is a module that has parameters of its own; or, with `depth`, all that share that many parts of their name.
+    Args:
+        every: The number of steps between reports. It defaults to `trainer.log_every`.
+        depth: If set, modules form one layer when the first `depth` parts of their dotted names agree. By default,
+            each module that has parameters of its own is a layer.
     """
 
     makes_requests = False
@@ -23,18 +26,20 @@ class Norms:
         self._gradient_norms: dict[str, float] | None = None
 
     def on_before_update(self, trainer: "Trainer") -> None:
-        """Measure the gradients of a step that is due."""
+        """Collective. Measure the gradients if a report is due at this step."""
         if (trainer.steps + 1) % (self._every or trainer.config.trainer.log_every) == 0:
-            self._gradient_norms = trainer.gradient_norms()
+            self._gradient_norms = (self._gradient_norms or {}) | trainer.gradient_norms()  # Each phase adds its own.
 
     def on_step_end(self, trainer: "Trainer", stats: "StepStats") -> None:
-        """Log them, with the weights."""
+        """Collective. If the gradients were measured in this step, log the norms of gradients and weights."""
         if self._gradient_norms is not None:
             gradients, self._gradient_norms = self._gradient_norms, None
             trainer.log(self._by_layer("grad_norm", gradients) | self._by_layer("weight_norm", trainer.weight_norms()))
 
     def _by_layer(self, prefix: str, norms: dict[str, float]) -> dict[str, float]:
+        """Combine the parameters' `norms` into one norm for each layer, keyed `prefix/LAYER`."""
         layers = defaultdict(list)
         for name, norm in norms.items():
-            layers[".".join(name.split(".")[:-1][: self._depth]) or name].append(norm)
-        return {f"{prefix}/{layer}": math.hypot(*own) for layer, own in layers.items()}
+            module_path = name.split(".")[:-1]
+            layers[".".join(module_path[: self._depth]) or name].append(norm)
+        return {f"{prefix}/{layer}": math.hypot(*values) for layer, values in layers.items()}

@@ -1,4 +1,4 @@
-"""Checks on the arguments of the callbacks that ship."""
+"""Checks on the arguments of the built-in callbacks."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from harness.errors import Refusal
 
 
 def whole_number(value: Any, name: str) -> int | None:
-    """The value, if it is None or a whole number of at least 1."""
+    """Return `value` if it is None or an integer of at least 1. Otherwise refuse it, naming the argument `name`."""
     if value is not None and (type(value) is not int or value < 1):
         raise Refusal(f"a callback's `{name}` is {value!r}.", "Set a whole number, at least 1, or null.")
     return value

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class Profiler:
-    """Writes `folder`/rank-N.json, a torch.profiler trace of `steps` steps that follow three others."""
+    """Skips three steps, then writes a torch.profiler trace of the next `steps` steps to `folder`/rank-N.json."""
 
     makes_requests = False
 
@@ -19,7 +19,7 @@ class Profiler:
         self._profiler: torch.profiler.profile | None = None
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        """Start counting steps."""
+        """Start the profiler's schedule."""
         self._folder.mkdir(parents=True, exist_ok=True)
         self._profiler = torch.profiler.profile(
             schedule=torch.profiler.schedule(wait=2, warmup=1, active=self._steps, repeat=1),
@@ -28,11 +28,11 @@ class Profiler:
         self._profiler.start()
 
     def on_step_end(self, trainer: "Trainer", stats: "StepStats") -> None:
-        """Move the profiler's schedule on."""
+        """Advance the profiler's schedule by one step."""
         if self._profiler:
             self._profiler.step()
 
     def on_train_end(self, trainer: "Trainer") -> None:
-        """Write the trace, if the run ended before it was complete."""
+        """Stop the profiler, which writes what it has recorded if the run ended before the trace was complete."""
         if self._profiler:
             self._profiler.stop()

@@ -1,4 +1,4 @@
-"""`+callbacks=stop_at`: end the run once a validation metric has reached a target."""
+"""`+callbacks=stop_at`: ends the run once a validation metric has reached a target."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -10,20 +10,24 @@ if TYPE_CHECKING:
 
 
 class StopAt:
-    """Asks for a stop when `metric` is at least `above`, or at most `below`."""
+    """Requests a stop when the validation metric named `metric` is at least `above`, or at most `below`.
+
+    Raises:
+        Refusal: Neither `above` nor `below` is given, or one of them is not a number.
+    """
 
     def __init__(self, metric: str, above: float | None = None, below: float | None = None) -> None:
-        targets = [it for it in (above, below) if it is not None]
-        if not targets or not all(type(it) in (int, float) for it in targets):
+        targets = [target for target in (above, below) if target is not None]
+        if not targets or not all(type(target) in (int, float) for target in targets):
             raise Refusal("the callback StopAt has no target.", "Set its `above` or its `below` to a number.")
         self._metric, self._above, self._below = metric, above, below
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        """A resumed run that had reached the target makes no further step."""
+        """Check the last validation of a resumed run, so that a run which had reached the target makes no step."""
         self._check(trainer, trainer.metrics)
 
     def on_validation_end(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:
-        """Compare the new value with the target."""
+        """Compare the metric's new value with the target. Raises `Refusal` if `metrics` lacks the metric."""
         if self._metric not in metrics:
             raise Refusal(
                 f"the callback StopAt watches {self._metric}, which is no metric.", suggest(self._metric, metrics)

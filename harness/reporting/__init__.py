@@ -1,1 +1,1 @@
-"""What users read: the console, TensorBoard, and the JSON and CSV files."""
+"""The output that users read: the console, the loggers, and the JSON and CSV files of a run or a sweep."""

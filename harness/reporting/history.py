@@ -1,37 +1,39 @@
-"""metrics.jsonl and the TensorBoard events across a resume: each ends with one value a tag and step.
+"""Keeps a run's history, which is metrics.jsonl and the TensorBoard events, consistent across a resume.
 
-Nothing is deleted. What a resume goes back on is moved to the superseded files of `history_files`.
+A resumed run logs the steps after its checkpoint again. So that each tag keeps one value per step, `rewind` first cuts
+those steps from the history. Nothing is deleted: what is cut is appended to the run's `superseded-*` files.
 """
 
 import json
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoint.history_files import EVENT_FILES, METRICS, set_aside, take_over
+from harness.checkpoint import history_files
+from harness.checkpoint.history_files import EVENT_FILES, METRICS
 from harness.errors import Refusal
-from harness.files import replacing
+from harness.files import atomic_write
 from harness.reporting import summary
 
-CONFIG_TAG = "config"
+CONFIG_TAG = "config"  # the tag of the config's text in TensorBoard
 
 
 def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
-    """A line that a kill cut short is passed over."""
-    return filter(None, map(_row, _lines(run)))
+    """Iterate over the rows of metrics.jsonl in the folder `run`. A line that a kill has cut short is skipped."""
+    return filter(None, map(_parse_row, history_files.read(run, METRICS).splitlines()))
 
 
-def shows_a_checkpoint(run: Path) -> bool:
-    """Whether the history proves that the run once had one. A save begins only after the one before it is complete."""
-    ended = summary.read(run)
-    has_ended = ended.get("status") in ("finished", "stopped") and bool(ended.get("step")) and (run / METRICS).exists()
-    return has_ended or sum(b'"perf/checkpoint_stall_s"' in line for line in _lines(run)) > 1
+def had_a_checkpoint(run: Path) -> bool:
+    """Return whether the summary or the metrics in the folder `run` prove that the run once had a checkpoint."""
+    content = summary.read(run)
+    has_ended = content.get("status") in ("finished", "stopped") and content.get("step") and (run / METRICS).exists()
+    return bool(has_ended) or history_files.records_a_checkpoint(run)
 
 
 def require_no_earlier_run(run: Path) -> None:
-    """Refuse to start from step 0 in the folder of a run whose checkpoints are gone."""
-    if shows_a_checkpoint(run):
+    """Refuse to start from step 0 in the folder `run` if it has the history of a run whose checkpoints are gone."""
+    if had_a_checkpoint(run):
         raise Refusal(
             f"{run} holds the history of a run, but none of its checkpoints.",
             "Put them back in checkpoints/ to go on, or start in another folder.",
@@ -39,47 +41,53 @@ def require_no_earlier_run(run: Path) -> None:
 
 
 def copy(source: Path, run: Path) -> None:
-    """Start a run's history from that of the run that it resumes."""
+    """Replace the history in the folder `run` with a copy of that in `source`, the folder of the resumed run."""
     if source.resolve() == run.resolve() or not (source / METRICS).exists():
         return
     rewind(run, 0, validated=False)
-    for path in (path for pattern in (METRICS, EVENT_FILES) for path in source.glob(pattern)):
-        take_over(run, path.relative_to(source).as_posix(), path.read_bytes())
+    for path in (source / METRICS, *source.glob(EVENT_FILES)):
+        history_files.replace_with_copy(run, path.relative_to(source).as_posix(), path.read_bytes())
 
 
 def rewind(run: Path, step: int, validated: bool) -> None:
-    """Set aside what was logged after the checkpoint of `step`, which was saved before or after its validation."""
+    """Cut from the history in the folder `run` everything that was logged after the checkpoint of `step`.
 
-    from tensorboard.compat.proto.event_pb2 import Event  # not at the top, as a command starts without it
+    `validated` says whether the checkpoint was saved after that step's validation. If not, the step's validation and
+    checkpoint metrics are cut too, since the resumed run will log them again.
+    """
+    # The commands import this module at start-up, and should not have to wait for tensorboard.
+    from tensorboard.compat.proto.event_pb2 import Event
 
-    def stays(at: int, tag: str) -> bool:
-        if at == step > 0:
-            return validated or not tag.startswith(("val/", "perf/checkpoint"))
-        # The config and the hyperparameters, at step 0, go too: the resumed run writes its own.
-        return at < step and not (at == 0 and tag.startswith((CONFIG_TAG + "/", "_hparams_/")))
+    def is_kept(logged_step: int, tag: str) -> bool:
+        if logged_step == step > 0:
+            return validated or not tag.startswith(("val/", "val_raw/", "val_by_class/", "perf/checkpoint"))
+        # The config and the hyperparameters, at step 0, are cut too, because the resumed run writes its own.
+        return logged_step < step and not (logged_step == 0 and tag.startswith((CONFIG_TAG + "/", "_hparams_/")))
 
-    def keep_only(path: Path, parts: list[tuple[bytes, bool]]) -> None:
-        set_aside(run, path.name, b"".join(content for content, is_kept in parts if not is_kept))
-        with replacing(path) as aside:
-            aside.write_bytes(b"".join(content for content, is_kept in parts if is_kept))
+    def keeps_line(line: bytes) -> bool:
+        row = _parse_row(line)
+        return row is not None and all(is_kept(row["step"], tag) for tag in row)
+
+    def keeps_event(record: bytes) -> bool:
+        event = Event.FromString(record[12:-4])
+        return all(is_kept(event.step, value.tag) for value in event.summary.value)
+
+    def rewrite(path: Path, entries: Iterable[bytes], keeps: Callable[[bytes], bool]) -> None:
+        kept, cut = bytearray(), bytearray()
+        for entry in entries:
+            (kept if keeps(entry) else cut).extend(entry)
+        history_files.set_aside(run, path.name, bytes(cut))
+        with atomic_write(path) as temporary:
+            temporary.write_bytes(kept)
 
     if (run / METRICS).exists():
-        rows = [(line + b"\n", _row(line)) for line in _lines(run)]
-        keep_only(
-            run / METRICS, [(line, bool(row and all(stays(row["step"], it) for it in row))) for line, row in rows]
-        )
+        rewrite(run / METRICS, (line + b"\n" for line in (run / METRICS).read_bytes().splitlines()), keeps_line)
     for path in list(run.glob(EVENT_FILES)):
-        events = [(record, Event.FromString(record[12:-4])) for record in _records(path.read_bytes())]
-        keep_only(
-            path, [(record, all(stays(it.step, value.tag) for value in it.summary.value)) for record, it in events]
-        )
+        rewrite(path, _tf_records(path.read_bytes()), keeps_event)
 
 
-def _lines(run: Path) -> list[bytes]:
-    return (run / METRICS).read_bytes().splitlines() if (run / METRICS).exists() else []
-
-
-def _row(line: bytes) -> dict[str, Any] | None:
+def _parse_row(line: bytes) -> dict[str, Any] | None:
+    """Return a line of metrics.jsonl as a dict with a step, or None if the line is damaged."""
     try:
         row = json.loads(line)
     except ValueError:
@@ -87,8 +95,8 @@ def _row(line: bytes) -> dict[str, Any] | None:
     return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
 
 
-def _records(content: bytes) -> Iterator[bytes]:
-    """Whole TFRecords: a length of 8 bytes, its checksum of 4, the data, and its checksum."""
+def _tf_records(content: bytes) -> Iterator[bytes]:
+    """Yield an event file's complete TFRecords. Each is a length of 8 bytes, a CRC of 4, the data, and another CRC."""
     start = 0
     while start + 16 <= len(content):
         end = start + 16 + struct.unpack_from("<Q", content, start)[0]

@@ -1,52 +1,58 @@
-"""The start-up lines about the optimizers, their groups and the schedule."""
-
-from typing import Any
+"""Formats the start-up lines that describe the optimizers, their parameter groups and the learning-rate schedule."""
 
 from harness.optim.local import LocalOptimizer
 from harness.optim.schedules import Schedule
-from harness.optim.sharded import LiveGroup, ShardOptimizer
+from harness.optim.sharded import LiveGroup, ShardedOptimizer
 
 _ALWAYS_SHOWN = ("lr", "weight_decay")
 _NEVER_SHOWN = ("name", "initial_lr", "use_muon", "ns_dtype")
 
 
-def optimizer_lines(optimizer: ShardOptimizer, schedule: Schedule) -> dict[str, str]:
-    """Each optimizer and where it runs; under it each group's size, and the settings that are its own."""
-    params = {
-        it.name: (it, group.rule) for plan in optimizer.grouping.plans for group in plan.groups for it in group.params
-    }
+def optimizer_lines(optimizer: ShardedOptimizer, schedule: Schedule) -> dict[str, str]:
+    """Return the descriptions of `optimizer` and `schedule`, for `Console.facts`.
+
+    Each inner optimizer has a line that says how it is sharded, and below it a line for each of its parameter groups.
+    """
+    sizes, start_steps = {}, {}
+    for plan in optimizer.grouping.plans:
+        for planned in plan.groups:
+            for param in planned.params:
+                sizes[param.name] = param.shape.numel()
+                start_steps[param.name] = planned.rule.start_step if planned.rule else 1
     lines = []
     for local in optimizer.optimizers:
-        lines.append(f"{local.name}, {_placement(local)}")
-        for group in (it for it in optimizer.groups if it.optimizer is local and it.names):
-            members = [params[name] for name in group.names]
-            size = f"{sum(it.shape.numel() for it, _ in members):,} parameters in {len(members)} tensor(s)"
-            start = max(rule.start_step if rule else 1 for _, rule in members)
-            lines.append(f"  {group.label}: {size}; {_settings(group)}" + (f"; from step {start}" if start > 1 else ""))
+        phases = f"; in phase {', '.join(local.plan.phases)}" if local.plan.phases else ""
+        lines.append(f"{local.name}, {_describe_sharding(local)}{phases}")
+        for group in optimizer.groups:
+            if group.optimizer is local and (names := group.names):
+                size = f"{sum(sizes[name] for name in names):,} parameters in {len(names)} tensor(s)"
+                start = max(start_steps[name] for name in names)
+                delay = f"; from step {start}" if start > 1 else ""
+                lines.append(f"  {group.label}: {size}; {_describe_settings(group)}{delay}")
     return {"optimizer": "\n".join(lines), "schedule": schedule.describe()}
 
 
-def _placement(local: LocalOptimizer) -> str:
+def _describe_sharding(local: LocalOptimizer) -> str:
+    """Say whether an optimizer steps on flat shards, or on whole tensors that are each sent to one rank."""
     if not local.is_sharded:
         return "whole on every rank"
+    if local.takes_closure:
+        return "whole on rank 0, as it takes a closure"
     if not local.moved:
         return "on flat pieces"
-    words = f"{len(local.moved)} whole tensor(s) divided among the ranks"
+    text = f"{len(local.moved)} whole tensor(s) divided among the ranks"
     if local.is_checked:
-        return f"{words}; each step is checked for coupled parameters, unless trainer.optimizer_kind is set"
-    return f"{words}, the rest on flat pieces" if local.direct else words
+        return f"{text}; each step is checked for coupled parameters, unless trainer.optimizer_kind is set"
+    return f"{text}, the rest on flat pieces" if local.direct else text
 
 
-def _settings(group: LiveGroup) -> str:
+def _describe_settings(group: LiveGroup) -> str:
+    """List a group's learning rate and weight decay, and its settings that differ from the optimizer's defaults."""
     defaults = getattr(group.optimizer.inner, "defaults", {})
-    own = {key: group.configured[key] for key in _ALWAYS_SHOWN if key in group.configured}
-    own |= {
-        key: it
-        for key, it in group.configured.items()
-        if key not in _NEVER_SHOWN and repr(it) != repr(defaults.get(key))
-    }
-    return " ".join(f"{key}={_text(value)}" for key, value in own.items())
-
-
-def _text(value: Any) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
+    shown = {key: group.configured[key] for key in _ALWAYS_SHOWN if key in group.configured}
+    for key, value in group.configured.items():
+        if key not in _NEVER_SHOWN and repr(value) != repr(defaults.get(key)):
+            shown[key] = value
+    return " ".join(
+        f"{key}={value:.6g}" if isinstance(value, float) else f"{key}={value!s}" for key, value in shown.items()
+    )

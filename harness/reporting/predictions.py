@@ -1,9 +1,15 @@
-"""Each sample's prediction, as a row of a CSV file, a line of JSON, or in a torch file."""
+"""Writes the predictions file of `harness predict` and `harness eval`, with one row per sample.
 
-import itertools
+The file's suffix chooses its format: JSON lines, a torch file, COCO's results for a detector's `.json`, or by
+default CSV.
+"""
+
+import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,90 +18,135 @@ from torch import Tensor
 
 from harness.checkpoint import inputs
 from harness.errors import Refusal
-from harness.files import replacing, strict_json
-from harness.reporting.tables import write_csv
-from harness.tasks.tally import BY_CLASS, UNLISTED
+from harness.files import cache_folder, strict_json
+from harness.reporting.tables import output_file, write_csv
+from harness.tasks.accumulator import CLASS_PROBABILITY, METRIC_ONLY, Batch
 
-Batch = tuple[Sequence[int], dict[str, Any]]  # samples' indices, and columns with a row for each
-_CLASS_COLUMNS = ("label", "prediction")  # in which whole numbers are classes
+_CLASS_COLUMNS = ("label", "prediction")  # the columns in which an integer is a class index
 
 
 def require_writable(path: Path, *settings: Any) -> None:
-    """Refuse a file that could not be written at the end, that the settings name, or that holds anything else."""
-    inputs.require_none(path, *settings)
-    if path.is_file() and path.stat().st_size and not _holds_predictions(path):
-        raise Refusal(f"{path} exists, and does not hold predictions.", "Remove it, or name another file.")
-    nearest = next(it for it in path.absolute().parents if it.exists())
+    """Check, before the job does any work, that it may write its predictions to `path`.
+
+    Raises:
+        Refusal: The file is an input that the `settings` name, holds anything but earlier predictions, or is in a
+            folder that cannot be written to.
+    """
+    inputs.require_safe_output(path, *settings)
+    if path.is_file() and path.stat().st_size and not _marker_of(path).exists():
+        raise Refusal(f"{path} exists, and is not known to hold predictions.", "Remove it, or name another file.")
+    nearest = next(parent for parent in path.absolute().parents if parent.exists())
     if path.is_dir() or not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise Refusal(f"cannot write {path}.", "Name a file in a folder that you may write to.")
 
 
-def _holds_predictions(path: Path) -> bool:
-    """A dataset may read any file, whatever the settings say. So only what `write` has written is replaced."""
-    try:
-        if path.suffix.lower() in (".pt", ".pth"):
-            return next(iter(torch.load(path, "cpu", mmap=True))) == "index"
-        with path.open(encoding="utf-8-sig") as file:
-            return file.read(16).startswith(("index,", '"index",', '{"index": '))
-    except Exception:  # whatever it is, it is something else
-        return False
+def _marker_of(path: Path) -> Path:
+    """Return the path of a marker in the cache, which exists only if `write` wrote `path` and nobody changed it since.
+
+    The file's content cannot show that it is safe to replace, since a user's data may have the columns of predictions.
+    """
+    status = path.stat()
+    identity = repr((str(path.resolve()), status.st_size, status.st_mtime_ns))
+    return cache_folder() / "own" / hashlib.sha256(identity.encode()).hexdigest()
 
 
-def write(path: Path, batches: Iterable[Batch], classes: list[str] | None, dataset: Any) -> int:
-    """In the format of the file's suffix, by default CSV. Returns the number of rows."""
-    counter = itertools.count()
-    is_torch = path.suffix.lower() in (".pt", ".pth")
-    rows = (row for row, _ in zip(_rows(batches, classes, dataset, is_torch), counter, strict=False))
-    if is_torch or path.suffix.lower() in (".jsonl", ".ndjson"):
-        try:
-            with replacing(path) as aside, aside.open("wb") as file:
-                if is_torch:
-                    torch.save(_columns(list(rows)), file)
-                file.writelines((strict_json(row) + "\n").encode() for row in rows)
-        except OSError as error:
-            raise Refusal(f"cannot write {path}: {error.strerror}.", "Name another file.") from None
+def write(
+    path: Path,
+    batches: Iterable[Batch],
+    classes: list[str] | None,
+    dataset: Any,
+    category_ids: dict[str, int] | None = None,
+) -> int:
+    """Write a predictions file, and return its number of rows.
+
+    Args:
+        path: The file to replace.
+        batches: The samples' indices and columns, in order. Text formats are written as the batches arrive.
+        classes: The class names, which replace class indices in text formats.
+        dataset: The samples' dataset. Its optional method `sample_name` names each sample, and its optional method
+            `text_of` decodes generated tokens.
+        category_ids: For a detector's predictions, each class's id by its name. The dataset's own ids take precedence.
+    """
+    suffix = path.suffix.lower()
+    is_torch = suffix in (".pt", ".pth")
+    count = 0
+
+    def rows() -> Iterator[dict[str, Any]]:
+        nonlocal count
+        for indices, columns in batches:
+            count += len(indices)
+            for place, index in enumerate(indices):
+                row: dict[str, Any] = {"index": index}
+                if hasattr(dataset, "sample_name"):
+                    row["sample"] = dataset.sample_name(index)
+                for key, values in columns.items():
+                    if key not in METRIC_ONLY:
+                        row.setdefault(key, values[place] if is_torch else _as_plain(key, values[place], classes or []))
+                if "generated" in row and hasattr(dataset, "text_of"):
+                    row["generated"] = dataset.text_of(row["generated"])
+                yield row
+
+    if is_torch:
+        with output_file(path, "wb") as file:
+            torch.save(_as_columns(list(rows())), file)
+    elif suffix == ".json" and category_ids is not None:
+        ids = category_ids | getattr(dataset, "preparation", {}).get("category_ids", {})
+        with output_file(path, "w") as file:
+            file.write(f"[{','.join(strict_json(found) for row in rows() for found in _coco_results(row, ids))}]\n")
+    elif suffix in (".jsonl", ".ndjson"):
+        with output_file(path, "w") as file:
+            file.writelines(strict_json(row) + "\n" for row in rows())
     else:
-        cells = map(_cells, rows)
-        first = next(cells)
-        write_csv(path, list(first), ([row.get(key, "") for key in first] for row in itertools.chain([first], cells)))
-    return next(counter)
+        cells = map(_as_cells, rows())
+        first = next(cells)  # its keys are the header
+        write_csv(path, list(first), ([row.get(key, "") for key in first] for row in chain([first], cells)))
+    with suppress(OSError):  # without the marker, a later job merely refuses to replace the file
+        marker = _marker_of(path)
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
+    return count
 
 
-def _rows(batches: Iterable[Batch], classes: list[str] | None, dataset: Any, as_tensors: bool) -> Iterator[Any]:
-    for indices, columns in batches:
-        for place, index in enumerate(indices):
-            row = {"index": index} | ({"sample": dataset.sample_name(index)} if hasattr(dataset, "sample_name") else {})
-            for key, values in ((key, it) for key, it in columns.items() if key != UNLISTED):
-                row.setdefault(key, values[place] if as_tensors else _plain(key, values[place], classes or []))
-            if "generated" in row and hasattr(dataset, "text_of"):
-                row["generated"] = dataset.text_of(row["generated"])
-            yield row
+def _coco_results(row: dict[str, Any], category_ids: dict[str, int]) -> Iterator[dict[str, Any]]:
+    """Yield COCO's entry for each box that was found in one image. A class with no known id gets its label."""
+    for (left, top, right, bottom), score, name in zip(row["boxes"], row["scores"], row["prediction"], strict=True):
+        yield {
+            "image_id": row.get("image_id", row["index"]),
+            "category_id": category_ids.get(name, name + 1 if isinstance(name, int) else name),
+            "bbox": [left, top, right - left, bottom - top],
+            "score": score,
+        } | ({"file_name": row["sample"]} if "sample" in row else {})
 
 
-def _plain(key: str, value: Any, classes: list[str]) -> Any:
-    """With class names for class numbers."""
+def _as_plain(key: str, value: Any, classes: list[str]) -> Any:
+    """Convert one sample's value in the column `key` to plain Python, with class names in place of class indices."""
     value = value.tolist() if hasattr(value, "tolist") else value
 
-    def named(it: Any) -> Any:
-        return classes[it] if type(it) is int and 0 <= it < len(classes) else it
+    def class_name(label: Any) -> Any:
+        return classes[label] if type(label) is int and 0 <= label < len(classes) else label
 
     if key in _CLASS_COLUMNS:
-        return list(map(named, value)) if isinstance(value, list) else named(value)
-    if key == BY_CLASS and isinstance(value, list) and len(set(classes)) == len(value):
+        return list(map(class_name, value)) if isinstance(value, list) else class_name(value)
+    if key == CLASS_PROBABILITY and isinstance(value, list) and len(set(classes)) == len(value):
         return dict(zip(classes, value, strict=True))
     return value
 
 
-def _cells(row: dict[str, Any]) -> dict[str, Any]:
-    """A mapping gets a column for each key, and a list is JSON in one cell."""
+def _as_cells(row: dict[str, Any]) -> dict[str, Any]:
+    """Flatten a row for CSV: a dict gets a column for each key, and a list becomes JSON in one cell."""
     cells: dict[str, Any] = {}
     for key, value in row.items():
-        cells |= {f"{key}/{name}": it for name, it in value.items()} if isinstance(value, dict) else {key: value}
-    return {key: json.dumps(it, ensure_ascii=False) if isinstance(it, list) else it for key, it in cells.items()}
+        cells |= {f"{key}/{name}": cell for name, cell in value.items()} if isinstance(value, dict) else {key: value}
+    return {
+        key: json.dumps(cell, ensure_ascii=False) if isinstance(cell, list) else cell for key, cell in cells.items()
+    }
 
 
-def _columns(rows: list[dict[str, Any]]) -> dict[str, Any]:
-    """Tensors of one shape are stacked."""
-    columns = {key: [row[key] for row in rows] for key in rows[0]}
-    alike = [key for key, it in columns.items() if isinstance(it[0], Tensor) and len({row.shape for row in it}) == 1]
-    return columns | {key: torch.stack(columns[key]) for key in alike}
+def _as_columns(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """Transpose the rows for a torch file. A column of tensors of one shape is stacked, and any other is a list."""
+    columns = {}
+    for key in rows[0]:
+        values = [row[key] for row in rows]
+        is_uniform = isinstance(values[0], Tensor) and len({value.shape for value in values}) == 1
+        columns[key] = torch.stack(values) if is_uniform else values
+    return columns

@@ -1,4 +1,4 @@
-"""Showing Python's warnings on the terminal. A rank's own output goes to its log, where nobody would look."""
+"""Shows Python's warnings on the terminal. Otherwise they would reach only the rank's log, where nobody looks."""
 
 import os
 import warnings
@@ -7,31 +7,31 @@ from typing import Any
 
 from harness.distributed.watchdog.stacks import users_line
 
-_MOST = 10
-_ABOUT_LATER_RELEASES = (DeprecationWarning, PendingDeprecationWarning, FutureWarning)
+_MAX_SHOWN = 10
+_DEPRECATIONS = (DeprecationWarning, PendingDeprecationWarning, FutureWarning)
 
 
-class _Showing:
-    """Stands in for `warnings.showwarning`, so the user's filters have had their say."""
+def forward_to(warn: Callable[[str], None]) -> None:
+    """From now on, also pass the first line of each distinct warning to `warn`, except for deprecations.
 
-    def __init__(self, warn: Callable[[str], None]) -> None:
-        usual = warnings.showwarning
-        self.usual: Callable[..., None] = usual.usual if isinstance(usual, _Showing) else usual
-        self._warn, self._pid, self._shown = warn, os.getpid(), set[str]()
+    This wraps `warnings.showwarning`, which Python calls only after applying the user's filters. Calling
+    `forward_to` again replaces the earlier wrapper. At most ten warnings are passed on, and none from a loader worker.
+    """
+    original = getattr(warnings.showwarning, "harness_original", warnings.showwarning)
+    rank_pid = os.getpid()
+    shown: set[str] = set()
 
-    def __call__(self, message: Any, category: type[Warning], *rest: Any, **options: Any) -> None:
-        self.usual(message, category, *rest, **options)
+    def show(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+        original(message, category, *args, **kwargs)
         text = str(message).strip().partition("\n")[0]
-        is_worker = os.getpid() != self._pid
-        if is_worker or issubclass(category, _ABOUT_LATER_RELEASES) or text in self._shown or len(self._shown) >= _MOST:
+        is_worker = os.getpid() != rank_pid
+        if is_worker or issubclass(category, _DEPRECATIONS) or text in shown or len(shown) >= _MAX_SHOWN:
             return
-        self._shown.add(text)
-        place = users_line()
-        self._warn(f"{text}{f' (at {place})' if place else ''}")
-        if len(self._shown) == _MOST:
-            self._warn("any more of Python's warnings go to logs/rank-0.log alone")
+        shown.add(text)
+        source_line = users_line()
+        warn(f"{text} (at {source_line})" if source_line else text)
+        if len(shown) == _MAX_SHOWN:
+            warn("any more of Python's warnings go to logs/rank-0.log alone")
 
-
-def show_through(warn: Callable[[str], None]) -> None:
-    """From now on, pass each different warning to `warn` too. Those about deprecations stay in the log."""
-    warnings.showwarning = _Showing(warn)
+    show.harness_original = original  # type: ignore[attr-defined]
+    warnings.showwarning = show

@@ -1,47 +1,107 @@
-"""What a run's samples look like, for the loggers: the first inputs, and a classifier's confusions and mistakes."""
+"""Makes the pictures and texts that show a run's samples: the first inputs, and a classifier's mistakes.
 
-from collections.abc import Iterator
+The functions are generators, so that nothing is drawn unless a logger takes the result.
+"""
+
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from harness import seeding
+from harness.data.loading.splits import LABEL_KEYS
 from harness.reporting import pictures
+from harness.reporting.tables import format_number
 
-_INPUTS, _MISTAKES = 32, 16
+_MAX_INPUTS, _MAX_ANNOTATED, _MAX_MISTAKES = 32, 8, 16
 
-Exhibit = tuple[str, np.ndarray | str]  # a tag, with a picture or a text
-
-
-def of_inputs(batch: Any) -> Iterator[Exhibit]:
-    """The first images of a training batch, if it has images."""
-    items = batch.values() if isinstance(batch, dict) else batch if isinstance(batch, list | tuple) else [batch]
-    first = next(iter(items), None)
-    if isinstance(first, Tensor) and first.dim() == 4 and pictures.is_image(first[0]):
-        yield "train/inputs", pictures.grid(list(first[:_INPUTS].cpu()))
+MediaItem = tuple[str, np.ndarray | str]  # a tag, and the picture or text to log under it
 
 
-def of_classifier(records: dict[str, Tensor], classes: list[str], dataset: Any) -> Iterator[Exhibit]:
-    """A confusion matrix, and the wrong predictions with the highest loss, from a validation's records."""
-    if not all(isinstance(it := records.get(key), Tensor) and it.dim() == 1 for key in ("label", "prediction", "loss")):
+def input_media(batch: Any, classes: list[str]) -> Iterator[MediaItem]:
+    """Yield the first images of a training `batch` with their labels, masks or boxes, or nothing if it has no images.
+
+    `classes` are the class names.
+    """
+    inputs, targets = _first_item(batch), _targets(batch)
+    if not (isinstance(inputs, Tensor | list | tuple) and getattr(inputs, "ndim", 4) == 4 and len(inputs)):
         return
-    labels, predictions = records["label"], records["prediction"]
-    yield "val/confusion", pictures.confusion(labels, predictions, classes)
+    if not pictures.is_image(inputs[0]):
+        return
+    has_rows = isinstance(targets, Tensor) and targets.shape[:1] == (len(inputs),)
+    if isinstance(targets, list | tuple) and all(
+        isinstance(row, Mapping) and {"boxes", "labels"} <= row.keys() for row in targets
+    ):
+        tiles = [pictures.with_boxes(*pair, classes) for pair in zip(inputs[:_MAX_ANNOTATED], targets, strict=False)]
+        yield "train/inputs", pictures.sheet(tiles)
+    elif (
+        has_rows
+        and not targets.is_floating_point()
+        and targets.dim() in (3, 4)
+        and targets[0].numel() == inputs[0][0].numel()
+    ):
+        yield "train/inputs", pictures.sheet(list(map(pictures.with_mask, inputs[:_MAX_ANNOTATED], targets)))
+    else:
+        has_labels = has_rows and targets.dim() <= 2
+        captions = [_caption(target, classes) for target in targets[:_MAX_INPUTS].cpu()] if has_labels else None
+        yield "train/inputs", pictures.grid(list(inputs[:_MAX_INPUTS]), captions)
+
+
+def _targets(batch: Any) -> Any:
+    if isinstance(batch, dict):
+        return next((batch[key] for key in LABEL_KEYS if key in batch), None)
+    return batch[-1] if isinstance(batch, list | tuple) and len(batch) > 1 else None
+
+
+def _caption(target: Tensor, classes: list[str]) -> str:
+    """Describe one sample's target: its class, the two main classes of a soft label, or its first numbers."""
+    if target.dim() and len(target) == len(classes):
+        shares, labels = target.float().topk(min(2, len(classes)))
+        pairs = zip(shares.tolist(), labels.tolist(), strict=True)
+        return "\n".join(f"{pictures.shorten(classes[label], 11)} {share:.2g}" for share, label in pairs if share)
+    values = target.flatten()[:2].tolist()
+    is_class = len(values) == 1 and type(values[0]) is int and 0 <= values[0] < len(classes)
+    return pictures.shorten(classes[values[0]], 16) if is_class else "\n".join(map(format_number, values))
+
+
+def classifier_media(records: dict[str, Tensor], classes: list[str], dataset: Any) -> Iterator[MediaItem]:
+    """Yield a confusion matrix, and the wrong predictions with the highest loss, as a picture or else as text.
+
+    Args:
+        records: A validation's per-sample values. Nothing is yielded unless every sample has one label, prediction
+            and loss.
+        classes: The class names.
+        dataset: The validation dataset, from which the mistaken samples are loaded again.
+    """
+    columns: list[Any] = [records.get(key) for key in ("label", "prediction", "loss")]
+    if not all(isinstance(column, Tensor) and column.dim() == 1 for column in columns):
+        return
+    labels, predictions, losses = columns
+    yield "val/confusion", pictures.confusion_matrix(labels, predictions, classes)
     wrong = ((labels != predictions) & (labels >= 0)).nonzero().flatten()
-    worst = wrong[records["loss"][wrong].argsort(descending=True)[:_MISTAKES]].tolist()
+    worst = wrong[losses[wrong].argsort(descending=True)[:_MAX_MISTAKES]].tolist()
     if not worst or not hasattr(dataset, "__len__"):
         return
-    names = dict(enumerate(classes))
-    pairs = [[names.get(int(it[row]), str(int(it[row]))) for it in (labels, predictions)] for row in worst]
+
+    def class_name(label: int) -> str:
+        return classes[label] if 0 <= label < len(classes) else str(label)
+
+    pairs = [(class_name(int(labels[row])), class_name(int(predictions[row]))) for row in worst]
     indices = records["index"][worst].tolist()
     with seeding.preserved():
-        samples = [dataset[index] for index in indices]
-    images = [next(iter(sample.values() if isinstance(sample, dict) else sample)) for sample in samples]
-    if all(map(pictures.is_image, images)):
-        captions = [f"is {pictures.short(true, 14)}\nsaid {pictures.short(said, 12)}" for true, said in pairs]
-        yield "val/worst_mistakes", pictures.grid(images, captions)
+        inputs = [_first_item(dataset[index]) for index in indices]
+    if all(map(pictures.is_image, inputs)):
+        captions = [f"is {pictures.shorten(true, 14)}\nsaid {pictures.shorten(said, 12)}" for true, said in pairs]
+        yield "val/worst_mistakes", pictures.grid(inputs, captions)
     else:
-        name = getattr(dataset, "sample_name", lambda index: f"sample {index}")
-        lines = [f"is {true}, said {said}: {name(i)[:300]}" for (true, said), i in zip(pairs, indices, strict=True)]
+        names = map(getattr(dataset, "sample_name", "sample {}".format), indices)
+        lines = [f"is {true}, said {said}: {name[:300]}" for (true, said), name in zip(pairs, names, strict=True)]
         yield "val/worst_mistakes", "\n".join(lines)
+
+
+def _first_item(data: Any) -> Any:
+    """Return the first value of a sample or a batch, which is taken to be the model's input."""
+    if isinstance(data, dict):
+        data = list(data.values())
+    return data[0] if isinstance(data, list | tuple) and data else data

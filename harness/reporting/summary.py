@@ -1,4 +1,7 @@
-"""summary.json, and the few lines that say what really runs. Does not import torch."""
+"""Reads and writes a run's summary.json, and formats the start-up lines about the engine.
+
+The commands import this module before they launch any rank, so it must not import torch.
+"""
 
 import json
 import platform
@@ -8,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import harness
-from harness.checkpoint import hub
 from harness.files import write_json
+from harness.pretrained import hub
 
 if TYPE_CHECKING:
     from harness.engines.base import Engine
@@ -19,7 +22,7 @@ NAME = "summary.json"
 
 @cache
 def versions() -> dict[str, str]:
-    """The versions of Python and of the packages that decide results."""
+    """Return the versions of Python and of the packages that a run's results depend on."""
     packages = {name: metadata.version(name) for name in ("torch", "torchvision", "fairscale", "hydra-core")}
     return {"fsdp-harness": harness.__version__, "python": platform.python_version(), **packages}
 
@@ -27,7 +30,15 @@ def versions() -> dict[str, str]:
 def describe(
     status: str, step: int, engine: "Engine", metrics: dict[str, float], classes: list[str] | None
 ) -> dict[str, Any]:
-    """What the summary of every kind of job holds."""
+    """Return the entries of summary.json that every kind of job has.
+
+    Args:
+        status: The job's state, such as "running" or "finished".
+        step: The number of steps that the model has been trained for.
+        engine: The job's engine, which also knows its precision and its ranks.
+        metrics: The latest metrics.
+        classes: The class names of the training data, if it has any.
+    """
     return {
         "status": status,
         "step": step,
@@ -44,23 +55,23 @@ def describe(
 
 
 def setup_lines(engine: "Engine") -> dict[str, str]:
-    """The engine, ranks, precision and model, for the start-up lines."""
-    shards = [engine.shards[param.index] for param in engine.layout.model_params]
-    total = sum(shard.shape.numel() for shard in shards)
-    frozen = sum(shard.shape.numel() for shard in shards if not shard.param.trainable)
-    own, world = sum(shard.values.numel() for shard in shards), engine.world
-    of_task = sum(it.shape.numel() for it in engine.layout.params if not it.teacher) - total
-    counts = f"{total:,} parameters" + (f" ({frozen:,} frozen)" if frozen else "") + f", {own:,} on rank 0"
+    """Return the descriptions of `engine` and of its ranks, precision and model, for rank 0's `Console.facts`."""
+    params = engine.layout.model_params
+    total = sum(param.shape.numel() for param in params)
+    frozen = sum(param.shape.numel() for param in params if not param.trainable)
+    local = sum(engine.shards[param.index].region.numel for param in params)
+    in_task = sum(param.shape.numel() for param in engine.layout.params if not param.teacher) - total
+    counts = f"{total:,} parameters" + (f" ({frozen:,} frozen)" if frozen else "") + f", {local:,} on rank 0"
     return {
         "engine": f"{engine.describe()}\nschedule={engine.schedule}, {engine.schedule_reason}",
-        "ranks": f"{world.size} on {world.device.type}",
+        "ranks": f"{engine.world.size} on {engine.world.device.type}",
         "precision": engine.precision.describe(),
-        "model": f"{type(engine.model).__name__}, {counts}" + (f"; the task has {of_task:,}" if of_task else ""),
+        "model": f"{type(engine.model).__name__}, {counts}" + (f"; the task has {in_task:,}" if in_task else ""),
     }
 
 
 def read(run: Path) -> dict[str, Any]:
-    """Empty if there is none, or it is not one."""
+    """Return the summary in the folder `run`, or an empty dict if the file is missing or is not a run's summary."""
     try:
         content = json.loads((run / NAME).read_bytes())
     except (OSError, ValueError):
@@ -69,5 +80,5 @@ def read(run: Path) -> dict[str, Any]:
 
 
 def write(run: Path, content: dict[str, Any]) -> None:
-    """Replace the run's summary."""
+    """Atomically replace the summary in the folder `run` with `content`."""
     write_json(run / NAME, content)

@@ -1,6 +1,10 @@
-"""`harness report`: the runs of a sweep, ranked. Does not import torch."""
+"""Ranks the runs of a sweep by their best monitored value, for `harness report` and the end of a multirun.
+
+Everything is read from the runs' folders. The launcher uses this module, so it must not import torch.
+"""
 
 import json
+import math
 import statistics
 import textwrap
 from collections import defaultdict
@@ -14,25 +18,19 @@ from harness.config.parse import flatten, matches
 from harness.errors import Refusal
 from harness.files import write_json
 from harness.reporting import summary
-from harness.reporting.tables import as_text, number, write_csv
+from harness.reporting.tables import format_number, format_table, write_csv
 
 CONFIG = Path(".hydra", "config.yaml")
-JOB = Path(".hydra", "job.json")  # what the command layer knows of the job: its config's id and the swept settings
-OPERATIONAL = [
-    "resume",
-    "trust",
-    "launch.jobs",
-    "launch.timeout_s",
-    "launch.max_restarts",
-    "loggers",
-    "checkpoint.mirror",
-    "data.allow_change",
-]  # no part of what a job is
+JOB = Path(".hydra", "job.json")  # the job's "identity", which is a hash of its config, and its "swept" settings
+# The settings that say how a job is run, and not what it computes. Unless they are swept, they are left out of the
+# job's identity and out of reports.
+OPERATIONAL_KEYS = ["resume", "trust", "loggers", "checkpoint.mirror", "data.allow_change"]
+OPERATIONAL_KEYS += ["launch.jobs", "launch.timeout_s", "launch.max_restarts"]
 
 
 @dataclass
-class Run:
-    """One run of a sweep, with its summary and the settings that vary."""
+class SweepRun:
+    """One run of a sweep: its `folder`, its `summary`, and its values of the `settings` that vary between the runs."""
 
     folder: Path
     summary: dict[str, Any]
@@ -40,19 +38,25 @@ class Run:
 
     @property
     def best(self) -> dict[str, Any]:
-        """The monitored metric, with its best value and step."""
+        """The monitored "metric" with its "mode", and its best "value" and "step". Empty if the summary has none."""
         return self.summary.get("best") or {}
 
     @property
-    def rank_key(self) -> tuple[bool, float]:
-        """Sorts better runs first, and failed ones last."""
-        value = self.best.get("value")
-        score = float("inf") if value is None else -value if self.best["mode"] == "max" else value
-        return self.summary["status"] == "failed", score
+    def metrics(self) -> dict[str, float | None]:
+        """The last validation's and the test's metrics, without the counts of samples and tokens."""
+        metrics = self.summary.get("metrics", {})
+        return {name: value for name, value in metrics.items() if not name.endswith(("/samples", "/tokens"))}
+
+    @property
+    def cost(self) -> float:
+        """The best value, negated if higher is better, so that a lower cost is always better. Infinite if unknown."""
+        if (value := self.best.get("value")) is None:
+            return math.inf
+        return -value if self.best["mode"] == "max" else value
 
 
 def read_job(run: Path) -> dict[str, Any]:
-    """A run's identity and swept settings. Empty if they were not recorded."""
+    """Return the identity and the swept settings of the job in the folder `run`. Empty if they were not recorded."""
     try:
         return json.loads((run / JOB).read_bytes())
     except (OSError, ValueError):
@@ -60,43 +64,90 @@ def read_job(run: Path) -> dict[str, Any]:
 
 
 def config_of(run: Path) -> Any:
-    """The config that the run's last command composed, with its references unresolved. Empty if none was recorded."""
+    """Return the unresolved config of the last job that ran in the folder `run`. Empty if it was not recorded."""
     return OmegaConf.to_container(OmegaConf.load(run / CONFIG)) if (run / CONFIG).exists() else {}
 
 
 def find_runs(folder: Path) -> list[Path]:
-    """The folders below this one that have a summary."""
+    """Return the run folders in and below `folder`, which are those with a summary. Refuses a missing folder."""
     if not folder.is_dir():
         raise Refusal(f"there is no folder {folder}.", "Name a sweep's folder, such as multirun/DATE/TIME.")
     return sorted(path.parent for path in folder.rglob(summary.NAME) if summary.read(path.parent))
 
 
-def rank(folders: list[Path]) -> list[Run]:
-    """Best first, each with only the settings that vary."""
-    runs = []
-    for folder in folders:
-        config: Any = OmegaConf.to_container(OmegaConf.load(folder / CONFIG)) if (folder / CONFIG).exists() else {}
-        settings = {key: value for key, value in flatten(config).items() if not matches(key, OPERATIONAL)}
-        runs.append(Run(folder, summary.read(folder), settings))
-    swept = [read_job(run.folder).get("swept", {}) for run in runs]
-    groups = {key for own in swept for key in own if "." not in key and key != "seed"}
-    # A swept group stands for the keys that it sets, unless they also vary under one choice of it.
-    values = defaultdict(set)
-    for run, own in zip(runs, swept, strict=True):
-        for key, value in run.settings.items():
-            values[key, repr(own.get(key.split(".")[0]))].add(repr(value))
-    own_right = {key for (key, _), found in values.items() if len(found) > 1 or key.split(".")[0] not in groups}
-    for run, own in zip(runs, swept, strict=True):
-        run.settings = own | {key: value for key, value in run.settings.items() if key in own_right or key in own}
-    keys = dict.fromkeys(key for run in runs for key in run.settings)
-    varying = [key for key in keys if len({repr(run.settings.get(key)) for run in runs}) > 1]
-    for run in runs:
-        run.settings = {key: run.settings.get(key) for key in varying}
-    return sorted(runs, key=lambda run: run.rank_key)
+def rank(folders: list[Path]) -> list[SweepRun]:
+    """Read the runs in `folders`, and return them with the best first and the failed ones last."""
+    settings = _settings_by_run(folders)
+    keys = dict.fromkeys(key for values in settings.values() for key in values)
+    varying = [key for key in keys if len({repr(values.get(key)) for values in settings.values()}) > 1]
+    runs = [
+        SweepRun(folder, summary.read(folder), {key: settings[folder].get(key) for key in varying})
+        for folder in folders
+    ]
+    return sorted(runs, key=lambda run: (run.summary["status"] == "failed", run.cost))
 
 
-def records(runs: list[Run]) -> list[dict[str, Any]]:
-    """One row for each run, as the CSV and JSON files have them."""
+def _settings_by_run(folders: list[Path]) -> dict[Path, dict[str, Any]]:
+    """Return each run's flat settings, with the swept ones first.
+
+    Sweeping a config group, as in `optimizer=sgd,adamw`, changes many keys of its section, and the report shows only
+    the choice for the group. A key of that section is kept only if it was swept itself, or if it varies even between
+    runs that made the same choice.
+    """
+    swept = {folder: read_job(folder).get("swept", {}) for folder in folders}
+    configs = {
+        folder: {key: value for key, value in flatten(config_of(folder)).items() if not matches(key, OPERATIONAL_KEYS)}
+        for folder in folders
+    }
+    groups = {key for choices in swept.values() for key in choices if "." not in key and key != "seed"}
+    seen = defaultdict(set)  # the values of each key, under each choice for the key's group
+    for folder, config in configs.items():
+        for key, value in config.items():
+            seen[key, repr(swept[folder].get(key.split(".")[0]))].add(repr(value))
+    kept = {key for (key, _), values in seen.items() if len(values) > 1 or key.split(".")[0] not in groups}
+    return {
+        folder: choices | {key: value for key, value in configs[folder].items() if key in kept or key in choices}
+        for folder, choices in swept.items()
+    }
+
+
+def format_report(runs: list[SweepRun]) -> str:
+    """Format the ranked `runs` as a table, followed by the means over seeds and by each failure's cause."""
+    rows = _rows(runs)
+    metrics = sorted({run.best["metric"] for run in runs if run.best})
+    columns = [key for key in rows[0] if key not in ("error", "folder") and (key != "metric" or len(metrics) > 1)]
+    sections = [f"Ranked by the best {' or '.join(metrics) or 'metric'}:\n" + _table(rows, columns)]
+    if means := _means_over_seeds(runs):
+        sections.append("Over seeds:\n" + _table(means, [key for key in means[0] if key != "metrics"]))
+        settings = [key for key in means[0] if key not in ("seeds", "mean", "std", "metrics")]
+        by_metric = [
+            {"metric": name} | {key: group[key] for key in settings} | group["metrics"][name]
+            for name in dict.fromkeys(name for group in means for name in group["metrics"])
+            for group in means
+            if name in group["metrics"]
+        ]
+        if by_metric:
+            sections.append("Each metric's last value, over seeds:\n" + _table(by_metric, list(by_metric[0])))
+    for place, run in enumerate(runs, start=1):
+        if error := run.summary.get("error"):
+            sections.append(
+                f"#{place} failed ({run.folder}):\n" + textwrap.indent(run.summary.get("cause") or error, "  ")
+            )
+    return "\n\n".join(sections)
+
+
+def write(runs: list[SweepRun], path: Path, as_json: bool) -> None:
+    """Write the ranked `runs` to `path`: as JSON, with the means over seeds, if `as_json` is true, or else as CSV."""
+    rows = _rows(runs)
+    if as_json:
+        write_json(path, {"runs": rows, "over_seeds": _means_over_seeds(runs)})
+    else:
+        cells = ([cell if isinstance(cell, int | float | None) else str(cell) for cell in row.values()] for row in rows)
+        write_csv(path, list(rows[0]), cells)
+
+
+def _rows(runs: list[SweepRun]) -> list[dict[str, Any]]:
+    """Return one row for each of the ranked runs, as the CSV and JSON files have them."""
     return [
         {
             "rank": place,
@@ -115,47 +166,31 @@ def records(runs: list[Run]) -> list[dict[str, Any]]:
     ]
 
 
-def over_seeds(runs: list[Run]) -> list[dict[str, Any]]:
-    """The mean and standard deviation of the best value, for each setting of everything but the seed."""
-    groups: dict[str, list[Run]] = {}
+def _means_over_seeds(runs: list[SweepRun]) -> list[dict[str, Any]]:
+    """Return a row for each group of finished runs that differ only in the seed.
+
+    The row has the mean and standard deviation of the best value, and under "metrics" those of each metric's last
+    value.
+    """
+    groups = defaultdict(list)
     for run in runs:
-        if "seed" in run.settings and run.summary["status"] == "finished" and run.best.get("value") is not None:
-            groups.setdefault(repr(run.settings | {"seed": None}), []).append(run)
+        if "seed" in run.settings and run.summary["status"] == "finished" and (run.cost < math.inf or run.metrics):
+            groups[repr(run.settings | {"seed": None})].append(run)
     rows = []
-    for group in sorted(groups.values(), key=lambda group: statistics.fmean(run.rank_key[1] for run in group)):
-        values = [run.best["value"] for run in group]
-        spread = statistics.stdev(values) if len(values) > 1 else None
+    for group in sorted(groups.values(), key=lambda group: statistics.fmean(run.cost for run in group)):
         settings = {key: value for key, value in group[0].settings.items() if key != "seed"}
-        rows.append(settings | {"seeds": len(values), "mean": statistics.fmean(values), "std": spread})
+        names = dict.fromkeys(name for run in group for name in run.metrics)
+        metrics = {name: _spread([run.metrics.get(name) for run in group]) for name in names}
+        rows.append(settings | _spread([run.best.get("value") for run in group]) | {"metrics": metrics})
     return rows
 
 
-def as_report(runs: list[Run]) -> str:
-    """The ranked table, the means over seeds, each failure's cause, and each first step that differed."""
-    rows, metrics = records(runs), sorted({run.best["metric"] for run in runs if run.best})
-    shown = [key for key in rows[0] if key not in ("error", "folder") and (key != "metric" or len(metrics) > 1)]
-    parts = [f"Ranked by the best {' or '.join(metrics) or 'metric'}:\n" + _table(rows, shown)]
-    if seeds := over_seeds(runs):
-        parts.append("Over seeds:\n" + _table(seeds, list(seeds[0])))
-    failures = [
-        f"#{place} failed ({run.folder}):\n" + textwrap.indent(run.summary.get("cause") or run.summary["error"], "  ")
-        for place, run in enumerate(runs, start=1)
-        if run.summary.get("error")
-    ]
-    checks = {place: run.summary.get("first_step_check", {}) for place, run in enumerate(runs, start=1)}
-    warnings = [f"#{place} warning: {it['message']}" for place, it in checks.items() if it.get("status") == "differs"]
-    return "\n\n".join([*parts, *failures, *warnings])
-
-
-def write(runs: list[Run], path: Path, as_json: bool) -> None:
-    """Write the ranking as CSV or JSON."""
-    rows = records(runs)
-    if as_json:
-        write_json(path, {"runs": rows, "over_seeds": over_seeds(runs)})
-    else:
-        cells = ([it if isinstance(it, int | float | None) else str(it) for it in row.values()] for row in rows)
-        write_csv(path, list(rows[0]), cells)
+def _spread(values: list[float | None]) -> dict[str, Any]:
+    """Return the number, the mean and the standard deviation of those `values` that are not None."""
+    known = [value for value in values if value is not None]
+    mean, std = statistics.fmean(known) if known else None, statistics.stdev(known) if len(known) > 1 else None
+    return {"seeds": len(known), "mean": mean, "std": std}
 
 
 def _table(rows: list[dict[str, Any]], columns: list[str]) -> str:
-    return as_text(columns, [[number(row[column])[:60] for column in columns] for row in rows])
+    return format_table(columns, [[format_number(row[column])[:60] for column in columns] for row in rows])

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import harness
 from harness import HarnessError, Refusal, Trainer
-from harness.checkpoint import manifest, objects
+from harness.checkpoint.format import manifest, objects
 from tests import reference, toys
 from tests.checkpoint.test_resume import EVERY, assert_same_run
 from tests.running import (
@@ -225,12 +225,12 @@ def test_norms_are_plain_pytorchs(engine):
     settings += ["+callbacks=norms", "callbacks.norms.depth=2", "trainer.max_steps=1", "launch.nproc=3"]
     train("run", *settings, *engine_flags(engine))
     reference.mean_loss(model, list(toys.Tokens())[:5]).backward()
-    gradients = {name: it.grad.clone() for name, it in model.named_parameters() if it.grad is not None}
+    gradients = {name: param.grad.clone() for name, param in model.named_parameters() if param.grad is not None}
     model.zero_grad()
     reference.train(model, reference.in_order(toys.Tokens(), 5), 1, reference.adamw, clip=0.1)
     for kind, tensors in (("grad_norm", gradients), ("weight_norm", dict(model.named_parameters()))):
         for layer in ("embed", "blocks.1", "temperature"):
-            expected = torch.cat([it.flatten() for name, it in tensors.items() if name.startswith(layer)]).norm()
+            expected = torch.cat([value.flatten() for name, value in tensors.items() if name.startswith(layer)]).norm()
             assert logged("run", f"{kind}/{layer}") == [(1, pytest.approx(expected.item(), rel=1e-4))]
     assert logged("run", "grad_norm/unused") == [(1, 0)]
 
@@ -272,7 +272,10 @@ class Faulty:
 
     def on_step_end(self, trainer, stats):
         if trainer.steps == 2 and trainer.rank == 1:
-            trainer.predict(toys.Tokens().inputs) if self.how == "alone" else toys.misbehave(self.how)
+            if self.how == "alone":
+                trainer.predict(toys.Tokens().inputs)
+            else:
+                toys.misbehave(self.how)
 
 
 @pytest.mark.usually("raise-*", "alone-*")

@@ -22,7 +22,7 @@ def flag(kind):
 
 
 class Buffered:
-    """Has only what a logger must have, draws random numbers, and never flushes its file."""
+    """A logger that has only `log_metrics`, draws random numbers, and never flushes its file."""
 
     def __init__(self):
         self.file = open(f"log-{os.environ['RANK']}", "w")  # noqa: SIM115
@@ -48,7 +48,7 @@ class Full:
 
         def note(*arguments):
             with open("calls", "a") as file:
-                print(method, *(it for it in arguments if isinstance(it, str)), file=file)
+                print(method, *(argument for argument in arguments if isinstance(argument, str)), file=file)
 
         return note
 
@@ -99,7 +99,7 @@ class Blocked:
 
 
 def test_a_background_logger_that_hangs_holds_up_nothing(monkeypatch):
-    monkeypatch.setattr(group, "_END_PATIENCE_S", 0.2)
+    monkeypatch.setattr(group, "_END_TIMEOUT_S", 0.2)
     assert "the logger mine has not answered" in train("run", flag(Blocked))
 
 
@@ -126,15 +126,17 @@ def wandb_records(path):
 
 
 def wandb_runs(folder):
-    """For each run's id: its start records, and its rows of history, over all of its files."""
+    """Return each W&B run's start records and rows of history, from all of its files, by the run's id."""
     runs = {}
     for path in sorted(Path(folder).rglob("offline-run-*/*.wandb")):
         records = list(wandb_records(path))
-        start = next(it.run for it in records if it.HasField("run"))
+        start = next(record.run for record in records if record.HasField("run"))
         starts, rows = runs.setdefault(start.run_id, ([], []))
         starts.append(start)
-        for record in (it for it in records if it.HasField("history")):
-            rows.append({it.key or ".".join(it.nested_key): json.loads(it.value_json) for it in record.history.item})
+        for record in (record for record in records if record.HasField("history")):
+            rows.append(
+                {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in record.history.item}
+            )
     return runs
 
 
@@ -143,7 +145,7 @@ def curve(rows, tag):
 
 
 def mlflow_curve(client, run, tag):
-    return sorted((it.step, it.value) for it in client.get_metric_history(run.info.run_id, tag))
+    return sorted((metric.step, metric.value) for metric in client.get_metric_history(run.info.run_id, tag))
 
 
 @pytest.mark.exhaustive
@@ -158,7 +160,7 @@ def test_sweeps_resumes_and_branches_in_wandb_and_mlflow():
     folders = {first.name: "moved", second.name: second, "branch": "branch"}
 
     in_wandb = {
-        min(starts, key=lambda it: it.start_time.seconds).display_name: (starts, rows)
+        min(starts, key=lambda record: record.start_time.seconds).display_name: (starts, rows)
         for starts, rows in wandb_runs(".").values()
     }
     assert in_wandb.keys() == folders.keys() and len(in_wandb[first.name][0]) == 3
@@ -166,7 +168,7 @@ def test_sweeps_resumes_and_branches_in_wandb_and_mlflow():
         for tag in ("train/loss", "val/accuracy"):
             assert sorted(curve(rows, tag)) == logged(folders[name], tag)
     start, rows = in_wandb[second.name][0][0], in_wandb[second.name][1]
-    config = {it.key: json.loads(it.value_json) for it in start.config.update}
+    config = {item.key: json.loads(item.value_json) for item in start.config.update}
     assert config["optimizer"]["lr"] == 0.02 and start.run_group == "lrs" and curve(rows, "val/confusion.path")
 
     client = mlflow.MlflowClient(f"sqlite:///{os.getcwd()}/runs.db")

@@ -1,65 +1,64 @@
-"""What a logger is, and what it is told about the run."""
+"""The `Logger` protocol, and `RunInfo`, which describes the run to a logger."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
-
 from harness.reporting import history
 
-BEST_TAG = "val/best"  # the monitored metric's best value so far
+BEST_TAG = "val/best"  # the tag under which the monitored metric's best value so far is logged
 
 
 @dataclass(frozen=True)
 class RunInfo:
-    """The run that a logger is about to record."""
+    """The run that a logger is about to record.
 
-    id: str  # stays the same when the run is resumed
+    Attributes:
+        id: Identifies the run in a tracker, and stays the same when the run is resumed.
+        name: The run's name, for display.
+        folder: The run's folder, or None for a Trainer that has none.
+        config: The resolved config.
+        swept: This job's values of the settings that its sweep varies.
+        sweep: The name of the job's sweep, if it is part of one.
+        monitor: The metric that picks the best checkpoint.
+        step: The step of the checkpoint that the run resumes from, or 0.
+        is_new: Whether `id` is new. A run that branches off an earlier one has a new id, and a `step` above 0.
+    """
+
+    id: str
     name: str
     folder: Path | None
     config: dict[str, Any]
-    swept: dict[str, Any]  # the settings that vary in this job's sweep
-    sweep: str | None  # the sweep's name
-    monitor: str  # the metric that picks the best checkpoint
-    step: int  # 0, or the step of the checkpoint that it goes on from
-    is_new: bool  # whether the id is; a run that branches off an earlier one has a new id and a step above 0
+    swept: dict[str, Any]
+    sweep: str | None
+    monitor: str
+    step: int
+    is_new: bool
 
     def earlier_metrics(self) -> Iterator[tuple[dict[str, float], int]]:
-        """What was logged up to `step`, as arguments for `log_metrics`."""
-        for row in history.read_metrics(self.folder) if self.folder and self.step else ():
-            step = row.pop("step")
-            if step <= self.step:
-                yield {name: value for name, value in row.items() if value is not None}, step
+        """Yield what the run logged up to `step`, as pairs of arguments for `log_metrics`."""
+        if self.folder and self.step:
+            for row in history.read_metrics(self.folder):
+                step = row.pop("step")
+                if step <= self.step:
+                    yield {name: value for name, value in row.items() if value is not None}, step
 
 
 class Logger(Protocol):
-    """A place for metrics. It lives on rank 0 alone, may have the methods of `FullLogger`, and needs no base class."""
+    """Any object that records metrics, on rank 0 alone. It needs no base class, and no method but `log_metrics`.
+
+    These members are optional:
+
+    - `start_run(run)` is called first, with a `RunInfo`. If it raises, the logger gets no further calls.
+    - `log_text(tag, text, step)` records plain text, such as a generated sample.
+    - `log_image(tag, image, step)` records a uint8 array of shape (height, width, 3).
+    - `log_histogram(tag, counts, edges, step)` records a histogram, which has one more edge than it has counts.
+    - `flush()` writes out whatever is buffered. It is called before each checkpoint.
+    - `end_run(status)` is called once, with the run's final status: "finished", "stopped" or "failed".
+    - `close()` releases the logger's resources. It is called last.
+    - `in_background = True` moves the calls to a thread of their own, so that a slow server cannot hold up training.
+    """
 
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
-        """Record some values. One step may bring several calls."""
-
-
-class FullLogger(Logger, Protocol):
-    """Everything that a logger can have."""
-
-    in_background: bool  # if true, it is called on a thread of its own, so that a slow server cannot hold up training
-
-    def start_run(self, run: RunInfo) -> None:
-        """Called before any other method. If it fails, the logger is left out."""
-
-    def log_text(self, tag: str, text: str, step: int) -> None:
-        """Record plain text, such as a generated sample."""
-
-    def log_image(self, tag: str, image: np.ndarray, step: int) -> None:
-        """Record a picture: uint8, height x width x 3."""
-
-    def flush(self) -> None:
-        """Write out what is buffered. Called before each checkpoint."""
-
-    def end_run(self, status: str) -> None:
-        """Called once, with "finished", "stopped" or "failed"."""
-
-    def close(self) -> None:
-        """Called last."""
+        """Record the values of `metrics` at `step`. This may be called several times for one step."""

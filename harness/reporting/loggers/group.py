@@ -1,4 +1,4 @@
-"""Calling all of a run's loggers, so that none of them can end the run."""
+"""Forwards calls to all of a run's loggers, in such a way that a failing logger cannot end the run."""
 
 import queue
 import sys
@@ -9,23 +9,31 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from harness import credentials, pulse, seeding
+from harness import credentials, liveness, seeding
 from harness.config import targets
 from harness.errors import Refusal, first_line
 from harness.reporting.loggers.base import RunInfo
 
-_START_PATIENCE_S, _END_PATIENCE_S = 30.0, 120.0
-_LONGEST_BACKLOG = 10_000  # calls
+_START_TIMEOUT_S, _END_TIMEOUT_S = 30.0, 120.0  # how long the run waits for its background loggers
+_MAX_BACKLOG = 10_000  # the calls that may wait for one background logger; further calls are dropped
 
 
 class Loggers:
-    """Rank 0's loggers, by name. Each is given as the logger itself or as a spec. One that raises costs a warning."""
+    """Rank 0's loggers. An exception in a logger's method becomes a warning, once per logger and method.
+
+    Args:
+        given: The loggers by name, each as an object or as a `_target_` spec.
+        warn: Shows a warning to the user.
+
+    Raises:
+        Refusal: An entry has no `log_metrics` method, or its constructor raised a Refusal.
+    """
 
     def __init__(self, given: Mapping[str, Any], warn: Callable[[str], None]) -> None:
         self._warn = warn
-        self._warned: set[tuple[str, str]] = set()
+        self._warned: set[tuple[str, str]] = set()  # pairs of a logger's name and what went wrong with it
         self._loggers: dict[str, Any] = {}
-        self._threads: dict[str, _CallThread] = {}
+        self._queues: dict[str, queue.Queue[Callable[[], None]]] = {}  # the pending calls of each background logger
         for name, value in given.items():
             try:
                 with seeding.preserved():
@@ -33,7 +41,7 @@ class Loggers:
             except Refusal:
                 raise
             except Exception as error:
-                self._failed(name, "its constructor", error)
+                self._report_failure(name, "its constructor", error)
                 continue
             if not callable(getattr(logger, "log_metrics", None)) or isinstance(logger, type):
                 raise Refusal(
@@ -46,79 +54,75 @@ class Loggers:
         return bool(self._loggers)
 
     def take(self, method: str) -> bool:
-        """Whether any of them has the method."""
+        """Return whether any logger has a method called `method`."""
         return any(hasattr(logger, method) for logger in self._loggers.values())
 
     def start(self, run: RunInfo) -> None:
-        """Tell them about the run."""
-        in_background = (name for name, logger in self._loggers.items() if getattr(logger, "in_background", False))
-        self._threads = {name: _CallThread(name) for name in in_background}
+        """Start the background loggers' threads, call `start_run` with `run`, and wait a while for it to finish."""
+        for name, logger in self._loggers.items():
+            if getattr(logger, "in_background", False):
+                calls = self._queues[name] = queue.Queue()
+                # A daemon thread, unlike an executor's, cannot block the exit if a call never returns.
+                threading.Thread(target=_run_calls, args=[calls], name=f"logger {name}", daemon=True).start()
         self.call("start_run", run)
-        self._wait(_START_PATIENCE_S, "training starts without waiting for it")
+        self._wait(_START_TIMEOUT_S, "training starts without waiting for it")
 
     def call(self, method: str, *args: Any) -> None:
-        """Call the method of each logger that has it."""
-        for name in [name for name, logger in self._loggers.items() if hasattr(logger, method)]:
-            own_args = [dict(it) if isinstance(it, dict) else it for it in args]  # one may change what it is given
-            if name not in self._threads:
-                self._call(name, method, own_args)
-            elif not self._threads[name].submit(partial(self._call, name, method, own_args)):
-                self._warn_once(name, "backlog", f"the logger {name} has fallen too far behind, and misses values")
+        """Call `method` with `args` on each logger that has it. For a background logger, the call is only queued."""
+        for name, logger in self._loggers.items():
+            if not hasattr(logger, method):
+                continue
+            # Each logger gets its own copy of a dict, since it may change what it is given.
+            call = partial(self._call, name, method, [dict(arg) if isinstance(arg, dict) else arg for arg in args])
+            if name not in self._queues:
+                call()
+            elif self._queues[name].qsize() < _MAX_BACKLOG:
+                self._queues[name].put(call)
+            elif self._is_first_warning(name, "backlog"):
+                self._warn(f"the logger {name} has fallen too far behind, and misses values")
 
     def close(self, status: str) -> None:
-        """End their run. Later calls reach none of them."""
+        """End the loggers' run with `status`, close them, and wait a while for that. Later calls reach no logger."""
         self.call("end_run", status)
         self.call("close")
-        self._wait(_END_PATIENCE_S, "its last values may be missing")
+        self._wait(_END_TIMEOUT_S, "its last values may be missing")
         self._loggers = {}
 
     def _call(self, name: str, method: str, args: list[Any]) -> None:
         try:
-            if (logger := self._loggers.get(name)) is not None:
+            if (logger := self._loggers.get(name)) is not None:  # A queued call's logger may have been dropped.
                 getattr(logger, method)(*args)
         except Exception as error:
-            self._failed(name, method, error)
-            if method == "start_run":
+            self._report_failure(name, method, error)
+            if method == "start_run":  # the dict is replaced, not changed, since `call` may be iterating over it
                 self._loggers = {other: logger for other, logger in self._loggers.items() if other != name}
 
-    def _wait(self, patience_s: float, consequence: str) -> None:
-        deadline = time.monotonic() + patience_s
-        for name, thread in self._threads.items():
-            while thread.is_busy and time.monotonic() < deadline:
-                pulse.heartbeat()
+    def _wait(self, timeout_s: float, consequence: str) -> None:
+        """Wait until the background loggers are idle, and warn of each one that is still busy after `timeout_s`."""
+        deadline = time.monotonic() + timeout_s
+        for name, calls in self._queues.items():
+            while calls.unfinished_tasks and time.monotonic() < deadline:
+                liveness.heartbeat()
                 time.sleep(0.01)
-            if thread.is_busy:
-                self._warn(f"the logger {name} has not answered for {patience_s:g} s; {consequence}")
+            if calls.unfinished_tasks:
+                self._warn(f"the logger {name} has not answered for {timeout_s:g} s; {consequence}")
 
-    def _failed(self, name: str, method: str, error: Exception) -> None:
-        if (name, method) not in self._warned:
-            print(credentials.hidden("".join(traceback.format_exception(error))), file=sys.stderr)  # to the rank's log
-        cause = f"{type(error).__name__}: {first_line(error)}"
-        self._warn_once(name, method, f"the logger {name} failed in {method}, and training goes on: {cause}")
+    def _report_failure(self, name: str, method: str, error: Exception) -> None:
+        if self._is_first_warning(name, method):
+            # The traceback goes only to the rank's log.
+            print(credentials.redact_text("".join(traceback.format_exception(error))), file=sys.stderr)
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            self._warn(f"the logger {name} failed in {method}, and training goes on: {cause}")
 
-    def _warn_once(self, name: str, kind: str, text: str) -> None:
-        if (name, kind) not in self._warned:
-            self._warned.add((name, kind))
-            self._warn(text)
+    def _is_first_warning(self, name: str, subject: str) -> bool:
+        """Return whether this is the first warning about `subject` for the logger `name`, and remember the warning."""
+        is_first = (name, subject) not in self._warned
+        self._warned.add((name, subject))
+        return is_first
 
 
-class _CallThread:
-    """Makes calls in order. A daemon, unlike an executor's thread, so that one that never returns cannot block exit."""
-
-    def __init__(self, name: str) -> None:
-        self._calls: queue.Queue[Callable[[], None]] = queue.Queue()
-        threading.Thread(target=self._work, name=f"logger {name}", daemon=True).start()
-
-    @property
-    def is_busy(self) -> bool:
-        return self._calls.unfinished_tasks > 0
-
-    def submit(self, call: Callable[[], None]) -> bool:
-        if has_room := self._calls.qsize() < _LONGEST_BACKLOG:
-            self._calls.put(call)
-        return has_room
-
-    def _work(self) -> None:
-        while True:
-            self._calls.get()()
-            self._calls.task_done()
+def _run_calls(calls: queue.Queue[Callable[[], None]]) -> None:
+    """Make a background logger's queued calls in order, for as long as the process lives."""
+    while True:
+        calls.get()()
+        calls.task_done()

@@ -1,6 +1,7 @@
-"""The default logger: TensorBoard events in the run's folder."""
+"""The default logger, which writes TensorBoard events."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,62 +18,88 @@ from harness.config.parse import flatten
 from harness.reporting import history
 from harness.reporting.loggers.base import BEST_TAG, RunInfo
 
-_ALWAYS = ("engine.name", "precision.name", "optimizer.lr", "trainer.batch_size", "seed")
+# The settings that the HParams tab shows even if they are not swept.
+_USUAL_HPARAMS = ("engine.name", "precision.name", "optimizer.lr", "trainer.batch_size", "seed")
 
 
 class TensorBoard:
-    """Writes to `tensorboard/` in the run's folder."""
+    """Writes events to `tensorboard/` in the run's folder."""
 
     _writer: Any
+    _has_layout = False
 
     def start_run(self, run: RunInfo) -> None:
-        """Write the config, and the hyperparameters for the HParams tab."""
+        """Open the event file, and write the config and the hyperparameters of `run`. Raises if it has no folder."""
         if run.folder is None:
             raise ValueError("it writes to the run's folder, and the Trainer was given no `folder`")
         self._writer = SummaryWriter(str(run.folder / history_files.EVENTS), max_queue=1000)
         config = OmegaConf.create(run.config, flags={"allow_objects": True})
         self.log_text(history.CONFIG_TAG, OmegaConf.to_yaml(config), 0)
-        flat = flatten(run.config)
-        values = run.swept | {key.removesuffix(".name"): flat.get(key) for key in _ALWAYS} | run.swept
-        values = {key: it if isinstance(it, str | int | float) else json.dumps(it) for key, it in values.items()}
-        for summary in (_columns(values, run.monitor), hparams_pb(values, trial_id=run.name)):
+        settings, hparams = flatten(run.config), dict(run.swept)
+        for key in _USUAL_HPARAMS:
+            hparams.setdefault(key.removesuffix(".name"), settings.get(key))
+        for key, value in hparams.items():
+            if not isinstance(value, str | int | float):
+                hparams[key] = json.dumps(value)
+        for summary in (_hparams_columns(hparams, run.monitor), hparams_pb(hparams, trial_id=run.name)):
             self._writer.file_writer.add_event(Event(summary=summary), 0)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
-        """Write one scalar a value."""
+        """Write each metric as a scalar. The first validation's metrics also decide the charts of Custom Scalars."""
         for tag, value in metrics.items():
             self._writer.add_scalar(tag, value, step)
+        if not self._has_layout and (layout := _layout(metrics)):
+            self._has_layout = True
+            self._writer.add_custom_scalars(layout)
 
     def log_text(self, tag: str, text: str, step: int) -> None:
-        """Write the text as a code block, since TensorBoard would read it as Markdown and HTML."""
+        """Write `text` under `tag` at `step`, as a code block so that TensorBoard does not render it as Markdown."""
         self._writer.add_text(tag, "\n".join("    " + line for line in text.splitlines()), step)
 
     def log_image(self, tag: str, image: np.ndarray, step: int) -> None:
-        """Write a picture."""
+        """Write `image` under `tag` at `step`."""
         self._writer.add_image(tag, image, step, dataformats="HWC")
+
+    def log_histogram(self, tag: str, counts: list[float], edges: list[float], step: int) -> None:
+        """Write the histogram with these `counts` and `edges` under `tag` at `step`."""
+        centres = (np.array(edges[:-1]) + edges[1:]) / 2
+        moments = sum(counts), centres @ counts, centres**2 @ counts
+        self._writer.add_histogram_raw(tag, edges[0], edges[-1], *moments, edges[1:], counts, step)
 
     def flush(self) -> None:
         """Wait until all events are in the file."""
         self._writer.flush()
 
     def close(self) -> None:
-        """Close the file."""
+        """Close the event file."""
         self._writer.close()
 
 
-def _columns(values: dict[str, Any], monitor: str) -> Summary:
-    """What the HParams tab shows. Left to itself it takes the first five scalars by name, which are all `perf/`.
+def _layout(metrics: Mapping[str, float]) -> dict[str, Any]:
+    """Return the charts that show related curves together, or an empty dict unless `metrics` are a validation's."""
+    names = [tag.removeprefix("val/") for tag in metrics if tag.startswith("val/")]
+    if not any(name.endswith("samples") for name in names):
+        return {}
+    charts = {
+        name: ["Multiline", [f"^(train|val|val_raw)/{re.escape(name)}$"]]
+        for name in names
+        if name.rpartition("/")[2] not in ("samples", "tokens", "best")
+    }
+    return {"Training and validation": charts}
 
-    No column gets a list of values, as the tab would hide the runs that have others.
+
+def _hparams_columns(hparams: dict[str, Any], monitor: str) -> Summary:
+    """Return the summary that chooses the columns of the HParams tab.
+
+    Without this summary, the tab shows the first five scalars by name, which are all under `perf/`. No hyperparameter
+    is given a domain of allowed values, since the tab would hide the runs whose value is outside that domain.
     """
-    kinds = {str: api_pb2.DATA_TYPE_STRING, bool: api_pb2.DATA_TYPE_BOOL}
-    settings = [
-        api_pb2.HParamInfo(name=key, type=kinds.get(type(it), api_pb2.DATA_TYPE_FLOAT64)) for key, it in values.items()
-    ]
-    tags = dict.fromkeys([BEST_TAG, monitor, "val/loss", "train/loss", "perf/samples_per_s", "perf/peak_memory_mib"])
-    metrics = [api_pb2.MetricInfo(name=api_pb2.MetricName(tag=tag)) for tag in tags]
-    content = plugin_data_pb2.HParamsPluginData(
-        experiment=api_pb2.Experiment(hparam_infos=settings, metric_infos=metrics)
-    )
-    about = metadata.create_summary_metadata(content)
-    return Summary(value=[Summary.Value(tag=metadata.EXPERIMENT_TAG, metadata=about, tensor=metadata.NULL_TENSOR)])
+    types = {str: api_pb2.DATA_TYPE_STRING, bool: api_pb2.DATA_TYPE_BOOL}
+    experiment = api_pb2.Experiment()
+    for name, value in hparams.items():
+        experiment.hparam_infos.add(name=name, type=types.get(type(value), api_pb2.DATA_TYPE_FLOAT64))
+    tags = BEST_TAG, monitor, "val/loss", "train/loss", "perf/samples_per_s", "perf/peak_memory_mib"
+    for tag in dict.fromkeys(tags):
+        experiment.metric_infos.add(name={"tag": tag})
+    content = metadata.create_summary_metadata(plugin_data_pb2.HParamsPluginData(experiment=experiment))
+    return Summary(value=[Summary.Value(tag=metadata.EXPERIMENT_TAG, metadata=content, tensor=metadata.NULL_TENSOR)])
