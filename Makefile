@@ -27,10 +27,11 @@ test: lint
 test-all: lint
 	$(BIN)/pytest $(PARALLEL) -m "not hub and not browser and not hosts and not slurm"
 
-# What a GPU image with torch, transformers and pytest usually lacks. All are pure Python, so any version can use them.
+# What a GPU image with torch, transformers and pytest usually lacks. Any version of Python can use these wheels.
 gpu-wheels:
 	rm -rf wheels
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir wheels fairscale==0.4.13 "antlr4-python3-runtime==4.9.*"
 	$(PYTHON) -m pip download --quiet --no-deps --dest wheels --python-version 3.12 --platform any \
-		"hydra-core>=1.3.2,<1.4" "omegaconf>=2.2,<2.4" "chardet>=7.8" prodigyopt schedulefree trl
+		"hydra-core>=1.3.2,<1.4" "omegaconf>=2.2,<2.4" "filelock>=4.0" platformdirs prodigyopt schedulefree trl torchao
+	$(PYTHON) -m pip download --quiet --no-deps --dest wheels --platform manylinux_2_24_x86_64 bitsandbytes
 	du -sh wheels

@@ -8,7 +8,10 @@ EXTRAS = {
     "digits": ["scikit-learn>=1.3"],
     "hf": ["transformers>=5.0"],
     "lora": ["peft>=0.18"],
+    "qlora": ["peft>=0.18", "bitsandbytes>=0.48"],
+    "float8": ["torchao>=0.18"],
     "timm": ["timm>=1.0.15"],
+    "detection": ["pycocotools>=2.0.8"],
     "parquet": ["pyarrow>=16"],
     "s3": ["s3fs>=2025.3"],
     "slurm": ["hydra-submitit-launcher>=1.2"],
@@ -18,11 +21,7 @@ EXTRAS = {
     "rivals": ["lightning>=2.5", "accelerate>=1.0"],
 }
 EXTRAS["dev"] = [
-    *(
-        package
-        for name in ("digits", "hf", "lora", "timm", "parquet", "s3", "slurm", "optuna", "wandb", "mlflow")
-        for package in EXTRAS[name]
-    ),
+    *(package for name, packages in EXTRAS.items() if name != "rivals" for package in packages),
     "datasets",
     "flask",
     "flask-cors",
@@ -55,13 +54,14 @@ setup(
     install_requires=[
         "torch>=2.11,<2.15",
         "torchvision>=0.26",
-        "chardet>=7.8",
+        "filelock>=4.0",
         "fsspec>=2025.3",
         "fairscale==0.4.13",
         "hydra-core>=1.3.2,<1.4",
         "huggingface-hub>=1.0",
         "numpy>=1.26",
         "pillow>=10.0",
+        "platformdirs>=4.0",
         "psutil>=5.9",
         "rich>=13.0",
         "safetensors>=0.5",

@@ -1,4 +1,4 @@
-# `harness_defaults` is generated from harness/config/schema.py; `--cfg job` prints it, and docs/config.md explains it.
+# `harness_defaults` is generated from harness/config/schema.py. `--cfg job` prints it, and docs/config.md explains it.
 defaults:
   - harness_defaults
   - launching

@@ -1,11 +1,11 @@
-# What training and evaluation share of Hydra's own settings.
+# Hydra's own settings, which config.yaml, eval.yaml and predict.yaml share.
 defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
   - _self_
 
 hydra:
-  output_subdir: null # the harness writes .hydra/ itself, once it knows that the folder is not another run's
+  output_subdir: null # the harness writes .hydra/ itself, after checking that no other run uses the folder
   run:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
   sweep:

@@ -1,4 +1,4 @@
-# Here `harness_defaults` is the config stored in the checkpoint. Choosing a group replaces that section of it.
+# Here `harness_defaults` is the config stored in the checkpoint. Choosing a group replaces that section of the config.
 defaults:
   - harness_defaults
   - launching

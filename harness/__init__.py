@@ -1,4 +1,4 @@
-"""Sharded training with one answer on every engine. docs/api.md describes the names exported here."""
+"""Sharded training that gives the same result on every engine. docs/api.md describes the names exported here."""
 
 import sys
 from importlib import import_module
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from harness.errors import Stopped as Stopped
     from harness.init.teachers import EMATeacher as EMATeacher
     from harness.init.teachers import frozen as frozen
-    from harness.pulse import heartbeat as heartbeat
+    from harness.liveness import heartbeat as heartbeat
     from harness.reporting.loggers.base import Logger as Logger
     from harness.reporting.loggers.base import RunInfo as RunInfo
     from harness.tasks.task import Task as Task
@@ -28,13 +28,13 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 
-# Resolved on first use, so that the command line can refuse a bad config without importing torch.
+# Each name is imported on first use, so that the command line can refuse a bad config without importing torch.
 _EXPORTS = {
     "launch": "harness.api",
     "Trainer": "harness.api",
     "main": "harness.cli.main",
     "Mixture": "harness.data.loading.mixing",
-    "heartbeat": "harness.pulse",
+    "heartbeat": "harness.liveness",
     "HarnessError": "harness.errors",
     "Refusal": "harness.errors",
     "Stopped": "harness.errors",
@@ -57,8 +57,11 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(_EXPORTS[name]), name)
 
 
-def _adopt_from_checkout(name: str) -> None:
-    """In a checkout, models/ and conf/ lie beside this package; a wheel has them inside it. Give both one name."""
+def _import_from_checkout(name: str) -> None:
+    """Make the checkout's top-level folder `name` importable as `harness.<name>`.
+
+    In a checkout, models/ and conf/ lie beside this package, whereas a wheel has them inside it.
+    """
     spec = PathFinder.find_spec(f"{__name__}.{name}", [str(Path(__file__).parent.parent)])
     if spec and spec.loader:
         globals()[name] = sys.modules[spec.name] = module = module_from_spec(spec)
@@ -66,5 +69,5 @@ def _adopt_from_checkout(name: str) -> None:
 
 
 if not Path(__file__).with_name("conf").is_dir():
-    _adopt_from_checkout("conf")
-    _adopt_from_checkout("models")
+    _import_from_checkout("conf")
+    _import_from_checkout("models")

@@ -1,4 +1,4 @@
-"""The Python API: starting ranks, and the Trainer to make on them. docs/api.md describes it."""
+"""The Python API: `launch` starts the ranks, and each rank then makes a `Trainer`. docs/api.md describes both."""
 
 import contextlib
 import tempfile
@@ -15,10 +15,19 @@ from harness.training.trainer import Trainer as Trainer
 
 
 def launch(function: Callable[..., Any], *args: Any, logs: str | Path | None = None, **options: Any) -> list[Any]:
-    """Call `function(*args)` on every rank, and return the results of the ranks that this process started.
+    """Call `function(*args)` on every rank, either by starting the ranks or by joining those of torchrun or srun.
 
-    `options` are the config's `launch` keys. With `logs`, each rank's output goes to a file in that folder.
-    Raises HarnessError if a rank fails, hangs or dies.
+    Args:
+        function: What each rank runs. It must be importable.
+        *args: The arguments of `function`.
+        logs: A folder in which each rank's output goes to a file. By default the ranks print to the terminal.
+        **options: The keys of the config's `launch` section.
+
+    Returns:
+        What `function` returned on each of the ranks that this process started, in rank order.
+
+    Raises:
+        HarnessError: A rank failed, hung or died. Bad options raise the subclass `Refusal`.
     """
     config = parse(LaunchConfig, options, "launch.")
     if config.jobs > 1:
@@ -29,8 +38,15 @@ def launch(function: Callable[..., Any], *args: Any, logs: str | Path | None = N
 def launch_ranks(
     function: Callable[[], Any], config: LaunchConfig, logs: str | Path | None, may_fork: bool = False
 ) -> list[Any]:
-    """`launch` with typed settings. `distributed.launch.run` says what `may_fork` promises."""
-    with cluster.connect(devices.place(config).nproc, config.timeout_s) as group, contextlib.ExitStack() as stack:
+    """Do what `launch` does, for a `function` with no arguments and a parsed `config`.
+
+    `logs` and the result are as in `launch`. `may_fork` is passed to `distributed.launch.run.run`, which says when
+    forking the ranks is safe.
+    """
+    with (
+        cluster.connect(devices.resolve_placement(config).nproc, config.timeout_s) as group,
+        contextlib.ExitStack() as stack,
+    ):
         folder = Path(logs or stack.enter_context(tempfile.TemporaryDirectory()))
-        # Whether the function offloads is not known yet, and its own code may well reduce CPU tensors.
+        # Always ask for a backend for CPU tensors: the function may turn on offload, or reduce such tensors itself.
         return run.run(function, group, config, folder, offloads=True, captures_output=bool(logs), may_fork=may_fork)

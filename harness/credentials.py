@@ -1,4 +1,8 @@
-"""Keeping passwords and access keys out of what the harness prints and stores. Does not import torch."""
+"""Keeps passwords and access keys out of what the harness prints and stores. Does not import torch.
+
+Secrets are found in three places: in URLs, in environment variables with a telling name, and in the config, from
+which `config/secrets.py` passes them to `remember`.
+"""
 
 import os
 import re
@@ -7,26 +11,36 @@ from typing import Any, NamedTuple
 
 from harness.errors import Refusal
 
-# A user with a password; or, over HTTP, a token in the user's place.
+# Credentials before the `@` of a URL: `user:password`, or, in an HTTP URL, a token in place of the user name.
 _IN_AUTHORITY = re.compile(
     r"(?:(?<=://)[^/@\s:]*:(?!\d+(?:/|$))[^@\s]+|(?:(?<=http://)|(?<=https://))[^/@\s]+)(?:@[^/@\s]*)*(?=@)"
 )
+# A signature or token in a URL's query. Group 1 is the parameter's name, which stays visible.
 _IN_QUERY = re.compile(r"([?&][\w-]*(?:sig|token|key|secret|passw|credential)[\w-]*=)[^&\s'\"]+", re.IGNORECASE)
-_SECRET_NAME = re.compile(r"SECRET|PASSWORD|_TOKEN$|(ACCESS|ACCOUNT|API|S3)_KEY(_ID)?$|CONNECTION_STRING")
+_SECRET_VARIABLE = re.compile(r"SECRET|PASSWORD|_TOKEN$|(ACCESS|ACCOUNT|API|S3)_KEY(_ID)?$|CONNECTION_STRING")
 _SECRET_KEY = re.compile(
-    r"(^|[_-])(pass|passw(or)?d|passphrase|pwd|secret|credentials?|authorization|connection_string|apikey"
-    r"|(api|access|account|secret|private|license|auth|openai|wandb)[_-]key(_id)?"
-    r"|(api|access|auth|bearer|bot|gh|github|hf|hub|refresh|secret|session|slack)[_-]token)$",
-    re.IGNORECASE,
+    r"(^|_)(pass|passw(or)?d|passphrase|pwd|secret|credential|authorization|connection_string|apikey"
+    r"|(api|access|account|secret|private|license|auth|client|openai|anthropic|wandb|hf|aws|s3)_key(_id)?"
+    r"|(api|access|auth|bearer|bot|gh|github|hf|hub|mlflow|refresh|secret|session|slack|wandb)_token)s?$"
 )
-_SHORTEST = 8  # a shorter value would be found in text that has nothing to do with it
+_LOOKS_LIKE_TOKEN = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])[\w+=.-]{16,}")  # long, with letters and digits
+# A command-line override `key=value`, unless the value is a reference, null or a boolean.
+_OVERRIDE = re.compile(r"(\+*[\w.]+)=(?!\$\{[\w.:]+\}$|null$|true$|false$)(.+)")
+_MIN_LENGTH = 8  # a shorter value would be found in text that has nothing to do with it
 MASK = "***"
 
 
 class Secret(NamedTuple):
-    """A value that must not be stored under a key of this name, and what is stored in its place."""
+    """A secret value, and the text that is stored in its place.
 
-    name: str  # the last part of the dotted key; empty for the value of an environment variable by itself
+    Attributes:
+        name: The last part of the dotted config key that holds the value. It is empty for the bare value of an
+            environment variable.
+        value: The secret itself.
+        stored: `MASK`, or an interpolation that reads the value from the environment again.
+    """
+
+    name: str
     value: Any
     stored: str
 
@@ -35,86 +49,112 @@ _remembered: list[Secret] = []
 
 
 def remember(secrets: Iterable[Secret]) -> None:
-    """From now on, keep these out of all that this process prints and stores."""
-    _remembered.extend(it for it in secrets if it not in _remembered)
+    """From now on, keep `secrets` out of everything that this process prints and stores."""
+    _remembered.extend(secret for secret in secrets if secret not in _remembered)
 
 
-def remembered() -> list[Secret]:
-    """For a process that is to keep them out too."""
+def remembered_secrets() -> list[Secret]:
+    """Return the secrets that were passed to `remember`, so that a child process can remember them too."""
     return list(_remembered)
 
 
 def names_a_secret(name: object, value: Any) -> bool:
-    """Whether a key or an environment variable of this name holds one. A `token` may also be a word or a number."""
+    """Return whether `value` is a secret, judging by `name`, its dotted config key or environment variable.
+
+    The value matters too, because a key called `token` may also hold a word of a vocabulary or a number.
+    """
     if isinstance(value, bool) or not isinstance(value, str | int) or value in ("", MASK):
         return False
-    if str(name).lower() == "token":
-        return isinstance(value, str) and len(value) >= _SHORTEST
-    is_count = isinstance(value, int) and str(name).lower().endswith("pass")  # as in samples_per_pass
-    return bool(_SECRET_KEY.search(str(name))) and not is_count
+    *parents, last = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", str(name)).lower().split(".")
+    if last == "token" or {"secrets", "credentials"} & set(parents):
+        return isinstance(value, str) and len(value) >= _MIN_LENGTH
+    if (
+        re.search(r"(^|_)(key|token)s?$", last)
+        and _LOOKS_LIKE_TOKEN.fullmatch(str(value))
+        and str(value).count("_") < 2
+    ):
+        return True
+    is_count = str(value).isdigit() and last.endswith("tokens" if isinstance(value, str) else ("pass", "tokens"))
+    return bool(_SECRET_KEY.search(last)) and not is_count  # a count such as samples_per_pass
 
 
-def refuse_in(url: object, key: str) -> None:
-    """Refuse a storage URL that holds any, before it is written anywhere."""
-    if isinstance(url, str) and re.search(r"(?<!http)(?<!https)://", url) and _without_urls(url) != url:
+def refuse_url_with_credentials(url: object, key: str) -> None:
+    """Refuse a storage `url` that contains credentials, before it is written anywhere. `key` is its config key."""
+    if isinstance(url, str) and re.search(r"(?<!http)(?<!https)://", url) and _mask_urls(url) != url:
         raise Refusal(
             f"{key} has credentials in its URL, from where they would reach logs and checkpoints.",
             "Give them as the storage's own tools take them, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.",
         )
 
 
-def hidden(text: str) -> str:
-    """A message, with stars in place of credentials in URLs and of the values of secrets."""
-    masks = {it.value: it.stored for it in _remembered if isinstance(it.value, str) and len(it.value) >= _SHORTEST}
-    return _replaced(text, masks | dict.fromkeys(_secrets(), MASK))
+def redact_text(text: str) -> str:
+    """Return `text` as it may be shown: with known secrets and the credentials in URLs masked."""
+    masks = {value: stored for _, value, stored in _remembered if isinstance(value, str) and len(value) >= _MIN_LENGTH}
+    return _replace_secrets(text, masks | dict.fromkeys(_environment_secrets(), MASK))
 
 
-def scrubbed(value: Any) -> Any:
-    """Plain values to be stored. A secret of the environment in them becomes a reference to it."""
-    references = {secret: f"${{oc.env:{name}}}" for secret, name in _secrets().items()}
-    references |= {it.value: MASK for it in _remembered if it.stored == MASK and len(str(it.value)) >= _SHORTEST}
+def redact_values(value: Any) -> Any:
+    """Return a copy of the plain data `value` that is safe to store.
+
+    A secret from an environment variable becomes a reference to that variable. Other secrets are masked.
+    """
+    references = {secret: f"${{oc.env:{name}}}" for secret, name in _environment_secrets().items()}
+    masked = [str(secret.value) for secret in _remembered if secret.stored == MASK]
+    references |= {text: MASK for text in masked if len(text) >= _MIN_LENGTH}
 
     def scrub(item: Any) -> Any:
         if isinstance(item, dict):
             return {scrub(key): scrub(inner) for key, inner in item.items()}
         if isinstance(item, list | tuple):
             return [scrub(inner) for inner in item]
-        return _replaced(item, references) if isinstance(item, str) else item
+        return _replace_secrets(item, references) if isinstance(item, str) else item
 
     return scrub(value)
 
 
-def scrubbed_config(config: Any) -> Any:
-    """The same for settings. Values from the environment become references, and keys that name a secret are masked."""
+def redact_config(config: Any) -> Any:
+    """Return a copy of the plain `config` that is safe to store.
+
+    Beyond what `redact_values` does, every value that came from the environment becomes its interpolation again, and a
+    value is masked if its key names a secret. That includes the keys in overrides such as `"api_key=..."`.
+    """
 
     def scrub(name: str, item: Any) -> Any:
-        if stored := next((it.stored for it in _remembered if (it.name, it.value) == (name, item)), None):
-            return stored
+        for secret in _remembered:
+            if (secret.name, secret.value) == (name, item):
+                return secret.stored
         if isinstance(item, dict):
             return {key: scrub(str(key).rpartition(".")[2], inner) for key, inner in item.items()}
         if isinstance(item, list | tuple):
             return [scrub(name, inner) for inner in item]
+        if isinstance(item, str) and (override := _OVERRIDE.fullmatch(item)) and names_a_secret(*override.groups()):
+            return f"{override[1]}={MASK}"
         is_reference = isinstance(item, str) and re.fullmatch(r"\$\{[\w.:]+\}", item)
         return MASK if names_a_secret(name, item) and not is_reference else item
 
-    return scrubbed(scrub("?", config))
+    return redact_values(scrub("?", config))
 
 
-def _replaced(text: str, by_secret: dict[str, str]) -> str:
-    """Not inside a longer word or a path, where a password such as `minioadmin` may be a mere name."""
-    for secret in (it for it in by_secret if str(it) in text):
-        text = re.sub(rf"(?<![\w/-]){re.escape(str(secret))}(?![\w/-])", by_secret[secret].replace("\\", r"\\"), text)
-    for name, value, stored in (it for it in _remembered if str(it.value) in text):
-        if name and stored == MASK:  # as on a command line, however short the value is
+def _replace_secrets(text: str, replacements: dict[str, str]) -> str:
+    """Replace each key of `replacements` in `text`, then remembered secrets in context, then credentials in URLs."""
+    for secret, replacement in replacements.items():
+        # A secret that is a plain word, like the password `minioadmin`, may be part of a harmless longer word or path.
+        pattern = rf"(?<![\w/-]){secret}(?![\w/-])" if secret.isalpha() or secret.isdigit() else re.escape(secret)
+        text = re.sub(pattern, replacement.replace("\\", r"\\"), text)
+    for name, value, stored in _remembered:
+        if name and stored == MASK:  # after `name=`, as on a command line, even a short value is masked
             text = re.sub(rf"({re.escape(name)}\s*[=:]\s*['\"]?){re.escape(str(value))}", rf"\g<1>{MASK}", text)
-        elif not name and "://" in text and len(value) >= _SHORTEST:
+        elif not name and "://" in text and len(value) >= _MIN_LENGTH:
             text = text.replace(value, stored)
-    return _without_urls(text)
+    return _mask_urls(text)
 
 
-def _secrets() -> dict[str, str]:
-    return {it: name for name, it in os.environ.items() if len(it) >= _SHORTEST and _SECRET_NAME.search(name)}
+def _environment_secrets() -> dict[str, str]:
+    """Return the name of each environment variable that holds a secret, keyed by the secret."""
+    return {
+        value: name for name, value in os.environ.items() if len(value) >= _MIN_LENGTH and _SECRET_VARIABLE.search(name)
+    }
 
 
-def _without_urls(text: str) -> str:
+def _mask_urls(text: str) -> str:
     return _IN_QUERY.sub(r"\1***", _IN_AUTHORITY.sub("***", text)) if "://" in text else text

@@ -1,4 +1,4 @@
-"""Errors that users read as a message, with no traceback, and the phrases that they share."""
+"""The errors that users see as a message with no traceback, and helpers for wording such messages."""
 
 import difflib
 import itertools
@@ -6,11 +6,19 @@ import signal
 from collections.abc import Iterable
 from pathlib import Path
 
+_MIN_LIKENESS = 0.65  # how alike, from 0 to 1, a choice must be to a mistyped word to be suggested
+
 
 class HarnessError(Exception):
-    """The job failed while running. `cause` says what went wrong and where; `cure`, if known, what to do about it."""
+    """The job failed while running.
 
-    status = 1  # the exit status of a command that ends with this error
+    Attributes:
+        cause: What went wrong, and where.
+        cure: What the user can do about it. It is empty if that is not known.
+        status: The exit status of a command that ends with this error.
+    """
+
+    status = 1
 
     def __init__(self, cause: object = "", cure: object = "") -> None:
         super().__init__(cause, *([cure] if cure else []))
@@ -22,35 +30,45 @@ class HarnessError(Exception):
 
 
 class Refusal(HarnessError):
-    """The config or an input is bad."""
+    """The config or an input is bad. A job that ends with this error is never restarted."""
 
     status = 2
 
 
+class BlockingNote(str):
+    """A start-up note which warns that the result would be wrong. Its text is `cause` followed by `cure`.
+
+    A new run stops at such a note. A resumed run only prints a warning, since it has trained that way from the start.
+    """
+
+    def __new__(cls, cause: str, cure: str = "") -> "BlockingNote":
+        return super().__new__(cls, f"{cause} {cure}".strip())
+
+
 class Crash(HarnessError):
-    """A rank raised, died or hung: the one kind of failure that a restart may get past."""
+    """A rank raised an exception, died or hung. This is the only kind of failure after which a job is restarted."""
 
 
 class Stopped(HarnessError):
-    """A signal ended the job."""
+    """The signal with the number `signum` ended the job."""
 
     def __init__(self, signum: int) -> None:
         super().__init__(f"stopped by {signal.Signals(signum).name}")
-        self.args = (signum,)  # pickle builds a copy from these
+        self.args = (signum,)  # pickle calls the constructor with `args`
         self.signum = signum
         self.status = 128 + signum
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence that gives the choice nearest to a mistyped word. Empty if none is near."""
+    """Return "Did you mean X?" for the one of `choices` that is nearest to the mistyped `word`, or "" if none is."""
     nearest = _nearest(word, choices)
     return "" if nearest is None else f"Did you mean {nearest}?"
 
 
-def nearest_beside(path: Path) -> str:
-    """The same for a path that does not exist, among the names in its folder."""
+def did_you_mean_path(path: Path) -> str:
+    """Return "Did you mean X?" for the existing sibling whose name is nearest to the missing `path`, or ""."""
     try:
-        names = [it.name for it in itertools.islice(path.parent.iterdir(), 1000)]
+        names = [sibling.name for sibling in itertools.islice(path.parent.iterdir(), 1000)]
     except OSError:
         return ""
     nearest = _nearest(path.name, names)
@@ -58,11 +76,22 @@ def nearest_beside(path: Path) -> str:
 
 
 def _nearest(word: str, choices: Iterable[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(word, sorted(choices), n=1, cutoff=0.5)), None)
+    """Return the choice that is most like `word`, or None if none is similar enough."""
+    section, dot, last = word.rpartition(".")
+
+    def likeness(choice: str) -> float:
+        # A section that both keys share, such as `data.` in `data.root`, does not make them alike.
+        first = last if choice.startswith(section + dot) else word
+        second = choice.removeprefix(section + dot)
+        is_part = min(len(first), len(second)) > 2 and (first in second or second in first)
+        return max(difflib.SequenceMatcher(None, first, second).ratio(), _MIN_LIKENESS if is_part else 0.0)
+
+    similar = [choice for choice in sorted(choices) if likeness(choice) >= _MIN_LIKENESS]
+    return max(similar, key=likeness, default=None)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """`did_you_mean`, followed by the choices themselves if they are few or none is near."""
+    """Return `did_you_mean` for `word`, followed by a list of the `choices` if they are few or none is near."""
     options = sorted(choices)
     nearest = did_you_mean(word, options)
     if options and (len(options) <= 16 or not nearest):
@@ -71,18 +100,18 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def listing(items: Iterable[object], limit: int = 8) -> str:
-    """The first few items, and how many more there are."""
+    """Return the first `limit` of the `items`, joined by commas, and say how many more there are."""
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest
 
 
 def byte_size(count: float) -> str:
-    """A number of bytes, for a message."""
+    """Format `count` bytes as KiB or MiB."""
     return f"{count / 2**20:,.1f} MiB" if count >= 2**17 else f"{count / 2**10:.1f} KiB"
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's exception says, short enough to quote in ours."""
+    """Return the first line of a library's `error`, cut short enough to quote, or its type's name if it has no text."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__

@@ -1,12 +1,11 @@
-"""Writing files so that a crash leaves the old content or the new, and locking them."""
+"""File helpers: crash-safe writes, locks between processes, text encodings, and the cache folder."""
 
 import errno
-import fcntl
 import json
 import math
 import os
+import re
 import shutil
-import threading
 import time
 import uuid
 from collections.abc import Iterable, Iterator
@@ -14,14 +13,17 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from harness.pulse import heartbeat
+import filelock
+import platformdirs
 
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
+from harness.liveness import heartbeat
+
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)  # from a file system that has no locks
 _LEASE_S = 15.0
 
 
 def sync(path: Path) -> None:
-    """Flush a file, or a folder's entries, to the disk."""
+    """Flush the file at `path` to the disk. For a folder, flush its entries."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -30,20 +32,23 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to, which becomes `path` only if the block succeeds."""
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yield a temporary path to write to, and rename it to `path` if the block succeeds.
+
+    A crash therefore leaves either the old content or the new, and never a partial file at `path`.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    aside = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        yield aside
-        sync(aside)
-        aside.replace(path)
+        yield temporary
+        sync(temporary)
+        temporary.replace(path)
     finally:
-        aside.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def append(path: Path, content: bytes) -> None:
-    """Add to the end of a file, and flush that to the disk. With no content, no file is made."""
+    """Append `content` to the file at `path`, and flush it to the disk. Empty content does not create the file."""
     if content:
         with path.open("ab") as file:
             file.write(content)
@@ -51,112 +56,83 @@ def append(path: Path, content: bytes) -> None:
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:
-    """JSON that every parser accepts: NaN and infinities become null."""
+    """Return `value` as JSON that every parser accepts: NaN and infinities become null, and unknown types text.
 
-    def clean(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: clean(inner) for key, inner in item.items()}
-        if isinstance(item, list | tuple):
-            return [clean(inner) for inner in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(clean(value), indent=indent, default=str)
+    `indent` is as in `json.dumps`.
+    """
+    finite = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+    return json.dumps(finite, indent=indent)
 
 
 def write_json(path: Path, value: Any) -> None:
-    """Replace the file with the value as strict JSON."""
-    with replacing(path) as aside:
-        aside.write_text(strict_json(value, indent=2) + "\n", encoding="utf-8")
+    """Atomically replace the file at `path` with `value` as strict JSON."""
+    with atomic_write(path) as temporary:
+        temporary.write_text(strict_json(value, indent=2) + "\n", encoding="utf-8")
 
 
 @contextmanager
 def locked(path: Path, patience_s: float = math.inf) -> Iterator[None]:
-    """Hold a lock that is freed when this process dies. Raises TimeoutError if another keeps it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    deadline = time.monotonic() + patience_s
-    with path.open("a") as file, ExitStack() as stack:
-        while True:
-            try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except (BlockingIOError, PermissionError):
-                _wait_a_moment(path, deadline)
-            except OSError as error:
-                if error.errno not in _NO_LOCKS:
-                    raise
-                stack.enter_context(_leased(path.with_name(path.name + ".lease"), deadline))
-                break
-        yield
+    """Hold a lock on `path` inside the block. Another process can take the lock if this one dies.
 
-
-@contextmanager
-def _leased(path: Path, deadline: float) -> Iterator[None]:
-    """A lock for Lustre and NFS mounts that have none: a file whose holder keeps changing it.
-
-    One that has not changed for a while was left by a killed process, and is taken over. Only the waiting process's
-    own clock is used, as those of two machines may differ.
+    Raises:
+        TimeoutError: Another process has kept the lock for `patience_s` seconds.
     """
-    seen, seen_since = None, time.monotonic()
-    while True:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
         try:
-            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-            break
-        except FileExistsError:
-            with suppress(FileNotFoundError):  # its holder has just let go
-                content = path.read_bytes()
-                if content != seen:  # a second value proves that the holder lives, and only then may patience end
-                    _wait_a_moment(path, math.inf if seen is None else deadline)
-                    seen, seen_since = content, time.monotonic()
-                elif time.monotonic() - seen_since > _LEASE_S:
-                    path.unlink()
-                else:
-                    _wait_a_moment(path, math.inf)
-    released = threading.Event()
-
-    def renew() -> None:
-        while not released.is_set():
-            with suppress(OSError):
-                os.pwrite(descriptor, uuid.uuid4().hex.encode(), 0)
-                os.fsync(descriptor)
-            released.wait(_LEASE_S / 15)
-
-    renewer = threading.Thread(target=renew, name="lease", daemon=True)
-    renewer.start()
-    try:
+            lock = filelock.FileLock(path, patience_s, thread_local=False, fallback_to_soft=False)
+            stack.enter_context(lock.acquire(cancel_check=_keep_waiting))
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            # Some Lustre and NFS mounts have no locks. A lease expires once its holder stops renewing it.
+            lease = filelock.SoftFileLease(f"{path}.lease", lease_duration=_LEASE_S, thread_local=False)
+            stack.enter_context(lease.acquire(patience_s + _LEASE_S, cancel_check=_keep_waiting))
         yield
-    finally:
-        released.set()
-        renewer.join()
-        os.close(descriptor)
-        path.unlink(missing_ok=True)
 
 
-def _wait_a_moment(path: Path, deadline: float) -> None:
-    if time.monotonic() > deadline:
-        raise TimeoutError(path) from None
-    heartbeat()  # the holder has a watchdog of its own
-    time.sleep(0.05)
+def _keep_waiting() -> bool:
+    """Tell the watchdog that this rank is not stuck, and return False, which tells filelock not to cancel the wait.
+
+    That cannot hide a hang, because the process that holds the lock has a watchdog of its own.
+    """
+    heartbeat()
+    return False
+
+
+def encoding_of(start: bytes, given: str | None = None) -> str:
+    """Return the encoding named by a byte-order mark in `start`, a text's first bytes; else `given`, else UTF-8."""
+    marked = json.detect_encoding(start)  # its other answers are guesses, for JSON with no mark
+    return marked if marked in ("utf-8-sig", "utf-16", "utf-32") else given or "utf-8"
+
+
+def without_file_scheme(location: str | Path) -> str:
+    """Return the path that `location` stands for if it is a `file://` URL, and otherwise `location` itself."""
+    return re.sub(r"^(\w+::)*(file|local)://", "", str(location))
 
 
 def cache_folder() -> Path:
-    """Where downloads and token caches go: $HARNESS_CACHE, or fsdp-harness in the user's cache folder."""
-    default = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "fsdp-harness"
-    return Path(os.environ.get("HARNESS_CACHE", default))
+    """Return the folder for downloads and token caches: $HARNESS_CACHE, or fsdp-harness in the user's cache folder."""
+    return Path(os.environ.get("HARNESS_CACHE") or platformdirs.user_cache_dir("fsdp-harness"))
 
 
 def remove_unused(paths: Iterable[Path], days: float) -> None:
-    """Remove those of a cache's files and folders that no job has marked as used for so long.
+    """Remove each of the cached files and folders in `paths` that no job has marked as used in the last `days` days.
 
-    An outdated one cannot go at once. A job on another machine may have it open, and on NFS would then fail.
+    An outdated entry cannot be removed at once: a job on another machine may have it open, and on NFS would then fail.
     """
     for path in paths:
         with suppress(FileNotFoundError):
-            if time.time() - path.stat().st_mtime > days * 86400:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            if time.time() - path.stat().st_mtime <= days * 86400:
+                continue
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
 
 
 def mark_used(path: Path) -> Path:
-    """Keep `remove_unused` off a cache's file or folder, and return its path. A read-only cache is left as it is."""
+    """Touch `path` so that `remove_unused` spares it, and return it. A read-only cache is left as it is."""
     with suppress(OSError):
         os.utime(path)
     return path

@@ -1,9 +1,10 @@
-"""Seeds derived from the run's seed, and the state of the global random generators."""
+"""Derives seeds from the run's seed, and saves and restores the global generators of torch, NumPy and Python."""
 
 import hashlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,13 +13,24 @@ CPU = torch.device("cpu")
 
 
 def derive(*parts: object) -> int:
-    """A 64-bit seed that depends on all of `parts`, the same in every process and release."""
+    """Return a 64-bit seed that depends on all of `parts`, and is the same in every process and release."""
     text = "/".join(map(str, parts))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
-def seed_all(seed: int, device: torch.device = CPU) -> None:
-    """Seed the global generators of torch, NumPy and Python."""
+def seed_all(seed: int, device: torch.device = CPU, others: Iterable[Any] = ()) -> None:
+    """Seed the global generators of torch, NumPy and Python with `seed`, and also CUDA's if `device` is a GPU.
+
+    `others` are further generators of those libraries. Each gets a different seed that is derived from `seed`.
+    """
+    for number, generator in enumerate(others):
+        derived = derive(seed, number) % 2**32
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(derived)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(derived).state
+        else:
+            generator.seed(derived)
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -27,7 +39,10 @@ def seed_all(seed: int, device: torch.device = CPU) -> None:
 
 
 def capture(device: torch.device = CPU) -> dict[str, torch.Tensor]:
-    """The generators' states as tensors, which a checkpoint can hold without pickling."""
+    """Return the states of the global generators as tensors, which a checkpoint can hold without pickling.
+
+    If `device` is a GPU, its generator is included.
+    """
     _, words, gauss = random.getstate()
     _, keys, *rest = np.random.get_state()
     state = {
@@ -41,7 +56,7 @@ def capture(device: torch.device = CPU) -> dict[str, torch.Tensor]:
 
 
 def restore(state: dict[str, torch.Tensor], device: torch.device = CPU) -> None:
-    """Set the generators to a state from `capture`."""
+    """Set the global generators, including that of `device`, to a `state` that `capture` returned."""
     torch.set_rng_state(state["torch"])
     *words, has_gauss, gauss = state["python"].tolist()
     random.setstate((3, tuple(map(int, words)), gauss if has_gauss else None))
@@ -52,25 +67,35 @@ def restore(state: dict[str, torch.Tensor], device: torch.device = CPU) -> None:
 
 
 def snapshot(device: torch.device = CPU) -> Callable[[], None]:
-    """A function that puts the generators back as they are now. Cheap enough for every batch, unlike `capture`."""
+    """Return a function that resets the global generators, including that of `device`, to their present state.
+
+    Unlike `capture`, this is cheap enough to call for every batch.
+    """
     python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
     cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
 
-    def put_back() -> None:
+    def reset() -> None:
         random.setstate(python)
         np.random.set_state(numpy)
         torch.set_rng_state(cpu)
         if cuda is not None:
             torch.cuda.set_rng_state(cuda, device)
 
-    return put_back
+    return reset
 
 
 @contextmanager
 def preserved(device: torch.device = CPU) -> Iterator[None]:
-    """Undo whatever the block draws or seeds."""
-    put_back = snapshot(device)
+    """Restore the global generators, including that of `device`, when the block ends."""
+    reset = snapshot(device)
     try:
         yield
     finally:
-        put_back()
+        reset()
+
+
+@contextmanager
+def tracking_use(device: torch.device = CPU) -> Iterator[Callable[[], bool]]:
+    """Yield a function that tells whether any global generator, including that of `device`, was used since entry."""
+    before = capture(device)
+    yield lambda: not all(map(torch.equal, before.values(), capture(device).values()))

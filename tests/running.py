@@ -96,6 +96,11 @@ def train(folder, *overrides, status=0, before=None):
     return start(folder, *overrides, before=before).wait(status)
 
 
+def resume(folder, *overrides):
+    """Goes on with a run in its own folder."""
+    return cli("train", f"resume={folder}", f"hydra.run.dir={folder}", *overrides)
+
+
 def refused(*arguments):
     """The output of a command that must end with one short error and status 2."""
     output = cli(*arguments, status=2)

@@ -6,8 +6,10 @@ import re
 import typing
 
 import pytest
+from omegaconf import OmegaConf
 
 from harness import Refusal
+from harness.config.augment import AugmentConfig
 from harness.config.parse import parse
 from harness.config.schema import Config, EngineConfig, PredictConfig
 from harness.engines import support
@@ -36,7 +38,13 @@ def section(title, kind, prefix):
 def reference():
     nested = [section(it.name, it.type, it.name + ".") for it in dataclasses.fields(Config) if not it.metadata]
     return "".join(
-        [INTRODUCTION, section("Top level", Config, ""), *nested, section("eval.py and predict", PredictConfig, "")]
+        [
+            INTRODUCTION,
+            section("Top level", Config, ""),
+            *nested,
+            section("data.augment", AugmentConfig, "data.augment."),
+            section("eval.py and predict", PredictConfig, ""),
+        ]
     )
 
 
@@ -51,7 +59,7 @@ def test_the_table_of_engine_options_is_true():
     )
     assert header[1:] == list(support.ENGINES) and rows
     for options, *cells in rows:
-        values = {key: value == "true" or value for key, value in (option.split("=") for option in options.split())}
+        values = OmegaConf.to_container(OmegaConf.from_dotlist(options.split()))
         for name, stated in zip(header[1:], cells, strict=True):
             try:
                 actual = "no effect" if support.check(parse(EngineConfig, {"name": name, **values})) else "yes"

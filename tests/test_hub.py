@@ -5,6 +5,7 @@ import json
 import re
 from pathlib import Path
 
+import peft
 import pytest
 import timm
 import torch
@@ -12,10 +13,11 @@ import transformers
 from harness.models import hf
 
 from harness import Trainer
-from harness.checkpoint import hub
 from harness.data.text import python_manual
-from harness.training.trainer import parts_of
+from harness.pretrained import hub
+from harness.training.trainer import components_of
 from tests.data.test_text import table
+from tests.engines.test_low_precision import on_4_bit_base
 from tests.running import ROOT, assert_close, cli, latest, logged, on_ranks, summary
 
 pytestmark = pytest.mark.hub
@@ -34,7 +36,7 @@ def test_the_loss_is_transformers_own(name):
 
     def loss(engine):
         job = Trainer(lambda: hf.causal_lm(name), "causal_lm", engine=engine, trainer={"val_batch_size": 2})
-        return job.validate([(row[:-1], row[1:]) for row in tokens])["val/loss"], parts_of(job).origin
+        return job.validate([(row[:-1], row[1:]) for row in tokens])["val/loss"], components_of(job).model.origin
 
     for engine in ("fairscale", "fsdp1", "fsdp2"):
         actual, origin = on_ranks(2, loss, engine)[0]
@@ -70,8 +72,32 @@ def test_the_manuals_chat_command_teaches_a_format_that_both_exports_keep():
             -1
         ]
         assert list(json.loads(reply["content"])) == ["answer"]  # so it has also stopped
-    size = sum(it.stat().st_size for it in latest("runs/chat").iterdir())
+    size = sum(file.stat().st_size for file in latest("runs/chat").iterdir())
     assert size < 0.03 * Path(hub.fetch("HuggingFaceTB/SmolLM2-135M-Instruct")).stat().st_size
+
+
+def test_a_qlora_adapter_gives_the_logged_loss_in_peft_on_a_4_bit_base():
+    name, path = "HuggingFaceTB/SmolLM2-135M-Instruct", ROOT / "examples/chat/answers.jsonl"
+    records = [json.loads(line) for line in path.read_text().splitlines()[:8]]
+    Path("val.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    flags = ["model=hf_causal_lm", f"model.name={name}", "task=causal_lm", "data=chat", f"data.path={path}"]
+    flags += ["data.val_path=val.jsonl", "lora.rank=8", "lora.quantize=nf4", "optimizer.lr=2e-3", "launch.nproc=2"]
+    print(cli("train", *flags, "trainer.batch_size=8", "trainer.max_steps=6", "hydra.run.dir=run"))
+    cli("export", "run", "adapter/", "--adapter")
+    model, tokenizer = (
+        peft.PeftModel.from_pretrained(on_4_bit_base(name), "adapter"),
+        transformers.AutoTokenizer.from_pretrained(name),
+    )
+    total = count = 0
+    for record in records:
+        prompt = tokenizer.apply_chat_template(record["messages"][:-1], add_generation_prompt=True)["input_ids"]
+        tokens = torch.tensor(tokenizer.apply_chat_template(record["messages"])["input_ids"])
+        with torch.no_grad():
+            logits = model(tokens[None]).logits[0, len(prompt) - 1 : -1]
+        total += torch.nn.functional.cross_entropy(logits, tokens[len(prompt) :], reduction="sum").item()
+        count += len(logits)
+    print("in peft:", total / count, "logged:", summary("run")["metrics"]["val/loss"])
+    assert total / count == pytest.approx(summary("run")["metrics"]["val/loss"], abs=1e-4)
 
 
 def test_a_bert_fine_tuned_from_a_csv_beats_the_majority_class():

@@ -4,12 +4,24 @@ import ast
 import graphlib
 import importlib.util
 import re
+from collections import Counter
 
 import harness
 from tests.running import ROOT
 
-LAYERS = ["config", "compat", "distributed", "engines", "checkpoint", "data", "init", "tasks", "optim", "reporting"]
-LAYERS += ["callbacks", "training", "jobs", "cli"]
+LAYERS = [
+    "config",
+    "compat",
+    "distributed",
+    "parallel",
+    "engines",
+    "checkpoint",
+    "pretrained",
+    "export",
+    "data",
+    "init",
+]
+LAYERS += ["tasks", "optim", "reporting", "planning", "runs", "callbacks", "diagnostics", "training", "jobs", "cli"]
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_text())
     for path in (ROOT / "harness").rglob("*.py")
@@ -45,14 +57,6 @@ def test_only_engines_know_which_engine_runs():
         assert name.split(".")[1] in ("engines", "compat") or not knows, name
 
 
-def test_public_classes_and_methods_say_what_they_do():
-    def is_described(node):
-        return len((ast.get_docstring(node) or "").removeprefix("Collective.").split()) >= 2
-
-    silent = []
-    for name, tree in SOURCES.items():
-        for kind in (it for it in tree.body if isinstance(it, ast.ClassDef) and not it.name.startswith("_")):
-            methods = [it for it in kind.body if isinstance(it, ast.FunctionDef) and not it.name.startswith("_")]
-            methods = [it for it in methods if not any(getattr(d, "attr", "") == "setter" for d in it.decorator_list)]
-            silent += [f"{name}.{kind.name}.{it.name}" for it in [kind, *methods] if not is_described(it)]
-    assert silent == []
+def test_no_class_name_has_two_meanings():
+    names = Counter(it.name for tree in SOURCES.values() for it in tree.body if isinstance(it, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []

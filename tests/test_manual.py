@@ -8,6 +8,8 @@ import pytest
 
 from tests.data.shards import picture, sentences
 from tests.running import ROOT, cli, summary
+from tests.vision import shapes
+from tests.vision.test_recipes import write_photos
 
 
 def commands_in(page):
@@ -25,6 +27,21 @@ def test_the_tutorial():
     assert len(Path("digits.csv").read_text().splitlines()) == 1 + summary("runs/digits")["metrics"]["val/samples"]
     assert Path("digits.safetensors").exists() and "model.width" in swept
     assert max(summary(it)["best"]["value"] for it in Path("runs/widths").glob("width*")) > 0.9
+
+
+@pytest.mark.exhaustive
+def test_the_vision_page():
+    write_photos(60, "pets")
+    shapes.write_coco()
+    shapes.write_coco(split="val", first=50)
+    shapes.write_masks("scenes")
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "vision.md").read_text(), re.S))
+    for line in blocks.replace("\\\n", " ").splitlines():
+        if "=imagenet" not in line:
+            command = shlex.split(line)[1:]
+            cli(*command, *(["trainer.max_steps=1", "trainer.max_val_samples=4"] if command[0] == "train" else []))
+    assert all(summary(f"runs/{name}")["step"] == 1 for name in ("deit", "boxes", "scenes", "gan", "diffusion"))
+    assert Path("found.json").exists() and Path("masks.pt").exists()
 
 
 @pytest.mark.exhaustive

@@ -1,5 +1,5 @@
 # @package _global_
-# One step, a short validation and a checkpoint: does everything run?
+# Make one step, a short validation and a checkpoint, to check that everything runs.
 trainer:
   max_steps: 1
   max_val_samples: 16

@@ -1,4 +1,7 @@
-"""Handing the command line to Hydra, and turning its errors into ours."""
+"""Handing the command line to Hydra, and turning Hydra's errors into refusals.
+
+Some overrides are rewritten first, to avoid the usual traps of Hydra's grammar; see `_rewritten`.
+"""
 
 import dataclasses
 import os
@@ -10,63 +13,77 @@ import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from harness.checkpoint.stored_settings import Stored
-from harness.cli import jobs, project, resuming, stored, sweeps
+from harness.checkpoint.stored_settings import StoredSettings
+from harness.cli import plan, project, resuming, stored, sweeps
 from harness.cli.exits import show
+from harness.cli.hints import command_line
+from harness.cli.hydra_values import quoted, unresolved
 from harness.cli.settings import STORED_CONFIG
 from harness.compat.omegaconf_names import root_of
-from harness.config import pointers
+from harness.config import pointers, targets
 from harness.config.parse import flatten
 from harness.config.schema import Config
 from harness.distributed import environment
 from harness.errors import HarnessError, Refusal, did_you_mean, first_line, suggest
 
+# The settings whose values are paths or free text, which Hydra's grammar would otherwise try to parse.
 _PATH_KEYS = re.compile(
-    r"\+*(checkpoint|resume|predictions|input|task\.teacher_weights|init\.(weights|optimizer_state)|model\.name|checkpoint\.mirror|data\.(test\.|(val_sets|sources)\.[\w-]+\.)?(root|\w*path|tokenizer|chat_template|prefix|\w+_column)|hydra\.\w+\.dir)"
+    r"\+*(checkpoint|checkpoint\.mirror|resume|predictions|input|hydra\.\w+\.dir"
+    r"|model\.name|task\.teacher_weights|init\.(weights|optimizer_state)"
+    r"|data\.(test\.|(val_sets|sources)\.[\w-]+\.)?(\w*root|\w*path|tokenizer|chat_template|prefix|\w+_column))"
 )
-_OPEN_GROUPS = ("callbacks", "loggers")
-# Settings that the shipped configs leave out, so that released runs and users' own targets do not get new arguments.
+_OPEN_GROUPS = ("callbacks", "loggers")  # Several files can be chosen from these groups at once.
+# Settings that the shipped configs leave out, so that a user's own `_target_` is not given arguments that it lacks.
 _ABSENT_KEYS = (
     r"(task\.(class_weights|auroc|teacher|aux_loss|chunked_loss|reference)"
-    r"|data\.(test|val_sets|sources|allow_change)|input)[.=]|extra\."
+    r"|data\.(test|val_sets|sources|allow_change)|input|engine\.tp_plan|trainer\.clip_norms|loader\.sampler)[.=]"
+    r"|(extra|data\.(augment|classes|transform|val_transform))\."
 )
 _SWEEP_FLAGS = {"-m", "--multirun", "hydra.mode=MULTIRUN"}
-_PLAIN = re.compile(r"[\w/.*@%+:-]*", re.ASCII)
+_PLAIN = re.compile(r"[\w/.*@%+:-]*", re.ASCII)  # Hydra's grammar takes such a value without quotes.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Task:
-    """Hydra's task function. A class, since submitit has to pickle it."""
+    """The function that Hydra calls for each job. It is a class, since submitit has to pickle it.
+
+    Attributes:
+        command: The command's name.
+        checkpoint: For `eval` and `predict`, the checkpoint whose config the overrides apply to.
+    """
 
     command: str
-    checkpoint: Stored | None  # whose config is the base, for eval and predict
+    checkpoint: StoredSettings | None
 
     def __call__(self, config: DictConfig) -> Any:
         try:
-            return (
-                jobs.plan(config) if self.command == "plan" else sweeps.dispatch(self.command, config, self.checkpoint)
-            )
+            if self.command == "plan":
+                return plan.run(config)
+            return sweeps.dispatch(self.command, config, self.checkpoint)
         except HarnessError as error:
-            raise SystemExit(show(error)) from None  # past Hydra, which would add a line of its own
+            raise SystemExit(show(error)) from None  # Hydra would catch an Exception, and add a line of its own.
 
 
 def run(command: str, arguments: list[str]) -> int:
-    """Run one of the commands that take a config, and return its exit status."""
+    """Compose the config for `command` from its `arguments`, run its jobs, and return the exit status.
+
+    Raises:
+        Refusal: Hydra cannot compose the config.
+    """
     if not arguments and command not in STORED_CONFIG:
-        print(f"Choose an experiment: {jobs.command_line(command)} +experiment=NAME\n\n{experiments()}")
+        print(f"Choose an experiment: {command_line(command)} +experiment=NAME\n\n{_experiments()}")
         return 0
-    if os.getcwd() not in sys.path:  # now, as the user's config may have Hydra change the working folder
+    if os.getcwd() not in sys.path:  # Do this now, since `hydra.job.chdir` may change the working folder.
         sys.path.append(os.getcwd())
     try:
-        arguments = project.adopt(command if command in STORED_CONFIG else "config", arguments)
+        arguments = project.set_up(command if command in STORED_CONFIG else "config", arguments)
     except (HydraException, OmegaConfBaseException) as error:
         raise _as_refusal(error) from None
-    own = project.current()
-    arguments = _tidied(arguments, bool(_SWEEP_FLAGS & set(arguments)), own.groups)
-    if _SWEEP_FLAGS & set(arguments) and environment.given_rank() is not None:
+    arguments = _rewritten(arguments)
+    if _SWEEP_FLAGS & set(arguments) and environment.launcher_rank_info() is not None:
         raise Refusal("under torchrun or srun every rank would run the sweep.", "Use -m alone, or with submitit.")
     defaults, checkpoint = dataclasses.asdict(Config()), None
     if command in STORED_CONFIG:
@@ -74,14 +91,13 @@ def run(command: str, arguments: list[str]) -> int:
     elif command == "train":
         arguments = resuming.with_stored_keys(arguments)
     elif command == "plan":
-        arguments.insert(0, "hydra.run.dir=.")  # it writes nothing
+        arguments.insert(0, "hydra.run.dir=.")  # `plan` writes nothing, so Hydra need not make a folder.
     ConfigStore.instance().store(project.SCHEMA, defaults)
-    if own.folders and not own.find("defaults"):  # its name in copies of the first release's config.yaml
-        ConfigStore.instance().store("defaults", defaults)
     sweeps.begin()
-    app = hydra.main("pkg://harness.conf", own.primary, "1.3")(_Task(command, checkpoint))
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that it raises, rather than prints and exits
-    program, sys.argv = sys.argv, [sys.argv[0], *arguments]
+    app = hydra.main("pkg://harness.conf", project.current().primary, "1.3")(_Task(command, checkpoint))
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, instead of printing them and exiting.
+    original_argv = sys.argv
+    sys.argv = [sys.argv[0], *arguments]
     try:
         app()
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
@@ -93,86 +109,118 @@ def run(command: str, arguments: list[str]) -> int:
         ) from None
     except HarnessError:
         raise
-    except Exception as error:  # a launcher or sweeper gave up; the jobs that did run are still worth a table
-        if isinstance(error, OSError) and error.filename and not sweeps.has_results():  # Hydra makes the job's folder
+    except Exception as error:
+        if sweeps.has_results():  # A launcher or sweeper gave up. The jobs that did run are still worth a table.
+            print(f"error: the sweep ended early: {first_line(error)}", file=sys.stderr)
+            return sweeps.finish() or 1
+        if isinstance(error, OSError) and error.filename:  # Hydra could not make the job's folder.
             raise Refusal(f"cannot use {error.filename}: {error.strerror}.", "Choose another folder.") from None
-        if not sweeps.has_results():
-            raise
-        print(f"error: the sweep ended early: {first_line(error)}", file=sys.stderr)
-        return sweeps.finish() or 1
+        raise
     finally:
-        sys.argv = program
+        sys.argv = original_argv
     return sweeps.finish()
 
 
-def experiments() -> str:
-    """The shipped experiments, each with the comment under its package line."""
+def _experiments() -> str:
+    """Return a line for each shipped experiment: its name, and the comment in the second line of its file."""
     files = sorted(project.SHIPPED.glob("experiment/*.yaml"))
     return "\n".join(f"  {file.stem:<16}{file.read_text().splitlines()[1].lstrip('# ')}" for file in files)
 
 
-def _tidied(arguments: list[str], sweeping: bool, listed_groups: set[str]) -> list[str]:
-    """Spare users Hydra's traps: a path with `=` in it, a missing `+`, a flag between overrides, a forgotten -m."""
+def _rewritten(arguments: list[str]) -> list[str]:
+    """Return the command line as Hydra needs it: with paths quoted, missing `+` signs added, and the flags last."""
+    is_sweep = not _SWEEP_FLAGS.isdisjoint(arguments)
+    listed_groups = project.current().groups
     flags: list[str] = []
     overrides = []
     for argument in arguments:
         key, equals, value = argument.partition("=")
-        takes_value = flags and flags[-1] in ("--package", "-p")
-        if argument.startswith("-") or takes_value or not (equals or argument.startswith("~")):
+        is_flag_value = flags and flags[-1] in ("--package", "-p")
+        if argument.startswith("-") or is_flag_value or not (equals or argument.startswith("~")):
             flags.append(argument)
-            continue
-        is_grammar = value.startswith(("'", '"', "[", "{_target_")) or "${" in value or (sweeping and "," in value)
-        if _PATH_KEYS.fullmatch(key) and re.fullmatch(r"\[[^'\"$]+\]", value) and not sweeping:  # a list of paths
-            paths = (jobs.quoted(os.path.expanduser(it.strip())) for it in value[1:-1].split(","))
-            argument = f"{key}=[{','.join(paths)}]"
-        elif _PATH_KEYS.fullmatch(key) and not _PLAIN.fullmatch(value) and not is_grammar:
-            argument = f"{key}={jobs.quoted(os.path.expanduser(value))}"
-        if key.lstrip("+") in ("experiment", "debug", *_OPEN_GROUPS):  # Hydra wants a + unless the group is listed
-            argument = ("" if key.lstrip("+") in listed_groups else "+") + argument.lstrip("+")
-        overrides.append(argument)
-    overrides = [re.sub(rf"^\+?(?={_ABSENT_KEYS})", "++", it) for it in overrides]
-    for section in (
-        "model",
-        "task",
-        "optimizer",
-        "scheduler",
-    ):  # nobody can tell which arguments of a new `_target_` need a `+`
-        if any(it.lstrip("+").startswith(f"{section}._target_=") for it in overrides):
-            overrides = [re.sub(rf"^\+?(?={section}\.)", "++", it) for it in overrides]
-    for group in _OPEN_GROUPS:  # Hydra takes several choices from one group only as a list
-        chosen = [it for it in overrides if re.fullmatch(rf"\+{group}=\w+", it)]
+        elif _PATH_KEYS.fullmatch(key):
+            overrides.append(f"{key}={_quoted_paths(value, is_sweep)}")
+        elif key.lstrip("+") in ("experiment", "debug", *_OPEN_GROUPS):
+            # Hydra wants a `+` exactly if the primary config's defaults list lacks the group.
+            overrides.append(("" if key.lstrip("+") in listed_groups else "+") + argument.lstrip("+"))
+        else:
+            overrides.append(argument)
+    if any(override.lstrip("+").startswith("data.augment.") for override in overrides):
+        overrides = [re.sub(r"^data\.augment=(?=\w)", "data.augment.preset=", override) for override in overrides]
+    overrides = _add_or_set(overrides, _ABSENT_KEYS)
+    for section in ("model", "task", "optimizer", "scheduler"):
+        # A user cannot tell which arguments of a new `_target_` the replaced one had too, and so need no `+`.
+        if any(override.lstrip("+").startswith(f"{section}._target_=") for override in overrides):
+            overrides = _add_or_set(overrides, rf"{section}\.")
+    for group in _OPEN_GROUPS:  # Hydra takes several choices from one group only as a list.
+        chosen = [override for override in overrides if re.fullmatch(rf"\+{group}=\w+", override)]
         if len(chosen) > 1:
-            merged = f"+{group}=[{','.join(it.partition('=')[2] for it in chosen)}]"
-            overrides = [merged, *(it for it in overrides if it not in chosen)]
-    if not sweeping and any(override.startswith(("hydra/launcher=", "hydra/sweeper=")) for override in overrides):
-        flags.append("--multirun")  # without it Hydra ignores both
-    return [*sorted(overrides, key=lambda override: override.startswith("+debug=")), *flags]
+            names = ",".join(override.partition("=")[2] for override in chosen)
+            overrides = [f"+{group}=[{names}]", *(override for override in overrides if override not in chosen)]
+    if not is_sweep and any(override.startswith(("hydra/launcher=", "hydra/sweeper=")) for override in overrides):
+        flags.append("--multirun")  # Without it, Hydra ignores the launcher and the sweeper.
+    overrides.sort(key=lambda override: override.startswith("+debug="))  # A debug preset must beat the experiment.
+    return overrides + flags
+
+
+def _quoted_paths(value: str, is_sweep: bool) -> str:
+    """Return a path, or a list of paths, in quotes, unless the user is evidently writing in Hydra's grammar."""
+    if not is_sweep and re.fullmatch(r"\[[^'\"$]+\]", value):
+        paths = (quoted(os.path.expanduser(path.strip())) for path in value[1:-1].split(","))
+        return f"[{','.join(paths)}]"
+    is_grammar = value.startswith(("'", '"', "[", "{_target_")) or "${" in value or (is_sweep and "," in value)
+    return value if is_grammar or _PLAIN.fullmatch(value) else quoted(os.path.expanduser(value))
+
+
+def _add_or_set(overrides: list[str], pattern: str) -> list[str]:
+    """Give the overrides that start with `pattern` the prefix `++`, which works whether or not the key exists."""
+    return [re.sub(rf"^\+?(?={pattern})", "++", override) for override in overrides]
+
+
+def _may_take(tree: dict[str, Any], key: str) -> bool:
+    """Return False if the target of the key's section is the harness's or torch.optim's, and has no such argument."""
+    section, _, name = key.rpartition(".")
+    target = flatten(tree).get(f"{section}._target_")
+    if not str(target).startswith(("harness.", "torch.optim.")):
+        return True
+    arguments = targets.arguments_of(targets.locate(str(target), section))
+    return arguments is None or name in arguments
 
 
 def _as_refusal(error: Exception) -> Refusal:
+    """Return an error of Hydra, OmegaConf or YAML as a short refusal, with a cure where one is known."""
     if isinstance(error, MissingConfigException):
-        group, _, name = str(error.missing_cfg_file).rpartition("/")
-        cure = project.current().cure_for_missing(str(error.missing_cfg_file)) or suggest(name, error.options or ())
+        missing = str(error.missing_cfg_file)
+        group, _, name = missing.rpartition("/")
+        cure = project.current().cure_for_missing(missing) or suggest(name, error.options or ())
         cure = cure or "Name the folder of your YAML files with --config-dir."
         return Refusal(f"there is no {group or 'config'} called {name}.", cure)
     unknown = re.match(r"Could not override '(.+?)'\.\nTo append", str(error))
     node = getattr(error.__cause__, "parent_node", None)
     if unknown and node is not None:
-        tree: Any = OmegaConf.to_container(root_of(node))
-        keys = [key for key in flatten(tree) if key.startswith("hydra.") == unknown[1].startswith("hydra.")]
-        if elsewhere := project.current().cure_for_missing(f"{unknown[1]}/*"):
-            return Refusal(f"{unknown[1]} is not a setting.", elsewhere)
-        keys = [key for key in keys if not key.startswith(("data.train.", "data.val."))]
-        sections = [] if "." in unknown[1] else list(tree)
-        nearest = pointers.elsewhere(unknown[1], keys) or did_you_mean(unknown[1], [*keys, *sections])
-        adding = f" To pass a new argument, write +{unknown[1]}=VALUE."
-        opens = unknown[1].split(".")[0] in ("model", "data", "task", "optimizer", "scheduler")
-        opens &= not pointers.pointer(unknown[1])  # another library's name for a setting of ours
-        return Refusal(f"{unknown[1]} is not a setting.", (nearest + adding if opens else nearest).strip())
+        return Refusal(f"{unknown[1]} is not a setting.", _cure_for_unknown(unknown[1], unresolved(root_of(node))))
     text = str(error).partition("\nConfig search path")[0].partition("\nSee https://")[0]
     cure = ""
     if "Parse" in type(error).__name__ or "Lexer" in text:
         cure = "Write overrides as KEY=VALUE, and quote a value with spaces or signs: \"KEY='a b'\"."
     elif isinstance(error.__cause__, OmegaConfBaseException):
         text += f": {first_line(error.__cause__)}"
-    return Refusal("\n".join(line for line in text.strip().splitlines() if line.strip()), cure)
+    return Refusal("\n".join(filter(str.strip, text.strip().splitlines())), cure)
+
+
+def _cure_for_unknown(key: str, tree: dict[str, Any]) -> str:
+    """Return advice for an override of `key`, which the config `tree` does not have."""
+    if cure := project.current().cure_for_missing(f"{key}/*"):  # The key is a group in a folder that was not named.
+        return cure
+    known = [
+        other
+        for other in flatten(tree)
+        if other.startswith("hydra.") == key.startswith("hydra.") and not other.startswith(("data.train.", "data.val."))
+    ]
+    sections = [] if "." in key else list(tree)
+    cure = pointers.hint_for_unknown_key(key, known) or did_you_mean(key, known + sections)
+    takes_arguments = key.split(".")[0] in ("model", "data", "task", "optimizer", "scheduler")
+    # A key that has a pointer is another library's name for one of the harness's settings.
+    if takes_arguments and _may_take(tree, key) and not pointers.hint_for_foreign_key(key):
+        cure += f" To pass a new argument, write +{key}=VALUE."
+    return cure.strip()

@@ -1,38 +1,50 @@
-"""The short form of `data.test` and `data.val_sets.NAME`: only what differs from `data.val`."""
+"""The short form of `data.test` and `data.val_sets.NAME`, which gives only what differs from `data.val`."""
 
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from harness.config.parse import flatten
+from harness.cli.hydra_values import all_text, escaped, section, unresolved
 from harness.errors import Refusal
+
+# These arguments turn a training dataset into one for validation, where the dataset has them.
+_FOR_VALIDATION = {"split": "val", "augment": "none", "mixup": 0.0, "cutmix": 0.0}
+
+
+def short_forms(raw: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the entries of the unresolved config `raw` that are in the short form, by their dotted keys.
+
+    An entry is in the short form if it has no `_target_`, and is not merely a set of values that other keys refer to.
+    """
+    data = section(raw, "data")
+    val_sets = section(data, "val_sets")
+    if "_target_" in val_sets:
+        return {}
+    entries = {"data.test": data.get("test")} | {f"data.val_sets.{name}": entry for name, entry in val_sets.items()}
+    return {
+        key: entry
+        for key, entry in entries.items()
+        if isinstance(entry, dict) and "_target_" not in entry and "${" + key not in all_text(raw)
+    }
 
 
 def complete(composed: DictConfig) -> None:
-    """Give each such entry that has no `_target_` the rest of `data.val`, or else of `data.train`."""
-    raw: Any = OmegaConf.to_container(composed)
-    data = raw["data"] if isinstance(raw.get("data"), dict) else {}
-    sets = data.get("val_sets") if isinstance(data.get("val_sets"), dict) else {}
-    entries = {"test": data.get("test")} | {f"val_sets.{name}": it for name, it in (sets or {}).items()}
-    texts = " ".join(map(str, flatten(raw).values()))
-    for key, entry in entries.items():
-        if (
-            not isinstance(entry, dict)
-            or "_target_" in entry
-            or f"${{data.{key}" in texts
-            or "_target_" in (sets or {})
-        ):
-            continue
-        name = next((it for it in ("val", "train") if isinstance(composed.data.get(it), DictConfig)), None)
-        if name is None:
-            raise Refusal(f"data.{key} has no _target_.", f"Add +data.{key}._target_=MODULE.CLASS.")
-        base: Any = OmegaConf.to_container(composed.data[name], resolve=True)
-        base = {it: value.replace("${", r"\${") if isinstance(value, str) else value for it, value in base.items()}
-        base |= {it: off for it, off in _FOR_VALIDATION.items() if it in base and name == "train"}
-        if "val_fraction" in base and {"root", "path"} & entry.keys():  # other data has no part that training saw
-            base |= {"val_fraction": 1} | ({"val_path": None} if "val_path" in base else {})
+    """Complete each short form in `composed`, in place, with the rest of `data.val`, or else of `data.train`.
+
+    Raises:
+        Refusal: The config has neither of those datasets.
+    """
+    for key, entry in short_forms(unresolved(composed)).items():
+        split = "val" if isinstance(composed.data.get("val"), DictConfig) else "train"
+        if not isinstance(composed.data.get(split), DictConfig):
+            raise Refusal(f"{key} has no _target_.", f"Add +{key}._target_=MODULE.CLASS.")
+        resolved: Any = OmegaConf.to_container(composed.data[split], resolve=True)
+        base = {name: escaped(value) for name, value in resolved.items()}
+        if split == "train":
+            base |= {name: value for name, value in _FOR_VALIDATION.items() if name in base}
+        if "val_fraction" in base and {"root", "path"} & entry.keys():  # Training saw no part of other data.
+            base["val_fraction"] = 1
+            if "val_path" in base:
+                base["val_path"] = None
         with open_dict(composed):
-            OmegaConf.update(composed, f"data.{key}", base | entry, merge=False)
-
-
-_FOR_VALIDATION = {"split": "val", "augment": "none", "mixup": 0.0, "cutmix": 0.0}
+            OmegaConf.update(composed, key, base | entry, merge=False)

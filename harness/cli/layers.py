@@ -1,6 +1,5 @@
-"""What each config file, and then the command line, has set. Hydra keeps only the result of merging them."""
+"""What each config file and the command line set, as separate *layers*. Hydra keeps only the merged result."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from hydra.core.global_hydra import GlobalHydra
@@ -9,47 +8,85 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from harness.cli import project
+from harness.cli.hydra_values import unresolved
+from harness.config.parse import flatten
 
-SECTIONS = ("model", "task", "optimizer", "scheduler", "callbacks", "loggers")  # that a `_target_` builds
+TARGET_SECTIONS = ("model", "task", "optimizer", "scheduler", "callbacks", "loggers")  # A `_target_` builds these.
 
 
-class Layer(NamedTuple):
-    """What one config file, or the command line, sets at some key."""
+class ConfigLayer(NamedTuple):
+    """What one config file, or the command line, sets.
 
-    name: str  # as in model/cnn; empty for the command line
-    is_default: bool  # a shipped file of a group, or the schema
+    Attributes:
+        name: The config's name, such as model/cnn. It is empty for the command line.
+        values: The settings, as nested dicts.
+        choices: The choice from each group in the file's defaults list.
+        is_default: Whether the layer is the schema, or a shipped file for one of the `TARGET_SECTIONS`.
+        is_users: Whether the layer is a file in one of the user's own folders.
+    """
+
+    name: str
     values: dict[str, Any]
-    is_users: bool = False  # a file in one of the user's own folders
-    picks: tuple[tuple[str, Any], ...] = ()  # the groups in its defaults list, each with its choice
+    choices: dict[str, Any]
+    is_default: bool = False
+    is_users: bool = False
+
+    @property
+    def group(self) -> str:
+        """The config group of the file, or "" if it is in none."""
+        return self.name.rpartition("/")[0]
 
 
-def read(config_name: str, overrides: list[str]) -> Iterator[Layer]:
-    """In Hydra's order."""
+def has_user_folders(hydra: Any) -> bool:
+    """Return whether the command has config folders of the user's. `hydra` is Hydra's own config."""
+    return any(source.provider == "project" for source in hydra.runtime.config_sources)
+
+
+def read_layers(hydra: Any) -> list[ConfigLayer]:
+    """Read the command's config files again, and return them in Hydra's order of merging, with the command line last.
+
+    `hydra` is Hydra's own config, which names the primary config and has the overrides.
+    """
+    overrides = list(hydra.overrides.task)
     loader: Any = GlobalHydra.instance().config_loader()
-    for default in loader.compute_defaults_list(config_name, overrides, RunMode.RUN).defaults:
-        if default.package.partition(".")[0] != "hydra":
-            loaded = loader.repository.load_config(default.config_path)
-            is_ours = loaded.provider == "main" and default.config_path.startswith(SECTIONS)
-            values = _nested(default.package, OmegaConf.to_container(loaded.config))
-            picks = [
-                (it.group.lstrip("/"), it.value) for it in loaded.defaults_list or () if getattr(it, "group", None)
-            ]
-            is_default = is_ours or default.config_path == project.SCHEMA
-            yield Layer(default.config_path, is_default, values, loaded.provider == "project", tuple(picks))
-    typed = OmegaConf.create()
+    layers = []
+    for default in loader.compute_defaults_list(hydra.job.config_name, overrides, RunMode.RUN).defaults:
+        if default.package.partition(".")[0] == "hydra":
+            continue
+        name = default.config_path
+        loaded = loader.repository.load_config(name)
+        values = _nested(default.package, unresolved(loaded.config))
+        choices = {
+            entry.group.lstrip("/"): entry.value
+            for entry in loaded.defaults_list or ()
+            if getattr(entry, "group", None)
+        }
+        is_default = name == project.SCHEMA or (loaded.provider == "main" and name.startswith(TARGET_SECTIONS))
+        layers.append(ConfigLayer(name, values, choices, is_default, loaded.provider == "project"))
+    command_line = OmegaConf.create()
     for override in OverridesParser.create().parse_overrides(overrides):
-        value, key = override.value(), override.key_or_group
+        key, value = override.key_or_group, override.value()
         if not override.is_delete() and ("." in key or isinstance(value, dict)):
-            OmegaConf.update(typed, key, value, force_add=True)
-    yield Layer("", False, OmegaConf.to_container(typed))  # type: ignore[arg-type]
+            OmegaConf.update(command_line, key, value, force_add=True)
+    return [*layers, ConfigLayer("", unresolved(command_line), {})]
 
 
-def at(layers: list[Layer], key: str) -> list[Layer]:
-    """Those that set anything below this key, with only that."""
-    return [it._replace(values=it.values[key]) for it in layers if isinstance(it.values.get(key), dict)]
+def layers_at(layers: list[ConfigLayer], key: str) -> list[ConfigLayer]:
+    """Return the `layers` that have a section `key`, each narrowed to that section."""
+    return [layer._replace(values=layer.values[key]) for layer in layers if isinstance(layer.values.get(key), dict)]
+
+
+def last_setting(layers: list[ConfigLayer], key: str) -> tuple[Any, str]:
+    """Return the last value that `layers` give to the dotted `key` and that layer's name, or None and ""."""
+    for layer in reversed(layers):
+        if value := flatten(layer.values).get(key):
+            return value, layer.name
+    return None, ""
 
 
 def _nested(key: str, value: Any) -> Any:
-    for name in reversed(key.split(".")) if key else ():
-        value = {name: value}
+    """Return `value` wrapped in one dict for each part of the dotted key."""
+    if key:
+        for name in reversed(key.split(".")):
+            value = {name: value}
     return value

@@ -1,76 +1,90 @@
-"""Arguments that were written for one `_target_`, and that Hydra leaves in place when another is chosen."""
+"""Dropping the arguments that were written for one `_target_` when the user chooses another.
+
+Hydra merges sections, so `model._target_=my.Net` would call that class with the arguments of the model that it
+replaces. docs/hydra-project.md lists which of those *leftover* arguments are kept.
+"""
 
 import inspect
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from harness.cli import layers as config_layers
-from harness.cli import overruled
-from harness.cli.layers import SECTIONS, Layer
+from harness.cli.hydra_values import all_text, unresolved
+from harness.cli.layers import TARGET_SECTIONS, ConfigLayer, has_user_folders, last_setting, layers_at, read_layers
+from harness.cli.overruled import require_not_overruled
 from harness.config import targets
 from harness.config.parse import flatten
+from harness.config.schema import BESIDE_A_TORCH_SCHEDULER
 from harness.errors import Refusal, did_you_mean, listing
 
-_NOT_ARGUMENTS = {"scheduler": ("warmup_steps", "warmup_ratio", "interval")}  # they are the harness's own
+_HYDRA_KEYS = ("_target_", "_partial_", "_convert_", "_recursive_")
+# By section, the settings that the harness reads itself, and does not pass to the target.
+_NOT_ARGUMENTS = {"scheduler": BESIDE_A_TORCH_SCHEDULER}
 
 
 @dataclass
-class Dropped:
-    """What `drop` has done."""
+class DroppedArguments:
+    """The result of `drop`: whether it `has_changed` the config, and its `notes` for the user."""
 
     has_changed: bool = False
     notes: list[str] = field(default_factory=list)
 
 
-def drop(composed: DictConfig, hydra: Any, only_unusable: bool = False, swept: Collection[str] = ()) -> Dropped:
-    """Remove from the config what was written before the choice of a `_target_`. This imports the target.
+def drop(composed: DictConfig, hydra: Any, only_unusable: bool = False) -> DroppedArguments:
+    """Remove the leftover arguments from a config, in place. This imports the new targets.
 
-    `only_unusable` keeps whatever the new target takes, for a stored config whose class has merely moved.
+    As it has read the config's layers anyway, it also makes the checks for an overruled choice and a mistyped `extra`.
+
+    Args:
+        composed: The config that Hydra has composed.
+        hydra: Hydra's own config.
+        only_unusable: Keep every argument that the new target takes. This is for `eval` and `predict`, where a new
+            target usually means that the run's class has moved.
+
+    Raises:
+        Refusal: A config file overrules a choice on the command line, or a target cannot be imported.
     """
-    dropped, overrides = Dropped(), list(hydra.overrides.task)
-    has_own_files = any(source.provider == "project" for source in hydra.runtime.config_sources)
-    if not has_own_files and not any("_target_" in it or "extra." in it for it in overrides):
-        return dropped  # reading the files again takes a while
-    layers = list(config_layers.read(hydra.job.config_name, overrides))
-    dropped.notes += [*overruled.notes(layers, overrides, swept), *_notes_on_extra(composed, layers)]
-    for section in SECTIONS:
-        _drop_below(composed, section, config_layers.at(layers, section), dropped, only_unusable)
+    dropped = DroppedArguments()
+    overrides = hydra.overrides.task
+    names_a_target = "_target_" in (composed.get("scheduler") or {}) or any("_target_" in text for text in overrides)
+    if not (has_user_folders(hydra) or names_a_target or any("extra." in text for text in overrides)):
+        return dropped  # Reading the files again takes a while, and the shipped ones have no other leftovers.
+    layers = read_layers(hydra)
+    require_not_overruled(layers, overrides)
+    dropped.notes += _notes_on_extra(composed, layers)
+    for section in TARGET_SECTIONS:
+        _drop_below(composed, section, layers_at(layers, section), dropped, only_unusable)
     return dropped
 
 
-def _drop_below(parent: DictConfig, path: str, layers: list[Layer], dropped: Dropped, only_unusable: bool) -> None:
+def _drop_below(
+    parent: DictConfig, path: str, layers: list[ConfigLayer], dropped: DroppedArguments, only_unusable: bool
+) -> None:
+    """Drop the leftovers in the section of `parent` whose dotted key is `path`, and in the sections nested in it."""
     name = path.rpartition(".")[2]
     if name not in parent or OmegaConf.is_interpolation(parent, name) or not isinstance(parent[name], DictConfig):
         return
-    node, raw = parent[name], OmegaConf.to_container(parent[name])
-    assert isinstance(raw, dict)
-    old_targets = [
-        it.values["_target_"] for it in layers if it.values.get("_target_") not in (None, raw.get("_target_"))
-    ]
-    if "_target_" in raw and (old_targets or path == "scheduler"):
-        last_old = max((at for at, it in enumerate(layers) if it.values.get("_target_") in old_targets), default=0)
-        chosen_at = next((at for at, it in enumerate(layers) if at > last_old and "_target_" in it.values), 0)
-        written = {key: at for at, it in enumerate(layers) for key in it.values}
-        exempt = ("_target_", "_partial_", "_convert_", "_recursive_", *_NOT_ARGUMENTS.get(path, ()))
-        earlier = [str(key) for key in raw if written.get(str(key), chosen_at) < chosen_at and key not in exempt]
-        target = targets.locate(node["_target_"], path) if earlier else object
-        arguments, lost, kept = targets.arguments_of(target), [], []
-        for key in earlier:
-            layer, is_taken = layers[written[key]], arguments is None or key in arguments
-            # A rate that an experiment sets by itself is meant for whichever optimizer there is.
+    node = parent[name]
+    raw = unresolved(node)
+    if leftovers := _leftovers(raw, path, layers):
+        target = targets.locate(node["_target_"], path)
+        arguments = targets.arguments_of(target)
+        lost, kept = [], []
+        for key, position in leftovers.items():
+            layer = layers[position]
+            is_taken = arguments is None or key in arguments
+            # A setting such as a learning rate, in a file that names no target, is meant for any optimizer.
             is_general = path in ("optimizer", "scheduler") and not layer.is_default and "_target_" not in layer.values
             if is_taken and (only_unusable or is_general):
                 continue
             is_needed = arguments is not None and is_taken and (arguments[key] or raw[key] == "auto")
-            if is_needed or (is_taken and path != "optimizer" and _passes_on(target, old_targets, key)):
+            if is_needed or (is_taken and path != "optimizer" and _passes_on(target, layers[: position + 1], key)):
                 kept.append(f"{path}.{key}")
                 continue
-            # Nobody misses the default scheduler's settings, or those of the default task that theirs has no use for.
-            is_unmissed = layer.is_default and (path == "scheduler" or (path == "task" and not is_taken))
-            lost += [] if is_unmissed else [f"{path}.{key}"]
+            # Nobody misses the default scheduler's settings, or the default task's that the new task does not take.
+            if not (layer.is_default and (path == "scheduler" or (path == "task" and not is_taken))):
+                lost.append(f"{path}.{key}")
             dropped.has_changed = True
             with open_dict(node):
                 del node[key]
@@ -80,14 +94,29 @@ def _drop_below(parent: DictConfig, path: str, layers: list[Layer], dropped: Dro
             )
         if kept:
             dropped.notes.append(f"{node['_target_']} needs, and takes from the earlier choice: {listing(kept)}")
-    for key in (str(key) for key, value in raw.items() if isinstance(value, dict)):
-        _drop_below(node, f"{path}.{key}", config_layers.at(layers, key), dropped, only_unusable)
+    for key, value in raw.items():
+        if isinstance(value, dict):
+            _drop_below(node, f"{path}.{key}", layers_at(layers, str(key)), dropped, only_unusable)
 
 
-def _passes_on(target: Any, old_targets: list[str], key: str) -> bool:
-    """Whether the target is a subclass of the old one, whose constructor is the one that gets this argument."""
+def _leftovers(raw: dict[str, Any], path: str, layers: list[ConfigLayer]) -> dict[str, int]:
+    """Return a section's arguments that were set before its `_target_` was chosen, each with its layer's position."""
+    named = {position: layer.values["_target_"] for position, layer in enumerate(layers) if "_target_" in layer.values}
+    replaced = [position for position, target in named.items() if target not in (None, raw.get("_target_"))]
+    # The built-in schedulers have no `_target_`, so any target in that section replaces one of them.
+    if "_target_" not in raw or not (replaced or path == "scheduler"):
+        return {}
+    chosen_at = min((position for position in named if position > max(replaced, default=0)), default=0)
+    set_at = {key: position for position, layer in enumerate(layers) for key in layer.values}
+    exempt = _HYDRA_KEYS + _NOT_ARGUMENTS.get(path, ())
+    return {key: set_at[key] for key in map(str, raw) if set_at.get(key, chosen_at) < chosen_at and key not in exempt}
+
+
+def _passes_on(target: Any, layers: list[ConfigLayer], key: str) -> bool:
+    """Return whether `target` subclasses the target that `layers` name, and leaves `key` to that constructor."""
+    old_name, _ = last_setting(layers, "_target_")
     try:
-        old: Any = targets.locate(old_targets[-1], key) if old_targets else None
+        old: Any = old_name and targets.locate(old_name, key)
     except Refusal:
         return False
     if not (isinstance(target, type) and isinstance(old, type) and issubclass(target, old)):
@@ -95,10 +124,13 @@ def _passes_on(target: Any, old_targets: list[str], key: str) -> bool:
     return target.__init__ is old.__init__ or key not in inspect.signature(target).parameters  # type: ignore[misc]
 
 
-def _notes_on_extra(composed: DictConfig, layers: list[Layer]) -> list[str]:
-    """A key of `extra` needs no `+`, so a mistyped one would otherwise pass in silence."""
+def _notes_on_extra(composed: DictConfig, layers: list[ConfigLayer]) -> list[str]:
+    """Return a note for each key of `extra` that the command line adds and nothing refers to.
+
+    Such a key needs no `+`, so a mistyped one would otherwise go unnoticed.
+    """
     known = {key for layer in layers[:-1] for key in flatten(layer.values) if key.startswith("extra.")}
-    texts = " ".join(map(str, flatten(OmegaConf.to_container(composed)).values()))  # type: ignore[arg-type]
+    texts = all_text(unresolved(composed))
     new = [key for key in flatten(layers[-1].values) if key.startswith("extra.") and key not in known]
     return [
         f"{key} is new, and no setting refers to it. {did_you_mean(key, known)}".strip()

@@ -1,4 +1,7 @@
-"""The `harness` command, and what train.py and eval.py call."""
+"""The entry point of the `harness` command, of train.py and of eval.py.
+
+The modules of the commands are imported only when they are needed, so that `--help` starts fast.
+"""
 
 import os
 import signal
@@ -7,6 +10,7 @@ from typing import NoReturn
 
 from harness import __version__, credentials
 from harness.cli.exits import show
+from harness.compat import log_filters
 from harness.compat.interpreter import run_exit_handlers
 from harness.errors import HarnessError, Refusal, Stopped, suggest
 
@@ -23,15 +27,17 @@ COMMANDS = {
 
 
 def main(command: str | None = None) -> NoReturn:
-    """Run the command in `sys.argv`, or `command` with its arguments, and exit."""
+    """Run the command in `sys.argv`, and exit with its status. With a `command`, `sys.argv` has only its arguments."""
     status = run([command, *sys.argv[1:]] if command else sys.argv[1:])
-    # Unloading torch takes half a second, and closing a store whose link is cut never ends.
+    # Skip the interpreter's shutdown. Unloading torch takes half a second, and closing a store whose connection is lost
+    # never ends.
     run_exit_handlers()
     os._exit(status)
 
 
 def run(arguments: list[str]) -> int:
-    """Run a command and return its exit status."""
+    """Run the command that `arguments` start with, print any error, and return the exit status."""
+    log_filters.install()
     try:
         return _dispatch(*arguments)
     except KeyboardInterrupt:
@@ -40,7 +46,7 @@ def run(arguments: list[str]) -> int:
         return show(error)
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
-    except SystemExit as request:  # from argparse and from Hydra's --help
+    except SystemExit as request:  # argparse, Hydra's --help and a failed job all end this way.
         return request.code if isinstance(request.code, int) else 1
 
 
@@ -54,8 +60,10 @@ def _dispatch(command: str = "--help", *arguments: str) -> int:
         return 0
     if command not in COMMANDS:
         raise Refusal(f"there is no command {command}.", suggest(command, COMMANDS))
-    for argument in arguments:  # before Hydra writes them anywhere
-        credentials.refuse_in(argument, argument.partition("=")[0] if "=" in argument.partition("://")[0] else "PATH")
+    for argument in arguments:  # Refuse credentials before Hydra writes the arguments anywhere.
+        credentials.refuse_url_with_credentials(
+            argument, argument.partition("=")[0] if "=" in argument.partition("://")[0] else "PATH"
+        )
     if command in ("export", "inspect", "report"):
         from harness.cli import tools
 

@@ -1,13 +1,13 @@
-"""Choices on the command line that Hydra passes over: `model=cnn` comes before a file that sets `model._target_`."""
+"""Refusing a choice on the command line that Hydra would silently overrule.
 
-from collections.abc import Collection, Iterator
+Hydra merges a choice such as `model=cnn` before the primary config and the experiment. If one of those sets
+`model._target_`, the job would train another model than the command says.
+"""
 
-from harness.cli import layers as config_layers
-from harness.cli.layers import Layer
-from harness.config.parse import flatten
+from harness.cli.layers import ConfigLayer, last_setting, layers_at
 from harness.errors import Refusal
 
-# By group, the keys that say which one it is.
+# By group, the keys that identify the choice.
 _IDENTITIES = {
     **dict.fromkeys(("model", "task", "optimizer"), ("_target_",)),
     **dict.fromkeys(("engine", "precision"), ("name",)),
@@ -16,22 +16,20 @@ _IDENTITIES = {
 }
 
 
-def notes(layers: list[Layer], overrides: list[str], swept: Collection[str]) -> Iterator[str]:
-    """One for each such choice. A sweep over it is refused, as it would rank things that never ran."""
-    typed = dict(it.lstrip("+").partition("=")[::2] for it in overrides)
-    for group in (it for it in _IDENTITIES if it in typed):
-        own = config_layers.at(layers, group)
-        chosen = next((place for place, it in enumerate(own) if it.name == f"{group}/{typed[group]}"), None)
-        if chosen is None:
+def require_not_overruled(layers: list[ConfigLayer], overrides: list[str]) -> None:
+    """Refuse a group's choice in `overrides` if a later file among `layers` changes a key that identifies it."""
+    choices = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
+    for group, keys in _IDENTITIES.items():
+        group_layers = layers_at(layers, group)
+        names = [layer.name for layer in group_layers]
+        chosen = f"{group}/{choices.get(group)}"
+        if chosen not in names:
             continue
-        for key in _IDENTITIES[group]:
-            setting = [(place, value) for place, it in enumerate(own) if (value := flatten(it.values).get(key))]
-            meant = next((value for place, value in reversed(setting) if place <= chosen), None)
-            place, value = setting[-1] if setting else (chosen, meant)
-            if value != meant and own[place].name:
-                cause = f"{group}={typed[group]} is OVERRULED: {own[place].name}.yaml sets {group}.{key} to {value}"
-                cure = f"Move that file's `{group}` to {group}/NAME.yaml, and choose it in the file's `defaults`"
-                if group in swept:
-                    raise Refusal(f"{cause}, in every job of the sweep.", f"{cure}.")
-                yield f"{cause}. {cure}"
-                break
+        for key in keys:
+            meant, _ = last_setting(group_layers[: names.index(chosen) + 1], key)
+            value, file = last_setting(group_layers, key)
+            if value != meant and file:
+                raise Refusal(
+                    f"{group}={choices[group]} is overruled: {file}.yaml sets {group}.{key} to {value}.",
+                    f"Move that file's `{group}` to {group}/NAME.yaml, and choose it in the file's `defaults`.",
+                )

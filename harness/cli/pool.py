@@ -1,4 +1,4 @@
-"""Running several jobs of a sweep at once, each on its own GPUs or cores."""
+"""Running several jobs of a sweep at once, each on its own GPUs and cores, for `launch.jobs`."""
 
 import contextlib
 import multiprocessing
@@ -16,7 +16,18 @@ from harness.errors import Refusal, Stopped
 
 
 class Pool:
-    """A fixed number of slots, in each of which one job runs as a forked process."""
+    """A fixed number of slots, each of which runs one job at a time as a forked process.
+
+    The pool forwards stop signals to its jobs. After such a signal, a method that waits raises SystemExit once all jobs
+    have ended.
+
+    Args:
+        size: The number of slots.
+        on_gpus: Whether to divide the machine's GPUs among the slots, if it has any.
+
+    Raises:
+        Refusal: There are GPUs, but fewer than slots.
+    """
 
     def __init__(self, size: int, on_gpus: bool) -> None:
         import torch
@@ -28,13 +39,13 @@ class Pool:
             raise Refusal(
                 f"launch.jobs={size}, but there are {count} GPU(s) and each job needs its own.", "Lower launch.jobs."
             )
-        self._slots: list[tuple[object, Any] | None] = [None] * size
+        self._slots: list[tuple[object, Any] | None] = [None] * size  # Each running job's key and process.
         self._stop_signal = 0
         self._listening = contextlib.ExitStack()
         self._listening.enter_context(signals.listening(self._forward, lambda: None))
 
     def start(self, key: object, job: Callable[[], None]) -> None:
-        """Wait for a free slot, and start the job in it."""
+        """Start `job` in a free slot, after waiting for one, and for any running job with the same `key`."""
         self.wait_for(key)
         self._wait(lambda: None in self._slots)
         slot = self._slots.index(None)
@@ -45,11 +56,11 @@ class Pool:
         self._slots[slot] = (key, process)
 
     def wait_for(self, key: object) -> None:
-        """Wait until no job with this key is running."""
+        """Wait until no job with this `key` is running."""
         self._wait(lambda: all(slot is None or slot[0] != key for slot in self._slots))
 
     def close(self) -> None:
-        """Wait for all jobs."""
+        """Wait for all jobs, and stop forwarding signals."""
         with self._listening:
             self._wait(lambda: not any(self._slots))
 
@@ -69,18 +80,19 @@ class Pool:
                 os.kill(process.pid, signum)
 
     def _run(self, slot: int, job: Callable[[], None], parent: int) -> None:
+        """In the forked process: restrict it to the slot's GPUs and cores, and run the job."""
         interpreter.after_fork()
         signals.die_with_parent(parent)
-        os.setpgid(0, 0)  # or a Ctrl-C would arrive twice: from the terminal, and forwarded
-        for number in signals.heeded():
+        os.setpgid(0, 0)  # Otherwise a Ctrl-C would arrive twice: from the terminal, and forwarded by the pool.
+        for number in signals.handled_signals():
             signal.signal(number, signal.SIG_DFL)
 
-        def share(items: list[Any]) -> list[Any]:
+        def slots_part(items: list[Any]) -> list[Any]:
             each = max(1, len(items) // len(self._slots))
-            return (items * len(self._slots))[slot * each : (slot + 1) * each]
+            return (items * len(self._slots))[slot * each : (slot + 1) * each]  # Too few items are used in turn.
 
         if self._gpus:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(share(self._gpus))
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(slots_part(self._gpus))
         if hasattr(os, "sched_setaffinity"):
-            os.sched_setaffinity(0, share(sorted(os.sched_getaffinity(0))))
+            os.sched_setaffinity(0, slots_part(sorted(os.sched_getaffinity(0))))
         job()

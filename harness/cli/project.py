@@ -1,4 +1,8 @@
-"""The user's own config folders: searched before ours, and with their primary config laid on top of ours."""
+"""The user's own config folders: they are searched before the shipped one, and may have a primary config of their own.
+
+`set_up` takes the flags that name those folders off the command line, and registers two Hydra plugins in their place.
+`_FoldersFirst` puts the folders at the front of the search path, and `_UserFolder` loads their files.
+"""
 
 import importlib.util
 import os
@@ -18,91 +22,125 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import OmegaConf
 
 from harness.cli import yaml_files
+from harness.cli.hints import short_path
+from harness.cli.hydra_values import section, unresolved
 from harness.errors import Refusal, listing, suggest
 
 SHIPPED = Path(str(importlib.import_module("harness.conf").__file__)).resolve().parent
-SCHEMA = "harness_defaults"  # the config that holds the schema's defaults, or a checkpoint's stored config
+SCHEMA = "harness_defaults"  # The config that holds the schema's defaults, or a checkpoint's stored config.
 _FLAGS = {"-cd": "--config-dir", "-cp": "--config-path", "-cn": "--config-name"}
-_GLOBAL_GROUPS = ("experiment", "debug")  # whose files set keys of the whole config, with or without a header
+_GLOBAL_GROUPS = ("experiment", "debug")  # Their files set top-level keys, even with no `# @package _global_`.
 _SUFFIXES = (".yaml", ".yml")
 
 
 @dataclass
 class Project:
-    """`base` is the command's shipped primary config. `primary` is the one that is composed: the user's, or that."""
+    """The user's config folders, for one command.
+
+    Attributes:
+        base: The name of the command's shipped primary config.
+        primary: The name of the primary config that Hydra composes, which `--config-name` may change.
+        folders: The user's config folders, in the order in which they are searched.
+        start: The working folder from before any `hydra.job.chdir`.
+    """
 
     base: str = "config"
     primary: str = "config"
     folders: list[Path] = field(default_factory=list)
-    start: Path = field(default_factory=Path.cwd)  # the working folder, before any hydra.job.chdir
-    read_notes: list[str] = field(default_factory=list)
+    start: Path = field(default_factory=Path.cwd)
 
     def find(self, name: str) -> Path | None:
-        """The user's file of this config."""
+        """Return the user's file for the config `name`, or None."""
         return next(filter(None, (_file_in(folder, name) for folder in self.folders)), None)
 
     def content(self, name: str) -> dict[str, Any]:
-        """What that file holds; nothing if there is none."""
+        """Return the content of the user's file for the config `name`, which is empty if there is no such file.
+
+        Raises:
+            Refusal: The file is not a mapping, or its `defaults` is not a list.
+        """
         path = self.find(name)
-        content = OmegaConf.to_container(yaml_files.read(path).content) if path else {}
+        content = unresolved(yaml_files.read(path).content) if path else {}
         if not isinstance(content, dict) or not isinstance(content.get("defaults") or [], list):
             raise Refusal(f"{path} is not a primary config.", "Write KEY: VALUE lines, and `defaults` as a list.")
-        return content  # type: ignore[return-value]
+        return content
 
     @property
     def groups(self) -> set[str]:
-        """Those that the user's primary config has in its defaults list."""
-        return {it.removeprefix("optional ").lstrip("/") for it, is_group in self._entries(self.primary) if is_group}
+        """The config groups in the defaults list of the user's primary config."""
+        return {
+            name.removeprefix("optional ").lstrip("/") for name, is_group in self._entries(self.primary) if is_group
+        }
 
-    def on_top_of_ours(self) -> Any:
-        """The user's primary config, after the shipped one's defaults, less the groups that it chooses itself."""
-        own, listed = self.content(self.primary), [name for name, _ in self._entries(self.primary)]
-        entries = own.pop("defaults", None) or []
-        if isinstance(own.get("hydra"), dict):
-            own["hydra"].pop("searchpath", None)  # those are among the folders by now
-        ours: Any = OmegaConf.to_container(OmegaConf.load(SHIPPED / f"{self.base}.yaml"))
+    def merged_primary(self) -> Any:
+        """Return the user's primary config, merged over the shipped one.
+
+        The defaults list starts with the shipped entries, except those that the user's list has too.
+        """
+        users = self.content(self.primary)
+        section(users, "hydra").pop("searchpath", None)  # `set_up` has added those to the folders.
+        entries = users.pop("defaults", None) or []
+        if "_self_" not in entries:
+            entries.append("_self_")
+        listed = {name for name, _ in self._entries(self.primary)}
+        if self.base in listed and not self.find(self.base):  # The user's list includes the shipped config itself.
+            return OmegaConf.create(users | {"defaults": entries})
+        shipped = unresolved(OmegaConf.load(SHIPPED / f"{self.base}.yaml"))
         taken = {"_self_", *self.groups, *listed}
-        first = [it for it in ours.pop("defaults") if (it if isinstance(it, str) else next(iter(it))) not in taken]
-        if self.base in listed and not self.find(self.base):  # it names the shipped one itself
-            first, ours = [], {}
-        entries = [*first, *entries, *([] if "_self_" in entries else ["_self_"])]
-        return OmegaConf.merge(ours, own, {"defaults": entries})
+        first = [
+            entry
+            for entry in shipped.pop("defaults")
+            if (entry if isinstance(entry, str) else next(iter(entry))) not in taken
+        ]
+        return OmegaConf.merge(shipped, users, {"defaults": first + entries})
 
     def notes(self, choices: dict[str, Any]) -> list[str]:
-        """Which of the user's files have replaced ours, and which look as if they should have."""
+        """Return notes on the user's files that replace shipped ones, and on files that seem meant to but are not read.
+
+        `choices` is Hydra's choice from each config group.
+        """
         chosen = [f"{group.partition('@')[0]}/{name}" for group, name in choices.items() if name]
-        shipped = [it for it in dict.fromkeys([*chosen, "launching"]) if _file_in(SHIPPED, it)]
-        notes = list(self.read_notes)
+        shipped = [name for name in dict.fromkeys([*chosen, "launching"]) if _file_in(SHIPPED, name)]
+        notes = []
         if primary := self.find(self.primary):
-            notes.append(f"{shown(primary)} is the primary config, on top of the harness's defaults")
-        if won := [shown(path) for name in shipped if (path := self.find(name))]:
-            notes.append(f"your own files replace the built-in ones of the same names: {listing(won, 20)}")
-        usual = [] if self.folders else [it for it in map(Path, ("conf", "configs", "config")) if _is_users(it)]
-        for folder in usual:
-            if unread := [path for name in [self.base, *shipped] if (path := _file_in(folder, name))]:
+            notes.append(f"{short_path(primary)} is the primary config, on top of the harness's defaults")
+        if replacing := [short_path(path) for name in shipped if (path := self.find(name))]:
+            notes.append(f"your own files replace the built-in ones of the same names: {listing(replacing, 20)}")
+        for folder in map(Path, ("conf", "configs", "config")):
+            unread = [path for name in [self.base, *shipped] if (path := _file_in(folder, name))]
+            if unread and not self.folders and _is_users_folder(folder):
                 notes.append(f"the built-in files are used, and not {listing(unread)}; for that: --config-dir {folder}")
         return notes
 
     def cure_for_missing(self, name: str) -> str:
-        """If a folder near the working one has this config: the flag that is missing."""
-        near = (path.parents[name.count("/")] for depth in ("", "*/", "*/*/") for path in _matches(depth, name))
-        folder = next((it for it in near if _is_users(it)), None)
-        return f"It is in {folder}: add --config-dir {folder}" if folder else ""
+        """Return the advice to add `--config-dir`, if a folder up to two levels down has the config `name`; else "".
+
+        The name may end in `*`, to look for any config of a group.
+        """
+        if re.fullmatch(r"\w[\w./-]*\*?", name):
+            for depth in ("", "*/", "*/*/"):
+                for path in sorted(Path().glob(f"{depth}{name}.y*ml")):
+                    folder = path.parents[name.count("/")]
+                    if _is_users_folder(folder):
+                        return f"It is in {folder}: add --config-dir {folder}"
+        return ""
 
     def _entries(self, name: str, depth: int = 0) -> Iterator[tuple[str, bool]]:
-        """The defaults of a config and of the user's configs that it names, each with whether it is a group."""
+        """Yield each name in a config's defaults list, and whether it is a group. Follow the user's top-level files."""
         if depth > 20:
             raise Refusal(f"{self.find(name)} names itself in its defaults.", "Remove that: ours are included anyway.")
         for entry in self.content(name).get("defaults") or []:
             if isinstance(entry, dict):
-                yield from ((re.sub(r"@_global_$", "", str(key)), True) for key in entry)
+                yield from ((str(key).removesuffix("@_global_"), True) for key in entry)
             elif isinstance(entry, str) and entry != "_self_":
-                yield (other := re.sub(r"^/|\.ya?ml$", "", entry)), False
-                yield from self._entries(other, depth + 1) if "/" not in other else ()
+                included = _without_suffix(entry.removeprefix("/"))
+                yield included, False
+                if "/" not in included:
+                    yield from self._entries(included, depth + 1)
 
 
-class _Files(ConfigSource):
-    """One of the user's folders, as Hydra sees it. It keeps its project, since submitit pickles it."""
+class _UserFolder(ConfigSource):
+    """Hydra's config source for one of the user's folders. It keeps its project, since submitit pickles it."""
 
     def __init__(self, provider: str, path: str) -> None:
         super().__init__(provider, path)
@@ -114,11 +152,9 @@ class _Files(ConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = yaml_files.read(_file_in(Path(self.path), config_path))  # type: ignore[arg-type]
-        if file.note and file.note not in self._project.read_notes:
-            self._project.read_notes.append(file.note)
         is_primary = config_path.removesuffix(".yaml") == self._project.primary
         is_global = is_primary or (config_path.partition("/")[0] in _GLOBAL_GROUPS and file.package is None)
-        content = self._project.on_top_of_ours() if is_primary else file.content
+        content = self._project.merged_primary() if is_primary else file.content
         return ConfigResult(
             self.provider, self.full_path(), content, {"package": "_global_" if is_global else file.package}
         )
@@ -133,14 +169,16 @@ class _Files(ConfigSource):
         return _file_in(Path(self.path), config_path) is not None
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
-        paths = [it for it in Path(self.path, config_path).iterdir() if not it.name.startswith((".", "__"))]
-        groups = {it.name for it in paths if it.is_dir() and results_filter != ObjectType.CONFIG}
+        paths = [path for path in Path(self.path, config_path).iterdir() if not path.name.startswith((".", "__"))]
+        groups = {path.name for path in paths if path.is_dir() and results_filter != ObjectType.CONFIG}
         return sorted(
-            groups | {it.stem for it in paths if it.suffix in _SUFFIXES and results_filter != ObjectType.GROUP}
+            groups | {path.stem for path in paths if path.suffix in _SUFFIXES and results_filter != ObjectType.GROUP}
         )
 
 
 class _FoldersFirst(SearchPathPlugin):
+    """Puts the user's folders before the shipped one in Hydra's search path."""
+
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         for folder in _current.folders:
             search_path.prepend("project", f"project://{folder}", SearchPathQuery(provider="main"))
@@ -150,65 +188,78 @@ _current = Project()
 
 
 def current() -> Project:
-    """That of the command which this process runs."""
+    """Return the project of the command that this process runs."""
     return _current
 
 
-def adopt(base: str, arguments: list[str]) -> list[str]:
-    """Find the project that the arguments name, and tell Hydra of it. Returns the other arguments."""
+def set_up(base: str, arguments: list[str]) -> list[str]:
+    """Make the folders that the command line names the current project, and return the remaining arguments.
+
+    Args:
+        base: The name of the command's shipped primary config.
+        arguments: The command line. `--config-dir`, `--config-path`, `--config-name` and `hydra.searchpath` are taken
+            out of it.
+
+    Raises:
+        Refusal: A named folder or the primary config does not exist.
+    """
     global _current
     given: dict[str, list[str]] = {flag: [] for flag in _FLAGS.values()}
-    others, more, words = [], None, iter(arguments)
+    remaining = []
+    search_path: Any = None
+    words = iter(arguments)
     for word in words:
         flag, equals, value = word.partition("=")
-        if (flag := _FLAGS.get(flag, flag)) in given:
+        flag = _FLAGS.get(flag, flag)
+        if flag in given:
             given[flag].append(value if equals else next(words, ""))
         elif flag.lstrip("+") == "hydra.searchpath":
-            more = OverridesParser.create().parse_override(word).value()
+            search_path = OverridesParser.create().parse_override(word).value()
         else:
-            others.append(word)
-    folders = [_folder(it, flag) for flag in ("--config-path", "--config-dir") for it in given[flag]]
-    name = re.sub(r"\.ya?ml$", "", given["--config-name"][-1]) if given["--config-name"] else base
-    _current = project = Project(base, name, [it for it in folders if it != SHIPPED])
+            remaining.append(word)
+    folders = [_folder(location, flag) for flag in ("--config-path", "--config-dir") for location in given[flag]]
+    name = _without_suffix(given["--config-name"][-1]) if given["--config-name"] else base
+    _current = project = Project(base, name, [folder for folder in folders if folder != SHIPPED])
     if name != base and not project.find(name):
         names = [path.stem for folder in project.folders for path in folder.glob("*.y*ml")]
         cure = project.cure_for_missing(name) or suggest(name, names) or "Name its folder with --config-dir."
         raise Refusal(f"there is no primary config called {name}.", cure)
-    if more is None:
-        more = OmegaConf.select(OmegaConf.create(project.content(name)), "hydra.searchpath", default=[])
-    project.folders += [_folder(str(it), "hydra.searchpath") for it in ([more] if isinstance(more, str) else more)]  # type: ignore[union-attr]
-    for plugin in (_Files, _FoldersFirst):
+    if search_path is None:
+        search_path = OmegaConf.select(OmegaConf.create(project.content(name)), "hydra.searchpath", default=[])
+    if isinstance(search_path, str):
+        search_path = [search_path]
+    project.folders += [_folder(str(location), "hydra.searchpath") for location in search_path]
+    for plugin in (_UserFolder, _FoldersFirst):
         Plugins.instance().register(plugin)
-    return others
-
-
-def shown(path: Path) -> str:
-    """The path as short as it can be typed from the working folder."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    return remaining
 
 
 def _folder(location: str, key: str) -> Path:
-    """Hydra takes --config-path from the script's folder, and the others from the working one."""
+    """Return the folder at a path, or at a file:// or pkg:// URL. `key` is the flag or setting that names it."""
+    if location == "pkg://harness.conf":
+        return SHIPPED
     path = Path(os.path.expanduser(location.removeprefix("file://")))
-    candidates = [path, *([Path(sys.argv[0]).parent / path] if key == "--config-path" else [])]
+    candidates = [path]
     if location.startswith("pkg://"):
         top, *below = re.split(r"[./]", location.removeprefix("pkg://"))
         package = importlib.util.find_spec(top)
-        candidates = [Path(it, *below) for it in (package and package.submodule_search_locations) or ()]
-        candidates += [SHIPPED] if location == "pkg://harness.conf" else []
-    if not (location and (found := next((it for it in candidates if it.is_dir()), None))):
-        raise Refusal(f"{key} is {location!r}, but there is no such folder.", "Name the folder of your YAML files.")
-    return found.resolve()
+        candidates = [Path(root, *below) for root in (package and package.submodule_search_locations) or ()]
+    elif key == "--config-path":  # Hydra takes this one relative to the script's folder.
+        candidates.append(Path(sys.argv[0]).parent / path)
+    for candidate in candidates:
+        if location and candidate.is_dir():
+            return candidate.resolve()
+    raise Refusal(f"{key} is {location!r}, but there is no such folder.", "Name the folder of your YAML files.")
+
+
+def _without_suffix(name: str) -> str:
+    return re.sub(r"\.ya?ml$", "", name)
 
 
 def _file_in(folder: Path, name: str) -> Path | None:
-    stem = re.sub(r"\.ya?ml$", "", name)
-    return next((path for suffix in _SUFFIXES if (path := folder / (stem + suffix)).is_file()), None)
+    """Return the YAML file of the config `name` in `folder`, or None."""
+    return next(filter(Path.is_file, (folder / (_without_suffix(name) + suffix) for suffix in _SUFFIXES)), None)
 
 
-def _matches(depth: str, name: str) -> list[Path]:
-    return sorted(Path().glob(f"{depth}{name}.y*ml")) if re.fullmatch(r"\w[\w./-]*\*?", name) else []
-
-
-def _is_users(folder: Path) -> bool:
+def _is_users_folder(folder: Path) -> bool:
     return folder.is_dir() and folder.resolve() != SHIPPED and not folder.name.startswith(".")

@@ -1,16 +1,27 @@
-"""The config of a command that resumes a run: the run's own settings, with only what is given now changed.
+"""The config of a command that resumes a run: the run's stored settings, changed only by what the user gives now.
 
-Given now are the overrides on the command line, a group's choice that differs from the run's, and whatever has been
-edited in the user's own config files since the run last read them. To tell those edits, each checkpoint records what
-the files held.
+Hydra composes a whole config for every command, but most of it is defaults, which must not overwrite the run's own
+settings. So `of_a_resumed_run` starts from the stored settings, and copies over only the keys that are *given now*:
+
+- the overrides on the command line;
+- the keys of a config group whose choice differs from the run's;
+- the keys that have been edited in the user's own config files since the run last read them.
+
+For that, each manifest has an entry `given`, with three parts:
+
+- `settings`: the run's settings, before the ranks resolved any `auto`;
+- `files`: what each of the user's config files held, which tells an edit from a repeat;
+- `expressions`: the interpolations behind the stored values that came from a resolver, such as `${oc.env:NAME}`.
+
+In this module `now` is the config that Hydra has composed, `settings` is the run's, and a key is a dotted path.
 """
 
 import contextlib
 import copy
 import json
+import os
 import re
 from dataclasses import dataclass, field
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -20,229 +31,300 @@ from omegaconf import DictConfig, OmegaConf
 
 from harness import credentials
 from harness.checkpoint import stored_settings
-from harness.checkpoint.stored_settings import Stored
-from harness.cli import layers as config_layers
-from harness.cli import project
-from harness.cli.layers import Layer
-from harness.config.parse import differences, flatten, map_texts
-from harness.config.schema import OF_ONE_COMMAND
+from harness.checkpoint.stored_settings import StoredSettings
+from harness.cli import data_entries, project
+from harness.cli.hydra_values import unresolved
+from harness.cli.layers import ConfigLayer, has_user_folders, read_layers
+from harness.config.parse import differences, flatten, map_strings
+from harness.config.schema import PER_COMMAND_KEYS
 from harness.engines import support
 from harness.errors import listing
 
-_BUILT_BY_A_TARGET = ("model", "data", "task", "optimizer")  # another choice of one of these replaces its whole section
+_BUILT_BY_A_TARGET = ("model", "data", "task", "optimizer")  # Another choice from these groups replaces the section.
+# `engine=X` counts as given now even if the run chose X too, since `engine.name` may have been overridden after that.
 _CHOSEN_BY_NAME = ("engine", "precision", "scheduler")
-_ABSENT = object()
+_ABSENT = object()  # The value of a key that a config does not have.
 
 
 @dataclass
-class Settled:
-    """A command's config, and what its checkpoints are to record of how it came about."""
+class EffectiveConfig:
+    """The config that a job runs with, and what its checkpoints have to record for a later resume.
+
+    Attributes:
+        config: The config, which `settings.resolve` then completes in place.
+        raw: A copy of the config from before that.
+        choices: The choice from each config group.
+        files: What each of the user's config files sets, by the file's name.
+        expressions: The interpolations of earlier commands that still apply, by key.
+        notes: Notes for the user.
+    """
 
     config: DictConfig
+    raw: dict[str, Any]
     choices: dict[str, Any]
-    files: dict[str, dict[str, Any]]  # by name, what each of the user's config files has set
-    raw: dict[str, Any]  # the config before it was resolved
-    expressions: dict[str, str] = field(default_factory=dict)  # of earlier commands, by key
+    files: dict[str, dict[str, Any]]
+    expressions: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def record(self, template: dict[str, Any]) -> dict[str, Any]:
-        """The manifest's `given`. An interpolation that the template has resolved is recorded among `expressions`."""
-        settings, kept = copy.deepcopy(template), flatten(template)
-        data = self.raw["data"]
-        entries = {"data.test": data.get("test")}
-        entries |= {f"data.val_sets.{name}": it for name, it in (data.get("val_sets") or {}).items()}
-        for key, entry in entries.items():  # the short form, so that it goes on following data.val
-            if isinstance(entry, dict) and "_target_" not in entry:
-                _put(settings, key, {name: it for name, it in _get(settings, key).items() if name in entry})
-        resolved = {key: it for key, it in flatten(self.raw).items() if "${" in str(it) and kept.get(key) != it}
+    def given(self, template: dict[str, Any]) -> dict[str, Any]:
+        """Return the manifest's `given`. `template` is the resolved config with its plain references kept."""
+        settings = copy.deepcopy(template)
+        # Store a short form as it was written, so that it keeps following `data.val` when that changes.
+        for key, entry in data_entries.short_forms(self.raw).items():
+            _put(settings, key, {name: value for name, value in _get(settings, key).items() if name in entry})
+        stored = flatten(template)
+        resolved = {
+            key: text for key, text in flatten(self.raw).items() if "${" in str(text) and stored.get(key) != text
+        }
         return {"settings": settings, "files": self.files, "expressions": self.expressions | resolved}
 
 
-def of_a_fresh_run(composed: DictConfig, hydra: Any) -> Settled:
-    """The config as Hydra has composed it."""
-    has_own_files = any(source.provider == "project" for source in hydra.runtime.config_sources)
-    files = _contents(read_layers(hydra)) if has_own_files else {}
-    return Settled(composed, dict(hydra.runtime.choices), files, _raw(composed))
+def of_a_fresh_run(composed: DictConfig, hydra: Any) -> EffectiveConfig:
+    """Return a copy of the `composed` config, for a job that resumes nothing. `hydra` is Hydra's own config."""
+    files = _user_files(read_layers(hydra)) if has_user_folders(hydra) else {}
+    config = copy.deepcopy(composed)
+    # Overrides such as data.augment.hflip=0 change the preset that the files have named, and do not replace it.
+    if any(override.lstrip("+").startswith("data.augment.") for override in hydra.overrides.task):
+        in_files = (_get(layer.values, "data.augment") for layer in reversed(read_layers(hydra)[:-1]))
+        preset = next((value for value in in_files if value is not _ABSENT), None)
+        if isinstance(preset, str) and OmegaConf.select(config, "data.augment.preset") is None:
+            OmegaConf.update(config, "data.augment.preset", preset, force_add=True)
+    return EffectiveConfig(config, unresolved(config), dict(hydra.runtime.choices), files)
 
 
-def of_a_resumed_run(composed: DictConfig, hydra: Any, stored: Stored) -> Settled:
-    """The run's own settings, with those of `composed` that are given now."""
-    now, layers, record = _raw(composed), read_layers(hydra), stored.manifest.get("given", {})
-    own, choices = _settings_of(stored, now), dict(stored.manifest.get("template", {}).get("choices", {}))
-    typed_keys, typed_groups = _typed(hydra, layers)
-    chosen = {it for it in typed_groups if it in _CHOSEN_BY_NAME or _differs(it, choices, hydra.runtime.choices)}
-    keys = {*typed_keys, *OF_ONE_COMMAND}
-    for layer in (*reversed(layers[:-1]), *reversed(layers[:-1])):  # a file may choose a group that comes after it
-        changed = _changed_in(layer, chosen, record.get("files"))
-        keys |= {key for key in changed if not key.startswith("defaults.")}
-        picked = {key.removeprefix("defaults.") for key in changed if key.startswith("defaults.")}
-        chosen |= {group for group in picked if _differs(group, choices, hydra.runtime.choices)}
-    keys |= {group for group in chosen if group in _BUILT_BY_A_TARGET}
-    if "scheduler" in chosen and ("_target_" in own["scheduler"] or own["scheduler"].get("custom")):
-        keys.add("scheduler")
-    retargeted = (key for key in keys if key.endswith("._target_") and _get(own, key) != _get(now, key))
-    keys |= {key.removesuffix("._target_") for key in retargeted}
-    keys |= _evaluated_anew(own, now, record.get("expressions"))
-    if "engine.name" in keys and own["engine"]["name"] != now["engine"]["name"]:
-        keys |= {f"engine.{name}" for name in support.not_carried_over(own["engine"], now["engine"]["name"])}
+def of_a_resumed_run(composed: DictConfig, hydra: Any, stored: StoredSettings) -> EffectiveConfig:
+    """Return the run's stored settings, changed by what is given now.
+
+    Args:
+        composed: The config that Hydra has composed for this command.
+        hydra: Hydra's own config, which has the overrides and the groups' choices.
+        stored: The checkpoint that the run resumes from.
+
+    Raises:
+        Refusal: The checkpoint is not trusted, and its settings use a resolver, or name a logger or a mirror.
+    """
+    now = unresolved(composed)
+    settings = _stored_settings(stored, now)
+    given = stored.manifest.get("given", {})
+    choices = stored.manifest.get("template", {}).get("choices", {})
+    layers = read_layers(hydra)
+
+    keys, groups = _given_now(hydra, layers, choices, given.get("files"))
+    keys |= _replaced_sections(keys, groups, settings, now)
+    keys |= _evaluated_anew(settings, now, given.get("expressions"))
+    expressions = given.get("expressions", {})
+    keys -= {key for key, text in flatten(now).items() if text == expressions.get(key) and _variable_is_unset(text)}
+    if "engine.name" in keys and settings["engine"]["name"] != now["engine"]["name"]:
+        keys |= {f"engine.{name}" for name in support.options_to_drop(settings["engine"], now["engine"]["name"])}
     notes = []
-    if own["checkpoint"]["mirror"] and not (stored.is_in_own_folder or "checkpoint.mirror" in keys):
-        keys.add("checkpoint.mirror")
-        notes += [] if now["checkpoint"]["mirror"] else ["the mirror stays with the earlier folder; this one has none"]
-    for key in sorted(keys, key=len):
-        _put(own, key, _get(now, key))
-    expressions = {key: it for key, it in record.get("expressions", {}).items() if not _is_under(key, keys)}
-    choices |= {group: hydra.runtime.choices.get(group) for group in chosen}
-    files = record.get("files", {}) | _contents(layers)
-    return Settled(OmegaConf.create(own), choices, files, own, expressions, notes + _notes_on_held(own, now))
+    if settings["checkpoint"]["mirror"] and not (stored.is_in_own_folder or "checkpoint.mirror" in keys):
+        keys.add("checkpoint.mirror")  # A run in a new folder must not upload over the earlier folder's mirror.
+        if not now["checkpoint"]["mirror"]:
+            notes.append("the mirror stays with the earlier folder; this one has none")
+
+    preset = _get(settings, "data.augment")
+    if isinstance(preset, str) and any(key.startswith("data.augment.") for key in keys):
+        settings["data"]["augment"] = {"preset": preset}
+    for key in sorted(keys, key=len):  # A section comes before the keys in it.
+        _put(settings, key, _get(now, key))
+    stored.require_own_destinations(settings, now)
+    return EffectiveConfig(
+        OmegaConf.create(settings),
+        settings,
+        choices | {group: hydra.runtime.choices.get(group) for group in groups},
+        given.get("files", {}) | _user_files(layers),
+        {key: text for key, text in expressions.items() if not _is_under(key, keys)},
+        notes + _notes_on_kept_settings(settings, now),
+    )
 
 
 def with_stored_keys(arguments: list[str]) -> list[str]:
-    """Let overrides name the keys of the run that is resumed, which the config files of this command may lack."""
-    typed: dict[str, Any] = {}
-    for argument in (it for it in arguments if re.match(r"\+*(resume|hydra\.run\.dir|checkpoint\.mirror)=", it)):
-        with contextlib.suppress(HydraException):
-            override = OverridesParser.create().parse_override(argument)
-            typed[override.key_or_group] = None if override.is_sweep_override() else override.value()
-    run, resume, mirror = (
-        typed.get(key) and str(typed[key]) for key in ("hydra.run.dir", "resume", "checkpoint.mirror")
+    """Return the command line's `arguments`, rewritten so that overrides can name the keys of the resumed run.
+
+    This is called before Hydra composes the config. Hydra refuses to set or delete a key that this command's config
+    files lack, even if the run has it. So such overrides get a `++`, and a key is added before it is deleted.
+    """
+    values: dict[str, str | None] = {}
+    for argument in arguments:
+        if re.match(r"\+*(resume|hydra\.run\.dir|checkpoint\.mirror)=", argument):
+            with contextlib.suppress(HydraException):  # Hydra reports a malformed override later.
+                override = OverridesParser.create().parse_override(argument)
+                value: Any = None if override.is_sweep_override() else override.value()
+                values[override.key_or_group] = value and str(value)
+    run = values.get("hydra.run.dir")
+    stored = stored_settings.find_for_resume(
+        values.get("resume"), Path(run) if run else None, values.get("checkpoint.mirror"), restarted=False
     )
-    stored = stored_settings.to_resume(resume, Path(run) if run else None, mirror, restarted=False)
-    known, opened = stored.manifest.get("template", stored.manifest.get("config", {})) if stored else {}, []
+    if stored is None:
+        return arguments
+    settings = stored.manifest.get("template", stored.manifest.get("config"))
+    rewritten = []
     for argument in arguments:
         key = argument.lstrip("+~").partition("=")[0]
-        if "." not in key or argument.startswith("-") or _get(known, key) is _ABSENT:
-            opened.append(argument)
+        if "." not in key or _get(settings, key) is _ABSENT:
+            rewritten.append(argument)
+        elif argument.startswith("~"):
+            rewritten += [f"++{key}=0", f"~{key}"]
         else:
-            opened += [f"++{key}=0", f"~{key}"] if argument.startswith("~") else ["++" + argument.lstrip("+")]
-    return opened
-
-
-def read_layers(hydra: Any) -> list[Layer]:
-    """What each config file of this command has set, and last the command line."""
-    return list(config_layers.read(hydra.job.config_name, list(hydra.overrides.task)))
+            rewritten.append("++" + argument.lstrip("+"))
+    return rewritten
 
 
 def named_now(hydra: Any) -> set[str]:
-    """What the files and overrides of this command ask for, as against a stored config."""
-    return stored_settings.named_in([it.values for it in read_layers(hydra) if it.name != project.SCHEMA])
+    """Return what this command's own files and overrides name, which needs no trust. `hydra` is Hydra's own config."""
+    return stored_settings.named_in([layer.values for layer in read_layers(hydra) if layer.name != project.SCHEMA])
 
 
-def _settings_of(stored: Stored, now: dict[str, Any]) -> dict[str, Any]:
-    """As the run was given them, with `auto` still open. What a script passed as an object comes from `now`."""
-    content, config = stored.manifest, stored.manifest.get("config", {})
-    if "given" in content:
-        settings = content["given"]["settings"]
-    elif "template" in content:  # which has two settings as they came out, for eval
-        trainer = content["template"]["trainer"] | {"val_batch_size": config["trainer"]["val_batch_size"]}
-        settings = content["template"] | {"precision": config["precision"], "trainer": trainer}
-    else:
-        settings = map_texts(config, lambda text: re.sub(r"\$\{(?!oc\.env:)", r"\\${", text))
-    usable = stored.usable(settings)
-    return {
-        key: it
-        if key in settings and "'_object_'" not in repr(it) and (it or key not in _BUILT_BY_A_TARGET)
-        else copy.deepcopy(now[key])
-        for key, it in usable.items()
-    }
+def _stored_settings(stored: StoredSettings, now: dict[str, Any]) -> dict[str, Any]:
+    """Return the run's settings as they were given. The sections that could not be stored are taken from `now`."""
+    manifest = stored.manifest
+    config = manifest.get("config", {})
+    if "given" in manifest:
+        saved = manifest["given"]["settings"]
+    elif "template" in manifest:
+        # The Python API stores no `given`. Its template is for `eval`, and has these two settings already resolved.
+        trainer = manifest["template"]["trainer"] | {"val_batch_size": config["trainer"]["val_batch_size"]}
+        saved = manifest["template"] | {"precision": config["precision"], "trainer": trainer}
+    else:  # A Trainer that was given objects stores only values, in which `${` is literal unless it names a secret.
+        saved = map_strings(config, lambda text: re.sub(r"\$\{(?!oc\.env:)", r"\\${", text))
+    settings = stored.sanitized(saved)
+    for key, value in settings.items():
+        # A script may have passed a Python object, of which the manifest has only the class's name, or nothing.
+        is_object = "'_object_'" in repr(value) or (key in _BUILT_BY_A_TARGET and not value)
+        if is_object or key not in saved:
+            settings[key] = copy.deepcopy(now[key])
+    return settings
 
 
-def _typed(hydra: Any, layers: list[Layer]) -> tuple[set[str], set[str]]:
-    """The keys that the command line sets or deletes, and the groups that it chooses."""
-    keys, groups, known = set[str](), set[str](), {*hydra.runtime.choices, *map(_group_of, layers)}
+def _given_now(
+    hydra: Any, layers: list[ConfigLayer], stored_choices: dict[str, Any], stored_files: dict[str, Any] | None
+) -> tuple[set[str], set[str]]:
+    """Return the keys that the user sets, deletes or edits now, and the groups that the user chooses anew."""
+    choices = hydra.runtime.choices
+
+    def is_new_choice(group: str) -> bool:
+        # Hydra records no choice if several files of one group are chosen.
+        return choices.get(group) is None or choices[group] != stored_choices.get(group)
+
+    keys, groups = set(PER_COMMAND_KEYS), set()
+    all_groups = {*choices, *(layer.group for layer in layers)}
     for override in OverridesParser.create().parse_overrides(list(hydra.overrides.task)):
         key, value = override.key_or_group, override.value()
-        if key in known and not isinstance(value, dict):
+        if key not in all_groups or isinstance(value, dict):
+            keys.update(flatten({key: value}) or [key])
+        elif key in _CHOSEN_BY_NAME or is_new_choice(key):
             groups.add(key)
-        else:
-            keys |= set(flatten({key: value})) or {key}
+    for _ in range(2):  # Twice, as a file may choose a group whose file came earlier in the loop.
+        for layer in reversed(layers[:-1]):  # The last layer is the command line.
+            for key in _keys_given_by(layer, groups, stored_files):
+                if not key.startswith("defaults."):
+                    keys.add(key)
+                elif is_new_choice(group := key.removeprefix("defaults.")):
+                    groups.add(group)
     return keys, groups
 
 
-def _changed_in(layer: Layer, chosen: set[str], recorded: dict[str, Any] | None) -> set[str]:
-    """The keys that a config file gives now. If nothing is `recorded`, the files are taken to be as they were."""
+def _keys_given_by(layer: ConfigLayer, new_groups: set[str], stored_files: dict[str, Any] | None) -> set[str]:
+    """Return the keys that one config file gives now: all if it is newly chosen, and otherwise the edited ones.
+
+    If the checkpoint has no record of the files, they count as unchanged.
+    """
     content = _content(layer)
-    if _group_of(layer) in chosen:
+    if layer.group in new_groups:
         return set(content)
-    if not layer.is_users or recorded is None:
+    if not layer.is_users or stored_files is None:
         return set()
-    if layer.name not in recorded:  # a group's file is then the one that the run has chosen another over
-        return set() if _group_of(layer) else set(content)
-    return {
-        key
-        for key in {*content, *recorded[layer.name]}
-        if content.get(key, _ABSENT) != recorded[layer.name].get(key, _ABSENT)
-    }
+    if layer.name not in stored_files:
+        # The run never read this file. If it belongs to a group, the run has chosen another file instead.
+        return set() if layer.group else set(content)
+    before = stored_files[layer.name]
+    return {key for key in content | before if content.get(key, _ABSENT) != before.get(key, _ABSENT)}
 
 
-def _evaluated_anew(own: dict[str, Any], now: dict[str, Any], expressions: dict[str, str] | None) -> set[str]:
-    """The keys whose stored values only stand in for what `now` has: a masked secret, or an interpolation's result."""
+def _replaced_sections(keys: set[str], groups: set[str], settings: dict[str, Any], now: dict[str, Any]) -> set[str]:
+    """Return the sections that get another `_target_`. They are replaced whole, as the old arguments may not fit."""
+    sections = groups.intersection(_BUILT_BY_A_TARGET)
+    if "scheduler" in groups and ("_target_" in settings["scheduler"] or settings["scheduler"].get("custom")):
+        sections.add("scheduler")
+    for key in keys:
+        if key.endswith("._target_") and _get(settings, key) != _get(now, key):
+            sections.add(key.removesuffix("._target_"))
+    return sections
 
-    def stands_in(key: str, text: Any) -> bool:
-        if expressions is None:
-            return "${" in re.sub(r"^\$\{[\w.]+\}$", "", str(text)) and _get(own, key) is not _ABSENT
-        return key in expressions and expressions[key] == text
 
-    return {key for key, it in flatten(now).items() if stands_in(key, it) or _get(own, key) == credentials.MASK}
+def _evaluated_anew(settings: dict[str, Any], now: dict[str, Any], expressions: dict[str, str] | None) -> set[str]:
+    """Return the keys whose stored value is a masked secret, or the result of an interpolation that `now` repeats."""
+    keys = set()
+    for key, text in flatten(now).items():
+        stored = _get(settings, key)
+        if expressions is None:  # With no record, any interpolation but a plain reference counts as repeated.
+            is_repeated = stored is not _ABSENT and "${" in re.sub(r"^\$\{[\w.]+\}$", "", str(text))
+        else:
+            is_repeated = expressions.get(key, _ABSENT) == text
+        if is_repeated or stored == credentials.MASK:
+            keys.add(key)
+    return keys
 
 
-def _notes_on_held(own: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """For a command that describes a whole run: where the run differs from that, as an earlier command had it so."""
-    described = flatten(now) if now["model"] else {}
-    held = {
+def _variable_is_unset(text: Any) -> bool:
+    """Return whether `text` is `${oc.env:NAME,DEFAULT}` with NAME unset. The run's value then beats the default."""
+    found = re.fullmatch(r"(?:\$\{oc\.decode:)?\$\{oc\.env:(\w+),[^${}]*\}\}?", str(text))
+    return found is not None and found[1] not in os.environ
+
+
+def _notes_on_kept_settings(settings: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Return a note on the settings in which the run differs from what this command would have started."""
+    if not now["model"]:  # A bare `resume=PATH` describes no run to compare with.
+        return []
+    in_both = flatten(now).keys() & flatten(settings).keys()
+    kept = {
         key: value
-        for key, (was, value) in differences(now, own).items()
-        if key in described and "${" not in str(was) and was != "auto"
+        for key, (composed, value) in differences(now, settings).items()
+        if key in in_both and "${" not in str(composed) and composed != "auto"
     }
-    texts = [f"{key}={value}" for key, value in credentials.scrubbed_config(held).items() if key in flatten(own)]
+    texts = [f"{key}={value}" for key, value in credentials.redact_config(kept).items()]
     return [f"the run keeps its own {listing(texts)}; to change one, give it"] if texts else []
 
 
-def _contents(layers: list[Layer]) -> dict[str, dict[str, Any]]:
+def _user_files(layers: list[ConfigLayer]) -> dict[str, dict[str, Any]]:
+    """Return the content of each of the user's own config files, by name."""
     return {layer.name: _content(layer) for layer in layers if layer.is_users}
 
 
-def _content(layer: Layer) -> dict[str, Any]:
-    """As a manifest holds it."""
-    flat = flatten({key: it for key, it in layer.values.items() if key != "hydra"} | {"defaults": dict(layer.picks)})
-    return json.loads(json.dumps(credentials.scrubbed_config(flat), default=str))
-
-
-def _group_of(layer: Layer) -> str:
-    return layer.name.rpartition("/")[0]
-
-
-def _differs(group: str, before: dict[str, Any], now: dict[str, Any]) -> bool:
-    """Hydra records no choice where several files of one group are chosen."""
-    return now.get(group) is None or now[group] != before.get(group)
-
-
-def _raw(composed: DictConfig) -> Any:
-    return OmegaConf.to_container(composed)
+def _content(layer: ConfigLayer) -> dict[str, Any]:
+    """Return a file's settings as a manifest stores them: flat, without secrets, and with each `defaults.GROUP`."""
+    values = {key: value for key, value in layer.values.items() if key != "hydra"}
+    flat = flatten(values | {"defaults": layer.choices})
+    return json.loads(json.dumps(credentials.redact_config(flat), default=str))
 
 
 def _is_under(key: str, keys: set[str]) -> bool:
-    return any(f"{key}.".startswith(f"{it}.") for it in keys)
+    """Return whether `key` is one of `keys`, or lies in a section that is."""
+    return any(f"{key}.".startswith(f"{other}.") for other in keys)
 
 
 def _get(tree: Any, key: str) -> Any:
-    def child(node: Any, name: str) -> Any:
-        if isinstance(node, list):
-            return node[int(name)] if name.isdigit() and int(name) < len(node) else _ABSENT
-        return node.get(name, _ABSENT) if isinstance(node, dict) else _ABSENT
-
-    return reduce(child, key.split("."), tree)
+    """Return the value at a dotted key of nested dicts and lists, or `_ABSENT`."""
+    for name in key.split("."):
+        if isinstance(tree, dict) and name in tree:
+            tree = tree[name]
+        elif isinstance(tree, list) and name.isdigit() and int(name) < len(tree):
+            tree = tree[int(name)]
+        else:
+            return _ABSENT
+    return tree
 
 
 def _put(tree: Any, key: str, value: Any) -> None:
-    """Set a dotted key, or remove it if the value is `_ABSENT`."""
+    """Set a dotted key, creating its sections as needed, or remove the key if the value is `_ABSENT`."""
     parent, _, name = key.rpartition(".")
     node = _get(tree, parent) if parent else tree
-    if isinstance(node, list) and _get(node, name) is not _ABSENT and value is not _ABSENT:
-        node[int(name)] = copy.deepcopy(value)
-    elif value is _ABSENT:
-        node.pop(name, None) if isinstance(node, dict) else None
+    if value is _ABSENT:
+        if isinstance(node, dict):
+            node.pop(name, None)
     elif isinstance(node, dict):
         node[name] = copy.deepcopy(value)
+    elif _get(node, name) is not _ABSENT:  # The key names an item of a list.
+        node[int(name)] = copy.deepcopy(value)
     else:
         _put(tree, parent, {name: value})

@@ -1,4 +1,13 @@
-"""Sweeps on top of Hydra's: jobs matched by their config, failures that cost one job, and a ranked table."""
+"""What the harness adds to Hydra's sweeps.
+
+- A job's folder is named by a hash of its config, so a repeated or extended sweep skips the jobs that are finished.
+- A job that fails does not end the sweep.
+- With `launch.jobs`, several jobs run at once.
+- The sweep ends with a ranked table.
+
+Jobs may run in other processes, or under submitit on other machines. So they learn about the sweep from an environment
+variable, and report their exit status through a file in their folder.
+"""
 
 import contextlib
 import hashlib
@@ -19,23 +28,23 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from harness import credentials
-from harness.checkpoint.stored_settings import Stored
+from harness.checkpoint.stored_settings import StoredSettings
 from harness.cli import jobs
-from harness.cli.claims import Request
 from harness.cli.exits import show
-from harness.cli.image_defaults import as_first_released
+from harness.cli.hints import next_steps, short_path
+from harness.cli.hydra_values import unresolved
 from harness.cli.pool import Pool
-from harness.cli.project import shown
+from harness.cli.run_lock import JobRequest
 from harness.config import secrets
-from harness.config.parse import added_settings, flatten, matches
-from harness.config.schema import Config
+from harness.config.parse import flatten, matches
 from harness.distributed import environment, signals
-from harness.errors import HarnessError, Stopped
-from harness.files import replacing, write_json
+from harness.errors import HarnessError, Refusal, Stopped
+from harness.files import atomic_write, write_json
 from harness.reporting import summary, sweep
 
-# The environment carries this call's token, folder and swept keys, as it reaches jobs that submitit starts too.
-_CALL = "HARNESS_SWEEP"
+# The variable that describes the running sweep, as JSON: its `folder`, its swept `keys`, the sweeper's `direction`, and
+# a random `token` that tells this command's outcomes from those of earlier commands in the same folder.
+_SWEEP_VARIABLE = "HARNESS_SWEEP"
 _REQUEUE_PATIENCE_S = 60.0
 _OUTCOME = Path(".hydra", "outcome.json")
 
@@ -43,47 +52,60 @@ _pool: Pool | None = None
 
 
 class Announce(Callback):
-    """Hydra calls this before the first job of a sweep."""
+    """The Hydra callback that announces a sweep before its first job. conf/launching.yaml registers it."""
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
-        """Note the sweep's folder and swept keys for its jobs, and print the folder."""
+        """Describe the sweep in `config` to its jobs, through the environment, and print its folder."""
         params = [f"{key}={value}" for key, value in (config.hydra.sweeper.get("params") or {}).items()]
         parsed = OverridesParser.create().parse_overrides([*params, *config.hydra.overrides.task])
-        keys = list(dict.fromkeys(it.key_or_group for it in parsed if it.is_sweep_override()))
+        keys = list(dict.fromkeys(override.key_or_group for override in parsed if override.is_sweep_override()))
         folder = os.path.abspath(config.hydra.sweep.dir)
-        direction = str(config.hydra.sweeper.get("direction")).rpartition(".")[2]  # Optuna's is an enum
-        os.environ[_CALL] = json.dumps(
+        direction = str(config.hydra.sweeper.get("direction")).rpartition(".")[2]  # Optuna's direction is an enum.
+        os.environ[_SWEEP_VARIABLE] = json.dumps(
             {"token": uuid.uuid4().hex, "folder": folder, "keys": keys, "direction": direction}
         )
-        print(f"sweep      {shown(Path(folder))}", flush=True)
+        print(f"sweep      {short_path(Path(folder))}", flush=True)
 
 
 def begin() -> None:
-    """Forget any earlier call's sweep, and tell Hydra how to name a job's folder."""
-    os.environ.pop(_CALL, None)
+    """Forget the sweep of any earlier command in this process, and tell Hydra how to name a job's folder."""
+    os.environ.pop(_SWEEP_VARIABLE, None)
     signals.received.clear()
     OmegaConf.register_new_resolver("job_folder", _job_folder, replace=True)
 
 
-def dispatch(command: str, composed: DictConfig, checkpoint: Stored | None) -> Any:
-    """Hydra's task function. Returns the best value of the monitored metric, for sweepers."""
+def dispatch(command: str, composed: DictConfig, checkpoint: StoredSettings | None) -> Any:
+    """Run one job for Hydra, alone or as part of a sweep, unless the sweep has finished that job already.
+
+    Args:
+        command: The command's name.
+        composed: The job's config.
+        checkpoint: For `eval` and `predict`, the checkpoint whose config is the base.
+
+    Returns:
+        The job's score for the sweeper: the best value of the monitored metric. For a job that is still running in the
+            pool, it is an object whose `float()` waits for that value.
+    """
     hydra = HydraConfig.get()
-    request = Request(command, composed, hydra, Path(hydra.runtime.output_dir), checkpoint)
+    request = JobRequest(command, composed, hydra, Path(hydra.runtime.output_dir), checkpoint)
     if hydra.mode != RunMode.MULTIRUN:
         try:
             return _score(jobs.run(request))
         finally:
             jobs.discard_if_empty(request.folder)
-    request.identity, request.swept = _identity(composed), _swept(composed, hydra)
-    _scrub(Path(_call()["folder"], "multirun.yaml"))
-    request.sweep = Path(_call()["folder"]).name
+    request.config_hash = _config_hash(composed)
+    request.swept = _swept_values(composed, hydra)
+    request.sweep = _sweep_folder().name
+    _scrub_secrets(_sweep_folder() / "multirun.yaml")
     name = f"job {hydra.job.num + 1}: " + " ".join(f"{key}={value}" for key, value in request.swept.items())
-    known = summary.read(request.folder)
-    same = sweep.read_job(request.folder).get("identity") == request.identity
-    if same and known.get("status") == "finished" and (composed.resume == "auto" or _outcome(request.folder) == 0):
+    earlier = summary.read(request.folder)
+    is_same_job = sweep.read_job(request.folder).get("identity") == request.config_hash
+    is_finished = is_same_job and earlier.get("status") == "finished"
+    # Without `resume=auto`, a job is skipped only if this command has run it, as when a sweeper repeats a trial.
+    if is_finished and (composed.resume == "auto" or _outcome(request.folder) == 0):
         print(f"{name} is finished already", flush=True)
         _record_outcome(request.folder, 0)
-        return _score(known)
+        return _score(earlier)
     at_once = composed.launch.get("jobs")
     if isinstance(at_once, int) and at_once > 1 and "SUBMITIT_EXECUTOR" not in os.environ:
         return _start_in_pool(request, name, at_once)
@@ -92,63 +114,68 @@ def dispatch(command: str, composed: DictConfig, checkpoint: Stored | None) -> A
 
 
 def has_results() -> bool:
-    """Whether this call was a sweep that ran or skipped any job."""
-    return _CALL in os.environ and bool(_own_runs())
+    """Return whether this command is a sweep that has run or skipped any job."""
+    return _SWEEP_VARIABLE in os.environ and bool(_outcomes())
 
 
 def finish() -> int:
-    """Wait for the last jobs and print the table. Returns the exit status."""
+    """Wait for the sweep's last jobs, print its table, and return its exit status. Without a sweep, return 0."""
     global _pool
     pool, _pool = _pool, None
     if pool is not None:
         pool.close()
     if not has_results():
         return 0
-    statuses = _own_runs()
+    statuses = _outcomes()
     runs = sweep.rank([folder for folder in statuses if summary.read(folder)])
-    if runs and any(run.best or run.summary["status"] == "failed" for run in runs):
-        print("\n" + report(runs, Path(_call()["folder"])))
-    return 0 if not any(statuses.values()) else 2 if set(statuses.values()) == {2} else 1
+    if any(run.best or run.summary["status"] == "failed" for run in runs):
+        print("\n" + report(runs, _sweep_folder()))
+    if set(statuses.values()) == {Refusal.status}:
+        return Refusal.status
+    return 1 if any(statuses.values()) else 0
 
 
-def report(runs: list[sweep.Run], folder: Path) -> str:
-    """The ranked table, and the commands that evaluate its winner."""
-    winner = runs[0].best.get("value") is not None
-    return sweep.as_report(runs) + (f"\n\n{jobs.next_steps(runs[0].folder, folder)}" if winner else "")
+def report(runs: list[sweep.SweepRun], folder: Path) -> str:
+    """Return the table of the ranked `runs` in the sweep's `folder`, and the commands that evaluate the winner."""
+    has_winner = runs[0].best.get("value") is not None
+    return sweep.format_report(runs) + (f"\n\n{next_steps(runs[0].folder, folder)}" if has_winner else "")
 
 
-def _run_job(request: Request, quiet: bool) -> float:
-    _record_outcome(request.folder, 1)  # a failure, which stays on record if this process is killed
+def _run_job(request: JobRequest, quiet: bool) -> float:
+    """Run one job of a sweep, record its exit status, and return its score. A stop signal ends the whole sweep."""
+    _record_outcome(request.folder, 1)  # This failure stays on record if the process is killed.
     try:
         content = jobs.run(request, quiet)
     except Stopped as stop:
         if any(map(environment.will_be_requeued, signals.received)):
-            signal.raise_signal(signal.SIGUSR2)  # now that the checkpoint is safe, submitit's handler requeues
-            # That returns only in tasks other than the first. If they exited now, with a status that is not 0, Slurm
-            # might end the first before it has requeued the job. The requeue ends them instead.
+            signal.raise_signal(signal.SIGUSR2)  # The checkpoint is saved, so submitit's handler may requeue the job.
+            # The handler returns only in Slurm tasks other than the first. If those exited now with an error, Slurm
+            # might end the first task before it has requeued the job. So they wait for the requeue to end them.
             time.sleep(_REQUEUE_PATIENCE_S if os.environ["SUBMITIT_EXECUTOR"] == "slurm" else 0)
-        raise SystemExit(show(stop)) from None  # Hydra would catch an Exception, and start the next job
+        raise SystemExit(show(stop)) from None  # Hydra would catch an Exception, and start the next job.
     except HarnessError as error:
+        # The folder may belong to another run or to a job that is running, whose summary must stay.
         if not (request.has_checkpoints or summary.read(request.folder).get("status") == "running"):
             request.record_failure(error)
         _record_outcome(request.folder, show(error))
         return _score({})
     _record_outcome(request.folder, 0)
-    if signals.received and "SUBMITIT_EXECUTOR" not in os.environ:  # too late for this job, not for the next
+    # A signal that came too late to stop this job must still keep the next one from starting.
+    if signals.received and "SUBMITIT_EXECUTOR" not in os.environ:
         raise SystemExit(show(Stopped(min(signals.received))))
     return _score(content)
 
 
-def _scrub(path: Path) -> None:
-    """Hydra writes this file itself, with the whole config."""
+def _scrub_secrets(path: Path) -> None:
+    """Remove the secrets from a config file that Hydra has written itself."""
     with contextlib.suppress(OSError):
-        content = OmegaConf.to_container(OmegaConf.load(path))
-        if (scrubbed := credentials.scrubbed_config(content)) != content:
-            with replacing(path) as aside:
+        content = unresolved(OmegaConf.load(path))
+        if (scrubbed := credentials.redact_config(content)) != content:
+            with atomic_write(path) as aside:
                 OmegaConf.save(scrubbed, aside)
 
 
-def _start_in_pool(request: Request, name: str, at_once: int) -> "_Later":
+def _start_in_pool(request: JobRequest, name: str, at_once: int) -> "_PendingScore":
     global _pool
     jobs.preload()
     _pool = _pool or Pool(at_once, on_gpus=request.composed.launch.device != "cpu")
@@ -159,11 +186,11 @@ def _start_in_pool(request: Request, name: str, at_once: int) -> "_Later":
         print(f"{name} {'failed' if _outcome(request.folder) else 'finished'}", flush=True)
 
     _pool.start(request.folder, job)
-    return _Later(_pool, request.folder)
+    return _PendingScore(_pool, request.folder)
 
 
-class _Later:
-    """The result of a job that still runs. A sweeper that needs the number waits for it."""
+class _PendingScore:
+    """The score of a job that is still running. A sweeper that needs the number calls `float()`, which waits."""
 
     def __init__(self, pool: Pool, folder: Path) -> None:
         self._pool, self._folder = pool, folder
@@ -174,59 +201,75 @@ class _Later:
 
 
 def _score(content: dict[str, Any]) -> float:
-    """A job with no score gets the worst one if the sweeper has a direction, since Optuna gives up on NaN."""
-    value = content.get("best", {}).get("value") if content.get("status") == "finished" else None
-    direction = _call()["direction"] if _CALL in os.environ else None
-    return {"minimize": math.inf, "maximize": -math.inf}.get(str(direction), math.nan) if value is None else value
+    """Return the best value of the monitored metric in a job's summary.
+
+    A job without one gets NaN, or the worst possible score if the sweeper has a direction, as Optuna gives up on NaN.
+    """
+    value = content.get("best", {}).get("value")
+    if content.get("status") == "finished" and value is not None:
+        return value
+    return {"minimize": math.inf, "maximize": -math.inf}.get(_sweep_info().get("direction", ""), math.nan)
 
 
-def _call() -> dict[str, Any]:
-    return json.loads(os.environ[_CALL])
+def _sweep_info() -> dict[str, Any]:
+    """Return what `Announce` has recorded about the running sweep, which is empty outside a sweep."""
+    return json.loads(os.environ.get(_SWEEP_VARIABLE, "{}"))
+
+
+def _sweep_folder() -> Path:
+    return Path(_sweep_info()["folder"])
 
 
 def _record_outcome(folder: Path, status: int) -> None:
-    write_json(folder / _OUTCOME, {"token": _call()["token"], "status": status})
+    write_json(folder / _OUTCOME, {"token": _sweep_info()["token"], "status": status})
 
 
 def _outcome(folder: Path) -> int | None:
-    """The exit status of the folder's job, if this call ran it."""
+    """Return the exit status of the folder's job, or None if this command has not run it."""
     content = json.loads((folder / _OUTCOME).read_bytes()) if (folder / _OUTCOME).exists() else {}
-    return content["status"] if content.get("token") == _call()["token"] else None
+    return content["status"] if content.get("token") == _sweep_info()["token"] else None
 
 
-def _own_runs() -> dict[Path, int]:
-    folders = (path.parent.parent for path in sorted(Path(_call()["folder"]).rglob(_OUTCOME.name)))
+def _outcomes() -> dict[Path, int]:
+    """Return the exit status of each job that this command has run or skipped, by folder."""
+    folders = (path.parent.parent for path in sorted(_sweep_folder().rglob(_OUTCOME.name)))
     return {folder: status for folder in folders if (status := _outcome(folder)) is not None}
 
 
-def _identity(config: Any) -> str:
-    tree: Any = OmegaConf.to_container(config)
-    flat = as_first_released(flatten({key: value for key, value in tree.items() if key != "hydra"}))
-    added = added_settings(Config)  # left out at their defaults, so that the jobs of older releases keep their hashes
-    flat = {key: value for key, value in flat.items() if key not in added or value != added[key]}
-    swept = _call()["keys"]
-    kept = {key: value for key, value in flat.items() if not matches(key, sweep.OPERATIONAL) or matches(key, swept)}
+def _config_hash(config: Any) -> str:
+    """Return the hash that identifies a job. Settings that cannot change its result count only if they are swept."""
+    flat = flatten({key: value for key, value in unresolved(config).items() if key != "hydra"})
+    swept = _sweep_info()["keys"]
+    kept = {
+        key: value for key, value in flat.items() if not matches(key, sweep.OPERATIONAL_KEYS) or matches(key, swept)
+    }
     return hashlib.sha256(json.dumps(kept, sort_keys=True, default=str).encode()).hexdigest()[:10]
 
 
-def _swept(config: Any, hydra: Any) -> dict[str, Any]:
-    secrets.remember_those_of(OmegaConf.masked_copy(config, [key for key in config if key != "hydra"]))
+def _swept_values(config: Any, hydra: Any) -> dict[str, Any]:
+    """Return the job's value or group choice for each swept key, without secrets."""
+    secrets.remember_secrets(OmegaConf.masked_copy(config, [key for key in config if key != "hydra"]))
     choices = hydra.runtime.choices
-    values = {key: choices[key] if key in choices else OmegaConf.select(config, key) for key in _call()["keys"]}
-    return credentials.scrubbed_config(
-        {key: OmegaConf.to_container(it) if OmegaConf.is_config(it) else it for key, it in values.items()}
+    values = {key: choices[key] if key in choices else OmegaConf.select(config, key) for key in _sweep_info()["keys"]}
+    return credentials.redact_config(
+        {key: unresolved(value) if OmegaConf.is_config(value) else value for key, value in values.items()}
     )
 
 
 def _job_folder(*, _root_: DictConfig) -> str:
-    """A job's folder name: what varies, then the config's hash. It has no `=` or `,`, which would need quoting."""
-    if _CALL not in os.environ:
+    """Return the name of a job's folder: its swept values, and then its config's hash. This is `${job_folder:}`.
+
+    The name has no `=` or `,`, which would need quoting in an override.
+    """
+    if _SWEEP_VARIABLE not in os.environ:
         return "job"
-    identity = _identity(_root_)
-    for earlier in Path(_call()["folder"]).glob(f"*{identity}"):  # perhaps from a grid in which other keys varied
+    config_hash = _config_hash(_root_)
+    # An earlier command may have run this job under another name, in a grid in which other keys varied.
+    if earlier := next(_sweep_folder().glob(f"*{config_hash}"), None):
         return earlier.name
-    words = [
-        f"{key.rpartition('.')[2]}-{f'{value:.4g}' if isinstance(value, float) else value}"
-        for key, value in _swept(_root_, _root_.hydra).items()
-    ]
-    return "_".join(filter(None, [re.sub(r"[^A-Za-z0-9_.+-]+", "-", "_".join(words))[:150], identity]))
+    words = []
+    for key, value in _swept_values(_root_, _root_.hydra).items():
+        text = f"{value:.4g}" if isinstance(value, float) else value
+        words.append(f"{key.rpartition('.')[2]}-{text}")
+    prefix = re.sub(r"[^A-Za-z0-9_.+-]+", "-", "_".join(words))[:150]
+    return f"{prefix}_{config_hash}" if prefix else config_hash

@@ -1,1 +1,4 @@
-"""The typed config, its checks, and building the objects that it names. Importing it does not import torch."""
+"""The typed config, its validation, and the building of the objects that it names.
+
+No module in this package imports torch, so that the command line can check a config without waiting for that import.
+"""

@@ -1,20 +1,27 @@
-"""The image settings that follow the model unless they are set. Does not import torch."""
+"""The defaults of the image preprocessing settings, and which published models bring defaults of their own.
+
+A setting that the user leaves open follows the pretrained model, if its library says how to prepare its input.
+"""
 
 from collections.abc import Mapping
 from typing import Any
 
-# By argument of `image_folder`: what holds for a model that says nothing, and held for all in the first release.
-USUAL: dict[str, Any] = {"size": 224, "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
-USUAL_RESIZING: dict[str, Any] = {"crop_fraction": 1.0, "interpolation": "bilinear", "squash": False}
-AUTO_KEYS = {"train_size": "size", "mean": "mean", "std": "std"}  # under `data`, each with its argument
+# The arguments of `image_folder` for a model that has no preprocessing of its own.
+DEFAULTS: dict[str, Any] = {"size": 224, "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+DEFAULT_RESIZING: dict[str, Any] = {"crop_fraction": 1.0, "interpolation": "bilinear", "squash": False}
+# The keys under `data` that may be `auto`, each with the argument of `image_folder` that it sets.
+AUTO_KEYS = {"train_size": "size", "mean": "mean", "std": "std"}
 TARGET = "harness.data.image_folder.image_folder"
-TARGETS = (  # all that take those arguments
+TARGETS = (  # the functions that take the preprocessing arguments
     TARGET,
     "harness.data.image_shards.image_table",
     "harness.data.image_shards.webdataset",
     "harness.data.mixture.mixture",
 )
-_LIBRARIES = {
+ANNOTATED_TARGETS = ("harness.data.coco.coco", "harness.data.mask_folder.mask_folder")  # images with boxes or masks
+_LIBRARY_OF_TARGET = {
+    "harness.models.hf.detector": "transformers_dense",
+    "harness.models.hf.segmenter": "transformers_dense",
     "harness.models.timm_zoo.build": "timm",
     "timm.create_model": "timm",
     "timm.models.create_model": "timm",
@@ -25,6 +32,9 @@ _LIBRARIES = {
 
 
 def library_of(model: Mapping[str, Any]) -> str | None:
-    """Who has published the model of this spec, if it is an image model that says how to prepare its input."""
-    library = _LIBRARIES.get(model.get("_target_", ""))
+    """Return the library of the spec `model` if it is an image model that has its own preprocessing, or else None.
+
+    In torchvision the preprocessing belongs to the pretrained weights, so a model without `weights` has none.
+    """
+    library = _LIBRARY_OF_TARGET.get(model.get("_target_", ""))
     return None if library == "torchvision" and not model.get("weights") else library

@@ -1,4 +1,4 @@
-"""The items of `param_groups`, checked. Does not import torch."""
+"""Validates the items of `param_groups`, and turns them into the rules that `optim.groups` applies to a model."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,54 +7,76 @@ from typing import Any
 from harness.config.parse import setting_value
 from harness.errors import Refusal, suggest
 
-OPTIMIZERS = {
+_OPTIMIZERS = {
     "adamw": "torch.optim.AdamW",
     "sgd": "torch.optim.SGD",
     "muon": "harness.optim.muon.Muon",
+    "sam": "harness.optim.sam.SAM",
     "adafactor": "torch.optim.Adafactor",
     "lamb": "timm.optim.Lamb",
     "lars": "timm.optim.Lars",
 }
-OWN_KEYS = ("match", "name", "lr_scale", "optimizer", "start_step")
+# The keys of an item that the harness reads itself. All other keys are passed to the optimizer.
+RULE_KEYS = ("match", "name", "lr_scale", "optimizer", "start_step")
 
 
 @dataclass(frozen=True, eq=False)
-class Rule:
-    """One item of `param_groups`."""
+class ParamGroupRule:
+    """One validated item of `param_groups`.
 
-    key: str  # its place in the config, for messages
+    Attributes:
+        key: The item's dotted key, such as `param_groups.0`, for messages.
+        match: Names or patterns of the modules and parameters that the rule applies to.
+        name: The group's label in the logs.
+        lr_scale: The factor on the group's learning rate.
+        start_step: The first step that trains the group.
+        optimizer: A `_target_` spec or a factory; or None for the run's main optimizer.
+        settings: The optimizer's settings for this group, such as `lr`.
+    """
+
+    key: str
     match: list[str]
     name: str
     lr_scale: float
     start_step: int
-    optimizer: Any  # a spec or a function; None for the run's own
-    settings: dict[str, Any]  # the optimizer's arguments, `lr` among them
+    optimizer: Any
+    settings: dict[str, Any]
 
 
-def by_name(optimizer: Any, key: str) -> Any:
-    """The spec of an optimizer that is given by its name. Anything else is returned as it is."""
-    if isinstance(optimizer, str) and optimizer not in OPTIMIZERS:
-        raise Refusal(f"{key} is {optimizer}, but there is no such optimizer.", suggest(optimizer, OPTIMIZERS))
-    return {"_target_": OPTIMIZERS[optimizer]} if isinstance(optimizer, str) else optimizer
+def resolve_optimizer_name(optimizer: Any, key: str) -> Any:
+    """Return the `_target_` spec for `optimizer` if it is a name such as `sgd`, and any other value unchanged.
+
+    Raises:
+        Refusal: No optimizer has that name. The message calls the setting `key`.
+    """
+    if not isinstance(optimizer, str):
+        return optimizer
+    if optimizer not in _OPTIMIZERS:
+        raise Refusal(f"{key} is {optimizer}, but there is no such optimizer.", suggest(optimizer, _OPTIMIZERS))
+    return {"_target_": _OPTIMIZERS[optimizer]}
 
 
-def read_rules(items: list[Any]) -> list[Rule]:
-    """Refuse what is wrong without a look at the model or the optimizer."""
-    return [_read(item, f"param_groups.{number}") for number, item in enumerate(items)]
+def read_rules(items: list[Any]) -> list[ParamGroupRule]:
+    """Return a rule for each of the `items` of `param_groups`.
+
+    Raises:
+        Refusal: An item is malformed. Whether it fits the model and the optimizer is checked later.
+    """
+    return [_read_rule(item, f"param_groups.{number}") for number, item in enumerate(items)]
 
 
-def _read(item: Any, key: str) -> Rule:
+def _read_rule(item: Any, key: str) -> ParamGroupRule:
     if not isinstance(item, Mapping) or item.get("match") in (None, "", [], ()) or "params" in item:
         raise Refusal(f"{key} does not name its parameters.", "Write each item like {match: head, lr: 0.01}.")
     match = setting_value(list[str], item["match"], f"{key}.match")
-    settings = {name: value for name, value in item.items() if name not in OWN_KEYS}
+    settings = {name: value for name, value in item.items() if name not in RULE_KEYS}
     for name in ("lr", "weight_decay"):
-        if settings.pop(name, None) is not None:
+        if settings.pop(name, None) is not None:  # Null means the optimizer's own value.
             settings[name] = setting_value(float, item[name], f"{key}.{name}", least=0)
-    optimizer = by_name(item.get("optimizer"), f"{key}.optimizer")
+    optimizer = resolve_optimizer_name(item.get("optimizer"), f"{key}.optimizer")
     if not (optimizer is None or callable(optimizer) or (isinstance(optimizer, Mapping) and "_target_" in optimizer)):
         raise Refusal(f"{key}.optimizer names no optimizer.", "Give a name such as sgd, or a section with a _target_.")
-    return Rule(
+    return ParamGroupRule(
         key=key,
         match=match,
         name=setting_value(str, item.get("name", match[0]), f"{key}.name"),

@@ -1,4 +1,8 @@
-"""From plain dictionaries to the schema's dataclasses, refusing what does not fit."""
+"""Converts plain dicts to the schema's dataclasses, refusing values that do not fit; and helpers for nested settings.
+
+OmegaConf's structured configs cannot do the conversion. They reject `Literal` types, `1e5` for an integer and a single
+name for a list, and they accept NaN for a number and 3 for a boolean.
+"""
 
 import dataclasses
 import math
@@ -21,40 +25,50 @@ _BOUNDS = {
     "above": (operator.gt, "above"),
     "below": (operator.lt, "below"),
 }
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a section of keys"}
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a section of keys"}
 
 
 def parse(kind: type[Section], values: Any, prefix: str = "") -> Section:
-    """Build the dataclass `kind`. `prefix` is its key in the config, with a final dot."""
+    """Build a section of the schema from plain values.
+
+    Args:
+        kind: The section's dataclass. If it has a static method `normalized`, the values go through that first.
+        values: The section's keys and values. A missing key takes its default.
+        prefix: The section's dotted key with a final dot, for messages.
+
+    Raises:
+        Refusal: A key is unknown, or a value has the wrong type or is out of bounds.
+    """
     if not isinstance(values, Mapping):
         raise Refusal(f"{prefix[:-1]} is a section of keys, but it was set to {values!r}.", f"Set {prefix}KEY=VALUE.")
     fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     parsed = {}
-    for name, value in getattr(kind, "arranged", dict)(values).items():
+    for name, value in getattr(kind, "normalized", dict)(values).items():
         key = f"{prefix}{name}"
         if name not in fields:
-            raise Refusal(f"{key} is not a setting.", _cure_for_unknown(key, [prefix + known for known in fields]))
-        parsed[name] = _convert(fields[name].type, value, key)
-        for bound, (holds, words) in _BOUNDS.items():
-            limit = fields[name].metadata.get(bound)
-            if limit is not None and value is not None and not holds(parsed[name], limit):
-                raise Refusal(f"{key} must be {words} {limit}, but it is {value}.")
+            raise Refusal(f"{key} is not a setting.", _hint_for_unknown(key, [prefix + known for known in fields]))
+        parsed[name] = setting_value(fields[name].type, value, key, **fields[name].metadata)
     return kind(**parsed)
 
 
-def _cure_for_unknown(key: str, beside: list[str]) -> str:
-    if cure := pointers.elsewhere(key, flatten(dataclasses.asdict(Config()))):
-        return cure
+def _hint_for_unknown(key: str, siblings: list[str]) -> str:
+    if hint := pointers.hint_for_unknown_key(key, flatten(dataclasses.asdict(Config()))):
+        return hint
     if "." in key:
-        return suggest(key, beside)
-    return f"{did_you_mean(key, beside)} Keys of your own go under extra, as extra.{key}.".strip()
+        return suggest(key, siblings)
+    return f"{did_you_mean(key, siblings)} Keys of your own go under extra, as extra.{key}.".strip()
 
 
-def setting_value(kind: Any, value: Any, key: str, least: float | None = None) -> Any:
-    """One value of an open section, converted and checked as those of the schema are."""
+def setting_value(kind: Any, value: Any, key: str, **bounds: Any) -> Any:
+    """Return `value` converted to the type `kind`, and checked against the `bounds` that `schema.setting` describes.
+
+    Raises:
+        Refusal: The value has the wrong type or is out of bounds. The message calls the setting `key`.
+    """
     converted = _convert(kind, value, key)
-    if least is not None and converted is not None and converted < least:
-        raise Refusal(f"{key} must be at least {least}, but it is {value}.")
+    for bound, (holds, phrase) in _BOUNDS.items():
+        if bound in bounds and converted is not None and not holds(converted, bounds[bound]):
+            raise Refusal(f"{key} must be {phrase} {bounds[bound]}, but it is {value}.")
     return converted
 
 
@@ -64,53 +78,47 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
         return value
     if dataclasses.is_dataclass(kind):
         return parse(kind, value, key + ".")  # type: ignore[arg-type]
-    if origin is types.UnionType:
+    if origin in (types.UnionType, typing.Union):  # The schema's only unions are `X | None`.
         return None if value is None else _convert(arguments[0], value, key)
     if origin is Literal:
         if value not in arguments:
-            raise Refusal(f"{key} cannot be {value!r}.", suggest(str(value), arguments))
+            choices = [str(choice).lower() for choice in arguments]
+            raise Refusal(f"{key} cannot be {value!r}.", suggest(str(value), choices))
         return value
-    if origin is list:
+    if origin is list:  # A single value stands for a list of one.
         return [_convert(arguments[0], item, key) for item in (value if isinstance(value, list | tuple) else [value])]
-    kind = origin or kind
-    if type(value) in (int, float) and kind is not bool and math.isfinite(value):
-        # 1e5 steps is a whole number, and a folder or module may be called 3.
-        if kind in (float, str) or (kind is int and value == int(value)):
-            return kind(value)
-    elif type(value) is kind and kind is not float:
+    plain_type = origin or kind
+    if type(value) in (int, float):
+        # 1e5 steps is a whole number, and a folder or a module may be called 3.
+        if math.isfinite(value) and (plain_type in (float, str) or (plain_type is int and value == int(value))):
+            return plain_type(value)
+    elif type(value) is plain_type:
         return value
-    raise Refusal(f"{key} must be {_KINDS[kind]}, but it is {value!r}.")
+    raise Refusal(f"{key} must be {_TYPE_NAMES[plain_type]}, but it is {value!r}.")
 
 
-def added_settings(kind: Any, prefix: str = "") -> dict[str, Any]:
-    """The dotted keys, with their defaults, that the dataclass `kind` has gained since the first release."""
-    found: dict[str, Any] = {}
-    for field in dataclasses.fields(kind):
-        if dataclasses.is_dataclass(field.type):
-            found |= added_settings(field.type, f"{prefix}{field.name}.")
-        elif field.metadata["added"]:
-            found |= flatten({prefix + field.name: getattr(kind(), field.name)})
-    return found
-
-
-def completed(stored: Mapping[str, Any], kind: Any) -> dict[str, Any]:
-    """A config that an earlier release stored, with the defaults of the settings that it did not have."""
+def with_defaults(stored: Mapping[str, Any], kind: Any) -> dict[str, Any]:
+    """Return the settings `stored`, with the default of each field of the dataclass `kind` that they lack."""
+    if "_target_" in stored:  # The section holds that target's arguments, as the scheduler's may.
+        return dict(stored)
     values = dataclasses.asdict(kind()) | dict(stored)
     sections = (field for field in dataclasses.fields(kind) if dataclasses.is_dataclass(field.type))
-    return values | {field.name: completed(values[field.name], field.type) for field in sections}
+    return values | {field.name: with_defaults(values[field.name], field.type) for field in sections}
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested sections as dotted keys."""
+    """Return the nested sections of `tree` as one dict, with dotted keys that start with `prefix`. Lists stay whole."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        flat.update(flatten(value, key + ".") if isinstance(value, Mapping) else {key: value})
+        # The keys of a tensor-parallel plan have dots of their own, so the plan stays whole.
+        is_section = isinstance(value, Mapping) and not key.endswith("engine.tp_plan")
+        flat.update(flatten(value, key + ".") if is_section else {key: value})
     return flat
 
 
 def leaves(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Each plain value in nested sections and lists, after its dotted key."""
+    """Yield `(dotted key, value)` for each value in `tree`, whose own key is `key`. Unlike `flatten`, enter lists."""
     if isinstance(tree, Mapping | list | tuple):
         for name, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
             yield from leaves(value, f"{key}.{name}" if key else str(name))
@@ -118,22 +126,21 @@ def leaves(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, tree
 
 
-def map_texts(tree: Any, change: Callable[[str], str]) -> Any:
-    """A copy of nested sections and lists, with each text changed."""
+def map_strings(tree: Any, change: Callable[[str], str]) -> Any:
+    """Return a copy of the nested sections and lists in `tree`, with `change` applied to each string value."""
     if isinstance(tree, Mapping):
-        return {key: map_texts(value, change) for key, value in tree.items()}
+        return {key: map_strings(value, change) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
-        return [map_texts(value, change) for value in tree]
+        return [map_strings(value, change) for value in tree]
     return change(tree) if isinstance(tree, str) else tree
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """The dotted keys on which two configs differ, each with its two values."""
+    """Return both values for each dotted key on which the configs `old` and `new` differ. A missing value is None."""
     before, after = flatten(old), flatten(new)
-    pairs = {key: (before.get(key), after.get(key)) for key in {**before, **after}}
-    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+    return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
 
 
 def matches(name: str, patterns: list[str]) -> bool:
-    """Whether a dotted name, or a module that it lies in, fits one of the shell-style patterns."""
+    """Return whether the dotted `name`, or a module or section that contains it, fits any shell-style `patterns`."""
     return any(fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*") for pattern in patterns)

@@ -1,4 +1,4 @@
-"""What to say about a key that is no setting here, but is one in Lightning, transformers or fairscale."""
+"""Hints for unknown config keys, above all for those that users know from Lightning, transformers or fairscale."""
 
 import difflib
 from collections.abc import Iterable
@@ -7,7 +7,8 @@ _GLOBAL_BATCH = (
     "Set trainer.batch_size to the global batch, and trainer.micro_batch_size to what a rank takes at once; "
     "gradients are then accumulated."
 )
-_BY_CURE = {
+# Each hint, with the other libraries' names for the setting.
+_NAMES_BY_HINT = {
     _GLOBAL_BATCH: "accumulate_grad_batches gradient_accumulation_steps grad_accum_steps per_device_train_batch_size "
     "train_batch_size train_micro_batch_size_per_gpu",
     "Use trainer.batch_size, which is the global batch.": "batch_size global_batch_size",
@@ -67,19 +68,25 @@ _BY_CURE = {
     "Use lora.targets.": "target_modules lora_target_modules",
     "Use lora.train.": "modules_to_save",
 }
-_CURES = {name: cure for cure, names in _BY_CURE.items() for name in names.split()}
-_WHOLE_KEYS = {"trainer._target_": "Remove it: the harness has its own trainer, and this section holds its settings."}
+_HINT_OF_NAME = {name: hint for hint, names in _NAMES_BY_HINT.items() for name in names.split()}
+_HINT_OF_FULL_KEY = {
+    "trainer._target_": "Remove it: the harness has its own trainer, and this section holds its settings."
+}
 
 
-def pointer(key: str) -> str:
-    """The cure, if another library has a setting of this name. Otherwise empty."""
-    return _WHOLE_KEYS.get(key) or _CURES.get(key.rpartition(".")[2], "")
+def hint_for_foreign_key(key: str) -> str:
+    """Return what to use instead of the dotted `key`, if another library has a setting of that name, or else ""."""
+    return _HINT_OF_FULL_KEY.get(key) or _HINT_OF_NAME.get(key.rpartition(".")[2], "")
 
 
-def elsewhere(key: str, known: Iterable[str]) -> str:
-    """The same; or else the cure if one of the `known` keys has this name in another section."""
+def hint_for_unknown_key(key: str, known: Iterable[str]) -> str:
+    """Return a hint for the unknown dotted `key`, or "" if there is none.
+
+    The hint is the first of these that exists: one of the `known` keys that is about a letter away, the equivalent of
+    another library's setting, or the known keys that have the same name in another section.
+    """
     known = list(known)
-    if slips := difflib.get_close_matches(key, known, n=1, cutoff=0.95):  # a letter off, as in trainr.batch_size
-        return f"Did you mean {slips[0]}?"
-    namesakes = [it for it in known if it.rpartition(".")[2] == key.rpartition(".")[2] and it != key]
-    return pointer(key) or (f"Use {' or '.join(namesakes[:4])}." if namesakes else "")
+    if near := difflib.get_close_matches(key, known, n=1, cutoff=0.95):  # as for trainr.batch_size
+        return f"Did you mean {near[0]}?"
+    same_name = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
+    return hint_for_foreign_key(key) or (f"Use {' or '.join(same_name[:4])}." if same_name else "")

@@ -5,16 +5,21 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Spec = dict[str, Any]  # a `_target_` and its arguments
-# These settings say something about one command, and so no later command takes them over from a checkpoint.
-OF_ONE_COMMAND = ("resume", "trust", "data.allow_change", "launch.in_process", "launch.jobs")
+# These settings apply to a single command, so a later command does not inherit them from a checkpoint.
+PER_COMMAND_KEYS = ("resume", "trust", "data.allow_change", "launch.in_process", "launch.jobs")
+# The settings under `scheduler` that stay the harness's own when the section has a `_target_`.
+BESIDE_A_TORCH_SCHEDULER = ("warmup_steps", "warmup_ratio", "interval", "final_weight_decay")
 
 
-def setting(default: Any, doc: str, added: bool = False, **bounds: float) -> Any:
-    """A field with its documentation and any of the bounds `least`, `most`, `above` and `below`.
+def setting(default: Any, doc: str, **bounds: float) -> Any:
+    """Return the dataclass field for one setting.
 
-    Set `added` on each setting that the first release lacked, so that sweeps still recognise the jobs that it ran.
+    Args:
+        default: The value of the setting if the config has none.
+        doc: The setting's text in docs/config.md.
+        **bounds: Limits on the value. `least` and `most` are inclusive, while `above` and `below` are exclusive.
     """
-    metadata = {"doc": doc, "added": added, **bounds}
+    metadata = {"doc": doc, **bounds}
     if isinstance(default, list | dict):
         return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -25,41 +30,45 @@ class EngineConfig:
     """How the model is sharded."""
 
     name: Literal["fsdp2", "fsdp1", "fairscale", "ddp", "auto"] = setting(
-        "fsdp2", "Set by `engine=NAME`. `auto` takes the one that communicates least among those that fit."
+        "fsdp2", "Set by `engine=NAME`. `auto` takes the engine that communicates least and fits in memory."
     )
     flatten_parameters: bool | None = setting(
-        None, "fairscale's own flag; on fsdp1, `use_orig_params` inverted. Null: true, unless fsdp1 compiles."
+        None, "Flatten each unit's parameters (on fsdp1, `use_orig_params=False`). Null: true, unless fsdp1 compiles."
     )
     sharding: Literal["full", "grad_op", "hybrid"] = setting(
-        "full", "`grad_op` keeps gathered weights until backward; `hybrid` shards inside groups of ranks."
+        "full", "`grad_op` does not reshard after forward; `hybrid` shards only within groups of ranks."
     )
-    shard_size: int | None = setting(None, "Ranks in a `hybrid` group. Null: the ranks of one machine.", least=2)
-    wrap: list[str] | None = setting(None, "Class names of the units. Null finds the repeated blocks.")
+    shard_size: int | None = setting(None, "Ranks in each `hybrid` group. Null: one machine's ranks.", least=2)
+    wrap: list[str] | None = setting(None, "Class names of the modules to shard as units. Null: the repeated blocks.")
     cpu_offload: bool = setting(False, "Keep shards, gradients and optimizer state in host memory.")
     activation_checkpointing: bool = setting(False, "Recompute each unit's activations in backward.")
-    compile: bool = setting(False, "`torch.compile` each unit, the layers beside them, and the built-in cross-entropy.")
-    scaler: Literal["torch", "fairscale"] = setting("torch", "On fairscale: whose ShardedGradScaler fp16 uses.")
-    recompute_every: int = setting(1, "With checkpointing: recompute only every Nth unit.", added=True, least=1)
+    compile: bool = setting(False, "`torch.compile` the units, the layers outside them and the built-in cross-entropy.")
+    scaler: Literal["torch", "fairscale"] = setting("torch", "Whose ShardedGradScaler fairscale uses in fp16.")
+    recompute_every: int = setting(1, "With activation checkpointing, recompute only every Nth unit.", least=1)
     keep_matmuls: bool = setting(
-        False, "With checkpointing: keep the results of linear layers, and recompute only the rest.", added=True
+        False, "With activation checkpointing, keep the outputs of linear layers and recompute only the rest."
     )
     schedule: Literal["auto", "native", "on_demand"] = setting(
         "auto",
-        "`native` is torch's own FSDP2 or DDP path; `on_demand` runs any model. `auto`: native for standard models.",
-        added=True,
+        "`native` is torch's own FSDP2 or DDP, which `auto` takes for standard models. `on_demand` runs any model.",
     )
+    tp_size: int = setting(1, "Ranks that divide each linear layer among them: tensor parallelism.", least=1)
+    cp_size: int = setting(1, "Ranks that divide each sequence among them: context parallelism.", least=1)
+    ep_size: int = setting(1, "Ranks that divide each layer's experts among them: expert parallelism.", least=1)
+    tp_plan: Spec = setting({}, "For `tp_size`: module names or patterns, each with `colwise` or `rowwise`.")
+    offload_activations: bool = setting(False, "Keep what each unit saves for its backward in host memory.")
 
 
 @dataclass(frozen=True)
 class PrecisionConfig:
-    """The number format."""
+    """The floating-point format of the forward and backward."""
 
-    name: Literal["auto", "fp32", "bf16", "fp16"] = setting(
-        "auto", "Set by `precision=NAME`. `auto` is fp32 on CPU; on CUDA bf16, or fp16 on cards without it."
+    name: Literal["auto", "fp32", "bf16", "fp16", "float8"] = setting(
+        "auto", "Set by `precision=NAME`. `auto` is fp32 on CPU, and bf16 on CUDA, or fp16 if the GPU lacks bf16."
     )
-    init_scale: float = setting(65536.0, "The first loss scale of fp16.", above=0)
-    growth_interval: int = setting(2000, "Good fp16 steps after which the scale doubles.", least=1)
-    emulate: bool | None = setting(None, "Emulate heavy half-precision operations on CPU. Null: where that is faster.")
+    init_scale: float = setting(65536.0, "The initial loss scale in fp16.", above=0)
+    growth_interval: int = setting(2000, "The fp16 loss scale doubles after this many steps with no overflow.", least=1)
+    emulate: bool | None = setting(None, "Emulate half precision on CPU, and float8. Null: if the hardware lacks it.")
     tf32: bool = setting(False, "Let fp32 matrix products and convolutions use TF32 on CUDA.")
 
 
@@ -67,14 +76,14 @@ class PrecisionConfig:
 class LaunchConfig:
     """The ranks and their supervision."""
 
-    nproc: int | None = setting(None, "Ranks on this machine. Null: one a GPU, or one on CPU.", least=1)
+    nproc: int | None = setting(None, "Ranks on this machine. Null: one per GPU, or one on CPU.", least=1)
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "`auto` takes CUDA if there is a GPU.")
-    timeout_s: float = setting(300.0, "How long a rank may make no progress.", above=0)
-    max_restarts: int = setting(0, "Restarts from the last checkpoint after a crash or hang.", least=0)
+    timeout_s: float = setting(300.0, "Seconds without progress after which a rank counts as hung.", above=0)
+    max_restarts: int = setting(0, "How often to restart from the last checkpoint after a crash or hang.", least=0)
     threads: int | None = setting(
-        None, "Threads per rank. Null: your `OMP_NUM_THREADS` (not torchrun's), or its share of the cores.", least=1
+        None, "Threads per rank. Null: `OMP_NUM_THREADS` if you set it yourself, or else cores per rank.", least=1
     )
-    jobs: int = setting(1, "Jobs of a sweep that run at once, each on its own GPUs or cores.", least=1)
+    jobs: int = setting(1, "How many jobs of a sweep run at once, each on its own GPUs or cores.", least=1)
     in_process: bool = setting(False, "Run one rank in the calling process, with no watchdog, for a debugger.")
 
 
@@ -85,122 +94,143 @@ class SchedulerConfig:
     name: Literal["constant", "cosine", "linear", "step", "wsd", "onecycle", "plateau"] = setting(
         "constant", "Set by `scheduler=NAME`."
     )
-    warmup_steps: int = setting(0, "Updates over which the rate rises linearly to `optimizer.lr`.", least=0)
-    min_ratio: float = setting(0.0, "Where a falling rate ends, as a share of `optimizer.lr`.", least=0)
-    step_size: int = setting(1000, "Updates between the drops of `step`, counted after warm-up.", least=1)
-    gamma: float = setting(0.1, "The factor of each drop of `step` and `plateau`.", above=0)
+    warmup_steps: int = setting(0, "Updates over which the learning rate rises linearly to `optimizer.lr`.", least=0)
+    min_ratio: float = setting(0.0, "The rate at which a decay ends, as a fraction of `optimizer.lr`.", least=0)
+    step_size: int = setting(1000, "For `step`: updates between drops, counted from the end of warm-up.", least=1)
+    gamma: float = setting(0.1, "For `step` and `plateau`: each drop multiplies the rate by this.", above=0)
     warmup_ratio: float | None = setting(
-        None, "The warm-up as a share of the run, in place of `warmup_steps`.", added=True, least=0, below=1
+        None, "The warm-up as a fraction of the run. It overrides `warmup_steps`.", least=0, below=1
     )
-    decay_ratio: float = setting(0.2, "The last share of the run, in which `wsd` decays.", added=True, least=0, most=1)
-    decay_steps: int | None = setting(None, "The same in updates, in place of `decay_ratio`.", added=True, least=0)
-    decay_shape: Literal["linear", "cosine", "sqrt"] = setting("linear", "How `wsd` decays.", added=True)
-    cycle_momentum: bool = setting(True, "Whether `onecycle` moves the momentum against the rate.", added=True)
-    patience: int = setting(10, "Validations with no gain that `plateau` lets pass before a drop.", added=True, least=0)
-    threshold: float = setting(1e-4, "The relative change that `plateau` counts as a gain.", added=True, least=0)
-    cooldown: int = setting(0, "Validations that `plateau` ignores after a drop.", added=True, least=0)
-    interval: Literal["step", "epoch"] = setting("step", "How often a torch scheduler is stepped.", added=True)
+    decay_ratio: float = setting(0.2, "For `wsd`: the final decay as a fraction of the run.", least=0, most=1)
+    decay_steps: int | None = setting(None, "For `wsd`: the decay in updates. It overrides `decay_ratio`.", least=0)
+    decay_shape: Literal["linear", "cosine", "sqrt"] = setting("linear", "For `wsd`: the curve of the decay.")
+    cycle_momentum: bool = setting(True, "For `onecycle`: lower the momentum as the rate rises, and vice versa.")
+    patience: int = setting(10, "For `plateau`: validations with no improvement to tolerate before a drop.", least=0)
+    threshold: float = setting(1e-4, "For `plateau`: the relative change that counts as an improvement.", least=0)
+    cooldown: int = setting(0, "For `plateau`: validations to ignore after a drop.", least=0)
+    final_weight_decay: float | None = setting(
+        None, "Move each group's weight decay, unless it is 0, to this value by the run's end, along a cosine.", least=0
+    )
+    interval: Literal["step", "epoch"] = setting("step", "How often a torch scheduler is stepped.")
     custom: Spec | None = setting(
-        None, "A torch scheduler. Write `scheduler._target_` and its arguments; they are moved here.", added=True
+        None, "A torch scheduler. Set `scheduler._target_` and its arguments, and they are moved here."
     )
 
     @staticmethod
-    def arranged(values: dict[str, Any]) -> dict[str, Any]:
-        """Move a `_target_` and its arguments to `custom`."""
+    def normalized(values: dict[str, Any]) -> dict[str, Any]:
+        """Return the section's `values` with a `_target_` and its arguments moved to `custom`."""
         if "_target_" not in values:
             return values
-        own = {key: it for key, it in values.items() if key in ("warmup_steps", "warmup_ratio", "interval")}
-        return own | {"custom": {key: it for key, it in values.items() if key not in own}}
+        kept = {key: value for key, value in values.items() if key in BESIDE_A_TORCH_SCHEDULER}
+        return kept | {"custom": {key: value for key, value in values.items() if key not in kept}}
 
 
 @dataclass(frozen=True)
 class TrainerConfig:
     """Batches, limits and validation."""
 
-    batch_size: int = setting(64, "The global batch of one update. It need not divide by the rank count.", least=1)
-    micro_batch_size: int | None = setting(None, "The most samples that a rank takes at once, or `auto`.", least=1)
-    val_batch_size: int | None = setting(None, "The same for validation. Null: as in training.", least=1)
-    max_steps: int | None = setting(None, "The run ends at this step, or at `max_epochs` if that is first.", least=1)
-    max_epochs: int | None = setting(None, "Passes over the training data. With both limits null, one.", least=1)
+    batch_size: int = setting(64, "Samples per update over all ranks. The rank count need not divide it.", least=1)
+    micro_batch_size: int | None = setting(None, "The most samples in one forward on a rank, or `auto`.", least=1)
+    val_batch_size: int | None = setting(None, "The micro-batch size in validation. Null: as in training.", least=1)
+    max_steps: int | None = setting(None, "Stop after this step, unless `max_epochs` is reached first.", least=1)
+    max_epochs: int | None = setting(None, "Stop after this many epochs. If both limits are null, after one.", least=1)
     shuffle: bool = setting(True, "Shuffle the training data anew each epoch.")
     drop_last: bool = setting(True, "Leave out an epoch's last training batch if it is short.")
     clip_norm: float | None = setting(None, "Clip the global gradient norm to this.", above=0)
+    clip_norms: Spec = setting({}, "For a task with `phases`: a phase's own `clip_norm`, or null, by its name.")
     val_every: int | None = setting(None, "Steps between validations. Null: after each epoch.", least=1)
     log_every: int = setting(10, "Steps between logged training metrics.", least=1)
     monitor: str | None = setting(
-        None, "The metric that picks the best checkpoint, stops early and is returned to sweepers. Null: the task's."
+        None, "The metric for the best checkpoint, early stopping and sweepers. Null: the task's choice."
     )
     monitor_mode: Literal["auto", "min", "max"] = setting(
         "auto",
-        "`auto` follows the task's `higher_is_better`, or else the name: loss, wer, fid and the like are minimised.",
+        "`auto` follows the task's `higher_is_better`, or else minimises metrics named loss, wer, fid and the like.",
     )
     patience: int | None = setting(None, "Stop after this many validations in a row with no new best.", least=1)
     min_delta: float = setting(0.0, "A new best must beat the old one by more than this.", least=0)
-    ema_decay: float | None = setting(None, "Keep and validate a moving average of the weights.", above=0, below=1)
+    ema_decay: float | None = setting(
+        None, "Keep a moving average of the model with this decay, for validation and export.", above=0, below=1
+    )
+    ema_warmup: bool = setting(False, "Let the moving average's decay rise from 0, as `1 - step ** (-2/3)`.")
     freeze: list[str] = setting([], "Parameters that do not train: module names or patterns such as `blocks.*.mlp`.")
-    max_bad_steps: int = setting(10, "Steps in a row with a non-finite loss or gradient that end the run.", least=1)
+    max_bad_steps: int = setting(10, "Fail after this many steps in a row with a non-finite loss or gradient.", least=1)
     channels_last: bool = setting(False, "Feed images in channels-last layout, which speeds up most CNNs.")
     deterministic: bool = setting(False, "Use only deterministic kernels, as bit-exact resume on CUDA needs.")
     check_first_step: bool | None = setting(
-        None,
-        "Compare a fresh run's first step with an unsharded copy. Null: if the model is your own, and fits easily.",
-        added=True,
+        None, "Check the first step against an unsharded copy and the unsplit batch. Null: only for your own code."
     )
-    max_train_samples: int | None = setting(None, "Use only the first samples of the training data.", least=1)
-    max_val_samples: int | None = setting(None, "Use only the first samples of the validation data.", least=1)
+    max_train_samples: int | None = setting(None, "Train on at most this many samples.", least=1)
+    max_val_samples: int | None = setting(None, "Validate on at most this many samples.", least=1)
+    limits_take: Literal["spread", "first"] = setting(
+        "spread", "What `max_train_samples` and `max_val_samples` keep: samples from all over the data, or the first."
+    )
     layer_decay: float | None = setting(
-        None, "Each layer's rate is this share of the next one's, from the head down.", added=True, above=0, most=1
+        None, "Each layer's learning rate is this fraction of the rate of the layer above it.", above=0, most=1
     )
-    use_no_weight_decay: bool = setting(
-        False, "Give no weight decay to what the model's own `no_weight_decay()` lists.", added=True
+    use_no_weight_decay: bool = setting(False, "Exempt the parameters that the model's `no_weight_decay()` lists.")
+    sync_batchnorm: Literal["auto", True, False] = setting(
+        "auto", "Compute BatchNorm's statistics over all ranks. `auto` does so below 32 samples per rank."
     )
-    sync_batchnorm: bool = setting(False, "BatchNorm takes its statistics over all ranks' samples.", added=True)
-    freeze_statistics: bool = setting(
-        False, "Run frozen BatchNorm layers in eval mode, so that their statistics stay as they are.", added=True
+    freeze_statistics: bool | None = setting(
+        None, "Do not update frozen BatchNorm layers' statistics. Null: only for layers that the config freezes."
     )
-    optimizer_kind: Literal["auto", "elementwise", "per_parameter"] = setting(
-        "auto", "Declares what an optimizer that the harness does not know needs to see at once.", added=True
+    optimizer_kind: Literal["auto", "elementwise", "per_parameter", "closure"] = setting(
+        "auto", "Declare that an unknown optimizer can work on flat shards, needs whole parameters, or needs a closure."
     )
-    auto_micro_batch: bool = setting(
-        False, "Set by `trainer.micro_batch_size=auto`: the largest that fits.", added=True
-    )
+    auto_micro_batch: bool = setting(False, "Use the largest micro-batch that fits. Set by `micro_batch_size=auto`.")
     memory_gib: float | None = setting(
-        None,
-        "The memory per rank that `auto` fits. Null: its GPU's, or its share of half the RAM.",
-        added=True,
-        above=0,
+        None, "The memory per rank that `auto` plans for. Null: the GPU's, or half the RAM split evenly.", above=0
     )
 
     @staticmethod
-    def arranged(values: dict[str, Any]) -> dict[str, Any]:
-        """Move `auto` out of the size, which is then always a number or null."""
+    def normalized(values: dict[str, Any]) -> dict[str, Any]:
+        """Return the section's `values` with `micro_batch_size: auto` turned into `auto_micro_batch: true`."""
         is_auto = values.get("micro_batch_size") == "auto"
         return {**values, "micro_batch_size": None, "auto_micro_batch": True} if is_auto else values
 
 
 @dataclass(frozen=True)
 class LoaderConfig:
-    """Loading data."""
+    """How batches are loaded."""
 
     workers: int | None = setting(None, "Loader processes per rank. Null: the spare cores, up to 8.", least=0)
     prefetch: int = setting(2, "Batches that each worker prepares ahead.", least=1)
-    stream: Literal["auto", "shared", "per_rank"] = setting(
-        "auto", "Whether an iterable dataset gives all ranks the same samples. `auto` compares the first ones."
+    sampler: Any = setting(
+        None,
+        "`balanced`, `repeated`, or weights: a list by sample, a mapping by class, or `weights` for the dataset's.",
     )
+    repeats: int = setting(3, "For `sampler=repeated`: how many augmented copies of a sample are drawn.", least=1)
+    stream: Literal["auto", "shared", "per_rank"] = setting(
+        "auto", "Whether an iterable dataset gives all ranks the same samples. `auto` compares the first samples."
+    )
+
+    @staticmethod
+    def normalized(values: dict[str, Any]) -> dict[str, Any]:
+        """Return the section's `values` with a tensor or an array of weights as a list, which a config can store."""
+        sampler = values.get("sampler")
+        return {**values, "sampler": sampler.tolist()} if hasattr(sampler, "tolist") else values  # type: ignore[union-attr]
 
 
 @dataclass(frozen=True)
 class InitConfig:
-    """The first weights."""
+    """The initial weights and optimizer state."""
 
     weights: str | None = setting(None, "Starting weights: a file, a folder, a URL or a hub name.")
     mode: Literal["auto", "eager", "meta"] = setting(
-        "auto", "`meta` shards first and fills the shards. `auto` does so from 50M parameters."
+        "auto", "`meta` shards the model before it initialises the weights. `auto` does so from 50M parameters up."
     )
     allow_missing: list[str] = setting([], "Names or patterns that `weights` may lack, or hold in another shape.")
     allow_unexpected: list[str] = setting([], "Names or patterns in `weights` that the model may lack.")
     optimizer_state: str | None = setting(
-        None, "The optimizer's starting state, from a torch or fairscale script: a file, folder or pattern.", added=True
+        None, "The optimizer's starting state, from a torch or fairscale script: a file, folder or pattern."
+    )
+    optimizer_order: Literal["model", "name"] | None = setting(
+        None, "The parameter order in an `optimizer_state` with no names, if both fit: the model's, or by name."
+    )
+    ema: bool | None = setting(
+        None,
+        "If `weights` or a teacher names a run, load its moving average. Null: true, unless `optimizer_state` is set.",
     )
 
 
@@ -208,32 +238,28 @@ class InitConfig:
 class LoraConfig:
     """Low-rank adapters, through peft."""
 
-    rank: int | None = setting(None, "The adapters' rank. Null: no LoRA.", added=True, least=1)
-    alpha: float | None = setting(None, "Their output is scaled by alpha / rank. Null: the rank.", added=True, above=0)
-    dropout: float = setting(0.0, "Dropout on their input.", added=True, least=0, below=1)
+    rank: int | None = setting(None, "The adapters' rank. Null: no LoRA.", least=1)
+    alpha: float | None = setting(None, "Adapter outputs are scaled by alpha / rank. Null: the rank.", above=0)
+    dropout: float = setting(0.0, "Dropout on the adapters' input.", least=0, below=1)
     targets: list[str] | None = setting(
         None,
         "Names or patterns of the layers to adapt, or `all-linear`. Null: peft's choice, or else all linear layers "
         "(and a CNN's convolutions).",
-        added=True,
     )
-    train: list[str] = setting(
-        [], "Modules that train in full beside the adapters. A new head always does.", added=True
-    )
+    train: list[str] = setting([], "Modules that train in full besides the adapters. A new head always does.")
+    quantize: Literal["nf4"] | None = setting(None, "Keep the base's linear layers in 4 bits: QLoRA.")
 
 
 @dataclass(frozen=True)
 class CheckpointConfig:
     """When and how to save."""
 
-    every: int | None = setting(1000, "Steps between checkpoints. A new best and the end also save.", least=1)
-    every_minutes: float | None = setting(
-        None, "Also save once this long has passed since the last checkpoint.", added=True, above=0
-    )
-    keep: int = setting(2, "How many of the latest to keep, besides the best.", least=1)
+    every: int | None = setting(1000, "Steps between checkpoints. A new best and the last step are saved too.", least=1)
+    every_minutes: float | None = setting(None, "Also save this many minutes after the last checkpoint.", above=0)
+    keep: int = setting(2, "How many of the latest checkpoints to keep, besides the best.", least=1)
     asynchronous: bool = setting(True, "Write in the background, from a copy in host memory.")
     mirror: str | None = setting(
-        None, "An fsspec URL, such as `s3://bucket/run`, to which checkpoints are copied and resumed from.", added=True
+        None, "An fsspec URL, such as `s3://bucket/run`, to copy checkpoints to and to resume from."
     )
 
 
@@ -241,25 +267,26 @@ class CheckpointConfig:
 class LogConfig:
     """What is logged besides the metrics."""
 
-    pictures: bool = setting(True, "Put inputs, mistakes, a confusion matrix or generated text in the loggers.")
-    profile_steps: int = setting(0, "Write a torch.profiler trace of this many steps, after three others.", least=0)
-    peak_tflops: float | None = setting(None, "One device's peak, for MFU. Null: known cards only.", above=0)
+    pictures: bool = setting(True, "Log sample inputs, predictions, a confusion matrix or generated text.")
+    profile_steps: int = setting(0, "Trace this many steps with torch.profiler, after the first three.", least=0)
+    max_classes: int = setting(100, "Log each class's metrics if there are at most this many classes.", least=0)
+    peak_tflops: float | None = setting(None, "One device's peak, for MFU. Null: looked up for known GPUs.", above=0)
 
 
 @dataclass(frozen=True)
 class VerifyConfig:
-    """`harness verify`."""
+    """The settings of `harness verify`."""
 
     steps: int = setting(3, "Steps that `harness verify` compares.", least=1)
-    unsplit: bool = setting(True, "Also compare with the whole global batch in one forward.", added=True)
+    unsplit: bool = setting(True, "Also check that a batch gives the same loss whole as split into parts.")
 
 
 @dataclass(frozen=True)
 class PlanConfig:
-    """`harness plan`."""
+    """The settings of `harness plan`."""
 
     world_size: int = setting(8, "The rank count that `harness plan` estimates for.", least=1)
-    memory_gib: float = setting(80.0, "The memory of the card that it must fit.", above=0)
+    memory_gib: float = setting(80.0, "The memory of the GPU that the job must fit in.", above=0)
 
 
 @dataclass(frozen=True)
@@ -268,27 +295,28 @@ class Config:
 
     seed: int = setting(0, "Decides initial weights, data order, augmentation and dropout.", least=0)
     resume: str | None = setting(
-        None, "A checkpoint, a run folder, a URL, or `auto`: the newest undamaged one of this folder and its mirror."
+        None, "A checkpoint, run folder or URL. `auto` takes the newest intact checkpoint of this run or its mirror."
     )
-    trust: bool = setting(False, "Let the config in someone else's checkpoint call any `_target_`.", added=True)
+    trust: bool = setting(False, "Let the config in someone else's checkpoint call any `_target_`.")
     model: Spec = setting({}, "A `_target_` that builds an `nn.Module`, and its arguments.")
     data: Spec = setting(
         {},
-        "`train`; optionally `val`, `val_sets.NAME` and `test`: each builds a dataset. Optionally `collate`; and "
-        "`allow_change=true`, to resume on changed data.",
+        "`train` builds a dataset, as do the optional `val`, `val_sets.NAME` and `test`. `collate` optionally forms "
+        "the batches. `allow_change=true` permits a resume on changed data.",
     )
     task: Spec = setting(
-        {},
-        "`task=classification`, another that is [built in](tasks.md#built-in-tasks), or a `_target_`.",
+        {}, "A [built-in task](tasks.md#built-in-tasks), as in `task=classification`, or a `_target_`."
     )
-    optimizer: Spec = setting({}, "`optimizer=adamw`, `sgd`, `muon`, `adafactor`, `lamb` or `lars`; or a `_target_`.")
+    optimizer: Spec = setting(
+        {}, "`optimizer=adamw`, `sgd`, `muon`, `sam`, `adafactor`, `lamb` or `lars`; or a `_target_`."
+    )
     callbacks: Spec = setting(
-        {}, "Each entry is a `_target_` that builds a callback, or null. `+callbacks=norms` adds one.", added=True
+        {}, "Each entry is a `_target_` that builds a callback, or null. `+callbacks=norms` adds one."
     )
     loggers: Spec = setting(
         {"tensorboard": {"_target_": "harness.reporting.loggers.tensorboard.TensorBoard"}},
-        "The same for loggers. `+loggers=wandb` and `+loggers=mlflow` add one; `loggers.tensorboard=null` removes it.",
-        added=True,
+        "Each entry is a `_target_` that builds a logger, or null. `+loggers=wandb` and `+loggers=mlflow` add one, "
+        "and `loggers.tensorboard=null` removes the default.",
     )
     engine: EngineConfig = field(default_factory=EngineConfig)
     precision: PrecisionConfig = field(default_factory=PrecisionConfig)
@@ -302,10 +330,10 @@ class Config:
     verify: VerifyConfig = field(default_factory=VerifyConfig)
     plan: PlanConfig = field(default_factory=PlanConfig)
     param_groups: list[Spec] = setting(
-        [], "Each item has `match`, and the rate or other settings of the parameters that it matches.", added=True
+        [], "Each item selects parameters with `match`, and sets their learning rate or other optimizer settings."
     )
     lora: LoraConfig = field(default_factory=LoraConfig)
-    extra: Spec = setting({}, "Keys of your own, for other settings to refer to as `${extra.NAME}`.", added=True)
+    extra: Spec = setting({}, "Keys of your own, for other settings to refer to as `${extra.NAME}`.")
 
 
 @dataclass(frozen=True)
@@ -313,18 +341,14 @@ class EvalConfig:
     """What `eval.py` takes besides the stored config."""
 
     checkpoint: str = setting("", "A checkpoint, a run folder, or the URL of a mirror.")
-    which: Literal["latest", "best"] = setting("latest", "Which of a run folder's checkpoints.")
-    ema: bool | None = setting(None, "Evaluate the moving average. Null: if the run kept one.")
+    which: Literal["latest", "best"] = setting("latest", "Which checkpoint of a run folder to take.")
+    ema: bool | None = setting(None, "Evaluate the moving average in place of the weights. Null: as the run did.")
     predictions: str | None = setting(None, "Write each sample's prediction to this file: .csv, .jsonl or .pt.")
-    split: str | None = setting(
-        None, "`val`, `test`, or a name in `data.val_sets`. Null: all validation sets.", added=True
-    )
+    split: str | None = setting(None, "`val`, `test`, or a name in `data.val_sets`. Null: all validation sets.")
 
 
 @dataclass(frozen=True)
 class PredictConfig(EvalConfig):
     """What `harness predict` takes besides the stored config."""
 
-    input: Any = setting(
-        None, "A folder of images, an image, a table, or a `_target_` that builds a dataset.", added=True
-    )
+    input: Any = setting(None, "A folder of images, an image, a table, or a `_target_` that builds a dataset.")

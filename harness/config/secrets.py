@@ -1,4 +1,8 @@
-"""Finding the secrets in a config, and dealing with a stored config that lacks them. Does not import torch."""
+"""Finds the secrets in a config, and handles stored configs from which secrets have been removed.
+
+`harness.credentials` keeps the secrets that are found here out of logs and checkpoints. In a stored config, a secret
+from the environment is replaced by a reference to its variable, and any other secret by a mask.
+"""
 
 import contextlib
 import os
@@ -11,90 +15,104 @@ from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
 
 from harness import credentials
-from harness.config.parse import leaves, map_texts, matches
+from harness.config.parse import leaves, map_strings, matches
 from harness.credentials import MASK, Secret
 from harness.errors import Refusal
 
 _NUMBER_OR_BOOLEAN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|true|false", re.IGNORECASE)
-_VARIABLE = re.compile(r"(?<!\\)\$\{oc\.env:\s*(\w+)\s*(?:,[^${}]*)?\}")
-_MISSING = re.compile(r"<the variable (\w+)>")
+_ENV_REFERENCE = re.compile(r"(?<!\\)\$\{oc\.env:\s*(\w+)\s*(?:,[^${}]*)?\}")
+_PLACEHOLDER = re.compile(r"<the variable (\w+)>")
 
 
-def remember_those_of(config: Any) -> None:
-    """Keep the secrets of an OmegaConf config, or of plain settings, out of all that is printed and stored.
+def remember_secrets(config: Any) -> None:
+    """Keep the secrets in `config`, an OmegaConf config or plain settings, out of all that is printed and stored.
 
-    They are the values under keys that name a secret, and those that come from the environment, whatever the variable
-    is called. Only a number, a boolean and an existing path are taken to be none.
+    A value is a secret if its key is named like one, or if it comes from any environment variable. A variable that
+    holds a number, a boolean or an existing path is exempt, unless the variable is named like a secret.
     """
-    from_environment = list(_from_environment(config, "")) if OmegaConf.is_config(config) else []
+    from_environment = []
+    if OmegaConf.is_config(config):
+        from_environment = list(_secrets_from_environment(config, ""))
+        config = OmegaConf.to_container(config)
     credentials.remember(from_environment)
-    taken = [it.value for it in from_environment]
-    plain = OmegaConf.to_container(config) if OmegaConf.is_config(config) else config
-    named = ((_last_name(key), value) for key, value in leaves(plain) if value not in taken and "${" not in str(value))
-    credentials.remember(Secret(name, value, MASK) for name, value in named if credentials.names_a_secret(name, value))
+    known_values = [secret.value for secret in from_environment]
+    for key, value in leaves(config):
+        name = re.sub(r"\.\d+", "", key)  # The items of a list are judged by the list's name.
+        if value not in known_values and "${" not in str(value) and credentials.names_a_secret(name, value):
+            credentials.remember([Secret(name.rpartition(".")[2], value, MASK)])
 
 
 def without_unreadable_variables(stored: Any, may_read: bool) -> Any:
-    """Stored settings, with a mark in place of each reference to a variable that is unset, or that they may not read.
+    """Return the settings `stored`, with a placeholder for each reference to a variable that cannot be read.
 
-    A command can then run without the variable, unless it uses that setting; see `require_present`.
+    A variable cannot be read if it is unset, or if `may_read` is false because the settings are not trusted. A command
+    can then run without the variable, unless it uses that setting, which `require_present` checks.
     """
 
-    def marked(found: re.Match[str]) -> str:
-        return found[0] if may_read and found[1] in os.environ else f"<the variable {found[1]}>"
+    def replacement(reference: re.Match[str]) -> str:
+        variable = reference[1]
+        return reference[0] if may_read and variable in os.environ else f"<the variable {variable}>"
 
-    return map_texts(stored, lambda text: _VARIABLE.sub(marked, text))
+    return map_strings(stored, lambda text: _ENV_REFERENCE.sub(replacement, text))
 
 
 def require_present(values: Any, used: list[str]) -> None:
-    """Refuse settings that match the `used` patterns and still have a mask or a mark for their value."""
-    for key, value in (it for it in leaves(values) if isinstance(it[1], str) and matches(it[0], used)):
+    """Raise a `Refusal` if a setting in `values` matches a pattern in `used` but holds a mask or a placeholder."""
+    for key, value in leaves(values):
+        if not (isinstance(value, str) and matches(key, used)):
+            continue
         if value == MASK:
             raise Refusal(f"{key} is a secret, which checkpoints do not store.", "Give it again.")
-        if (found := _MISSING.search(value)) and found[1] in os.environ:
-            cause = (
-                f"{key} would read the environment variable {found[1]}, and the checkpoint is not known to be yours."
+        if placeholder := _PLACEHOLDER.search(value):
+            variable = placeholder[1]
+            if variable not in os.environ:
+                raise Refusal(f"{key} comes from the environment variable {variable}, which is not set.", "Set it.")
+            raise Refusal(
+                f"{key} would read the environment variable {variable}, and the checkpoint is not known to be yours.",
+                "If you trust it, add trust=true.",
             )
-            raise Refusal(cause, "If you trust it, add trust=true.")
-        if found:
-            raise Refusal(f"{key} comes from the environment variable {found[1]}, which is not set.", "Set it.")
 
 
-def _from_environment(node: Any, name: str) -> Iterator[Secret]:
-    """Each interpolation is resolved a second time, with the variables' references for their values."""
+def _secrets_from_environment(node: Any, name: str) -> Iterator[Secret]:
+    """Yield the secrets in all interpolations under `node`. The items of a list take the list's `name`."""
     raw: Any = OmegaConf.to_container(node)
-    for key, text in raw.items() if isinstance(raw, dict) else enumerate(raw):
-        own_name = str(key) if isinstance(raw, dict) else name
-        if isinstance(text, dict | list):
-            yield from _from_environment(node[key], own_name)
-        elif isinstance(text, str) and "${" in text:
-            with contextlib.suppress(OmegaConfBaseException):  # whoever resolves the config reports that
-                yield from _in_interpolation(node, key, own_name, text)
+    for key, value in raw.items() if isinstance(raw, dict) else enumerate(raw):
+        child_name = str(key) if isinstance(raw, dict) else name
+        if isinstance(value, dict | list):
+            yield from _secrets_from_environment(node[key], child_name)
+        elif isinstance(value, str) and "${" in value:
+            with contextlib.suppress(OmegaConfBaseException):  # The error is reported when the config is resolved.
+                yield from _secrets_in_interpolation(node, key, child_name, value)
 
 
-def _in_interpolation(node: Any, key: Any, name: str, text: str) -> Iterator[Secret]:
-    value, read = node[key], list[Secret]()
+def _secrets_in_interpolation(node: Any, key: Any, name: str, text: str) -> Iterator[Secret]:
+    """If `node[key]`, whose unresolved form is `text`, reads secret variables, yield its value and then theirs.
 
-    def as_reference(variable: str, *default: Any) -> Any:
+    The interpolation is resolved a second time, with an `oc.env` that returns a reference to each secret variable in
+    place of its value. That shows which variables are read, however indirectly, and gives the text to be stored.
+    """
+    value = node[key]
+    variables = []
+
+    def env_as_reference(variable: str, *default: Any) -> Any:
         content = os.environ.get(variable, "")
-        is_plain = _NUMBER_OR_BOOLEAN.fullmatch(content) or os.path.exists(content)
-        if not content or (is_plain and not credentials.names_a_secret(variable, content)):
+        is_harmless = _NUMBER_OR_BOOLEAN.fullmatch(content) or os.path.exists(content)
+        if not content or (is_harmless and not credentials.names_a_secret(variable, content)):
             return oc.env(variable, *default)
-        read.append(Secret("", content, f"${{oc.env:{variable}}}"))
-        return read[-1].stored
+        reference = f"${{oc.env:{variable}}}"
+        variables.append(Secret("", content, reference))
+        return reference
 
     stored = text
-    OmegaConf.register_new_resolver("oc.env", as_reference, replace=True)
+    OmegaConf.register_new_resolver("oc.env", env_as_reference, replace=True)
     try:
-        with contextlib.suppress(OmegaConfBaseException):  # another resolver has no use for a reference
-            swapped = node[key]
-            stored = swapped if isinstance(value, str) and isinstance(swapped, str) and "${" in swapped else text
+        with contextlib.suppress(OmegaConfBaseException):  # Another resolver may fail when it is given a reference.
+            with_references = node[key]
+            if isinstance(value, str) and isinstance(with_references, str) and "${" in with_references:
+                stored = with_references
     finally:
         OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
-    if read and not (isinstance(value, str) and os.path.exists(value) and os.path.isabs(value)):
+    is_existing_path = isinstance(value, str) and os.path.exists(value) and os.path.isabs(value)
+    if variables and not is_existing_path:
         yield Secret(name, OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value, stored)
-        yield from read
-
-
-def _last_name(key: str) -> str:
-    return next((part for part in reversed(key.split(".")) if not part.isdigit()), "")
+        yield from variables

@@ -1,4 +1,8 @@
-"""Importing, checking and calling what a `_target_` names."""
+"""Imports, checks and calls what a `_target_` names.
+
+A *spec* is a config section with a `_target_`, whose other keys are that target's arguments. Hydra instantiates specs.
+This module checks them beforehand, so that a mistake gives a short message with a suggestion, and no traceback.
+"""
 
 import inspect
 import pkgutil
@@ -13,11 +17,15 @@ from harness.config.schema import Spec
 from harness.errors import Refusal, first_line, suggest
 
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
-_EXTRAS = {"transformers": "hf", "peft": "lora", "timm": "timm", "pyarrow": "parquet"}  # by the package that they bring
+_EXTRA_OF_PACKAGE = {"transformers": "hf", "peft": "lora", "timm": "timm", "pyarrow": "parquet"}
 
 
 def locate(target: str, key: str) -> Callable[..., Any]:
-    """Import the class or function with this dotted name."""
+    """Import and return the class or function with the dotted name `target`.
+
+    Raises:
+        Refusal: The import fails, or the result is not callable. The message names the config section `key`.
+    """
     parts = str(target).split(".")
     found: Any = None
     for depth, part in enumerate(parts, start=1):
@@ -29,51 +37,61 @@ def locate(target: str, key: str) -> Callable[..., Any]:
             __import__(path)
             found = sys.modules[path]
         except Exception as error:
-            if not (isinstance(error, ModuleNotFoundError) and error.name == path):
-                cause, cure = f"importing {path} raised {type(error).__name__}: {first_line(error)}", _cure_for(error)
+            missing = error.name if isinstance(error, ModuleNotFoundError) else None
+            if missing != path:
+                cause = f"importing {path} raised {type(error).__name__}: {first_line(error)}"
+                extra = _EXTRA_OF_PACKAGE.get(missing or "")
+                cure = f"Install the {extra} extra: pip install {missing}." if extra else ""
             elif depth == 1:
                 cause, cure = f"there is no module {part}.", "Put it in the working folder or on PYTHONPATH."
             else:
-                names = [name for name in dir(found) if not name.startswith("_")]
-                names += [module.name for module in pkgutil.iter_modules(getattr(found, "__path__", []))]
-                cause, cure = f"{'.'.join(parts[: depth - 1])} has no {part}.", suggest(part, set(names))
+                names = {name for name in dir(found) if not name.startswith("_")}
+                names |= {module.name for module in pkgutil.iter_modules(getattr(found, "__path__", []))}
+                cause, cure = f"{path.rpartition('.')[0]} has no {part}.", suggest(part, names)
             raise Refusal(f"{key}._target_ is {target}, but {cause}", cure) from None
     if not callable(found):
         raise Refusal(f"{key}._target_ is {target}, which is not a class or a function.")
     return found
 
 
-def _cure_for(error: Exception) -> str:
-    if not isinstance(error, ModuleNotFoundError) or (package := error.name) not in _EXTRAS:
-        return ""
-    return f"Install the {_EXTRAS[package]} extra: pip install {package}."
-
-
 def check(spec: Any, key: str, supplied: int = 0) -> None:
-    """Refuse a spec, or one nested in it, that does not import or whose arguments do not fit.
+    """Check every spec in a value of the config, without calling any target.
 
-    `supplied` is how many leading arguments the harness itself passes.
+    Args:
+        spec: A spec, or any other value, which is searched for nested specs.
+        key: The value's dotted key, for messages.
+        supplied: How many leading arguments the harness itself passes, such as an optimizer's parameters.
+
+    Raises:
+        Refusal: A target does not import, is given an argument that it does not take, or lacks one that it needs.
     """
-    children = spec.items() if isinstance(spec, dict) else enumerate(spec) if isinstance(spec, list) else ()
-    for name, child in children:
-        check(child, f"{key}.{name}")
+    if isinstance(spec, dict | list):
+        for name, child in spec.items() if isinstance(spec, dict) else enumerate(spec):
+            check(child, f"{key}.{name}")
     if not isinstance(spec, dict) or "_target_" not in spec:
         return
-    parameters = _parameters(target := locate(spec["_target_"], key))
-    for name in (name for name in spec if _takes_nothing(target) and name not in _HYDRA_KEYS):
-        raise Refusal(f"{spec['_target_']} takes no arguments, but is given {key}.{name}.", f"Add '~{key}.{name}'.")
-    named = [name for name, it in parameters.items() if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
-    if parameters and not any(it.kind is it.VAR_KEYWORD for it in parameters.values()):
-        for name in spec:
-            if name not in named and name not in _HYDRA_KEYS:
-                raise Refusal(f"{key}.{name} is not an argument of {spec['_target_']}.", suggest(str(name), named))
-    for name in [] if spec.get("_partial_") else named[supplied + len(spec.get("_args_", [])) :]:
-        if parameters[name].default is inspect.Parameter.empty and name not in spec:
-            raise Refusal(f"{spec['_target_']} needs the argument {name}.", f"Add +{key}.{name}=VALUE.")
+    target_name = spec["_target_"]
+    target = locate(target_name, key)
+    accepted = arguments_of(target)
+    for name in spec:
+        if name in _HYDRA_KEYS:
+            continue
+        if _takes_nothing(target):
+            raise Refusal(f"{target_name} takes no arguments, but is given {key}.{name}.", f"Add '~{key}.{name}'.")
+        if accepted is not None and name not in accepted:
+            raise Refusal(f"{key}.{name} is not an argument of {target_name}.", suggest(str(name), accepted))
+    if not spec.get("_partial_"):
+        positional = supplied + len(spec.get("_args_", []))
+        for name, is_required in list(_named_arguments(target).items())[positional:]:
+            if is_required and name not in spec:
+                raise Refusal(f"{target_name} needs the argument {name}.", f"Add +{key}.{name}=VALUE.")
 
 
 def factory(spec: Spec) -> Callable[..., Any]:
-    """The spec's target with its arguments bound, and nested targets built."""
+    """Return the target of `spec` with its arguments bound. Specs among those arguments are built now.
+
+    An error from a nested target is raised as it is, without Hydra's wrapper. Hydra's own errors become a `Refusal`.
+    """
     try:
         return instantiate({**spec, "_partial_": True}, _convert_="all")
     except InstantiationException as error:
@@ -81,44 +99,58 @@ def factory(spec: Spec) -> Callable[..., Any]:
 
 
 def is_spec(value: Any) -> bool:
-    """Whether the value names something to build, as against being the thing itself."""
+    """Return whether `value` is a section with a `_target_`, as opposed to an object that is already built."""
     return isinstance(value, Mapping) and "_target_" in value
 
 
 def build_model(spec: Spec) -> Any:
-    """Nested targets are built inside this call, so that they too are seeded and deferred."""
-    return naming_choices(lambda: factory(spec)())
+    """Build the model of `spec`. Nested specs are built inside this call, so they too are seeded and deferred."""
+    return call_with_name_hints(lambda: factory(spec)())
 
 
-def naming_choices(build: Callable[[], Any]) -> Any:
-    """Call one of the functions in `models/`, and refuse a name that it does not know, with those that it does."""
+def call_with_name_hints(build: Callable[[], Any]) -> Any:
+    """Return the result of `build`, which calls a function in `models/`.
+
+    Raises:
+        Refusal: The function does not know the name of the model. The message suggests names that it does know.
+    """
     try:
         return build()
     except LookupError as error:
-        if not hasattr(error, "choices"):  # models.errors.UnknownName has them
+        if not hasattr(error, "choices"):  # `models.errors.UnknownName` has this attribute.
             raise
         raise Refusal(f"{error}.", suggest(error.name, error.choices)) from None  # type: ignore[attr-defined]
 
 
 def accepts(spec: Spec, argument: str) -> bool:
-    """Whether the target has this argument and the config leaves it open."""
+    """Return whether the target of `spec` takes `argument`, and the spec does not already give it a value."""
     return spec.get(argument) is None and argument in _parameters(locate(spec["_target_"], "config"))
 
 
 def arguments_of(function: Callable[..., Any]) -> dict[str, bool] | None:
-    """The arguments that it takes by name, each with whether it is required. None if it takes any."""
-    parameters = _parameters(function)
-    if not (parameters or _takes_nothing(function)) or any(it.kind is it.VAR_KEYWORD for it in parameters.values()):
+    """Return whether each named argument of `function` is required. None if it may take any keyword argument."""
+    parameters = _parameters(function).values()
+    if not (parameters or _takes_nothing(function)) or any(param.kind is param.VAR_KEYWORD for param in parameters):
         return None
-    return {name: it.default is it.empty for name, it in parameters.items() if it.kind is not it.VAR_POSITIONAL}
+    return _named_arguments(function)
+
+
+def _named_arguments(function: Callable[..., Any]) -> dict[str, bool]:
+    """Return whether each argument other than `*args` and `**kwargs` is required, in the order of the signature."""
+    return {
+        name: param.default is param.empty
+        for name, param in _parameters(function).items()
+        if param.kind not in (param.VAR_POSITIONAL, param.VAR_KEYWORD)
+    }
 
 
 def _takes_nothing(target: Any) -> bool:
+    """Return whether the target is a class with no constructor of its own."""
     return isinstance(target, type) and (target.__init__, target.__new__) == (object.__init__, object.__new__)  # type: ignore[misc]
 
 
-def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     try:
-        return dict(inspect.signature(function).parameters)
-    except ValueError:  # functions written in C have no signature
+        return inspect.signature(function).parameters
+    except ValueError:  # Functions written in C have no signature.
         return {}

@@ -7,7 +7,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.cli.jobs import quoted
+from harness.cli.hydra_values import quoted
 from harness.distributed.launch.run import backend
 from tests.running import ROOT, TOY, cli, refused, summary, train
 

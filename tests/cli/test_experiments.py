@@ -11,13 +11,24 @@ from tests.data.test_images import write_idx
 from tests.running import ROOT, cli, logged, summary, train
 
 EXPERIMENTS = sorted(path.stem for path in (ROOT / "conf" / "experiment").glob("*.yaml"))
+EXPERIMENTS = [name for name in EXPERIMENTS if not name.endswith("_imagenet")]  # tests/vision runs these
 SMALL = {"cnn_digits": [], "gpt_bytes": [], "cnn_fashion": ["data.root=idx"], "vit_fashion": ["data.root=idx"]}
 SMALL |= {"digit_tags": [], "digit_values": [], "digit_masks": [], "digit_student": ["task.teacher_weights=teacher"]}
+SMALL |= {"digit_gan": [], "digit_diffusion": []}
 SMALL["muon_fashion"] = ["data.root=idx"]
 SMALL["resnet_cifar10"] = ["data=digits", "model.width=4"]
 
 
-@pytest.mark.usually("cnn_digits", "digit_masks", "digit_student", "gpt_1b", "gpt_bytes", "muon_fashion", "vit_fashion")
+@pytest.mark.usually(
+    "cnn_digits",
+    "digit_diffusion",
+    "digit_masks",
+    "digit_student",
+    "gpt_1b",
+    "gpt_bytes",
+    "muon_fashion",
+    "vit_fashion",
+)
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_every_experiment_runs_or_composes(name):
     if name not in SMALL:
@@ -133,7 +144,10 @@ def test_a_wheel_works_beside_the_users_own_models_and_conf():
         [
             "cp",
             "-r",
-            *(ROOT / it for it in ("harness", "models", "conf", "setup.py", "pyproject.toml", "README.md", "train.py")),
+            *(
+                ROOT / name
+                for name in ("harness", "models", "conf", "setup.py", "pyproject.toml", "README.md", "train.py")
+            ),
             source,
         ],
         check=True,

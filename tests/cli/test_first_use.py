@@ -42,12 +42,12 @@ def own():
     return "--config-dir=own"
 
 
-def test_a_choice_that_a_file_overrules_is_named_and_a_sweep_over_it_is_refused(own):
-    output = cli("train", own, "task=regression", "engine=fsdp1", "optimizer=sgd", "hydra.run.dir=run")
-    assert "task=regression is OVERRULED: config.yaml sets task._target_ to tests.cli" in output
-    assert "engine=fsdp1 is OVERRULED" in output and output.count("OVERRULED") == 2
+def test_a_choice_that_a_file_overrules_is_refused(own):
+    output = cli("train", own, "task=regression", "optimizer=sgd", "hydra.run.dir=run", status=2)
+    assert "task=regression is overruled: config.yaml sets task._target_ to tests.cli" in output
+    assert "engine=fsdp1 is overruled" in cli("train", own, "engine=fsdp1", "hydra.run.dir=run", status=2)
     output = cli("train", own, "-m", "task=regression,classification", "hydra.sweep.dir=sweep", status=2)
-    assert "in every job of the sweep" in output and not list(Path("sweep").glob("*/checkpoints/*"))
+    assert "is overruled" in output and not list(Path("sweep").glob("*/checkpoints/*"))
 
 
 def test_torchs_warning_is_shown_and_a_task_with_only_a_loss_gets_predictions(own):

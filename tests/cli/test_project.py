@@ -10,7 +10,7 @@ import torch
 import yaml
 
 from harness import Refusal
-from harness.checkpoint import manifest
+from harness.checkpoint.format import manifest
 from harness.cli import yaml_files
 from tests import toys
 from tests.running import ROOT, TOY, cli, latest, refused, summary, train
@@ -56,11 +56,10 @@ def test_the_users_files_win_however_the_folder_is_named(flags):
     assert (config["optimizer"]["_target_"], config["optimizer"]["lr"]) == ("torch.optim.SGD", 3)
 
 
-def test_primary_configs_that_the_first_release_took_still_work():
+def test_a_primary_config_may_build_on_the_shipped_one_or_be_a_copy_of_it():
     write("own/mine.yaml", "defaults:\n  - config\n  - _self_\nseed: 7\n")
     assert composed("--config-dir", "own", "--config-name", "mine")["seed"] == 7
     shutil.copytree(ROOT / "conf", "copy")
-    write("copy/config.yaml", Path("copy/config.yaml").read_text().replace("harness_defaults", "defaults"))
     assert composed("--config-path", Path("copy").resolve(), "engine=ddp") == composed("engine=ddp")
 
 
@@ -69,7 +68,7 @@ def test_primary_configs_that_the_first_release_took_still_work():
     [
         EXPERIMENT.encode("utf-8-sig"),
         EXPERIMENT.replace("\n", "\r\n").encode("utf-16"),
-        EXPERIMENT.replace("\n", "\r").encode("cp1252"),
+        EXPERIMENT.replace("\n", "\r").encode(),
         f"---\n{EXPERIMENT}---\n".encode(),
         f"%YAML 1.1\n# {'long ' * 200}\n# @author A. N. Other\n\n--- {EXPERIMENT}...\n\x1a".encode(),
     ],
@@ -78,7 +77,9 @@ def test_yaml_as_editors_save_it(content):
     write("a.yaml", content)
     file = yaml_files.read(Path("a.yaml"))
     assert (file.content, file.package) == (yaml.safe_load(EXPERIMENT), "_global_")
-    assert ("a guess that gives 'Crème brûlée'" in file.note) == (b"\xe8m" in content)
+    write("a.yaml", "a: 1\nb: Crème".encode("cp1252"))
+    with pytest.raises(Refusal, match=r"a\.yaml, line 2: not valid utf-8"):
+        yaml_files.read(Path("a.yaml"))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,118 @@
+"""A job's folder, as the command sees it: locking it, and recording the job's config and any failure there."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from harness.checkpoint import folder as checkpoints
+from harness.checkpoint import history_files
+from harness.checkpoint.stored_settings import StoredSettings
+from harness.cli.hydra_values import unresolved
+from harness.config.schema import Config
+from harness.credentials import redact_config, redact_text
+from harness.errors import HarnessError, Refusal, Stopped
+from harness.files import write_json
+from harness.reporting import history, summary, sweep
+
+
+@dataclass
+class JobRequest:
+    """One job that Hydra asks for, and its folder.
+
+    Attributes:
+        command: The command's name.
+        composed: The config that Hydra has composed.
+        hydra: Hydra's own config.
+        folder: The job's folder.
+        checkpoint: The checkpoint whose settings the job starts from, if there is one.
+        effective: The config that the job runs with, once that is decided. In a resume it differs from `composed`.
+        config_hash: In a sweep, the hash that identifies the job's config.
+        swept: In a sweep, the job's values of the settings that vary.
+        sweep: In a sweep, the name of the sweep's folder.
+    """
+
+    command: str
+    composed: DictConfig
+    hydra: Any
+    folder: Path
+    checkpoint: StoredSettings | None = None
+    effective: DictConfig | None = None
+    config_hash: str | None = None
+    swept: dict[str, Any] = field(default_factory=dict)
+    sweep: str | None = None
+
+    @property
+    def has_checkpoints(self) -> bool:
+        """Whether the job's folder holds any checkpoint."""
+        return bool(checkpoints.by_step(self.folder / "checkpoints"))
+
+    @contextlib.contextmanager
+    def locked_folder(self, config: Config, restarted: bool) -> Iterator[None]:
+        """Lock the job's folder inside the block. If the folder is unused so far, record the job's config in it.
+
+        Args:
+            config: The job's config.
+            restarted: Whether a launcher may have run this same job before.
+
+        Raises:
+            Refusal: Another job is running in the folder, or the folder belongs to another run.
+        """
+        folder = self.folder
+        with checkpoints.locked_run(folder, "hydra.run.dir"):
+            if self.command != "train" and (self.has_checkpoints or (folder / history_files.METRICS).exists()):
+                raise Refusal(
+                    f"{folder} is a training run's folder, whose summary would be lost.", "Set another hydra.run.dir."
+                )
+            if self.has_checkpoints:
+                checkpoints.require_no_other_run(folder, config.resume, restarted)
+                if self.config_hash and sweep.read_job(folder).get("identity") != self.config_hash:
+                    raise Refusal(
+                        f"{folder} holds a job with another config.", "Leave hydra.sweep.subdir at its default."
+                    )
+            elif not history.had_a_checkpoint(folder):
+                self.record_config()
+            elif config.resume in (None, "auto") and not config.checkpoint.mirror:
+                history.require_no_earlier_run(folder)  # The run's checkpoints are gone, and no mirror can have them.
+            yield
+
+    def notes_on_resume(self, resume: str | None) -> list[str]:
+        """Return a note if `resume` is "auto", but the folder's name has a time stamp and so is new at each start."""
+        section = "sweep" if self.sweep else "run"
+        if resume != "auto" or "${now:" not in str(unresolved(self.hydra[section])["dir"]):
+            return []
+        return [
+            f"resume=auto looks in the run's folder, whose name has the time in it. For a later command to go on from "
+            f"this one, set hydra.{section}.dir"
+        ]
+
+    def record_config(self) -> None:
+        """Write Hydra's usual files to `.hydra/`, without secrets, and the job's identity in its sweep.
+
+        Hydra is told not to write them itself, since it would do so before the job can refuse another run's folder.
+        """
+        write_json(self.folder / sweep.JOB, redact_config({"identity": self.config_hash, "swept": self.swept}))
+        contents = {
+            sweep.CONFIG: unresolved(self.effective or self.composed),
+            Path(".hydra", "hydra.yaml"): {"hydra": unresolved(self.hydra)},
+            Path(".hydra", "overrides.yaml"): unresolved(self.hydra.overrides.task),
+        }
+        for name, content in contents.items():
+            OmegaConf.save(redact_config(content), self.folder / name)
+
+    def record_failure(self, error: HarnessError, step: int | None = None) -> None:
+        """Record in summary.json that the job ended with `error`, when the ranks had reached `step`.
+
+        A refusal or a stop leaves the summary of an earlier job that finished or stopped as it is.
+        """
+        earlier = summary.read(self.folder)
+        if isinstance(error, Refusal | Stopped) and earlier.get("status") in ("finished", "stopped"):
+            return
+        failed = {"status": "failed", "error": redact_text(str(error)), "cause": redact_text(error.cause)}
+        status = {"status": "stopped"} if isinstance(error, Stopped) else failed
+        with contextlib.suppress(OSError):  # The disk may be full.
+            self.record_config()
+            summary.write(self.folder, {"step": 0, "metrics": {}} | earlier | status | ({"step": step} if step else {}))
