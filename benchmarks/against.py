@@ -49,7 +49,8 @@ def serve(address: str) -> None:
         for command, argument in iter(line.recv, None):
             if command == "build":
                 work, (name, flat) = WORKLOADS[argument[0]], argument[1]
-                trainer = harness.Trainer(work.model, work.task, engine={"name": name, "flatten_parameters": flat})
+                engine = {"name": name, "flatten_parameters": flat}
+                trainer = harness.Trainer(work.model, work.task, engine=engine, trainer={"sync_batchnorm": False})
                 data = work.data()
                 batch = default_collate([data[index] for index in range(work.batch)])
             started = time.perf_counter()

@@ -37,7 +37,7 @@ from harness.engines import registry
 from harness.engines.layout import Layout
 from harness.engines.native import static
 from harness.errors import Crash, first_line
-from harness.training.trainer import parts_of
+from harness.training.trainer import components_of
 from tests.running import ENGINES, on_ranks
 
 STEPS, RANKS, TOLERANCE = 3, 2, 2e-3
@@ -95,11 +95,11 @@ def harness(
     architecture: Architecture, start: nn.Module, engine: str, training: bool, lr: float, **options: object
 ) -> Trainer:
     task = SimpleNamespace(loss=partial(seeded_loss, architecture))
-    settings = {"check_first_step": bool(options)}
+    settings = {"check_first_step": bool(options), "sync_batchnorm": False}  # the reference runs each half by itself
     name, is_auto = engine.removesuffix("-auto"), engine.endswith("-auto")
     build = registry.build
     # The loss only calls the model, as a built-in task does, so `auto` is left to go by the model alone.
-    with mock.patch.object(registry, "build", lambda *given: build(*given[:-1], None if is_auto else given[-1])):
+    with mock.patch.object(registry, "build", lambda *given: build(*given[:4], None if is_auto else given[4], False)):
         trainer = Trainer(
             partial(copy.deepcopy, start), task, partial(sgd, lr), engine=ENGINES[name], trainer=settings, **options
         )
@@ -142,11 +142,11 @@ def judge(architecture: Architecture) -> str:
     dist.all_gather_object(yardsticks, own)
     if failures := [it for it in yardsticks if isinstance(it, str)]:
         return f"not built: {failures[0]}"
-    is_static = static.obstacle(Layout(start, None)) is None
+    is_static = static.why_not_static(Layout(start, None)) is None
     for engine, training in RUNS + NATIVE_RUNS * is_static:
         lr, expected = yardsticks[training]
         trainer = harness(architecture, start, engine, training, lr)
-        assert (parts_of(trainer).engine.schedule == "native") == ((engine, training) in NATIVE_RUNS)
+        assert (components_of(trainer).engine.schedule == "native") == ((engine, training) in NATIVE_RUNS)
         losses = [trainer.step(share(architecture, step, rank, RANKS)).loss for step in range(STEPS)]
         if found := difference(start, (losses, trainer.state_dict()), expected):
             verdict = "too sensitive" if is_too_sensitive(architecture, start, training, expected) else "WRONG"
@@ -165,7 +165,7 @@ def judge_check(architecture: Architecture) -> str:
         return f"not built: {first_line(error)}"
     trainer = harness(architecture, start, "fsdp2", True, 0.01, precision="bf16")
     trainer.step(share(architecture, 0, dist.get_rank(), RANKS))
-    outcome = parts_of(trainer).loop.check.outcome
+    outcome = components_of(trainer).loop.check.outcome
     return "passed" if outcome["status"] == "passed" else f"{outcome['status']}: {outcome['message']}"
 
 

@@ -24,14 +24,15 @@ from harness.models.gpt import GPT
 from omegaconf import OmegaConf
 
 from benchmarks.running import as_under_torchrun, table
-from harness.checkpoint import index, manifest, saver
-from harness.checkpoint.dcp import BOX_ELEMENTS, DcpFolder
+from harness.checkpoint import saver
+from harness.checkpoint.format import index, manifest
+from harness.checkpoint.format.dcp import BOX_ELEMENTS, DcpFolder
 from harness.distributed import limits
 from harness.distributed.launch import cluster
 from harness.distributed.store import Address, StoreClient
 from harness.distributed.watchdog import notices
-from harness.distributed.watchdog.beat import INTERVAL_S, Beat
-from harness.distributed.watchdog.monitor import Monitor
+from harness.distributed.watchdog.monitor import StoreMonitor
+from harness.distributed.watchdog.rank_status import INTERVAL_S, RankStatus
 from harness.engines.boxes import cover
 from tests.running import ROOT
 
@@ -45,7 +46,7 @@ def _supervisors(address: Address, ranks: range, size: int, stuck: int | None, s
     """A real supervisor's thread for each rank, with its own connection. The ranks' heartbeats are scripted."""
     idle = [address.connect() for _ in ranks]  # each rank's own connection
     monitors = {
-        rank: Monitor(StoreClient(address.connect()), range(rank, rank + 1), size, _TIMEOUT_S, str, print)
+        rank: StoreMonitor(StoreClient(address.connect()), range(rank, rank + 1), size, _TIMEOUT_S, str, print)
         for rank in ranks
     }
     start.wait()
@@ -55,7 +56,9 @@ def _supervisors(address: Address, ranks: range, size: int, stuck: int | None, s
     for serial in itertools.count():
         stalled_s = time.monotonic() - started
         for rank, monitor in monitors.items():
-            monitor.hear(rank, Beat(serial, f"node{rank // 8}", 9, "forward", stalled_s, rank != stuck, _PLACE))
+            monitor.record_heartbeat(
+                rank, RankStatus(serial, f"node{rank // 8}", 9, "forward", stalled_s, rank != stuck, _PLACE)
+            )
         if all(monitor.notices.failure for monitor in monitors.values()) or stalled_s > 4 * _TIMEOUT_S:
             readings = sum(monitor.readings for monitor in monitors.values())
             reports.put((str(monitors[ranks[0]].notices.failure), stalled_s, readings / len(idle) / stalled_s))
@@ -107,7 +110,9 @@ def _report_of(rank: int, ranks: int, shapes: dict[str, torch.Size]) -> bytes:
             for box in cover(shape, start, stop, BOX_ELEMENTS):
                 collector.add(key, shape, torch.float32, box, offset, 4 * box.numel + 1500)
                 offset += 4 * box.numel + 1500
-    return pickle.dumps(index.Written(f"__{rank}_0.distcp", offset, "0" * 64, collector.rows(), collector.tensors, {}))
+    return pickle.dumps(
+        index.WrittenFile(f"__{rank}_0.distcp", offset, "0" * 64, collector.rows(), collector.tensors, {})
+    )
 
 
 def _peak_mib() -> float:
@@ -128,14 +133,14 @@ def metadata(ranks: int = 512) -> None:
                     (folder / f"__{rank}_0.distcp").touch()
                     store.post(f"written/{rank}", pickle.loads(_report_of(rank, ranks, shapes)))
                 idle, started = _peak_mib(), time.perf_counter()
-                saver.describe(folder, [store.take(f"written/{rank}") for rank in range(ranks)], {"aliases": {}})
+                saver.write_metadata(folder, [store.take(f"written/{rank}") for rank in range(ranks)], {"aliases": {}})
                 return time.perf_counter() - started, _peak_mib() - idle
 
         def load() -> tuple[float, float]:
             """Everything that a rank does to find its chunks, short of reading them."""
             idle, started = _peak_mib(), time.perf_counter()
             manifest.read(folder)
-            stored, chunks = DcpFolder(folder), index.Index(folder)
+            stored, chunks = DcpFolder(folder), index.ChunkIndex(folder)
             for key, shape in stored.shapes.items():
                 assert list(chunks.chunks(key, 3 * shape.numel() // ranks, 4 * shape.numel() // ranks))
             return time.perf_counter() - started, _peak_mib() - idle

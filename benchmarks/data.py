@@ -17,9 +17,10 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from benchmarks.running import table
-from harness.config.schema import Config, LoaderConfig
+from harness.config.schema import LoaderConfig
+from harness.config.sections import DataSettings
 from harness.data import image_folder, image_shards, mixture, text
-from harness.data.loading.order import Bookmark, Position
+from harness.data.loading.order import DataLoaderState, Position
 from harness.data.loading.source import DataSource
 from harness.distributed.world import current_world
 from tests.running import on_ranks
@@ -64,11 +65,11 @@ def write(folder: Path, scale: int) -> None:
 def start_late(spec: dict[str, Any]) -> tuple[float, float]:
     """On a new rank: the seconds and MiB that it takes to open the data and read 10 batches near its epoch's end."""
     idle, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-    data = DataSource("train", spec, None, Config(loader=LoaderConfig(workers=0)), current_world())
+    data = DataSource("train", spec, None, DataSettings(loader=LoaderConfig(workers=0)), current_world())
     assert data.fingerprints
     position = Position(0, len(data.dataset) * 9 // 10)
     if rates := getattr(data.dataset, "rates", None):
-        position = Bookmark.at(
+        position = DataLoaderState.at(
             position, {"rates": rates, "seed": 0, "draws": position.offset, "before": {}, "counts": {}}
         )
     assert len(list(itertools.islice(data.for_training().starting_at(position), 10))) == 10

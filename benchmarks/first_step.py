@@ -16,7 +16,9 @@ ROUNDS = 5
 
 def step_seconds(workload: str, engine: str, checks: bool) -> list[float]:
     work, seconds = WORKLOADS[workload], []
-    trainer = Trainer(work.model, work.task, engine=engine, trainer={"check_first_step": checks})
+    trainer = Trainer(
+        work.model, work.task, engine=engine, trainer={"check_first_step": checks, "sync_batchnorm": False}
+    )
     data = work.data()
     batch = default_collate([data[index] for index in range(work.batch)])
     for _ in range(3):

@@ -13,7 +13,7 @@ from harness.compat.torch_names import storage_id, tree_leaves
 from harness.config.parse import parse
 from harness.config.schema import Config
 from harness.jobs.plan import estimate
-from harness.training.trainer import parts_of
+from harness.training.trainer import components_of
 from tests.running import ENGINES, on_ranks
 
 SETTINGS: dict[str, Any] = {
@@ -37,9 +37,9 @@ class Sizes:
     """Looks just before the second update, when all three exist."""
 
     def on_before_update(self, trainer: harness.Trainer) -> None:
-        optimizer = parts_of(trainer).loop.updater.optimizer
+        optimizer = components_of(trainer).loop.updater.optimizer
         state = [list(it.inner.state.values()) for it in optimizer.optimizers]
-        weights = [shard.values for shard in parts_of(trainer).engine.shards]
+        weights = [shard.values for shard in components_of(trainer).engine.shards]
         self.mib = [_mib(weights), _mib([it for _, it in optimizer.gradients]), _mib(state)]
 
 

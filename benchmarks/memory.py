@@ -25,7 +25,7 @@ from harness.config.schema import Config
 from harness.data.builtin import RandomTokens
 from harness.jobs.plan import estimate
 from harness.reporting import summary
-from harness.training.trainer import parts_of
+from harness.training.trainer import CommandTrainer, components_of
 from tests.running import on_ranks
 
 SHARDED = ("fairscale", "fsdp1", "fsdp2")
@@ -41,7 +41,7 @@ def _start_up(engine: str, layers: int, weights: str | None) -> tuple[float, flo
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     idle, started = _status_mib("VmRSS"), time.perf_counter()
     trainer = api.Trainer(partial(GPT, 8192, 256, layers, 2048, 16), engine=engine, init={"weights": weights})
-    layout = parts_of(trainer).engine.layout
+    layout = components_of(trainer).engine.layout
     units = [unit.numel * 4 / 2**20 for unit in [*layout.units, layout.root]]
     return _status_mib("VmHWM") - idle, sum(units) / 4 + 2 * max(units), time.perf_counter() - started
 
@@ -102,7 +102,7 @@ def resume() -> None:
 
 def _tensor_peak(sizes: dict[str, int], settings: dict[str, Any]) -> int:
     with torch.profiler.profile(profile_memory=True) as profile:
-        trainer = api.Trainer(partial(GPT, **sizes), "causal_lm", init={"mode": "meta"}, **settings)
+        trainer = CommandTrainer(partial(GPT, **sizes), "causal_lm", init={"mode": "meta"}, **settings)
         for batch in itertools.islice(trainer.batches(RandomTokens(64, sizes["seq_len"], sizes["vocab_size"])), 3):
             trainer.step(batch)
     return allocator_peak(profile)

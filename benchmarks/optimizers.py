@@ -15,7 +15,7 @@ from benchmarks.running import table
 from benchmarks.workloads import WORKLOADS
 from harness.cli import jobs
 from harness.compat.torch_names import tree_leaves
-from harness.training.trainer import parts_of
+from harness.training.trainer import components_of
 from tests.running import ON_DEMAND, on_ranks
 
 ROUNDS = 25
@@ -24,7 +24,10 @@ NAMES = ("transformer", "resnet18")
 
 def _warmed_up(workload: str, engine: str) -> tuple[harness.Trainer, Any]:
     work = WORKLOADS[workload]
-    trainer, data = harness.Trainer(work.model, work.task, "muon", engine=ON_DEMAND[engine]), work.data()
+    trainer = harness.Trainer(
+        work.model, work.task, "muon", engine=ON_DEMAND[engine], trainer={"sync_batchnorm": False}
+    )
+    data = work.data()
     batch = default_collate([data[trainer.rank * work.batch + index] for index in range(work.batch)])
     for _ in range(2):
         trainer.step(batch)
@@ -59,7 +62,7 @@ def step() -> None:
 def _optimizers_share(workload: str, engine: str) -> tuple[float, float]:
     """The process's CPU time in the optimizer's step, which includes its exchanges; and the MiB of its state."""
     trainer, batch = _warmed_up(workload, engine)
-    optimizer, seconds = parts_of(trainer).loop.updater.optimizer, []
+    optimizer, seconds = components_of(trainer).loop.updater.optimizer, []
     untimed = optimizer.step
 
     def timed(*arguments: Any) -> None:

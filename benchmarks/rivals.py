@@ -6,6 +6,7 @@ import os
 import time
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,26 @@ from benchmarks.workloads import LORA_RANK, Workload, adamw, loss_of
 from harness.engines import collectives
 
 GPU_WORKERS = 8
+
+
+def _to_float8(model: Any, emulates: bool) -> None:
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    config = replace(Float8LinearConfig.from_recipe_name("rowwise"), emulate=emulates)
+    convert_to_float8_training(model.blocks, config=config)
+
+
+def _to_nf4(model: Any) -> None:
+    """bitsandbytes' own layers, which quantise their weights when they are moved to the device."""
+    import bitsandbytes
+
+    for path, layer in list(model.blocks.named_modules()):
+        if isinstance(layer, nn.Linear):
+            sizes = layer.in_features, layer.out_features
+            small = bitsandbytes.nn.Linear4bit(*sizes, compute_dtype=layer.weight.dtype, quant_type="nf4")
+            small.load_state_dict(layer.state_dict())
+            model.blocks.set_submodule(path, small)
+    model.is_loaded_in_4bit = True  # by which peft chooses its layers
 
 
 def hand_written(
@@ -42,6 +63,10 @@ def hand_written(
     if engine != "unwrapped":
         dist.init_process_group("nccl" if on_cuda else "gloo")
     model, layout = work.model(), torch.channels_last if for_gpu else torch.preserve_format
+    if work.low_precision == "float8":
+        _to_float8(model, emulates=not on_cuda or torch.cuda.get_device_capability() < (8, 9))
+    elif work.low_precision == "nf4":
+        _to_nf4(model.bfloat16() if on_cuda else model)
     if work.lora_targets:
         import peft
 
@@ -53,7 +78,7 @@ def hand_written(
     criterion = torch.compile(loss_of) if compiles else loss_of
     model = _wrap(model, work.unit, engine, device, torch.bfloat16 if on_cuda else None)
     if our_collectives and engine == "ddp" and dist.get_world_size() > 1:
-        model.register_comm_hook(None, _average_in_shared_memory)  # type: ignore[operator]
+        model.register_comm_hook(None, average_in_shared_memory)  # type: ignore[operator]
     for module in (it for it in model.modules() if our_collectives and isinstance(it, FSDPModule)):
         collectives.use_cpu_collectives(module)
         module.set_force_sum_reduction_for_comms(True)
@@ -75,7 +100,7 @@ def hand_written(
     return clock
 
 
-def _average_in_shared_memory(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+def average_in_shared_memory(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     bucket.buffer().div_(dist.get_world_size())
     return collectives.sum_in_shared_memory(state, bucket)
 
@@ -102,7 +127,7 @@ def _wrap(model: nn.Module, unit: type, engine: str, device: torch.device, half:
         return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=device, use_orig_params=original)
     from fairscale.nn import FullyShardedDataParallel as Fairscale
 
-    from harness.compat import fairscale_patches
+    from harness.engines.on_demand import fairscale_patches
 
     warnings.simplefilter("ignore")
     fairscale_patches.install()  # fairscale cannot run on CPU without it, so the rival has our faster collectives too

@@ -14,10 +14,10 @@ import transformers
 
 import harness
 from benchmarks import zoo
-from harness.checkpoint import manifest
-from harness.checkpoint.export import Options, export
+from harness.checkpoint.format import manifest
 from harness.cli import jobs
 from harness.errors import first_line
+from harness.export.exporter import ExportOptions, export
 from tests.running import on_ranks
 
 
@@ -61,7 +61,7 @@ def _outcome(architecture: zoo.Architecture, home: Path) -> str:
         return ""
     if wrong := _differing(state, expected := kind.from_pretrained(folder).state_dict()):
         return f"WRONG: loaded {wrong[0]}"
-    export(path, manifest.read(path), home / "out", Options())
+    export(path, manifest.read(path), home / "out", ExportOptions())
     wrong = _differing(kind.from_pretrained(home / "out").state_dict(), expected)
     return f"WRONG: exported {wrong[0]}" if wrong else "right"
 

@@ -101,6 +101,7 @@ def logged(run: Path, tag: str) -> list[float]:
 def workload_flags(name: str, task: str, batch_size: int) -> list[str]:
     specs = {"model": "model_of", "data.train": "data_of", "data.val": "data_of"}
     flags = [f"+{key}={{_target_:benchmarks.workloads.{target},workload:{name}}}" for key, target in specs.items()]
+    flags += ["trainer.sync_batchnorm=false"]  # so that it computes what the hand-written loops do
     return ["train", *flags, f"task={task}", f"trainer.batch_size={batch_size}", "trainer.max_val_samples=2"]
 
 

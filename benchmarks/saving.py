@@ -15,7 +15,7 @@ from benchmarks.ratios import median_with_interval
 from benchmarks.running import table
 from benchmarks.workloads import WORKLOADS
 from harness.cli import jobs
-from harness.training.trainer import parts_of
+from harness.training.trainer import components_of
 from tests.running import on_ranks
 
 SAVES, BALLAST_MIB = 12, 128
@@ -33,7 +33,7 @@ def compare(workload: str, folder: str) -> list[object]:
     trainer = harness.Trainer(
         partial(with_ballast, workload), work.task, engine="ddp", checkpoint={"keep": 1}, save_on_stop=folder
     )
-    loop, batch = parts_of(trainer).loop, default_collate([work.data()[it] for it in range(work.batch)])
+    loop, batch = components_of(trainer).loop, default_collate([work.data()[it] for it in range(work.batch)])
 
     def step() -> float:
         started = time.perf_counter()

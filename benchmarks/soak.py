@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.running import ENGINES, logged, run_command, start_command
 from harness.checkpoint import folder
-from harness.checkpoint.dcp import DcpFolder
+from harness.checkpoint.format.dcp import DcpFolder
 from harness.cli import jobs
 
 JOB = ["train", "+experiment=cnn_digits", "model.dropout=0.2", "trainer.max_epochs=null", "trainer.log_every=1"]

@@ -15,7 +15,7 @@ from unittest import mock
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from harness.optim.sharded import ShardOptimizer
+from harness.optim.sharded import ShardedOptimizer
 
 ROUND_S, WARM_UP_STEPS = 0.1, 4
 
@@ -62,8 +62,8 @@ class Job:
 
 def after_the_harness_updates(call: Callable[..., None]) -> AbstractContextManager[Any]:
     """A hook on the optimizer would make the harness step it in another way than it usually does."""
-    step = ShardOptimizer.step
-    return mock.patch.object(ShardOptimizer, "step", lambda *arguments: call(step(*arguments)))
+    step = ShardedOptimizer.step
+    return mock.patch.object(ShardedOptimizer, "step", lambda *arguments: call(step(*arguments)))
 
 
 def stay_on_one_core() -> None:

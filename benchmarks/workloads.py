@@ -24,6 +24,7 @@ class Workload:
     batch: int  # a rank
     task: str
     lora_targets: tuple[str, ...] = ()  # if any, only adapters of LORA_RANK on these layers train
+    low_precision: str = ""  # "float8" for the blocks' linear layers, or "nf4" for LoRA's base
 
 
 class Photos(torch.utils.data.Dataset):
@@ -68,6 +69,9 @@ WORKLOADS = {
     "tiny_resnet50": resnet50(32, batch=2),
 }
 WORKLOADS |= {f"{it}_lora": replace(WORKLOADS[it], lora_targets=("qkv", "out")) for it in ("gpt_1b", "tiny")}
+for _size in ("gpt_1b", "tiny"):
+    WORKLOADS[f"{_size}_float8"] = replace(WORKLOADS[_size], low_precision="float8")
+    WORKLOADS[f"{_size}_nf4"] = replace(WORKLOADS[f"{_size}_lora"], low_precision="nf4")
 
 
 # The harness takes `_target_` names, and these are its way to the same objects.

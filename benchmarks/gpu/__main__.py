@@ -47,9 +47,13 @@ PARTS = {
     "native": Part("The native schedule with every option", cases("native")),
     "features": Part("Optimizers, tasks and LoRA", cases("features")),
     "on_demand": Part("The on-demand schedule with every option", cases("on_demand")),
+    "parallel": Part(
+        "Tensor, context and expert parallelism, float8, NF4 and offloaded activations", cases("parallel")
+    ),
+    "low_precision": Part("float8 and NF4 beside hand-written loops", [*BENCHMARK, "gpt_1b_float8", "gpt_1b_nf4"]),
     "habits": Part(
-        "Unusual models, and hybrid sharding",
-        [*TESTS, "tests/cuda/test_habits.py", "tests/cuda/test_training.py::test_hybrid_sharding_has_no_race"],
+        "Unusual models, and meshes of four GPUs",
+        [*TESTS, "tests/cuda/test_habits.py", "tests/cuda/test_training.py", "-k", "test_habits or no_race"],
     ),
 }
 

@@ -37,6 +37,8 @@ CASES = {
     "gpt2_124m": Case("tiny", "fsdp2", compiles=True),
     "resnet50": Case("tiny_resnet50", "ddp", compiles=False),
     "gpt_1b_lora": Case("tiny_lora", "ddp", compiles=False),
+    "gpt_1b_float8": Case("tiny_float8", "fsdp2", compiles=True),
+    "gpt_1b_nf4": Case("tiny_nf4", "ddp", compiles=False),
 }
 
 
@@ -64,6 +66,7 @@ def compare(name: str, case: Case, small: bool, deadline: float) -> list[object]
         ]
         flags += ["log.peak_tflops=0.1" if small else "launch.device=cuda"]
         flags += [f"loader.workers={0 if small else rivals.GPU_WORKERS}"]  # as the hand-written loop has
+        flags += {"float8": ["precision=float8"], "nf4": ["lora.quantize=nf4"]}.get(work.low_precision, [])
         if work.lora_targets:  # a base comes from a file
             as_under_torchrun(1, lambda: save_model(work.model().bfloat16(), f"{folder}/base.safetensors"))
             flags += [f"lora.rank={LORA_RANK}", f"lora.targets=[{','.join(work.lora_targets)}]"]
