@@ -151,7 +151,7 @@ def test_sample_limits_resume_and_the_best_are_honoured():
         (lambda: toy().fit(), "no data to train on"),
         (lambda: toy().log({"a": torch.ones(2)}), "not one number"),
         (lambda: toy().log("a"), "Pass a dict"),
-        (lambda: toy().log_image("a", torch.zeros(3, 4, 4)), "Pass height x width x 3"),
+        (lambda: toy().log_image("a", torch.zeros(2, 3, 4, 4)), "make_grid joins a batch"),
         (lambda: toy().load(None), "Pass a path"),
         (lambda: toy().load(".", which="Best"), "Use latest or best"),
         (lambda: setattr(toy(), "lr", None), "learning rate is not one number"),

@@ -56,6 +56,20 @@ TARGETS = [
     "harness.reporting.loggers.mlflow.MLflow",
     "harness.reporting.loggers.tensorboard.TensorBoard",
     "harness.reporting.loggers.wandb.WandB",
+    "harness.callbacks.histograms.Histograms",
+    "harness.callbacks.sample_grid.SampleGrid",
+    "harness.data.coco.coco",
+    "harness.data.mask_folder.mask_folder",
+    "harness.models.generative.Denoiser",
+    "harness.models.generative.GAN",
+    "harness.models.hf.detector",
+    "harness.models.hf.segmenter",
+    "harness.models.torchvision_zoo.detector",
+    "harness.models.torchvision_zoo.segmenter",
+    "harness.optim.sam.SAM",
+    "harness.tasks.detection.Detection",
+    "harness.tasks.generative.Diffusion",
+    "harness.tasks.generative.Adversarial",
 ]
 EXPORTS = ["launch", "Trainer", "main", "Mixture", "heartbeat", "HarnessError", "Refusal", "Stopped", "all_gather"]
 EXPORTS += ["current_step", "frozen", "EMATeacher", "Task", "Callback", "Logger", "RunInfo", "StepStats"]

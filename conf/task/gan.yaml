@@ -1,1 +1,1 @@
-_target_: harness.tasks.generative.GAN
+_target_: harness.tasks.generative.Adversarial

@@ -49,7 +49,7 @@ class ImageGenerator:
         }
 
 
-class GAN(ImageGenerator):
+class Adversarial(ImageGenerator):
     """The non-saturating GAN loss, for a model with a `generator`, a `discriminator` and a `latent_size`."""
 
     phases = {"discriminator": "discriminator", "generator": "generator"}

@@ -33,7 +33,7 @@ _TASKS = {
     "regression": "harness.tasks.regression.Regression",
     "segmentation": "harness.tasks.segmentation.Segmentation",
     "detection": "harness.tasks.detection.Detection",
-    "gan": "harness.tasks.generative.GAN",
+    "gan": "harness.tasks.generative.Adversarial",
     "diffusion": "harness.tasks.generative.Diffusion",
     "seq2seq": "harness.tasks.seq2seq.Seq2Seq",
     "dpo": "harness.tasks.dpo.DPO",

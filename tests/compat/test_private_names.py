@@ -40,6 +40,7 @@ PUBLIC_MODULES = {
     "numpy": "polynomial.polynomial random",
     "omegaconf": "errors",
     "pyarrow": "ipc parquet",
+    "pycocotools": "coco cocoeval",
     "rich": "console progress table text",
     "safetensors": "torch",
     "torch": "amp autograd autograd.function autograd.graph backends.cuda backends.cudnn compiler cpu cuda distributed "
@@ -47,7 +48,8 @@ PUBLIC_MODULES = {
     "nn.init nn.parallel nn.utils nn.utils.rnn optim optim.lr_scheduler overrides profiler random serialization "
     "utils.checkpoint utils.data utils.tensorboard",
     "torchao": "float8",
-    "torchvision": "datasets models transforms.v2 transforms.v2.functional",
+    "torchvision": "datasets models models.detection models.detection.ssd ops transforms.v2 transforms.v2.functional "
+    "tv_tensors utils",
 }
 # For each module or class, its internals that have no underscore.
 UNDOCUMENTED = {

@@ -154,7 +154,8 @@ def distillation_from_a_file_in_bf16(engines=(*recipes.RELAY, "ddp", "fsdp1"), t
     def loss(model, batch, _step):
         logits, hard = model(batch[0]), F.cross_entropy(model(batch[0]), batch[1])
         soft = 9 * F.kl_div((logits / 3).log_softmax(1), (teacher(batch[0]) / 3).softmax(1), reduction="batchmean")
-        return {"loss": 0.3 * hard + 0.7 * soft, "hard": hard, "soft": soft}
+        accuracy = (logits.argmax(1) == batch[1]).float().mean()
+        return {"loss": 0.3 * hard + 0.7 * soft, "hard": hard, "soft": soft, "accuracy": accuracy}
 
     logged = plain_loop(model, loss)
     job, stats = relay(partial(Distillation, recipes.with_batchnorm, weights, "bf16", 3, 0.7), engines)
@@ -329,7 +330,13 @@ def frozen_by_its_constructor():
 
 def class_weights_are_torchs(given, weights):
     model, criterion = seeded(1), nn.CrossEntropyLoss(torch.tensor(weights).float(), label_smoothing=0.1)
-    logged = plain_loop(model, lambda model, batch, _: criterion(model(batch[0]), batch[1]))
+
+    def loss(model, batch, _step):
+        logits, shares = model(batch[0]), criterion.weight[batch[1]]
+        accuracy = shares[logits.argmax(1) == batch[1]].sum() / shares.sum()
+        return {"loss": criterion(logits, batch[1]), "accuracy": accuracy}
+
+    logged = plain_loop(model, loss)
     job, stats = relay(partial(Classification, 0.1, given), trainer={"micro_batch_size": 2})
     assert_trained_alike(job, stats, model, logged)
     logits, labels = recipes.outputs_of(model, points()), points().tensors[1]

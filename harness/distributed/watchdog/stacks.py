@@ -35,6 +35,7 @@ MAYBE_COLLECTIVE_PACKAGES = ("torch.autograd", "torch.cuda")
 
 # These modules only pass on a call of an operator, such as one of DTensor's collectives, so their caller decides.
 _PASSING_ON = ("torch._ops", "torch._library", "harness.engines.native.watch")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _HARNESS = str(Path(liveness.__file__).parent) + os.sep
 _LIBRARIES = re.compile(r"/(site|dist)-packages/(torch|fairscale|hydra|omegaconf)/")
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
@@ -110,7 +111,7 @@ def is_users_file(file: str | None) -> bool:
 
 
 def _is_standard(file: str) -> bool:
-    return file.startswith("<") or (file.startswith(sysconfig.get_path("stdlib")) and "-packages/" not in file)
+    return file.startswith("<") or (file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file)
 
 
 def place(stack: list[Frame]) -> str:
