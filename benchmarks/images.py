@@ -73,7 +73,7 @@ def deit_loaders(folder: Path, workers: int) -> list[Iterator[Any]]:
     recipe = OmegaConf.load(ROOT / "conf" / "experiment" / "deit_imagenet.yaml")
     settings: Any = OmegaConf.to_container(recipe.data)
     loader = {"workers": workers, "sampler": "repeated"}
-    trainer = harness.Trainer(torch.nn.Linear(1, 1), trainer={"batch_size": DEIT_BATCH}, loader=loader)
+    trainer = harness.Trainer(partial(torch.nn.Linear, 1, 1), trainer={"batch_size": DEIT_BATCH}, loader=loader)
     ours = trainer.batches(image_folder(str(folder), "train", **settings))
 
     mixing = {"mixup_alpha": settings["mixup"], "cutmix_alpha": settings["cutmix"], "num_classes": 2}

@@ -25,6 +25,8 @@ _BOUNDS = {
     "above": (operator.gt, "above"),
     "below": (operator.lt, "below"),
 }
+# These settings are mappings, but no sections: their keys are patterns with dots, or numbers. Each is one value.
+_WHOLE_MAPPINGS = ("engine.tp_plan", "augment.sizes", "trainer.batch_ramp")
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a section of keys"}
 
 
@@ -111,8 +113,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        # The keys of a tensor-parallel plan have dots of their own, so the plan stays whole.
-        is_section = isinstance(value, Mapping) and not key.endswith("engine.tp_plan")
+        is_section = isinstance(value, Mapping) and not key.endswith(_WHOLE_MAPPINGS)
         flat.update(flatten(value, key + ".") if is_section else {key: value})
     return flat
 

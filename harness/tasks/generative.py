@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from harness.distributed.world import world_if_any
+
 _SIDE = 8  # Images are averaged down to this side for the Fréchet distance.
 
 
@@ -109,5 +111,6 @@ def _images(batch: Any) -> Tensor:
 
 
 def _device_of(model: nn.Module) -> torch.device:
-    """Return the device that the model computes on. Under offload, its sharded parameters lie elsewhere."""
-    return torch.device("cuda") if torch.is_autocast_enabled("cuda") else next(model.parameters()).device
+    """Return the device that the model computes on. Under offload, its parameters lie on the CPU between uses."""
+    device, world = next(model.parameters()).device, world_if_any()
+    return world.device if world and device.type == "cpu" else device
