@@ -1,5 +1,6 @@
 """Preprocessing and augmentation of images with torchvision's v2 transforms: `data.augment` and `data.transform`."""
 
+import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,6 +29,23 @@ class _TorchResizedCrop(v2.RandomResizedCrop):
     def transform(self, image: Any, params: dict[str, Any]) -> Tensor:
         crop = v2.functional.pil_to_tensor(v2.functional.crop(image, **params))
         return v2.functional.resize(crop, self.size, self.interpolation)
+
+
+class _OnOneImage:
+    """Applies one of the v2 `transforms`, chosen at random, to a lone image.
+
+    A v2 transform's own `forward` searches any nested input for images, which takes longer than a flip. This class
+    draws the same random numbers, and skips that search.
+    """
+
+    def __init__(self, *transforms: v2.Transform) -> None:
+        self._transforms = transforms
+
+    def __call__(self, image: Any) -> Any:
+        transform = random.choice(self._transforms) if len(self._transforms) > 1 else self._transforms[0]
+        if hasattr(transform, "p") and torch.rand(1) >= transform.p:
+            return image
+        return transform.transform(image, transform.make_params([image]))
 
 
 class Pipeline:
@@ -88,7 +106,7 @@ class Pipeline:
         self._torch_resizes = torch_can and resize_with != "pillow"
         self._given_size, self._crop_fraction, self._squash, self._fill = size, crop_fraction, squash, mean
         self._mean, self._std = (255 * torch.tensor(values).float().view(-1, 1, 1) for values in (mean, std))
-        self._erasing = erasing(config)
+        self._erasing = _OnOneImage(erasing(config)) if config.re_prob else None
         self._resize_to(size)
 
         key = "data.transform" if is_training else "data.val_transform"
@@ -136,11 +154,11 @@ class Pipeline:
         if config.has_crop:
             crop_class = _TorchResizedCrop if self._torch_resizes else v2.RandomResizedCrop
             crops = [crop_class(size, *config.crop_ranges, mode) for mode in interpolation_modes(self._interpolation)]
-            crop = crops if len(crops) == 1 else [v2.RandomChoice(crops)]
+            crop: list[Any] = [_OnOneImage(*crops)]
         else:
             mode = interpolation_modes(self._interpolation)[-1]
             crop = [v2.Resize([side, side] if self._squash else [side], mode), v2.CenterCrop(size)]
-        after_crop = [*shift_and_flips(config, size, 0), *self._policy(size), *colour_jitter(config)]
+        after_crop = [*map(_OnOneImage, shift_and_flips(config, size, 0)), *self._policy(size), *colour_jitter(config)]
         self.size, self._transforms = size, crop + after_crop
         # An image that has the final size already can skip a resize and a centre crop that would not change it.
         self._transforms_at_final_size = after_crop if side == size and not config.has_crop else self._transforms
@@ -203,7 +221,10 @@ def augmented(dataset: Any, pipeline: Pipeline, mixup: float, cutmix: float) -> 
 
 
 def as_transform(given: Any, key: str) -> Callable[..., Any] | None:
-    """Return the transform that the setting `key` has `given`: an object, a dotted name, a spec, or a list of those."""
+    """Return the transform that the setting `key` has `given`: an object, a dotted name, a spec, or a list of those.
+
+    Refuses anything else that cannot be called.
+    """
     if isinstance(given, list | tuple):
         return v2.Compose([as_transform(item, key) for item in given]) if given else None
     if isinstance(given, str):

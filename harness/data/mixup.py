@@ -1,11 +1,12 @@
 """`data.mixup` and `data.cutmix`, in a way that does not depend on how the ranks divide a batch."""
 
+import math
+import random
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
-from torchvision.transforms import v2
 
 from harness.errors import Refusal
 
@@ -34,9 +35,7 @@ class Mixup(Dataset):
         self.classes, self.notes = unmixed.classes, getattr(unmixed, "notes", [])
         self.preparation = getattr(unmixed, "preparation", {})
         self.targets = unmixed.targets  # These are the labels before mixing. Mixing keeps the classes' frequencies.
-        methods = ((v2.MixUp, mixup), (v2.CutMix, cutmix))
-        mixers = [method(alpha=float(alpha), num_classes=len(self.classes)) for method, alpha in methods if alpha]
-        self._mix = v2.RandomChoice(mixers)
+        self._methods = [(method, float(alpha)) for method, alpha in ((_blend, mixup), (_swap_patch, cutmix)) if alpha]
 
     def __len__(self) -> int:
         return len(self.unmixed)
@@ -51,5 +50,27 @@ class Mixup(Dataset):
 
     def mix_pair(self, first: LabelledImage, second: LabelledImage) -> list[LabelledImage]:
         """Return `first` mixed with `second`, and `second` mixed with `first`."""
-        images, labels = self._mix(torch.stack([first[0], second[0]]), torch.tensor([first[1], second[1]]))
+        method, alpha = random.choice(self._methods)
+        images, share = method(first[0], second[0], random.betavariate(alpha, alpha))
+        labels = torch.zeros(len(self.classes)), torch.zeros(len(self.classes))
+        for row, own, other in zip(labels, (first, second), (second, first), strict=True):
+            row[own[1]] += share
+            row[other[1]] += 1 - share
         return list(zip(images, labels, strict=True))
+
+
+# torchvision's MixUp and CutMix take a batch. For a pair they would copy each image four times, and these two once.
+def _blend(first: Tensor, second: Tensor, share: float) -> tuple[list[Tensor], float]:
+    """Return mixup's two images, and the `share` that each has of its own values."""
+    return [torch.lerp(second, first, share), torch.lerp(first, second, share)], share
+
+
+def _swap_patch(first: Tensor, second: Tensor, share: float) -> tuple[list[Tensor], float]:
+    """Return cutmix's two images, and what each has kept. That is `share`, unless a border cuts the patch."""
+    spans = []
+    for size in first.shape[-2:]:
+        centre, reach = random.randrange(size), int(size * math.sqrt(1 - share) / 2)
+        spans.append(slice(max(0, centre - reach), centre + reach))
+    images, patch = [first.clone(), second.clone()], (..., *spans)
+    images[0][patch], images[1][patch] = second[patch], first[patch]
+    return images, 1 - first[patch].numel() / first.numel()
