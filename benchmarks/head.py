@@ -48,11 +48,11 @@ def copies_at_peak(work: Callable[[], Any]) -> float:
     return float(torch.tensor([size for _, size in events]).cumsum(0).max()) / (4 * WORDS * ROWS * LENGTH)
 
 
-def compare(name: str) -> list[list[object]]:
+def compare(name: str, z_loss: float) -> list[list[object]]:
     stay_on_one_core()
     tokens = torch.randint(WORDS, (ROWS, LENGTH + 1))
     batch, settings = (tokens[:, :-1], tokens[:, 1:]), {"engine": "ddp", "trainer": {"batch_size": ROWS}}
-    pair = [harness.Trainer(MODELS[name], CausalLM(chunked_loss=it), **settings) for it in (False, True)]
+    pair = [harness.Trainer(MODELS[name], CausalLM(chunked_loss=it, z_loss=z_loss), **settings) for it in (False, True)]
     whole, chunked = ([it.step(batch).loss for _ in range(2)] for it in pair)
     assert max(abs(one - other) for one, other in zip(whole, chunked, strict=True)) < 1e-5
     rows: list[list[object]] = []
@@ -60,6 +60,8 @@ def compare(name: str) -> list[list[object]]:
         "training": [partial(it.step, batch) for it in pair],
         "validation": [partial(it.validate, list(zip(*batch, strict=True))) for it in pair],
     }.items():
+        if z_loss and phase == "validation":  # Validation has no z-loss.
+            continue
         ratios = []
         for number in range(ROUNDS):
             seconds = [0.0, 0.0]
@@ -68,7 +70,14 @@ def compare(name: str) -> list[list[object]]:
                 works[which]()
                 seconds[which] = time.perf_counter() - started
             ratios.append(seconds[1] / seconds[0])
-        rows.append([name, phase, *(f"{copies_at_peak(it):.2f}" for it in works), median_with_interval(ratios)])
+        rows.append(
+            [
+                name,
+                f"{phase}, with a z-loss" if z_loss else phase,
+                *(f"{copies_at_peak(it):.2f}" for it in works),
+                median_with_interval(ratios),
+            ]
+        )
     return rows
 
 
@@ -107,5 +116,10 @@ if __name__ == "__main__":
     if "--architectures" in sys.argv:
         try_architectures()
     else:
-        rows = [row for name in MODELS for row in on_ranks(1, compare, name, timeout_s=1200)[0]]
+        rows = [
+            row
+            for name in MODELS
+            for z_loss in (0, 1e-4)
+            for row in on_ranks(1, compare, name, z_loss, timeout_s=1200)[0]
+        ]
         print(table(["Model", "In", "Copies, whole", "In chunks", "Time, chunks / whole"], rows))

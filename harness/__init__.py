@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from harness.liveness import heartbeat as heartbeat
     from harness.reporting.loggers.base import Logger as Logger
     from harness.reporting.loggers.base import RunInfo as RunInfo
+    from harness.tasks.causal_lm import token_losses as token_losses
     from harness.tasks.task import Task as Task
     from harness.training.stats import StepStats as StepStats
 
@@ -40,6 +41,7 @@ _EXPORTS = {
     "Stopped": "harness.errors",
     "all_gather": "harness.distributed.global_batch",
     "current_step": "harness.distributed.global_batch",
+    "token_losses": "harness.tasks.causal_lm",
     "frozen": "harness.init.teachers",
     "EMATeacher": "harness.init.teachers",
     "Task": "harness.tasks.task",

@@ -16,7 +16,7 @@ from torch.nn.functional import cross_entropy, linear
 from harness.engines.transforms.compilation import compiled_with_the_model
 from harness.parallel.groups import Group
 from harness.parallel.tensor import own_rows
-from harness.tasks.deferred_logits import DeferredLogits, apply_ops, compute_dtype
+from harness.tasks.deferred_logits import DeferredLogits, LogitOp, apply_ops, compute_dtype
 from harness.tasks.supervised import IGNORE
 
 # A chunk takes the memory of two fp32 copies of its logits. Differentiating through a scaling or capping of the
@@ -25,12 +25,43 @@ _CHUNKS = 8
 _MIN_ROWS_PER_CHUNK = 32
 
 
-def summed_loss(logits: DeferredLogits, targets: Tensor, smoothing: float) -> Tensor:
-    """Return the cross-entropy of `logits` with label `smoothing`, summed over the flat `targets` except -100."""
-    split, operands = logits.head_split, _operands(logits)
-    options = logits.ops, smoothing, split.vocabulary, logits.shape[-1], torch.is_grad_enabled()
-    total = _ChunkedLoss.apply(*operands, split.tokens.chunk(targets, 0), *options)
-    return split.tokens.all_reduce(split.vocabulary.all_reduce(total))
+class _Options(NamedTuple):
+    """Everything that the loss depends on besides tensors."""
+
+    ops: tuple[LogitOp, ...]
+    smoothing: float
+    z_weight: float
+    group: Group  # the ranks that divide the vocabulary
+    vocabulary: int
+    by_row: bool  # whether the result has a loss for each row, and not their sum
+    is_grad_enabled: bool
+
+
+def summed_loss(
+    logits: DeferredLogits, targets: Tensor, smoothing: float, z_weight: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """Return the loss of `logits`, summed over the flat `targets` except -100, and the z-loss that is a part of it.
+
+    The loss is the cross-entropy with label `smoothing`, plus `z_weight` times the squared log-partition.
+    """
+    split = logits.head_split
+    total, z_total = _apply(logits, targets, smoothing, z_weight, by_row=False)
+    total = split.tokens.all_reduce(split.vocabulary.all_reduce(total))
+    return total, split.tokens.all_reduce(split.vocabulary.all_reduce(z_total)) if z_weight else z_total
+
+
+def losses_by_row(logits: DeferredLogits, targets: Tensor, smoothing: float, z_weight: float) -> Tensor:
+    """Return each row's loss. `logits`, `targets`, `smoothing` and `z_weight` are as in `summed_loss`."""
+    split = logits.head_split
+    losses, _ = _apply(logits, targets, smoothing, z_weight, by_row=True)
+    return split.tokens.gather(split.vocabulary.all_reduce(losses), 0, len(targets))
+
+
+def _apply(logits: DeferredLogits, targets: Tensor, smoothing: float, z_weight: float, by_row: bool) -> Any:
+    """Return this rank's terms of the loss, and of the summed z-loss."""
+    split, vocabulary = logits.head_split, logits.shape[-1]
+    options = _Options(logits.ops, smoothing, z_weight, split.vocabulary, vocabulary, by_row, torch.is_grad_enabled())
+    return _ChunkedLoss.apply(options, *_operands(logits), split.tokens.chunk(targets, 0))
 
 
 @torch.no_grad()
@@ -86,62 +117,65 @@ def _chunks(rows: int, chunks: int) -> list[slice]:
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """The summed loss. Its gradients are computed in forward, while a chunk's logits exist, and scaled in backward.
+    """The loss. The gradients of its sum are computed in forward, while a chunk's logits exist, and scaled in backward.
 
-    So the logits are computed only once, except in fp16. There the gradients would underflow without the loss scale,
-    which only backward knows. In fp16, backward therefore recomputes the logits, and computes the gradients itself.
+    So the logits are computed only once, with two exceptions. In fp16 the gradients would underflow without the loss
+    scale, and with a loss for each row they depend on each row's weight. Only backward knows those factors, so there
+    it recomputes the logits, and computes the gradients itself.
     """
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *tensors, ctx.ops, ctx.smoothing, ctx.group, ctx.vocabulary, is_grad_enabled = arguments
-        ctx.recomputes = tensors[0].dtype == torch.float16
-        needs_grad = [needed and is_grad_enabled and not ctx.recomputes for needed in ctx.needs_input_grad[:3]]
-        total, gradients = _loss_and_gradients(ctx, tensors, needs_grad, None)
+    def forward(ctx: Any, options: _Options, *tensors: Any) -> tuple[Tensor, Tensor]:
+        ctx.options, ctx.recomputes = options, options.by_row or tensors[0].dtype == torch.float16
+        needs_grad = [needed and options.is_grad_enabled and not ctx.recomputes for needed in ctx.needs_input_grad[1:4]]
+        terms, gradients = _loss_and_gradients(options, tensors, needs_grad, None)
         ctx.save_for_backward(*(tensors if ctx.recomputes else gradients))
-        return total
+        ctx.mark_non_differentiable(z_total := terms[:, 1].sum())
+        return terms.sum(1) if options.by_row else terms.sum(), z_total
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, scale: Tensor, _z_scale: Any) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if ctx.recomputes:
-            _, gradients = _loss_and_gradients(ctx, ctx.saved_tensors, ctx.needs_input_grad[:3], scale)
+            tensors = ctx.saved_tensors
+            scales = scale.expand(len(tensors[0]))[:, None]
+            _, gradients = _loss_and_gradients(ctx.options, tensors, ctx.needs_input_grad[1:4], scales)
         else:
             gradients = [None if gradient is None else gradient * scale for gradient in ctx.saved_tensors]
-        return *gradients, *[None] * 6
+        return None, *gradients, None
 
 
 def _loss_and_gradients(
-    ctx: Any, tensors: Any, needs_grad: list[bool], scale: Tensor | None
+    options: _Options, tensors: Any, needs_grad: list[bool], scales: Tensor | None
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """Return the summed loss, and its fp32 gradients with respect to the head's input, weight and bias.
+    """Return each row's cross-entropy and z-loss, and their sum's fp32 gradients for the head's input, weight and bias.
 
-    `tensors` holds the input, the transposed weight, the bias and the targets. `ctx` has the recorded operations, the
-    label smoothing, and the vocabulary's size and group. If that group has several ranks, the loss is this rank's term
-    of their sum. `needs_grad` says which of the three gradients to compute; the others are None. If `scale` is
-    given, the gradients are multiplied by it. The `del` statements free a chunk's logits as early as possible.
+    `tensors` holds the input, the transposed weight, the bias and the targets. If several ranks divide the vocabulary,
+    the losses are this rank's terms of their sums. `needs_grad` says which of the three gradients to compute; the
+    others are None. If `scales` is given, each row's gradient is multiplied by that row's scale. The `del` statements
+    free a chunk's logits as early as possible.
     """
     hidden, weight, bias, targets = tensors
-    total = hidden.new_zeros((), dtype=torch.float32)
+    terms = hidden.new_zeros((len(targets), 2), dtype=torch.float32)
     shapes = hidden.shape, weight.shape[::-1], weight.shape[1:]
     hidden_grad, weight_grad, bias_grad = (
-        total.new_zeros(shape) if needed else None for shape, needed in zip(shapes, needs_grad, strict=True)
+        terms.new_zeros(shape) if needed else None for shape, needed in zip(shapes, needs_grad, strict=True)
     )
     # Autograd differentiates only the recorded operations. The gradients of the loss and the head are written by hand.
-    differentiates_ops = bool(ctx.ops) and any(needs_grad)
+    differentiates_ops = bool(options.ops) and any(needs_grad)
     with torch.autocast(hidden.device.type, enabled=False):
         for rows in _chunks(len(targets), 3 * _CHUNKS if differentiates_ops else _CHUNKS):
             head_output = linear(hidden[rows], weight.t(), bias).requires_grad_(differentiates_ops)
             with torch.set_grad_enabled(differentiates_ops):
-                scores = apply_ops(head_output, ctx.ops).float() if ctx.ops else head_output
+                scores = apply_ops(head_output, options.ops).float() if options.ops else head_output
             graph = (scores, head_output) if differentiates_ops else None
             del head_output
-            part = _part_of_softmax(scores.detach(), targets[rows, None], ctx.group, ctx.vocabulary)
-            loss, grad = _cross_entropy(
-                scores.detach(), targets[rows, None], ctx.smoothing, scale, any(needs_grad), part
+            part = _part_of_softmax(scores.detach(), targets[rows, None], options.group, options.vocabulary)
+            weights, scale = (options.smoothing, options.z_weight), None if scales is None else scales[rows]
+            terms[rows], grad = _cross_entropy(
+                scores.detach(), targets[rows, None], *weights, scale, any(needs_grad), part
             )
             del scores
-            total += loss
             if graph:
                 grad = torch.autograd.grad(*graph, grad)[0]
             if hidden_grad is not None:
@@ -154,7 +188,7 @@ def _loss_and_gradients(
             if bias_grad is not None:
                 bias_grad += grad.sum(0, dtype=torch.float32)
             del grad, graph
-    return total, [hidden_grad, None if weight_grad is None else weight_grad.t(), bias_grad]
+    return terms, [hidden_grad, None if weight_grad is None else weight_grad.t(), bias_grad]
 
 
 class _SoftmaxPart(NamedTuple):
@@ -179,11 +213,12 @@ def _cross_entropy(
     scores: Tensor,
     targets: Tensor,
     smoothing: float,
+    z_weight: float,
     scale: Tensor | None,
     with_gradient: bool,
     part: _SoftmaxPart | None,
 ) -> tuple[Tensor, Any]:
-    """Return a chunk's summed loss, and its gradient with respect to `scores`, in their dtype.
+    """Return each row's cross-entropy and z-loss, and their sum's gradient with respect to `scores`, in their dtype.
 
     The gradient is None unless `with_gradient` is true. `targets` has the shape (rows, 1).
     """
@@ -198,18 +233,24 @@ def _cross_entropy(
     else:
         log_probs, labels, vocabulary = scores - part.log_partition, part.labels, part.vocabulary
         target_weight = part.is_here * target_weight
-    losses = -log_probs.gather(1, labels) * target_weight
+    target_log_probs = log_probs.gather(1, labels)
+    losses, z_losses = -target_log_probs * target_weight, torch.zeros_like(target_log_probs)
     if smoothing:
         losses = losses - smoothing / vocabulary * log_probs.sum(1, keepdim=True)
-    total = torch.where(has_target, losses, 0).sum()
+    if z_weight:
+        log_partition = scores.gather(1, labels) - target_log_probs if part is None else part.log_partition
+        z_losses = z_weight * log_partition.square() * (1 if part is None else part.is_here)  # One rank counts it.
+    terms = torch.where(has_target, torch.cat([losses, z_losses], 1), 0)
     if not with_gradient:
-        return total, None
+        return terms, None
     # The gradient is the softmax minus the smoothed one-hot target. It reuses the memory of `log_probs`.
     grad = log_probs.exp_()
+    if z_weight:  # The gradient of the log-partition is the softmax too.
+        grad.mul_(1 + 2 * z_weight * log_partition)
     if smoothing:
         grad.sub_(smoothing / vocabulary)
     if torch.compiler.is_compiling():  # this form fuses into one kernel; a scatter would store `grad` in fp32 first
         grad = grad - (torch.arange(grad.shape[1], device=grad.device) == labels) * target_weight
     else:
         grad.scatter_(1, labels, grad.gather(1, labels) - target_weight)
-    return total, grad.mul_(has_target if scale is None else has_target * scale).to(scores.dtype)
+    return terms, grad.mul_(has_target if scale is None else has_target * scale).to(scores.dtype)

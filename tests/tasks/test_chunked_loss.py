@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
 from harness import Trainer
+from harness.parallel.groups import Group
+from harness.parallel.model import HeadSplit
 from harness.tasks import chunked_loss
 from harness.tasks.causal_lm import CausalLM
 from harness.tasks.deferred_logits import SMALLEST_VOCABULARY, DeferredLogits, deferring
@@ -33,26 +35,35 @@ def gradients(loss, tensors):
     return torch.autograd.grad(3 * loss, [tensor for tensor in tensors if tensor.requires_grad], allow_unused=True)
 
 
-@settings(max_examples=25)
-@given(st.integers(1, 200), st.sampled_from([0.0, 0.2]), st.booleans(), st.booleans(), st.booleans())
-def test_any_count_of_rows_with_a_bias_a_cap_or_a_frozen_head(rows, smoothing, has_bias, is_capped, is_frozen):
+@settings(max_examples=40)
+@given(st.integers(1, 200), st.sampled_from([0.0, 0.2]), st.sampled_from([0.0, 0.3]), *[st.booleans()] * 3)
+def test_any_count_of_rows_with_a_bias_a_cap_or_a_frozen_head(rows, smoothing, z_loss, has_bias, is_capped, is_frozen):
     torch.manual_seed(rows)
     head, hidden = (
         torch.nn.Linear(4, 9, has_bias).requires_grad_(not is_frozen),
         torch.randn(rows, 4, requires_grad=True),
     )
     targets = torch.randint(9, (rows,)).masked_fill(torch.rand(rows) < 0.3, -100)
+
+    def capped(logits):
+        return torch.tanh(logits / 0.5) * 0.5 if is_capped else logits
+
+    def by_row(logits):
+        z_losses = z_loss * logits.logsumexp(1).square() * (targets != -100)
+        return cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing) + z_losses, z_losses
+
     plain, deferred = (
-        torch.tanh(logits / 0.5) * 0.5 if is_capped else logits
-        for logits in (head(hidden), DeferredLogits(hidden, head, torch.float32))
+        capped(head(hidden)),
+        capped(DeferredLogits(hidden, head, torch.float32, HeadSplit(Group(), Group()))),
     )
-    losses = (
-        cross_entropy(plain, targets, reduction="sum", label_smoothing=smoothing),
-        chunked_loss.summed_loss(deferred, targets, smoothing),
-    )
-    torch.testing.assert_close(
-        *((loss, gradients(loss, [hidden, *head.parameters()])) for loss in losses), rtol=1e-4, atol=1e-4
-    )
+    total, z_total = chunked_loss.summed_loss(deferred, targets, smoothing, z_loss)
+    torch.testing.assert_close(z_total, by_row(plain)[1].sum())
+    weights = torch.rand(rows)
+    weighted = chunked_loss.losses_by_row(deferred, targets, smoothing, z_loss) @ weights
+    for losses in ((by_row(plain)[0].sum(), total), (by_row(capped(head(hidden)))[0] @ weights, weighted)):
+        torch.testing.assert_close(
+            *((loss, gradients(loss, [hidden, *head.parameters()])) for loss in losses), rtol=1e-4, atol=1e-4
+        )
     expected = cross_entropy(plain, targets, reduction="none"), plain.argmax(1)
     torch.testing.assert_close(chunked_loss.losses_and_predictions(deferred, targets), expected)
 
@@ -82,7 +93,7 @@ def published(kind, **options):
 )
 def test_the_task_gives_the_same_with_no_whole_logits(build, monkeypatch):
     model, outcomes = build(), []
-    for task in (CausalLM(0.1, chunked_loss=False), CausalLM(0.1)):
+    for task in (CausalLM(0.1, chunked_loss=False, z_loss=0.01), CausalLM(0.1, z_loss=0.01)):
         loss = task.loss(model, samples())
         loss = loss["loss"] if isinstance(loss, dict) else loss
         outcomes.append((loss, gradients(loss, model.parameters()), task.evaluate(model, samples())))
