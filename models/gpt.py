@@ -1,8 +1,12 @@
 """A GPT with learned positions and a head tied to its embedding."""
 
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
-from .transformer import TP_PLAN, stack
+from .sampling import sample
+from .transformer import TP_PLAN, KeyValueCache, stack
 
 
 class GPT(nn.Module):
@@ -43,3 +47,29 @@ class GPT(nn.Module):
         """Return logits of shape (batch, length, vocabulary) for the token that follows each of `tokens`."""
         x = self.tokens(tokens) + self.positions.weight[: tokens.shape[1]]
         return self.head(self.norm(self.blocks(x)))
+
+    def generate(self, input_ids: Tensor, attention_mask: Tensor | None = None, **settings: Any) -> Tensor:
+        """Continue the prompts `input_ids`, and return them with their new tokens.
+
+        `attention_mask` and the `settings` are as in `sampling.sample`. Once a text is longer than `seq_len`, each new
+        token is predicted from the last `seq_len` tokens, without the cache.
+        """
+        cache, context = KeyValueCache(), self.positions.num_embeddings
+
+        def next_logits(tokens: Tensor, mask: Tensor) -> Tensor:
+            if tokens.shape[1] > context:
+                return self._next_logits(tokens[:, -context:], mask[:, -context:], KeyValueCache())
+            return self._next_logits(tokens, mask, cache)
+
+        return sample(next_logits, input_ids, attention_mask, **settings)
+
+    def _next_logits(self, tokens: Tensor, mask: Tensor, cache: KeyValueCache) -> Tensor:
+        """Run the `tokens` that the `cache` lacks, and return the logits after the last. `mask` is false at padding."""
+        seen, columns = cache.get_seq_length(), torch.arange(tokens.shape[1], device=tokens.device)
+        rows = columns[seen:, None]
+        # Padding attends to itself, since a row of the mask that is all false would give NaN.
+        cache.mask = (mask[:, None, None] & (columns <= rows)) | (columns == rows)
+        x = self.tokens(tokens[:, seen:]) + self.positions((mask.cumsum(1)[:, seen:] - 1).clamp(min=0))
+        for block in self.blocks:
+            x = block(x, cache)
+        return self.head(self.norm(x[:, -1:]))[:, 0]

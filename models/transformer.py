@@ -1,5 +1,6 @@
 """The pre-norm transformer block that the GPT and the ViT share."""
 
+import torch
 from torch import Tensor, nn
 
 # How `engine.tp_size` splits a stack of blocks. The layer `qkv` is three layers in one, and each is split by its heads.
@@ -11,6 +12,30 @@ TP_PLAN = {
 }
 
 
+class KeyValueCache:
+    """The keys and values of the tokens that the blocks have seen, so that a new token costs only its own.
+
+    Attributes:
+        mask: Which of all tokens each new token attends to, in the shape (batch, 1, new tokens, all tokens). The
+            caller sets it before each run of the blocks.
+    """
+
+    def __init__(self) -> None:
+        self.mask: Tensor | None = None
+        self._entries: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+    def get_seq_length(self) -> int:
+        """Return the number of tokens seen. The method has the name that transformers' caches use."""
+        return min((key.shape[2] for key, _ in self._entries.values()), default=0)
+
+    def extend(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Append the new tokens' `key` and `value` to those of the attention `layer`, and return all of them."""
+        if earlier := self._entries.get(layer):
+            key, value = torch.cat([earlier[0], key], 2), torch.cat([earlier[1], value], 2)
+        self._entries[layer] = key, value
+        return key, value
+
+
 class DotProductAttention(nn.Module):
     """The only part of a block that mixes tokens. `dropout` and `causal` are as in `Attention`."""
 
@@ -18,10 +43,13 @@ class DotProductAttention(nn.Module):
         super().__init__()
         self.dropout, self.causal = dropout, causal
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Attend with `query`, `key` and `value`. They and the result have the shape (batch, heads, length, size)."""
-        dropout = self.dropout if self.training else 0.0
-        return nn.functional.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=self.causal)
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Attend with `query`, `key` and `value`. They and the result have the shape (batch, heads, length, size).
+
+        A `mask` takes the place of the causal one.
+        """
+        dropout, is_causal = self.dropout if self.training else 0.0, self.causal and mask is None
+        return nn.functional.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal)
 
 
 class Attention(nn.Module):
@@ -46,10 +74,14 @@ class Attention(nn.Module):
         self.core = DotProductAttention(dropout, causal)
         self.out = nn.Linear(width, width)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Return the attention's output for `x`. Both have the shape (batch, length, width)."""
-        projections = (part.unflatten(2, (-1, self.head_dim)).transpose(1, 2) for part in self.qkv(x).chunk(3, 2))
-        return self.out(self.core(*projections).transpose(1, 2).flatten(2))
+    def forward(self, x: Tensor, cache: KeyValueCache | None = None) -> Tensor:
+        """Return the attention's output for `x`. Both have the shape (batch, length, width).
+
+        With a `cache`, `x` has only the tokens that follow the cached ones.
+        """
+        query, key, value = (part.unflatten(2, (-1, self.head_dim)).transpose(1, 2) for part in self.qkv(x).chunk(3, 2))
+        context = (key, value) if cache is None else (*cache.extend(self, key, value), cache.mask)
+        return self.out(self.core(query, *context).transpose(1, 2).flatten(2))
 
 
 class Block(nn.Module):
@@ -66,9 +98,10 @@ class Block(nn.Module):
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Return the block's output for `x`. Both have the shape (batch, length, width)."""
-        x = x + self.dropout(self.attention(self.attention_norm(x)))
+    def forward(self, x: Tensor, cache: KeyValueCache | None = None) -> Tensor:
+        """Return the block's output for `x`. Both have the shape (batch, length, width). `cache` is for sampling."""
+        normed = self.attention_norm(x)
+        x = x + self.dropout(self.attention(normed) if cache is None else self.attention(normed, cache))
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
