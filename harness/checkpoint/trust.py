@@ -31,6 +31,7 @@ _BUILDERS = {
         rf"(tasks|callbacks|reporting\.loggers)\.\w+\.{_CLASS}",
         r"data\.(builtin|chat|chat\.datasets|coco|image_folder|image_shards)\.\w+",
         r"data\.(mask_folder|mixture|published|text|text_pairs|text_table)\.\w+",
+        r"data\.(audio_table|squad|tagged_text)\.\w+",
         r"data\.loading\.mixing\.Mixture|optim\.(muon\.Muon|sam\.SAM)|init\.teachers\.(frozen|EMATeacher)",
     ],
     "torch": [
@@ -57,7 +58,7 @@ _BUILDERS = {
     "datasets": [r"load\.(load_dataset|load_from_disk)"],
 }
 # These settings take a function's dotted name as a plain string.
-_NAMES_OF_CODE = ("collate", "transform", "val_transform")
+_NAMES_OF_CODE = ("collate", "transform", "val_transform", "text_metrics")
 
 _trusts_all = False
 

@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -36,7 +35,7 @@ class TokenWindows(Dataset):
         vocab_size: The number of distinct tokens that the model must know.
 
     Attributes:
-        decode: Turns tokens into text. By default it lists their numbers.
+        vocabulary: The tokenizer that made the tokens, if it is known.
 
     Raises:
         Refusal: `seq_len` is invalid, or the arrays are too short for one window.
@@ -48,7 +47,7 @@ class TokenWindows(Dataset):
         if not isinstance(seq_len, int) or seq_len < 1:
             raise Refusal(f"data.seq_len must be a whole number, at least 1, but it is {seq_len!r}.")
         self._arrays, self.tokens_per_sample, self.vocab_size = arrays, seq_len, vocab_size
-        self.decode: Callable[[list[int]], str] = lambda tokens: " ".join(map(str, tokens))
+        self.vocabulary: tokenizers.Tokenizer | None = None
         self.notes: list[str] = []
         self.fingerprint: str | None = None
         self.preparation: dict[str, object] = {}
@@ -71,6 +70,15 @@ class TokenWindows(Dataset):
             return window[:-1], window[1:]
         padding = (0, seq_len + 1 - len(window))
         return pad(window[:-1], padding), pad(window[1:], padding, value=IGNORE)
+
+    def decode(self, tokens: list[int]) -> str:
+        """Return the text of `tokens`, or their numbers if the tokenizer is unknown."""
+        return self.vocabulary.decode(tokens) if self.vocabulary else " ".join(map(str, tokens))
+
+    @property
+    def token_bytes(self) -> np.ndarray | None:
+        """Each token's length in bytes, if the tokenizer is known."""
+        return self.vocabulary.token_bytes if self.vocabulary else None
 
 
 def text(
@@ -145,7 +153,7 @@ def text(
     dataset.notes = notes
     dataset.fingerprint = f"{fingerprint} {sum(map(len, arrays))}"
     if not token_files or tokenizer != "bytes":  # With token files, "bytes" means that the tokenizer is unknown.
-        dataset.decode = loaded_tokenizer.decode
+        dataset.vocabulary = loaded_tokenizer
     if tokenizer != "bytes":
         adds_bos = not token_files and loaded_tokenizer.start is not None
         dataset.preparation = tokenizers.preparation(str(tokenizer)) | {"bos": adds_bos}
@@ -162,7 +170,7 @@ def python_manual(split: str, seq_len: int) -> TokenWindows:
     tokenizer = tokenizers.Bytes()
     arrays = tokenizer.encode(["\n".join(dict.fromkeys(topics.values()))])
     dataset = TokenWindows(_split_by_position(arrays, split, 0.05), seq_len, split, tokenizer.vocab_size)
-    dataset.decode = tokenizer.decode
+    dataset.vocabulary = tokenizer
     return dataset
 
 

@@ -55,6 +55,10 @@ class TextPairs(Dataset):
         """Return the source text at `index`, for the predictions file."""
         return self._pairs[index][0]
 
+    def reference(self, index: int) -> str:
+        """Return the target text at `index`, whole, with which a generated text is compared."""
+        return self._pairs[index][1]
+
     def text_of(self, tokens: list[int]) -> str:
         """Decode the `tokens` that the model has generated, for the predictions file."""
         return self._tokenizer.decode(tokens, skip_special_tokens=True)

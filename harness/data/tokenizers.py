@@ -1,19 +1,23 @@
 """Loads Hugging Face tokenizers, and gives them and plain bytes the one interface that `data=text` uses.
 
 In that interface, `start` and `end` are the tokens that go before and after each document, or None, and `fingerprint`
-changes whenever any text would get different tokens.
+changes whenever any text would get different tokens. `token_bytes` is each token's length in UTF-8 bytes.
 """
 
 import hashlib
 import importlib
 import os
+import re
 import unicodedata
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from harness.errors import Refusal, first_line
 from harness.pretrained import hub
+
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")  # SentencePiece spells a byte of an unknown character in this way.
 
 
 class Bytes:
@@ -22,6 +26,7 @@ class Bytes:
     vocab_size = 256
     start, end = None, 0
     fingerprint = "bytes"
+    token_bytes = np.ones(256, np.int64)
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         """Return the tokens of each of `texts`."""
@@ -62,6 +67,27 @@ class HubTokenizer:
     def decode(self, tokens: list[int]) -> str:
         """Return the text of `tokens`."""
         return self.inner.decode(tokens)
+
+    @cached_property
+    def token_bytes(self) -> np.ndarray:
+        """The number of bytes that each token adds to a text. The start token has none, and other special tokens one.
+
+        A document's end is thus one byte, as it is for `Bytes`.
+        """
+        inner, added = self.inner, self.inner.added_tokens_decoder
+        pieces = [piece or "" for piece in inner.convert_ids_to_tokens(list(range(self.vocab_size)))]
+        if "ByteLevel" in repr(getattr(getattr(inner, "backend_tokenizer", None), "decoder", None)):
+            lengths = list(map(len, pieces))  # Such a vocabulary spells each byte as one character.
+        else:  # A token is decoded after a letter, since a decoder drops the space at the start of a text.
+            lengths = [
+                1 if _BYTE_TOKEN.fullmatch(piece) else len(inner.convert_tokens_to_string(["a", piece]).encode()) - 1
+                for piece in pieces
+            ]
+        for token, info in added.items():
+            lengths[token] = 1 if info.special else len(info.content.encode())
+        if self.start not in (None, self.end):
+            lengths[self.start] = 0
+        return np.array(lengths, np.int64)
 
 
 Tokenizer = Bytes | HubTokenizer

@@ -1,4 +1,4 @@
-"""The input of `harness predict`: images or a table with no labels, prepared as the run's validation data was."""
+"""The input of `harness predict`: files with no labels, prepared as the run's validation data was."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -21,6 +21,13 @@ _CURE = "Give a dataset of your own: input._target_=MODULE.CLASS, and its argume
 _IMAGE_KEYS = ("size", "mean", "std", "skip_damaged", "pixel_range", "val_transform", *DEFAULT_RESIZING)
 _ANNOTATED_KEYS = ("size", "mean", "std", "squash", "pixel_range", "val_transform")
 _TABLE_KEYS = ("tokenizer", "max_length", "encoding", "quoted", "text_column", "source_column", "prefix")
+_PROMPT_KEYS = ("tokenizer", "bos", "chat_template", "text_field", "encoding")
+# The kinds of data whose module has a function `unlabelled`, and the settings that it takes.
+_OWN_INPUTS = {
+    "tagged_text.tagged_text": ("tokenizer", "words_column", "encoding"),
+    "squad.squad": ("tokenizer", "max_length", "stride", "encoding"),
+    "audio_table.audio_table": ("tokenizer", "language", "audio_column", "encoding"),
+}
 
 
 def spec_for(source: Any, data: Spec) -> tuple[Spec, Any]:
@@ -57,9 +64,10 @@ def spec_for(source: Any, data: Spec) -> tuple[Spec, Any]:
     used_decoder = run_spec.get("_target_") in TARGETS and not has_records
     if used_decoder and any(text_files.suffix(Path(file)) in locations.SHARD_SUFFIXES for file in _files_at(source)):
         return input_spec("image_shards.unlabelled", _IMAGE_KEYS, image_column=run_spec.get("image_column"))
-    if kind in ("chat.chat", "chat.datasets.chat", "text.text"):
-        cure = "Score a file with `harness eval data.path=FILE predictions=OUT.csv`; to generate, export the model."
-        raise Refusal("predict reads images and tables, and does not complete texts or conversations.", cure)
+    if kind in ("chat.chat", "chat.datasets.chat", "text.text", "text.python_manual"):
+        return input_spec("prompts.PromptFile", _PROMPT_KEYS, is_chat=kind.startswith("chat."))
+    if kind in _OWN_INPUTS:
+        return input_spec(f"{kind.partition('.')[0]}.unlabelled", _OWN_INPUTS[kind])
     if (path.is_dir() and not kind.startswith("text_")) or image_files.is_image(path.name):
         if used_decoder:
             return input_spec("unlabelled.images", _IMAGE_KEYS, like="image_folder")

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, nn
 
@@ -18,8 +17,8 @@ from harness.config.schema import TrainerConfig
 from harness.data.loading.batches import MicroBatch
 from harness.diagnostics import plain_step, python_state
 from harness.diagnostics.trial import Inconclusive
+from harness.engines import unsharded
 from harness.engines.base import Engine
-from harness.engines.shards import gather_whole
 from harness.errors import HarnessError, first_line
 from harness.optim.norms import ShardedTensors
 from harness.tasks.task import TaskAdapter
@@ -51,17 +50,12 @@ class UnshardedStep:
         liveness.announce("a training step")
         self._engine, self._config, self._task = engine, config, task
         world = engine.world
-        max_elements = float("inf")
-        if world.device.type == "cuda":
-            free_bytes: float = torch.cuda.mem_get_info(world.device)[0]
-        else:
-            free_bytes = psutil.virtual_memory().available / world.local_size
-            max_elements = _MAX_ELEMENTS_ON_CPU
-        self._budget = free_bytes * _MEMORY_FRACTION
+        max_elements = _MAX_ELEMENTS_ON_CPU if world.device.type == "cpu" else float("inf")
+        self._budget = unsharded.free_bytes(world) * _MEMORY_FRACTION
         elements = sum(shard.shape.numel() for shard in engine.shards)
         is_large = elements > min(self._budget / _BYTES_PER_ELEMENT, max_elements)
         self._give_up_if(is_large and not config.check_first_step, f"that takes much memory; {_INSIST}")
-        values = _gather_parameters(engine)
+        values = unsharded.gather_parameters(engine)
         # `compare` may need two attempts. The two copies share their memory until either is written to.
         with self._giving_up_on_errors("the model or the task cannot be copied"):
             copies = [_copy_model_and_task(engine, values, task) for _ in range(2)]
@@ -148,17 +142,6 @@ class UnshardedStep:
         except Exception as error:
             reason = f"{what}: {first_line(error)}"
         self._give_up_if(bool(reason), reason)
-
-
-def _gather_parameters(engine: Engine) -> list[Tensor]:
-    """Collective. Return each parameter's whole values, in the dtype in which the model sees them."""
-    engine.writeback(thoroughly=True)
-    replicated = {param.index for param in engine.replicated_params}
-    values = []
-    for shard in engine.shards:
-        dtype = torch.float32 if shard.param.index in replicated else engine.dtype_of(shard.param)
-        values.append(gather_whole(shard, shard.values, engine.world).to(dtype))
-    return values
 
 
 def _copy_model_and_task(engine: Engine, values: list[Tensor], task: TaskAdapter) -> tuple[nn.Module, TaskAdapter]:

@@ -32,11 +32,7 @@ def source_of(manifest: Manifest) -> str | None:
 
 def source_folder(manifest: Manifest) -> Path | None:
     """Return the local folder of the source that the run's `manifest` names, or None if it cannot be found."""
-    try:
-        folder = Path(hub.folder_of(name)) if (name := source_of(manifest)) else None
-    except Refusal:
-        return None
-    return folder if folder and folder.is_dir() else None
+    return generation.folder_of(source_of(manifest))
 
 
 def write(manifest: Manifest, folder: Path) -> list[str]:
@@ -109,20 +105,17 @@ def _write_tokenizer(name: str, manifest: Manifest, folder: Path) -> list[str]:
 
 
 def _write_generation_config(manifest: Manifest, source: Path | None, folder: Path) -> None:
-    """Write the generation settings. The tokens that ended the replies in the training data are added as end tokens."""
+    """Write the generation settings with which the run has generated, or would have."""
     settings = manifest.get("published", {}).get("generation_config")
     is_default = settings is None or settings.get("_from_model_config")
     if is_default and source and (source / "generation_config.json").exists():
         settings = json.loads((source / "generation_config.json").read_bytes()) | (settings or {})
     if settings is None:
         return
-    ends = settings.get("eos_token_id")
-    if not isinstance(ends, list):
-        ends = [] if ends is None else [ends]
-    if more := [token for token in manifest.get("preparation", {}).get("stop_tokens", []) if token not in ends]:
-        settings = settings | {"eos_token_id": ends + more}
+    given = (manifest.get("conventions") or {}).get("generate")
+    changes = generation.overrides(settings, source, manifest.get("preparation", {}), given)
     # If `_from_model_config` stayed, transformers would replace these settings with those of config.json.
-    settings = settings | generation.overrides(settings, source, manifest) | {"_from_model_config": None}
+    settings = settings | changes | {"_from_model_config": None}
     write_json(folder / "generation_config.json", {key: value for key, value in settings.items() if value is not None})
 
 

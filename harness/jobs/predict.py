@@ -12,6 +12,7 @@ from harness.config.schema import PredictConfig
 from harness.config.sections import DataSettings
 from harness.data import unlabelled
 from harness.data.loading.source import DataSource
+from harness.data.prompts import PromptFile
 from harness.errors import Refusal
 from harness.export import hf_assets
 from harness.jobs.restored import CheckpointJob
@@ -20,7 +21,6 @@ from harness.pretrained import generation
 from harness.pretrained.description import unwrap_peft
 from harness.reporting import predictions
 from harness.tasks.accumulator import Batch, has_rows
-from harness.tasks.detection import Detection
 from harness.tasks.supervised import without_labels
 
 
@@ -29,6 +29,8 @@ def predict(spec: JobSpec, options: PredictConfig) -> dict[str, Any]:
     job, path = CheckpointJob(spec, options), Path(str(options.predictions))
     dataset, collate = unlabelled.spec_for(options.input, job.config.data)
     data = DataSource("input", dataset, collate, DataSettings.of(job.config), job.world)
+    if isinstance(data.dataset, PromptFile):
+        job.complete_prompts()
     job.restore([data])
     _use_exported_generation_settings(job)
     samples = write_predictions(job, data, path)
@@ -50,20 +52,22 @@ def write_predictions(job: CheckpointJob, data: DataSource, path: Path) -> int:
 def _use_exported_generation_settings(job: CheckpointJob) -> None:
     """Make a model from transformers generate with the settings that an export of the run would have."""
     if (settings := getattr(unwrap_peft(job.engine.model), "generation_config", None)) is not None:
-        changes = generation.overrides(settings.to_diff_dict(), hf_assets.source_folder(job.manifest), job.manifest)
-        for key, value in changes.items():  # None stands for the default
-            setattr(settings, key, getattr(type(settings)(), key) if value is None else value)
+        generation.apply(settings, hf_assets.source_folder(job.manifest), job.manifest.get("preparation", {}), None)
 
 
 def _predict_batches(job: CheckpointJob, data: DataSource) -> Iterator[Batch]:
     """Collective. On rank 0, yield all ranks' batches of predictions in the dataset's order. Elsewhere, yield none."""
 
     def predict_batch(model: nn.Module, batch: Any) -> dict[str, Any]:
-        # Most built-in tasks get only the inputs. Detection needs the images' ids and sizes too.
-        takes_all = job.task.has_custom("predict") or isinstance(job.task.inner, Detection)
+        # Most built-in tasks get only the inputs. Some need more, such as the images' ids and sizes.
+        takes_all = job.task.has_custom("predict") or getattr(job.task.inner, "predicts_from_batch", False)
         return job.task.predict(model, batch if takes_all else without_labels(batch, model))
 
-    for indices, columns in job.evaluator.each_batch(job.task, data, predict_batch):
+    if job.task.generation and not job.task.has_custom("predict"):
+        batches = job.evaluator.each_completion(job.task, data)
+    else:
+        batches = job.evaluator.each_batch(job.task, data, predict_batch)
+    for indices, columns in batches:
         for name, rows in columns.items():
             if indices and not has_rows(rows, len(indices)):
                 raise Refusal(

@@ -71,6 +71,14 @@ class CheckpointJob:
         is_detection = isinstance(self.task.inner, Detection)
         return self.manifest.get("preparation", {}).get("category_ids", {}) if is_detection else None
 
+    def complete_prompts(self) -> None:
+        """Replace the run's task with one that only generates, as `task.generate` says. Call this before `restore`."""
+        task = self.config.task
+        if not (task["_target_"].startswith("harness.") or task.get("generate") is None):
+            return  # The user's task takes `generate` too, and may do more with it.
+        generating: Spec = {"generate": task.get("generate") or {}, "text_metrics": []}
+        self.config = replace(self.config, task={"_target_": "harness.tasks.causal_lm.CausalLM", **generating})
+
     def restore(self, sets: Collection[DataSource]) -> None:
         """Collective. Build and load the model and the task, check them against the data `sets`, and describe them."""
         config, manifest, world, console = self.config, self.manifest, self.world, self.console
@@ -109,7 +117,7 @@ class CheckpointJob:
                 for change in data_changes.changed_data(manifest, data.fingerprints).values():
                     console.warn(change)
         console.notes([*world.notes, *engine.notes, *(note for data in sets for note in data.notes)])
-        self.evaluator = Evaluator(engine, config.trainer, lambda: self._step)
+        self.evaluator = Evaluator(engine, config.trainer, lambda: self._step, manifest.get("preparation", {}))
 
     def load(self, ema: bool) -> None:
         """Collective. Load the model and the task: the moving average if `ema` is true, or else the plain weights."""

@@ -5,6 +5,7 @@ or evaluated keeps the value that it began with, which its checkpoint records.
 """
 
 import dataclasses
+import json
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -125,15 +126,18 @@ def restore_pad_token(model: nn.Module, stored: Manifest) -> None:
 
 
 class Conventions:
-    """Saved state that records the `problem_type` of `task` for exports, and restores the padding token of `model`."""
+    """Saved state that records what exports need of `task`, and restores the padding token of `model`."""
 
     def __init__(self, task: Any, model: nn.Module) -> None:
         self._task, self._model = task, model
 
     def state_dict(self) -> State:
-        """Return the task's `problem_type` for the manifest."""
+        """Return the task's `problem_type`, and its generation settings if it has any, for the manifest."""
         problem = getattr(self._task, "problem_type", None)
-        return State(info={"problem_type": problem if isinstance(problem, str) else None})
+        info: dict[str, Any] = {"problem_type": problem if isinstance(problem, str) else None}
+        if isinstance(settings := getattr(getattr(self._task, "generation", None), "settings", None), dict):
+            info["generate"] = json.loads(json.dumps(settings, default=lambda _: None))
+        return State(info=info)
 
     def load_state_dict(self, saved: SavedState) -> None:
         """Give the model the padding token of the run that wrote `saved`."""

@@ -6,6 +6,7 @@ The small functions at the top inspect any model, and are shared with the code t
 import copy
 import json
 import os
+import re
 import sys
 from typing import Any
 
@@ -50,6 +51,13 @@ def hints_of(model: nn.Module) -> dict[str, Any]:
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Return the parameters and buffers of `model` by name. A tied one appears under each of its names."""
     return dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
+
+
+def learned_positions(model: nn.Module) -> int | None:
+    """Return the length of the longest sequence that `model` takes, if its config has that and it learns positions."""
+    has_table = any(re.search(r"(wpe|_positions|position_embeddings)$", name) for name, _ in model.named_modules())
+    limit = getattr(getattr(model, "config", None), "max_position_embeddings", None)
+    return limit if has_table and isinstance(limit, int) else None
 
 
 def meta_parameters(model: nn.Module) -> dict[int, Any]:

@@ -1,12 +1,14 @@
-"""Dropping the generation settings that a model has inherited, where they would contradict its fine-tuning.
+"""The generation settings of a fine-tuned transformers model: the same in validation, `harness predict` and exports.
 
-A model that was published for summaries may have `min_length=56`, for example, and then be tuned to give short answers.
+Settings that the model has inherited are dropped where they would contradict its fine-tuning. A model that was
+published for summaries may have `min_length=56`, for example, and then be tuned to give short answers.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoint.format.manifest import Manifest
+from harness.errors import Refusal
 from harness.pretrained import hub
 
 # These settings forbid or favour some outputs, and were chosen for the published model's task. Settings that say how to
@@ -16,23 +18,61 @@ _CONSTRAINTS = (
     *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "repetition_penalty", "encoder_repetition_penalty"),
     *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "exponential_decay_length_penalty"),
 )
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")  # These apply only with `do_sample`.
 
 
-def overrides(settings: dict[str, Any], source: Path | None, manifest: Manifest) -> dict[str, Any]:
+def overrides(
+    settings: dict[str, Any], source: Path | None, preparation: Mapping[str, Any], given: Mapping[str, Any] | None
+) -> dict[str, Any]:
     """Return the generation settings to replace in a fine-tuned model. A value of None removes that setting.
 
     Args:
         settings: The model's generation config. Values that differ from the published ones are the user's, and stay.
         source: The folder of the published model. If it is None, every setting counts as the user's.
-        manifest: The manifest of the run's checkpoint, whose `preparation` describes the training targets.
+        preparation: How the run's data was prepared, which describes the training targets.
+        given: `task.generate`, if it is set. Decoding is then greedy unless it says otherwise.
     """
     inherited = hub.config_in(source) | hub.config_in(source, "generation_config.json") if source else {}
-    preparation = manifest.get("preparation", {})
-    is_text_model = "tokenizer" in preparation  # a speech model, say, still needs to suppress its tokens
-    keys = [key for key in _CONSTRAINTS if is_text_model or "suppress" not in key]
+    is_speech = "target_symbols" in preparation or "tokenizer" not in preparation  # It still suppresses tokens.
+    keys = [key for key in _CONSTRAINTS if not (is_speech and "suppress" in key)]
     if preparation.get("first_target_token") not in (None, settings.get("forced_bos_token_id")):
         keys.append("forced_bos_token_id")
     changed: dict[str, Any] = {key: None for key in keys if key in settings and settings[key] == inherited.get(key)}
     if (limit := preparation.get("max_target_length")) and (settings | changed).get("max_new_tokens") is None:
         changed["max_new_tokens"] = limit
+    ends = as_list(settings.get("eos_token_id"))
+    if more := [token for token in preparation.get("stop_tokens", []) if token not in ends]:
+        changed["eos_token_id"] = ends + more
+    if settings.get("suppress_tokens") and (symbols := preparation.get("target_symbols")):
+        changed["suppress_tokens"] = [token for token in settings["suppress_tokens"] if token not in symbols]
+    if language := preparation.get("language"):
+        changed |= {"language": language, "task": "transcribe", "forced_decoder_ids": None}
+    if given is not None:
+        changed |= {"do_sample": False, "num_beams": 1} | dict(given)
+        unused = [
+            *(() if changed["do_sample"] else SAMPLING),
+            *(["early_stopping"] if changed["num_beams"] == 1 else []),
+        ]
+        changed |= {key: None for key in unused if key in settings}
     return changed
+
+
+def apply(config: Any, source: Path | None, preparation: Mapping[str, Any], given: Mapping[str, Any] | None) -> None:
+    """Change transformers' GenerationConfig `config` as `overrides` says for `source`, `preparation` and `given`."""
+    defaults = type(config)()
+    for key, value in overrides(config.to_diff_dict(), source, preparation, given).items():
+        setattr(config, key, getattr(defaults, key, None) if value is None else value)
+
+
+def folder_of(name: str | None) -> Path | None:
+    """Return the local folder of the published model `name`, or None if it cannot be found."""
+    try:
+        folder = Path(hub.folder_of(name)) if name else None
+    except Refusal:
+        return None
+    return folder if folder and folder.is_dir() else None
+
+
+def as_list(tokens: Any) -> list[int]:
+    """Return `tokens`, which is one token, several or None, as a list."""
+    return [tokens] if isinstance(tokens, int) else list(tokens or ())

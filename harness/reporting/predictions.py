@@ -82,7 +82,7 @@ def write(
                 for key, values in columns.items():
                     if key not in METRIC_ONLY:
                         row.setdefault(key, values[place] if is_torch else _as_plain(key, values[place], classes or []))
-                if "generated" in row and hasattr(dataset, "text_of"):
+                if hasattr(dataset, "text_of") and not isinstance(row.get("generated", ""), str):
                     row["generated"] = dataset.text_of(row["generated"])
                 yield row
 

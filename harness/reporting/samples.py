@@ -1,4 +1,4 @@
-"""Makes the pictures and texts that show a run's samples: the first inputs, and a classifier's mistakes.
+"""Makes the pictures and texts that show a run's samples: its inputs, a classifier's mistakes, generated texts.
 
 The functions are generators, so that nothing is drawn unless a logger takes the result.
 """
@@ -10,11 +10,12 @@ import numpy as np
 from torch import Tensor
 
 from harness import seeding
+from harness.data.loading.order import evenly_spaced
 from harness.data.loading.splits import LABEL_KEYS
 from harness.reporting import pictures
 from harness.reporting.tables import format_number
 
-_MAX_INPUTS, _MAX_ANNOTATED, _MAX_MISTAKES = 32, 8, 16
+_MAX_INPUTS, _MAX_ANNOTATED, _MAX_MISTAKES, _MAX_TEXTS = 32, 8, 16, 8
 
 MediaItem = tuple[str, np.ndarray | str]  # a tag, and the picture or text to log under it
 
@@ -98,6 +99,24 @@ def classifier_media(records: dict[str, Tensor], classes: list[str], dataset: An
         names = map(getattr(dataset, "sample_name", "sample {}".format), indices)
         lines = [f"is {true}, said {said}: {name[:300]}" for (true, said), name in zip(pairs, names, strict=True)]
         yield "val/worst_mistakes", "\n".join(lines)
+
+
+def generated_media(prefix: str, texts: dict[str, Any], dataset: Any) -> Iterator[MediaItem]:
+    """Yield a few of a validation's generated `texts`, each with its prompt and its reference.
+
+    They are the same samples of `dataset` in every validation. `prefix` is that of the set's metrics.
+    """
+    entries = []
+    for row in evenly_spaced(len(texts["index"]), _MAX_TEXTS):
+        name = getattr(dataset, "sample_name", "sample {}".format)(int(texts["index"][row]))
+        prompt = texts["prompt"][row] if "prompt" in texts else name
+        lines = (
+            f"prompt:    {prompt[-1000:]}",
+            f"reference: {texts['reference'][row]}",
+            f"generated: {texts['generated'][row]}",
+        )
+        entries.append("\n".join(lines))
+    yield f"{prefix}/generated", "\n\n".join(entries)
 
 
 def _first_item(data: Any) -> Any:

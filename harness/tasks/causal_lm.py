@@ -6,6 +6,7 @@ loss are then computed in chunks (`chunked_loss.py`), so that the full logits ar
 """
 
 import inspect
+import math
 from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -14,12 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from harness import seeding
+from harness.config.parse import setting_value
 from harness.data.loading.batches import Split
 from harness.errors import BlockingNote, Refusal
 from harness.pretrained.conversions import is_transformers_model
 from harness.pretrained.description import unwrap_peft
 from harness.tasks import chunked_loss
 from harness.tasks.deferred_logits import DeferredLogits, deferring
+from harness.tasks.generation import Generation, Prompts, decoder_prompts
 from harness.tasks.supervised import IGNORE, Supervised, compute_logits, unpack, unpack_sample
 
 _ENOUGH_COPIES = 32  # this many targets that repeat their input rule out chance, and show that the data is unshifted
@@ -32,21 +35,37 @@ class CausalLM(Supervised):
         label_smoothing: As in torch. It applies to training alone.
         aux_loss: Whether to add the auxiliary loss of a model from transformers, such as a router's balancing loss.
         chunked_loss: Whether a large head and its loss may be computed in chunks, to save memory.
+        z_loss: The weight of the squared log-partition, which is added to each token's loss in training.
+        generate: Arguments of the model's `generate`, with which validation completes each sample's prompt.
+        text_metrics: With `generate`: the names of the metrics, or of functions that compute them.
     """
 
     monitor = "val/loss"
-    metric_names = ("perplexity", "accuracy", "tokens")
+    metric_names = ("perplexity", "accuracy", "tokens", "bits_per_byte")
     higher_is_better = {"perplexity": False, "accuracy": True}
     counts_tokens = True
     depends_on_split = False
     _is_shifted = False  # whether any target has been seen to differ from the input at its position
     _copies_seen = 0  # the number of targets that equal the input at their position, but not the next input
+    z_loss = 0.0
+    generation: Generation | None = None
     _training_data: Split | None = None
+    _token_bytes: Tensor | None = None  # the length in bytes of each token of the data that is being validated
     _pads_on_the_left = False  # whether the last batch that had an attention mask was padded on the left
 
-    def __init__(self, label_smoothing: float = 0.0, aux_loss: bool = True, chunked_loss: bool = True) -> None:
+    def __init__(
+        self,
+        label_smoothing: float = 0.0,
+        aux_loss: bool = True,
+        chunked_loss: bool = True,
+        z_loss: float = 0.0,
+        generate: Mapping[str, Any] | None = None,
+        text_metrics: Any = None,
+    ) -> None:
         super().__init__(label_smoothing)
         self.aux_loss, self.chunked_loss = aux_loss, chunked_loss
+        self.z_loss = setting_value(float, z_loss, "task.z_loss", least=0)
+        self.generation = Generation.if_given(generate, text_metrics)
 
     def expect_model(self, model: Any, *_: Any) -> list[str]:
         """Return a blocking note if `model` is bidirectional, like BERT, and so sees the tokens that it predicts."""
@@ -65,6 +84,16 @@ class CausalLM(Supervised):
         self._training_data = split if split.length else None
         return []
 
+    def expect_evaluated_data(self, dataset: Any, device: torch.device) -> None:
+        """Take the lengths of the tokens of `dataset` to `device`, if it knows them, for the bits per byte."""
+        lengths = getattr(dataset, "token_bytes", None)
+        self._token_bytes = None if lengths is None else torch.as_tensor(lengths).to(device)
+
+    def prompts(self, batch: Any) -> Prompts:
+        """Return what to generate from for each sample of `batch`, and the tokens that should follow."""
+        assert self.generation
+        return decoder_prompts(batch, self.generation.settings.get("max_new_tokens"))
+
     def count(self, batch: Any) -> float:
         """Return the number of tokens that have a target.
 
@@ -82,22 +111,35 @@ class CausalLM(Supervised):
         return count_input_tokens(*unpack(batch))
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
-        """Return the mean cross-entropy, plus the model's auxiliary loss if it has one.
+        """Return the mean cross-entropy, plus the z-loss and the model's auxiliary loss if there are any.
 
-        With an auxiliary loss, the two terms are also logged, as `cross_entropy` and `aux_loss`.
+        If so, the terms are also logged, as `cross_entropy`, `z_loss` and `aux_loss`.
         """
         inputs, targets = self._unpack(batch)
         logits, aux_loss = self._forward_deferring(model, inputs, targets, self.aux_loss)
+        terms = {}
         if isinstance(logits, DeferredLogits):
-            total = chunked_loss.summed_loss(logits, targets.reshape(-1).long(), self.label_smoothing)
-            loss = total / (targets != IGNORE).sum().clamp(min=1)
+            labels, count = targets.reshape(-1).long(), (targets != IGNORE).sum().clamp(min=1)
+            total, z_total = chunked_loss.summed_loss(logits, labels, self.label_smoothing, self.z_loss)
+            loss = total / count
+            if self.z_loss:
+                terms["z_loss"] = z_total / count
         else:
-            loss = self._cross_entropy(*self._rows(logits, targets))
-        if aux_loss is None:
-            return loss
-        self.depends_on_split = True  # a balancing loss covers only one forward's tokens, as it does in transformers
-        self.parts_of_last_loss = {"cross_entropy": loss.detach(), "aux_loss": aux_loss.detach()}
-        return loss + aux_loss
+            logits, labels = self._rows(logits, targets)
+            loss = self._cross_entropy(logits, labels)
+            if self.z_loss:
+                has_target = (labels != IGNORE).view(len(logits), -1)[:, 0]
+                terms["z_loss"] = (
+                    self.z_loss * logits.logsumexp(1).square() * has_target
+                ).sum() / has_target.sum().clamp(min=1)
+                loss = loss + terms["z_loss"]
+        if aux_loss is not None:
+            self.depends_on_split = True  # a balancing loss covers only one forward's tokens, as in transformers
+            terms["aux_loss"], loss = aux_loss, loss + aux_loss
+        if terms:
+            terms["cross_entropy"] = loss - sum(terms.values())
+            self.parts_of_last_loss = {name: term.detach() for name, term in terms.items()}
+        return loss
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         """Return the summed loss, the number of correct predictions, and each sample's mean loss and token count."""
@@ -111,7 +153,10 @@ class CausalLM(Supervised):
             losses, predictions = nn.functional.cross_entropy(logits, labels, reduction="none"), logits.argmax(1)
         losses = losses.view(len(targets), -1)
         tokens = (labels != IGNORE).view_as(losses).sum(1)
-        return {
+        sums = {}
+        if (lengths := self._token_bytes) is not None and not labels.is_floating_point():
+            sums["bytes"] = (lengths[labels.clamp(0, len(lengths) - 1)] * (labels != IGNORE)).sum()
+        return sums | {
             "loss": losses.double().sum(),
             "hits": (predictions == labels).sum(),
             "each/loss": losses.sum(1) / tokens.clamp(min=1),
@@ -119,8 +164,11 @@ class CausalLM(Supervised):
         }
 
     def summarize(self, totals: Mapping[str, Tensor], count: int) -> dict[str, Any]:
-        """Return the perplexity, the accuracy, and the number of tokens that have a target."""
-        return {"perplexity": (totals["loss"] / count).exp(), "accuracy": totals["hits"] / count, "tokens": count}
+        """Return the perplexity, the accuracy, the number of tokens that have a target, and the bits per byte."""
+        metrics = {"perplexity": (totals["loss"] / count).exp(), "accuracy": totals["hits"] / count, "tokens": count}
+        if totals.get("bytes"):
+            metrics["bits_per_byte"] = totals["loss"] / math.log(2) / totals["bytes"]
+        return metrics
 
     def predict(self, model: nn.Module, inputs: Any) -> dict[str, Tensor]:
         """Return the next token that `model` finds likeliest after each position of `inputs`."""
@@ -181,6 +229,41 @@ class CausalLM(Supervised):
     def _forward(self, model: nn.Module, inputs: Any, targets: Tensor, with_aux_loss: bool) -> tuple[Any, Any]:
         """Run the model, and return its logits and its auxiliary loss or None. `Seq2Seq` overrides this."""
         return run_language_model(model, inputs, with_aux_loss)
+
+
+def token_losses(
+    model: nn.Module, inputs: Any, targets: Tensor, *, label_smoothing: float = 0.0, z_loss: float = 0.0
+) -> Tensor:
+    """Run a causal language model, and return each token's cross-entropy. Call it in a task's `loss` or `evaluate`.
+
+    A large head of the built-in GPT or of one of transformers' models is computed in chunks, and again in backward, so
+    that the full logits are never in memory. Any other model gives the same result from its full logits.
+
+    Args:
+        model: The model.
+        inputs: The token ids, or a dict of the model's keyword arguments.
+        targets: The token that follows each position, or -100 where there is nothing to predict.
+        label_smoothing: As in torch.
+        z_loss: The weight of the squared log-partition, which is added to each token's loss.
+
+    Returns:
+        An fp32 tensor in the shape of `targets`, which is 0 where the target is -100.
+
+    Raises:
+        Refusal: The model's output does not have a row for each target.
+    """
+    with deferring(model):
+        logits: Any = run_language_model(model, inputs, with_aux_loss=False)[0]
+    if logits.shape[:-1] != targets.shape:
+        raise Refusal(f"the model's output, {list(logits.shape)}, does not fit the targets, {list(targets.shape)}.")
+    labels = targets.reshape(-1).long()
+    if isinstance(logits, DeferredLogits) and not logits.is_materialized:
+        return chunked_loss.losses_by_row(logits, labels, label_smoothing, z_loss).view_as(targets)
+    rows = logits.flatten(0, -2).float()
+    losses = nn.functional.cross_entropy(rows, labels, reduction="none", label_smoothing=label_smoothing)
+    if z_loss:
+        losses = losses + z_loss * rows.logsumexp(1).square() * (labels != IGNORE)
+    return losses.view_as(targets)
 
 
 def run_language_model(model: nn.Module, inputs: Any, with_aux_loss: bool) -> tuple[Tensor, Tensor | None]:

@@ -36,6 +36,7 @@ class Detection:
         Refusal: pycocotools is not installed.
     """
 
+    predicts_from_batch = True
     monitor = "val/map"
     metric_names = _METRICS
     higher_is_better = dict.fromkeys(_METRICS, True)

@@ -1,12 +1,15 @@
 """`task=seq2seq`: trains an encoder-decoder model from transformers on its target tokens."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from harness.data.loading.splits import LABEL_KEYS
 from harness.errors import Refusal
 from harness.tasks.causal_lm import CausalLM, count_input_tokens
+from harness.tasks.generation import Prompts
 from harness.tasks.supervised import IGNORE, Supervised, unpack
 
 
@@ -18,11 +21,26 @@ class Seq2Seq(CausalLM):
         aux_loss: Whether to add the model's auxiliary loss, such as a router's balancing loss.
         max_new_tokens: The most tokens that `predict` generates. None means the limit in the model's generation config,
             or 128 if that config has none.
+        z_loss: As in `CausalLM`.
+        generate: As in `CausalLM`.
+        text_metrics: As in `CausalLM`.
     """
 
-    def __init__(self, label_smoothing: float = 0.0, aux_loss: bool = True, max_new_tokens: int | None = None) -> None:
+    metric_names = ("perplexity", "accuracy", "tokens")  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        label_smoothing: float = 0.0,
+        aux_loss: bool = True,
+        max_new_tokens: int | None = None,
+        z_loss: float = 0.0,
+        generate: Mapping[str, Any] | None = None,
+        text_metrics: Any = None,
+    ) -> None:
+        if max_new_tokens and isinstance(generate, Mapping):
+            generate = {"max_new_tokens": max_new_tokens, **generate}
         # The model is given the labels and computes a loss of its own, for which it needs the full logits.
-        super().__init__(label_smoothing, aux_loss, chunked_loss=False)
+        super().__init__(label_smoothing, aux_loss, False, z_loss, generate, text_metrics)
         self.max_new_tokens = max_new_tokens
 
     def expect_model(self, model: Any, *_: Any) -> list[str]:
@@ -40,6 +58,15 @@ class Seq2Seq(CausalLM):
         inputs, targets = unpack(batch)
         has_mask = isinstance(inputs, dict) and "attention_mask" in inputs
         return int((targets != IGNORE).sum()) + (count_input_tokens(inputs, targets) if has_mask else 0)
+
+    def prompts(self, batch: Any) -> Prompts:
+        """Return the encoder's inputs in `batch`, and each sample's target tokens if it has any."""
+        if isinstance(batch, Mapping) and not any(key in batch for key in LABEL_KEYS):
+            return Prompts({key: value for key, value in batch.items() if isinstance(value, Tensor)}, None)
+        inputs, targets = unpack(batch)
+        inputs = inputs if isinstance(inputs, Mapping) else {"inputs": inputs}
+        encoded = {key: value for key, value in inputs.items() if not key.startswith("decoder_")}
+        return Prompts(encoded, [row[row != IGNORE].tolist() for row in targets])
 
     def predict(self, model: Any, inputs: Any) -> dict[str, Any]:
         """Return the token ids that the model generates with its own generation settings."""

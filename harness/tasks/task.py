@@ -19,6 +19,7 @@ from harness.data.loading.batches import Split
 from harness.errors import Refusal, listing
 from harness.tasks import metric_objects
 from harness.tasks.accumulator import PER_SAMPLE, Rows, as_rows
+from harness.tasks.generation import Generation
 from harness.tasks.supervised import call_model, find_logits
 
 # Prefixes of keys in a validation's sums. The first marks the sum of a part of the loss. The second marks that sum's
@@ -46,6 +47,7 @@ class FullTask(Task, Protocol):
         higher_is_better: For each metric, whether a higher value is better.
         depends_on_split: Whether the loss is meant to change with the split of a batch into ranks and micro-batches,
             as a contrastive loss with local negatives does.
+        counts_tokens: Whether `count` returns tokens. They are then logged, and the run may go by them.
         validates_loss: False keeps validation from running `loss`.
         phases: For several updates in a step: each one's name, in order, and the names or patterns of its parameters.
             `loss` then takes the phase's name as a third argument.
@@ -55,6 +57,7 @@ class FullTask(Task, Protocol):
     metric_names: tuple[str, ...]
     higher_is_better: Mapping[str, bool]
     depends_on_split: bool
+    counts_tokens: bool
     validates_loss: bool
     phases: Mapping[str, str | list[str]]
 
@@ -138,7 +141,14 @@ class TaskAdapter:
                     break
                 if {"summarize", "summarize_samples"} & vars(kind).keys():
                     return None  # this subclass may report metrics that the inherited names lack
-        return [*(["loss"] if self.validates_loss else []), "samples", *names]
+        of_texts = self.generation.metrics.names if self.generation else []
+        return None if of_texts is None else [*(["loss"] if self.validates_loss else []), "samples", *names, *of_texts]
+
+    @property
+    def generation(self) -> Generation | None:
+        """How the task generates texts, if `task.generate` is set."""
+        generation = getattr(self.inner, "generation", None)
+        return generation if isinstance(generation, Generation) else None
 
     @property
     def directions(self) -> dict[str, bool]:
@@ -226,6 +236,11 @@ class TaskAdapter:
     def expect_training_data(self, split: Split) -> list[str]:
         """Let a built-in task inspect the training data `split`, and return the task's notes for the user."""
         return self.inner.expect_training_data(split) if hasattr(self.inner, "expect_training_data") else []
+
+    def expect_evaluated_data(self, dataset: Any, device: torch.device) -> None:
+        """Let a built-in task take what it needs from the `dataset` that it is about to evaluate on `device`."""
+        if hasattr(self.inner, "expect_evaluated_data"):
+            self.inner.expect_evaluated_data(dataset, device)
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         """Return the mean loss of `model` on `batch`, as an fp32 scalar."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +21,7 @@ from harness.engines import support
 from harness.engines.base import Engine
 from harness.errors import Refusal, listing
 from harness.init.sharding import ShardedModel, shard_model
+from harness.pretrained.description import learned_positions
 from harness.tasks.task import TaskAdapter
 
 
@@ -76,13 +76,8 @@ def require_fit(dataset: Any, engine: Engine, task: TaskAdapter) -> None:
             f"the data has {needed} token ids, but the model only {known}.",
             "Use the model's own tokenizer; or enlarge the model's vocab_size, which keeps the rows that it has.",
         )
-    tables = [
-        module
-        for name, module in engine.model.named_modules()
-        if re.search(r"(wpe|_positions|position_embeddings)$", name)
-    ]
-    limit = getattr(getattr(engine.model, "config", None), "max_position_embeddings", None)
-    if tables and isinstance(limit, int) and (longest := getattr(dataset, "most_positions", 0)) > limit:
+    limit = learned_positions(engine.model)
+    if limit and (longest := getattr(dataset, "most_positions", 0)) > limit:
         raise Refusal(
             f"a conversation has {longest + 1} tokens, but the model has {limit} positions.",
             f"Set data.seq_len={limit}.",
@@ -112,6 +107,8 @@ def shard_with_task(
     task.move_metrics(world.device)
     model = shard_model(build_model, task.inner, settings, world, stored, users_code, classes)
     task.add_external_metrics(model.engine.model, world.device)
+    if task.generation:
+        task.generation.check(model.engine.model)
     return model
 
 

@@ -7,9 +7,9 @@ batches.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -28,10 +28,11 @@ from harness.engines.tree import outermost_modules
 from harness.errors import Refusal
 from harness.optim.ema import EMA
 from harness.optim.sharded import ShardedOptimizer
-from harness.tasks.accumulator import MetricAccumulator
+from harness.tasks.accumulator import PER_SAMPLE, MetricAccumulator
 from harness.tasks.metric_objects import MetricObjects
 from harness.tasks.passes import PassRunner
 from harness.tasks.task import TaskAdapter
+from harness.training import generation
 from harness.training.rescue import FailedElsewhere
 from harness.training.state.buffers import RankBuffers
 
@@ -47,12 +48,14 @@ class Validation:
         totals: The sums of the values that the task's `evaluate` has returned.
         records: On rank 0, if they were asked for: `index` and the task's per-sample values, in the dataset's order.
         by_class: The metrics that have a number for each class.
+        texts: On rank 0, if the task generates: `index` and the columns of texts, in the dataset's order.
     """
 
     metrics: dict[str, float]
     totals: dict[str, Tensor]
     records: dict[str, Any]
     by_class: dict[str, list[float]]
+    texts: dict[str, Any] = field(default_factory=dict)
 
 
 class Evaluator:
@@ -64,6 +67,7 @@ class Evaluator:
         engine: The engine that holds the model.
         config: The `trainer` section.
         step: Returns the number of the last finished step.
+        preparation: How the run's data is prepared, which decides where generated texts end.
         buffers: This rank's buffers, which are replaced by the ranks' mean during an evaluation.
         ema: The moving average, which replaces the weights during an evaluation.
         optimizer: The optimizers. Any that has an `eval` method is switched to that mode during an evaluation.
@@ -79,12 +83,13 @@ class Evaluator:
         engine: Engine,
         config: TrainerConfig,
         step: Callable[[], int],
+        preparation: Mapping[str, Any],
         buffers: RankBuffers | None = None,
         ema: EMA | None = None,
         optimizer: ShardedOptimizer | None = None,
     ) -> None:
         self._engine, self._channels_last, self._buffers, self._ema = engine, config.channels_last, buffers, ema
-        self._optimizer, self._step = optimizer, step
+        self._optimizer, self._step, self._config, self._preparation = optimizer, step, config, preparation
         self._passes = PassRunner(engine.tree, engine.world, config.sync_batchnorm is True)
         self._trial, self._attempts_left = Trial(engine, config.channels_last), _CHECK_ATTEMPTS
         # Each of these three flags is set when a validation first observes that behaviour, and then stays set.
@@ -152,6 +157,7 @@ class Evaluator:
         The batch is made of samples of `data`. A value that is 0 on all tried samples proves nothing, so the next few
         validations repeat the check on other samples.
         """
+        task.expect_evaluated_data(data.dataset, self._engine.world.device)
         if (task.has_custom_evaluate or task.phases) and task.validates_loss and not self._has_tried_loss:
             self._try_loss(task, data)
         if not (task.has_custom_evaluate and self._attempts_left):
@@ -182,6 +188,7 @@ class Evaluator:
         summarise so few samples, all of `data` is validated. `name` is the prefix of the metrics.
         """
         world, names = self._engine.world, []
+        task.expect_evaluated_data(data.dataset, world.device)
         with self.active(), self._trial.sandbox(task), liveness.phase("validation"):
             with MetricObjects(task.metrics, world) as objects:
                 accumulator = MetricAccumulator(keeps_rows=task.summarizes_samples)
@@ -212,7 +219,34 @@ class Evaluator:
                 with MetricObjects(task.metrics, world) as objects:
                     accumulator = MetricAccumulator(keeps_rows=keeps_records or task.summarizes_samples)
                     if self._accumulate(task, data, accumulator, objects, may_stop):
-                        return self._summarize(task, data, accumulator, objects, keeps_records, name)
+                        result = self._summarize(task, data, accumulator, objects, keeps_records, name)
+                        break
+            if task.generation:
+                self._add_texts(result, task, data, name, may_stop)
+            return result
+
+    def each_completion(
+        self, task: TaskAdapter, data: DataSource, may_stop: bool = False
+    ) -> Iterator[tuple[Sequence[int], dict[str, Any]]]:
+        """Collective. Yield the sample indices and the columns of generated texts for this rank's batches of `data`.
+
+        Call this method inside `active`, for a `task` that has a `generation`. A padding batch has no indices.
+        `may_stop` is as in `validate`.
+        """
+        assert task.generation
+        world, completer = self._engine.world, generation.Completer(self._engine, task, data.dataset, self._preparation)
+        errors: list[Exception] = []
+        size = data.stochastic_batch_size if task.generation.is_random else data.val_batch_size
+        with completer.running(self._config):
+            for batch, indices in data.for_validation(size):
+                if may_stop:
+                    world.stop_points.check()
+                self._seed(data, indices, [])
+                on_engine = partial(self._run, task, MicroBatchContext(is_padding=not indices), purpose="run")
+                with self._deferring_errors(errors) if completer.is_on_copy else nullcontext():
+                    columns = completer.complete(batch, indices, on_engine)
+                yield ((), {}) if errors else (indices, columns)
+        self._raise_deferred(errors)
 
     def each_batch(
         self, task: TaskAdapter, data: DataSource, compute: Callable[[nn.Module, Any], Any]
@@ -221,6 +255,7 @@ class Evaluator:
 
         Call this method inside `active`. A padding batch has no indices. `task` is the task that `compute` uses.
         """
+        task.expect_evaluated_data(data.dataset, self._engine.world.device)
         for batch, indices in data.for_validation(data.val_batch_size):
             self._seed(data, indices, [])
             yield indices, self._run(task, MicroBatchContext(is_padding=not indices), compute, batch, "predict")
@@ -302,9 +337,31 @@ class Evaluator:
             if indices and not errors:
                 accumulator.add(values, indices, count)
                 objects.record_batch(indices[0])
-        if self.finishes_on_error and any(world.negotiate("finish validating", bool(errors), usual=False)):
-            raise errors[0] if errors else FailedElsewhere("a validation has failed on another rank.")
+        self._raise_deferred(errors)
         return True
+
+    def _add_texts(self, result: Validation, task: TaskAdapter, data: DataSource, prefix: str, may_stop: bool) -> None:
+        """Complete each prompt of `data` once, and add the texts and their scores to the validation's `result`."""
+        world, accumulator = self._engine.world, MetricAccumulator(keeps_rows=True)
+        for indices, columns in self.each_completion(task, data, may_stop):
+            if indices:
+                accumulator.add({PER_SAMPLE + name: texts for name, texts in columns.items()}, indices, len(indices))
+        order, texts, _ = accumulator.rows(world, on_all_ranks=False)
+        scores: dict[str, float] = {}
+        errors: list[Exception] = []
+        if world.is_main:
+            with self._deferring_errors(errors):
+                scores = generation.score(task, texts)
+            result.texts = texts | {"index": order}
+            if result.records:
+                result.records |= texts
+        self._raise_deferred(errors)
+        result.metrics |= {f"{prefix}/{name}": value for name, value in world.broadcast(scores, 0).items()}
+
+    def _raise_deferred(self, errors: list[Exception]) -> None:
+        """Collective. Raise on all ranks if any rank has deferred one of its `errors`."""
+        if self.finishes_on_error and any(self._engine.world.negotiate("finish validating", bool(errors), usual=False)):
+            raise errors[0] if errors else FailedElsewhere("a validation has failed on another rank.")
 
     def _batches(self, data: DataSource, errors: list[Exception]) -> Iterator[MicroBatch]:
         """Yield this rank's batches.

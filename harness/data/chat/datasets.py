@@ -26,14 +26,14 @@ _SHOWN_CHARACTERS = 300  # The example in the start-up notes shows this much of 
 
 
 class ChatDataset(Dataset):
-    """The base of the datasets that serve the `rows` of a `corpus`. `tokenizer` is the Hugging Face tokenizer."""
+    """The base of the datasets that serve the `rows` of a `corpus`. `tokenizer` has made its tokens."""
 
     is_random = False
 
-    def __init__(self, corpus: Corpus, rows: Rows, tokenizer: Any) -> None:
-        self._corpus, self._rows, self._tokenizer = corpus, rows, tokenizer
-        self._pad_id = (tokenizer.eos_token_id or 0) if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-        self.vocab_size = len(tokenizer)
+    def __init__(self, corpus: Corpus, rows: Rows, tokenizer: tokenizers.HubTokenizer) -> None:
+        self._corpus, self._rows, self._tokenizer, inner = corpus, rows, tokenizer, tokenizer.inner
+        self._pad_id = (inner.eos_token_id or 0) if inner.pad_token_id is None else inner.pad_token_id
+        self.vocab_size = tokenizer.vocab_size
         self.most_positions, self.tokens_per_sample = rows.longest, rows.tokens / len(rows)
         self.fingerprint = f"{corpus.fingerprint} {rows.tokens}"
         self.notes: list[str] = []
@@ -50,6 +50,15 @@ class ChatDataset(Dataset):
             "attention_mask": pad_sequence(list(map(torch.ones_like, inputs)), batch_first=True),
             "labels": pad_sequence([sample["labels"] for sample in samples], batch_first=True, padding_value=IGNORE),
         }
+
+    def text_of(self, tokens: list[int]) -> str:
+        """Return the text of `tokens`, without special tokens."""
+        return self._tokenizer.inner.decode(tokens, skip_special_tokens=True)
+
+    @property
+    def token_bytes(self) -> np.ndarray:
+        """Each token's length in bytes."""
+        return self._tokenizer.token_bytes
 
     def largest_sample(self) -> Any:
         """Return the row with the most tokens, for an estimate of memory."""
@@ -177,7 +186,7 @@ def chat(
         raise Refusal(f"no conversation is left for the {split} split.", "Add more, or set data.val_path.")
     unpacked_class = Conversations if corpus.width == 1 else Preferences
     dataset_class = PackedConversations if is_packed else unpacked_class
-    dataset = dataset_class(corpus, rows, loaded.inner)
+    dataset = dataset_class(corpus, rows, loaded)
     dataset.preparation = tokenizers.preparation(str(tokenizer))
     dataset.preparation.update(chat_template=masker.custom_template, stop_tokens=corpus.stop_tokens)
 

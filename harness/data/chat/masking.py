@@ -111,6 +111,13 @@ class Masker:
         start = common_prefix_length(prompt_ids, ids)
         return MaskedTokens(ids, [self._include_stop_token(ids, start, len(ids), messages[-1], is_last=False)])
 
+    def prompt(self, conversation: Conversation) -> list[int]:
+        """Return the tokens from which a model generates the last message of `conversation`."""
+        if self._is_plain(conversation):
+            ids = self.tokenizer((conversation.plain or ("",))[0], verbose=False)["input_ids"]
+            return ids[:-1] if ids[-1:] == [self.tokenizer.eos_token_id] else ids  # The tokenizer has ended the text.
+        return self._encode(self._render(conversation.messages[:-1], conversation.options, as_prompt=True))
+
     def _renders_reply(self) -> bool:
         """Return whether a trial reply's text appears in what the template renders."""
         trial = [{"role": "user", "content": "a question"}, {"role": "assistant", "content": "an answer"}]

@@ -64,10 +64,30 @@ def read(path: Path, encoding: str | None) -> Iterator[tuple[str, list[Conversat
     A record has one conversation, or two if it is a preference pair: the chosen and the rejected one. Raises `Refusal`
     at a record that fits no layout.
     """
-    for place, record in _raw_records(path, encoding):
-        fields = {text_files.normalize_name(key): value for key, value in record.items() if value is not None}
+    for place, record in raw_records(path, encoding, _CSV_LAYOUTS):
         with refusals_at(place):
-            yield place, _parse_record(fields)
+            yield place, _parse_record(_fields_of(record))
+
+
+def awaiting_reply(record: dict[str, Any]) -> Conversation:
+    """Return the conversation in `record`, whose last message is the reply to generate.
+
+    That is the record's own last reply if it ends with one, and otherwise an empty one. Raises `Refusal` if the record
+    fits no layout, or has nothing before that reply.
+    """
+    fields = _fields_of(record)
+    if "text" in fields and not _first_key(fields, ("messages", "conversations", "conversation")):
+        fields.setdefault("prompt", fields["text"])
+    conversation = _parse_record({"response": ""} | fields)[0]
+    if not conversation.messages or conversation.messages[-1]["role"] != "assistant":
+        conversation.messages.append({"role": "assistant", "content": ""})
+    if len(conversation.messages) < 2:
+        raise Refusal("the conversation has no message to reply to.", "Begin it with a user's message.")
+    return conversation
+
+
+def _fields_of(record: dict[str, Any]) -> dict[str, Any]:
+    return {text_files.normalize_name(key): value for key, value in record.items() if value is not None}
 
 
 @contextlib.contextmanager
@@ -105,13 +125,17 @@ def common_prefix_length(first: Any, second: Any) -> int:
     return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
 
 
-def _raw_records(path: Path, encoding: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield each record's place and fields, as they would be if the file were JSON."""
+def raw_records(path: Path, encoding: str | None, layouts: list[list[str]]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the place and the fields of each record at `path`, read in `encoding`, as if the file were JSON.
+
+    Of a CSV or TSV file, the columns of the first of the `layouts` that it has are read, with any optional ones.
+    Refuses such a file if it has none of them.
+    """
     suffix = text_files.suffix(path)
     if suffix in (".csv", ".tsv"):
-        columns = tables.first_present(path, _CSV_LAYOUTS, encoding)
+        columns = tables.first_present(path, layouts, encoding)
         if columns is None:
-            cure = f"Use {listing(map(' + '.join, _CSV_LAYOUTS))}."
+            cure = f"Use {listing(map(' + '.join, layouts))}."
             raise Refusal(f"{path} has no columns of a conversation.", cure)
         for name in _OPTIONAL_COLUMNS:
             columns = tables.first_present(path, [[*columns, name]], encoding) or columns

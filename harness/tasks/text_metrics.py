@@ -1,0 +1,123 @@
+"""Scores generated texts against their references, with the usual libraries or with the user's own functions."""
+
+import importlib.util
+import re
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from harness.config import targets
+from harness.errors import Refusal, suggest
+from harness.liveness import heartbeat
+
+Scorer = Callable[[list[str], list[str]], Any]  # takes the generated texts and the references
+_ROUGE = ("rouge1", "rouge2", "rougeL")
+# rouge-score's own tokenizer drops all but ASCII letters and digits, and so scores most languages 0. This one gives the
+# same words for ASCII text, and takes each Chinese or Japanese character for a word.
+_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W_\u3040-\u30ff\u3400-\u9fff]+")
+
+
+def _exact_match(texts: list[str], references: list[str]) -> float:
+    return sum(text == reference for text, reference in zip(texts, references, strict=True)) / len(texts)
+
+
+def _rouge(texts: list[str], references: list[str]) -> dict[str, float]:
+    from rouge_score.rouge_scorer import RougeScorer
+
+    scorer = RougeScorer(_ROUGE, tokenizer=SimpleNamespace(tokenize=lambda text: _WORD.findall(text.lower())))
+    totals = dict.fromkeys(_ROUGE, 0.0)
+    for text, reference in zip(texts, references, strict=True):
+        heartbeat()
+        for name, score in scorer.score(reference, text).items():
+            totals[name] += score.fmeasure
+    return {name: total / len(texts) for name, total in totals.items()}
+
+
+def _bleu(texts: list[str], references: list[str]) -> float:
+    import sacrebleu
+
+    return sacrebleu.corpus_bleu(texts, [references], force=True).score
+
+
+def _wer(texts: list[str], references: list[str]) -> float:
+    import jiwer
+
+    # jiwer splits words only at spaces, and not at line breaks.
+    references, texts = ([" ".join(text.split()) for text in side] for side in (references, texts))
+    return jiwer.wer(references, texts)
+
+
+def _normalized_wer(texts: list[str], references: list[str]) -> float:
+    import jiwer
+
+    normalize = jiwer.Compose([jiwer.ToLowerCase(), jiwer.RemovePunctuation()])
+    return _wer(normalize(texts), normalize(references))
+
+
+def _cer(texts: list[str], references: list[str]) -> float:
+    import jiwer
+
+    return jiwer.cer(references, texts)
+
+
+class _BuiltIn(NamedTuple):
+    """A built-in text metric: its function, the library that it imports, and the names that it reports."""
+
+    score: Scorer
+    library: str | None
+    reports: tuple[str, ...]
+
+
+_BUILT_IN = {
+    "exact_match": _BuiltIn(_exact_match, None, ("exact_match",)),
+    "rouge": _BuiltIn(_rouge, "rouge_score", _ROUGE),
+    "bleu": _BuiltIn(_bleu, "sacrebleu", ("bleu",)),
+    "wer": _BuiltIn(_wer, "jiwer", ("wer",)),
+    "normalized_wer": _BuiltIn(_normalized_wer, "jiwer", ("normalized_wer",)),
+    "cer": _BuiltIn(_cer, "jiwer", ("cer",)),
+}
+
+
+class TextMetrics:
+    """The metrics that `task.text_metrics` lists as `wanted`.
+
+    Each item is a built-in metric's name, a function, or a function's dotted name. A function is given the list of the
+    generated texts and that of the references. It returns a number, which is logged under its name, or a dict.
+
+    Attributes:
+        names: The names that `compute` returns, or None if only a call would show them.
+
+    Raises:
+        Refusal: A name is unknown, or a metric's library is not installed.
+    """
+
+    def __init__(self, wanted: Any) -> None:
+        self._scorers: dict[str, Scorer] = {}
+        items = [wanted] if isinstance(wanted, str) or callable(wanted) else list(wanted)
+        for item in items:
+            if callable(item):
+                self._scorers[getattr(item, "__name__", type(item).__name__)] = item
+            elif "." in str(item):
+                self._scorers[str(item).rpartition(".")[2]] = targets.locate(str(item), "task.text_metrics")
+            elif item not in _BUILT_IN:
+                raise Refusal(f"task.text_metrics has {item!r}, which is no metric.", suggest(str(item), _BUILT_IN))
+            elif (library := _BUILT_IN[item].library) and not importlib.util.find_spec(library):
+                cure = "Install the text extra, or set task.text_metrics=[exact_match]."
+                raise Refusal(f"the text metric {item} needs {library}.", cure)
+            else:
+                self._scorers[item] = _BUILT_IN[item].score
+        is_known = all(isinstance(item, str) and item in _BUILT_IN for item in items)
+        self.names = [name for item in items for name in _BUILT_IN[item].reports] if is_known else None
+
+    def compute(self, texts: list[str], references: list[str]) -> dict[str, float]:
+        """Return the scores of all generated `texts` against their `references`. Refuses a score that is no number."""
+        metrics = {}
+        for name, scorer in self._scorers.items():
+            result = scorer(list(texts), list(references))
+            for key, value in result.items() if isinstance(result, Mapping) else [(name, result)]:
+                try:
+                    metrics[str(key)] = float(value)
+                except (TypeError, ValueError):
+                    cure = "Return a number, or a dict of numbers."
+                    raise Refusal(f"the text metric {key} is {str(value)[:60]}.", cure) from None
+        return metrics
