@@ -1,6 +1,7 @@
 """The rule for which checkpoints a run may delete, in its folder and in its mirror. Does not import torch."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from harness.checkpoint.format.manifest import Manifest
 
@@ -8,8 +9,10 @@ from harness.checkpoint.format.manifest import Manifest
 def removable(manifests: Mapping[int, Manifest], keep: int) -> list[int]:
     """Return the steps of the checkpoints that neither the present settings nor earlier settings keep.
 
-    The present settings keep the best checkpoint and the latest `keep` others. Earlier settings keep:
+    The present settings keep the best checkpoint, the multiples of `checkpoint.keep_every`, and the latest `keep`
+    others. Earlier settings keep:
 
+    - the checkpoints that were multiples of `checkpoint.keep_every` when they were saved;
     - the checkpoints that were the best by another metric, or on other data;
     - every checkpoint up to the last one that was saved under another value of `checkpoint.keep`, whether higher or
       lower. Otherwise, changing `keep` from 5 to 1 and back to 5 would delete checkpoints that the first change spared.
@@ -21,10 +24,17 @@ def removable(manifests: Mapping[int, Manifest], keep: int) -> list[int]:
     steps = sorted(manifests, reverse=True)
     if not steps:
         return []
-    bests = {manifests[steps[0]]["progress"]["best_step"]}
-    kept_until = -1
+    newest = manifests[steps[0]]
+    kept, kept_until = {newest["progress"]["best_step"]}, -1
     for step, content in manifests.items():
-        bests.update(content["progress"].get("former_bests", []))
-        if content.get("config", {}).get("checkpoint", {}).get("keep", keep) != keep:
+        kept.update(content["progress"].get("former_bests", []))
+        intervals = _settings(content).get("keep_every"), _settings(newest).get("keep_every")
+        if any(every and step % every == 0 for every in intervals):
+            kept.add(step)
+        if _settings(content).get("keep", keep) != keep:
             kept_until = max(kept_until, step)
-    return [step for step in steps if step > kept_until and step not in bests][keep:]
+    return [step for step in steps if step > kept_until and step not in kept][keep:]
+
+
+def _settings(content: Manifest) -> dict[str, Any]:
+    return content.get("config", {}).get("checkpoint", {})

@@ -32,13 +32,14 @@ from harness.errors import HarnessError, Refusal, did_you_mean, first_line, sugg
 # The settings whose values are paths or free text, which Hydra's grammar would otherwise try to parse.
 _PATH_KEYS = re.compile(
     r"\+*(checkpoint|checkpoint\.mirror|resume|predictions|input|hydra\.\w+\.dir"
-    r"|model\.name|task\.teacher_weights|init\.(weights|optimizer_state)"
+    r"|model\.name|task\.teacher_weights|init\.(weights|optimizer_state|progress)"
     r"|data\.(test\.|(val_sets|sources)\.[\w-]+\.)?(\w*root|\w*path|tokenizer|chat_template|prefix|\w+_column))"
 )
 _OPEN_GROUPS = ("callbacks", "loggers")  # Several files can be chosen from these groups at once.
 # Settings that the shipped configs leave out, so that a user's own `_target_` is not given arguments that it lacks.
 _ABSENT_KEYS = (
-    r"(task\.(class_weights|auroc|teacher|aux_loss|chunked_loss|reference)"
+    r"(task\.(class_weights|auroc|teacher|aux_loss|chunked_loss|reference|z_loss|generate|text_metrics|loss_type)"
+    r"|task\.simpo_gamma|trainer\.batch_ramp"
     r"|data\.(test|val_sets|sources|allow_change)|input|engine\.tp_plan|trainer\.clip_norms|loader\.sampler)[.=]"
     r"|(extra|data\.(augment|classes|transform|val_transform))\."
 )

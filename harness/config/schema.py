@@ -1,8 +1,11 @@
 """Every setting, with its type, default, bounds and meaning. docs/config.md is generated from this file."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from harness.errors import Refusal
 
 Spec = dict[str, Any]  # a `_target_` and its arguments
 # These settings apply to a single command, so a later command does not inherit them from a checkpoint.
@@ -101,8 +104,10 @@ class SchedulerConfig:
     warmup_ratio: float | None = setting(
         None, "The warm-up as a fraction of the run. It overrides `warmup_steps`.", least=0, below=1
     )
+    warmup_tokens: int | None = setting(None, "The warm-up in tokens. It overrides the two other ways.", least=1)
     decay_ratio: float = setting(0.2, "For `wsd`: the final decay as a fraction of the run.", least=0, most=1)
     decay_steps: int | None = setting(None, "For `wsd`: the decay in updates. It overrides `decay_ratio`.", least=0)
+    decay_tokens: int | None = setting(None, "For `wsd` with `trainer.max_tokens`: the decay in tokens.", least=0)
     decay_shape: Literal["linear", "cosine", "sqrt"] = setting("linear", "For `wsd`: the curve of the decay.")
     cycle_momentum: bool = setting(True, "For `onecycle`: lower the momentum as the rate rises, and vice versa.")
     patience: int = setting(10, "For `plateau`: validations with no improvement to tolerate before a drop.", least=0)
@@ -130,15 +135,22 @@ class TrainerConfig:
     """Batches, limits and validation."""
 
     batch_size: int = setting(64, "Samples per update over all ranks. The rank count need not divide it.", least=1)
+    batch_ramp: Any = setting(
+        None, "A mapping from a step to the batch size from that step on. Before its first step, `batch_size` holds."
+    )
     micro_batch_size: int | None = setting(None, "The most samples in one forward on a rank, or `auto`.", least=1)
     val_batch_size: int | None = setting(None, "The micro-batch size in validation. Null: as in training.", least=1)
-    max_steps: int | None = setting(None, "Stop after this step, unless `max_epochs` is reached first.", least=1)
-    max_epochs: int | None = setting(None, "Stop after this many epochs. If both limits are null, after one.", least=1)
+    max_steps: int | None = setting(None, "Stop after this step, unless another limit is reached first.", least=1)
+    max_epochs: int | None = setting(None, "Stop after this many epochs. If all limits are null, after one.", least=1)
+    max_tokens: int | None = setting(
+        None, "Stop after the step that reaches this many input tokens. The schedule follows the tokens.", least=1
+    )
     shuffle: bool = setting(True, "Shuffle the training data anew each epoch.")
     drop_last: bool = setting(True, "Leave out an epoch's last training batch if it is short.")
     clip_norm: float | None = setting(None, "Clip the global gradient norm to this.", above=0)
     clip_norms: Spec = setting({}, "For a task with `phases`: a phase's own `clip_norm`, or null, by its name.")
     val_every: int | None = setting(None, "Steps between validations. Null: after each epoch.", least=1)
+    val_every_tokens: int | None = setting(None, "Input tokens between validations.", least=1)
     log_every: int = setting(10, "Steps between logged training metrics.", least=1)
     monitor: str | None = setting(
         None, "The metric for the best checkpoint, early stopping and sweepers. Null: the task's choice."
@@ -165,6 +177,9 @@ class TrainerConfig:
     limits_take: Literal["spread", "first"] = setting(
         "spread", "What `max_train_samples` and `max_val_samples` keep: samples from all over the data, or the first."
     )
+    unshard_to_generate: bool | None = setting(
+        None, "Generate on a whole copy of the model on each rank. Null: if that takes under half of the free memory."
+    )
     layer_decay: float | None = setting(
         None, "Each layer's learning rate is this fraction of the rate of the layer above it.", above=0, most=1
     )
@@ -185,9 +200,42 @@ class TrainerConfig:
 
     @staticmethod
     def normalized(values: dict[str, Any]) -> dict[str, Any]:
-        """Return the section's `values` with `micro_batch_size: auto` turned into `auto_micro_batch: true`."""
-        is_auto = values.get("micro_batch_size") == "auto"
-        return {**values, "micro_batch_size": None, "auto_micro_batch": True} if is_auto else values
+        """Return the section's `values` with `micro_batch_size: auto` turned into `auto_micro_batch: true`.
+
+        The steps of `batch_ramp` become texts, which is how a checkpoint stores them. Refuses a malformed ramp.
+        """
+        if values.get("micro_batch_size") == "auto":
+            values = {**values, "micro_batch_size": None, "auto_micro_batch": True}
+        if (ramp := values.get("batch_ramp")) is None:
+            return values
+        if not isinstance(ramp, Mapping) or not all(
+            str(step).isdecimal() and type(size) is int and size > 0 for step, size in ramp.items()
+        ):
+            raise Refusal(f"trainer.batch_ramp is {ramp}.", "Map steps to batch sizes, such as {1: 64, 1000: 256}.")
+        return {**values, "batch_ramp": {str(step): ramp[step] for step in sorted(ramp, key=int)}}
+
+    @property
+    def batch_sizes(self) -> "BatchSizes":
+        """The size of the global batch at each step."""
+        return BatchSizes(self.batch_size, {int(step): size for step, size in (self.batch_ramp or {}).items()})
+
+
+@dataclass(frozen=True)
+class BatchSizes:
+    """The size of the global batch: `first`, and from each step of the `ramp` on, that step's size."""
+
+    first: int
+    ramp: Mapping[int, int] = field(default_factory=dict)
+
+    def at(self, step: int) -> int:
+        """Return the batch size of `step`. A run's first step is number 1."""
+        begun = [start for start in self.ramp if start <= step]
+        return self.ramp[max(begun)] if begun else self.first
+
+    @property
+    def all(self) -> list[int]:
+        """The sizes that a run goes through, in order."""
+        return [self.at(1), *(size for start, size in sorted(self.ramp.items()) if start > 1)]
 
 
 @dataclass(frozen=True)
@@ -201,6 +249,9 @@ class LoaderConfig:
         "`balanced`, `repeated`, or weights: a list by sample, a mapping by class, or `weights` for the dataset's.",
     )
     repeats: int = setting(3, "For `sampler=repeated`: how many augmented copies of a sample are drawn.", least=1)
+    sampler_seed: int | None = setting(
+        None, "Shuffle as torch's DistributedSampler with this seed does. Null: the harness's own order.", least=0
+    )
     stream: Literal["auto", "shared", "per_rank"] = setting(
         "auto", "Whether an iterable dataset gives all ranks the same samples. `auto` compares the first samples."
     )
@@ -228,6 +279,10 @@ class InitConfig:
     optimizer_order: Literal["model", "name"] | None = setting(
         None, "The parameter order in an `optimizer_state` with no names, if both fit: the model's, or by name."
     )
+    progress: str | None = setting(
+        None, "A script's checkpoint whose step, loss scale and position in the data the run takes over."
+    )
+    data_position: bool = setting(True, "With `progress`: go on inside the script's epoch. False begins a new one.")
     ema: bool | None = setting(
         None,
         "If `weights` or a teacher names a run, load its moving average. Null: true, unless `optimizer_state` is set.",
@@ -256,7 +311,9 @@ class CheckpointConfig:
 
     every: int | None = setting(1000, "Steps between checkpoints. A new best and the last step are saved too.", least=1)
     every_minutes: float | None = setting(None, "Also save this many minutes after the last checkpoint.", above=0)
+    every_tokens: int | None = setting(None, "Also save each time that this many input tokens have passed.", least=1)
     keep: int = setting(2, "How many of the latest checkpoints to keep, besides the best.", least=1)
+    keep_every: int | None = setting(None, "Save at each multiple of this step, and never delete those.", least=1)
     asynchronous: bool = setting(True, "Write in the background, from a copy in host memory.")
     mirror: str | None = setting(
         None, "An fsspec URL, such as `s3://bucket/run`, to copy checkpoints to and to resume from."
@@ -335,6 +392,17 @@ class Config:
     lora: LoraConfig = field(default_factory=LoraConfig)
     extra: Spec = setting({}, "Keys of your own, for other settings to refer to as `${extra.NAME}`.")
 
+    @property
+    def settings_in_tokens(self) -> list[str]:
+        """The keys of the settings that make the run go by its count of tokens."""
+        values = {
+            "trainer.max_tokens": self.trainer.max_tokens,
+            "trainer.val_every_tokens": self.trainer.val_every_tokens,
+            "checkpoint.every_tokens": self.checkpoint.every_tokens,
+            "scheduler.warmup_tokens": self.scheduler.warmup_tokens,
+        }
+        return [key for key, value in values.items() if value]
+
 
 @dataclass(frozen=True)
 class EvalConfig:
@@ -351,4 +419,4 @@ class EvalConfig:
 class PredictConfig(EvalConfig):
     """What `harness predict` takes besides the stored config."""
 
-    input: Any = setting(None, "A folder of images, an image, a table, or a `_target_` that builds a dataset.")
+    input: Any = setting(None, "Images, a table, prompts, audio, or a `_target_` that builds a dataset.")

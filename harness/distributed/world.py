@@ -4,6 +4,7 @@ import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -216,6 +217,26 @@ class World:
             return total
 
         return from_process_group
+
+    def begin_sum_for_host(self, value: float) -> Callable[[], float]:
+        """Collective. Start summing `value` over the data-parallel ranks in fp64. Return a function that gives the sum.
+
+        That function waits only for the work that the GPU had been given before this call.
+        """
+        if self.size == 1 or self.device.type == "cpu":
+            result = self.sum_over_data([value])[0]
+            return lambda: result
+        total = torch.full((), value if self.is_data_leader else 0.0, dtype=torch.float64, device=self.device)
+        self.all_reduce_(total)
+        on_host, copied = total.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+
+        @cache
+        @liveness.waits_for_ranks
+        def read() -> float:
+            copied.synchronize()
+            return on_host.item()
+
+        return read
 
     @contextmanager
     def main_first(self, action: str) -> Iterator[None]:

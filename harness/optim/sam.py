@@ -18,6 +18,9 @@ class SAM(torch.optim.Optimizer):
         base: The optimizer that makes the update: "sgd" or "adamw".
         rho: The distance to that point, over all parameters together.
         **settings: The arguments of the base optimizer.
+
+    Raises:
+        Refusal: `base` is unknown.
     """
 
     def __init__(self, params: Any, base: str = "sgd", rho: float = 0.05, **settings: Any) -> None:

@@ -7,7 +7,8 @@ A group's rate for an update is the product of three terms:
 
 - The group's own rate, or what a torch scheduler has made of it. `onecycle`, `plateau` and the user's schedulers work
   this way; see `torch_schedulers`.
-- The result of `factor`, which computes the warm-up and the other built-in schedules from the number of updates made.
+- The result of `factor`, which computes the warm-up and the other built-in schedules from the number of updates made,
+  or from the number of tokens.
 - The ratio by which the user's code has changed `trainer.lr`.
 """
 
@@ -37,7 +38,7 @@ _DECAY_SHAPES: dict[str, Callable[[float], float]] = {
 }
 # The settings that only one schedule reads.
 _EXCLUSIVE_SETTINGS = {
-    "wsd": ("decay_ratio", "decay_steps", "decay_shape"),
+    "wsd": ("decay_ratio", "decay_steps", "decay_tokens", "decay_shape"),
     "onecycle": ("cycle_momentum",),
     "plateau": ("patience", "threshold", "cooldown"),
     "custom": ("interval",),
@@ -45,10 +46,21 @@ _EXCLUSIVE_SETTINGS = {
 
 
 class SchedulePosition(NamedTuple):
-    """How many updates and epochs a run has completed. A skipped step does not count as an update."""
+    """How many updates, epochs and tokens a run has completed. A skipped step does not count as an update."""
 
     updates: int
     epochs: int
+    tokens: int = 0
+    batch_tokens: float = 0  # in the next update's batch; or in the last one's, while that is not known
+
+
+class Clock(NamedTuple):
+    """One way to measure a run for its schedule: in updates, or in tokens."""
+
+    done: int  # before the update in question
+    warmup: int  # where the warm-up ends
+    total: int | None  # where the run ends
+    decay: int | None  # the length of the decay of `wsd`, if it is given in this unit
 
 
 class MonitoredMetric(NamedTuple):
@@ -75,7 +87,7 @@ def needs_length(config: SchedulerConfig) -> bool:
 
 
 def factor(config: SchedulerConfig, updates: int, total: int | None) -> float:
-    """Return the factor that the warm-up and the built-in schedule put on every group's learning rate.
+    """Return the factor that the warm-up and the built-in schedule put on every group's rate, in a run by steps.
 
     Args:
         config: The schedule's settings.
@@ -85,18 +97,22 @@ def factor(config: SchedulerConfig, updates: int, total: int | None) -> float:
     warmup = _warmup_steps(config, total)
     if updates < warmup:
         return (updates + 1) / warmup
+    return _decay_factor(config, Clock(updates, warmup, total, config.decay_steps))
+
+
+def _decay_factor(config: SchedulerConfig, clock: Clock) -> float:
+    """Return the built-in schedule's factor after the warm-up, by one `clock`."""
+    done, start, total, length = clock
     if config.name == "step":
-        return config.gamma ** ((updates - warmup) // config.step_size)
+        return config.gamma ** ((done - start) // config.step_size)
     if config.name not in ("cosine", "linear", "wsd") or total is None:
         return 1.0
-    start = warmup
     if config.name == "wsd":
-        length = _steps_in(config.decay_ratio, total) if config.decay_steps is None else config.decay_steps
-        start = max(warmup, total - length)
-    if updates < start:
+        start = max(start, total - (_steps_in(config.decay_ratio, total) if length is None else length))
+    if done < start:
         return 1.0
     shape = _DECAY_SHAPES[config.decay_shape if config.name == "wsd" else config.name]
-    elapsed = min(1.0, (updates - start) / max(1, total - start))
+    elapsed = min(1.0, (done - start) / max(1, total - start))
     return config.min_ratio + (1 - config.min_ratio) * shape(elapsed)
 
 
@@ -110,6 +126,7 @@ class Schedule:
         now: Returns the run's current position.
         monitor: The validation metric that a scheduler such as `plateau` watches.
         total: The number of steps in the run, if known. `set_length` can give it later.
+        budget: `trainer.max_tokens`. With both lengths, a decay ends with whichever the run reaches first.
 
     Attributes:
         notes: Messages for the user, about settings that have no effect and about rates that a scheduler overrides.
@@ -126,9 +143,11 @@ class Schedule:
         now: Callable[[], SchedulePosition],
         monitor: MonitoredMetric,
         total: int | None,
+        budget: int | None = None,
     ) -> None:
         self._config, self._custom, self._optimizer, self._now = config, custom, optimizer, now
-        self._monitor, self.total = monitor, total
+        self._monitor, self.total, self._budget = monitor, total, budget
+        self._warmed_at = (0, 0)  # the updates and the tokens after the latest update of the warm-up
         self._total_epochs: int | None = None
         self._uses_torch = custom is not None or config.name in ("onecycle", "plateau")
         self._schedulers: TorchSchedulers | None = None  # built on demand by `_current_schedulers`
@@ -142,6 +161,7 @@ class Schedule:
         }
         self._scheduler_warms_up = config.name == "onecycle" or bool(self._warmup_arguments)
         self.notes = self._notes_on_unused_settings()
+        self._require_countable()
         if config.final_weight_decay is not None and not any(
             group.settings.get("weight_decay") for group in optimizer.groups
         ):
@@ -187,7 +207,9 @@ class Schedule:
             parts.append(f"watching {self._watched_name(schedulers)}")
         elif self._custom is not None:
             parts.append(f"stepped after each {'epoch' if self.counts_epochs else 'update'}")
-        if self._warmup:
+        if self._warmup_tokens:
+            parts.append(f"after {self._warmup_tokens:,} tokens of warm-up")
+        elif self._warmup:
             parts.append(f"after {self._warmup} updates of warm-up")
         return ", ".join(parts)
 
@@ -211,7 +233,7 @@ class Schedule:
 
     def require_length(self) -> None:
         """Raise a `Refusal` if the schedule needs a run length that is unknown, or would end before the run does."""
-        if self.total is None and needs_length(self._config):
+        if self.total is None and self._budget is None and needs_length(self._config):
             raise Refusal(
                 f"scheduler={self._config.name} needs a length, and a stream or a loop of your own has none.",
                 "Set trainer.max_steps.",
@@ -223,10 +245,13 @@ class Schedule:
                 "Set its total_steps to that, or to auto.",
             )
 
-    def next_update(self) -> Update:
-        """Return the settings for the next update. Calling this does not advance the schedule."""
+    def next_update(self, batch_tokens: float | None = None) -> Update:
+        """Return the settings for the next update. Calling this does not advance the schedule.
+
+        `batch_tokens` is the number of tokens in that update's batch, if it is known.
+        """
         schedulers = self._current_schedulers()
-        lr_factor = 1.0 if self._scheduler_warms_up else factor(self._config, self._now().updates, self.total)
+        lr_factor = 1.0 if self._scheduler_warms_up else self._factor(batch_tokens)
         changes, rates = {}, {}
         logged: dict[str, float] = {}
         self_chosen_lr = 0.0
@@ -276,6 +301,7 @@ class Schedule:
     def state_dict(self) -> State:
         """Return the current base rate, the configured rate, and the state of any torch schedulers."""
         info: dict[str, Any] = {"base_lr": self._base_lr, "configured_lr": self._configured_lr}
+        info["warmed_at"] = list(self._warmed_at)
         saved = (self._schedulers.fingerprint, self._schedulers.encode()) if self._schedulers else self._saved
         if saved is None:
             return State(info=info)
@@ -289,11 +315,48 @@ class Schedule:
         info = saved.info or {}
         self._base_lr = info["base_lr"] if info.get("configured_lr") == self._configured_lr else self._configured_lr
         self._schedulers, self._saved = None, None
+        self._warmed_at = tuple(info.get("warmed_at", (0, 0)))
         self._observed = list(map(float, info.get("observed", [])))
         if self._observed:
             self._monitor = MonitoredMetric(*info["monitor"])
         if "fingerprint" in info:
             self._saved = info["fingerprint"], saved.tensors.tensor(_STATE_KEY).numpy().tobytes()
+
+    def _factor(self, batch_tokens: float | None) -> float:
+        """Return the factor of the warm-up and the built-in schedule, for a batch of `batch_tokens` if it is known."""
+        config, now, warmup_tokens = self._config, self._now(), self._warmup_tokens
+        tokens_after = now.tokens + max(1, round(now.batch_tokens if batch_tokens is None else batch_tokens))
+        is_warming_up = now.tokens < warmup_tokens if warmup_tokens else now.updates < self._warmup
+        if is_warming_up:
+            self._warmed_at = now.updates + 1, tokens_after
+            return min(1.0, tokens_after / warmup_tokens) if warmup_tokens else factor(config, now.updates, self.total)
+        warmup_steps = self._warmed_at[0] if warmup_tokens else self._warmup
+        clocks = [Clock(now.updates, warmup_steps, self.total, config.decay_steps)]
+        if self._budget and config.name != "step":
+            clocks.append(Clock(now.tokens, warmup_tokens or self._warmed_at[1], self._budget, config.decay_tokens))
+        return min(_decay_factor(config, clock) for clock in clocks)
+
+    def _require_countable(self) -> None:
+        """Refuse settings that mix steps and tokens in a way that has no meaning."""
+        config = self._config
+        if self._uses_torch and (config.warmup_tokens or (self._budget and needs_length(config))):
+            raise Refusal(
+                "this scheduler counts steps, and cannot follow tokens.",
+                "Use scheduler=cosine, linear or wsd; or set trainer.max_steps and scheduler.warmup_steps instead.",
+            )
+        if config.name == "wsd" and self._budget and config.decay_steps is not None:
+            raise Refusal(
+                "scheduler.decay_steps counts back from the last step, which trainer.max_tokens leaves open.",
+                "Set it to null, and use scheduler.decay_tokens or decay_ratio.",
+            )
+        if config.name == "wsd" and config.decay_tokens is not None and not self._budget:
+            raise Refusal("scheduler.decay_tokens counts back from a budget of tokens.", "Set trainer.max_tokens.")
+
+    @property
+    def _warmup_tokens(self) -> int:
+        """The length of the warm-up if it is counted in tokens, and otherwise 0."""
+        config = self._config
+        return config.warmup_tokens or _steps_in(config.warmup_ratio or 0, self._budget or 0)
 
     @property
     def _warmup(self) -> int:
@@ -372,8 +435,9 @@ class Schedule:
 
     def _weight_decay(self, initial: float) -> float:
         """Return the next update's weight decay for a group that began with `initial`."""
-        final = self._config.final_weight_decay or 0.0
-        return final + (initial - final) * _DECAY_SHAPES["cosine"](min(1.0, self._now().updates / (self.total or 1)))
+        final, now = self._config.final_weight_decay or 0.0, self._now()
+        elapsed = max(now.updates / (self.total or math.inf), now.tokens / (self._budget or math.inf))
+        return final + (initial - final) * _DECAY_SHAPES["cosine"](min(1.0, elapsed))
 
     def _rescaled(self, rate: float) -> float:
         """Return the rate times the ratio by which the user's code has changed `trainer.lr`."""
@@ -391,8 +455,9 @@ class Schedule:
             unread.append("min_ratio")
         changed = [f"scheduler.{key}" for key in unread if getattr(config, key) != getattr(SchedulerConfig(), key)]
         notes = [f"{listing(changed)}: no effect with this scheduler"] if changed else []
-        if config.warmup_steps and config.warmup_ratio is not None:
-            notes.append("scheduler.warmup_steps has no effect: scheduler.warmup_ratio takes its place")
+        if config.warmup_steps and (config.warmup_tokens or config.warmup_ratio is not None):
+            other = "warmup_tokens" if config.warmup_tokens else "warmup_ratio"
+            notes.append(f"scheduler.warmup_steps has no effect: scheduler.{other} takes its place")
         return notes
 
 

@@ -60,7 +60,7 @@ def choose(config: Config, work: Workload, room: float, stored: Manifest | None)
     Raises:
         Refusal: No choice fits, or the model's memory cannot be estimated.
     """
-    local_batch = -(-config.trainer.batch_size * config.engine.tp_size * config.engine.cp_size // work.ranks)
+    local_batch = -(-max(config.trainer.batch_sizes.all) * config.engine.tp_size * config.engine.cp_size // work.ranks)
     engines = _candidate_engines(config.engine, work.ranks)
     leanest = len(engines) - 1
     sizes = [config.trainer.micro_batch_size]

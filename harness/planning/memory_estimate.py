@@ -127,7 +127,7 @@ def estimate(config: Config, work: Workload) -> MemoryEstimate:
     support.check(config.engine, bool(config.lora.quantize))
     dims = registry.parallel_dims(config.engine, ranks, min(ranks, RANKS_PER_MACHINE))
     group_size, data_ranks = ranks // dims.dp_replicate, ranks // (dims.tp * dims.cp)
-    local_batch = -(-trainer.batch_size // data_ranks)
+    local_batch = -(-max(trainer.batch_sizes.all) // data_ranks)
     accumulation = micro_batch_count(local_batch, trainer.micro_batch_size)
     micro_batch = -(-local_batch // accumulation)
     steps = [_SimulatedStep(config, work, dims, accumulation)]

@@ -17,6 +17,7 @@ from harness.files import atomic_write
 from harness.reporting import summary
 
 CONFIG_TAG = "config"  # the tag of the config's text in TensorBoard
+BY_TOKENS = "by_tokens/"  # the prefix of TensorBoard's curves that have the count of tokens in place of the step
 
 
 def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
@@ -49,16 +50,18 @@ def copy(source: Path, run: Path) -> None:
         history_files.replace_with_copy(run, path.relative_to(source).as_posix(), path.read_bytes())
 
 
-def rewind(run: Path, step: int, validated: bool) -> None:
+def rewind(run: Path, step: int, validated: bool, tokens: int = 0) -> None:
     """Cut from the history in the folder `run` everything that was logged after the checkpoint of `step`.
 
     `validated` says whether the checkpoint was saved after that step's validation. If not, the step's validation and
-    checkpoint metrics are cut too, since the resumed run will log them again.
+    checkpoint metrics are cut too, since the resumed run will log them again. `tokens` is the step's count of tokens.
     """
     # The commands import this module at start-up, and should not have to wait for tensorboard.
     from tensorboard.compat.proto.event_pb2 import Event
 
     def is_kept(logged_step: int, tag: str) -> bool:
+        if tag.startswith(BY_TOKENS):
+            return is_kept(step, tag.removeprefix(BY_TOKENS)) if logged_step == tokens else logged_step < tokens
         if logged_step == step > 0:
             return validated or not tag.startswith(("val/", "val_raw/", "val_by_class/", "perf/checkpoint"))
         # The config and the hyperparameters, at step 0, are cut too, because the resumed run writes its own.

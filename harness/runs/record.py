@@ -37,6 +37,7 @@ class RunRecord:
         has_folder: Whether the run has a folder.
         info: What the loggers are told about the run. It is None until `open` is called.
         classes: The class names of the training data, if it has any.
+        preparation: How the run's datasets prepare their samples. The dict is filled in as they are admitted.
     """
 
     def __init__(
@@ -50,7 +51,7 @@ class RunRecord:
         self._config, self._run, self._model, self._console = config, run, model, console
         self._world = model.engine.world
         self._fingerprints = data_changes.Fingerprints()  # Filled on rank 0 only.
-        self._preparation: dict[str, Any] = {}
+        self.preparation: dict[str, Any] = {}
         self._template = credentials.redact_config(template)
         self._given = credentials.redact_config(run.given) if run else None
         self.has_folder = run is not None
@@ -120,9 +121,9 @@ class RunRecord:
         tokenizer_name = getattr(getattr(data.dataset, "tokenizer", None), "name_or_path", None)
         if isinstance(tokenizer_name, str) and tokenizer_name:
             preparation = tokenizers.preparation(tokenizer_name) | preparation
-        self._preparation = preparation | self._preparation
+        self.preparation.update(preparation | self.preparation)
         if "image" in preparation and data.split.name == "val":  # Exports take validation's image settings.
-            self._preparation["image"] = preparation["image"]
+            self.preparation["image"] = preparation["image"]
         model = self._model.engine.model
         if self._resume:
             return conventions.check_preparation(preparation, model, self._config, self._resume.manifest)
@@ -196,7 +197,7 @@ class RunRecord:
         """Return the entries about the run that go into each checkpoint's manifest."""
         optional = {
             "revisions": hub.commits,
-            "preparation": self._preparation,
+            "preparation": self.preparation,
             "start": self._model.start,
             "data": self._fingerprints,
             "given": self._given,
@@ -212,13 +213,13 @@ class RunRecord:
     def facts(self, step: int) -> dict[str, str]:
         """Return the console's lines about the job that is about to start at `step`, by label."""
         config, run, model, resume = self._config, self._run, self._model, self._resume
-        batch_size = config.trainer.batch_size
-        per_rank = math.ceil(batch_size / self._world.data_size)
+        sizes = config.trainer.batch_sizes.all
+        batch_size, per_rank = ", then ".join(map(str, sizes)), math.ceil(max(sizes) / self._world.data_size)
         passes = micro_batch_count(per_rank, config.trainer.micro_batch_size)
         facts = summary.setup_lines(model.engine) | {
             "weights": f"resumed at step {step} from {resume.path}" if resume else model.origin,
             "lora": model.base and model.base.line,
-            "images": images.library_of(config.model) and _images_line(self._preparation.get("image") or {}),
+            "images": images.library_of(config.model) and _images_line(self.preparation.get("image") or {}),
             "teacher": "\n".join(model.teachers),
             "batch": f"{batch_size} global: up to {math.ceil(per_rank / passes)} samples x {passes} pass(es) a rank",
             "folder": run and run.folder,

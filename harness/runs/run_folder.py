@@ -37,7 +37,8 @@ from harness.reporting import history
 _RUN_ID = ".run_id"
 # A resume that changes only these settings extends or moves the same run. Any other change makes a branch of it.
 _SAME_RUN = ["launch", "engine", "loader", "checkpoint", "log", "loggers", "ranks", "trainer.log_every"]
-_SAME_RUN += ["trainer.max_steps", "trainer.max_epochs", "trainer.micro_batch_size", "trainer.val_batch_size"]
+_SAME_RUN += ["trainer.max_steps", "trainer.max_epochs", "trainer.max_tokens"]
+_SAME_RUN += ["trainer.unshard_to_generate", "trainer.micro_batch_size", "trainer.val_batch_size"]
 
 
 @dataclass(frozen=True)
@@ -263,7 +264,7 @@ def prepare(run: RunSpec, run_id: str, resume: ResumePoint | None, warn: Callabl
             folder.adopt(best, run.checkpoints)
         else:
             warn(f"the best checkpoint so far, of step {best_step}, is gone. There is no best until it is beaten.")
-    history.rewind(run.folder, step, progress["validated_step"] == step)
+    history.rewind(run.folder, step, progress["validated_step"] == step, progress.get("tokens") or 0)
 
 
 def _set_aside_after(run: RunSpec, step: int, warn: Callable[[str], None]) -> None:

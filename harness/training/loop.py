@@ -102,10 +102,10 @@ class Loop:
             task: The task whose loss is trained.
             is_fitting: Whether `fit` is calling. Only then does the console show the progress.
         """
-        if self.progress.step == 0 and self.config.log.pictures:
+        if self.progress.is_at_start and self.config.log.pictures:
             classes = self.check.data and self.check.data.classes
             with self.reporter.pause():
-                self.reporter.show(samples.input_media(micro_batches[0].data, classes or []), 1)
+                self.reporter.show(samples.input_media(micro_batches[0].data, classes or []), self.progress.step + 1)
 
         def prepare(in_phase: TaskAdapter) -> BeforeUpdate:
             inspect = None
@@ -125,7 +125,10 @@ class Loop:
         if (self.triggers.logs or (is_fitting and self.triggers.ends)) and (is_fitting or self.reporter.has_readers):
             self.updater.finish_pending_step()
             extra = self.updater.scheduled | ({"train/epoch": self._epochs()} if after else {})
-            self.reporter.train_step(stats, extra, self.updater.schedule.total, on_console=is_fitting)
+            if self.config.trainer.batch_ramp:
+                extra["train/batch_size"] = stats.samples
+            total = self.triggers.expected_steps(self.updater.schedule.total)
+            self.reporter.train_step(stats, extra, total, on_console=is_fitting)
         self.world.stop_points.check()
         return stats
 
@@ -141,8 +144,9 @@ class Loop:
         if inspect:
             inspect(stats.loss, self.updater.optimizer.gradients)
         self.console.notes(self.updater.notes)
-        self.console.report_blocking_notes(stops=self.checkpoint_dir is not None and self.progress.step <= 1)
-        if self.lora_base and not self.progress.step:
+        is_early = self.progress.step <= self.progress.first_step + 1
+        self.console.report_blocking_notes(stops=self.checkpoint_dir is not None and is_early)
+        if self.lora_base and self.progress.is_at_start:
             self.console.notes(self.lora_base.notes_on_idle_adapters())
         self.hooks.call("on_before_update", self.progress.step)
 
@@ -231,6 +235,8 @@ class Loop:
             metrics |= result.metrics
             if shows:
                 self.reporter.by_class(prefix, result.by_class, data.classes or [], self.config.log.max_classes)
+            if shows and result.texts and self.config.log.pictures:
+                self.reporter.show(samples.generated_media(prefix, result.texts, data.dataset), self.progress.step)
             if classes and result.records:
                 self.reporter.show(samples.classifier_media(result.records, classes, data.dataset), self.progress.step)
         self.console.notes(self.evaluator.notes)

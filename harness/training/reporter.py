@@ -14,7 +14,7 @@ from harness.engines.base import Engine
 from harness.files import strict_json
 from harness.reporting import summary
 from harness.reporting.console import Console
-from harness.reporting.loggers.base import BEST_TAG, RunInfo
+from harness.reporting.loggers.base import BEST_TAG, TOKENS_TAG, RunInfo
 from harness.reporting.loggers.group import Loggers
 from harness.reporting.meter import Meter
 from harness.reporting.samples import MediaItem
@@ -165,6 +165,8 @@ class Reporter:
         if len(stats.lrs) > 1:
             values |= {f"train/lr/{label}": rate for label, rate in stats.lrs.items()}
         values["train/skipped_steps"] = progress.step - progress.updates
+        if progress.tokens is not None:
+            values[TOKENS_TAG] = progress.tokens
         if stats.loss_scale is not None:
             values["train/loss_scale"] = stats.loss_scale
         if self._engine.compiler:

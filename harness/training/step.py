@@ -112,12 +112,14 @@ class Updater:
         self._holds_gradients = False  # This is true from a step's first backward until its update.
         self._has_graph = False  # Whether any of this rank's losses in this step requires a gradient.
         self._has_module_state = has_extra_state or bool(state_dicts.describe(engine)[1])
-        self.expect_micro_batches(micro_batch_size(config.batch_size, engine.world.data_size, config.micro_batch_size))
+        smallest_batch = min(config.batch_sizes.all)
+        self.expect_micro_batches(micro_batch_size(smallest_batch, engine.world.data_size, config.micro_batch_size))
         self.frozen_norms = FrozenNorms(engine.tree, config, [param.name for param in optimizer.grouping.waiting_at(0)])
         # Unless the engine does so itself, watch the user's code for collective calls in the first step. If the code
         # makes any there, keep watching it in all later steps.
         self._watches_calls = not engine.watches_collectives
-        self.measures_sizes = False
+        self.measures_sizes = self._follows_tokens = False
+        self._step_tokens: Callable[[], float] | None = None  # This gives the present step's tokens on all ranks.
         self._loss_parts = {phase.name: LossParts(engine.world) for phase in self._phases}
         UntrainedTensors.count_as_trained(engine)
         self._trainable: list[int] = []
@@ -133,6 +135,21 @@ class Updater:
         """Decide whether BatchNorm is synced over the ranks, given that a rank's micro-batch has `samples` samples."""
         syncs_batchnorm = sync_batchnorm.should_synchronise(self._config.sync_batchnorm, self._engine.tree, samples)
         self.passes = PassRunner(self._engine.tree, self._engine.world, syncs_batchnorm)
+
+    def follow_tokens(self, task: TaskAdapter, key: str) -> None:
+        """Count each step's tokens before its update, because the setting `key` goes by that count.
+
+        Otherwise the count comes with the step's outcome, which costs no message but may be known a step late.
+
+        Raises:
+            Refusal: The `task` does not count tokens.
+        """
+        if not task.counts_tokens:
+            raise Refusal(
+                f"{key} is set, but the task does not count tokens.",
+                "Count in steps; or give your task `counts_tokens = True`, and a `count` that returns them.",
+            )
+        self._follows_tokens = True
 
     def step(
         self,
@@ -163,6 +180,10 @@ class Updater:
                 "The weights are sound: save, and go on with a new Trainer. Or catch the exception inside the loss.",
             )
         buffers_before = None if self._last else self._buffers.own()
+        if self._follows_tokens:
+            real = [micro_batch for micro_batch in micro_batches if micro_batch.indices]
+            count = sum(task.count(data, len(indices)) for data, indices in real)
+            self._step_tokens = self._engine.world.begin_sum_for_host(task.tokens([data for data, _ in real], count))
         updates = {}
         for phase in self._phases:
             with self._entering(phase):
@@ -174,6 +195,8 @@ class Updater:
 
         stats = updates.get("") or PhasedStats(updates)
         self._progress.advance(after)
+        if self._step_tokens or not task.counts_tokens:
+            self._progress.count_tokens(self._step_tokens() if self._step_tokens else None)
         previous, self._last, self._pending = self._last, stats, stats
         if not self.runs_ahead:
             self.finish_pending_step()
@@ -216,6 +239,8 @@ class Updater:
         # In fp16, a lower loss scale may cure gradients that are not finite, but it cannot cure such a loss.
         mendable = bool(self.scalers) and math.isfinite(stats.loss)
         progress.record_outcome(updated=not stats.skipped, bad=stats.skipped and not mendable)
+        if not self._follows_tokens:
+            progress.count_tokens(stats.from_hosts.tokens)
         self._on_outcome(stats)
         if stats.from_hosts.lr_mark != stats.own_lr_mark * self._engine.world.size:
             raise _different_rates(stats.step)
@@ -445,7 +470,7 @@ class Updater:
             The update's `stats`, with the rates filled in. If `evaluate_again` was not finite, the stats of that
             evaluation.
         """
-        changes, lrs, lr, self.scheduled = self.schedule.next_update()
+        changes, lrs, lr, self.scheduled = self.schedule.next_update(self._step_tokens() if self._step_tokens else None)
         is_bad = (~stats.on_device[:2].sum().isfinite()).float() if self.runs_ahead else None
         try:
             if self.runs_ahead or not stats.skipped:

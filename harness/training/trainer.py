@@ -3,6 +3,7 @@
 The Trainer checks the user's calls and passes them on. `build.py` makes its components, and `loop.py` drives them.
 """
 
+import bisect
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -38,7 +39,7 @@ from harness.runs.run_folder import ResumePoint, RunSpec
 from harness.tasks.task import Task, TaskAdapter
 from harness.training import argument_checks, evaluation_sets, resumed_args, trainer_args
 from harness.training.build import TrainerComponents, build_components
-from harness.training.lifecycle import Lifecycle
+from harness.training.lifecycle import SAVING_KEYS, Lifecycle
 from harness.training.stats import StepStats
 
 
@@ -134,6 +135,12 @@ class Trainer:
         return self._loop.progress.epoch
 
     @property
+    def tokens(self) -> int | None:
+        """The number of input tokens so far, or None if the task or an earlier part of the run did not count them."""
+        self._loop.updater.finish_pending_step()
+        return self._loop.progress.tokens
+
+    @property
     def phase(self) -> str | None:
         """Inside `on_before_update`, the task's phase whose update is about to be made. Otherwise None."""
         return self._components.engine.phase or None
@@ -194,9 +201,7 @@ class Trainer:
         """
         self._refuse_while_busy("fit")
         loop, lifecycle = self._loop, self._lifecycle
-        if loop.checkpoint_dir is None and (
-            keys := self._args.changed_among("checkpoint.every", "checkpoint.every_minutes")
-        ):
+        if loop.checkpoint_dir is None and (keys := self._args.changed_among(*SAVING_KEYS)):
             raise Refusal(f"{keys[0]} is set, but there is nowhere to save.", "Pass folder=... to the Trainer.")
         train_data = self._training_data(train, collate)
         given = {"val": val, "val_sets": val_sets, "test": test, "collate": collate or self._args.data.get("collate")}
@@ -482,12 +487,15 @@ class Trainer:
         loop, batches = self._loop, data.for_training(self._loop.console.warn)
         if measures_length:
             epochs = loop.triggers.max_epochs
-            left = batches.steps_until(loop.progress.position, epochs) if epochs else None
+            left = batches.steps_until(loop.progress.position, epochs, self.steps + 1) if epochs else None
             limits = [self.config.trainer.max_steps, None if left is None else self.steps + left]
             total = min(filter(None, limits), default=None)
-            per_epoch = batches.steps_until(Position(0, 0), 1)
-            loop.updater.schedule.set_length(total, -(-total // per_epoch) if total and per_epoch else epochs)
-        timed = loop.reporter.meter.timed(batches.starting_at(loop.progress.position))
+            if total and batches.steps_until(Position(), 1):  # Find the first epoch that ends at that step or later.
+                epochs = bisect.bisect_left(
+                    range(total + 1), total, key=lambda count: batches.steps_until(Position(), count) or 0
+                )
+            loop.updater.schedule.set_length(total, epochs)
+        timed = loop.reporter.meter.timed(batches.starting_at(loop.progress.position, self.steps + 1))
         return self._announcing_epochs(timed) if loop.hooks.has("on_epoch_start") else timed
 
     def _announcing_epochs(self, batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -530,7 +538,9 @@ class Trainer:
         if self._loop.task.phases:
             raise Refusal("step takes no loss or count for a task with phases.", "Define them on the task.")
         count = count or (getattr(self.task, "count", None) if self._args.has_own_task else None)
-        members = {"loss": loss or self.task.loss, **({"count": count} if count else {})}
+        members: dict[str, Any] = {"loss": loss or self.task.loss, **({"count": count} if count else {})}
+        if self.config.settings_in_tokens:
+            members |= {"counts_tokens": True, "tokens": getattr(self.task, "tokens", None)}
         is_declared = self._loop.task.depends_on_split or getattr(loss, "depends_on_split", False)
         return TaskAdapter(SimpleNamespace(**members, depends_on_split=is_declared))
 

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import Trainer
+from harness.config.schema import BatchSizes
 from harness.data.loading.order import Position, SampleOrder, rank_micro_batches, shuffled, stratified_holdout
 from tests import toys
 from tests.running import on_ranks
@@ -22,12 +23,12 @@ def test_a_shuffle_is_even_and_never_changes():
     """Checkpoints store only a position, so the order is part of their format."""
     firsts = Counter(int(shuffled(np.arange(1), 10, key)[0]) for key in range(2000))
     assert all(150 < count < 250 for count in firsts.values())
-    assert next(SampleOrder(1000, 4, 0, True, True).batches(Position(1, 8)))[1] == [166, 189, 937, 653]
+    assert next(SampleOrder(1000, BatchSizes(4), 0, True, True).batches(Position(1, 8)))[1] == [166, 189, 937, 653]
 
 
 @given(st.integers(1, 40), st.integers(1, 12), st.booleans(), st.integers(0, 9))
 def test_an_epoch_has_each_sample_once_and_any_position_continues_it(length, batch_size, drop_last, cut):
-    order = SampleOrder(length, min(batch_size, length), 0, True, drop_last)
+    order = SampleOrder(length, BatchSizes(min(batch_size, length)), 0, True, drop_last)
     batches = list(itertools.islice(order.batches(Position()), 50))
     epoch = [index for number, indices, _ in batches if number == 0 for index in indices]
     assert len(set(epoch)) == len(epoch) == length - (length % order.batch_size if drop_last else 0)

@@ -191,24 +191,20 @@ class MapBatches:
         self._split, self._settings, self._world, self._may_change = split, settings, world, may_change
         self._order = self._order_of(split)
 
-    def steps_until(self, position: Position, epochs: int) -> int | None:
-        """Return the number of steps from `position` until `epochs` whole epochs are done."""
-        if position.epoch >= epochs:
-            return 0
-        order = self._order
-        in_later_epochs = (epochs - position.epoch - 1) * order.steps_in(order.length)
-        return max(0, order.steps_in(order.length - position.offset)) + in_later_epochs
+    def steps_until(self, position: Position, epochs: int, step: int = 1) -> int | None:
+        """Return the number of steps until `epochs` whole epochs are done, if `step` begins at `position`."""
+        return self._order.steps_until(position, epochs, step)
 
-    def starting_at(self, position: Position) -> Iterator[Batch]:
-        """Yield this rank's batches from `position` on, without end."""
+    def starting_at(self, position: Position, step: int = 1) -> Iterator[Batch]:
+        """Yield this rank's batches from `position` on, without end. The first is for `step`."""
         while True:
             self._set_epoch(position.epoch)
             split = self._split.with_current_length()
             order = self._order_of(split)
             fetcher = Fetcher(split, self._settings.seed, has_draws=order.sampler is not None)
-            requests = (self._request(*batch) for batch in self._global_batches(order, position))
+            requests = (self._request(*batch) for batch in self._global_batches(order, position, step))
             for batch in Loader(fetcher.fetch, requests, self._settings.loader, self._world, fetcher.may_be_random):
-                position = batch.after
+                position, step = batch.after, step + 1
                 yield batch
 
     def _request(self, epoch: int, positions: list[int], after: Position) -> BatchRequest:
@@ -225,12 +221,14 @@ class MapBatches:
         world = self._world
         return rank_micro_batches(indices, world.data_rank, world.data_size, self._settings.trainer.micro_batch_size)
 
-    def _global_batches(self, order: SampleOrder, position: Position) -> Iterator[tuple[int, list[int], Position]]:
-        """Yield the global batches from `position` on, for as long as the same workers can load them.
+    def _global_batches(
+        self, order: SampleOrder, position: Position, step: int
+    ) -> Iterator[tuple[int, list[int], Position]]:
+        """Yield the global batches from `position` and `step` on, for as long as the same workers can load them.
 
         That is up to the end of the epoch if the dataset may change or has `set_epoch`, and otherwise without end.
         """
-        for epoch, indices, after in order.batches(position):
+        for epoch, indices, after in order.batches(position, step):
             yield epoch, indices, after
             if after.epoch > epoch and (self._may_change or self._datasets_with_set_epoch()):
                 return
@@ -248,12 +246,14 @@ class MapBatches:
 
     def _order_of(self, split: Split) -> SampleOrder:
         trainer = self._settings.trainer
-        length = split.length or 0
-        if not length or (trainer.drop_last and length < trainer.batch_size):
-            cause = f"data.train has {length} samples, fewer than one batch of {trainer.batch_size}."
+        length, largest = split.length or 0, max(trainer.batch_sizes.all)
+        if not length or (trainer.drop_last and length < largest):
+            cause = f"data.train has {length} samples, fewer than one batch of {largest}."
             raise Refusal(cause, "Lower trainer.batch_size, or set trainer.drop_last=false.")
-        sampler = self._sampler_for(split)
-        return SampleOrder(length, trainer.batch_size, self._settings.seed, trainer.shuffle, trainer.drop_last, sampler)
+        sampler, torch_seed = self._sampler_for(split), self._settings.loader.sampler_seed
+        return SampleOrder(
+            length, trainer.batch_sizes, self._settings.seed, trainer.shuffle, trainer.drop_last, sampler, torch_seed
+        )
 
 
 class MapValidation:

@@ -226,8 +226,8 @@ class _MixtureFetcher(Fetcher):
 class MixtureBatches(MapBatches):
     """The training batches of a mixture. The draws continue across epochs, so `drop_last` leaves out no sample."""
 
-    def starting_at(self, position: Position) -> Iterator[Batch]:
-        """Yield this rank's batches from `position` on, without end.
+    def starting_at(self, position: Position, step: int = 1) -> Iterator[Batch]:
+        """Yield this rank's batches from `position` on, without end. The first is for `step`.
 
         If the weights, the sources or the seed have changed since `position` was saved, the draws are numbered from 0
         again, and each source continues from its saved count.
@@ -246,18 +246,18 @@ class MixtureBatches(MapBatches):
             # The loader takes its requests ahead of the loop below, so each has its own iterator over the draws.
             requests = (
                 BatchRequest(0, self._micro_batches(draws), [draws[0]] * 2, after)
-                for draws, after in self._draws_of_batches(next_draw, position)
+                for draws, after in self._draws_of_batches(next_draw, position, step)
             )
             loader = Loader(fetcher.fetch, requests, settings.loader, self._world)
-            for batch, (draws, after) in zip(loader, self._draws_of_batches(next_draw, position), strict=True):
-                next_draw, position = draws.stop, after
+            for batch, (draws, after) in zip(loader, self._draws_of_batches(next_draw, position, step), strict=True):
+                next_draw, position, step = draws.stop, after, step + 1
                 counts = order.counts(next_draw)
                 state = fixed_state | {"draws": next_draw, "counts": counts}
                 yield Batch(batch.parts, DataLoaderState.at(after, state, _usage_metrics(mixture, counts)))
 
-    def _draws_of_batches(self, start: int, position: Position) -> Iterator[tuple[range, Position]]:
+    def _draws_of_batches(self, start: int, position: Position, step: int) -> Iterator[tuple[range, Position]]:
         """Yield each global batch's range of draws and the position after the batch. The first draw is `start`."""
-        for _, indices, after in self._global_batches(self._order, position):
+        for _, indices, after in self._global_batches(self._order, position, step):
             yield range(start, start + len(indices)), after
             start += len(indices)
 

@@ -11,7 +11,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 
+from harness.config.schema import BatchSizes
 from harness.seeding import derive
 
 T = TypeVar("T")
@@ -75,46 +77,73 @@ class SampleOrder:
     """The global batches of a dataset of `length` samples. `shuffle` and `drop_last` are as in a DataLoader.
 
     With a `sampler`, a batch lists each draw as `sample + length * (draw + 1)`, so that the copies of one sample can be
-    augmented differently.
+    augmented differently. With a `torch_seed`, each epoch is shuffled as by torch's DistributedSampler with that seed.
     """
 
     length: int
-    batch_size: int
+    sizes: BatchSizes
     seed: int
     shuffle: bool
     drop_last: bool
     sampler: Sampler | None = None
+    torch_seed: int | None = None
 
-    def steps_in(self, samples: int) -> int:
-        """Return the number of batches that `samples` samples make."""
-        return samples // self.batch_size if self.drop_last else -(-samples // self.batch_size)
+    def steps_in(self, samples: int, step: int) -> int:
+        """Return the number of batches that `samples` samples make, in the batch size of `step`."""
+        size = self.sizes.at(step)
+        return max(0, samples // size if self.drop_last else -(-samples // size))
 
-    def batches(self, position: Position) -> Iterator[tuple[int, list[int], Position]]:
-        """Yield each global batch from `position` on, without end: its epoch, its indices and the position after it."""
+    def steps_until(self, position: Position, epochs: int, step: int = 1) -> int:
+        """Return the number of steps until `epochs` whole epochs are done, if `step` begins at `position`."""
+        (epoch, offset), first = position, step
+        while epoch < epochs:
+            left = self.steps_in(self.length - offset, step)
+            change = min((start for start in self.sizes.ramp if start > step), default=None)
+            if change is None:
+                return step - first + left + (epochs - epoch - 1) * self.steps_in(self.length, step)
+            taken = min(left, change - step)
+            offset, step = offset + taken * self.sizes.at(step), step + taken
+            if not self.steps_in(self.length - offset, step):
+                epoch, offset = epoch + 1, 0
+        return step - first
+
+    def batches(self, position: Position, step: int = 1) -> Iterator[tuple[int, list[int], Position]]:
+        """Yield each global batch from `position` on, without end: its epoch, its indices and the position after it.
+
+        The first batch is for `step`, which decides its size.
+        """
         epoch, offset = position
-        if self.steps_in(self.length - offset) <= 0:  # This happens if a resume changes the batch size or the data.
+        if not self.steps_in(self.length - offset, step):  # A resume has changed the batch size or the data.
             epoch, offset = epoch + 1, 0
         upcoming: list[int] = []  # the indices from `offset` on, as far as they have been computed
         sampler = self.sampler and lru_cache(1)(self.sampler)
+        torch_order = lru_cache(1)(self._torch_order)
         while True:
-            if len(upcoming) < self.batch_size:
-                block = np.arange(offset, min(offset + max(_BLOCK, self.batch_size), self.length))
+            size = self.sizes.at(step)
+            if len(upcoming) < size:
+                block = np.arange(offset, min(offset + max(_BLOCK, size), self.length))
                 if sampler:
                     block = sampler(derive(self.seed, "order", epoch))[block] + self.length * (block + 1)
+                elif self.shuffle and self.torch_seed is not None:
+                    block = torch_order(epoch)[block]
                 elif self.shuffle:
                     block = shuffled(block, self.length, derive(self.seed, "order", epoch))
                 upcoming = block.tolist()
-            indices = upcoming[: self.batch_size]
-            del upcoming[: self.batch_size]
+            indices = upcoming[:size]
+            del upcoming[:size]
             if sampler:  # Spread the copies of a sample over the batch, so that mixup seldom pairs two of them.
                 places = shuffled(np.arange(len(indices)), len(indices), derive(self.seed, "batch", epoch, offset))
                 indices = [indices[place] for place in places]
-            offset += len(indices)
-            if self.steps_in(self.length - offset) > 0:
+            offset, step = offset + len(indices), step + 1
+            if self.steps_in(self.length - offset, step):
                 yield epoch, indices, Position(epoch, offset)
             else:
                 yield epoch, indices, Position(epoch + 1, 0)
                 epoch, offset, upcoming = epoch + 1, 0, []
+
+    def _torch_order(self, epoch: int) -> np.ndarray:
+        generator = torch.Generator().manual_seed((self.torch_seed or 0) + epoch)
+        return torch.randperm(self.length, generator=generator).numpy()
 
 
 def split_evenly(items: Sequence[T], parts: int) -> list[Sequence[T]]:

@@ -152,11 +152,14 @@ class DataSource:
         `warn` is told if a stream cannot resume exactly through its own state. Raises `Refusal` if a map-style dataset
         is too short for one batch.
         """
-        if self._settings.loader.sampler is not None:
+        loader = self._settings.loader
+        if loader.sampler is not None:
             if self._stream or isinstance(self.dataset, Mixture):
                 raise Refusal("loader.sampler cannot draw from a stream or a mixture.", "Leave it out.")
             if not self._settings.trainer.shuffle:
                 raise Refusal("loader.sampler draws at random, but trainer.shuffle is false.", "Leave one of them out.")
+        if loader.sampler_seed is not None and (loader.sampler is not None or self._stream or self._is_mixture):
+            raise Refusal("loader.sampler_seed cannot order a stream, a mixture or a sampler's draws.", "Leave it out.")
         if self._stream:
             return StreamBatches(self._stream, self._settings.trainer, warn)
         batches_class = MixtureBatches if self._is_mixture else MapBatches

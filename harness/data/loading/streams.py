@@ -26,7 +26,7 @@ import torch
 
 from harness import seeding
 from harness.compat.torch_names import tree_leaves
-from harness.config.schema import TrainerConfig
+from harness.config.schema import BatchSizes, TrainerConfig
 from harness.config.sections import DataSettings
 from harness.data.loading.batches import Batch, MicroBatch, Split
 from harness.data.loading.fingerprints import tensor_bytes
@@ -40,10 +40,11 @@ _END = object()
 
 
 class GlobalBatch(NamedTuple):
-    """One global batch of a stream: this rank's micro-batches, and the number of samples on all ranks together."""
+    """One global batch of a stream."""
 
-    parts: list[MicroBatch]
-    samples: int
+    parts: list[MicroBatch]  # this rank's micro-batches
+    samples: int  # the number of samples on all ranks together
+    size: int  # the number of samples that were asked for
 
 
 class Stream:
@@ -96,7 +97,8 @@ class Stream:
     def global_batches(
         self,
         position: Position,
-        size: int,
+        sizes: BatchSizes,
+        step: int,
         micro_batch_size: int | None,
         resumed: Iterator[Any] | None = None,
         balance: bool = True,
@@ -105,29 +107,30 @@ class Stream:
 
         Args:
             position: Where to start. Unless the stream is `resumed`, the samples before it are read and discarded.
-            size: The most samples in a global batch.
+            sizes: The most samples in each step's global batch.
+            step: The step that the first batch is for.
             micro_batch_size: The most samples in a micro-batch, if limited.
             resumed: The samples from `position` on, as `resume` has returned them.
             balance: Whether a shared stream's short last batch is divided evenly. Otherwise it fills the first ranks,
                 so that their batches are those that a single process would have.
 
         Raises:
-            Refusal: The stream is not shared, and `size` is too small to give each rank a sample.
+            Refusal: The stream is not shared, and a batch is too small to give each rank a sample.
         """
         epoch, offset = position
         rank, ranks = self._world.data_rank, self._world.data_size
-        rank_slots = split_evenly(range(size), ranks)
-        if not self.is_shared and size < ranks:
+        if not self.is_shared and min(sizes.all) < ranks:
             raise Refusal(f"each rank reads its own stream, so trainer.batch_size must be at least {ranks}.")
-        to_read = size if self.is_shared else len(rank_slots[rank])
         samples = resumed or self._samples(epoch)
         if not resumed:
-            _skip(itertools.islice(samples, offset if self.is_shared else offset // size * to_read))
+            _skip(itertools.islice(samples, offset if self.is_shared else self._own_share(offset, sizes, step)))
         if not offset:
             self._read_count = 0
         has_snapshot = bool(resumed)  # `resume` has read one sample ahead, so its snapshot serves for the first batch.
         has_ended = False
-        while True:
+        for size in map(sizes.at, itertools.count(step)):
+            rank_slots = split_evenly(range(size), ranks)
+            to_read = size if self.is_shared else len(rank_slots[rank])
             with phase("data"), seeding.preserved():
                 snapshot = self.snapshot if has_snapshot or has_ended else self._take_snapshot(epoch)
                 local = list(itertools.islice(samples, to_read))
@@ -152,14 +155,14 @@ class Stream:
                 for group in groups:  # An empty group becomes padding, of two samples since BatchNorm refuses one.
                     data = self._collate([local[index] for index in group] or self.first_samples[:1] * 2)
                     parts.append(MicroBatch(data, [first_index + index for index in group]))
-            yield GlobalBatch(parts, sum(counts))
+            yield GlobalBatch(parts, sum(counts), size)
             offset += sum(counts)
 
     def validation_batches(self, size: int, together: bool) -> Iterator[MicroBatch]:
         """Collective. Yield one pass of micro-batches. `size` and `together` are as in `DataSource.for_validation`."""
         self._rewind()  # The previous validation may have stopped short of the stream's end.
         global_size = size if together else size * self._world.data_size
-        for batch in self.global_batches(Position(), global_size, None, balance=together):
+        for batch in self.global_batches(Position(), BatchSizes(global_size), 1, None, balance=together):
             yield batch.parts[0]
 
     def resume(self, snapshot: Snapshot, warn: Callable[[str], None]) -> Iterator[Any] | None:
@@ -184,6 +187,14 @@ class Stream:
             # The stream yields other samples in each run, so reading it again would not find the position either.
             warn(f"{name} goes on from its own state, but with another sample than the run would have had next")
         return itertools.chain(following, samples)
+
+    def _own_share(self, offset: int, sizes: BatchSizes, step: int) -> int:
+        """Return how many samples this rank has read in the batches before `step`, which add up to `offset`."""
+        share = 0
+        while offset >= (size := sizes.at(step := step - 1)):
+            share += len(split_evenly(range(size), self._world.data_size)[self._world.data_rank])
+            offset -= size
+        return share
 
     def _take_snapshot(self, epoch: int) -> Snapshot | None:
         """Return a snapshot of the present position, still without its key "next"."""
@@ -229,30 +240,32 @@ class StreamBatches:
     def __init__(self, stream: Stream, trainer: TrainerConfig, warn: Callable[[str], None]) -> None:
         self._stream, self._trainer, self._warn = stream, trainer, warn
 
-    def steps_until(self, position: Position, epochs: int) -> int | None:
-        """Return None, since the steps from `position` to the end of `epochs` depend on the stream's unknown length."""
+    def steps_until(self, position: Position, epochs: int, step: int = 1) -> int | None:
+        """Return None: the steps from `position` and `step` to the end of `epochs` depend on the unknown length."""
         return None
 
-    def starting_at(self, position: Position) -> Iterator[Batch]:
-        """Collective. Yield this rank's batches from `position` on, without end.
+    def starting_at(self, position: Position, step: int = 1) -> Iterator[Batch]:
+        """Collective. Yield this rank's batches from `position` on, without end. The first is for `step`.
 
         Raises `Refusal` if an epoch has less than one batch.
         """
-        stream, size = self._stream, self._trainer.batch_size
+        stream, sizes = self._stream, self._trainer.batch_sizes
         # Short batches are kept if each rank has its own stream, since one of those may end long before another.
-        min_samples = size if self._trainer.drop_last and stream.is_shared else 1
+        keeps_short = not (self._trainer.drop_last and stream.is_shared)
         epoch, offset = position
         resumed = self._resume(position)
         while True:
-            batches = stream.global_batches(Position(epoch, offset), size, self._trainer.micro_batch_size, resumed)
-            batches = itertools.takewhile(lambda batch: batch.samples >= min_samples, batches)
+            batches = stream.global_batches(
+                Position(epoch, offset), sizes, step, self._trainer.micro_batch_size, resumed
+            )
+            batches = itertools.takewhile(lambda batch: keeps_short or batch.samples == batch.size, batches)
             current = next(batches, None)
             if current is None and not offset:
-                cause = f"data.train yields less than one batch of {size} in epoch {epoch + 1}."
+                cause = f"data.train yields less than one batch of {sizes.at(step)} in epoch {epoch + 1}."
                 raise Refusal(cause, "Lower trainer.batch_size, or set trainer.drop_last=false.")
             while current:
                 following = next(batches, None)  # One batch is read ahead, to know whether `current` ends the epoch.
-                offset += size
+                offset, step = offset + current.size, step + 1
                 after = Position(epoch, offset) if following else Position(epoch + 1, 0)
                 yield Batch(current.parts, DataLoaderState.at(after, stream.snapshot) if stream.snapshot else after)
                 current = following

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from harness.reporting import history
 
 BEST_TAG = "val/best"  # the tag under which the monitored metric's best value so far is logged
+TOKENS_TAG = "train/tokens"  # the number of input tokens so far
 
 
 @dataclass(frozen=True)

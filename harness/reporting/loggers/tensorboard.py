@@ -16,7 +16,7 @@ from torch.utils.tensorboard import SummaryWriter
 from harness.checkpoint import history_files
 from harness.config.parse import flatten
 from harness.reporting import history
-from harness.reporting.loggers.base import BEST_TAG, RunInfo
+from harness.reporting.loggers.base import BEST_TAG, TOKENS_TAG, RunInfo
 
 # The settings that the HParams tab shows even if they are not swept.
 _USUAL_HPARAMS = ("engine.name", "precision.name", "optimizer.lr", "trainer.batch_size", "seed")
@@ -27,6 +27,7 @@ class TensorBoard:
 
     _writer: Any
     _has_layout = False
+    _counted = (0, 0)  # the latest step that had a count of tokens, and that count
 
     def start_run(self, run: RunInfo) -> None:
         """Open the event file, and write the config and the hyperparameters of `run`. Raises if it has no folder."""
@@ -45,9 +46,16 @@ class TensorBoard:
             self._writer.file_writer.add_event(Event(summary=summary), 0)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
-        """Write each metric as a scalar. The first validation's metrics also decide the charts of Custom Scalars."""
+        """Write each metric as a scalar. The first validation's metrics also decide the charts of Custom Scalars.
+
+        TensorBoard has no choice of axis, so a language model's losses are written a second time, against the tokens.
+        """
+        if TOKENS_TAG in metrics:
+            self._counted = step, int(metrics[TOKENS_TAG])
         for tag, value in metrics.items():
             self._writer.add_scalar(tag, value, step)
+            if step == self._counted[0] > 0 and tag.endswith(("/loss", "/bits_per_byte", "train/lr")):
+                self._writer.add_scalar(history.BY_TOKENS + tag, value, self._counted[1])
         if not self._has_layout and (layout := _layout(metrics)):
             self._has_layout = True
             self._writer.add_custom_scalars(layout)

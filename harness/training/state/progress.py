@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field
 
 from harness.checkpoint.state_registry import SavedState, State
-from harness.config.schema import TrainerConfig
+from harness.config.schema import Config, TrainerConfig
 from harness.data.loading.order import DataLoaderState, Position
 from harness.errors import Refusal, suggest
 from harness.optim.schedules import SchedulePosition
@@ -14,14 +14,16 @@ from harness.optim.schedules import SchedulePosition
 class Progress:
     """The step, the position in the data, and the best validation so far.
 
-    All ranks have the same values of the fields, and a checkpoint's manifest holds every field. `loader_state` is not a
-    field, and DataLoaderEntry saves it.
+    All ranks have the same values of the fields, and a checkpoint's manifest holds every field. `loader_state` and
+    `first_step` are not fields. DataLoaderEntry saves the former.
 
     Attributes:
         step: The number of steps made, including skipped ones.
         epoch: The number of whole passes over the training data.
         offset: The number of samples used in the present epoch.
         updates: The number of steps that changed the weights. The learning rate schedule follows this number.
+        tokens: The number of input tokens in all steps made, or None if some step has not counted its tokens.
+        last_tokens: The number of input tokens in the latest step.
         bad_steps: The number of steps in a row whose loss or gradients were not finite.
         validated_step: The step that `fit` last validated.
         metrics: The metrics of that validation.
@@ -30,12 +32,15 @@ class Progress:
         since_best: The number of validations since the best one.
         former_bests: The steps that were best before the metric or the data changed. Their checkpoints are kept.
         loader_state: The position together with a stream's or a mixture's own state. It is None for other data.
+        first_step: The step at which a new run begins, which is 0 unless `init.progress` is set.
     """
 
     step: int = 0
     epoch: int = 0
     offset: int = 0
     updates: int = 0
+    tokens: int | None = 0
+    last_tokens: int = 0
     bad_steps: int = 0
     validated_step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
@@ -48,6 +53,12 @@ class Progress:
 
     def __post_init__(self) -> None:
         self.loader_state: DataLoaderState | None = None
+        self.first_step = 0
+
+    @property
+    def is_at_start(self) -> bool:
+        """Whether the run has made no step of its own yet."""
+        return self.step == self.first_step
 
     @property
     def position(self) -> Position:
@@ -56,7 +67,7 @@ class Progress:
 
     def schedule_position(self) -> SchedulePosition:
         """Return how far the run has come, as a learning rate schedule counts it."""
-        return SchedulePosition(self.updates, self.epoch)
+        return SchedulePosition(self.updates, self.epoch, self.tokens or 0, self.last_tokens)
 
     def advance(self, after: Position | None) -> None:
         """Count a step. `after` is the position after the step's batch, or None if the user made the batch."""
@@ -64,6 +75,15 @@ class Progress:
         after = after or self.position
         self.epoch, self.offset = after
         self.loader_state = after if isinstance(after, DataLoaderState) else None
+
+    def count_tokens(self, tokens: float | None) -> None:
+        """Add a step's `tokens`. None means that the step has not counted them."""
+        self.last_tokens = round(tokens or 0)
+        self.tokens = None if tokens is None or self.tokens is None else self.tokens + self.last_tokens
+
+    def has_just_passed(self, every: int | None) -> bool:
+        """Return whether the latest step has reached or passed a multiple of `every` tokens, if that is given."""
+        return bool(every and self.tokens and self.tokens // every > (self.tokens - self.last_tokens) // every)
 
     def record_outcome(self, updated: bool, bad: bool) -> None:
         """Count whether a step `updated` the weights, and whether it was `bad`.
@@ -79,7 +99,7 @@ class Progress:
 
     def load_state_dict(self, saved: SavedState) -> None:
         """Take all fields from the manifest. `monitoring.watch` later notices if the monitored metric has changed."""
-        vars(self).update(saved.info)
+        vars(self).update({"tokens": None} | saved.info)
 
     def forget_best(self) -> None:
         """Start the search for the best validation anew, because later scores will not compare with earlier ones.
@@ -116,18 +136,27 @@ class StepTriggers:
     """Says whether the present step is to be logged, validated or saved, and whether it is the last.
 
     Args:
-        config: The `trainer` section.
-        save_every: The value of `checkpoint.every`.
+        config: The run's config.
         progress: The run's progress.
 
     Attributes:
+        max_epochs: The number of epochs after which the run ends, if any.
         is_cut_short: Whether all ranks have agreed to a callback's request to stop at the present step.
     """
 
-    def __init__(self, config: TrainerConfig, save_every: int | None, progress: Progress) -> None:
-        self._config, self._save_every, self._progress = config, save_every, progress
-        self.max_epochs = config.max_epochs or (None if config.max_steps else 1)
+    def __init__(self, config: Config, progress: Progress) -> None:
+        self._config, self._checkpoint, self._progress = config.trainer, config.checkpoint, progress
+        self._follows_tokens = bool(config.settings_in_tokens)
+        self.max_epochs = self._config.max_epochs or (None if self._config.max_steps or self._config.max_tokens else 1)
         self.is_cut_short = False
+
+    def expected_steps(self, total: int | None) -> int | None:
+        """Return the run's length in steps: `total`, or an estimate if the budget of tokens will end it sooner."""
+        progress = self._progress
+        if not (self._config.max_tokens and progress.tokens and progress.last_tokens):
+            return total
+        left = max(0, math.ceil((self._config.max_tokens - progress.tokens) / progress.last_tokens))
+        return min(filter(None, [total, progress.step + left]))
 
     @property
     def out_of_patience(self) -> bool:
@@ -137,29 +166,47 @@ class StepTriggers:
     @property
     def ends(self) -> bool:
         """Whether the present step is the last."""
-        progress = self._progress
-        limits = progress.step >= (self._config.max_steps or math.inf), progress.epoch >= (self.max_epochs or math.inf)
-        return any(limits) or self.out_of_patience or self.is_cut_short
+        progress, config = self._progress, self._config
+        limits = (
+            (progress.step, config.max_steps),
+            (progress.epoch, self.max_epochs),
+            (progress.tokens, config.max_tokens),
+        )
+        is_at_limit = any(limit and (count or 0) >= limit for count, limit in limits)
+        return is_at_limit or self.out_of_patience or self.is_cut_short
 
     @property
     def logs(self) -> bool:
-        """Whether the present step is a multiple of `trainer.log_every`."""
-        return self._progress.step % self._config.log_every == 0
+        """Whether the present step is a multiple of `trainer.log_every`.
+
+        A run that goes by tokens also logs each step that it validates, so that the validation has a count of tokens.
+        """
+        return self._progress.step % self._config.log_every == 0 or (self._follows_tokens and self.is_validation_due)
 
     @property
     def is_validation_due(self) -> bool:
-        """Whether the present step is a multiple of `trainer.val_every` or, without that setting, ends an epoch."""
-        every = self._config.val_every
-        return self._progress.step % every == 0 if every else self._progress.offset == 0
+        """Whether `trainer.val_every` or `val_every_tokens` is due or, without those settings, an epoch has ended."""
+        config, progress = self._config, self._progress
+        if not (config.val_every or config.val_every_tokens):
+            return progress.offset == 0
+        return self._is_multiple_of(config.val_every) or progress.has_just_passed(config.val_every_tokens)
 
     @property
     def validates(self) -> bool:
         """Whether the present step still needs a validation, because one is due or the run ends."""
         progress = self._progress
-        return (self.is_validation_due or self.ends) and progress.step not in (0, progress.validated_step)
+        return (self.is_validation_due or self.ends) and progress.step not in (
+            progress.first_step,
+            progress.validated_step,
+        )
 
     @property
     def saves(self) -> bool:
-        """Whether the present step is a multiple of `checkpoint.every`, the best so far, or the last."""
-        due = self._save_every is not None and self._progress.step % self._save_every == 0
-        return due or self._progress.best_step == self._progress.step or self.ends
+        """Whether a setting under `checkpoint` is due at the present step, or the step is the best or the last."""
+        config, progress = self._checkpoint, self._progress
+        is_due = self._is_multiple_of(config.every) or self._is_multiple_of(config.keep_every)
+        is_due = (is_due and not progress.is_at_start) or progress.has_just_passed(config.every_tokens)
+        return is_due or progress.best_step == progress.step or self.ends
+
+    def _is_multiple_of(self, every: int | None) -> bool:
+        return every is not None and self._progress.step % every == 0
