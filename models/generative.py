@@ -3,8 +3,9 @@
 import math
 
 import torch
-from harness.models.errors import UnknownName
 from torch import Tensor, nn
+
+from .errors import UnknownName
 
 
 class GAN(nn.Module):
@@ -15,6 +16,8 @@ class GAN(nn.Module):
         image_size: The side of an image, which 4 must divide.
         width: The number of channels at half the image's resolution.
         latent_size: The length of the generator's input.
+
+    Raises `UnknownName` for an image size that it cannot make.
     """
 
     def __init__(self, in_channels: int, image_size: int, width: int = 32, latent_size: int = 32) -> None:

@@ -53,6 +53,31 @@ def classifier(
     return model
 
 
+def token_classifier(
+    name: str, num_labels: int, pretrained: bool = True, revision: str | None = None, **config: Any
+) -> nn.Module:
+    """Build a model that gives each token one of `num_labels` tags.
+
+    `name`, `pretrained`, `revision` and `config` are as in `causal_lm`.
+    """
+    auto_class = transformers.AutoModelForTokenClassification
+    return _with_new_head(_build(auto_class, name, revision, pretrained, config | {"num_labels": num_labels}))
+
+
+def question_answering(name: str, pretrained: bool = True, revision: str | None = None, **config: Any) -> nn.Module:
+    """Build a model that marks an answer's span.
+
+    `name`, `pretrained`, `revision` and `config` are as in `causal_lm`.
+    """
+    auto_class = transformers.AutoModelForQuestionAnswering
+    return _with_new_head(_build(auto_class, name, revision, pretrained, config | {"num_labels": 2}))
+
+
+def speech(name: str, pretrained: bool = True, revision: str | None = None, **config: Any) -> nn.Module:
+    """Build a speech recogniser. `name`, `pretrained`, `revision` and `config` are as in `causal_lm`."""
+    return _build(transformers.AutoModelForSpeechSeq2Seq, name, revision, pretrained, config)
+
+
 def image_classifier(
     name: str, num_labels: int, pretrained: bool = True, revision: str | None = None, **config: Any
 ) -> nn.Module:

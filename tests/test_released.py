@@ -59,6 +59,15 @@ TARGETS = [
     "harness.callbacks.histograms.Histograms",
     "harness.callbacks.sample_grid.SampleGrid",
     "harness.data.coco.coco",
+    "harness.data.tagged_text.tagged_text",
+    "harness.data.squad.squad",
+    "harness.data.audio_table.audio_table",
+    "harness.models.hf.token_classifier",
+    "harness.models.hf.question_answering",
+    "harness.models.hf.speech",
+    "harness.tasks.token_classification.TokenClassification",
+    "harness.tasks.question_answering.QuestionAnswering",
+    "harness.tasks.speech.Speech",
     "harness.data.mask_folder.mask_folder",
     "harness.models.generative.Denoiser",
     "harness.models.generative.GAN",
@@ -72,11 +81,13 @@ TARGETS = [
     "harness.tasks.generative.Adversarial",
 ]
 EXPORTS = ["launch", "Trainer", "main", "Mixture", "heartbeat", "HarnessError", "Refusal", "Stopped", "all_gather"]
+EXPORTS += ["token_losses"]
 EXPORTS += ["current_step", "frozen", "EMATeacher", "Task", "Callback", "Logger", "RunInfo", "StepStats"]
 TRAINER_MEMBERS = ["fit", "batches", "step", "validate", "predict", "run", "evaluating", "weight_norms", "save", "load"]
 TRAINER_MEMBERS += ["gradient_norms", "state_dict", "close", "log", "log_text", "log_image", "request_save", "lr"]
 TRAINER_MEMBERS += [
     "request_stop",
+    "tokens",
     "steps",
     "epochs",
     "metrics",

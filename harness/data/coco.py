@@ -173,6 +173,8 @@ def unlabelled(
 
     An image in a folder gets its name without the suffix as its id, as a number if all the names are numbers.
     `pixel_range`, `root`, `val_root` and `preparing` are the run's arguments of `coco`.
+
+    Refuses a path that has no image.
     """
     source = Path(path)
     if source.suffix.lower() == ".json":

@@ -130,12 +130,18 @@ def text_table(
 
 
 def table_files(
-    kind: str, train_path: Location | None, val_path: Location | None, split: str, *holdout_arguments: Any
+    kind: str,
+    train_path: Location | None,
+    val_path: Location | None,
+    split: str,
+    *holdout_arguments: Any,
+    suffixes: tuple[str, ...] = tables.SUFFIXES,
 ) -> tuple[list[Path], list[str], Holdout | None]:
     """Return the files of a table's `split`, notes on them, and the `Holdout` if there are no validation files.
 
     `kind` is the value of `data=`, for messages. `train_path` and `val_path` are the settings of those names, and
-    `holdout_arguments` are the fields of the `Holdout`. Raises `Refusal` if the split has no files.
+    `holdout_arguments` are the fields of the `Holdout`. `suffixes` are the file types to take from a folder. Raises
+    `Refusal` if the split has no files.
     """
     rule = None if val_path else Holdout(*holdout_arguments)
     if split == "test":
@@ -144,9 +150,9 @@ def table_files(
     if not path:
         raise Refusal(f"data={kind} needs a file.", "Set data.train_path=FILE.")
     if val_path:
-        return *locations.find_files(path, f"data.{split}_path", tables.SUFFIXES), None
+        return *locations.find_files(path, f"data.{split}_path", suffixes), None
     try:
-        files = locations.split_files(path, None, tables.SUFFIXES)
+        files = locations.split_files(path, None, suffixes)
     except Refusal as error:
         raise Refusal(error.cause.replace("data.path", "data.train_path"), error.cure) from None
     return files.of(split), files.notes, None if files.val else rule
@@ -178,6 +184,14 @@ def load_padding_tokenizer(name: str | None, kind: str) -> Any:
     # the CLS token last, as XLNet's does. Its model classifies from the row's last position, so its side is kept.
     if tokenizer.cls_token_id is None or tokenizer("a")["input_ids"][-1] != tokenizer.cls_token_id:
         tokenizer.padding_side = "right"
+    return tokenizer
+
+
+def load_tokenizer_with_offsets(name: str | None, kind: str) -> Any:
+    """Load the tokenizer `name` as `load_padding_tokenizer` does for `kind`. Refuses one that gives no offsets."""
+    tokenizer = load_padding_tokenizer(name, kind)
+    if not tokenizer.is_fast:
+        raise Refusal(f"data={kind} needs the tokens' offsets, which {name} does not give.", "Use a fast tokenizer.")
     return tokenizer
 
 

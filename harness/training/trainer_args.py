@@ -36,6 +36,9 @@ _TASKS = {
     "gan": "harness.tasks.generative.Adversarial",
     "diffusion": "harness.tasks.generative.Diffusion",
     "seq2seq": "harness.tasks.seq2seq.Seq2Seq",
+    "token_classification": "harness.tasks.token_classification.TokenClassification",
+    "question_answering": "harness.tasks.question_answering.QuestionAnswering",
+    "speech": "harness.tasks.speech.Speech",
     "dpo": "harness.tasks.dpo.DPO",
 }
 _LOGGERS = {
@@ -204,7 +207,8 @@ def refuse_unusable_settings(args: TrainerArgs, world: World, has_folder: bool, 
         raise Refusal(f"{wanted[0]} needs a run's folder.", "Pass folder=... to the Trainer.")
     if has_folder and saves_on_stop:
         raise Refusal("both folder and save_on_stop are given.", "Leave out save_on_stop: a stop saves in the folder.")
-    has_length = config.trainer.max_steps or config.trainer.max_epochs or args.data.get("train") is not None
+    limits = config.trainer.max_steps, config.trainer.max_epochs, config.trainer.max_tokens
+    has_length = any(limits) or args.data.get("train") is not None
     if schedules.needs_length(config.scheduler) and not has_length:
         raise Refusal("this scheduler needs the run's length.", "Pass trainer={'max_steps': N} or {'max_epochs': N}.")
 

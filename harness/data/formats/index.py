@@ -52,9 +52,11 @@ class IndexReport:
     Attributes:
         notes: Messages for the user.
         classes: The class names that the files declare, in their order, if they declare any.
+        facts: Anything else that the reader wants to keep, as JSON values.
     """
 
     notes: list[str] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
     classes: list[str] | None = None
 
     def add_classes(self, names: list[str] | None) -> None:
@@ -79,7 +81,7 @@ class SampleIndex:
     Attributes:
         counts: How many samples have each label. A label's position in this dict is its number in the index.
         classes: The class names that the files declare, if any.
-        notes: The reader's messages for the user.
+        notes, facts: As in the reader's report.
         fingerprint: A hash of all samples.
     """
 
@@ -91,6 +93,7 @@ class SampleIndex:
         metadata = self._archive.metadata
         self.counts, self.classes = metadata["counts"], metadata["classes"]
         self.notes, self.fingerprint = metadata["notes"], metadata["fingerprint"]
+        self.facts = metadata.get("facts", {})
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -1,0 +1,2 @@
+_target_: harness.tasks.token_classification.TokenClassification
+label_smoothing: 0.0
