@@ -16,6 +16,7 @@ from harness.pretrained.stored_model import StoredModel
 PEFT_PREFIX = "base_model.model."  # what a PeftModel puts before the keys of the model inside it
 # peft's `task_type`, by the ending of the model's class name.
 _TASK_TYPES = {"CausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM", "SequenceClassification": "SEQ_CLS"}
+_TASK_TYPES |= {"TokenClassification": "TOKEN_CLS", "QuestionAnswering": "QUESTION_ANS"}
 
 
 def write(
@@ -36,8 +37,10 @@ def write(
     peft = adapters.import_peft("an adapter's folder needs peft.")
     lora, factors = manifest["lora"], model.adapter_tensors()
     keys = [*model.shapes, *model.aliases]
-    targets = list(dict.fromkeys(name.partition(".lora_")[0] for name in factors))
-    modules_to_save = _modules_to_save(keys, set(lora["differing"]), targets)
+    fused = {path: key for path, (key, _) in lora.get("fused", {}).items()}
+    layers = list(dict.fromkeys(name.partition(".lora_")[0] for name in factors))
+    targets = [path for path in layers if path not in fused]
+    modules_to_save = _modules_to_save(keys, set(lora["differing"]), layers)
     state = {name.replace(".default", ""): values for name, values in factors.items()}
     state |= {key: model.unmerged(key) for key in keys if any(_is_inside(key, path) for path in modules_to_save)}
     state = {PEFT_PREFIX + key: cast(key, values, dtype) for key, values in state.items()}
@@ -47,7 +50,8 @@ def write(
     source = moved_base or base.get("source")
     class_name = published.get("class") or ""
     task_type = next((task for ending, task in _TASK_TYPES.items() if class_name.endswith(ending)), None)
-    if "generation_config" in published and manifest["transformers_config"].get("is_encoder_decoder"):
+    is_text = not class_name.startswith("Whisper")  # peft's class for encoder-decoders passes `input_ids`.
+    if is_text and "generation_config" in published and manifest["transformers_config"].get("is_encoder_decoder"):
         task_type = "SEQ_2_SEQ_LM"
     alpha = lora["scale"] * lora["rank"]
     config = peft.LoraConfig(
@@ -55,6 +59,7 @@ def write(
         lora_alpha=round(alpha) if abs(alpha - round(alpha)) < 1e-9 else alpha,
         lora_dropout=lora["dropout"],
         target_modules=_target_modules(keys, targets),
+        target_parameters=sorted(fused.values()) or None,
         modules_to_save=modules_to_save or None,
         # `transposed` also lists embeddings, whose layout peft knows. They do not count, as they have no `lora_A`.
         fan_in_fan_out=any(f"{path}.lora_A.default.weight" in factors for path in lora["transposed"]),

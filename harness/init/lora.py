@@ -19,6 +19,7 @@ from harness.engines.layout import list_parameters
 from harness.engines.tree import mark_base
 from harness.errors import Refusal, first_line, listing, suggest
 from harness.init import weights
+from harness.parallel.forwards import replace_forward, shadowing
 from harness.pretrained import adapters
 from harness.pretrained.conversions import is_transformers_model
 from harness.pretrained.description import hints_of
@@ -38,7 +39,8 @@ def with_adapters(factory: Callable[[], nn.Module], config: ModelSettings) -> Ca
     if config.lora.rank is None:
         return factory
     adapters.import_peft("lora.rank needs peft.")  # now, so that the import is not traced as part of the constructor
-    return partial(_build, factory, config.lora, config.init.allow_missing)
+    divides_experts = config.engine.ep_size > 1 or config.engine.tp_size > 1
+    return partial(_build, factory, config.lora, config.init.allow_missing, divides_experts)
 
 
 def scale_of(config: LoraConfig) -> float:
@@ -51,7 +53,9 @@ def is_transposed(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Embedding) or type(layer).__name__ == "Conv1D"
 
 
-def _build(factory: Callable[[], nn.Module], config: LoraConfig, allow_missing: list[str]) -> nn.Module:
+def _build(
+    factory: Callable[[], nn.Module], config: LoraConfig, allow_missing: list[str], divides_experts: bool
+) -> nn.Module:
     """Build the model, add the adapters, and freeze the base."""
     import peft
 
@@ -61,8 +65,17 @@ def _build(factory: Callable[[], nn.Module], config: LoraConfig, allow_missing: 
         raise Refusal("lora.rank is set, but the model has peft's adapters already.", "Leave one of the two out.")
     trained = _fully_trained(model, config.train, allow_missing)
     paths = _target_paths(model, config.targets, trained)
+    fused = [path for path in paths if path in fused_experts(model)]
+    if fused and (config.dropout or divides_experts):
+        cure = "Leave lora.dropout at 0, and engine.tp_size and ep_size at 1; or adapt only other layers."
+        raise Refusal("an adapter on fused experts is added to their whole weights.", cure)
+    paths = [path for path in paths if path not in fused]
     settings = peft.LoraConfig(
-        r=config.rank, lora_alpha=config.alpha or config.rank, lora_dropout=config.dropout, target_modules=paths
+        r=config.rank,
+        lora_alpha=config.alpha or config.rank,
+        lora_dropout=config.dropout,
+        target_modules=paths,
+        target_parameters=fused or None,
     )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # about transposed and tied layers, which the export handles
@@ -72,13 +85,34 @@ def _build(factory: Callable[[], nn.Module], config: LoraConfig, allow_missing: 
             raise Refusal(
                 f"peft cannot adapt these layers: {first_line(error)}", "Name others in lora.targets."
             ) from None
-    if disputed := set(paths) ^ set(adapters.layers_of(model)):
+    layers = adapters.layers_of(model)
+    for path in [path for path, layer in layers.items() if fused and hasattr(layer, "parameter_name")]:
+        wrapper = layers.pop(path)
+        replace_forward(wrapper, partial(_run_adapted_experts, wrapper))
+    if disputed := set(paths) ^ set(layers):
         raise Refusal(f"peft and lora.targets disagree on {listing(sorted(disputed), 3)}.", "Name the layers in full.")
     originals = adapters.original_names(model)
     for name, param in model.named_parameters():
         param.requires_grad_(name not in originals or without_adapter(name) in trained)
     mark_base(model, {name for name, param in model.named_parameters() if not param.requires_grad})
     return model
+
+
+def _run_adapted_experts(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run the experts inside peft's `wrapper`, with its adapter added to one of their tensors.
+
+    peft's own `forward` registers a parametrization in each call, which takes the parameter away from the engine.
+    """
+    if wrapper.disable_adapters:
+        return wrapper.base_layer(*args, **kwargs)
+    adapted = wrapper.get_param() + wrapper.get_delta_weight("default")
+    with shadowing(wrapper.get_base_layer(), wrapper.parameter_name, adapted):
+        return wrapper.base_layer(*args, **kwargs)
+
+
+def fused_experts(model: nn.Module) -> list[str]:
+    """Return the names of the parameters of `model` that hold one matrix for each expert of a layer."""
+    return [name for name, param in model.named_parameters() if param.dim() == 3 and ".experts." in f".{name}"]
 
 
 def _fully_trained(model: Any, patterns: list[str], allow_missing: list[str]) -> set[str]:
@@ -103,7 +137,10 @@ def _fully_trained(model: Any, patterns: list[str], allow_missing: list[str]) ->
 
 
 def _target_paths(model: Any, patterns: list[str] | None, trained: set[str]) -> list[str]:
-    """Return the paths of the layers that get an adapter: those that `lora.targets` names, or else the default ones."""
+    """Return the paths of the layers that get an adapter: those that `lora.targets` names, or else the default ones.
+
+    Fused experts are no layers, and are given by the names of their parameters.
+    """
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as PEFT_DEFAULTS
 
     model_type = getattr(getattr(model, "config", None), "model_type", None) or ""
@@ -130,10 +167,14 @@ def _target_paths(model: Any, patterns: list[str] | None, trained: set[str]) -> 
             chosen = linear + convolutions if numel(convolutions) > numel(linear) else linear
     for pattern in patterns or []:
         found = linear if pattern == "all-linear" else [path for path in layers if _selects(pattern, path)]
+        if not found or "experts" in pattern:
+            found = found + [
+                name for name in fused_experts(model) if name not in trained and _selects_fused(pattern, name)
+            ]
         if not found:
             raise Refusal(
                 f"lora.targets has {pattern}, which matches no linear layer, convolution or embedding of the base.",
-                _cure_for_unmatched(pattern, model, layers, trained),
+                _cure_for_unmatched(pattern, layers, trained),
             )
         chosen += found
     if not chosen:
@@ -162,15 +203,18 @@ def _takes_adapter(module: Any) -> bool:
     return is_plain_convolution or isinstance(module, nn.Linear) or is_transposed(module)
 
 
-def _cure_for_unmatched(pattern: str, model: nn.Module, layers: dict[str, Any], trained: set[str]) -> str:
+def _cure_for_unmatched(pattern: str, layers: dict[str, Any], trained: set[str]) -> str:
     if any(_selects(pattern, name.rpartition(".")[0]) for name in trained):
         return "Those layers train in full, as the head or through lora.train."
-    has_fused_experts = any(param.dim() == 3 and ".experts." in name for name, param in model.named_parameters())
-    if has_fused_experts and pattern.endswith("proj"):
-        return "The experts are fused into tensors, not layers. For those, build a peft model with target_parameters."
     return suggest(pattern, {path.rpartition(".")[2] for path in layers})
 
 
 def _selects(pattern: str, path: str) -> bool:
     """Return whether the shell-style pattern matches the whole path, or its last components."""
     return fnmatchcase(path, pattern) or fnmatchcase(path, f"*.{pattern}")
+
+
+def _selects_fused(pattern: str, name: str) -> bool:
+    """Return whether the pattern names the fused parameter `name`, its module, or one of the two layers in it."""
+    names = [name, name.rpartition(".")[0], name.replace("gate_up_", "gate_"), name.replace("gate_up_", "up_")]
+    return any(_selects(pattern, path) for path in names)

@@ -22,7 +22,7 @@ from harness.liveness import phase
 from harness.pretrained import adapters
 from harness.pretrained.conversions import is_transformers_model
 from harness.pretrained.description import hints_of
-from harness.pretrained.stored_model import changed_base
+from harness.pretrained.stored_model import changed_base, without_adapter
 
 
 class FrozenBase:
@@ -144,6 +144,14 @@ class FrozenBase:
             "scale": lora.scale_of(config),
             "dropout": config.dropout,
             "transposed": [path for path, layer in self._layers.items() if lora.is_transposed(layer.get_base_layer())],
+            "fused": {
+                path: [
+                    f"{without_adapter(path + '.')}{layer.parameter_name}",
+                    getattr(layer.get_base_layer(), "is_transposed", False),
+                ]
+                for path, layer in self._layers.items()
+                if hasattr(layer, "parameter_name")
+            },
             "base": self._record,
             "quantized": [param.name for param in self._engine.layout.params if param.is_quantized],
             "omitted": {
@@ -159,15 +167,25 @@ class FrozenBase:
         """The start-up lines' text on LoRA: what trains, the base's memory, and how much of the base is saved."""
         base = [shard for shard in self._engine.shards if shard.param.is_base]
         trained = [param for param in self._engine.layout.model_params if not param.is_base]
-        layer_names = dict.fromkeys(path.rpartition(".")[2] for path in self._layers)
+        layer_names = dict.fromkeys(
+            getattr(layer, "parameter_name", path.rpartition(".")[2]) for path, layer in self._layers.items()
+        )
         in_full = [param.name.rpartition(".")[0] or param.name for param in trained if ".lora_" not in param.name]
         quantized = sum(shard.param.is_quantized for shard in base)
         in_4_bits = f", with {quantized} layers in NF4" if quantized else ""
         saved = sum(shard.shape.numel() for shard in base if shard.name not in self._file_keys)
+        has_bare_experts = lora.fused_experts(self._engine.model) and not any(
+            hasattr(layer, "parameter_name") for layer in self._layers.values()
+        )
         return (
             f"rank {self._config.lora.rank} on {len(self._layers)} layers ({listing(layer_names, 7)})"
             + (f", and all of {listing(dict.fromkeys(in_full), 3)}" if in_full else "")
             + f": {sum(param.shape.numel() for param in trained):,} parameters\n"
+            + (
+                "the experts have no adapters; to give them some, add `experts` to lora.targets\n"
+                if has_bare_experts
+                else ""
+            )
             + f"the base takes {byte_size(sum(shard.nbytes for shard in base))} on rank 0{in_4_bits}; "
             + (f"checkpoints hold {saved:,} of its parameters, as no file does" if saved else "checkpoints omit it")
         )

@@ -27,7 +27,7 @@ _ADAPTER = re.compile(r"(?P<layer>.+)\.lora_(embedding_)?(?P<factor>[AB])\.defau
 
 def without_adapter(name: str) -> str:
     """Return the `name` of a base tensor as it was before peft wrapped the tensor's layer."""
-    return re.sub(r"(^|\.)base_layer\.", r"\1", name)
+    return re.sub(r"(^|\.)(base_layer\.)+", r"\1", name)
 
 
 def changed_base(record: dict[str, Any], location: str) -> Refusal:
@@ -80,8 +80,9 @@ class StoredModel(TensorSource):
 
         # Keys that map to the same name are tied. An adapted weight is an exception: its adapter is merged into that
         # key only, so the key gets other values than the keys that it was tied to.
-        adapted = {f"{layer}.weight" for layer in self._adapters}
-        unadapted = [key for key in names if key not in adapted]
+        self._fused = self._lora.get("fused", {})  # for an adapter on fused experts: its tensor's key, and its layout
+        self._layer_of = {self._fused.get(layer, [f"{layer}.weight"])[0]: layer for layer in self._adapters}
+        unadapted = [key for key in names if key not in self._layer_of]
         main_keys: dict[str, str] = {}  # by name; preferably the key that equals the name
         for key in sorted(unadapted, key=lambda key: without_adapter(names[key]) != key):
             main_keys.setdefault(names[key], key)
@@ -96,10 +97,13 @@ class StoredModel(TensorSource):
     def tensor(self, name: str) -> Tensor:
         """Return a whole tensor, with its layer's adapter merged in. Here `name` is a key of the state dict."""
         values = self.unmerged(name)
-        layer, _, attribute = name.rpartition(".")
-        if attribute != "weight" or layer not in self._adapters:
+        if (layer := self._layer_of.get(name)) is None:
             return values
         down, up = (self._read_stored(self._adapters[layer][factor]) for factor in "AB")
+        if layer in self._fused:  # peft stacks all experts' factors: A expert by expert, and B rank by rank.
+            experts, is_transposed = len(values), self._fused[layer][1]
+            change = torch.einsum("ore,eri->eoi", up.unflatten(1, (-1, experts)), down.unflatten(0, (experts, -1)))
+            return values + (change.mT if is_transposed else change) * self._lora["scale"]
         change = up.flatten(1) @ down.flatten(1) * self._lora["scale"]
         return values + (change.T if layer in self._lora["transposed"] else change.view_as(values))
 

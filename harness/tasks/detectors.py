@@ -55,7 +55,10 @@ def classes_of(model: nn.Module) -> int | None:
 
 
 def losses(model: nn.Module, images: list[Tensor], targets: list[dict[str, Any]]) -> Terms:
-    """Run `model` on `images` in training, and return the terms of its loss for `targets`, and their divisors."""
+    """Run `model` on `images` in training, and return the terms of its loss for `targets`, and their divisors.
+
+    Refuses a model that returns no losses in training mode.
+    """
     core = unwrap_peft(model)
     if is_transformers_model(core):
         return _losses_in_transformers(model, core.config, images, targets)

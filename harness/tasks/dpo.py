@@ -1,18 +1,21 @@
-"""`task=dpo`: direct preference optimization (Rafailov et al., 2023), on pairs of a chosen and a rejected reply."""
+"""`task=dpo`: direct preference optimization (Rafailov et al., 2023), and its relatives, on pairs of replies."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, logsigmoid
+from torch.nn.functional import logsigmoid
 
+from harness.config.parse import setting_value
 from harness.errors import Refusal
 from harness.init.teachers import frozen
 from harness.pretrained import adapters
-from harness.tasks.causal_lm import run_language_model
+from harness.tasks.causal_lm import token_losses
+from harness.tasks.generation import Generation, Prompts, decoder_prompts
+from harness.tasks.supervised import IGNORE
 
 
 class DPO:
@@ -29,14 +32,21 @@ class DPO:
             the run began. If only LoRA's adapters train, and they start without effect, that is the model with them
             switched off. Otherwise it is a frozen copy.
         reference_weights: The weights to load into `reference`.
+        loss_type: Which loss, under trl's name. "sigmoid" is DPO. The others take each reply's mean log-probability for
+            a token in place of the sum: "sigmoid_norm" is length-normalised DPO, "ipo" has a squared loss, and "simpo"
+            needs no reference model.
+        simpo_gamma: For "simpo", the margin by which the chosen reply's reward should exceed the other's.
+        generate: As in `CausalLM`. The chosen reply is the reference.
+        text_metrics: As in `CausalLM`.
 
     Raises:
-        Refusal: `beta` or `label_smoothing` is out of range, or there are `reference_weights` but no `reference`.
+        Refusal: A setting is out of range, or does not go with another.
     """
 
     monitor = "val/loss"
     metric_names = ("accuracy", "margin", "chosen_reward", "rejected_reward")
     higher_is_better = {"accuracy": True, "margin": True, "chosen_reward": True, "rejected_reward": False}
+    loss_type = "sigmoid"
 
     def __init__(
         self,
@@ -45,6 +55,10 @@ class DPO:
         dropout: bool = False,
         reference: Any = None,
         reference_weights: str | Path | None = None,
+        loss_type: str = "sigmoid",
+        simpo_gamma: float = 0.5,
+        generate: Mapping[str, Any] | None = None,
+        text_metrics: Any = None,
     ) -> None:
         are_numbers = isinstance(beta, int | float) and isinstance(label_smoothing, int | float)
         if not (are_numbers and beta > 0 and 0 <= label_smoothing < 0.5):
@@ -53,6 +67,13 @@ class DPO:
             )
         if reference is None and reference_weights:
             raise Refusal("task.reference_weights is set, but no model to load them into.", "Set task.reference too.")
+        self.loss_type = setting_value(Literal["sigmoid", "sigmoid_norm", "ipo", "simpo"], loss_type, "task.loss_type")
+        self.simpo_gamma = setting_value(float, simpo_gamma, "task.simpo_gamma", least=0)
+        if loss_type == "ipo" and label_smoothing:
+            raise Refusal("task.loss_type=ipo has no label smoothing.", "Leave task.label_smoothing at 0.")
+        if loss_type == "simpo" and reference is not None:
+            raise Refusal("task.loss_type=simpo has no reference model.", "Leave task.reference out.")
+        self.generation = Generation.if_given(generate, text_metrics)
         self.beta, self.label_smoothing, self.dropout = beta, label_smoothing, dropout
         self.reference = None if reference is None else frozen(reference, reference_weights)
 
@@ -64,9 +85,12 @@ class DPO:
             copy: Builds a frozen copy of the model with the weights that the run begins with.
             loads_weights: Whether `init.weights` is set. Those weights may include adapters that are already trained.
         """
-        if self.reference is None and not adapters.starts_as_base(model, loads_weights):
-            self.reference = copy()
-        notes = [] if self.reference else ["the reference model is the base: the same model, with its adapters off"]
+        notes = []
+        if self.reference is None and self.loss_type != "simpo":
+            if adapters.starts_as_base(model, loads_weights):
+                notes.append("the reference model is the base: the same model, with its adapters off")
+            else:
+                self.reference = copy()
         if not self.dropout and any(isinstance(module, nn.Dropout) and module.p for module in model.modules()):
             notes.append(
                 "dropout is off, as is usual for DPO, so that only training moves the rewards; see task.dropout"
@@ -82,19 +106,35 @@ class DPO:
         per_pair = self._per_pair(model, batch)
         return {name: values.double().sum() for name, values in per_pair.items()} | {"each/margin": per_pair["margin"]}
 
+    def prompts(self, batch: Any) -> Prompts:
+        """Return the prompt of each pair in `batch`, with the chosen reply as the reference."""
+        if getattr(batch.get("labels"), "ndim", 0) == 3:
+            batch = {key: value[:, 0] for key, value in batch.items() if isinstance(value, Tensor)}
+        return decoder_prompts(batch, None)
+
     def _per_pair(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         """Run the reference and the model, and return the loss and the metrics with one value per pair."""
         if not isinstance(batch, Mapping) or getattr(batch.get("labels"), "ndim", 0) != 3:
             raise Refusal("task=dpo needs pairs of replies.", "Give data=chat records with chosen and rejected.")
-        reference = model if self.reference is None else self.reference
-        without_adapters = adapters.disabled(model) if reference is model else nullcontext()
-        with torch.no_grad(), _in_eval_mode(reference), without_adapters:
-            reference_log_probs = _log_probabilities(reference, batch)
+        reference_log_probs: Tensor | float = 0.0
+        if self.loss_type != "simpo":
+            reference = model if self.reference is None else self.reference
+            without_adapters = adapters.disabled(model) if reference is model else nullcontext()
+            with torch.no_grad(), _in_eval_mode(reference), without_adapters:
+                reference_log_probs = _log_probabilities(reference, batch)
         with nullcontext() if self.dropout else _in_eval_mode(model):
-            chosen, rejected = (self.beta * (_log_probabilities(model, batch) - reference_log_probs)).unbind(1)
+            scores = _log_probabilities(model, batch) - reference_log_probs
+        if self.loss_type != "sigmoid":
+            scores = scores / (batch["labels"] != IGNORE).sum(2).clamp(min=1)
+        chosen, rejected = (self.beta * scores).unbind(1)
         margin = chosen - rejected
+        if self.loss_type == "ipo":
+            loss = ((margin - 0.5) / self.beta).square()
+        else:
+            excess = margin - self.simpo_gamma if self.loss_type == "simpo" else margin
+            loss = -(1 - self.label_smoothing) * logsigmoid(excess) - self.label_smoothing * logsigmoid(-excess)
         return {
-            "loss": -(1 - self.label_smoothing) * logsigmoid(margin) - self.label_smoothing * logsigmoid(-margin),
+            "loss": loss,
             "accuracy": (margin > 0).float(),
             "margin": margin,
             "chosen_reward": chosen,
@@ -106,9 +146,7 @@ def _log_probabilities(model: nn.Module, batch: Any) -> Tensor:
     """Return the log-probability of each whole reply, in the shape (pairs, 2)."""
     inputs = {key: value.flatten(0, 1) for key, value in batch.items() if isinstance(value, Tensor)}
     labels = inputs.pop("labels")
-    logits, _ = run_language_model(model, inputs, with_aux_loss=False)
-    losses = cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="none")
-    return -losses.view_as(labels).sum(1).view(-1, 2)
+    return -token_losses(model, inputs, labels).sum(1).view(-1, 2)
 
 
 @contextmanager

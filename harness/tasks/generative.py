@@ -25,7 +25,7 @@ class ImageGenerator:
     higher_is_better = {"frechet_distance": False}
 
     def sample(self, model: Any, count: int) -> Tensor:
-        """Return `count` images that `model` generates from new noise."""
+        """Return `count` images that `model` generates from new noise. Raises unless a subclass defines it."""
         raise NotImplementedError
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
@@ -57,7 +57,7 @@ class Adversarial(ImageGenerator):
     phases = {"discriminator": "discriminator", "generator": "generator"}
 
     def loss(self, model: Any, batch: Any, phase: str) -> Tensor:
-        """Return the mean loss of the discriminator or of the generator, whichever `phase` names."""
+        """Return the mean loss on `batch` of the part of `model` that `phase` names."""
         images = _images(batch)
         judged = model.discriminator(self.sample(model, len(images))).float()
         if phase == "generator":
