@@ -149,7 +149,8 @@ def open_pretrained(
     location, hints = _location_and_hints(model, config, given_as)
     if location is None:
         return None
-    file, manifest, provenance, dependency = _open(location, hints.get("revision"), engine.world, config)
+    params = None if adapters.layers_of(model) else layout.model_params  # A LoRA base must be readable by itself.
+    file, manifest, provenance, dependency = _open(location, hints.get("revision"), engine.world, config, params)
     is_checkpoint = manifest is not None
     ignored = config.allow_unexpected + hints.get("ignored", [])
 
@@ -203,7 +204,7 @@ def open_unchecked(model: nn.Module, config: InitConfig, world: World) -> Tensor
     location, hints = _location_and_hints(model, config, None)
     if location is None:
         return None
-    file, manifest, *_ = _open(location, hints.get("revision"), world, config)
+    file, manifest, *_ = _open(location, hints.get("revision"), world, config, list_parameters(model))
     return _with_model_names(file, model, set(named_tensors(model)), set(), None, manifest is not None)[0]
 
 
@@ -220,7 +221,7 @@ def _location_and_hints(
 
 
 def _open(
-    location: str, revision: str | None, world: World, config: InitConfig
+    location: str, revision: str | None, world: World, config: InitConfig, params: list[ParamInfo] | None
 ) -> tuple[TensorSource, Manifest | None, dict[str, Any], KeptDependency | None]:
     """Collective. Fetch and open the weights. If the run keeps a copy of the checkpoint at `location`, open that copy.
 
@@ -239,7 +240,7 @@ def _open(
         if not folder.has_checkpoint(Path(path)):
             source = location if hub.is_remote(location) else os.path.abspath(location)
             provenance: dict[str, Any] = {"source": source, "revision": hub.commits.get(location)}
-            return load_pretrained.open_weights(path), None, provenance, None
+            return load_pretrained.open_weights(path, params), None, provenance, None
         checkpoint, manifest = folder.choose(Path(path), "latest", partial(collective_checks.verify, world=world))
     wants_ema = not config.optimizer_state if config.ema is None else config.ema  # that state is for the plain weights
     ema = bool(manifest["ema"]) and wants_ema

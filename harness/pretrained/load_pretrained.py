@@ -22,7 +22,9 @@ from harness.checkpoint import folder
 from harness.checkpoint.format import dcp_metadata, manifest
 from harness.checkpoint.format.dcp import DcpFolder
 from harness.checkpoint.format.source import TensorSource, copy_overlap
+from harness.engines.layout import ParamInfo
 from harness.errors import Refusal, first_line, listing
+from harness.pretrained import shard_layout
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".torch")
 _STATE_DICT_KEYS = ("model", "state_dict", "model_state_dict", "module", "weights")  # where scripts put a state dict
@@ -31,17 +33,19 @@ _READ_ELEMENTS = 2**22
 Ranges = list[tuple[int, Tensor]]  # parts of a flattened tensor, each with the index at which it starts
 
 
-def open_weights(location: str) -> TensorSource:
+def open_weights(location: str, params: list[ParamInfo] | None = None) -> TensorSource:
     """Open the weights at `location`, which is a local file, a folder, or a pattern of files.
+
+    fairscale's shards that were saved without their metadata can be read only with the model's `params`.
 
     Raises:
         Refusal: There are no weights, or they are damaged, incomplete, or would run code when loaded.
     """
     path = Path(location)
     if not path.exists():
-        return _open_files(map(Path, glob.glob(location)), location)
+        return _open_files(map(Path, glob.glob(location)), location, params)
     if path.is_file():
-        return _open_files(_files_in_index(path) if path.suffix == ".json" else [path], location)
+        return _open_files(_files_in_index(path) if path.suffix == ".json" else [path], location, params)
     if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
         raise Refusal(f"{location} is a peft adapter.", "Name the run that trained it, or a model with it merged in.")
     if folder.has_checkpoint(path):
@@ -52,7 +56,7 @@ def open_weights(location: str) -> TensorSource:
         if len(found := list(path.glob(name))) == 1:
             return open_weights(str(found[0]))
     files = list(path.glob("*.safetensors")) or [file for file in path.iterdir() if file.suffix in _TORCH_SUFFIXES]
-    return _open_files(files, location)
+    return _open_files(files, location, params)
 
 
 def load_torch_files(location: str, missing_ok: bool = False) -> list[Any]:
@@ -76,9 +80,17 @@ def load_torch_files(location: str, missing_ok: bool = False) -> list[Any]:
     return [_torch_load(file) for file in _in_rank_order(paths)]
 
 
-def shard_metadata(contents: list[Any]) -> list[Any]:
-    """Return fairscale's `local_metadata_dict()` from each of the files' `contents` that has one."""
-    return [found for content in contents if (found := _find(content, _is_shard_metadata))]
+def shard_metadata(contents: list[Any], params: list[ParamInfo] | None, location: str) -> list[Any]:
+    """Return each rank's `local_metadata_dict()` if the files' `contents` are fairscale's shards, and otherwise none.
+
+    Metadata that was not saved is worked out from the model's `params`, if they are given. `location` is for messages.
+    """
+    if saved := [found for content in contents if (found := _find(content, _is_shard_metadata))]:
+        return saved
+    states = [found for content in contents if (found := _state_dict_in(content))]
+    if params and states and shard_layout.are_shards(states, params):
+        return shard_layout.infer_metadata(states, params, location)
+    return []
 
 
 def _in_rank_order(paths: Iterable[Path]) -> list[Path]:
@@ -95,14 +107,14 @@ def _files_in_index(index: Path) -> list[Path]:
         ) from None
 
 
-def _open_files(files: Iterable[Path], location: str) -> TensorSource:
+def _open_files(files: Iterable[Path], location: str, params: list[ParamInfo] | None) -> TensorSource:
     if not (paths := _in_rank_order(files)):
         raise Refusal(f"found no weights at {location}.", "Name a safetensors or torch file, or a checkpoint folder.")
     if paths[0].suffix == ".safetensors":
         return _Safetensors(paths)
     contents = [_torch_load(path) for path in paths]
     states = [found for content in contents if (found := _state_dict_in(content))]
-    if metadata := shard_metadata(contents):
+    if metadata := shard_metadata(contents, params, location):
         return _open_fairscale_shards(states, metadata, location)
     if len(states) < len(paths):
         raise Refusal(
@@ -112,7 +124,7 @@ def _open_files(files: Iterable[Path], location: str) -> TensorSource:
     if any("flat_param" in name for name in names):
         raise Refusal(
             f"{location} holds fairscale's flat shards, without the metadata that says what is in them.",
-            "Name a folder with each rank's local_state_dict() and local_metadata_dict(); or save its state_dict().",
+            "Load them into a run without LoRA, and start from that run; or save the model's whole state_dict().",
         )
     _refuse_repeats(names, location)
     return InMemory({name: value for state in states for name, value in state.items()})
@@ -122,7 +134,7 @@ def _refuse_repeats(names: list[str], location: object) -> None:
     if len(set(names)) < len(names):
         raise Refusal(
             f"several files in {location} hold the same tensors.",
-            "Name the one file to load; or, for fairscale's shards, save each rank's local_metadata_dict() too.",
+            "Name the one file to load.",
         )
 
 

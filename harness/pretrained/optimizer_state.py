@@ -21,7 +21,7 @@ from harness.pretrained import load_pretrained, matching, optimizer_positions
 from harness.pretrained.optimizer_positions import Fits, Pairing
 
 _GIVE_NAMES = "Save it again with the names: set group['param_names'] in each of its param_groups."
-_SAVE_SHARDS = "Save each rank's optimizer.state_dict() with its local_metadata_dict()."
+_SAVE_SHARDS = "Save each rank's optimizer.state_dict() with its local_state_dict()."
 _SORT_KEYS = {"model": attrgetter("index"), "name": attrgetter("name")}  # by init.optimizer_order
 
 SavedOptimizer = Mapping[str, Any]  # an `optimizer.state_dict()`
@@ -70,38 +70,39 @@ class ImportTarget:
 def read(location: str, weights_location: str | None, target: ImportTarget) -> dict[str, ParamState]:
     """Return the optimizer state that is saved at `location`, by the names of the parameters of `target`.
 
-    `weights_location` is searched for fairscale's metadata, if the files at `location` have none.
+    `weights_location` is searched for fairscale's shards, if the files at `location` do not show their layout.
 
     Raises:
         Refusal: The state is missing or incomplete, or does not fit the model in exactly one way.
     """
     contents = load_pretrained.load_torch_files(location)
-    states = list(_state_dicts_in(contents))
+    states = list(state_dicts_in(contents))
     if not states:
         raise Refusal(f"{location} holds no optimizer state.", "Name a file in which optimizer.state_dict() was saved.")
     if "param_id_map" in states[0] and len(states) == 1:
         return _read_gathered(states[0], location, target)
-    metadata = load_pretrained.shard_metadata(contents)
+    metadata = load_pretrained.shard_metadata(contents, target.params, location)
     is_flat = all(tensor.dim() == 1 for entry in states[0]["state"].values() for tensor in _tensors(entry))
     if not metadata and weights_location and (len(states) > 1 or is_flat):
-        metadata = load_pretrained.shard_metadata(load_pretrained.load_torch_files(weights_location, missing_ok=True))
+        with_weights = load_pretrained.load_torch_files(weights_location, missing_ok=True)
+        metadata = load_pretrained.shard_metadata(with_weights, target.params, weights_location)
     if metadata:
         return _read_shards(states, metadata, location, target)
     if len(states) > 1:
         raise Refusal(
             f"{location} holds {len(states)} optimizer states.",
-            "Name one file with one. If they are fairscale's shards, save each rank's local_metadata_dict() with them.",
+            "Name one file with one. If they are fairscale's shards, name those of the weights in init.weights.",
         )
     return _read_plain(states[0], location, target)
 
 
-def _state_dicts_in(content: Any, depth: int = 4) -> Iterator[SavedOptimizer]:
-    """Yield each optimizer state dict that is nested at most `depth` containers deep."""
+def state_dicts_in(content: Any, depth: int = 4) -> Iterator[SavedOptimizer]:
+    """Yield each optimizer state dict in `content` that is nested at most `depth` containers deep."""
     if isinstance(content, Mapping) and isinstance(content.get("state"), Mapping) and "param_groups" in content:
         yield content
     elif depth:
         for child in load_pretrained.children_of(content):
-            yield from _state_dicts_in(child, depth - 1)
+            yield from state_dicts_in(child, depth - 1)
 
 
 def _tensors(entry: Any) -> list[Tensor]:
@@ -209,7 +210,7 @@ def _pair_by_position(
         raise Refusal(
             f"{location} is for {count} parameters, but the model has {len(params)}, of which {len(trainable)} train.",
             "Freeze what its script left out, with trainer.freeze. If it is one of fairscale's shards, name all of "
-            "them, each saved with its local_metadata_dict().",
+            "them, and those of the weights in init.weights.",
         )
     pairings = optimizer_positions.in_groups(groups, params if count == len(params) else trainable, fits)
     if pairings == []:

@@ -58,6 +58,7 @@ from harness.training.state.checkpoints import CheckpointManager
 from harness.training.state.entries import DataLoaderEntry, ModelState, ModuleState, ObjectState, RandomState
 from harness.training.state.progress import Progress, StepTriggers
 from harness.training.step import Updater
+from harness.training.takeover import Takeover
 from harness.training.trainer_args import TrainerArgs
 from harness.training.validation import Evaluator
 
@@ -72,6 +73,7 @@ class TrainerComponents:
         sets: The validation and test data that the Trainer was given.
         folder_lock: Keeps other jobs out of the run's folder. Closing this ExitStack releases the lock.
         has_users_code: Whether a script, a callback or a task of the user's runs between the steps.
+        takeover: For a new run with `init.progress`, what it takes over from another script's run.
     """
 
     loop: Loop
@@ -83,6 +85,7 @@ class TrainerComponents:
     sets: EvaluationSets
     folder_lock: contextlib.ExitStack
     has_users_code: bool
+    takeover: Takeover | None
 
     @property
     def engine(self) -> Engine:
@@ -132,12 +135,18 @@ def build_components(
     optimizer = _build_optimizer(args, config.trainer, config.seed, engine, task, saves=checkpoint_dir is not None)
     if config.init.optimizer_state and stored is None:
         model = model._replace(origin=f"{model.origin}; {importing.load(config.init, optimizer, engine)}")
-    progress, buffers = Progress(), RankBuffers(engine)
+    progress, buffers = Progress(tokens=0 if task.counts_tokens else None), RankBuffers(engine)
     if checkpoint_dir:
         buffers.require_dense()
     monitor, _ = monitoring.choose(config.trainer, task, sets.prefixes)
     schedule = Schedule(
-        config.scheduler, args.scheduler, optimizer, progress.schedule_position, monitor, config.trainer.max_steps
+        config.scheduler,
+        args.scheduler,
+        optimizer,
+        progress.schedule_position,
+        monitor,
+        config.trainer.max_steps,
+        config.trainer.max_tokens,
     )
     trial = Trial(engine, config.trainer.channels_last)
     check = StepChecks(trial, config.trainer, setup.is_built_in(args.model), console, buffers.in_agreement)
@@ -149,6 +158,8 @@ def build_components(
     updater = Updater(
         engine, optimizer, schedule, buffers, progress, config.trainer, has_extra_state, reporter.count_step
     )
+    if config.settings_in_tokens:
+        updater.follow_tokens(task, config.settings_in_tokens[0])
 
     # 5. Everything that a checkpoint holds, in the order in which it is loaded.
     model_state = ModelState(model, buffers, updater.follow_unfreezing)
@@ -178,6 +189,7 @@ def build_components(
     if storage.resume:
         checkpoints.load(storage.resume.path, storage.resume.manifest)
         record.resumed_from(storage.resume)
+    takeover = Takeover(config, progress, updater) if config.init.progress and stored is None else None
 
     # 6. The loop that drives all of these.
     loop = Loop(
@@ -185,9 +197,11 @@ def build_components(
         world=world,
         task=task,
         progress=progress,
-        triggers=StepTriggers(config.trainer, config.checkpoint.every, progress),
+        triggers=StepTriggers(config, progress),
         updater=updater,
-        evaluator=Evaluator(engine, config.trainer, lambda: progress.step, buffers, updater.ema, optimizer),
+        evaluator=Evaluator(
+            engine, config.trainer, lambda: progress.step, record.preparation, buffers, updater.ema, optimizer
+        ),
         checkpoints=checkpoints,
         reporter=reporter,
         console=console,
@@ -198,7 +212,9 @@ def build_components(
         describe_run=record.for_manifest,
     )
     has_users_code = in_script or bool(hooks.users_callbacks) or task.has_custom_loss
-    return TrainerComponents(loop, model, buffers, record, build_model, train, sets, storage.lock, has_users_code)
+    return TrainerComponents(
+        loop, model, buffers, record, build_model, train, sets, storage.lock, has_users_code, takeover
+    )
 
 
 def _build_data(

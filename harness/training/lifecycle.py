@@ -33,14 +33,17 @@ from harness.training.evaluation_sets import EvaluationSets
 from harness.training.trainer_args import TrainerArgs
 
 VALIDATION_KEYS = [f"trainer.{key}" for key in ("val_every", "monitor", "monitor_mode", "patience", "min_delta")]
-_FIT_ONLY = [*VALIDATION_KEYS, "checkpoint.every", "checkpoint.every_minutes"]
+VALIDATION_KEYS += ["trainer.val_every_tokens"]
+_SAVING_INTERVALS = ["checkpoint.every", "checkpoint.every_minutes", "checkpoint.every_tokens"]
+SAVING_KEYS = [*_SAVING_INTERVALS, "checkpoint.keep_every"]
+_FIT_ONLY = [*VALIDATION_KEYS, *_SAVING_INTERVALS]
 _BATCHES_ONLY = ["trainer.shuffle", "trainer.drop_last", "trainer.max_train_samples", "trainer.max_epochs"]
-_BATCHES_ONLY += ["loader.sampler"]
+_BATCHES_ONLY += ["loader.sampler", "trainer.batch_ramp", "loader.sampler_seed"]
 # The settings that decide what a step computes.
 _OF_THE_UPDATE = ["optimizer", "param_groups", "scheduler", "trainer.clip_norm", "trainer.ema_decay", "trainer.freeze"]
 _OF_THE_UPDATE += ["trainer.layer_decay", "trainer.ema_warmup", "trainer.clip_norms"]
 _OF_THE_BATCHES = ["seed", "trainer.batch_size", "trainer.shuffle", "trainer.drop_last", "trainer.max_train_samples"]
-_OF_THE_BATCHES += ["loader.sampler", "loader.repeats"]
+_OF_THE_BATCHES += ["loader.sampler", "loader.repeats", "trainer.batch_ramp", "loader.sampler_seed"]
 
 
 class Lifecycle:
@@ -95,6 +98,8 @@ class Lifecycle:
             self._components.record.record_fingerprints(data)
             self.note(*self._loop.task.expect_training_data(data.split))
             self._loop.evaluator.check_packing(self._loop.task, data)
+            if self._components.takeover:
+                self._components.takeover.place_in(data)
         self.train = self._loop.check.data = data
 
     def open(self) -> None:
@@ -102,7 +107,7 @@ class Lifecycle:
         loop, record = self._loop, self._components.record
         if record.info is None:
             loop.reporter.open(record.open(loop.progress.step, loop.progress.monitor), record.classes)
-            if loop.checkpoints.uploader and loop.progress.step:
+            if loop.checkpoints.uploader and not loop.progress.is_at_start:
                 loop.checkpoints.uploader.request_upload()
             if self._keeps_records:
                 atexit.register(self._abandon)
@@ -122,7 +127,7 @@ class Lifecycle:
     def admit_evaluated_data(self, sets: EvaluationSets) -> str:
         """Check the validation and test `sets`, and choose the monitored metric.
 
-        Returns the start-up line about that metric.
+        Returns the start-up line about that metric. Refuses a run that needs a monitored metric and has none.
         """
         loop = self._loop
         for data in sets.all:
@@ -177,6 +182,9 @@ class Lifecycle:
             self._note_idle("without a `folder`", ["checkpoint.keep", "checkpoint.asynchronous"])
         optimizing = optimizer_lines(loop.updater.optimizer, loop.updater.schedule)
         facts = self._components.record.facts(loop.progress.step) | self._batchnorm_line()
+        if self._components.takeover:
+            rate = max(loop.updater.schedule.next_update().rates.values())
+            facts["progress"] = f"{self._components.takeover.summary}; this run's next rate is {rate:.6g}"
         self._loop.console.facts(facts | optimizing | {"monitor": monitor})
         self.open()
         if val and config.log.pictures:
@@ -289,7 +297,12 @@ class Lifecycle:
         A new run is refused if a `BlockingNote` is pending. A run that was loaded from a checkpoint is refused if a
         setting that affects training would change only because this Trainer was not given it.
         """
-        self._loop.console.report_blocking_notes(stops=not self._loop.progress.step)
+        self._loop.console.report_blocking_notes(stops=self._loop.progress.is_at_start)
+        if (in_tokens := self._loop.config.settings_in_tokens) and self._loop.progress.tokens is None:
+            raise Refusal(
+                f"{in_tokens[0]} goes by the run's count of tokens, but its earlier steps have not counted them.",
+                "Use the setting that counts steps.",
+            )
         updater, record, keys = self._loop.updater, self._components.record, list(_OF_THE_UPDATE)
         if not with_own_batches:
             keys += _OF_THE_BATCHES
@@ -317,7 +330,7 @@ class Lifecycle:
     def _add_pictures(self, val: DataSource) -> None:
         """Add the callback that shows what the model makes of the first samples of `val`, if the task has one."""
         loop, task = self._loop, self._loop.task.inner
-        if isinstance(task, CausalLM) and hasattr(val.dataset, "decode"):
+        if isinstance(task, CausalLM) and hasattr(val.dataset, "decode") and not task.generation:
             wanted = loop.reporter.loggers.take("log_text")
             example = loop.world.broadcast_from_main(lambda: val.example() if wanted else None)
             if isinstance(example, tuple):
@@ -335,9 +348,10 @@ class Lifecycle:
         trainer, ranks = self._loop.config.trainer, self._loop.world.data_size
         if not sync_batchnorm.batch_norms_of(self._components.engine.model):
             return {}
-        samples = micro_batch_size(trainer.batch_size, ranks, trainer.micro_batch_size)
+        batch_size = min(trainer.batch_sizes.all)
+        samples = micro_batch_size(batch_size, ranks, trainer.micro_batch_size)
         if self._loop.updater.passes.syncs_batchnorm:
-            return {"batchnorm": f"sees {min(samples * ranks, trainer.batch_size)} samples, synced over {ranks} ranks"}
+            return {"batchnorm": f"sees {min(samples * ranks, batch_size)} samples, synced over {ranks} ranks"}
         return {"batchnorm": f"sees {samples} samples" + (", those of one rank" if ranks > 1 else "")}
 
     def _check_monitor(self, sets: EvaluationSets, monitor: str) -> None:
@@ -349,7 +363,7 @@ class Lifecycle:
         is_plain = monitor.endswith("/loss") and loop.task.has_validation_loss and not loop.task.has_custom_evaluate
         if declared := loop.task.metric_names:
             names = [f"{prefix}/{name}" for prefix in sets.prefixes for name in declared]
-        elif loop.progress.step or is_plain or loop.config.trainer.check_first_step is False:
+        elif not loop.progress.is_at_start or is_plain or loop.config.trainer.check_first_step is False:
             return
         else:
             own = next(prefix for prefix, source in sets.validation.items() if source is data)

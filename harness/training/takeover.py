@@ -1,0 +1,73 @@
+"""`init.progress`: starting a new run at the step, the loss scale and the place in the data of another script's run."""
+
+import itertools
+
+from harness import liveness
+from harness.config.schema import Config
+from harness.data.loading.batches import MapBatches
+from harness.data.loading.order import Position
+from harness.data.loading.source import DataSource
+from harness.errors import Refusal
+from harness.pretrained import script_progress
+from harness.training.state.progress import Progress
+from harness.training.step import Updater
+
+
+class Takeover:
+    """Gives a new run's `progress` and `updater` the step and the loss scale of the script that `config` names.
+
+    Attributes:
+        summary: What was taken over, for the start-up lines.
+
+    Raises:
+        Refusal: The script's checkpoint does not show its step.
+    """
+
+    def __init__(self, config: Config, progress: Progress, updater: Updater) -> None:
+        self._config, self._progress = config, progress
+        self._saved = saved = script_progress.read(str(config.init.progress))
+        progress.step = progress.first_step = saved.step
+        progress.updates, progress.tokens = saved.updates, None
+        liveness.set_step(saved.step)
+        self.summary = f"step {saved.step} from {config.init.progress}"
+        if saved.lr is not None:
+            self.summary += f", where the learning rate was {saved.lr:.6g}"
+        if saved.scaler and updater.scalers:
+            state = {"scale": float(saved.scaler["scale"]), "_growth_tracker": int(saved.scaler["_growth_tracker"])}
+            for scaler in updater.scalers.values():
+                scaler.load_state_dict(scaler.state_dict() | state)
+            self.summary += f"; loss scale {state['scale']:g}"
+
+    def place_in(self, data: DataSource) -> None:
+        """Set the run's position to where the script's steps have led in the training `data`.
+
+        Raises:
+            Refusal: The run would not go on with the samples that the script had next.
+        """
+        config, saved = self._config, self._saved
+        if self._progress.step != saved.step:  # The run has trained on other data since.
+            return
+        if not config.init.data_position:
+            self._progress.epoch = saved.epoch or 0
+            return
+        start_anew = "init.data_position=false begins a new epoch instead."
+        batches = data.for_training()
+        if type(batches) is not MapBatches or config.loader.sampler is not None:
+            raise Refusal("a script's place in a stream, a mixture or a sampler's draws cannot be known.", start_anew)
+        epoch = next(
+            count for count in itertools.count() if (batches.steps_until(Position(), count + 1) or 0) > saved.step
+        )
+        steps = range((batches.steps_until(Position(), epoch) or 0) + 1, saved.step + 1)  # those of the present epoch
+        offset = sum(map(config.trainer.batch_sizes.at, steps))
+        if saved.epoch is not None and abs(saved.epoch - epoch) > 1:
+            raise Refusal(
+                f"the script was in epoch {saved.epoch}, but {saved.step} steps of this run reach epoch {epoch}.",
+                f"Give it the script's data, global batch size and trainer.drop_last. Or {start_anew}",
+            )
+        if offset and config.trainer.shuffle and config.loader.sampler_seed is None:
+            raise Refusal(
+                f"step {saved.step} lies inside an epoch, whose remaining samples depend on how the script shuffled.",
+                "Set loader.sampler_seed to the seed of its DistributedSampler, which is 0 by default; or "
+                f"trainer.shuffle=false if it did not shuffle. Or {start_anew}",
+            )
+        self._progress.epoch, self._progress.offset = epoch, offset
