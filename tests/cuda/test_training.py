@@ -11,6 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from harness.models import hf
+from harness.models.generative import GAN
 from harness.models.gpt import GPT
 from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -18,7 +20,11 @@ from torch.utils.data import default_collate
 
 from harness import Trainer
 from harness.compat import flight_recorder
+from harness.data.squad import squad
+from harness.data.tagged_text import tagged_text
 from harness.distributed.world import current_world
+from harness.tasks.question_answering import QuestionAnswering
+from harness.tasks.token_classification import TokenClassification
 from harness.training.trainer import CommandTrainer, components_of
 from tests import habits, reference, toys
 from tests.cuda import simulator
@@ -26,6 +32,8 @@ from tests.cuda.gpus import Gpus, one_or_two
 from tests.engines import test_habits, test_low_precision, test_native
 from tests.engines.test_equivalence import Routed, check, expect, run
 from tests.engines.test_precision import Overflowing, survive_a_nan
+from tests.language import jobs as language_jobs
+from tests.language import test_generation, test_pretraining
 from tests.optim import recipes
 from tests.optim.test_importing import fairscale_script, fairscales_run_goes_on
 from tests.optim.test_recipes import ADAFACTOR, GROUPED, MUON, SCHEDULE_FREE, STEPS, grouped_adamw, muon_with_adamw
@@ -310,6 +318,7 @@ def task_cases():
     yield "native-teachers", partial(test_tasks.the_moving_average_teaches, list(NATIVE), 1e-4)
     yield "torchmetrics", partial(test_metrics.metric_objects_are_exact, ["fsdp2"])
     yield "segmentation", test_metrics.segmentation
+    yield "gan", a_gan_trains_and_validates_under_offload
 
 
 def lora_cases():
@@ -330,6 +339,68 @@ def lora_matches_peft(engine):
     torch.distributed.barrier()
     test_lora.matches_peft(engine, 1e-4, precision="fp32")
     test_lora.matches_peft(engine, 1e-2, precision=FP16)
+
+
+def generation_matches_transformers():
+    if torch.distributed.get_rank() == 0:
+        test_generation.talkative_model()
+    torch.distributed.barrier()
+    test_generation.greedy_texts_are_transformers([ENGINES["fsdp2-native"]])
+
+
+def a_budget_of_tokens_adds_one_wait_that_never_drains_the_queue():
+    limits = {"log_every": 100, "check_first_step": False, "max_tokens": 10**6}
+    job = CommandTrainer(DEEP_GPT, "causal_lm", trainer=limits, scheduler={"name": "cosine", "warmup_tokens": 480})
+    batch = [tensor.pin_memory() for tensor in default_collate(list(toys.Tokens(2)))]
+    assert waits_in(lambda: job.step(batch)) <= 2 and components_of(job).loop.updater.runs_ahead
+    assert job.step(batch).lr == pytest.approx(1e-3 * job.tokens / 480) and job.tokens == 4 * 12 * job.world_size
+
+
+def the_fine_tuning_jobs_validate_as_on_the_cpu():
+    if torch.distributed.get_rank() == 0:
+        language_jobs.bert(), tiny.write(language_jobs.tagged(5), "tags.jsonl"), tiny.write(language_jobs.questions(5))
+    torch.distributed.barrier()
+    tags, questions = (
+        tagged_text("tags.jsonl", "val", "base", val_fraction=1),
+        squad("chats.jsonl", "val", "base", None, 32, 10, 1),
+    )
+    for task, data, model in (
+        (TokenClassification(), tags, partial(hf.token_classifier, "base", len(tags.classes))),
+        (QuestionAnswering(), questions, partial(hf.question_answering, "base")),
+    ):
+        job, batch = Trainer(model, task, precision="fp32", trainer={"batch_size": 4}), data.collate(list(data))
+        job.step(next(job.batches(data)))
+        (twin := model().eval()).load_state_dict(job.state_dict())
+        metrics, sums = job.validate(data), task.evaluate(twin, batch)
+        expected = task.summarize(
+            {key: torch.as_tensor(sums[key]) for key in sums if "/" not in key}, task.count(batch)
+        )
+        assert metrics["val/f1"] == pytest.approx(float(expected["f1"]))
+        assert metrics["val/loss"] == pytest.approx(sums["loss"].item() / task.count(batch), abs=1e-4)
+
+
+def a_gan_trains_and_validates_under_offload():
+    images = [(torch.randn(1, 8, 8, generator=torch.Generator().manual_seed(seed)), 0) for seed in range(8)]
+    for engine, precision in (({"cpu_offload": True}, "fp32"), ("fairscale", FP16)):
+        job = Trainer(partial(GAN, 1, 8, 4), "gan", engine=engine, precision=precision, trainer={"batch_size": 4})
+        before = job.state_dict()
+        metrics = job.fit(images, images)["metrics"]
+        changed = {
+            name.partition(".")[0] for name, values in job.state_dict().items() if not values.equal(before[name])
+        }
+        assert changed == {"generator", "discriminator"} and metrics["val/frechet_distance"] > 0
+
+
+def language_cases():
+    engines = [ENGINES["fsdp2-native"], ENGINES["fairscale"] | {"cpu_offload": True}]
+    yield "generation", generation_matches_transformers
+    yield (
+        "generation-gpt",
+        partial(test_generation.plain_text_is_continued_from_its_first_half, engines, test_generation.lively_gpt),
+    )
+    yield "chunked-head", partial(test_pretraining.the_chunked_head_trains_as_whole_logits, engines[:1], 1e-4)
+    yield "token-budget", a_budget_of_tokens_adds_one_wait_that_never_drains_the_queue
+    yield "fine-tuning-jobs", the_fine_tuning_jobs_validate_as_on_the_cpu
 
 
 def divided_matches_plain_pytorch(model, engine):
@@ -402,7 +473,7 @@ def cases():
     yield "fsdp2-large", a_large_model_reduces_in_each_micro_batch
     yield from (
         (name, partial(in_shared_folder, name, case))
-        for name, case in (*optimizer_cases(), *task_cases(), *lora_cases())
+        for name, case in (*optimizer_cases(), *task_cases(), *lora_cases(), *language_cases())
     )
     yield "load", a_load_forgets_the_step_that_is_still_unread
     yield "skips", a_skipped_step_moves_nothing_while_the_host_runs_ahead
@@ -446,7 +517,7 @@ USUAL = [
     *("warm-up", "library-waits", "teacher-waits", "fairscale-prefetch", "fsdp2-large", "late-parts"),
     *("static-fsdp2-bf16", "static-ddp-fp16", "static-offloaded", "static-compiled", "fsdp2-native-routed"),
     *("muon-fsdp2-native", "habits-fsdp2", "habits-fairscale-flat"),
-    *("divided-cp", "offloaded-activations"),
+    *("divided-cp", "offloaded-activations", "generation-gpt", "token-budget"),
     "grouped",
     "contrastive",
     "ema-teacher",
