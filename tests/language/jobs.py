@@ -5,7 +5,6 @@ import random
 from pathlib import Path
 
 import numpy as np
-import soundfile
 import torch
 import transformers
 from tokenizers import pre_tokenizers
@@ -117,6 +116,8 @@ TONES = {"tief": 200, "hoch!": 3000, "so so": 900}
 
 def recordings(count, name, seed=0):
     """Write tones in several formats, rates and numbers of channels, and the table that names each."""
+    import soundfile  # The CUDA tests import this file on machines that lack it.
+
     chance, rows = random.Random(seed), []
     Path("clips").mkdir(exist_ok=True)
     for number in range(count):

@@ -6,15 +6,12 @@ import random
 from functools import partial
 from pathlib import Path
 
-import jiwer
 import pytest
-import sacrebleu
 import torch
 import transformers
 from harness.models.gpt import GPT
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from rouge_score.rouge_scorer import RougeScorer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from harness import Refusal, Trainer
@@ -183,6 +180,10 @@ def rows_of(path):
 
 
 def test_from_the_command_to_the_monitor_the_logger_predictions_and_the_export():
+    import jiwer  # The CUDA tests import this file on machines that lack these three.
+    import sacrebleu
+    from rouge_score.rouge_scorer import RougeScorer
+
     talkative_model()
     job = [
         *JOB,
