@@ -19,6 +19,8 @@ from harness.training.trainer import components_of
 from tests.data.test_text import table
 from tests.engines.test_low_precision import on_4_bit_base
 from tests.running import ROOT, assert_close, cli, latest, logged, on_ranks, summary
+from tests.vision import shapes
+from tests.vision.test_detection import by_pycocotools
 
 pytestmark = pytest.mark.hub
 
@@ -128,3 +130,16 @@ def test_old_bert_names_and_a_timm_model():
     norm, state = on_ranks(2, states)[0]
     assert torch.equal(norm, transformers.AutoModel.from_pretrained(bert).embeddings.LayerNorm.weight)
     assert_close(state, timm.create_model(f"hf_hub:{resnet}", pretrained=True).state_dict(), 0)
+
+
+def test_a_published_detr_gets_a_new_head_and_the_map_of_pycocotools():
+    files = [f"data.path={shapes.write_coco()}", f"data.val_path={shapes.write_coco(split='val', count=5, first=50)}"]
+    job = ["train", "task=detection", "model=hf_detector", "model.name=facebook/detr-resnet-50", "data=coco", *files]
+    job += ["data.train_size=96", "optimizer.lr=1e-5", "trainer.batch_size=4", "trainer.max_steps=3", "launch.nproc=2"]
+    print(cli(*job, "hydra.run.dir=run"))
+    cli("predict", "checkpoint=run", "input=coco/val2017", "predictions=found.json")
+    assert summary("run")["metrics"] == pytest.approx(by_pycocotools("found.json") | {"val/samples": 5}, abs=1e-9)
+    cli("export", "run", "out")
+    tuned, published = map(transformers.AutoModelForObjectDetection.from_pretrained, ("out", "facebook/detr-resnet-50"))
+    assert list(tuned.config.id2label.values()) == list(shapes.NAMES.values())
+    assert_close(tuned.model.state_dict(), published.model.state_dict(), 1e-3)

@@ -7,14 +7,20 @@ from pathlib import Path
 import pytest
 
 from tests.data.shards import picture, sentences
-from tests.running import ROOT, cli, summary
+from tests.running import ROOT, cli, logged, summary
 from tests.vision import shapes
 from tests.vision.test_recipes import write_photos
 
 
-def commands_in(page):
+def commands_in(page, downloads=False):
     lines = "".join(re.findall(r"```sh\n(.*?)```", page, re.S)).replace("\\\n", " ").splitlines()
-    return [shlex.split(line)[1:] for line in lines if line.startswith("harness ") and "model.name=" not in line]
+    wanted = [line for line in lines if line.startswith("harness ") and (downloads or "model.name=" not in line)]
+    return [shlex.split(line)[1:] for line in wanted]
+
+
+def commands_under(name, heading):
+    section = (ROOT / "docs" / name).read_text().partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    return commands_in(section, downloads=True)
 
 
 def test_the_tutorial():
@@ -55,3 +61,15 @@ def test_the_recipes_that_need_no_download():
     for command in commands_in((ROOT / "docs" / "recipes.md").read_text()):
         cli(*command, *(["+debug=step", "trainer.max_steps=1"] if command[0] == "train" else []))
     assert summary("runs/lm")["step"] == 1 and len(Path("new.csv").read_text().splitlines()) == 61
+
+
+@pytest.mark.exhaustive
+def test_a_budget_of_tokens_and_its_cool_down():
+    Path("corpus").mkdir()
+    Path("corpus/a.txt").write_text("\n".join(sentences(2000)))
+    for heading in ("A budget of tokens", "Milestones and cool-downs"):
+        (command,) = commands_under("language-models.md", heading)
+        cli(*command, "model.layers=1", "model.width=16", "trainer.max_val_samples=4", "trainer.log_every=1")
+    tokens, rates = (dict(logged("runs/cooled", tag)) for tag in ("train/tokens", "train/lr"))
+    assert tokens[200] == pytest.approx(6e5, rel=0.1) and 0 <= max(tokens.values()) - 8e5 < 32 * 128
+    assert rates[200] == pytest.approx(3e-3) and rates[max(rates)] < 1e-4 and summary("runs/budget")["step"] > 500
