@@ -1,8 +1,10 @@
 """`data=audio_table`: recordings with their transcripts, for Whisper under `task=speech`."""
 
+import hashlib
 import importlib.util
 import io
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from harness.data.formats.locations import Location
 from harness.data.text import IGNORE
 from harness.data.text_table import table_files
 from harness.errors import Refusal, first_line
+from harness.liveness import heartbeat
 from harness.pretrained import hub
 
 _AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif")
@@ -62,7 +65,6 @@ class Recordings(Dataset):
             self._set_language(language)
         self.rows: Any = []
         self.notes: list[str] = []
-        self.fingerprint: str | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -74,6 +76,16 @@ class Recordings(Dataset):
         waveform, rate = self.decode_audio(self.read_audio(audio, table, place), table, place)
         wanted = self._extractor.sampling_rate
         return waveform if rate == wanted else soxr.resample(waveform, rate, wanted), text
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of all rows, and of the size of each audio file that they name."""
+        digest = hashlib.sha256(getattr(self.rows, "fingerprint", "").encode())
+        for audio, _, table, _ in self.rows:
+            heartbeat()
+            if isinstance(audio, str) and (path := self._tables[table].parent / audio).is_file():
+                digest.update(b"%d " % path.stat().st_size)
+        return digest.hexdigest()
 
     def sample_name(self, index: int) -> str:
         """Return the path of the recording at `index`, or its place if the table holds the audio itself."""
@@ -186,7 +198,7 @@ def audio_table(
     }
 
     def read(report: IndexReport) -> Iterator[IndexedSample]:
-        symbols = set[int]()
+        symbols, has_text = set[int](), False
         for table, path in enumerate(files):
             for where, (audio, text) in _rows(path, columns, encoding):
                 if not isinstance(text, str | int | float):
@@ -194,12 +206,15 @@ def audio_table(
                 text, place = tokenizers.without_surrogates(str(text)), where.removeprefix(str(path))
                 dataset.decode_audio(content := dataset.read_audio(audio, table, place), table, place)
                 symbols |= dataset.symbols_in(text, where)
+                has_text |= bool(text.strip())
                 yield IndexedSample([audio, text, table, place], holdout.digest(content))
+        if not has_text:
+            raise Refusal(f"{locations.describe(files)} has no transcript with any text.", "Check data.text_column.")
         report.facts["symbols"] = sorted(symbols)
 
     index = SampleIndex(files, ("audio", columns, encoding, tokenizers.preparation(str(tokenizer))), read)
     dataset.rows = rows = index.select(rule, split, [])
-    dataset.notes, dataset.fingerprint = notes + rows.notes, rows.fingerprint
+    dataset.notes = notes + rows.notes
     # Whisper's settings suppress most symbols. Those that the transcripts have must not stay suppressed.
     dataset.preparation["target_symbols"] = index.facts["symbols"]
     return dataset

@@ -3,7 +3,6 @@
 A context that is too long for the model is cut into overlapping *windows*. A sample is a question with all its windows.
 """
 
-import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -163,7 +162,8 @@ def unlabelled(
 def _records(path: Path, encoding: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield the place and the fields of each question in the file at `path`."""
     if not records.holds_records(path):
-        columns = ["question", "context"]
+        if not (columns := tables.first_present(path, [["question", "context"]], encoding)):
+            raise Refusal(f"{path} has no header with the columns question and context.", "Give them those names.")
         for name in ("answer", "answer_start"):
             columns = tables.first_present(path, [[*columns, name]], encoding) or columns
         for place, cells in tables.read_columns(path, columns, encoding, None):
@@ -173,10 +173,12 @@ def _records(path: Path, encoding: str | None) -> Iterator[tuple[str, dict[str, 
     if text_files.suffix(path) == ".json":
         with text_files.open_text(path, encoding) as file:
             text = file.read()
-        with contextlib.suppress(
-            ValueError, AttributeError
-        ):  # The reader of records takes the file, or names its fault.
-            articles = json.loads(text).get("data")
+        try:
+            content = json.loads(text)
+            articles = content.get("data") if isinstance(content, dict) else None
+        except json.JSONDecodeError as error:  # Any other file may be JSON Lines, which the reader of records takes.
+            if '"paragraphs"' in text:
+                raise Refusal(f"{path}, line {error.lineno}: not JSON ({error.msg}).", "Mend it there.") from None
     if not isinstance(articles, list):
         yield from records.read(path, encoding)
         return
@@ -215,7 +217,7 @@ def _with_answers(sample: Question, record: dict[str, Any], place: str) -> Quest
             given = [{"text": text, "answer_start": start} for text, start in zip(texts, starts, strict=True)]
         answers = [{"text": answer} if isinstance(answer, str) else answer for answer in given or []]
         spans = [_located(sample.context, answer["text"], answer.get("answer_start"), place) for answer in answers]
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
         cause = f"{place}: the answers are {str(given)[:60]}."
         raise Refusal(cause, 'Write them as {"text": [...], "answer_start": [...]}.') from None
     return sample._replace(answers=[text for text, _ in spans], start=spans[0][1] if spans else -1)

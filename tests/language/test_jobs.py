@@ -199,6 +199,7 @@ def test_questions_with_no_answer():
         ({"answers": {"text": ["Rome"], "answer_start": [0]}}, "line 2: the answer 'Rome' is not in its context"),
         ({"answers": {"text": ["Olaf"], "answer_start": [1]}}, "line 2: the context has 'laf ' at 1.* stands at 0"),
         ({"answers": {"text": ["Olaf", "in"], "answer_start": [0]}}, "line 2: the answers are"),
+        ({"answers": {"text": ["Olaf"], "answer_start": [1e999]}}, "line 2: the answers are"),
         ({"context": None}, "line 2: the context is None"),
         ({"question": "in " * 70}, "line 2: the question has 70 tokens"),
         ({"context": "in " * 99, "answers": ["in " * 70]}, "line 2: the answer lies whole in no window"),
@@ -215,6 +216,16 @@ def test_questions_in_a_table():
     jobs.bert()
     Path("a.csv").write_text('Question;Context;Answer\r\nWho?;"in Paris; Olaf";Olaf \r\n', encoding="utf-8-sig")
     assert list(squad("a.csv", "val", "base", val_fraction=1)) == [("Who?", "in Paris; Olaf", ["Olaf"], 10)]
+
+
+def test_a_broken_file_of_questions_is_named_with_its_cause():
+    jobs.bert()
+    lines = Path(jobs.write_squad(jobs.questions(2), "a.json")).read_text().splitlines()
+    Path("a.json").write_text("\n".join([*lines[:8], "oops", *lines[8:]]))
+    Path("a.csv").write_text("question,passage,answer\nWho?,Olaf,Olaf\n")
+    for name, message in (("a.json", "a.json, line 9: not JSON"), ("a.csv", "the columns question and context")):
+        with pytest.raises(Refusal, match=message):
+            squad(name, "train", "base")
 
 
 def transcripts_by_pipeline(folder, rows):
@@ -282,3 +293,18 @@ def test_bad_recordings_are_named_with_their_line(row, message):
     Path("cut.flac").write_bytes(Path("long.flac").read_bytes()[:9000])
     with pytest.raises(Refusal, match=f"a.jsonl, {message}"):
         audio_table(tiny.write([good, good | row], "a.jsonl"), "train", "base", "de")
+
+
+def test_recordings_whose_transcripts_are_all_empty_are_refused():
+    jobs.whisper()
+    rows = [row | {"text": ""} for row in rows_of(jobs.recordings(2, "a.jsonl"))]
+    with pytest.raises(Refusal, match="no transcript with any text"):
+        audio_table(tiny.write(rows, "a.jsonl"), "train", "base", "de")
+
+
+def test_a_replaced_recording_changes_the_fingerprint():
+    jobs.whisper()
+    rows = rows_of(jobs.recordings(2, "a.jsonl"))
+    before, again = (audio_table("a.jsonl", "val", "base", "de", val_fraction=1).fingerprint for _ in range(2))
+    soundfile.write(rows[1]["audio"], np.zeros(100), 16000)
+    assert before == again != audio_table("a.jsonl", "val", "base", "de", val_fraction=1).fingerprint

@@ -104,7 +104,7 @@ def _categories(content: dict[str, Any], path: Path) -> dict[str, int]:
     entries = [entry for entry, _ in _entries(content, "categories", "category", path)]
     category_ids: dict[str, int] = {}
     for entry in sorted(entries, key=lambda entry: (isinstance(entry["id"], str), entry["id"])):
-        name = str(entry.get("name", entry["id"]))
+        name = str(entry["id"] if entry.get("name") in (None, "") else entry["name"])
         category_ids[f"{name} ({entry['id']})" if name in category_ids else name] = entry["id"]
     return category_ids
 
