@@ -283,6 +283,9 @@ class InitConfig:
         None, "A script's checkpoint whose step, loss scale and position in the data the run takes over."
     )
     data_position: bool = setting(True, "With `progress`: go on inside the script's epoch. False begins a new one.")
+    steps_per_epoch: int | None = setting(
+        None, "With `progress`: the script's `len(loader)`. Needed if the batch size does not divide the data.", least=1
+    )
     ema: bool | None = setting(
         None,
         "If `weights` or a teacher names a run, load its moving average. Null: true, unless `optimizer_state` is set.",

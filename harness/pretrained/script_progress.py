@@ -8,7 +8,7 @@ from torch import Tensor
 from harness.errors import Refusal, listing
 from harness.pretrained import load_pretrained, optimizer_state
 
-_STEP_KEYS = ("global_step", "step", "steps", "num_updates", "iter_num", "iteration")
+_STEP_KEYS = ("global_step", "step", "num_updates", "iter_num", "iteration")
 
 
 class ScriptProgress(NamedTuple):
@@ -41,11 +41,13 @@ def read(location: str) -> ScriptProgress:
     contents = [content for content in load_pretrained.load_torch_files(location) if isinstance(content, Mapping)]
     sections = [part for content in contents for part in (content, *content.values()) if isinstance(part, Mapping)]
 
-    def numbers_under(key: str) -> set[int]:
-        values = (section.get(key) for section in sections)
+    def numbers_under(key: str, among: list[Mapping[str, Any]] = sections) -> set[int]:
+        values = (section.get(key) for section in among)
         return {int(value) for value in values if type(value) is int or (isinstance(value, Tensor) and not value.dim())}
 
-    steps = next(filter(None, map(numbers_under, _STEP_KEYS)), set())
+    # Inside a section, such as the script's config, `steps` is more likely the length of the run.
+    found = [*(numbers_under(key, contents) for key in (*_STEP_KEYS, "steps")), *map(numbers_under, _STEP_KEYS)]
+    steps = next(filter(None, found), set())
     if len(steps) > 1:
         raise Refusal(f"{location} has the steps {listing(sorted(steps))}.", "Name the files of one checkpoint.")
     optimizers = list(optimizer_state.state_dicts_in(contents))
@@ -57,7 +59,8 @@ def read(location: str) -> ScriptProgress:
         raise Refusal(f"{location} has no count of steps.", "Save the number of steps made under the key `step`.")
     step = steps.pop() if steps else made or 0
     if made is not None and made != step:
-        # A script may save its loop's index, which is one less. Only a scaler explains a count above the optimizer's.
+        # A script may save its loop's index, which is one less than its steps. It has made more steps than updates
+        # only if a gradient scaler has skipped some.
         if made != step + 1 and not (scaler and step / 2 < made < step):
             cause = f"{location} is of step {step}, but its optimizer has made {made} updates."
             raise Refusal(cause, "Save the number of calls of optimizer.step() under the key `global_step`.")

@@ -54,6 +54,7 @@ class Takeover:
         batches = data.for_training()
         if type(batches) is not MapBatches or config.loader.sampler is not None:
             raise Refusal("a script's place in a stream, a mixture or a sampler's draws cannot be known.", start_anew)
+        self._require_same_epochs(batches, data.split.length or 0, start_anew)
         epoch = next(
             count for count in itertools.count() if (batches.steps_until(Position(), count + 1) or 0) > saved.step
         )
@@ -71,3 +72,24 @@ class Takeover:
                 f"trainer.shuffle=false if it did not shuffle. Or {start_anew}",
             )
         self._progress.epoch, self._progress.offset = epoch, offset
+
+    def _require_same_epochs(self, batches: MapBatches, length: int, start_anew: str) -> None:
+        """Refuse to go on unless the script's epochs had as many steps as `batches` makes of `length` samples.
+
+        A DataLoader keeps an epoch's short last batch by default, and the harness leaves it out. A DistributedSampler's
+        padding can also complete that batch. The script's checkpoint shows neither.
+        """
+        trainer, theirs = self._config.trainer, self._config.init.steps_per_epoch
+        ours = batches.steps_until(Position(), 1) or 0
+        if theirs is not None and theirs != ours:
+            raise Refusal(
+                f"the script made {theirs} steps in an epoch, but this run makes {ours}.",
+                f"Give it the script's data and global batch size, and trainer.drop_last={str(theirs < ours).lower()}. "
+                f"Or {start_anew}",
+            )
+        is_short = length % trainer.batch_size
+        if theirs is None and trainer.drop_last and is_short and self._saved.step >= ours:
+            raise Refusal(
+                f"the script may have made {ours} or {ours + 1} steps in an epoch, since the last batch is short.",
+                f"Set init.steps_per_epoch to the script's len(loader). Or {start_anew}",
+            )

@@ -77,7 +77,7 @@ def taking_over(shards, engine="fsdp2", model=Net, init=(), **settings):
         "scheduler": {"name": "cosine", "warmup_steps": 3},
         "param_groups": [{"match": "*", "weight_decay": 0.1}],
     }
-    init = dict.fromkeys(("weights", "optimizer_state", "progress"), str(shards)) | dict(init)
+    init = dict.fromkeys(("weights", "optimizer_state", "progress"), str(shards)) | {"steps_per_epoch": 5} | dict(init)
     return Trainer(model, "causal_lm", reference.adamw, engine=engine, init=init, **defaults | settings)
 
 
@@ -102,7 +102,7 @@ def test_by_command_across_a_resume_and_with_the_loss_scale(scripts):
     job = ["train", *TOY, f"model._target_={Net.__module__}.Net", f"data.train._target_={__name__}.data", "~data.val"]
     job += [f"init.{key}={scripts[0]}/flat" for key in ("weights", "optimizer_state", "progress")]
     job += ["trainer.batch_size=6", f"trainer.max_steps={STEPS}", "scheduler=cosine", "scheduler.warmup_steps=3"]
-    job += ["loader.sampler_seed=7", "param_groups=[{match:'*',weight_decay:0.1}]"]
+    job += ["loader.sampler_seed=7", "init.steps_per_epoch=5", "param_groups=[{match:'*',weight_decay:0.1}]"]
     output = cli(*job, f"+callbacks.stop._target_={__name__}.StopsEarly", "hydra.run.dir=run")
     rate = f"{0.01 * factor(SAVED_AT):.6g}"
     assert f"learning rate was {rate}; this run's next rate is {rate}" in " ".join(output.split())
@@ -125,7 +125,11 @@ def test_what_cannot_be_known_is_refused(scripts):
             "each of the 2 file": lambda: taking_over(shards / "rank[01].pt"),
             "blocks.1.flat_param_0 .* is not a shard": lambda: taking_over(shards, model=wider),
             "Set loader.sampler_seed": lambda: taking_over(shards, loader={}).fit(data()),
-            "reach epoch 4": lambda: taking_over(shards, trainer={"batch_size": 16, "max_steps": STEPS}).fit(data()),
+            "reach epoch 4": lambda: taking_over(
+                shards, init={"steps_per_epoch": 2}, trainer={"batch_size": 16, "max_steps": STEPS}
+            ).fit(data()),
+            "5 or 6 steps": lambda: taking_over(shards, init={"steps_per_epoch": None}).fit(data()),
+            "drop_last=false": lambda: taking_over(shards, init={"steps_per_epoch": 6}).fit(data()),
             "place in a stream": lambda: taking_over(shards, loader={}).fit(toys.Stream()),
         }
         for message, case in cases.items():
@@ -135,6 +139,25 @@ def test_what_cannot_be_known_is_refused(scripts):
         assert job.fit(toys.Stream())["step"] == STEPS
 
     on_ranks(1, run)
+
+
+@pytest.mark.parametrize(("length", "drop_last"), [(30, False), (30, True), (31, True)])
+def test_the_next_batch_is_the_scripts_whatever_became_of_the_short_one(length, drop_last):
+    samples, batches = list(range(length)), []
+    samplers = [DistributedSampler(samples, 2, rank) for rank in range(2)]
+    loaders = [DataLoader(samples, 4, sampler=sampler, drop_last=drop_last) for sampler in samplers]
+    for epoch in range(3):
+        for sampler in samplers:
+            sampler.set_epoch(epoch)
+        batches += [sorted(torch.cat(parts).tolist()) for parts in zip(*loaders, strict=True)]
+    torch.save({"step": 6}, "a.pt")
+
+    def run():
+        init, limits = {"progress": "a.pt", "steps_per_epoch": len(loaders[0])}, {"drop_last": len(loaders[0]) == 3}
+        job = Trainer(Net, init=init, trainer={"batch_size": 8} | limits, loader={"sampler_seed": 0})
+        return sorted(next(job.batches(TensorDataset(torch.arange(length)))).parts[0][0][0].tolist())
+
+    assert on_ranks(1, run) == [batches[6]]
 
 
 SCALER = {"scale": 8.0, "_growth_tracker": 0}
@@ -147,6 +170,8 @@ SCALER = {"scale": 8.0, "_growth_tracker": 0}
         ({"iter_num": 9}, (10, 10)),
         ({"global_step": 12, "amp": SCALER, "lr": {"last_epoch": 10}}, (12, 10)),
         ({"step": 12, "amp": SCALER, "lr": {"last_epoch": 1}}, (12, 12)),
+        ({"iter_num": 10, "config": {"steps": 14, "step": 12}, "amp": SCALER}, (10, 10)),
+        ({"config": {"steps": 14}, "amp": SCALER}, (10, 10)),
         ({"step": 40}, "its optimizer has made 10 updates"),
     ],
 )
