@@ -21,6 +21,11 @@ _CONSTRAINTS = (
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")  # These apply only with `do_sample`.
 
 
+def default_length(preparation: Mapping[str, Any]) -> int:
+    """Return the most tokens to generate for data with this `preparation`, if `task.generate` gives no limit."""
+    return preparation.get("max_target_length", 128)
+
+
 def overrides(
     settings: dict[str, Any], source: Path | None, preparation: Mapping[str, Any], given: Mapping[str, Any] | None
 ) -> dict[str, Any]:
@@ -48,7 +53,7 @@ def overrides(
     if language := preparation.get("language"):
         changed |= {"language": language, "task": "transcribe", "forced_decoder_ids": None}
     if given is not None:
-        changed |= {"do_sample": False, "num_beams": 1} | dict(given)
+        changed |= {"do_sample": False, "num_beams": 1, "max_new_tokens": default_length(preparation)} | dict(given)
         unused = [
             *(() if changed["do_sample"] else SAMPLING),
             *(["early_stopping"] if changed["num_beams"] == 1 else []),

@@ -51,6 +51,7 @@ class CausalLM(Supervised):
     generation: Generation | None = None
     _training_data: Split | None = None
     _token_bytes: Tensor | None = None  # the length in bytes of each token of the data that is being validated
+    _has_replies = False  # whether that data consists of conversations
     _pads_on_the_left = False  # whether the last batch that had an attention mask was padded on the left
 
     def __init__(
@@ -85,14 +86,14 @@ class CausalLM(Supervised):
         return []
 
     def expect_evaluated_data(self, dataset: Any, device: torch.device) -> None:
-        """Take the lengths of the tokens of `dataset` to `device`, if it knows them, for the bits per byte."""
+        """Note whether `dataset` has conversations. Take its tokens' lengths to `device`, for the bits per byte."""
+        self._has_replies = "chat_template" in (getattr(dataset, "preparation", None) or {})
         lengths = getattr(dataset, "token_bytes", None)
         self._token_bytes = None if lengths is None else torch.as_tensor(lengths).to(device)
 
     def prompts(self, batch: Any) -> Prompts:
         """Return what to generate from for each sample of `batch`, and the tokens that should follow."""
-        assert self.generation
-        return decoder_prompts(batch, self.generation.settings.get("max_new_tokens"))
+        return decoder_prompts(batch, self._has_replies)
 
     def count(self, batch: Any) -> float:
         """Return the number of tokens that have a target.

@@ -32,9 +32,9 @@ class DPO:
             the run began. If only LoRA's adapters train, and they start without effect, that is the model with them
             switched off. Otherwise it is a frozen copy.
         reference_weights: The weights to load into `reference`.
-        loss_type: Which loss, under trl's name. "sigmoid" is DPO. The others take each reply's mean log-probability for
-            a token in place of the sum: "sigmoid_norm" is length-normalised DPO, "ipo" has a squared loss, and "simpo"
-            needs no reference model.
+        loss_type: Which loss, under trl's name. "sigmoid" is DPO. The others average the log-probabilities of a
+            reply's tokens, which DPO sums: "sigmoid_norm" is length-normalised DPO, "ipo" has a squared loss, and
+            "simpo" needs no reference model.
         simpo_gamma: For "simpo", the margin by which the chosen reply's reward should exceed the other's.
         generate: As in `CausalLM`. The chosen reply is the reference.
         text_metrics: As in `CausalLM`.
@@ -110,7 +110,7 @@ class DPO:
         """Return the prompt of each pair in `batch`, with the chosen reply as the reference."""
         if getattr(batch.get("labels"), "ndim", 0) == 3:
             batch = {key: value[:, 0] for key, value in batch.items() if isinstance(value, Tensor)}
-        return decoder_prompts(batch, None)
+        return decoder_prompts(batch, has_replies=True)
 
     def _per_pair(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         """Run the reference and the model, and return the loss and the metrics with one value per pair."""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -26,7 +27,6 @@ from harness.tasks.supervised import IGNORE, compute_logits, unpack
 from harness.tasks.text_metrics import TextMetrics
 
 _USUAL_METRICS = ("exact_match", "rouge", "bleu", "wer")
-_NEW_TOKENS = 128  # The most tokens to generate, if neither the settings nor the data give a limit.
 _NUMBERS: dict[str, tuple[type, dict[str, float]]] = {
     "max_new_tokens": (int, {"least": 1}),
     "num_beams": (int, {"least": 1}),
@@ -42,6 +42,7 @@ class Prompts(NamedTuple):
 
     inputs: dict[str, Tensor]  # the model's keyword arguments; a decoder's are padded on the left
     references: list[list[int]] | None  # the tokens that should be generated for each sample, if it has targets
+    limits: list[int | None] | None = None  # for each sample of plain text, the number of tokens that follow its prompt
 
 
 class Generation:
@@ -63,6 +64,13 @@ class Generation:
             if key in _SET_BY_THE_HARNESS:
                 raise Refusal(
                     f"task.generate.{key} cannot be set.", "Each prompt gets one text, of up to max_new_tokens."
+                )
+            if key in (
+                "stop_strings",
+                "token_healing",
+            ):  # These need a tokenizer, which a generation config cannot hold.
+                raise Refusal(
+                    f"task.generate.{key} is not supported.", "List end tokens in task.generate.eos_token_id."
                 )
             if key in _NUMBERS:
                 self.settings[key] = setting_value(_NUMBERS[key][0], value, f"task.generate.{key}", **_NUMBERS[key][1])
@@ -101,7 +109,8 @@ class Generation:
     ) -> tuple[list[list[int]], list[list[int]]]:
         """Return the tokens that `model` generates for each of the `prompts`, and the references' tokens.
 
-        Both are cut before their first end token.
+        Each generated text and each reference is cut before its first end token. Plain text is continued only as far as
+        its sample goes, since any further token would count as an error.
 
         Args:
             model: The model.
@@ -110,7 +119,13 @@ class Generation:
             synced: Whether all ranks must make the same number of forwards, because the model is sharded.
         """
         core, inputs = unwrap_peft(model), prompts.inputs
-        settings = {"max_new_tokens": preparation.get("max_target_length", _NEW_TOKENS)} | self.settings
+        settings = {"max_new_tokens": published.default_length(preparation)} | self.settings
+        most, limits = settings["max_new_tokens"], prompts.limits or [None] * len(next(iter(inputs.values())))
+        lengths = [most if limit is None else min(limit, most) for limit in limits]
+        longest = torch.tensor(max(1, *lengths), device=next(iter(inputs.values())).device)
+        if synced:
+            dist.all_reduce(longest, dist.ReduceOp.MAX)
+        settings["max_new_tokens"] = int(longest)
         if is_transformers_model(core) and core.can_generate():
             output, ends = _by_transformers(core, inputs, settings, preparation, synced)
         else:
@@ -126,7 +141,11 @@ class Generation:
         stops = set(published.as_list(ends))
 
         def cut(sequences: list[list[int]]) -> list[list[int]]:
-            return [list(itertools.takewhile(lambda token: token not in stops, tokens)) for tokens in sequences]
+            shortened = (
+                tokens if limit is None else tokens[: min(limit, most)]
+                for tokens, limit in zip(sequences, limits, strict=False)
+            )
+            return [list(itertools.takewhile(lambda token: token not in stops, tokens)) for tokens in shortened]
 
         return cut(rows), cut(prompts.references or [])
 
@@ -162,11 +181,12 @@ def _next_logits(model: nn.Module, tokens: Tensor, mask: Tensor) -> Tensor:
     return compute_logits(model, shifted)[torch.arange(len(tokens), device=tokens.device), lengths - 1]
 
 
-def decoder_prompts(batch: Any, max_new_tokens: int | None) -> Prompts:
+def decoder_prompts(batch: Any, has_replies: bool) -> Prompts:
     """Return the prompts in a causal language model's `batch`.
 
     If a sample has targets, its last run of them is the reference, and all that comes before is the prompt. Plain text
-    has a target at every position. Its first half is then the prompt, and up to `max_new_tokens` more the reference.
+    has a target at every position. Its first half is then the prompt, and the rest is the reference. `has_replies` says
+    that the samples are conversations, in which a target at every position means a prompt of one token.
     """
     has_targets = (
         any(key in batch for key in LABEL_KEYS) if isinstance(batch, Mapping) else isinstance(batch, tuple | list)
@@ -174,20 +194,21 @@ def decoder_prompts(batch: Any, max_new_tokens: int | None) -> Prompts:
     inputs, targets = unpack(batch) if has_targets else (batch, None)
     tokens = inputs["input_ids"] if isinstance(inputs, Mapping) else inputs
     masks = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
-    rows, references = [], []
+    rows, references, limits = [], [], []
     for number, row in enumerate(tokens):
-        end = len(row)
+        end, limit = len(row), None
         if targets is not None:
             start, stop = _last_run(targets[number])
-            if start == 0 and not isinstance(batch, Mapping):
-                start = (stop - 1) // 2
-                stop = min(stop, start + (max_new_tokens or _NEW_TOKENS))
+            if start == 0 and not has_replies:
+                start = max(0, stop - 1) // 2
+                limit = stop - start
             end = start + 1  # The target at `start` follows the input at `start`.
             references.append(targets[number, start:stop].tolist())
+        limits.append(limit)
         rows.append(row[:end] if masks is None else row[:end][masks[number, :end].bool()])
     padded = {"input_ids": rows, "attention_mask": list(map(torch.ones_like, rows))}
     padded_inputs = {key: pad_sequence(value, True, padding_side="left") for key, value in padded.items()}
-    return Prompts(padded_inputs, references if has_targets else None)
+    return Prompts(padded_inputs, references if has_targets else None, limits)
 
 
 def _last_run(targets: Tensor) -> tuple[int, int]:

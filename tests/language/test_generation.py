@@ -16,7 +16,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from harness import Refusal, Trainer
 from harness.data.chat import chat
+from harness.data.chat.records import awaiting_reply
 from harness.engines import unsharded
+from harness.pretrained import generation as published
 from harness.tasks.causal_lm import CausalLM
 from harness.tasks.generation import Generation
 from harness.tasks.text_metrics import TextMetrics
@@ -175,6 +177,39 @@ def test_the_gpt_and_a_users_model_generate_when_sharded():
     on_ranks(2, run)
 
 
+class Counter(torch.nn.Module):
+    """Always right on texts that count upwards. It has 8 positions."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.positions = torch.nn.Parameter(torch.eye(11).roll(1, 1)), torch.nn.Embedding(8, 11)
+
+    def forward(self, input_ids):
+        return self.table[input_ids] + 0 * self.positions(torch.arange(input_ids.shape[1]))
+
+
+def test_a_model_that_is_always_right_on_plain_text_gets_full_marks():
+    rows = [(torch.arange(9) + start) % 11 for start in range(5)]
+    pairs = [(row[:-1], row[1:].masked_fill(torch.arange(8) >= 8 - number, -100)) for number, row in enumerate(rows)]
+
+    def run():
+        for data in (pairs, [{"input_ids": inputs, "labels": targets} for inputs, targets in pairs]):
+            for unshards in (None, False):
+                seen, job = texts_in_validation("fsdp2", {}, data, Counter, unshard_to_generate=unshards)
+                assert job.rank or seen[0] == seen[1] == ["4 5 6 7 8", "5 6 7 8", "5 6 7 8", "6 7 8", "6 7 8"]
+
+    on_ranks(2, run)
+
+
+def test_an_export_has_the_default_length_of_validation():
+    assert published.overrides({"max_new_tokens": 5}, None, {}, {"num_beams": 2})["max_new_tokens"] == 128
+
+
+def test_the_whole_text_beside_an_instruction_is_not_the_prompt():
+    record = {"instruction": "Name a colour.", "input": "", "output": "Blue.", "text": "Name a colour. Blue."}
+    assert awaiting_reply(record).messages[0]["content"] == "Name a colour."
+
+
 def rows_of(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
@@ -311,6 +346,7 @@ def test_metrics_by_name_and_in_any_script():
         ({"max_new_tokens": 0}, None, "at least 1"),
         ({"temperature": 0.7}, None, "do_sample=true"),
         ({"num_return_sequences": 2}, None, "one text"),
+        ({"stop_strings": ["x"]}, None, "eos_token_id"),
         ({}, ["blue"], "bleu"),
         (None, ["bleu"], "nothing is generated"),
     ],

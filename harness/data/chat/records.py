@@ -76,8 +76,8 @@ def awaiting_reply(record: dict[str, Any]) -> Conversation:
     fits no layout, or has nothing before that reply.
     """
     fields = _fields_of(record)
-    if "text" in fields and not _first_key(fields, ("messages", "conversations", "conversation")):
-        fields.setdefault("prompt", fields["text"])
+    if "text" in fields and not _first_key(fields, ("messages", "conversations", "conversation", *_REPLY_KEYS)):
+        fields["prompt"] = fields["text"]  # Beside an instruction, this field would hold the reply too.
     conversation = _parse_record({"response": ""} | fields)[0]
     if not conversation.messages or conversation.messages[-1]["role"] != "assistant":
         conversation.messages.append({"role": "assistant", "content": ""})
