@@ -148,7 +148,7 @@ class Recordings(Dataset):
     def symbols_in(self, text: str, where: str) -> set[int]:
         """Return the tokens of the transcript `text` that have no letter or digit.
 
-        Refuses a transcript that is too long, and then names its row by `where`.
+        Refuses a transcript that is too long. `where` is its file and line, for that message.
         """
         tokens = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         if len(tokens) >= self._most_tokens:

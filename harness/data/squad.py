@@ -71,7 +71,7 @@ class Questions(Dataset):
         """Return the batch of `samples`, whose tensors and arrays have a row for each window. It has these keys:
 
         - `inputs`: the model's keyword arguments;
-        - `labels`: the answer's first and last token, or twice the CLS token in a window that lacks the answer;
+        - `labels`: the positions of the answer's first and last token; both are CLS's if the window lacks the answer;
         - `cls`: the position of the CLS token;
         - `spans`: for each token of the context, where its word starts and ends in that text; -1 for other tokens;
         - `owners`: the place in `questions` of the window's question;
@@ -91,7 +91,7 @@ class Questions(Dataset):
         return {"inputs": dict(inputs), "labels": torch.tensor(labels), "questions": samples, **arrays}
 
     def require_fit(self, sample: Question, place: str) -> None:
-        """Refuse a `sample` whose question leaves too little of a window, or whose answer lies whole in none.
+        """Refuse a `sample` whose question leaves too little room for its context, or whose answer fits no window.
 
         The message names the sample by its `place`.
         """
@@ -103,7 +103,7 @@ class Questions(Dataset):
         if sample.answers and len(sample.answers[0].encode()) > self._stride:
             batch = self.collate([sample])
             if (batch["labels"][:, 0].numpy() == batch["cls"]).all():
-                raise Refusal(f"{place}: the answer lies whole in no window.", "Raise data.stride or data.max_length.")
+                raise Refusal(f"{place}: no window contains the whole answer.", "Raise data.stride or data.max_length.")
 
 
 def squad(
@@ -252,7 +252,7 @@ def _answer_tokens(sample: Question, window: Any) -> tuple[int, int] | None:
 
 
 def _word_spans(window: Any) -> np.ndarray:
-    """Return, for each token of the encoded `window`, where its word starts and ends in the context; or -1 twice."""
+    """Return where each token's word starts and ends in the context of `window`. Other tokens get (-1, -1)."""
     words = [
         word if sequence == 1 else None for word, sequence in zip(window.word_ids, window.sequence_ids, strict=True)
     ]

@@ -24,8 +24,10 @@ class Speech(Seq2Seq):
         text_metrics: Any = None,
     ) -> None:
         if generate is not None and text_metrics is None:
-            text_metrics, self.monitor = ("wer", "normalized_wer", "cer"), "val/wer"
+            text_metrics = ("wer", "normalized_wer", "cer")
         super().__init__(label_smoothing, generate=generate, text_metrics=text_metrics)
+        if self.generation and "wer" in (self.generation.metrics.names or ()):
+            self.monitor = "val/wer"
 
     def tokens(self, batch: Any) -> int:
         """Return the number of tokens in the transcripts of `batch`."""

@@ -25,8 +25,10 @@ class TokenClassification(Supervised):
     _tags: list[str] | None = None
 
     def expect_evaluated_data(self, dataset: Any, _device: torch.device) -> None:
-        """Take the names of the tags from `dataset`."""
-        self._tags = classes_of(dataset)
+        """Take the names of the tags from `dataset`. Bare tags, such as B, I and O, mark entities of a single type."""
+        self._tags = tags = classes_of(dataset)
+        if tags and set("BI") & set(tags) and set(tags) <= set("BIMESLUO"):
+            self._tags = [tag if tag == "O" else f"{tag.replace('M', 'I')}-entity" for tag in tags]
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Any]:
         """Return the summed loss, the counts of right words and entities, and each sentence's tags."""

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import jiwer
@@ -20,7 +21,8 @@ from harness import Refusal
 from harness.data.audio_table import audio_table
 from harness.data.squad import squad
 from harness.data.tagged_text import tagged_text
-from harness.tasks.token_classification import entities
+from harness.tasks.speech import Speech
+from harness.tasks.token_classification import TokenClassification, entities
 from tests.language import jobs
 from tests.language.test_generation import rows_of
 from tests.pretrained import tiny
@@ -60,6 +62,23 @@ def test_token_classification_from_conll_to_the_pipeline():
 @given(st.lists(st.sampled_from(["O", *(f"{place}-{kind}" for place in "BIES" for kind in ("A", "B-C"))]), max_size=8))
 def test_entities_are_seqevals(tags):
     assert entities(tags) == seqeval.sequence_labeling.get_entities(tags)
+
+
+@pytest.mark.parametrize("names", ["OBI", "OBIES", ["O", "NN", "VB"]])
+@pytest.mark.filterwarnings("ignore:.*seems not to be NE tag")
+def test_tags_with_no_types_are_scored_as_by_seqeval(names):
+    task, chance = TokenClassification(), torch.Generator().manual_seed(0)
+    task.expect_evaluated_data(SimpleNamespace(classes=list(names)), None)
+    found, true = torch.randint(len(names), (2, 20, 6), generator=chance)
+    totals = task.evaluate(lambda tags: torch.eye(len(names))[tags], (found, true))
+    metrics = task.summarize(totals | {"entities": torch.tensor(totals["entities"])}, true.numel())
+    names = [name if len(name) == 1 else f"S-{name}" for name in names]
+    tags = ([[names[tag] for tag in row] for row in rows] for rows in (found, true))
+    assert_scored_as_by_seqeval({f"val/{name}": value for name, value in metrics.items()}, *tags)
+
+
+def test_the_word_error_rate_is_the_monitor_whenever_it_is_listed():
+    assert Speech(text_metrics=["cer", "wer"]).monitor == "val/wer" != Speech(text_metrics=["cer"]).monitor
 
 
 def test_all_layouts_of_tags_give_the_same_sentences():
@@ -202,7 +221,7 @@ def test_questions_with_no_answer():
         ({"answers": {"text": ["Olaf"], "answer_start": [1e999]}}, "line 2: the answers are"),
         ({"context": None}, "line 2: the context is None"),
         ({"question": "in " * 70}, "line 2: the question has 70 tokens"),
-        ({"context": "in " * 99, "answers": ["in " * 70]}, "line 2: the answer lies whole in no window"),
+        ({"context": "in " * 99, "answers": ["in " * 70]}, "line 2: no window contains the whole answer"),
     ],
 )
 def test_bad_questions_are_named_with_their_line(changes, message):
