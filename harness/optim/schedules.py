@@ -51,7 +51,7 @@ class SchedulePosition(NamedTuple):
     updates: int
     epochs: int
     tokens: int = 0
-    batch_tokens: float = 0  # in the next update's batch; or in the last one's, while that is not known
+    batch_tokens: float = 0  # the tokens in the next update's batch, or until that is known, in the previous batch
 
 
 class Clock(NamedTuple):
@@ -326,10 +326,15 @@ class Schedule:
         """Return the factor of the warm-up and the built-in schedule, for a batch of `batch_tokens` if it is known."""
         config, now, warmup_tokens = self._config, self._now(), self._warmup_tokens
         tokens_after = now.tokens + max(1, round(now.batch_tokens if batch_tokens is None else batch_tokens))
-        is_warming_up = now.tokens < warmup_tokens if warmup_tokens else now.updates < self._warmup
-        if is_warming_up:
+        # A `warmup_ratio` gives a length in each unit that the run has a limit in. The warm-up ends with the shorter.
+        warmups = [(now.tokens, tokens_after, warmup_tokens)] if warmup_tokens else []
+        if self._warmup and not config.warmup_tokens:
+            warmups.append((now.updates, now.updates + 1, self._warmup))
+        if warmups and all(before < length for before, _, length in warmups):
             self._warmed_at = now.updates + 1, tokens_after
-            return min(1.0, tokens_after / warmup_tokens) if warmup_tokens else factor(config, now.updates, self.total)
+            return min(1.0, max(after / length for _, after, length in warmups))
+        if len(warmups) > 1:
+            warmup_tokens = min(warmup_tokens, self._warmed_at[1])
         warmup_steps = self._warmed_at[0] if warmup_tokens else self._warmup
         clocks = [Clock(now.updates, warmup_steps, self.total, config.decay_steps)]
         if self._budget and config.name != "step":

@@ -174,7 +174,9 @@ class Reporter:
         self.log(values | rates | (progress.loader_state.logged if progress.loader_state else {}))
         if on_console:
             unit = "tokens" if "perf/tokens_per_s" in rates else "samples"
-            details = f"loss {format_number(stats.loss)}  {rates[f'perf/{unit}_per_s']:,.0f} {unit}/s"
+            rate = rates[f"perf/{unit}_per_s"]
+            details = f"loss {format_number(stats.loss)}  {rate:,.{0 if rate >= 10 else 2}f} {unit}/s"
+            details += "  (skipped)" if stats.skipped else ""
             details += f"  MFU {rates['perf/mfu']:.0%}" if "perf/mfu" in rates else ""
             self._console.progress(progress.step, total, details, rates["perf/step_time_s"])
 
@@ -208,6 +210,8 @@ class Reporter:
         unlogged = {
             name: value for name, value in metrics.items() if not is_scheduled or self._logged_at.get(name) != step
         }
+        if is_scheduled and self._progress.tokens is not None and self._logged_at.get(TOKENS_TAG) != step:
+            unlogged[TOKENS_TAG] = self._progress.tokens  # Loggers plot the validation's losses against the tokens.
         self.log(unlogged | ({BEST_TAG: best_value} if is_scheduled and best_value is not None else {}))
         self._validated = {} if is_scheduled else self._validated | metrics
         if is_scheduled:

@@ -173,11 +173,16 @@ def test_with_equal_batches_a_budget_gives_the_schedule_of_as_many_steps(schedul
             found.append(job.step(next(batches)).lr)
         return found, job.state_dict()
 
-    by_steps, *others = on_ranks(
-        1, lambda: [rates(max_steps=10), rates(max_tokens=240), rates(max_tokens=240, max_steps=50)]
-    )[0]
+    limits = [{"max_steps": 10}, {"max_tokens": 240}]
+    limits += [{"max_tokens": 240, "max_steps": 50}, {"max_tokens": 10**6, "max_steps": 10}]
+    by_steps, *others = on_ranks(1, lambda: [rates(**limit) for limit in limits])[0]
     torch.testing.assert_close(others[0], by_steps)
-    assert "warmup_ratio" in scheduler or others[1][0] == pytest.approx(by_steps[0])
+    assert others[1][0] == pytest.approx(by_steps[0]) and others[2][0] == pytest.approx(by_steps[0])
+
+
+def test_each_validation_is_plotted_against_the_tokens():
+    train("run", "trainer.max_steps=6", "trainer.val_every=3", "trainer.log_every=5", "launch.nproc=1")
+    assert curve("run", "by_tokens/val/loss") == [dict(logged("run", "train/tokens"))[step] for step in (3, 6)]
 
 
 def test_milestones_stay_and_a_cool_down_branches_from_one():
