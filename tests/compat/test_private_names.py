@@ -42,14 +42,16 @@ PUBLIC_MODULES = {
     "pyarrow": "ipc parquet",
     "pycocotools": "coco cocoeval",
     "rich": "console progress table text",
+    "rouge_score": "rouge_scorer",
     "safetensors": "torch",
     "torch": "amp autograd autograd.function autograd.graph backends.cuda backends.cudnn compiler cpu cuda distributed "
     "distributed.device_mesh distributed.fsdp distributed.tensor futures hub jit library linalg nn nn.functional "
-    "nn.init nn.parallel nn.utils nn.utils.rnn optim optim.lr_scheduler overrides profiler random serialization "
-    "utils.checkpoint utils.data utils.tensorboard",
+    "nn.init nn.parallel nn.utils nn.utils.parametrize nn.utils.rnn optim optim.lr_scheduler overrides profiler "
+    "random serialization utils.checkpoint utils.data utils.tensorboard",
     "torchao": "float8",
-    "torchvision": "datasets models models.detection models.detection.ssd ops transforms.v2 transforms.v2.functional "
-    "tv_tensors utils",
+    "torchmetrics": "functional.text functional.text.squad",
+    "torchvision": "datasets models models.detection models.detection.ssd models.segmentation ops transforms.v2 "
+    "transforms.v2.functional tv_tensors utils",
 }
 # For each module or class, its internals that have no underscore.
 UNDOCUMENTED = {

@@ -95,6 +95,31 @@ def test_batchnorm_statistics_stay_fp32(engine, precision):
     assert_close({name: state[name] for name, _ in model.named_buffers()}, model.named_buffers(), 5e-3)
 
 
+def parametrized():
+    forms = [getattr(nn.utils.parametrizations, name) for name in ("spectral_norm", "weight_norm", "orthogonal")]
+    return nn.Sequential(
+        *(nn.Sequential(form(nn.Linear(8, 8)), nn.Tanh()) for form in (*forms, nn.utils.spectral_norm))
+    )
+
+
+@pytest.mark.usually("fp16")
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_parametrized_weights_train_as_under_autocast(precision):
+    batch = torch.randn(4, 8, generator=torch.Generator().manual_seed(0)), torch.arange(4)
+
+    def run():
+        for name, engine in ENGINES.items():
+            job = Trainer(parametrized, engine=engine, precision={"name": precision, "init_scale": 64})
+            (plain := parametrized()).load_state_dict(job.state_dict())
+            with torch.autocast("cpu", {"fp16": torch.float16, "bf16": torch.bfloat16}[precision]):
+                (loss := nn.functional.cross_entropy(plain(batch[0]).float(), batch[1])).backward()
+            norm = nn.utils.get_total_norm([weight.grad for weight in plain.parameters()])
+            stats = job.step(batch)
+            assert (stats.loss, stats.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=0.02), name
+
+    on_ranks(2, run)
+
+
 def survive_a_nan(engine, runs_ahead=None):
     job, data = Trainer(toys.Cnn, engine=engine), toys.Images(4)
     if runs_ahead is not None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from harness.compat.torch_names import NormBase
 from harness.config.schema import PrecisionConfig
@@ -133,7 +134,12 @@ def compute_dtype_of(param: ParamInfo, dtype: torch.dtype, device: torch.device)
 
     That is `dtype`, except in normalisation layers, whose kernels need fp32 weights beside their fp32 statistics. The
     usual way to give them fp32 weights, a unit for each layer, would cost three collective calls a layer.
+
+    The original of a parametrized weight is in fp32 too. Spectral norm, for example, multiplies it by fp32 buffers in
+    operations that autocast does not cover.
     """
+    if any(isinstance(module, ParametrizationList) or name.endswith("_orig") for module, name in param.sites):
+        return torch.float32
     norms: tuple[type, ...] = (NormBase,)
     if device.type == "cpu":  # on CUDA, autocast runs these two in fp32 by itself
         norms += (nn.LayerNorm, nn.GroupNorm)
