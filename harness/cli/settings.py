@@ -87,6 +87,8 @@ def typed(command: str, values: dict[str, Any]) -> tuple[Config, EvalConfig]:
         raise Refusal("auto goes by the memory that training takes.", f"For {command}, name an engine or a size.")
     for key in ("lr", "weight_decay"):
         value = config.optimizer.get(key, 0)
+        if value is None and config.optimizer["_target_"] == "harness.optim.sam.SAM":  # It takes its base's default.
+            continue
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < float("inf"):
             raise Refusal(f"optimizer.{key} must be a number, at least 0, but it is {value!r}.")
     read_rules(config.param_groups)

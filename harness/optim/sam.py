@@ -17,7 +17,7 @@ class SAM(torch.optim.Optimizer):
         params: The parameters, or their groups.
         base: The optimizer that makes the update: "sgd" or "adamw".
         rho: The distance to that point, over all parameters together.
-        **settings: The arguments of the base optimizer.
+        **settings: The arguments of the base optimizer. None stands for its default.
 
     Raises:
         Refusal: `base` is unknown.
@@ -26,6 +26,7 @@ class SAM(torch.optim.Optimizer):
     def __init__(self, params: Any, base: str = "sgd", rho: float = 0.05, **settings: Any) -> None:
         if base not in _BASES:
             raise Refusal(f"optimizer.base cannot be {base!r}.", suggest(str(base), _BASES))
+        settings = {key: value for key, value in settings.items() if value is not None}
         if base == "adamw" and "momentum" in settings:
             settings = {"betas": (settings.pop("momentum"), 0.999)} | settings
         self.base = _BASES[base](params, **settings)
