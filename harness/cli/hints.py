@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from harness.cli.hydra_values import quoted
+from harness.reporting import summary
 
 
 def short_path(path: Path) -> str:
@@ -24,12 +25,13 @@ def command_line(command: str) -> str:
 
 def next_steps(run: Path, logs: Path) -> str:
     """Return the commands that evaluate the folder `run`, and that show the curves in the folder `logs`."""
+    curves = f"curves     {_program('tensorboard')} --logdir {shlex.quote(short_path(logs))}"
+    result = summary.read(run)
+    if not (result.get("test") or any(name.endswith("/samples") for name in result.get("metrics", {}))):
+        return curves  # Only a callback has scored the run, so `eval` would have no data.
     path = short_path(run)
     checkpoint = shlex.quote("checkpoint=" + (path if re.fullmatch(r"[\w/.+-]+", path, re.ASCII) else quoted(path)))
-    return (
-        f"evaluate   {command_line('eval')} {checkpoint} which=best\n"
-        f"curves     {_program('tensorboard')} --logdir {shlex.quote(short_path(logs))}"
-    )
+    return f"evaluate   {command_line('eval')} {checkpoint} which=best\n{curves}"
 
 
 def _program(name: str) -> str:

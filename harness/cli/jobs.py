@@ -251,7 +251,7 @@ def _print_outcome(request: JobRequest, summary: dict[str, Any], options: EvalCo
         print(format_metrics(summary["metrics"]))
         print(f"written    {short_path(folder / 'summary.json')}", options.predictions or "")
     elif request.command == "predict":
-        print(f"written    {summary['samples']:,} prediction(s) to {options.predictions}")
+        print(f"written    predictions for {summary['samples']:,} sample(s) to {options.predictions}")
     elif summary["status"] == "stopped":
         state = f"saved at step {step}" if step else "stopped before the first step"
         where = "" if request.config_hash else shlex.quote(f"hydra.run.dir={short_path(folder)}") + " "

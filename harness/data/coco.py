@@ -159,6 +159,7 @@ def coco(
         file_digests = digests.of_files(paths, os.path.abspath(source))
         is_held_out = next(Holdout(val_fraction, split_seed).masks(lambda: holdout.of_one_class([file_digests]), notes))
         numbers = numbers[is_held_out != is_training]
+        notes.append(f"no data.val_path: {int(is_held_out.sum())} images of {source} are held out")
     dataset = CocoImages(annotations, source, numbers.tolist(), folder, pipeline, is_training)
     dataset.pixel_range = resolve_pixel_range(pixel_range, lambda: survey_files(paths), None, notes)
     dataset.preparation |= {"pixel_range": dataset.pixel_range} if dataset.pixel_range else {}

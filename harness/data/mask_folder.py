@@ -123,6 +123,7 @@ def mask_folder(
         file_digests = digests.of_files([image for image, _ in pairs], os.path.abspath(root))
         is_held_out = next(Holdout(val_fraction, split_seed).masks(lambda: holdout.of_one_class([file_digests]), notes))
         pairs = [pair for pair, is_val in zip(pairs, is_held_out, strict=True) if is_val == (split == "val")]
+        notes += [f"no val folder: {int(is_held_out.sum())} images of {root} are held out"]
     every_pair = [pair for own in by_split.values() for pair in own]
     names, labels, by_colour = mask_files.labels_by_value([mask for _, mask in every_pair], class_values or classes)
     dataset = MaskFolder(pairs, labels, by_colour, pipeline)

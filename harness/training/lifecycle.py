@@ -180,6 +180,14 @@ class Lifecycle:
             self._note_idle("without validation data", VALIDATION_KEYS)
         if not loop.checkpoint_dir:
             self._note_idle("without a `folder`", ["checkpoint.keep", "checkpoint.asynchronous"])
+        if reached := loop.triggers.limits_reached:
+            self.note(f"the run has reached {listing(reached)} already, and so trains no further")
+        decay, total = config.trainer.ema_decay, loop.updater.schedule.total
+        if decay and total and not config.trainer.ema_warmup and (share := decay**total) > 0.5:
+            self.note(
+                f"after {total:,} steps, the first weights still make up {share:.0%} of the moving average, which is "
+                "validated and exported; trainer.ema_warmup=true suits short runs"
+            )
         optimizing = optimizer_lines(loop.updater.optimizer, loop.updater.schedule)
         facts = self._components.record.facts(loop.progress.step) | self._batchnorm_line()
         if self._components.takeover:

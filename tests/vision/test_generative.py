@@ -87,6 +87,19 @@ class Fid:
 @pytest.mark.parametrize("data", [[], ["~data.val"]], ids=["with data", "without"])
 def test_a_callbacks_metric_picks_the_best_checkpoint(data):
     monitor = ["trainer.monitor=fid", "trainer.monitor_mode=min", "trainer.val_every=2"]
-    train("run", f"+callbacks.fid._target_={__name__}.Fid", *monitor, *data)
+    output = train("run", f"+callbacks.fid._target_={__name__}.Fid", *monitor, *data)
+    assert ("which=best" in output) == (not data)
     assert logged("run", "val/fid") == [(2, 2), (4, 0), (6, 2)]
     assert (summary("run")["best"]["step"], summary("run")["metrics"]["val/fid"]) == (4, 2)
+
+
+def test_notes_on_a_slow_average_and_on_a_limit_that_is_reached():
+    output = train("run", "trainer.ema_decay=0.999", "trainer.max_steps=2", "launch.nproc=1")
+    assert "the first weights still make up 100% of the moving average" in " ".join(output.split())
+    output = cli("train", "resume=run", "hydra.run.dir=run", "trainer.max_epochs=9")
+    assert "has reached trainer.max_steps=2 already" in output
+
+
+def test_sam_has_its_base_optimizers_weight_decay():
+    output = cli("train", "+experiment=cnn_digits", "optimizer=sam", "optimizer.base=adamw", "+debug=step")
+    assert "weight_decay=0.01" in output

@@ -166,14 +166,18 @@ class StepTriggers:
     @property
     def ends(self) -> bool:
         """Whether the present step is the last."""
+        return bool(self.limits_reached) or self.out_of_patience or self.is_cut_short
+
+    @property
+    def limits_reached(self) -> list[str]:
+        """Each limit of steps, epochs or tokens that the run has reached, written as an override."""
         progress, config = self._progress, self._config
         limits = (
-            (progress.step, config.max_steps),
-            (progress.epoch, self.max_epochs),
-            (progress.tokens, config.max_tokens),
+            ("max_steps", progress.step, config.max_steps),
+            ("max_epochs", progress.epoch, self.max_epochs),
+            ("max_tokens", progress.tokens, config.max_tokens),
         )
-        is_at_limit = any(limit and (count or 0) >= limit for count, limit in limits)
-        return is_at_limit or self.out_of_patience or self.is_cut_short
+        return [f"trainer.{key}={limit}" for key, count, limit in limits if limit and (count or 0) >= limit]
 
     @property
     def logs(self) -> bool:
