@@ -18,6 +18,8 @@ from harness.reporting import summary
 
 CONFIG_TAG = "config"  # the tag of the config's text in TensorBoard
 BY_TOKENS = "by_tokens/"  # the prefix of TensorBoard's curves that have the count of tokens in place of the step
+# The tags of the config, the hyperparameters and the charts' layout. They are at step 0, and a resume replaces them.
+_WRITTEN_BY_EACH_JOB = (CONFIG_TAG + "/", "_hparams_/", "custom_scalars__config__")
 
 
 def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
@@ -64,8 +66,7 @@ def rewind(run: Path, step: int, validated: bool, tokens: int = 0) -> None:
             return is_kept(step, tag.removeprefix(BY_TOKENS)) if logged_step == tokens else logged_step < tokens
         if logged_step == step > 0:
             return validated or not tag.startswith(("val/", "val_raw/", "val_by_class/", "perf/checkpoint"))
-        # The config and the hyperparameters, at step 0, are cut too, because the resumed run writes its own.
-        return logged_step < step and not (logged_step == 0 and tag.startswith((CONFIG_TAG + "/", "_hparams_/")))
+        return logged_step < step and not (logged_step == 0 and tag.startswith(_WRITTEN_BY_EACH_JOB))
 
     def keeps_line(line: bytes) -> bool:
         row = _parse_row(line)

@@ -266,7 +266,8 @@ class Loop:
             with self._ready_to_save():
                 self.checkpoints.claim(self.checkpoint_dir)
                 self.checkpoints.save_provisionally(self.checkpoint_dir, self.describe_run())
-        with saving_on_failure(self.world, lambda: self.save_if(True, wait=True)), self.reporter.pause():
+        rescue = partial(saving_on_failure, self.world, partial(self.save_if, True, wait=True))
+        with rescue(), self.reporter.pause():
             # A rank can defer its error only if the user's code makes no collective calls, which the first validation
             # shows. So errors are deferred only from the second validation on.
             self.evaluator.finishes_on_error = self.world.size > 1 and self._has_validated
@@ -276,18 +277,24 @@ class Loop:
                 self.evaluator.finishes_on_error, self._has_validated = False, True
             # A callback may log the monitored metric, and must then run before the comparison with the best.
             callbacks_first = self.progress.monitor not in metrics and self.hooks.users_callbacks
-            if callbacks_first:
-                self.hooks.call("on_validation_end", self.progress.step, dict(metrics))
-                metrics |= self._logged_by_callbacks()
-            self.progress.record_validation(metrics, self.config.trainer)
-            if self.triggers.is_validation_due:  # The schedule ignores an extra validation at the run's end.
-                self.updater.schedule.observe(metrics)
-            self.reporter.validation(metrics, is_scheduled=True)
             if not callbacks_first:
-                self.hooks.call("on_validation_end", self.progress.step, dict(metrics))
-                if self.hooks.users_callbacks:
-                    self.progress.metrics = self._logged_by_callbacks() | self.progress.metrics
+                self._record_validation(metrics)
+            self.hooks.call("on_validation_end", self.progress.step, dict(metrics))
+        # Rank 0's values are broadcast only after that block. Inside it, the broadcast would keep the healthy ranks
+        # from saving once a callback had failed.
+        if callbacks_first:
+            with rescue(), self.reporter.pause():
+                self._record_validation(metrics | self._logged_by_callbacks())
+        elif self.hooks.users_callbacks:
+            self.progress.metrics = self._logged_by_callbacks() | self.progress.metrics
         self._take_requests()
+
+    def _record_validation(self, metrics: dict[str, float]) -> None:
+        """Compare a scheduled validation's `metrics` with the best, give them to the schedule, and log them."""
+        self.progress.record_validation(metrics, self.config.trainer)
+        if self.triggers.is_validation_due:  # The schedule ignores an extra validation at the run's end.
+            self.updater.schedule.observe(metrics)
+        self.reporter.validation(metrics, is_scheduled=True)
 
     def _logged_by_callbacks(self) -> dict[str, float]:
         """Return the `val/...` values that rank 0 has logged at this step, and the monitored metric.

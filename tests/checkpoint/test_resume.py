@@ -61,7 +61,7 @@ def test_resume_is_bit_identical(engine):
     output = train("again", *settings, "resume=again/checkpoints/step-00000002")
     assert_same_run("whole", "again")
     assert "superseded-1-step-00000008" in output and set(event_counts("again").values()) == {1}
-    assert ("train/loss", 1) in event_counts("again")
+    assert {("train/loss", 1), ("custom_scalars__config__", 0)} <= set(event_counts("again"))
 
 
 @pytest.mark.exhaustive

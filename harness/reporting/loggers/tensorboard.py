@@ -44,6 +44,10 @@ class TensorBoard:
                 hparams[key] = json.dumps(value)
         for summary in (_hparams_columns(hparams, run.monitor), hparams_pb(hparams, trial_id=run.name)):
             self._writer.file_writer.add_event(Event(summary=summary), 0)
+        for earlier in history.read_metrics(run.folder):  # A resumed job may end without a validation of its own.
+            self._lay_out_charts(earlier)
+            if self._has_layout:
+                break
 
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
         """Write each metric as a scalar. The first validation's metrics also decide the charts of Custom Scalars.
@@ -56,9 +60,7 @@ class TensorBoard:
             self._writer.add_scalar(tag, value, step)
             if step == self._counted[0] > 0 and tag.endswith(("/loss", "/bits_per_byte", "train/lr")):
                 self._writer.add_scalar(history.BY_TOKENS + tag, value, self._counted[1])
-        if not self._has_layout and (layout := _layout(metrics)):
-            self._has_layout = True
-            self._writer.add_custom_scalars(layout)
+        self._lay_out_charts(metrics)
 
     def log_text(self, tag: str, text: str, step: int) -> None:
         """Write `text` under `tag` at `step`, as a code block so that TensorBoard does not render it as Markdown."""
@@ -81,6 +83,12 @@ class TensorBoard:
     def close(self) -> None:
         """Close the event file."""
         self._writer.close()
+
+    def _lay_out_charts(self, metrics: Mapping[str, float]) -> None:
+        """Write the layout of Custom Scalars, if `metrics` are those of the run's first validation."""
+        if not self._has_layout and (layout := _layout(metrics)):
+            self._has_layout = True
+            self._writer.add_custom_scalars(layout)
 
 
 def _layout(metrics: Mapping[str, float]) -> dict[str, Any]:
