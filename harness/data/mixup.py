@@ -71,6 +71,6 @@ def _swap_patch(first: Tensor, second: Tensor, share: float) -> tuple[list[Tenso
     for size in first.shape[-2:]:
         centre, reach = random.randrange(size), int(size * math.sqrt(1 - share) / 2)
         spans.append(slice(max(0, centre - reach), centre + reach))
-    images, patch = [first.clone(), second.clone()], (..., *spans)
+    images, patch = [first.clone(), second.clone()], (..., spans[0], spans[1])
     images[0][patch], images[1][patch] = second[patch], first[patch]
     return images, 1 - first[patch].numel() / first.numel()

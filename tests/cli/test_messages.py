@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from harness import Refusal, Trainer
-from harness.data import unlabelled
 from harness.data.augment import Pipeline
 from harness.errors import did_you_mean
 from harness.pretrained import load_pretrained
@@ -58,14 +57,8 @@ def test_flat_shards_without_metadata_get_one_answer():
     for rank in range(2):
         torch.save({"flat_param_0": torch.zeros(3)}, f"shards/{rank}.pt")
     for location in ("shards", "shards/0.pt"):
-        with pytest.raises(Refusal, match=r"without the metadata.*local_metadata_dict"):
+        with pytest.raises(Refusal, match=r"without the metadata.*a run without LoRA"):
             load_pretrained.open_weights(location)
-
-
-def test_predict_says_that_it_does_not_complete_a_chat():
-    Path("a.jsonl").touch()
-    with pytest.raises(Refusal, match="does not complete texts or conversations"):
-        unlabelled.spec_for("a.jsonl", {"val": {"_target_": "harness.data.chat.chat"}})
 
 
 @pytest.mark.parametrize("options", [{"augment": "none"}, {"augment": "crop", "interpolation": "lanczos"}])

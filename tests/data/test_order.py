@@ -28,10 +28,11 @@ def test_a_shuffle_is_even_and_never_changes():
 
 @given(st.integers(1, 40), st.integers(1, 12), st.booleans(), st.integers(0, 9))
 def test_an_epoch_has_each_sample_once_and_any_position_continues_it(length, batch_size, drop_last, cut):
-    order = SampleOrder(length, BatchSizes(min(batch_size, length)), 0, True, drop_last)
+    batch_size = min(batch_size, length)
+    order = SampleOrder(length, BatchSizes(batch_size), 0, True, drop_last)
     batches = list(itertools.islice(order.batches(Position()), 50))
     epoch = [index for number, indices, _ in batches if number == 0 for index in indices]
-    assert len(set(epoch)) == len(epoch) == length - (length % order.batch_size if drop_last else 0)
+    assert len(set(epoch)) == len(epoch) == length - (length % batch_size if drop_last else 0)
     assert list(itertools.islice(order.batches(batches[cut][2]), 5)) == batches[cut + 1 : cut + 6]
 
 

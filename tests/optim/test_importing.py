@@ -118,7 +118,7 @@ def mistakes_are_named():
     assert "found no torch file" in fails("nothing.pt")
     assert "holds no optimizer state" in fails("weights-True")
     assert "every rank" in fails("both-True/rank-0.pt")
-    assert "local_metadata_dict" in fails("states-False")
+    assert "name those of the weights in init.weights" in fails("states-False")
     assert "name all of them" in fails("states-True/rank-1.pt")
 
 

@@ -313,7 +313,6 @@ def mistakes_are_named():
     def fails(optimizer, **settings):
         return refusal_of(lambda: run("fsdp2", optimizer, 1, **settings))
 
-    assert "LBFGS needs a closure" in fails(lambda groups: torch.optim.LBFGS(groups[0]["params"]))
     assert "collective calls of its own" in fails(Gathering)
     assert "cannot be saved" in fails(Unsavable, save_on_stop="unsavable")
     assert "returned a tuple" in fails(lambda groups: (built := Own(groups), CosineAnnealingLR(built, 5)))

@@ -23,7 +23,7 @@ from tests.training.test_validation import CNN
 
 
 def events(run):
-    return EventAccumulator(str(Path(run, "tensorboard"))).Reload()
+    return EventAccumulator(str(Path(run, "tensorboard")), {"histograms": 0}).Reload()  # 0 keeps all of them.
 
 
 def text_of(found, tag):

@@ -41,7 +41,7 @@ def images_and_noise():
     return [(torch.rand(1, 4, 4, generator=generator), torch.randn(2, generator=generator)) for _ in range(23)]
 
 
-class GivenNoise(generative.GAN):
+class GivenNoise(generative.Adversarial):
     """The built-in loss, with its noise taken from the batch, so that a plain loop can have the same."""
 
     def loss(self, model, batch, phase):
