@@ -52,7 +52,9 @@ def plain_gradients(state, in_float8):
 def test_float8_gives_torchaos_gradients(engine):
     def run():
         limits = {"batch_size": 4, "micro_batch_size": None, "check_first_step": True}
-        settings = {"precision": "float8", "trainer": limits, "callbacks": [seen := Gradients()]}
+        # The reference uses torch's own bf16 kernels. Emulated ones round differently, and float8 magnifies that.
+        precision = {"name": "float8", "emulate": False}
+        settings = {"precision": precision, "trainer": limits, "callbacks": [seen := Gradients()]}
         job = cases.trainer(LLAMA, ENGINES.get(engine) or {f"{engine}_size": 2}, **settings)
         state = job.state_dict()
         cases.train_to(job, 1)
