@@ -118,6 +118,8 @@ class Loop:
         with self.updater.freezing_until_start_step():
             self.check.check_split(micro_batches, task, is_own_batch=after is None)
             stats = self.updater.step(micro_batches, task, after, self.checkpoints.is_due_by_clock, prepare)
+        if self.progress.step == self.progress.first_step + 1:  # The buffers are compared after all phases of a step.
+            self.console.notes(self.updater.notes)
         self.call("on_step_end", stats)
         self.checkpoints.saver.check()
         if self.triggers.logs or (is_fitting and self.triggers.ends):
