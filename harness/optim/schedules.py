@@ -177,8 +177,7 @@ class Schedule:
         self._main = unmatched[0] if unmatched else fastest
         self._configured_lr = self._main.configured["lr"] if self._main else 0.0
         self._base_lr = self._configured_lr  # the main group's rate before scheduling, which `set_lr` changes
-        if total or not needs_length(config):
-            self._current_schedulers()  # Building them now refuses bad settings early.
+        self._current_schedulers()  # Building them now, if their length is known, refuses bad settings early.
 
     @property
     def watches_a_metric(self) -> bool:
@@ -237,6 +236,11 @@ class Schedule:
             raise Refusal(
                 f"scheduler={self._config.name} needs a length, and a stream or a loop of your own has none.",
                 "Set trainer.max_steps.",
+            )
+        if self._uses_torch and self._lacks_length:
+            raise Refusal(
+                "the scheduler counts epochs, and a stream or a loop of your own has no known number of them.",
+                "Give the scheduler a number in place of auto.",
             )
         schedulers = self._current_schedulers()
         if schedulers and isinstance(first := schedulers.first, OneCycleLR) and first.total_steps < (self._length or 0):
@@ -375,13 +379,19 @@ class Schedule:
             return self._total_epochs
         return None if self.total is None else max(1, self.total - self._warmup)
 
+    @property
+    def _lacks_length(self) -> bool:
+        """Whether the torch schedulers need the run's number of steps or of epochs, and that number is unknown."""
+        has_auto = targets.is_spec(self._custom) and "auto" in self._custom.values()
+        return (self.total is None and needs_length(self._config)) or (has_auto and self._length is None)
+
     def _current_schedulers(self) -> TorchSchedulers | None:
         """Return the torch schedulers, stepped up to the run's position.
 
         The result is None if the run uses no torch scheduler, or if the schedule needs a length that is not yet known.
         New schedulers take the saved state if they were built from the same settings, and otherwise replay all steps.
         """
-        if not self._uses_torch or (self.total is None and needs_length(self._config)):
+        if not self._uses_torch or self._lacks_length:
             return None
         groups = self._optimizer.groups
         if self._schedulers and self._schedulers.groups != groups:

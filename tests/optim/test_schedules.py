@@ -173,6 +173,9 @@ def mistakes_are_named():
     job = recipes.trainer("ddp", reference.sgd, scheduler="wsd", trainer={"max_epochs": 2})
     batch = next(itertools.islice(torch.utils.data.DataLoader(toys.Tokens(), 2), 1))
     assert "Set trainer.max_steps" in refusal_of(lambda: job.step(batch))
+    by_epoch = target("CosineAnnealingLR", T_max="auto", interval="epoch")
+    job = recipes.trainer("ddp", reference.sgd, scheduler=by_epoch, trainer={"max_steps": 2})
+    assert "a number in place of auto" in refusal_of(lambda: job.step(batch))
 
 
 CASES = {name: partial(matches_and_resumes_exactly, *pair) for name, pair in SCHEDULERS.items()}

@@ -130,19 +130,32 @@ def rates_by_timm(settings, steps, steps_in_epoch):
     return rates
 
 
-@pytest.mark.usually("True")
-@pytest.mark.parametrize("in_epochs", [True, False])
-def test_timms_scheduler_and_a_weight_decay_schedule_across_a_resume(in_epochs):
+@pytest.mark.usually("True-16")
+@pytest.mark.parametrize(("in_epochs", "max_steps"), [(True, "null"), (True, 16), (False, "null")])
+def test_timms_scheduler_and_a_weight_decay_schedule_across_a_resume(in_epochs, max_steps):
     settings = {"warmup_t": 2, "warmup_lr_init": 1e-4, "lr_min": 1e-3, "t_in_epochs": in_epochs}
     flags = ["scheduler._target_=timm.scheduler.CosineLRScheduler", "+scheduler.t_initial=auto"]
     flags += [f"+scheduler.{key}={value}" for key, value in settings.items()]
-    flags += ["scheduler.final_weight_decay=0.5", "trainer.max_steps=null", "trainer.max_epochs=4"]
+    flags += ["scheduler.final_weight_decay=0.5", f"trainer.max_steps={max_steps}", "trainer.max_epochs=4"]
     train("run", *flags, f"+callbacks.stop._target_={__name__}.StopsAt6")
     resume("run", "callbacks.stop=null")
     expected = rates_by_timm(settings | {"t_initial": 4 if in_epochs else 16}, 16, 4)
     assert [rate for _, rate in logged("run", "train/lr")] == pytest.approx(expected)
     decays = [0.5 - 0.4 * (1 + math.cos(math.pi * step / 16)) / 2 for step in range(16)]
     assert [decay for _, decay in logged("run", "train/weight_decay")] == pytest.approx(decays)
+
+
+COSINE_BY_EPOCH = [
+    "scheduler._target_=torch.optim.lr_scheduler.CosineAnnealingLR",
+    "+scheduler.T_max=auto",
+    "scheduler.interval=epoch",
+]
+
+
+def test_auto_is_the_number_of_epochs_that_a_limit_in_steps_begins():
+    train("run", *COSINE_BY_EPOCH, "trainer.max_steps=10", "optimizer.lr=0.1")
+    expected = [0.1 * (1 + math.cos(math.pi * (step // 4) / 3)) / 2 for step in range(10)]
+    assert [rate for _, rate in logged("run", "train/lr")] == pytest.approx(expected)
 
 
 class StopsAt6:
