@@ -39,6 +39,9 @@ def test_a_killed_sweep_with_a_broken_job_finishes_on_the_second_call():
     best = {run: summary(run)["best"]["value"] for run in stamps()}
     assert [row["best"] for row in content["runs"]] == [*sorted(best.values()), None, None]
     values = [value for run, value in best.items() if "lr-0.03" in run.name]
+    losses = [logged(run, "val/loss")[-1][1] for run in stamps() if "lr-0.03" in run.name]
+    spread = {"seeds": 2, "mean": statistics.fmean(losses), "std": statistics.stdev(losses)}
+    assert content["over_seeds"][0].pop("metrics")["val/loss"] == pytest.approx(spread)
     assert content["over_seeds"][0] == {
         "optimizer.lr": 0.03,
         "seeds": 2,
