@@ -149,6 +149,7 @@ class Schedule:
         self._monitor, self.total, self._budget = monitor, total, budget
         self._warmed_at = (0, 0)  # the updates and the tokens after the latest update of the warm-up
         self._total_epochs: int | None = None
+        self._length_is_in_epochs = config.interval == "epoch" or torch_schedulers.is_timms_by_epoch(custom)
         self._uses_torch = custom is not None or config.name in ("onecycle", "plateau")
         self._schedulers: TorchSchedulers | None = None  # built on demand by `_current_schedulers`
         self._saved: tuple[str, bytes] | None = None  # a fingerprint and state, for the schedulers that are built next
@@ -177,7 +178,8 @@ class Schedule:
         self._main = unmatched[0] if unmatched else fastest
         self._configured_lr = self._main.configured["lr"] if self._main else 0.0
         self._base_lr = self._configured_lr  # the main group's rate before scheduling, which `set_lr` changes
-        self._current_schedulers()  # Building them now, if their length is known, refuses bad settings early.
+        # If the run's length is known, building the torch schedulers now refuses bad settings early.
+        self._current_schedulers()
 
     @property
     def watches_a_metric(self) -> bool:
@@ -375,7 +377,7 @@ class Schedule:
     @property
     def _length(self) -> int | None:
         """The number of times that a torch scheduler is stepped in the whole run, if known."""
-        if self._config.interval == "epoch" or torch_schedulers.is_timms_by_epoch(self._custom):
+        if self._length_is_in_epochs:
             return self._total_epochs
         return None if self.total is None else max(1, self.total - self._warmup)
 
