@@ -145,15 +145,9 @@ def test_timms_scheduler_and_a_weight_decay_schedule_across_a_resume(in_epochs, 
     assert [decay for _, decay in logged("run", "train/weight_decay")] == pytest.approx(decays)
 
 
-COSINE_BY_EPOCH = [
-    "scheduler._target_=torch.optim.lr_scheduler.CosineAnnealingLR",
-    "+scheduler.T_max=auto",
-    "scheduler.interval=epoch",
-]
-
-
-def test_auto_is_the_number_of_epochs_that_a_limit_in_steps_begins():
-    train("run", *COSINE_BY_EPOCH, "trainer.max_steps=10", "optimizer.lr=0.1")
+def test_auto_counts_a_partial_last_epoch_when_max_steps_ends_the_run():
+    flags = ["scheduler._target_=torch.optim.lr_scheduler.CosineAnnealingLR", "+scheduler.T_max=auto"]
+    train("run", *flags, "scheduler.interval=epoch", "trainer.max_steps=10", "optimizer.lr=0.1")
     expected = [0.1 * (1 + math.cos(math.pi * (step // 4) / 3)) / 2 for step in range(10)]
     assert [rate for _, rate in logged("run", "train/lr")] == pytest.approx(expected)
 
