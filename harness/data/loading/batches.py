@@ -96,7 +96,8 @@ class BatchRequest(NamedTuple):
         groups: For each micro-batch, its samples' positions in the split.
         padding: The positions of the samples to load in place of an empty group.
         after: The position in the data after this batch.
-        pairs: For a dataset with mixup: the pair of positions that each of those positions is mixed in.
+        pairs: Only for a dataset with mixup. Maps each position in `groups` to the two positions that are mixed with
+            each other, of which it is one.
     """
 
     epoch: int
@@ -109,8 +110,9 @@ class BatchRequest(NamedTuple):
 class Fetcher:
     """Loads samples of `split`, each under a seed of its own that is derived from the run's `seed`.
 
-    A dataset whose `is_random` is False is not seeded, which saves time. If the requests come from a sampler
-    (`has_draws`), their positions are numbered as `SampleOrder` describes.
+    A dataset whose `is_random` is False is not seeded, which saves time. `has_draws` says that the requests come from a
+    sampler, which may draw one sample several times. Each position then also encodes the number of its draw, as
+    `SampleOrder` describes.
 
     Attributes:
         may_be_random: Whether loading a batch may seed or use the global random generators.
@@ -135,7 +137,8 @@ class Fetcher:
                 samples = [self._load(self._split.dataset, request.epoch, *self._locate(at)) for at in positions]
             else:
                 samples = [self.sample(request.epoch, index) for index in indices]
-            if self._split.collate_may_be_random and not self._is_random:  # Otherwise the last sample has set the seed.
+            # A random collate function needs a seed. If the dataset is random, loading its last sample has set one.
+            if self._split.collate_may_be_random and not self._is_random:
                 seeding.seed_all(seeding.derive(self._seed, self._split.name, request.epoch, indices[-1]))
             parts.append(MicroBatch(self._split.collate(samples), indices if group else group))
         return Batch(parts, request.after)
@@ -161,7 +164,7 @@ class Fetcher:
         """Return the two samples of a `pair`, each mixed with the other."""
         dataset = self._split.dataset
         samples = [self._load(dataset.unmixed, epoch, *self._locate(position)) for position in pair]
-        return dataset.mix_pair(*samples)  # The second sample has set the seed.
+        return dataset.mix_pair(*samples)  # The mixing draws from the generators that the second sample has seeded.
 
 
 class MapBatches:
@@ -173,7 +176,7 @@ class MapBatches:
         world: The ranks that share each global batch.
         may_change: Whether the user's code may change the dataset between epochs. The loader workers hold copies of
             the dataset. So if it may change, they are started anew for each epoch, as those of a plain DataLoader are.
-        sampler_for: Returns the sampler of `loader.sampler` for the split in its present length, if there is one.
+        sampler_for: Takes the split at its present length, and returns the sampler of `loader.sampler`, or None.
 
     Raises:
         Refusal: The dataset is too short for one batch.
@@ -226,7 +229,8 @@ class MapBatches:
     ) -> Iterator[tuple[int, list[int], Position]]:
         """Yield the global batches from `position` and `step` on, for as long as the same workers can load them.
 
-        That is up to the end of the epoch if the dataset may change or has `set_epoch`, and otherwise without end.
+        The workers hold copies of the dataset. So the batches stop at the end of the epoch if the dataset may change or
+        has `set_epoch`. Otherwise they never stop.
         """
         for epoch, indices, after in order.batches(position, step):
             yield epoch, indices, after

@@ -17,8 +17,8 @@ from harness.data.loading.batches import Split
 from harness.data.loading.mixing import Mixture
 from harness.data.loading.order import evenly_spaced
 
-_SAMPLED_ROWS = 256  # The plain digest covers this many rows of each array or list.
-_DEEP_MAX_ROWS = 20_000  # The deep digest covers this many rows of each list or pandas table.
+_SAMPLED_ROWS = 256  # A fingerprint's `digest` covers this many rows of each array or list.
+_DEEP_MAX_ROWS = 20_000  # Its `deep_digest` covers this many rows of each list or pandas table.
 _DEEP_MAX_BYTES = 2**28  # A larger array is left out of the deep digest, since it would be read at every start.
 
 

@@ -148,9 +148,12 @@ def shared_classes(datasets: list[Any]) -> list[str] | None:
 class MixtureOrder:
     """Computes which sample each draw takes, in constant time and memory.
 
-    The sources are the leaves of a binary tree. Of the first n draws that reach a node, floor(n * share + phase) go to
-    the left, where `share` is the left side's part of the node's rate, and `phase` is a seeded offset below 1. The
-    arithmetic is exact, so any run of draws has each source's share, to within one sample for each node above it.
+    The sources are the leaves of a binary tree, and each draw walks from the root to a leaf. Of the first n draws that
+    reach a node, floor(n * share + phase) go to the left. `share` is the rate of the sources on the left, divided by
+    the rate of all sources below the node. `phase` is a seeded offset below 1.
+
+    The arithmetic is exact. So in any range of consecutive draws, a source's count differs from its share by at most
+    one sample for each node above the source.
 
     Args:
         mixture: The sources and their rates.

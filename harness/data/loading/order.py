@@ -1,7 +1,7 @@
 """Which samples make up each global batch, and which of them each rank gets.
 
 Everything here is a pure function of the seed, so a checkpoint needs only a `Position` to resume on any number of
-ranks. Since checkpoints do not store the order, a change to it would break the resume of existing ones.
+ranks. Checkpoints do not store the order, so existing checkpoints would resume wrongly if this code gave another one.
 """
 
 from collections import defaultdict
@@ -76,8 +76,9 @@ def shuffled(positions: np.ndarray, length: int, key: int) -> np.ndarray:
 class SampleOrder:
     """The global batches of a dataset of `length` samples. `shuffle` and `drop_last` are as in a DataLoader.
 
-    With a `sampler`, a batch lists each draw as `sample + length * (draw + 1)`, so that the copies of one sample can be
-    augmented differently. With a `torch_seed`, each epoch is shuffled as by torch's DistributedSampler with that seed.
+    A `sampler` may draw one sample several times in an epoch, and each copy must be augmented differently. So a batch
+    then lists `sample + length * (draw + 1)` in place of the sample's index, where `draw` counts the epoch's draws.
+    With a `torch_seed`, each epoch is shuffled as torch's DistributedSampler would shuffle it with that seed.
     """
 
     length: int
@@ -113,7 +114,7 @@ class SampleOrder:
         The first batch is for `step`, which decides its size.
         """
         epoch, offset = position
-        if not self.steps_in(self.length - offset, step):  # A resume has changed the batch size or the data.
+        if not self.steps_in(self.length - offset, step):  # No batch is left, as after a resume with larger batches.
             epoch, offset = epoch + 1, 0
         upcoming: list[int] = []  # the indices from `offset` on, as far as they have been computed
         sampler = self.sampler and lru_cache(1)(self.sampler)

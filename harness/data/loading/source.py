@@ -62,7 +62,7 @@ class DataSource:
         self.may_change = False
         self._samplers = Samplers(settings.loader)
         self.set_val_batch_sizes(settings.trainer)
-        self._validations: dict[tuple[int, bool], MapValidation] = {}  # only the last one used, with its workers
+        self._validations: dict[tuple[int, bool], MapValidation] = {}  # Only the last one used is kept.
         limit = None
         if name == "train":
             limit = settings.trainer.max_train_samples
@@ -100,9 +100,10 @@ class DataSource:
     def set_val_batch_sizes(self, trainer: TrainerConfig) -> None:
         """Set, from `trainer`, the two validation batch sizes that do not depend on the number of ranks.
 
-        `single_process_batch_size` is the size that a single process would use. It is for a task in which one sample's
-        values depend on the other samples of the batch. `stochastic_batch_size` is for a task that draws random
-        numbers during validation.
+        Some validation results depend on how the samples are batched, and must still be equal on any number of ranks.
+        If one sample's values depend on the other samples of its batch, validation uses `single_process_batch_size`,
+        which is the size that a single process would use. If the task draws random numbers during validation, it uses
+        `stochastic_batch_size`.
         """
         self.single_process_batch_size = trainer.val_batch_size or trainer.micro_batch_size or trainer.batch_size
         self.stochastic_batch_size = trainer.val_batch_size or min(_STOCHASTIC_BATCH_SIZE, trainer.batch_size)
