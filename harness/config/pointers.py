@@ -7,7 +7,7 @@ _GLOBAL_BATCH = (
     "Set trainer.batch_size to the global batch, and trainer.micro_batch_size to what a rank takes at once; "
     "gradients are then accumulated."
 )
-# Each hint, with the other libraries' names for the setting.
+# Each hint, with the other libraries' names for the setting. A name with no dot is recognised in any section.
 _NAMES_BY_HINT = {
     _GLOBAL_BATCH: "accumulate_grad_batches gradient_accumulation_steps grad_accum_steps per_device_train_batch_size "
     "train_batch_size train_micro_batch_size_per_gpu",
@@ -67,16 +67,14 @@ _NAMES_BY_HINT = {
     "Use lora.dropout.": "lora_dropout",
     "Use lora.targets.": "target_modules lora_target_modules",
     "Use lora.train.": "modules_to_save",
+    "Remove it: the harness has its own trainer, and this section holds its settings.": "trainer._target_",
 }
 _HINT_OF_NAME = {name: hint for hint, names in _NAMES_BY_HINT.items() for name in names.split()}
-_HINT_OF_FULL_KEY = {
-    "trainer._target_": "Remove it: the harness has its own trainer, and this section holds its settings."
-}
 
 
 def hint_for_foreign_key(key: str) -> str:
     """Return what to use instead of the dotted `key`, if another library has a setting of that name, or else ""."""
-    return _HINT_OF_FULL_KEY.get(key) or _HINT_OF_NAME.get(key.rpartition(".")[2], "")
+    return _HINT_OF_NAME.get(key) or _HINT_OF_NAME.get(key.rpartition(".")[2], "")
 
 
 def hint_for_unknown_key(key: str, known: Iterable[str]) -> str:
