@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from harness.config.parse import parse
-from harness.config.schema import setting
+from harness.config.schema import is_size_schedule, setting
 from harness.errors import Refusal, suggest
 
 _CROP = {"scale": [0.35, 1.0], "hflip": 0.5}
@@ -84,9 +84,6 @@ def read(augment: Any) -> AugmentConfig:
     if config.auto_augment != "randaugment" and (config.magnitude, config.num_ops) != (None, None):
         cure = "Set data.augment.auto_augment=randaugment. timm's policies have these in their names: rand-m9-n2."
         raise Refusal("data.augment.magnitude and num_ops are for torchvision's RandAugment.", cure)
-    sizes = {} if config.sizes is None else config.sizes
-    if not isinstance(sizes, Mapping) or not all(
-        str(start).isdecimal() and type(size) is int and size > 0 for start, size in sizes.items()
-    ):
-        raise Refusal(f"data.augment.sizes is {sizes}.", "Map epochs to sizes, such as {0: 128, 5: 224}.")
+    if config.sizes is not None and not is_size_schedule(config.sizes):
+        raise Refusal(f"data.augment.sizes is {config.sizes}.", "Map epochs to sizes, such as {0: 128, 5: 224}.")
     return config

@@ -28,6 +28,13 @@ def setting(default: Any, doc: str, **bounds: float) -> Any:
     return field(default=default, metadata=metadata)
 
 
+def is_size_schedule(value: Any) -> bool:
+    """Return whether `value` maps steps or epochs to positive whole numbers, as `{0: 128, 5: 224}` does."""
+    return isinstance(value, Mapping) and all(
+        str(start).isdecimal() and type(size) is int and size > 0 for start, size in value.items()
+    )
+
+
 @dataclass(frozen=True)
 class EngineConfig:
     """How the model is sharded."""
@@ -208,9 +215,7 @@ class TrainerConfig:
             values = {**values, "micro_batch_size": None, "auto_micro_batch": True}
         if (ramp := values.get("batch_ramp")) is None:
             return values
-        if not isinstance(ramp, Mapping) or not all(
-            str(step).isdecimal() and type(size) is int and size > 0 for step, size in ramp.items()
-        ):
+        if not is_size_schedule(ramp):
             raise Refusal(f"trainer.batch_ramp is {ramp}.", "Map steps to batch sizes, such as {1: 64, 1000: 256}.")
         return {**values, "batch_ramp": {str(step): ramp[step] for step in sorted(ramp, key=int)}}
 
