@@ -1,4 +1,4 @@
-"""Handing the command line to Hydra, and turning Hydra's errors into refusals.
+"""Hands the command line to Hydra, and turns Hydra's errors into a `Refusal`, the harness's error for bad input.
 
 Some overrides are rewritten first, to avoid the usual traps of Hydra's grammar; see `_rewritten`.
 """
@@ -36,7 +36,8 @@ _PATH_KEYS = re.compile(
     r"|data\.(test\.|(val_sets|sources)\.[\w-]+\.)?(\w*root|\w*path|tokenizer|chat_template|prefix|\w+_column))"
 )
 _OPEN_GROUPS = ("callbacks", "loggers")  # Several files can be chosen from these groups at once.
-# Settings that the shipped configs leave out, so that a user's own `_target_` is not given arguments that it lacks.
+# Valid settings that the shipped configs leave out, so that a user's own `_target_` is not given arguments that it does
+# not take. `_rewritten` lets the user set these without a `+`.
 _ABSENT_KEYS = (
     r"(task\.(class_weights|auroc|teacher|aux_loss|chunked_loss|reference|z_loss|generate|text_metrics|loss_type)"
     r"|task\.simpo_gamma|trainer\.batch_ramp"
@@ -49,7 +50,7 @@ _PLAIN = re.compile(r"[\w/.*@%+:-]*", re.ASCII)  # Hydra's grammar takes such a 
 
 @dataclasses.dataclass(frozen=True)
 class _Task:
-    """The function that Hydra calls for each job. It is a class, since submitit has to pickle it.
+    """The function that Hydra calls for each job. submitit must be able to pickle it.
 
     Attributes:
         command: The command's name.
@@ -65,7 +66,8 @@ class _Task:
                 return plan.run(config)
             return sweeps.dispatch(self.command, config, self.checkpoint)
         except HarnessError as error:
-            raise SystemExit(show(error)) from None  # Hydra would catch an Exception, and add a line of its own.
+            # Raise SystemExit, because Hydra would catch any Exception and add a line of its own to the message.
+            raise SystemExit(show(error)) from None
 
 
 def run(command: str, arguments: list[str]) -> int:
@@ -150,7 +152,8 @@ def _rewritten(arguments: list[str]) -> list[str]:
         overrides = [re.sub(r"^data\.augment=(?=\w)", "data.augment.preset=", override) for override in overrides]
     overrides = _add_or_set(overrides, _ABSENT_KEYS)
     for section in ("model", "task", "optimizer", "scheduler"):
-        # A user cannot tell which arguments of a new `_target_` the replaced one had too, and so need no `+`.
+        # Hydra wants a `+` only for those arguments of a new `_target_` that the replaced target did not have. The user
+        # cannot know which those are, so accept each argument with or without the `+`.
         if any(override.lstrip("+").startswith(f"{section}._target_=") for override in overrides):
             overrides = _add_or_set(overrides, rf"{section}\.")
     for group in _OPEN_GROUPS:  # Hydra takes several choices from one group only as a list.
@@ -159,8 +162,9 @@ def _rewritten(arguments: list[str]) -> list[str]:
             names = ",".join(override.partition("=")[2] for override in chosen)
             overrides = [f"+{group}=[{names}]", *(override for override in overrides if override not in chosen)]
     if not is_sweep and any(override.startswith(("hydra/launcher=", "hydra/sweeper=")) for override in overrides):
-        flags.append("--multirun")  # Without it, Hydra ignores the launcher and the sweeper.
-    overrides.sort(key=lambda override: override.startswith("+debug="))  # A debug preset must beat the experiment.
+        flags.append("--multirun")  # Without this flag, Hydra ignores the launcher and the sweeper.
+    # Put a debug preset last, so that its settings override the experiment's.
+    overrides.sort(key=lambda override: override.startswith("+debug="))
     return overrides + flags
 
 
@@ -179,7 +183,10 @@ def _add_or_set(overrides: list[str], pattern: str) -> list[str]:
 
 
 def _may_take(tree: dict[str, Any], key: str) -> bool:
-    """Return False if the target of the key's section is the harness's or torch.optim's, and has no such argument."""
+    """Return whether the `_target_` of the section that holds `key` may take that key as an argument.
+
+    Only the targets in `harness` and `torch.optim` are imported and inspected. For any other target, return True.
+    """
     section, _, name = key.rpartition(".")
     target = flatten(tree).get(f"{section}._target_")
     if not str(target).startswith(("harness.", "torch.optim.")):
@@ -211,7 +218,8 @@ def _as_refusal(error: Exception) -> Refusal:
 
 def _cure_for_unknown(key: str, tree: dict[str, Any]) -> str:
     """Return advice for an override of `key`, which the config `tree` does not have."""
-    if cure := project.current().cure_for_missing(f"{key}/*"):  # The key is a group in a folder that was not named.
+    if cure := project.current().cure_for_missing(f"{key}/*"):
+        # `key` is a config group in a folder that the user has not passed to `--config-dir`.
         return cure
     known = [
         other
@@ -221,7 +229,7 @@ def _cure_for_unknown(key: str, tree: dict[str, Any]) -> str:
     sections = [] if "." in key else list(tree)
     cure = pointers.hint_for_unknown_key(key, known) or did_you_mean(key, known + sections)
     takes_arguments = key.split(".")[0] in ("model", "data", "task", "optimizer", "scheduler")
-    # A key that has a pointer is another library's name for one of the harness's settings.
+    # Do not suggest adding the key if it is another library's name for one of the harness's settings.
     if takes_arguments and _may_take(tree, key) and not pointers.hint_for_foreign_key(key):
         cure += f" To pass a new argument, write +{key}=VALUE."
     return cure.strip()

@@ -1,4 +1,7 @@
-"""The short form of `data.test` and `data.val_sets.NAME`, which gives only what differs from `data.val`."""
+"""Completes the *short form* of `data.test` and `data.val_sets.NAME`, which gives only what differs from `data.val`.
+
+For example, `data.test.root=PATH` describes a test set that is built like `data.val`, but from another folder.
+"""
 
 from typing import Any
 
@@ -7,14 +10,15 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from harness.cli.hydra_values import all_text, escaped, section, unresolved
 from harness.errors import Refusal
 
-# These arguments turn a training dataset into one for validation, where the dataset has them.
+# These arguments turn a training dataset into a validation dataset. Each is set only if the dataset has it.
 _FOR_VALIDATION = {"split": "val", "augment": "none", "mixup": 0.0, "cutmix": 0.0}
 
 
 def short_forms(raw: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Return the entries of the unresolved config `raw` that are in the short form, by their dotted keys.
 
-    An entry is in the short form if it has no `_target_`, and is not merely a set of values that other keys refer to.
+    An entry is in the short form if it has no `_target_`, and no interpolation refers to it. An entry that other keys
+    refer to, as in `${data.test.root}`, only holds values for those keys.
     """
     data = section(raw, "data")
     val_sets = section(data, "val_sets")
@@ -29,10 +33,12 @@ def short_forms(raw: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def complete(composed: DictConfig) -> None:
-    """Complete each short form in `composed`, in place, with the rest of `data.val`, or else of `data.train`.
+    """Complete each short form in the config `composed`, in place.
+
+    The missing keys come from `data.val`, or from `data.train` if there is no validation set.
 
     Raises:
-        Refusal: The config has neither of those datasets.
+        Refusal: The config has a short form, but neither `data.val` nor `data.train`.
     """
     for key, entry in short_forms(unresolved(composed)).items():
         split = "val" if isinstance(composed.data.get("val"), DictConfig) else "train"
@@ -42,7 +48,8 @@ def complete(composed: DictConfig) -> None:
         base = {name: escaped(value) for name, value in resolved.items()}
         if split == "train":
             base |= {name: value for name, value in _FOR_VALIDATION.items() if name in base}
-        if "val_fraction" in base and {"root", "path"} & entry.keys():  # Training saw no part of other data.
+        if "val_fraction" in base and {"root", "path"} & entry.keys():
+            # The entry names other files than the run trains on, so all of their samples can be evaluated.
             base["val_fraction"] = 1
             if "val_path" in base:
                 base["val_path"] = None

@@ -1,4 +1,4 @@
-"""Showing the error that ends a command."""
+"""Prints the error that ends a command."""
 
 import contextlib
 import json
@@ -18,8 +18,8 @@ def show(error: HarnessError) -> int:
         with contextlib.suppress(OSError):  # After SIGHUP there is no terminal.
             print(text if isinstance(error, Stopped) else f"error: {text}", file=sys.stderr, flush=True)
     elif "TORCHELASTIC_RUN_ID" in os.environ:
-        time.sleep(1)  # As soon as one process exits, torchrun ends the others, including the one that prints.
-    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun ends its own report with this text.
+        time.sleep(1)  # torchrun ends all processes as soon as one exits, so give local rank 0 time to print.
+    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun quotes this file in its failure report.
         details = {"py_callstack": text, "timestamp": str(int(time.time()))}
         with contextlib.suppress(OSError):
             Path(error_file).write_text(json.dumps({"message": {"message": text, "extraInfo": details}}))

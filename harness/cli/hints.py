@@ -24,11 +24,14 @@ def command_line(command: str) -> str:
 
 
 def next_steps(run: Path, logs: Path) -> str:
-    """Return the commands that evaluate the folder `run`, and that show the curves in the folder `logs`."""
+    """Return the commands to suggest after training, each on a line with a label.
+
+    The first evaluates the run in the folder `run`, if it has data for that. The last opens TensorBoard on `logs`.
+    """
     curves = f"curves     {_program('tensorboard')} --logdir {shlex.quote(short_path(logs))}"
     result = summary.read(run)
     if not (result.get("test") or any(name.endswith("/samples") for name in result.get("metrics", {}))):
-        return curves  # Only a callback has scored the run, so `eval` would have no data.
+        return curves  # The run has no validation or test data, so `eval` would have nothing to evaluate.
     path = short_path(run)
     checkpoint = shlex.quote("checkpoint=" + (path if re.fullmatch(r"[\w/.+-]+", path, re.ASCII) else quoted(path)))
     return f"evaluate   {command_line('eval')} {checkpoint} which=best\n{curves}"

@@ -1,4 +1,4 @@
-"""Reading a config without resolving it, and protecting plain strings from Hydra's and OmegaConf's grammars."""
+"""Helpers that read a config without resolving it, and protect plain strings from Hydra's and OmegaConf's grammars."""
 
 import re
 from typing import Any
@@ -24,7 +24,7 @@ def all_text(tree: dict[str, Any]) -> str:
 
 
 def escaped(value: Any) -> Any:
-    """Return `value`, escaped if it is a string, so that OmegaConf takes no part of it for an interpolation."""
+    """Return `value` with each `${` escaped, so that OmegaConf sees no interpolation. Only strings are changed."""
     return value.replace("${", r"\${") if isinstance(value, str) else value
 
 

@@ -1,13 +1,13 @@
-"""Running one job of `train`, `eval`, `predict` or `verify`, from its composed config to its last line of output.
+"""Runs one job of `train`, `eval`, `predict` or `verify`, from its composed config to its last line of output.
 
 This code runs in the supervisor, the process that starts the ranks. `run` takes these steps:
 
 1. For `train`, read the manifest of the checkpoint to resume from, if there is one.
-2. Decide the config. A resumed run starts from its stored settings (`resuming`), which are then resolved and checked
-   (`settings`). That comes before the slow import of torch, so that a bad config is refused at once. Only the check
-   of someone else's checkpoint needs torch earlier.
-3. Import torch and the config's targets.
-4. Lock the job's folder (`run_lock`), and start the ranks on a function of `harness.jobs`.
+2. Decide the config. A resumed run starts from its stored settings (`resuming.py`). The config is then resolved and
+   checked (`settings.py`). This step comes before the slow import of torch, so that a bad config is refused at once.
+   It imports torch only if it has to check the `_target_`s in a checkpoint that is not trusted.
+3. Import torch, and everything that the config's `_target_`s name.
+4. Lock the job's folder (`run_lock.py`), and start the ranks. Each rank runs a function from `harness.jobs`.
 
 The ranks then verify and load the checkpoint; `runs/run_folder.py` describes that half of a resume.
 """
@@ -36,8 +36,8 @@ from harness.engines import support
 from harness.errors import HarnessError, Stopped
 from harness.reporting.tables import format_metrics, format_number
 
-# Whether this process has imported a job's code with the GPUs visible. It then cannot fork ranks, in that job or in a
-# later job of the sweep.
+# Whether this process has imported a job's code while the GPUs were visible. That code may have initialised CUDA, so
+# the process can no longer fork ranks, either for that job or for a later job of the sweep.
 _may_have_touched_cuda = False
 
 
@@ -47,8 +47,8 @@ class _Job(NamedTuple):
     Attributes:
         config: The typed config.
         options: The further options of `eval` and `predict`.
-        template: The manifest's `template`, from which a later `eval` starts.
-        given: The manifest's `given`, from which a later resume starts.
+        template: The config with its references to other keys kept. Checkpoints store it for a later `eval`.
+        given: The settings as the user gave them. Checkpoints store them for a later resume; see `resuming.py`.
         notes: Notes for the user on how the config came about.
     """
 
@@ -60,7 +60,9 @@ class _Job(NamedTuple):
 
 
 def run(request: JobRequest, quiet: bool = False) -> dict[str, Any]:
-    """Run the job of `request`, and return its summary. A `quiet` job shares the terminal, and prints no notes.
+    """Run the job of `request`, and return its summary.
+
+    A `quiet` job prints no notes and no result, because other jobs share the terminal.
 
     Raises:
         Refusal: The config, the folder or an input is bad.
@@ -97,7 +99,8 @@ def _checkpoint_to_resume(request: JobRequest) -> StoredSettings | None:
     resume, mirror = setting("resume"), setting("checkpoint.mirror")
     if mirror is None and any("checkpoint.mirror" in override for override in request.hydra.overrides.task):
         mirror = ""  # The user has turned the run's mirror off.
-    # A sweep's job needs no settings from its own folder, whose name already says that the config is the same.
+    # A sweep's job need not read the settings in its own folder. The folder is named by a hash of the config, so those
+    # settings equal the job's.
     folder = None if request.config_hash else request.folder
     return stored_settings.find_for_resume(
         resume and str(resume), folder, mirror and str(mirror), environment.was_restarted()
@@ -105,7 +108,7 @@ def _checkpoint_to_resume(request: JobRequest) -> StoredSettings | None:
 
 
 def _configure(request: JobRequest) -> _Job:
-    """Decide, resolve and check the job's config, and set `request.effective` to it."""
+    """Decide, resolve and check the job's config. Also record the config in `request.effective`."""
     command, stored = request.command, request.checkpoint
     secrets.remember_secrets(request.composed)
     if stored and command == "train":
@@ -134,10 +137,12 @@ def _launch(request: JobRequest, job: _Job, nproc: int, notes: list[str], quiet:
     config = job.config
     with cluster.connect(nproc, config.launch.timeout_s) as group, contextlib.ExitStack() as lock:
         ranks = group.local_ranks
-        support.shard_group_size(config.engine, ranks.size, ranks.local_size)  # Refuses sizes that do not divide.
+        # This refuses an engine whose group sizes do not divide the number of ranks.
+        support.shard_group_size(config.engine, ranks.size, ranks.local_size)
 
         def lock_folder() -> tuple[Path, bool]:
-            # torchrun restarts the script under a new time stamp, but its store remembers the first folder.
+            # When torchrun restarts the script, Hydra names a new folder with a new time stamp. torchrun's store
+            # outlives the restart, so the job gets its first folder back from the store.
             request.folder, is_remembered = group.remembered("folder", request.folder)
             restarted = is_remembered or environment.was_restarted()
             lock.enter_context(request.locked_folder(config, restarted))
@@ -191,7 +196,7 @@ def preload() -> None:
     if os.getcwd() not in sys.path:  # A job that submitit starts has not passed through `composition.run`.
         sys.path.append(os.getcwd())
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
-        # Large CPU tensors, such as a checkpoint's copy, then fault in 2 MB at a time.
+        # With huge pages, a large CPU tensor, such as a checkpoint's host copy, takes one page fault per 2 MB.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     with interpreter.long_lived_imports():
         import torch
@@ -199,11 +204,11 @@ def preload() -> None:
         import harness.distributed.launch.run
         import harness.jobs.train  # noqa: F401
 
-    torch.set_num_threads(1)  # A thread pool that the user's imports start would hang the forked ranks.
+    torch.set_num_threads(1)  # Keep the user's imports from starting a thread pool, which would hang the forked ranks.
 
 
 def check_targets(command: str, config: Config) -> None:
-    """Import the engine and the targets of `config` that `command` uses, and refuse any that cannot be called.
+    """Import the engine and the `_target_`s of `config` that `command` uses. Refuse a target that cannot be called.
 
     Call `preload` first. Forked ranks inherit these imports.
     """

@@ -1,4 +1,7 @@
-"""What each config file and the command line set, as separate *layers*. Hydra keeps only the merged result."""
+"""Finds out what each config file and the command line set. Each of these sources is a *layer*.
+
+Hydra keeps only the merged config, so this module reads the files again.
+"""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +14,8 @@ from harness.cli import project
 from harness.cli.hydra_values import unresolved
 from harness.config.parse import flatten
 
-TARGET_SECTIONS = ("model", "task", "optimizer", "scheduler", "callbacks", "loggers")  # A `_target_` builds these.
+# The sections whose objects are built from a `_target_` and its arguments.
+TARGET_SECTIONS = ("model", "task", "optimizer", "scheduler", "callbacks", "loggers")
 
 
 class ConfigLayer(NamedTuple):
@@ -21,7 +25,7 @@ class ConfigLayer(NamedTuple):
         name: The config's name, such as model/cnn. It is empty for the command line.
         values: The settings, as nested dicts.
         choices: The choice from each group in the file's defaults list.
-        is_default: Whether the layer is the schema, or a shipped file for one of the `TARGET_SECTIONS`.
+        is_default: Whether the layer is the schema's defaults, or a shipped file for one of the `TARGET_SECTIONS`.
         is_users: Whether the layer is a file in one of the user's own folders.
     """
 
@@ -38,7 +42,7 @@ class ConfigLayer(NamedTuple):
 
 
 def has_user_folders(hydra: Any) -> bool:
-    """Return whether the command has config folders of the user's. `hydra` is Hydra's own config."""
+    """Return whether the command reads config folders of the user's own. `hydra` is Hydra's own config."""
     return any(source.provider == "project" for source in hydra.runtime.config_sources)
 
 
@@ -77,7 +81,10 @@ def layers_at(layers: list[ConfigLayer], key: str) -> list[ConfigLayer]:
 
 
 def last_setting(layers: list[ConfigLayer], key: str) -> tuple[Any, str]:
-    """Return the last value that `layers` give to the dotted `key` and that layer's name, or None and ""."""
+    """Return the last value that any of the `layers` gives to the dotted `key`, and the name of that layer.
+
+    Empty values, such as null, are passed over. If no layer has a value, return None and "".
+    """
     for layer in reversed(layers):
         if value := flatten(layer.values).get(key):
             return value, layer.name
@@ -85,7 +92,7 @@ def last_setting(layers: list[ConfigLayer], key: str) -> tuple[Any, str]:
 
 
 def _nested(key: str, value: Any) -> Any:
-    """Return `value` wrapped in one dict for each part of the dotted key."""
+    """Return `value` nested under the dotted `key`. For example, "a.b" gives `{"a": {"b": value}}`."""
     if key:
         for name in reversed(key.split(".")):
             value = {name: value}

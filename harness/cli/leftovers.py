@@ -1,7 +1,8 @@
-"""Dropping the arguments that were written for one `_target_` when the user chooses another.
+"""Drops the arguments that were written for one `_target_` when the user chooses another target.
 
 Hydra merges sections, so `model._target_=my.Net` would call that class with the arguments of the model that it
-replaces. docs/hydra-project.md lists which of those *leftover* arguments are kept.
+replaces. Those arguments are called *leftovers* here. docs/hydra-project.md lists the leftovers that are kept. A
+*layer* is what one config file, or the command line, sets; see `layers.py`.
 """
 
 import inspect
@@ -34,7 +35,8 @@ class DroppedArguments:
 def drop(composed: DictConfig, hydra: Any, only_unusable: bool = False) -> DroppedArguments:
     """Remove the leftover arguments from a config, in place. This imports the new targets.
 
-    As it has read the config's layers anyway, it also makes the checks for an overruled choice and a mistyped `extra`.
+    Two other checks run here, because they also need the config's layers, which are slow to read. One refuses a choice
+    on the command line that a config file overrules. The other notes a key under `extra` that looks mistyped.
 
     Args:
         composed: The config that Hydra has composed.
@@ -49,7 +51,8 @@ def drop(composed: DictConfig, hydra: Any, only_unusable: bool = False) -> Dropp
     overrides = hydra.overrides.task
     names_a_target = "_target_" in (composed.get("scheduler") or {}) or any("_target_" in text for text in overrides)
     if not (has_user_folders(hydra) or names_a_target or any("extra." in text for text in overrides)):
-        return dropped  # Reading the files again takes a while, and the shipped ones have no other leftovers.
+        # Skip the slow reading of the layers: with only shipped files and no new target, there are no leftovers.
+        return dropped
     layers = read_layers(hydra)
     require_not_overruled(layers, overrides)
     dropped.notes += _notes_on_extra(composed, layers)
@@ -74,7 +77,8 @@ def _drop_below(
         for key, position in leftovers.items():
             layer = layers[position]
             is_taken = arguments is None or key in arguments
-            # A setting such as a learning rate, in a file that names no target, is meant for any optimizer.
+            # If a file sets `optimizer.lr` but names no target, the setting is meant for any optimizer. The same holds
+            # for the scheduler's settings.
             is_general = path in ("optimizer", "scheduler") and not layer.is_default and "_target_" not in layer.values
             if is_taken and (only_unusable or is_general):
                 continue
@@ -82,7 +86,8 @@ def _drop_below(
             if is_needed or (is_taken and path != "optimizer" and _passes_on(target, layers[: position + 1], key)):
                 kept.append(f"{path}.{key}")
                 continue
-            # Nobody misses the default scheduler's settings, or the default task's that the new task does not take.
+            # Tell the user about a dropped argument, unless it is a default setting of the scheduler, or a default
+            # setting of the task that the new task does not take.
             if not (layer.is_default and (path == "scheduler" or (path == "task" and not is_taken))):
                 lost.append(f"{path}.{key}")
             dropped.has_changed = True
@@ -100,7 +105,10 @@ def _drop_below(
 
 
 def _leftovers(raw: dict[str, Any], path: str, layers: list[ConfigLayer]) -> dict[str, int]:
-    """Return a section's arguments that were set before its `_target_` was chosen, each with its layer's position."""
+    """Return the arguments in the section `raw` that were set before its present `_target_` was chosen.
+
+    Each argument maps to the position in `layers` of the last layer that set it.
+    """
     named = {position: layer.values["_target_"] for position, layer in enumerate(layers) if "_target_" in layer.values}
     replaced = [position for position, target in named.items() if target not in (None, raw.get("_target_"))]
     # The built-in schedulers have no `_target_`, so any target in that section replaces one of them.
@@ -113,7 +121,11 @@ def _leftovers(raw: dict[str, Any], path: str, layers: list[ConfigLayer]) -> dic
 
 
 def _passes_on(target: Any, layers: list[ConfigLayer], key: str) -> bool:
-    """Return whether `target` subclasses the target that `layers` name, and leaves `key` to that constructor."""
+    """Return whether `target` is a subclass that passes the argument `key` on to its base class.
+
+    The base class is the last `_target_` that `layers` name. `target` counts as passing the argument on if it inherits
+    the constructor, or if its own constructor has no parameter named `key`.
+    """
     old_name, _ = last_setting(layers, "_target_")
     try:
         old: Any = old_name and targets.locate(old_name, key)
@@ -127,7 +139,7 @@ def _passes_on(target: Any, layers: list[ConfigLayer], key: str) -> bool:
 def _notes_on_extra(composed: DictConfig, layers: list[ConfigLayer]) -> list[str]:
     """Return a note for each key of `extra` that the command line adds and nothing refers to.
 
-    Such a key needs no `+`, so a mistyped one would otherwise go unnoticed.
+    The command line may add a key to `extra` without a `+`, so Hydra does not report a mistyped key there.
     """
     known = {key for layer in layers[:-1] for key in flatten(layer.values) if key.startswith("extra.")}
     texts = all_text(unresolved(composed))

@@ -27,10 +27,13 @@ COMMANDS = {
 
 
 def main(command: str | None = None) -> NoReturn:
-    """Run the command in `sys.argv`, and exit with its status. With a `command`, `sys.argv` has only its arguments."""
+    """Run the command in `sys.argv`, and exit with its status.
+
+    If `command` is given, as train.py and eval.py do, `sys.argv` holds only that command's arguments.
+    """
     status = run([command, *sys.argv[1:]] if command else sys.argv[1:])
-    # Skip the interpreter's shutdown. Unloading torch takes half a second, and closing a store whose connection is lost
-    # never ends.
+    # Skip the interpreter's shutdown. Unloading torch takes half a second, and closing a TCPStore hangs if its
+    # connection is lost.
     run_exit_handlers()
     os._exit(status)
 

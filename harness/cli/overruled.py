@@ -1,13 +1,13 @@
-"""Refusing a choice on the command line that Hydra would silently overrule.
+"""Refuses a choice on the command line that Hydra would silently overrule.
 
-Hydra merges a choice such as `model=cnn` before the primary config and the experiment. If one of those sets
-`model._target_`, the job would train another model than the command says.
+Hydra merges a choice such as `model=cnn` before the primary config and the experiment. If one of those files sets
+`model._target_`, the job would train a different model from the one that the command names.
 """
 
 from harness.cli.layers import ConfigLayer, last_setting, layers_at
 from harness.errors import Refusal
 
-# By group, the keys that identify the choice.
+# For each config group, the keys of its section that show which choice is in effect.
 _IDENTITIES = {
     **dict.fromkeys(("model", "task", "optimizer"), ("_target_",)),
     **dict.fromkeys(("engine", "precision"), ("name",)),
@@ -17,7 +17,10 @@ _IDENTITIES = {
 
 
 def require_not_overruled(layers: list[ConfigLayer], overrides: list[str]) -> None:
-    """Refuse a group's choice in `overrides` if a later file among `layers` changes a key that identifies it."""
+    """Refuse a choice in `overrides`, such as `model=cnn`, if a later config file replaces what was chosen.
+
+    `layers` hold what each config file sets, in Hydra's order of merging.
+    """
     choices = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
     for group, keys in _IDENTITIES.items():
         group_layers = layers_at(layers, group)

@@ -1,4 +1,4 @@
-"""Running several jobs of a sweep at once, each on its own GPUs and cores, for `launch.jobs`."""
+"""Runs several jobs of a sweep at once, each on its own GPUs and cores. `launch.jobs` sets how many."""
 
 import contextlib
 import multiprocessing
@@ -18,8 +18,8 @@ from harness.errors import Refusal, Stopped
 class Pool:
     """A fixed number of slots, each of which runs one job at a time as a forked process.
 
-    The pool forwards stop signals to its jobs. After such a signal, a method that waits raises SystemExit once all jobs
-    have ended.
+    The pool forwards stop signals to its jobs. After such a signal, `start`, `wait_for` and `close` wait until all jobs
+    have ended, and then raise SystemExit.
 
     Args:
         size: The number of slots.
@@ -45,7 +45,7 @@ class Pool:
         self._listening.enter_context(signals.listening(self._forward, lambda: None))
 
     def start(self, key: object, job: Callable[[], None]) -> None:
-        """Start `job` in a free slot, after waiting for one, and for any running job with the same `key`."""
+        """Start `job` in a free slot. First wait until a slot is free, and no job with the same `key` is running."""
         self.wait_for(key)
         self._wait(lambda: None in self._slots)
         slot = self._slots.index(None)
@@ -80,7 +80,7 @@ class Pool:
                 os.kill(process.pid, signum)
 
     def _run(self, slot: int, job: Callable[[], None], parent: int) -> None:
-        """In the forked process: restrict it to the slot's GPUs and cores, and run the job."""
+        """Restrict this process to the slot's GPUs and cores, and run the job. This runs in the forked process."""
         interpreter.after_fork()
         signals.die_with_parent(parent)
         os.setpgid(0, 0)  # Otherwise a Ctrl-C would arrive twice: from the terminal, and forwarded by the pool.
@@ -89,7 +89,8 @@ class Pool:
 
         def slots_part(items: list[Any]) -> list[Any]:
             each = max(1, len(items) // len(self._slots))
-            return (items * len(self._slots))[slot * each : (slot + 1) * each]  # Too few items are used in turn.
+            # If there are fewer items than slots, several slots share an item.
+            return (items * len(self._slots))[slot * each : (slot + 1) * each]
 
         if self._gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(slots_part(self._gpus))

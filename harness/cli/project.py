@@ -1,6 +1,8 @@
-"""The user's own config folders: they are searched before the shipped one, and may have a primary config of their own.
+"""Adds the user's own config folders to Hydra. Together, these folders are called the *project*.
 
-`set_up` takes the flags that name those folders off the command line, and registers two Hydra plugins in their place.
+The user's folders are searched before the folder that ships with the harness, and may have their own primary config.
+
+`set_up` removes the flags that name the folders from the command line, and registers two Hydra plugins instead.
 `_FoldersFirst` puts the folders at the front of the search path, and `_UserFolder` loads their files.
 """
 
@@ -27,9 +29,12 @@ from harness.cli.hydra_values import section, unresolved
 from harness.errors import Refusal, listing, suggest
 
 SHIPPED = Path(str(importlib.import_module("harness.conf").__file__)).resolve().parent
-SCHEMA = "harness_defaults"  # The config that holds the schema's defaults, or a checkpoint's stored config.
+# The name of the config that holds the schema's defaults. For `eval` and `predict`, that config holds the checkpoint's
+# settings instead.
+SCHEMA = "harness_defaults"
 _FLAGS = {"-cd": "--config-dir", "-cp": "--config-path", "-cn": "--config-name"}
-_GLOBAL_GROUPS = ("experiment", "debug")  # Their files set top-level keys, even with no `# @package _global_`.
+# The files of these groups set top-level keys, even without a `# @package _global_` line.
+_GLOBAL_GROUPS = ("experiment", "debug")
 _SUFFIXES = (".yaml", ".yml")
 
 
@@ -54,7 +59,7 @@ class Project:
         return next(filter(None, (_file_in(folder, name) for folder in self.folders)), None)
 
     def content(self, name: str) -> dict[str, Any]:
-        """Return the content of the user's file for the config `name`, which is empty if there is no such file.
+        """Return the content of the user's file for the config `name`, or an empty dict if there is no such file.
 
         Raises:
             Refusal: The file is not a mapping, or its `defaults` is not a list.
@@ -75,10 +80,11 @@ class Project:
     def merged_primary(self) -> Any:
         """Return the user's primary config, merged over the shipped one.
 
-        The defaults list starts with the shipped entries, except those that the user's list has too.
+        The merged defaults list has the shipped entries first, and then the user's. A shipped entry is left out if the
+        user's list names the same group or config.
         """
         users = self.content(self.primary)
-        section(users, "hydra").pop("searchpath", None)  # `set_up` has added those to the folders.
+        section(users, "hydra").pop("searchpath", None)  # `set_up` has added those paths to `self.folders`.
         entries = users.pop("defaults", None) or []
         if "_self_" not in entries:
             entries.append("_self_")
@@ -95,9 +101,11 @@ class Project:
         return OmegaConf.merge(shipped, users, {"defaults": first + entries})
 
     def notes(self, choices: dict[str, Any]) -> list[str]:
-        """Return notes on the user's files that replace shipped ones, and on files that seem meant to but are not read.
+        """Return notes that tell the user which of their own config files are in effect.
 
-        `choices` is Hydra's choice from each config group.
+        The notes name the user's primary config, and the files that replace shipped ones. They also name files in a
+        folder such as ./conf that are not read because `--config-dir` is missing. `choices` is Hydra's choice from each
+        config group.
         """
         chosen = [f"{group.partition('@')[0]}/{name}" for group, name in choices.items() if name]
         shipped = [name for name in dict.fromkeys([*chosen, "launching"]) if _file_in(SHIPPED, name)]
@@ -113,9 +121,10 @@ class Project:
         return notes
 
     def cure_for_missing(self, name: str) -> str:
-        """Return the advice to add `--config-dir`, if a folder up to two levels down has the config `name`; else "".
+        """Return the advice to add `--config-dir`, if a nearby folder has the config `name`. Otherwise return "".
 
-        The name may end in `*`, to look for any config of a group.
+        The search covers the working folder and two levels below it. `name` may end in `*`, to look for any config of a
+        group.
         """
         if re.fullmatch(r"\w[\w./-]*\*?", name):
             for depth in ("", "*/", "*/*/"):
@@ -126,7 +135,10 @@ class Project:
         return ""
 
     def _entries(self, name: str, depth: int = 0) -> Iterator[tuple[str, bool]]:
-        """Yield each name in a config's defaults list, and whether it is a group. Follow the user's top-level files."""
+        """Yield each name in the defaults list of the user's config `name`, and whether that name is a group.
+
+        If the list includes another top-level file of the user's, the entries of that file are yielded too.
+        """
         if depth > 20:
             raise Refusal(f"{self.find(name)} names itself in its defaults.", "Remove that: ours are included anyway.")
         for entry in self.content(name).get("defaults") or []:
@@ -140,7 +152,11 @@ class Project:
 
 
 class _UserFolder(ConfigSource):
-    """Hydra's config source for one of the user's folders. It keeps its project, since submitit pickles it."""
+    """Hydra's config source for one of the user's folders.
+
+    The source holds its own reference to the project. submitit pickles the source for a job in another process, where
+    the global `_current` has not been set up.
+    """
 
     def __init__(self, provider: str, path: str) -> None:
         super().__init__(provider, path)
@@ -193,7 +209,7 @@ def current() -> Project:
 
 
 def set_up(base: str, arguments: list[str]) -> list[str]:
-    """Make the folders that the command line names the current project, and return the remaining arguments.
+    """Make the config folders on the command line the current project, and return the remaining arguments.
 
     Args:
         base: The name of the command's shipped primary config.
@@ -244,7 +260,7 @@ def _folder(location: str, key: str) -> Path:
         top, *below = re.split(r"[./]", location.removeprefix("pkg://"))
         package = importlib.util.find_spec(top)
         candidates = [Path(root, *below) for root in (package and package.submodule_search_locations) or ()]
-    elif key == "--config-path":  # Hydra takes this one relative to the script's folder.
+    elif key == "--config-path":  # Hydra takes this flag's path relative to the script's folder.
         candidates.append(Path(sys.argv[0]).parent / path)
     for candidate in candidates:
         if location and candidate.is_dir():

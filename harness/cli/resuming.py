@@ -7,13 +7,14 @@ settings. So `of_a_resumed_run` starts from the stored settings, and copies over
 - the keys of a config group whose choice differs from the run's;
 - the keys that have been edited in the user's own config files since the run last read them.
 
-For that, each manifest has an entry `given`, with three parts:
+To make that possible, the manifest of each checkpoint has an entry `given`, with three parts:
 
 - `settings`: the run's settings, before the ranks resolved any `auto`;
-- `files`: what each of the user's config files held, which tells an edit from a repeat;
+- `files`: the content of each of the user's config files, which shows whether a file has been edited since;
 - `expressions`: the interpolations behind the stored values that came from a resolver, such as `${oc.env:NAME}`.
 
-In this module `now` is the config that Hydra has composed, `settings` is the run's, and a key is a dotted path.
+In this module, `now` is the config that Hydra has composed for this command, `settings` is the run's stored config, and
+a key is a dotted path. A *layer* is what one config file, or the command line, sets; see `layers.py`.
 """
 
 import contextlib
@@ -40,8 +41,10 @@ from harness.config.schema import PER_COMMAND_KEYS
 from harness.engines import support
 from harness.errors import listing
 
-_BUILT_BY_A_TARGET = ("model", "data", "task", "optimizer")  # Another choice from these groups replaces the section.
-# `engine=X` counts as given now even if the run chose X too, since `engine.name` may have been overridden after that.
+# A new choice from one of these groups replaces the group's whole section.
+_BUILT_BY_A_TARGET = ("model", "data", "task", "optimizer")
+# A choice from these groups counts as given now even if the run made the same choice. For example, a run that chose
+# `engine=fsdp2` may have overridden `engine.name` afterwards.
 _CHOSEN_BY_NAME = ("engine", "precision", "scheduler")
 _ABSENT = object()  # The value of a key that a config does not have.
 
@@ -52,7 +55,7 @@ class EffectiveConfig:
 
     Attributes:
         config: The config, which `settings.resolve` then completes in place.
-        raw: A copy of the config from before that.
+        raw: A copy of the config as it was before `settings.resolve` completed it.
         choices: The choice from each config group.
         files: What each of the user's config files sets, by the file's name.
         expressions: The interpolations of earlier commands that still apply, by key.
@@ -67,9 +70,13 @@ class EffectiveConfig:
     notes: list[str] = field(default_factory=list)
 
     def given(self, template: dict[str, Any]) -> dict[str, Any]:
-        """Return the manifest's `given`. `template` is the resolved config with its plain references kept."""
+        """Return the entry `given` for the manifest.
+
+        `template` is the resolved config, in which plain references such as `${data.root}` are kept.
+        """
         settings = copy.deepcopy(template)
-        # Store a short form as it was written, so that it keeps following `data.val` when that changes.
+        # `data.test` and `data.val_sets.NAME` may give only what differs from `data.val`. Store such an entry as the
+        # user wrote it, so that a later change of `data.val` still reaches the entry.
         for key, entry in data_entries.short_forms(self.raw).items():
             _put(settings, key, {name: value for name, value in _get(settings, key).items() if name in entry})
         stored = flatten(template)
@@ -83,7 +90,8 @@ def of_a_fresh_run(composed: DictConfig, hydra: Any) -> EffectiveConfig:
     """Return a copy of the `composed` config, for a job that resumes nothing. `hydra` is Hydra's own config."""
     files = _user_files(read_layers(hydra)) if has_user_folders(hydra) else {}
     config = copy.deepcopy(composed)
-    # Overrides such as data.augment.hflip=0 change the preset that the files have named, and do not replace it.
+    # An override such as data.augment.hflip=0 makes Hydra replace the preset's name with a section. Put the name from
+    # the config files back, so that the override only adjusts that preset.
     if any(override.lstrip("+").startswith("data.augment.") for override in hydra.overrides.task):
         in_files = (_get(layer.values, "data.augment") for layer in reversed(read_layers(hydra)[:-1]))
         preset = next((value for value in in_files if value is not _ABSENT), None)
@@ -125,7 +133,7 @@ def of_a_resumed_run(composed: DictConfig, hydra: Any, stored: StoredSettings) -
     preset = _get(settings, "data.augment")
     if isinstance(preset, str) and any(key.startswith("data.augment.") for key in keys):
         settings["data"]["augment"] = {"preset": preset}
-    for key in sorted(keys, key=len):  # A section comes before the keys in it.
+    for key in sorted(keys, key=len):  # Shorter keys first, so that a section is set before the keys in it.
         _put(settings, key, _get(now, key))
     stored.require_own_destinations(settings, now)
     return EffectiveConfig(
@@ -142,7 +150,8 @@ def with_stored_keys(arguments: list[str]) -> list[str]:
     """Return the command line's `arguments`, rewritten so that overrides can name the keys of the resumed run.
 
     This is called before Hydra composes the config. Hydra refuses to set or delete a key that this command's config
-    files lack, even if the run has it. So such overrides get a `++`, and a key is added before it is deleted.
+    files lack, even if the run has it. So an override that sets such a key gets the prefix `++`, and one that deletes
+    such a key is preceded by an override that adds it.
     """
     values: dict[str, str | None] = {}
     for argument in arguments:
@@ -171,7 +180,10 @@ def with_stored_keys(arguments: list[str]) -> list[str]:
 
 
 def named_now(hydra: Any) -> set[str]:
-    """Return what this command's own files and overrides name, which needs no trust. `hydra` is Hydra's own config."""
+    """Return the names and values in this command's own config files and overrides.
+
+    A `_target_` that the user names there may run even if the checkpoint is not trusted. `hydra` is Hydra's own config.
+    """
     return stored_settings.named_in([layer.values for layer in read_layers(hydra) if layer.name != project.SCHEMA])
 
 
@@ -182,14 +194,17 @@ def _stored_settings(stored: StoredSettings, now: dict[str, Any]) -> dict[str, A
     if "given" in manifest:
         saved = manifest["given"]["settings"]
     elif "template" in manifest:
-        # The Python API stores no `given`. Its template is for `eval`, and has these two settings already resolved.
+        # A run from the Python API has no `given`, so use its template. The template is meant for `eval`, and has
+        # `precision` and `trainer.val_batch_size` already resolved. Take those two from the stored config.
         trainer = manifest["template"]["trainer"] | {"val_batch_size": config["trainer"]["val_batch_size"]}
         saved = manifest["template"] | {"precision": config["precision"], "trainer": trainer}
-    else:  # A Trainer that was given objects stores only values, in which `${` is literal unless it names a secret.
+    else:
+        # A Trainer that was given Python objects stores no template, only resolved values. In those, `${` is literal
+        # text and must be escaped, unless it starts `${oc.env:`, which stands for a secret.
         saved = map_strings(config, lambda text: re.sub(r"\$\{(?!oc\.env:)", r"\\${", text))
     settings = stored.sanitized(saved)
     for key, value in settings.items():
-        # A script may have passed a Python object, of which the manifest has only the class's name, or nothing.
+        # If a script passed a Python object, the manifest has only the object's class name, or an empty section.
         is_object = "'_object_'" in repr(value) or (key in _BUILT_BY_A_TARGET and not value)
         if is_object or key not in saved:
             settings[key] = copy.deepcopy(now[key])
@@ -214,7 +229,8 @@ def _given_now(
             keys.update(flatten({key: value}) or [key])
         elif key in _CHOSEN_BY_NAME or is_new_choice(key):
             groups.add(key)
-    for _ in range(2):  # Twice, as a file may choose a group whose file came earlier in the loop.
+    # Make two passes: a file may make a new choice from a group whose file the loop has already passed.
+    for _ in range(2):
         for layer in reversed(layers[:-1]):  # The last layer is the command line.
             for key in _keys_given_by(layer, groups, stored_files):
                 if not key.startswith("defaults."):
@@ -225,9 +241,10 @@ def _given_now(
 
 
 def _keys_given_by(layer: ConfigLayer, new_groups: set[str], stored_files: dict[str, Any] | None) -> set[str]:
-    """Return the keys that one config file gives now: all if it is newly chosen, and otherwise the edited ones.
+    """Return the keys that one config file gives now.
 
-    If the checkpoint has no record of the files, they count as unchanged.
+    A newly chosen file gives all its keys. Any other file of the user's gives the keys that have been edited. If the
+    checkpoint has no record of the files, they count as unchanged.
     """
     content = _content(layer)
     if layer.group in new_groups:
@@ -253,11 +270,16 @@ def _replaced_sections(keys: set[str], groups: set[str], settings: dict[str, Any
 
 
 def _evaluated_anew(settings: dict[str, Any], now: dict[str, Any], expressions: dict[str, str] | None) -> set[str]:
-    """Return the keys whose stored value is a masked secret, or the result of an interpolation that `now` repeats."""
+    """Return the keys that must take their values from `now` because they have to be evaluated again.
+
+    That is so if the stored value is a masked secret, or if it came from an interpolation that `now` still has.
+    """
     keys = set()
     for key, text in flatten(now).items():
         stored = _get(settings, key)
-        if expressions is None:  # With no record, any interpolation but a plain reference counts as repeated.
+        if expressions is None:
+            # The checkpoint has not recorded its interpolations. Assume that it had each one in `now`, apart from plain
+            # references such as `${data.root}`.
             is_repeated = stored is not _ABSENT and "${" in re.sub(r"^\$\{[\w.]+\}$", "", str(text))
         else:
             is_repeated = expressions.get(key, _ABSENT) == text
@@ -267,13 +289,16 @@ def _evaluated_anew(settings: dict[str, Any], now: dict[str, Any], expressions: 
 
 
 def _variable_is_unset(text: Any) -> bool:
-    """Return whether `text` is `${oc.env:NAME,DEFAULT}` with NAME unset. The run's value then beats the default."""
+    """Return whether `text` is `${oc.env:NAME,DEFAULT}` and the variable NAME is unset.
+
+    A resumed run then keeps its stored value, and does not fall back to DEFAULT.
+    """
     found = re.fullmatch(r"(?:\$\{oc\.decode:)?\$\{oc\.env:(\w+),[^${}]*\}\}?", str(text))
     return found is not None and found[1] not in os.environ
 
 
 def _notes_on_kept_settings(settings: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """Return a note on the settings in which the run differs from what this command would have started."""
+    """Return a note that lists the settings in which the resumed run differs from a new run of this command."""
     if not now["model"]:  # A bare `resume=PATH` describes no run to compare with.
         return []
     in_both = flatten(now).keys() & flatten(settings).keys()
@@ -292,7 +317,10 @@ def _user_files(layers: list[ConfigLayer]) -> dict[str, dict[str, Any]]:
 
 
 def _content(layer: ConfigLayer) -> dict[str, Any]:
-    """Return a file's settings as a manifest stores them: flat, without secrets, and with each `defaults.GROUP`."""
+    """Return a file's settings as a manifest stores them: with dotted keys, and without secrets.
+
+    Each choice in the file's defaults list is stored under the key `defaults.GROUP`.
+    """
     values = {key: value for key, value in layer.values.items() if key != "hydra"}
     flat = flatten(values | {"defaults": layer.choices})
     return json.loads(json.dumps(credentials.redact_config(flat), default=str))

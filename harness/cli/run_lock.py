@@ -1,4 +1,7 @@
-"""A job's folder, as the command sees it: locking it, and recording the job's config and any failure there."""
+"""The supervisor's use of a job's folder: locking it, and recording the job's config and any failure in it.
+
+The supervisor is the process that starts the ranks. `runs/run_folder.py` has the ranks' use of the folder.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -29,7 +32,8 @@ class JobRequest:
         hydra: Hydra's own config.
         folder: The job's folder.
         checkpoint: The checkpoint whose settings the job starts from, if there is one.
-        effective: The config that the job runs with, once that is decided. In a resume it differs from `composed`.
+        effective: The config that the job runs with, or None until it is decided. In a resume it differs from
+            `composed`.
         config_hash: In a sweep, the hash that identifies the job's config.
         swept: In a sweep, the job's values of the settings that vary.
         sweep: In a sweep, the name of the sweep's folder.
@@ -56,7 +60,7 @@ class JobRequest:
 
         Args:
             config: The job's config.
-            restarted: Whether a launcher may have run this same job before.
+            restarted: Whether a launcher, such as torchrun or Slurm, may have run this same job before.
 
         Raises:
             Refusal: Another job is running in the folder, or the folder belongs to another run.
@@ -80,7 +84,10 @@ class JobRequest:
             yield
 
     def notes_on_resume(self, resume: str | None) -> list[str]:
-        """Return a note if `resume` is "auto", but the folder's name has a time stamp and so is new at each start."""
+        """Return a note if `resume` is "auto" but the folder's name has a time stamp.
+
+        Each command then gets a new folder, in which `resume=auto` finds no checkpoint.
+        """
         section = "sweep" if self.sweep else "run"
         if resume != "auto" or "${now:" not in str(unresolved(self.hydra[section])["dir"]):
             return []
@@ -90,9 +97,10 @@ class JobRequest:
         ]
 
     def record_config(self) -> None:
-        """Write Hydra's usual files to `.hydra/`, without secrets, and the job's identity in its sweep.
+        """Write Hydra's usual files to `.hydra/`, without secrets. Also write the job's config hash and swept values.
 
-        Hydra is told not to write them itself, since it would do so before the job can refuse another run's folder.
+        conf/launching.yaml stops Hydra from writing its files itself. Hydra would write them before the job has checked
+        the folder, and so could overwrite the files of another run.
         """
         write_json(self.folder / sweep.JOB, redact_config({"identity": self.config_hash, "swept": self.swept}))
         contents = {
@@ -106,7 +114,8 @@ class JobRequest:
     def record_failure(self, error: HarnessError, step: int | None = None) -> None:
         """Record in summary.json that the job ended with `error`, when the ranks had reached `step`.
 
-        A refusal or a stop leaves the summary of an earlier job that finished or stopped as it is.
+        If `error` is a refusal or a stop, and the folder has the summary of an earlier job that finished or stopped,
+        that summary is kept.
         """
         earlier = summary.read(self.folder)
         if isinstance(error, Refusal | Stopped) and earlier.get("status") in ("finished", "stopped"):

@@ -1,4 +1,4 @@
-"""Resolving a composed config, and turning it into the typed one, with every check that needs no torch."""
+"""Resolves a composed config, turns it into the typed `Config`, and makes every check that does not need torch."""
 
 import os
 import re
@@ -24,7 +24,8 @@ from harness.pretrained import hub
 
 STORED_CONFIG = {"eval": EvalConfig, "predict": PredictConfig}  # The commands that start from a checkpoint's config.
 _REFERENCE = re.compile(r"\$\{[\w.]+\}")
-_LOCATIONS = ("root", "val_root", "path", "train_path", "val_path", "tokenizer", "chat_template")  # A dataset's paths.
+# The arguments of a dataset that may hold a path.
+_LOCATIONS = ("root", "val_root", "path", "train_path", "val_path", "tokenizer", "chat_template")
 
 
 def resolve(composed: DictConfig) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -33,8 +34,8 @@ def resolve(composed: DictConfig) -> tuple[dict[str, Any], dict[str, Any]]:
     Paths become absolute, so that a checkpoint can be evaluated from any folder.
 
     Returns:
-        The resolved values, and the *template*: the same values, but with plain references such as `${data.root}` kept,
-            so that a later override of `data.root` still reaches the keys that refer to it.
+        The resolved values, and the *template*. The template has the same values, but keeps plain references such as
+        `${data.root}`, so that a later override of `data.root` still reaches the keys that refer to it.
 
     Raises:
         Refusal: A value is missing or cannot be resolved, or a key under `data` would have no effect.
@@ -49,7 +50,8 @@ def resolve(composed: DictConfig) -> tuple[dict[str, Any], dict[str, Any]]:
     except MissingMandatoryValue as error:
         raise Refusal(f"{error.full_key} is not set.", f"Add {error.full_key}=VALUE.") from None
     except OmegaConfBaseException as error:
-        if missing := re.search(r"Missing mandatory value: (\S+)", str(error)):  # An interpolation refers to it.
+        if missing := re.search(r"Missing mandatory value: (\S+)", str(error)):
+            # An interpolation refers to a missing value.
             raise Refusal(f"{missing[1]} is not set.", f"Add {missing[1]}=VALUE.") from None
         raise Refusal(f"{error.full_key}: {first_line(error)}") from None
     raw = unresolved(composed)
@@ -87,7 +89,8 @@ def typed(command: str, values: dict[str, Any]) -> tuple[Config, EvalConfig]:
         raise Refusal("auto goes by the memory that training takes.", f"For {command}, name an engine or a size.")
     for key in ("lr", "weight_decay"):
         value = config.optimizer.get(key, 0)
-        if value is None and config.optimizer["_target_"] == "harness.optim.sam.SAM":  # It takes its base's default.
+        if value is None and config.optimizer["_target_"] == "harness.optim.sam.SAM":
+            # SAM then takes the default of its base optimizer.
             continue
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < float("inf"):
             raise Refusal(f"optimizer.{key} must be a number, at least 0, but it is {value!r}.")
@@ -104,7 +107,7 @@ def typed(command: str, values: dict[str, Any]) -> tuple[Config, EvalConfig]:
 
 
 def used_by(command: str) -> list[str]:
-    """Return the patterns of the settings that `command` uses."""
+    """Return the keys of the config sections that `command` uses, as patterns for `config.parse.matches`."""
     if command not in STORED_CONFIG:
         return [field.name for field in fields(Config) if field.name != "extra"]
     used = ["model", "task", "engine", "precision", "trainer", "init", "lora"]
@@ -161,7 +164,8 @@ def _make_absolute(composed: DictConfig, key: str) -> None:
     if (key == "model.name" or key.endswith(".tokenizer")) and not any(Path(path).glob("*config.json")):
         return
     is_mirror = key == "checkpoint.mirror"  # A mirror need not exist yet.
-    if is_mirror or not os.path.exists(os.path.abspath(path)):  # `hydra.job.chdir` may have left the user's folder.
+    # `hydra.job.chdir` may have changed the working folder, so look in the folder where the command started.
+    if is_mirror or not os.path.exists(os.path.abspath(path)):
         path = os.path.join(project.current().start, path)
     path = os.path.abspath(path)
     is_pattern = re.search(r"[*?[]|\{\d+\.\.", value)
@@ -170,7 +174,10 @@ def _make_absolute(composed: DictConfig, key: str) -> None:
 
 
 def _with_references(raw: Any, value: Any) -> Any:
-    """Return the resolved `value`, with the text of `raw` wherever that has only plain references to other keys."""
+    """Return the resolved `value`, with plain references such as `${data.root}` put back from the unresolved `raw`.
+
+    A string that calls a resolver, such as `${oc.env:NAME}`, stays resolved.
+    """
     if isinstance(raw, dict):
         return {key: _with_references(raw[key], value[key]) for key in raw}
     if isinstance(raw, str) and "${" in raw and "${" not in _REFERENCE.sub("", raw):

@@ -56,18 +56,20 @@ def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[s
     trust.trust_all(_value("trust", given.get("trust", "false")) is True)
     stored = StoredSettings(path, content)
     base = stored.sanitized(content["template"] | {"callbacks": {}, "loggers": {}}) | option_defaults
-    # The run's launch settings belong to the machine that it ran on. Only a CPU run keeps its ranks, if they fit here.
+    # The run's launch settings suited the machine that it trained on, so they are reset. The exception is a CPU run,
+    # which keeps its number of ranks if this machine has enough cores.
     base["launch"] = defaults["launch"]
     if content["device"] == "cpu" and content["world_size"] <= environment.cores() and "launch.device" not in given:
         base["launch"] |= {"device": "cpu", "nproc": content["world_size"]}
-    base["engine"] |= {"tp_size": 1, "cp_size": 1, "ep_size": 1}  # They need not divide this machine's ranks.
+    # The run's sizes may not divide the number of ranks here.
+    base["engine"] |= {"tp_size": 1, "cp_size": 1, "ep_size": 1}
     if "engine.tp_size" not in given:
         base["engine"]["tp_plan"] = {}
     for group in given.keys() & {"engine", "precision", "model", "data", "task"}:
         if given[group] == content["template"]["choices"].get(group):
             # Repeating the run's choice must not reset the settings that the run had changed in that group.
             arguments = [argument for argument in arguments if argument != f"{group}={given[group]}"]
-        else:  # Another choice starts from the defaults, except that the model's units stay the same.
+        else:  # A different choice starts from the defaults. Only `engine.wrap` is kept, since it describes the model.
             base[group] = defaults[group] | ({"wrap": base[group]["wrap"]} if group == "engine" else {})
     if any(re.fullmatch(r"data(\.(root|\w*path))?", key) for key in given):
         base["trainer"]["max_val_samples"] = None  # The run's limit was meant for its own data.
@@ -80,7 +82,10 @@ def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[s
 
 
 def _with_all_of_new_data(arguments: list[str], given: dict[str, str], data: dict[str, Any]) -> list[str]:
-    """Add `data.val_fraction=1` if the arguments name other data than the run's, of which training saw no part."""
+    """Add `data.val_fraction=1` to the arguments if they name other data than the run's.
+
+    The run has trained on no part of that data, so all of it can be evaluated.
+    """
     if "data.val_fraction" in given or not ("val_fraction" in data or given.get("data") in _WITH_FRACTION):
         return arguments
     for key in ("root", "path"):
@@ -103,7 +108,10 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _value(key: str, text: str) -> Any:
-    """Return an override's value as Hydra would parse it, or its text if it is malformed. Refuse a sweep over it."""
+    """Return an override's value as Hydra would parse it, or its text if it is malformed.
+
+    Refuse a value that would start a sweep, such as `a,b`.
+    """
     with contextlib.suppress(HydraException):
         override = OverridesParser.create().parse_override(f"{key}={text}")
         if override.is_sweep_override():

@@ -5,8 +5,8 @@
 - With `launch.jobs`, several jobs run at once.
 - The sweep ends with a ranked table.
 
-Jobs may run in other processes, or under submitit on other machines. So they learn about the sweep from an environment
-variable, and report their exit status through a file in their folder.
+Jobs may run in other processes, or under submitit on other machines. A job therefore learns about the sweep from an
+environment variable, and reports its exit status, called its *outcome*, through a file in its folder.
 """
 
 import contextlib
@@ -42,8 +42,9 @@ from harness.errors import HarnessError, Refusal, Stopped
 from harness.files import atomic_write, write_json
 from harness.reporting import summary, sweep
 
-# The variable that describes the running sweep, as JSON: its `folder`, its swept `keys`, the sweeper's `direction`, and
-# a random `token` that tells this command's outcomes from those of earlier commands in the same folder.
+# The environment variable that describes the running sweep as JSON. It has the sweep's `folder`, the swept `keys`, the
+# sweeper's `direction`, and a random `token`. The token distinguishes this command's outcomes from those that earlier
+# commands left in the same folder.
 _SWEEP_VARIABLE = "HARNESS_SWEEP"
 _REQUEUE_PATIENCE_S = 60.0
 _OUTCOME = Path(".hydra", "outcome.json")
@@ -83,8 +84,8 @@ def dispatch(command: str, composed: DictConfig, checkpoint: StoredSettings | No
         checkpoint: For `eval` and `predict`, the checkpoint whose config is the base.
 
     Returns:
-        The job's score for the sweeper: the best value of the monitored metric. For a job that is still running in the
-            pool, it is an object whose `float()` waits for that value.
+        The job's score for the sweeper, which is the best value of the monitored metric. If the job is still running
+        in the pool, the score is an object whose `float()` waits for that value.
     """
     hydra = HydraConfig.get()
     request = JobRequest(command, composed, hydra, Path(hydra.runtime.output_dir), checkpoint)
@@ -101,7 +102,8 @@ def dispatch(command: str, composed: DictConfig, checkpoint: StoredSettings | No
     earlier = summary.read(request.folder)
     is_same_job = sweep.read_job(request.folder).get("identity") == request.config_hash
     is_finished = is_same_job and earlier.get("status") == "finished"
-    # Without `resume=auto`, a job is skipped only if this command has run it, as when a sweeper repeats a trial.
+    # Without `resume=auto`, a finished job is skipped only if this same command has run it. That happens when a sweeper
+    # repeats a trial.
     if is_finished and (composed.resume == "auto" or _outcome(request.folder) == 0):
         print(f"{name} is finished already", flush=True)
         _record_outcome(request.folder, 0)
@@ -149,12 +151,14 @@ def _run_job(request: JobRequest, quiet: bool) -> float:
     except Stopped as stop:
         if any(map(environment.will_be_requeued, signals.received)):
             signal.raise_signal(signal.SIGUSR2)  # The checkpoint is saved, so submitit's handler may requeue the job.
-            # The handler returns only in Slurm tasks other than the first. If those exited now with an error, Slurm
-            # might end the first task before it has requeued the job. So they wait for the requeue to end them.
+            # submitit's handler returns only in Slurm tasks other than the first. If those tasks exited now with an
+            # error, Slurm might kill the first task before it has requeued the job. So they sleep until the requeue
+            # ends them.
             time.sleep(_REQUEUE_PATIENCE_S if os.environ["SUBMITIT_EXECUTOR"] == "slurm" else 0)
-        raise SystemExit(show(stop)) from None  # Hydra would catch an Exception, and start the next job.
+        # Raise SystemExit, because Hydra would catch any Exception and start the next job.
+        raise SystemExit(show(stop)) from None
     except HarnessError as error:
-        # The folder may belong to another run or to a job that is running, whose summary must stay.
+        # Do not overwrite the summary if the folder may belong to another run, or to a job that is still running.
         if not (request.has_checkpoints or summary.read(request.folder).get("status") == "running"):
             request.record_failure(error)
         _record_outcome(request.folder, show(error))
@@ -203,7 +207,8 @@ class _PendingScore:
 def _score(content: dict[str, Any]) -> float:
     """Return the best value of the monitored metric in a job's summary.
 
-    A job without one gets NaN, or the worst possible score if the sweeper has a direction, as Optuna gives up on NaN.
+    A job that did not finish or has no such value scores NaN. Optuna gives up on NaN, so if the sweeper has a
+    direction, the job gets the worst possible score instead.
     """
     value = content.get("best", {}).get("value")
     if content.get("status") == "finished" and value is not None:
@@ -237,7 +242,10 @@ def _outcomes() -> dict[Path, int]:
 
 
 def _config_hash(config: Any) -> str:
-    """Return the hash that identifies a job. Settings that cannot change its result count only if they are swept."""
+    """Return the hash that identifies a job's config.
+
+    Settings that cannot change the job's result, such as `loggers`, are left out of the hash unless they are swept.
+    """
     flat = flatten({key: value for key, value in unresolved(config).items() if key != "hydra"})
     swept = _sweep_info()["keys"]
     kept = {
@@ -264,7 +272,7 @@ def _job_folder(*, _root_: DictConfig) -> str:
     if _SWEEP_VARIABLE not in os.environ:
         return "job"
     config_hash = _config_hash(_root_)
-    # An earlier command may have run this job under another name, in a grid in which other keys varied.
+    # An earlier sweep in this folder may have varied other keys, and so have given this same job another name.
     if earlier := next(_sweep_folder().glob(f"*{config_hash}"), None):
         return earlier.name
     words = []

@@ -25,7 +25,10 @@ def _add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _local_checkpoint(options: argparse.Namespace) -> tuple[Path, str]:
-    """Return the local path and `which` of the checkpoint that the options name, after downloading it from a URL."""
+    """Return the local path of the checkpoint that the options name, and `which` checkpoint to take at that path.
+
+    If the options name a URL, the checkpoint is downloaded first.
+    """
     if remote_storage.is_url(options.path):
         return downloads.fetch_checkpoint(options.path, options.which, folder.print_warning).path, "latest"
     return Path(options.path), options.which

@@ -1,4 +1,4 @@
-"""Reading a user's YAML file in any form that editors save, with errors that name the line."""
+"""Reads a user's YAML file in any encoding that editors commonly save, and reports errors with their line numbers."""
 
 import io
 import re
@@ -26,7 +26,7 @@ class YamlFile(NamedTuple):
 def read(path: Path) -> YamlFile:
     """Read the file at `path`, as UTF-8 unless it has a byte-order mark.
 
-    The `# @package` line may follow other comments or `---`, which Hydra's own reader does not allow.
+    Unlike Hydra's own reader, this one also finds a `# @package` line that follows other comments or `---`.
 
     Raises:
         Refusal: The file cannot be read, or is not valid YAML.
