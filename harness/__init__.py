@@ -62,7 +62,7 @@ def __getattr__(name: str) -> Any:
 def _import_from_checkout(name: str) -> None:
     """Make the checkout's top-level folder `name` importable as `harness.<name>`.
 
-    In a checkout, models/ and conf/ lie beside this package, whereas a wheel has them inside it.
+    In a checkout, models/ and conf/ lie beside this package. In an installed wheel they lie inside the package.
     """
     spec = PathFinder.find_spec(f"{__name__}.{name}", [str(Path(__file__).parent.parent)])
     if spec and spec.loader:

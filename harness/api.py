@@ -15,7 +15,9 @@ from harness.training.trainer import Trainer as Trainer
 
 
 def launch(function: Callable[..., Any], *args: Any, logs: str | Path | None = None, **options: Any) -> list[Any]:
-    """Call `function(*args)` on every rank, either by starting the ranks or by joining those of torchrun or srun.
+    """Call `function(*args)` on every rank.
+
+    This process starts the ranks itself. Under torchrun or srun, it joins the job that the launcher has started.
 
     Args:
         function: What each rank runs. It must be importable.
@@ -40,13 +42,14 @@ def launch_ranks(
 ) -> list[Any]:
     """Do what `launch` does, for a `function` with no arguments and a parsed `config`.
 
-    `logs` and the result are as in `launch`. `may_fork` is passed to `distributed.launch.run.run`, which says when
-    forking the ranks is safe.
+    `logs` and the result are as in `launch`. `may_fork` allows CPU ranks to be forked instead of spawned. The docstring
+    of `distributed.launch.run.run` says when forking is safe.
     """
     with (
         cluster.connect(devices.resolve_placement(config).nproc, config.timeout_s) as group,
         contextlib.ExitStack() as stack,
     ):
         folder = Path(logs or stack.enter_context(tempfile.TemporaryDirectory()))
-        # Always ask for a backend for CPU tensors: the function may turn on offload, or reduce such tensors itself.
+        # `offloads=True` adds a backend for CPU tensors to the process group. It is always needed here, because
+        # `function` may turn on CPU offload or reduce CPU tensors itself.
         return run.run(function, group, config, folder, offloads=True, captures_output=bool(logs), may_fork=may_fork)

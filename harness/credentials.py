@@ -1,7 +1,7 @@
 """Keeps passwords and access keys out of what the harness prints and stores. Does not import torch.
 
-Secrets are found in three places: in URLs, in environment variables with a telling name, and in the config, from
-which `config/secrets.py` passes them to `remember`.
+Secrets are found in three places: in URLs, in environment variables with names such as `*_TOKEN`, and in the config.
+`config/secrets.py` searches the config, and passes the secrets that it finds to `remember`.
 """
 
 import os
@@ -24,9 +24,9 @@ _SECRET_KEY = re.compile(
     r"|(api|access|auth|bearer|bot|gh|github|hf|hub|mlflow|refresh|secret|session|slack|wandb)_token)s?$"
 )
 _LOOKS_LIKE_TOKEN = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])[\w+=.-]{16,}")  # long, with letters and digits
-# A command-line override `key=value`, unless the value is a reference, null or a boolean.
+# A command-line override `key=value`, unless the value is an interpolation, null or a boolean.
 _OVERRIDE = re.compile(r"(\+*[\w.]+)=(?!\$\{[\w.:]+\}$|null$|true$|false$)(.+)")
-_MIN_LENGTH = 8  # a shorter value would be found in text that has nothing to do with it
+_MIN_LENGTH = 8  # A shorter secret would also match unrelated text, so it is not searched for.
 MASK = "***"
 
 
@@ -96,7 +96,7 @@ def redact_text(text: str) -> str:
 def redact_values(value: Any) -> Any:
     """Return a copy of the plain data `value` that is safe to store.
 
-    A secret from an environment variable becomes a reference to that variable. Other secrets are masked.
+    A secret from an environment variable becomes the interpolation `${oc.env:NAME}`. Other secrets are masked.
     """
     references = {secret: f"${{oc.env:{name}}}" for secret, name in _environment_secrets().items()}
     masked = [str(secret.value) for secret in _remembered if secret.stored == MASK]
@@ -115,8 +115,9 @@ def redact_values(value: Any) -> Any:
 def redact_config(config: Any) -> Any:
     """Return a copy of the plain `config` that is safe to store.
 
-    Beyond what `redact_values` does, every value that came from the environment becomes its interpolation again, and a
-    value is masked if its key names a secret. That includes the keys in overrides such as `"api_key=..."`.
+    This does all that `redact_values` does. In addition, each remembered value that came from the environment is
+    replaced by the interpolation that read it, and a value is masked if its key names a secret. The key may also be
+    part of a command-line override, as in the string `"api_key=..."`.
     """
 
     def scrub(name: str, item: Any) -> Any:
@@ -136,9 +137,14 @@ def redact_config(config: Any) -> Any:
 
 
 def _replace_secrets(text: str, replacements: dict[str, str]) -> str:
-    """Replace each key of `replacements` in `text`, then remembered secrets in context, then credentials in URLs."""
+    """Return `text` with its secrets replaced, in three passes.
+
+    The first pass replaces each key of `replacements` with its value. The second replaces a remembered secret that
+    follows `NAME=`, or that appears in a text with a URL. The third masks the credentials in URLs.
+    """
     for secret, replacement in replacements.items():
         # A secret that is a plain word, like the password `minioadmin`, may be part of a harmless longer word or path.
+        # Such a secret is replaced only where it stands alone.
         pattern = rf"(?<![\w/-]){secret}(?![\w/-])" if secret.isalpha() or secret.isdigit() else re.escape(secret)
         text = re.sub(pattern, replacement.replace("\\", r"\\"), text)
     for name, value, stored in _remembered:

@@ -14,7 +14,7 @@ class HarnessError(Exception):
 
     Attributes:
         cause: What went wrong, and where.
-        cure: What the user can do about it. It is empty if that is not known.
+        cure: What the user can do about it. It is empty if no remedy is known.
         status: The exit status of a command that ends with this error.
     """
 
@@ -38,7 +38,8 @@ class Refusal(HarnessError):
 class BlockingNote(str):
     """A start-up note which warns that the result would be wrong. Its text is `cause` followed by `cure`.
 
-    A new run stops at such a note. A resumed run only prints a warning, since it has trained that way from the start.
+    A new run is refused if it has such a note. A resumed run only prints the note as a warning, because the run has
+    already been training with the same problem.
     """
 
     def __new__(cls, cause: str, cure: str = "") -> "BlockingNote":
@@ -80,7 +81,8 @@ def _nearest(word: str, choices: Iterable[str]) -> str | None:
     section, dot, last = word.rpartition(".")
 
     def likeness(choice: str) -> float:
-        # A section that both keys share, such as `data.` in `data.root`, does not make them alike.
+        # If both keys start with the same section, such as `data.`, compare only the rest. The shared prefix would make
+        # any two keys of that section look alike.
         first = last if choice.startswith(section + dot) else word
         second = choice.removeprefix(section + dot)
         is_part = min(len(first), len(second)) > 2 and (first in second or second in first)
@@ -91,7 +93,11 @@ def _nearest(word: str, choices: Iterable[str]) -> str | None:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """Return `did_you_mean` for `word`, followed by a list of the `choices` if they are few or none is near."""
+    """Return advice on which of the `choices` to write in place of the mistyped `word`.
+
+    The advice starts with the result of `did_you_mean`. It also lists the choices if there are at most 16, or if none
+    of them is similar to `word`.
+    """
     options = sorted(choices)
     nearest = did_you_mean(word, options)
     if options and (len(options) <= 16 or not nearest):
@@ -112,6 +118,6 @@ def byte_size(count: float) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """Return the first line of a library's `error`, cut short enough to quote, or its type's name if it has no text."""
+    """Return the first line of `error`, cut to 300 characters. If the error has no text, return its type's name."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__

@@ -19,7 +19,7 @@ import platformdirs
 from harness.liveness import heartbeat
 
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)  # from a file system that has no locks
-_LEASE_S = 15.0
+_LEASE_S = 15.0  # how long a lease outlives the last renewal by its holder
 
 
 def sync(path: Path) -> None:
@@ -56,9 +56,9 @@ def append(path: Path, content: bytes) -> None:
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:
-    """Return `value` as JSON that every parser accepts: NaN and infinities become null, and unknown types text.
+    """Return `value` as JSON that every parser accepts.
 
-    `indent` is as in `json.dumps`.
+    NaN and infinities become null, and objects of unknown types become strings. `indent` is as in `json.dumps`.
     """
     finite = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
     return json.dumps(finite, indent=indent)
@@ -85,7 +85,8 @@ def locked(path: Path, patience_s: float = math.inf) -> Iterator[None]:
         except OSError as error:
             if error.errno not in _NO_LOCKS:
                 raise
-            # Some Lustre and NFS mounts have no locks. A lease expires once its holder stops renewing it.
+            # Some Lustre and NFS mounts have no locks. Use a lease file there, which expires once its holder stops
+            # renewing it.
             lease = filelock.SoftFileLease(f"{path}.lease", lease_duration=_LEASE_S, thread_local=False)
             stack.enter_context(lease.acquire(patience_s + _LEASE_S, cancel_check=_keep_waiting))
         yield
@@ -94,15 +95,19 @@ def locked(path: Path, patience_s: float = math.inf) -> Iterator[None]:
 def _keep_waiting() -> bool:
     """Tell the watchdog that this rank is not stuck, and return False, which tells filelock not to cancel the wait.
 
-    That cannot hide a hang, because the process that holds the lock has a watchdog of its own.
+    This heartbeat cannot hide a hang: if the process that holds the lock hangs, its own watchdog reports that.
     """
     heartbeat()
     return False
 
 
 def encoding_of(start: bytes, given: str | None = None) -> str:
-    """Return the encoding named by a byte-order mark in `start`, a text's first bytes; else `given`, else UTF-8."""
-    marked = json.detect_encoding(start)  # its other answers are guesses, for JSON with no mark
+    """Return the encoding of a text whose first bytes are `start`.
+
+    A byte-order mark decides if there is one. Otherwise the encoding is `given`, or UTF-8 if that is None.
+    """
+    # Without a byte-order mark, `detect_encoding` only guesses. So keep only the answers that come from a mark.
+    marked = json.detect_encoding(start)
     return marked if marked in ("utf-8-sig", "utf-16", "utf-32") else given or "utf-8"
 
 
@@ -119,7 +124,8 @@ def cache_folder() -> Path:
 def remove_unused(paths: Iterable[Path], days: float) -> None:
     """Remove each of the cached files and folders in `paths` that no job has marked as used in the last `days` days.
 
-    An outdated entry cannot be removed at once: a job on another machine may have it open, and on NFS would then fail.
+    An outdated entry cannot be removed as soon as it is replaced. A job on another machine may still have the entry
+    open, and on NFS that job's reads would fail.
     """
     for path in paths:
         with suppress(FileNotFoundError):

@@ -1,7 +1,8 @@
-"""Records what this rank is doing, so that the watchdog can tell slow work from a hang and say where a rank stood.
+"""Records what this rank is doing, so that the watchdog can tell slow work from a hang and say where a rank hung.
 
 The main thread reports its step, its phase and its progress through these functions. The heartbeat thread
-(`distributed/watchdog/heartbeat.py`) reads them.
+(`distributed/watchdog/heartbeat.py`) reads those reports. A *phase* is a short name for the current work, such as
+"forward" or "load".
 """
 
 from collections import deque
@@ -27,7 +28,8 @@ class _State:
     phase: str = "setup"
     progress: int = 0
     mirror: Any = None  # see `mirror_to`
-    # The latest announced collective operations, numbered. Healthy ranks all have the same action at the same number.
+    # The latest actions passed to `announce`, each with its number. In a healthy job, all ranks have the same action
+    # under the same number.
     actions: deque[tuple[int, str]] = field(default_factory=lambda: deque([(0, "start")], maxlen=4096))
 
 
@@ -60,7 +62,10 @@ def set_phase(name: str) -> None:
 
 @contextmanager
 def phase(name: str) -> Iterator[None]:
-    """Set the phase to `name` inside the block. After an exception the phase stays, so that the report can name it."""
+    """Set the phase to `name` inside the block.
+
+    If the block raises, the outer phase is not restored, so that the error report can name the phase that failed.
+    """
     outer = _state.phase
     set_phase(name)
     yield
@@ -70,7 +75,7 @@ def phase(name: str) -> Iterator[None]:
 def mirror_to(shared_bytes: Any) -> None:
     """Copy the step and phase into the shared array `shared_bytes` at each change of phase.
 
-    The supervisor can read them there even after the rank has died.
+    The supervisor, which is the process that started this rank, can read the array even after the rank has died.
     """
     _state.mirror = shared_bytes
 
@@ -84,7 +89,7 @@ def read_mirror(shared_bytes: Any) -> tuple[int, str]:
 def announce(action: str) -> int:
     """Record that this rank enters a collective operation, and return the operation's number. Nothing is sent.
 
-    `action` completes the sentence "rank 1 went to ...".
+    `action` is a phrase for the error message about ranks that disagree. It completes "rank 1 went to ...".
     """
     number = _state.actions[-1][0] + 1
     _state.actions.append((number, action))
@@ -93,7 +98,10 @@ def announce(action: str) -> int:
 
 
 def action_at(number: int) -> str | None:
-    """Return the action that this rank announced under `number`, or None if it has not got there or did so long ago."""
+    """Return the action that this rank announced under `number`.
+
+    Return None if the rank has not reached that number yet, or if the action is too old to be still on record.
+    """
     actions = list(_state.actions)
     return actions[number - actions[0][0]][1] if actions[0][0] <= number <= actions[-1][0] else None
 
@@ -101,8 +109,9 @@ def action_at(number: int) -> str | None:
 def waits_for_ranks(function: Function) -> Function:
     """Mark `function` as one that blocks in native code until other ranks arrive, and return it unchanged.
 
-    The watchdog blames a stalled rank unless its innermost Python frame is such a function, or lies in one of the
-    libraries that `watchdog.stacks` lists. The mark costs nothing when the function is called.
+    When a job stalls, the watchdog uses the mark to tell the stuck rank from the ranks that wait for it. A rank counts
+    as waiting if its innermost Python frame is a marked function, or lies in one of the libraries that
+    `watchdog.stacks` lists. The mark costs nothing when the function is called.
     """
     _waiting_functions.add((function.__code__.co_filename, function.__code__.co_name))
     return function

@@ -21,7 +21,8 @@ def derive(*parts: object) -> int:
 def seed_all(seed: int, device: torch.device = CPU, others: Iterable[Any] = ()) -> None:
     """Seed the global generators of torch, NumPy and Python with `seed`, and also CUDA's if `device` is a GPU.
 
-    `others` are further generators of those libraries. Each gets a different seed that is derived from `seed`.
+    `others` are further generator objects of torch, NumPy or Python. Each gets a different seed that is derived from
+    `seed`.
     """
     for number, generator in enumerate(others):
         derived = derive(seed, number) % 2**32
@@ -96,6 +97,9 @@ def preserved(device: torch.device = CPU) -> Iterator[None]:
 
 @contextmanager
 def tracking_use(device: torch.device = CPU) -> Iterator[Callable[[], bool]]:
-    """Yield a function that tells whether any global generator, including that of `device`, was used since entry."""
+    """Yield a function that tells whether any global generator has been used since the block began.
+
+    If `device` is a GPU, its generator counts too.
+    """
     before = capture(device)
     yield lambda: not all(map(torch.equal, before.values(), capture(device).values()))

@@ -54,17 +54,23 @@ class AugmentConfig:
 
     @property
     def crop_ranges(self) -> tuple[list[float], list[float]]:
-        """The crop's `scale` and `ratio`, with torchvision's default for one that is not set."""
+        """The crop's `scale` and `ratio`. A range that is not set takes torchvision's default."""
         return self.scale or [0.08, 1.0], self.ratio or [3 / 4, 4 / 3]
 
     def size_in(self, epoch: int, otherwise: int) -> int:
-        """Return the size of the images in `epoch`, counted from 0. Before the first of `sizes`, it is `otherwise`."""
+        """Return the size of the images in `epoch`, counted from 0.
+
+        If `sizes` is not set, or starts at a later epoch, return `otherwise`.
+        """
         sizes = {int(start): size for start, size in (self.sizes or {}).items() if int(start) <= epoch}
         return sizes[max(sizes)] if sizes else otherwise
 
 
 def read(augment: Any) -> AugmentConfig:
-    """Return the settings in `augment`: a preset's name, or a section whose keys change its `preset`.
+    """Return the settings in `augment`, which is the value of `data.augment`.
+
+    The value is either a preset's name, or a section. A section may name a `preset`, and its other keys override that
+    preset's settings.
 
     Raises:
         Refusal: A setting is invalid, or would have no effect.

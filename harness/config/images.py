@@ -1,6 +1,7 @@
 """The defaults of the image preprocessing settings, and which published models bring defaults of their own.
 
-A setting that the user leaves open follows the pretrained model, if its library says how to prepare its input.
+If the user leaves a setting at `auto` or null, and the model's library says how to prepare the model's input, the
+setting takes the library's value.
 """
 
 from collections.abc import Mapping
@@ -32,9 +33,10 @@ _LIBRARY_OF_TARGET = {
 
 
 def library_of(model: Mapping[str, Any]) -> str | None:
-    """Return the library of the spec `model` if it is an image model that has its own preprocessing, or else None.
+    """Return the library that builds the config section `model`, if the model has its own image preprocessing.
 
-    In torchvision the preprocessing belongs to the pretrained weights, so a model without `weights` has none.
+    For any other model, return None. In torchvision the preprocessing belongs to the pretrained weights, so a
+    torchvision model without `weights` has no preprocessing.
     """
     library = _LIBRARY_OF_TARGET.get(model.get("_target_", ""))
     return None if library == "torchvision" and not model.get("weights") else library

@@ -30,7 +30,8 @@ class ParamGroupRule:
         name: The group's label in the logs.
         lr_scale: The factor on the group's learning rate.
         start_step: The first step that trains the group.
-        optimizer: A `_target_` spec or a factory; or None for the run's main optimizer.
+        optimizer: A section with a `_target_`, or a callable that builds an optimizer. None means the run's main
+            optimizer.
         settings: The optimizer's settings for this group, such as `lr`.
     """
 
@@ -44,10 +45,10 @@ class ParamGroupRule:
 
 
 def resolve_optimizer_name(optimizer: Any, key: str) -> Any:
-    """Return the `_target_` spec for `optimizer` if it is a name such as `sgd`, and any other value unchanged.
+    """If `optimizer` is a name such as `sgd`, return a section with its `_target_`. Return other values unchanged.
 
     Raises:
-        Refusal: No optimizer has that name. The message calls the setting `key`.
+        Refusal: No optimizer has that name. The message refers to the setting by its dotted `key`.
     """
     if not isinstance(optimizer, str):
         return optimizer

@@ -1,7 +1,9 @@
-"""Converts plain dicts to the schema's dataclasses, refusing values that do not fit; and helpers for nested settings.
+"""Converts plain dicts to the schema's dataclasses, and refuses values that do not fit.
 
 OmegaConf's structured configs cannot do the conversion. They reject `Literal` types, `1e5` for an integer and a single
 name for a list, and they accept NaN for a number and 3 for a boolean.
+
+The module also has helpers that walk and compare nested settings.
 """
 
 import dataclasses
@@ -25,7 +27,8 @@ _BOUNDS = {
     "above": (operator.gt, "above"),
     "below": (operator.lt, "below"),
 }
-# These settings are mappings, but no sections: their keys are patterns with dots, or numbers. Each is one value.
+# `flatten` treats each of these mappings as one value, and not as a section. Their keys are numbers, or patterns that
+# contain dots, and so cannot be parts of a dotted key.
 _WHOLE_MAPPINGS = ("engine.tp_plan", "augment.sizes", "trainer.batch_ramp")
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a section of keys"}
 
@@ -34,7 +37,7 @@ def parse(kind: type[Section], values: Any, prefix: str = "") -> Section:
     """Build a section of the schema from plain values.
 
     Args:
-        kind: The section's dataclass. If it has a static method `normalized`, the values go through that first.
+        kind: The section's dataclass. If it has a static method `normalized`, that method rewrites the values first.
         values: The section's keys and values. A missing key takes its default.
         prefix: The section's dotted key with a final dot, for messages.
 
@@ -65,7 +68,8 @@ def setting_value(kind: Any, value: Any, key: str, **bounds: Any) -> Any:
     """Return `value` converted to the type `kind`, and checked against the `bounds` that `schema.setting` describes.
 
     Raises:
-        Refusal: The value has the wrong type or is out of bounds. The message calls the setting `key`.
+        Refusal: The value has the wrong type or is out of bounds. The message refers to the setting by its dotted
+            `key`.
     """
     converted = _convert(kind, value, key)
     for bound, (holds, phrase) in _BOUNDS.items():
@@ -91,7 +95,7 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
         return [_convert(arguments[0], item, key) for item in (value if isinstance(value, list | tuple) else [value])]
     plain_type = origin or kind
     if type(value) in (int, float):
-        # 1e5 steps is a whole number, and a folder or a module may be called 3.
+        # YAML reads 1e5 as a float and a folder named 3 as an int. Convert such a number to the setting's type.
         if math.isfinite(value) and (plain_type in (float, str) or (plain_type is int and value == int(value))):
             return plain_type(value)
     elif type(value) is plain_type:
@@ -101,7 +105,9 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
 
 def with_defaults(stored: Mapping[str, Any], kind: Any) -> dict[str, Any]:
     """Return the settings `stored`, with the default of each field of the dataclass `kind` that they lack."""
-    if "_target_" in stored:  # The section holds that target's arguments, as the scheduler's may.
+    if "_target_" in stored:
+        # The section holds a target's arguments and not the fields of `kind`, as `scheduler` does with a torch
+        # scheduler.
         return dict(stored)
     values = dataclasses.asdict(kind()) | dict(stored)
     sections = (field for field in dataclasses.fields(kind) if dataclasses.is_dataclass(field.type))
@@ -119,7 +125,10 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def leaves(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield `(dotted key, value)` for each value in `tree`, whose own key is `key`. Unlike `flatten`, enter lists."""
+    """Yield `(dotted key, value)` for each value in `tree`. Each dotted key starts with `key`.
+
+    Unlike `flatten`, this also goes into lists, whose items get keys such as `param_groups.0.lr`.
+    """
     if isinstance(tree, Mapping | list | tuple):
         for name, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
             yield from leaves(value, f"{key}.{name}" if key else str(name))
@@ -143,5 +152,8 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tup
 
 
 def matches(name: str, patterns: list[str]) -> bool:
-    """Return whether the dotted `name`, or a module or section that contains it, fits any shell-style `patterns`."""
+    """Return whether the dotted `name` fits any of the shell-style `patterns`.
+
+    A pattern also covers everything below what it names: `blocks.0` matches `blocks.0.mlp.weight`.
+    """
     return any(fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*") for pattern in patterns)

@@ -1,4 +1,4 @@
-"""Hints for unknown config keys, above all for those that users know from Lightning, transformers or fairscale."""
+"""Hints for unknown config keys, mainly for keys that users know from Lightning, transformers or fairscale."""
 
 import difflib
 from collections.abc import Iterable
@@ -80,8 +80,11 @@ def hint_for_foreign_key(key: str) -> str:
 def hint_for_unknown_key(key: str, known: Iterable[str]) -> str:
     """Return a hint for the unknown dotted `key`, or "" if there is none.
 
-    The hint is the first of these that exists: one of the `known` keys that is about a letter away, the equivalent of
-    another library's setting, or the known keys that have the same name in another section.
+    The hint names the first of these that exists:
+
+    - one of the `known` keys that differs from `key` by about one letter;
+    - the harness's equivalent of another library's setting called `key`;
+    - the `known` keys that have the same name in another section.
     """
     known = list(known)
     if near := difflib.get_close_matches(key, known, n=1, cutoff=0.95):  # as for trainr.batch_size

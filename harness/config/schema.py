@@ -10,7 +10,8 @@ from harness.errors import Refusal
 Spec = dict[str, Any]  # a `_target_` and its arguments
 # These settings apply to a single command, so a later command does not inherit them from a checkpoint.
 PER_COMMAND_KEYS = ("resume", "trust", "data.allow_change", "launch.in_process", "launch.jobs")
-# The settings under `scheduler` that stay the harness's own when the section has a `_target_`.
+# If the `scheduler` section has a `_target_`, the harness still reads these settings itself. It passes all the other
+# keys to the target.
 BESIDE_A_TORCH_SCHEDULER = ("warmup_steps", "warmup_ratio", "interval", "final_weight_decay")
 
 
@@ -209,7 +210,7 @@ class TrainerConfig:
     def normalized(values: dict[str, Any]) -> dict[str, Any]:
         """Return the section's `values` with `micro_batch_size: auto` turned into `auto_micro_batch: true`.
 
-        The steps of `batch_ramp` become texts, which is how a checkpoint stores them. Refuses a malformed ramp.
+        The keys of `batch_ramp` become strings, as they are in a checkpoint's JSON. A malformed ramp is refused.
         """
         if values.get("micro_batch_size") == "auto":
             values = {**values, "micro_batch_size": None, "auto_micro_batch": True}
@@ -227,7 +228,12 @@ class TrainerConfig:
 
 @dataclass(frozen=True)
 class BatchSizes:
-    """The size of the global batch: `first`, and from each step of the `ramp` on, that step's size."""
+    """The size of the global batch over a run.
+
+    Attributes:
+        first: The batch size before the first step that `ramp` lists.
+        ramp: Maps a step to the batch size from that step on.
+    """
 
     first: int
     ramp: Mapping[int, int] = field(default_factory=dict)
@@ -402,7 +408,7 @@ class Config:
 
     @property
     def settings_in_tokens(self) -> list[str]:
-        """The keys of the settings that make the run go by its count of tokens."""
+        """The keys of the settings that this config gives in tokens. If there are any, the run has to count tokens."""
         values = {
             "trainer.max_tokens": self.trainer.max_tokens,
             "trainer.val_every_tokens": self.trainer.val_every_tokens,

@@ -25,10 +25,11 @@ _PLACEHOLDER = re.compile(r"<the variable (\w+)>")
 
 
 def remember_secrets(config: Any) -> None:
-    """Keep the secrets in `config`, an OmegaConf config or plain settings, out of all that is printed and stored.
+    """Keep the secrets in `config` out of everything that is printed and stored.
 
-    A value is a secret if its key is named like one, or if it comes from any environment variable. A variable that
-    holds a number, a boolean or an existing path is exempt, unless the variable is named like a secret.
+    `config` is an OmegaConf config, or plain dicts and lists. A value is a secret if its key has a name such as
+    `api_key`, or if it comes from an environment variable. A variable that holds a number, a boolean or an existing
+    path does not count, unless the variable's own name suggests a secret.
     """
     from_environment = []
     if OmegaConf.is_config(config):
@@ -45,8 +46,9 @@ def remember_secrets(config: Any) -> None:
 def without_unreadable_variables(stored: Any, may_read: bool) -> Any:
     """Return the settings `stored`, with a placeholder for each reference to a variable that cannot be read.
 
-    A variable cannot be read if it is unset, or if `may_read` is false because the settings are not trusted. A command
-    can then run without the variable, unless it uses that setting, which `require_present` checks.
+    A variable cannot be read if it is unset, or if `may_read` is false because the settings are not trusted. The
+    placeholder lets a command run without the variable, as long as the command does not use that setting.
+    `require_present` refuses a placeholder in a setting that is used.
     """
 
     def replacement(reference: re.Match[str]) -> str:
@@ -74,7 +76,10 @@ def require_present(values: Any, used: list[str]) -> None:
 
 
 def _secrets_from_environment(node: Any, name: str) -> Iterator[Secret]:
-    """Yield the secrets in all interpolations under `node`. The items of a list take the list's `name`."""
+    """Yield the secrets in all interpolations under the OmegaConf container `node`.
+
+    `name` is the last part of the node's key. If the node is a list, the secrets in its items are given that name.
+    """
     raw: Any = OmegaConf.to_container(node)
     for key, value in raw.items() if isinstance(raw, dict) else enumerate(raw):
         child_name = str(key) if isinstance(raw, dict) else name
@@ -86,10 +91,11 @@ def _secrets_from_environment(node: Any, name: str) -> Iterator[Secret]:
 
 
 def _secrets_in_interpolation(node: Any, key: Any, name: str, text: str) -> Iterator[Secret]:
-    """If `node[key]`, whose unresolved form is `text`, reads secret variables, yield its value and then theirs.
+    """If the interpolation at `node[key]` reads secret variables, yield its value, and then each variable's value.
 
-    The interpolation is resolved a second time, with an `oc.env` that returns a reference to each secret variable in
-    place of its value. That shows which variables are read, however indirectly, and gives the text to be stored.
+    `text` is the unresolved interpolation. It is resolved a second time, with an `oc.env` that returns `${oc.env:NAME}`
+    for a secret variable in place of its value. The second resolution shows which variables are read, even indirectly.
+    Its result is the text that checkpoints store.
     """
     value = node[key]
     variables = []

@@ -1,4 +1,7 @@
-"""The parts of the config that building a model and loading data need, so that neither takes the whole config."""
+"""The parts of the config that are needed to build a model and to load data.
+
+The code that builds models takes `ModelSettings`, and the code that loads data takes `DataSettings`.
+"""
 
 from dataclasses import dataclass, field
 

@@ -1,7 +1,7 @@
 """Imports, checks and calls what a `_target_` names.
 
 A *spec* is a config section with a `_target_`, whose other keys are that target's arguments. Hydra instantiates specs.
-This module checks them beforehand, so that a mistake gives a short message with a suggestion, and no traceback.
+This module checks each spec first, so that a mistake gives a short message with a suggestion, and no traceback.
 """
 
 import inspect
@@ -90,7 +90,8 @@ def check(spec: Any, key: str, supplied: int = 0) -> None:
 def factory(spec: Spec) -> Callable[..., Any]:
     """Return the target of `spec` with its arguments bound. Specs among those arguments are built now.
 
-    An error from a nested target is raised as it is, without Hydra's wrapper. Hydra's own errors become a `Refusal`.
+    If a nested target raises an error, that error is raised without Hydra's `InstantiationException` around it. Hydra's
+    own errors become a `Refusal`.
     """
     try:
         return instantiate({**spec, "_partial_": True}, _convert_="all")
@@ -104,7 +105,11 @@ def is_spec(value: Any) -> bool:
 
 
 def build_model(spec: Spec) -> Any:
-    """Build the model of `spec`. Nested specs are built inside this call, so they too are seeded and deferred."""
+    """Build the model of `spec`.
+
+    Nested specs are built inside this call too. So the caller's seed, and any deferred initialisation that the caller
+    has set up, also apply to the modules that they build.
+    """
     return call_with_name_hints(lambda: factory(spec)())
 
 
@@ -128,7 +133,11 @@ def accepts(spec: Spec, argument: str) -> bool:
 
 
 def arguments_of(function: Callable[..., Any]) -> dict[str, bool] | None:
-    """Return whether each named argument of `function` is required. None if it may take any keyword argument."""
+    """Map each named argument of `function` to whether it is required.
+
+    Return None if `function` may take any keyword argument, because it has `**kwargs` or its signature is empty or
+    unknown.
+    """
     parameters = _parameters(function).values()
     if not (parameters or _takes_nothing(function)) or any(param.kind is param.VAR_KEYWORD for param in parameters):
         return None
