@@ -12,15 +12,18 @@ class Callback(Protocol):
     """Your own code, which every rank calls at fixed points of training.
 
     A callback defines any of these methods, and needs no base class. If it also has `state_dict()` and
-    `load_state_dict(state)`, its state is part of every checkpoint. If it never asks for a save or a stop, it may set
-    `makes_requests = False`, which spares the ranks one collective call in each step.
+    `load_state_dict(state)`, its state is part of every checkpoint. A callback that never calls `trainer.request_save`
+    or `trainer.request_stop` may set `makes_requests = False`. That spares the ranks one collective call in each step.
     """
 
     def on_train_start(self, trainer: "Trainer") -> None:
         """Run before `trainer` makes its first step. In a resumed run, the saved state has been loaded by then."""
 
     def on_epoch_start(self, trainer: "Trainer") -> None:
-        """Run before the first batch of an epoch, or of a resumed run, is loaded from `trainer.train_data`."""
+        """Run before an epoch's first batch is loaded from `trainer.train_data`.
+
+        A run that resumes in the middle of an epoch also calls this before its first batch.
+        """
 
     def on_before_update(self, trainer: "Trainer") -> None:
         """Run when a step's gradients are complete but not yet clipped. `trainer.steps` does not count the step yet."""

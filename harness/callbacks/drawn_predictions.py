@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from harness import Trainer
 
 SAMPLES = 4
-_MIN_SCORE, _MIN_BOXES = 0.3, 3  # The best few boxes are drawn whatever their scores, so that early steps show some.
+# A box is drawn if its score is above _MIN_SCORE. The best _MIN_BOXES boxes are drawn whatever their scores, so that
+# the pictures of early steps also show predictions.
+_MIN_SCORE, _MIN_BOXES = 0.3, 3
 
 
 class DrawnPredictions:

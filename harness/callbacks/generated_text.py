@@ -29,8 +29,9 @@ class GeneratedText:
 
     def on_validation_end(self, trainer: "Trainer", metrics: Mapping[str, Any]) -> None:
         """Collective. Generate the continuation, and log the text with `»` after the prompt."""
-        # The model always gets all of `tokens`, since a growing input would make a compiled model recompile. A causal
-        # model's prediction for `position` does not depend on the tokens from `position` on.
+        # The model always gets all of `tokens`, since a growing input would make a compiled model recompile. The tokens
+        # that are not generated yet do no harm: a causal model's prediction for `position` depends only on the tokens
+        # before it.
         tokens = self._tokens.to(trainer.device, copy=True)
         prompt = min(_PROMPT_TOKENS, max(1, tokens.shape[1] // 2))
         with trainer.evaluating():

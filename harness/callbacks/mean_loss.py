@@ -19,7 +19,8 @@ class MeanLoss:
     def __init__(self, every: int | None = None) -> None:
         self._every = whole_number(every, "every")
         self._total = self._count = 0.0
-        self._unread: list[StepStats] = []  # kept until needed, since reading a step's loss waits for the GPU
+        # Reading a step's loss waits for the GPU, so the losses are read only when their sum is needed.
+        self._unread: list[StepStats] = []
 
     def on_step_end(self, trainer: "Trainer", stats: "StepStats") -> None:
         """Count the step, and log the mean if it is due."""

@@ -28,7 +28,8 @@ class Norms:
     def on_before_update(self, trainer: "Trainer") -> None:
         """Collective. Measure the gradients if a report is due at this step."""
         if (trainer.steps + 1) % (self._every or trainer.config.trainer.log_every) == 0:
-            self._gradient_norms = (self._gradient_norms or {}) | trainer.gradient_norms()  # Each phase adds its own.
+            # A task with phases makes several updates in a step, and each update adds its parameters' norms.
+            self._gradient_norms = (self._gradient_norms or {}) | trainer.gradient_norms()
 
     def on_step_end(self, trainer: "Trainer", stats: "StepStats") -> None:
         """Collective. If the gradients were measured in this step, log the norms of gradients and weights."""

@@ -42,8 +42,9 @@ class SampleGrid:
             self._log(trainer)
 
     def _log(self, trainer: "Trainer") -> None:
-        torch.manual_seed(0)  # The trainer restores the generators after each callback.
+        # This does not affect training: the trainer restores the random generators after each callback.
+        torch.manual_seed(0)
         images = trainer.run(lambda model: trainer.task.sample(model, self._count)).float()
-        if (zoom := 48 // images.shape[-1]) > 1:  # A browser would blur such small images as it enlarges them.
+        if (zoom := 48 // images.shape[-1]) > 1:  # Enlarge small images here, because a browser would blur them.
             images = torch.nn.functional.interpolate(images, scale_factor=zoom)
         trainer.log_image("val/generated", make_grid(images, normalize=True))

@@ -23,7 +23,7 @@ class StopAt:
         self._metric, self._above, self._below = metric, above, below
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        """Check the last validation of a resumed run, so that a run which had reached the target makes no step."""
+        """Check the last validation of a resumed run, so that a run which has reached the target stops at once."""
         self._check(trainer, trainer.metrics)
 
     def on_validation_end(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:

@@ -35,7 +35,8 @@ def evaluate(spec: JobSpec, options: EvalConfig) -> dict[str, Any]:
             for prefix, data in sets.items()
         ]
         metrics = {name: value for result in results for name, value in result.metrics.items()}
-        if options.split in (None, "val"):  # a mixture's means need all of its sources
+        # The means over a mixture's sources can be computed only if all of the sources were evaluated.
+        if options.split in (None, "val"):
             metrics = evaluation_sets.with_mixture_means(metrics, sets)
         return metrics, results[0]
 
@@ -49,13 +50,15 @@ def evaluate(spec: JobSpec, options: EvalConfig) -> dict[str, Any]:
         job.console.per_class(extra["per_class"])
     if options.predictions:
         path, records = Path(options.predictions), result.records
-        # Only rank 0 has the records. If they hold nothing but "index", the task's `evaluate` has no per-sample values.
+        # Only rank 0 has the per-sample records. If their only column is "index", the task's `evaluate` returned no
+        # per-sample values, so the task's `predict` has to make the predictions.
         if job.world.broadcast(len(records) < 2, 0):
             write_predictions(job, sets[first], path)
         elif job.world.is_main:
             batches = [(records.pop("index").tolist(), records)]
             predictions.write(path, batches, job.classes, sets[first].dataset, job.category_ids)
-    if job.uses_ema and options.ema is None and "test" not in sets:  # as in training, report the plain weights too
+    # As training does, also report the metrics of the weights without the moving average.
+    if job.uses_ema and options.ema is None and "test" not in sets:
         job.load(ema=False)
         metrics |= evaluation_sets.of_plain_weights(validate_all(keeps_records=False)[0])
     return job.finish(metrics, extra)
@@ -73,13 +76,15 @@ def _scores_by_class(result: Validation, job: CheckpointJob) -> dict[str, dict[s
 def _build_sets(job: CheckpointJob, split: str | None) -> dict[str, DataSource]:
     """Collective. Build the sets that `split` names, and return them by the prefix of their metrics.
 
-    The default is all validation sets, or the test set if there is none. For a mixture, "val" means all its sources.
+    The default is all validation sets, or the test set if the run has no validation set. If `data.val` is a mixture of
+    several sources, "val" means the validation sets of all those sources.
     """
     config = job.config
     keys = list(evaluation_sets.datasets_in(config.data))
     if not keys:
         raise Refusal("the run had no validation or test data.", "Choose some with data=NAME, or data.val._target_.")
-    key_by_split = {key.removeprefix("val_sets."): key for key in reversed(keys)}  # the first key wins a clash
+    # If two sets have the same name, the first is taken.
+    key_by_split = {key.removeprefix("val_sets."): key for key in reversed(keys)}
     if split is None:
         wanted = [key for key in keys if key != "test"] or ["test"]
     elif split == "val" and (sources := mixture.validation_sets(config.data.get("val"))):
@@ -89,9 +94,10 @@ def _build_sets(job: CheckpointJob, split: str | None) -> dict[str, DataSource]:
     else:
         raise Refusal(f"split is {split}, but the run has no such data.", suggest(split, key_by_split))
     built = evaluation_sets.build(config.data, DataSettings.of(config), job.world, job.classes, only=wanted)
-    # The job's config comes from the manifest's template, where val_batch_size was resolved for the training run's rank
-    # count. A task that gathers or draws noise needs the same batches on any rank count. So unless the user has changed
-    # val_batch_size, derive the batch sizes from the settings that the run was given.
+    # The job's config comes from the checkpoint, where val_batch_size was resolved for the training run's number of
+    # ranks. But a task that gathers across ranks or draws noise must see the same batches on any number of ranks. So
+    # unless the user has changed val_batch_size, derive the batch sizes again from the settings that the training run
+    # was given.
     if job.manifest.get("template", {}).get("trainer", {}).get("val_batch_size") == config.trainer.val_batch_size:
         for data in built.all:
             stored = job.manifest["config"]["trainer"]

@@ -21,20 +21,21 @@ def estimate(config: Config) -> MemoryEstimate:
 
 
 def fitting_mesh(config: Config, micro_batch: int) -> MemoryEstimate | None:
-    """Return the estimate for the mesh on which the job in `config` fits with the least traffic, if there is one.
+    """Return the estimate for the device mesh on which the job in `config` fits in memory with the least traffic.
 
-    If no mesh fits with `micro_batch` samples in a micro-batch, the meshes are tried with 1.
+    If no mesh fits with `micro_batch` samples in a micro-batch, the meshes are tried again with one sample. If still no
+    mesh fits, return None.
     """
     return meshes.cheapest_fitting(*_resolved(config), usable_bytes(config), micro_batch)
 
 
 def usable_bytes(config: Config) -> float:
-    """Return how many bytes tensors may take on the card that `config` plans for."""
+    """Return how many bytes tensors may take on a GPU with the memory that `config.plan` gives."""
     return memory_estimate.usable_memory(config.plan.memory_gib * 2**30, on_gpu=True)
 
 
 def _resolved(config: Config) -> tuple[Config, Workload]:
-    """Return the config with each `auto` resolved, and what it trains."""
+    """Return the config with each `auto` resolved, and the `Workload` that describes its model, task and data."""
     config = conventions.with_model_defaults(config, None)
     split = splits.build(config.data, "train", config.seed, None, None)
     example = next(iter(split.dataset)) if split.length is None else split.dataset[0]

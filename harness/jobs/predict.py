@@ -38,25 +38,26 @@ def predict(spec: JobSpec, options: PredictConfig) -> dict[str, Any]:
 
 
 def write_predictions(job: CheckpointJob, data: DataSource, path: Path) -> int:
-    """Collective. Run the `predict` of the restored `job`'s task on `data`, and have rank 0 write the rows to `path`.
+    """Collective. Run the task's `predict` on `data`, and have rank 0 write the predictions to `path`.
 
-    Returns the number of rows on rank 0, and 0 on the other ranks.
+    `job` must have been restored. Returns the number of rows on rank 0, and 0 on the other ranks.
     """
     with liveness.phase("validation"), job.evaluator.active():
         batches = _predict_batches(job, data)
         if job.world.is_main:
             return predictions.write(path, batches, job.classes, data.dataset, job.category_ids)
-        return len(list(batches))  # these ranks get no batches, but must run the generator for its collective calls
+        # The other ranks get no batches, but must run the generator to join its collective calls.
+        return len(list(batches))
 
 
 def _use_exported_generation_settings(job: CheckpointJob) -> None:
-    """Make a model from transformers generate with the settings that an export of the run would have."""
+    """Give a transformers model the generation settings that `harness export` would write for this run."""
     if (settings := getattr(unwrap_peft(job.engine.model), "generation_config", None)) is not None:
         generation.apply(settings, hf_assets.source_folder(job.manifest), job.manifest.get("preparation", {}), None)
 
 
 def _predict_batches(job: CheckpointJob, data: DataSource) -> Iterator[Batch]:
-    """Collective. On rank 0, yield all ranks' batches of predictions in the dataset's order. Elsewhere, yield none."""
+    """Collective. Yield all ranks' batches of predictions on rank 0, in the dataset's order. Other ranks get none."""
 
     def predict_batch(model: nn.Module, batch: Any) -> dict[str, Any]:
         # Most built-in tasks get only the inputs. Some need more, such as the images' ids and sizes.
@@ -74,4 +75,5 @@ def _predict_batches(job: CheckpointJob, data: DataSource) -> Iterator[Batch]:
                     f"the task's {name} does not have one row for each sample.", "Keep the batch's dimension first."
                 )
         gathered = job.world.gather_over_data((list(indices), tree_map_only(Tensor, Tensor.cpu, columns)), to_all=False)
-        yield from (batch for batch in gathered if batch[0])  # a padding batch has no indices
+        # Skip the batches with no indices, which a rank runs only to join the collective calls.
+        yield from (batch for batch in gathered if batch[0])

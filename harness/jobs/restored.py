@@ -1,7 +1,7 @@
 """Restores a checkpoint's model and task for evaluation. `harness eval` and `harness predict` share this code.
 
-A job first makes a `CheckpointJob`, which chooses the checkpoint and completes the config. It builds its datasets from
-that config, and then calls `restore`.
+A job first makes a `CheckpointJob`, which chooses the checkpoint and completes the config. The job builds its datasets
+from that config, and then calls `restore`.
 """
 
 from collections.abc import Collection
@@ -43,7 +43,8 @@ class CheckpointJob:
         engine, task, evaluator: Set by `restore`.
 
     Raises:
-        Refusal: The predictions file may not be written, or the options ask for a moving average that is not stored.
+        Refusal: The predictions file cannot be written or would replace an input, or the options ask for a moving
+            average that is not stored.
     """
 
     def __init__(self, spec: JobSpec, options: EvalConfig) -> None:
@@ -72,15 +73,21 @@ class CheckpointJob:
         return self.manifest.get("preparation", {}).get("category_ids", {}) if is_detection else None
 
     def complete_prompts(self) -> None:
-        """Replace the run's task with one that only generates, as `task.generate` says. Call this before `restore`."""
+        """Replace the run's task with one that only generates text, with the settings in `task.generate`.
+
+        Call this before `restore`. A task of the user's is kept if its config sets `generate`.
+        """
         task = self.config.task
         if not (task["_target_"].startswith("harness.") or task.get("generate") is None):
-            return  # The user's task takes `generate` too, and may do more with it.
+            return  # The user's own task generates too, and may do so in its own way.
         generating: Spec = {"generate": task.get("generate") or {}, "text_metrics": []}
         self.config = replace(self.config, task={"_target_": "harness.tasks.causal_lm.CausalLM", **generating})
 
     def restore(self, sets: Collection[DataSource]) -> None:
-        """Collective. Build and load the model and the task, check them against the data `sets`, and describe them."""
+        """Collective. Build and load the model and the task, and check that they can take the datasets in `sets`.
+
+        The console then shows the checkpoint, the set-up and any notes.
+        """
         config, manifest, world, console = self.config, self.manifest, self.world, self.console
         stored_config = manifest.get("config", {})
         self.task = task = setup.make_task(_without_teacher(config.task))
@@ -90,8 +97,9 @@ class CheckpointJob:
             key: value for key, value in stored_config.get("model", {}).items() if config.model.get(key) == "auto"
         }
         config = replace(config, model=config.model | chosen)
-        # In half precision the native and on-demand schedules round differently. So if the run used the on-demand
-        # schedule, `engine.schedule=auto` keeps it, to reproduce the logged numbers.
+        # In half precision, the library's own schedule of collective calls (`native`) and the harness's (`on_demand`)
+        # round differently. If the run trained on demand, `engine.schedule=auto` therefore evaluates on demand too, to
+        # reproduce the logged numbers.
         was_on_demand = manifest["engine"] == config.engine.name and manifest.get("engine_schedule") != "native"
         on_demand_reason = "the run was trained on it" if was_on_demand and config.engine.schedule == "auto" else None
         factory = partial(targets.build_model, config.model)
@@ -106,7 +114,7 @@ class CheckpointJob:
                 engine, RankBuffers(engine), task, config.task, allows_change, console.warn
             )
         if config.task["_target_"] != stored_config.get("task", {}).get("_target_"):
-            self._task_tensors, self._task_states = None, {}  # what the checkpoint has belongs to another task
+            self._task_tensors, self._task_states = None, {}  # The checkpoint's task state belongs to another task.
         self.load(self.uses_ema)
         liveness.set_step(self._step)
 
@@ -138,7 +146,10 @@ class CheckpointJob:
 
 
 def _without_teacher(task: Spec) -> Spec:
-    """Replace the built-in distillation with classification, which validates alike and builds no teacher."""
+    """Return the `task`, or classification in place of the built-in distillation.
+
+    The two tasks validate in the same way, but classification does not build a teacher model.
+    """
     if task["_target_"] == "harness.tasks.distillation.Distillation":
         return {"_target_": "harness.tasks.classification.Classification"}
     return task

@@ -1,4 +1,4 @@
-"""`JobSpec`, which the command layer sends to every rank of a job."""
+"""`JobSpec`, which `harness.cli` sends to every rank of a job."""
 
 import dataclasses
 from typing import Any
@@ -18,6 +18,7 @@ class JobSpec:
         """Return the config as keyword arguments for `harness.Trainer`, without the sections of other commands."""
         sections = dataclasses.asdict(self.config)
         del sections["verify"], sections["plan"]
-        # A Trainer with a folder adds the default loggers, so one that the config has removed must be set to None.
+        # A Trainer that has a folder adds each default logger that it is not given. So a default logger that the config
+        # has deleted must be passed as None.
         sections["loggers"] = dict.fromkeys(Config().loggers) | sections["loggers"]
         return sections

@@ -11,10 +11,10 @@ from harness.training.trainer import CommandTrainer
 def train(spec: JobSpec) -> dict[str, Any]:
     """Collective. Train as `spec` says, and return the run's summary.
 
-    If a signal stops all ranks at the same point, the result has only the status, the step and the signal.
+    If a signal stops all ranks at the same point, the summary has only the status, the step and the signal.
 
     Raises:
-        Stopped: A signal stopped this rank at a point that the ranks had not agreed on.
+        Stopped: A signal stopped this rank at once, without agreement among the ranks, as a second Ctrl-C does.
     """
     trainer = CommandTrainer(**spec.trainer_arguments(), folder=spec.run)
     try:

@@ -1,6 +1,6 @@
 """`harness verify`: checks that the chosen engine trains the user's model as plain PyTorch would.
 
-The job makes a few steps on the engine. Beside it, each rank keeps a `Reference`: an unsharded copy of the model with
+The job makes a few steps on the engine. Each rank also keeps a `Reference`: an unsharded copy of the model with
 plain optimizers. After each step, the engine's loss, gradients and weights are compared with the reference's. The job
 also checks that the loss does not depend on how the batch is split, and that a save and a load restore every tensor bit
 for bit.
@@ -71,9 +71,9 @@ def verify(spec: JobSpec) -> dict[str, Any]:
     """
     world = current_world()
     console = Console(world.is_main, spec.run.quiet)
-    # Compiled code must draw the same random numbers as the reference, which is not compiled.
     with ExitStack() as stack:
         if spec.config.engine.compile:
+            # Compiled code must draw the same random numbers as the reference, which is not compiled.
             stack.enter_context(eager_random_numbers())
         trainer = _bare_trainer(spec)
         components = components_of(trainer)
@@ -133,7 +133,7 @@ def _bare_trainer(spec: JobSpec) -> Trainer:
 
 
 def _check_split(loop: Loop, micro_batches: list[MicroBatch]) -> None:
-    """Collective. Make training's checks of tensor and context parallelism, and report a refusal as a failure."""
+    """Collective. Check tensor and context parallelism as training does, but report a `Refusal` as a failed check."""
     try:
         loop.check.check_split(micro_batches, loop.task, is_own_batch=False)
     except Refusal as refusal:
@@ -143,7 +143,8 @@ def _check_split(loop: Loop, micro_batches: list[MicroBatch]) -> None:
 def _compare_unsplit(loop: Loop, micro_batches: list[MicroBatch], console: Console) -> None:
     """Collective. Check that the losses of a batch's parts add up to the loss of the whole batch.
 
-    Training makes this check only for the user's own tasks. Here it also covers the model under a built-in task.
+    Training makes this check only for the user's own tasks. `verify` also makes it for the built-in tasks, where it
+    tests the model.
     """
     try:
         if len(micro_batches) == 1 and loop.world.data_size == 1:
@@ -193,10 +194,10 @@ def _build_unsharded(components: TrainerComponents) -> tuple[nn.Module, TaskAdap
 
 
 class Reference:
-    """Plain PyTorch training of an unsharded model on each rank, beside the Trainer that has these `components`.
+    """Trains an unsharded copy of the model with plain PyTorch on each rank, for comparison with a Trainer.
 
-    The constructor and all methods are collective. For each step, pass `prepare` to the engine's step, and call
-    `finish_update` after it.
+    `components` are that Trainer's components. The constructor and all methods are collective. For each step, pass
+    `prepare` to the engine's step, and call `finish_update` after the step.
 
     Attributes:
         model: The unsharded model, joined with the task's modules.
@@ -212,10 +213,12 @@ class Reference:
         self.model, self._task = _build_unsharded(components)
         self._parameters = dict(self.model.named_parameters())
         layout = Layout(self.model, [])
-        # Take the task's parameters from the engine: the new task drew other values, and has not loaded its teachers.
+        # Copy the task's own parameters from the engine. The reference's task was initialised with other random values,
+        # and has not loaded the weights of its teacher models.
         self._copy_from_engine(shard for shard in engine.shards if engine.layout.belongs_to_task(shard.name))
         for shard in engine.shards:
-            if shard.param.is_base:  # the engine keeps no fp32 copy of LoRA's base, so round this copy likewise
+            if shard.param.is_base:
+                # The engine keeps no fp32 copy of LoRA's frozen base, so round the reference's weights to match.
                 values = self._parameters[shard.name].data
                 values.copy_(shard.rounded(values))
         for name, buffer in engine.layout.buffers.items():
@@ -225,10 +228,11 @@ class Reference:
         rules = read_rules(config.param_groups)
         self._grouping = Grouping(layout, config.optimizer, rules, config.trainer, is_fp32, self._task.phases)
         self.takes_closure = any(optimizer.takes_closure for optimizer in self._loop.updater.optimizer.optimizers)
-        self._pending: tuple[StepStats, str] | None = None  # the engine's latest update and its phase, until repeated
+        # The statistics and the phase of the engine's latest update, until the reference has made that update too.
+        self._pending: tuple[StepStats, str] | None = None
         starting_later = [param.name for param in self._grouping.waiting_at(0)]
         self._frozen_norms = modes.FrozenNorms(self.model, config.trainer, starting_later)
-        self._optimizers: dict[Any, tuple[str, ...]] = {}  # each with the phases in which it steps
+        self._optimizers: dict[Any, tuple[str, ...]] = {}  # maps each optimizer to the phases in which it steps
         self._has_optimizer: set[str] = set()
         self._add_optimizers()
         # Muon orthogonalises in bf16, where a change in a gradient's last bits can change the update by a percent.
@@ -240,7 +244,10 @@ class Reference:
         self._difference: plain_step.Difference | None = None
 
     def compare_weights(self, what: str, tolerance: float) -> None:
-        """Raise HarnessError if a parameter differs by more than the relative `tolerance`. `what` names the weights."""
+        """Raise HarnessError if a parameter differs from the engine's by more than the relative `tolerance`.
+
+        `what` describes the weights in the message, as in "the initial weights".
+        """
         for shard in self._engine.shards:
             actual, expected = self._gather(shard).float(), self._parameters[shard.name].detach().float()
             if not torch.allclose(actual, expected, rtol=tolerance, atol=tolerance / 10):
@@ -249,7 +256,8 @@ class Reference:
     def prepare(self, micro_batches: list[MicroBatch], task: TaskAdapter) -> BeforeUpdate:
         """Compute the reference's loss and gradients on this rank's `micro_batches`, in the phase that `task` is in.
 
-        Returns the function that the engine's step must call before its update, to compare the two.
+        A task with phases, such as a GAN, makes one update in each phase. Returns the function that the engine's step
+        must call before its update. That function compares the engine's loss and gradients with the reference's.
         """
         self.finish_update()
         loop, own_task = self._loop, self._task.in_phase(task.phase)
@@ -275,10 +283,12 @@ class Reference:
         return before_update
 
     def finish_update(self) -> None:
-        """Make the reference's update for the engine's latest one, unless that is done or was skipped.
+        """Repeat the engine's latest update on the reference, and compare the results.
+
+        Do nothing if that update has been repeated already, or if the engine skipped it.
 
         Raises:
-            HarnessError: The step's loss, gradients or gradient norm differed, or the updated weights do.
+            HarnessError: The step's loss, gradients, gradient norm or updated weights differ from the engine's.
         """
         pending, self._pending = self._pending, None
         if pending is None or pending[0].skipped:
@@ -299,7 +309,8 @@ class Reference:
                 if not phase or phase in own_phases:
                     optimizer.step()
         self.model.zero_grad()
-        self._copy_from_engine(shard for shard in self._engine.shards if shard.param.follows)  # an EMATeacher's
+        # The engine updates an EMATeacher's parameters, and the reference only copies them.
+        self._copy_from_engine(shard for shard in self._engine.shards if shard.param.follows)
         self.compare_weights(f"the updated weights {when}", self.weight_tolerance)
 
     def _gather(self, shard: Shard) -> Tensor:
@@ -328,13 +339,13 @@ class Reference:
     ) -> None:
         """Compare the engine's `loss` and `gradients` with the `expected` ones, and record any difference.
 
-        The reference's parameters then get the engine's gradients, with which `update` steps. Only the `used`
-        parameters, those that had a gradient in the reference, are given one.
+        The reference's parameters then get the engine's gradients, which `finish_update` uses for its optimizer step.
+        `used` names the parameters that had a gradient in the reference. The other parameters are given none.
         """
         engine = self._engine
         self._difference = plain_step.compare((loss, gradients), expected, engine, self._tolerance)
-        # Copy the parameters that the forward changes in place. The engine has combined all ranks' changes, but this
-        # rank's reference has made only one rank's.
+        # Copy the parameters that the forward changes in place. The engine has combined the changes of all ranks,
+        # whereas this rank's reference has made only this rank's changes.
         for param in engine.replicated_params:
             self._parameters[param.name].data.copy_(self._gather(engine.shards[param.index]))
         if math.isfinite(self._grad_norm) and math.isfinite(sum(engine.world.gather(float(sum_of_squares(gradients))))):
@@ -351,7 +362,7 @@ def _check_save_and_load(trainer: Trainer, folder: Path) -> None:
     engine, loop = components.engine, components.loop
 
     def saved_tensors() -> dict[str, Tensor]:
-        # A teacher is not saved, unless it is the moving average.
+        # A checkpoint does not hold a teacher model's weights, unless the teacher is the model's moving average.
         teachers = tuple(f"{teacher.path}." for teacher in engine.layout.teachers if not teacher.follows_ema)
         items = loop.updater.optimizer.state_dict().items
         states = {item.key: item.values for item in items if isinstance(item, SaveItem) and ".state." in item.key}

@@ -1,1 +1,1 @@
-"""A run's folder: its lock, the checkpoint that it resumes from, and what is on record about it."""
+"""Manages a run's folder: its lock, the checkpoint that the run resumes from, and the run's recorded facts."""

@@ -1,7 +1,7 @@
-"""What changed data or settings mean for a resumed run: whether it may continue, and whether old scores still count.
+"""Decides whether a resumed run may continue on changed data, and whether its earlier scores are still comparable.
 
-A dataset's *fingerprint* is its sample count and a digest of its content. Each manifest stores the fingerprints, each
-under its dataset's key in the config's `data` section. The sample count of a streamed dataset is None.
+A dataset's *fingerprint* is its sample count and a digest of its content. The sample count of a streamed dataset is
+None. A checkpoint's manifest stores each fingerprint under the dataset's key in the config's `data` section.
 """
 
 from collections.abc import Collection
@@ -20,7 +20,10 @@ _AFFECT_ALL_SCORES = ["task", "data.collate", "trainer.max_val_samples", "traine
 
 
 def changed_data(stored: Manifest, present: Fingerprints) -> dict[str, str]:
-    """Return a message for each dataset whose fingerprint in `present` differs from that in `stored`, by name."""
+    """Return a message for each dataset that has changed, keyed by the dataset's name.
+
+    `present` has the datasets' fingerprints now, and `stored` is the manifest with the earlier ones.
+    """
     messages = {}
     for name, now in present.items():
         then = stored.get("data", {}).get(name, now)

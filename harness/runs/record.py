@@ -28,8 +28,9 @@ class RunRecord:
 
     Args:
         config: The run's config.
-        template: The config with its references kept, from which `harness eval` starts, if there is one.
-        run: The run's folder, or None for a Trainer that has none.
+        template: The config from which `harness eval` starts, with its references to other keys kept. It is None if the
+            run has no such config.
+        run: The run's folder and launch details, or None for a Trainer that has none.
         model: The sharded model.
         console: Shows warnings.
 
@@ -37,7 +38,8 @@ class RunRecord:
         has_folder: Whether the run has a folder.
         info: What the loggers are told about the run. It is None until `open` is called.
         classes: The class names of the training data, if it has any.
-        preparation: How the run's datasets prepare their samples. The dict is filled in as they are admitted.
+        preparation: How the run's datasets prepare their samples, such as the tokenizer or the image size. `admit` adds
+            each dataset's entries.
     """
 
     def __init__(
@@ -67,7 +69,10 @@ class RunRecord:
         self._resume, self._scores_are_checked = resume, False
 
     def record_fingerprints(self, data: DataSource) -> None:
-        """Collective. Record the fingerprints of `data`, and refuse an unexplained change since the checkpoint."""
+        """Collective. Record the fingerprints of `data`, which are sample counts and digests of the content.
+
+        If the data has changed since the loaded checkpoint, and no changed setting explains that, it is refused.
+        """
 
         def on_main() -> None:
             if self._resume:
@@ -95,7 +100,10 @@ class RunRecord:
         return self._resume.changes(self._config, self._world) if self._resume else {}
 
     def _check_fingerprints(self, resume: ResumePoint, fingerprints: data_changes.Fingerprints) -> None:
-        """Refuse data whose change since the checkpoint is neither explained nor allowed. Warn of any other change."""
+        """Refuse data that has changed since the checkpoint, unless a changed setting explains the change.
+
+        `data.allow_change` permits any change. A change that is not refused gets a warning.
+        """
         if not self._config.data.get("allow_change"):
             data_changes.require_explained(resume.manifest, fingerprints, resume.changes(self._config, self._world))
         for line in data_changes.changed_data(resume.manifest, fingerprints).values():
@@ -113,7 +121,7 @@ class RunRecord:
         A new run's model also takes its padding token from the dataset.
 
         Returns:
-            Notes for the user on where the data and the model do not fit together.
+            Notes for the user on any mismatch between the data and the model.
         """
         preparation = getattr(data.dataset, "preparation", None)
         if not isinstance(preparation, dict):
@@ -139,6 +147,8 @@ class RunRecord:
     def require_own_settings(self, given: frozenset[str], patterns: list[str]) -> None:
         """Refuse to continue training after `Trainer.load` if a setting would change merely because it was left out.
 
+        A setting that the Trainer was not given has its default value, which may differ from the loaded run's value.
+
         Args:
             given: The dotted keys of the settings that the Trainer was given.
             patterns: Patterns for the keys of the settings to check.
@@ -148,7 +158,8 @@ class RunRecord:
             for key, (old, _) in self._changes().items()
             if matches(key, patterns) and not matches(key, [*given])
         ]
-        if lost and not self._given:  # Only a command sets `_given`, and it has restored the run's settings itself.
+        # `_given` is set only under a command such as `harness train`, which has already restored the run's settings.
+        if lost and not self._given:
             raise Refusal(
                 f"the loaded run has {listing(lost, 4)}, which this Trainer was not given.",
                 "Pass the values that you want; or pass resume=... to the Trainer, which takes the run's over.",

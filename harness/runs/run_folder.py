@@ -1,12 +1,13 @@
-"""A run's folder, as the ranks see it: locking it, finding the checkpoint to resume from, and rewinding it.
+"""The ranks' use of a run's folder: locking it, finding the checkpoint to resume from, and rewinding it to that step.
 
 A resume passes through this module twice:
 
-1. Before the model is built, `training/build.py` calls `open_storage`. That locks the folder, downloads a newer
-   checkpoint from the mirror, and chooses and verifies the checkpoint. The caller then loads it through the
-   `StateRegistry`.
+1. Before the model is built, `training/build.py` calls `open_storage`. That function locks the folder, and downloads
+   any newer checkpoint from the *mirror*, the remote copy that `checkpoint.mirror` names. It then chooses and verifies
+   the checkpoint, which the caller loads through the `StateRegistry`.
 2. Just before training, `RunRecord.open` calls `continued_id` and `prepare`. Only then are the checkpoints and the
-   history of later steps set aside. So a job that is refused between the two stages leaves them untouched.
+   logged metrics of later steps moved out of the way. So if a job is refused between the two stages, those files stay
+   untouched.
 
 The job's config is decided earlier, by `cli/resuming.py` or `training/resumed_args.py`.
 """
@@ -35,7 +36,8 @@ from harness.liveness import phase
 from harness.reporting import history
 
 _RUN_ID = ".run_id"
-# A resume that changes only these settings extends or moves the same run. Any other change makes a branch of it.
+# A job that resumes from another folder still counts as the same run if it changes only these settings. A change of any
+# other setting starts a branch; see `continued_id`.
 _SAME_RUN = ["launch", "engine", "loader", "checkpoint", "log", "loggers", "ranks", "trainer.log_every"]
 _SAME_RUN += ["trainer.max_steps", "trainer.max_epochs", "trainer.max_tokens"]
 _SAME_RUN += ["trainer.unshard_to_generate", "trainer.micro_batch_size", "trainer.val_batch_size"]
@@ -50,10 +52,10 @@ class RunSpec:
         template: The config with its references to other keys kept, from which `harness eval` starts.
         swept: The values of the settings that vary in this job's sweep.
         sweep: The name of the sweep.
-        restarted: Whether a launcher may have run this same job before.
+        restarted: Whether a launcher, such as torchrun or Slurm, may have run this same job before.
         quiet: Whether other jobs share the terminal.
         is_locked: Whether the command has locked the folder already, and has checked that it is not another run's.
-        given: The manifest's `given`, from which a later command resumes the run. See `cli/resuming.py`.
+        given: The settings as the user gave them, which checkpoints store for a later resume. See `cli/resuming.py`.
         config_hash: In a sweep, the hash that identifies the job's config.
     """
 
@@ -179,7 +181,10 @@ def _resumes_own_folder(run: RunSpec, resume: str | None, world: World) -> bool:
 
 
 def _lock(lock: contextlib.ExitStack, run: RunSpec, resume: str | None, world: World) -> None:
-    """Collective. Lock the run's folder until `lock` is closed. Refuse another run's folder, or an unshared one."""
+    """Collective. Lock the run's folder until `lock` is closed.
+
+    Refuse a folder that belongs to another run, or that is not on a file system which all ranks share.
+    """
 
     def take() -> None:
         lock.enter_context(folder.locked_run(run.folder, "folder"))
@@ -193,7 +198,11 @@ def _lock(lock: contextlib.ExitStack, run: RunSpec, resume: str | None, world: W
 def _find_resume_point(
     run: RunSpec | None, checkpoints: list[Path], resume: str | None, world: World, warn: Callable[[str], None]
 ) -> ResumePoint | None:
-    """Collective. Return the newest intact one of the run's own `checkpoints`, or else the one that `resume` names."""
+    """Collective. Return the checkpoint to resume from, or None if the job starts afresh.
+
+    A job that continues from its own folder takes the newest intact one of the run's `checkpoints`. Any other job, and
+    one whose folder has no checkpoints, takes the checkpoint that `resume` names.
+    """
     if run and checkpoints and _resumes_own_folder(run, resume, world):
         try:
             return ResumePoint(*folder.first_intact(checkpoints, partial(collective_checks.verify, world=world), warn))
@@ -210,9 +219,10 @@ def _find_resume_point(
 def continued_id(run: RunSpec | None, resume: ResumePoint | None, config: Config, world: World) -> str | None:
     """Return the id of the run that this job continues, or None if the job starts a new run or a branch.
 
-    The id names the run in experiment trackers. A job starts a *branch* if it goes back to an earlier checkpoint, or if
-    it takes another folder's checkpoint and either changes settings or is part of a sweep. A branch needs a new id, so
-    that its curves do not mix with those of the original run. Rank 0 calls this before `prepare` changes the folder.
+    The id names the run in experiment trackers. A job starts a *branch* if it goes back to an earlier checkpoint. A job
+    that takes another folder's checkpoint also starts a branch if it changes settings, or is part of a sweep. A branch
+    needs a new id, so that its curves do not mix with those of the original run. Rank 0 calls this before `prepare`
+    changes the folder.
 
     Args:
         run: The run's folder, or None for a Trainer that has none.
@@ -227,7 +237,8 @@ def continued_id(run: RunSpec | None, resume: ResumePoint | None, config: Config
     stored_id = resume.manifest.get("run_id")
     is_latest = next(iter(folder.by_step(resume.path.parent).values()), None) == resume.path
     if run and resume.path.resolve().parent == run.checkpoints.resolve():
-        # An automatic resume goes back only to skip damaged checkpoints, which is no branch.
+        # An automatic resume takes an earlier checkpoint only if the later ones are damaged. That does not start a
+        # branch.
         return (_saved_id(run) or stored_id) if is_latest or is_automatic else None
     is_same_run = not (run and run.sweep) and all(matches(key, _SAME_RUN) for key in resume.changes(config, world))
     return stored_id if is_latest and is_same_run else None
@@ -236,8 +247,9 @@ def continued_id(run: RunSpec | None, resume: ResumePoint | None, config: Config
 def prepare(run: RunSpec, run_id: str, resume: ResumePoint | None, warn: Callable[[str], None]) -> None:
     """Make the run's folder look as if the run had just reached the checkpoint's step. Only rank 0 calls this.
 
-    The checkpoints and the history of later steps are set aside. A checkpoint from another folder is linked into this
-    one, together with its run's best checkpoint, and that run's history is copied.
+    The checkpoints and the logged metrics of later steps are moved out of the way, but not deleted. If the checkpoint
+    comes from another run's folder, it is linked into this folder together with that run's best checkpoint, and that
+    run's logged metrics are copied.
 
     Args:
         run: The run's folder.
@@ -278,6 +290,6 @@ def _saved_id(run: RunSpec) -> str | None:
 
 
 def _is_inferred_range(key: str, value: Any, stored: Manifest) -> bool:
-    """Return whether a setting only spells out the pixel range that the stored run had inferred from its images."""
+    """Return whether `key` is a pixel range whose `value` the stored run had inferred from its images anyway."""
     inferred = stored.get("preparation", {}).get("pixel_range", {})
     return ".pixel_range." in key and value == inferred.get(key.rpartition(".")[2])
