@@ -83,7 +83,7 @@ def refuse_url_with_credentials(url: object, key: str) -> None:
     if isinstance(url, str) and re.search(r"(?<!http)(?<!https)://", url) and _mask_urls(url) != url:
         raise Refusal(
             f"{key} has credentials in its URL, from where they would reach logs and checkpoints.",
-            "Give them as the storage's own tools take them, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.",
+            "Set the storage's usual environment variables, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.",
         )
 
 

@@ -108,7 +108,7 @@ def run(command: str, arguments: list[str]) -> int:
     except RecursionError:
         raise Refusal(
             "a config names itself in its defaults.",
-            "A file of yours replaces the built-in of its name. To build on that one, give yours another name.",
+            "Your file replaces the built-in file of the same name. To extend the built-in file, rename yours.",
         ) from None
     except HarnessError:
         raise
@@ -210,7 +210,7 @@ def _as_refusal(error: Exception) -> Refusal:
     text = str(error).partition("\nConfig search path")[0].partition("\nSee https://")[0]
     cure = ""
     if "Parse" in type(error).__name__ or "Lexer" in text:
-        cure = "Write overrides as KEY=VALUE, and quote a value with spaces or signs: \"KEY='a b'\"."
+        cure = "Write overrides as KEY=VALUE, and quote a value with spaces or symbols: \"KEY='a b'\"."
     elif isinstance(error.__cause__, OmegaConfBaseException):
         text += f": {first_line(error.__cause__)}"
     return Refusal("\n".join(filter(str.strip, text.strip().splitlines())), cure)

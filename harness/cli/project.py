@@ -117,7 +117,9 @@ class Project:
         for folder in map(Path, ("conf", "configs", "config")):
             unread = [path for name in [self.base, *shipped] if (path := _file_in(folder, name))]
             if unread and not self.folders and _is_users_folder(folder):
-                notes.append(f"the built-in files are used, and not {listing(unread)}; for that: --config-dir {folder}")
+                notes.append(
+                    f"the built-in files are used, and not {listing(unread)}; to use yours, add --config-dir {folder}"
+                )
         return notes
 
     def cure_for_missing(self, name: str) -> str:
@@ -140,7 +142,10 @@ class Project:
         If the list includes another top-level file of the user's, the entries of that file are yielded too.
         """
         if depth > 20:
-            raise Refusal(f"{self.find(name)} names itself in its defaults.", "Remove that: ours are included anyway.")
+            raise Refusal(
+                f"{self.find(name)} names itself in its defaults.",
+                "Remove that entry: the built-in defaults are included anyway.",
+            )
         for entry in self.content(name).get("defaults") or []:
             if isinstance(entry, dict):
                 yield from ((str(key).removesuffix("@_global_"), True) for key in entry)

@@ -308,7 +308,7 @@ def _notes_on_kept_settings(settings: dict[str, Any], now: dict[str, Any]) -> li
         if key in in_both and "${" not in str(composed) and composed != "auto"
     }
     texts = [f"{key}={value}" for key, value in credentials.redact_config(kept).items()]
-    return [f"the run keeps its own {listing(texts)}; to change one, give it"] if texts else []
+    return [f"the run keeps its own {listing(texts)}; to change one, give it on the command line"] if texts else []
 
 
 def _user_files(layers: list[ConfigLayer]) -> dict[str, dict[str, Any]]:

@@ -21,7 +21,12 @@ def run(command: str, arguments: list[str]) -> int:
 
 def _add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", help="a checkpoint, a run folder, or the URL of a mirror")
-    parser.add_argument("--which", choices=("latest", "best"), default="latest", help="of a run folder (latest)")
+    parser.add_argument(
+        "--which",
+        choices=("latest", "best"),
+        default="latest",
+        help="which checkpoint of a run folder (default: latest)",
+    )
 
 
 def _local_checkpoint(options: argparse.Namespace) -> tuple[Path, str]:
@@ -39,10 +44,14 @@ def _export(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     _add_checkpoint_arguments(parser)
     parser.add_argument("out", type=Path, help="OUT.safetensors, OUT.pt, or a folder for transformers or timm")
     names = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-    parser.add_argument("--dtype", choices=(*names, *names.values()), help="of the floating-point tensors (as stored)")
-    parser.add_argument("--ema", action=argparse.BooleanOptionalAction, help="the moving average (if the run kept one)")
     parser.add_argument(
-        "--adapter", action="store_true", help="of a LoRA run: a folder for peft, and not the merged model"
+        "--dtype", choices=(*names, *names.values()), help="the type of the floating-point tensors (default: as stored)"
+    )
+    parser.add_argument(
+        "--ema", action=argparse.BooleanOptionalAction, help="write the moving average (default: if the run kept one)"
+    )
+    parser.add_argument(
+        "--adapter", action="store_true", help="for a LoRA run, write a folder for peft instead of the merged model"
     )
     parser.add_argument("--base", metavar="PATH", help="where a LoRA run's base is now, if it has moved")
     parser.add_argument(
@@ -116,7 +125,7 @@ def _report(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     """Rank the runs in a folder by their monitored metric."""
     parser.add_argument("folder", type=Path, help="a sweep's folder, or any folder of runs")
     parser.add_argument("--csv", type=Path, metavar="FILE", help="also write the table as CSV")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write it, with the means over seeds, as JSON")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write it as JSON, with the means over seeds")
     options = parser.parse_args(arguments)
 
     from harness.cli.sweeps import report

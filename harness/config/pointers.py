@@ -53,7 +53,7 @@ _NAMES_BY_HINT = {
     "Use loader.prefetch.": "prefetch_factor dataloader_prefetch_factor",
     "Leave it out: batches are always pinned on CUDA.": "pin_memory dataloader_pin_memory",
     "Use checkpoint.every.": "save_steps save_strategy every_n_train_steps",
-    "Use checkpoint.keep; the best is kept besides.": "save_total_limit save_top_k",
+    "Use checkpoint.keep; the best checkpoint is kept as well.": "save_total_limit save_top_k",
     "Use resume=PATH, or resume=auto.": "ckpt_path resume_from_checkpoint",
     "Use hydra.run.dir.": "output_dir default_root_dir logging_dir",
     "Add +loggers=wandb or +loggers=mlflow; TensorBoard is on by default.": "logger report_to",

@@ -58,8 +58,8 @@ from harness.training.trainer import CommandTrainer, Trainer, components_of
 _TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1, "float8": 3e-1}  # relative, for the loss and the gradients
 _METHOD = (
     "The reference runs each rank's micro-batches from that rank's random state, so dropout masks and "
-    "BatchNorm's batch statistics are the same. After the gradients are compared it steps with the engine's, "
-    "since Adam would blow up rounding differences in gradients near zero."
+    "BatchNorm's batch statistics are the same. After the gradients are compared, the reference steps with the "
+    "engine's gradients, since Adam would amplify rounding differences in gradients near zero."
 )
 
 

@@ -162,7 +162,7 @@ class RunRecord:
         if lost and not self._given:
             raise Refusal(
                 f"the loaded run has {listing(lost, 4)}, which this Trainer was not given.",
-                "Pass the values that you want; or pass resume=... to the Trainer, which takes the run's over.",
+                "Pass the values that you want, or pass resume=... to the Trainer to keep the run's settings.",
             )
 
     @property
