@@ -231,7 +231,7 @@ def unlabelled(
 
     `tokenizer`, `language`, `audio_column` and `encoding` are as for `audio_table`.
     """
-    found = map(Path, image_files.walk(Path(path)) if Path(path).is_dir() else [path])
+    found = map(Path, image_files.files_at(path))
     if files := [file for file in found if file.suffix.lower() in _AUDIO_SUFFIXES]:
         dataset = Recordings(files, tokenizer, language)
         dataset.rows = [(str(file.absolute()), None, number, "") for number, file in enumerate(files)]

@@ -183,7 +183,7 @@ def unlabelled(
         folder = _folder_of_images(annotations, source, val_root, root, are_hints=True)
     else:
         folder = source if source.is_dir() else source.parent
-        files = image_files.partition(image_files.walk(source) if source.is_dir() else [path])[0]
+        files = image_files.partition(image_files.files_at(path))[0]
         if not files:
             raise Refusal(f"{path} holds no image that can be read.")
         names = [Path(file).relative_to(folder) for file in files]

@@ -139,7 +139,7 @@ class UnmaskedImages(Dataset):
     """The images in and below `path`, for `harness predict`. `pixel_range` and `preparing` are as for `mask_folder`."""
 
     def __init__(self, path: str, pixel_range: PixelRange = None, **preparing: Any) -> None:
-        self._paths = image_files.partition(image_files.walk(Path(path)) if Path(path).is_dir() else [path])[0]
+        self._paths = image_files.partition(image_files.files_at(path))[0]
         given = {key: value for key, value in preparing.items() if value is not None}
         settings: dict[str, Any] = images.DEFAULTS | {"squash": True} | given
         self._pipeline, self._pixel_range = AnnotatedPipeline(augment="none", **settings), pixel_range

@@ -22,11 +22,13 @@ _IMAGE_KEYS = ("size", "mean", "std", "skip_damaged", "pixel_range", "val_transf
 _ANNOTATED_KEYS = ("size", "mean", "std", "squash", "pixel_range", "val_transform")
 _TABLE_KEYS = ("tokenizer", "max_length", "encoding", "quoted", "text_column", "source_column", "prefix")
 _PROMPT_KEYS = ("tokenizer", "bos", "chat_template", "text_field", "encoding")
-# The kinds of data whose module has a function `unlabelled`, and the settings that it takes.
-_OWN_INPUTS = {
-    "tagged_text.tagged_text": ("tokenizer", "words_column", "encoding"),
-    "squad.squad": ("tokenizer", "max_length", "stride", "encoding"),
-    "audio_table.audio_table": ("tokenizer", "language", "audio_column", "encoding"),
+# For each dataset whose own module reads the input: the `_target_` that reads it, and the settings of that target.
+_OWN_INPUTS: dict[str, tuple[str, tuple[str, ...]]] = {
+    "coco.coco": ("coco.unlabelled", (*_ANNOTATED_KEYS, "root", "val_root")),
+    "mask_folder.mask_folder": ("mask_folder.UnmaskedImages", _ANNOTATED_KEYS),
+    "tagged_text.tagged_text": ("tagged_text.unlabelled", ("tokenizer", "words_column", "encoding")),
+    "squad.squad": ("squad.unlabelled", ("tokenizer", "max_length", "stride", "encoding")),
+    "audio_table.audio_table": ("audio_table.unlabelled", ("tokenizer", "language", "audio_column", "encoding")),
 }
 
 
@@ -56,18 +58,15 @@ def spec_for(source: Any, data: Spec) -> tuple[Spec, Any]:
     if not path.exists():
         raise Refusal(f"input is {source}, but there is no such file or folder.", _CURE)
     kind = str(run_spec.get("_target_")).removeprefix("harness.data.")
-    if kind == "coco.coco":
-        return input_spec("coco.unlabelled", (*_ANNOTATED_KEYS, "root", "val_root"))
-    if kind == "mask_folder.mask_folder":
-        return input_spec("mask_folder.UnmaskedImages", _ANNOTATED_KEYS)
+    if kind in _OWN_INPUTS:
+        return input_spec(*_OWN_INPUTS[kind])
     has_records = kind.startswith("image_shards.") and image_shards.makes_samples(run_spec.get("transform"))
     used_decoder = run_spec.get("_target_") in TARGETS and not has_records
-    if used_decoder and any(text_files.suffix(Path(file)) in locations.SHARD_SUFFIXES for file in _files_at(source)):
+    suffixes = (text_files.suffix(Path(file)) for file in image_files.files_at(source))
+    if used_decoder and any(suffix in locations.SHARD_SUFFIXES for suffix in suffixes):
         return input_spec("image_shards.unlabelled", _IMAGE_KEYS, image_column=run_spec.get("image_column"))
     if kind in ("chat.chat", "chat.datasets.chat", "text.text", "text.python_manual"):
         return input_spec("prompts.PromptFile", _PROMPT_KEYS, is_chat=kind.startswith("chat."))
-    if kind in _OWN_INPUTS:
-        return input_spec(f"{kind.partition('.')[0]}.unlabelled", _OWN_INPUTS[kind])
     if (path.is_dir() and not kind.startswith("text_")) or image_files.is_image(path.name):
         if used_decoder:
             return input_spec("unlabelled.images", _IMAGE_KEYS, like="image_folder")
@@ -86,7 +85,7 @@ def images(path: str, like: str, skip_damaged: bool = False, **preparing: Any) -
     `preparing` are the arguments of `Decoder`. With `skip_damaged`, images that do not decode are left out.
     Raises `Refusal` if there is no image.
     """
-    paths, ignored = image_files.partition(_files_at(path))
+    paths, ignored = image_files.partition(image_files.files_at(path))
     notes = [f"ignored {len(ignored)} file(s) that are not images: {listing(ignored, 3)}"] if ignored else []
     files = [(file, "") for file in paths]  # `ImageFolder` needs a class. `_UnlabelledImages` drops it again.
     if skip_damaged:
@@ -118,10 +117,6 @@ def table(path: str, like: str, tokenizer: str | None, max_length: int = 256, **
     texts = [cells for file in files for _, cells in text_table.read_rows(file, column, [], *reading)]
     padder = text_table.load_padding_tokenizer(tokenizer, "text_table")
     return _UnlabelledTexts(texts, [0] * len(texts), [""], padder, max_length, notes)
-
-
-def _files_at(path: str) -> Iterable[str]:
-    return image_files.walk(Path(path)) if Path(path).is_dir() else [path]
 
 
 class _UnlabelledImages(ImageFolder):

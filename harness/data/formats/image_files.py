@@ -55,6 +55,11 @@ def walk(folder: Path) -> Iterator[str]:
         yield from (os.path.join(parent, name) for name in sorted(files) if not is_clutter(name))
 
 
+def files_at(path: str) -> Iterable[str]:
+    """Return the files below `path`, as `walk` finds them, if `path` is a folder. Otherwise return just `path`."""
+    return walk(Path(path)) if Path(path).is_dir() else [path]
+
+
 @cache
 def formats_by_suffix() -> dict[str, str]:
     """Return Pillow's name for the format of each file suffix that it can read as a picture."""
