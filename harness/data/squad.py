@@ -164,10 +164,7 @@ def _records(path: Path, encoding: str | None) -> Iterator[tuple[str, dict[str, 
     if not records.holds_records(path):
         if not (columns := tables.first_present(path, [["question", "context"]], encoding)):
             raise Refusal(f"{path} has no header with the columns question and context.", "Give them those names.")
-        for name in ("answer", "answer_start"):
-            columns = tables.first_present(path, [[*columns, name]], encoding) or columns
-        for place, cells in tables.read_columns(path, columns, encoding, None):
-            yield place, dict(zip(columns, cells, strict=True))
+        yield from tables.read_as_records(path, columns, ("answer", "answer_start"), encoding)
         return
     articles = None
     if text_files.suffix(path) == ".json":

@@ -137,10 +137,7 @@ def raw_records(path: Path, encoding: str | None, layouts: list[list[str]]) -> I
         if columns is None:
             cure = f"Use {listing(map(' + '.join, layouts))}."
             raise Refusal(f"{path} has no columns of a conversation.", cure)
-        for name in _OPTIONAL_COLUMNS:
-            columns = tables.first_present(path, [[*columns, name]], encoding) or columns
-        for place, cells in tables.read_columns(path, columns, encoding, None):
-            yield place, dict(zip(columns, cells, strict=True))
+        yield from tables.read_as_records(path, columns, _OPTIONAL_COLUMNS, encoding)
         return
     for place, record in record_files.read(path, encoding):
         if suffix in arrow_files.SUFFIXES:

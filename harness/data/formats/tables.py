@@ -48,6 +48,19 @@ def read_columns(path: Path, columns: list[str], encoding: str | None, quoted: b
         csv.field_size_limit(previous_limit)  # The limit is process-wide, and so applies to the user's code too.
 
 
+def read_as_records(
+    path: Path, columns: list[str], optional_columns: Iterable[str], encoding: str | None
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the place of each row in the CSV or TSV file at `path`, and a dict of the row's cells by column.
+
+    The dict has all `columns`, and each of the `optional_columns` that the file has. `encoding` is `data.encoding`.
+    """
+    for name in optional_columns:
+        columns = first_present(path, [[*columns, name]], encoding) or columns
+    for place, cells in read_columns(path, columns, encoding, None):
+        yield place, dict(zip(columns, cells, strict=True))
+
+
 def first_present(path: Path, choices: list[list[str]], encoding: str | None) -> list[str] | None:
     """Return the first of `choices` whose columns are all in the CSV or TSV file at `path`, or None.
 
