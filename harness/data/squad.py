@@ -17,7 +17,7 @@ from harness.data import holdout, tokenizers
 from harness.data.formats import locations, records, tables, text_files
 from harness.data.formats.index import IndexedSample, IndexReport, SampleIndex
 from harness.data.formats.locations import Location
-from harness.data.text_table import load_tokenizer_with_offsets, table_files
+from harness.data.text_table import table_files
 from harness.errors import Refusal
 
 _CURE = "Each question needs a `question`, a `context` and `answers`."
@@ -49,7 +49,7 @@ class Questions(Dataset):
     is_random = False
 
     def __init__(self, questions: Any, tokenizer: str | None, max_length: int, stride: int) -> None:
-        self.questions, self._tokenizer = questions, load_tokenizer_with_offsets(tokenizer, "squad")
+        self.questions, self._tokenizer = questions, tokenizers.load_tokenizer_with_offsets(tokenizer, "squad")
         self._length = min(setting_value(int, max_length, "data.max_length", least=8), self._tokenizer.model_max_length)
         self._stride = min(setting_value(int, stride, "data.stride", least=0), self._length // 2)
         self.vocab_size, self.preparation = len(self._tokenizer), tokenizers.preparation(str(tokenizer))

@@ -17,7 +17,7 @@ from harness.data.formats.index import IndexedSample, IndexReport, SampleIndex
 from harness.data.formats.locations import Location
 from harness.data.loading.splits import require_known_classes
 from harness.data.text import IGNORE
-from harness.data.text_table import load_tokenizer_with_offsets, table_files
+from harness.data.text_table import table_files
 from harness.errors import Refusal
 
 ENTITY_TAG = re.compile(r"([BIESLU])-(.+)")  # the word's place in its entity, and the entity's type
@@ -97,7 +97,7 @@ def tagged_text(
         Refusal: The tags do not match the words, a tag is malformed, or a sentence is too long for the model.
     """
     files, notes, rule = table_files("tagged_text", train_path, val_path, split, val_fraction, suffixes=_SUFFIXES)
-    loaded = load_tokenizer_with_offsets(tokenizer, "tagged_text")
+    loaded = tokenizers.load_tokenizer_with_offsets(tokenizer, "tagged_text")
 
     def read(report: IndexReport) -> Iterator[IndexedSample]:
         first_places: dict[str, str] = {}
@@ -131,7 +131,7 @@ def unlabelled(
     `tokenizer`, `words_column` and `encoding` are as for `tagged_text`.
     """
     files, notes = locations.find_files(path, "input", _SUFFIXES)
-    loaded = load_tokenizer_with_offsets(tokenizer, "tagged_text")
+    loaded = tokenizers.load_tokenizer_with_offsets(tokenizer, "tagged_text")
     sentences: list[tuple[list[str], list[str]]] = []
     for file in files:
         for words, place in _untagged(file, words_column, encoding):

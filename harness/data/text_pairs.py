@@ -11,7 +11,7 @@ from harness.data import holdout, tokenizers
 from harness.data.formats.index import IndexedSample, IndexReport, SampleIndex
 from harness.data.formats.locations import Location
 from harness.data.text import IGNORE
-from harness.data.text_table import load_padding_tokenizer, longest_texts, read_rows, table_files
+from harness.data.text_table import longest_texts, read_rows, table_files
 from harness.errors import BlockingNote, Refusal
 from harness.liveness import heartbeat
 
@@ -37,7 +37,7 @@ class TextPairs(Dataset):
 
     def __init__(self, pairs: Any, tokenizer: str | None, prefix: Any, max_lengths: Any, notes: list[str]) -> None:
         self._pairs, self._prefix, self.notes = pairs, str(prefix or ""), notes
-        self._tokenizer = load_padding_tokenizer(tokenizer, "text_pairs")
+        self._tokenizer = tokenizers.load_padding_tokenizer(tokenizer, "text_pairs")
         if not all(isinstance(length, int) and length > 1 for length in max_lengths):
             raise Refusal(f"data.max_length and data.max_target_length must be 2 or more, but they are {max_lengths}.")
         self.max_source, self.max_target = (min(length, self._tokenizer.model_max_length) for length in max_lengths)

@@ -118,7 +118,7 @@ def text_table(
         label = f"the label {found[0]!r}" if found else "no label"
         raise Refusal(f"every row of {where} has {label}.", "A classifier needs two classes or more.")
     samples = index.select(rule, split, classes)
-    padder = load_padding_tokenizer(tokenizer, "text_table")
+    padder = tokenizers.load_padding_tokenizer(tokenizer, "text_table")
     targets = samples.targets.tolist() if len(samples) <= _SMALL_TABLE_ROWS else samples.targets
     dataset = TextTable(samples, targets, classes, padder, max_length, notes + index.notes + samples.notes)
     dataset.preparation = tokenizers.preparation(str(tokenizer))
@@ -169,30 +169,6 @@ def longest_texts(rows: Any, tokenizer: Any, max_lengths: list[int]) -> list[str
     columns = zip(*rows, strict=True)
     candidates = (heapq.nlargest(256, column, key=lambda text: len(text.encode())) for column in columns)
     return [max(texts, key=lambda text: len(tokenizer(text, verbose=False)["input_ids"])) for texts in candidates]
-
-
-def load_padding_tokenizer(name: str | None, kind: str) -> Any:
-    """Load the Hugging Face tokenizer `name`, set up to pad. If it has no padding token, it uses its end token.
-
-    Raises `Refusal` if `name` is missing or "bytes". `kind` is the value of `data=`, for that message.
-    """
-    tokenizers.require_pretrained(name, kind)
-    tokenizer = tokenizers.load_pretrained(str(name))
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token
-    # Pad on the right, since padding on the left would shift a text's positions. The exception is a tokenizer that puts
-    # the CLS token last, as XLNet's does. Its model classifies from the row's last position, so its side is kept.
-    if tokenizer.cls_token_id is None or tokenizer("a")["input_ids"][-1] != tokenizer.cls_token_id:
-        tokenizer.padding_side = "right"
-    return tokenizer
-
-
-def load_tokenizer_with_offsets(name: str | None, kind: str) -> Any:
-    """Load the tokenizer `name` as `load_padding_tokenizer` does for `kind`. Refuses one that gives no offsets."""
-    tokenizer = load_padding_tokenizer(name, kind)
-    if not tokenizer.is_fast:
-        raise Refusal(f"data={kind} needs the tokens' offsets, which {name} does not give.", "Use a fast tokenizer.")
-    return tokenizer
 
 
 def read_rows(

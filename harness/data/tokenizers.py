@@ -139,6 +139,30 @@ def load_pretrained(name: str) -> Any:
     return tokenizer
 
 
+def load_padding_tokenizer(name: str | None, kind: str) -> Any:
+    """Load the Hugging Face tokenizer `name`, set up to pad. If it has no padding token, it uses its end token.
+
+    Raises `Refusal` if `name` is missing or "bytes". `kind` is the value of `data=`, for that message.
+    """
+    require_pretrained(name, kind)
+    tokenizer = load_pretrained(str(name))
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    # Pad on the right, since padding on the left would shift a text's positions. The exception is a tokenizer that puts
+    # the CLS token last, as XLNet's does. Its model classifies from the row's last position, so its side is kept.
+    if tokenizer.cls_token_id is None or tokenizer("a")["input_ids"][-1] != tokenizer.cls_token_id:
+        tokenizer.padding_side = "right"
+    return tokenizer
+
+
+def load_tokenizer_with_offsets(name: str | None, kind: str) -> Any:
+    """Load the tokenizer `name` as `load_padding_tokenizer` does for `kind`. Refuses one that gives no offsets."""
+    tokenizer = load_padding_tokenizer(name, kind)
+    if not tokenizer.is_fast:
+        raise Refusal(f"data={kind} needs the tokens' offsets, which {name} does not give.", "Use a fast tokenizer.")
+    return tokenizer
+
+
 def without_surrogates(text: str) -> str:
     """Return `text` with "?" in place of each lone surrogate, which JSON can spell but no tokenizer accepts."""
     return text.encode(errors="replace").decode()

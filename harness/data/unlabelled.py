@@ -10,7 +10,7 @@ from torchvision.transforms import v2
 from harness.config import targets
 from harness.config.images import DEFAULT_RESIZING, TARGETS
 from harness.config.schema import Spec
-from harness.data import builtin, image_shards, mixture, published, text_pairs, text_table
+from harness.data import builtin, image_shards, mixture, published, text_pairs, text_table, tokenizers
 from harness.data.augment import Pipeline
 from harness.data.formats import image_files, locations, tables, text_files
 from harness.data.image_folder import Decoder, ImageFolder, without_damaged
@@ -115,7 +115,7 @@ def table(path: str, like: str, tokenizer: str | None, max_length: int = 256, **
         return text_pairs.TextPairs(pairs, tokenizer, settings.get("prefix"), (max_length, 2), notes)
     column = settings.get("text_column", "text")
     texts = [cells for file in files for _, cells in text_table.read_rows(file, column, [], *reading)]
-    padder = text_table.load_padding_tokenizer(tokenizer, "text_table")
+    padder = tokenizers.load_padding_tokenizer(tokenizer, "text_table")
     return _UnlabelledTexts(texts, [0] * len(texts), [""], padder, max_length, notes)
 
 
