@@ -146,7 +146,8 @@ def coco(
     """
     holdout.require_split(split, "COCO annotations have")
     is_training = split == "train"
-    pipeline = _pipeline(size, mean, std, squash, augment, transform, val_transform, is_training)
+    transforms = {"transform": transform, "val_transform": val_transform, "is_training": is_training}
+    pipeline = _pipeline(size, augment, mean, std, squash, **transforms)
     source = Path(path if is_training else val_path or path)
     annotations = _with_classes(coco_files.read(source), classes, source)
     if not len(annotations.objects):
@@ -198,18 +199,10 @@ def unlabelled(
 
 
 def _pipeline(
-    size: int = 640,
-    mean: Any = None,
-    std: Any = None,
-    squash: Any = None,
-    augment: Any = "none",
-    transform: Any = None,
-    val_transform: Any = None,
-    is_training: bool = False,
+    size: int = 640, augment: Any = "none", mean: Any = None, std: Any = None, squash: Any = None, **others: Any
 ) -> AnnotatedPipeline:
-    return AnnotatedPipeline(
-        size, augment, mean or [0.0] * 3, std or [1.0] * 3, bool(squash), transform, val_transform, is_training
-    )
+    """Return an `AnnotatedPipeline` that by default pads the image, and leaves the pixels between 0 and 1."""
+    return AnnotatedPipeline(size, augment, mean or [0.0] * 3, std or [1.0] * 3, bool(squash), **others)
 
 
 def _with_classes(annotations: CocoFile, classes: list[str] | None, source: Path) -> CocoFile:

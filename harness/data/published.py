@@ -70,14 +70,7 @@ def fashion_mnist(
             raise Refusal(f"held_out is {held_out}.", f"Give a number of images, below {len(labels)}.")
         selected = slice(None, -held_out) if split == "train" else slice(-held_out, None)
         images, labels = images[selected], labels[selected]
-    pipeline = Pipeline(
-        size,
-        augment,
-        *STATISTICS["fashion_mnist"][1:],
-        transform=transform,
-        val_transform=val_transform,
-        is_training=split == "train",
-    )
+    pipeline = _pipeline("fashion_mnist", split, size, augment, transform, val_transform)
     dataset = TensorImages(images.unsqueeze(1), labels.tolist(), FashionMNIST.classes, pipeline)
     return augmented(dataset, pipeline, mixup, cutmix)
 
@@ -98,16 +91,16 @@ def cifar10(
     `cutmix`, `transform` and `val_transform` are as for `fashion_mnist`.
     """
     source = _download(CIFAR10, Path(root or cache_folder()), "cifar-10-batches-py", train=split == "train")
-    pipeline = Pipeline(
-        size,
-        augment,
-        *STATISTICS["cifar10"][1:],
-        transform=transform,
-        val_transform=val_transform,
-        is_training=split == "train",
-    )
+    pipeline = _pipeline("cifar10", split, size, augment, transform, val_transform)
     images = torch.from_numpy(source.data).permute(0, 3, 1, 2)
     return augmented(TensorImages(images, source.targets, source.classes, pipeline), pipeline, mixup, cutmix)
+
+
+def _pipeline(name: str, split: str, size: int, augment: Any, transform: Any, val_transform: Any) -> Pipeline:
+    """Return the preprocessing for a split of the dataset `name`, which normalises by that dataset's statistics."""
+    _, mean, std = STATISTICS[name]
+    is_training = split == "train"
+    return Pipeline(size, augment, mean, std, transform=transform, val_transform=val_transform, is_training=is_training)
 
 
 def _download(dataset_class: Any, root: Path, contents: str, **options: Any) -> Any:
