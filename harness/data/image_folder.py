@@ -21,8 +21,7 @@ from harness.data.formats.library_limits import pillow_pixel_limit
 from harness.data.formats.locations import Location
 from harness.data.formats.pixel_range import PixelRange
 from harness.data.holdout import Holdout
-from harness.data.image_survey import SURVEY_SIZE, Extremes, resolve_pixel_range, survey_files
-from harness.data.loading.order import evenly_spaced
+from harness.data.image_survey import Extremes, resolve_pixel_range, survey_files, surveyed
 from harness.data.loading.splits import require_known_classes
 from harness.errors import Refusal, listing
 from harness.liveness import heartbeat
@@ -92,7 +91,7 @@ class ImageFolder(Dataset):
             heartbeat()
             with suppress(OSError):  # The error is reported when the image is decoded.
                 digest.update(os.fsencode(f"{os.path.basename(path)} {os.stat(path).st_size} {name}\n"))
-        digest.update(str(list(map(digests.of_file, _sampled_paths(self.fingerprinted_files)))).encode())
+        digest.update(str([digests.of_file(path) for path, _ in surveyed(self.fingerprinted_files)]).encode())
         return digest.hexdigest()
 
     def sample_name(self, index: int) -> str:
@@ -213,10 +212,6 @@ def _holdout_mask(files: list[LabelledFile], folder: Path, rule: Holdout, notes:
     file_digests = digests.of_files([path for path, _ in files], os.path.abspath(folder))
     _, class_numbers = np.unique(names, return_inverse=True)
     return next(rule.masks(lambda: [(file_digests, class_numbers)], notes))
-
-
-def _sampled_paths(files: list[LabelledFile]) -> list[str]:
-    return [files[number][0] for number in evenly_spaced(len(files), SURVEY_SIZE)]
 
 
 def _survey(files: list[LabelledFile]) -> Extremes:

@@ -23,8 +23,7 @@ from harness.data.formats.locations import Location
 from harness.data.formats.pixel_range import PixelRange
 from harness.data.holdout import Holdout
 from harness.data.image_folder import Decoder
-from harness.data.image_survey import SURVEY_SIZE, Extremes, find_extremes, resolve_pixel_range
-from harness.data.loading.order import evenly_spaced
+from harness.data.image_survey import Extremes, find_extremes, resolve_pixel_range, surveyed
 from harness.data.loading.splits import require_known_classes
 from harness.data.text import text
 from harness.errors import BlockingNote, Refusal, listing
@@ -193,8 +192,7 @@ OPTIONS -= {"suffixes", "preparing", "is_training"}
 
 
 def _survey(index: SampleIndex) -> Extremes:
-    sources = (index[number][0] for number in evenly_spaced(len(index), SURVEY_SIZE))
-    return find_extremes(sources, index.fingerprint, None)
+    return find_extremes((source for source, _ in surveyed(index)), index.fingerprint, None)
 
 
 def _index_images(

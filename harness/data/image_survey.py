@@ -1,7 +1,8 @@
 """Infers `data.pixel_range`, the value of white in images of more than 8 bits, from a sample of a dataset's images."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 from harness.data.formats import cache, image_files
 from harness.data.formats.pixel_range import PixelRange, infer_white, kind_of, white_level
@@ -9,7 +10,7 @@ from harness.data.loading.order import evenly_spaced
 from harness.errors import BlockingNote, Refusal
 from harness.liveness import heartbeat
 
-SURVEY_SIZE = 200  # This many images are looked at, evenly spaced over the dataset.
+_SURVEY_SIZE = 200
 # The lowest and the highest value of each image of more than 8 bits, by the kind of image: "integer" or "float".
 Extremes = dict[str, list[list[float]]]
 
@@ -56,9 +57,14 @@ def resolve_pixel_range(
     return whites
 
 
+def surveyed(samples: Any) -> Iterator[Any]:
+    """Return an iterator over up to 200 evenly spaced items of the sequence `samples`. It reads the items lazily."""
+    return (samples[number] for number in evenly_spaced(len(samples), _SURVEY_SIZE))
+
+
 def survey_files(paths: list[str]) -> Extremes:
     """Return the extremes of some evenly spaced images among `paths`."""
-    chosen = [paths[number] for number in evenly_spaced(len(paths), SURVEY_SIZE)]
+    chosen = list(surveyed(paths))
     return find_extremes(chosen, os.path.abspath(chosen[0]), cache.file_stamps(chosen))
 
 
