@@ -61,9 +61,7 @@ def labels_by_value(paths: list[str], classes: Any) -> tuple[list[str], dict[int
         return _as_mapped(paths, classes)
     if not isinstance(classes, list | tuple | None):
         raise Refusal(f"data.classes is {classes!r}.", f"List the classes' names. {_CURE}")
-    found, conflict = _survey(paths, by_colour=False)
-    if conflict:
-        raise Refusal(f"the masks have different palettes: {conflict}.", _CURE)
+    found = _survey(paths, by_colour=False, cure=_CURE)
     if min(found) < 0:
         raise Refusal(f"{found[min(found)]} has the colour {_shown(min(found))}, and not a class number.", _CURE)
     if found.keys() == {0, VOID} and len(classes or "01") == 2:  # black and white
@@ -76,11 +74,8 @@ def labels_by_value(paths: list[str], classes: Any) -> tuple[list[str], dict[int
         raise Refusal(
             f"the masks have the values {listing(sorted(found))}, which do not look like class numbers.", _CURE
         )
-    return (
-        list(map(str, classes or range(count))),
-        {value: value if value in values else -100 for value in found},
-        False,
-    )
+    labels = {value: value if value in values else -100 for value in found}
+    return list(map(str, classes or range(count))), labels, False
 
 
 def _as_mapped(paths: list[str], classes: Mapping[str, Any]) -> tuple[list[str], dict[int, int], bool]:
@@ -92,20 +87,20 @@ def _as_mapped(paths: list[str], classes: Mapping[str, Any]) -> tuple[list[str],
         channels = list(value) if isinstance(value, list | tuple) else [value] * 3
         if len(channels) != 3 or not all(type(channel) is int and channel >= 0 for channel in channels):
             raise Refusal(f"data.classes.{name} is {value!r}.", _CURE)
-        labels[int(_packed(np.array(channels))) if by_colour else value] = (
-            -100 if name == "ignore" else names.index(str(name))
-        )
-    found, conflict = _survey(paths, by_colour)
-    if conflict:
-        raise Refusal(f"the masks have different palettes: {conflict}.", "Give the classes' colours in data.classes.")
+        mask_value = int(_packed(np.array(channels))) if by_colour else value
+        labels[mask_value] = -100 if name == "ignore" else names.index(str(name))
+    found = _survey(paths, by_colour, cure="Give the classes' colours in data.classes.")
     if unknown := sorted(found.keys() - labels.keys()):
         cause = f"{found[unknown[0]]} has pixels of {_shown(unknown[0])}, which is not in data.classes."
         raise Refusal(cause, "Add a class for it, or give it to the name `ignore`.")
     return names, labels, by_colour
 
 
-def _survey(paths: list[str], by_colour: bool) -> tuple[dict[int, str], str]:
-    """Return a mask for each value that occurs, and a phrase about the first index that has two colours, if any has."""
+def _survey(paths: list[str], by_colour: bool, cure: str) -> dict[int, str]:
+    """Map each value that occurs in the masks at `paths` to the path of the first mask that has the value.
+
+    Raises a `Refusal` with `cure` if a palette index has different colours in two masks.
+    """
 
     def scan() -> list[Any]:
         found: dict[int, str] = {}
@@ -116,17 +111,16 @@ def _survey(paths: list[str], by_colour: bool) -> tuple[dict[int, str], str]:
             for value in np.unique(values).tolist():
                 found.setdefault(value, path)
                 if palette and value < len(palette) and colours.setdefault(value, palette[value]) != palette[value]:
-                    return [
-                        list(found.items()),
-                        f"index {value} has one colour in {found[value]}, and another in {path}",
-                    ]
+                    return [[], f"index {value} has one colour in {found[value]}, and another in {path}"]
             if len(found) > 2**16:  # These are photos, and will be refused.
                 break
         return [list(found.items()), ""]
 
     name = os.path.abspath(paths[0]), by_colour
     pairs, conflict = cache.cached_json("masks", name, cache.file_stamps(paths), scan)
-    return dict(pairs), conflict
+    if conflict:
+        raise Refusal(f"the masks have different palettes: {conflict}.", cure)
+    return dict(pairs)
 
 
 def _packed(channels: np.ndarray) -> np.ndarray:
