@@ -73,7 +73,7 @@ class Recordings(Dataset):
         import soxr
 
         audio, text, table, place = self.rows[index]
-        waveform, rate = self.decode_audio(self.read_audio(audio, table, place), table, place)
+        _, waveform, rate = self.read_audio(audio, table, place)
         wanted = self._extractor.sampling_rate
         return waveform if rate == wanted else soxr.resample(waveform, rate, wanted), text
 
@@ -103,33 +103,27 @@ class Recordings(Dataset):
     def collate(self, samples: list[tuple[np.ndarray, str | None]]) -> dict[str, Tensor]:
         """Return the model's keyword arguments for `samples`. The model adds the labels' start token."""
         waveforms, texts = zip(*samples, strict=True)
-        options = {
-            "sampling_rate": self._extractor.sampling_rate,
-            "return_attention_mask": True,
-            "return_tensors": "pt",
-        }
-        batch = dict(self._extractor(list(waveforms), **options))
+        rate = self._extractor.sampling_rate
+        features = self._extractor(list(waveforms), sampling_rate=rate, return_attention_mask=True, return_tensors="pt")
+        batch = dict(features)
         if texts[0] is not None:
             rows = [torch.tensor(tokens[1:]) for tokens in self._tokenizer(list(texts))["input_ids"]]
             batch["labels"] = pad_sequence(rows, batch_first=True, padding_value=IGNORE)
         return batch
 
-    def read_audio(self, audio: str | bytes, table: int, place: str) -> bytes:
-        """Return the content of a row's `audio`. `table` and `place` say where the row is. Refuses a missing file."""
-        try:
-            return (self._tables[table].parent / audio).read_bytes() if isinstance(audio, str) else audio
-        except OSError as error:
-            cause = f"{self._tables[table]}{place}: cannot read {audio!r}: {error.strerror}."
-            raise Refusal(cause, "A path counts from the folder of the table.") from None
+    def read_audio(self, audio: str | bytes, table: int, place: str) -> tuple[bytes, np.ndarray, int]:
+        """Return a recording's encoded bytes, its waveform in mono, and its sampling rate.
 
-    def decode_audio(self, content: bytes, table: int, place: str) -> tuple[np.ndarray, int]:
-        """Return the audio file `content` in mono, and its rate. `table` and `place` say where its row is.
-
-        Refuses audio that is damaged, empty or too long.
+        `audio`, `table` and `place` come from one of `rows`. Refuses audio that is missing, damaged, empty or too long.
         """
         import soundfile
 
         where, longest = f"{self._tables[table]}{place}", self._extractor.chunk_length
+        try:
+            content = (self._tables[table].parent / audio).read_bytes() if isinstance(audio, str) else audio
+        except OSError as error:
+            cause = f"{where}: cannot read {audio!r}: {error.strerror}."
+            raise Refusal(cause, "A path counts from the folder of the table.") from None
         try:
             with soundfile.SoundFile(io.BytesIO(content)) as file:
                 channels, rate = file.read(longest * file.samplerate + 1, "float32", always_2d=True), file.samplerate
@@ -143,7 +137,7 @@ class Recordings(Dataset):
             raise Refusal(
                 f"{where}: the audio is longer than the {longest} s that the model hears.", "Cut it into parts."
             )
-        return channels.mean(1), rate
+        return content, channels.mean(1), rate
 
     def symbols_in(self, text: str, where: str) -> set[int]:
         """Return the tokens of the transcript `text` that have no letter or digit.
@@ -204,7 +198,7 @@ def audio_table(
                 if not isinstance(text, str | int | float):
                     raise Refusal(f"{where}: the transcript is {text!r:.60}.", "Give it a text, which may be empty.")
                 text, place = tokenizers.without_surrogates(str(text)), where.removeprefix(str(path))
-                dataset.decode_audio(content := dataset.read_audio(audio, table, place), table, place)
+                content, _, _ = dataset.read_audio(audio, table, place)
                 symbols |= dataset.symbols_in(text, where)
                 has_text |= bool(text.strip())
                 yield IndexedSample([audio, text, table, place], holdout.digest(content))

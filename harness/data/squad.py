@@ -37,19 +37,20 @@ class Questions(Dataset):
     """Questions, which `collate` tokenizes and cuts into windows a batch at a time.
 
     Args:
-        questions: A sequence of the fields of `Question`.
         tokenizer: The hub name or folder of a Hugging Face tokenizer.
         max_length: The most tokens in a window, which holds the question and a part of the context.
         stride: The number of tokens that two neighbouring windows share.
 
     Attributes:
+        questions: For each sample, the fields of its `Question`. The sequence is empty until the caller fills it.
         unanswerable: The number of questions in the files that have no answer.
     """
 
     is_random = False
 
-    def __init__(self, questions: Any, tokenizer: str | None, max_length: int, stride: int) -> None:
-        self.questions, self._tokenizer = questions, tokenizers.load_tokenizer_with_offsets(tokenizer, "squad")
+    def __init__(self, tokenizer: str | None, max_length: int, stride: int) -> None:
+        self.questions: Any = []
+        self._tokenizer = tokenizers.load_tokenizer_with_offsets(tokenizer, "squad")
         self._length = min(setting_value(int, max_length, "data.max_length", least=8), self._tokenizer.model_max_length)
         self._stride = min(setting_value(int, stride, "data.stride", least=0), self._length // 2)
         self.vocab_size, self.preparation = len(self._tokenizer), tokenizers.preparation(str(tokenizer))
@@ -125,15 +126,15 @@ def squad(
         Refusal: A record is malformed, or an answer is not in its context.
     """
     files, notes, rule = table_files("squad", train_path, val_path, split, val_fraction)
-    dataset = Questions([], tokenizer, max_length, stride)
+    dataset = Questions(tokenizer, max_length, stride)
 
     def read(_report: IndexReport) -> Iterator[IndexedSample]:
         for path in files:
             for place, record in _records(path, encoding):
-                dataset.require_fit(sample := _with_answers(_question(record, place), record, place), place)
-                yield IndexedSample(
-                    sample, holdout.digest_of_texts(sample.context), "" if sample.answers else _UNANSWERABLE
-                )
+                sample = _with_answers(_question(record, place), record, place)
+                dataset.require_fit(sample, place)
+                label = "" if sample.answers else _UNANSWERABLE
+                yield IndexedSample(sample, holdout.digest_of_texts(sample.context), label)
 
     settings = max_length, stride, encoding, tokenizers.HubTokenizer(str(tokenizer)).fingerprint
     index = SampleIndex(files, ("questions", *settings), read)
@@ -150,7 +151,7 @@ def unlabelled(
 
     `tokenizer`, `max_length`, `stride` and `encoding` are as for `squad`.
     """
-    dataset = Questions([], tokenizer, max_length, stride)
+    dataset = Questions(tokenizer, max_length, stride)
     files, dataset.notes = locations.find_files(path, "input", tables.SUFFIXES)
     for file in files:
         for place, record in _records(file, encoding):
