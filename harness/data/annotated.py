@@ -18,6 +18,7 @@ from harness.data import augment as augmenting
 from harness.errors import Refusal
 
 UNLABELLED = -100  # the label of a mask's padding, which no loss or metric counts
+_FILL: dict[Any, Any] = {tv_tensors.Mask: UNLABELLED, "others": 0}  # what v2 transforms pad a mask and an image with
 
 
 class AnnotatedPipeline:
@@ -93,8 +94,7 @@ class AnnotatedPipeline:
 
     def _resize_to(self, size: int) -> None:
         config, self._size = self.augment, size
-        fill = {tv_tensors.Mask: UNLABELLED, "others": 0}
-        self._after_crop = [*augmenting.shift_and_flips(config, size, fill), *augmenting.colour_jitter(config)]
+        self._after_crop = [*augmenting.shift_and_flips(config, size, _FILL), *augmenting.colour_jitter(config)]
 
     def _run(self, image: Image.Image, target: Any) -> tuple[Tensor, Any]:
         """Return the normalised image and its target, both still without padding."""
@@ -104,7 +104,7 @@ class AnnotatedPipeline:
         pixels, target = self._fitted(pixels, target)
         if self.augment.shift:  # A shift crops a whole square.
             margins = [0, 0, self._size - pixels.shape[-1], self._size - pixels.shape[-2]]
-            pixels, target = v2.Pad(margins, {tv_tensors.Mask: UNLABELLED, "others": 0})(pixels, target)
+            pixels, target = v2.Pad(margins, _FILL)(pixels, target)
         for transform in self._after_crop:
             pixels, target = transform(pixels, target)
         pixels = v2.functional.to_dtype(pixels.as_subclass(Tensor), torch.float32, scale=True)
@@ -142,9 +142,8 @@ class AnnotatedPipeline:
                 f"{self._key} moves or resizes the image, which predictions could not undo.", "Set data.val_size."
             )
         if isinstance(new, dict):
-            return changed, new | {
-                "boxes": tv_tensors.BoundingBoxes(after, format="XYXY", canvas_size=changed.shape[-2:])
-            }
+            boxes = tv_tensors.BoundingBoxes(after, format="XYXY", canvas_size=changed.shape[-2:])
+            return changed, new | {"boxes": boxes}
         return changed, tv_tensors.Mask(after)
 
     def _padded(self, tensor: Tensor, value: int) -> Tensor:

@@ -178,9 +178,8 @@ def _infer_kind(path: Any, name: str, settings: Mapping[str, Any]) -> str:
     if text_files.suffix(first) in (".csv", ".tsv"):
         raise Refusal(f"{first} may be any kind of table.", f"Set data.sources.{name}.data=text_table, or another.")
     record = image_shards.first_record(first) if records.holds_records(first) else {}
-    if image_shards.makes_samples(settings.get("transform")) or image_shards.has_image(
-        record, settings.get("image_column")
-    ):
+    has_image = image_shards.has_image(record, settings.get("image_column"))
+    if has_image or image_shards.makes_samples(settings.get("transform")):
         return "webdataset" if tar_shards else "image_table"
     fields = set(map(text_files.normalize_name, record))
     if "text_field" in settings or ("text" in fields and "messages" not in fields):

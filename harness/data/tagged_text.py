@@ -236,9 +236,8 @@ def _require_tokens(sentence: Sentence, tokenizer: Any) -> None:
     if len(encoding) > (limit := tokenizer.model_max_length):
         cause = f"{sentence.places[0]}: the sentence has {len(encoding)} tokens, but the model takes {limit}."
         raise Refusal(cause, "Split it; in a CoNLL file, with an empty line.")
-    for word, place, token in zip(
-        sentence.words, sentence.places, _first_tokens(sentence.words, encoding), strict=True
-    ):
+    first_tokens = _first_tokens(sentence.words, encoding)
+    for word, place, token in zip(sentence.words, sentence.places, first_tokens, strict=True):
         if token is None:
             raise Refusal(f"{place}: the tokenizer gives no token for the word {word!r}.", "Remove it, with its tag.")
 
@@ -253,8 +252,6 @@ def _first_tokens(words: list[str], encoding: Any) -> list[Any]:
     ends, firsts = [offsets[token][1] for token in tokens], list[Any]()
     for word, start in zip(words, itertools.accumulate((len(word) + 1 for word in words), initial=0), strict=False):
         place = bisect.bisect_right(ends, start)
-        is_own = (
-            place < len(tokens) and offsets[tokens[place]][0] < start + len(word) and tokens[place] not in firsts[-1:]
-        )
-        firsts.append(tokens[place] if is_own else None)
+        overlaps_word = place < len(tokens) and offsets[tokens[place]][0] < start + len(word)
+        firsts.append(tokens[place] if overlaps_word and tokens[place] not in firsts[-1:] else None)
     return firsts
