@@ -1,7 +1,7 @@
-"""The datasets that configs name. Their dotted paths are stored in checkpoints, so they never move.
+"""The datasets that configs name. Checkpoints store their dotted paths, so a dataset must never move or be renamed.
 
-The modules here and in `chat` build datasets from users' files, which `formats` reads and caches. `loading` turns any
-dataset, including a user's own, into each rank's batches.
+The modules of this package and of `chat` build datasets from users' files. The subpackage `formats` reads and caches
+those files. The subpackage `loading` turns any dataset, including a user's own, into each rank's batches.
 
 Besides its samples, a dataset may have these attributes, all of which are optional:
 

@@ -1,7 +1,7 @@
 """Preprocessing and augmentation of an image together with its boxes or its mask.
 
-Every image becomes a square of one size. So no sample depends on the others in its batch, as it would through padding
-to the batch's largest image, and the result is the same on any number of ranks.
+Every image becomes a square of one size. If images were padded to the largest one in their batch, a sample would depend
+on the rest of the batch. The result would then change with the number of ranks.
 """
 
 from collections.abc import Sequence
@@ -24,12 +24,13 @@ _FILL: dict[Any, Any] = {tv_tensors.Mask: UNLABELLED, "others": 0}  # what v2 tr
 class AnnotatedPipeline:
     """Turns a Pillow image into a normalised square tensor, and makes the same geometric changes to its target.
 
-    `size`, `augment`, `mean`, `std` and `is_training` are as in `Pipeline`.
+    `size`, `augment`, `mean`, `std` and `is_training` are as in `augment.Pipeline`.
 
     Args:
         squash: Whether to stretch the image to the square. Otherwise it is padded on the right or at the bottom.
-        transform: The user's v2 transform of a training image and its target, which comes first.
-        val_transform: The same for all other images. It must not move or resize anything.
+        transform: The user's v2 transform of a training image and its target. It runs before all other steps.
+        val_transform: The user's v2 transform of all other images and their targets. It must not move or resize
+            anything.
 
     Attributes:
         settings: The size, resizing and normalisation, as checkpoints record them.
@@ -67,7 +68,7 @@ class AnnotatedPipeline:
         self._resize_to(size)
 
     def set_epoch(self, epoch: int) -> None:
-        """Change to the size that `data.augment.sizes` has for `epoch`."""
+        """Switch to the image size that `data.augment.sizes` gives for `epoch`."""
         self._resize_to(self.augment.size_in(epoch, self._given_size))
 
     def fitted_size(self, height: int, width: int) -> list[int]:
@@ -77,9 +78,9 @@ class AnnotatedPipeline:
         return [max(1, round(side * self._size / max(height, width))) for side in (height, width)]
 
     def with_boxes(self, image: Image.Image, boxes: Tensor, labels: Tensor) -> tuple[Tensor, dict[str, Any]]:
-        """Return the finished `image`, and a dict with those of its `boxes` and `labels` that are still in it.
+        """Return the preprocessed `image`, and a dict with the `boxes` and `labels` that are still visible.
 
-        A box is its left, top, right and bottom edge, in pixels.
+        Each box has its left, top, right and bottom edge, in pixels.
         """
         boxes = tv_tensors.BoundingBoxes(boxes.float(), format="XYXY", canvas_size=(image.height, image.width))
         pixels, target = self._run(image, {"boxes": v2.functional.clamp_bounding_boxes(boxes), "labels": labels})
@@ -88,7 +89,7 @@ class AnnotatedPipeline:
         return self._padded(pixels, 0), {"boxes": boxes[is_visible], "labels": target["labels"][is_visible]}
 
     def with_mask(self, image: Image.Image, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the finished `image` and `mask`."""
+        """Return the preprocessed `image` and `mask`, both padded to the square."""
         pixels, mask = self._run(image, tv_tensors.Mask(mask))
         return self._padded(pixels, 0), self._padded(mask.as_subclass(Tensor).long(), UNLABELLED)
 
@@ -102,7 +103,7 @@ class AnnotatedPipeline:
         if self._transform:
             pixels, target = self._users_transform(pixels, target)
         pixels, target = self._fitted(pixels, target)
-        if self.augment.shift:  # A shift crops a whole square.
+        if self.augment.shift:  # The shift is a random crop of the square's size, so pad to that size first.
             margins = [0, 0, self._size - pixels.shape[-1], self._size - pixels.shape[-2]]
             pixels, target = v2.Pad(margins, _FILL)(pixels, target)
         for transform in self._after_crop:
@@ -123,7 +124,7 @@ class AnnotatedPipeline:
         pixels = v2.functional.resize(pixels, size, modes[int(torch.randint(len(modes), ()))])
         if not is_mask:
             return pixels, target | {"boxes": v2.functional.resize(geometry, size)}
-        # torchvision's own way to resize a mask would shift it against the image by half a pixel.
+        # By default torchvision resizes a `Mask` with NEAREST, which shifts it against the image by half a pixel.
         labels = v2.functional.resize(geometry.as_subclass(Tensor)[None], size, v2.InterpolationMode.NEAREST_EXACT)
         return pixels, tv_tensors.Mask(labels[0])
 

@@ -27,20 +27,22 @@ from harness.pretrained import hub
 _AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif")
 _AUDIO_COLUMNS = ("audio", "file_name", "path", "audio_filepath")
 _TEXT_COLUMNS = ("text", "transcription", "sentence", "transcript")
-_PREFIX_TOKENS = 4  # Whisper's decoder begins with at most this many: the start, language, task and no timestamps.
+_PREFIX_TOKENS = 4  # Whisper's decoder begins with up to four special tokens: start, language, task and no-timestamps.
 
 
 class Recordings(Dataset):
     """Recordings with their transcripts. `collate` turns them into Whisper's spectrograms and tokens.
 
     Args:
-        tables: The files that list the recordings. A recording's path is relative to its file's folder.
-        tokenizer: The hub name or folder of the model, which has its tokenizer and its feature extractor.
+        tables: The files that list the recordings. A recording's path is relative to the folder of the file that lists
+            it.
+        tokenizer: The model's hub name or folder, from which the tokenizer and the feature extractor are loaded.
         language: The transcripts' language, as a name or a code. A model that knows only English needs none.
 
     Attributes:
-        rows: For each sample: the audio's bytes or path, the transcript or None, the number of its file in `tables`,
-            and its place in that file.
+        rows: Four values for each sample: the audio's bytes or path; the transcript, or None; the index in `tables` of
+            the file that lists the sample; and the sample's place in that file, such as ", line 3". The sequence is
+            empty until the caller fills it.
 
     Raises:
         Refusal: A library is missing, the model is not Whisper, or the language is missing or unknown.
@@ -88,7 +90,7 @@ class Recordings(Dataset):
         return digest.hexdigest()
 
     def sample_name(self, index: int) -> str:
-        """Return the path of the recording at `index`, or its place if the table holds the audio itself."""
+        """Return the path of the recording at `index`. If the table holds the audio itself, return its file and row."""
         audio, _, table, place = self.rows[index]
         return audio if isinstance(audio, str) else f"{self._tables[table].name}{place}"
 
@@ -101,7 +103,7 @@ class Recordings(Dataset):
         return self._tokenizer.decode(tokens, skip_special_tokens=True)
 
     def collate(self, samples: list[tuple[np.ndarray, str | None]]) -> dict[str, Tensor]:
-        """Return the model's keyword arguments for `samples`. The model adds the labels' start token."""
+        """Return the model's keyword arguments for `samples`. The labels lack the start token, which the model adds."""
         waveforms, texts = zip(*samples, strict=True)
         rate = self._extractor.sampling_rate
         features = self._extractor(list(waveforms), sampling_rate=rate, return_attention_mask=True, return_tensors="pt")
@@ -172,7 +174,9 @@ def audio_table(
     val_fraction: float = 0.1,
     encoding: str | None = None,
 ) -> Recordings:
-    """Return one split of a table of recordings. Each is decoded once at the first start, to find any that is damaged.
+    """Return one split of a table of recordings.
+
+    When the table is first indexed, every recording is decoded once, so that a damaged one is found before training.
 
     `train_path`, `split`, `val_path`, `val_fraction` and `encoding` are as for `text_table`, and `tokenizer` and
     `language` as for `Recordings`. See also docs/text-and-speech.md.
@@ -209,7 +213,8 @@ def audio_table(
     index = SampleIndex(files, ("audio", columns, encoding, tokenizers.preparation(str(tokenizer))), read)
     dataset.rows = rows = index.select(rule, split, [])
     dataset.notes = notes + rows.notes
-    # Whisper's settings suppress most symbols. Those that the transcripts have must not stay suppressed.
+    # Whisper's generation settings suppress most symbols. Record the symbols that occur in the transcripts, so that
+    # generation can allow them.
     dataset.preparation["target_symbols"] = index.facts["symbols"]
     return dataset
 
@@ -221,7 +226,9 @@ def unlabelled(
     audio_column: str | None = None,
     encoding: str | None = None,
 ) -> Recordings:
-    """Return the recordings at `path` for `harness predict`: one audio file, all those in a folder, or a table's.
+    """Return the recordings at `path` for `harness predict`.
+
+    `path` is an audio file, a folder of audio files, or a table that lists recordings.
 
     `tokenizer`, `language`, `audio_column` and `encoding` are as for `audio_table`.
     """
@@ -246,7 +253,8 @@ def _choices(given: str | None, usual: tuple[str, ...]) -> tuple[str, ...]:
 def _rows(path: Path, columns: dict[str, tuple[str, ...]], encoding: str | None) -> Iterator[tuple[str, list[Any]]]:
     """Yield the place and the cells of each row at `path`. The first cell is the audio's path or bytes.
 
-    `columns` maps each column's setting to the names that the column may have.
+    `columns` has an entry for each column to read. The key is the setting that names the column, such as
+    "audio_column", and the value lists the names that the column may have.
     """
     rows: Any
     if records.holds_records(path):

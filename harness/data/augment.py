@@ -32,7 +32,7 @@ class _TorchResizedCrop(v2.RandomResizedCrop):
 
 
 class _OnOneImage:
-    """Applies one of the v2 `transforms`, chosen at random, to a lone image.
+    """Applies one of the v2 `transforms`, chosen at random, to a single image.
 
     A v2 transform's own `forward` searches any nested input for images, which takes longer than a flip. This class
     draws the same random numbers, and skips that search.
@@ -56,19 +56,21 @@ class Pipeline:
         augment: The value of `data.augment`.
         mean: Each channel's mean, on a scale of 0 to 1.
         std: Each channel's standard deviation, on the same scale.
-        resize_with: The library that resizes random crops: "torch", "pillow", or None, which is torch if torch has the
-            interpolation. If the images are tensors, pass "pillow", which uses torchvision's transform unchanged.
+        resize_with: The library that resizes random crops: "torch" or "pillow". None chooses torch if torch supports
+            the interpolation. If the images are tensors, pass "pillow", which uses torchvision's transform unchanged.
         crop_fraction: The share of the resized image's shorter side that the centre crop keeps.
         interpolation: The value of a torchvision `InterpolationMode`, such as "bicubic".
         squash: Whether both sides are resized to one length before the centre crop, which changes the aspect ratio.
-        transform: The user's transform of training images, in any form that `as_transform` takes. It comes first. If it
-            returns anything but a Pillow image or a uint8 tensor, that is the sample, and nothing else is done.
-        val_transform: The same for all other images.
+        transform: The user's transform of training images, in any form that `as_transform` takes. It runs before all
+            other steps. If it returns anything but a Pillow image or a uint8 tensor, its result is the finished sample,
+            and the other steps are skipped.
+        val_transform: The user's transform of all other images. The same rules apply.
         is_training: Whether the images are for training.
 
     Attributes:
         size: The present side of the square, which `set_epoch` may change.
-        settings: The size, resizing and normalisation, as checkpoints record them. None if a transform decides those.
+        settings: The size, resizing and normalisation, as checkpoints record them. This is None if the user's transform
+            makes the finished sample.
         notes: Messages for the user.
 
     Raises:
@@ -126,12 +128,15 @@ class Pipeline:
 
     @property
     def min_side(self) -> int:
-        """The side below which a large image should not be decoded, so that even the smallest crop keeps its detail."""
+        """The least side, in pixels, to which a large JPEG may be reduced while it is decoded.
+
+        At this size, even the smallest random crop has enough pixels to fill the square.
+        """
         smallest = self.augment.crop_ranges[0][0] if self.augment.has_crop or self._transform else 1
         return int(self.size * max(2, smallest**-0.5))
 
     def set_epoch(self, epoch: int) -> None:
-        """Change to the size that `data.augment.sizes` has for `epoch`."""
+        """Switch to the image size that `data.augment.sizes` gives for `epoch`."""
         self._resize_to(self.augment.size_in(epoch, self._given_size))
 
     def __call__(self, image: Any) -> Any:
@@ -187,7 +192,7 @@ class Pipeline:
             raise Refusal(f"data.augment.auto_augment cannot be {name!r}.", cure) from None
 
     def _try_transform(self, level: int, key: str) -> Any:
-        """Return what the user's transform makes of an image of one grey `level`."""
+        """Apply the user's transform to an image whose pixels all have the grey `level`, and return the result."""
         assert self._transform is not None
         mode, side = "L" if len(self._mean) == 1 else "RGB", 2 * self.size
         try:
@@ -196,9 +201,11 @@ class Pipeline:
             raise Refusal(f"{key} fails on an image: {first_line(error)}", "It must take one Pillow image.") from None
 
     def _compare_normalisation(self) -> None:
-        """Stop a new run whose training transform normalises otherwise than validation will.
+        """Add a `BlockingNote` if the user's training transform normalises images differently from validation.
 
-        Augmentation can only move black and white towards grey, so the extremes of a few tries show the normalisation.
+        The transform runs on some black and some white images, and validation's normalisation is undone on the results.
+        If the two normalisations agree, the darkest result is near 0 and the brightest near 255. Random augmentation
+        does not disturb this test, since it can only move black and white towards grey.
         """
         with seeding.preserved():
             seeding.seed_all(0)
@@ -211,19 +218,24 @@ class Pipeline:
 
 
 def augmented(dataset: Any, pipeline: Pipeline, mixup: float, cutmix: float) -> Any:
-    """Return `dataset` with the notes and the progressive resizing of its `pipeline`, and with `mixup` and `cutmix`."""
+    """Add to `dataset` the parts of augmentation that do not act on a single image, and return the result.
+
+    The dataset gets the notes of its `pipeline`, and a `set_epoch` method if the image size changes between epochs. If
+    `mixup` or `cutmix` is not 0, the dataset is wrapped in a `Mixup` with these parameters.
+    """
     dataset.notes = [*getattr(dataset, "notes", []), *pipeline.notes]
     if mixup or cutmix:
         dataset = Mixup(dataset, mixup, cutmix)
-    if pipeline.augment.sizes:  # A dataset with this method has its workers started anew in each epoch.
+    # Add `set_epoch` only if it is needed, since it makes the loader restart its workers in each epoch.
+    if pipeline.augment.sizes:
         dataset.set_epoch = pipeline.set_epoch
     return dataset
 
 
 def as_transform(given: Any, key: str) -> Callable[..., Any] | None:
-    """Return the transform that the setting `key` has `given`: an object, a dotted name, a spec, or a list of those.
+    """Turn `given`, the value of the setting `key`, into a transform. Return None if the setting is empty.
 
-    Refuses anything else that cannot be called.
+    The value may be a callable, a dotted name, a dict with a `_target_`, or a list of those. Anything else is refused.
     """
     if isinstance(given, list | tuple):
         return v2.Compose([as_transform(item, key) for item in given]) if given else None

@@ -12,7 +12,8 @@ from torch.utils.data import Dataset, TensorDataset
 from harness.data.loading.order import stratified_holdout
 from harness.errors import Refusal, suggest
 
-# The side of a digit's image, and the mean and deviation that scale grey values to the digits' range of -1 to 1.
+# The side of a digit's image, and the mean and standard deviation that scale grey values from [0, 1] to [-1, 1], which
+# is the range of the digits' pixels.
 DIGITS_STATISTICS = 8, [0.5], [0.5]
 _DIGIT_TARGETS = ("class", "properties", "value", "mask")
 _PROPERTIES = {
@@ -80,9 +81,10 @@ def digits(split: str, target: str = "class") -> Dataset:
 
 
 class RandomTokens(Dataset):
-    """`length` random sequences of `seq_len` tokens below `vocab_size`, each with its next tokens as the targets.
+    """A dataset of `length` random sequences, each of `seq_len` token ids below `vocab_size`.
 
-    Each sequence is seeded by its index alone.
+    A sample is a sequence and its targets, which are the next token at each position. Each sequence is seeded by its
+    index alone.
     """
 
     is_random = False

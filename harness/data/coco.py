@@ -2,10 +2,12 @@
 
 A sample is an image and a dict, as torchvision's detectors take them. The dict has these entries:
 
-    boxes, labels: The objects that are no crowds: their corners in the prepared image, and their classes, from 1.
+    boxes, labels: The corners of each object in the preprocessed image, and its class number, counted from 1. Objects
+        that are marked as crowds are left out.
     image_id: The image's id in the annotations.
-    original_size, fitted_size: The width and height of the image in its file, and within the prepared image.
-    true_boxes: Outside training, all objects as the annotations have them, with the columns of `CocoFile.objects`.
+    original_size, fitted_size: The image's width and height in its file, and after resizing but before padding.
+    true_boxes: All objects as they are annotated, with the columns of `CocoFile.objects`. Training samples lack this
+        entry.
 """
 
 import hashlib
@@ -37,13 +39,13 @@ def collate(samples: Sequence[tuple[Tensor, dict[str, Any]]]) -> tuple[list[Tens
 
 
 class CocoImages(Dataset):
-    """The images of `annotations` that have these `numbers`, each with its target.
+    """Some of the images of a COCO annotation file, each with its target.
 
     Args:
-        annotations: The content of the file.
+        annotations: The content of the annotation file.
         source: The path of the file, for messages.
         numbers: The positions in the file of the images to use.
-        folder: The folder from which the images' names start.
+        folder: The folder to which the images' file names are relative.
         pipeline: Prepares an image and its boxes.
         is_training: Whether the images are for training, and so need no `true_boxes`.
 
@@ -135,11 +137,11 @@ def coco(
         path: The annotations of the training images.
         split: "train" or "val".
         root: The folder of the images. By default it is looked for beside the annotations.
-        val_path: The annotations of the validation images. Without them, `val_fraction` of the images is held out.
+        val_path: The annotations of the validation images. If this is None, `val_fraction` of the images is held out.
         val_root: The folder of the validation images, if `root` does not have them.
         split_seed: Seeds which images are held out.
         pixel_range: The value that is white in images of more than 8 bits. None infers it.
-        classes: The training data's class names, to which the categories are matched by name.
+        classes: The training data's class names. The file's categories are matched to them by name, and renumbered.
 
     Raises:
         Refusal: The annotations are malformed, or an image is missing.
@@ -171,10 +173,10 @@ def coco(
 def unlabelled(
     path: str, pixel_range: PixelRange = None, root: str | None = None, val_root: str | None = None, **preparing: Any
 ) -> CocoImages:
-    """Return the images to predict on: those that the annotations at `path` list, or those in and below that folder.
+    """Return the images for `harness predict`. `path` is an annotation file, an image, or a folder of images.
 
-    An image in a folder gets its name without the suffix as its id, as a number if all the names are numbers.
-    `pixel_range`, `root`, `val_root` and `preparing` are the run's arguments of `coco`.
+    Without an annotation file, an image's id is its file name without the suffix. If all these names are numbers, the
+    ids are integers. `pixel_range`, `root`, `val_root` and `preparing` are the run's arguments of `coco`.
 
     Refuses a path that has no image.
     """
@@ -206,14 +208,14 @@ def _pipeline(
 
 
 def _with_classes(annotations: CocoFile, classes: list[str] | None, source: Path) -> CocoFile:
-    """Return the `annotations` with their labels renumbered to follow `classes`, if those are given."""
+    """Return the `annotations` with their labels renumbered to follow `classes`, unless `classes` is None."""
     names = list(annotations.category_ids)
     if not classes or classes == names:
         return annotations
     labels, objects = annotations.objects[:, 6].astype(int), annotations.objects.copy()
     require_known_classes([names[label - 1] for label in np.unique(labels)], classes, source)
     objects[:, 6] = np.array([0, *(classes.index(name) + 1 if name in classes else 0 for name in names)])[labels]
-    # A class that this file lacks gets an id that none of the file's has.
+    # A training class that this file lacks gets a category id that the file does not use.
     unused = 1 + max((value for value in annotations.category_ids.values() if isinstance(value, int)), default=0)
     category_ids = {name: annotations.category_ids.get(name, unused + place) for place, name in enumerate(classes)}
     return annotations._replace(objects=objects, category_ids=category_ids)
@@ -222,10 +224,13 @@ def _with_classes(annotations: CocoFile, classes: list[str] | None, source: Path
 def _folder_of_images(
     annotations: CocoFile, source: Path, own_root: str | None, root: str | None, are_hints: bool = False
 ) -> Path:
-    """Return the folder that has the images of the file `source`, and check that it has them all.
+    """Return the folder with the images of the annotation file `source`, and check that no image is missing.
 
-    That is `own_root` or `root`, or a folder in it that is named like the file, such as val2017 for
-    instances_val2017.json. If neither is set, or if they `are_hints`, the folders around the file are tried too.
+    The search starts from `own_root`, or from `root` if `own_root` is not set. If neither is set, it starts from the
+    annotation file's folder and from that folder's parent. With `are_hints`, it starts from all of these.
+
+    The images may be in the starting folder itself, in a subfolder such as images/, or in a subfolder that is named
+    after the annotation file, such as val2017 for instances_val2017.json.
     """
     given = [Path(folder) for folder in (own_root, root) if folder]
     around = [source.parent, source.absolute().parent.parent]

@@ -1,8 +1,10 @@
 """Holds out a validation set from the training data, by a hash of each sample's content.
 
-A sample therefore stays on its side of the split however the rest of the data changes, and duplicates fall on one side.
-The hashes, called *digests*, are passed in *blocks*: arrays that each cover some consecutive samples. That way, a large
-index is never in memory as a whole.
+A sample therefore stays in its split, training or validation, when the rest of the data changes. Duplicates fall in the
+same split.
+
+The hashes, called *digests*, are passed in *blocks*: arrays that each cover some consecutive samples. The digests of a
+large dataset are thus never all in memory at once.
 """
 
 import hashlib
@@ -68,8 +70,9 @@ class Holdout:
     def masks(self, blocks: Callable[[], Iterable[Block]], notes: list[str]) -> Iterator[np.ndarray]:
         """Return, for each block of samples, the mask of those that are held out.
 
-        Two exceptions keep either side from being empty. The sample with the highest score of each class stays in
-        training, unless `fraction` is 1. Of all other samples, the one with the lowest score is always held out.
+        Two exceptions to the rule ensure that neither split is empty. The sample with the highest score of each class
+        stays in training, unless `fraction` is 1. Of all other samples, the one with the lowest score is always held
+        out.
 
         Args:
             blocks: Returns the blocks. It is called once for each pass over the samples.
@@ -95,8 +98,8 @@ class Holdout:
     def masks_by_position(self, blocks: Sequence[Any]) -> Iterator[np.ndarray]:
         """Return the mask of the held-out samples for each of `blocks`, which are sequences of labels.
 
-        `fraction` of each class is held out, whatever the samples' content. Unlike a split by content, this split moves
-        whenever the data changes.
+        `fraction` of each class is held out, whatever the samples' content. Unlike a split by content, this split may
+        hold out different samples after any change to the data.
         """
         labels = [label for block in blocks for label in np.asarray(block).tolist()]
         mask = stratified_holdout(labels, self.fraction, self.seed)
@@ -116,9 +119,10 @@ def of_one_class(digests: Iterable[np.ndarray]) -> Iterator[Block]:
 
 
 def notes_on_empty_classes(split: str, classes: list[str], counts: Iterable[int]) -> list[str]:
-    """Return a note that lists the `classes` whose `counts` of samples in `split` are 0, or no note if there are none.
+    """Return a list with a note on the `classes` that have no sample in `split`, or an empty list if all have some.
 
-    A split by content may put all samples of a small class on one side.
+    `counts` is each class's number of samples in the split. A split by content may put all samples of a small class in
+    training, or all in validation.
     """
     empty = [name for name, count in zip(classes, counts, strict=False) if not count]
     return [f"no sample of these classes falls in the {split} split: {listing(empty)}"] if empty else []

@@ -1,4 +1,7 @@
-"""`data=image_folder`: image files in one folder for each class. Also the `Decoder` that all image datasets use."""
+"""`data=image_folder`: image files in one folder for each class.
+
+The `Decoder` in this module also serves `data=image_table`, `data=webdataset` and `harness predict`.
+"""
 
 import hashlib
 import os
@@ -89,7 +92,7 @@ class ImageFolder(Dataset):
         digest = hashlib.sha256()
         for path, name in self.fingerprinted_files:
             heartbeat()
-            with suppress(OSError):  # The error is reported when the image is decoded.
+            with suppress(OSError):  # The error is reported later, when the image is decoded.
                 digest.update(os.fsencode(f"{os.path.basename(path)} {os.stat(path).st_size} {name}\n"))
         digest.update(str([digests.of_file(path) for path, _ in surveyed(self.fingerprinted_files)]).encode())
         return digest.hexdigest()
@@ -159,7 +162,7 @@ def image_folder(
             has_holdout = True
             mask = _holdout_mask(files, folder, rule, notes)
             files = [file for file, is_held_out in zip(files, mask, strict=True) if is_held_out == (split == "val")]
-            if split == "val":  # The training split has made the other notes on this folder already.
+            if split == "val":  # The training split has shown this folder's other notes already.
                 notes[first_note:] = [f"no val folder: {len(files)} images of {folder} are held out"]
         if skip_damaged:
             files = without_damaged(files, f"{folder}:{split}", notes, f"{split} image(s)")
@@ -182,10 +185,11 @@ def image_folder(
 
 
 def without_damaged(files: list[LabelledFile], cache_name: str, notes: list[str], noun: str) -> list[LabelledFile]:
-    """Return those of `files` that can be decoded, so that the dataset's length is fixed before training starts.
+    """Return the `files` that can be decoded.
 
-    The result is cached under `cache_name`. `notes` gets a message that counts the damaged files, and calls them
-    `noun`.
+    All files are decoded now, because the dataset's length must be fixed before training starts. The result is cached
+    under `cache_name`. A message that counts the damaged files is appended to `notes`. `noun` is its word for the
+    files, such as "train image(s)".
     """
     paths = [path for path, _ in files]
 
@@ -219,7 +223,10 @@ def _survey(files: list[LabelledFile]) -> Extremes:
 
 
 def _survey_training(roots: list[Path]) -> Extremes:
-    """Survey the training images under `roots`. A folder that is only for evaluation may have none."""
+    """Return the extreme pixel values of some training images under `roots`.
+
+    The result is empty if there are no training images, as in a folder that is only for evaluation.
+    """
     try:
         files = [file for root in roots for file in _list_images(_split_folder(root, "train")[0], [])]
     except Refusal:
@@ -245,8 +252,8 @@ def _split_folder(root: Path, split: str) -> tuple[Path, bool]:
             raise Refusal(f"{root} has both {paths[0].name} and {paths[1].name}.", "Keep one, or rename the other.")
     if split == "val" and val:
         return val[0], False
-    # A folder called train may also be a class, as among vehicles. It is taken for the training split only if it holds
-    # folders, or if there is a validation folder beside it.
+    # A folder called train may also be a class, as in a dataset of vehicles. It is taken for the training split only if
+    # it holds folders, or if there is a validation folder beside it.
     if train and (val or image_files.subfolders(train[0])):
         return train[0], not val
     if val:

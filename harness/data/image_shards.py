@@ -1,7 +1,7 @@
 """`data=webdataset` and `data=image_table`: images from tar shards, or from Parquet and Arrow files.
 
 The files are indexed once (see `formats.index`), and then act as a map-style dataset. If `data.transform` is a
-function, it makes the samples, which then need not be images.
+function, it gets each record as a dict and returns the sample. The records then need not be images.
 """
 
 import inspect
@@ -35,7 +35,7 @@ class ShardedImages(Dataset):
     """Pairs of an image and its class number, or the images alone if there are no classes.
 
     Args:
-        samples: For each image, its content or path, and its place in the source files.
+        samples: For each image, its content or path, and a text such as "a.parquet, row 3" that says where it is.
         classes: The class names, in the order of their numbers, or None for prediction.
         decoder: Turns an image into a tensor.
         notes: Messages for the user.
@@ -59,7 +59,7 @@ class ShardedImages(Dataset):
 
 
 class TransformedRecords(Dataset):
-    """Whatever the user's `transform` makes of each record in `samples`. `notes` are messages for the user."""
+    """The results of the user's `transform` on each record in `samples`. `notes` are messages for the user."""
 
     def __init__(self, samples: IndexSplit, transform: Callable[[dict[str, Any]], Any], notes: list[str]) -> None:
         self._samples, self._transform, self.notes = samples, transform, notes
@@ -77,7 +77,8 @@ def webdataset(
 ) -> Any:
     """Return one `split` of the tar shards at `path`. `classes` and `options` are as for `image_table`.
 
-    Shards whose first sample has a text and no image are read as by `data=text`, with `tokenizer` and `seq_len`.
+    If the first sample has a text and no image, the shards are read as a corpus for a language model, as with
+    `data=text`. Only then are `tokenizer` and `seq_len` used.
     """
     files = locations.split_files(path, options.get("val_path"), tar_files.SUFFIXES).of(split)
     first = first_record(files[0])
@@ -107,7 +108,11 @@ def unlabelled(path: str, image_column: str | None = None, skip_damaged: bool = 
 
 
 def makes_samples(transform: Any) -> bool:
-    """Return whether `transform` is a function or its name, and so gets whole records instead of images."""
+    """Return whether `transform` makes a sample from a whole record, instead of transforming a decoded image.
+
+    A function, a function's dotted name and a `_partial_` config make samples. Any other callable object transforms
+    images.
+    """
     if targets.is_spec(transform):
         return bool(transform.get("_partial_"))
     return isinstance(transform, str | partial) or inspect.isroutine(transform)
@@ -150,8 +155,8 @@ def _read_split(
         image_column: The column or tar member with the image. With None, it is detected in each record.
         label_column: The column or tar member with the label.
         odd_labels: What to do with a label that looks like a missing value; see `labels.LabelReader`.
-        transform: A function, or its dotted name, that makes a sample from a record in place of the `Decoder`. Any
-            other transform is one of images, and goes to the `Decoder`.
+        transform: A function, or its dotted name, that makes a sample from a record. The `Decoder` is then not used.
+            Any other kind of transform takes an image, and is passed to the `Decoder`.
         **preparing: The arguments of `Decoder`.
     """
     holdout.require_split(split, "shards have")
@@ -236,10 +241,10 @@ def _index_images(
 def _default_image_column(record: dict[str, Any]) -> str:
     """Return the name of the record's image column, for when the user has named none.
 
-    That is "image". If a table has no such column, but exactly one column of bytes, it is that column. The bytes may be
-    wrapped in a dict, as Hugging Face stores images.
+    The name is usually "image". If a table has no such column but has exactly one column of bytes, that column is
+    taken. The bytes may be wrapped in a dict, as Hugging Face stores images.
     """
-    if "image" in record or "__key__" in record:  # A tar file's sample has its picture as "image" already.
+    if "image" in record or "__key__" in record:  # `tar_files.samples` puts a sample's image under "image".
         return "image"
     binary = [key for key in record if _holds_bytes(record[key])]
     return binary[0] if len(binary) == 1 else "image"
@@ -265,11 +270,11 @@ def _image_source(record: dict[str, Any], column: str, table_path: Path, place: 
 
 
 def _raw_label(record: dict[str, Any], column: str, place: str, layouts: dict[object, str]) -> str | None:
-    """Return the record's label as text. An image in a tar file with no other member is labelled by its folder.
+    """Return the record's label as text. If a tar file's sample is only an image, its folder is its label.
 
-    All samples of a file must be labelled in the same way. To check that, `layouts` maps each way seen so far in the
-    file to the place of its first sample. The key is the parent of the class folders, or None for labels that are in a
-    column or a member.
+    All samples of a file must be labelled in the same way. To check this, `layouts` records each way of labelling seen
+    so far in the file, with the place of the first sample that used it. Its key is None for a label in a column or a
+    member. For a label that is a folder's name, the key is that folder's parent.
     """
     folder = PurePosixPath(record.get("__key__", "")).parent
     is_in_class_folder = folder.name and column == "label" and len(record.keys() - {"__key__", "image"}) == 1
@@ -290,8 +295,8 @@ def _raw_label(record: dict[str, Any], column: str, place: str, layouts: dict[ob
 def _whole_records(files: list[Path], _: IndexReport) -> Iterator[IndexedSample]:
     """Yield each record with all its fields.
 
-    The digest, which decides whether a record is held out, is that of the image in a tar file, and otherwise that of
-    all fields.
+    A record's digest decides whether the record is held out. For a tar file's sample with an image, the digest is a
+    hash of that image. For any other record, it is a hash of all fields.
     """
     for path in files:
         is_tar = text_files.suffix(path) in tar_files.SUFFIXES

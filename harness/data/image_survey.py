@@ -18,13 +18,15 @@ Extremes = dict[str, list[list[float]]]
 def resolve_pixel_range(
     setting: PixelRange, survey: Callable[[], Extremes], training: Callable[[], Extremes] | None, notes: list[str]
 ) -> PixelRange:
-    """Return the pixel range with which to decode a split's images. It is None if no surveyed image needs one.
+    """Return the pixel range with which to decode a split's images.
+
+    It is None if no surveyed image has more than 8 bits.
 
     Args:
         setting: `data.pixel_range`, which is returned if it is set.
-        survey: Returns the extremes of the split's own images.
-        training: Returns the extremes of the training images, or is None if `survey` covers those. The range of the
-            training images takes precedence, so that all splits agree.
+        survey: Returns the lowest and highest values of some of the split's own images.
+        training: Returns the same for the training images. It is None if `survey` covers the training images already.
+            The range of the training images takes precedence, so that all splits agree.
         notes: Gets a message on the inferred range. It is a `BlockingNote` if most images would come out nearly black.
 
     Raises:
@@ -63,15 +65,15 @@ def surveyed(samples: Any) -> Iterator[Any]:
 
 
 def survey_files(paths: list[str]) -> Extremes:
-    """Return the extremes of some evenly spaced images among `paths`."""
+    """Return the lowest and highest values of some evenly spaced images among `paths`, as `find_extremes` does."""
     chosen = list(surveyed(paths))
     return find_extremes(chosen, os.path.abspath(chosen[0]), cache.file_stamps(chosen))
 
 
 def find_extremes(sources: Iterable[str | bytes], cache_name: object, cache_version: object) -> Extremes:
-    """Return the extremes of the images whose paths or contents are `sources`.
+    """Return the lowest and the highest value of each image in `sources` that has more than 8 bits.
 
-    The result is cached under `cache_name` and `cache_version`.
+    Each source is an image's path or content. The result is cached under `cache_name` and `cache_version`.
     """
 
     def scan() -> Extremes:

@@ -1,6 +1,7 @@
-"""Reads class labels as people type them, and catches the values in a label column that are not classes.
+"""Normalises the labels in a table's label column, and detects the values there that are not classes.
 
-Those *odd labels* are empty cells, marks for a missing value such as NA, and the labels of a spreadsheet's totals.
+Such values are called *odd labels*. They are empty cells, marks for a missing value such as NA, and the labels of a
+spreadsheet's totals.
 """
 
 import re
@@ -64,7 +65,7 @@ class LabelReader:
         key = label.casefold() if len(label) > 1 else label  # Single letters, such as a and A, may well be two classes.
         spelling, first_place = self._first_spellings.setdefault(key, (label, place))
         if spelling != label and not declared_classes:
-            first_place = first_place.removeprefix(place.rpartition(", ")[0] + ", ")  # The same file is named once.
+            first_place = first_place.removeprefix(place.rpartition(", ")[0] + ", ")  # Do not repeat the file's name.
             raise Refusal(f"{place}: the label {label!r} is {spelling!r} on {first_place}.", "Spell it one way.")
         self._counts[label] += 1
         return label
@@ -85,7 +86,7 @@ class LabelReader:
         labels = [_normalize(cells[-1]) for _, cells in rows]
         counts = Counter(labels)
         totals = set()
-        if len(rows) > 2 * len(counts):  # With hardly more rows than labels, a label could equal a total by chance.
+        if len(rows) > 2 * len(counts):  # If most labels are rare, one could equal a total by chance.
             totals = {str(sum(map(int, filter(_WHOLE_NUMBER.fullmatch, labels[:-1])))), str(len(rows) - 1)}
         kept = []
         for number, ((place, cells), label) in enumerate(zip(rows, labels, strict=True)):
@@ -116,7 +117,11 @@ class LabelReader:
 
 
 def in_order(names: Iterable[str], declared: list[str] | None) -> list[str]:
-    """Return the class list: the `declared` classes, then the other `names`, whole numbers first and by value."""
+    """Return the list of classes, in the order of their numbers.
+
+    The `declared` classes come first. The other `names` follow: whole numbers sorted by value, and then the rest sorted
+    as text.
+    """
     declared = declared or []
     others = set(names) - set(declared)
     numbers = sorted(filter(_WHOLE_NUMBER.fullmatch, others), key=lambda name: (int(name), name))

@@ -30,9 +30,13 @@ _MASK_FOLDERS = ("masks", "mask", "labels", "annotations", "segmentationclass")
 
 
 class MaskFolder(Dataset):
-    """Each image of `pairs` with its mask, as class numbers, and prepared by `pipeline`.
+    """Pairs of an image and a mask that has each pixel's class number.
 
-    `labels` gives the class number of each of the masks' values, and `by_colour` is as in `mask_files.read`.
+    Args:
+        pairs: The paths of each image and of its mask.
+        labels: Maps each value in the mask files, such as a grey level, to its class number.
+        by_colour: Whether the masks' values are colours; see `mask_files.read`.
+        pipeline: Preprocesses an image together with its mask.
 
     Attributes:
         pixel_range: The value that is white in images of more than 8 bits.
@@ -105,7 +109,7 @@ def mask_folder(
         split_seed: Seeds which images are held out.
         skip_unmasked: Whether to leave out images that have no mask, which are otherwise refused.
         pixel_range: The value that is white in images of more than 8 bits. None infers it.
-        classes: The training data's class names, which stand in for `class_values` if that is None.
+        classes: The training data's class names, which are used if `class_values` is None.
 
     Raises:
         Refusal: The layout is not understood, images and masks do not pair up, or a mask's values are unclear.
@@ -157,7 +161,10 @@ class UnmaskedImages(Dataset):
 
 
 def _layout(root: Path) -> dict[str, tuple[Path, Path]]:
-    """Return the folders of each split's images and masks. With no folders for splits, all is "train"."""
+    """Return the folders of each split's images and masks.
+
+    If `root` is not divided into splits, all images are for training.
+    """
 
     def inside(folder: Path | None, names: Sequence[str]) -> Path | None:
         found = {path.name.lower(): path for path in image_files.subfolders(folder)} if folder else {}

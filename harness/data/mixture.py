@@ -1,7 +1,8 @@
 """`data=mixture`: builds the datasets that `data.sources` lists, and each source's validation set.
 
-A source either has a path, and is then read as one of the harness's *kinds* of data, such as text or image_folder; or
-it has specs of the user's own, under `train` and `val`. `loading.mixing` does the mixing itself.
+A source is given in one of two ways. A source with a path is read as one of the harness's *kinds* of data, such as text
+or image_folder. A source with a dataset of the user's own has *specs* under `train` and `val`. A spec is a dict with a
+`_target_` and its arguments. `loading.mixing` does the mixing itself.
 """
 
 import inspect
@@ -43,8 +44,8 @@ def mixture(sources: Any, split: str, only: str | None = None, classes: list[str
         split: "train" for the mixture. Any other value asks for the validation set of the source `only`.
         only: The name of the source to validate on.
         classes: The training mixture's class names, by which a validation set numbers its labels.
-        **shared: Settings for all sources. If there is a `path` or a `root` among them, as from data.test.path=PATH,
-            the files there are returned in place of any source. They are read with the first source's kind and columns.
+        **shared: Settings for all sources. They may include a `path` or a `root`, as after data.test.path=PATH. The
+            result is then a dataset of the files at that path, which are read with the first source's kind and columns.
 
     Raises:
         Refusal: A source is invalid, or the sources cannot be mixed.
@@ -79,7 +80,10 @@ def mixture(sources: Any, split: str, only: str | None = None, classes: list[str
 
 
 def validation_sets(spec: Any) -> dict[str, tuple[Spec, float]] | None:
-    """Return the spec and the weight of each source's validation set by name, or None unless `spec` is a mixture's."""
+    """Return the spec and the weight of each source's validation set, by the source's name.
+
+    Returns None if `spec` does not describe a mixture.
+    """
     if not (targets.is_spec(spec) and spec["_target_"] == TARGET):
         return None
     return {
@@ -111,8 +115,8 @@ def source_spec(name: str, source: Mapping[str, Any], split: str, shared: Mappin
         name: The source's name, for messages.
         source: Its entry in `data.sources`.
         split: "train" or "val".
-        shared: The settings for all sources. The spec gets those that the source's kind accepts, unless the source sets
-            them itself.
+        shared: The settings for all sources. The spec gets each of these settings that the source's kind accepts,
+            unless the source sets it too.
 
     Raises:
         Refusal: The source's kind is unknown, or it has a setting that its kind does not accept.
@@ -139,7 +143,7 @@ def source_spec(name: str, source: Mapping[str, Any], split: str, shared: Mappin
             raise Refusal(f"data.sources.{name}.{key} is not a setting of data={kind}.", cure)
     if split != "train":
         accepted.difference_update(_TRAINING_ONLY)
-    # These are arguments for which the dataset's function has no default.
+    # Supply the arguments for which the dataset's function has no default.
     required: dict[str, Any] = {"seq_len": 256} if kind == "text" else {"tokenizer": None}
     given = required | {key: value for key, value in shared.items() if value is not None} | settings
     arguments = {key: value for key, value in given.items() if key in accepted}

@@ -16,13 +16,15 @@ LabelledImage = tuple[Tensor, Any]
 class Mixup(Dataset):
     """The images of `unmixed`, each mixed with another one, and with soft labels.
 
-    The loader mixes the samples of a shuffled global batch in pairs, through `mix_pair`, and so decodes each image
-    once. A sample that is read by its index draws a partner from the whole dataset.
+    The harness's loader pairs up the samples of a shuffled global batch and calls `mix_pair`, so each image is decoded
+    only once. Other code may index this dataset directly. The sample is then mixed with a random partner from the whole
+    dataset.
 
     Args:
         unmixed: Pairs of an image and its class number.
         mixup: The parameter of mixup's Beta distribution, or 0 for no mixup.
-        cutmix: The same for cutmix. If both methods are on, each pair gets one of them at random.
+        cutmix: The parameter of cutmix's Beta distribution, or 0 for no cutmix. If both methods are on, each pair gets
+            one of them at random.
 
     Raises:
         Refusal: A parameter is negative.
@@ -59,14 +61,18 @@ class Mixup(Dataset):
         return list(zip(images, labels, strict=True))
 
 
-# torchvision's MixUp and CutMix take a batch. For a pair they would copy each image four times, and these two once.
+# torchvision's MixUp and CutMix take a batch. For a pair they would copy each image four times, whereas `_blend` and
+# `_swap_patch` copy it once.
 def _blend(first: Tensor, second: Tensor, share: float) -> tuple[list[Tensor], float]:
-    """Return mixup's two images, and the `share` that each has of its own values."""
+    """Return mixup's two images, and `share`, which is the weight of each original image in its own result."""
     return [torch.lerp(second, first, share), torch.lerp(first, second, share)], share
 
 
 def _swap_patch(first: Tensor, second: Tensor, share: float) -> tuple[list[Tensor], float]:
-    """Return cutmix's two images, and what each has kept. That is `share`, unless a border cuts the patch."""
+    """Return cutmix's two images, and the fraction of its own pixels that each image has kept.
+
+    That fraction is about `share`, or more if the patch reaches over the image's border.
+    """
     spans = []
     for size in first.shape[-2:]:
         centre, reach = random.randrange(size), int(size * math.sqrt(1 - share) / 2)

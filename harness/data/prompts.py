@@ -20,10 +20,11 @@ _PROMPT_COLUMNS = [["prompt"], ["instruction"], ["text"]]
 
 
 class PromptFile(Dataset):
-    """Prompts, tokenized as the run's training data was.
+    """Prompts, tokenized in the same way as the run's training data.
 
     A text file has one prompt on each line. A table or a file of records has a `prompt`, an `instruction` or a `text`
-    in each row, or any layout of `data=chat`. A conversation's last reply, if it ends with one, is generated anew.
+    in each row, or any layout of `data=chat`. If a conversation ends with a reply, that reply is dropped and generated
+    anew.
 
     Args:
         path: The files.

@@ -34,16 +34,16 @@ def fashion_mnist(
     """Return a split of Zalando's Fashion-MNIST.
 
     Args:
-        root: The folder that has the idx files, or is to get them. With None they are looked for in the cache, and
-            then in Debian's package.
+        root: The folder that has the idx files, or into which they are downloaded. With None, the files are looked for
+            in the cache, and then in Debian's package.
         split: "train", "val" or "test". Validation is the 10,000 test images, unless `held_out` is set.
         size: The side to which images are resized.
         augment: The augmentation, as `data.augment` gives it.
         mixup: The Beta parameter of mixup, or 0 for none.
         cutmix: The Beta parameter of cutmix, or 0 for none.
-        held_out: How many images at the end of the training set to use for validation instead.
+        held_out: How many images at the end of the training set to use for validation, in place of the test images.
         transform: The user's transform of training images, as in `Pipeline`.
-        val_transform: The same for all other images.
+        val_transform: The user's transform of all other images.
 
     Raises:
         Refusal: The files are damaged or cannot be downloaded, or `held_out` is out of range.
@@ -87,8 +87,8 @@ def cifar10(
 ) -> Any:
     """Return a split of Krizhevsky's CIFAR-10. Any `split` but "train" is its 10,000 test images.
 
-    `root` is the folder that has the files or is to get them, and None uses the cache. `size`, `augment`, `mixup`,
-    `cutmix`, `transform` and `val_transform` are as for `fashion_mnist`.
+    `root` is the folder that has the files, or into which they are downloaded. None uses the cache. `size`, `augment`,
+    `mixup`, `cutmix`, `transform` and `val_transform` are as for `fashion_mnist`.
     """
     source = _download(CIFAR10, Path(root or cache_folder()), "cifar-10-batches-py", train=split == "train")
     pipeline = _pipeline("cifar10", split, size, augment, transform, val_transform)

@@ -21,11 +21,15 @@ from harness.data.text_table import table_files
 from harness.errors import Refusal
 
 _CURE = "Each question needs a `question`, a `context` and `answers`."
-_UNANSWERABLE = "unanswerable"  # the label in the index of a question that has no answer
+_UNANSWERABLE = "unanswerable"  # the label that `SampleIndex` stores for a question without an answer
 
 
 class Question(NamedTuple):
-    """A question about a context. `start` is where the first of its `answers` begins; that answer is trained."""
+    """A question about a context.
+
+    The model is trained on the first of the `answers`. `start` is the offset of that answer in the context, in
+    characters, or -1 if there is no answer.
+    """
 
     question: str
     context: str
@@ -72,10 +76,12 @@ class Questions(Dataset):
         """Return the batch of `samples`, whose tensors and arrays have a row for each window. It has these keys:
 
         - `inputs`: the model's keyword arguments;
-        - `labels`: the positions of the answer's first and last token; both are CLS's if the window lacks the answer;
+        - `labels`: the positions of the answer's first and last token; both are the position of the CLS token if the
+          window lacks the answer;
         - `cls`: the position of the CLS token;
-        - `spans`: for each token of the context, where its word starts and ends in that text; -1 for other tokens;
-        - `owners`: the place in `questions` of the window's question;
+        - `spans`: for each token of the context, the character offsets at which its word starts and ends in the
+          context; -1 for other tokens;
+        - `owners`: the index in `questions` of the window's question;
         - `questions`: the samples themselves.
         """
         options = {"max_length": self._length, "stride": self._stride, "padding": True, "return_tensors": "pt"}
@@ -174,14 +180,14 @@ def _records(path: Path, encoding: str | None) -> Iterator[tuple[str, dict[str, 
         try:
             content = json.loads(text)
             articles = content.get("data") if isinstance(content, dict) else None
-        except json.JSONDecodeError as error:  # Any other file may be JSON Lines, which the reader of records takes.
+        except json.JSONDecodeError as error:  # A file without "paragraphs" may be JSON Lines, which is read below.
             if '"paragraphs"' in text:
                 raise Refusal(f"{path}, line {error.lineno}: not JSON ({error.msg}).", "Mend it there.") from None
     if not isinstance(articles, list):
         yield from records.read(path, encoding)
         return
     for number, article in enumerate(articles, start=1):
-        try:  # A flattened file has a question in the place of each article.
+        try:  # In a flattened file, each item of "data" is a question and not an article.
             for paragraph in article.get("paragraphs", [{"qas": [article]}]):
                 for record in paragraph["qas"]:
                     yield f"{path}, question {record.get('id', repr(record.get('question')))}", paragraph | record
@@ -222,7 +228,10 @@ def _with_answers(sample: Question, record: dict[str, Any], place: str) -> Quest
 
 
 def _located(context: str, text: str, start: Any, place: str) -> tuple[str, int]:
-    """Return an answer's `text` without the space around it, and where it starts. No `start` means its first place."""
+    """Return an answer's `text` without the space around it, and its offset in `context`.
+
+    `start` is the offset that the file gives, which is checked. If there is none, the text's first occurrence is taken.
+    """
     text = tokenizers.without_surrogates(text)
     if not text.strip() or text.strip() not in context:
         raise Refusal(f"{place}: the answer {text[:60]!r} is not in its context.", "Copy it from there, exactly.")
@@ -239,7 +248,10 @@ def _located(context: str, text: str, start: Any, place: str) -> tuple[str, int]
 
 
 def _answer_tokens(sample: Question, window: Any) -> tuple[int, int] | None:
-    """Return the first and the last token of the trained answer in the encoded `window`, if it holds all of it."""
+    """Return the positions in the encoded `window` at which the sample's first answer starts and ends.
+
+    Returns None unless the window contains the whole answer.
+    """
     if not sample.answers:
         return None
     start, end, offsets = sample.start, sample.start + len(sample.answers[0]), window.offsets

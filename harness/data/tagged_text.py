@@ -20,14 +20,14 @@ from harness.data.text import IGNORE
 from harness.data.text_table import table_files
 from harness.errors import Refusal
 
-ENTITY_TAG = re.compile(r"([BIESLU])-(.+)")  # the word's place in its entity, and the entity's type
+ENTITY_TAG = re.compile(r"([BIESLU])-(.+)")  # as in B-PER: the word's position in its entity, and the entity's type
 _SUFFIXES = (*conll_files.SUFFIXES, *records.SUFFIXES)
 _WORD_FIELDS, _TAG_FIELDS = ("tokens", "words"), ("ner_tags", "tags", "labels")
 Column = str | int | None
 
 
 class Sentence(NamedTuple):
-    """A sentence as a file has it. `places` says where each word stands, for messages."""
+    """A sentence as it was read. `places` has each word's file and line, for messages."""
 
     words: list[str]
     tags: list[str]
@@ -64,7 +64,10 @@ class TaggedText(Dataset):
         return " ".join(self._sentences[index][0])
 
     def collate(self, samples: list[tuple[list[str], list[int]]]) -> dict[str, Any]:
-        """Tokenize `samples` into the model's keyword arguments. A word with no tag gets the label 0."""
+        """Tokenize `samples` into the model's keyword arguments.
+
+        For prediction there are no tags, and the first token of each word gets the label 0.
+        """
         encoded = self._tokenizer([" ".join(words) for words, _ in samples], padding=True, return_tensors="pt")
         targets = torch.full_like(encoded["input_ids"], IGNORE)
         for row, (words, tags), encoding in zip(targets, samples, encoded.encodings, strict=True):
@@ -89,9 +92,10 @@ def tagged_text(
     `train_path`, `split`, `tokenizer`, `val_path`, `val_fraction`, `encoding` and `classes` are as for `text_table`.
 
     Args:
-        words_column: The records' field with the words; or in a CoNLL file their column, counted from 1.
-        tags_column: The same for the tags. In a CoNLL file the default is the last column.
-        tag_names: The names of tags that the files give as numbers.
+        words_column: The name of the records' field with the words. For a CoNLL file, it is the number of the words'
+            column, counted from 1.
+        tags_column: The field or the column with the tags. In a CoNLL file the default is the last column.
+        tag_names: The tags' names in the order of their numbers, for files that give the tags as numbers.
 
     Raises:
         Refusal: The tags do not match the words, a tag is malformed, or a sentence is too long for the model.
@@ -170,7 +174,7 @@ def _of_conll(
 
 
 def _column(lines: list[conll_files.Line], column: Column, key: str, default: int) -> list[str]:
-    """Return a sentence's cells in `column`, counted from 1. `key` is the setting that names it."""
+    """Return a sentence's cells in `column`, counted from 1. `key` names the setting, for messages."""
     number, (place, first) = default if column is None else column, lines[0]
     if not isinstance(number, int) or not 1 <= number <= len(first):
         raise Refusal(f"{place}: there are {len(first)} columns, but data.{key} is {column}.", "Count them from 1.")
@@ -200,7 +204,10 @@ def _words_in(record: dict[str, Any], column: Column, usual: tuple[str, ...], pl
 def _list_in(
     record: dict[str, Any], column: Column, usual: tuple[str, ...], place: str, key: str
 ) -> tuple[str, list[Any]]:
-    """Return the name and the items of the field `column`, or else of a `usual` one. A text is split at its spaces."""
+    """Return the name and the items of the record's field `column`.
+
+    If `column` is None, the first of the `usual` fields that the record has is taken. A text is split at its spaces.
+    """
     found = (name for name in usual if records.find_key(name, record))
     field = next(found, usual[0]) if column is None else str(column)
     value = records.require_field(record, field, place, f"Set data.{key}.")
@@ -210,7 +217,7 @@ def _list_in(
 
 
 def _tag(cell: Any, names: list[str] | None, place: str) -> str:
-    """Return the name of the tag in `cell`, which may be a number among `names`."""
+    """Return the name of the tag in `cell`. A number is an index into `names`."""
     tag = str(cell).strip()
     if not re.fullmatch(r"-?\d+", tag):
         return tag
@@ -223,7 +230,10 @@ def _tag(cell: Any, names: list[str] | None, place: str) -> str:
 
 
 def _require_one_scheme(first_places: dict[str, str]) -> None:
-    """Refuse a tag with no prefix such as B- among tags that have one. `first_places` has each tag's place."""
+    """If some tags have a prefix such as B-, refuse any tag other than O that has none.
+
+    `first_places` maps each tag to the file and line where it first occurs.
+    """
     if any(map(ENTITY_TAG.fullmatch, first_places)):
         for tag, place in first_places.items():
             if tag != "O" and not ENTITY_TAG.fullmatch(tag):
@@ -243,9 +253,10 @@ def _require_tokens(sentence: Sentence, tokenizer: Any) -> None:
 
 
 def _first_tokens(words: list[str], encoding: Any) -> list[Any]:
-    """Return the position of each word's first token in the `encoding` of the joined `words`, or None if it has none.
+    """Return the position of each word's first token, or None for a word that has no token of its own.
 
-    The words are tokenized as one text, as transformers' pipeline would tokenize them.
+    `encoding` comes from tokenizing the `words` as one text, joined by spaces, as transformers' pipeline would tokenize
+    them.
     """
     tokens = [token for token, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
     offsets = encoding.offsets

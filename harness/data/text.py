@@ -17,8 +17,8 @@ from harness.data.holdout import Holdout
 from harness.errors import Refusal, listing
 
 _TOKEN_SUFFIXES = (".bin", ".npy")
-# A split by position moves if other files join the text. To keep the splits of stored runs, it takes only files with
-# these suffixes from a folder.
+# With `split_by=position`, only files with these suffixes are taken from a folder. Any further file would move the
+# boundary between training and validation, which must stay the same for stored runs.
 _BY_POSITION_SUFFIXES = (".txt", ".text", ".md", ".jsonl", ".ndjson", *_TOKEN_SUFFIXES)
 SUFFIXES = (*_BY_POSITION_SUFFIXES, ".json", *locations.SHARD_SUFFIXES)
 IGNORE = -100  # the target that the loss ignores
@@ -28,7 +28,7 @@ class TokenWindows(Dataset):
     """Consecutive windows of tokens. A sample is a pair of a window and its targets, the next token at each position.
 
     Args:
-        arrays: Sliceable arrays of tokens. No window spans two of them.
+        arrays: Sliceable arrays of tokens. No window spans two arrays.
         seq_len: The length of a window.
         split: For "val", an incomplete window at an array's end is padded, so that every token counts. For any other
             split, that window is dropped.
@@ -108,7 +108,7 @@ def text(
         text_field: The field of a record that holds its document.
         encoding: The encoding of files that have no byte-order mark. None is UTF-8.
         token_dtype: The type of the tokens in .bin files. None infers it.
-        bos: Whether each document starts with a BOS token. With None it does if the tokenizer normally adds one.
+        bos: Whether each document starts with a BOS token. None adds one if the tokenizer normally does.
         split_by: "content", the default, holds out documents and passages by their hashes. "position" holds out the end
             of the text, as is always done for ready-made tokens.
         split_seed: Seeds which documents and passages are held out.

@@ -16,7 +16,7 @@ from harness.errors import BlockingNote, Refusal
 from harness.liveness import heartbeat
 
 _DEFAULT_TARGET_LENGTH = 128  # tokens, unless data.max_target_length is set
-_SURVEYED_PAIRS = 2**15  # This many pairs are tokenized at the start, to see how many are cut.
+_SURVEYED_PAIRS = 2**15  # This many pairs are tokenized at the start, to find texts that would be cut.
 
 
 class TextPairs(Dataset):
@@ -56,7 +56,7 @@ class TextPairs(Dataset):
         return self._pairs[index][0]
 
     def reference(self, index: int) -> str:
-        """Return the target text at `index`, whole, with which a generated text is compared."""
+        """Return the uncut target text at `index`. Metrics compare a generated text with it."""
         return self._pairs[index][1]
 
     def text_of(self, tokens: list[int]) -> str:
@@ -130,9 +130,10 @@ def text_pairs(
         target_column: The column with the text that the model is to generate.
         prefix: A text to put before each source.
         max_length: The most tokens of a source. Longer ones are cut.
-        max_target_length: The most tokens of a target. With None it is 128, and a longer target stops the run.
+        max_target_length: The most tokens of a target. Longer ones are cut. None means 128, and the run then stops if
+            one of the first 32,768 targets would be cut.
         val_fraction: The share of the rows that is held out if there are no validation files. A hash of a row's source
-            text decides its side.
+            text decides whether the row is held out.
     """
     files, notes, rule = table_files("text_pairs", train_path, val_path, split, val_fraction)
 
@@ -159,7 +160,7 @@ def text_pairs(
 def read_texts(path: Path, columns: list[str], encoding: str | None, quoted: bool | None) -> Iterator[list[str]]:
     """Yield the texts in `columns` for each row of the table at `path`. `encoding` and `quoted` are as for `read_rows`.
 
-    Raises `Refusal` as `read_rows` does, but the cure names the settings of `text_pairs` and not those of `text_table`.
+    Raises `Refusal` as `read_rows` does, but the message names the column settings of `text_pairs`.
     """
     try:
         yield from (texts for _, texts in read_rows(path, columns, [], encoding, quoted))

@@ -1,6 +1,7 @@
 """`data=text_table`: a table of texts, or of pairs of texts, each with a label, for a text classifier.
 
-`text_pairs` and `unlabelled` share this module's functions for finding and reading tables.
+The other datasets that are tables, such as `text_pairs` and `squad`, also use this module's functions for finding and
+reading tables.
 """
 
 import heapq
@@ -99,7 +100,8 @@ def text_table(
         val_fraction: The share of the rows that is held out if there are no validation files.
         split_seed: Seeds which rows are held out.
         encoding: The encoding of files that have no byte-order mark. None is UTF-8.
-        quoted: Whether quotation marks enclose cells. With None they do in CSV, and in TSV the reader tries both ways.
+        quoted: Whether quotation marks enclose cells. None means true for a CSV file. For a TSV file, None makes the
+            reader try both ways.
         classes: The training data's class names. By default they are this table's labels.
         split_by: Whether rows are held out by their "content", which is the default, or by "position".
         odd_labels: What to do with a label such as NA, or with a row of totals; see `labels.LabelReader`.
@@ -137,11 +139,11 @@ def table_files(
     *holdout_arguments: Any,
     suffixes: tuple[str, ...] = tables.SUFFIXES,
 ) -> tuple[list[Path], list[str], Holdout | None]:
-    """Return the files of a table's `split`, notes on them, and the `Holdout` if there are no validation files.
+    """Return the files to read for `split`, notes on those files, and the rule for holding out rows.
 
-    `kind` is the value of `data=`, for messages. `train_path` and `val_path` are the settings of those names, and
-    `holdout_arguments` are the fields of the `Holdout`. `suffixes` are the file types to take from a folder. Raises
-    `Refusal` if the split has no files.
+    The rule is None if validation has files of its own. `kind` is the value of `data=`, for messages. `train_path` and
+    `val_path` are the settings of those names, and `holdout_arguments` are the fields of the `Holdout`. `suffixes` are
+    the file types to take from a folder. Raises `Refusal` if the split has no files.
     """
     rule = None if val_path else Holdout(*holdout_arguments)
     if split == "test":
@@ -161,8 +163,8 @@ def table_files(
 def longest_texts(rows: Any, tokenizer: Any, max_lengths: list[int]) -> list[str]:
     """Return, for each column of `rows`, the text for which `tokenizer` gives the most tokens.
 
-    Only a column's 256 longest texts in bytes are tokenized. A table that is too large to search gets made-up texts
-    that fill the columns' `max_lengths`.
+    Only a column's 256 longest texts in bytes are tokenized. If the table is too large to search, the result is made-up
+    texts that are long enough to reach the columns' `max_lengths`.
     """
     if len(rows) > _SMALL_TABLE_ROWS:
         return ["a " * length for length in max_lengths[: len(rows[0])]]
@@ -188,7 +190,7 @@ def read_rows(
         has_rows = True
         empty_columns = [index for index in empty_columns if not cells[index].strip()]
         yield place, list(map(tokenizers.without_surrogates, cells))
-    # A shard may be empty, since the tools that write shards leave such files.
+    # A Parquet, Arrow or tar file may be empty, since the tools that write datasets in shards can leave empty ones.
     if not has_rows and path.suffix.lower() not in locations.SHARD_SUFFIXES:
         raise Refusal(f"{path} has no rows.")
     if has_rows and empty_columns:
@@ -205,9 +207,10 @@ def labelled_samples(
     odd_labels: str | None,
     report: IndexReport,
 ) -> Iterator[IndexedSample]:
-    """Yield each row of `files` that has a real label as a sample for the index, and fill in the index's `report`.
+    """Yield the rows of `files` as samples for a `SampleIndex`, and fill in the index's `report`.
 
-    `text_column`, `label_column`, `encoding`, `quoted` and `odd_labels` are as for `text_table`.
+    A row whose label is not a class is refused or dropped; see `labels.LabelReader`. `text_column`, `label_column`,
+    `encoding`, `quoted` and `odd_labels` are as for `text_table`.
     """
     label_column = str(label_column)  # YAML reads a column called 1 as a number.
     reader = labels.LabelReader(label_column, odd_labels)

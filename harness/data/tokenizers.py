@@ -1,7 +1,8 @@
-"""Loads Hugging Face tokenizers, and gives them and plain bytes the one interface that `data=text` uses.
+"""Loads and checks Hugging Face tokenizers.
 
-In that interface, `start` and `end` are the tokens that go before and after each document, or None, and `fingerprint`
-changes whenever any text would get different tokens. `token_bytes` is each token's length in UTF-8 bytes.
+`HubTokenizer` and `Bytes` share the interface that `data=text` uses. `start` and `end` are the tokens that go before
+and after each document, or None. `fingerprint` changes whenever any text would get different tokens. `token_bytes` is
+each token's length in UTF-8 bytes.
 """
 
 import hashlib
@@ -40,7 +41,7 @@ class Bytes:
 class HubTokenizer:
     """Wraps the Hugging Face tokenizer with the hub name or folder `name`, and keeps it as `inner`.
 
-    `bos` says whether documents start with the BOS token. With None they do if the tokenizer normally adds one. Raises
+    `bos` says whether documents start with the BOS token. None adds that token if the tokenizer normally does. Raises
     `Refusal` if the tokenizer cannot be loaded, or if `bos` is true and the tokenizer has no BOS token.
     """
 
@@ -70,15 +71,16 @@ class HubTokenizer:
 
     @cached_property
     def token_bytes(self) -> np.ndarray:
-        """The number of bytes that each token adds to a text. The start token has none, and other special tokens one.
+        """The number of bytes that each token adds to a text.
 
-        A document's end is thus one byte, as it is for `Bytes`.
+        The start token counts as no bytes, and any other special token as one byte. The end of a document is thus one
+        byte, as it is for `Bytes`.
         """
         inner, added = self.inner, self.inner.added_tokens_decoder
         pieces = [piece or "" for piece in inner.convert_ids_to_tokens(list(range(self.vocab_size)))]
         if "ByteLevel" in repr(getattr(getattr(inner, "backend_tokenizer", None), "decoder", None)):
             lengths = list(map(len, pieces))  # Such a vocabulary spells each byte as one character.
-        else:  # A token is decoded after a letter, since a decoder drops the space at the start of a text.
+        else:  # Decode each token with an "a" in front, since a decoder drops a space at the start of a text.
             lengths = [
                 1 if _BYTE_TOKEN.fullmatch(piece) else len(inner.convert_tokens_to_string(["a", piece]).encode()) - 1
                 for piece in pieces
@@ -99,7 +101,7 @@ class Coverage:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self._checked_characters = set[str]()
-        # GPT-2's unknown token is also its end token, so finding it does not mean that text was lost.
+        # GPT-2's unknown token is also its end token, so its presence does not mean that text was lost.
         has_other_use = tokenizer.unk_token_id in (tokenizer.eos_token_id, tokenizer.bos_token_id)
         self._unknown_token = None if has_other_use else tokenizer.unk_token_id
 
@@ -134,13 +136,16 @@ def load_pretrained(name: str) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(hub.folder_of(name))
     except (OSError, ValueError) as error:
         raise Refusal(f"cannot load data.tokenizer={name}: {first_line(error)}") from None
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # transformers makes an empty one from config.json alone.
+    # From a folder with only a config.json, transformers builds an empty tokenizer.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise Refusal(f"{name} holds no tokenizer.", "Set data.tokenizer to a hub name or a folder that has one.")
     return tokenizer
 
 
 def load_padding_tokenizer(name: str | None, kind: str) -> Any:
-    """Load the Hugging Face tokenizer `name`, set up to pad. If it has no padding token, it uses its end token.
+    """Load the Hugging Face tokenizer `name`, set up to pad.
+
+    A tokenizer without a padding token pads with its end token.
 
     Raises `Refusal` if `name` is missing or "bytes". `kind` is the value of `data=`, for that message.
     """
@@ -149,14 +154,18 @@ def load_padding_tokenizer(name: str | None, kind: str) -> Any:
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     # Pad on the right, since padding on the left would shift a text's positions. The exception is a tokenizer that puts
-    # the CLS token last, as XLNet's does. Its model classifies from the row's last position, so its side is kept.
+    # the CLS token last, as XLNet's does. Such a model classifies from the row's last position, so the tokenizer keeps
+    # its own padding side.
     if tokenizer.cls_token_id is None or tokenizer("a")["input_ids"][-1] != tokenizer.cls_token_id:
         tokenizer.padding_side = "right"
     return tokenizer
 
 
 def load_tokenizer_with_offsets(name: str | None, kind: str) -> Any:
-    """Load the tokenizer `name` as `load_padding_tokenizer` does for `kind`. Refuses one that gives no offsets."""
+    """Load a tokenizer that can pad, and that gives each token's character offsets. Refuses any other tokenizer.
+
+    `name` and `kind` are as for `load_padding_tokenizer`.
+    """
     tokenizer = load_padding_tokenizer(name, kind)
     if not tokenizer.is_fast:
         raise Refusal(f"data={kind} needs the tokens' offsets, which {name} does not give.", "Use a fast tokenizer.")
@@ -169,11 +178,11 @@ def without_surrogates(text: str) -> str:
 
 
 def with_room_for_added_tokens(model: dict[str, Any], dataset: Any) -> dict[str, Any]:
-    """Return the spec `model`, with a `vocab_size` that covers the tokens added to the tokenizer of `dataset`.
+    """Return the config `model`, with a `vocab_size` that covers the tokens added to the tokenizer of `dataset`.
 
-    This applies only to a transformers model whose spec sets no `vocab_size`, and only if all tokens that the model
-    lacks are added tokens. If it lacks ordinary tokens too, the tokenizer belongs to another model, and the spec is
-    returned unchanged.
+    This applies only to a transformers model whose config sets no `vocab_size`, and only if all tokens that the model
+    lacks are added tokens. If the model lacks ordinary tokens too, the tokenizer belongs to another model, and the
+    config is returned unchanged.
     """
     name = (getattr(dataset, "preparation", None) or {}).get("tokenizer")
     if not name or not str(model.get("_target_")).startswith("harness.models.hf.") or "vocab_size" in model:
@@ -188,5 +197,8 @@ def with_room_for_added_tokens(model: dict[str, Any], dataset: Any) -> dict[str,
 
 
 def preparation(name: str) -> dict[str, Any]:
-    """Return the entry of a dataset's `preparation` by which an export finds the tokenizer `name` again."""
+    """Return the entry for the tokenizer `name` in a dataset's `preparation`.
+
+    Checkpoints record a dataset's `preparation`, and an export uses this entry to find the tokenizer again.
+    """
     return {"tokenizer": os.path.abspath(name) if os.path.exists(name) else name}

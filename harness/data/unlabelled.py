@@ -1,4 +1,4 @@
-"""The input of `harness predict`: files with no labels, prepared as the run's validation data was."""
+"""The input of `harness predict`: files without labels, preprocessed like the run's validation data."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -33,7 +33,10 @@ _OWN_INPUTS: dict[str, tuple[str, tuple[str, ...]]] = {
 
 
 def spec_for(source: Any, data: Spec) -> tuple[Spec, Any]:
-    """Return `(spec, collate)` for the dataset to predict on. `collate` is None if the dataset brings its own.
+    """Return `(spec, collate)` for the dataset to predict on.
+
+    `spec` is a dict with the dataset's `_target_` and its arguments. `collate` is None if the dataset has a `collate`
+    method or needs none.
 
     Args:
         source: The setting `input`: a path, or the spec of a dataset of the user's own.
@@ -51,7 +54,7 @@ def spec_for(source: Any, data: Spec) -> tuple[Spec, Any]:
 
     def input_spec(target: str, keys: Iterable[str], **extra: Any) -> tuple[Spec, None]:
         settings = {key: run_spec[key] for key in keys if key in run_spec}
-        literal_path = source.replace("${", r"\${")  # so that Hydra takes no part of the name for an interpolation
+        literal_path = source.replace("${", r"\${")  # Hydra would read a `${` in the name as an interpolation.
         return {"_target_": f"harness.data.{target}", "path": literal_path, **settings, **extra}, None
 
     path = Path(source)
@@ -81,9 +84,9 @@ def spec_for(source: Any, data: Spec) -> tuple[Spec, Any]:
 def images(path: str, like: str, skip_damaged: bool = False, **preparing: Any) -> ImageFolder:
     """Return the image at `path`, or all images below that folder in the order of their names.
 
-    `like` names the run's data: "image_folder", or a built-in dataset, whose statistics and channels then apply.
-    `preparing` are the arguments of `Decoder`. With `skip_damaged`, images that do not decode are left out.
-    Raises `Refusal` if there is no image.
+    `like` names the run's data: "image_folder", or a built-in dataset such as "cifar10". For a built-in dataset, the
+    images get its size, its normalisation and its number of channels. `preparing` are the arguments of `Decoder`. With
+    `skip_damaged`, images that do not decode are left out. Raises `Refusal` if there is no image.
     """
     paths, ignored = image_files.partition(image_files.files_at(path))
     notes = [f"ignored {len(ignored)} file(s) that are not images: {listing(ignored, 3)}"] if ignored else []

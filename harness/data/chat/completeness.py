@@ -15,10 +15,11 @@ _CONTEXT_ROLES = ("system", "developer", "tool", "ipython")  # Some templates ig
 
 
 def what_is_dropped(conversation: Conversation, sequences: list[MaskedTokens], coverage: Coverage) -> str | None:
-    """Return a sentence on the first part of `conversation` that its `sequences` lack, or None if they are complete.
+    """Describe the first part of `conversation` that is missing from its tokenized `sequences`, or return None.
 
-    Each reply's text, reasoning and tool calls must be among the trained tokens, and each system or tool message before
-    the last reply must be somewhere in the sequences. `coverage` holds the tokenizer, and finds text that it loses.
+    Each reply's text, reasoning and tool calls must be among the tokens that the loss covers. Each system or tool
+    message before the last reply must be somewhere in the sequences. `coverage` holds the tokenizer, and finds the text
+    that this tokenizer cannot represent.
     """
     tokenizer = coverage.tokenizer
     trained_ids = [token for ids, spans in sequences for start, stop in spans for token in ids[start:stop]]
@@ -50,7 +51,10 @@ def _reply_parts(message: Message) -> Iterator[tuple[str, str]]:
 
 
 def _occurs_in(letters: str, text: str, tokenizer: Any) -> bool:
-    """Return whether `text` is in `letters`, either as it is, or as a template escapes or a tokenizer normalises it."""
+    """Return whether the letters and digits of `text` occur in `letters`, which is a result of `_letters`.
+
+    A template may escape the text, and a tokenizer may normalise it. So those spellings of the text count too.
+    """
     for spelling in (text, json.dumps(text), json.dumps(text, ensure_ascii=False), repr(text)):
         if _letters(spelling) in letters:
             return True

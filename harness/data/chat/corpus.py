@@ -32,17 +32,19 @@ class Corpus:
     Args:
         files: The files of conversations.
         masker: Tokenizes a conversation, and finds the tokens to train on.
-        seq_len: The most tokens of a sequence. A longer one is cut, and is left out if no trained token remains.
+        seq_len: The most tokens of a sequence. A longer sequence is cut. It is left out if the cut removes all tokens
+            that the loss covers.
         encoding: `data.encoding`.
         settings: Everything else that the tokens depend on, as part of the cache key.
 
     Attributes:
         lengths: Each sequence's number of tokens, as an array of samples x `width`.
         width: The number of sequences in a sample: 1, or 2 for preference pairs.
-        counts: The number of records under "all", and under each outcome: kept "whole", kept with a reply "cut", or
-            left out as "too long" or "empty".
+        counts: The number of records with each outcome. A record is kept "whole", is kept with a reply that is "cut",
+            or is left out as "too long" or "empty". The key "all" has the total.
         stop_tokens: The tokens with which the conversations' last replies end.
-        dropped: A sentence on the first part of a conversation that the template or the tokenizer drops, if any.
+        dropped: A sentence that describes the first part of a conversation that the template or the tokenizer drops, if
+            any.
         longest: The number of tokens in the longest sequence before it is cut.
         fingerprint: A hash of all tokens and masks.
     """
@@ -62,7 +64,8 @@ class Corpus:
     def select(self, holdout: Holdout | None, split: str, row_length: int | None) -> "Rows":
         """Return the samples that `holdout` puts in `split`, or all samples if `holdout` is None.
 
-        They are packed into rows of up to `row_length` tokens. If that is None, each sample is a row of its own.
+        The samples are packed into rows of up to `row_length` tokens. If `row_length` is None, each sample is a row of
+        its own.
         """
 
         def fill(writer: ArchiveWriter) -> dict[str, Any]:
@@ -85,7 +88,10 @@ class Corpus:
         return Rows(Archive.cached("splits", name, self._archive.path.name, fill))
 
     def sequence(self, sample: int, side: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        """Return the token ids of `sample`, and whether each is trained. `side` 1 is a pair's rejected sequence."""
+        """Return the token ids of the sample with the number `sample`, and a mask of the tokens that the loss covers.
+
+        For a preference pair, `side` is 0 for the chosen sequence and 1 for the rejected one.
+        """
         stored = self._tokens[self._starts[sample * self.width + side] :][: self.lengths[sample, side]]
         return (stored & ~_TRAINED_BIT).astype(np.int64), stored >= _TRAINED_BIT
 
@@ -171,7 +177,7 @@ def _write_tokens(files: list[Path], masker: Masker, seq_len: int, encoding: str
             counts["cut" if is_cut else "whole"] += 1
         else:
             counts["too long"] += 1
-        # All samples of one record get its digest, and so fall on one side of the split.
+        # All samples of one record get the same digest, so they are either all trained on or all held out.
         content = json.dumps([conversation.messages for conversation in conversations], sort_keys=True, default=str)
         for sample in kept:
             writer.add("digests", digest(content.encode()).to_bytes(8, "little"))
@@ -192,8 +198,8 @@ def _tokenize(conversations: list[records.Conversation], masker: Masker) -> list
     if len(conversations) == 1:
         return [[sequence] for sequence in masker.sequences(conversations[0])]
     pair = list(map(masker.completion, conversations))
-    # The tokenizer may merge the end of the prompt with the start of one reply, which then begins a token earlier. Both
-    # replies must be trained from the same position, so take the earlier one.
+    # The tokenizer may merge the end of the prompt with the start of one reply. That reply then begins one token
+    # earlier than the other. The loss must start at the same position in both sequences, so take the earlier start.
     start = min(spans[0][0] for _, spans in pair)
     return [[MaskedTokens(ids, [(start, spans[0][1])]) for ids, spans in pair]]
 

@@ -26,7 +26,14 @@ _SHOWN_CHARACTERS = 300  # The example in the start-up notes shows this much of 
 
 
 class ChatDataset(Dataset):
-    """The base of the datasets that serve the `rows` of a `corpus`. `tokenizer` has made its tokens."""
+    """The base class of the datasets of `data=chat`.
+
+    Args:
+        corpus: The tokenized conversations.
+        rows: The items of this dataset. Each is a list of the corpus's samples: one sample, or several if they are
+            packed.
+        tokenizer: The tokenizer that made the corpus.
+    """
 
     is_random = False
 
@@ -76,7 +83,10 @@ class ChatDataset(Dataset):
         return "".join(parts[:6]) + (" …" if len(parts) > 6 else "")
 
     def _inputs(self, sample: int, side: int = 0) -> Inputs:
-        """Return one sequence's `input_ids`, and as `labels` each next token, or IGNORE where that is not trained."""
+        """Return one sequence's `input_ids` and `labels`.
+
+        Each label is the next token, or IGNORE if the loss does not cover that token.
+        """
         ids, is_trained = self._corpus.sequence(sample, side)
         labels = np.where(is_trained, ids, IGNORE)
         return {"input_ids": torch.from_numpy(ids[:-1]), "labels": torch.from_numpy(labels[1:])}
@@ -105,12 +115,18 @@ class PackedConversations(ChatDataset):
         return row | {"position_ids": torch.cat([torch.arange(len(sample["labels"])) for sample in samples])}
 
     def shortest(self) -> Inputs:
-        """Return the split's shortest conversation, unpacked, for the check that packed conversations stay apart."""
+        """Return the split's shortest conversation by itself.
+
+        `diagnostics/packing.py` uses it to check that the model does not attend across packed conversations.
+        """
         numbers = self._rows.numbers
         return self._inputs(numbers[self._corpus.lengths[numbers].argmin()])
 
     def collate(self, samples: list[Inputs]) -> Inputs:
-        """Stack the rows in `samples`. The padding at a row's end gets positions like one more conversation."""
+        """Stack the rows in `samples`.
+
+        The positions of a row's padding start at 0, as if the padding were one more conversation.
+        """
         batch = super().collate(samples)
         width = batch.pop("attention_mask").shape[1]
         positions = [torch.cat([row["position_ids"], torch.arange(width - len(row["labels"]))]) for row in samples]
@@ -149,7 +165,8 @@ def chat(
         path: The files of conversations, or a folder with those of several splits.
         split: "train" or "val".
         tokenizer: The hub name or folder of a Hugging Face tokenizer.
-        seq_len: The most tokens in a row. With None it is 1,024, and a reply that reaches beyond that stops the run.
+        seq_len: The most tokens in a row. Longer conversations are cut. None means 1,024, and the run then stops if a
+            reply would be cut.
         val_path: The validation files. By default they are the files named val in the folder `path`. If there are none,
             a part of the conversations is held out.
         val_fraction: The share of the conversations that is held out if there are no validation files.
@@ -191,7 +208,8 @@ def chat(
     dataset.preparation.update(chat_template=masker.custom_template, stop_tokens=corpus.stop_tokens)
 
     notes = dataset.notes
-    if omissions and (split == "train" or all_files.val):  # A held-out split would repeat the training split's note.
+    # A split that is held out from the training files would repeat the training split's note.
+    if omissions and (split == "train" or all_files.val):
         notes.append(f"{where} has {corpus.counts['all']:,} conversations{omissions}")
     if split == "train":
         notes += all_files.notes + rows.notes
@@ -215,7 +233,8 @@ def chat(
 def in_one_format(datasets: dict[str, Any]) -> dict[str, Any]:
     """Return a mixture's `datasets` of texts and conversations, wrapped so that one `collate` takes all their samples.
 
-    The common format is that of packed rows if any dataset has those, and otherwise that of plain conversations.
+    If any dataset is a `PackedConversations`, all samples get its format. Otherwise they get the format of
+    `Conversations`.
     """
     by_class = {type(dataset): dataset for dataset in reversed(datasets.values())}  # the first of each class
     if len(by_class) <= 1:
@@ -226,7 +245,7 @@ def in_one_format(datasets: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Reformatted(Dataset):
-    """Gives the samples of a text or of unpacked conversations in the format of the chat dataset `reference`."""
+    """Wraps a `dataset` of text or of unpacked conversations, so that its samples look like those of `reference`."""
 
     def __init__(self, dataset: Any, reference: Any) -> None:
         self._dataset, self._reference, self.collate = dataset, reference, reference.collate

@@ -1,9 +1,10 @@
 """Tokenizes a conversation, and finds the tokens to train on: the replies, each with its stop token.
 
 A template with `{% generation %}` markers says where the replies are. With any other template, the conversation is
-rendered up to a reply, as the prompt that the model would be given, and again with that reply. The reply is the text
-that the second rendering has beyond the first. This method is sound only if the template leaves earlier text unchanged
-when messages are added, and `Masker` checks that condition for every reply.
+rendered twice for each reply. The first rendering ends before the reply, and is the prompt that the model would be
+given. The second rendering includes the reply. The text that the second adds to the first is the reply. This method is
+sound only if the template leaves earlier text unchanged when messages are added, and `Masker` checks that condition for
+every reply.
 """
 
 import bisect
@@ -37,7 +38,8 @@ class Masker:
     Attributes:
         template: The text of the template in use, or None if there is none.
         custom_template: The template's text if the user has given a template, and otherwise None.
-        stop_tokens: The tokens seen so far to end a conversation's last reply. An exported model stops at them.
+        stop_tokens: The tokens that have ended a conversation's last reply so far. An exported model stops generating
+            at these tokens.
 
     Raises:
         Refusal: The template cannot be read, or does not render a reply's text.
@@ -57,7 +59,8 @@ class Masker:
         patterns = map(re.escape, tokenizer.convert_ids_to_tokens(sorted(self._special_ids)))
         self._special_pattern = re.compile("|".join(sorted(patterns, key=len, reverse=True)) or "(?!)")
         self.stop_tokens: set[int] = set()
-        # Trial conversations show the form in which the template wants contents and the arguments of tool calls.
+        # Templates differ in the form that they expect for a message's content and for a tool call's arguments.
+        # Rendering some made-up conversations shows which forms this template expects.
         self._content_as_parts = self._arguments_as_json = False
         if self.template:
             if not self._renders_reply():
@@ -69,8 +72,8 @@ class Masker:
     def sequences(self, conversation: Conversation) -> list[MaskedTokens]:
         """Return the sequences for supervised training on the replies of `conversation`.
 
-        That is one sequence, unless the template rewrites earlier replies and `split_turns` is on: each reply then gets
-        its own. Raises `Refusal` if the replies cannot be masked safely.
+        Usually there is one sequence. If the template rewrites earlier replies and `split_turns` is on, each reply gets
+        a sequence of its own. Raises `Refusal` if the replies cannot be masked safely.
         """
         if self._is_plain(conversation):
             return [self.completion(conversation)]
@@ -91,7 +94,7 @@ class Masker:
         return list(filter(None, turns))
 
     def completion(self, conversation: Conversation) -> MaskedTokens:
-        """Return the sequence of `conversation` with everything after its prompt trained, as preference tuning needs.
+        """Tokenize `conversation` so that the loss covers everything after the prompt, as preference tuning needs.
 
         Raises `Refusal` if no token can end the completion.
         """
@@ -115,17 +118,19 @@ class Masker:
         """Return the tokens from which a model generates the last message of `conversation`."""
         if self._is_plain(conversation):
             ids = self.tokenizer((conversation.plain or ("",))[0], verbose=False)["input_ids"]
-            return ids[:-1] if ids[-1:] == [self.tokenizer.eos_token_id] else ids  # The tokenizer has ended the text.
+            # The tokenizer may have added an end token.
+            return ids[:-1] if ids[-1:] == [self.tokenizer.eos_token_id] else ids
         return self._encode(self._render(conversation.messages[:-1], conversation.options, as_prompt=True))
 
     def _renders_reply(self) -> bool:
-        """Return whether a trial reply's text appears in what the template renders."""
+        """Render a made-up conversation, and return whether the reply's text appears in the result."""
         trial = [{"role": "user", "content": "a question"}, {"role": "assistant", "content": "an answer"}]
         try:
             return "an answer" in self._render(trial, {})
         except Refusal:
-            # The template may reject the trial for another reason, such as a missing system message. So a failure with
-            # contents as plain text counts as success, and only a failure with contents as parts does not.
+            # The template may reject this conversation for an unrelated reason, such as a missing system message. So if
+            # the contents were plain text, which is the usual form, assume that the form is right. If they were lists
+            # of parts, plain text has failed already, so report a failure.
             return not self._content_as_parts
 
     def _accepts_argument_objects(self) -> bool:
@@ -141,7 +146,8 @@ class Masker:
     def _is_plain(self, conversation: Conversation) -> bool:
         """Return whether the prompt and the reply are to be joined as they are, without a template.
 
-        That is so if there is no template, or if the record is a whole transcript that has no separate messages.
+        They are joined in that way if there is no template, or if the record is one whole transcript without separate
+        messages. Refuses a list of messages if there is no template.
         """
         if self.template is None and conversation.plain is None:
             raise Refusal(
@@ -153,7 +159,10 @@ class Masker:
     def _mask_replies(
         self, messages: list[Message], trained: list[int], options: dict[str, Any]
     ) -> MaskedTokens | None:
-        """Tokenize the messages, and train those at `trained`. Return None if the template rewrites earlier text."""
+        """Tokenize the `messages` so that the loss covers the replies whose indices are in `trained`.
+
+        Returns None if the template rewrites earlier text when messages are added.
+        """
         if self._has_markers and (masked := self._mask_by_markers(messages, trained, options)):
             return masked
         text = self._render(messages, options)
@@ -165,7 +174,8 @@ class Masker:
             reply = messages[index]
             prompt = self._render(messages[:index], options, as_prompt=True)
             rendered = self._render(messages[: index + 1], options)
-            # Some templates close the whole conversation with the end token, besides the one that closes each turn.
+            # Some templates put an end token after the whole conversation, in addition to the token that closes each
+            # turn. `rendered` then has an ending that the full `text` lacks at that position.
             variants = (rendered, rendered.rstrip(), rendered.rstrip().removesuffix(self.tokenizer.eos_token or ""))
             with_reply = next(filter(text.startswith, variants), "")
             if not (with_reply and with_reply.startswith(prompt)):
@@ -192,7 +202,10 @@ class Masker:
         return MaskedTokens(ids, [self._include_stop_token(ids, *span, last, span == spans[-1]) for span in spans])
 
     def _without_next_header(self, text: str, reply_start: int, reply: Message) -> str:
-        """Cut `text` after the reply's stop token, if more text follows. Some templates always add a reply's header."""
+        """Cut `text` after the reply's stop token, if more text follows that token.
+
+        Some templates always end with the header of a further reply, and the loss must not cover that header.
+        """
         content = reply["content"].strip()
         if reply.get("tool_calls") or text.count(content, reply_start) != 1:
             return text
@@ -202,7 +215,10 @@ class Masker:
         return text
 
     def _token_span(self, encoded: Any, prompt: str, with_reply: str) -> tuple[int, int]:
-        """Return the range of the tokens in `encoded` that hold any of the text of `with_reply` beyond `prompt`."""
+        """Return the range of the tokens in `encoded` that overlap the reply.
+
+        `prompt` and `with_reply` are both prefixes of the encoded text. The reply is the text between their ends.
+        """
         if not encoded.is_fast:  # A slow tokenizer gives no character offsets.
             ids = encoded["input_ids"]
             return common_prefix_length(self._encode(prompt), ids), common_prefix_length(self._encode(with_reply), ids)
@@ -214,7 +230,7 @@ class Masker:
     ) -> tuple[int, int]:
         """Return a reply's span from `start` to `stop`, extended to the stop token if that token follows the span.
 
-        If the reply `is_last` in its conversation and is no tool call, its stop token is added to `stop_tokens`.
+        If the reply `is_last` in its conversation and is not a tool call, its stop token is added to `stop_tokens`.
         """
         closing = []  # the added tokens at the end of the span, the last one first
         for token in filter(self._is_visible, reversed(ids[start:stop])):
@@ -237,7 +253,7 @@ class Masker:
         return bool(self.tokenizer.decode([token]).strip())
 
     def _render(self, messages: list[Message], options: dict[str, Any], as_prompt: bool = False) -> str:
-        """Return the messages as text. With `as_prompt`, it ends with the header of a reply that is to follow."""
+        """Return the messages as text. With `as_prompt`, the text ends with the header of a reply that is to follow."""
         return self._apply_template(messages, options, tokenize=False, add_generation_prompt=as_prompt)
 
     def _apply_template(self, messages: list[Message], options: dict[str, Any], **flags: bool) -> Any:

@@ -1,8 +1,8 @@
-"""Parses conversations, in the layouts that people publish them in, into the messages that chat templates take.
+"""Parses the common layouts of conversation datasets into the messages that chat templates take.
 
 The layouts are lists of messages (OpenAI's and ShareGPT's), prompt and completion, instruction and output (Alpaca's),
-and preference pairs of chosen and rejected. A record's keys match in any letter case and spacing, because they
-first pass through `text_files.normalize_name`.
+and preference pairs of chosen and rejected. A record's keys match in any letter case and spacing, because they first
+pass through `text_files.normalize_name`.
 """
 
 import contextlib
@@ -70,14 +70,16 @@ def read(path: Path, encoding: str | None) -> Iterator[tuple[str, list[Conversat
 
 
 def awaiting_reply(record: dict[str, Any]) -> Conversation:
-    """Return the conversation in `record`, whose last message is the reply to generate.
+    """Return the conversation in `record`, with a last message that stands for the reply to generate.
 
-    That is the record's own last reply if it ends with one, and otherwise an empty one. Raises `Refusal` if the record
-    fits no layout, or has nothing before that reply.
+    If the record ends with a reply, that reply is the last message. Otherwise an empty reply is appended. Raises
+    `Refusal` if the record fits no layout, or has no message before that reply.
     """
     fields = _fields_of(record)
     if "text" in fields and not _first_key(fields, ("messages", "conversations", "conversation", *_REPLY_KEYS)):
-        fields["prompt"] = fields["text"]  # Beside an instruction, this field would hold the reply too.
+        # `text` serves as the prompt only in a record that has no other prompt. In Alpaca's layout, `text` also
+        # contains the reply.
+        fields["prompt"] = fields["text"]
     conversation = _parse_record({"response": ""} | fields)[0]
     if not conversation.messages or conversation.messages[-1]["role"] != "assistant":
         conversation.messages.append({"role": "assistant", "content": ""})
@@ -92,7 +94,7 @@ def _fields_of(record: dict[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def refusals_at(place: str) -> Iterator[None]:
-    """Put a record's `place` in front of the message of any `Refusal` that the block raises."""
+    """Put `place`, such as "a.jsonl, line 3", in front of the message of any `Refusal` that the block raises."""
     try:
         yield
     except Refusal as error:
@@ -128,8 +130,8 @@ def common_prefix_length(first: Any, second: Any) -> int:
 def raw_records(path: Path, encoding: str | None, layouts: list[list[str]]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield the place and the fields of each record at `path`, read in `encoding`, as if the file were JSON.
 
-    Of a CSV or TSV file, the columns of the first of the `layouts` that it has are read, with any optional ones.
-    Refuses such a file if it has none of them.
+    Each of the `layouts` is a list of column names. A CSV or TSV file is read with the first layout whose columns it
+    has, together with any optional columns such as `system`. The file is refused if no layout fits.
     """
     suffix = text_files.suffix(path)
     if suffix in (".csv", ".tsv"):
@@ -150,8 +152,8 @@ def raw_records(path: Path, encoding: str | None, layouts: list[list[str]]) -> I
 def _undo_arrow_schema(value: Any) -> Any:
     """Return a value from a Parquet or Arrow file as JSON would have it.
 
-    All rows of such a file share one schema. That gives each row the other rows' fields as nulls, and may turn 3 into
-    3.0. Both changes are undone here.
+    All rows of such a file share one schema. So a row has a null for each field that only other rows use, and 3 may
+    have become 3.0. Both changes are undone here.
     """
     if isinstance(value, list) and value and isinstance(value[0], tuple):  # Arrow's map type
         value = dict(value)
@@ -220,7 +222,8 @@ def _preference_pair(
             cut = min(common_prefix_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
             prompt, chosen, rejected = chosen[:cut], chosen[cut:], rejected[cut:]
     elif prompt is None and isinstance(chosen, str) and isinstance(rejected, str):
-        # These are two whole transcripts, which get no template. The prompt ends at the last space that they share.
+        # These are two whole transcripts, which get no template. The prompt ends at the last space in their common
+        # prefix.
         cut = max(0, chosen.rfind(" ", 0, common_prefix_length(chosen, rejected)))
         halves = [(text[:cut], text[cut:]) for text in (chosen, rejected)]
         return [Conversation([{"role": "assistant", "content": plain[1]}], [0], plain=plain) for plain in halves]
@@ -230,7 +233,7 @@ def _preference_pair(
 
 
 def _conversation(context: list[Message], prompt: Any, reply: Any, options: dict[str, Any]) -> Conversation:
-    """Join a record's parts into a conversation in which the assistant's messages in `reply` are trained.
+    """Join a record's parts into a conversation whose loss covers the assistant's messages in `reply`.
 
     `context` is the record's system message and history. `prompt` and `reply` are each a text or messages.
     """
@@ -255,7 +258,10 @@ def _is_trained(message: Message) -> bool:
 
 
 def _messages(value: Any, role: str) -> list[Message]:
-    """Return the messages in `value`, which is a list of messages, one message, or a text that `role` says."""
+    """Return the messages in `value`, which is a list of messages, one message, or a text.
+
+    A text becomes one message with the given `role`.
+    """
     if isinstance(value, list):
         return list(map(_message, value))
     return [_message(value) if isinstance(value, dict) else {"role": role, "content": _as_text(value)}]
@@ -288,7 +294,10 @@ def _message(item: Any) -> Message:
 
 
 def _as_object(arguments: Any) -> Any:
-    """Parse a call's arguments if they are JSON text, as in OpenAI's format. Most templates would encode text again."""
+    """Parse a tool call's arguments if they are JSON text, as in OpenAI's format.
+
+    Most templates encode the arguments as JSON, so arguments that were left as text would be encoded twice.
+    """
     try:
         return _parse_json(arguments or {}, dict, "arguments")
     except Refusal:
@@ -296,7 +305,7 @@ def _as_object(arguments: Any) -> Any:
 
 
 def _as_text(value: Any) -> str:
-    """Return a message's content as text. It may be a text, a list of text parts, a scalar, or None."""
+    """Return a message's content as text. `value` may be a text, a list of text parts, a scalar, or None."""
     if isinstance(value, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in value):
         value = "".join(part["text"] for part in value)
     if isinstance(value, list | dict):

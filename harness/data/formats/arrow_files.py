@@ -32,7 +32,7 @@ def class_names(path: Path) -> dict[str, list[str]]:
     with _open(path) as (schema, _):
         metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     features = metadata.get("info", {}).get("features") or {}
-    # A column of lists has its class names one level further in.
+    # A column of lists declares its class names one level deeper, under the key "feature".
     items = {column: info.get("feature", info) for column, info in features.items() if isinstance(info, dict)}
     return {column: info["names"] for column, info in items.items() if isinstance(info, dict) and info.get("names")}
 

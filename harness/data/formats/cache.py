@@ -21,13 +21,17 @@ import numpy as np
 from harness.errors import Refusal
 from harness.files import atomic_write, cache_folder, locked, mark_used, remove_unused
 
-# A job marks an entry as used only when it opens the entry. So an old version is kept for longer than any job runs.
+# An old version of an entry is removed once it has been unused for this many days. A job marks an entry as used only
+# when it opens the entry, so this time must be longer than any job runs.
 _UNUSED_DAYS = 30
 _LAYOUT = 2  # Increase this to rebuild all archives, after a change to the way in which source files are read.
 
 
 def file_stamps(paths: Iterable[str | Path]) -> list[object]:
-    """Return each of `paths` with its size and times. As a cache version, the result changes when any file does."""
+    """Return each of `paths` with its size and times.
+
+    The result changes whenever one of the files does, so it can serve as the version of a cache entry.
+    """
     stats = {os.path.abspath(path): os.stat(path) if os.path.exists(path) else None for path in paths}
     return [(path, stat and (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)) for path, stat in stats.items()]
 
@@ -39,8 +43,8 @@ def cached(kind: str, name: object, version: object, build: Callable[[Path], obj
 
     Args:
         kind: The subfolder of the cache.
-        name: Identifies the entry, through the hash of its `ascii()`.
-        version: Identifies the state of the source data, through the hash of its `ascii()`.
+        name: Identifies the entry. A hash of `ascii(name)` is the first part of the entry's file name.
+        version: Identifies the state of the source data. A hash of `ascii(version)` is the second part.
         build: Writes the entry to the temporary path that it is given.
 
     Raises:
@@ -63,17 +67,24 @@ def cached(kind: str, name: object, version: object, build: Callable[[Path], obj
 
 
 def cached_json(kind: str, name: object, version: object, compute: Callable[[], Any]) -> Any:
-    """Return the JSON value that `compute` gives, cached under `kind`, `name` and `version` as by `cached`."""
+    """Return the result of `compute`, which is cached as JSON. `kind`, `name` and `version` are as for `cached`."""
     return json.loads(cached(kind, name, version, lambda out: out.write_text(json.dumps(compute()))).read_text())
 
 
 def latest_version(kind: str, name: object) -> Path | None:
-    """Return the newest existing version of the entry `kind` and `name`, if any, so that a rebuild can reuse parts."""
+    """Return the path of the newest version of the entry with this `kind` and `name`, or None if there is none.
+
+    A caller that builds a new version can reuse parts of the previous one.
+    """
     return max((cache_folder() / kind).glob(f"{_hash(name)}-*"), key=os.path.getmtime, default=None)
 
 
 class ArchiveWriter:
-    """Collects the sections of a new `Archive`, whose open file is `file`. `stack` closes the temporary files.
+    """Collects the sections of a new `Archive` while the archive is being built.
+
+    Args:
+        file: The archive's file, open for writing.
+        stack: Closes the sections' temporary files when the build ends.
 
     Attributes:
         body: The archive's file. The section "body", which is the largest, is written straight into it.
@@ -137,11 +148,18 @@ class Archive:
         return np.asarray(self._content[start:stop]).view(dtype)
 
     def read(self, offset: int, size: int) -> bytes:
-        """Read `size` bytes at `offset`. Unlike mapped pages, these bytes do not stay resident in the process."""
+        """Read `size` bytes at `offset`.
+
+        The file is read directly, because pages that are read through the memory map would stay resident in the
+        process.
+        """
         return os.pread(self._descriptor, size, offset)
 
     def blocks(self, name: str, dtype: Any) -> Iterable[np.ndarray]:
-        """Yield the section `name` as arrays of up to 65,536 items of `dtype`. They come from `read`, not the map."""
+        """Yield the section `name` as arrays of up to 65,536 items of `dtype`.
+
+        The arrays come from `read`, so the section does not stay resident in the process.
+        """
         start, stop = self._ranges.get(name, (0, 0))
         step = 2**16 * np.dtype(dtype).itemsize
         for offset in range(start, stop, step):

@@ -23,13 +23,13 @@ class CocoImage(NamedTuple):
 
 
 class CocoFile(NamedTuple):
-    """The content of one file.
+    """The content of one annotation file.
 
     Attributes:
         images: The images, in the file's order.
         category_ids: The id of each category by its name, in the order of the ids.
-        objects: A row for each annotation, sorted by image: its left, top, width, height, area, whether it is a crowd,
-            and the position of its category, counted from 1.
+        objects: A row for each annotation, sorted by image. The columns are the box's left, top, width and height; the
+            area; `iscrowd`; and the label, which is the category's position in `category_ids`, counted from 1.
         bounds: The rows of image `i` are `objects[bounds[i]:bounds[i + 1]]`.
         notes: Messages for the user.
     """
@@ -75,7 +75,10 @@ def read(path: Path) -> CocoFile:
 
 
 def _entries(content: dict[str, Any], key: str, noun: str, path: Path) -> Iterator[tuple[dict[str, Any], str]]:
-    """Yield each entry of the list `key`, with its place for messages. Its id must be unique."""
+    """Yield each entry of the list `content[key]`, with a text such as "a.json: image 7" that names it in messages.
+
+    Refuses an entry whose id is missing or is not unique.
+    """
     entries, seen = content.get(key) or [], set()
     if not isinstance(entries, list):
         raise Refusal(f'"{key}" in {path} is not a list.', "Export the file in COCO's format.")
@@ -100,7 +103,10 @@ def _image(entry: dict[str, Any], place: str) -> CocoImage:
 
 
 def _categories(content: dict[str, Any], path: Path) -> dict[str, int]:
-    """Return the ids by name. Where names repeat, as in Roboflow's exports, the later ones get their ids appended."""
+    """Return each category's id by its name.
+
+    Roboflow's exports can give one name to two categories. The later one gets its id appended, as in "car (2)".
+    """
     entries = [entry for entry, _ in _entries(content, "categories", "category", path)]
     category_ids: dict[str, int] = {}
     for entry in sorted(entries, key=lambda entry: (isinstance(entry["id"], str), entry["id"])):
@@ -125,7 +131,7 @@ def _object(entry: dict[str, Any], place: str, image: CocoImage) -> list[float]:
 
 
 def _notes(table: np.ndarray, images: list[CocoImage], path: Path) -> list[str]:
-    """Return notes on boxes with no area, and a blocking one if the boxes seem to be in another format."""
+    """Return notes on boxes with no area, and a `BlockingNote` if the boxes do not seem to be in COCO's format."""
     boxes = table[:, :4]
     sizes = np.array([image.size or (math.inf, math.inf) for image in images])[table[:, -1].astype(int)]
     reach_outside = (boxes[:, :2] + boxes[:, 2:] > sizes * 1.05).any(1)

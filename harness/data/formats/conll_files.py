@@ -10,7 +10,8 @@ from harness.errors import Refusal
 
 SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".txt", ".tsv")
 Line = tuple[str, list[str]]  # the line's place in the file, for messages, and its cells
-_COMMENT = re.compile(r"# (new(doc|par)\b|.+ =( |$))")  # A line such as "# O" is the word "#" with its tag.
+# Not every line that starts with "#" is a comment: "# O" is the word "#" with the tag O.
+_COMMENT = re.compile(r"# (new(doc|par)\b|.+ =( |$))")
 _SPAN_OF_WORDS = re.compile(r"\d+[-.]\d+")  # CoNLL-U numbers a contraction 3-4, and an omitted word 3.1.
 
 
@@ -20,7 +21,7 @@ def sentences(path: Path, encoding: str | None) -> Iterator[list[Line]]:
     Cells are separated by tabs, or by spaces on a line that has no tab.
 
     Raises:
-        Refusal: A line has another number of cells than the file's first.
+        Refusal: A line has a different number of cells than the line of the file's first word.
     """
     width = 0
     with text_files.open_text(path, encoding) as file:

@@ -18,8 +18,9 @@ from harness.liveness import heartbeat
 def of_files(paths: list[str], cache_name: object) -> np.ndarray:
     """Return the uint64 digest of the content of each of `paths`.
 
-    The cache entry `cache_name` holds a pair for each file: a *stamp*, which is a hash of the file's path, size and
-    times, and the digest. When some files change, the other files' digests come from the entry's previous version.
+    The cache entry `cache_name` holds each file's digest together with its *stamp*, which is a hash of the file's path,
+    size and times. When some files change, only those are read again. The other files' digests are looked up by their
+    stamps in the entry's previous version.
     """
     stamps = np.fromiter(map(_stamp, paths), np.uint64, len(paths))
 
@@ -42,7 +43,7 @@ def of_file(path: str) -> int:
     """Read the file at `path`, bypassing the cache, and return the digest of its content."""
     try:
         return digest(Path(path).read_bytes())
-    except OSError:  # The error is reported when the image is decoded.
+    except OSError:  # The error is reported later, when the image is decoded.
         return digest(os.fsencode(os.path.basename(path)))
 
 

@@ -21,7 +21,7 @@ from harness.data.formats.pixel_range import PixelRange, kind_of, white_level
 from harness.errors import Refusal, first_line
 from harness.liveness import heartbeat
 
-FULL_SIZE = 2**30  # as the `min_side` of `decode`, this keeps every pixel
+FULL_SIZE = 2**30  # Pass this as `min_side` to make `decode` keep the image's full size.
 _MAX_JPEG_PIXELS = 256_000_000  # A JPEG is decoded at a reduced size, so even a 200-megapixel photo fits.
 _MAX_OTHER_PIXELS = 100_000_000  # Any other image is decoded at full size, in the memory of a loader worker.
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
@@ -73,7 +73,7 @@ def is_image(path: str) -> bool:
 
 
 def partition(paths: Iterable[str]) -> tuple[list[str], list[str]]:
-    """Return two lists: those of `paths` that have the suffix of an image, and the others."""
+    """Divide `paths` into two lists: the paths that have the suffix of an image, and all other paths."""
     images, others = [], []
     for path in paths:
         heartbeat()
@@ -85,13 +85,13 @@ def partition(paths: Iterable[str]) -> tuple[list[str], list[str]]:
 
 
 def decode(source: str | bytes, min_side: int, pixel_range: PixelRange = None, name: str | None = None) -> Image.Image:
-    """Decode an image to RGB, turned upright by its EXIF data, with any transparency laid on white.
+    """Decode an image to RGB, rotate it as its EXIF data says, and composite any transparency onto white.
 
     Args:
         source: The file's path, or its content.
         min_side: A large JPEG is decoded at a reduced size, but with at least this many pixels on each side.
         pixel_range: The value that is white in a deep image.
-        name: What an error calls the image, if not `source`.
+        name: The image's name in error messages. The default is `source`.
 
     Raises:
         Refusal: The image is damaged, too large, or in no known format.
@@ -123,12 +123,12 @@ def decode(source: str | bytes, min_side: int, pixel_range: PixelRange = None, n
 def deep_values(source: str | bytes) -> np.ndarray | None:
     """Return the unscaled values of the image whose path or content is `source`.
 
-    Returns None if the image is unreadable or not deep. Of an image that is not deep, only the header is read.
+    Returns None if the image is unreadable or not deep. If the image is not deep, only its header is read.
     """
     try:
         with _open(source) as image:
             return _deep_values(image, source)
-    except Exception:  # The error is reported when the image is decoded.
+    except Exception:  # The error is reported later, when the image is decoded.
         return None
 
 

@@ -1,8 +1,8 @@
 """Random access to the samples of files that can only be read in order: tables, Parquet, Arrow and tar files.
 
-`SampleIndex` reads the files once, and stores each sample as JSON in a cache archive, with a table of where each one
-lies. `SampleIndex.select` stores a train or validation split as a second, small archive of sample numbers. So after a
-change of `val_fraction`, no source file has to be read again.
+`SampleIndex` reads the files once, and stores each sample as JSON in a cache archive, with a table of the samples'
+offsets. `SampleIndex.select` stores a train or validation split as a second, small archive of sample numbers. So after
+a change of `val_fraction`, no source file has to be read again.
 """
 
 import hashlib
@@ -27,7 +27,8 @@ from harness.liveness import heartbeat
 # One sample's entry in the table: where its JSON lies in the archive, its digest, and the number of its label.
 _ROW = np.dtype([("offset", "<u8"), ("digest", "<u8"), ("size", "<u4"), ("label", "<i4")])
 # JSON cannot hold bytes. In their place, a sample's JSON has {_BYTES_KEY: [file number, offset, size]}, which says
-# where they lie. The file number counts the source files, and is null for bytes that lie in the archive itself.
+# where the bytes are stored. The file number is an index into the list of source files. It is null if the bytes are
+# stored in the archive itself.
 _BYTES_KEY = "\0bytes"
 
 
@@ -36,7 +37,7 @@ class IndexedSample(NamedTuple):
 
     Attributes:
         values: What the index returns for the sample: JSON values, which may contain bytes.
-        digest: The hash of the sample's content, which decides whether it is held out.
+        digest: The hash of the sample's content, which decides whether the sample is held out for validation.
         label: The sample's class name, if the data has classes.
     """
 
@@ -47,7 +48,7 @@ class IndexedSample(NamedTuple):
 
 @dataclass
 class IndexReport:
-    """What a reader learns about the files as a whole. It is cached with the index.
+    """What a `SampleReader` learns about the files as a whole. The report is cached with the index.
 
     Attributes:
         notes: Messages for the user.
@@ -60,7 +61,7 @@ class IndexReport:
     classes: list[str] | None = None
 
     def add_classes(self, names: list[str] | None) -> None:
-        """Append the class `names` that one file declares to `classes`, leaving out those that are there already."""
+        """Append the class `names` that one file declares to `classes`, leaving out duplicates."""
         if names:
             self.classes = list(dict.fromkeys([*(self.classes or ()), *names]))
 
@@ -71,7 +72,8 @@ SampleReader = Callable[[IndexReport], Iterable[IndexedSample]]
 class SampleIndex:
     """The samples of some files, as a sequence: `index[number]` returns the values of one sample.
 
-    A binary member of an uncompressed tar file is read from that file. Everything else is copied to the cache.
+    A binary member of an uncompressed tar file, such as an image, is not copied: the index stores its offset, and reads
+    it from the tar file. Everything else is copied to the cache.
 
     Args:
         files: The source files. The index is rebuilt when any of them changes.
@@ -79,9 +81,10 @@ class SampleIndex:
         read: Yields the samples and fills in the report that it is given. It is called only on a cache miss.
 
     Attributes:
-        counts: How many samples have each label. A label's position in this dict is its number in the index.
+        counts: How many samples have each label. The index stores each sample's label as that label's position in this
+            dict.
         classes: The class names that the files declare, if any.
-        notes, facts: As in the reader's report.
+        notes, facts: The attributes of these names in the `IndexReport` that `read` has filled in.
         fingerprint: A hash of all samples.
     """
 
@@ -140,7 +143,7 @@ class SampleIndex:
         return (mask == (split == "val") for mask in held_out)
 
     def _load_bytes(self, value: dict[str, Any]) -> Any:
-        """Replace a JSON object that stands for bytes with those bytes."""
+        """Return the bytes that the JSON object `value` points to, or `value` itself if it is an ordinary object."""
         if _BYTES_KEY not in value:
             return value
         file_number, offset, size = value[_BYTES_KEY]
@@ -155,7 +158,7 @@ class SampleIndex:
 
 
 class IndexSplit:
-    """The samples of `index` whose numbers are stored in `archive`, as a sequence.
+    """The training or the validation samples of `index`, as a sequence. `archive` stores the numbers of these samples.
 
     Attributes:
         targets: Each sample's class number.
@@ -204,6 +207,7 @@ def _write(files: list[Path], read: SampleReader, writer: ArchiveWriter) -> dict
         writer.body.write(content)
         counts[sample.label] += 1
         fingerprint.update(f"{sample.digest} {sample.label!a} ".encode())
-        if b"\\u0000bytes" not in content:  # JSON that points to bytes is left out, since its offsets are not data.
+        # JSON that points to bytes is not hashed, since its offsets can change while the data stays the same.
+        if b"\\u0000bytes" not in content:
             fingerprint.update(content)
     return {"counts": counts, "fingerprint": fingerprint.hexdigest(), **vars(report)}

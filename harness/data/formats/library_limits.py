@@ -11,7 +11,10 @@ from PIL import Image
 
 @contextmanager
 def pillow_pixel_limit(pixels: float) -> Iterator[None]:
-    """Let Pillow open or crop an image of `pixels` inside the block. A limit that is high enough is left alone."""
+    """Inside the block, let Pillow open or crop an image that has this many `pixels`.
+
+    Pillow's limit is changed only if the image exceeds it.
+    """
     previous = Image.MAX_IMAGE_PIXELS
     if previous is None or pixels <= previous:
         yield

@@ -1,7 +1,7 @@
 """Resolves a data path to files, and divides them into the training and the validation files.
 
-A *location* is what `data.path` may be: a file, a folder, a glob pattern, a range in braces, or a list of these.
-A *shard* here is one Parquet, Arrow or tar file of a corpus.
+A *location* is what `data.path` may be: a file, a folder, a glob pattern, a range in braces, or a list of these. A
+*shard*, in this module, is one Parquet, Arrow or tar file of a corpus.
 """
 
 import glob
@@ -43,10 +43,12 @@ def split_files(
     """Find the training and the validation files. Raises `Refusal` as `find_files` does.
 
     Args:
-        path: `data.path`. If a folder has files or subfolders named train and also val or test, those names divide it.
+        path: `data.path`. If a folder has files or subfolders named train, and others named val or test, then those
+            named train and val become the two splits. The folder's other files are ignored.
         val_path: `data.val_path`. Its files replace the validation files found in `path`, and are never trained on.
         suffixes: The file types to take from a folder.
-        exact_names: If true, `train.txt` counts as named after a split, but `train-01.txt` does not.
+        exact_names: Whether a file counts as named after a split only if its whole stem is the split's name. If true,
+            `train.txt` counts, but `train-01.txt` does not.
     """
     entries = expand(path)
     train, val, notes = [], [], []
@@ -122,18 +124,18 @@ def describe(files: list[Path]) -> str:
 
 
 def _data_files(everything: list[Path], suffixes: tuple[str, ...]) -> list[Path]:
-    """Return those of a folder's files that have one of `suffixes`, and are not just a description of the others."""
+    """Return the files in `everything` that have one of `suffixes`, except metadata such as dataset_info.json."""
     files = [file for file in everything if suffix(file) in suffixes]
     found_suffixes = set(map(suffix, files))
     if found_suffixes.intersection(SHARD_SUFFIXES):
         return [file for file in files if not _is_shard_metadata(file)]
-    if ".txt" in suffixes and found_suffixes != {".json"}:  # JSON beside texts is the corpus's own description.
+    if ".txt" in suffixes and found_suffixes != {".json"}:  # A .json file beside text files is taken for metadata.
         return [file for file in files if suffix(file) != ".json"]
     return files
 
 
 def _is_shard_metadata(file: Path) -> bool:
-    """Return whether `file` is a description or a cache, such as programs that write shards put beside the shards."""
+    """Return whether `file` is metadata or a cache file, which the programs that write shards leave beside them."""
     return file.suffix.lower() in (".md", ".json") or bool(re.fullmatch(r"cache-\w+\.arrow", file.name))
 
 
@@ -159,14 +161,16 @@ def _named_like_held_out(train: list[Path], entries: set[Path]) -> list[Path]:
 def _divide_by_name(files: list[Path], root: Path, exact_names: bool) -> tuple[list[Path], list[Path]]:
     """Return those `files` of the folder `root` that are named for training, and those named for validation.
 
-    Unless some files are named train and others val or test, all of them are training files.
+    The names count only if some files are named train and others are named val or test. Otherwise all files are
+    training files.
     """
 
     def split_name(file: Path) -> str:
         parts = [part.lower() for part in file.relative_to(root).parts]
         if exact_names:
             return parts[0].split(".")[0]
-        if suffix(file) not in SHARD_SUFFIXES:  # Only a number may follow the name: train-timetable.txt is no split.
+        # Only a number may follow the split's name, so train-timetable.txt is not named after a split.
+        if suffix(file) not in SHARD_SUFFIXES:
             return re.split(r"\.|[-_]\d", parts[0])[0]
         words = re.split(r"[-_./]", "/".join(parts))  # as in data/train-00000-of-00004.parquet
         return next((word for word in words if word in ("train", "test", *VAL_NAMES)), "")

@@ -1,7 +1,8 @@
 """Reads the masks of a segmentation dataset, and decides which class each of their values stands for.
 
 A mask's *values* are the grey levels of a grey image, the indices of a palette image, or the colours of a colour image.
-A colour is packed into one number, which is negative so that it differs from every level and index.
+A colour is packed into one number. That number is negative, so that it cannot be mistaken for a grey level or a palette
+index.
 """
 
 import os
@@ -44,15 +45,16 @@ def read(path: str, by_colour: bool = False) -> tuple[np.ndarray, list[int] | No
 
 
 def labels_by_value(paths: list[str], classes: Any) -> tuple[list[str], dict[int, int], bool]:
-    """Read all masks at `paths` once, and number their values.
+    """Find the values that occur in the masks at `paths`, and assign a class number to each value.
 
     Args:
         paths: The masks of all splits.
-        classes: `data.classes`: None, the names of the values from 0 up, or each name's value or colour.
+        classes: `data.classes`. A list has the class names for the values 0, 1, 2 and so on. A mapping gives each class
+            name's value or colour. With None, the classes are named after their values.
 
     Returns:
-        The class names; the label of each value that occurs, which is -100 for unlabelled pixels; and whether the masks
-        must be read by colour.
+        A tuple of the class names, a dict from each mask value to its class number, and the `by_colour` with which the
+        masks must be read. The class number of unlabelled pixels is -100.
 
     Raises:
         Refusal: It is not clear which class some value stands for.
@@ -79,7 +81,10 @@ def labels_by_value(paths: list[str], classes: Any) -> tuple[list[str], dict[int
 
 
 def _as_mapped(paths: list[str], classes: Mapping[str, Any]) -> tuple[list[str], dict[int, int], bool]:
-    """Return what `labels_by_value` does, given each class's value or colour. The class `ignore` is unlabelled."""
+    """Return the result of `labels_by_value` if `classes` maps each class name to its value or colour.
+
+    The name `ignore` is not a class. Pixels with its value are unlabelled.
+    """
     by_colour = any(isinstance(value, list | tuple) for value in classes.values())
     names = [str(name) for name in classes if name != "ignore"]
     labels = {} if by_colour else {VOID: -100}
@@ -112,7 +117,7 @@ def _survey(paths: list[str], by_colour: bool, cure: str) -> dict[int, str]:
                 found.setdefault(value, path)
                 if palette and value < len(palette) and colours.setdefault(value, palette[value]) != palette[value]:
                     return [[], f"index {value} has one colour in {found[value]}, and another in {path}"]
-            if len(found) > 2**16:  # These are photos, and will be refused.
+            if len(found) > 2**16:  # Files with so many values are photos and not masks. The caller refuses them.
                 break
         return [list(found.items()), ""]
 

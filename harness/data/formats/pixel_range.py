@@ -8,11 +8,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-# The value of white: one number for all such images, which the user has set; a number for each kind, which was
-# inferred from the training images; or None, which means that white is inferred anew for each image.
+# The value of white, in one of three forms. A number was set by the user, and applies to all images of more than 8
+# bits. A mapping has a number for each kind, and was inferred from the training images. None means that white is
+# inferred anew for each image.
 PixelRange = float | Mapping[str, float] | None
 _USUAL_WHITES = (255.0, 1023.0, 4095.0, 65535.0)
-_OVERSHOOT = 1.5  # Floats up to this count as the range 0 to 1, since resampling and filters can exceed 1.
+# Float images with values up to this limit have white at 1, since resampling and filters can push values above 1.
+_OVERSHOOT = 1.5
 
 
 def kind_of(values: np.ndarray) -> str:
@@ -34,12 +36,12 @@ def infer_white(peak: float, kind: str) -> float:
 def white_level(peak: float, kind: str, pixel_range: PixelRange) -> float:
     """Return the value of white for one image of `kind`, whose highest value is `peak`.
 
-    If `pixel_range` was inferred from other images and would clip this one, the image's own white is used instead.
+    If `pixel_range` was inferred from other images and would clip this image, white is inferred from `peak` instead.
     """
     if isinstance(pixel_range, int | float):
         return pixel_range
     image_white = infer_white(peak, kind)
     dataset_white = (pixel_range or {}).get(kind, 0)
-    if image_white == 1 and dataset_white >= 64:  # an image with floats up to 1, among images with floats up to 255
+    if image_white == 1 and dataset_white >= 64:  # This image ranges up to 1, and the others up to 255 or so.
         return image_white
     return max(image_white, dataset_white)

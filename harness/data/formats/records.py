@@ -22,7 +22,8 @@ def holds_records(path: Path) -> bool:
 def read(path: Path, encoding: str | None, fields: list[str] | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield the place and the content of each record in the file at `path`, whose texts are in `encoding`.
 
-    `fields` are the ones that the caller needs. If a Parquet or Arrow file has them all, no other column is read.
+    `fields` names the fields that the caller needs. If a Parquet or Arrow file has all of these fields, its other
+    columns are not read.
     """
 
     def choose_columns(columns: list[str]) -> list[str]:
@@ -48,7 +49,11 @@ def class_names(path: Path, field: str) -> list[str] | None:
 
 
 def find_key(field: str, keys: Iterable[str]) -> str | None:
-    """Return `field` if it is among `keys`; else the only key that differs just in letter case or spacing, or None."""
+    """Return the one of `keys` that matches `field`, or None if there is no match.
+
+    An exact match wins. Otherwise a key matches if it is the only one that differs from `field` just in letter case or
+    spacing.
+    """
     if field in keys:
         return field
     matches = [key for key in keys if normalize_name(key) == normalize_name(field)]
@@ -64,7 +69,7 @@ def require_field(record: dict[str, Any], field: str, place: str, cure: str) -> 
 
 
 def missing_column(column: str, present: Iterable[str], place: str, cure: str) -> Refusal:
-    """Return the error that `column` is not among the `present` ones at `place`. `cure` ends the message."""
+    """Return the error for a missing `column`. Its message has the `place`, the `present` columns and the `cure`."""
     shown = [name[:40] for name in present]
     cause = f"{place}: no column {column!r}. The columns are: {listing(shown, 30)}."
     return Refusal(cause, f"{did_you_mean(column, shown)} {cure}".strip())

@@ -1,6 +1,7 @@
-"""Reads named columns from a table: a CSV or TSV file, however untidily it was saved, or any file of records.
+"""Reads named columns from a table: a CSV or TSV file, or any file that the module `records` reads.
 
-The reader detects the delimiter, and skips titles above the header, empty rows and repetitions of the header.
+In a CSV or TSV file, the reader detects the delimiter. It skips titles above the header, empty rows and repetitions of
+the header.
 """
 
 import contextlib
@@ -30,7 +31,8 @@ def read_columns(path: Path, columns: list[str], encoding: str | None, quoted: b
         path: The table's file.
         columns: The names of the columns to return, in this order. They match in any letter case and spacing.
         encoding: `data.encoding`.
-        quoted: Whether quotation marks enclose cells. With None, they do in CSV, and the reader detects it in TSV.
+        quoted: Whether quotation marks enclose cells. None means true for a CSV file. For a TSV file, None makes the
+            reader try both ways.
 
     Raises:
         Refusal: A column is missing, a row is malformed, or the quoting of a TSV file is ambiguous.
@@ -62,7 +64,7 @@ def read_as_records(
 
 
 def first_present(path: Path, choices: list[list[str]], encoding: str | None) -> list[str] | None:
-    """Return the first of `choices` whose columns are all in the CSV or TSV file at `path`, or None.
+    """Return the first list of columns in `choices` that the CSV or TSV file at `path` has in full, or None.
 
     `encoding` is `data.encoding`.
     """
@@ -98,9 +100,10 @@ def _delimited_rows(path: Path, lines: list[str], columns: list[str], quoted: bo
 
 
 def _find_header(path: Path, lines: list[str], columns: list[str]) -> tuple[int, dict[str, Any]]:
-    """Return the index of the first line that has all `columns` under some delimiter, and the options of csv.reader.
+    """Return the index of the header in `lines`, and the options with which `csv.reader` parses the file.
 
-    If there is no such line, the error shows the line that looks most like a header.
+    The header is the first line that has all `columns` when it is split at one of the usual delimiters. If there is no
+    such line, the error shows the line that looks most like a header.
     """
     wanted = set(map(normalize_name, columns))
     best_score, best_index, best_cells = (0, 0), 0, []
@@ -114,7 +117,8 @@ def _find_header(path: Path, lines: list[str], columns: list[str]) -> tuple[int,
         if found == wanted:
             is_spaced = line.count(delimiter + " ") == line.count(delimiter)
             return index, {"delimiter": delimiter, "skipinitialspace": is_spaced}
-        score = (len(found), min(2, sum(map(bool, cells))))  # A line of several cells beats a title of one.
+        # A line with several cells ranks above a title, which has one.
+        score = (len(found), min(2, sum(map(bool, cells))))
         if score > best_score:
             best_score, best_index, best_cells = score, index, [cell.strip() for cell in cells if cell.strip()]
     if not best_cells:
@@ -148,8 +152,8 @@ def _parse_rows(
         line = start + reader.line_num + 1
         for cells in reader:
             if any(map(str.strip, cells)) and [cell.lstrip("\ufeff") for cell in cells] != header:
-                # Some programs end each row but the header with a delimiter, which adds an empty cell. So a row may
-                # have as many cells as the header or the first row.
+                # Some programs put a delimiter at the end of every row except the header, which adds an empty cell. So
+                # a row may have as many cells as the header or as the first row, whichever has more.
                 max_cells = max_cells or max(len(header), len(cells))
                 if not max(indices) < len(cells) <= max_cells or any(map(str.strip, cells[width:])):
                     cure = f"A cell that holds {dialect['delimiter']!r} or a line break must be in double quotes."

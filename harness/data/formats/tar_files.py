@@ -14,12 +14,16 @@ from harness.files import encoding_of
 from harness.liveness import heartbeat
 
 SUFFIXES = (".tar", ".tgz")  # .tar.gz counts as .tar, since `text_files.suffix` drops the .gz.
-# The extensions of the members that hold text, each with the standard field under which the text also appears.
+# Maps the extension of each member that holds text to a standard field name. For example, a sample has the text of its
+# .cls member under "cls", and also under "label".
 _TEXT_FIELDS = {"txt": "text", "text": "text", "cls": "label", "cls2": "label", "class": "label", "label": "label"}
 
 
 class MemberLocation(bytes):
-    """A member's content, which also knows where it can be read again: at `offset` in the uncompressed tar `path`."""
+    """The bytes of a member of an uncompressed tar file, together with that file's `path` and their `offset` in it.
+
+    An index can store the location in place of the bytes.
+    """
 
     path: Path
     offset: int
@@ -28,9 +32,9 @@ class MemberLocation(bytes):
 def samples(path: Path, encoding: str | None) -> Iterator[dict[str, Any]]:
     """Yield each sample of the tar file at `path` as a dict.
 
-    The dict has the sample's name as `__key__`, and each member under its extension: JSON parsed, texts decoded from
-    `encoding`, and the others as bytes. The first text, label and picture also appear as `text`, `label` and `image`,
-    and the fields of a `.json` object appear under their own names.
+    The dict has the sample's name as `__key__`, and each member's content under the member's extension. JSON is parsed,
+    text is decoded from `encoding`, and all other content is bytes. The sample's first text, first label and first
+    image also appear as `text`, `label` and `image`. The fields of a `.json` object also appear under their own names.
 
     Raises `Refusal` if the file is damaged or a member cannot be decoded.
     """

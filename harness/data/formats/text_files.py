@@ -1,4 +1,4 @@
-"""Opens text and JSON files as people save them: gzipped or not, in a stated encoding, and with any line ending."""
+"""Opens text and JSON files, which may be gzipped, and may have any encoding and any line endings."""
 
 import gzip
 import io
@@ -34,8 +34,9 @@ def normalize_name(column: str) -> str:
 def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
     """Open the text file at `path`, which may be gzipped. Every line ending is read as a newline.
 
-    The file is decoded as its byte-order mark says, or else by `encoding`, or else as UTF-8. Raises `Refusal` if the
-    file is unreadable or not text, or if reading it inside the block fails to decode or decompress.
+    A byte-order mark decides the file's encoding. A file without one is decoded with `encoding`, or as UTF-8 if that is
+    None. Raises `Refusal` if the file is unreadable or is not text. An error in decoding or decompressing the file
+    inside the `with` block becomes a `Refusal` too.
     """
     try:
         with _open_bytes(path) as raw:
@@ -63,9 +64,10 @@ def lines(file: TextIO, path: Path) -> Iterator[str]:
 
 
 def json_records(path: Path, encoding: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield each object in the file at `path`, which is JSON Lines or one JSON list, with its place for messages.
+    """Yield the place and the content of each object in the file at `path`, which is JSON Lines or one JSON list.
 
-    `encoding` is as for `open_text`. Raises `Refusal` at invalid JSON, and at a record that is not an object.
+    The place is a text for messages, such as "a.jsonl, line 3". `encoding` is as for `open_text`. Raises `Refusal` at
+    invalid JSON, and at a record that is not an object.
     """
     with open_text(path, encoding) as file:
         is_list = file.read(4096).lstrip("\ufeff \n\t").startswith("[")
@@ -95,7 +97,10 @@ def _list_items(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
     window, cursor = "", 0
 
     def read_more() -> bool:
-        """Drop the window's parsed part, and read at least as much as is left. Return False at the end of the file."""
+        """Drop the window's parsed part, and append more of the file. Return False at the end of the file.
+
+        The unparsed part at least doubles, so that a long item needs only a few attempts to parse.
+        """
         nonlocal window, cursor
         more = file.read(max(2**16, len(window) - cursor))
         window, cursor = window[cursor:] + more, 0

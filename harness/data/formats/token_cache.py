@@ -1,8 +1,9 @@
 """Provides the tokens of `data=text` as memory-mapped arrays, from text files or from files of ready-made tokens.
 
 Text is tokenized once into a cache archive, with all documents end to end. The archive also lists *units*, each with a
-digest of its tokens. A unit is a run of tokens that goes to training or to validation as a whole. A record's document
-is one unit. A text file, which may be the whole corpus, is cut into *passages* of about 1,300 tokens, each a unit.
+digest of its tokens. A unit is a run of tokens that goes to training or to validation as a whole. The document in a
+record, such as a line of JSON Lines, is one unit. A plain text file may be the whole corpus, so it is cut into
+*passages* of about 1,300 tokens, and each passage is a unit.
 """
 
 import hashlib
@@ -68,12 +69,15 @@ class TokenizedCorpus:
         self.notes, self.fingerprint = self._archive.metadata["notes"], self._archive.metadata["fingerprint"]
 
     def select(self, holdout: Holdout, split: str) -> "TokenRanges":
-        """Return the sequence of tokens whose units `holdout` puts in `split`. It is empty if all units are equal."""
+        """Return the tokens of the units that `holdout` puts in `split`.
+
+        If all units have the same content, they cannot be divided by their digests, and the result is empty.
+        """
 
         def fill(writer: ArchiveWriter) -> None:
             notes: list[str] = []
             masks = holdout.masks(lambda: of_one_class(units["digest"] for units in self._unit_blocks()), notes)
-            if notes:  # The only note that `masks` makes is that the digests are all equal.
+            if notes:  # `Holdout.masks` adds a note only if all digests are equal.
                 return
             block_start = total = 0
             for units, is_held_out in zip(self._unit_blocks(), masks, strict=True):
@@ -110,7 +114,7 @@ class TokenRanges:
 
     def __getitem__(self, wanted: slice) -> np.ndarray:
         start, stop, _ = wanted.indices(len(self))
-        number = int(self._totals.searchsorted(start, "right"))  # of the range that `start` lies in
+        number = int(self._totals.searchsorted(start, "right"))  # the index of the range that contains `start`
         parts = [self._tokens[:0]]
         while start < stop:
             end = min(stop, int(self._totals[number]))
