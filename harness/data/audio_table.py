@@ -125,7 +125,7 @@ class Recordings(Dataset):
             content = (self._tables[table].parent / audio).read_bytes() if isinstance(audio, str) else audio
         except OSError as error:
             cause = f"{where}: cannot read {audio!r}: {error.strerror}."
-            raise Refusal(cause, "A path counts from the folder of the table.") from None
+            raise Refusal(cause, "Paths are relative to the folder of the table.") from None
         try:
             with soundfile.SoundFile(io.BytesIO(content)) as file:
                 channels, rate = file.read(longest * file.samplerate + 1, "float32", always_2d=True), file.samplerate
@@ -137,7 +137,7 @@ class Recordings(Dataset):
             raise Refusal(f"{where}: the audio is empty, or has values that are not finite.", "Mend or remove it.")
         if len(channels) > longest * rate:
             raise Refusal(
-                f"{where}: the audio is longer than the {longest} s that the model hears.", "Cut it into parts."
+                f"{where}: the audio is longer than the {longest} s that the model accepts.", "Cut it into parts."
             )
         return content, channels.mean(1), rate
 
@@ -154,7 +154,7 @@ class Recordings(Dataset):
 
     def _set_language(self, language: str | None) -> None:
         if not language:
-            raise Refusal("this model knows many languages.", "Name that of the transcripts, as in data.language=en.")
+            raise Refusal("this model knows many languages.", "Name the transcripts' language, as in data.language=en.")
         try:
             self._tokenizer.set_prefix_tokens(str(language).lower(), "transcribe", predict_timestamps=False)
             self._tokenizer.prefix_tokens  # noqa: B018  This raises for an unknown language.

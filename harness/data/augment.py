@@ -121,7 +121,7 @@ class Pipeline:
             self.settings = None
             if config != AugmentConfig():
                 raise Refusal(
-                    f"{key} makes finished samples, so data.augment would have no effect.", "Set one of them."
+                    f"{key} makes finished samples, so data.augment would have no effect.", "Set only one of them."
                 )
             if is_training and val_transform is None:
                 self._compare_normalisation()
@@ -213,8 +213,8 @@ class Pipeline:
         if all(isinstance(image, Tensor) and image.dim() == 3 and len(image) == len(self._mean) for image in tries):
             levels = torch.stack([(image * self._std + self._mean).flatten(1).median(1).values for image in tries])
             if levels.amin(0).abs().max() > 8 or (levels.amax(0) - 255).abs().max() > 8:
-                cause = "data.transform normalises otherwise than validation, which goes by data.mean and data.std."
-                self.notes.append(BlockingNote(cause, "Set those to match, or set data.val_transform."))
+                cause = "data.transform normalises otherwise than validation, which uses data.mean and data.std."
+                self.notes.append(BlockingNote(cause, "Set these two to match, or set data.val_transform."))
 
 
 def augmented(dataset: Any, pipeline: Pipeline, mixup: float, cutmix: float) -> Any:

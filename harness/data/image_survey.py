@@ -52,10 +52,10 @@ def resolve_pixel_range(
         )
         dark = sum(0 < high < white_level(high, kind, whites) / 15 for high in highs)
         if dark > len(pairs) / 2:
-            cause = f"{finding}, which leaves {dark} of the {len(pairs)} looked at nearly black."
+            cause = f"{finding}, which leaves {dark} of the {len(pairs)} sampled images nearly black."
             notes.append(BlockingNote(cause, "Set data.pixel_range."))
         else:
-            notes.append(f"{finding}; data.pixel_range sets another")
+            notes.append(f"{finding}; set data.pixel_range to change that")
     return whites
 
 

@@ -124,7 +124,7 @@ def _read_idx(path: Path) -> Tensor:
         if content[:2] == b"\x1f\x8b":
             content = gzip.decompress(content)
         if content[:3] != b"\0\0\x08":
-            raise ValueError("it does not start as one of bytes does")
+            raise ValueError("its header is not that of an array of bytes")
         shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
         return torch.tensor(np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape))
     except (OSError, ValueError, EOFError, IndexError, zlib.error) as error:

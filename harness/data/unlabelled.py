@@ -75,7 +75,7 @@ def spec_for(source: Any, data: Spec) -> tuple[Spec, Any]:
             return input_spec("unlabelled.images", _IMAGE_KEYS, like="image_folder")
         if kind in ("builtin.digits", "published.fashion_mnist", "published.cifar10"):
             return input_spec("unlabelled.images", _IMAGE_KEYS, like=kind.rpartition(".")[2])
-        raise Refusal("the run's data was not read from images by the harness, which cannot prepare them alike.", _CURE)
+        raise Refusal("the harness cannot prepare images, since it did not read the run's own data from images.", _CURE)
     if kind in ("text_pairs.text_pairs", "text_table.text_table"):
         return input_spec("unlabelled.table", _TABLE_KEYS, like=kind.rpartition(".")[2])
     raise Refusal(f"the harness cannot prepare {source} as the run's own data was prepared.", _CURE)

@@ -215,10 +215,10 @@ def chat(
         notes += all_files.notes + rows.notes
         if is_packed:
             count = len(rows.numbers)
-            notes.append(f"{count:,} conversations are packed into {len(rows):,} rows, which the batch size counts")
+            notes.append(f"{count:,} conversations are packed into {len(rows):,} rows; the batch size counts rows")
         if not masker.template:
             notes.append("there is no chat template, so each completion follows its prompt as it is")
-        notes.append(f"an example, trained on what is in ⟦ ⟧: {dataset.example_text()}")
+        notes.append(f"an example, with the trained parts in ⟦ ⟧: {dataset.example_text()}")
     if corpus.dropped:
         cure = "Use a template and a tokenizer that keep it, or take it out of the data."
         notes.append(BlockingNote(f"{corpus.dropped}.", cure))

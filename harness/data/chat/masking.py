@@ -85,7 +85,7 @@ class Masker:
             return [whole]
         turns = [self._mask_replies(messages[: index + 1], [index], options) for index in trained]
         if None in turns:
-            cause = "the chat template's prompt for a reply is not how it begins the conversation with that reply."
+            cause = "the chat template renders the prompt for a reply differently once that reply is added."
             raise Refusal(cause, f"It cannot be masked safely: {_USE_MARKERS}.")
         if not self._split_turns:
             cause = "the chat template rewrites a reply once more messages follow, so this cannot be masked safely."

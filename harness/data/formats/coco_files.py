@@ -52,7 +52,7 @@ def read(path: Path) -> CocoFile:
     except OSError as error:
         raise Refusal(f"cannot read {path}: {error.strerror}.", "Name a JSON file of annotations.") from None
     except (ValueError, RecursionError) as error:
-        raise Refusal(f"{path} is not whole JSON in UTF-8: {first_line(error)}.", "Export it again.") from None
+        raise Refusal(f"{path} is not valid JSON in UTF-8: {first_line(error)}.", "Export it again.") from None
     if not (isinstance(content, dict) and content.get("images")):
         raise Refusal(f"{path} lists no images.", 'COCO\'s format has "images", "annotations" and "categories".')
     images = [_image(entry, place) for entry, place in _entries(content, "images", "image", path)]
@@ -87,7 +87,7 @@ def _entries(content: dict[str, Any], key: str, noun: str, path: Path) -> Iterat
         if not (isinstance(entry, dict) and _is_id(entry.get("id"))):
             raise Refusal(f'{path}: entry {number} of "{key}" has no id.', "Give each a whole number of its own.")
         if entry["id"] in seen:
-            raise Refusal(f'{path}: two entries of "{key}" have the id {entry["id"]!r}.', "Number them anew.")
+            raise Refusal(f'{path}: two entries of "{key}" have the id {entry["id"]!r}.', "Give each a unique id.")
         seen.add(entry["id"])
         yield entry, f"{path}: {noun} {entry['id']!r}"
 

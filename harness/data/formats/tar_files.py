@@ -80,7 +80,7 @@ def _group_members(archive: tarfile.TarFile) -> dict[str, dict[str, tarfile.TarI
     while block := archive.fileobj.read(2**20):
         if block.strip(b"\0"):
             cause = f"{archive.name!s} goes on after its end, as tar files joined by cat do."
-            raise Refusal(cause, "Name them one by one.")
+            raise Refusal(cause, "List the original tar files instead.")
     return groups
 
 

@@ -48,7 +48,7 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
     except LookupError as error:
         if type(error) is not LookupError:  # a KeyError or an IndexError from the caller's block
             raise
-        raise Refusal(f"data.encoding is {encoding}, which is no encoding.", "Try utf-8 or cp1252.") from None
+        raise Refusal(f"data.encoding is {encoding}, which is not a known encoding.", "Try utf-8 or cp1252.") from None
     except UnicodeError:
         raise Refusal(f"{path}, line {_first_bad_line(path, encoding)}: not valid {encoding}.", _SET_ENCODING) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -87,7 +87,7 @@ def _json_lines(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
             try:
                 yield place, json.loads(line)
             except (ValueError, RecursionError) as error:
-                cure = "Write an object a line, or one list of objects."
+                cure = "Write one object on each line, or one list of objects."
                 raise Refusal(f"{place}: not JSON ({error}).", cure) from None
 
 
@@ -114,7 +114,7 @@ def _list_items(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
             if cursor < len(window) or not read_more():
                 return window[cursor : cursor + 1]
 
-    cure = "Write one list of objects, or an object a line."
+    cure = "Write one list of objects, or one object on each line."
     number = 0
     while peek() == ("," if number else "["):
         cursor += 1
@@ -135,7 +135,9 @@ def _list_items(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
     is_closed = peek() == "]"
     cursor += 1
     if not is_closed or peek():
-        raise Refusal(f"{path} is not JSON: after item {number}, the list does not go on or end as one does.", cure)
+        raise Refusal(
+            f"{path} is not JSON: after item {number}, the list is malformed or is followed by more text.", cure
+        )
 
 
 def _open_bytes(path: Path) -> BinaryIO:

@@ -142,7 +142,7 @@ def map_token_file(path: Path, dtype: str | None) -> np.ndarray:
         raise Refusal(f"data.token_dtype must be uint16, uint32 or null, but it is {dtype}.")
     size = path.stat().st_size
     if size % np.dtype(dtype or "uint16").itemsize:
-        raise Refusal(f"{path} has {size} bytes, which is no whole number of tokens. It may be cut short.")
+        raise Refusal(f"{path} has {size} bytes, which is not a whole number of tokens. It may be cut short.")
     if dtype is None:
         # If a uint32 file is read as uint16, every second value is the high half of a token. Those halves are all zero
         # for a vocabulary of up to 65,536, and otherwise far smaller than the low halves.
