@@ -18,29 +18,18 @@ from harness.errors import Refusal
 
 _ENOUGH_SAMPLES = 32  # with this many samples, a rank's own statistics are about as good as the global batch's
 _torch_functional, _torch_native = nn.functional.batch_norm, torch.batch_norm
-_current: list[tuple[MicroBatchContext | None, dict[int, str]]] = []  # the arguments of each active `_patched`
-
-
-def synchronised(context: MicroBatchContext, names: dict[int, str]) -> AbstractContextManager[None]:
-    """Return a context manager in which BatchNorm uses all ranks' samples. It must span a forward and its backward.
-
-    `context` says whether this rank's batch is padding, and records the layers that ran. `names` maps the `id` of a
-    layer's weight or running mean to the layer's name.
-    """
-    return _patched(context, names)
-
-
-def without_batch_statistics() -> AbstractContextManager[None]:
-    """Return a context manager in which BatchNorm uses a mean of 0 and a variance of 1 in place of batch statistics.
-
-    The diagnostics use this to make each sample's result independent of the other samples.
-    """
-    return _patched(None, {})
+_current: list[tuple[MicroBatchContext | None, dict[int, str]]] = []  # the arguments of each open `synchronised`
 
 
 @contextmanager
-def _patched(context: MicroBatchContext | None, names: dict[int, str]) -> Iterator[None]:
-    """Replace torch's two `batch_norm` functions inside the block. With no `context`, the statistics are 0 and 1."""
+def synchronised(context: MicroBatchContext | None, names: dict[int, str]) -> Iterator[None]:
+    """Make BatchNorm use all ranks' samples inside the block, which must span a forward and its backward.
+
+    Args:
+        context: Says whether this rank's batch is padding, and records the layers that ran. Only
+            `without_batch_statistics` passes None.
+        names: Maps the `id` of a layer's weight or running mean to the layer's name.
+    """
     outer = nn.functional.batch_norm, torch.batch_norm
     _current.append((context, names))
     replacements: Any = _batch_norm, _native_batch_norm
@@ -50,6 +39,14 @@ def _patched(context: MicroBatchContext | None, names: dict[int, str]) -> Iterat
     finally:
         nn.functional.batch_norm, torch.batch_norm = outer
         _current.pop()
+
+
+def without_batch_statistics() -> AbstractContextManager[None]:
+    """Return a context manager in which BatchNorm uses a mean of 0 and a variance of 1 in place of batch statistics.
+
+    The diagnostics use this to make each sample's result independent of the other samples.
+    """
+    return synchronised(None, {})
 
 
 def should_synchronise(setting: bool | str, model: nn.Module, samples: int) -> bool:
