@@ -19,17 +19,17 @@ from harness.errors import Refusal
 class RankInfo:
     """The place in a job that an external launcher has given this process.
 
-    Such a process is called a task here, as in Slurm. A task becomes a supervisor, and may start several ranks; see
-    `launch.cluster.divide_ranks`.
+    Such a process is called a task here, as in Slurm. Each task becomes a supervisor: a process that starts one or more
+    ranks as its children, and watches them. See `launch.cluster.divide_ranks`.
 
     Attributes:
-        rank: The task's number.
+        rank: The task's number in the job.
         size: The number of tasks.
         local_rank: The task's number on its machine. None if the launcher does not say, as with pods that set only
             RANK and WORLD_SIZE.
         local_size: The number of tasks on the machine, or None if the launcher does not say.
-        host: The host of the job's store.
-        port: The port of the job's store.
+        host: The host of the job's TCPStore.
+        port: The port of the job's TCPStore.
         is_one_rank: Whether the launcher means the task to be exactly one rank, however many GPUs it sees.
     """
 
@@ -43,7 +43,9 @@ class RankInfo:
 
 
 def launcher_rank_info() -> RankInfo | None:
-    """Return what the variables of torchrun, srun or a pod say about this process, or None if it runs on its own.
+    """Return this process's place in a job, or None if no external launcher has started the process.
+
+    The place is read from the environment variables that torchrun, srun or a Kubernetes pod sets.
 
     Raises:
         Refusal: The variables are incomplete or malformed.
@@ -75,8 +77,9 @@ def launcher_rank_info() -> RankInfo | None:
 
 
 def _slurm_tasks_on_node() -> int:
-    """Return the number of srun's tasks on this machine, or 0 unless srun has started several tasks."""
-    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) <= 1:  # not SLURM_NTASKS, which sbatch sets without srun too
+    """Return the number of srun's tasks on this machine. The result is 0 if srun has not started several tasks."""
+    # SLURM_NTASKS would not do, because sbatch sets that variable even when srun is not used.
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) <= 1:
         return 0
     return tasks_per_node(os.environ["SLURM_STEP_TASKS_PER_NODE"])[int(os.environ["SLURM_NODEID"])]
 
@@ -100,7 +103,8 @@ def was_restarted() -> bool:
 def will_be_requeued(signum: int) -> bool:
     """Return whether submitit will run the job again after the stop signal `signum`.
 
-    Slurm sends SIGTERM both to preempt a job and to cancel it. Only a preempted job is still listed as running.
+    Slurm sends SIGTERM both to preempt a job and to cancel it. To tell the two cases apart, this function asks
+    `squeue`, which still lists a preempted job as running.
     """
     executor = os.environ.get("SUBMITIT_EXECUTOR")
     if executor != "slurm" or signum != signal.SIGTERM:
@@ -113,7 +117,7 @@ def will_be_requeued(signum: int) -> bool:
 def interface_towards(host: str) -> str | None:
     """Return the name of the network interface that reaches `host`, or None if that is loopback or unknown.
 
-    Left to itself, gloo picks the interface from this machine's host name, which often resolves to loopback.
+    By default, gloo picks the interface from this machine's host name, which often resolves to loopback.
     """
     with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((host, 9))  # only looks up the route; nothing is sent
@@ -128,8 +132,8 @@ def interface_towards(host: str) -> str | None:
 def gpus_hidden(hidden: bool) -> Iterator[None]:
     """If `hidden` is true, hide all GPUs from this process and its children inside the block.
 
-    A job on CPU ranks must hide the GPUs. Otherwise torch would open GPU 0 in every rank, and would fail in a forked
-    rank if the user's imports had asked for CUDA.
+    A job on CPU ranks must hide the GPUs. Otherwise torch would open GPU 0 in every rank, and a forked rank would fail
+    if the user's modules had queried CUDA when they were imported.
     """
     before = os.environ.get("CUDA_VISIBLE_DEVICES")
     if hidden:
@@ -157,13 +161,13 @@ def cores() -> int:
 def user_thread_count() -> int | None:
     """Return OMP_NUM_THREADS if the user has set it, and otherwise None.
 
-    torchrun sets the variable to 1 when it is unset, and that value does not count as the user's choice.
+    If the variable is unset, torchrun sets it to 1. That value does not count as the user's choice.
     """
     threads = os.environ.get("OMP_NUM_THREADS", "")
     if threads == "1" and "TORCHELASTIC_RUN_ID" in os.environ:
         with contextlib.suppress(psutil.Error):
-            # The nearest ancestor without torchrun's variables is torchrun itself. psutil returns the environment
-            # that a process started with, and so shows the variable as it was before torchrun set it.
+            # The nearest ancestor without torchrun's variables is torchrun itself. psutil returns the environment that
+            # a process started with, so it shows OMP_NUM_THREADS as it was before torchrun set a value.
             environments = (parent.environ() for parent in psutil.Process().parents())
             original = next((env for env in environments if "TORCHELASTIC_RUN_ID" not in env), {})
             threads = original.get("OMP_NUM_THREADS", "")

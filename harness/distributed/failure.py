@@ -15,7 +15,8 @@ _PEER_GONE = re.compile(
     r"gloo/.*(Connection|Broken pipe|Read error|Timed out)|Connection (closed|reset) by peer"
     r"|NCCL.*(remote process|aborted)|Failed to recv, got 0 bytes|nccl(Remote|System)Error"
 )
-# Patterns of torch's errors for code that the harness cannot run, each with its cure. A restart would not help.
+# Maps a pattern of torch's error message to the advice for the user. These errors come from code that the harness
+# cannot run, so restarting the job would not help.
 _UNSUPPORTED = {
     r"(?i)(dtype|type).*\b(double|float64|DoubleTensor)\b": (
         "Parameters are kept in fp32, also those of a .double() module, and so float64 inputs do not fit them. Cast "
@@ -37,7 +38,7 @@ _MEMORY_CURES = {
 def memory_advice(**is_used: bool) -> str:
     """Return a sentence that lists the ways to use less memory, apart from the ways that are already in use.
 
-    `is_used` says which are in use, by their keys in `_MEMORY_CURES`.
+    The keywords in `is_used` are keys of `_MEMORY_CURES`. For example, `half=True` leaves out "precision=bf16".
     """
     cures = [cure for name, cure in _MEMORY_CURES.items() if not is_used.get(name)]
     return f"To use less memory, try in this order: {', '.join(cures)}."
@@ -81,10 +82,13 @@ def _cure_for(error: BaseException) -> str:
 
 
 def is_secondary(error: BaseException) -> bool:
-    """Return whether `error` says only that another rank went away, and so is a consequence and not the cause."""
+    """Return whether `error` says only that another rank went away.
+
+    Such an error, for example "Connection closed by peer", is a consequence of the job's failure and not its cause.
+    """
     return isinstance(error, RuntimeError) and _PEER_GONE.search(str(error)) is not None
 
 
 def log_shows_lost_peer(log_file: Path) -> bool:
-    """Return whether the end of a rank's `log_file` shows that NCCL aborted it because another rank went away."""
+    """Return whether a rank's `log_file` ends with NCCL aborting that rank because another rank went away."""
     return _PEER_GONE.search(stacks.end_of_log(log_file)) is not None

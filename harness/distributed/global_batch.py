@@ -1,7 +1,7 @@
 """Lets a loss see the global batch and the step: `harness.all_gather` and `harness.current_step`.
 
-The harness runs each call of the task's code under a `MicroBatchContext`. The context tells these functions whether
-the rank's samples are real, and records which of the functions the code has used.
+The harness runs the user's loss and metrics under a `MicroBatchContext`. The context tells the two functions whether
+this rank's samples are real or padding. It also records which of the two functions the user's code has called.
 """
 
 import zlib
@@ -24,12 +24,15 @@ class MicroBatchContext:
     """How this rank runs one micro-batch, and a record of what the user's code did in it.
 
     Attributes:
-        is_padding: The rank has no real samples, and runs on stand-ins that no other rank may see.
-        is_duplicate: A peer has the same samples, and that peer shows them to the other ranks.
+        is_padding: The rank has no real samples in this micro-batch. It runs on stand-in samples only to make the same
+            collective calls as the other ranks, so `all_gather` leaves out its rows.
+        is_duplicate: Under tensor or context parallelism, another rank has the same samples. That other rank
+            contributes the rows to `all_gather`, and this rank contributes none.
         simulated_ranks: If not 0, the number of ranks to simulate. No collective call is then made, and `all_gather`
             returns that many copies of this rank's rows.
-        is_swapped: Ranks 0 and 1 run each other's samples, so `all_gather` swaps their rows back.
-        step_override: If not 0, what `current_step` returns.
+        is_swapped: A diagnostic check has given ranks 0 and 1 each other's samples. `all_gather` then swaps their rows
+            back into the order of the global batch.
+        step_override: If not 0, the number that `current_step` returns in place of the real step.
         gathered_at: The user's line that first called `all_gather`.
         user_collective_at: The user's line that first made a collective call through torch.distributed.
         user_gather_at: The user's line that first made an all-gather through torch.distributed.
@@ -77,7 +80,7 @@ def current_step() -> int:
 
 @torch.compiler.disable
 def all_gather(tensor: Tensor) -> Tensor:
-    """Collective. Return all ranks' rows of `tensor`, in the order of the global batch. Gradients flow through it.
+    """Collective. Return all ranks' rows of `tensor`, in the order of the global batch. The call is differentiable.
 
     Ranks may have different numbers of rows. A rank that has no real samples in this batch contributes no rows.
 
@@ -113,7 +116,10 @@ def all_gather(tensor: Tensor) -> Tensor:
 
 
 def stacked(tensor: Tensor) -> Tensor:
-    """Collective. Stack all ranks' `tensor`, which must have one shape, along a new first dimension, with gradients."""
+    """Collective. Stack all ranks' `tensor` along a new first dimension.
+
+    The tensor must have the same shape on every rank. The call is differentiable.
+    """
     return _AllGather.apply(tensor)  # type: ignore[no-untyped-call]
 
 

@@ -25,7 +25,7 @@ def raise_open_files() -> None:
 def raise_open_files_of_torchrun() -> None:
     """Raise the limit on open files of torchrun's agent, which is this process's parent.
 
-    The agent hosts the store, and so needs an open file for every connection to the store.
+    The agent hosts the job's TCPStore, and needs one open file for each client connection.
     """
     agent = os.getppid(), resource.RLIMIT_NOFILE
     with contextlib.suppress(OSError, AttributeError):  # only Linux has `prlimit`
@@ -37,10 +37,10 @@ def _raised(soft: int, hard: int) -> tuple[int, int]:
 
 
 def require_open_files(ranks: int, local_ranks: int) -> None:
-    """Refuse a job if this process, which hosts the store, may not open enough files. Call `raise_open_files` first.
+    """Refuse a job if this process, which hosts the TCPStore, may not open enough files.
 
     The process needs two connections to the store for each of the job's `ranks`, and three pipe ends for each of the
-    `local_ranks` that it starts itself.
+    `local_ranks` that it starts itself. Call `raise_open_files` before this function.
     """
     needed = 2 * ranks + 3 * local_ranks + _SPARE_FILES
     if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < needed:

@@ -1,4 +1,7 @@
-"""The pipe between a rank and its supervisor. Heartbeats go through this pipe, and so put no load on the store."""
+"""The pipe between a rank and its supervisor, which is the parent process that started the rank and watches it.
+
+Heartbeats go through this pipe, and so put no load on the job's TCPStore.
+"""
 
 import pickle
 import threading
@@ -14,7 +17,7 @@ class Message(Enum):
     # From the rank.
     HEARTBEAT = auto()  # a RankStatus
     SIGNAL = auto()  # the number of a stop signal that the rank received
-    HELD = auto()  # the number of stop points that the rank has passed; its answer to the notice of a stop signal
+    HELD = auto()  # after a stop signal, the number of stop points that the rank has passed; see stopping.py
     FAILURE = auto()  # the rank's error
     SECONDARY_FAILURE = auto()  # the rank's error, if the error says only that another rank went away
     RESULT = auto()  # what the job's function returned, pickled
@@ -25,7 +28,7 @@ class Message(Enum):
 
 
 class Link:
-    """One end of the pipe, wrapping its `connection`. Any thread may send, but only one thread may receive."""
+    """Wraps `connection`, which is one end of the pipe. Any thread may send, but only one thread may receive."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection

@@ -1,11 +1,12 @@
 """The job's DeviceMesh, from which the engines take their process groups. `World.mesh` makes it once.
 
-Its dimensions are, from the outermost: `dp_replicate`, across which weights are replicated; `dp_shard`, across which
-they are sharded; and `tp`, whose ranks divide layers among them. Inner dimensions communicate more, and their ranks are
-neighbours, which are likely to share a machine.
+The mesh has three dimensions, listed here from the outermost. Weights are replicated across `dp_replicate`, and sharded
+across `dp_shard`. The ranks along `tp` split layers for tensor parallelism. The dimensions that communicate more are
+further inside, because ranks with nearby numbers are likely to share a machine.
 
-Context and expert parallelism take no ranks of their own, but group the same ranks in other ways. The `cp` ranks are
-neighbours along `dp_shard`, and the `ep` ranks are neighbours among all ranks that hold one copy of the model.
+Context parallelism (`cp`) and expert parallelism (`ep`) add no ranks to the job. Each has a further mesh that groups
+the same ranks in another way. A `cp` group consists of consecutive ranks along `dp_shard`. An `ep` group consists of
+consecutive ranks among those that hold one copy of the model.
 """
 
 from typing import NamedTuple
@@ -36,7 +37,7 @@ class Mesh:
     """Collective. The DeviceMeshes with the sizes `dims`, on devices of `device_type`.
 
     Dimensions of size 1 are left out, since each dimension costs a communicator. The exception is the dimension along
-    which `fully_shard` shards, which it needs even on one rank.
+    which `fully_shard` shards, because `fully_shard` needs that dimension even if its size is 1.
 
     Attributes:
         device_mesh: The mesh of `dp_replicate`, `dp_shard` and `tp`.
@@ -57,7 +58,10 @@ class Mesh:
         self._submeshes: dict[tuple[str, ...], DeviceMesh | None] = {}
 
     def submesh(self, *names: str) -> DeviceMesh | None:
-        """Return the mesh of those of the dimensions `names` that exist, or None if none does."""
+        """Return the submesh with the dimensions `names`.
+
+        A dimension that was left out for having size 1 is skipped. If all of `names` were left out, the result is None.
+        """
         if names not in self._submeshes:
             mesh = self._experts if {"ep", "expert_shard"} & set(names) else self.device_mesh
             mesh = self._tokens if {"cp", "tp"} & set(names) else mesh

@@ -1,8 +1,9 @@
-"""Implements `World.negotiate`, in which the hosts compare small values and no rank waits for its GPU.
+"""Implements `World.negotiate`, which lets the ranks compare small Python values without waiting for their GPUs.
 
-Nearly always, every rank has the usual value. The ranks of a machine first tell each other through pipes whether their
-values are usual. Then the first rank of each machine, its delegate, compares that result with the other delegates at
-the store. Only if some value is unusual does every rank post its value to the store.
+The caller names a *usual* value, which nearly always is the value of every rank. So a negotiation first finds out
+cheaply whether any rank's value is unusual. The ranks of a machine tell each other through named pipes. The first rank
+of each machine, called its delegate, then combines the machine's answer with the other delegates' answers through the
+job's TCPStore. The ranks post their actual values to the store only if some value is unusual.
 """
 
 from collections import deque
@@ -16,14 +17,17 @@ T = TypeVar("T")
 
 
 class Machine(NamedTuple):
-    """The `ranks` that share `pipes` with this rank, itself included. A rank with no pipes is a machine by itself."""
+    """The `ranks` that are connected to this rank by `pipes`, including this rank.
+
+    A rank that has no pipes counts as the only rank of its machine.
+    """
 
     ranks: tuple[int, ...]
     pipes: Pipes | None = None
 
 
 class Negotiator:
-    """One rank's side of all the negotiations and checked barriers of a job.
+    """One rank's side of all the calls of `World.negotiate` and `World.checked_barrier` in a job.
 
     Args:
         store: The rank's client of the job's store.
@@ -51,14 +55,15 @@ class Negotiator:
         return values
 
     def barrier(self, key: str) -> None:
-        """Collective. Wait at the store until all ranks have arrived at `key`. Use each `key` only once."""
+        """Collective. Wait until all ranks have called this method with `key`. Use each `key` only once."""
         self._rendezvous(key, 1, False, bool)
         self._recent_keys.append(key)
 
     def _is_any_unusual(self, key: str, is_unusual: bool) -> bool:
         """Collective. Return whether `is_unusual` is true on any rank."""
         ranks, pipes = self._machine
-        if pipes:  # sending the key makes a rank that is in another negotiation count as unusual too
+        # A rank with the usual value sends the key, so that a rank in a different negotiation also counts as unusual.
+        if pipes:
             is_unusual = set(pipes.exchange(b"" if is_unusual else key.encode())) != {key.encode()}
         if len(ranks) == self._size:
             return is_unusual
@@ -73,10 +78,11 @@ class Negotiator:
         The last caller to arrive calls `conclude` with the number of callers whose `flag` was set. Every caller
         returns that result.
         """
-        # One counter holds two numbers: the arrivals, and the flags in units of `size + 1`.
+        # One counter holds two numbers, so that one request updates both. Each arriving rank adds 1, and each set flag
+        # adds `size + 1`.
         flags, arrived = divmod(self._store.count(key, ranks + (self._size + 1) * flag), self._size + 1)
-        # The first caller has to wait anyway, so it cleans up. Every rank has arrived at the previous rendezvous,
-        # so no rank needs the keys of the rendezvous before that one.
+        # The first caller has to wait anyway, so it deletes old keys. Every rank has arrived at the previous
+        # rendezvous, and so has finished reading the keys of all earlier ones.
         if arrived == ranks and len(self._recent_keys) == 2:
             self._store.delete(self._recent_keys[0])
             self._store.delete(f"{self._recent_keys[0]}/result")

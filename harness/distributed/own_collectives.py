@@ -1,7 +1,8 @@
 """Notices the collective calls that the user's model or loss makes through torch.distributed.
 
-The training step and validation read the record of those calls. An all-gather is also checked before it runs, for two
-reasons: tensors of unequal sizes would abort the process, and a rank with no samples would contribute its padding.
+The calls are recorded in the `MicroBatchContext`, where the training step and validation look for them. An all-gather
+is also checked before it runs, for two reasons: tensors of unequal sizes would abort the process, and a rank with no
+real samples would contribute the stand-in samples of its padding batch.
 """
 
 import inspect
@@ -59,7 +60,11 @@ def _sizes_of_tensors(argument: Any) -> list[int]:
 
 
 def _is_called_by_user() -> bool:
-    """Return whether the nearest caller outside torch is neither the harness nor a library that the harness drives."""
+    """Return whether the user's code has made the current collective call.
+
+    The stack is searched from the innermost frame outwards. `collective_calls.LIBRARIES` lists the harness and the
+    libraries that it drives. The call is the user's if a frame outside torch comes before any frame of those libraries.
+    """
     frame = inspect.currentframe()
     while frame:
         module = frame.f_globals.get("__name__", "")

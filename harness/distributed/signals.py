@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-# SIGUSR2 is what submitit has Slurm send before a time limit, and SIGHUP what a closed terminal sends.
+# Under submitit, Slurm sends SIGUSR2 shortly before the job's time limit. Closing the terminal sends SIGHUP.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
 
@@ -27,7 +27,7 @@ def listening(on_stop: Callable[[int], None], on_second_interrupt: Callable[[], 
     """Call `on_stop` with the number of each stop signal that arrives inside the block.
 
     For every Ctrl-C after the first, `on_second_interrupt` is called before `on_stop`. Python allows signal handlers
-    only in the main thread, so in any other thread nothing is called.
+    only in the main thread, so neither function is ever called if the block runs in another thread.
     """
     interrupted = False
 

@@ -1,7 +1,8 @@
 """Lets all ranks agree where to stop after a signal, with no collective call and no wait for the GPU.
 
-Every rank passes the same sequence of stop points. There is one before each step and each validation batch, and one
-after each step. There is also one between micro-batches, if the unfinished step can be undone.
+A *stop point* is a place in the training loop where the job can stop and save a checkpoint. Every rank passes the same
+sequence of stop points. They lie before and after each step, and before each validation batch. They also lie between
+micro-batches, if the unfinished step can be undone.
 
 When a signal comes, each rank's heartbeat thread holds its rank at the next stop point, and reports how many stop
 points the rank has passed. The largest count is the agreed point. A rank that is behind runs on to that point, since
@@ -19,7 +20,7 @@ class StopPoints:
     """One rank's stop points. The main thread calls `check`, and the heartbeat thread calls `hold` and `decide`."""
 
     def __init__(self) -> None:
-        self.can_save = False  # until there is something to save, a signal ends the job at once
+        self.can_save = False  # while this is false, a stop signal ends the job at once
         self._gate = threading.Lock()  # locked from `hold` until `decide`
         self._passed = 0
         self._signum = 0
@@ -27,7 +28,10 @@ class StopPoints:
         self._raised: Stopped | None = None
 
     def enable(self, can_save: bool) -> None:
-        """Say whether the caller `can_save` on `Stopped`. Only then does a signal wait for a stop point."""
+        """Record whether the caller `can_save` a checkpoint when it catches `Stopped`.
+
+        If the caller can save, a signal stops the job at a stop point. Otherwise a signal ends the job at once.
+        """
         self.can_save = can_save
 
     @waits_for_ranks
@@ -42,7 +46,7 @@ class StopPoints:
     def is_agreed(self, stop: Stopped) -> bool:
         """Return whether `stop` was raised at the agreed point, and so on all ranks together.
 
-        That is not so after a second Ctrl-C, which raises Stopped on whatever line the rank is at.
+        The result is False after a second Ctrl-C, which raises Stopped on whatever line the rank is running.
         """
         return stop is self._raised
 

@@ -1,4 +1,4 @@
-"""The job's key-value store, through which ranks and supervisors exchange small Python values."""
+"""The job's TCPStore, through which the ranks and their supervising processes exchange small Python values."""
 
 import pickle
 from collections.abc import Iterable, Mapping
@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from harness.liveness import waits_for_ranks
 
-# The timeout for torch's stores and process groups. It is long so that the watchdog, which can name a hang's cause,
-# always ends the job before torch does.
+# The timeout for torch's stores and process groups. The timeout is long so that the harness's watchdog always ends a
+# hung job before torch does, because the watchdog can name the cause of the hang.
 FOREVER = timedelta(days=7)
 
 
@@ -31,7 +31,7 @@ class Address:
 
 
 class StoreClient:
-    """Keeps pickled values in the torch `store`."""
+    """Wraps the torch `store`, and pickles the values that are kept in it."""
 
     def __init__(self, store: dist.Store) -> None:
         self._store: Any = store  # torch's type stubs do not say that a store takes bytes
@@ -72,7 +72,10 @@ class StoreClient:
         return [pickle.loads(value) for value in self._store.multi_get(list(keys))]
 
     def gather(self, key: str, rank: int, size: int, value: Any) -> list[Any]:
-        """Collective. Return the `value` of each of `size` ranks, of which this is `rank`. Use each `key` only once."""
+        """Collective. Return the `value` that each of `size` ranks has passed, in rank order.
+
+        `rank` is the caller's number among those ranks. Use each `key` only once.
+        """
         self.post(f"{key}/{rank}", value)
         return self.wait_for_many(f"{key}/{other}" for other in range(size))
 

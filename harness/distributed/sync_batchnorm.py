@@ -1,7 +1,10 @@
 """`trainer.sync_batchnorm`: computes batch statistics over all ranks' samples, on any device, leaving out padding.
 
 No layer is replaced. Every kind of BatchNorm ends in a call of `torch.nn.functional.batch_norm` or `torch.batch_norm`,
-so those two functions are patched for the length of a forward and its backward.
+so those two functions are patched during a forward and its backward.
+
+A rank with no real samples runs a padding batch of stand-in samples, so that it makes the same collective calls as the
+other ranks. The stand-in samples must not enter the statistics.
 """
 
 import re
@@ -52,8 +55,8 @@ def without_batch_statistics() -> AbstractContextManager[None]:
 def should_synchronise(setting: bool | str, model: nn.Module, samples: int) -> bool:
     """Return whether to synchronise BatchNorm, given the `setting` of `trainer.sync_batchnorm`.
 
-    `auto` means yes if `model` has a SyncBatchNorm, or if it has any BatchNorm and `samples`, the number of samples in
-    one forward of one rank, is small.
+    `samples` is the number of samples in one forward of one rank. The setting `auto` means yes in two cases: `model`
+    has a SyncBatchNorm, or `model` has any BatchNorm and `samples` is small.
     """
     if setting != "auto":
         return bool(setting)
@@ -62,7 +65,10 @@ def should_synchronise(setting: bool | str, model: nn.Module, samples: int) -> b
 
 
 def batch_norms_of(model: nn.Module) -> list[nn.Module]:
-    """Return the BatchNorm layers of `model`, known by base class or by class name. `FrozenBatchNorm` is left out."""
+    """Return the BatchNorm layers of `model`, which are recognised by their base class or their class name.
+
+    A class such as `FrozenBatchNorm2d` is left out, since it never computes batch statistics.
+    """
     return [
         module
         for module in model.modules()
@@ -109,7 +115,7 @@ def _native_batch_norm(
     eps: float,
     cudnn_enabled: bool,
 ) -> Tensor:
-    """Stand in for `torch.batch_norm`, which takes its arguments in another order than the functional form."""
+    """Stand in for `torch.batch_norm`, whose arguments have a different order from those of the functional form."""
     context = _current[-1][0]
     if not training or (context and context.simulated_ranks):
         return _torch_native(input, weight, bias, running_mean, running_var, training, momentum, eps, cudnn_enabled)
@@ -158,7 +164,10 @@ def _batch_norm(
 
 
 class _Moments(torch.autograd.Function):
-    """Each channel's mean and variance in fp32, or zeros for an empty input. No fp32 copy is saved for backward."""
+    """Computes each channel's mean and variance in fp32, or zeros for an empty input.
+
+    The input is saved for backward in its own dtype. Plain autograd would save an fp32 copy.
+    """
 
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:

@@ -39,9 +39,10 @@ class World:
         device: The device that this rank computes on.
         store: This rank's client of the job's key-value store.
         negotiator: Makes the requests to the store and the pipes for `negotiate` and `checked_barrier`.
-        stop_points: Lets the ranks stop at the same point after a signal.
+        stop_points: Lets all ranks stop at the same point of the training loop after a signal.
         launch: The config's `launch` section.
-        peers: The number of neighbouring ranks that work on the same samples, under tensor or context parallelism.
+        peers: The number of consecutive ranks that work on the same samples. It is 1 without tensor or context
+            parallelism.
         attempt: How often the job has been restarted.
         notes: Remarks on the placement of the ranks, which are printed at the start.
         pipes: Named pipes between all ranks. None if the ranks span machines, or if `local_pipes.connect` made none.
@@ -81,7 +82,7 @@ class World:
 
     @property
     def is_data_leader(self) -> bool:
-        """Whether this is the first of the ranks that have the same samples, and so the one that counts them."""
+        """Whether this is the first of the ranks that have the same samples. Only that rank counts the samples."""
         return self.rank % self.peers == 0
 
     def mesh(self, dims: ParallelDims) -> Mesh:
@@ -96,15 +97,18 @@ class World:
         return self if peers == self.peers else replace(self, peers=peers)
 
     def had_same_ranks(self, manifest: Mapping[str, Any]) -> bool:
-        """Return whether each rank had the part that it has now in the job that wrote a checkpoint's `manifest`."""
+        """Return whether the job that wrote a checkpoint's `manifest` had the same `size` and `peers` as this job."""
         return (manifest["world_size"], manifest.get("peers", 1)) == (self.size, self.peers)
 
     def checked_barrier(self, action: str) -> None:
-        """Collective. Wait until all ranks have announced the same `action`, using the store and not the process group.
+        """Collective. Wait until all ranks have arrived here, and check that they have all come for the same `action`.
 
-        Each rank also posts a notice of the barrier, which the supervisors relay to all ranks. If a rank has announced
-        another action at the same point, its heartbeat thread ends the job with an error that names both actions.
-        `action` completes the sentence "rank 1 went to ...".
+        The ranks wait at the store and not in the process group, so a rank that went elsewhere causes no mismatched
+        collective call. Each rank also posts its `action`, and the supervising processes relay that action to all
+        ranks. If a rank has announced a different action at the same point, that rank's heartbeat thread ends the job
+        with an error that names both actions.
+
+        `action`, such as "finish saving", completes the sentence "rank 1 went to ...".
         """
         number = liveness.announce(action)
         if self.size > 1:
@@ -114,9 +118,9 @@ class World:
     def negotiate(self, action: str, value: T, usual: T | None = None) -> list[T]:
         """Collective. Return the distinct values among all ranks' `value`, in the same order on every rank.
 
-        Only the hosts communicate, so no rank waits for its GPU. If every rank's value equals `usual`, the call costs
-        a few requests to the store for each machine, and none on a single machine. `action` names the operation, as in
-        `checked_barrier`.
+        The values travel through pipes and the store, so no rank waits for its GPU. If every rank's value equals
+        `usual`, the call costs a few requests to the store for each machine, and none on a single machine. `action`
+        names the operation, as in `checked_barrier`.
         """
         number = liveness.announce(action)
         return [value] if self.size == 1 else self.negotiator.negotiate(number, value, usual)
@@ -145,7 +149,7 @@ class World:
         """Collective. Call `compute` on rank 0 alone, and return its result on all ranks.
 
         Raises:
-            Refusal: On all ranks, if `compute` raised it.
+            Refusal: `compute` has raised a Refusal, which is then raised on all ranks.
         """
         try:
             outcome: Any = (compute() if self.is_main else None), None
@@ -221,7 +225,7 @@ class World:
     def begin_sum_for_host(self, value: float) -> Callable[[], float]:
         """Collective. Start summing `value` over the data-parallel ranks in fp64. Return a function that gives the sum.
 
-        That function waits only for the work that the GPU had been given before this call.
+        The returned function waits for the sum, but not for any GPU work that is queued after this call.
         """
         if self.size == 1 or self.device.type == "cpu":
             result = self.sum_over_data([value])[0]
@@ -255,7 +259,10 @@ class World:
             self.checked_barrier(action)
 
     def run(self, function: Callable[[], T]) -> T:
-        """Collective. As the current world, call `function` and then `exit_callbacks`. Return the function's result."""
+        """Collective. Call `function` and then the `exit_callbacks`, and return the function's result.
+
+        During those calls, `current_world` returns this world.
+        """
         global _current
         _current = self
         try:

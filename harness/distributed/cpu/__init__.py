@@ -1,1 +1,1 @@
-"""What only CPU ranks need: collectives through shared memory, pipes between ranks, and the allocator's tuning."""
+"""Communication through shared memory and named pipes, and the tuning of the memory allocator for CPU ranks."""

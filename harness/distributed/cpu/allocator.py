@@ -9,8 +9,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def keep_freed_memory() -> None:
     """Make glibc keep freed memory for reuse, and not return it to the system.
 
-    Each step frees its unsharded weights and gradients. If their pages went back to the system, they would fault in
-    again at every step.
+    Each step frees its unsharded weights and gradients. If that memory went back to the system, the next step would pay
+    a page fault for each page that it allocates again.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

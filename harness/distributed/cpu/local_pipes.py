@@ -13,20 +13,25 @@ from typing import Any
 
 from harness.liveness import waits_for_ranks
 
-# The length of the longest message. A rank is at most one exchange ahead of a peer, so a pipe holds at most two unread
-# messages. Two messages and their 2-byte headers fit the smallest pipe, of 4096 bytes. So no write ever blocks.
+# The length of the longest message. A rank is at most one exchange ahead of any other rank, so a pipe holds at most two
+# unread messages. Two messages and their 2-byte headers fit in the smallest pipe buffer, which has 4096 bytes. So no
+# write ever blocks.
 MAX_BYTES = 2046
-_MAX_RANKS = 16  # a rank holds two file descriptors for every peer
+_MAX_RANKS = 16  # a rank holds two file descriptors for each other rank
 
 
 class Pipes:
-    """The pipes to and from each peer, as seen by `rank` of `size` ranks. The pipes are files in `folder`."""
+    """The pipes between one `rank` and its peers, which are the others of the `size` ranks.
+
+    The pipes are files in `folder`.
+    """
 
     def __init__(self, folder: str, rank: int, size: int) -> None:
         self._rank = rank
         peers = [peer for peer in range(size) if peer != rank]
-        # A pipe that is opened for both reading and writing neither waits for its other end nor fails when that end is
-        # gone. So a rank whose peer has died just waits, as it would for the store, and the supervisor names the peer.
+        # Each pipe is opened for both reading and writing. Then opening does not wait for the other end, and no call
+        # fails when the other end is gone. So a rank whose peer has died just waits, and the only error that the user
+        # sees is the report of the peer's death.
         self._outgoing = [FileIO(f"{folder}/{rank}-{peer}", "r+") for peer in peers]
         self._incoming = [BufferedReader(FileIO(f"{folder}/{peer}-{rank}", "r+")) for peer in peers]
         self._pending: list[bytes] | None = None  # the list that `begin` has returned, until it is filled
@@ -51,16 +56,18 @@ class Pipes:
         messages, self._pending = self._pending, None
         if messages is not None:
             sent = messages.pop()
-            for reader in self._incoming:  # a comprehension's own frame would lack the `waits_for_ranks` mark
+            # A comprehension would run in a frame of its own, and the watchdog looks for the `waits_for_ranks` mark
+            # only on the innermost frame.
+            for reader in self._incoming:
                 messages.append(reader.read(int.from_bytes(reader.read(2), "little")))
             messages.insert(self._rank, sent)
 
 
 def connect(rank: int, size: int, gather: Callable[[Any], list[Any]]) -> Pipes | None:
-    """Collective. Make pipes between `size` ranks, of which this is `rank`.
+    """Collective. Make pipes between `size` ranks, among which the caller has the number `rank`.
 
-    `gather` must return every rank's value on every rank. The result is None for one rank, for very many ranks, or if
-    the ranks do not all see the same temporary folder.
+    `gather` must return every rank's value on every rank. The result is None for one rank, for more than `_MAX_RANKS`
+    ranks, or if the ranks do not all see the same temporary folder.
     """
     if not 1 < size <= _MAX_RANKS:
         return None

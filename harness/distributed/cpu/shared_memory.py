@@ -1,8 +1,9 @@
 """All-gather, reduce-scatter and all-reduce for CPU ranks, faster than gloo's own.
 
-gloo's all-gather stages its result in a second buffer, its reduce-scatter is a full all-reduce, and loopback TCP is
-several times slower than a copy. Here each piece goes straight to the rank that needs it: through shared memory on one
-machine, and otherwise as a gloo send. Both transports add in the same order, and so give the same bits.
+gloo is slow for three reasons. Its all-gather stages the result in a second buffer, its reduce-scatter is a full
+all-reduce, and loopback TCP is several times slower than a memory copy. In this module, each piece goes straight to the
+rank that needs it. The piece travels through shared memory if all ranks of the group are on one machine, and otherwise
+as a gloo send. Both transports add the pieces in the same order, so their results are bitwise equal.
 """
 
 import contextlib
@@ -74,8 +75,9 @@ def all_reduce(values: Tensor) -> None:
 def deprioritise_gloo_threads() -> None:
     """Run gloo's threads under SCHED_BATCH, so that they do not preempt other threads when they wake.
 
-    gloo's socket thread spins on a lock. If that thread preempts the lock's holder, it spins for a whole time slice.
-    Under the default policy, that makes small messages about four times slower.
+    gloo's socket thread spins on a lock. If the socket thread preempts the thread that holds the lock, the socket
+    thread spins for a whole time slice. Under the default scheduling policy, this spinning makes small messages about
+    four times slower.
     """
     for task in Path("/proc/self/task").glob("*"):
         with contextlib.suppress(OSError):
@@ -84,7 +86,7 @@ def deprioritise_gloo_threads() -> None:
 
 
 def _peers(group: Any) -> list[int]:
-    """Return the group's other ranks, starting after this one. Sums are added in this order."""
+    """Return the group's other ranks, starting after this rank. `reduce_scatter` adds their pieces in this order."""
     return [(group.rank() + shift) % group.size() for shift in range(1, group.size())]
 
 
@@ -112,8 +114,9 @@ class _Mailbox:
     def exchange(self, rows: Tensor) -> Iterator[tuple[slice, dict[int, Tensor]]]:
         """Collective. Send `rows`, which has either one row for all peers or one row for each rank.
 
-        Each round yields a span of columns, and what each peer sent for that span. The values are views of the shared
-        memory, so use them before the next round.
+        Rows that do not fit in a slot take several rounds. Each round yields a slice of the columns, and the values
+        that each peer has sent for those columns. The values are views of the shared memory, so use them before the
+        next round.
         """
         rank, peers = self._group.rank(), _peers(self._group)
         rows_to_send, row_to_read = (peers, rank) if len(rows) > 1 else ([0], 0)
@@ -133,7 +136,7 @@ class _Mailbox:
 
 @cache
 def _mailbox(group: Any) -> _Mailbox | None:
-    """Collective on the first call. Return the group's mailbox, or None unless all its ranks can map one file."""
+    """Collective on the first call. Return the group's mailbox, or None if its ranks cannot share memory."""
     if group.size() == 1:
         return None
     deprioritise_gloo_threads()
@@ -141,7 +144,7 @@ def _mailbox(group: Any) -> _Mailbox | None:
     size = 2 * group.size() * _SLOT_BYTES
     memory = None
     with contextlib.suppress(OSError), open(path, "a+b", opener=partial(os.open, mode=0o600)) as file:
-        os.posix_fallocate(file.fileno(), 0, size)  # a full /dev/shm must show now, not as SIGBUS later
+        os.posix_fallocate(file.fileno(), 0, size)  # a full /dev/shm then raises here, and causes no SIGBUS later
         memory = mmap.mmap(file.fileno(), size)
         memory[group.rank()] = 1  # the memory is shared if every rank sees every rank's byte
     dist.barrier(group)

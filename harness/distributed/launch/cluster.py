@@ -1,7 +1,9 @@
-"""Decides which ranks this process starts, and connects it to the other supervisors, if there are any.
+"""Decides which ranks this process starts, and connects the process to the job's TCPStore.
 
-A process that runs on its own hosts the job's store and starts all ranks. Under torchrun or srun, or in a pod, each
-process that the launcher started is a task: it meets the other tasks at the store, and supervises some of the ranks.
+A *supervisor* is a process that starts ranks as its children and watches them. Without an external launcher, the job
+has one supervisor, which hosts the store and starts all ranks. Under torchrun or srun, or in Kubernetes pods, each
+process that the launcher started is called a *task*. Each task meets the other tasks at the store, and becomes the
+supervisor of some of the ranks.
 """
 
 import os
@@ -28,12 +30,12 @@ _never_closed: list[dist.Store] = []  # see `Cluster.__exit__`
 
 
 class LocalRanks(NamedTuple):
-    """One supervisor's ranks among those of the job.
+    """The ranks that one supervisor starts, and their place in the job.
 
     Attributes:
         size: The number of ranks in the job.
         ranks: The ranks that this supervisor starts.
-        first_local_rank: The number on this machine of the first of `ranks`.
+        first_local_rank: The local rank of the first of `ranks`, which is its number on this machine.
         local_size: The number of ranks on this machine, including those of other supervisors.
     """
 
@@ -49,7 +51,8 @@ class Cluster:
 
     Attributes:
         address: Where the ranks reach the store.
-        connection: The store, with no key prefix. In the process that hosts the store, this reference keeps it alive.
+        connection: The store, with no key prefix. In the process that hosts the store, this reference keeps the store's
+            server running.
         local_ranks: The ranks that this supervisor starts.
         joined: Whether an external launcher started this process, and perhaps other supervisors.
     """
@@ -67,7 +70,8 @@ class Cluster:
     def __exit__(self, error_type: type | None, *_: object) -> None:
         """Destroy the store now, and do not leave that to the garbage collector.
 
-        A process that is forked before the collection would inherit the store, and crash when it destroys the store.
+        Otherwise a process that is forked before the next garbage collection would inherit the store object. That
+        process would crash in the store's destructor, which joins a thread that only the parent has.
         """
         if error_type and self.joined:  # the network link may be cut, and closing the store would then never end
             _never_closed.append(self.connection)
@@ -89,7 +93,7 @@ class Cluster:
         """Collective among supervisors. Call `compute` in the main supervisor, and return its result in all.
 
         Raises:
-            HarnessError: In all supervisors, if `compute` raised it.
+            HarnessError: `compute` has raised a HarnessError, which is then raised in all supervisors.
         """
         self._broadcasts += 1
         key, store = f"shared/{self._broadcasts}", self.store()
@@ -105,7 +109,7 @@ class Cluster:
         return result
 
     def remembered(self, key: str, value: T) -> tuple[T, bool]:
-        """Store `value` under `key` for later starts of this job, unless an earlier start has stored one.
+        """Store `value` under `key` for later starts of this job, unless an earlier start has stored a value.
 
         torchrun's store outlives a restart, so the restarted job finds the value there.
 
@@ -116,10 +120,10 @@ class Cluster:
         return first, start != self.address.prefix
 
     def leave(self, key: str) -> None:
-        """Tell the main supervisor that this supervisor no longer needs the store. `key` names the occasion.
+        """Tell the main supervisor that this supervisor no longer needs the store.
 
-        In the main supervisor, this waits up to two seconds for the other supervisors. The store thus stays up until
-        they have read how the job ended.
+        The main supervisor, which may be hosting the store, waits up to two seconds for the other supervisors to make
+        this call with the same `key`. So the store stays up until they have read how the job ended.
         """
         deadline, store = time.monotonic() + 2, self.store()
         arrived = store.count(f"left/{key}", len(self.local_ranks.ranks))
@@ -131,8 +135,9 @@ class Cluster:
 def connect(nproc: int, timeout_s: float) -> Cluster:
     """Join the job that the environment describes, or else host the store for a job of `nproc` ranks on this machine.
 
-    A task that has a machine to itself also starts `nproc` ranks, unless its launcher means it to be one rank. The
-    tasks wait for each other for up to `timeout_s` seconds, or up to a minute if that is longer.
+    Under an external launcher, a task normally starts one rank. But a task that is alone on its machine starts `nproc`
+    ranks, unless its `RankInfo.is_one_rank` is set. The time limit for all tasks to arrive is `timeout_s` seconds, or
+    one minute if that is longer.
 
     Raises:
         Refusal: The launcher's variables are wrong, or the store would need more open files than are allowed.
@@ -149,7 +154,7 @@ def connect(nproc: int, timeout_s: float) -> Cluster:
 
 
 def divide_ranks(tasks: list[tuple[RankInfo, str, int]]) -> list[LocalRanks]:
-    """Number the job's ranks, and return those of each task.
+    """Number the job's ranks, and return the ranks of each task.
 
     `tasks` has three items for each task: its `RankInfo`, the id of its machine, and the number of ranks that the task
     would start if it had the machine to itself.
@@ -169,7 +174,8 @@ def divide_ranks(tasks: list[tuple[RankInfo, str, int]]) -> list[LocalRanks]:
 
 def _host_store(interface: str, port: int) -> dist.TCPStore:
     """Start the store's server on the IP address `interface`, which is "" for all. Port 0 picks a free port."""
-    # Left to itself TCPStore listens on every interface. Handing it a bound socket also avoids a race for the port.
+    # By default, TCPStore listens on every interface. Giving it a socket that is already bound restricts it to
+    # `interface`, and also keeps another process from taking the port first.
     listener = socket.create_server((interface, port), backlog=4096)
     port = listener.getsockname()[1]
     return dist.TCPStore(
@@ -178,7 +184,7 @@ def _host_store(interface: str, port: int) -> dist.TCPStore:
 
 
 def _join(given: RankInfo, nproc: int, timeout_s: float) -> Cluster:
-    """Connect to the store of a job that an external launcher started. Task 0 hosts it, unless torchrun does."""
+    """Connect to the store of a job that an external launcher started. Task 0 or torchrun hosts the store."""
     is_one_machine = given.size == (given.local_size or 1)
     agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     host = "127.0.0.1" if is_one_machine and not agent_hosts else given.host
@@ -206,9 +212,10 @@ def _join(given: RankInfo, nproc: int, timeout_s: float) -> Cluster:
 def _rendezvous(store: StoreClient, given: RankInfo, nproc: int, timeout_s: float) -> tuple[str, LocalRanks]:
     """Wait for all tasks. Return a key prefix that is new to this start of the job, and this task's ranks.
 
-    torchrun's store outlives a restart, and still holds the old keys. So each task posts a fresh token, and task 0
-    answers by posting the prefix under that token. If task 0 answers a stale token of an earlier start, no task reads
-    the answer.
+    torchrun's store outlives a restart, and still holds the keys of the earlier start. So task 0 cannot post the prefix
+    under a fixed key, where another task might read the old prefix first. Instead, each task posts a random token, and
+    task 0 answers by posting the prefix under a key that contains the token. Task 0 may also answer a stale token of an
+    earlier start, but no task reads that answer.
     """
     token, deadline = uuid.uuid4().hex, time.monotonic() + timeout_s
     store.post(f"hello/{given.rank}", token)

@@ -17,7 +17,10 @@ _MIN_RANK_BYTES = 200 * 2**20  # the memory that an idle CPU rank takes
 
 @dataclass(frozen=True)
 class Placement:
-    """The `device_type` of a job, and `nproc`, the number of ranks that this process starts if it has the choice."""
+    """The `device_type` of a job, and the number `nproc` of ranks for this process to start.
+
+    An external launcher may limit the process to one rank, whatever `nproc` is; see `cluster.divide_ranks`.
+    """
 
     device_type: str
     nproc: int
@@ -33,7 +36,8 @@ def resolve_placement(config: LaunchConfig) -> Placement:
     if config.device == "cuda" and not gpus:
         raise Refusal("launch.device=cuda, but torch finds no GPU on this machine.", "Use launch.device=cpu or auto.")
     nproc = 1 if config.in_process else config.nproc or max(gpus, 1)
-    if environment.launcher_rank_info() is not None:  # a task starts at most one rank for each GPU, or one CPU rank
+    # Under an external launcher, this process starts at most one rank for each GPU, or else one CPU rank.
+    if environment.launcher_rank_info() is not None:
         return Placement("cuda", min(nproc, gpus)) if gpus else Placement("cpu", 1)
     if gpus and nproc > gpus:
         raise Refusal(
@@ -55,7 +59,7 @@ def choose_gpu(
 ) -> tuple[torch.device, list[str]]:
     """Collective. Choose this rank's GPU, and make it the current device.
 
-    GPUs are told apart by their UUIDs, since under Slurm each task may see a different one as GPU 0.
+    GPUs are told apart by their UUIDs, since under Slurm the index 0 may mean a different GPU in each process.
 
     Args:
         store: The rank's client of the job's store.
@@ -93,7 +97,10 @@ def _gpu_id(index: int) -> str:
 
 
 def _check_choices(choices: list[tuple[str, str, list[str]]], nproc: int | None) -> Refusal | list[str]:
-    """Given each rank's host, chosen GPU and visible GPUs, return a Refusal for a shared GPU, or else any notes."""
+    """Return a Refusal if two ranks have chosen the same GPU, and otherwise the notes about idle GPUs.
+
+    `choices` has each rank's host name, chosen GPU and visible GPUs.
+    """
     owners: dict[tuple[str, str], int] = {}
     for rank, (host, chosen, visible) in enumerate(choices):
         if (other := owners.setdefault((host, chosen), rank)) != rank:

@@ -1,4 +1,7 @@
-"""One rank's process: it joins the process group, runs the job's function, reports the outcome and exits."""
+"""One rank's process: it joins the process group, runs the job's function, reports the outcome and exits.
+
+The rank reports to its *supervisor*, which is the parent process that started the rank; see `supervisor.py`.
+"""
 
 import contextlib
 import faulthandler
@@ -40,7 +43,7 @@ class RankSpec:
     """What a rank is told when it starts.
 
     Attributes:
-        address: Where the store listens, with the key prefix of this attempt.
+        address: Where the job's TCPStore listens. The key prefix is new after each restart.
         rank: The rank's number in the job.
         size: The number of ranks in the job.
         local_rank: The rank's number on its machine.
@@ -53,7 +56,7 @@ class RankSpec:
         captures_output: Whether the rank's standard output and error go to its log.
         attempt: How often the job has been restarted.
         supervisor_pid: The process that the rank must not outlive.
-        secrets: What the rank must keep out of its output and files.
+        secrets: The credentials that the rank must keep out of its output and files.
     """
 
     address: Address
@@ -78,7 +81,7 @@ class RankSpec:
 
 
 def terminal() -> TextIO:
-    """Return the launcher's standard output. If a rank's output is captured, `sys.stdout` goes to its log instead."""
+    """Return the launcher's standard output. It is not `sys.stdout` if the rank's output goes to its log."""
     return _terminal or sys.stdout
 
 
@@ -153,7 +156,8 @@ def run_rank(
         pipe: The rank's end of the pipe to its supervisor.
         mirror: Shared memory in which the rank keeps its step and phase; see `liveness.mirror_to`.
         forked: Whether the process was forked, and not spawned.
-        gc_enabled: Whether the supervisor had garbage collection on before the fork, during which it is paused.
+        gc_enabled: Whether a forked rank must turn garbage collection on again. The supervisor pauses garbage
+            collection while it forks.
     """
     if forked:
         interpreter.after_fork(gc_enabled)
@@ -205,7 +209,7 @@ def _report(error: BaseException, spec: RankSpec, link: Link) -> None:
         explained = Crash(explained.cause, f"{explained.cure}\nThe full traceback is in {spec.log_file}".strip())
     try:
         pickle.loads(pickle.dumps(explained))
-    except Exception:  # the user's own subclass, which the supervisor could not unpickle
+    except Exception:  # the error is of the user's own subclass, which the supervisor could not unpickle
         explained = HarnessError(explained.cause, explained.cure)
     with contextlib.suppress(OSError), spec.log_file.open("a", errors="replace") as log:  # the disk may be full
         log.write(credentials.redact_text("".join(traceback.format_exception(error))))

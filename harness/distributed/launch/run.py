@@ -1,4 +1,8 @@
-"""Runs a function on every rank, and starts the ranks again after a crash."""
+"""Runs a function on every rank, and starts the ranks again after a crash.
+
+This module runs in the *supervisor*, the process that starts the ranks as its children and watches them. Each start of
+the ranks is one `Attempt`.
+"""
 
 import contextlib
 import signal
@@ -26,8 +30,9 @@ from harness.errors import Crash, HarnessError, Stopped
 def backend(device_type: str, offloads: bool) -> str:
     """Return the process group's backend for ranks on `device_type`.
 
-    A job that `offloads` needs gloo beside NCCL, because its gradients are CPU tensors, which NCCL cannot reduce.
-    Saving a checkpoint does not need gloo, since the ranks then communicate through the store.
+    `offloads` says whether the job uses CPU offload. Such a job needs gloo as well as NCCL, because its gradients are
+    CPU tensors, which NCCL cannot reduce. Saving a checkpoint does not need gloo, since the ranks then communicate
+    through the store.
     """
     if device_type == "cpu":
         return "gloo"
@@ -54,10 +59,10 @@ def run(
         log_folder: The folder for the ranks' logs.
         offloads: Whether ranks on GPUs may have to reduce CPU tensors.
         captures_output: Whether each rank's output goes to its log, and not to the terminal.
-        may_fork: Allows CPU ranks to be forked. The caller promises that this process has not touched CUDA, and has
-            run no multi-threaded torch operation, whose thread pool would hang a forked child.
-        on_failure: Is called before an error is raised, with the error and the step that the ranks had reached. The
-            step is None if no rank's process was started.
+        may_fork: Allows CPU ranks to be forked. The caller promises that this process has not touched CUDA, and has run
+            no multi-threaded torch operation. Such an operation starts a thread pool, which would hang a forked child.
+        on_failure: Called before an error is raised, with the error and the step that the ranks had reached. The step
+            is None if no rank's process was started.
 
     Raises:
         HarnessError: The first error of any rank in the job.
@@ -99,8 +104,9 @@ def _in_process(function: Callable[[], Any], spec: RankSpec) -> Any:
 class _Launcher:
     """The restart loop, which also passes stop signals on to the ranks. `first` is the first local rank's spec.
 
-    torch elastic's agent is not used. After a signal or a failure, that agent sends SIGTERM and waits for 30 s. But
-    these ranks take SIGTERM as a request to save, and a failed job must end at once.
+    torch elastic's agent cannot do this work. After a signal or a failure, that agent sends SIGTERM to the ranks and
+    waits for 30 s. But the harness's ranks take SIGTERM as a request to save a checkpoint, and a failed job must end at
+    once.
     """
 
     def __init__(self, function: Callable[[], Any], cluster: Cluster, first: RankSpec, forks: bool) -> None:
@@ -110,9 +116,14 @@ class _Launcher:
         self._aborted = False  # whether a second Ctrl-C has come
 
     def run(self) -> list[Any]:
-        """Run attempts until one ends without a crash or no restart is left. Return its results, or raise its error."""
+        """Run the ranks, and restart them after a crash as often as allowed.
+
+        The last attempt decides the outcome: its results are returned, or its error is raised.
+        """
         restarts = 0 if self._cluster.joined else self._first.config.max_restarts
-        if not self._cluster.is_main:  # no rank may connect while the store's host forks; see `Attempt.__init__`
+        # Wait until the main supervisor has started its ranks. That supervisor may be hosting the store, and no rank
+        # may connect to the store while the hosting process forks; see `Attempt.__init__`.
+        if not self._cluster.is_main:
             self._cluster.store().wait_for("started")
         with signals.listening(self._request_stop, self._abort):
             attempt = self._run_attempt(0)

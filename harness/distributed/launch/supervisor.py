@@ -1,4 +1,8 @@
-"""Supervises one start of this process's ranks: starts them, relays their messages, and ends all when one fails."""
+"""Starts this process's ranks, relays their messages, and ends all of them when any rank of the job fails.
+
+This module runs in the *supervisor*, the parent process of the ranks. A job may have several supervisors. They share
+*notices*, such as the first error or a stop signal, through the job's TCPStore; see `watchdog/notices.py`.
+"""
 
 import contextlib
 import gc
@@ -28,7 +32,7 @@ _EXIT_GRACE_S = 5.0  # how long the ranks of a failed job may run their exit han
 
 
 class _Child:
-    """A rank's process, as its supervisor sees it. Constructing it starts the process."""
+    """A rank's process, as its supervisor sees it. The constructor starts the process."""
 
     def __init__(self, spec: RankSpec, function: Callable[[], Any], forks: bool) -> None:
         spec.log_folder.mkdir(parents=True, exist_ok=True)
@@ -37,7 +41,7 @@ class _Child:
         self.spec, self.link = spec, Link(parent_end)
         self.mirror = context.RawArray("c", 96)  # the rank's step and phase; see `liveness.mirror_to`
         self.last_message_at = time.monotonic()
-        self.has_reported = False  # whether its result, its error or its death has been passed on
+        self.has_reported = False  # whether the rank's result, error or death has been handled
         self.relayed = notices.Notices()  # the notices that the rank was last sent
         arguments = (spec, function, child_end, self.mirror, forks, gc.isenabled())
         self.process = context.Process(target=run_rank, args=arguments)
@@ -47,7 +51,7 @@ class _Child:
 
     @property
     def name(self) -> str:
-        """The rank with its host, step and phase, for a message."""
+        """The rank's description for a message, such as "rank 1 on node3 at step 7 (forward)"."""
         step, phase = liveness.read_mirror(self.mirror)
         return f"rank {self.spec.rank} on {socket.gethostname()} at step {step} ({phase})"
 
@@ -63,13 +67,14 @@ class _Child:
     def relay(self, current: notices.Notices) -> None:
         """Send the rank the `current` notices, without their errors, if they have changed since the last call."""
         current = current._replace(failure=None, secondary_failure=None)
-        # A rank that does not read would let the pipe fill, and so block the supervisor.
+        # An unresponsive rank does not read from the pipe. Sending to that rank would fill the pipe, and then block the
+        # supervisor.
         if current != self.relayed and self.is_responsive:
             self.send(Message.NOTICES, current)
             self.relayed = current
 
     def explain_death(self, status: int) -> Crash:
-        """Return the error for a rank that ended with the exit code `status`, and had reported nothing."""
+        """Return the error for a rank that exited with `status` without having sent a result or an error."""
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         cause = f"{self.name} {how}. Its output is in {self.spec.log_file}"
         if status == -signal.SIGKILL:
@@ -79,11 +84,13 @@ class _Child:
 
     def probe(self, verb: str = "is frozen") -> str:
         """Make the process dump its stack, and return "rank ... `verb` at FILE:LINE"."""
-        name = self.name  # read the step and phase first, since the dump continues a stopped process
+        # Read the step and phase first, because the request for the dump sends SIGCONT, after which a stopped process
+        # runs on.
+        name = self.name
         return f"{name} {verb} at {stacks.place(stacks.of_process(self.process.pid, self.spec.log_file))}"
 
     def kill(self) -> None:
-        """Kill the process and its loader workers, if it is still alive."""
+        """If the process is still alive, kill it and its descendants, such as DataLoader workers."""
         if self.process.is_alive():
             with contextlib.suppress(psutil.Error):
                 for descendant in psutil.Process(self.process.pid).children(recursive=True):
@@ -99,7 +106,7 @@ class Attempt:
     Args:
         specs: One spec for each rank, with consecutive rank numbers.
         function: What each rank runs.
-        store: The supervisor's client of the job's store, under this attempt's prefix.
+        store: The supervisor's client of the job's store, under a key prefix that only this attempt uses.
         forks: Whether to fork the ranks, and not spawn them.
 
     Attributes:
@@ -121,21 +128,23 @@ class Attempt:
             for child in self._children:
                 child.kill()
             raise
-        # Only now may the ranks connect to the store. The store's thread looks up each client's host name, and a rank
-        # that was forked during a lookup would inherit the resolver's lock, held forever.
+        # The ranks may connect to the store only after all of them have been forked. The store's server thread looks up
+        # each client's host name, and holds the DNS resolver's lock meanwhile. A rank that was forked during a lookup
+        # would inherit that lock in its locked state, and nothing would ever release the lock.
         for child in self._children:
             child.send(Message.START)
         ranks = range(first.rank, first.rank + len(specs))
         self._monitor = StoreMonitor(store, ranks, first.size, first.config.timeout_s, self._probe, self._warn)
         self._monitor.start()
-        self._local_failure: HarnessError | None = None  # these ranks' first error, shown if the store is lost
+        # The first error of this supervisor's own ranks, which is shown if the store can no longer be reached.
+        self._local_failure: HarnessError | None = None
         self._readings = 0  # the monitor's `readings` at the last poll
         self._store_silent_s = self._exiting_s = 0.0
         self._polled_at = time.monotonic()
 
     @property
     def step(self) -> int:
-        """The step that the first of these ranks was making, or had last made."""
+        """The step that this supervisor's first rank is making, or has last made."""
         return liveness.read_mirror(self._children[0].mirror)[0]
 
     def request_stop(self, signum: int) -> None:
@@ -146,7 +155,8 @@ class Attempt:
         """Wait a moment, and relay messages. Return True once `failure` is set or all ranks have exited."""
         running = [child for child in self._children if child.process.is_alive()]
         multiprocessing.connection.wait([child.process.sentinel for child in running], _POLL_S)
-        # Capped, so that a job that was suspended as a whole does not time out when it is continued.
+        # The elapsed time is capped, so that a job that was suspended as a whole, as by Ctrl-Z, does not time out when
+        # it is continued.
         elapsed_s = min(time.monotonic() - self._polled_at, 1.0)
         self._polled_at = time.monotonic()
         for child in self._children:
@@ -175,7 +185,9 @@ class Attempt:
     def _receive(self, child: _Child) -> None:
         """Handle a rank's messages, and report its death if it has exited with neither a result nor an error."""
         rank = child.spec.rank
-        status = child.process.exitcode  # read before the pipe, which holds all messages of a rank that has exited
+        # Read the exit status before the pipe. If the rank has exited by now, all its messages are already in the pipe,
+        # so a rank that has sent its result is never reported as dead.
+        status = child.process.exitcode
         with contextlib.suppress(EOFError, OSError):
             for message, value in child.link.receive():
                 child.last_message_at = time.monotonic()
@@ -212,7 +224,8 @@ class Attempt:
         first, monitor = self._first, self._monitor
         self._store_silent_s = self._store_silent_s + elapsed_s if monitor.readings == self._readings else 0.0
         self._readings = monitor.readings
-        # Wait a moment even if the store is gone: its host may simply have finished a little earlier than these ranks.
+        # Wait a moment even if the store is gone. The process that hosts the store may simply have finished a little
+        # earlier than this supervisor's ranks.
         if self._store_silent_s < (1.5 if monitor.store_is_gone else first.config.timeout_s + 2):
             return None
         return self._local_failure or Crash(

@@ -1,6 +1,6 @@
-"""Detects a rank that is stuck, dead or slow, and says where in the code it stands.
+"""Detects a rank that is stuck, dead or slow, and reports the line of code that the rank is at.
 
-A thread in each rank (`heartbeat.py`) sends a `RankStatus` to the rank's supervisor a few times a second. A thread in
-each supervisor (`monitor.py`) passes these heartbeats to `hang_detector.py` and `stragglers.py`, and shares failures
-with the other supervisors through the store (`notices.py`).
+A thread in each rank (`heartbeat.py`) sends a `RankStatus` a few times a second to the rank's supervisor, which is its
+parent process. A thread in each supervisor (`monitor.py`) passes these heartbeats to `hang_detector.py` and
+`stragglers.py`, and shares failures with the other supervisors through the job's TCPStore (`notices.py`).
 """

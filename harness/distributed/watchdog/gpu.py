@@ -1,7 +1,9 @@
-"""Finds out whether a busy GPU hangs or waits for other ranks. NCCL calls return at once, so no stack shows that.
+"""Finds out whether a busy GPU hangs, or only waits for other ranks.
 
-Before the collective calls that all ranks make, each rank records a mark, which is a numbered CUDA event, on its
-stream. A GPU that waits inside a collective call has passed that call's mark, and a GPU that hangs earlier has not.
+NCCL calls return at once on the host, so the Python stack does not show the difference. Instead, each rank records a
+*mark*, which is a numbered CUDA event, on its stream before the collective calls that all ranks make. A GPU that waits
+inside a collective call has passed that call's mark, and a GPU that hangs earlier has not.
+
 With TORCH_NCCL_ENABLE_TIMING=1, NCCL's flight recorder shows the difference too. The harness does not set that
 variable, because torch warns that it makes torch's own watchdog likelier to hang.
 """
@@ -15,13 +17,13 @@ import torch
 
 from harness.compat import flight_recorder
 
-_MAX_MARKS = 4096  # many more than the host ever runs ahead of its GPU
+_MAX_MARKS = 4096  # the host never runs nearly this many marks ahead of its GPU
 
 _marks: deque[tuple[int, torch.cuda.Event]] | None = None  # None unless the job has several ranks on GPUs
 
 
 def mark(*_: object) -> None:
-    """Record the next mark on the current stream. All ranks must do so at the same points.
+    """Record the next mark on the current stream. All ranks must record their marks at the same points.
 
     Arguments are ignored, so that this function can be registered as a hook.
     """
@@ -33,7 +35,7 @@ def mark(*_: object) -> None:
 
 
 def enable_recording(ranks: int) -> None:
-    """Turn on NCCL's flight recorder, and also the marks if there are several `ranks`.
+    """Turn on NCCL's flight recorder. If there are several `ranks`, also turn on the recording of marks.
 
     Call this before the process group is made.
     """
@@ -67,7 +69,10 @@ class Gpu:
         return None
 
     def is_in_collective(self) -> bool | None:
-        """Return whether a collective call has begun on the GPU and not ended, or None if NCCL does not record that."""
+        """Return whether a collective call has begun on the GPU and has not ended yet.
+
+        The result is None if NCCL does not record when calls begin, which is its default.
+        """
         groups = flight_recorder.progress() if self._records_starts else []
         return any(started > completed for started, completed in groups) if groups else None
 

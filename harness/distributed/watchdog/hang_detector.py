@@ -1,8 +1,9 @@
 """Reads the ranks' heartbeats, and names the rank that holds up the job.
 
-A rank that is stuck in its own code is named by its own supervisor. Only a stall in which every rank seems to wait
-needs all heartbeats. The supervisors then elect one leader to read all heartbeats, so that the store's load stays
-linear in the number of ranks.
+Each supervisor, which is the parent process of some of the job's ranks, has one `HangDetector`. If a rank is stuck in
+its own code, the rank's own supervisor sees that and reports the rank. But if every rank seems to wait for the others,
+the cause can be found only by comparing the heartbeats of all ranks. The supervisors then elect one *leader* to read
+all heartbeats from the job's TCPStore. With only one reader, the store's load stays linear in the number of ranks.
 """
 
 import random
@@ -29,7 +30,7 @@ class HangDetector:
         local_ranks: The ranks that this supervisor has started. All other ranks are called remote.
         size: The number of ranks in the job.
         timeout_s: How long a rank may make no progress.
-        probe: Describes a local rank that no longer sends heartbeats.
+        probe: Returns a description, with the line of code, of a local rank that no longer sends heartbeats.
     """
 
     def __init__(
@@ -73,7 +74,8 @@ class HangDetector:
         if stalled and sees_all and all(self._is_overdue(rank, _BLAME_GRACE_S) for rank in range(self._size)):
             stuck = [rank for rank in range(self._size) if not self._is_waiting(rank)]
             self._flag_lagging_gpus()
-            # A host may be inside a collective call that its GPU, unlike the other ranks' GPUs, never reaches.
+            # A rank whose GPU hangs also seems to wait, because its host has run ahead into a collective call. That GPU
+            # is to blame only if some other rank's GPU has not been flagged as hung.
             hung_gpus = [rank for rank, status in sorted(self._statuses.items()) if status.gpu_hangs]
             return self._report(stuck or (hung_gpus if len(hung_gpus) < self._size else []))
         return None
@@ -89,7 +91,11 @@ class HangDetector:
         return self._statuses
 
     def _exchange(self, stalled: bool) -> None:
-        """Post the local ranks' heartbeats. In a stall, also try to be the leader, which reads the remote ones."""
+        """Post the local ranks' heartbeats. If `stalled`, also try to become the leader and read the remote heartbeats.
+
+        `stalled` means that a local rank has been idle for a short while, or that some rank has lost its connection to
+        another rank.
+        """
         elapsed_s, self._since_exchange_s = self._since_exchange_s, 0.0
         self._store.post_many({notices.heartbeat_key(rank): self._statuses.get(rank) for rank in self._local_ranks})
         self._is_leader = stalled and self._try_to_lead(elapsed_s)
@@ -120,7 +126,10 @@ class HangDetector:
                 self._statuses[rank] = status
 
     def _flag_lagging_gpus(self) -> None:
-        """Set `gpu_hangs` for the GPUs that have passed the fewest marks, if other GPUs have passed more."""
+        """Set `gpu_hangs` for the GPUs that have passed the fewest marks, if other GPUs have passed more.
+
+        A mark is a numbered CUDA event that all ranks record before the same collective calls; see `gpu.py`.
+        """
         marks = {rank: status.gpu_marks for rank, status in self._statuses.items() if status.gpu_marks is not None}
         if len(set(marks.values())) > 1:
             fewest = min(marks.values())
@@ -137,7 +146,10 @@ class HangDetector:
         return self._idle_s(rank) > limit + grace_s
 
     def _is_responsive(self, rank: int) -> bool:
-        """Return whether the rank's heartbeats still arrive. A local rank's come more often than a remote rank's."""
+        """Return whether the rank's heartbeats still arrive.
+
+        A local rank has a shorter limit, because its heartbeats arrive more often than those of a remote rank.
+        """
         limit = _SILENT_S / 2 if rank in self._local_ranks else _SILENT_S
         return rank in self._statuses and self._silent_s[rank] < limit
 
@@ -156,7 +168,7 @@ class HangDetector:
         return f"{who} went silent: its machine or the network link is down"
 
     def _report(self, stuck: list[int]) -> Crash:
-        """Return the error that describes the first few `stuck` ranks, and groups the others by where they stand."""
+        """Return the error that describes the first few `stuck` ranks, and groups the others by their line of code."""
         lines = [f"no progress for {self._timeout_s:g} s (launch.timeout_s)."]
         lines += [f"  {self._describe_stuck(rank)}" for rank in stuck[:3]]
         groups: dict[tuple[bool, int, str, str], list[int]] = defaultdict(list)

@@ -1,4 +1,7 @@
-"""The thread in each rank that reports the rank's status to its supervisor, and acts on the supervisor's messages."""
+"""The thread in each rank that reports the rank's status to its supervisor, and acts on the supervisor's messages.
+
+The supervisor is the parent process that started the rank. It uses the heartbeats to detect hangs.
+"""
 
 import contextlib
 import itertools
@@ -32,18 +35,19 @@ _COMPILER_MODULES = {
 
 
 class Heartbeat(threading.Thread):
-    """A rank's heartbeat thread. Construct it on the main thread, which alone may set the signal wake-up socket.
+    """A rank's heartbeat thread. Construct it on the main thread, since only that thread may call `set_wakeup_fd`.
 
     Args:
         link: The pipe to the supervisor.
         rank: This rank's number.
         log_file: The rank's log, to which its loader workers dump their stacks.
         timeout_s: How long the rank may make no progress. Shortly before this timeout, the thread also dumps NCCL's
-            trace and looks at the loader workers.
-        stop_points: The rank's stop points, which this thread holds and releases after a stop signal.
+            trace and looks at the stacks of the DataLoader workers.
+        stop_points: After a stop signal, this thread pauses the rank through `stop_points` until all ranks have agreed
+            where to stop; see `stopping.py`.
 
     Attributes:
-        gpu: The GPU to watch. The rank sets it once it has chosen one.
+        gpu: The GPU to watch. The rank sets this attribute once it has chosen its GPU.
     """
 
     def __init__(self, link: Link, rank: int, log_file: Path, timeout_s: float, stop_points: StopPoints) -> None:
@@ -54,7 +58,9 @@ class Heartbeat(threading.Thread):
         self._notices = Notices()  # as the supervisor last relayed them
         self._wait_sampler = WaitSampler()
         self._idle_s = 0.0
-        self._progress = self._dumped_at = -1  # the progress counter when last read, and when NCCL's trace was dumped
+        # The value of the rank's progress counter at the last heartbeat, and its value at the last dump of NCCL's
+        # trace.
+        self._progress = self._dumped_at = -1
         self._work: float | None = None  # the CPU time or byte count that `_has_background_progress` last read
         # Python runs signal handlers on the main thread, which may be inside one long native call. But Python also
         # writes each signal's number to the wake-up socket at once, and this thread reads that socket.
@@ -65,8 +71,8 @@ class Heartbeat(threading.Thread):
     def notify(self, signum: int) -> None:
         """Pass the stop signal `signum` to this thread.
 
-        The rank's signal handler calls this, so that the signal arrives even if the user's code has set another
-        wake-up socket.
+        The rank's signal handler calls this method. The signal then reaches this thread even if the user's code has
+        replaced the wake-up socket through `signal.set_wakeup_fd`.
         """
         with contextlib.suppress(OSError):
             self._signal_sink.send(bytes([signum]))
@@ -80,7 +86,8 @@ class Heartbeat(threading.Thread):
                 started = time.monotonic()
                 while (left_s := started + INTERVAL_S - time.monotonic()) > 0:
                     self._listen(left_s)
-                # Capped, so that a job that was suspended as a whole does not time out when it is continued.
+                # The elapsed time is capped, so that a job that was suspended as a whole, as by Ctrl-Z, does not time
+                # out when it is continued.
                 self._idle_s += min(time.monotonic() - started, 1.0)
 
     def _listen(self, timeout_s: float) -> None:
@@ -116,7 +123,8 @@ class Heartbeat(threading.Thread):
             gpu.dump()
         if is_near_timeout and now.phase == "data":
             place = self._worker_place() or place
-        # A host whose GPU is busy may be waiting for NCCL on any line, unless NCCL says that no call has begun.
+        # While the GPU is busy, any line that synchronises with the GPU may really be waiting for a collective call. So
+        # the rank counts as waiting, unless NCCL says that no collective call is running on the GPU.
         gpu_is_busy = gpu is not None and is_idle and gpu.is_busy()
         gpu_hangs = gpu_is_busy and in_nccl is False
         waiting = stacks.is_in_collective(stack) if gpu_hangs else gpu_is_busy or stacks.may_be_waiting(stack)
@@ -130,7 +138,8 @@ class Heartbeat(threading.Thread):
     def _has_background_progress(self, phase: str, threads: dict[int, list[stacks.Frame]]) -> bool:
         """Return whether code that cannot call `harness.heartbeat` has done work since the last check.
 
-        CPU time shows the compiler's work. Bytes read and written show downloads and file copies.
+        While `torch.compile` runs, a rise in CPU time counts as work. In the phases that download or copy files, a rise
+        in the bytes read and written counts as work.
         """
         work = None
         with contextlib.suppress(psutil.Error, OSError):
@@ -151,7 +160,11 @@ class Heartbeat(threading.Thread):
         return None
 
     def _check_barrier(self) -> None:
-        """Fail the job if another rank entered a barrier where this rank announced a different operation."""
+        """Fail the job if another rank has entered a `World.checked_barrier` while this rank did something else.
+
+        Each rank numbers its barriers and negotiations through `liveness.announce`. If the barrier has the number 7,
+        then this rank's operation number 7 must have the same action.
+        """
         barrier = self._notices.barrier
         action = barrier and liveness.action_at(barrier.number)
         if barrier and action and action != barrier.action:

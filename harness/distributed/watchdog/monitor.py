@@ -1,4 +1,8 @@
-"""The thread through which a supervisor uses the store: it exchanges notices, and runs the hang detector."""
+"""The thread through which a supervisor, the parent process of some ranks, uses the job's TCPStore.
+
+The thread runs the hang detector. It also posts and reads the *notices*, such as the job's first error, that all
+supervisors share; see `notices.py`.
+"""
 
 import queue
 import threading
@@ -13,10 +17,12 @@ from harness.distributed.watchdog.hang_detector import HangDetector
 from harness.distributed.watchdog.rank_status import INTERVAL_S, RankStatus
 from harness.errors import Crash, HarnessError
 
-# A secondary failure, such as "connection closed", says only that another rank went away. It is held back for this
-# long, so that the failure which caused it can be reported instead.
+# A secondary failure, such as "connection closed", says only that another rank went away. Such a failure is held back
+# for this long, so that the original failure can arrive and be reported instead.
 _SECONDARY_GRACE_S = 3.0
-_SILENCE_GRACE_S = 6.0  # added to that time if there are other supervisors, so that a dead machine can be found
+# If the job has several supervisors, a secondary failure is held back for this much longer. The hang detector then has
+# time to notice that a machine has gone silent.
+_SILENCE_GRACE_S = 6.0
 _STRAGGLER_INTERVAL_S = 2.0  # how often rank 0's supervisor looks for a slow rank
 
 
@@ -31,7 +37,7 @@ class StoreMonitor(threading.Thread):
         local_ranks: The ranks that this supervisor has started.
         size: The number of ranks in the job.
         timeout_s: How long a rank may make no progress.
-        probe: Describes a local rank that no longer sends heartbeats.
+        probe: Returns a description, with the line of code, of a local rank that no longer sends heartbeats.
         warn: Shows a warning to the user.
 
     Attributes:
@@ -75,14 +81,18 @@ class StoreMonitor(threading.Thread):
         self._requests.put(partial(self._store.swap, key, None, value))
 
     def post_secondary_failure(self, rank: int, error: HarnessError) -> None:
-        """Report that the local `rank` ended because another went away. `error` is shown only if no cause is found."""
+        """Report that the local `rank` ended with `error` because another rank went away.
+
+        The user sees `error` only if the original failure is never reported.
+        """
         self._lost_a_peer.append(rank)
         self.post_first(notices.SECONDARY_FAILURE, error)
 
     def propose_stop_point(self, rank: int, point: int) -> None:
-        """Report that `rank` is held at the stop point `point`.
+        """Report that `rank` has paused for a stop signal after passing `point` stop points; see `stopping.py`.
 
-        The supervisor that makes the job's last report posts the largest of all points, where every rank then stops.
+        The supervisor that reports the last of the job's ranks posts the largest of all reported points. Every rank
+        then stops at that point.
         """
 
         def propose() -> None:
@@ -106,7 +116,8 @@ class StoreMonitor(threading.Thread):
                 try:
                     request = self._requests.get(timeout=max(0.0, checked_at + INTERVAL_S - time.monotonic()))
                 except queue.Empty:
-                    # Capped, so that a job that was suspended as a whole does not time out when it is continued.
+                    # The elapsed time is capped, so that a job that was suspended as a whole, as by Ctrl-Z, does not
+                    # time out when it is continued.
                     request = partial(self._check, min(time.monotonic() - checked_at, 1.0))
                     checked_at = time.monotonic()
                 if request is None:
@@ -118,10 +129,15 @@ class StoreMonitor(threading.Thread):
             self.store_is_gone = True
 
     def _check(self, elapsed_s: float) -> None:
-        """Post a failure if a rank hangs, or if no cause of a secondary failure has shown up. Warn of a slow rank."""
+        """Check on the ranks: post a failure if the job must end, and warn about a rank that is persistently slow.
+
+        The job must end if a rank hangs, or if a secondary failure has been held back for its full time.
+        """
         if self.notices.failure is not None:
             return
-        for rank in self._lost_a_peer:  # fake these ranks' heartbeats, so that they are not blamed as silent
+        # These ranks have exited through no fault of their own. Make up heartbeats for them, so that the hang detector
+        # does not blame them for being silent.
+        for rank in self._lost_a_peer:
             if status := self._statuses.get(rank):
                 self._statuses[rank] = replace(status, serial=status.serial + 1, waiting=True)
         secondary = self.notices.secondary_failure

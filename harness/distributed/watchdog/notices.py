@@ -1,4 +1,8 @@
-"""The notices, which are the few keys of the store that every supervisor polls, and the keys of shared heartbeats."""
+"""The keys of the job's TCPStore through which the supervisors, the parent processes of the ranks, inform each other.
+
+The *notices* are a few keys that every supervisor polls, such as the job's first error. Besides those, there is one key
+for each rank's latest heartbeat, and one for the election of a leader among the supervisors.
+"""
 
 from typing import NamedTuple
 
@@ -14,9 +18,10 @@ LEADER = "leader"  # the token of the supervisor that reads all heartbeats; see 
 
 
 class Barrier(NamedTuple):
-    """Says that `rank` entered a checked barrier for `action` at the line `place`.
+    """Says that `rank` has called `World.checked_barrier` with `action`, from the line of code `place`.
 
-    `number` is what `liveness.announce` returned for the barrier.
+    `number` is the barrier's position in the sequence of operations that the rank has announced; see
+    `liveness.announce`.
     """
 
     number: int
@@ -41,7 +46,7 @@ def heartbeat_key(rank: int) -> str:
 
 
 def create(store: StoreClient, size: int) -> None:
-    """Set all keys for a job of `size` ranks to None in `store`, since reading a missing key would block.
+    """Create all keys for a job of `size` ranks in `store`, with the value None. Reading a missing key would block.
 
     Call this once, before any rank starts.
     """

@@ -16,13 +16,13 @@ class RankStatus:
         phase: What the rank is doing, such as "forward".
         idle_s: The time since the rank last made progress.
         waiting: Whether the rank seems to be waiting for other ranks.
-        place: The line of code at which the rank stands. It is filled in only once the rank is idle.
+        place: The line of code that the rank is at. While the rank makes progress, this is a placeholder text.
         gpu_hangs: Whether the rank's GPU has work left, and is known not to be inside a collective call. The hang
-            detector also sets this for a GPU that has passed fewer marks than the others.
+            detector also sets this field for a GPU whose `gpu_marks` lag behind those of the other GPUs.
         samples: The effective number of observations from which `wait_fraction` is estimated.
         wait_fraction: The fraction of its recent steps' time that the rank spent in collective calls.
-        gpu_marks: How many marks the rank's GPU has passed (see `gpu.py`). None unless the GPU has work left and the
-            rank is about to time out.
+        gpu_marks: How many marks, which are numbered CUDA events, the rank's GPU has passed; see `gpu.py`. It is None
+            unless the GPU has work left and the rank is about to time out.
     """
 
     serial: int

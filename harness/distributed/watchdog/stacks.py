@@ -22,18 +22,20 @@ from typing import NamedTuple
 from harness import liveness
 from harness.compat.interpreter import collection_paused, thread_frames
 
-# faulthandler dumps the stack on this signal. Schedulers do not send it, and by default it is ignored.
+# faulthandler dumps the stack on this signal. Job schedulers do not send SIGURG, and a process without a handler
+# ignores it.
 DUMP_SIGNAL = signal.SIGURG
 RANK_ENTRY = "run_rank"  # the outermost function of a rank's process
 
 # A stack that ends in one of these packages is inside a collective call. The harness's own blocking functions are
 # marked with `liveness.waits_for_ranks` instead.
 COLLECTIVE_PACKAGES = ("torch.distributed", "torch.nn.parallel", "fairscale")
-# A stack that ends in one of these packages may be inside a collective call: backward reduces gradients, and a wait
-# for the GPU may be a wait for NCCL.
+# A stack that ends in one of these packages may be inside a collective call. A backward pass reduces gradients, and a
+# wait for the GPU may be a wait for NCCL.
 MAYBE_COLLECTIVE_PACKAGES = ("torch.autograd", "torch.cuda")
 
-# These modules only pass on a call of an operator, such as one of DTensor's collectives, so their caller decides.
+# These modules only forward the call of an operator, such as one of DTensor's collectives. `is_in_collective` skips
+# their frames, and looks at the calling frame instead.
 _PASSING_ON = ("torch._ops", "torch._library", "harness.engines.native.watch")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _HARNESS = str(Path(liveness.__file__).parent) + os.sep
@@ -94,8 +96,9 @@ def of_main_thread(threads: dict[int, list[Frame]]) -> list[Frame]:
 def user_frames(stack: list[Frame]) -> list[Frame]:
     """Return the frames of `stack` that are most useful to the user.
 
-    The result is the first of these that is not empty: the frames of the user's own code; those of packages other than
-    torch, fairscale, Hydra and OmegaConf; those of the harness outside `harness.distributed`; the whole stack.
+    The result is the frames of the user's own code. If there are none, it is the frames of packages other than torch,
+    fairscale, Hydra and OmegaConf. The next choice is the harness's frames outside `harness.distributed`, and the last
+    choice is the whole stack.
     """
     internal = {f for f in stack if f.file.startswith(_HARNESS) and not f.file.startswith(_HARNESS + "models")}
     entry = max((i for i, frame in enumerate(stack) if frame in internal and frame.function == RANK_ENTRY), default=-1)
@@ -134,9 +137,10 @@ def may_be_waiting(stack: list[Frame]) -> bool:
 
 
 def of_process(pid: int, dump_file: Path) -> list[Frame]:
-    """Return the main thread's stack in the rank or loader worker `pid`, even if it is frozen or holds the GIL.
+    """Return the main thread's stack in the rank or DataLoader worker with the process id `pid`.
 
-    A signal makes faulthandler in that process append the stack to `dump_file`. A stopped process is continued.
+    A signal makes faulthandler in that process append the stack to `dump_file`. This works even if the process is
+    frozen, or if one of its threads never releases the GIL. The process also gets SIGCONT, in case it was stopped.
     """
     text = ""
     with contextlib.suppress(OSError), dump_file.open(errors="replace") as file:

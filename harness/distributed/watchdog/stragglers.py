@@ -42,9 +42,10 @@ class WaitSampler:
 
 
 def find(statuses: Mapping[int, RankStatus]) -> tuple[int, str] | None:
-    """Return the rank that holds up the others and a warning about it, given each rank's latest heartbeat.
+    """Return the rank that holds up the others, together with the text of a warning about that rank.
 
-    Return None if no rank in `statuses` stands out by more than chance.
+    `statuses` has each rank's latest heartbeat. The candidate is the rank that waits least. The result is None if the
+    gap between that rank and the others is small, or could be sampling noise.
     """
     sampled = {rank: status for rank, status in statuses.items() if status.samples}
     if len(sampled) < 2:
