@@ -1,4 +1,5 @@
 """Saving, finding, verifying and pruning a run's checkpoints, which docs/checkpoints.md describes.
 
-`format/` has the files of one checkpoint, and `remote/` the copies in object storage.
+`format/` reads and writes the files of one checkpoint. `remote/` uploads checkpoints to object storage, and downloads
+them from there.
 """

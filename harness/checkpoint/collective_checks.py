@@ -19,7 +19,7 @@ def verify(path: Path, world: World) -> Manifest:
     """Collective. Verify the checkpoint at `path`, and return its manifest. The ranks of `world` share the work.
 
     Raises:
-        DamagedCheckpoint: On every rank, if any rank finds damage.
+        DamagedCheckpoint: Some rank has found damage. The error is raised on every rank.
     """
     damage = None
     try:
@@ -42,8 +42,8 @@ def choose(
         which: "latest" or "best", among the checkpoints of a run.
         world: The job's ranks.
         warn: Shows a warning to the user.
-        to_resume: Whether training will continue from the checkpoint. Only then may an earlier checkpoint replace a
-            damaged one, since training repeats the lost steps.
+        to_resume: Whether training will continue from the checkpoint. If so, a damaged checkpoint is skipped in favour
+            of an earlier one, since training repeats the lost steps. Otherwise a damaged checkpoint is an error.
 
     Raises:
         Refusal: There is no such checkpoint, or it is damaged.

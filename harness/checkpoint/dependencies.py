@@ -1,7 +1,8 @@
 """Keeping the checkpoints of other runs that a run depends on: its LoRA base and its distillation teachers.
 
-The run that wrote such a checkpoint may prune it at any time. So the dependent run keeps hard links to its files, or
-else copies, in `checkpoints/dependencies/`. Each manifest lists these dependencies. This module does not import torch.
+The run that wrote such a checkpoint may prune it at any time. So the dependent run keeps its own copy of the checkpoint
+in `checkpoints/dependencies/`, made of hard links where possible. The manifest of each of the dependent run's
+checkpoints lists these dependencies. This module does not import torch.
 """
 
 import hashlib
@@ -17,8 +18,8 @@ from harness.checkpoint.format import manifest
 from harness.checkpoint.format.manifest import Manifest
 
 FOLDER = "dependencies"
-# A dependency in a manifest: the `name` of its copy in FOLDER, the location that the user had `given`, and the
-# `source`, which is the checkpoint that the location resolved to at the time.
+# A dependency's entry in a manifest has three keys. `name` is the name of the copy in FOLDER. `given` is the location
+# that the user gave, and `source` is the checkpoint that this location resolved to at the time.
 DependencyEntry = dict[str, Any]
 KeptDependency = tuple[DependencyEntry, Path]  # An entry, and the path of the kept copy.
 
@@ -26,7 +27,10 @@ _pinned: list[KeptDependency] = []
 
 
 def listed(content: Manifest) -> list[DependencyEntry]:
-    """Return the dependencies in the manifest `content`, except any whose name is not a hash, such as `../x`."""
+    """Return the dependencies that the manifest `content` lists.
+
+    An entry whose name is not a hash is left out, because a name such as `../x` would lead out of the folder.
+    """
     return [entry for entry in content.get(FOLDER, []) if re.fullmatch(r"[0-9a-f]+", entry["name"])]
 
 
@@ -37,16 +41,20 @@ def kept_beside(checkpoint: Path, content: Manifest) -> list[KeptDependency]:
 
 
 def pin(checkpoint: Path | None, content: Manifest | None) -> None:
-    """Make `find` redirect to the dependencies kept beside `checkpoint`, whose manifest is `content`.
+    """Make `find` return the copies of the dependencies of `checkpoint`, whose manifest is `content`.
 
-    These *pinned* dependencies hold for the whole process, and replace any that were pinned before. If `checkpoint` is
-    None, no dependency stays pinned.
+    A job that loads `checkpoint` then reads its LoRA base and teachers from those copies, even if the originals have
+    changed or are gone. These *pinned* dependencies apply to the whole process, and replace any that were pinned
+    before. If `checkpoint` is None, no dependency stays pinned.
     """
     _pinned[:] = kept_beside(checkpoint, content) if checkpoint and content else []
 
 
 def find(location: str, among: list[KeptDependency] = _pinned) -> KeptDependency | None:
-    """Return the dependency that was taken from `location`, or None. `among` defaults to the pinned dependencies."""
+    """Return the dependency that was copied from `location`, or None if there is no such dependency.
+
+    `among` lists the dependencies to search. It defaults to the dependencies that `pin` has set.
+    """
     for entry, path in among:
         if _absolute(location) in (entry["given"], entry["source"]):
             return entry, path

@@ -1,7 +1,7 @@
 """A run's `checkpoints/` folder: naming, finding, publishing and pruning checkpoints.
 
-A checkpoint is written under a hidden name, and is *published* by renaming it to `step-N`. So a folder of that name is
-never half written. No function here is collective, and this module does not import torch.
+A checkpoint is written under a hidden name, and is *published* by renaming it to `step-N`. So a folder called `step-N`
+is never half written. No function here is collective, and this module does not import torch.
 """
 
 import contextlib
@@ -47,14 +47,17 @@ def manifests(folder: Path, pattern: str = "step-*") -> dict[Path, Manifest]:
 
 
 def _checkpoints_at(path: Path) -> list[Path]:
-    """Return `[path]` if `path` is a checkpoint, intact or not, and otherwise the checkpoints in it, newest first."""
+    """Return `[path]` if `path` is a checkpoint, even a damaged one. Otherwise return the checkpoints below `path`.
+
+    The newest checkpoint comes first.
+    """
     if (path / manifest.NAME).exists() or (path.is_dir() and _NAME.fullmatch(path.name)):
         return [path]
     return list((by_step(path / "checkpoints") or by_step(path)).values())
 
 
 def has_checkpoint(path: Path) -> bool:
-    """Return whether `path` is a checkpoint, a folder of checkpoints, or the folder of a run that has one."""
+    """Return whether `path` is a checkpoint, a folder of checkpoints, or the folder of a run with checkpoints."""
     return bool(_checkpoints_at(path))
 
 
@@ -115,7 +118,9 @@ def candidates(path: Path) -> list[Path]:
 def first_intact(
     checkpoints: list[Candidate], check: Callable[[Candidate], Checked], warn: Callable[[str], None]
 ) -> tuple[Candidate, Checked]:
-    """Return the first of `checkpoints` that passes `check`, and the check's result. `warn` reports each one skipped.
+    """Return the first of `checkpoints` that passes `check`, and the check's result.
+
+    `warn` is called with a message for each damaged checkpoint that is skipped.
 
     Raises:
         DamagedCheckpoint: No checkpoint passes. The error is the one that the last checkpoint raised.
@@ -131,8 +136,8 @@ def first_intact(
 def find_best(folder: Path, content: Manifest) -> Path | None:
     """Return the checkpoint in `folder` that the manifest `content` records as the best, or None if it is gone.
 
-    The best value must match as well as the step. A run that went back to an earlier step may have two checkpoints of
-    one step, of which one is named `superseded-*`.
+    The step alone does not identify the checkpoint. A run that went back to an earlier step may have two checkpoints of
+    the same step, one of them renamed to `superseded-*`. So the best value of the metric must match too.
     """
     step, value = content["progress"]["best_step"], content["progress"]["best_value"]
     found = manifests(folder, f"*step-{step:08d}")
@@ -181,7 +186,10 @@ def choose(path: Path, which: str, check: Callable[[Path], Manifest]) -> tuple[P
 def suggest_intact(
     error: DamagedCheckpoint, others: list[Candidate], check: Callable[[Candidate], object]
 ) -> DamagedCheckpoint:
-    """Return `error` with a cure that names the first of `others` to pass `check`, or unchanged if none passes."""
+    """Return `error` with the advice to use the first checkpoint among `others` that passes `check`.
+
+    If no checkpoint passes, `error` is returned unchanged.
+    """
     for other in others:
         with contextlib.suppress(DamagedCheckpoint):
             check(other)
@@ -198,7 +206,7 @@ def publish(target: Path) -> None:
     """Rename the complete folder at `partial_path(target)` to `target`. The files in it must be synced already."""
     old = target.with_name(f".{target.name}.old")
     sync(partial_path(target))
-    if target.exists():  # A step is saved again if a stop had interrupted its validation.
+    if target.exists():  # A step is saved twice if a stop signal interrupted that step's validation.
         target.rename(old)
     partial_path(target).rename(target)
     sync(target.parent)
@@ -233,7 +241,8 @@ def clean_up(folder: Path) -> None:
 def set_aside_after(folder: Path, step: int) -> list[Path]:
     """Rename the checkpoints in `folder` that are later than `step` to `superseded-*`, and return their new paths.
 
-    A run that resumes at `step` will write those steps again. The user may still want the old checkpoints.
+    A run that resumes at `step` will write those steps again. The old checkpoints are not deleted, because the user may
+    still want them.
     """
     moved = []
     for saved_step, path in by_step(folder).items():

@@ -1,6 +1,7 @@
 """The files in which a run keeps its history: metrics.jsonl and TensorBoard's events.
 
-No history is ever deleted. Whatever a resume cuts from these files is appended to a `superseded-*` file beside them.
+When a run resumes from a checkpoint, the records of later steps are cut from these files. But no history is ever
+deleted. The records that are cut are *set aside*: they are appended to a `superseded-*` file in the run's folder.
 """
 
 from pathlib import Path
@@ -23,8 +24,8 @@ def read(run: Path, name: str) -> bytes:
 def records_a_checkpoint(run: Path) -> bool:
     """Return whether the metrics in the folder `run` prove that the run once had a complete checkpoint.
 
-    A save is logged when it begins, and may never have completed. But a save begins only after the previous one is
-    complete, so two logged saves are proof.
+    One logged save proves nothing, because a save is logged when it begins and may never complete. But a save begins
+    only after the previous save is complete, so two logged saves prove that the first one completed.
     """
     return read(run, METRICS).count(b'"perf/checkpoint_stall_s"') > 1
 
@@ -40,7 +41,7 @@ def replace_with_copy(run: Path, name: str, content: bytes) -> None:
     """Replace the history file `name` in the folder `run` with `content`, which is a copy from elsewhere.
 
     The file's present content is set aside first, unless the copy merely extends it. If `name` is itself a superseded
-    file, it is not replaced: the new part of the copy is appended to it.
+    file, the file is never replaced. Instead, the part of `content` that is new is appended to the file.
     """
     present = read(run, name)
     if name in (SUPERSEDED_METRICS, SUPERSEDED_EVENTS):

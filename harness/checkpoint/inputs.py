@@ -18,11 +18,12 @@ _NOT_INPUTS = ("checkpoint.mirror", "resume")
 
 
 def require_safe_output(output: Path, *settings: Any) -> None:
-    """Refuse an `output` that lies in a checkpoint, or would replace a run's own file or a file named in `settings`.
+    """Refuse an `output` path that would overwrite something that a run needs.
 
-    Each of `settings` is a nested config. A setting names a file by its path, by a pattern, or by a folder that
-    contains the file. A setting that names the working directory or one of its parents protects no file, since outputs
-    usually go there.
+    The path is refused if it lies in a checkpoint, if it is one of a run's own files, or if it is a file that
+    `settings` name as an input. Each of `settings` is a nested config. A setting names a file by its path, by a
+    pattern, or by a folder that contains the file. A setting that names the working directory or one of its parents
+    protects no file, since outputs usually go there.
     """
     target = Path(os.path.realpath(output))
     for parent in target.parents:
@@ -40,7 +41,10 @@ def require_safe_output(output: Path, *settings: Any) -> None:
 
 
 def input_settings(content: Manifest) -> dict[str, Any]:
-    """Return the parts of the manifest `content` that name the run's inputs: config, start weights and LoRA base."""
+    """Return the parts of the manifest `content` that name the run's inputs.
+
+    These parts are the config, the weights that the run started from, and the LoRA base.
+    """
     base = content.get("lora", {}).get("base") or {}
     return content.get("config", {}) | {"the start": content.get("start"), "the base": base.get("source")}
 

@@ -11,14 +11,16 @@ from harness.config import images
 from harness.config.parse import with_defaults
 from harness.config.schema import Config
 
-# By section: the settings that release 0.2.0 lacked or had another default for, with the values that it implied.
+# The settings that release 0.2.0 lacked or had another default for, by config section. Each value reproduces the
+# behaviour of that release.
 _FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
     "trainer": {"sync_batchnorm": False, "freeze_statistics": False, "limits_take": "first"},
     "init": {"ema": False},
 }
 _FULL_16_BITS = {"integer": 65535.0}
-# By `_target_`: the dataset arguments that release 0.1.0 lacked. That release chose validation samples by position. If
-# its runs took today's default, which chooses them by content, they would validate on samples that they had trained on.
+# The dataset arguments that release 0.1.0 lacked, by the dataset's `_target_`. For example, that release chose
+# validation samples by their position, and today's default chooses them by their content. With today's default, a
+# resumed run of that release would validate on samples that it had trained on.
 _FORMER_DATA_ARGUMENTS: dict[str, dict[str, Any]] = {
     images.TARGET: {**images.DEFAULTS, **images.DEFAULT_RESIZING}
     | {"split_by": "position", "pixel_range": _FULL_16_BITS, "resize_with": "pillow"},
@@ -66,10 +68,11 @@ def _dataset_specs(section: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _add_former_data_arguments(data: dict[str, Any], as_references: bool) -> None:
-    """Give the datasets in `data` the arguments that release 0.1.0 lacked, with the values that it implied.
+    """Give the datasets in `data` the arguments that release 0.1.0 lacked, with values that keep their behaviour.
 
-    As in the shipped configs, each value also goes directly under `data`, where an override can change it. With
-    `as_references`, the datasets refer to that key instead of repeating the value.
+    As in the shipped configs, each value also goes directly under `data`, so that an override such as
+    `data.split_by=...` finds its key. With `as_references`, the datasets get an interpolation such as
+    `${data.split_by}` in place of the value.
     """
     taken = set(data)
     for spec in list(_dataset_specs(data)):
@@ -89,7 +92,8 @@ def _replace_former_values(data: dict[str, Any]) -> None:
             section["pixel_range"] = _FULL_16_BITS
         encoding = section.get("encoding")
         if isinstance(encoding, str) and "${" not in encoding:
-            # `encoding` used to list several encodings to try. A file that is not in the first one now stops the job.
+            # In an earlier release, `encoding` could list several encodings to try. Only the first encoding is kept, so
+            # a file in any other encoding stops the job.
             section["encoding"] = encoding.partition(",")[0]
 
 

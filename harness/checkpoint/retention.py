@@ -1,4 +1,7 @@
-"""The rule for which checkpoints a run may delete, in its folder and in its mirror. Does not import torch."""
+"""The rule for which checkpoints a run may delete. This module does not import torch.
+
+The same rule applies to the run's folder and to its mirror, the remote copy at the URL `checkpoint.mirror`.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,8 +12,11 @@ from harness.checkpoint.format.manifest import Manifest
 def removable(manifests: Mapping[int, Manifest], keep: int) -> list[int]:
     """Return the steps of the checkpoints that neither the present settings nor earlier settings keep.
 
-    The present settings keep the best checkpoint, the multiples of `checkpoint.keep_every`, and the latest `keep`
-    others. Earlier settings keep:
+    The present settings keep the best checkpoint, the checkpoints whose step is a multiple of `checkpoint.keep_every`,
+    and the latest `keep` of the other checkpoints.
+
+    The settings may have changed when the run was resumed. Each manifest records the settings of its time, and those
+    earlier settings keep:
 
     - the checkpoints that were multiples of `checkpoint.keep_every` when they were saved;
     - the checkpoints that were the best by another metric, or on other data;

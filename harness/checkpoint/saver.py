@@ -1,8 +1,8 @@
 """Writing a checkpoint from all ranks, usually in a background thread.
 
-Each rank writes one data file, and reports its chunks to rank 0. The reports go through the job's key-value store,
-so the background thread needs no process group. Rank 0 then adds the index, DCP's metadata and the manifest, and
-*publishes* the checkpoint by renaming its hidden folder to `step-N`.
+Each rank writes one data file, and reports to rank 0 which *chunks*, or rectangular parts of tensors, the file holds.
+The reports go through the job's key-value store, so the background thread needs no process group. Rank 0 then adds the
+index, DCP's metadata and the manifest, and *publishes* the checkpoint by renaming its hidden folder to `step-N`.
 """
 
 import hashlib
@@ -43,17 +43,19 @@ class Saver:
         then: Callable[[], None],
         wait: bool,
     ) -> None:
-        """Collective. Write a checkpoint. The caller must first have waited for the previous one, with `Saver.wait`.
+        """Collective. Write a checkpoint. The caller must first wait for the previous save with `Saver.wait`.
 
         Args:
             target: The checkpoint's folder.
             items: This rank's part of the state. It is copied or written before this call returns.
             content: The manifest, apart from the list of files.
-            then: Called on rank 0 once the checkpoint is published, by the thread that wrote it.
-            wait: Whether to write in the calling thread. That blocks, but needs no copy of `items` in host memory.
+            then: Called on rank 0 once the checkpoint is published. The call comes from the thread that did the
+                writing.
+            wait: Whether to write in the calling thread. The call then blocks, but needs no full copy of `items` in
+                host memory.
 
         Raises:
-            HarnessError: With `wait`, the write failed.
+            HarnessError: `wait` is true, and the write failed.
         """
         self._save_id = liveness.announce("write a checkpoint")  # The id is equal on all ranks, and never reused.
         self._data_file_done.clear()
@@ -83,8 +85,8 @@ class Saver:
         if self._thread is None:
             return
         with phase("save"):
-            # Wait in two stages, so that the watchdog can tell a rank that is stuck on its file from a rank that only
-            # waits for the others.
+            # First wait for this rank's own file, and only then for the other ranks. The watchdog can thus tell a rank
+            # that is stuck on its file from a rank that only waits for the others.
             self._data_file_done.wait()
             self.check()
             self._world.checked_barrier("finish writing")
@@ -110,7 +112,8 @@ class Saver:
             world.store.count(key)
             self._data_file_done.set()
             if world.is_main:
-                # Poll, because waiting for a key would block the main thread's calls to the store.
+                # Poll the counter. This thread shares its connection to the store with the main thread, so a blocking
+                # wait for a key would also block the main thread's calls.
                 while world.store.count(key, 0) < world.size:
                     time.sleep(0.005)
                 write_metadata(partial, [world.store.take(f"{key}/{rank}") for rank in range(world.size)], content)

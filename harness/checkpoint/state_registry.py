@@ -1,4 +1,7 @@
-"""The registry of everything that a checkpoint holds. Saving and loading only loop over its entries."""
+"""The registry of the objects whose state a checkpoint holds, such as the model and the optimizer.
+
+To save or load a checkpoint, the harness loops over the registry's entries.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,4 +1,8 @@
-"""The settings stored in a checkpoint, from which a later command or Trainer starts. Does not import torch."""
+"""The settings stored in a checkpoint, from which a later command or Trainer starts.
+
+Stored settings can name code to run, so they are checked unless the checkpoint is *trusted*. A checkpoint is trusted if
+this user saved it, or if the user has set `trust=true`; see `trust.py`. This module does not import torch.
+"""
 
 import contextlib
 import dataclasses
@@ -22,7 +26,7 @@ class StoredSettings:
 
     Attributes:
         path: The checkpoint's path or URL.
-        manifest: Its manifest. The other files have not been verified yet.
+        manifest: The checkpoint's manifest. The other files have not been verified yet.
         is_in_own_folder: Whether the checkpoint lies in the job's own folder or mirror, as opposed to another run's.
     """
 
@@ -36,7 +40,7 @@ class StoredSettings:
         Only the keys of the schema are kept, so that a stored `hydra` section cannot steer Hydra.
 
         Raises:
-            Refusal: The checkpoint is not trusted, and its settings use a resolver.
+            Refusal: The checkpoint is not trusted, and its settings use an OmegaConf resolver.
         """
         is_trusted = trust.is_trusted(self.manifest)
         values = migrate.explicit_settings(settings)
@@ -50,7 +54,9 @@ class StoredSettings:
         return values
 
     def require_known(self, resolved: dict[str, Any], used: list[str], given: Collection[str]) -> None:
-        """Refuse settings by which an untrusted checkpoint would run unknown code. Call this before importing targets.
+        """Refuse settings by which an untrusted checkpoint would run unknown code.
+
+        Call this before any `_target_` in the settings is imported.
 
         Args:
             resolved: The job's resolved settings.
@@ -78,6 +84,8 @@ class StoredSettings:
 def named_in(settings: Any) -> set[str]:
     """Return every string in `settings`, and every setting as NAME=VALUE, where NAME is the last part of its key.
 
+    For example, `{"model": {"name": "gpt"}}` gives "gpt" and "name=gpt".
+
     The caller passes the settings that the user gives in this command. Code that the user names there may run even if
     the checkpoint is not trusted.
     """
@@ -94,8 +102,10 @@ def find_for_resume(resume: str | None, run: Path | None, mirror: str | None, re
     Args:
         resume: The value of the `resume` setting.
         run: The job's folder, if it has one.
-        mirror: The mirror's URL. None means the mirror that the run has had so far, and "" means no mirror.
-        restarted: Whether a launcher may have run this job before. Its own checkpoints then override `resume`.
+        mirror: The URL of the run's remote copy, as in `checkpoint.mirror`. None means the mirror that the run has had
+            so far, and "" means no mirror.
+        restarted: Whether a launcher may have run this job before. The job's own checkpoints then take precedence over
+            `resume`.
 
     Returns:
         None if there is no readable checkpoint. The job then starts afresh, or reports what is wrong.

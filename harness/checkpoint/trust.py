@@ -2,7 +2,7 @@
 
 Such a config may call only code that is known to do nothing but build an object: the harness's own targets, the
 builders of some libraries, and the user's own project. The user's own checkpoints are not checked. They are recognised
-by a marker file in the user's cache folder. Each save creates that file, and names it after a hash of the config.
+by a marker file in the user's cache folder. Each save creates a marker file, whose name is a hash of the config.
 """
 
 import contextlib
@@ -23,8 +23,9 @@ from harness.errors import Refusal
 from harness.files import cache_folder, without_file_scheme
 
 _CLASS, _FUNCTION = r"[A-Z]\w*", r"[a-z]\w*"
-# By package, the patterns of the allowed targets. They are matched against the module and name under which a target is
-# defined. The dotted name in the config would not do, since it can reach any function through a module's imports.
+# The patterns of the allowed targets, by package. A pattern is matched against the `__module__` and `__qualname__` of
+# the imported target. Matching the dotted name in the config would be unsafe, because such a name can reach any
+# function through a module's imports, as `torch.os.system` does.
 _BUILDERS = {
     "harness": [
         r"models\.(?!sources\.)\w+\.\w+",
@@ -64,7 +65,7 @@ _trusts_all = False
 
 
 def trust_all(wanted: bool) -> None:
-    """Trust every checkpoint from now on if `wanted`, which is the value of the `trust` setting."""
+    """Set whether every checkpoint is trusted from now on. `wanted` is the value of the `trust` setting."""
     global _trusts_all
     _trusts_all = wanted
 
@@ -86,9 +87,10 @@ def is_trusted(content: Manifest) -> bool:
 
 
 def require_no_resolvers(settings: Any, checkpoint: str | Path) -> None:
-    """Refuse `settings` that use an OmegaConf resolver, which is code. References to other keys are allowed.
+    """Refuse `settings` that use an OmegaConf resolver, because a resolver runs code.
 
-    Call this before the settings are resolved. `checkpoint` is where they come from, for the message.
+    Plain references to other keys, such as `${data.root}`, are allowed. Call this before the settings are resolved.
+    `checkpoint` is the path or URL that the settings come from, which the error names.
     """
     for key, value in leaves(settings):
         if isinstance(value, str) and "${" in re.sub(r"\$\{[\w.]+\}", "", value):
@@ -102,7 +104,7 @@ def require_known(
 
     Args:
         settings: The resolved settings.
-        checkpoint: The path or URL of the checkpoint that they come from.
+        checkpoint: The path or URL of the checkpoint that the settings come from.
         given: The targets and NAME=VALUE pairs that the user has named in this command. They are always allowed.
         used: Patterns for the keys of the settings that the command uses. By default, all settings are checked.
     """
@@ -110,7 +112,7 @@ def require_known(
         if used is not None and not matches(key, used):
             continue
         require_no_resolvers({key: value}, checkpoint)  # Instantiating a target resolves its arguments once more.
-        name = re.sub(r"(\.\d+)+$", "", key).rpartition(".")[2]  # The items of a list go by the list's name.
+        name = re.sub(r"(\.\d+)+$", "", key).rpartition(".")[2]  # For a list item such as `x.0`, the name is `x`.
         is_code = name == "_target_" or (name in _NAMES_OF_CODE and isinstance(value, str) and "." in value)
         if is_code and value not in given and not _is_known(str(value), Path(without_file_scheme(checkpoint))):
             raise _refusal(checkpoint, f"would call {value}, as {key}")
@@ -138,7 +140,8 @@ def _is_known(target: str, checkpoint: Path) -> bool:
     if parts[0] not in _BUILDERS:
         spec = importlib.util.find_spec(parts[0])
         if spec is None:
-            return True  # The package cannot be imported, and the usual error will say so.
+            # The package cannot be imported, so no code can run. The job reports the missing package later.
+            return True
         places = [Path(root, *parts[1:]) for root in spec.submodule_search_locations or ()]
         if not places and not spec.has_location:  # The module is built into Python.
             return False
@@ -158,8 +161,9 @@ def _is_users_code(path: Path, checkpoint: Path) -> bool:
     path, checkpoint = path.resolve(), checkpoint.resolve()
     run = next((folder.parent for folder in checkpoint.parents[:3] if folder.name == "checkpoints"), checkpoint)
     is_installed = "-packages/" in str(path) or path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
-    # The folder above `checkpoints/` is normally a run that came with the checkpoint. But if that folder has no run's
-    # files and the user works inside it, it is the user's own project, and only the checkpoint itself is foreign.
+    # The folder above `checkpoints/` is normally someone else's run folder, and no code in it is the user's. But the
+    # user may have put the checkpoint into a `checkpoints/` folder of their own project. That is assumed if the folder
+    # has none of a run's files and contains the working directory. Then only the checkpoint itself is foreign.
     is_a_run = (run / "metrics.jsonl").exists() or (run / "summary.json").exists() or not Path.cwd().is_relative_to(run)
     return not (is_installed or path.is_relative_to(run if is_a_run else checkpoint))
 

@@ -25,7 +25,10 @@ def of_tensor(tensor: Tensor) -> int:
 
 
 def of_shard(shard: Shard, values: Tensor | None = None) -> int:
-    """Return this rank's part of the checksum of `shard`'s parameter, or of other `values` with the same sharding."""
+    """Return this rank's part of the checksum of the parameter that `shard` belongs to.
+
+    If `values` is given, it is used in place of the shard's own values, and must be sharded in the same way.
+    """
     values = shard.values if values is None else values
     return _of_region(shard.owned_region, values[shard.owned_slice])
 
@@ -43,7 +46,10 @@ def _of_region(region: Region, values: Tensor) -> int:
 
 
 def sum_over_ranks(own: Mapping[str, int], world: World) -> dict[str, int]:
-    """Collective. Return each tensor's checksum by name, by adding up the `own` parts of all ranks in `world`."""
+    """Collective. Return each tensor's checksum by name, by adding up the parts of all ranks in `world`.
+
+    `own` has this rank's part of each checksum.
+    """
     ranks = world.gather(own)
     return {name: sum(rank.get(name, 0) for rank in ranks) % 2**64 for name in own}
 

@@ -2,7 +2,8 @@
 
 A *chunk* is one rectangular box of a tensor, stored as `torch.save` would store it. `dcp.save` and `dcp.load` are not
 used, because they need a process group in the background thread, leave no room for checksums, and unpickle `.metadata`
-without restriction. The files are in DCP's format all the same, and the tests load them with `dcp.load`.
+in a way that can run arbitrary code. The files are in DCP's format all the same, and the tests load them with
+`dcp.load`.
 """
 
 import hashlib
@@ -61,7 +62,7 @@ class Chunk(NamedTuple):
 
 
 def copy_to_host(items: Iterable[SaveItem | SaveObject]) -> Iterator[Chunk | SaveObject]:
-    """Yield copies of `items` in host memory, cut into chunks. Objects are passed on as they are.
+    """Yield copies of `items` in host memory, cut into chunks. Each `SaveObject` is passed on as it is.
 
     The copies are not pinned, because torch never gives pinned memory back to the system.
     """
@@ -79,7 +80,10 @@ def copy_to_host(items: Iterable[SaveItem | SaveObject]) -> Iterator[Chunk | Sav
 
 
 def write_chunks(folder: Path, rank: int, chunks: Iterable[Chunk | SaveObject]) -> WrittenFile:
-    """Write `chunks` to the data file of `rank` in `folder`, sync the file, and return its report for rank 0."""
+    """Write `chunks` to the data file of `rank` in `folder`, sync the file, and return a description of it.
+
+    Rank 0 builds the checkpoint's index from the descriptions of all ranks' files.
+    """
     path = folder / f"__{rank}_0.distcp"
     digest = hashlib.sha256()
     collector = RowCollector(rank)

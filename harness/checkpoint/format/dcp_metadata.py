@@ -1,10 +1,12 @@
 """DCP's `.metadata` file: writing it fast, and reading it without running any code from it.
 
-The file is a pickle with two records for each chunk. For 1.6 million chunks, building those records and pickling them
-takes 37 s and 3.8 GiB. So this module writes the pickle's instructions itself, which takes under 3 s. All records of
-one tensor are the same instructions with other numbers in them, so NumPy can make them as the rows of one byte array.
+The file is a pickle with two records for each chunk, which is one stored rectangular part of a tensor. For 1.6 million
+chunks, building those records and pickling them takes 37 s and 3.8 GiB. So this module writes the pickle's instructions
+itself, which takes under 3 s. The records of one tensor all consist of the same instructions, and differ only in the
+numbers that the instructions carry. So NumPy can build all of them at once, as the rows of one byte array.
 
-The private functions return pickle instructions. Their docstrings say what the unpickler builds from them.
+The private functions return pickle instructions. A docstring that says "Build ..." describes what the unpickler builds
+when it runs the returned instructions.
 """
 
 import pickle
@@ -155,7 +157,8 @@ def _recall(slot: int) -> bytes:
 class Metadata:
     """The `.metadata` of the DCP checkpoint in `folder`, opened for reading. It has the interface of `ChunkIndex`.
 
-    It is used only if a checkpoint has no index, because another program wrote it or it has format version 1.
+    This class is used only for a checkpoint without the harness's own index (see `index.py`). Such a checkpoint was
+    written by another program, or has format version 1.
     """
 
     def __init__(self, folder: Path) -> None:

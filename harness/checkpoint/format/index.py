@@ -1,7 +1,8 @@
 """The index of a checkpoint's chunks: a table of integers that each rank memory-maps, to read only the rows it needs.
 
-DCP's `.metadata` holds the same facts as Python objects for every chunk. A model of 70B parameters on 512 ranks has 1.6
-million chunks, which would take over a gigabyte on every rank that loads it.
+A *chunk* is one stored box, or rectangular part, of a tensor. The `.metadata` file of torch.distributed.checkpoint
+holds the same facts as this index, but as Python objects for every chunk. A model of 70B parameters on 512 ranks has
+1.6 million chunks, and their objects would take over a gigabyte on every rank that loads `.metadata`.
 
 In a save, each rank notes its chunks in a `RowCollector`, and rank 0 merges all rows into a `ChunkTable`. In a load,
 `ChunkIndex` looks chunks up. docs/checkpoints.md describes the index's files, index.json and index.npy.
@@ -23,10 +24,11 @@ from harness.errors import HarnessError
 
 TENSORS, CHUNKS = "index.json", "index.npy"
 # The columns of a chunk's row in index.npy. START is the position of the box's first element in the flattened tensor,
-# and COUNT the number of positions from there through its last element. Those two elements are opposite corners, so
+# and COUNT is the number of positions from there through its last element. Those two elements are opposite corners, so
 # they determine the box. FILE, OFFSET and LENGTH locate the chunk's bytes.
 START, COUNT, FILE, OFFSET, LENGTH = range(5)
-# During a save, a row has more columns: the tensor's id, and from BOX on the box's offset and size in each dimension.
+# During a save, a row has more columns. TENSOR_ID identifies the tensor. The columns from BOX onwards hold the box's
+# offset and size in the first dimension, then those in the second dimension, and so on.
 TENSOR_ID, BOX = 5, 6
 
 
@@ -39,7 +41,11 @@ class ByteRange(NamedTuple):
 
 
 class TensorInfo(NamedTuple):
-    """A stored tensor. Its chunks are the `rows` rows of the table from `first_row` on, sorted by their starts."""
+    """A stored tensor.
+
+    The tensor's chunks take up consecutive rows of the table, sorted by their START column. `first_row` is the first of
+    those rows, and `rows` is their number.
+    """
 
     dtype: str
     shape: tuple[int, ...]
@@ -53,8 +59,8 @@ class WrittenFile:
 
     Attributes:
         name: The file's name.
-        size: Its length in bytes.
-        sha256: Its checksum.
+        size: The file's length in bytes.
+        sha256: The file's checksum.
         rows: One row for each chunk in the file.
         tensors: The tensors whose first element is in this file. So exactly one rank describes each tensor.
         objects: Where the file has each plain Python object, by key.
@@ -70,7 +76,10 @@ class WrittenFile:
 
 @dataclass
 class RowCollector:
-    """Collects the rows for the chunks that `rank` writes, and describes the `tensors` that start in them."""
+    """Collects the rows for the chunks that `rank` writes.
+
+    `tensors` describes each tensor whose first element lies in one of those chunks.
+    """
 
     rank: int
     tensors: dict[str, TensorInfo] = field(default_factory=dict)
@@ -115,7 +124,8 @@ class ChunkTable:
 
         Args:
             written: Each rank's report, in rank order.
-            aliases: Maps each further key of a tied weight to the key under which the weight is stored.
+            aliases: A tied weight has several keys, but is stored under only one. This dict maps each of the other keys
+                to the stored key.
 
         Raises:
             HarnessError: No rank has saved the first element of some tensor.

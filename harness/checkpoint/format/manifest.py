@@ -30,7 +30,10 @@ class DamagedCheckpoint(Refusal):
 
 
 def encode(manifest: Manifest) -> bytes:
-    """Return the file's content for `manifest`: without secrets, and with the format version and its own checksum."""
+    """Return the bytes of manifest.json for `manifest`.
+
+    Secrets are removed. The format version and a checksum of the manifest itself are added.
+    """
     content = credentials.redact_values(
         json.loads(json.dumps({"format_version": FORMAT_VERSION, **manifest}, default=str))
     )
@@ -50,7 +53,9 @@ def read(folder: Path) -> Manifest:
 
 
 def decode(content: bytes, folder: Path) -> Manifest:
-    """Return the manifest in the file's `content`, converted to today's form. `folder` is named in errors.
+    """Parse `content`, the bytes of a manifest.json, and return the manifest.
+
+    An earlier release's manifest is converted to this release's form. `folder` is used only in error messages.
 
     Raises:
         DamagedCheckpoint: The content is not a manifest, or does not match its own checksum.
@@ -74,7 +79,7 @@ def verify(folder: Path, part: slice = slice(None), on_progress: Callable[[], No
 
     Args:
         folder: The checkpoint.
-        part: Which of the files to check, in the order of their names. This lets ranks divide up the work.
+        part: The slice of the sorted file names to check. Ranks divide up the work by passing different slices.
         on_progress: Called after each block that is read.
 
     Raises:

@@ -1,4 +1,4 @@
-"""What it takes to rebuild a model's own `state_dict()` from a checkpoint.
+"""The information that is needed to rebuild a model's own `state_dict()` from a checkpoint.
 
 A checkpoint stores tensors under the names of `named_parameters()` and `named_buffers()`. A model's state dict may
 rename or omit some of those tensors, and may have other entries, such as a module's extra state.

@@ -29,7 +29,9 @@ def encode(state: Any) -> bytes:
     """
     content = io.BytesIO()
     pickler = _Pickler(content, protocol=4)
-    pickler.fast = True  # This turns off the memo, with which the bytes would depend on objects' identities.
+    # Turn off pickle's memo. The memo writes a repeated object as a reference, so the bytes would depend on whether two
+    # equal values are the same object.
+    pickler.fast = True
     try:
         pickler.dump(state)
     except (AttributeError, TypeError, ValueError, RecursionError) as error:
@@ -48,7 +50,10 @@ def decode(content: bytes, device: torch.device) -> Any:
 
 
 class _Pickler(pickle.Pickler):
-    """Stores tensors, arrays and sets as persistent ids, in forms that are reproducible and need no code to read."""
+    """Stores tensors, arrays and sets through pickle's persistent ids.
+
+    The stored forms are the same in every process, and can be read without running code from the pickle.
+    """
 
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, Tensor):

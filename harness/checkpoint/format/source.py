@@ -9,7 +9,8 @@ from torch import Tensor
 
 from harness.engines.boxes import Region
 
-# A region of only some columns is read as whole rows, this many elements at a time, to bound the memory.
+# A region that has only some of a tensor's columns is not contiguous. It is cut out of whole rows, which are read this
+# many elements at a time to bound the temporary memory.
 _READ_ELEMENTS = 2**22
 
 
@@ -19,8 +20,9 @@ class TensorSource(ABC):
     Attributes:
         shapes: Each tensor's shape, by name.
         objects: The entries of the stored state dict that are not tensors.
-        identity: A hash that stands in for the checksum of the values, or None. A source sets it if it computes its
-            values on reading, because those values may round differently on another machine.
+        identity: A hash that identifies the source in place of a checksum of its values, or None. A source that
+            computes its values while they are read sets this attribute. Computed values may round differently on
+            another machine, so their checksum would not be stable.
     """
 
     shapes: dict[str, torch.Size]

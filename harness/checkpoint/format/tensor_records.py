@@ -1,10 +1,12 @@
 """Producing the bytes that `torch.save` writes for a tensor, while hardly holding the GIL.
 
-`torch.save` holds the GIL for about a millisecond plus two copies of the data. A background save that calls it for
-every chunk slows the training thread: the steps of a tiny model take 1.9 times their usual time, against 1.4 times with
-this module. For one shape and dtype, `torch.save` always writes the same zip file apart from the data and their CRC. So
-this module makes the unchanging bytes, called the *frame*, only once. It adds each tensor's data and CRC by calls that
-release the GIL.
+`torch.save` holds the GIL for about a millisecond, plus the time that it takes to copy the data twice. A background
+save that calls it for every chunk slows the training thread: the steps of a tiny model take 1.9 times their usual time,
+against 1.4 times with this module.
+
+For one shape and dtype, `torch.save` always writes the same zip file apart from the data and their CRC. So this module
+makes the unchanging bytes, called the *frame*, only once. It adds each tensor's data and CRC by calls that release the
+GIL.
 """
 
 import io

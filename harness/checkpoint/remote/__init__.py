@@ -1,1 +1,1 @@
-"""Checkpoints at an fsspec URL: the mirror of a run, and downloads."""
+"""Checkpoints at an fsspec URL: uploading them to a run's remote copy, called its mirror, and downloading them."""

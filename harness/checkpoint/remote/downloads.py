@@ -1,6 +1,9 @@
 """Downloading checkpoints and weights from an fsspec URL into the cache. This module does not import torch.
 
-A lock on the cache's folder lets several processes of one machine ask for the same URL, and download it only once.
+Several processes of one machine may ask for the same URL. A lock on the cache's folder makes sure that the files are
+downloaded only once.
+
+A run's *mirror* is the copy of its checkpoints and its metrics history at the URL `checkpoint.mirror`.
 """
 
 import hashlib
@@ -18,9 +21,13 @@ from harness.checkpoint.remote.remote_storage import RemoteStorage, UploadedChec
 from harness.errors import Refusal
 from harness.files import cache_folder, locked, mark_used, remove_unused
 
-_UNUSED_DAYS = 2  # An outdated download is removed after this many unused days. Jobs read weights only at start-up.
-_NOT_WEIGHTS = ("optimizer.", "scheduler.", "rng_state", "training_args.")  # Other files of transformers' Trainer.
-_VERSION_KEYS = ("name", "size", "ETag", "etag", "mtime", "created")  # These details show that a file has changed.
+# An outdated download is removed after this many days in which no job has asked for it. A job that runs for longer is
+# not harmed, because jobs read weights only at start-up.
+_UNUSED_DAYS = 2
+# A checkpoint of transformers' Trainer also has files with these prefixes. They hold no weights, and are skipped.
+_NOT_WEIGHTS = ("optimizer.", "scheduler.", "rng_state", "training_args.")
+# If any of these entries in fsspec's details of a file differs, the file has changed and is downloaded again.
+_VERSION_KEYS = ("name", "size", "ETag", "etag", "mtime", "created")
 
 
 class FetchedCheckpoint(NamedTuple):
@@ -60,8 +67,8 @@ def fetch_checkpoint(url: str, which: str, warn: Callable[[str], None], to_resum
         url: The URL of a mirror, or of one checkpoint in it.
         which: "latest" or "best".
         warn: Shows a warning to the user.
-        to_resume: Whether training will continue from the checkpoint. An earlier checkpoint may then replace a damaged
-            one, and the run's best checkpoint and its history are downloaded too.
+        to_resume: Whether training will continue from the checkpoint. If so, a damaged checkpoint is skipped in favour
+            of an earlier one. The run's best checkpoint and its metrics history are then downloaded too.
 
     Raises:
         Refusal: The storage cannot be read, or the checkpoint is missing or damaged.
@@ -77,7 +84,8 @@ def fetch_checkpoint(url: str, which: str, warn: Callable[[str], None], to_resum
         damaged = [uploaded for uploaded in listed if uploaded.is_damaged and uploaded.step > published[0].step]
         if to_resume and which == "latest":
             chosen, path = folder.first_intact(candidates, download, warn)
-        elif damaged and name is None:  # The run's newest checkpoint is damaged, and no older one may replace it.
+        elif damaged and name is None:
+            # The run's newest checkpoint is damaged, and falling back to an older one is not allowed.
             cause = f"{damaged[0]} is damaged: its manifest is unsound, or a file is short."
             raise folder.suggest_intact(DamagedCheckpoint(cause), candidates, download)
         else:
@@ -168,7 +176,7 @@ def _candidates(url: str, which: str, published: list[UploadedCheckpoint]) -> li
 
 
 def _best_for(checkpoint: UploadedCheckpoint, published: list[UploadedCheckpoint]) -> UploadedCheckpoint | None:
-    """Return the checkpoint that the manifest of `checkpoint` records as the best, or None if it is not published."""
+    """Return the checkpoint that the manifest of `checkpoint` records as the best, or None if `published` lacks it."""
     progress = checkpoint.manifest["progress"]
     for other in published:
         if other.step == progress["best_step"] and other.manifest["progress"]["best_value"] == progress["best_value"]:

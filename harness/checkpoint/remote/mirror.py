@@ -1,6 +1,7 @@
-"""A run's mirror, the copy at the URL `checkpoint.mirror`, and the checks that the mirror belongs to that run.
+"""A run's mirror, and the checks that the mirror belongs to that run.
 
-`mirror_startup` uses a `Mirror` before training, and the `Uploader` uses it during training.
+The mirror is a copy of the run's checkpoints and history at the URL `checkpoint.mirror`. `mirror_startup` uses a
+`Mirror` before training, and the `Uploader` uses it during training.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,7 @@ _MARKER = ".mirror"
 
 
 class Mirror:
-    """A run's folder and its copy at a URL. Only rank 0 has one, so no method is collective.
+    """A run's folder and its copy at a URL. Only rank 0 has a `Mirror`, so no method is collective.
 
     Args:
         url: An fsspec URL.
@@ -33,12 +34,16 @@ class Mirror:
         self.warn = warn
         if self.storage.is_local and Path(self.storage.root).resolve().is_relative_to(run.resolve()):
             raise Refusal(f"checkpoint.mirror is {url}, in the run's own folder.", "Name a place that outlives it.")
-        self.run_ids: set[str | None] = set()  # The id of this run, and those of the runs that it has branched from.
+        # The ids of the runs whose checkpoints the mirror may hold: this run, and the earlier runs that it continues.
+        self.run_ids: set[str | None] = set()
         self.is_unreachable = False  # Whether listing the mirror failed when the job started.
         self._is_marked = False
 
     def accept_run_ids(self, published: list[UploadedCheckpoint]) -> None:
-        """Accept the runs that wrote the `published` checkpoints as this run's ancestors, for `require_same_run`."""
+        """Record that this run continues the runs that wrote the `published` checkpoints.
+
+        From now on, `require_same_run` accepts the checkpoints of those runs.
+        """
         self.run_ids |= {uploaded.manifest.get("run_id") for uploaded in published}
 
     def require_same_run(self, listed: list[UploadedCheckpoint]) -> None:

@@ -1,4 +1,8 @@
-"""What rank 0 does with the mirror before training: download a newer checkpoint, and check that it may upload."""
+"""What rank 0 does with the run's mirror before training.
+
+The mirror is the copy of the run's checkpoints and metrics history at the URL `checkpoint.mirror`. Rank 0 downloads the
+mirror's newest checkpoint if the run's folder is behind, and checks that the run may upload to the mirror.
+"""
 
 import contextlib
 import tempfile
@@ -15,11 +19,11 @@ from harness.errors import Refusal
 
 
 def download_newer(mirror: Mirror) -> None:
-    """Download the newest intact checkpoint of `mirror` into the run's folder, if it is newer than any there.
+    """Download the newest intact checkpoint of `mirror` into the run's folder, if it is newer than the local ones.
 
     Raises:
-        Refusal: The mirror is another run's. Or the folder has no checkpoint, and the mirror is unreachable or has only
-            damaged ones.
+        Refusal: The mirror belongs to another run. A mirror that is unreachable, or has only damaged checkpoints, is
+            also refused if the run's folder has no checkpoint.
     """
     local = folder.manifests(mirror.checkpoints)
     listed = _list_if_reachable(mirror)
@@ -36,7 +40,8 @@ def download_newer(mirror: Mirror) -> None:
             if not (published or local):
                 raise Refusal(cause, "It has no other. To start afresh, set another checkpoint.mirror.")
             mirror.warn(cause)
-    superseded = folder.manifests(mirror.checkpoints, "superseded-*").values()  # The run has abandoned these.
+    # The run abandoned these checkpoints when it went back to an earlier step, so they are not downloaded again.
+    superseded = folder.manifests(mirror.checkpoints, "superseded-*").values()
     newer = [uploaded for uploaded in published if uploaded.step > local_step and uploaded.manifest not in superseded]
     if not newer:
         return
@@ -51,7 +56,7 @@ def download_newer(mirror: Mirror) -> None:
 
 
 def check_and_mark(mirror: Mirror, resumed: Manifest | None, resume: str | None) -> None:
-    """Check that this run may upload to its mirror, and mark the mirror as the harness's.
+    """Check that this run may upload to its mirror, and write the harness's marker file there.
 
     Args:
         mirror: The run's mirror.
@@ -59,7 +64,7 @@ def check_and_mark(mirror: Mirror, resumed: Manifest | None, resume: str | None)
         resume: The value of the `resume` setting.
 
     Raises:
-        Refusal: The mirror cannot be used, or is another run's.
+        Refusal: The mirror cannot be used, or belongs to another run.
     """
     if mirror.is_unreachable or (listed := _list_if_reachable(mirror)) is None:
         return
@@ -82,9 +87,10 @@ def check_and_mark(mirror: Mirror, resumed: Manifest | None, resume: str | None)
 
 
 def _keep_orphaned_history(mirror: Mirror, is_resumed: bool) -> None:
-    """Set aside the history in a mirror that has no checkpoint, since this run's uploads would overwrite it.
+    """Save the metrics history of a mirror that has no checkpoint, since this run's uploads would overwrite it.
 
-    If the run is not resumed, and that history shows that the mirror once had checkpoints, refuse the mirror instead.
+    The mirror's history is appended to the `superseded-*` files in the run's folder. But if this run starts afresh and
+    the history shows that the mirror once had checkpoints, the mirror is refused instead.
     """
     with tempfile.TemporaryDirectory() as name:
         copy = Path(name)

@@ -20,7 +20,8 @@ from harness.errors import Refusal, first_line
 from harness.files import sync
 from harness.liveness import heartbeat
 
-# A step that is saved again is uploaded beside its old copy, as step-N.2, so that one copy is always complete.
+# If a step is saved a second time, the new checkpoint is uploaded as step-N.2 beside the old step-N. So one copy of the
+# step is always complete.
 _NAME = re.compile(r"step-(\d{8,})(?:\.(\d+))?")
 
 
@@ -42,7 +43,8 @@ class UploadedCheckpoint(NamedTuple):
         name: The folder's path below `checkpoints/`.
         url: The folder's URL.
         manifest: The manifest, if it is valid and all files have the sizes that it states. Otherwise an empty dict.
-        is_damaged: Whether the folder has a manifest file and yet is not complete, unlike an unfinished upload.
+        is_damaged: Whether the folder has a manifest file but is not complete. An unfinished upload has no manifest
+            file yet, and does not count as damaged.
     """
 
     step: int
@@ -128,7 +130,11 @@ class RemoteStorage:
         self.on_progress()
 
     def upload(self, checkpoint: Path, content: Manifest, beside: list[UploadedCheckpoint]) -> None:
-        """Upload the verified `checkpoint`, whose manifest is `content`, under a name that is not taken in `beside`."""
+        """Upload the verified `checkpoint`, whose manifest is `content`, to the storage.
+
+        `beside` lists the checkpoints that the storage already has. If one of them has the same step, the upload gets a
+        name with a copy number, such as step-N.2.
+        """
         copies = [int(other.name.partition(".")[2] or 1) for other in beside if other.name.startswith(checkpoint.name)]
         self._send(checkpoint, content, f"{checkpoint.name}.{max(copies) + 1}" if copies else checkpoint.name)
 
@@ -182,7 +188,10 @@ class RemoteStorage:
         return target
 
     def download_history(self, run: Path) -> None:
-        """Download the history files into the folder `run`. Local history that they replace is set aside."""
+        """Download the history files into the folder `run`.
+
+        Any local history that they replace is first appended to the run's `superseded-*` files.
+        """
         names = [*self.files_in(), *(f"{history_files.EVENTS}/{name}" for name in self.files_in(history_files.EVENTS))]
         run.mkdir(parents=True, exist_ok=True)
         for pattern in history_files.ALL:
@@ -212,9 +221,10 @@ class RemoteStorage:
                 self.fs.rmdir(path)
 
     def drop_copy_number(self, checkpoint: UploadedCheckpoint) -> UploadedCheckpoint:
-        """Rename `checkpoint` from step-N.2 to step-N if the storage is local and step-N is free. Return the result.
+        """Rename `checkpoint` from step-N.2 to step-N if possible, and return its description.
 
-        A local mirror can also be read as an ordinary run's folder, in which only the plain names count.
+        The rename happens only if the storage is a local folder and the name step-N is free. A local mirror can also be
+        read as an ordinary run's folder, and that reader finds only checkpoints that are called step-N.
         """
         path = Path(self.root, "checkpoints", checkpoint.name)
         plain = path.with_suffix("")
@@ -235,7 +245,8 @@ class RemoteStorage:
     def _writable_path(self, name: str) -> str:
         """Return fsspec's path for the file `name`, and create its folder if the storage has folders.
 
-        Object stores have no folders. There `makedirs` is skipped, since s3fs would create a mistyped bucket.
+        Object stores have no folders. `makedirs` is skipped for them, because s3fs would create a new bucket if the
+        user had mistyped the bucket's name.
         """
         path = f"{self.root}/{name}"
         if not self.fs.async_impl:

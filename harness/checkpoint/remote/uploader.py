@@ -1,4 +1,4 @@
-"""The thread on rank 0 that keeps the mirror up to date.
+"""The thread on rank 0 that updates the run's mirror, which is the remote copy at the URL `checkpoint.mirror`.
 
 The thread has no queue. It compares the manifests in the run's folder with those in the mirror, and uploads or removes
 one checkpoint at a time. So a retry, a restart and a run that went back to an earlier step need no special cases.
@@ -19,15 +19,15 @@ from harness.errors import Refusal
 from harness.liveness import heartbeat
 
 _LONGEST_PAUSE_S = 60.0  # The pause between failed tries doubles up to this length.
-_LAST_TRIES = 3  # Once the run has ended, the upload is given up after this many more failures,
-_PATIENCE_S = 120.0  # or after this long without any bytes moving.
+_LAST_TRIES = 3  # Once the run has ended, the upload is given up after this many more failures.
+_PATIENCE_S = 120.0  # Once the run has ended, the upload is also given up if no bytes move for this long.
 _STAGING = ".uploading"  # The folder in `checkpoints/` that holds links to the checkpoint being uploaded.
 
 
 class Uploader:
     """Copies a run's checkpoints to its mirror, in the background. No method is collective.
 
-    Whatever goes wrong with an upload is reported and tried again, and never ends the run.
+    A failed upload is reported and tried again. It never ends the run.
 
     Args:
         mirror: The mirror, which `mirror_startup.check_and_mark` has checked.
@@ -48,7 +48,7 @@ class Uploader:
         self._thread: threading.Thread | None = None
         self._wake = threading.Event()  # Ends the pause after a failure.
         self._is_behind = False  # Whether the thread has to compare the folder with the mirror again.
-        self._outcome: dict[str, Any] | None = None  # The result of `finish`, until there is more to upload.
+        self._outcome: dict[str, Any] | None = None  # The cached result of `finish`. `request_upload` clears it.
         self._failures = 0
         self._error = ""
         self._moved_at = time.monotonic()  # When bytes last moved, or a try last failed.
@@ -178,12 +178,14 @@ class Uploader:
     def _prune(self, listed: list[UploadedCheckpoint], newest: Manifest) -> list[UploadedCheckpoint]:
         """Remove the `listed` checkpoints that the mirror need not keep, and return the others.
 
-        A complete checkpoint is deleted only once enough newer ones have arrived. Superseded and damaged checkpoints
-        are only renamed. `newest` is the manifest of the newest local checkpoint.
+        A complete checkpoint is deleted only once enough newer checkpoints have been uploaded. A damaged checkpoint, or
+        one that the run abandoned by going back to an earlier step, is renamed and not deleted. `newest` is the
+        manifest of the newest local checkpoint.
         """
-        # The mirror may have later steps than the run's folder, if the run has gone back to an earlier step. They are
-        # renamed once the newest local checkpoint has arrived. But they stay if a local checkpoint is damaged, because
-        # the mirror may then hold its only intact copy.
+        # The mirror may have later steps than the run's folder, if the run has gone back to an earlier step. Those
+        # later checkpoints are renamed to `superseded-*` once the newest local checkpoint has been uploaded. But they
+        # keep their names if a local checkpoint is damaged, because the mirror may then hold the only intact copy of
+        # that checkpoint.
         has_arrived = any(uploaded.manifest == newest for uploaded in listed) and not self._damaged
         latest_copies: dict[int, UploadedCheckpoint] = {}
         remaining = list(listed)
@@ -194,10 +196,11 @@ class Uploader:
             elif uploaded.manifest:
                 latest_copies.setdefault(uploaded.step, uploaded)
         manifests = {step: uploaded.manifest for step, uploaded in latest_copies.items()}
-        # The mirror's manifests may predate the run's last change of settings, so also keep the `former_bests` of the
-        # newest local manifest.
+        # `former_bests` lists the steps that were the best before the run changed its metric or its data. The mirror's
+        # manifests may predate the last such change, so the list in the newest local manifest is used too.
         removable = set(retention.removable(manifests, self._keep)) - {*newest["progress"].get("former_bests", [])}
-        local = folder.manifests(self._mirror.checkpoints).values()  # If removed, these would be uploaded again.
+        # The mirror keeps every checkpoint that still exists locally. If it were removed, it would be uploaded again.
+        local = folder.manifests(self._mirror.checkpoints).values()
         kept = [latest_copies[step] for step in manifests if step not in removable or manifests[step] in local]
         for uploaded in remaining:
             if uploaded not in kept:
