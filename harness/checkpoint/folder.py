@@ -176,7 +176,7 @@ def choose(path: Path, which: str, check: Callable[[Path], Manifest]) -> tuple[P
         return latest, content
     step = content["progress"]["best_step"]
     if step is None:
-        raise Refusal(f"{path} has no best checkpoint, as it has no validation to go by.", "Use the latest.")
+        raise Refusal(f"{path} has no best checkpoint, because no validation has chosen one.", "Use the latest.")
     best = find_best(latest.parent, content)
     if best is None:
         raise Refusal(f"the best checkpoint of {path}, of step {step}, is damaged or gone.", "Use the latest.")
@@ -193,7 +193,7 @@ def suggest_intact(
     for other in others:
         with contextlib.suppress(DamagedCheckpoint):
             check(other)
-            return DamagedCheckpoint(error.cause, f"{other} is intact; to use that one, name it.")
+            return DamagedCheckpoint(error.cause, f"{other} is intact. To use that checkpoint, name it.")
     return error
 
 

@@ -123,7 +123,7 @@ class Saver:
             shutil.rmtree(partial, ignore_errors=True)
             self._error = HarnessError(
                 f"rank {world.rank} could not write the checkpoint {target}: {error.strerror or error}.",
-                "Earlier checkpoints are intact. Free some space or mend the folder, then go on with resume=auto.",
+                "Earlier checkpoints are intact. Free some space or repair the folder, then go on with resume=auto.",
             )
         except BaseException as error:
             self._error = error

@@ -19,11 +19,11 @@ _PEER_GONE = re.compile(
 # cannot run, so restarting the job would not help.
 _UNSUPPORTED = {
     r"(?i)(dtype|type).*\b(double|float64|DoubleTensor)\b": (
-        "Parameters are kept in fp32, also those of a .double() module, and so float64 inputs do not fit them. Cast "
-        "those with .float(). To compute in float64, cast the weight inside forward: weight.double()."
+        "Parameters are kept in fp32, even in a .double() module, so float64 inputs do not fit them. Cast the inputs "
+        "with .float(). To compute in float64, cast the weight inside forward: weight.double()."
     ),
     "Creating a Parameter from an instance": (
-        "A Parameter that is made in forward is never trained. Use the existing one, or its .detach()."
+        "A Parameter that is made in forward is never trained. Use the existing Parameter, or its .detach()."
     ),
 }
 _MEMORY_CURES = {
@@ -75,7 +75,7 @@ def _cure_for(error: BaseException) -> str:
     if "does not have a deterministic implementation" in str(error):
         return "Set trainer.deterministic=false, or replace that operation in the model."
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
-        return f"{memory_advice()} `harness plan` estimates each."
+        return f"{memory_advice()} `harness plan` estimates the memory with each of these."
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return "The disk is full. Free some space, then go on with resume=auto."
     return ""

@@ -104,7 +104,7 @@ def all_gather(tensor: Tensor) -> Tensor:
     if len(set(layouts)) > 1:
         raise Refusal(
             f"ranks give harness.all_gather rows of different shapes or types, at {users_line()}",
-            "Only their number may differ. Pad or pool the other dimensions first.",
+            "Only the number of rows may differ. Pad or pool the other dimensions first.",
         )
     if any(differentiable) and not local.requires_grad:  # this rank must join the backward's all-reduce too
         local = local.detach().requires_grad_(True)

@@ -197,5 +197,5 @@ class _DataOnly(pickle.Unpickler):
         if module.split(".")[0] == "pathlib" and name.endswith("Path"):
             return lambda *_: None  # The path says where the folder was first saved, which nothing needs.
         if name not in self._ALLOWED.get(module, ()):
-            raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which a checkpoint has no need of")
+            raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which no checkpoint needs")
         return super().find_class(module, name)

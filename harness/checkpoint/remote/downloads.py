@@ -86,7 +86,7 @@ def fetch_checkpoint(url: str, which: str, warn: Callable[[str], None], to_resum
             chosen, path = folder.first_intact(candidates, download, warn)
         elif damaged and name is None:
             # The run's newest checkpoint is damaged, and falling back to an older one is not allowed.
-            cause = f"{damaged[0]} is damaged: its manifest is unsound, or a file is short."
+            cause = f"{damaged[0]} is damaged: its manifest is invalid, or a file is missing or truncated."
             raise folder.suggest_intact(DamagedCheckpoint(cause), candidates, download)
         else:
             chosen, *earlier = candidates
@@ -166,7 +166,7 @@ def _candidates(url: str, which: str, published: list[UploadedCheckpoint]) -> li
     if not found:
         raise Refusal(
             f"there is no whole checkpoint at {url}.",
-            "Name what a run had as checkpoint.mirror; for a job of a sweep, add its folder's name.",
+            "Give the URL that the run had as checkpoint.mirror. For a job of a sweep, append its folder's name.",
         )
     if which == "latest":
         return found

@@ -36,9 +36,9 @@ def download_newer(mirror: Mirror) -> None:
     local_step = _newest_intact_step(list(local))
     for uploaded in listed:
         if uploaded.is_damaged and uploaded.step > local_step:
-            cause = f"{uploaded} is damaged: its manifest is unsound, or a file is missing or short."
+            cause = f"{uploaded} is damaged: its manifest is invalid, or a file is missing or truncated."
             if not (published or local):
-                raise Refusal(cause, "It has no other. To start afresh, set another checkpoint.mirror.")
+                raise Refusal(cause, "No other checkpoint exists. To start afresh, set another checkpoint.mirror.")
             mirror.warn(cause)
     # The run abandoned these checkpoints when it went back to an earlier step, so they are not downloaded again.
     superseded = folder.manifests(mirror.checkpoints, "superseded-*").values()
@@ -98,7 +98,7 @@ def _keep_orphaned_history(mirror: Mirror, is_resumed: bool) -> None:
         if not is_resumed and history_files.records_a_checkpoint(copy):
             raise Refusal(
                 f"{mirror.url} holds the history of a run, but none of its checkpoints.",
-                "Put them back to go on, or set another checkpoint.mirror.",
+                "Restore those checkpoints to go on, or set another checkpoint.mirror.",
             )
         for file in (history_files.SUPERSEDED_METRICS, history_files.SUPERSEDED_EVENTS, history_files.METRICS):
             mirrored = history_files.read(copy, file)

@@ -75,7 +75,7 @@ class RemoteStorage:
 
         credentials.refuse_url_with_credentials(url, "the location")
         if re.match(r"\w\w+:(?!//|:)", url):
-            raise Refusal(f"{url} is no URL.", "Write it with two slashes, as s3://BUCKET/FOLDER.")
+            raise Refusal(f"{url} is not a valid URL.", "Write it with two slashes, as s3://BUCKET/FOLDER.")
         self.url = url.rstrip("/")
         self.on_progress: Callable[[], None] = heartbeat
         self._callback = fsspec.Callback(hooks={"progress": lambda *_, **__: self.on_progress()})
@@ -239,7 +239,7 @@ class RemoteStorage:
             target = self._writable_path(f"checkpoints/{name}/{file}")
             self.fs.put_file(str(checkpoint / file), target, callback=self._callback)
         if not _has_all_files(self.files_in("checkpoints", name), content):
-            raise OSError(f"the files of {name} have other sizes there")
+            raise OSError(f"the uploaded files of {name} do not have the sizes in its manifest")
         self.write(f"checkpoints/{name}/{manifest.NAME}", (checkpoint / manifest.NAME).read_bytes())
 
     def _writable_path(self, name: str) -> str:

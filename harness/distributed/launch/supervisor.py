@@ -80,7 +80,7 @@ class _Child:
         if status == -signal.SIGKILL:
             return Crash(cause, f"If nobody killed it, the machine ran out of memory. {memory_advice()}")
         stack = stacks.of_fatal_error(self.spec.log_file)
-        return Crash(f"{cause}\n  It stood at {stacks.place(stack)}" if stack else cause)
+        return Crash(f"{cause}\n  It was at {stacks.place(stack)}" if stack else cause)
 
     def probe(self, verb: str = "is frozen") -> str:
         """Make the process dump its stack, and return "rank ... `verb` at FILE:LINE"."""
@@ -231,7 +231,7 @@ class Attempt:
         return self._local_failure or Crash(
             f"rank {first.rank} on {socket.gethostname()} lost contact with the job's store at "
             f"{first.address.host}:{first.address.port}: that machine or the network link is down.\n"
-            f"  {self._children[0].probe('stood')}"
+            f"  {self._children[0].probe('was')}"
         )
 
     def _cut_short_slow_exit(self, child: _Child, elapsed_s: float) -> bool:
@@ -239,7 +239,7 @@ class Attempt:
         self._exiting_s += elapsed_s
         if self._exiting_s <= self._first.config.timeout_s + _EXIT_GRACE_S:
             return False
-        self._warn(f"the job is done, but an exit handler does not end, and is cut short: {child.probe('stands')}")
+        self._warn(f"the job is done, but an exit handler does not end, and is cut short: {child.probe('is')}")
         child.kill()
         return True
 

@@ -59,7 +59,7 @@ def find(statuses: Mapping[int, RankStatus]) -> tuple[int, str] | None:
     if usual - straggler.wait_fraction < max(_MIN_GAP, chance):
         return None
     return slowest, (
-        f"rank {slowest} on {straggler.host} is persistently slower than the rest: they wait for {usual:.0%} of a "
-        f"step, and it for {straggler.wait_fraction:.0%}. Check its GPU, its loader workers, and what else runs on its "
-        "machine."
+        f"rank {slowest} on {straggler.host} is persistently slower than the rest: the other ranks spend "
+        f"{usual:.0%} of a step waiting, and this rank only {straggler.wait_fraction:.0%}. Check its GPU, its loader "
+        "workers, and what else runs on its machine."
     )
