@@ -45,7 +45,7 @@ def run(composed: DictConfig) -> None:
         print("No mesh of these ranks fits either.")
         return
     before = _mesh_of(found.engine)
-    overrides = ["engine=fsdp2"] if found.engine.name != "fsdp2" else []
+    overrides = [f"engine={other.engine.name}"] if other.engine.name != found.engine.name else []
     overrides += ["engine.schedule=auto"] if found.engine.schedule == "on_demand" else []
     overrides += [f"engine.{name}={size}" for name, size in _mesh_of(other.engine).items() if size != before[name]]
     peak, traffic = (format_number(size / 2**30) for size in (other.peak, other.traffic))

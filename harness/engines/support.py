@@ -3,7 +3,7 @@
 This module does not import torch. A test compares the table in docs/engines.md with `ENGINES`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from harness.config.schema import EngineConfig
@@ -56,6 +56,12 @@ ENGINES = {
     ),
     "ddp": EngineSupport(("full",), offloads=False, runs_natively=True, footprint=EngineFootprint(gathers=False)),
 }
+
+
+def for_split_weights(config: EngineConfig) -> EngineConfig:
+    """Return `config` with an engine and a schedule that support any `tp_size` and `ep_size`."""
+    name: Any = next(name for name, engine in ENGINES.items() if engine.splits_weights)
+    return replace(config, name=name, schedule="auto")
 
 
 def native_only_options(config: EngineConfig, quantizes: bool) -> list[str]:

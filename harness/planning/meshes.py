@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from harness.config.schema import Config
+from harness.engines import support
 from harness.errors import Refusal
 from harness.parallel.expert import experts_of
 from harness.planning import costs, memory_estimate
@@ -29,7 +30,7 @@ def cheapest_fitting(config: Config, work: Workload, room: float, micro_batch: i
         fitting: list[MemoryEstimate] = []
         for tp_size in (size for size in _divisors(work.ranks) if size <= RANKS_PER_MACHINE):
             for ep_size in dict.fromkeys([1, most_ep]):
-                engine = replace(config.engine, name="fsdp2", schedule="auto", tp_size=tp_size, ep_size=ep_size)
+                engine = replace(support.for_split_weights(config.engine), tp_size=tp_size, ep_size=ep_size)
                 trainer = replace(config.trainer, micro_batch_size=samples, auto_micro_batch=False)
                 fitting += _least_cp(replace(config, engine=engine, trainer=trainer), work, room)
         if fitting:
