@@ -8,6 +8,7 @@ updates the values of `shards` in place.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -32,6 +33,7 @@ from harness.parallel.groups import Groups
 T = TypeVar("T")
 
 
+@dataclass(eq=False, repr=False)
 class Engine(ABC):
     """Collective. Takes over the parameters of a model or a `ModuleTree`, and holds their master weights.
 
@@ -44,6 +46,7 @@ class Engine(ABC):
         world: The job's ranks.
         mesh: The arrangement of the ranks into replicas and shards.
         quantizes: Whether to keep LoRA's base in 4 bits.
+        is_static: Whether all ranks are known to run the same layers, whatever their samples.
 
     Attributes:
         schedule: The value of `engine.schedule` that the class implements.
@@ -59,7 +62,6 @@ class Engine(ABC):
         used: The indices of the parameters that got a gradient from this rank's samples in this step.
         phase: The name of the task's phase that is training, or an empty name if the task has no phases.
         idle: The indices of the parameters that only the task's other phases update. They need no gradients.
-        is_static: Whether all ranks are known to run the same layers, whatever their samples.
         is_split_checked: Whether the forward of the `parallel` models has been compared with an unsplit one.
         watches_collectives: Whether the engine itself checks the collective calls of the user's code.
         first_step_cure: The advice to give if the first step differs from plain PyTorch's. It may be empty.
@@ -67,34 +69,34 @@ class Engine(ABC):
 
     schedule: ClassVar[str]
     allows_gradients_in_run: ClassVar[bool] = False
-    root: nn.Module
-    shards: list[Shard]
+    watches_collectives: ClassVar[bool] = False
+    first_step_cure: ClassVar[str] = ""
 
-    def __init__(
-        self,
-        layout: Layout,
-        config: EngineConfig,
-        precision: Precision,
-        world: World,
-        mesh: Mesh,
-        quantizes: bool = False,
-    ) -> None:
-        self.layout, self.config, self.precision, self.world, self.mesh = layout, config, precision, world, mesh
+    layout: Layout
+    config: EngineConfig
+    precision: Precision
+    world: World
+    mesh: Mesh
+    quantizes: bool = False
+    is_static: bool = False
+    root: nn.Module = field(init=False)
+    shards: list[Shard] = field(init=False)
+
+    def __post_init__(self) -> None:
+        layout, config, world = self.layout, self.config, self.world
         self.tree, self.model = layout.root.module, model_of(layout.root.module)
-        self.group_size = world.size // mesh.dims.dp_replicate
-        self.notes = [*support.check(config), *precision.notes(), *layout.notes]
+        self.group_size = world.size // self.mesh.dims.dp_replicate
+        self.notes = [*support.check(config), *self.precision.notes(), *layout.notes]
         self.notes += support.idle_options(config, world.device.type, self.group_size == world.size)
         self.compiler = Compiler(self.notes) if config.compile else None
         self.schedule_reason = ""
         self.used: set[int] = set()
         self.phase = ""
         self.idle: frozenset[int] = frozenset()
-        self.is_static = self.is_split_checked = False
-        self.watches_collectives = False
-        self.first_step_cure = ""
+        self.is_split_checked = self._is_access_forbidden = False
         self._checkpointer = ActivationCheckpointer(world.device, self.notes)
         blocks.move_buffers(self.tree, world.device)
-        self.parallel = splitting.split_layers(layout, config, Groups(mesh), quantizes)
+        self.parallel = splitting.split_layers(layout, config, Groups(self.mesh), self.quantizes)
 
     @abstractmethod
     def run(self, compute: Callable[[nn.Module], T], purpose: str = "run") -> T:

@@ -12,20 +12,16 @@ from torch import Tensor, nn
 
 from harness.compat import fsdp2_names
 from harness.compat.autograd_names import hook_tables, no_torch_function, repoint, storage_id_of, version_of
-from harness.config.schema import EngineConfig
-from harness.distributed.mesh import Mesh
 from harness.distributed.watchdog.stacks import Frame
-from harness.distributed.world import World
 from harness.engines.base import Engine
 from harness.engines.gradient_hooks import set_harness_hook
-from harness.engines.layout import Layout, ParamInfo, sparse_refusal, user_attributes
+from harness.engines.layout import ParamInfo, sparse_refusal, user_attributes
 from harness.engines.native import watch
 from harness.engines.native.order import OrderGuard
 from harness.engines.native.refusals import CURE, definition_of, forward_of, never_swallowed, unsupported
 from harness.engines.native.watch import Role
 from harness.engines.shards import Shard
 from harness.engines.transforms import blocks, quantization
-from harness.engines.transforms.precision import Precision
 from harness.errors import HarnessError
 
 T = TypeVar("T")
@@ -36,39 +32,24 @@ _FREED_MEMORY = re.compile("storage of size 0|data is not allocated yet|storage 
 class NativeEngine(Engine):
     """Collective. An engine whose library runs the model with the library's own hooks.
 
-    Args:
-        layout: The parameters and units of the model and the task.
-        config: The `engine` section.
-        precision: The number format to compute in.
-        world: The job's ranks.
-        mesh: How the ranks are arranged.
-        quantizes: Whether to keep LoRA's base in 4 bits.
-        is_static: Whether all code that touches the model is known to do nothing that the library would miss. Then
-            only the guards that cost next to nothing are on. Otherwise the parameters are watched too; see watch.py.
+    The arguments are those of `Engine`. If `is_static` is true, all code that touches the model is known to do nothing
+    that the library would miss, and only the guards that cost almost no time are on. Otherwise every use of a parameter
+    is checked too; see watch.py.
 
     Raises:
         Refusal: A parameter has a hook.
     """
 
     schedule = "native"
+    watches_collectives = True
+    first_step_cure = CURE
 
-    def __init__(
-        self,
-        layout: Layout,
-        config: EngineConfig,
-        precision: Precision,
-        world: World,
-        mesh: Mesh,
-        quantizes: bool,
-        is_static: bool,
-    ) -> None:
-        super().__init__(layout, config, precision, world, mesh, quantizes)
-        self.is_static = is_static
-        self.watches_collectives = True
-        self.first_step_cure = CURE
-        self._order = OrderGuard(world, is_static)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        layout = self.layout
+        self._order = OrderGuard(self.world, self.is_static)
         self._trainable: tuple[bool, ...] = ()  # whether each parameter required a gradient when the pass began
-        self._in_backward = self._is_access_forbidden = False
+        self._in_backward = False
         self._has_samples = True  # false in a pass over padding
         self._original_classes: list[Any] = [type(param.tensor) for param in layout.params]
         self._unsharded: dict[int, Tensor] = {}  # by index, the Parameters that the model computes with
@@ -81,7 +62,7 @@ class NativeEngine(Engine):
                 what = f"{param.name} has a hook, which would not see the whole gradient"
                 raise unsupported(what, definition_of(hooks[0]))
         # As in torchtitan, activation checkpointing and compilation come first, and sharding last.
-        blocks.transform(layout, config, self._checkpointer, nullcontext, self.compiler, self.parallel)
+        blocks.transform(layout, self.config, self._checkpointer, nullcontext, self.compiler, self.parallel)
         self.shards = self._shard()
         layout.record_parameters()
         for index, views in self._views.items():

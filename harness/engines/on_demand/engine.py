@@ -20,12 +20,9 @@ from torch import Tensor, nn
 
 from harness.compat.autograd_names import adopt_hooks, hook_tables, no_torch_function
 from harness.compat.deep_copies import deep_copy
-from harness.config.schema import EngineConfig
-from harness.distributed.mesh import Mesh
-from harness.distributed.world import World
 from harness.engines import gradient_hooks
 from harness.engines.base import Engine
-from harness.engines.layout import Layout, ParamInfo
+from harness.engines.layout import ParamInfo
 from harness.engines.on_demand.bindings import ParamBinding
 from harness.engines.on_demand.changes import InPlaceChanges
 from harness.engines.on_demand.collective_schedule import CollectiveSchedule, Operation
@@ -34,7 +31,6 @@ from harness.engines.on_demand.gradients import Gradients
 from harness.engines.shards import FlatBuffer, Shard, list_shards
 from harness.engines.transforms import blocks
 from harness.engines.transforms.activation_checkpoint import ModuleSnapshot
-from harness.engines.transforms.precision import Precision
 from harness.errors import HarnessError, Refusal, byte_size
 
 T = TypeVar("T")
@@ -66,7 +62,7 @@ class Pass:
 class OnDemandEngine(Engine):
     """An engine that leaves the model its own modules and Parameter objects, and tracks what it does with them.
 
-    The arguments `layout`, `config`, `precision`, `world` and `mesh` are those of `Engine`.
+    The arguments are those of `Engine`, except that `quantizes` and `is_static` must stay false.
 
     Attributes:
         bindings: The binding of each parameter, in the order of `layout.params`.
@@ -77,16 +73,17 @@ class OnDemandEngine(Engine):
     schedule = "on_demand"
     allows_gradients_in_run = True
 
-    def __init__(self, layout: Layout, config: EngineConfig, precision: Precision, world: World, mesh: Mesh) -> None:
-        super().__init__(layout, config, precision, world, mesh)
-        self._findings = ParamFindings(layout, precision.dtype.itemsize if self.group_size > 1 else None)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        layout, world = self.layout, self.world
+        self._findings = ParamFindings(layout, self.precision.dtype.itemsize if self.group_size > 1 else None)
         self._collectives = CollectiveSchedule(world, self._perform)
         self._pass: Pass | None = None
         self._seen_purposes: set[Hashable] = set()
         self._changed_in_evaluation: dict[ParamBinding, None] = {}
         self._updated: list[ParamBinding] = []  # the parameters whose shards have changed since the last pass
         self._summoned: dict[ParamBinding, None] = {}  # the parameters that got values of their own since the last pass
-        self._has_arrival_hooks = self._is_access_forbidden = False
+        self._has_arrival_hooks = False
         self.bindings = [ParamBinding(param, self, self.dtype_of(param), world.device) for param in layout.params]
         self._nonempty = [binding for binding in self.bindings if binding.info.shape.numel()]
         self._task_bindings = [binding for binding in self.bindings if layout.belongs_to_task(binding.info.name)]
@@ -101,7 +98,7 @@ class OnDemandEngine(Engine):
             elif binding.info.is_renormalised:
                 self._replicate_param(binding)
         self._set_arrival_hooks(True)
-        blocks.transform(layout, config, self._checkpointer, self._unit_context, self.compiler, self.parallel)
+        blocks.transform(layout, self.config, self._checkpointer, self._unit_context, self.compiler, self.parallel)
 
     # What a subclass must implement.
 
