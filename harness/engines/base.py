@@ -6,8 +6,8 @@ updates the values of `shards` in place.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
@@ -28,6 +28,7 @@ from harness.engines.transforms.activation_checkpoint import ActivationCheckpoin
 from harness.engines.transforms.compilation import Compiler
 from harness.engines.transforms.precision import Precision, compute_dtype_of
 from harness.engines.tree import model_of
+from harness.errors import HarnessError
 from harness.parallel.groups import Groups
 
 T = TypeVar("T")
@@ -149,10 +150,6 @@ class Engine(ABC):
         """Prepare for a change to the shards outside an optimizer step, so that it is safe and takes effect."""
 
     @abstractmethod
-    def forbid_param_access(self) -> AbstractContextManager[None]:
-        """Collective. Return a context in which any use of a parameter's values raises an error."""
-
-    @abstractmethod
     def plain_copy(self, values: list[Tensor], others: T, memo: dict[int, Any]) -> tuple[nn.Module, T]:
         """Return deep copies of `tree` and of `others`, as plain PyTorch objects that no engine manages.
 
@@ -176,6 +173,20 @@ class Engine(ABC):
     def replicated_params(self) -> list[ParamInfo]:
         """The parameters that are replicated in fp32 on every rank, because the model changes them as it runs."""
         return []
+
+    @contextmanager
+    def forbid_param_access(self) -> Iterator[None]:
+        """Collective. Inside the context, make any use of a parameter's values that the engine sees raise an error."""
+        self._is_access_forbidden = True
+        try:
+            yield
+        finally:
+            self._is_access_forbidden = False
+
+    def require_values(self, param: ParamInfo) -> None:
+        """Raise a HarnessError if the user's code may not use the values of `param` now."""
+        if self._is_access_forbidden:
+            raise HarnessError(f"the code reaches the model's own {param.name} in some other way")
 
     def replicate(self, names: list[str]) -> None:  # noqa: B027
         """Collective. Replicate the parameters with these `names`, as the run that wrote a checkpoint did."""

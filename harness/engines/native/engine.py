@@ -22,7 +22,6 @@ from harness.engines.native.refusals import CURE, definition_of, forward_of, nev
 from harness.engines.native.watch import Role
 from harness.engines.shards import Shard
 from harness.engines.transforms import blocks, quantization
-from harness.errors import HarnessError
 
 T = TypeVar("T")
 _TRACED_PURPOSES = ("train", "validate", "predict")  # passes that must run the same units each time
@@ -137,15 +136,6 @@ class NativeEngine(Engine):
         self._increment_versions()
         self._wait_for_shards()
 
-    @contextmanager
-    def forbid_param_access(self) -> Iterator[None]:
-        """Make any use of a watched parameter's values inside the block raise an error."""
-        self._is_access_forbidden = True
-        try:
-            yield
-        finally:
-            self._is_access_forbidden = False
-
     def plain_copy(self, values: list[Tensor], others: T, memo: dict[int, Any]) -> tuple[nn.Module, T]:
         """Copy the tree and `others`, with the classes that the model was built with and none of FSDP2's hooks."""
         copies: list[Tensor] = []
@@ -163,11 +153,6 @@ class NativeEngine(Engine):
     def leaves(self) -> list[Tensor]:
         """The tensors that stand for the parameters in autograd's graph."""
         return list(self._unsharded.values())
-
-    def require_values(self, param: ParamInfo) -> None:
-        """Raise an error inside `forbid_param_access`."""
-        if self._is_access_forbidden:
-            raise HarnessError(f"the code reaches the model's own {param.name} in some other way")
 
     def require_in_backward(self, param: ParamInfo, place: Frame | None) -> None:
         """Do nothing: unless a subclass shards the parameters, backward may use them at any time."""

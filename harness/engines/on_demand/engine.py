@@ -31,7 +31,7 @@ from harness.engines.on_demand.gradients import Gradients
 from harness.engines.shards import FlatBuffer, Shard, list_shards
 from harness.engines.transforms import blocks
 from harness.engines.transforms.activation_checkpoint import ModuleSnapshot
-from harness.errors import HarnessError, Refusal, byte_size
+from harness.errors import Refusal, byte_size
 
 T = TypeVar("T")
 
@@ -300,13 +300,12 @@ class OnDemandEngine(Engine):
     def forbid_param_access(self) -> Iterator[None]:
         """Collective. Make any use of a parameter's values inside the context raise an error."""
         self.writeback(thoroughly=True)
-        self._is_access_forbidden = True
         for binding in self.bindings:
             binding.watch(True)
         try:
-            yield
+            with super().forbid_param_access():
+                yield
         finally:
-            self._is_access_forbidden = False
             for binding in self.bindings:
                 binding.watch(False)
 
@@ -323,8 +322,7 @@ class OnDemandEngine(Engine):
         Raises:
             HarnessError: Inside `forbid_param_access`.
         """
-        if self._is_access_forbidden:
-            raise HarnessError(f"the code reaches the model's own {bindings[0].info.name} in some other way")
+        self.require_values(bindings[0].info)
         return self._unsharded(bindings)
 
     def before_change(self, binding: ParamBinding, is_assignment: bool) -> None:
