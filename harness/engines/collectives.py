@@ -1,7 +1,8 @@
 """The collectives that both schedules install in FSDP2 and DDP. They sum gradients, and never average them."""
 
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from harness.distributed.cpu import shared_memory
 from harness.distributed.watchdog import gpu
 from harness.distributed.world import World
+
+T = TypeVar("T")
 
 
 def configure_fsdp2(module: FSDPModule, world: World) -> None:
@@ -27,6 +30,18 @@ def use_cpu_collectives(module: Any) -> None:
     """Make an FSDP2 `module` use the harness's all-gather and reduce-scatter for CPU ranks."""
     module.set_custom_all_gather(_CpuAllGather())
     module.set_custom_reduce_scatter(_CpuReduceScatter())
+
+
+class DdpRoot(nn.Module):
+    """The module that DDP wraps in place of the user's model. It holds the `parameters` whose gradients DDP sums."""
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        super().__init__()
+        self.trained = nn.ParameterList(parameters)
+
+    def forward(self, compute: Callable[[], T]) -> T:
+        """Return `compute()`. A call through the DDP wrapper prepares DDP for one backward."""
+        return compute()
 
 
 def summing_ddp(module: nn.Module, world: World) -> DistributedDataParallel:

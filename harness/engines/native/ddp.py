@@ -19,17 +19,6 @@ from harness.liveness import heartbeat
 T = TypeVar("T")
 
 
-class _DdpRoot(nn.Module):
-    """The module that DDP wraps. It lists the trainable parameters, and its forward computes the task's whole loss."""
-
-    def __init__(self, parameters: list[Tensor]) -> None:
-        super().__init__()
-        self.trained = nn.ParameterList(parameters)
-
-    def forward(self, compute: Callable[[], T]) -> T:
-        return compute()
-
-
 class NativeDdp(NativeEngine):
     """The engine on DistributedDataParallel. A single rank has nothing to reduce, and runs without the wrapper.
 
@@ -65,7 +54,7 @@ class NativeDdp(NativeEngine):
                 for index, parameter in self._unsharded.items()
                 if self._trainable[index] and self.layout.params[index].shape.numel()
             }
-            self.root = _DdpRoot(list(self._ddp_params.values()))
+            self.root = collectives.DdpRoot(list(self._ddp_params.values()))
             if self.world.size > 1 and self._ddp_params:
                 with no_torch_function():
                     self.root = collectives.summing_ddp(self.root, self.world)

@@ -15,17 +15,6 @@ from harness.errors import HarnessError
 from harness.liveness import heartbeat
 
 
-class _ParamHolder(nn.Module):
-    """The module that DDP wraps, which holds the parameters to reduce. Calling DDP prepares it for one backward."""
-
-    def __init__(self, parameters: list[Tensor]) -> None:
-        super().__init__()
-        self.held = nn.ParameterList(parameters)
-
-    def forward(self, _nothing: None) -> None:
-        pass
-
-
 class Ddp(OnDemandEngine):
     """The engine that shards nothing, and only sums gradients over the ranks.
 
@@ -68,13 +57,13 @@ class Ddp(OnDemandEngine):
         self._in_ddp = dict.fromkeys(bindings)
         parameters = [binding.parameter for binding in bindings]
         if self.world.size == 1:
-            self.root = _ParamHolder(parameters)
+            self.root = collectives.DdpRoot(parameters)
             return
         frozen = [parameter for parameter in parameters if not parameter.requires_grad]
         for parameter in frozen:
             parameter.requires_grad_(True)
         with no_torch_function():
-            self.root = collectives.summing_ddp(_ParamHolder(parameters), self.world)
+            self.root = collectives.summing_ddp(collectives.DdpRoot(parameters), self.world)
         for parameter in frozen:
             parameter.requires_grad_(False)
 
@@ -99,7 +88,7 @@ class Ddp(OnDemandEngine):
         # The hooks take time, and are not needed if DDP reduces the gradients just as backward makes them.
         self._set_arrival_hooks(not self._overlaps or bool(self.gradients.pending))
         if self._overlaps:
-            self.root(None)
+            self.root(lambda: None)  # The call prepares DDP for one backward.
         try:
             if loss.requires_grad:
                 loss.backward()
@@ -126,7 +115,7 @@ class Ddp(OnDemandEngine):
             if needs_new_ddp:
                 self._wrap(to_reduce)
                 self._wrappers[self.phase] = self.root, self._in_ddp
-            self.root(None)
+            self.root(lambda: None)
             # Keep the order of arrival, from which DDP lays out its buckets.
             self._feed_to_ddp([binding for binding in self._arrived if binding in self._in_ddp])
         if len(self._arrived) < len(self._in_ddp) or self.gradients.pending:
