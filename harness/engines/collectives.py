@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from harness.distributed.cpu import shared_memory
@@ -17,13 +17,23 @@ from harness.distributed.world import World
 T = TypeVar("T")
 
 
-def configure_fsdp2(module: FSDPModule, world: World) -> None:
-    """Make an FSDP2 `module` sum its gradients, and use the CPU collectives if `world` runs on CPUs."""
+def summing_fsdp2(module: nn.Module, world: World, offloads: bool, **options: Any) -> Any:
+    """Apply `fully_shard` to `module`, and return the module. FSDP2 then sums its gradients, and does not average them.
+
+    Args:
+        module: The module to shard.
+        world: The job's ranks. If they run on CPUs, FSDP2 is given the harness's collectives for CPU ranks.
+        offloads: Whether to keep the shards in host memory.
+        **options: The other arguments of `fully_shard`.
+    """
+    offload_policy = CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if offloads else OffloadPolicy()
+    sharded: Any = fully_shard(module, offload_policy=offload_policy, **options)
     if world.size > 1:
-        module.set_gradient_divide_factor(1.0)
-        module.set_force_sum_reduction_for_comms(True)
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
     if world.device.type == "cpu":
-        use_cpu_collectives(module)
+        use_cpu_collectives(sharded)
+    return sharded
 
 
 def use_cpu_collectives(module: Any) -> None:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
 from harness.compat.autograd_names import no_torch_function, repoint
@@ -146,17 +146,15 @@ class NativeFsdp2(NativeEngine):
             if not param.shape:  # FSDP2 rejects a scalar
                 repoint(parameter, parameter.detach().view(1))
         axis = "expert_shard" if params and self._is_expert(params[0]) else "dp_shard"
-        mesh = self.mesh.submesh("dp_replicate", axis)
-        on_cuda = self.world.device.type == "cuda"
-        sharded: Any = fully_shard(
+        sharded = collectives.summing_fsdp2(
             module,
-            mesh=mesh,
+            self.world,
+            self.config.cpu_offload,
+            mesh=self.mesh.submesh("dp_replicate", axis),
             reshard_after_forward=reshard_after_forward,
             mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-            offload_policy=CPUOffloadPolicy(pin_memory=on_cuda) if self.config.cpu_offload else OffloadPolicy(),
             ignored_params=set(module.parameters()).difference(param.tensor for param in params),
         )
-        collectives.configure_fsdp2(sharded, self.world)
         self._fsdp_modules.append(sharded)
         for param in params:
             self._record_shard(param, axis)

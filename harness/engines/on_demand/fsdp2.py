@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from harness.engines import collectives
 from harness.engines.on_demand.gradients import main_dtype
@@ -32,17 +32,16 @@ class Fsdp2(ShardedEngine):
         return sum(param.shape.numel() for param in self.layout.params if not param.never_trains) <= _SMALL_MODEL
 
     def _wrap(self, param_group: UnitParamGroup) -> nn.Module:
-        on_cuda = self.world.device.type == "cuda"
         half = self.precision.dtype if self.precision.is_mixed else None
-        sharded: Any = fully_shard(
+        sharded = collectives.summing_fsdp2(
             param_group,
+            self.world,
+            self.config.cpu_offload,
             mesh=self.mesh.device_mesh["dp_shard"],
             reshard_after_forward=True,
             mp_policy=MixedPrecisionPolicy(half, reduce_dtype=torch.float32),
-            offload_policy=CPUOffloadPolicy(pin_memory=on_cuda) if self.config.cpu_offload else OffloadPolicy(),
         )
         sharded.set_reshard_after_backward(False, recurse=False)
-        collectives.configure_fsdp2(sharded, self.world)
         if self._replicate_group is not None:
             sharded.set_all_reduce_hook(self.all_reduce_across_replicas)
         return sharded
