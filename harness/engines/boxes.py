@@ -55,13 +55,17 @@ class Box(NamedTuple):
             first, last = first * length + offset, last * length + offset + size - 1
         return (first, last + 1) if self.numel else (0, 0)
 
+    def narrow(self, dim: int, start: int, length: int) -> "Box":
+        """Return the part of the box that has `length` indices along `dim`, from the box's own index `start`."""
+        offsets, sizes = list(self.offsets), list(self.sizes)
+        offsets[dim], sizes[dim] = offsets[dim] + start, length
+        return Box(tuple(offsets), tuple(sizes))
+
     def chunk(self, dim: int, count: int, index: int) -> "Box":
         """Cut the box into `count` pieces along `dim`, as `torch.chunk` and DTensor do, and return piece `index`."""
         length = -(-self.sizes[dim] // count)
         start, stop = (min(number * length, self.sizes[dim]) for number in (index, index + 1))
-        offsets, sizes = list(self.offsets), list(self.sizes)
-        offsets[dim], sizes[dim] = offsets[dim] + start, stop - start
-        return Box(tuple(offsets), tuple(sizes))
+        return self.narrow(dim, start, stop - start)
 
     def overlap(self, other: "Box") -> "Box | None":
         """Return the intersection with the box `other`, or None if the intersection is empty."""

@@ -63,11 +63,7 @@ class ParamInfo:
         whole = Box.whole(self.shape)
         if self.cut is None:
             return Region.of_box(self.shape, whole)
-        dim, boxes = self.cut.dim, []
-        for start, length in self.cut.spans(self.shape):
-            offsets, sizes = list(whole.offsets), list(whole.sizes)
-            offsets[dim], sizes[dim] = start, length
-            boxes.append(Box(tuple(offsets), tuple(sizes)))
+        boxes = [whole.narrow(self.cut.dim, start, length) for start, length in self.cut.spans(self.shape)]
         return Region(self.shape, tuple(box for box in boxes if box.numel))
 
     @property
@@ -137,11 +133,6 @@ class Unit:
     def never_trains(self) -> bool:
         """Whether the parameters belong to a teacher or to LoRA's base. No unit mixes such parameters with others."""
         return bool(self.params) and self.params[0].never_trains
-
-    @cached_property
-    def trainable_numel(self) -> int:
-        """The number of elements in the unit's trainable parameters."""
-        return sum(param.shape.numel() for param in self.params if param.trainable)
 
 
 def list_parameters(model: nn.Module) -> list[ParamInfo]:
@@ -213,14 +204,13 @@ class Layout:
         # Under LoRA the units hold only the base. The trainable parameters are few, so all of them go to the root,
         # which unshards and reduces them in one call each.
         base = base_of(model)
+        outside = self.base_root if base else self.root
         for param in self.params:
             param.is_base = param.name in base
             if base and not param.never_trains:
                 self.root.params.append(param)
             else:
-                units.get(_enclosing_path(param.name, paths), self.base_root if base else self.root).params.append(
-                    param
-                )
+                units.get(_enclosing_path(param.name, paths), outside).params.append(param)
         self.units = sorted((unit for unit in units.values() if unit.params), key=lambda unit: -unit.path.count("."))
         counts = Counter(type(unit.module).__name__ for unit in self.units if not unit.belongs_to_teacher)
         self.description = " + ".join([*(f"{count} x {name}" for name, count in counts.items()), "root"])
@@ -363,9 +353,9 @@ class Layout:
         The task's other modules are usually small, and are left to the root.
         """
         found = repeated_blocks(model_of(self.root.module))
-        return found | {
-            f"{teacher.path}.{path}" for teacher in self.teachers for path in repeated_blocks(teacher.module)
-        }
+        for teacher in self.teachers:
+            found |= {f"{teacher.path}.{path}" for path in repeated_blocks(teacher.module)}
+        return found
 
     def _paths_of_classes(self, names: list[str]) -> set[str]:
         """Return the paths of the modules that can be units, and whose class has one of these `names`."""
