@@ -29,11 +29,8 @@ def run(composed: DictConfig) -> None:
     if (idle := ranks - config.trainer.batch_size * found.engine.tp_size * found.engine.cp_size) > 0:
         print(f"a batch of {config.trainer.batch_size} leaves {idle} of the {ranks} ranks idle\n")
     sizes = found.memory | {"peak": found.peak} | found.host_memory
-    print(
-        format_table(
-            ["at one rank's peak", "GiB"], [[name, format_number(size / 2**30)] for name, size in sizes.items()]
-        )
-    )
+    rows = [[name, format_number(size / 2**30)] for name, size in sizes.items()]
+    print(format_table(["at one rank's peak", "GiB"], rows))
     print(f"\neach rank sends {format_number(found.traffic / 2**30)} GiB a step, and receives as much")
     fits = found.peak <= usable_bytes(config)
     print(f"{'fits' if fits else 'does not fit'} a card of {card:g} GiB, allowing 10% and 2 GiB for what is left out:")

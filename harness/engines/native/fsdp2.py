@@ -177,9 +177,8 @@ class NativeFsdp2(NativeEngine):
         (start,), (length,) = Box.whole(sharded.shape[:1]).chunk(0, getattr(mesh.dims, axis), mesh.coordinate(axis))
         with torch.no_grad():
             values = sharded.to_local().detach().view(-1)  # type: ignore[attr-defined]
-        self._shards[param.index] = self._shard_of(
-            param, slice(start, start + length), values, replica_index, replica_count
-        )
+        rows = slice(start, start + length)
+        self._shards[param.index] = self._shard_of(param, rows, values, replica_index, replica_count)
         vars(sharded).update(user_attributes(original))
         repoint(original, original.new_empty(()).expand(param.shape))
         if not self.is_static:

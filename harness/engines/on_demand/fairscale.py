@@ -149,9 +149,8 @@ class Fairscale(ShardedEngine):
         """Return torch's gradient scaler or fairscale's, as `engine.scaler` says."""
         if self.config.scaler == "torch":
             return super().make_scaler()
-        return FairscaleScaler(
-            self.world.device, self.precision.config.init_scale, self.precision.config.growth_interval
-        )
+        config = self.precision.config
+        return FairscaleScaler(self.world.device, config.init_scale, config.growth_interval)
 
 
 def _take_gradient(parameter: Any) -> Tensor | None:

@@ -59,9 +59,8 @@ class Fsdp2(ShardedEngine):
             values = _local(sharded).detach().view(-1)
             rows_before = self.mesh.coordinate("dp_shard") * math.ceil((param.shape or [1])[0] / self.group_size)
             start = min(rows_before * param.shape[1:].numel(), param.shape.numel())
-            buffers.append(
-                FlatBuffer(values, [ParamSlice(param, start, 0, values.numel())], partial(_take_gradient, sharded))
-            )
+            part = ParamSlice(param, start, 0, values.numel())
+            buffers.append(FlatBuffer(values, [part], partial(_take_gradient, sharded)))
         return buffers
 
     def _uses_no_sync(self) -> bool:

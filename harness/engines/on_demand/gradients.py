@@ -98,13 +98,12 @@ class Gradients:
         """
         gradients: list[Tensor | None] = [None] * self._count
         for buffer, gradient in zip(self._buffers, self._reduced, strict=True):
-            if gradient is not None:
-                for part in buffer.slices:
-                    if part.param.trainable:
-                        is_all = part.length == gradient.numel()
-                        gradients[part.param.index] = (
-                            gradient if is_all else gradient.narrow(0, part.offset, part.length)
-                        )
+            if gradient is None:
+                continue
+            for part in buffer.slices:
+                if part.param.trainable:
+                    is_all = part.length == gradient.numel()
+                    gradients[part.param.index] = gradient if is_all else gradient.narrow(0, part.offset, part.length)
         self._reduced = [None] * len(self._buffers)
         self.pending.clear()
         return gradients

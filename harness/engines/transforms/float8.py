@@ -47,12 +47,8 @@ def convert(model: nn.Module, emulates: bool, tp_size: int) -> str:
         if type(layer) is not nn.Linear or module_hooks(layer) or has_replaced_forward(layer):
             return False
         is_aligned = not (layer.in_features % (_MULTIPLE * tp_size) or layer.out_features % (_MULTIPLE * tp_size))
-        return (
-            is_aligned
-            and f"{path}.".startswith(blocks)
-            and ".lora_" not in path
-            and not path.endswith((".gate", ".router"))
-        )
+        is_adapter_or_router = ".lora_" in path or path.endswith((".gate", ".router"))
+        return is_aligned and f"{path}.".startswith(blocks) and not is_adapter_or_router
 
     config = replace(Float8LinearConfig.from_recipe_name("rowwise"), emulate=emulates, pad_inner_dim=True)
     convert_to_float8_training(model, config=config, module_filter_fn=is_suited)

@@ -92,10 +92,10 @@ class Precision:
         """Return a note for each precision setting that has no effect in this job."""
         config, defaults = self.config, PrecisionConfig()
         sets_scale = config.init_scale != defaults.init_scale or config.growth_interval != defaults.growth_interval
+        emulates = self.emulated or self.emulates_float8
         conditions = {
             "precision.tf32 has no effect on CPU": config.tf32 and not self.uses_tf32,
-            "precision.emulate has no effect in fp32 or on CUDA": config.emulate
-            and not (self.emulated or self.emulates_float8),
+            "precision.emulate has no effect in fp32 or on CUDA": config.emulate and not emulates,
             f"the loss scale settings have no effect in {self.name}": sets_scale and self.name != "fp16",
         }
         return [note for note, applies in conditions.items() if applies]
@@ -119,12 +119,10 @@ def choose(config: PrecisionConfig, device: torch.device) -> Precision:
         return Precision(name, device, False, config)
     if name in ("auto", "fp32"):
         name, emulated = "fp32", False
+    elif config.emulate is None:
+        emulated = not emulation.has_hardware_for("fp16" if name == "fp16" else "bf16")
     else:
-        emulated = (
-            not emulation.has_hardware_for("fp16" if name == "fp16" else "bf16")
-            if config.emulate is None
-            else config.emulate
-        )
+        emulated = config.emulate
     emulation.switch(emulated)
     return Precision(name, device, emulated, config)
 
