@@ -1,5 +1,6 @@
 """The native schedule: torch's `fully_shard` or DDP runs the model with its own hooks, through public calls.
 
-Both libraries silently go wrong or hang on unusual models, so guards stop such a model with an error. For a model that
-is known to be static, the guards send nothing between ranks.
+Both libraries hang or silently give wrong results on unusual models, such as one that skips blocks. So *guards* check
+each run of the model, and stop an unusual model with an error. If the model is known to be *static*, as static.py
+defines it, the guards need no communication between the ranks.
 """

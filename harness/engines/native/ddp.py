@@ -1,4 +1,4 @@
-"""Plain DistributedDataParallel on the native schedule: every rank holds the whole model."""
+"""The engine that runs DistributedDataParallel with DDP's own hooks. Every rank holds the whole model."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -32,15 +32,18 @@ class NativeDdp(NativeEngine):
             self._materialize(param, self.dtype_of(param))
             parameter = param.tensor
             rows = slice(0, len(parameter) if parameter.dim() else 1)
-            # `.data` has a version counter of its own, so the optimizer's writes are not taken for the model's.
+            # `.data` has a version counter of its own. So the optimizer's writes to the shard leave the parameter's
+            # counter alone, and are not mistaken for changes that the model has made.
             shards.append(self._shard_of(param, rows, parameter.data.view(-1), world.rank, world.size))
             self._guard(param, parameter)
             heartbeat()
-        # For each of the task's phases: `_trainable` when its wrapper was built, the wrapper, and `_ddp_params`.
+        # For each of the task's phases: the value of `_trainable` that the phase's DDP wrapper was built for, the
+        # wrapper, and the wrapper's `_ddp_params`.
         self._wrappers: dict[str, tuple[tuple[bool, ...], nn.Module, dict[int, Tensor]]] = {}
-        self._ddp_params: dict[int, Tensor] = {}  # by index
+        self._ddp_params: dict[int, Tensor] = {}  # the parameters that the present wrapper reduces, by index
         self._reduces = False  # whether DDP all-reduces in this pass
-        self._gradient_storages: dict[int, int] = {}  # by index, for the watched parameters that this backward reached
+        # The storage of each gradient that this backward has made, by parameter index. It stays empty if `is_static`.
+        self._gradient_storages: dict[int, int] = {}
         self._is_adding_zeros = False
         return shards
 
@@ -77,7 +80,7 @@ class NativeDdp(NativeEngine):
         if loss.requires_grad:
             loss.backward()
         with no_torch_function():
-            # A parameter is unused if it has no gradient, or still the unchanged one of the earlier micro-batches.
+            # A parameter is unused if it has no gradient, or if this backward has not added to its gradient.
             unused = {index for index, parameter in parameters.items() if parameter.grad is None}
             for index, (gradient, version) in accumulated.items():
                 if parameters[index].grad is gradient and version_of(gradient) == version:
@@ -104,7 +107,7 @@ class NativeDdp(NativeEngine):
             what = f"{param.name} gets two gradients in one backward, as under checkpoint(use_reentrant=True)"
             raise unsupported(what, self._place_of(param.index))
         with no_torch_function():
-            # In `a.view(n) + b.view(n)` both gradients share one storage, which clipping would then scale twice.
+            # In `a.view(n) + b.view(n)`, the gradients of `a` and `b` share a storage. Clipping would scale it twice.
             if parameter.grad is not None and storage_id_of(parameter.grad) in storages.values():
                 Tensor.grad.__set__(parameter, parameter.grad.clone())  # type: ignore[union-attr]
             storages[param.index] = 0 if parameter.grad is None else storage_id_of(parameter.grad)

@@ -1,4 +1,8 @@
-"""The base class of FSDP2 and DDP on the native schedule. It runs the passes and guards the parameters."""
+"""The base class of the engines on the native schedule, where FSDP2 or DDP (the *library*) runs with its own hooks.
+
+A *pass* is one run of the model: the forward and backward of one micro-batch, or one call without gradients. The class
+runs each pass, and raises an error if the model does something that the library would miss, such as changing a weight.
+"""
 
 import re
 import weakref
@@ -49,7 +53,7 @@ class NativeEngine(Engine):
         self._order = OrderGuard(self.world, self.is_static)
         self._trainable: tuple[bool, ...] = ()  # whether each parameter required a gradient when the pass began
         self._in_backward = False
-        self._has_samples = True  # false in a pass over padding
+        self._has_samples = True  # false if this rank has no samples, and runs a stand-in batch of weight zero
         self._original_classes: list[Any] = [type(param.tensor) for param in layout.params]
         self._unsharded: dict[int, Tensor] = {}  # by index, the Parameters that the model computes with
         # The version counter and the storage that each of `_unsharded` should have, in the same order.
@@ -74,11 +78,11 @@ class NativeEngine(Engine):
 
     @abstractmethod
     def _forward(self, compute: Callable[[], T], trains: bool) -> T:
-        """Collective. Call `compute` from inside the library's wrapper. If it `trains`, a backward will follow."""
+        """Collective. Call `compute` inside the library's wrapper. `trains` says whether a backward will follow."""
 
     @abstractmethod
     def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        """Return the library's context for one micro-batch, which may be the `last` of its step."""
+        """Return the library's context for one micro-batch. `last` says whether the micro-batch ends its step."""
 
     @abstractmethod
     def _backward(self, loss: Tensor) -> None:
@@ -95,7 +99,7 @@ class NativeEngine(Engine):
 
     @contextmanager
     def accumulating(self, last: bool, counts: bool = True) -> Iterator[None]:
-        """Collective. Enclose `loss` and `backward` for one micro-batch, which `counts` unless it is padding."""
+        """Collective. Return the context in which to call `loss` and `backward` for one micro-batch."""
         self._has_samples = counts
         with self._guarded_pass("train"), self._accumulating(last):
             yield
@@ -107,7 +111,7 @@ class NativeEngine(Engine):
     def backward(self, loss: Tensor, weigh: Callable[[Tensor], Tensor]) -> None:
         """Collective. Backpropagate `weigh(loss)`."""
         self._in_backward = True
-        self._count_load(False)  # A recomputation routes the same tokens again.
+        self._count_load(False)  # Activation checkpointing routes the same tokens again, and they must not count twice.
         try:
             self._backward(weigh(loss))
         finally:
@@ -123,7 +127,8 @@ class NativeEngine(Engine):
         """Raise a Refusal if the user's code has changed a parameter: this schedule cannot write changes back."""
         with no_torch_function():
             versions = list(map(version_of, self._unsharded.values()))
-            # Compiled code can assign `.data` without the watch noticing. That shows as another storage.
+            # Compiled code can assign `.data` without passing through the checks in watch.py. The parameter then has a
+            # different storage.
             storages = self._storages if self.is_static else list(map(storage_id_of, self._unsharded.values()))
         if versions != self._versions or storages != self._storages:
             for at, index in enumerate(self._unsharded):
@@ -155,10 +160,14 @@ class NativeEngine(Engine):
         return list(self._unsharded.values())
 
     def require_in_backward(self, param: ParamInfo, place: Frame | None) -> None:
-        """Do nothing: unless a subclass shards the parameters, backward may use them at any time."""
+        """Do nothing, since backward may use a parameter at any time. A subclass that shards must override this."""
 
     def _materialize(self, param: ParamInfo, dtype: torch.dtype) -> None:
-        """Give a parameter memory on the device, in `dtype`, for the slice or the packed rows that its layer uses."""
+        """Move a parameter to the device, in `dtype`. A parameter on the meta device gets uninitialised memory.
+
+        A parameter that tensor or expert parallelism divides keeps only this rank's slice. A quantised parameter is
+        packed into 4 bits.
+        """
         parameter, device = param.tensor, self.world.device
         shape = quantization.packed_shape(param.local_shape.numel(), dtype) if param.is_quantized else param.local_shape
         values = torch.empty(shape, dtype=dtype, device=device)
@@ -168,7 +177,7 @@ class NativeEngine(Engine):
         repoint(parameter, values)
 
     def _shard_of(self, param: ParamInfo, rows: slice, values: Tensor, replica_index: int, replica_count: int) -> Shard:
-        """Return the shard whose flat `values` are some `rows` of the tensor that `_materialize` has made."""
+        """Return the shard of `param` that holds these `rows` of the tensor from `_materialize`, as flat `values`."""
         row = quantization.BLOCK if param.is_quantized else param.local_shape[1:].numel()
         region = param.local_region.narrow(rows.start * row, rows.stop * row)
         kind = quantization.QuantizedShard if param.is_quantized else Shard
@@ -180,10 +189,11 @@ class NativeEngine(Engine):
 
     @contextmanager
     def _guarded_pass(self, purpose: str) -> Iterator[None]:
-        """Collective. Enclose one pass, and check its order of events and that it leaves the parameters unchanged."""
+        """Collective. Enclose one pass. Check that it runs the units in the usual order, and changes no parameter."""
         with no_torch_function():
             self._trainable = tuple([parameter.requires_grad for parameter in self.layout.tensors])
-        # The harness may have unfrozen parameters since the last pass. That changes the backward, and so the trace.
+        # The harness may have unfrozen parameters since the last pass, which changes the events of the backward. So
+        # each set of trainable parameters has its own trace in the order guard.
         key = purpose, self._trainable, self.phase if purpose == "train" else ""
         self._order.begin(key if purpose in _TRACED_PURPOSES else None)
         try:
@@ -201,7 +211,8 @@ class NativeEngine(Engine):
 
     def _call_model(self, compute: Callable[[nn.Module], T], trains: bool) -> T:
         """Collective. Call `compute(model)` under autocast, and report its collective calls to the order guard."""
-        # The compiler would trace a function mode into its code, and the mode is gone when backward recomputes a block.
+        # `CollectiveWatch` is a torch function mode, and cannot be used with the compiler. The compiler would trace the
+        # mode into its code, but the mode is no longer active when backward recomputes a block.
         is_watched = self.world.size > 1 and not (self.is_static or self.compiler)
 
         def watched_compute() -> T:
@@ -213,11 +224,12 @@ class NativeEngine(Engine):
             return self._forward(watched_compute, trains)
 
     def _count_load(self, counts: bool) -> None:
+        """Set whether the tokens that are routed from now on count in the statistics of the experts' load."""
         if self.parallel and (experts := self.parallel[0].experts):
             experts.counts_load = counts
 
     def _guard(self, param: ParamInfo, parameter: Tensor) -> None:
-        """Begin to guard the unsharded `parameter` that the model computes with."""
+        """Begin to check the unsharded `parameter`, which the model computes with, for changes and other misuse."""
         self._unsharded[param.index] = parameter
         self._versions.append(version_of(parameter))
         self._storages.append(storage_id_of(parameter))
@@ -237,7 +249,7 @@ class NativeEngine(Engine):
                 raise sparse_refusal(param.name, "")
 
     def _increment_versions(self) -> None:
-        """Increment the version counters as an optimizer's step does, since the user's caches may rely on them."""
+        """Increment the parameters' version counters as an optimizer does, since the user's caches may rely on them."""
         if not self.is_static:
             self.writeback()
             with no_torch_function():
@@ -245,13 +257,18 @@ class NativeEngine(Engine):
             self._versions = [version + 1 for version in self._versions]
 
     def _place_of(self, index: int) -> str:
-        """Return the line to blame for a misuse of a parameter when the actual line is unknown: its unit's forward."""
+        """Return the source line of the `forward` of the unit that holds the parameter `index`.
+
+        An error names this line when the line that has misused the parameter is unknown.
+        """
         modules = (unit.module for unit in self.layout.units for param in unit.params if param.index == index)
         return forward_of(next(modules, self.model))
 
 
 def weak_hook(method: Callable[..., Any], *leading_args: Any) -> Callable[..., Any]:
-    """Return a hook that calls `method` with `leading_args` and the hook's arguments, while the method's object lives.
+    """Return a hook that calls `method` with `leading_args` and then the hook's own arguments.
+
+    The hook refers to the method's object weakly, and does nothing once that object is gone.
 
     Autograd holds hooks where the garbage collector cannot see them, so a bound method would keep the engine alive.
     """

@@ -1,7 +1,8 @@
 """torch's `fully_shard` on the model's own blocks, with FSDP2's own hooks, prefetching and mixed precision.
 
-Each unit is one FSDP parameter group. The root is a wrapper around the task's whole loss, so that the embedding, the
-head and the task's parameters stay unsharded for as long as the loss may use them.
+A *unit* is a module that `fully_shard` wraps, usually one block, and is one FSDP parameter group. The *root* holds all
+other parameters, such as those of the embedding and the head. Its forward computes the task's whole loss, so those
+parameters stay unsharded for as long as the loss may use them.
 """
 
 import warnings
@@ -40,8 +41,8 @@ _LARGE = 2**20  # in elements; a gradient of this size gets an all-reduce of its
 class _Fsdp2Root(nn.Module):
     """Holds the model and the task's modules, and computes the task's whole loss while `params` are unsharded.
 
-    FSDP2 unshards all parameters of a group in one dtype. So there is a root for each dtype, and each calls the
-    `inner` one.
+    FSDP2 unshards all parameters of a group in one dtype. So there is one root for each dtype. The roots are
+    nested: each calls its `inner` root, and the innermost one computes the loss.
     """
 
     def __init__(self, params: list[ParamInfo], modules: list[nn.Module], inner: "_Fsdp2Root | None") -> None:
@@ -53,7 +54,10 @@ class _Fsdp2Root(nn.Module):
         self.inner = inner
 
     def forward(self, compute: Callable[[], T]) -> T | BaseException:
-        """Return the result of `compute`, or its error, so that FSDP2's hooks still run and allow another pass."""
+        """Return the result of `compute`, or the error that it raises.
+
+        An error is returned and not raised, so that FSDP2's post-forward hooks still run and the model can run again.
+        """
         if self.inner is not None:
             return self.inner(compute)
         try:
@@ -69,14 +73,16 @@ class NativeFsdp2(NativeEngine):
 
     def _shard(self) -> list[Shard]:
         params = self.layout.params
-        # UnitGuard stops the run if a returned view is one of a parameter, the case that this warning is about.
+        # FSDP2 warns of any view that a unit returns, since an in-place operation on the view would drop the unit's
+        # pre-backward hook. Static models make no such operation, and `require_in_backward` stops other models that do.
         warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view tensor")
         self._originals = [param.tensor for param in params]  # the Parameters that FSDP2 is about to replace
         self._shards: dict[int, Shard] = {}  # by index
         self._fsdp_modules: list[Any] = []
         self._guards: dict[int, UnitGuard] = {}  # by the index of each parameter in a unit's group
         self._scalars = [param for param in params if not param.shape]
-        self._first_used: dict[Any, set[int]] = {}  # for each phase and `_trainable`, its first step's `used`
+        # The parameters that got a gradient in the first step, for each pair of a phase and a value of `_trainable`.
+        self._first_used: dict[Any, set[int]] = {}
         self._backward_end: Tensor | None = None  # see `_forward`
         trainable = [parameter.requires_grad for parameter in self._originals]
         for param in params:
@@ -89,8 +95,8 @@ class NativeFsdp2(NativeEngine):
         for unit in [*self._units_of_experts(), *self.layout.units]:
             self._shard_unit(unit)
         self._shard_root()
-        # FSDP2 fixes the dtype of a group's gradients at its first forward, from the parameters that require one. So
-        # that forward runs now, while every parameter that may ever train requires a gradient.
+        # FSDP2 fixes the dtype of a group's gradients at its first forward, and looks only at the parameters that
+        # require a gradient then. So run that forward now, while every parameter that may ever train requires one.
         with torch.no_grad():
             self._forward(lambda: None, trains=False)
         self._wait_for_shards()
@@ -114,7 +120,10 @@ class NativeFsdp2(NativeEngine):
         self._guards |= {param.index: guard for param in group}
 
     def _units_of_experts(self) -> list[Unit]:
-        """Return a unit for each module whose experts the ranks divide. Fewer ranks shard it than shard its block."""
+        """Return a unit for each module whose experts are divided by expert parallelism.
+
+        Such a module needs a unit of its own, since it is sharded over fewer ranks than the rest of its block.
+        """
         units: dict[nn.Module, Unit] = {}
         for param in filter(self._is_expert, self.layout.params):
             module = param.sites[0][0]
@@ -167,7 +176,7 @@ class NativeFsdp2(NativeEngine):
         return (param.teacher.dtype or param.dtype) if param.teacher and not param.follows else torch.float32
 
     def _record_shard(self, param: ParamInfo, axis: str) -> None:
-        """Record the shard that FSDP2 has cut along the mesh's `axis`, and free the Parameter that it has replaced."""
+        """Record the shard that FSDP2 has cut along the mesh's `axis`, and free the original Parameter's values."""
         mesh, sharded, original = self.mesh, param.tensor, self._originals[param.index]
         replica_index, replica_count = mesh.coordinate("dp_replicate"), mesh.dims.dp_replicate
         if param.cut is None and mesh.dims.tp > 1:
@@ -223,7 +232,10 @@ class NativeFsdp2(NativeEngine):
         return result
 
     def _view_as_scalar(self, param: ParamInfo) -> None:
-        """Give the model a scalar view of the one element that FSDP2 has unsharded, until the root is resharded."""
+        """Give the model a 0-d view of a scalar parameter, which FSDP2 holds in the shape (1,).
+
+        The view stays in the model until the root is resharded.
+        """
         with no_torch_function():
             view = param.tensor.view(())
         vars(view).update(user_attributes(param.tensor))
@@ -247,12 +259,15 @@ class NativeFsdp2(NativeEngine):
             self._reshard()
 
     def _reshard(self) -> None:
-        """Reshard all groups. FSDP2 keeps some unsharded for backward, and leaves them so if none comes."""
+        """Reshard all groups. FSDP2 keeps some groups unsharded for backward, even if no backward follows."""
         for module in self._fsdp_modules:
             module.reshard()
 
     def _finish_backward(self, _gradient: Tensor) -> None:
-        """Prepare the groups that FSDP2's final callback will reduce: the root, and the units that are still open."""
+        """Fill in the missing gradients of the groups that FSDP2's final callback is about to reduce.
+
+        Those groups are the root, and the units whose backward has begun but not ended.
+        """
         self._order.report("ends its backward", forward_of(self.model))
         for guard in self._guards.values():
             guard.close()
@@ -270,7 +285,7 @@ class NativeFsdp2(NativeEngine):
             raise unsupported(f"{param.name}, or a view of it, is used after its unit has been resharded")
 
     def require_in_backward(self, param: ParamInfo, place: Frame | None) -> None:
-        """Raise unless backward has entered the parameter's unit through its outputs, where FSDP2 unshards it."""
+        """Raise unless backward has reached the outputs of the parameter's unit, where FSDP2 unshards the unit."""
         if (guard := self._guards.get(param.index)) and not guard.is_in_backward:
             self._require_engines_backward(guard.name)
             what = f"a result of {param.name} leaves {guard.name} otherwise than as a tensor that it returns"
@@ -293,7 +308,8 @@ class NativeFsdp2(NativeEngine):
                     parameter.grad = None
                     used.add(index)
         if self.is_static and used:
-            # FSDP2 reduces only the gradients that exist. If that set changes, it may also differ between the ranks.
+            # FSDP2 reduces only the gradients that exist, so all ranks must have gradients for the same parameters. If
+            # that set of parameters changes between steps, it may differ between the ranks too.
             if changed := used ^ self._first_used.setdefault((self.phase, self._trainable), used):
                 what = f"{self.layout.params[min(changed)].name} gets a gradient in some steps only"
                 raise unsupported(what, self._place_of(min(changed)))
@@ -302,7 +318,10 @@ class NativeFsdp2(NativeEngine):
         return gradients
 
     def _sum_over_tp(self, gradients: list[Tensor]) -> None:
-        """Collective. Sum the `gradients` of whole parameters over the tensor-parallel ranks, which FSDP2 does not."""
+        """Collective. Sum `gradients` over the tensor-parallel ranks, since FSDP2 does not reduce over those ranks.
+
+        The gradients belong to the parameters that tensor parallelism does not divide.
+        """
         small = [gradient for gradient in gradients if gradient.numel() < _LARGE]
         joined = [torch.cat(small)] if small else []
         for tensor in joined + [gradient for gradient in gradients if gradient.numel() >= _LARGE]:
@@ -314,5 +333,8 @@ class NativeFsdp2(NativeEngine):
 
 @cache
 def _fsdp_class_of(original: Any) -> type:
-    """Return a class like FSDP2's `FSDPBlock` for a `Block`, but named `Block`, as models rely on such names."""
+    """Return a class like the one that `fully_shard` derives from `original`, but with the name of `original`.
+
+    FSDP2 would rename a `Block` to `FSDPBlock`, and some models rely on their modules' class names.
+    """
     return type(original.__name__, (FSDPModule, original), {"__module__": original.__module__})

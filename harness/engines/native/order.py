@@ -1,9 +1,9 @@
 """A guard that all ranks make the same collective calls in the same order, which FSDP2 takes for granted.
 
-A rank that skipped a block would hang the job, or silently compute with another block's shards. So each pass reports
-its *events*, such as the call of a block, before the collective calls that they lead to. The events of the first pass
-are kept as a trace. In later passes each rank compares its events with its trace, which takes no message, and stops at
-the first event that differs.
+A rank that skipped a block would hang the job, or silently compute with another block's shards. So each *pass*, which
+is one run of the model, reports its *events* before the collective calls that they lead to. An event is, for example,
+the call of a block. The events of the first pass are kept as a *trace*. In later passes each rank compares its events
+with its own trace, which needs no communication, and stops at the first event that differs.
 """
 
 from collections.abc import Hashable
@@ -20,8 +20,8 @@ class OrderGuard:
 
     Args:
         world: The job's ranks.
-        is_static: Whether the ranks are known to agree in a pass that has no trace. If not, they compare each event of
-            such a pass with each other.
+        is_static: Whether the ranks are known to agree in a pass that has no trace. If not, the ranks exchange and
+            compare each event of such a pass.
     """
 
     def __init__(self, world: World, is_static: bool) -> None:
@@ -30,7 +30,7 @@ class OrderGuard:
         self.begin(None)
 
     def begin(self, key: Hashable) -> None:
-        """Start a pass. Passes with the same `key` must have the same events; a pass with the key None is free."""
+        """Start a pass. Passes with the same `key` must have the same events. With the key None, there is no trace."""
         self._key = key
         self._trace = self._traces.get(key)
         self._position = 0  # of the next event in `_trace`
@@ -66,7 +66,8 @@ class OrderGuard:
     def end(self, may_loop: bool) -> None:
         """Collective. End the pass, and keep its events as the trace if its key has none yet.
 
-        A pass that `may_loop` and has run a unit twice, as generation does, has no fixed order and leaves no trace.
+        `may_loop` says whether the pass may call the model repeatedly, as text generation does. If such a pass has
+        repeated an event, it has no fixed order, and its events are not kept.
         """
         self.report(_END)
         has_looped = may_loop and len({event for event, _ in self._recorded}) < len(self._recorded)

@@ -1,4 +1,4 @@
-"""The error with which the native schedule stops a model that it cannot run, and the source line that it names."""
+"""The error that stops a model which `engine.schedule=native` cannot run, and helpers to find the line to blame."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,7 +28,10 @@ def unsupported(what: str, place: str = "", cure: str = CURE) -> Refusal:
 
 @contextmanager
 def never_swallowed() -> Iterator[None]:
-    """Raise an `unsupported` error again when the block ends, since user code may catch it or the compiler wrap it."""
+    """Return a context that, when it ends, raises any error that `unsupported` has built inside it.
+
+    The user's code may have caught the original error, or `torch.compile` may have wrapped it in another exception.
+    """
     _latest.clear()
     try:
         yield
@@ -53,5 +56,5 @@ def definition_of(function: Callable[..., Any]) -> str:
 
 
 def forward_of(module: nn.Module) -> str:
-    """Return the line at which `module` defines `forward`, to blame for a fault that shows only after it has run."""
+    """Return the line at which `module` defines `forward`. Errors name it for a fault that shows after the forward."""
     return definition_of(type(module).forward)

@@ -1,7 +1,10 @@
 """Decides whether a model is known to be static in training mode, so that `engine.schedule=auto` may run it natively.
 
-A static model calls its units in the same order for any samples, uses a unit's weights only inside the unit's call, and
-never changes them. The built-in models are static, and so are the published families in `FAMILIES`.
+To run *natively* is to run under the hooks of FSDP2 or DDP. A *unit* is a module whose parameters are unsharded
+together, usually one block. A *static* model calls its units in the same order for any samples, uses a unit's weights
+only inside the unit's call, and never changes a weight.
+
+The built-in models are static, and so are the published families in `FAMILIES`.
 tests/engines/test_architectures.py trains each family under the strict guards of the native schedule.
 """
 
@@ -32,7 +35,7 @@ _LAYERS += ["harness.init.teachers.", "harness.engines.transforms.float8."]
 
 
 def why_not_static(layout: Layout) -> str | None:
-    """Return why the model of `layout`, or one of its teachers, is not known to be static. Return None if all are."""
+    """Return why the model or a teacher in `layout` is not known to be static, or None if they all are."""
     tree = layout.root.module
     for model in (model_of(tree), *(teacher.module for teacher in layout.teachers)):
         if not is_defined_in(type(model), *_MODELS):
@@ -53,13 +56,16 @@ def why_not_static(layout: Layout) -> str | None:
 
 
 def _obstacle_in(module: nn.Module) -> str | None:
-    """Return why one module, without its children, is not known to be static. The words follow the module's name."""
+    """Return why one module, without its children, is not known to be static, or None if there is no reason.
+
+    The result completes a sentence that starts with the module's name, as "has a hook" does.
+    """
     if not is_defined_in(type(module), *_MODELS, *_LAYERS):
         return f"is a {type(module).__name__}, which is not known to be static"
     if not all(is_defined_in(hook, _BUILT_IN) for hook in module_hooks(module)):
         return "has a hook"
     if has_own_state_dict(module):
-        return "has a hand in saving and loading"
+        return "has its own code for saving or loading its state"
     attributes = vars(module)
     classes = type(module).__mro__[:-2]  # without nn.Module and object
     members = [member for holder in (module, *classes) for member in vars(holder).values()]

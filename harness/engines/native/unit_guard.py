@@ -1,4 +1,8 @@
-"""Hooks around FSDP2's own hooks on a unit. They report to the order guard before FSDP2 unshards or reduces."""
+"""Hooks that run just before and after FSDP2's own hooks on a *unit*, which is a module that `fully_shard` has wrapped.
+
+They tell the `OrderGuard` of each unshard and reduction before FSDP2 starts it. So a rank that departs from the usual
+order stops before it makes a collective call that the other ranks do not make.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -19,7 +23,7 @@ from harness.liveness import heartbeat
 
 
 class UnitGuard:
-    """The hooks of one unit. Build it after `fully_shard` has wrapped the unit, so that they enclose FSDP2's hooks.
+    """The hooks of one unit. Build the guard after the call of `fully_shard`, so that its hooks enclose FSDP2's hooks.
 
     Args:
         unit: The unit to guard.
@@ -28,7 +32,8 @@ class UnitGuard:
         on_first_unshard: Called with `params` when their unsharded tensors first exist.
         require_engines_backward: Called with the unit's name when its backward begins. It raises an error if the
             user's code has started that backward.
-        is_static: Whether the order of the forward calls fixes that of the backward, which then needs no hooks.
+        is_static: Whether the order of the forward is known to determine the order of the backward. If so, the guard
+            puts no checks into the backward.
 
     Attributes:
         name: The unit's path in the model.
@@ -75,7 +80,7 @@ class UnitGuard:
             self._unsharded = [param.tensor for param in self._params]
             trainable = [parameter for parameter in self._unsharded if parameter.requires_grad]
             if self._is_static and trainable and trainable[0].is_cuda:
-                # The first parameter is the last to get its gradient, so this marks the start of the reduction.
+                # Tell the hang detector when the reduction starts. The first parameter gets its gradient last.
                 trainable[0].register_post_accumulate_grad_hook(gpu.mark)
             self._on_first_unshard(self._params)
         if self._is_static:
@@ -109,7 +114,8 @@ class UnitGuard:
 def fill_missing_gradients(parameters: list[Tensor]) -> None:
     """Give zeros to the trainable `parameters` that have no gradient.
 
-    FSDP2 reduces only the gradients that a rank has, so ranks that used different parameters would not match.
+    FSDP2 reduces only the gradients that a rank has, so the reduce-scatters of ranks that used different parameters
+    would not match.
     """
     with no_torch_function():
         for parameter in parameters:

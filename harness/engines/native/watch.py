@@ -1,8 +1,10 @@
-"""Watches what the user's code does with the parameters, when the native schedule is forced on that code.
+"""Checks each use of a parameter when code that is not known to be safe runs under the hooks of FSDP2 or DDP.
 
 FSDP2 and DDP never learn of a weight that is changed in place, hooked or used outside its block, and would go on with
-a wrong result. So each Parameter gets a subclass of its class, which refuses such a use at the line that makes it.
-A model that is known to be static is not watched, and runs on torch's own classes.
+a wrong result. So each Parameter is *watched*: its class is changed to a subclass that refuses such a use, and names
+the line that makes it. A model that static.py knows to be safe is not watched, and keeps torch's own classes.
+
+A *unit* is a module whose parameters FSDP2 unshards together, usually one block.
 """
 
 import copy
@@ -31,7 +33,7 @@ from harness.errors import Refusal
 _KEY = "_harness_watched"  # the attribute under which a tensor holds its `_Record`
 # The modules through which FSDP2 and DDP act on the parameters and make their collective calls.
 _ENGINE_MODULES = ("torch.distributed.fsdp.", "torch.nn.parallel.", "harness.distributed.cpu.shared_memory")
-# The packages that may also set gradients, freeze parameters and all-gather.
+# The packages that, unlike the user's code, may set gradients, freeze parameters and call an all-gather.
 _TRUSTED = ("harness.", "peft.", "transformers.", "torchmetrics.", "torchao.", "bitsandbytes.")
 _COLLECTIVE_PREFIXES = ("all_reduce", "all_gather", "all_to_all", "reduce", "broadcast", "gather", "scatter")
 _COLLECTIVES = {
@@ -84,8 +86,8 @@ def watch(
         role: How the tensor relates to that parameter.
         owner: The engine, which is held weakly.
         base: The class to derive from if the tensor serves as a Parameter. None for a plain view.
-        sees_operations: Whether to intercept each operation on the tensor, which the compiler could not trace. If not,
-            the engine finds changes by the version counter.
+        sees_operations: Whether to intercept each operation on the tensor. It must be false under `torch.compile`,
+            which cannot trace the interception. The engine then detects changes by the version counter.
     """
     vars(tensor)[_KEY] = _Record(param, role, weakref.ref(owner))
     tensor.__class__ = _watched_class(base, sees_operations)
@@ -100,7 +102,8 @@ def require_unwatched(parameter: Tensor) -> None:
 class CollectiveWatch(TorchFunctionMode):
     """A function mode that calls `report` before each collective call that FSDP2 and DDP do not make themselves.
 
-    It refuses an all-gather in the user's code, which would take in the padding of a rank that has no samples.
+    The mode refuses an all-gather in the user's code. A rank that has no samples runs a stand-in batch of padding, and
+    the all-gather would mix that padding with the real samples.
     """
 
     def __init__(self, report: Callable[[str], None]) -> None:
@@ -128,7 +131,7 @@ def _caller() -> Frame:
 
 
 def _refusal(tensor: Tensor, what: str) -> Refusal:
-    """Return the error for a misuse of a watched tensor. `what` follows the parameter's name."""
+    """Return the error for a misuse of a watched tensor. `what` is the text after the parameter's name."""
     return unsupported(f"{vars(tensor)[_KEY].param.name} {what}")
 
 
@@ -143,12 +146,14 @@ class _WatchedParameter:
 
     @property
     def data(self: Any) -> Tensor:
-        return self.detach()  # unlike the real `.data`, this shares the version counter, on which a write then shows
+        # Unlike the real `.data`, the result shares the parameter's version counter, so a write to it is detected.
+        return self.detach()
 
     @property
     @torch.compiler.disable
     def _version(self: Any) -> int:
-        return version_of(self)  # the compiler would turn the counter into a constant, and a cache would go stale
+        # The compiler would turn the counter into a constant, and a user's cache that depends on it would go stale.
+        return version_of(self)
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
         if name == "data":
@@ -169,7 +174,7 @@ class _WatchedParameter:
     register_post_accumulate_grad_hook = register_hook
 
     def copy_(self: Any, source: Tensor, non_blocking: bool = False) -> Tensor:
-        """Skip a copy onto itself, so that a model may load its own state dict."""
+        """Copy `source` unless it is the parameter itself, so that a model may load its own state dict."""
         return self if source is self else Tensor.copy_(self, source, non_blocking)
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:
@@ -240,7 +245,11 @@ def _intercept(_cls: type, function: Any, _types: Any, args: Any = (), kwargs: A
 
 
 def _watch_output(output: Tensor, inputs: list[tuple[Tensor, _Record]]) -> None:
-    """Have backward check the watched `inputs` when it reaches `output`, and watch `output` if it is a view of one."""
+    """Extend the checks of an operation's watched `inputs` to its `output`.
+
+    When backward reaches `output`, it checks that the inputs are unsharded. If `output` is a view of an input, it is
+    watched too.
+    """
     for tensor, record in inputs:
         if (engine := record.owner()) is None:
             continue
