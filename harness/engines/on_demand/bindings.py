@@ -1,11 +1,15 @@
 """Pointing the user's own Parameter objects at unsharded values, and intercepting their use while they have none.
 
 A Parameter object is never replaced, so its name, its hooks and all references to it stay valid. Only its `.data`
-changes. It is either *bound* to full values, or points at a placeholder of the same shape that takes no memory.
+changes. The parameter is either *bound* to full values, or points at a placeholder of the same shape that takes no
+memory. A `ParamBinding` makes those changes for one parameter.
 
 The parameter's class changes too, between two subclasses of its original class. The *direct* subclass tracks only the
 use of `.data`. The *intercepting* subclass also has a `__torch_function__`, which asks the engine for the full values
-before any operation runs. A parameter has the intercepting class while it is unbound or watched.
+before any operation runs. A parameter has the intercepting class while it is unbound. It also has that class while it
+is *watched*, which means that the engine wants to see its operations even though it has values.
+
+A *pass* is one run of the model: the forward and backward of one micro-batch, or one call without gradients.
 """
 
 import copy
@@ -30,7 +34,7 @@ _KEY = "_harness_binding"  # the parameter's attribute that holds its ParamBindi
 _TRACKED_CLASSES: set[type] = set()
 _EMPTY = torch.empty(0)
 _LOOKUPS = {"embedding", "embedding_bag"}  # these read only some rows, which they change under max_norm
-# Besides the methods that end in one underscore, these write to their first argument or return a view of it.
+# The operations that write to their first argument or return a view of it, apart from in-place methods such as `add_`.
 _MAY_WRITE = {"detach", "__setitem__", "__getitem__", "view", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 
 
@@ -67,7 +71,7 @@ class ParamBinding:
         is_read_whole: Whether this pass has used the parameter in an operation other than an embedding lookup.
         is_read_detached: Whether the parameter is trainable and has ever been seen to be read outside autograd.
         place: The user's line that changed the parameter, or "" if no such line is known.
-        views: The model's other tensors on the parameter's storage, which the model's constructor made.
+        views: The views of the parameter that the model's constructor has made and kept.
     """
 
     def __init__(self, info: ParamInfo, owner: BindingOwner, dtype: torch.dtype, device: torch.device) -> None:
@@ -85,7 +89,8 @@ class ParamBinding:
         self._view_versions: list[int] = []
         self._version = 0
         self._is_assigned = False
-        self._aliases: list[tuple[weakref.ref[Tensor], Tensor]] = []  # each result of `.data`, with its counter
+        # Each tensor that `.data` has returned, and an empty tensor that shares its version counter.
+        self._aliases: list[tuple[weakref.ref[Tensor], Tensor]] = []
         vars(self.parameter)[_KEY] = self
 
     @property
@@ -124,7 +129,7 @@ class ParamBinding:
     def changed_among(bindings: Iterable["ParamBinding"]) -> list["ParamBinding"]:
         """Return those of `bindings` whose values the user's code has written to since `bind`.
 
-        Every pass checks all parameters, so this is one loop that makes as few calls as possible.
+        Every pass checks all parameters, so this method is a single loop with as few Python calls as possible.
         """
         with no_torch_function():
             return [
@@ -175,7 +180,7 @@ class ParamBinding:
     def watch(self, is_watched: bool) -> None:
         """Set `is_watched`, which makes the parameter intercept operations even while it has values.
 
-        Watching is slow, but it reveals a change before the change is made, and the line that makes it.
+        Watching is slow. In return, the engine learns of a change before it is made, and learns which line makes it.
         """
         self.is_watched = is_watched
         self.parameter.__class__ = self._intercepting_class if is_watched or not self.has_values else self._direct_class
@@ -211,7 +216,8 @@ class ParamBinding:
     def read_data(self) -> Tensor:
         """Return the tensor for the user's `parameter.data`.
 
-        A write to that tensor does not raise the parameter's version counter, so the tensor's own counter is tracked.
+        A write to that tensor does not increment the parameter's version counter, so the binding tracks the tensor's
+        own counter.
         """
         if self.has_values and self._owner() is None:
             return self.values
@@ -220,7 +226,7 @@ class ParamBinding:
             self.is_read_detached |= self.info.trainable
             alias = self.values
             counter = alias.detach()
-            set_data(counter, _EMPTY)  # it still shares the alias's version counter, but no longer holds the memory
+            set_data(counter, _EMPTY)  # `counter` keeps the alias's version counter, but not the alias's memory
             self._aliases.append((weakref.ref(alias), counter))
         return alias
 
@@ -263,7 +269,7 @@ def binding_of(tensor: Any) -> ParamBinding | None:
 
 
 def untrack(parameter: Tensor) -> None:
-    """Make a `parameter` that an earlier engine took over an ordinary Parameter again, with its own full values."""
+    """If an earlier engine has taken over `parameter`, turn it back into an ordinary Parameter with full values."""
     if binding := binding_of(parameter):
         values = parameter.detach().clone()
         binding.give_up_parameter()
@@ -278,7 +284,7 @@ class _Tracked(nn.Parameter):
     plain_class: type[nn.Parameter]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return cls.plain_class(*args, **kwargs)  # for code that makes `type(parameter)(values)`
+        return cls.plain_class(*args, **kwargs)  # `type(parameter)(values)` must give an ordinary parameter
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
@@ -323,7 +329,7 @@ def _intercept(_cls: type, function: Any, _types: Any, args: Any = (), kwargs: A
             return function(*args, **kwargs)
     if function is torch.autograd.grad or function is torch.autograd.backward:
         return _differentiate(function, args, kwargs)
-    if operation == "copy_" and len(args) == 2 and args[0] is args[1]:  # a state dict loaded into its own model
+    if operation == "copy_" and len(args) == 2 and args[0] is args[1]:  # a model is loading its own state dict
         return args[0]
     bindings = list(filter(None, map(binding_of, tree_leaves((args, kwargs)))))
     targets = set(map(binding_of, tree_leaves(args[:1] or kwargs.get("tensor"))))

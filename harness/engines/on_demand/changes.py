@@ -1,9 +1,13 @@
 """Parameters that the model changes in place while it runs, such as CLIP's temperature or MoCo's teacher.
 
-Once a pass has changed a parameter, the parameter is *replicated*: every rank keeps its full values in fp32. After each
-pass the ranks merge their changes into the shards. The merge is well defined if all ranks made the same change, or if
-the parameter is an embedding, as with `max_norm`, of which each rank changed only the rows that it looked up. Any other
-change has no single right answer, and is refused.
+A *pass* is one run of the model. Once a training pass has changed a parameter, the parameter is *replicated*: every
+rank keeps its full values in fp32. After each pass the ranks merge their changes into the shards. The merge is well
+defined in two cases:
+
+- All ranks have made the same change.
+- The parameter is an embedding, and each rank has changed only the rows that it looked up, as `max_norm` does.
+
+Any other change has no single right answer, and is refused.
 """
 
 import torch
@@ -15,7 +19,7 @@ from harness.engines.on_demand.bindings import ParamBinding
 from harness.engines.shards import Shard, gather_whole
 from harness.errors import Refusal
 
-_TOLERANCE = 1e-5  # relative; a sum on a GPU need not give the same bits twice
+_TOLERANCE = 1e-5  # the relative difference that still counts as the same change, since GPU sums are not reproducible
 
 
 class InPlaceChanges:
@@ -26,7 +30,7 @@ class InPlaceChanges:
         world: The job's ranks.
 
     Attributes:
-        replicated: The full values of each replicated parameter, or None where they must be gathered from the shards.
+        replicated: The full values of each replicated parameter. None means that the next pass must gather them.
     """
 
     def __init__(self, shards: list[Shard], world: World) -> None:
@@ -38,7 +42,8 @@ class InPlaceChanges:
     def replicate(self, binding: ParamBinding, storage: Tensor | None = None) -> None:
         """Replicate the parameter of `binding` from the next pass on.
 
-        If `storage` is given, the full values are always kept in that tensor, because other tensors alias it.
+        If `storage` is given, the full values are always kept in that tensor, which is then the parameter's *aliased
+        storage*. Give it if other tensors are views of that memory, and must follow the parameter.
         """
         self.replicated.setdefault(binding)
         if storage is not None:
@@ -71,7 +76,8 @@ class InPlaceChanges:
     def back_up(self, binding: ParamBinding) -> None:
         """Copy the shard of `binding` before the pass first changes it, if the parameter is bound to the shard itself.
 
-        That happens where one rank holds the full parameter. Without the copy, a change could not be undone.
+        A parameter can be bound to its shard if the shard is the full parameter, as under DDP or on a single rank. A
+        change then overwrites the master weights, and could not be undone without the copy.
         """
         shard = self._shards[binding.info.index]
         if binding not in self._backups and binding.values.data_ptr() == shard.values.data_ptr():
@@ -88,7 +94,7 @@ class InPlaceChanges:
 
         Args:
             binding: The parameter, which at least one rank has changed.
-            counts: False if this rank's micro-batch is only padding, in which case its change is ignored.
+            counts: False if this rank has no samples and has run a stand-in batch. Its change is then ignored.
             place: The user's line that made the change, for the error message.
 
         Raises:
@@ -108,7 +114,7 @@ class InPlaceChanges:
             values = self._combine(binding, values, is_original_lost, counts, place)
         if values is not None:
             new = shard.region.take(values).to(shard.values.device)
-            # Write only the changed elements, since the others may have been rounded to half precision.
+            # `values` may be in half precision. Write only the changed elements, so that the others are not rounded.
             shard.values.copy_(torch.where(new != shard.values.to(new.dtype), new, shard.values))
             if values.dtype == torch.float32 and binding in self.replicated:
                 self.replicated[binding] = values.view(shard.shape)

@@ -1,16 +1,19 @@
 """One order of collective calls on all ranks, though each rank may run different units, or in a different order.
 
+A *unit* is a module whose parameters are unsharded together, and an *operation* unshards or reduces one unit. A *pass*
+is one run of the model.
+
 The ranks share a *trace*: the operations that earlier passes needed, in one order. Every rank replays the whole trace
-in every pass. A rank that needs a later operation first joins all operations before it, and a rank that has finished
-joins the rest. Replaying takes no extra messages.
+in every pass. When a rank needs an operation, it first joins all earlier operations of the trace, whether it needs them
+or not. When a rank has finished its pass, it joins the rest of the trace. Replaying takes no extra messages.
 
 A rank that needs an operation that is not in the rest of the trace also replays the trace to its end. There all ranks
 negotiate: in each round they perform one of the operations that some rank still needs. Afterwards they merge the orders
 in which they needed the operations into a new trace.
 
-When the model makes a collective call of its own, no rank can join that call on another's behalf. Such calls divide a
-pass into *segments*, each with its own trace and negotiation. So when a rank reaches the model's call, no other rank
-still needs anything from it.
+The model may also make collective calls of its own, and a rank cannot join such a call until its own code gets there.
+So those calls divide a pass into *segments*, each with its own trace and negotiation. All ranks finish a segment before
+any rank makes the model's call. No rank can then be waiting for an operation while another is inside that call.
 """
 
 from collections import Counter, deque
@@ -26,7 +29,7 @@ class Operation(NamedTuple):
     """A collective call for one unit.
 
     Attributes:
-        unit: The unit's number. The model's units come first, in order, and then the root and any frozen units.
+        unit: The unit's number. The model's blocks come first, in order, then the root unit, and then frozen units.
         reduces: Whether the call reduces the unit's gradients. Otherwise it unshards the unit.
         in_backward: Whether backward needs the call.
     """
@@ -91,7 +94,7 @@ class CollectiveSchedule:
             pass
 
     def is_on_trace(self, operation: Operation) -> bool:
-        """Return whether `operation` is still to come in the trace, or the trace is used up anyway."""
+        """Return whether `operation` is still to come in the trace. Also return True if no operation is left there."""
         return not self._remaining or operation in self._remaining
 
     def finish(self, flags: Iterable[Hashable], place: str = "") -> set[Hashable]:
@@ -140,7 +143,7 @@ class CollectiveSchedule:
     def _negotiate(self, request: _Request) -> tuple[Operation | None, list[_Request]]:
         """Collective. Exchange requests, and perform the requested operation that sorts first.
 
-        Returns that operation, or None if all ranks have finished, and the ranks' distinct requests.
+        Returns that operation and the ranks' distinct requests. The operation is None if all ranks have finished.
         """
         requests = self._world.negotiate("run the model", request, usual=_Request(None))
         operations = [other.operation for other in requests if other.operation]

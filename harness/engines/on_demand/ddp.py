@@ -1,4 +1,9 @@
-"""The on-demand engine on torch's DistributedDataParallel, where every rank holds the full model."""
+"""The on-demand engine on torch's DistributedDataParallel, where every rank holds the full model.
+
+DDP does not wrap the user's model. It wraps a module that only lists the parameters, and the engine decides when DDP
+gets their gradients. A *pass* is the forward and backward of one micro-batch. A *pending* gradient is one that the
+engine has taken from its parameter and has not yet given to DDP.
+"""
 
 from functools import partial
 
@@ -22,8 +27,8 @@ class Ddp(OnDemandEngine):
     model's backward, and the parameters that got no gradient are given zeros afterwards.
 
     A nested backward, as in reentrant checkpointing, may give a parameter several gradients. For such a model, all
-    gradients are collected first and fed to DDP after the backward. They are also fed in this way in the first pass
-    that reduces, which shows whether the model nests backwards.
+    gradients are collected first and fed to DDP after the backward. The first pass that reduces always works in this
+    way, since the engine does not yet know whether the model nests backwards.
 
     A single rank has nothing to sum, and runs without DDP.
     """
@@ -52,7 +57,8 @@ class Ddp(OnDemandEngine):
     def _wrap(self, bindings: list[ParamBinding]) -> None:
         """Collective. Build a new DDP that reduces these parameters.
 
-        DDP takes only the parameters that require a gradient when it is built, but keeps those that are frozen later.
+        DDP ignores a parameter that is frozen when DDP is built, but keeps one that is frozen later. So the parameters
+        that are frozen now are unfrozen while DDP is built.
         """
         self._in_ddp = dict.fromkeys(bindings)
         parameters = [binding.parameter for binding in bindings]
@@ -85,7 +91,8 @@ class Ddp(OnDemandEngine):
         needs_new_ddp = len(to_reduce) != len(self._in_ddp)
         self._overlaps = self._pass.reduces and not (needs_new_ddp or self._nests_backward)
         self._arrived, self._graph_task = {}, None
-        # The hooks take time, and are not needed if DDP reduces the gradients just as backward makes them.
+        # The hooks that call `_on_gradient` take time. They are not needed if DDP can reduce each gradient unchanged,
+        # as soon as backward has made it.
         self._set_arrival_hooks(not self._overlaps or bool(self.gradients.pending))
         if self._overlaps:
             self.root(lambda: None)  # The call prepares DDP for one backward.

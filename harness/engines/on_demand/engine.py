@@ -1,10 +1,14 @@
-"""The base of all on-demand engines, which runs each pass and acts on what the pass shows about the model.
+"""The base class of the on-demand engines, in which the harness decides when to unshard and reduce.
+
+A *pass* is one run of the model, and a *unit* is a module whose parameters are unsharded together. The *library* is
+FSDP2, FSDP1, fairscale or DDP. Each parameter has a *binding*, which points the parameter at its values and tracks its
+use. A parameter that the model changes in place is *replicated*: every rank keeps its full values in fp32.
 
 During a pass each rank collects *findings*, such as a parameter that the model has changed in place or unfrozen. The
 ranks exchange their findings when the pass ends, and all act on them in the same way.
 
-Between passes, code such as a callback may read and change the full parameters. A sharded engine *summons* the full
-values for that, and `writeback` copies any changes to the shards.
+Between passes, code such as a callback may read and change the full parameters. A sharded engine then *summons* each
+parameter that is used: it gathers a copy of the full values. `writeback` copies any changes to the shards.
 """
 
 import weakref
@@ -43,9 +47,9 @@ class Pass:
     Attributes:
         trains: Whether the pass is a training micro-batch.
         reduces: Whether the pass reduces gradients. Otherwise they accumulate on this rank, as under `no_sync`.
-        counts: False if this rank's micro-batch is only padding.
+        counts: False if this rank has no samples, and its micro-batch is only a stand-in of weight zero.
         is_last: Whether the micro-batch is the last of its step.
-        is_first: Whether no earlier pass has had the same purpose.
+        is_first: Whether no earlier pass has had the same purpose, such as validation.
         in_backward: Whether the engine's backward has begun.
         has_ended: Whether the user's code has returned.
     """
@@ -60,7 +64,7 @@ class Pass:
 
 
 class OnDemandEngine(Engine):
-    """An engine that leaves the model its own modules and Parameter objects, and tracks what it does with them.
+    """An engine that replaces none of the model's modules or Parameter objects, and tracks how the model uses them.
 
     The arguments are those of `Engine`, except that `quantizes` and `is_static` must stay false.
 
@@ -82,7 +86,7 @@ class OnDemandEngine(Engine):
         self._seen_purposes: set[Hashable] = set()
         self._changed_in_evaluation: dict[ParamBinding, None] = {}
         self._updated: list[ParamBinding] = []  # the parameters whose shards have changed since the last pass
-        self._summoned: dict[ParamBinding, None] = {}  # the parameters that got values of their own since the last pass
+        self._summoned: dict[ParamBinding, None] = {}  # the parameters summoned or assigned since the last pass
         self._has_arrival_hooks = False
         self.bindings = [ParamBinding(param, self, self.dtype_of(param), world.device) for param in layout.params]
         self._nonempty = [binding for binding in self.bindings if binding.info.shape.numel()]
@@ -151,7 +155,7 @@ class OnDemandEngine(Engine):
         return nullcontext()
 
     def _perform(self, operation: Operation, prefetch: Operation | None) -> None:
-        """Collective. Make the call for an `operation` of the collective schedule, and start to `prefetch` the next."""
+        """Collective. Unshard or reduce a unit as `operation` says, and start the unshard `prefetch`, if given."""
 
     def _has_external_refs(self, binding: ParamBinding) -> bool:
         """Return whether the user's code holds a view of unsharded values that `_replicate_param` would replace."""
@@ -182,7 +186,7 @@ class OnDemandEngine(Engine):
                 self._replicate_param(binding)
 
     def on_shards_changed(self, shards: list[Shard]) -> None:
-        """Have the next pass gather the replicated copies of `shards` again, if there are such copies."""
+        """Make the next pass gather the full values again for those of `shards` whose parameters are replicated."""
         self.changes.invalidate([self.bindings[shard.param.index] for shard in shards])
 
     def plain_copy(self, values: list[Tensor], others: T, memo: dict[int, Any]) -> tuple[nn.Module, T]:
@@ -206,12 +210,13 @@ class OnDemandEngine(Engine):
     def run(self, compute: Callable[[nn.Module], Any], purpose: str = "run") -> Any:
         """Collective. Return `compute(model)`, run without gradients, and undo any changes that it makes to weights.
 
-        Calls with the same `purpose` share a trace of collective calls.
+        Calls with the same `purpose` are expected to run the same units, and share one recorded order of collectives.
         """
         attributes = ModuleSnapshot(self.model, copies=False)
         with self._run_pass(Pass(trains=False), purpose), torch.no_grad(), self.precision.autocast():
             result = compute(self.model)
-            # A change to a weight is about to be undone, so also undo any attribute that records it, such as a flag.
+            # The changes to the weights are about to be undone. The model may have recorded them in an attribute, such
+            # as an `is_initialized` flag, so restore the attributes too.
             if self._changed_params():
                 attributes.restore()
             return result
@@ -230,7 +235,7 @@ class OnDemandEngine(Engine):
     def backward(self, loss: Tensor, weigh: Callable[[Tensor], Tensor]) -> None:
         """Collective. Backpropagate `weigh(loss)`.
 
-        If the loss's own code has called `backward`, the gradients that it left are weighed and kept too.
+        If the task's loss function has called `backward` itself, the resulting gradients are weighed and kept too.
 
         Raises:
             Refusal: If a parameter of a teacher or of LoRA's base now requires a gradient.
@@ -278,7 +283,8 @@ class OnDemandEngine(Engine):
     def writeback(self, thoroughly: bool = False) -> list[str]:
         """Write the changes to summoned parameters to the shards, and return the names of the changed parameters.
 
-        With `thoroughly`, the call is collective: it checks all parameters, and refreshes aliased storage.
+        With `thoroughly`, the call is collective. It then checks all parameters for changes, and also updates the
+        memory that the model's own views of parameters point at.
         """
         if thoroughly:
             self._summoned |= dict.fromkeys(self._changed_params())
@@ -290,7 +296,7 @@ class OnDemandEngine(Engine):
         return changed
 
     def release(self) -> None:
-        """Prepare for a change to the shards outside an optimizer step, by dropping all full copies of them."""
+        """Drop all full copies of the parameters, so that the shards may be changed outside an optimizer step."""
         self.writeback()
         self.changes.invalidate(list(self.changes.replicated))
         self._updated = self._nonempty
@@ -350,7 +356,7 @@ class OnDemandEngine(Engine):
 
     @contextmanager
     def _run_pass(self, current: Pass, purpose: Hashable) -> Iterator[None]:
-        """Collective. Run the body of the context as the pass `current`. An exception discards its weight changes."""
+        """Collective. Run the body of the context as the pass `current`. An error undoes its weight changes."""
         for binding in self._task_bindings:
             if binding.info.trainable and binding.parameter is not binding.info.tensor:
                 raise Refusal("a later Trainer has taken over this task's parameters.", "Make a task for each Trainer.")
@@ -392,12 +398,17 @@ class OnDemandEngine(Engine):
                 self._reset_binding(binding)
 
     def _params_to_watch(self, current: Pass) -> list[ParamBinding]:
-        """Return the parameters whose every operation to intercept: at first all, and later those known to change."""
+        """Return the parameters whose operations are all to be intercepted in the pass `current`.
+
+        The first training pass of each purpose watches all parameters. Later ones watch only the parameters that are
+        known to change.
+        """
         if self.config.compile:  # the compiler cannot trace through the interception
             return []
         if current.trains:
             return self.bindings if current.is_first else list(self.changes.replicated)
-        # In evaluation, watching serves only to undo a change that is made directly in the shards.
+        # In evaluation, watching serves only to back up a shard before the model changes it. The model can change a
+        # shard directly only if the shard is the full parameter.
         candidates = self.bindings if current.is_first and self.group_size == 1 else self._changed_in_evaluation
         if not candidates:
             return []
@@ -475,7 +486,7 @@ class OnDemandEngine(Engine):
 
     @staticmethod
     def _arrival_hook(reference: "weakref.ref[OnDemandEngine]", index: int, parameter: Tensor) -> None:
-        """Call `_on_gradient` during the engine's backward. A backward in the user's code must leave `.grad` set."""
+        """Call `_on_gradient`, but only in the engine's backward. After its own backward, user code expects `.grad`."""
         engine = reference()
         if engine is not None and engine._pass is not None and engine._pass.in_backward:
             with no_torch_function():
@@ -485,8 +496,8 @@ class OnDemandEngine(Engine):
     def _find_aliased_storage(self) -> dict[ParamBinding, Tensor]:
         """Return the original values of the parameters of which the model's constructor has made views.
 
-        Such a parameter is replicated in its original storage, so that the views follow it. This applies to CPU ranks
-        only, since in plain PyTorch too a move to the GPU detaches the views.
+        Such a parameter is replicated in its original storage, so that the views follow its updates. This applies to
+        CPU ranks only. Moving a model to a GPU separates such views from their parameter in plain PyTorch too.
         """
         if self.world.device.type != "cpu":
             return {}

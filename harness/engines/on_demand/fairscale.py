@@ -3,8 +3,10 @@
 fairscale is frozen at 0.4.13. It has no public way to reach a rank's shard, or to unshard and reduce outside its own
 hooks, so this module uses its private names. tests/compat/test_private_names.py fails when one of those names moves.
 
-Calls of `torch.cuda` and `torch.distributed` go through fairscale's own module (`library`), since `fairscale_patches`
-replaces them there on CPU ranks.
+This file reaches `torch.cuda` and `torch.distributed` through fairscale's own module, as `library.torch.cuda` and
+`library.dist`. On CPU ranks, `fairscale_patches` puts stand-ins under those names.
+
+A *unit* is a module whose parameters are unsharded together. fairscale wraps a `UnitParamGroup` in place of each unit.
 """
 
 from collections import deque
@@ -56,7 +58,7 @@ class Fairscale(ShardedEngine):
             compute_dtype=self.precision.dtype,
             compute_device=self.world.device,
             move_params_to_cpu=self.config.cpu_offload,
-            bucket_cap_mb=0,  # a flat parameter needs no bucket, and _UnitReducer joins the gradients of other units
+            bucket_cap_mb=0,  # a flattened unit needs no bucket, and other units use _UnitReducer instead
         )
 
     def _initialize_library(self) -> None:
@@ -86,11 +88,12 @@ class Fairscale(ShardedEngine):
     def start_unshard(self, param_group: Any) -> None:
         """Collective. Start the all-gather on fairscale's own stream.
 
-        The host first waits if the GPU has yet to finish with `_MAX_IN_FLIGHT` resharded units.
+        The host first waits if it is `_MAX_IN_FLIGHT` reshards ahead of the GPU.
         """
         if len(self._reshard_events) >= _MAX_IN_FLIGHT:
             self._reshard_events.popleft().synchronize()
-        # fairscale makes the current stream wait for the all-gather, so the all-gather stream is made the current one.
+        # fairscale makes the current stream wait for the all-gather at once. Make the all-gather's own stream the
+        # current one, so that the compute stream does not wait until `finish_unshard`.
         with library.torch.cuda.stream(param_group._streams["all_gather"]):
             param_group._rebuild_full_params()
 
@@ -139,7 +142,7 @@ class Fairscale(ShardedEngine):
             wrapper.is_reducing = False
 
     def _finish_reductions(self) -> None:
-        """Wait for the reduction stream. fairscale's own end of backward would insist that every unit took part."""
+        """Wait for the reduction stream. fairscale's own final callback is avoided, as it requires all units to run."""
         current = library.torch.cuda.current_stream()
         current.wait_stream(self.root._streams["post_backward"])
         if self.config.cpu_offload:
@@ -162,7 +165,7 @@ def _take_gradient(parameter: Any) -> Tensor | None:
 
 
 class _UnitReducer:
-    """A replacement for fairscale's bucketer, which reduces a unit that is not flattened in one collective.
+    """A replacement for fairscale's bucketer. It reduces all gradients of an unflattened unit in one collective call.
 
     It copies the gradients once, where fairscale's buckets copy them three times.
     """

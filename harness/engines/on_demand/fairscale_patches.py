@@ -32,9 +32,9 @@ class _CpuStream:
 def install(device_type: str = "cpu") -> None:
     """Patch fairscale for ranks of this `device_type`. Call this before wrapping a model.
 
-    fairscale calls collectives by names that torch has deprecated, so it is given their successors. On CPU ranks it is
-    given the harness's collectives instead, since gloo rejects its 2-D reduce-scatter. There it also gets stand-ins for
-    the CUDA streams on which it orders its work.
+    fairscale calls collectives by names that torch has deprecated, so those names are pointed at the current functions.
+    On CPU ranks they are pointed at the harness's collectives instead, since gloo rejects fairscale's 2-D
+    reduce-scatter. On CPU ranks fairscale also gets stand-ins for the CUDA streams on which it orders its work.
     """
     warnings.filterwarnings("ignore", module=r"fairscale\.", message=".*deprecated")  # no user can act on these
     gather: Any

@@ -1,6 +1,7 @@
 """What the ranks find out about the parameters by running the model, and the notes that tell the user about it.
 
-A rank reports findings during a pass. They reach all other ranks as flags in the negotiation that ends the pass.
+A rank reports *findings* during a *pass*, which is one run of the model. The ranks exchange their findings when the
+pass ends, in `CollectiveSchedule.finish`. A *unit* is a module whose parameters are unsharded together.
 """
 
 from collections.abc import Callable, Iterable
@@ -47,7 +48,7 @@ class ParamFindings:
             every rank holds the full parameters anyway.
 
     Attributes:
-        known: For each kind of finding, the indices of the parameters for which all ranks know it.
+        known: For each kind of finding, the indices of the parameters about which all ranks have that finding.
     """
 
     def __init__(self, layout: Layout, unsharded_itemsize: int | None) -> None:
@@ -121,7 +122,10 @@ def of_kind(findings: Iterable[Finding], kind: FindingKind) -> dict[int, str]:
 
 
 def note_subject(params: list[ParamInfo], places: Iterable[str] = ()) -> str:
-    """Return the start of a note: the names of `params`, the first non-empty line in `places`, and is or are."""
+    """Return the start of a note: the names of `params`, the first non-empty line in `places`, and a verb.
+
+    An example is "head.weight, head.bias (at model.py:12) are".
+    """
     place = next(filter(None, places), "")
     names = listing((param.name for param in params), 3) + (f" (at {place})" if place else "")
     return f"{names} {'is' if len(params) == 1 else 'are'}"

@@ -1,8 +1,11 @@
 """Sharding for units that never train, such as those of a teacher and of LoRA's base.
 
-The libraries keep fp32 shards and reduce gradients, and these units need neither. So the harness shards and unshards
-them itself, in any dtype and with any division among the ranks. The division matters for a teacher that holds the
-moving average: each rank must hold the same elements of the teacher as the library gave it of the model.
+A *unit* is a module whose parameters are unsharded together. A *teacher* is a frozen module that the loss uses, and
+*LoRA's base* is the frozen, pretrained part of a model that trains with LoRA.
+
+The FSDP libraries keep fp32 shards and reduce gradients, and frozen units need neither. So the harness shards and
+unshards these units itself, in any dtype and with any division among the ranks. The division matters for a teacher that
+is the model's moving average: to update the average locally, a rank must hold the same elements of both modules.
 """
 
 from contextlib import nullcontext
@@ -69,7 +72,8 @@ class FrozenUnit(Backend):
             if ranks > 1 and shard.is_cpu:
                 shared_memory.all_gather(gathered, shard, self._group)
             elif ranks > 1:
-                # A blocking call holds up only the copy stream, which must not reuse `shard` before the call has ended.
+                # With a copy stream the call is synchronous, so that the stream cannot reuse the memory of `shard`
+                # before the all-gather has ended. Only the copy stream waits for the call.
                 work = all_gather_single(gathered, shard, self._group, async_op=not self._copy_stream)
         self._in_flight = gathered, work
 
@@ -99,7 +103,7 @@ class FrozenUnit(Backend):
 
 
 def even_slices(params: list[ParamInfo], rank: int, ranks: int) -> list[ParamSlice]:
-    """Concatenate `params`, cut them into equal parts for so many `ranks`, and return the slices of `rank`."""
+    """Return the slices that `rank` gets if `params` are concatenated, and cut into `ranks` equal parts."""
     count = -(-sum(param.shape.numel() for param in params) // ranks)
     return slices_of_flat(params, rank * count, count)
 

@@ -2,6 +2,8 @@
 
 FSDP1 has no public way to tell which elements a rank holds, or to unshard and reduce outside its own hooks. So this
 module uses its private names. tests/compat/test_private_names.py fails when one of those names moves.
+
+A *unit* is a module whose parameters are unsharded together. FSDP1 wraps a `UnitParamGroup` in place of each unit.
 """
 
 import itertools
@@ -52,8 +54,8 @@ class Fsdp1(ShardedEngine):
         if self._replicate_group is not None or shards_on_cpu:
             root.register_comm_hook(None, self._reduce_scatter)
         if shards_on_cpu:
-            # This is not only for speed. After gloo's own all-gather, a thread holds views of the result for a while,
-            # which would count as external references to the unsharded storage.
+            # The harness's all-gather is needed for more than speed. After gloo's all-gather, one of gloo's threads
+            # holds views of the result for a while. The engine would take them for the user's views, and not reshard.
             for handle in root._all_handles:
                 handle._all_gather_flat_param = partial(_all_gather_on_cpu, handle.flat_param, handle.process_group)
 

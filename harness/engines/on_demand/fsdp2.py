@@ -2,6 +2,8 @@
 
 FSDP2 has no public way to reduce given gradients, so this module uses the private names of its `FSDPParamGroup`.
 tests/compat/test_private_names.py fails when one of those names moves.
+
+A *unit* is a module whose parameters are unsharded together. FSDP2 wraps a `UnitParamGroup` in place of each unit.
 """
 
 import math
@@ -105,7 +107,7 @@ class Fsdp2(ShardedEngine):
             elif gradient.dtype != dtype or not gradient.dim():
                 gradient = gradient.to(dtype).reshape(param.unsharded_param.shape)
             param.unsharded_accumulated_grad = gradient
-        gradient = None  # so that FSDP2 can free the last gradient too
+        gradient = None  # drop the loop's reference, so that FSDP2 can free the last gradient too
         group.post_backward()
 
     def _finish_reductions(self) -> None:

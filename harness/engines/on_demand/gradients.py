@@ -1,7 +1,11 @@
 """The gradients of one step, on their way from the user's parameters to the shards.
 
 Backward leaves a full gradient on a parameter, and `stash` moves it to `pending`. The engine hands pending gradients to
-the library, which reduces them. `collect` adds the reduced gradients to the step's sums, and `take` returns the sums.
+the *library* (FSDP or DDP), which reduces them. `collect` adds the reduced gradients to the step's sums, and `take`
+returns the sums.
+
+A *unit* is a module whose parameters are unsharded and reduced together. A *pass* is one micro-batch's forward and
+backward.
 """
 
 from collections.abc import Iterable
@@ -29,7 +33,7 @@ class Gradients:
     Attributes:
         pending: The full gradients that are not reduced yet, by parameter index.
         arrivals: The indices of all parameters that have ever had a gradient, in the order of their first gradients.
-        counts: False during a pass over padding, whose gradients do not make a parameter used.
+        counts: False while this rank runs a stand-in batch because it has no samples. `used` then stays unchanged.
     """
 
     def __init__(self, buffers: list[FlatBuffer], count: int, used: set[int]) -> None:
@@ -74,7 +78,7 @@ class Gradients:
     def collect(self, positions: Iterable[int]) -> None:
         """Take the library's reduced gradients of the buffers at these `positions`, and add them to the step's sums.
 
-        The libraries' own accumulation is not used, since that of FSDP1 loses gradients under offload.
+        The libraries could accumulate the gradients themselves, but FSDP1 then loses gradients under CPU offload.
         """
         for position in positions:
             new, earlier = self._buffers[position].take_gradient(), self._reduced[position]

@@ -1,4 +1,7 @@
-"""The base of the three sharding engines. It decides when a library unshards, reshards and reduces.
+"""The base class of the engines on FSDP2, FSDP1 and fairscale. It decides when they unshard, reshard and reduce.
+
+The *library* is whichever of the three is in use. A *unit* is a module whose parameters are unsharded together, usually
+one block, and the *root* unit holds all other parameters. A *pass* is one run of the model.
 
 A library never sees the user's modules. For each unit it shards a *parameter group*: a module that holds nothing but a
 copy of the unit's parameters. So nothing depends on how the library's hooks react to what a block returns, or to how
@@ -6,7 +9,7 @@ often and from where the block is called.
 
 In a training pass:
 
-1. A unit's module is called. Its pre-hook has the parameter group unsharded, and the user's parameters bound to it.
+1. A unit's module is called. Its pre-hook unshards the parameter group, and points the user's parameters at it.
 2. The module runs. Autograd saves a `SavedParamRef` in place of each weight.
 3. The unit is resharded after its forward, or else when the next unit is unsharded.
 4. Backward unpacks a `SavedParamRef`, which unshards the unit again.
@@ -50,7 +53,8 @@ from harness.engines.tree import Teacher
 from harness.liveness import heartbeat
 
 _SMALL_UNIT = 2**20  # in elements; a unit up to this size is not resharded right after its forward
-_MAX_SUMMONED_BYTES = 2**30  # of full parameters between passes; beyond this, unused ones are written back and freed
+# The memory that full parameters may take between passes. Beyond it, those not in use are written back and freed.
+_MAX_SUMMONED_BYTES = 2**30
 _STALE_COPIES_NOTE = (
     "your code keeps tensors that it took from sharded parameters between steps, as model.state_dict() gives them. "
     "They are copies: they do not follow training, and writing to them changes nothing. Keep the parameters"
@@ -132,7 +136,8 @@ class ShardedEngine(OnDemandEngine, Backend):
             if state.bindings:
                 buffers += self._list_buffers(state)
             self._buffer_positions[state] = range(first, len(buffers))
-        # The base comes before the teachers, since a teacher that holds the moving average is divided like the model.
+        # LoRA's base is sharded before the teachers. A teacher that is the model's moving average must be divided like
+        # the model, so the division of the base must be known by then.
         if frozen := [unit for unit in [self.layout.base_root, *units] if unit.never_trains]:
             self._add_frozen_units(sorted(frozen, key=lambda unit: unit.belongs_to_teacher), buffers)
 
@@ -147,7 +152,8 @@ class ShardedEngine(OnDemandEngine, Backend):
         self._missing_gradients: dict[UnitState, int] = {}  # how many each unit still expects in this backward
         self._incomplete: dict[UnitState, None] = {}  # the units that have some of their gradients, but not all
         self._reducing: dict[UnitState, None] = {}  # the units whose reduced gradients the library still holds
-        self._summoned_storages: list[StorageWeakRef] = []  # of summoned values of which the user's code kept a view
+        # The storages of full values that were gathered between passes, and of which the user's code has kept a view.
+        self._summoned_storages: list[StorageWeakRef] = []
         return buffers
 
     def _add_unit(self, unit: Unit, children: list[nn.Module]) -> None:
@@ -174,14 +180,15 @@ class ShardedEngine(OnDemandEngine, Backend):
     def _add_frozen_units(self, units: list[Unit], buffers: list[FlatBuffer]) -> None:
         """Collective. Shard the `units` that never train, and append their buffers to `buffers`.
 
-        Each rank holds an equal part of a unit. Of the moving average, it holds the elements that it has of the model.
+        Each rank holds an equal part of a unit. The exception is a teacher that is the model's moving average, of which
+        a rank holds the same elements as of the model.
         """
         world, group = self.world, self.mesh.group("dp_shard")
         copy_stream = torch.cuda.Stream() if self.config.cpu_offload and world.device.type == "cuda" else None
         slice_of = {part.param.index: part for buffer in buffers for part in buffer.slices}
         for unit in units:
             if params := [param for param in unit.params if param.shape.numel()]:
-                # LoRA's base is kept like a teacher in the compute dtype.
+                # LoRA's base is stored in the same way as a teacher whose dtype is the compute dtype.
                 teacher = params[0].teacher or Teacher("", self.model, self.precision.dtype)
                 if teacher.follows_ema:
                     slices = [replace(slice_of[param.follows.index], param=param) for param in params if param.follows]
@@ -211,8 +218,8 @@ class ShardedEngine(OnDemandEngine, Backend):
     def _hook_modules(self) -> None:
         """Register the forward hooks that keep a unit unsharded while its module runs."""
         self._state_of_module = {state.unit.module: state for state in self._states if state not in self._roots}
-        # TransformerEncoder inspects the weights of its first layer to choose a fast path, which gives different values
-        # at padded positions. So it must find that layer unsharded.
+        # TransformerEncoder inspects the weights of its first layer to decide whether to take its fast path, and that
+        # path gives different values at padded positions. So the first layer must be unsharded when the encoder runs.
         for module in self.tree.modules():
             first_layer = next(iter(module.layers), None) if isinstance(module, nn.TransformerEncoder) else None
             if first_layer in self._state_of_module:
@@ -291,7 +298,8 @@ class ShardedEngine(OnDemandEngine, Backend):
                 state.users += 1
                 if state.bindings:
                     unsharder.unshard(state)
-            # Any other unit is still unsharded because the user's code has kept a view, which must follow the weights.
+            # Any other unit can still be unsharded only because the user's code has kept a view of its weights. Gather
+            # the unit again, so that the view shows the updated weights.
             for state in [state for state in unsharder.unsharded if state not in self._roots]:
                 self._request_unshard(state)
             fences = collective_calls.listening(self._fence) if self.world.size > 1 else nullcontext()
@@ -308,7 +316,7 @@ class ShardedEngine(OnDemandEngine, Backend):
             self.notes.append(note)
 
     def _fence(self, *_: Any) -> None:
-        """End the schedule's segment if the collective call that is about to be made is the model's own."""
+        """Before a collective call that the model itself makes, let all ranks finish their unshards and reductions."""
         if self._pass is not None and not (self._pass.has_ended or self._in_library_call):
             self._collectives.fence(users_line())
 
@@ -328,8 +336,8 @@ class ShardedEngine(OnDemandEngine, Backend):
     def _post_forward(self, module: nn.Module) -> None:
         if self._pass is not None and (state := self._state_of_module.get(module)):
             state.users -= 1
-            # A small unit waits for the next unshard, so that backward still finds the last unit unsharded. A unit
-            # that was recomputed inside backward is needed again at once.
+            # A small unit is resharded only at the next unshard, so that backward still finds the last unit unsharded.
+            # A unit that activation checkpointing has just recomputed is kept too, since its backward comes next.
             is_large = state.unit.numel > _SMALL_UNIT
             if is_large and self._unsharder.reshard_after_forward and graph_task_id() < 0:
                 self._unsharder.try_reshard(state)
@@ -393,7 +401,8 @@ class ShardedEngine(OnDemandEngine, Backend):
     def _request_reduce(self, state: UnitState, now: bool = False) -> None:
         """Have all ranks reduce a unit's pending gradients, if the pass reduces and this rank has any.
 
-        Unless `now` is set, a reduction that is not in the rest of the trace is put off until backward has ended.
+        The collective schedule replays the operations of earlier passes. If this reduction is not among those still to
+        come, it is put off until backward has ended, unless `now` is set.
         """
         assert self._pass is not None
         self._incomplete.pop(state, None)
@@ -450,7 +459,7 @@ class ShardedEngine(OnDemandEngine, Backend):
         """Collective. Sum a unit's reduce-scattered `gradient` over the replicas, in place.
 
         Under hybrid sharding the library calls this after each reduce-scatter. If several micro-batches of a step
-        reduce, it does nothing: their sum crosses between the machines only once, at the end of the step.
+        reduce, the method does nothing. `_finish_gradients` then all-reduces their sum once, at the end of the step.
         """
         if self._all_reduces_each_unit:
             dist.all_reduce(gradient, group=self._replicate_group)

@@ -1,13 +1,16 @@
 """Tracking which units are unsharded on this rank, and when each can safely be resharded.
 
+A *unit* is a module whose parameters are unsharded together, and a *pass* is one run of the model. The *library* is
+FSDP2, FSDP1 or fairscale.
+
 A unit is unsharded while its module runs, and wherever else its parameters are used. A library reshards a unit by
 resizing the storage of its full weights to zero, and later all-gathers into the same storage. That is safe only if no
-tensor on the storage is read in between. Two rules ensure it:
+tensor on the storage is read in between. Two rules prevent such a read:
 
 - Where autograd would save a parameter or a view of one, it saves a `SavedParamRef`, which unshards the unit before it
   gives the tensor back to backward.
 - Any other tensor on the storage, such as a view that a block returns, is an *external reference* and keeps the unit
-  unsharded. External references are found by comparing the storage's use count with the tensors that the engine knows.
+  unsharded. The engine finds such references by comparing the storage's use count with its own count of tensors.
 """
 
 from abc import ABC, abstractmethod
@@ -198,7 +201,10 @@ class Unsharder:
         state.unsharded, state.storages = None, set()
 
     def finish_prefetch(self) -> None:
-        """Finish the prefetch that is in flight, if any, since the library's other work on that unit would drop it."""
+        """Finish the prefetch that is in flight, if any.
+
+        Call this before the library reduces gradients, since the library would drop an unfinished all-gather then.
+        """
         if self._prefetched is not None and self._prefetched.unsharded is None:
             with outside_modes():
                 self._finish_unshard(self._prefetched)
@@ -245,12 +251,12 @@ class Unsharder:
             self.pinned.update(self.unsharded)
 
     def pack(self, tensor: Tensor) -> SavedParamRef | None:
-        """Return what autograd should save in place of `tensor`, or None if it is no parameter and no view of one."""
+        """Return what autograd should save in place of `tensor`, or None unless it is a parameter or a view of one."""
         if (binding := binding_of(tensor)) is not None:
             return _SavedParam(self, self.state_of[binding], binding) if binding in self.state_of else None
         try:
             state = self._by_storage.get(storage_id_of(tensor))
-        except RuntimeError:  # the tensor has no storage, as a sparse tensor has none
+        except RuntimeError:  # some tensors, such as sparse ones, have no storage
             return None
         return _SavedView(self, state, tensor) if state else None
 
@@ -258,8 +264,8 @@ class Unsharder:
         if state.unsharded is None:
             state.backend.start_unshard(state.param_group)
             return
-        # Other ranks need the all-gather, which a library makes only for a resharded unit. So reshard and unshard at
-        # once, and then restore this rank's in-place changes.
+        # The unit is unsharded here already, but other ranks need the all-gather, and a library makes one only for a
+        # resharded unit. So reshard the unit, unshard it again at once, and restore this rank's in-place changes.
         with self.recounting([state]):
             changed = [(binding, binding.values.clone()) for binding in ParamBinding.changed_among(state.bound)]
             self._free_storage(state)
