@@ -9,7 +9,7 @@ from harness.reporting.tables import format_number, format_table
 
 
 def run(composed: DictConfig) -> None:
-    """Print the estimate for the config that Hydra has `composed`."""
+    """Print the estimate for `composed`, the config that Hydra has composed."""
     settings.typed("plan", settings.resolve(composed)[0])  # Refuse a bad config before the slow import of torch.
     jobs.preload()
     hydra = HydraConfig.get()

@@ -1,8 +1,15 @@
-"""The engine interface, which hides the sharding library and the schedule from the rest of the harness.
+"""The engine interface, which hides from the rest of the harness whether FSDP2, FSDP1, fairscale or DDP runs the model.
 
 A *pass* is one run of the model: the forward and backward of one micro-batch, or one call without gradients. A training
 step calls `loss` and `backward` inside `accumulating` for each micro-batch, and then `take_gradients`. The optimizer
 updates the values of `shards` in place.
+
+Other terms in this file:
+
+- A *unit* is a module whose parameters are unsharded together, usually one block of the model.
+- The *task* defines the loss. It may have modules of its own, and a *teacher* is such a module that never trains.
+- *LoRA's base* is the set of frozen, pretrained parameters of a model that trains with LoRA.
+- *Padding* is a stand-in micro-batch of weight zero. A rank without samples runs one to join the collective calls.
 """
 
 from abc import ABC, abstractmethod
@@ -52,16 +59,18 @@ class Engine(ABC):
     Attributes:
         schedule: The value of `engine.schedule` that the class implements.
         allows_gradients_in_run: Whether code inside `run` may enable autograd and use it.
-        root: The library's outermost wrapper.
+        root: The outermost module that FSDP or DDP has wrapped.
         shards: This rank's shard of each parameter, in the order of `layout.params`.
         tree: The model together with the task's modules.
         model: The user's model alone.
         group_size: The number of ranks that together hold one copy of the model.
-        parallel: The model and its like teachers, if tensor, context or expert parallelism divides them.
+        parallel: The models that tensor, context or expert parallelism divides: the user's model, and then each teacher
+            of the same class and shapes. The list is empty without such parallelism.
         notes: Remarks for the user. The engine appends to the list as it learns about the model.
-        schedule_reason: Why this schedule was chosen, for the start-up lines.
+        schedule_reason: Why this schedule was chosen. The job prints the reason when it starts.
         used: The indices of the parameters that got a gradient from this rank's samples in this step.
-        phase: The name of the task's phase that is training, or an empty name if the task has no phases.
+        phase: The name of the task's phase that is training, such as the update of a GAN's generator. It is empty if
+            the task has no phases.
         idle: The indices of the parameters that only the task's other phases update. They need no gradients.
         is_split_checked: Whether the forward of the `parallel` models has been compared with an unsplit one.
         watches_collectives: Whether the engine itself checks the collective calls of the user's code.
@@ -103,8 +112,8 @@ class Engine(ABC):
     def run(self, compute: Callable[[nn.Module], T], purpose: str = "run") -> T:
         """Collective. Return `compute(model)`, run in the job's precision and without gradients.
 
-        The call leaves the weights as they were. All calls with the `purpose` "validate" are expected to run the same
-        units, and so are all calls with the purpose "predict".
+        The call leaves the weights as they were. `purpose` names the kind of call. The engine expects all calls with
+        the purpose "validate" to run the same units, and expects the same of all calls with the purpose "predict".
         """
 
     @abstractmethod
@@ -147,7 +156,7 @@ class Engine(ABC):
 
     @abstractmethod
     def release(self) -> None:
-        """Prepare for a change to the shards outside an optimizer step, so that it is safe and takes effect."""
+        """Call this before writing to the shards outside an optimizer step. The next pass then sees the new values."""
 
     @abstractmethod
     def plain_copy(self, values: list[Tensor], others: T, memo: dict[int, Any]) -> tuple[nn.Module, T]:
@@ -171,12 +180,12 @@ class Engine(ABC):
 
     @property
     def replicated_params(self) -> list[ParamInfo]:
-        """The parameters that are replicated in fp32 on every rank, because the model changes them as it runs."""
+        """The parameters that are replicated in fp32 on every rank, because the forward changes them in place."""
         return []
 
     @contextmanager
     def forbid_param_access(self) -> Iterator[None]:
-        """Collective. Inside the context, make any use of a parameter's values that the engine sees raise an error."""
+        """Collective. Return a context in which the engine raises an error when it sees a parameter's values in use."""
         self._is_access_forbidden = True
         try:
             yield
@@ -189,10 +198,10 @@ class Engine(ABC):
             raise HarnessError(f"the code reaches the model's own {param.name} in some other way")
 
     def replicate(self, names: list[str]) -> None:  # noqa: B027
-        """Collective. Replicate the parameters with these `names`, as the run that wrote a checkpoint did."""
+        """Collective. Replicate the parameters with these `names`, which were replicated in the run that is resumed."""
 
     def on_shards_changed(self, shards: list[Shard]) -> None:  # noqa: B027
-        """Tell the engine that frozen `shards` have new values, as after an update of the moving average."""
+        """Tell the engine that frozen `shards` have new values, as a teacher's do after an update of the EMA."""
 
     def run_gradient_hooks(self, gradients: list[Tensor | None]) -> None:  # noqa: B027
         """Collective. Run the user's parameter hooks on a step's unscaled `gradients`, which change in place."""
@@ -223,14 +232,14 @@ class Engine(ABC):
         return TorchScaler(self.world.device.type, config.init_scale, growth_interval=config.growth_interval)
 
     def describe(self) -> str:
-        """Return the engine's name, options and units, for the start-up lines."""
+        """Return the engine's name, options and units, which the job prints when it starts."""
         kinds = self.parallel[0].description if self.parallel else ""
         options = support.describe(self.config) + (f", with {kinds} parallelism" if kinds else "")
         return f"{options}; units: {self.layout.description}"
 
     @property
     def recomputes_all_units(self) -> bool:
-        """Whether activation checkpointing is on, is not selective, and has had to exempt no unit."""
+        """Whether activation checkpointing recomputes the whole forward of every unit."""
         is_selective = self.config.keep_matmuls or self.config.recompute_every > 1
         return self.config.activation_checkpointing and not (is_selective or self._checkpointer.exempt)
 

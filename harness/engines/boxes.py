@@ -1,8 +1,9 @@
 """A rank's part of a tensor, described as rectangular boxes within the tensor's full shape.
 
-torch's distributed checkpoints store such boxes too. FSDP2 gives a rank a run of whole rows, which is one box. The
-columns that tensor parallelism gives a rank are also one box. A flat parameter gives a rank a range of the flattened
-tensor, which takes a few boxes.
+torch's distributed checkpoints store such boxes too. FSDP2 gives a rank consecutive whole rows, which are one box.
+The columns that tensor parallelism gives a rank are also one box. A flat parameter, as in FSDP1, gives a rank a range
+of the flattened tensor, which takes a few boxes. For example, the range 2 to 9 of a 3 x 4 matrix takes three: the end
+of the first row, the whole second row, and the start of the third row.
 """
 
 import math
@@ -97,7 +98,7 @@ def cover(shape: Sequence[int], start: int, stop: int, limit: int = _NO_LIMIT) -
         if rows:
             yield Box((index, *[0] * (len(shape) - 1)), (rows, *shape[1:]))
             start += rows * row
-        else:  # a part of a row, which is covered one dimension further in
+        else:  # Only a part of this row is needed, so cover that part along the remaining dimensions.
             end = min(row, inside + stop - start)
             for box in cover(shape[1:], inside, end, limit):
                 yield Box((index, *box.offsets), (1, *box.sizes))

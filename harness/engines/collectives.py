@@ -1,4 +1,7 @@
-"""The collectives that both schedules install in FSDP2 and DDP. They sum gradients, and never average them."""
+"""Wrapping a module in FSDP2 or DDP so that its gradients are summed over the ranks, and not averaged.
+
+The harness weighs each micro-batch's loss by its fraction of the whole batch, so the sum is already the batch's mean.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -55,9 +58,10 @@ class DdpRoot(nn.Module):
 
 
 def summing_ddp(module: nn.Module, world: World) -> DistributedDataParallel:
-    """Collective. Wrap `module` in a DDP that sums gradients over `world`, and sends nothing else.
+    """Collective. Wrap `module` in a DDP that sums gradients over `world`, and makes no other collective call.
 
-    DDP need not broadcast: the ranks start from equal weights, and buffers are reconciled only when they are read.
+    DDP need not broadcast the weights, since all ranks start from equal weights. It need not broadcast the buffers
+    either, since the harness reconciles the ranks' buffers itself whenever it reads them.
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # torch 2.11 lacks the new name of broadcast_buffers

@@ -1,7 +1,7 @@
-"""Running the user's parameter hooks on the gradient that one process would compute: the whole batch's, unscaled.
+"""Running the user's parameter hooks on the unscaled gradient of the whole batch, as a single process would.
 
-A backward produces only the part of one rank and one micro-batch. So the user's hooks are silenced during backward, and
-`run_all` runs them once the step's gradients are reduced.
+One backward produces only the gradient of one micro-batch on one rank. So the user's hooks are silenced during
+backward, and `run_all` runs them once the step's gradients have been reduced.
 
 A parameter has two hook tables: one for `register_hook`, and one for `register_post_accumulate_grad_hook`.
 """
@@ -25,7 +25,7 @@ _HARNESS_KEY = "harness"  # the key of the harness's own hook in a parameter's h
 def set_harness_hook(parameter: Tensor, hook: Callable[[Tensor], None] | None) -> None:
     """Set the harness's own post-accumulate `hook` on `parameter`, or remove it if `hook` is None.
 
-    Unlike torch's method, this also works on a parameter that is frozen at the moment.
+    Unlike `register_post_accumulate_grad_hook`, this function also works on a parameter that is frozen at the moment.
     """
     if hook is None:
         del hook_tables(parameter)[1][_HARNESS_KEY]
@@ -37,7 +37,7 @@ def set_harness_hook(parameter: Tensor, hook: Callable[[Tensor], None] | None) -
 
 
 def user_hook_tables(parameter: Tensor) -> tuple[Any, Any]:
-    """Return copies of the two hook tables of `parameter` without the harness's hook; None for an empty table."""
+    """Return copies of the two hook tables of `parameter` without the harness's hook. An empty table is None."""
     before, after = (OrderedDict(table or {}) for table in hook_tables(parameter))
     after.pop(_HARNESS_KEY, None)
     return before or None, after or None
@@ -65,7 +65,8 @@ def silenced(parameters: Iterable[Tensor]) -> Iterator[None]:
 def run_all(hooked: list[tuple[Tensor, Shard, Tensor | None]], used: set[int], world: World) -> None:
     """Collective. Run the user's hooks on each full gradient, and write this rank's part of the result back.
 
-    Every rank that has hooks calls them. All ranks take the result of the first such rank, since a hook may be random.
+    Every rank on which a parameter has hooks calls them. A hook may draw random numbers, so all ranks then take the
+    result of the first of those ranks.
 
     Args:
         hooked: Each hooked parameter, with its shard and that shard's gradient. If the list is empty on any rank, no
@@ -87,7 +88,7 @@ def run_all(hooked: list[tuple[Tensor, Shard, Tensor | None]], used: set[int], w
 def _run_hooks(parameter: Any, shard: Shard, gradient: Tensor, source: int, world: World) -> bool:
     """Collective. Run the hooks of one parameter, and copy the result of rank `source` into `gradient`.
 
-    Returns whether a hook has set `.grad` to None, as a hook does that steps an optimizer of its own.
+    Returns whether a hook has set `.grad` to None. A hook that steps an optimizer of its own usually does that.
     """
     is_dropped = False
     whole = gather_whole(shard, gradient, world)
@@ -98,7 +99,8 @@ def _run_hooks(parameter: Any, shard: Shard, gradient: Tensor, source: int, worl
             result = hook(whole)
             whole = whole if result is None else result
         if after:
-            parameter.detach()  # this unshards the parameter, since `.grad` must have the dtype of its values
+            # `.grad` must have the dtype of the parameter's full values. Any operation makes the engine unshard them.
+            parameter.detach()
             parameter.grad = whole
             for hook in after.values():
                 hook(parameter)

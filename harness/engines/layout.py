@@ -2,6 +2,9 @@
 
 A *unit* is a module whose parameters are unsharded together, like a module that one would wrap in FSDP by hand.
 Parameters keep the names that they have in the plain model.
+
+The *task* defines the loss, and may have modules of its own. A *teacher* is a module of the task that never trains.
+*LoRA's base* is the set of frozen, pretrained parameters of a model that trains with LoRA.
 """
 
 from collections import Counter, defaultdict
@@ -30,11 +33,11 @@ class ParamInfo:
         index: The position in `Layout.params`.
         shape: The full shape.
         trainable: Whether the parameter has required a gradient at any time in the run.
-        names: All qualified names, of which a tied parameter has several.
-        sites: For each name, the module that holds the parameter, and the attribute.
+        names: The parameter's qualified names. A tied parameter has several.
+        sites: For each name, the module that holds the parameter, and the name of the attribute in that module.
         dtype: The dtype in which the parameter was built.
         teacher: The teacher that the parameter belongs to, if any.
-        follows: The model's parameter whose moving average this parameter holds, if any.
+        follows: For a teacher that is the model's moving average (EMA), the model's parameter that this one averages.
         is_base: Whether the parameter belongs to LoRA's base, which never trains and is kept in the compute dtype.
         cut: How tensor or expert parallelism divides the parameter, if it does.
         is_quantized: Whether the parameter's layer holds it in 4 bits.
@@ -54,12 +57,12 @@ class ParamInfo:
 
     @property
     def local_shape(self) -> torch.Size:
-        """The shape of the slice that this rank's layer computes with."""
+        """The shape that this rank's layer computes with: a slice if `cut` is set, and otherwise the full shape."""
         return self.cut.local_shape(self.shape) if self.cut else self.shape
 
     @property
     def local_region(self) -> Region:
-        """The elements of that slice."""
+        """The elements of the full parameter that this rank's layer computes with."""
         whole = Box.whole(self.shape)
         if self.cut is None:
             return Region.of_box(self.shape, whole)
@@ -70,7 +73,8 @@ class ParamInfo:
     def never_trains(self) -> bool:
         """Whether the parameter belongs to a teacher or to LoRA's base.
 
-        Such a parameter needs no gradient, fp32 copy or optimizer state, so on demand no sharding library sees it.
+        Such a parameter needs no gradient, fp32 copy or optimizer state. So the on-demand schedule shards it without
+        the help of a sharding library.
         """
         return self.is_base or self.teacher is not None
 
@@ -113,7 +117,10 @@ class ParamInfo:
 
 @dataclass(eq=False)
 class Unit:
-    """A module whose parameters are unsharded together. The root unit has the path "" and all other parameters."""
+    """A module whose parameters are unsharded together.
+
+    The *root* unit has the path "", and holds the parameters that belong to no other unit.
+    """
 
     path: str
     module: nn.Module
@@ -173,8 +180,9 @@ class Layout:
         params: All parameters, including the task's.
         model_params: The parameters that do not belong to the task.
         tensors: The Parameter object of each of `params`, as `record_parameters` last recorded it.
-        units: The units other than the roots, innermost first, which is the order of wrapping.
-        root: The unit of the parameters that lie in no other unit. Under LoRA it has all parameters that can train.
+        units: The units other than `root` and `base_root`. The innermost come first, which is the order of wrapping.
+        root: The unit of the parameters that lie in no other unit. Under LoRA, it holds exactly the parameters that can
+            train, wherever they lie.
         base_root: Under LoRA, the unit of the frozen parameters that lie in no other unit. Otherwise it is empty.
         initial_buffer_shapes: The shape of each persistent buffer, as the model's constructor made it.
         all_buffer_names: The names of all buffers, persistent or not.
@@ -201,8 +209,8 @@ class Layout:
         paths = self._repeated_blocks() if wrap is None else self._paths_of_classes(wrap)
         paths = self._without_ties(paths | {teacher.path for teacher in self.teachers})
         units = {path: Unit(path, self._modules[path]) for path in self._modules if path in paths}
-        # Under LoRA the units hold only the base. The trainable parameters are few, so all of them go to the root,
-        # which unshards and reduces them in one call each.
+        # Under LoRA the blocks' units hold only the base. The trainable parameters are few, so all of them go to the
+        # root unit. One all-gather and one reduce-scatter then serve them all.
         base = base_of(model)
         outside = self.base_root if base else self.root
         for param in self.params:
@@ -287,7 +295,7 @@ class Layout:
             buffer_slots(module)[attribute] = None if values is None else values.to(device, copy=True)
 
     def snapshot_buffers(self) -> Callable[[], None]:
-        """Return a function that restores the persistent buffers: the present tensors, with their present values."""
+        """Return a function that restores the persistent buffers to the tensor objects and values of this moment."""
         modules = [(module, set(buffer_slots(module).keys())) for module in self.root.module.modules()]
         saved = [
             (module, name, buffer, None if buffer is None else buffer.detach().clone())
@@ -312,7 +320,7 @@ class Layout:
 
     @property
     def aliases(self) -> dict[str, str]:
-        """A map from each further name of a tied parameter to its first name, without the task's names."""
+        """A map from each further name of a tied parameter to its first name. The task's names are left out."""
         return {
             alias: param.name for param in self.params for alias in param.names[1:] if not self.belongs_to_task(alias)
         }
@@ -323,7 +331,7 @@ class Layout:
         return [self._modules[path] for path in _outermost_paths(paths)] or [model_of(self.root.module)]
 
     def require_unchanged(self, thoroughly: bool) -> None:
-        """Refuse a model in which a parameter was replaced or removed or, if `thoroughly`, was added."""
+        """Refuse a model in which a parameter was replaced or removed. With `thoroughly`, also refuse a new one."""
         changed = [
             param.name for slots, name, tensor, param in self._slots if name not in slots or slots[name] is not tensor
         ]
@@ -367,7 +375,10 @@ class Layout:
         return {path for path, name in classes.items() if name in names and path}
 
     def _without_ties(self, paths: set[str]) -> set[str]:
-        """Return `paths` without the units that share a parameter with another, since a parameter lies in one unit."""
+        """Return `paths` without the units that share a parameter with another unit.
+
+        A parameter can belong to one unit only, so a tied parameter moves out to a unit that encloses all its names.
+        """
         kept = set(paths)
         for param in self.params:
             while len(owners := {_enclosing_path(name, kept) for name in param.names}) > 1:
@@ -396,8 +407,9 @@ def _can_be_unit(module: nn.Module) -> bool:
 def repeated_blocks(model: nn.Module) -> set[str]:
     """Return the paths of the modules of `model` that are its units by default.
 
-    These are the outermost children of a ModuleList, ModuleDict or Sequential whose class occurs there at least twice.
-    Blocks with a class of their own are preferred to Sequentials, and Sequentials to single layers.
+    The candidates are the children of every ModuleList, ModuleDict and Sequential. A candidate is chosen if another
+    candidate has the same class, and no chosen module encloses it. Three kinds of candidates are tried in turn, until
+    one gives a result: blocks with a class of their own, then Sequentials too, and then single layers.
     """
     listed = {
         f"{path}.{name}" if path else name: child

@@ -1,7 +1,7 @@
 """Copying and restoring the ordinary Python values in which a model keeps state.
 
-These are tensors, random generators, lists, dicts, sets and simple objects of the user's own classes. Activation
-checkpointing and the checks of the first step use this module to undo the side effects of a forward.
+Those values are tensors, random generators, lists, dicts, sets and simple objects of the user's own classes.
+Activation checkpointing and the checks of the first step use this module to undo the side effects of a forward.
 """
 
 import copy
@@ -23,7 +23,7 @@ GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.Ran
 
 
 def shallow_copy(value: Any) -> Any:
-    """Return a shallow copy of `value`, or `value` itself if it is of no kind that this module handles.
+    """Return a shallow copy of `value`, or `value` itself if this module does not handle its type.
 
     A tensor that is sparse or requires a gradient is not copied either.
     """

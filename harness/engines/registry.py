@@ -1,4 +1,8 @@
-"""Choosing the schedule, and building the engine that a config names. fairscale is imported only if it is used."""
+"""Choosing the schedule, and building the engine that a config names. fairscale is imported only if it is used.
+
+The *schedule* says who decides when to unshard and reduce. On the native schedule the hooks of FSDP2 or DDP decide, and
+that is safe only for a *static* model, as native/static.py defines it. On the on-demand schedule the harness decides.
+"""
 
 from dataclasses import replace
 from importlib import import_module
@@ -32,8 +36,9 @@ def build(
         config: The `engine` section of the config.
         precision: The number format to compute in.
         world: The job's ranks.
-        users_code: A phrase that says which code of the user's, outside the model, may touch the model. None if there
-            is no such code. With such code, `schedule=auto` chooses the on-demand schedule if that can run the job.
+        users_code: A phrase that names the user's code outside the model that may touch the model, such as a callback.
+            None if there is no such code. If there is, `schedule=auto` chooses the on-demand schedule, unless an option
+            needs the native one.
         quantizes: Whether to keep LoRA's base in 4 bits.
     """
     support.check(config, quantizes)
@@ -46,7 +51,8 @@ def build(
         engine = on_demand_class(config)(*arguments)
         engine.schedule_reason = "as set" if config.schedule == "on_demand" else f"as {config.name} has no other"
         return engine
-    # All ranks must choose one schedule, though an obstacle such as a global hook may exist on one rank only.
+    # An obstacle is a reason not to run natively, such as a global hook. It may exist on one rank only, but all ranks
+    # must choose the same schedule.
     obstacle = next(filter(None, world.gather(users_code or static.why_not_static(layout))), None)
     if not runs_natively(config, quantizes, obstacle):
         engine = on_demand_class(config)(*arguments)
@@ -65,7 +71,8 @@ def build(
 def runs_natively(config: EngineConfig, quantizes: bool, obstacle: str | None) -> bool:
     """Return whether an engine that has both schedules takes the native one under `config`.
 
-    `quantizes` is as in `build`. `obstacle` says why the model is not known to be static, or is None if it is.
+    `quantizes` says whether LoRA's base is kept in 4 bits. `obstacle` says why the model is not known to be static, and
+    is None for a static model.
     """
     if config.schedule != "auto":
         return config.schedule == "native"
@@ -82,7 +89,7 @@ def footprint(config: EngineConfig, quantizes: bool, obstacle: str | None) -> su
 
 
 def parallel_dims(config: EngineConfig, world_size: int, local_size: int) -> ParallelDims:
-    """Return the mesh that `config` asks for, on `world_size` ranks of which each machine has `local_size`."""
+    """Return the mesh that `config` asks for, for `world_size` ranks with `local_size` on each machine."""
     group_size = support.shard_group_size(config, world_size, local_size)
     sizes = config.tp_size, config.cp_size, config.ep_size
     return ParallelDims(world_size // group_size, group_size // config.tp_size, *sizes)
@@ -94,6 +101,10 @@ def on_demand_class(config: EngineConfig) -> type[Engine]:
 
 
 def restore_plain_parameter(parameter: Tensor) -> None:
-    """Make a `parameter` that an earlier engine took over an ordinary Parameter again, or refuse if impossible."""
+    """Turn `parameter` back into an ordinary Parameter, if an earlier engine has taken it over.
+
+    Raises:
+        Refusal: The earlier engine ran on the native schedule, which cannot give a parameter back.
+    """
     watch.require_unwatched(parameter)
     untrack(parameter)

@@ -1,4 +1,4 @@
-"""`Shard`, the view of a parameter that every engine exposes, and helpers for engines that keep flat buffers.
+"""`Shard`, which describes this rank's part of a parameter on any engine, and helpers for engines with flat buffers.
 
 The optimizer, gradient clipping, initialisation and checkpoints work on shards alone, and so work on every engine.
 """
@@ -54,21 +54,23 @@ class Shard:
 
     @contextmanager
     def writing(self) -> Iterator[Tensor]:
-        """Yield a flat tensor that the block must fill whole, and which then gives the shard its new values.
+        """Yield a flat tensor that the caller must fill completely. Its content becomes the shard's values.
 
-        Code that may meet a quantised shard must write in this way, since such a shard's `values` are a copy.
+        Code that may be given a quantised shard must write through this method, since the `values` of such a shard are
+        only a copy.
         """
         yield self.values
 
     def rounded(self, values: Tensor) -> Tensor:
-        """Return `values` as this shard would hold them."""
+        """Return `values`, rounded to the precision in which this shard is stored."""
         return values.to(self.values.dtype)
 
     @cached_property
     def owned_slice(self) -> slice:
-        """The part of `values` that this rank saves and counts.
+        """The part of `values` that this rank writes to a checkpoint, and includes in sums over the ranks.
 
-        Replicas divide their region, so that the owned slices of all ranks cover the parameter exactly once.
+        Ranks that hold the same region divide it among themselves. So the owned slices of all ranks cover the parameter
+        exactly once.
         """
         numel, index = self.region.numel, self.replica_index
         return slice(numel * index // self.replica_count, numel * (index + 1) // self.replica_count)
@@ -81,7 +83,14 @@ class Shard:
 
 @dataclass(frozen=True)
 class ParamSlice:
-    """`length` elements of the flattened `param`, from element `start`, which lie at `offset` in a flat buffer."""
+    """A range of one flattened parameter, and the place of that range in a flat buffer.
+
+    Attributes:
+        param: The parameter.
+        start: The range's first element in the flattened parameter.
+        offset: The position of that element in the buffer.
+        length: The number of elements.
+    """
 
     param: ParamInfo
     start: int
@@ -107,8 +116,8 @@ class FlatBuffer:
 def list_shards(params: list[ParamInfo], buffers: list[FlatBuffer], group_size: int, world: World) -> list[Shard]:
     """Return this rank's shard of each of `params`, as views of the engine's `buffers`.
 
-    `group_size` is the number of ranks of `world` that together hold one copy of the model. A parameter without
-    elements may be in no buffer, since the sharding libraries reject it, and then gets an empty shard.
+    `group_size` is the number of ranks of `world` that together hold one copy of the model. The sharding libraries
+    reject a parameter that has no elements. Such a parameter may therefore be in no buffer, and gets an empty shard.
     """
     replica = world.rank // group_size, world.size // group_size
     shards = {}
@@ -127,7 +136,7 @@ def aligned(count: int) -> int:
 
 
 def aligned_offsets(counts: Iterable[int]) -> list[int]:
-    """Return the aligned offsets of tensors with these element `counts` in a flat tensor, and then its length."""
+    """Return the aligned offsets in a flat tensor of tensors with these element `counts`, and last the total length."""
     return list(itertools.accumulate(map(aligned, counts), initial=0))
 
 
@@ -153,8 +162,8 @@ def slices_of_flat(params: list[ParamInfo], first: int, count: int, pads: bool =
 def gather_whole(shard: Shard, values: Tensor, world: World) -> Tensor:
     """Collective. Return the full tensor of which this rank holds `values`, as a new tensor on the device.
 
-    The tensor is divided among the ranks of `world` like the parameter of `shard`. If every rank holds the whole
-    tensor, there is no communication.
+    The tensor must be divided among the ranks of `world` in the same way as the parameter of `shard`, as that
+    parameter's gradient is. If every rank holds the whole tensor, there is no communication.
     """
     if shard.replica_count == world.size:
         return values.to(world.device, copy=True).view(shard.shape)

@@ -65,7 +65,10 @@ def for_split_weights(config: EngineConfig) -> EngineConfig:
 
 
 def native_only_options(config: EngineConfig, quantizes: bool) -> list[str]:
-    """Return the options of `config` that need the native schedule, and `lora.quantize` if the job `quantizes`."""
+    """Return the names of the options in use that need `engine.schedule=native`.
+
+    `config` is the `engine` section, and `quantizes` says whether `lora.quantize` is set.
+    """
     options = {
         "tensor parallelism (engine.tp_size)": config.tp_size > 1,
         "expert parallelism (engine.ep_size)": config.ep_size > 1,
@@ -117,7 +120,7 @@ def check(config: EngineConfig, quantizes: bool = False) -> list[str]:
 
 
 def options_to_drop(stored: dict[str, Any], name: str) -> list[str]:
-    """Return the options among a run's `stored` engine options to drop when the run moves to the engine `name`."""
+    """Return the names of the `stored` engine options that a run must drop when it resumes on the engine `name`."""
     new = ENGINES["fsdp2" if name == "auto" else name]
     honoured = {
         **dict.fromkeys(("sharding", "shard_size"), stored["sharding"] in new.shardings),
@@ -146,7 +149,7 @@ def idle_options(config: EngineConfig, device_type: str, is_one_group: bool) -> 
 
 
 def flattens(config: EngineConfig) -> bool:
-    """Return `flatten_parameters` of `config`. Null means true, except for FSDP1 with `compile`."""
+    """Return whether `config` asks for flat parameters. The default is true, except for FSDP1 with `compile`."""
     if config.flatten_parameters is None:
         return not (config.name == "fsdp1" and config.compile)
     return config.flatten_parameters
@@ -187,7 +190,7 @@ def shard_group_size(config: EngineConfig, world_size: int, local_size: int) -> 
 
 
 def describe(config: EngineConfig) -> str:
-    """Return the engine's name and the options of `config`, for the start-up lines."""
+    """Return the engine's name and the options of `config`, which the job prints when it starts."""
     engine = ENGINES[config.name]
     options = [config.name, f"sharding={config.sharding}" if engine.footprint.gathers else "not sharded"]
     if engine.flattens:

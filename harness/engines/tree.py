@@ -1,6 +1,7 @@
 """The *tree*: a model and its task's modules under one set of names, so that an engine can treat them alike.
 
-If the task has no modules, the model itself serves as the tree.
+The *task* defines the loss, and may have modules of its own, such as a projection head or a teacher. If the task has no
+modules, the model itself serves as the tree.
 """
 
 from collections.abc import Iterator
@@ -26,8 +27,8 @@ class Teacher:
 
     path: str
     module: nn.Module
-    dtype: torch.dtype | None = None  # in which it is kept; None for each parameter's own
-    follows_ema: bool = False  # whether it is a copy of the model, whose weights are the moving average
+    dtype: torch.dtype | None = None
+    follows_ema: bool = False
 
 
 class ModuleTree(nn.Module):
@@ -69,7 +70,7 @@ def outermost_modules(tree: nn.Module) -> list[nn.Module]:
 
 
 def mark_base(model: nn.Module, names: set[str]) -> None:
-    """Mark the parameters of `model` with these `names` as LoRA's base, which is kept like a teacher's weights."""
+    """Mark the parameters of `model` with these `names` as LoRA's frozen base, which needs no fp32 master weights."""
     vars(model)[_BASE] = names
 
 

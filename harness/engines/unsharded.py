@@ -29,7 +29,7 @@ def model_bytes(engine: Engine) -> int:
 def gather_parameters(engine: Engine, with_teachers: bool = True) -> list[Tensor]:
     """Collective. Return the whole values of each parameter of `engine`, in the dtype in which the model sees them.
 
-    Unless `with_teachers` is true, a teacher's parameters are tensors on the meta device.
+    Unless `with_teachers` is true, the parameters of the task's teachers are not gathered, and are on the meta device.
     """
     engine.writeback(thoroughly=True)
     replicated = {param.index for param in engine.replicated_params}
@@ -46,7 +46,10 @@ def gather_parameters(engine: Engine, with_teachers: bool = True) -> list[Tensor
 
 @contextmanager
 def plain_model(engine: Engine) -> Iterator[nn.Module]:
-    """Collective. Yield a whole copy of the model of `engine`, for each rank to run alone. Free it afterwards."""
+    """Collective. Yield a whole copy of the model of `engine`, which each rank can run alone.
+
+    The copy's memory is freed when the context ends.
+    """
     tree, _ = engine.plain_copy(gather_parameters(engine, with_teachers=False), None, {})
     try:
         yield model_of(tree)

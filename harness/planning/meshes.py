@@ -1,4 +1,7 @@
-"""Finds a mesh on which a job fits that does not fit on its own, for `harness plan`."""
+"""Finds a mesh for a job that does not fit in memory as it is configured, so that `harness plan` can suggest it.
+
+A *mesh* here is a choice of the sizes of tensor, context and expert parallelism.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,17 +15,17 @@ from harness.planning.memory_estimate import RANKS_PER_MACHINE, MemoryEstimate, 
 
 
 def cheapest_fitting(config: Config, work: Workload, room: float, micro_batch: int) -> MemoryEstimate | None:
-    """Return the estimate for the mesh that fits and sends the least, or None if no mesh fits.
+    """Return the estimate for the mesh that fits and has the least traffic, or None if no mesh fits.
 
     Tensor parallelism stays inside a machine. A mixture of experts is tried without expert parallelism, and with as
     much as the ranks allow.
 
     Args:
         config: The job's config.
-        work: What is to be trained.
+        work: The model and the job that are to be estimated.
         room: The bytes that tensors may take on each rank.
-        micro_batch: The job's samples in a micro-batch. They are kept if any mesh fits them, and are otherwise cut to
-            1.
+        micro_batch: The number of samples in the job's micro-batch. If no mesh fits with that number, the search is
+            repeated with one sample.
     """
     counts = [module.num_experts for module in experts_of(costs.skeleton(work.build_model, config.seed))]
     most_ep = max(size for size in _divisors(work.ranks) if size == 1 or (counts and not any(n % size for n in counts)))
@@ -39,7 +42,7 @@ def cheapest_fitting(config: Config, work: Workload, room: float, micro_batch: i
 
 
 def _least_cp(config: Config, work: Workload, room: float) -> Iterator[MemoryEstimate]:
-    """Yield the estimate for the smallest `cp_size` that fits, if there is one. A larger size would send more."""
+    """Yield the estimate for the smallest `cp_size` that fits, if there is one. A larger size has more traffic."""
     last = None
     for size in _divisors(work.ranks // config.engine.tp_size):
         # An estimate takes seconds, so skip a size that would not fit even if it divided all activations evenly.

@@ -1,1 +1,4 @@
-"""What every engine applies to a model's blocks: activation checkpointing, compilation and mixed precision."""
+"""The changes that engines make to a model besides sharding it.
+
+They are activation checkpointing and offload, compilation, mixed precision, quantisation and the splitting of layers.
+"""

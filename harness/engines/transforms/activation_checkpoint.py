@@ -1,4 +1,7 @@
-"""Activation checkpointing without side effects: a recomputation starts from the first run's state, and is undone.
+"""Activation checkpointing without side effects.
+
+A checkpointed block runs twice: the *first run* is in the forward, and the *recomputation* is in the backward. The
+recomputation starts from the state that the first run started from, and its side effects are undone afterwards.
 
 torch's `checkpoint` restores only torch's random generators. This module also restores buffers, plain attributes,
 parameters that the block changes, and the generators of Python and NumPy.
@@ -31,7 +34,7 @@ _TORCH_ATTRIBUTES = vars(nn.Module()).keys() - {"training"}  # nn.Module's bookk
 
 
 class MutableParam(Protocol):
-    """A parameter that the model may change as it runs. The on-demand schedule's bindings implement this."""
+    """A parameter that the model may change as it runs. `on_demand.bindings.ParamBinding` implements this."""
 
     parameter: Tensor
 
@@ -120,8 +123,8 @@ class ActivationCheckpointer:
         if not torch.is_grad_enabled() or module in self.exempt or in_func_transform():
             return forward(*args, **kwargs)
         replay = _Replay(module, self._device)
-        # The block may change a list that it is given, so such arguments are copied, by position or keyword. Tensors
-        # are kept and checked by `checkpoint` itself.
+        # The block may change an argument such as a list, so the recomputation needs a copy. `saved` has the copies by
+        # position or keyword. Tensors are left out, since `checkpoint` keeps and checks them itself.
         saved = {
             key: shallow_copy(arg) for key, arg in [*enumerate(args), *kwargs.items()] if not isinstance(arg, Tensor)
         }
@@ -146,7 +149,7 @@ class ActivationCheckpointer:
                 context_fn=lambda: (self._recording(replay.originals), replay),
             )
         except RuntimeError as error:
-            if "support saved tensor hooks" not in str(error):  # torch.func's words
+            if "support saved tensor hooks" not in str(error):  # the text of torch.func's error
                 raise
         else:
             if any(version_of(tensor) != version for tensor, version in versions):
@@ -180,9 +183,10 @@ class ActivationCheckpointer:
 
 
 class _Replay:
-    """The context of a recomputation. It rewinds a block to the state at construction, and undoes that on exit.
+    """The context in which a block is recomputed. Build it just before the block's first run.
 
-    A double backward enters it twice.
+    Entering the context rewinds the block to its state before the first run, and leaving it restores the later state. A
+    double backward enters the context twice.
     """
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:

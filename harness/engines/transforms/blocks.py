@@ -1,5 +1,7 @@
 """Prepares a model's modules for an engine: moves their buffers, and adds checkpointing and compilation.
 
+A *unit* is a module whose parameters are unsharded together, usually one block of the model.
+
 No module is replaced. A transformed module gets a `forward` attribute of its own, so names and classes stay the same.
 """
 
@@ -25,7 +27,7 @@ Scope = Callable[[nn.Module], AbstractContextManager[Any]]
 
 
 def move_buffers(model: nn.Module, device: torch.device) -> None:
-    """Move the buffers of `model` to `device`, and keep shared ones shared. The engine moves the parameters."""
+    """Move the buffers of `model` to `device`. A buffer that several modules share stays shared."""
     moved: dict[int, torch.Tensor] = {}
     for module in model.modules():
         if isinstance(module, nn.RNNBase):  # on CUDA, flattening would move its weights out of the engine's storage
@@ -36,7 +38,7 @@ def move_buffers(model: nn.Module, device: torch.device) -> None:
 
 
 def _do_nothing() -> None:
-    """Replace a method. Unlike a lambda, this function can be pickled with the model."""
+    """Stand in for `flatten_parameters`. Unlike a lambda, this function can be pickled with the model."""
 
 
 def transform(
@@ -50,14 +52,16 @@ def transform(
 ) -> None:
     """Wrap the `forward` of each outermost unit. With a `compiler`, also compile the modules outside the units.
 
-    From the inside out, a unit is compiled, given this rank's tokens, checkpointed, and has its activations offloaded.
+    The wrappers are, from the innermost to the outermost: compilation, the division of the tokens among the ranks,
+    activation checkpointing, and the offload of activations.
 
     Args:
         layout: The model and its units.
-        config: The `engine` section, which says which of these to do.
+        config: The `engine` section, which says which wrappers to add.
         checkpointer: Runs the checkpointed units.
-        scope: Returns a context in which a module's parameters are unsharded. It is entered inside checkpointing,
-            because a recomputation skips the module's hooks. It is entered outside compiled code, which cannot unshard.
+        scope: Returns a context in which a module's parameters are unsharded. The context is entered inside activation
+            checkpointing, because a recomputation skips the module's hooks. It is entered outside the compiled code,
+            because compiled code cannot unshard.
         compiler: None if nothing is to be compiled.
         parallel: The models whose blocks may run on a part of the tokens.
         to_host: Copies an activation's storage to host memory.
@@ -94,9 +98,10 @@ def running_statistics(module: nn.Module, kinds: Any = NormBase) -> list[torch.T
 
 @contextmanager
 def preserve_statistics(module: nn.Module, is_synced: bool) -> Iterator[None]:
-    """Undo the updates that a padding batch inside the block makes to the running statistics in `module`.
+    """Return a context that, when it ends, undoes the updates to the running statistics in `module`.
 
-    If BatchNorm `is_synced`, its updates are kept, since they already leave out the padding.
+    A rank that has no samples runs a stand-in batch in this context. `is_synced` says whether BatchNorm is synchronised
+    across the ranks. If so, BatchNorm's updates are kept, since they already leave out the stand-in batch.
     """
     kinds = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d) if is_synced else NormBase
     saved = [(buffer, buffer.clone()) for buffer in running_statistics(module, kinds)]

@@ -1,4 +1,7 @@
-"""`engine.compile`: runs `torch.compile` on modules and losses, and tells the user when torch has to recompile."""
+"""`engine.compile`: runs `torch.compile` on modules and losses, and tells the user when torch has to recompile.
+
+A *pass* is one run of the model. Its *purpose* is the kind of run, such as training or validation.
+"""
 
 import contextlib
 import functools
@@ -41,9 +44,9 @@ class Compiler:
         self.recompilations = 0
 
     def forward_of(self, module: nn.Module, name: str) -> Callable[..., Any]:
-        """Return the compiled `forward` of `module`, which notes will call `name`.
+        """Return the compiled `forward` of `module`. Notes about recompilation refer to it as `name`.
 
-        Modules of one class and with equal parameter shapes share their compiled code, and the first one's name.
+        Modules of one class and with equal parameter shapes share their compiled code, which has the name of the first.
         """
         key: Any = type(module), tuple(parameter.shape for parameter in module.parameters())
         return functools.partial(self.trampoline(key, name), module.forward)
@@ -61,7 +64,7 @@ class Compiler:
 
     @contextlib.contextmanager
     def running(self, purpose: Hashable) -> Iterator[None]:
-        """Enclose one pass and report what it recompiled, unless it is the first of its `purpose`, such as "train"."""
+        """Enclose one pass, and report what it has recompiled. The first pass with each `purpose` is not reported."""
         global _active
         is_first = purpose not in self._seen_purposes
         self._seen_purposes.add(purpose)
@@ -77,7 +80,7 @@ class Compiler:
             self._report(recompiled, time.perf_counter() - started)
 
     def _report(self, recompiled: list[CodeType], seconds: float) -> None:
-        """Count and note the functions that a pass of `seconds` has recompiled."""
+        """Count the functions that a pass has `recompiled`, and add a note. The pass has taken `seconds`."""
         self.recompilations += len(recompiled)
         self._recompiling_passes += 1
         if self._recompiling_passes <= _MAX_NOTES:
@@ -102,7 +105,7 @@ def _call(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
 
 
 def compiled_with_the_model(function: Callable[P, T]) -> Callable[P, T]:
-    """Decorate `function`, the arithmetic of a built-in loss, to run compiled in the passes of a compiling engine."""
+    """Decorate `function`, a part of a built-in loss, so that it runs compiled whenever `engine.compile` is on."""
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -116,8 +119,8 @@ def compiled_with_the_model(function: Callable[P, T]) -> Callable[P, T]:
 def outside_units(model: nn.Module, units: list[nn.Module]) -> list[nn.Module]:
     """Return the largest modules of `model` that have parameters and lie outside `units`, such as the embedding.
 
-    A language model's head is never merged into a larger module, as the loss may take over its work. Modules with an
-    embedding that is sparse or has a `max_norm` are left out.
+    A language model's head is never returned as part of a larger module, since the loss may compute the logits in place
+    of the head. Modules with an embedding that is sparse or has a `max_norm` are left out.
     """
     boundaries = set(units)
     for module in model.modules():

@@ -2,7 +2,7 @@
 
 Matrix products, convolutions and attention run torch's fp32 kernels on the half inputs, and round the result. Hardware
 with fp32 accumulation computes the same, so storage, rounding and overflow stay those of the half type. Only the CPU
-kernels of these operators are replaced, so that no other operation pays for a detour through Python.
+kernels of these operators are replaced, so no other operation is slowed by a call into Python.
 
 `switch(True)` turns the emulation on for the process, and `switch(False)` turns it off.
 """

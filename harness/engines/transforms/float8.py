@@ -1,7 +1,7 @@
 """`precision=float8`: runs the large linear layers through torchao, with one scale for each row.
 
 Each scale is a power of two, so a product hardly depends on how the batch or the layer is divided among the ranks. With
-one scale for a whole tensor it would. Importing this module imports torchao.
+one scale for a whole tensor, the product would depend on that division. Importing this module imports torchao.
 """
 
 from dataclasses import replace
@@ -20,7 +20,7 @@ _MULTIPLE = 16  # The float8 kernels need both sizes of a weight to be multiples
 
 
 class AutocastFloat8Linear(Float8Linear):
-    """torchao's layer, which follows autocast on CUDA only, made to follow it on the CPU too."""
+    """torchao's float8 layer, with its input cast to bf16. torchao makes that cast under CUDA's autocast only."""
 
     def forward(self, input: Tensor) -> Tensor:
         """Return the layer's output for `input`, in bf16."""
@@ -39,7 +39,7 @@ def convert(model: nn.Module, emulates: bool, tp_size: int) -> str:
         tp_size: `engine.tp_size`. A layer's sizes must suit the kernels even after it is split.
 
     Raises:
-        Refusal: The model has no such layer.
+        Refusal: None of the model's layers can compute in float8.
     """
     blocks = tuple(f"{path}." for path in repeated_blocks(model)) or ("",)
 

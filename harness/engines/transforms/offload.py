@@ -1,7 +1,7 @@
-"""`engine.offload_activations`: keeps what a unit saves for its backward in host memory.
+"""`engine.offload_activations`: moves the tensors that a block (a *unit*) saves for its backward to host memory.
 
 torch's `save_on_cpu` would also copy the weights, copy a tensor once for each operation that saves it, and make the
-host wait for each copy. Here each storage is copied once, on the current stream, and the host goes on.
+host wait for each copy. Here each storage is copied once, on the current stream, and the host does not wait.
 """
 
 import weakref
@@ -31,7 +31,9 @@ class HostCopy:
         self._restored: Callable[[], torch.UntypedStorage | None] = lambda: None
 
     def view(self, empty: Tensor, offset: int, shape: torch.Size, strides: tuple[int, ...]) -> Tensor:
-        """Return a tensor like `empty` on the storage, back on its device, with this `offset`, `shape` and `strides`.
+        """Copy the storage back to the device, and return a view of it with this `offset`, `shape` and `strides`.
+
+        `empty` is an empty tensor with the dtype and the device that the view must have.
 
         The views that backward uses at one time share a single copy of the storage.
         """
@@ -44,9 +46,10 @@ class HostCopy:
 def call(
     module: nn.Module, to_host: Callable[[Tensor], HostCopy], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Call the `forward` of the unit `module` with `args` and `kwargs`, and move what it saves with `to_host`.
+    """Return `forward(*args, **kwargs)`, and copy the tensors that autograd saves meanwhile to the host.
 
-    The unit's weights stay where they are. So do its arguments after the first, such as a mask that all units share.
+    `forward` belongs to the unit `module`, and `to_host` makes each copy. The unit's weights stay on the device. So do
+    the `kwargs` and the `args` after the first if they need no gradient, such as a mask that all units share.
     """
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)

@@ -23,7 +23,8 @@ class Precision:
     """The number format that a job computes in.
 
     Attributes:
-        name: "fp32", "bf16", "fp16" or "float8"; never "auto". Under float8, all but the linear layers is bf16.
+        name: "fp32", "bf16", "fp16" or "float8"; never "auto". Under "float8", only the linear layers compute in
+            float8, and the rest of the model computes in bf16.
         device: The device that the format was chosen for.
         emulated: Whether the heavy CPU operators run in fp32 on half inputs; see emulation.py.
         config: The `precision` section.
@@ -76,7 +77,7 @@ class Precision:
         return torch.autocast(self.device.type, self.dtype) if self.is_mixed else nullcontext()
 
     def describe(self) -> str:
-        """Describe the format, for the start-up lines."""
+        """Return a description of the format, which the job prints when it starts."""
         text = self.name
         if self.is_mixed:
             text += ", fp32 master weights"
@@ -130,11 +131,11 @@ def choose(config: PrecisionConfig, device: torch.device) -> Precision:
 def compute_dtype_of(param: ParamInfo, dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """Return the dtype in which the model must see `param`, in a job that computes in `dtype` on `device`.
 
-    That is `dtype`, except in normalisation layers, whose kernels need fp32 weights beside their fp32 statistics. The
-    usual way to give them fp32 weights, a unit for each layer, would cost three collective calls a layer.
+    The result is usually `dtype`. It is fp32 in normalisation layers, whose kernels need fp32 weights beside their fp32
+    statistics. FSDP scripts usually wrap each such layer separately, but that costs three collective calls a layer.
 
-    The original of a parametrized weight is in fp32 too. Spectral norm, for example, multiplies it by fp32 buffers in
-    operations that autocast does not cover.
+    The result is also fp32 for the original tensor of a parametrized weight. Spectral norm, for example, multiplies
+    that tensor by fp32 buffers in operations that autocast does not cover.
     """
     if any(isinstance(module, ParametrizationList) or name.endswith("_orig") for module, name in param.sites):
         return torch.float32

@@ -1,8 +1,9 @@
 """`lora.quantize=nf4`: keeps the linear layers of LoRA's base in 4 bits, with the values that bitsandbytes gives them.
 
-A weight is cut into *blocks* of 64 consecutive elements. A block is stored as one row of 36 bytes: 32 bytes of 4-bit
-codes, and an fp32 scale. The engine shards and gathers those rows like any frozen weight, so any rank count divides a
-weight between whole blocks. The bytes are viewed in the run's dtype, since FSDP2 wants one dtype in a unit.
+*LoRA's base* is the frozen, pretrained part of the model. A weight is cut into *blocks* of 64 consecutive elements. A
+block is stored as one row of 36 bytes: 32 bytes of 4-bit codes, and an fp32 scale. The engine shards and gathers those
+rows like any frozen weight, so no block is ever divided between two ranks. The bytes are viewed in the run's dtype,
+since FSDP2 needs one dtype in a parameter group.
 """
 
 from collections.abc import Iterator
@@ -45,7 +46,7 @@ def unpack(rows: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
 
 
 def rounded(values: Tensor) -> Tensor:
-    """Return `values` as a quantised layer has them, in fp32."""
+    """Return `values` after quantisation and dequantisation, in fp32."""
     return unpack(pack(values, torch.float32), values.shape, torch.float32)
 
 
@@ -60,7 +61,7 @@ def quantize_base(layout: Layout) -> None:
     As in transformers, the head and tied weights are left out. The engine then gives the layers their packed rows.
 
     Raises:
-        Refusal: bitsandbytes is not installed, or the base has no such layer.
+        Refusal: bitsandbytes is not installed, or the base has no layer to quantise.
     """
     _library()
     models = [module for module in layout.root.module.modules() if hasattr(module, "get_output_embeddings")]
@@ -116,12 +117,12 @@ class QuantizedShard(Shard):
 
     @contextmanager
     def writing(self) -> Iterator[Tensor]:
-        """Yield an empty fp32 tensor, and quantise what the block has filled it with."""
+        """Yield an uninitialised fp32 tensor for the caller to fill, and then store its content in 4 bits."""
         yield (values := self.rows.new_empty(self.region.numel, dtype=torch.float32))
         self.rows.copy_(pack(values, self.rows.dtype).view(-1))
 
     def rounded(self, values: Tensor) -> Tensor:
-        """Return `values`, which begin at the start of a block, as this shard would hold them."""
+        """Return `values` after quantisation and dequantisation. They must begin at the start of a block."""
         return rounded(values)
 
 

@@ -1,4 +1,4 @@
-"""Selective checkpointing: a unit's matrix products are kept from its first run, and only the rest is recomputed."""
+"""Selective checkpointing: a block's matrix products are kept from the forward, and only the rest is recomputed."""
 
 from typing import Any
 
@@ -19,8 +19,8 @@ class SavedMatmuls(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._results: dict[int, Tensor] = {}  # by the product's number in the run
-        self._numbers: dict[int, int] = {}  # by the id of the result's storage
+        self._results: dict[int, Tensor] = {}  # by the product's number, which counts from 1 in each run
+        self._numbers: dict[int, int] = {}  # each product's number, by the id of its result's storage
         self._runs = 0
 
     def __enter__(self) -> Any:

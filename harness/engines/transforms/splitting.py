@@ -1,4 +1,7 @@
-"""Applies tensor, context and expert parallelism and quantisation to the layers of a model and of its teachers."""
+"""Applies tensor, context and expert parallelism and quantisation to the layers of a model and of its teachers.
+
+A *teacher* is a frozen model that the loss uses, as in distillation.
+"""
 
 from torch import nn
 
@@ -13,7 +16,10 @@ from harness.parallel.model import ParallelModel
 def split_layers(
     layout: Layout, config: EngineConfig, groups: Groups, quantizes: bool, draws: bool = True
 ) -> list[ParallelModel]:
-    """Wrap the layers, and record in `layout` which slice or packed form of each parameter the engine must give them.
+    """Make the layers compute with slices of their weights, or with 4-bit weights, as the config asks.
+
+    The weights themselves stay unchanged. `layout` records the slice or the packed form of each parameter, and the
+    engine makes them later.
 
     A teacher is divided too if it has the model's own class and shapes, as a moving average or DPO's reference has. Any
     other teacher runs whole on each rank.
@@ -21,9 +27,9 @@ def split_layers(
     Args:
         layout: The parameters of the model and the task.
         config: The `engine` section.
-        groups: This rank's groups.
+        groups: This rank's process groups for tensor, context and expert parallelism.
         quantizes: Whether LoRA's base is kept in 4 bits.
-        draws: Whether dropout draws real random numbers, which it does not on fake tensors.
+        draws: Whether dropout draws real random numbers. It is false when the model runs on fake tensors.
 
     Returns:
         The divided models, with the one that trains first. The list is empty if `config` asks for no such parallelism.
