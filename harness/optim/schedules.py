@@ -7,8 +7,7 @@ A group's rate for an update is the product of three terms:
 
 - The group's own rate, or what a torch scheduler has made of it. `onecycle`, `plateau` and the user's schedulers work
   this way; see `torch_schedulers`.
-- The result of `factor`, which computes the warm-up and the other built-in schedules from the number of updates made,
-  or from the number of tokens.
+- The factor of the warm-up and of the other built-in schedules; see `lr_factor`.
 - The ratio by which the user's code has changed `trainer.lr`.
 """
 
@@ -26,16 +25,11 @@ from harness.config import targets
 from harness.config.schema import SchedulerConfig
 from harness.errors import BlockingNote, Refusal, listing
 from harness.optim import torch_schedulers
+from harness.optim.lr_factor import DECAY_SHAPES, LRFactor
 from harness.optim.sharded import LiveGroup, Settings, ShardedOptimizer
 from harness.optim.torch_schedulers import SchedulerFactory, TorchSchedulers
 
 _STATE_KEY = "state.scheduler"
-# Each falls from 1 to 0 as the elapsed fraction of the decay rises from 0 to 1.
-_DECAY_SHAPES: dict[str, Callable[[float], float]] = {
-    "linear": lambda elapsed: 1 - elapsed,
-    "cosine": lambda elapsed: (1 + math.cos(math.pi * elapsed)) / 2,
-    "sqrt": lambda elapsed: 1 - math.sqrt(elapsed),
-}
 # The settings that only one schedule reads.
 _EXCLUSIVE_SETTINGS = {
     "wsd": ("decay_ratio", "decay_steps", "decay_tokens", "decay_shape"),
@@ -52,15 +46,6 @@ class SchedulePosition(NamedTuple):
     epochs: int
     tokens: int = 0
     batch_tokens: float = 0  # the tokens in the next update's batch, or until that is known, in the previous batch
-
-
-class Clock(NamedTuple):
-    """One way to measure a run for its schedule: in updates, or in tokens."""
-
-    done: int  # before the update in question
-    warmup: int  # where the warm-up ends
-    total: int | None  # where the run ends
-    decay: int | None  # the length of the decay of `wsd`, if it is given in this unit
 
 
 class MonitoredMetric(NamedTuple):
@@ -84,36 +69,6 @@ def needs_length(config: SchedulerConfig) -> bool:
     is_stretched = config.name in ("cosine", "linear", "wsd", "onecycle")
     is_stretched |= config.final_weight_decay is not None
     return is_stretched or bool(config.warmup_ratio) or "auto" in (config.custom or {}).values()
-
-
-def factor(config: SchedulerConfig, updates: int, total: int | None) -> float:
-    """Return the factor that the warm-up and the built-in schedule put on every group's rate, in a run by steps.
-
-    Args:
-        config: The schedule's settings.
-        updates: The number of updates that precede the one in question.
-        total: The number of steps in the run, if known.
-    """
-    warmup = _warmup_steps(config, total)
-    if updates < warmup:
-        return (updates + 1) / warmup
-    return _decay_factor(config, Clock(updates, warmup, total, config.decay_steps))
-
-
-def _decay_factor(config: SchedulerConfig, clock: Clock) -> float:
-    """Return the built-in schedule's factor after the warm-up, by one `clock`."""
-    done, start, total, length = clock
-    if config.name == "step":
-        return config.gamma ** ((done - start) // config.step_size)
-    if config.name not in ("cosine", "linear", "wsd") or total is None:
-        return 1.0
-    if config.name == "wsd":
-        start = max(start, total - (_steps_in(config.decay_ratio, total) if length is None else length))
-    if done < start:
-        return 1.0
-    shape = _DECAY_SHAPES[config.decay_shape if config.name == "wsd" else config.name]
-    elapsed = min(1.0, (done - start) / max(1, total - start))
-    return config.min_ratio + (1 - config.min_ratio) * shape(elapsed)
 
 
 class Schedule:
@@ -147,7 +102,7 @@ class Schedule:
     ) -> None:
         self._config, self._custom, self._optimizer, self._now = config, custom, optimizer, now
         self._monitor, self.total, self._budget = monitor, total, budget
-        self._warmed_at = (0, 0)  # the updates and the tokens after the latest update of the warm-up
+        self._factor = LRFactor(config, budget)
         self._total_epochs: int | None = None
         self._length_is_in_epochs = config.interval == "epoch" or torch_schedulers.is_timms_by_epoch(custom)
         self._uses_torch = custom is not None or config.name in ("onecycle", "plateau")
@@ -208,8 +163,8 @@ class Schedule:
             parts.append(f"watching {self._watched_name(schedulers)}")
         elif self._custom is not None:
             parts.append(f"stepped after each {'epoch' if self.counts_epochs else 'update'}")
-        if self._warmup_tokens:
-            parts.append(f"after {self._warmup_tokens:,} tokens of warm-up")
+        if self._factor.warmup_tokens:
+            parts.append(f"after {self._factor.warmup_tokens:,} tokens of warm-up")
         elif self._warmup:
             parts.append(f"after {self._warmup} updates of warm-up")
         return ", ".join(parts)
@@ -256,8 +211,11 @@ class Schedule:
 
         `batch_tokens` is the number of tokens in that update's batch, if it is known.
         """
-        schedulers = self._current_schedulers()
-        lr_factor = 1.0 if self._scheduler_warms_up else self._factor(batch_tokens)
+        schedulers, now = self._current_schedulers(), self._now()
+        batch_tokens = now.batch_tokens if batch_tokens is None else batch_tokens
+        lr_factor = 1.0
+        if not self._scheduler_warms_up:
+            lr_factor = self._factor.at(now.updates, self.total, now.tokens, batch_tokens)
         changes, rates = {}, {}
         logged: dict[str, float] = {}
         self_chosen_lr = 0.0
@@ -307,7 +265,7 @@ class Schedule:
     def state_dict(self) -> State:
         """Return the current base rate, the configured rate, and the state of any torch schedulers."""
         info: dict[str, Any] = {"base_lr": self._base_lr, "configured_lr": self._configured_lr}
-        info["warmed_at"] = list(self._warmed_at)
+        info["warmed_at"] = list(self._factor.warmed_at)
         saved = (self._schedulers.fingerprint, self._schedulers.encode()) if self._schedulers else self._saved
         if saved is None:
             return State(info=info)
@@ -321,31 +279,12 @@ class Schedule:
         info = saved.info or {}
         self._base_lr = info["base_lr"] if info.get("configured_lr") == self._configured_lr else self._configured_lr
         self._schedulers, self._saved = None, None
-        self._warmed_at = tuple(info.get("warmed_at", (0, 0)))
+        self._factor.warmed_at = tuple(info.get("warmed_at", (0, 0)))
         self._observed = list(map(float, info.get("observed", [])))
         if self._observed:
             self._monitor = MonitoredMetric(*info["monitor"])
         if "fingerprint" in info:
             self._saved = info["fingerprint"], saved.tensors.tensor(_STATE_KEY).numpy().tobytes()
-
-    def _factor(self, batch_tokens: float | None) -> float:
-        """Return the factor of the warm-up and the built-in schedule, for a batch of `batch_tokens` if it is known."""
-        config, now, warmup_tokens = self._config, self._now(), self._warmup_tokens
-        tokens_after = now.tokens + max(1, round(now.batch_tokens if batch_tokens is None else batch_tokens))
-        # A `warmup_ratio` gives a length in each unit that the run has a limit in. The warm-up ends with the shorter.
-        warmups = [(now.tokens, tokens_after, warmup_tokens)] if warmup_tokens else []
-        if self._warmup and not config.warmup_tokens:
-            warmups.append((now.updates, now.updates + 1, self._warmup))
-        if warmups and all(before < length for before, _, length in warmups):
-            self._warmed_at = now.updates + 1, tokens_after
-            return min(1.0, max(after / length for _, after, length in warmups))
-        if len(warmups) > 1:
-            warmup_tokens = min(warmup_tokens, self._warmed_at[1])
-        warmup_steps = self._warmed_at[0] if warmup_tokens else self._warmup
-        clocks = [Clock(now.updates, warmup_steps, self.total, config.decay_steps)]
-        if self._budget and config.name != "step":
-            clocks.append(Clock(now.tokens, warmup_tokens or self._warmed_at[1], self._budget, config.decay_tokens))
-        return min(_decay_factor(config, clock) for clock in clocks)
 
     def _require_countable(self) -> None:
         """Refuse settings that mix steps and tokens in a way that has no meaning."""
@@ -364,15 +303,9 @@ class Schedule:
             raise Refusal("scheduler.decay_tokens counts back from a budget of tokens.", "Set trainer.max_tokens.")
 
     @property
-    def _warmup_tokens(self) -> int:
-        """The length of the warm-up if it is counted in tokens, and otherwise 0."""
-        config = self._config
-        return config.warmup_tokens or _steps_in(config.warmup_ratio or 0, self._budget or 0)
-
-    @property
     def _warmup(self) -> int:
         """The number of warm-up updates that precede a torch scheduler's first step."""
-        return 0 if self._scheduler_warms_up else _warmup_steps(self._config, self.total)
+        return 0 if self._scheduler_warms_up else self._factor.warmup_steps(self.total)
 
     @property
     def _length(self) -> int | None:
@@ -454,7 +387,7 @@ class Schedule:
         """Return the next update's weight decay for a group that began with `initial`."""
         final, now = self._config.final_weight_decay or 0.0, self._now()
         elapsed = max(now.updates / (self.total or math.inf), now.tokens / (self._budget or math.inf))
-        return final + (initial - final) * _DECAY_SHAPES["cosine"](min(1.0, elapsed))
+        return final + (initial - final) * DECAY_SHAPES["cosine"](min(1.0, elapsed))
 
     def _rescaled(self, rate: float) -> float:
         """Return the rate times the ratio by which the user's code has changed `trainer.lr`."""
@@ -487,12 +420,3 @@ def _one_cycle(config: SchedulerConfig, total: Any, optimizer: torch.optim.Optim
     has_momentum = "momentum" in optimizer.defaults or "betas" in optimizer.defaults
     peaks = [group["lr"] for group in optimizer.param_groups]
     return OneCycleLR(optimizer, peaks, total, pct_start=rising, cycle_momentum=config.cycle_momentum and has_momentum)
-
-
-def _warmup_steps(config: SchedulerConfig, total: int | None) -> int:
-    return config.warmup_steps if config.warmup_ratio is None else _steps_in(config.warmup_ratio, total or 0)
-
-
-def _steps_in(ratio: float, total: int) -> int:
-    """Return `ratio * total` rounded up, ignoring floating-point error such as that of `0.07 * 100`."""
-    return math.ceil(round(ratio * total, 6))

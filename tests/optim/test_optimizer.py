@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler
 
 from harness import Refusal, Trainer
 from harness.config.schema import SchedulerConfig
-from harness.optim.schedules import factor
+from harness.optim.lr_factor import LRFactor
 from tests import reference, toys
 from tests.running import assert_close, logged, on_ranks, stored, train
 
@@ -23,9 +23,10 @@ def test_schedules_match_torchs(name, warmup, length):
         "step": lambda: lr_scheduler.StepLR(optimizer, 3, 0.5),
     }[name]()
     config = SchedulerConfig(name, warmup, min_ratio=0.1, step_size=3, gamma=0.5)
-    assert [factor(config, n, warmup + length) for n in range(warmup)] == [(n + 1) / warmup for n in range(warmup)]
+    factor = LRFactor(config)
+    assert [factor.at(n, warmup + length) for n in range(warmup)] == [(n + 1) / warmup for n in range(warmup)]
     for done in range(length):
-        assert factor(config, warmup + done, warmup + length) == pytest.approx(oracle.get_last_lr()[0])
+        assert factor.at(warmup + done, warmup + length) == pytest.approx(oracle.get_last_lr()[0])
         optimizer.step()
         oracle.step()
 

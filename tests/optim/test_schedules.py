@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.optim import lr_scheduler
 
 from harness.config.schema import SchedulerConfig
-from harness.optim.schedules import factor
+from harness.optim.lr_factor import LRFactor
 from harness.tasks.causal_lm import CausalLM
 from tests import reference, toys
 from tests.optim import recipes
@@ -29,7 +29,7 @@ def test_wsd_matches_transformers(stable, decay, shape):
     oracle = transformers.get_wsd_schedule(optimizer, 0, decay, None, stable, decay_type=kind, min_lr_ratio=0.1)
     config = SchedulerConfig("wsd", min_ratio=0.1, decay_steps=decay, decay_shape=shape)
     expected = [oracle.lr_lambdas[0](done) for done in range(stable + decay)]
-    assert [factor(config, done, stable + decay) for done in range(stable + decay)] == pytest.approx(expected)
+    assert [LRFactor(config).at(done, stable + decay) for done in range(stable + decay)] == pytest.approx(expected)
 
 
 @given(st.integers(0, 99), st.integers(1, 300))
@@ -37,7 +37,7 @@ def test_a_fraction_of_the_run_is_rounded_up_to_whole_updates(percent, total):
     steps = -(-percent * total // 100)
     by_fraction = SchedulerConfig("wsd", warmup_ratio=percent / 100, decay_ratio=percent / 100)
     by_steps = SchedulerConfig("wsd", warmup_steps=steps, decay_steps=steps)
-    assert all(factor(by_fraction, done, total) == factor(by_steps, done, total) for done in range(total))
+    assert all(LRFactor(by_fraction).at(done, total) == LRFactor(by_steps).at(done, total) for done in range(total))
 
 
 def sequential(optimizer):
