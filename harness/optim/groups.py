@@ -91,6 +91,7 @@ class Grouping:
         in_fp32: bool,
         patterns: Mapping[str, list[str]] | None = None,
     ) -> None:
+        patterns = patterns or {}
         self.notes: list[str] = []
         self._layout, self._in_fp32 = layout, in_fp32
         self._model = model_of(layout.root.module)
@@ -103,8 +104,8 @@ class Grouping:
         no_decay = self._exempt_from_decay(config)
         depths = self._depths(config)
         top_depth = max(depths.values(), default=0)
-        self.phases = phases.resolve(patterns or {}, layout)
-        phases_of = {param.index: self._phases_of(param, patterns or {}) for param in self._params}
+        self.phases = phases.resolve(patterns, layout)
+        phases_of = {param.index: self._phases_of(param, patterns) for param in self._params}
         self._unphased = [param for param in self._params if patterns and not phases_of[param.index]]
         mains = {names: self._plan_for(optimizer, names) for names in dict.fromkeys(phases_of.values())}
         for main in mains.values():

@@ -92,7 +92,7 @@ class LocalOptimizer:
         yield from ((shard, parameter, False) for shard, parameter in self.direct)
         yield from ((shard, parameter, True) for shard, parameter in self.moved if self._owns(shard))
 
-    def step(self, gradients: list[Tensor | None], number: int) -> None:
+    def step(self, gradients: Gradients, number: int) -> None:
         """Collective. Update the weights.
 
         Args:
@@ -311,7 +311,7 @@ class LocalOptimizer:
                     group["fused"] = True
             self.is_fused_adam = all(group["fused"] for group in groups)
 
-    def _clip_globally(self, gradients: list[Tensor | None], limit: float) -> None:
+    def _clip_globally(self, gradients: Gradients, limit: float) -> None:
         """Collective. Clip the gradients of this optimizer's parameters to a norm of `limit` over all ranks."""
         own = [(shard, gradient) for shard, _ in self.moved if (gradient := gradients[shard.param.index]) is not None]
         squares = sum_of_squares(own).to(self._world.device)
@@ -323,7 +323,7 @@ class LocalOptimizer:
         return self._owners.of[shard.param.index] == self._world.rank
 
     @contextmanager
-    def _gathered_on_owners(self, gradients: list[Tensor | None] | None = None) -> Iterator[dict[str, nn.Parameter]]:
+    def _gathered_on_owners(self, gradients: Gradients | None = None) -> Iterator[dict[str, nn.Parameter]]:
         """Collective. Gather each parameter in `moved`, and its gradient, on the parameter's owner.
 
         Yields the parameters that this rank owns, by name. After the block, the weights are sent back to the shards.

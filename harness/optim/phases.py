@@ -35,14 +35,14 @@ def resolve(patterns: Mapping[str, list[str]], layout: Layout) -> list[Phase]:
     Raises:
         Refusal: A pattern matches no parameter.
     """
+    if not patterns:
+        return [Phase("", [])]
     members = {
         name: {param.index for pattern in own for param in matching(layout, pattern, f"the task's phase {name}")}
         for name, own in patterns.items()
     }
     in_any = set().union(*members.values())
-    return [Phase(name, [layout.params[index] for index in sorted(in_any - own)]) for name, own in members.items()] or [
-        Phase("", [])
-    ]
+    return [Phase(name, [layout.params[index] for index in sorted(in_any - own)]) for name, own in members.items()]
 
 
 def clip_norms(config: TrainerConfig, phases: list[Phase]) -> dict[str, float | None]:

@@ -72,6 +72,7 @@ class ShardedOptimizer:
         saves: Whether the run will write checkpoints. If so, state that cannot be saved is refused after one step.
 
     Attributes:
+        attached: The list that `attach` was given, until `zero_grad`.
         gradients: This rank's non-empty gradients, each paired with its shard, between `attach` and `zero_grad`.
         notes: Messages for the user about the groups and the optimizers.
     """
@@ -85,7 +86,7 @@ class ShardedOptimizer:
         self._last_changes: dict[LiveGroup, Settings] = {}
         self._training_weights: ShardedTensors | None = None  # set inside `evaluating`
         self._stepped: set[LocalOptimizer] = set()
-        self._attached: list[Tensor | None] = []
+        self.attached: list[Tensor | None] = []
         self.gradients: ShardedTensors = []
         self.add_unfrozen()
         self.notes = [*grouping.notes, *self._notes()]
@@ -128,15 +129,10 @@ class ShardedOptimizer:
 
         A parameter that has no gradient must have None on all ranks.
         """
-        self._attached = gradients
+        self.attached = gradients
         self.gradients = [
             (shard, gradient) for shard in self._trainable if (gradient := gradients[shard.param.index]) is not None
         ]
-
-    @property
-    def attached(self) -> list[Tensor | None]:
-        """The gradients that `attach` was last given."""
-        return self._attached
 
     def scale_gradients(self, factor: Tensor | float) -> None:
         """Multiply the attached gradients by `factor`, in place."""
@@ -187,7 +183,7 @@ class ShardedOptimizer:
 
     def zero_grad(self) -> None:
         """Drop the attached gradients."""
-        self._attached, self.gradients = [], []
+        self.attached, self.gradients = [], []
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -299,9 +295,9 @@ class ShardedOptimizer:
         """Step one optimizer. An error in the first step is due to its code or settings, and becomes a `Refusal`."""
         try:
             if optimizer.takes_closure:
-                optimizer.step_with_closure(self._attached, number, closure())
+                optimizer.step_with_closure(self.attached, number, closure())
             else:
-                optimizer.step(self._attached, number)
+                optimizer.step(self.attached, number)
         except (TypeError, ValueError, RuntimeError, AssertionError, AttributeError, KeyError) as error:
             if optimizer in self._stepped or isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
                 raise

@@ -118,7 +118,7 @@ class ParallelModel:
             vocabulary = None  # The vocabulary is so small that the last rank would get none of it.
         if vocabulary:
             layers.split_vocabulary(*vocabulary)
-        head: Any = core.get_output_embeddings() if hasattr(core, "get_output_embeddings") else None
+        head = plans.head_of(core)
         if vocabulary or (self._attention and type(head) is nn.Linear):
             replace_forward(head, head.forward)
             head.forward.split = HeadSplit(groups.tp if vocabulary else Group(), groups.cp)

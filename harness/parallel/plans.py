@@ -116,7 +116,7 @@ def read(model: Any, users_plan: dict[str, str]) -> list[PlannedLayer]:
                 layers.setdefault(path, layer)
             elif users_plan:
                 raise Refusal(f"engine.tp_plan names {path}, which is no plain nn.Linear.", "Name only such layers.")
-    head = None if users_plan else _head_of(model)
+    head = None if users_plan else head_of(model)
     planned = [layer for layer in layers.values() if layer.module is not head]
     if not planned:
         raise Refusal(
@@ -131,7 +131,7 @@ def read(model: Any, users_plan: dict[str, str]) -> list[PlannedLayer]:
 
 def vocabulary_layers(model: Any) -> tuple[Any, Any] | None:
     """Return the embedding and the head of the language `model`, or None unless both can be split by their tokens."""
-    head = _head_of(model)
+    head = head_of(model)
     if type(head) is not nn.Linear or has_replaced_forward(head):
         return None
     embedding, holders = model.get_input_embeddings(), _holders(model)
@@ -142,7 +142,8 @@ def vocabulary_layers(model: Any) -> tuple[Any, Any] | None:
     return (embedding, head) if all(holders[parameter] <= {embedding, head} for parameter in parameters) else None
 
 
-def _head_of(model: Any) -> Any:
+def head_of(model: Any) -> Any:
+    """Return the layer of the language `model` that computes the logits, or None if the model declares none."""
     return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
 
 

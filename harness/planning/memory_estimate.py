@@ -242,7 +242,7 @@ class _SimulatedStep(TorchDispatchMode):
         is_kept_as_given = param.teacher and not param.follows
         return ((param.teacher and param.teacher.dtype) or param.dtype if is_kept_as_given else self.dtype).itemsize
 
-    def _sizes_of(self, unit: Unit) -> "_UnitSizes":
+    def _sizes_of(self, unit: Unit) -> _UnitSizes:
         trainable = [param for param in unit.params if param.trainable]
         return _UnitSizes(
             sum(param.local_shape.numel() * self.itemsize_of(param) for param in unit.params),
@@ -345,10 +345,9 @@ class _SimulatedStep(TorchDispatchMode):
             held = [(unit.path, self._sizes[unit].unsharded) for unit in self._unsharded.values()]
             largest = max((size for path, size in held if path), default=0)
             unsharded_bytes = sum(size for _, size in held) + self._footprint.gather_copies * largest
+        reduced: Iterable[Unit] = () if self._engine.cpu_offload else self._reduced.values()
         now = {
-            "gradients": 0
-            if self._engine.cpu_offload
-            else sum(self._sizes[unit].gradient_shard for unit in self._reduced.values()),
+            "gradients": sum(self._sizes[unit].gradient_shard for unit in reduced),
             "activations": self._live_bytes - self._unreduced_bytes,
             _UNSHARDED: unsharded_bytes + reduce_buffers + self._unreduced_bytes,
         }
