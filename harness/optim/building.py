@@ -1,7 +1,8 @@
 """Calls the user's optimizer factory with parameter groups, and checks the optimizer that it returns.
 
 A factory may be any function. It may regroup the parameters or drop settings, so the result is compared with what the
-config asked for. In this module a `spec` is a planned group, and a `group` is a dict in `optimizer.param_groups`.
+config asked for. In this module a `spec` is a planned group, of type `ParamGroupSpec`, and a `group` is a dict in
+`optimizer.param_groups`.
 """
 
 import contextlib
@@ -17,7 +18,7 @@ from harness.optim.packing import is_optimizer
 
 
 class OptimizerBuilder:
-    """Builds the optimizer of `plan` over `parameters`, which maps names to the tensors that it is to update."""
+    """Builds the optimizer that `plan` describes. `parameters` has the tensors to be updated, by name."""
 
     def __init__(self, plan: OptimizerPlan, parameters: dict[str, Any]) -> None:
         self._plan, self._parameters = plan, parameters
@@ -28,8 +29,9 @@ class OptimizerBuilder:
     def build(self) -> Any:
         """Return a new optimizer.
 
-        If a group's learning rate must be scaled and only the factory knows that rate, the factory is called twice:
-        the first call reveals the rate.
+        `lr_scale` and layer decay multiply a group's learning rate. If the group has no `lr` of its own, only the
+        factory knows which rate to multiply. The factory is then called twice: the first optimizer is built only to
+        read that rate from it.
 
         Raises:
             Refusal: The factory fails, returns no usable optimizer, or ignores a setting of `param_groups`.
@@ -49,7 +51,7 @@ class OptimizerBuilder:
         return optimizer
 
     def kept_the_groups(self, optimizer: Any) -> bool:
-        """Return whether `optimizer` has exactly the group dicts that the factory got, with the same parameters."""
+        """Return whether `optimizer` uses the very group dicts that the factory was given, with the same parameters."""
         return _identities(optimizer.param_groups) == self._passed_identities
 
     def extend(self, optimizer: Any, spec: ParamGroupSpec) -> bool:
@@ -75,7 +77,7 @@ class OptimizerBuilder:
         return [param.name for param in spec.params if param.name in self._parameters]
 
     def _members(self, spec: ParamGroupSpec) -> dict[str, Any]:
-        """Return the `params` and `param_names` entries of a group."""
+        """Return the `params` and `param_names` entries of the group that `spec` describes."""
         names = self._names_in(spec)
         members = {"params": [self._parameters[name] for name in names]}
         return members | {"param_names": names} if self._passes_names else members
@@ -128,7 +130,8 @@ class OptimizerBuilder:
     def _reads_key(self, optimizer: Any, key: str) -> bool:
         """Return whether the optimizer or its factory appears to read `key` from a group.
 
-        Some optimizers read keys that are not in their `defaults`, so the source code is searched for the key too.
+        Some optimizers read keys that are not in their `defaults`. The source code of the optimizer's classes and of
+        the factory is therefore searched for the key too.
         """
         if key in getattr(optimizer, "defaults", ()):
             return True

@@ -1,7 +1,8 @@
 """Optimizers whose `step` calls a *closure* that computes the loss and the gradients again, as SAM and L-BFGS do.
 
-Such an optimizer usually combines all parameters, so on a sharded engine rank 0 owns them all and runs it alone. At
-each call of the closure, rank 0 sends the weights to the shards, and all ranks run the step's batch again.
+Such an optimizer usually combines all parameters, for example in one norm. On a sharded engine, rank 0 therefore
+gathers all parameters and runs the optimizer alone. At each call of the closure, rank 0 sends the weights back to the
+shards, and all ranks repeat the forward and backward of the step's batch.
 """
 
 import inspect
@@ -19,7 +20,13 @@ Gradients = list[Tensor | None]  # the flat gradient of each of the engine's sha
 
 
 class Closure(NamedTuple):
-    """The `loss` that a step has computed already, and a collective function to `evaluate` the present weights."""
+    """What the training step gives to an optimizer that takes a closure.
+
+    Attributes:
+        loss: The loss at the weights with which the step began.
+        evaluate: A collective function that computes the loss and the gradients of the same batch at the current
+            weights.
+    """
 
     loss: float
     evaluate: Callable[[], tuple[float, Gradients]]
@@ -28,8 +35,9 @@ class Closure(NamedTuple):
 def is_required(optimizer: Any) -> bool:
     """Return whether the `step` of `optimizer` cannot do without a closure.
 
-    Many optimizers declare `closure=None` and then insist on one. To find those, `step` is called with no closure on a
-    blank instance. An ordinary optimizer gets no further than its first attribute, so nothing is changed.
+    Many optimizers declare `closure=None`, and then raise an error if they get no closure. To find those optimizers,
+    `step` is called without a closure on an instance whose `__init__` has not run. An ordinary optimizer then fails
+    with an AttributeError as soon as it reads an attribute. The real optimizer is not touched.
     """
     argument = inspect.signature(optimizer.step).parameters.get("closure")
     if argument is None or argument.default is argument.empty:
@@ -59,7 +67,9 @@ def step(
         closure: Evaluates the step's batch.
         gradients: The gradients that belong to `closure.loss`.
         weights: This rank's shards of the optimizer's parameters.
-        lending: Returns a collective context in which the optimizer's parameters have their values and these gradients.
+        lending: Takes a list of gradients, and returns a collective context. Inside the context, the optimizer's
+            parameters hold their full values and those gradients. Leaving the context writes the values back to the
+            shards.
         world: The job's ranks.
         is_sharded: Whether rank 0 alone runs the optimizer. Otherwise every rank runs it, and gets the same result.
     """
@@ -71,7 +81,7 @@ def step(
         if is_sharded and world.is_main:
             world.broadcast(True, 0)
         lent.close()
-        # L-BFGS begins by asking for the gradients that the step has computed already.
+        # L-BFGS first calls the closure at unchanged weights. The training step has that result already.
         is_known = is_first_call and not world.all_reduce_sum([not all(map(torch.equal, weights, start))])[0]
         is_first_call = False
         loss, new_gradients = (closure.loss, gradients) if is_known else closure.evaluate()
@@ -82,7 +92,7 @@ def step(
         with ExitStack() as lent:
             lent.enter_context(lending(gradients))
             if is_sharded and not world.is_main:
-                while world.broadcast(None, 0):
+                while world.broadcast(None, 0):  # Rank 0 sends True before each evaluation, and False at the end.
                     call()
             else:
                 optimizer.step(call)

@@ -1,12 +1,12 @@
 """Saves and restores an optimizer's *common state*: the state that belongs to no single parameter.
 
-Optimizers keep such state in their parameter groups, in attributes, in `defaults`, in `state` under a key that is no
+Optimizers keep such state in their parameter groups, in attributes, in `defaults`, in `state` under a key that is not a
 parameter, and in extra entries of their own `state_dict`. Prodigy's step size `d` is an example.
 
-Settings such as the learning rate live in the same dicts. So a value is saved only if it has changed since the
-optimizer was built, and its initial value is saved with it. On a resume, the value is restored only if the new
-optimizer has the same initial value. The run thus gets back what the optimizer has learnt, but a setting edited in the
-config wins.
+Settings such as the learning rate live in the same dicts, and a resume must not undo the user's edits of those
+settings. A value is therefore saved only if it has changed since the optimizer was built, and its initial value is
+saved with it. On a resume, the saved value is restored only if the new optimizer starts from the same initial value.
+For example, Prodigy gets back the `d` that it has learnt, unless the user has changed `d0` in the config.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ class RankConflict(Exception):
 
 
 class CommonState:
-    """Tracks the common state of one optimizer. Create it right after the optimizer, to record the initial values.
+    """Tracks the common state of one optimizer. It records the initial values, so create it before any step.
 
     Args:
         optimizer: The optimizer, which may wrap others, as Lookahead does.
@@ -61,12 +61,12 @@ class CommonState:
         return self._distinct("state")
 
     def record_last_group(self) -> None:
-        """Record the initial values of a group that the harness has just added, as if it had always been there."""
+        """Record the initial values of a group that the harness has just added, as for the original groups."""
         groups = self.optimizers[""].param_groups
         self._initial_of_groups["", len(groups) - 1] = self._initial_values(groups[-1])
 
     def initial_settings(self, number: int) -> dict[str, Any]:
-        """Return the settings that group `number` was built with, leaving out all tensors but the learning rate.
+        """Return the settings that the group at position `number` was built with. Tensors except `lr` are left out.
 
         A group that the user's code has added has no recorded values, so its current settings are returned.
         """
@@ -89,10 +89,10 @@ class CommonState:
         return {"groups": groups, "places": places, "extras": self._state_dict_extras()}
 
     def restore(self, captured: dict[str, Any]) -> None:
-        """Put the state `captured` back in the optimizer.
+        """Put `captured`, which is a result of `capture`, back in the optimizer.
 
-        Call this before loading the per-parameter state, because this method may call the optimizer's
-        `load_state_dict`, which would cast the per-parameter state to the parameters' dtype.
+        Call this before loading the per-parameter state. This method may call the optimizer's `load_state_dict`, which
+        would cast any per-parameter state to the parameters' dtype.
         """
         optimizer = self.optimizers[""]
         if captured["extras"]:
@@ -101,7 +101,7 @@ class CommonState:
             self._restore(values, self._initial[place], captured["places"].get(place, {}))
         present = {name for group in optimizer.param_groups for name in self.packer.names_in(group)}
         for saved in captured["groups"][""]:
-            if saved["is_added"] and present.isdisjoint(saved["names"]):  # The user's code added it during the run.
+            if saved["is_added"] and present.isdisjoint(saved["names"]):  # The user's code had added this group.
                 optimizer.add_param_group({"params": self.packer.parameters_called(saved["names"])})
         changes_by_name = {
             (path, name): saved["changes"]
@@ -110,7 +110,7 @@ class CommonState:
             for name in saved["names"]
         }
         for path, number, group in self._numbered_groups():
-            # Groups are matched by their parameters. A saved group that had none is matched by its position.
+            # Groups are matched by their parameters. A saved group without parameters is matched by its position.
             keys = [(path, name) for name in self.packer.names_in(group)]
             matching = [changes_by_name[key] for key in keys if key in changes_by_name]
             at_position = captured["groups"].get(path, [])[number : number + 1]
@@ -118,10 +118,11 @@ class CommonState:
             self._restore(group, self._initial_of_groups.get((path, number), {}), matching[0] if matching else {})
 
     def numbers(self, with_attributes: bool) -> dict[Any, Any]:
-        """Return the Python numbers in the common state, for ranks to compare. Each key ends with the number's name.
+        """Return the Python numbers in the common state, so that `CouplingGuard` can compare them between ranks.
 
-        The ints and floats of every group that has a gradient on this rank are included. `with_attributes` adds the
-        floats outside the groups, also those in a list or a deque.
+        Each key of the result is a tuple that ends with the number's name. The result has the ints and floats of every
+        group that has a gradient on this rank. If `with_attributes` is true, the result also has the floats outside the
+        groups, including those in a list or a deque.
         """
         found: dict[Any, Any] = {}
         for path, number, group in self._numbered_groups():
@@ -155,7 +156,8 @@ class CommonState:
     def _dicts_outside_groups(self) -> Iterator[tuple[tuple[str, str], dict[Any, Any]]]:
         """Yield `(place, dict)` for each optimizer's attributes, `defaults` and `state`.
 
-        A *place* is the optimizer's path, paired with a word that says which of those three the dict is.
+        A *place* is a pair such as `("base", "defaults")`: the optimizer's key in `optimizers`, and which of the three
+        dicts is meant.
         """
         for path, optimizer in self.optimizers.items():
             yield (path, "attributes"), vars(optimizer)
@@ -171,7 +173,8 @@ class CommonState:
     def _distinct(self, attribute: str) -> dict[str, Any]:
         """Return each optimizer's `attribute` by path.
 
-        A wrapper may share the object with the optimizer that it wraps. The object then appears under the first path.
+        A wrapper may share that attribute's value with the optimizer that it wraps. A shared value appears only under
+        the first path.
         """
         found: dict[int, tuple[str, Any]] = {}
         for path, optimizer in self.optimizers.items():
@@ -180,7 +183,10 @@ class CommonState:
         return dict(found.values())
 
     def _packed(self, values: dict[Any, Any]) -> Iterator[tuple[Any, Any]]:
-        """Yield the packed items. Skip those that are saved separately or cannot be packed, such as functions."""
+        """Yield `(key, packed value)` for the items of `values`.
+
+        Items that are saved separately are skipped, and so are those that cannot be packed, such as functions.
+        """
         for key, value in list(values.items()):
             if not (isinstance(key, Tensor) or key in _NOT_STATE or str(key).startswith("_optimizer_")):
                 with contextlib.suppress(pickle.PickleError):
@@ -189,7 +195,7 @@ class CommonState:
     def _initial_values(self, values: dict[Any, Any], depends_on_weights: bool = False) -> InitialValues:
         initial = {}
         for key, value in self._packed(values):
-            # Any tensor but a learning rate may have been computed from the weights of that moment.
+            # Any tensor except a learning rate may have been computed from the weights, which differ on a resume.
             has_tensor = key != "lr" and any(isinstance(leaf, Tensor) for leaf in tree_leaves(value))
             initial[key] = None if depends_on_weights or has_tensor else objects.encode(value)
         return initial
@@ -202,7 +208,7 @@ class CommonState:
         }
 
     def _restore(self, values: dict[Any, Any], initial: InitialValues, saved: Changes) -> None:
-        """Write into `values` each saved change whose initial value is the same in this run."""
+        """Write the `saved` changes into `values`, except for keys whose initial value differs in this run."""
         wanted = {key: value for key, (began_as, value) in saved.items() if began_as in (None, initial.get(key))}
         # If this optimizer has been stepped before the load, its own changes must be undone.
         for key in self._changes(values, initial).keys() - wanted.keys():
@@ -216,7 +222,8 @@ class CommonState:
     def _state_dict_extras(self) -> dict[str, Any]:
         """Return the entries that the class's own `state_dict` has besides `state` and `param_groups`.
 
-        For a wrapper the result is empty: its extra entries hold the wrapped optimizer's state, which is saved anyway.
+        For an optimizer that wraps another, the result is empty. Its extra entries hold the wrapped optimizer's state,
+        which is saved separately.
         """
         optimizer = self.optimizers[""]
         method = getattr(type(optimizer), "state_dict", None)
@@ -226,7 +233,7 @@ class CommonState:
 
 
 def merged(first: Any, second: Any) -> Any:
-    """Merge what two ranks captured, `first` and `second`. Where they have different numbers, keep that of `first`.
+    """Merge `first` and `second`, which `capture` returned on two ranks. Where scalars differ, `first` wins.
 
     Raises:
         RankConflict: The ranks have different tensors, other than scalars, in the same place.

@@ -22,7 +22,8 @@ Buffers = dict[str, Tensor]
 class EMA:
     """A moving average that starts from the model's current weights.
 
-    If the task has an `EMATeacher`, the average is stored in that teacher's shards, and takes no further memory.
+    An `EMATeacher` is a frozen copy of the model that a task runs with the averaged weights. If the task has one, the
+    average is stored in that teacher's shards, and takes no further memory.
 
     Args:
         engine: The engine that holds the model.
@@ -69,7 +70,8 @@ class EMA:
             step: The number of the step that has just been made, from 1.
             is_bad: A scalar on the device, which is 1 if the optimizer skipped the step. The average then stays as it
                 is. The flag is a tensor so that the host need not wait for the device.
-            left_out: The indices of the parameters whose average is moved in another phase of the step.
+            left_out: The indices of the parameters whose averages stay as they are. A task with phases makes several
+                updates in one step, and a parameter's average moves only after the last update of that parameter.
             with_buffers: Whether to move the buffers' averages too.
         """
         fraction: Any = max(1 - self._decay, step ** (-2 / 3)) if self._warms_up else 1 - self._decay
@@ -83,9 +85,9 @@ class EMA:
 
     @contextmanager
     def swapped(self) -> Iterator[None]:
-        """Collective. Give the model the average inside the block.
+        """Collective. Give the model the averaged weights inside the `with` block.
 
-        Inside a second, nested block, the model has its own weights again.
+        Entering this context a second time, inside the first block, gives the model its own weights again.
         """
         self._swap()
         try:
@@ -100,7 +102,10 @@ class EMA:
         return State([*items, *self._buffers.save_items()], info=True)
 
     def load_state_dict(self, saved: SavedState) -> None:
-        """Load the average. Where `saved` has none, start from the model's weights, which must be loaded first."""
+        """Load the average from `saved`. The model's weights must be loaded first.
+
+        A parameter that has no average in `saved` starts a new average from its weights.
+        """
         for shard, average in zip(self._shards, self._averages, strict=True):
             if f"ema.{shard.name}" in saved.tensors.shapes:
                 saved.tensors.read_region(f"ema.{shard.name}", shard.region, average)
@@ -110,9 +115,11 @@ class EMA:
         self._update_teachers()
 
     def _update_teachers(self) -> None:
-        """Refresh the teachers' shards that do not themselves store the average, and tell the engine of the change.
+        """Bring the teachers' weights up to date, and tell the engine that they have changed.
 
-        Those are the shards that follow frozen parameters and, if there are several teachers, all but one teacher's.
+        Most shards of a teacher are the very tensors that store the average, and need no copy. A copy is needed for a
+        frozen parameter, which has no average. If there are several teachers, only one of them stores the average, and
+        the others need a copy too.
         """
         if self._teacher_copies:
             targets, sources = zip(*self._teacher_copies, strict=True)
@@ -131,7 +138,7 @@ class EMA:
         elif self._backup:
             foreach_copy_(self._weights, self._backup)
             self._backup = []
-        else:  # The teacher must keep the average, so the model's weights go to a copy.
+        else:  # The average is also the teacher's weights, and must stay. So the model's weights go to a backup.
             self._backup = [weights.clone() for weights in self._weights]
             foreach_copy_(self._weights, self._averages)
 
@@ -167,14 +174,17 @@ class _BufferAverages:
             self._engine.layout.set_buffer(name, tensor, self._engine.world.device)
 
     def save_items(self) -> list[SaveItem]:
-        """Collective. Return this rank's own averages, for an exact resume, and on rank 0 the agreed averages too."""
+        """Collective. Return this rank's own averages, which an exact resume needs. Rank 0 adds the agreed averages."""
         world = self._engine.world
         agreed = [SaveItem.whole(f"ema.{name}", average) for name, average in self._agreed().items() if world.is_main]
         own = [SaveItem.whole(f"rank.{world.rank}.ema.{name}", average) for name, average in self._averages.items()]
         return agreed + own
 
     def load(self, saved: SavedState) -> None:
-        """Load the averages, after the model's buffers. If the rank count has changed, take the agreed averages."""
+        """Load the averages. The model's buffers must be loaded first.
+
+        If the number of ranks has changed, every rank takes the averages that the saving ranks had agreed on.
+        """
         world = self._engine.world
         self._reset()
         for name in self._averages:

@@ -1,6 +1,9 @@
 """Divides a model's parameters among optimizers and parameter groups, as the config says.
 
-This module only plans: it reads names and shapes, and builds no optimizer. `building` builds the optimizers.
+This module only plans: it reads names and shapes. `building.py` then builds the optimizers from the plans.
+
+A *rule* is an item of the config's `param_groups` list. A task may define *phases*, which are several updates in one
+step, as in a GAN. Parameters that belong to different phases get separate optimizers.
 """
 
 import inspect
@@ -31,7 +34,8 @@ class ParamGroupSpec:
     """A planned parameter group: parameters that have the same optimizer settings.
 
     Attributes:
-        label: The name under which the learning rate is logged. Groups that differ only in weight decay share it.
+        label: The name under which the learning rate is logged. Groups that differ only in weight decay have the same
+            label.
         settings: The settings that override the optimizer's defaults.
         scale: The factor on the learning rate, from `lr_scale` and layer decay.
         rule: The item of `param_groups` that matched the parameters, if any did.
@@ -54,7 +58,13 @@ class ParamGroupSpec:
 
 @dataclass(eq=False)
 class OptimizerPlan:
-    """An optimizer that is yet to be built: a factory, the task's phases in which it steps, and its groups."""
+    """An optimizer that is yet to be built.
+
+    Attributes:
+        factory: Builds the optimizer from a list of parameter groups.
+        phases: The names of the task's phases in which the optimizer steps. It is empty if the task has no phases.
+        groups: The optimizer's parameter groups.
+    """
 
     factory: OptimizerFactory
     phases: tuple[str, ...] = ()
@@ -70,10 +80,11 @@ class Grouping:
         rules: The items of `param_groups`.
         config: Gives `layer_decay` and `use_no_weight_decay`.
         in_fp32: Whether the run computes in fp32, in which case Muon orthogonalises in fp32 too.
-        patterns: The task's `phases`, if it has any: the patterns of each phase's parameters.
+        patterns: For each of the task's phases, the name patterns of the parameters that the phase updates. It is None
+            or empty if the task has no phases.
 
     Attributes:
-        phases: The updates that make up a step, of which there is at least one.
+        phases: The updates that make up a step. A task without phases has a single update.
         plans: One plan for each distinct optimizer, the main one first.
         labels: The label of each parameter's group, by the parameter's name.
         notes: Messages for the user, mostly about settings that have no effect.
@@ -132,7 +143,7 @@ class Grouping:
                 plan = self._adamw_beside_torchs_muon(plan)
                 label_parts.append("adamw")
             elif _class_of(plan.factory) is torch.optim.LBFGS:
-                settings = {}  # It takes a single group, and has no weight decay.
+                settings = {}  # L-BFGS takes a single group, and has no weight decay.
             if config.layer_decay and depths:
                 scale *= config.layer_decay ** (top_depth - depths[param.name])
                 label_parts.append(f"layer_{depths[param.name]}")
@@ -235,7 +246,7 @@ class Grouping:
         return settings
 
     def _adamw_beside_torchs_muon(self, plan: OptimizerPlan) -> OptimizerPlan:
-        """Return the plan of the AdamW that trains what `torch.optim.Muon` cannot, with Muon's rate and decay."""
+        """Plan an AdamW for the parameters that `torch.optim.Muon` rejects. It gets Muon's rate and weight decay."""
         self.notes.append(
             "torch.optim.Muon takes only matrices, so AdamW trains the other parameters, at the same rate and decay. "
             "It orthogonalises in bf16, so engines agree only to about 1% of an update. optimizer=muon uses fp32 under "
@@ -262,7 +273,7 @@ def as_tag(text: str) -> str:
 
 
 def _unique_tag(rule: ParamGroupRule, rules: list[ParamGroupRule]) -> str:
-    """Return the rule's name for the logs, followed by the rule's position if the name alone is ambiguous."""
+    """Return the rule's name for the logs. If the name alone is ambiguous, the rule's position is appended."""
     tag = as_tag(rule.name)
     is_unique = tag not in ("", "default") and sum(as_tag(other.name) == tag for other in rules) == 1
     return tag if is_unique else f"{tag or 'group'}_{rules.index(rule)}"

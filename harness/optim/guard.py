@@ -1,8 +1,11 @@
 """Steps an optimizer that the harness does not know, on a rank that owns only some of the parameters.
 
-Such a step is right only if the optimizer does not *couple* parameters, that is, if no parameter's update depends on
-another parameter. Other ranks' parameters stay in the optimizer's groups as placeholders with no gradient, so that
-positions and names in the groups mean the same as in a single process.
+On a sharded engine, each full parameter is updated on one rank, its *owner*. That gives the right result only if the
+optimizer does not *couple* parameters, that is, if no parameter's update depends on another parameter. Clipping by the
+global norm is an example of a coupling.
+
+The parameters of other ranks stay in the optimizer's groups as *placeholders*, which have the right shape but no values
+and no gradient. Positions and names in the groups therefore mean the same as in a single process.
 """
 
 import copy
@@ -22,11 +25,12 @@ from harness.optim.tracing import Coupling, Tracer
 
 
 class CouplingGuard:
-    """Steps an optimizer, and ends the run at a step that couples parameters, before any shard has changed.
+    """Steps an optimizer. If a step couples parameters, the guard ends the run before any shard has changed.
 
     Args:
         common: The optimizer's common state, through which the guard also reaches the optimizer.
-        tracer: Detects couplings. It is None if the user has declared the optimizer's kind, which skips the check.
+        tracer: Detects couplings. It is None if the user has declared the optimizer's kind, and the steps are then not
+            checked.
         world: The ranks, which tell each other what they have found.
     """
 
@@ -66,9 +70,10 @@ class CouplingGuard:
 
     @contextmanager
     def hiding_placeholders(self, owned: dict[str, nn.Parameter]) -> Iterator[None]:
-        """Leave only the `owned` parameters in the optimizer's groups inside the block, if necessary.
+        """Inside the block, remove all but the `owned` parameters from the groups, if the optimizer needs that.
 
-        It is necessary only if the optimizer's first step has failed with the placeholders, which have no gradient.
+        Some optimizers fail on a parameter that has no gradient, and so on a placeholder. The first step shows whether
+        this optimizer does. For any other optimizer, the groups are left as they are.
         """
         owned_ids = set(map(id, owned.values()))
         groups = self._all_groups() if self._hides_placeholders else []
@@ -88,7 +93,7 @@ class CouplingGuard:
         return [group for optimizer in self._common.optimizers.values() for group in optimizer.param_groups]
 
     def _first_step(self, owned: dict[str, nn.Parameter]) -> None:
-        """Try the step. If it fails, as it may on a missing gradient, undo it and repeat it without placeholders."""
+        """Make the first step. If the optimizer fails, undo the step and repeat it with the placeholders hidden."""
         common, parameters = self._common, list(owned.values())
         bindings = [(parameter, parameter.data, parameter.grad) for parameter in parameters]
         backups = [(tensor, tensor.clone()) for _, *pair in bindings for tensor in pair if tensor is not None]
@@ -135,7 +140,10 @@ def _refuse_collective(*_: Any) -> None:
 
 
 def _disagreement(numbers_by_rank: tuple[dict[Any, Any], ...]) -> str | None:
-    """Describe the first number on which two ranks differ. Such a number must depend on the parameters they own."""
+    """Describe the first number of the optimizer's common state on which two ranks differ, or return None.
+
+    The ranks differ only in which parameters they own, so such a number must depend on several parameters.
+    """
     seen: dict[Any, Any] = {}
     for numbers in numbers_by_rank:
         for key, value in numbers.items():

@@ -43,7 +43,7 @@ def load(config: InitConfig, optimizer: ShardedOptimizer, engine: Engine) -> str
         A phrase for the start-up output that says what was loaded. Warnings are added to `optimizer.notes`.
 
     Raises:
-        Refusal: The state is that of another optimizer, or covers no trainable parameter.
+        Refusal: The state was saved by a different optimizer, or covers no trainable parameter.
     """
     location = str(config.optimizer_state)
     if not config.weights:
@@ -88,7 +88,7 @@ def load(config: InitConfig, optimizer: ShardedOptimizer, engine: Engine) -> str
 
 
 def _exported_table(optimizer: LocalOptimizer) -> dict[Any, Any]:
-    """Return the `state` dict that the optimizer's `state_dict()` exports, and that a file therefore holds.
+    """Return the `state` dict that the optimizer's `state_dict()` exports. A file's entries belong in that dict.
 
     A wrapper such as Lookahead often exports the wrapped optimizer's `state`, and not its own. So this function puts a
     different marker in each `state`, and sees which marker comes back.
@@ -110,7 +110,10 @@ def _exported_table(optimizer: LocalOptimizer) -> dict[Any, Any]:
 
 
 def _possible_groupings(groups: list[LiveGroup], engine: Engine) -> list[list[ConfiguredGroup]]:
-    """Return two guesses at the file's groups: the run's groups, and those groups without the split by weight decay."""
+    """Return two guesses at how the file's optimizer grouped the parameters.
+
+    The first guess is this run's groups. The second guess joins the groups that differ only in weight decay.
+    """
     by_label = defaultdict(list)
     for group in groups:
         by_label[group.label].append(group)
@@ -131,8 +134,8 @@ def _import_group_state(group: LiveGroup, entries: dict[str, ParamState], locati
     """
     inner, notes = group.optimizer.inner, []
     arguments = inspect.signature(type(inner)).parameters
-    # A state dict does not name its class. Versions of one class differ in their flags but have the same numeric
-    # settings, so a file that lacks a numeric setting is from another optimizer.
+    # A state dict does not say which class wrote it. Different versions of one class may have different flags, but they
+    # have the same numeric settings. So a file that lacks a numeric setting is from another optimizer.
     defaults = getattr(inner, "defaults", {})
     required = {key for key, value in defaults.items() if type(value) in (int, float, tuple, list)} - _INCIDENTAL
     saved_groups = {id(entries[name].group): entries[name].group for name in group.names if name in entries}
@@ -160,7 +163,10 @@ def _tuple_as_list(value: Any) -> Any:
 
 
 def _local_part(key: Any, value: Any, region: Region, parameter: Tensor, optimizer: LocalOptimizer) -> Any:
-    """Return a copy of one value of a parameter's state. Of a tensor with the parameter's shape, copy only `region`."""
+    """Return this rank's copy of `value`, which a file has under `key` in the state of one parameter.
+
+    If `value` has the parameter's full shape, as `exp_avg` does, only the elements in `region` are copied.
+    """
     device = saving.device_of(key, optimizer)
     if key == "step" and type(optimizer.inner).__module__.startswith(("torch.optim", "harness.")):
         return torch.tensor(float(value), device=device)  # Older versions of torch saved a Python number.

@@ -1,7 +1,8 @@
 """Decides whether an optimizer can work on flat shards, or needs full parameters.
 
-The answer comes from a list of known classes, or from the user's declaration. It is never guessed from a trial run,
-which would miss an optimizer that factors only large matrices, or a gradient clip whose limit the trial does not reach.
+The answer comes from a list of known classes, or from the user's declaration. It is never guessed from a trial run. A
+trial on small tensors would miss an optimizer that factors only large matrices, and would miss a gradient clip whose
+limit the trial's gradients do not reach.
 """
 
 from enum import Enum
@@ -15,10 +16,10 @@ from harness.optim.muon import Muon
 class OptimizerKind(Enum):
     """What an element's update depends on. The values are the choices of `trainer.optimizer_kind`."""
 
-    ELEMENTWISE = "elementwise"  # only on that element, so the optimizer can run on any flat shard
-    PER_PARAMETER = "per_parameter"  # on the element's whole parameter, but on no other parameter
-    CLOSURE = "closure"  # on all parameters and on further evaluations of the loss; see closures.py
-    UNKNOWN = "auto"  # perhaps on other parameters, so each step must be checked
+    ELEMENTWISE = "elementwise"  # It depends only on that element, so any flat shard can be updated alone.
+    PER_PARAMETER = "per_parameter"  # It depends on the element's whole parameter, but on no other.
+    CLOSURE = "closure"  # It depends on all parameters and on further evaluations of the loss; see closures.py.
+    UNKNOWN = "auto"  # It may depend on other parameters, so each step must be checked.
 
 
 # Class names by package. A subclass does not count as known, since it may, for example, add a global clip.
@@ -47,14 +48,18 @@ def kind_of(optimizer: Any, group: dict[str, Any], configured: str) -> Optimizer
 
 
 def is_known(optimizer: Any) -> bool:
-    """Return whether `optimizer` is of a listed class, and has neither step hooks nor a replaced `step`."""
+    """Return whether this module lists the class of `optimizer`, and the instance is unmodified.
+
+    An instance counts as modified if it has step hooks, or if its `step` has been replaced.
+    """
     return _known_kind(optimizer, optimizer.param_groups[0]) is not None
 
 
 def global_clip(optimizer: Any) -> float | None:
-    """Return the limit to which `optimizer` clips the global gradient norm if it is timm's LAMB, and otherwise None.
+    """If `optimizer` is timm's LAMB, return its limit on the global gradient norm. Otherwise return None.
 
-    That clip is the only part of LAMB that couples parameters, so the harness turns it off and clips over all ranks.
+    That clip is the only part of LAMB in which one parameter's update depends on other parameters. On a sharded engine,
+    `LocalOptimizer` turns LAMB's clip off, and itself clips by the norm over all ranks.
     """
     return optimizer.defaults["max_grad_norm"] if _is_among(optimizer, {"timm": "Lamb"}) else None
 

@@ -1,7 +1,7 @@
 """Infers the roles of a model's parameters from module types and names.
 
-`groups` asks which parameters are embeddings and heads, since Muon leaves those to AdamW, and how deep each parameter
-lies, for layer-wise learning rate decay.
+`groups.py` needs two such facts. Muon leaves embeddings and output layers to AdamW, so those must be recognised.
+Layer-wise learning rate decay needs to know how deep in the model each parameter lies.
 """
 
 import re
@@ -27,7 +27,7 @@ def is_convolution(param: ParamInfo) -> bool:
 
 
 def input_groups(param: ParamInfo) -> int:
-    """Return the number of channel groups if `param` has its input channels in dimension 0, and otherwise 0."""
+    """If dimension 0 of `param` counts input channels, return its number of channel groups. Otherwise return 0."""
     module = param.sites[0][0]
     if isinstance(module, _TRANSPOSED_CONVOLUTIONS):
         return module.groups
@@ -43,9 +43,10 @@ def is_embedding(param: ParamInfo) -> bool:
 def heads(model: nn.Module, params: list[ParamInfo]) -> set[str]:
     """Return the names of those `params` that belong to the output layers of `model`.
 
-    A module is a head if the model declares it, as transformers' and timm's models do, or if it is named like one and
-    lies outside the repeated blocks. A head's output layer is its last layer with a matrix. If no head is found, the
-    model's last layer with a matrix is taken, unless the model has only one matrix.
+    A module is a *head* if the model declares it as one, as transformers' and timm's models do. A module outside the
+    repeated blocks is also a head if it has a name such as `classifier`. The output layer of a head is the head's last
+    layer with a matrix. If no head is found, the model's last layer with a matrix is taken, unless the model has only
+    one matrix.
     """
     declared = [getattr(model, name)() for name in ("get_output_embeddings", "get_classifier") if hasattr(model, name)]
     block_prefixes = tuple(path + "." for path in _blocks(model))
@@ -70,7 +71,8 @@ def depths(model: nn.Module, params: list[ParamInfo]) -> dict[str, int]:
     blocks = _blocks(model) or dict.fromkeys(_parent(param.name) for param in matrices if not is_embedding(param))
     block_numbers = {path: number for number, path in enumerate(filter(None, blocks), start=1)}
     matrix_layers = {_parent(param.name) for param in matrices}
-    # A stem or a downsampling module holds a layer with a matrix, and no block. Its layers get one number.
+    # A module that has a layer with a matrix but contains no block is a stem or a downsampling module. All its layers,
+    # including its norms, get the same number.
     stems = {
         path
         for path in map(_parent, matrix_layers)
@@ -98,7 +100,7 @@ def depths(model: nn.Module, params: list[ParamInfo]) -> dict[str, int]:
 def exempt_from_decay(model: nn.Module, params: list[ParamInfo]) -> set[str]:
     """Return the names of those `params` that `model` or its submodules exempt from weight decay.
 
-    Modules list them in `no_weight_decay()` or `no_weight_decay_keywords()`, as timm's do.
+    A module lists such parameters in `no_weight_decay()` or `no_weight_decay_keywords()`, as timm's modules do.
     """
     patterns = []
     for path, module in model.named_modules():

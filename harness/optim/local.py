@@ -1,13 +1,14 @@
 """Runs one of the user's optimizers on this rank.
 
-The optimizer never sees the model's own parameters. It is built on a stand-in Parameter of the full shape for each of
-them, so that the user's factory can group them as it would in a single process. Afterwards the `.data` of each stand-in
-is pointed at real values, in one of three ways:
+The optimizer never sees the model's own parameters. For each of those parameters it gets a stand-in Parameter of the
+full shape, so that the user's factory can form groups as it would in a single process. Afterwards the `.data` of each
+stand-in is pointed at real values, in one of three ways:
 
-- If the model is not sharded, at the weights themselves.
-- If the optimizer is elementwise, at this rank's flat shard.
-- Otherwise, at a full copy that exists on only one rank, the parameter's *owner*. The copy is gathered before each step
-  and sent back to the shards after the step. The other ranks keep a placeholder, which takes no memory.
+- If the model is not sharded, `.data` is the weights themselves.
+- If the optimizer is elementwise, as Adam is, `.data` is this rank's flat shard.
+- Otherwise, `.data` is a full copy that exists on only one rank, the parameter's *owner*. The copy is gathered before
+  each step and sent back to the shards after the step. The other ranks keep a *placeholder*, which has the full shape
+  but takes no memory.
 """
 
 import itertools
@@ -52,7 +53,8 @@ class LocalOptimizer:
         inner: The optimizer that the user's factory returned.
         parameters: The Parameters that `inner` was given, by name.
         direct: `(shard, parameter)` for each parameter that `inner` updates in place in this rank's shard.
-        moved: `(shard, parameter)` for each parameter that is sent to its owner for a step, whichever rank owns it.
+        moved: `(shard, parameter)` for each parameter that is gathered on its owner for a step. The list is the same on
+            all ranks, and so includes the parameters that other ranks own.
         common: The state of `inner` that belongs to no single parameter.
         is_known: Whether `inner` is an unmodified instance of a class that `kinds` lists.
         takes_closure: Whether `inner` evaluates the loss again during its step.
@@ -87,7 +89,7 @@ class LocalOptimizer:
     def with_local_state(self) -> Iterator[tuple[Shard, nn.Parameter, bool]]:
         """Yield `(shard, parameter, is_owner)` for each parameter that has optimizer state on this rank.
 
-        An owner has the state of the full parameter. Otherwise the state is that of the shard.
+        If `is_owner` is true, the state covers the full parameter. Otherwise the state covers only this rank's shard.
         """
         yield from ((shard, parameter, False) for shard, parameter in self.direct)
         yield from ((shard, parameter, True) for shard, parameter in self.moved if self._owns(shard))
@@ -142,7 +144,7 @@ class LocalOptimizer:
 
         @contextmanager
         def lending(gradients: Gradients) -> Iterator[None]:
-            for shard, parameter in self.direct:  # The optimizer gets copies, since it may zero them in place.
+            for shard, parameter in self.direct:  # The optimizer may zero its gradients in place, so it gets copies.
                 gradient = gradients[shard.param.index]
                 parameter.grad = None if gradient is None else gradient.view_as(parameter).clone()
             with self._gathered_on_owners(gradients), self._seeded(number, next(evaluations)):
@@ -155,7 +157,7 @@ class LocalOptimizer:
             closures.step(self.inner, closure, gradients, weights, lending, self._world, self.is_sharded)
 
     def set_mode(self, method: str) -> None:
-        """Collective. Call the optimizer's `method`, which is `train` or `eval`, and may change the weights."""
+        """Collective. Call the optimizer's `method`, which is `train` or `eval`. The call may change the weights."""
         switch_mode = getattr(self.inner, method)
         with self._gathered_on_owners() as owned, torch.no_grad():
             if self._guard:
@@ -174,7 +176,7 @@ class LocalOptimizer:
             self._rebuild()
             return True
         added = {shard.name: self._new_parameter(shard) for shard in new}
-        self.parameters |= added  # in place, since the builder and the packer share this dict
+        self.parameters |= added  # This must be in place, since the builder and the packer share the dict.
         for spec in self.plan.groups:
             if any(param.name in added for param in spec.params) and self.builder.extend(self.inner, spec):
                 self.common.record_last_group()
@@ -200,7 +202,8 @@ class LocalOptimizer:
         self.builder = OptimizerBuilder(self.plan, self.parameters)
         self.direct: list[tuple[Shard, nn.Parameter]] = []
         self.moved: list[tuple[Shard, nn.Parameter]] = []
-        self._storage: dict[str, Tensor] = {}  # the shard or the full copy that must hold a parameter after a step
+        # For each parameter's name, the shard or the full copy in which its weights must lie after a step.
+        self._storage: dict[str, Tensor] = {}
         self.inner = self._construct()
         initial_state = tree_leaves(list(getattr(self.inner, "state", {}).values()))
         has_state_tensors = any(isinstance(value, Tensor) and value.dim() for value in initial_state)
@@ -215,7 +218,7 @@ class LocalOptimizer:
             self._place(shards, kind_of)
         self._clip = kinds.global_clip(self.inner) if self.is_known and self.is_sharded else None
         if self._clip:
-            self.inner.defaults["max_grad_norm"] = None  # `_clip_globally` takes its place.
+            self.inner.defaults["max_grad_norm"] = None  # `_clip_globally` clips instead, by the norm over all ranks.
         self._prefer_fused_adam()
         self.common = CommonState(self.inner, Packer(self.inner, self.parameters, self.device), reads_weights)
         self.is_checked = self.is_sharded and OptimizerKind.UNKNOWN in kind_of.values()
@@ -234,7 +237,7 @@ class LocalOptimizer:
                     table[self.parameters[name]] = old_tables[path][old_parameter]
 
     def _construct(self) -> Any:
-        """Call the factory under the tracer, which notes whether the constructor reads the parameters' values."""
+        """Call the factory under the tracer, which records whether the constructor reads the parameters' values."""
         self._tracer.begin(self.parameters, checks=False)
         with self._seeded(), self._tracer:  # The constructor draws the same random numbers on all ranks.
             optimizer = self.builder.build()
@@ -247,13 +250,17 @@ class LocalOptimizer:
         return optimizer
 
     def _build_with_values(self, shards: list[Shard], kind_of: dict[str, OptimizerKind]) -> None:
-        """Collective. Build the optimizer again on real weights, because its constructor makes state from them."""
+        """Collective. Build the optimizer again, this time on real weights.
+
+        The first build was on placeholders, which is not enough for a constructor that computes state from the weights.
+        """
         self._engine.writeback()
         if set(kind_of.values()) == {OptimizerKind.ELEMENTWISE}:
             groups = _describe_groups(self.inner)
             self._place(shards, kind_of)
             on_shards = None
-            with suppress(Exception):  # The factory has just worked on full shapes, so any error is due to flat shapes.
+            # The factory has just worked on full shapes, so any error is due to the shards' flat shapes.
+            with suppress(Exception):
                 on_shards = self._construct()
             if all(self._world.gather(on_shards is not None and _describe_groups(on_shards) == groups)):
                 self.inner = on_shards
@@ -353,7 +360,8 @@ class LocalOptimizer:
             self._exchange.to_shards(weight_transfers)
         for name, parameter in owned.items():
             parameter.grad = None
-            if self.is_known:  # Free the full copy. For an unknown optimizer it stays, as views of it may exist.
+            # Free the full copy. An unknown optimizer may hold views of the copy, so there the copy stays.
+            if self.is_known:
                 parameter.data = self._tracer.placeholder(self._storage.pop(name).shape, self.device)
 
     @contextmanager

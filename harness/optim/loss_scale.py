@@ -8,17 +8,17 @@ _SAVED_KEYS = ("scale", "_growth_tracker")  # The scaler's other keys are settin
 
 
 class LossScaleState:
-    """The entry of the state registry for the GradScaler `scaler`."""
+    """Makes the state of the GradScaler `scaler` part of a checkpoint, as an entry of the `StateRegistry`."""
 
     def __init__(self, scaler: torch.amp.GradScaler) -> None:
         self._scaler = scaler
 
     def state_dict(self) -> State:
-        """Return the scale, and the number of steps without overflow since it last changed."""
+        """Return the scale, and the number of steps without overflow since the scale last changed."""
         state = self._scaler.state_dict()
         return State(info={key: state[key] for key in _SAVED_KEYS})
 
     def load_state_dict(self, saved: SavedState) -> None:
-        """Restore the scale. If `saved` is from a run in another precision, it has none, and nothing changes."""
+        """Restore the scale. If `saved` is from a run in another precision and so has no scale, nothing changes."""
         if saved.info:
             self._scaler.load_state_dict(self._scaler.state_dict() | saved.info)

@@ -20,13 +20,14 @@ class Muon(torch.optim.Optimizer):
     """Muon and AdamW in one optimizer. Muon orthogonalises each matrix's momentum before applying it.
 
     A convolution's kernel counts as one matrix, with a row for each output channel. A parameter group may have three
-    settings besides the arguments:
+    settings besides the constructor's arguments:
 
     - `use_muon` chooses between Muon and AdamW. By default a group uses Muon if all its parameters have two or more
       dimensions.
-    - `transposed` is for weights that have their input channels first, as a transposed convolution's do. Its value
-      is their number of channel groups.
-    - `stacked` says that the last two dimensions are the matrix, and that the others count experts or heads.
+    - `transposed` is for weights that have their input channels first, as a transposed convolution's do. Its value is
+      the layer's number of channel groups.
+    - `stacked` says that the last two dimensions are the matrix, and that the leading dimensions count experts or
+      heads.
 
     Args:
         params: The parameters or parameter groups.
@@ -145,5 +146,5 @@ def orthogonalised(matrices: Tensor, steps: int) -> Tensor:
 
 
 def _swap_channels(weight: Tensor, groups: int | None) -> Tensor:
-    """Swap the input and output channels in each of `groups` channel groups. With no groups, change nothing."""
+    """Swap the input and output channels in each of `groups` channel groups. If `groups` is 0, change nothing."""
     return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1) if groups else weight

@@ -1,6 +1,7 @@
 """Computes the norms and histograms of tensors that are sharded like the parameters, such as gradients.
 
-Where several ranks hold replicas of a shard, each counts only its own slice, so that every element is counted once.
+Several ranks may hold replicas of the same shard, as under DDP or hybrid sharding. Each of those ranks then counts only
+its own slice of the shard, `Shard.owned_slice`, so that every element is counted once.
 """
 
 from collections import defaultdict
@@ -13,7 +14,8 @@ from harness.compat.torch_names import foreach_norm
 from harness.distributed.world import World
 from harness.engines.shards import Shard
 
-ShardedTensors = list[tuple[Shard, Tensor]]  # pairs of a parameter's shard and a flat tensor that is laid out like it
+# Each pair is a parameter's shard and a flat tensor with the same elements, such as the shard's gradient.
+ShardedTensors = list[tuple[Shard, Tensor]]
 _SMALL_NUMEL = 2**13
 _BINS = 64
 
@@ -54,7 +56,7 @@ def histograms_by_name(
 ) -> dict[str, tuple[list[float], list[float]]]:
     """Collective. Return the counts and the bins' edges for the finite values of each of `tensors`, by parameter name.
 
-    The histograms cover all ranks of `world`. Those of `shards` for which no rank has such a value are left out.
+    The histograms cover all ranks of `world`. A parameter of `shards` is left out if no rank has a finite value for it.
     """
     own = {shard.name: tensor[shard.owned_slice] for shard, tensor in tensors}
     empty = torch.zeros(0)
@@ -83,7 +85,7 @@ def histograms_by_name(
 
 
 def _squared_norms(tensors: ShardedTensors) -> Tensor:
-    """Return the squared norm of the slice that this rank counts of each tensor."""
+    """Return, for each tensor, the squared norm of the slice that this rank counts."""
     counted = [tensor if shard.replica_count == 1 else tensor[shard.owned_slice] for shard, tensor in tensors]
     if not counted:
         return torch.zeros(0)

@@ -1,7 +1,10 @@
 """Assigns parameters to owner ranks, and moves tensors between the shards and the owners.
 
-An optimizer such as Muon needs full parameters. So that no update is computed twice, each parameter has one *owner*:
-the rank that receives its full weight and gradient, keeps its optimizer state, and sends the new weight back.
+An optimizer such as Muon needs full parameters. To avoid computing the same update on every rank, each parameter has
+one *owner*: the rank that receives its full weight and gradient, keeps its optimizer state, and sends the new weight
+back.
+
+The elements in a rank's shard are described by a few *boxes*. A `Box` is a rectangle of the parameter's full shape.
 """
 
 from collections import defaultdict
@@ -20,10 +23,12 @@ from harness.engines.layout import ParamInfo
 from harness.engines.shards import Shard
 from harness.optim.muon import matrix_shape
 
-# In one all-to-all, an owner receives this many elements divided by the rank count, or one parameter if that is more.
-# That bounds the size of the staging buffers.
+# In one all-to-all, an owner receives about `ROUND_ELEMENTS / world size` elements, or one parameter if that is more.
+# The limit bounds the size of the staging buffers.
 ROUND_ELEMENTS = 2**25
-Bundle = dict[int, int]  # parameters that must have the same owner: the cost of each, by its index
+# A bundle is a set of parameters that must have the same owner. It maps each parameter's index to the cost of its
+# update.
+Bundle = dict[int, int]
 TensorsByRank = list[list[Tensor]]
 
 
@@ -70,11 +75,12 @@ class Exchange:
 
     def __init__(self, shards: list[Shard], world: World) -> None:
         self._world, self._device = world, shards[0].values.device
-        # Replicas of a shard each receive all of it, but each sends only its own slice.
+        # If several ranks hold replicas of a shard, each replica receives the whole shard, but sends only its own slice
+        # of the shard.
         self._held_boxes = _BoxTable([shard.region for shard in shards], world)
         self._sent_boxes = _BoxTable([shard.owned_region for shard in shards], world)
-        # NCCL allocates GPU memory when two ranks first exchange. Do that now, before torch's caching allocator has
-        # taken all free memory.
+        # NCCL allocates GPU memory when two ranks first exchange data. This exchange makes NCCL do so now, before
+        # torch's caching allocator has taken all free memory.
         warm_up = torch.zeros(world.size, device=self._device)
         dist.all_to_all_single(torch.empty_like(warm_up), warm_up)
 
@@ -91,7 +97,7 @@ class Exchange:
             self._all_to_all(self._by_shard_rank(batch, self._held_boxes), incoming)
 
     def _rounds(self, transfers: list[Transfer]) -> Iterable[list[Transfer]]:
-        """Divide the transfers into rounds, in each of which every owner gets about its part of `ROUND_ELEMENTS`."""
+        """Divide the transfers into rounds that give each owner about `ROUND_ELEMENTS / world size` elements."""
         rounds = defaultdict(list)
         elements = [0] * self._world.size
         for transfer in transfers:
@@ -109,7 +115,7 @@ class Exchange:
         return views
 
     def _by_shard_rank(self, transfers: list[Transfer], table: "_BoxTable") -> TensorsByRank:
-        """Split this rank's full tensors into a view for each box, and list each view under the rank with its box."""
+        """Split this rank's full tensors into one view per box, and list the views by the rank that has the box."""
         views: TensorsByRank = [[] for _ in range(self._world.size)]
         for shard, _, _, full in transfers:
             if full is not None:
@@ -164,9 +170,10 @@ def bundles(params: list[ParamInfo], optimizer: Any, groups: dict[str, Any], kee
         params: The parameters that need an owner.
         optimizer: Their optimizer, whose class decides what an update costs.
         groups: The optimizer's parameter group for each parameter's name.
-        keeps_pairs: Whether to bundle the two cheapest parameters of each group; or, if no group has two, the two
-            cheapest of all. `guard.py` checks that no update depends on another parameter, and can find such a
-            dependence only on a rank that owns at least two parameters.
+        keeps_pairs: Whether some rank must own two parameters of each group. `guard.py` checks that no update depends
+            on another parameter, and can find such a dependence only on a rank that owns both parameters. The two
+            cheapest parameters of each group then form a bundle. If no group has two parameters, the two cheapest of
+            all `params` do.
     """
     costs = {param.index: _cost(param, optimizer, groups.get(param.name, {})) for param in params}
     pairs = []

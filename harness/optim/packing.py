@@ -1,8 +1,9 @@
 """Converts an optimizer's state to the plain data that `checkpoint.format.objects` can encode, and back.
 
 Optimizers hold things that are not plain data: references to their parameters, random generators, schedulers, and
-helper objects of their own package. Packing replaces each with a tuple that starts with `_TAG`. Those tuples are part
-of the checkpoint format. Unpacking fills existing objects in place where it can, and never imports a module.
+helper objects of their own package. Packing replaces each such object with a tuple that starts with `_TAG`, such as
+`(_TAG, "parameter", "fc.weight")`. Those tuples are part of the checkpoint format. Unpacking fills existing objects in
+place where it can, and never imports a module.
 """
 
 import pickle
@@ -26,10 +27,10 @@ class Packer:
     """Packs and unpacks the values that one optimizer holds.
 
     Args:
-        optimizer: The optimizer. Helper objects from the top-level package that defines the optimizer's class are
-            packed as their attributes, unless that package is torch.
-        parameters: The optimizer's parameters by name. A reference to one is packed as its name.
-        device: The device that takes the place of a saved GPU device.
+        optimizer: The optimizer. An object whose class is from the same top-level package as the optimizer's class is
+            packed as a dict of its attributes, unless that package is torch.
+        parameters: The optimizer's parameters by name. A reference to a parameter is packed as the parameter's name.
+        device: The device to use wherever the saved state names a GPU.
     """
 
     def __init__(self, optimizer: Any, parameters: dict[str, nn.Parameter], device: torch.device) -> None:

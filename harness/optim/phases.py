@@ -1,4 +1,8 @@
-"""A task's `phases`: several updates in one step, each of its own parameters, as in a GAN."""
+"""Handles a task's *phases*: several updates in one training step, each of which changes its own parameters.
+
+A GAN, for example, updates the discriminator in one phase and the generator in the next. While a phase runs, the
+parameters that only other phases update are frozen.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,7 +20,7 @@ class Phase:
     """One of a step's updates.
 
     Attributes:
-        name: The name that the task gives the phase. A task without phases has a single one, whose name is empty.
+        name: The name that the task gives the phase. A task without phases has a single `Phase`, whose name is empty.
         others: The parameters that only other phases update.
     """
 
@@ -30,7 +34,9 @@ class Phase:
 
 
 def resolve(patterns: Mapping[str, list[str]], layout: Layout) -> list[Phase]:
-    """Return the phases in order, given the `patterns` of each one's parameters in `layout`.
+    """Return the task's phases in order.
+
+    `patterns` maps each phase's name to the name patterns of its parameters, which are looked up in `layout`.
 
     Raises:
         Refusal: A pattern matches no parameter.
@@ -49,7 +55,8 @@ def clip_norms(config: TrainerConfig, phases: list[Phase]) -> dict[str, float | 
     """Return the limit that `config` sets on the gradient norm of each of the `phases`, by the phase's name.
 
     Raises:
-        Refusal: `trainer.clip_norms` names no phase, or has a value that is not a positive number.
+        Refusal: `trainer.clip_norms` has a key that is not a phase's name, or has a value that is not a positive
+            number.
     """
     limits = {phase.name: config.clip_norm for phase in phases}
     for name, limit in config.clip_norms.items():
@@ -60,7 +67,11 @@ def clip_norms(config: TrainerConfig, phases: list[Phase]) -> dict[str, float | 
 
 
 def not_finished_in(phases: list[Phase], count: int) -> dict[str, frozenset[int]]:
-    """For each of the `phases`, return the indices of those of `count` parameters whose last update is in another."""
+    """Return, by the name of each of the `phases`, the indices of the parameters that the phase does not finish.
+
+    A phase *finishes* a parameter if it is the last phase of the step to update that parameter. The EMA uses the result
+    to move each average only once in a step. `count` is the number of parameters.
+    """
     result, in_later = {}, frozenset[int]()
     for phase in reversed(phases):
         result[phase.name] = phase.idle | in_later
@@ -72,7 +83,7 @@ def matching(layout: Layout, pattern: str, source: str) -> list[ParamInfo]:
     """Return the parameters of `layout` that `pattern` names, except those of teachers.
 
     Raises:
-        Refusal: There is none. The message says that `source` has the pattern.
+        Refusal: No parameter matches. The message names `source` as the setting that has the pattern.
     """
     params = [param for param in layout.params if not param.teacher]
     found = [param for param in params if any(matches(name, [pattern]) for name in param.names)]

@@ -16,8 +16,8 @@ class SAM(torch.optim.Optimizer):
     Args:
         params: The parameters, or their groups.
         base: The optimizer that makes the update: "sgd" or "adamw".
-        rho: The distance to that point, over all parameters together.
-        **settings: The arguments of the base optimizer. None stands for its default.
+        rho: The distance from the weights to that point, as a Euclidean norm over all parameters together.
+        **settings: The arguments of the base optimizer. An argument that is None gets the base optimizer's default.
 
     Raises:
         Refusal: `base` is unknown.
@@ -35,7 +35,7 @@ class SAM(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any]) -> None:  # type: ignore[override]
-        """Make one update. The parameters must have gradients, which `closure` replaces when it is called."""
+        """Make one update. The parameters must have gradients. `closure` must compute new ones in their place."""
         used = [(param, group) for group in self.param_groups for param in group["params"] if param.grad is not None]
         norm = torch.nn.utils.get_total_norm([param.grad for param, _ in used])
         start = [param.clone() for param, _ in used]

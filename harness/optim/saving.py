@@ -1,7 +1,11 @@
 """Writes the optimizers' state to a checkpoint, and reads it back on any engine and rank count.
 
-State is stored by parameter name and in the parameters' full shapes, whether it was held in shards or on an owner. A
-*table* is an optimizer's `state` dict. Each key of a parameter's entry in a table is stored in one of these formats:
+During a run, a parameter's state is either sharded like the parameter, or lies whole on one rank, the parameter's
+*owner*. In both cases the checkpoint stores the state by the parameter's name and in the parameter's full shape.
+
+A *table* is an optimizer's `state` dict. An optimizer that wraps others, as Lookahead does, may have several tables. A
+table's `path` is the dotted path of the attribute that holds the wrapped optimizer, or "" for the outermost optimizer.
+Each key of a parameter's entry in a table is stored in one of these formats:
 
 - "elements": a tensor of the parameter's shape, such as `exp_avg`. Each rank reads only its own region.
 - "Tensor", "bool", "int" or "float": any other tensor, or a Python number. One rank writes all of it.
@@ -34,8 +38,9 @@ from harness.optim.local import LocalOptimizer
 _COMMON = "optimizer.common"
 _WHOLE_ENTRY = "__entry__"  # the key under which a parameter's state is saved if that state is not a dict
 Formats = dict[str, str]  # the format in which each key of a table's entries is stored
-# What one rank has in a table, as tuples of a key, a format that fits the key's value, and whether that value is on the
-# CPU while its parameter is not. A key appears more than once if the format or the device differs between parameters.
+# A survey describes what one rank has in a table. Each tuple has a key, the format that fits the key's value, and
+# whether that value is on the CPU while its parameter is not. A key appears more than once if the format or the device
+# differs between parameters.
 Survey = set[tuple[str, str, bool]]
 
 
@@ -44,7 +49,8 @@ def collect(optimizers: list[LocalOptimizer], placement: str, world: World) -> S
 
     Args:
         optimizers: The run's optimizers.
-        placement: A fingerprint of how the state is divided among the ranks, which `load` compares with its own.
+        placement: A fingerprint of how the state is divided among the ranks, which is stored so that `load` can tell
+            whether the division has changed.
         world: The ranks, which must agree on the format of each key.
     """
     common = objects.encode([optimizer.common.capture() for optimizer in optimizers])
@@ -84,7 +90,8 @@ def load(optimizers: list[LocalOptimizer], saved: SavedState, placement: str, wo
             state differs between ranks and the placement has changed.
     """
     infos = saved.info["optimizers"]
-    captures: list[Any] = [None]  # A checkpoint without common state is of one optimizer, which had all parameters.
+    # A checkpoint that has no common state was written by a single optimizer that had all parameters.
+    captures: list[Any] = [None]
     if f"{_COMMON}.0" in saved.tensors.shapes:
         captures = _read_common_state(saved, placement, world, optimizers[0].device)
     saved_names = [_parameter_names(capture) for capture in captures]
@@ -113,7 +120,8 @@ def load(optimizers: list[LocalOptimizer], saved: SavedState, placement: str, wo
                 if state:
                     table[parameter] = state.get(_WHOLE_ENTRY, state)
                 elif name in known or optimizer.is_extensible:
-                    # Only a parameter that the checkpoint lacks may keep the state that the constructor has made.
+                    # The checkpoint has no state for this parameter, so any present state is dropped. The exception is
+                    # a parameter that is new to the optimizer, which keeps the state that the constructor has made.
                     table.pop(parameter, None)
 
 
@@ -148,7 +156,8 @@ def _entries(optimizer: LocalOptimizer, path: str) -> Iterator[tuple[Shard, Tens
 def _survey(optimizer: LocalOptimizer, path: str) -> Survey:
     """Return the `Survey` of this rank's table at `path`.
 
-    It leaves out values of None, and keys that are not strings or that contain a dot. Those are stored as objects.
+    The survey leaves out values of None, and keys that are not strings or that contain a dot. Such items are stored in
+    the format "object".
     """
     found = set()
     for _, parameter, _, state in _entries(optimizer, path):
@@ -226,7 +235,10 @@ def _read_object(stored: DcpFolder, key: str, device: torch.device) -> Any:
 
 
 def _read_common_state(saved: SavedState, placement: str, world: World, device: torch.device) -> list[Any]:
-    """Return each saved optimizer's common state: merged over the ranks if possible, and otherwise this rank's own."""
+    """Return each saved optimizer's common state, merged over the ranks that saved it.
+
+    If the ranks' states conflict, return this rank's own state. That is right only if `placement` is unchanged.
+    """
     writers = saved.info["writers"]
 
     def read(rank: int) -> Any:

@@ -1,14 +1,16 @@
 """Computes the learning rate of each parameter group for each update.
 
-A schedule makes no lasting change to the optimizer. It returns settings that are in force during one step only, so
-that the optimizer's groups always show what the optimizer itself or the user's code has put there.
+A schedule makes no lasting change to the optimizer. It returns settings that are in force during one step only. Between
+steps, the optimizer's groups therefore hold only what the optimizer itself or the user's code has put there.
 
 A group's rate for an update is the product of three terms:
 
-- The group's own rate, or what a torch scheduler has made of it. `onecycle`, `plateau` and the user's schedulers work
-  this way; see `torch_schedulers`.
+- The group's own rate or, if the run has a torch scheduler, the rate that the scheduler gives the group. `onecycle`,
+  `plateau` and the user's schedulers are torch schedulers; see `torch_schedulers`.
 - The factor of the warm-up and of the other built-in schedules; see `lr_factor`.
-- The ratio by which the user's code has changed `trainer.lr`.
+- The ratio by which the user's code has changed the rate, by assigning to `trainer.lr`.
+
+The *main group* is the group whose rate `trainer.lr` and the logged `train/lr` show.
 """
 
 import math
@@ -45,7 +47,8 @@ class SchedulePosition(NamedTuple):
     updates: int
     epochs: int
     tokens: int = 0
-    batch_tokens: float = 0  # the tokens in the next update's batch, or until that is known, in the previous batch
+    # The tokens in the next update's batch. Until that number is known, this is the previous batch's number.
+    batch_tokens: float = 0
 
 
 class MonitoredMetric(NamedTuple):
@@ -72,7 +75,9 @@ def needs_length(config: SchedulerConfig) -> bool:
 
 
 class Schedule:
-    """A run's learning rate schedule. It has no `step`; whenever it is used, it calls `now` for the run's position.
+    """A run's learning rate schedule.
+
+    Unlike a torch scheduler, it has no `step` method. Whenever it is used, it calls `now` to get the run's position.
 
     Args:
         config: The `scheduler` section.
@@ -81,7 +86,7 @@ class Schedule:
         now: Returns the run's current position.
         monitor: The validation metric that a scheduler such as `plateau` watches.
         total: The number of steps in the run, if known. `set_length` can give it later.
-        budget: `trainer.max_tokens`. With both lengths, a decay ends with whichever the run reaches first.
+        budget: `trainer.max_tokens`. If `total` is given too, a decay ends at whichever limit the run reaches first.
 
     Attributes:
         notes: Messages for the user, about settings that have no effect and about rates that a scheduler overrides.
@@ -107,7 +112,8 @@ class Schedule:
         self._length_is_in_epochs = config.interval == "epoch" or torch_schedulers.is_timms_by_epoch(custom)
         self._uses_torch = custom is not None or config.name in ("onecycle", "plateau")
         self._schedulers: TorchSchedulers | None = None  # built on demand by `_current_schedulers`
-        self._saved: tuple[str, bytes] | None = None  # a fingerprint and state, for the schedulers that are built next
+        # The fingerprint and state of earlier torch schedulers. New ones load the state if their fingerprint is equal.
+        self._saved: tuple[str, bytes] | None = None
         self._observed: list[float] = []  # the watched metric's value at each validation
         # If the user's scheduler has an argument named like a warm-up setting, the scheduler does the warm-up itself.
         self._warmup_arguments = {
@@ -127,7 +133,8 @@ class Schedule:
         with_lr = [group for group in optimizer.groups if group.configured.get("lr") is not None]
         if len(with_lr) < len(optimizer.groups) and (custom is not None or config != SchedulerConfig()):
             raise Refusal("the optimizer has no learning rate to schedule.", "Set optimizer.lr, or use no scheduler.")
-        # The main group's rate is the one that `trainer.lr` and `train/lr` show.
+        # The main group is the first one labelled "default" or "muon", which means that neither `param_groups` nor
+        # layer decay applies to it. If there is no such group, the main group is the one with the highest rate.
         unmatched = [group for group in with_lr if group.label in ("default", "muon")]
         fastest = max(with_lr, key=lambda group: group.configured["lr"], default=None)
         self._main = unmatched[0] if unmatched else fastest
@@ -151,7 +158,7 @@ class Schedule:
 
     @property
     def mark(self) -> int:
-        """A hash of the learning rates, by which ranks can tell that the user's code has set them differently."""
+        """A hash of the learning rates. Ranks compare it, in case the user's code has given them different rates."""
         rates = [group.settings["lr"] for group in self._optimizer.groups if group.configured.get("lr") is not None]
         return hash((self._base_lr, *(rate for rate in rates if isinstance(rate, int | float))))
 
@@ -170,7 +177,7 @@ class Schedule:
         return ", ".join(parts)
 
     def watch(self, monitor: MonitoredMetric) -> None:
-        """Watch `monitor` from now on. If the metric has changed, a scheduler that watches it starts anew."""
+        """Watch the metric `monitor` from now on. If it is a new metric, a scheduler that watches metrics restarts."""
         if monitor != self._monitor:
             self._monitor = monitor
             self.reset_metric_history()
@@ -244,7 +251,8 @@ class Schedule:
         """
         if not (math.isfinite(lr) and lr >= 0):
             raise Refusal(f"the learning rate cannot be {lr}.", "Set a number, at least 0.")
-        previous, self._base_lr = self._base_lr, 1.0  # With a base of 1, the next rate is the schedule's whole factor.
+        # With a base rate of 1, `next_update` gives the factor between the base rate and the scheduled rate.
+        previous, self._base_lr = self._base_lr, 1.0
         lr_factor = self.next_update().lr if self._main else 0.0
         self._base_lr = lr / lr_factor if lr_factor else previous
         if lr and not lr_factor:
@@ -324,7 +332,8 @@ class Schedule:
         """Return the torch schedulers, stepped up to the run's position.
 
         The result is None if the run uses no torch scheduler, or if the schedule needs a length that is not yet known.
-        New schedulers take the saved state if they were built from the same settings, and otherwise replay all steps.
+        Newly built schedulers load the saved state if they have the same settings as the schedulers that saved it.
+        Otherwise they replay all steps from the run's beginning.
         """
         if not self._uses_torch or self._lacks_length:
             return None
@@ -348,7 +357,7 @@ class Schedule:
         return self._schedulers
 
     def _drop_schedulers(self) -> None:
-        """Drop the torch schedulers, so that the next use builds new ones. Keep their state in case it fits those."""
+        """Drop the torch schedulers, so that the next use builds new ones. The new ones may load the old state."""
         if self._schedulers and self._schedulers.position:
             self._saved = self._schedulers.fingerprint, self._schedulers.encode()
         self._schedulers = None
@@ -370,8 +379,8 @@ class Schedule:
     def _watched_name(self, schedulers: TorchSchedulers) -> str:
         """Return the name of the metric that the scheduler watches.
 
-        That is the monitored metric, unless the metric is better when higher and the scheduler has `mode="min"`. The
-        scheduler then watches the validation loss.
+        That is usually the monitored metric. But if the monitored metric is better when higher, as accuracy is, and the
+        scheduler has `mode="min"`, then the scheduler watches the validation loss.
         """
         monitor = self._monitor
         mode = getattr(schedulers.first, "mode", monitor.mode)

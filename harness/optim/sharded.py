@@ -1,7 +1,7 @@
 """Presents all of a run's optimizers as one object, which the training step calls and the state registry saves.
 
 A run has several optimizers if items of `param_groups` name their own, if AdamW assists `torch.optim.Muon`, or if the
-task has phases. Each is run by a `LocalOptimizer`. In one update the training step calls `attach`, perhaps
+task has phases. Each optimizer is run by a `LocalOptimizer`. In one update the training step calls `attach`, perhaps
 `scale_gradients`, then `step` and `zero_grad`.
 """
 
@@ -52,7 +52,7 @@ class LiveGroup:
 
     @property
     def settings(self) -> Settings:
-        """The group's dict in the optimizer. Between steps it holds none of the schedule's changes."""
+        """The group's dict in the optimizer. The schedule's changes are in the dict only during a step."""
         return self.optimizer.inner.param_groups[self.number]
 
     @property
@@ -73,7 +73,8 @@ class ShardedOptimizer:
 
     Attributes:
         attached: The list that `attach` was given, until `zero_grad`.
-        gradients: This rank's non-empty gradients, each paired with its shard, between `attach` and `zero_grad`.
+        gradients: The gradients of this rank's non-empty trainable shards, each paired with its shard, between `attach`
+            and `zero_grad`.
         notes: Messages for the user about the groups and the optimizers.
     """
 
@@ -103,7 +104,7 @@ class ShardedOptimizer:
 
     @property
     def is_fused_adam(self) -> bool:
-        """Whether all optimizers are built and are fused Adam, which can skip a bad step without the host's help."""
+        """Whether all planned optimizers are built and are fused Adam, which can skip a bad step on the device."""
         planned = sum(any(group.params for group in plan.groups) for plan in self.grouping.plans)
         return len(self.optimizers) >= planned and all(optimizer.is_fused_adam for optimizer in self.optimizers)
 
@@ -117,7 +118,8 @@ class ShardedOptimizer:
             elif any(group.trainable for group in plan.groups):
                 optimizer = LocalOptimizer(plan, self._engine, self._owners, self._declared, self._seed)
                 self._optimizers[plan] = optimizer
-                self._groups_of(optimizer)  # Label the groups now: a label depends on which groups already exist.
+                # Label the groups now, because a group's label depends on which other groups exist at that time.
+                self._groups_of(optimizer)
                 if optimizer.has_modes:
                     optimizer.set_mode("train")
         self.grouping.require_phases_cover_all()
@@ -141,7 +143,7 @@ class ShardedOptimizer:
             foreach_mul_([gradient for _, gradient in self.gradients], factor)
 
     def gradients_for_scaler(self) -> Any:
-        """Return an object that holds the attached gradients, and that `GradScaler.unscale_` takes for an optimizer."""
+        """Return a stand-in optimizer that holds the attached gradients, to be passed to `GradScaler.unscale_`."""
         parameters = [shard.values.detach() for shard, _ in self.gradients]
         for parameter, (_, gradient) in zip(parameters, self.gradients, strict=True):
             parameter.grad = gradient
@@ -155,7 +157,8 @@ class ShardedOptimizer:
         Args:
             changes: The schedule's settings for each group, which are in force during this step only.
             number: The number of the step.
-            is_bad: For fused Adam only: a scalar on the device, which makes the kernel skip the step if it is 1.
+            is_bad: A scalar on the device that makes fused Adam's kernel skip the step if the scalar is 1. It must be
+                None for any other optimizer.
             closure: Returns the closure for an optimizer that needs one.
 
         Raises:
@@ -168,7 +171,8 @@ class ShardedOptimizer:
             group.settings.update(change)
         optimizers = self._of_phase(self._engine.phase)
         try:
-            # Optimizers that are checked for couplings go first, so that a refusal precedes the others' updates.
+            # An optimizer whose steps are checked by `CouplingGuard` goes first. If the guard ends the run, no other
+            # optimizer has then changed the weights.
             for optimizer in sorted(optimizers, key=lambda optimizer: not optimizer.is_checked):
                 if is_bad is not None:
                     optimizer.inner.found_inf = is_bad
@@ -209,7 +213,7 @@ class ShardedOptimizer:
             foreach_copy_([shard.values for shard in shards], backups)
 
     def resume_training(self) -> None:
-        """Collective. Call `train()` on the optimizers that have it, as after loading state saved in `eval()` mode."""
+        """Collective. Put schedule-free optimizers in `train()` mode. Loaded state may be in `eval()` mode."""
         self._engine.release()
         for optimizer in self.optimizers:
             if optimizer.has_modes:
@@ -243,7 +247,11 @@ class ShardedOptimizer:
         return [optimizer for optimizer in self.optimizers if not name or name in optimizer.plan.phases]
 
     def _require_closure_alone(self) -> None:
-        """Refuse a second optimizer beside one that takes a closure. Which of the gradients should it get?"""
+        """Refuse an optimizer that takes a closure if another optimizer steps in the same phase.
+
+        The closure computes several sets of gradients, and it would be unclear which set the other optimizer should
+        use.
+        """
         for phase in self.grouping.phases:
             optimizers = self._of_phase(phase.name)
             if len(optimizers) > 1 and (names := [local.name for local in optimizers if local.takes_closure]):
@@ -259,14 +267,16 @@ class ShardedOptimizer:
         return hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
 
     def _groups_of(self, optimizer: LocalOptimizer) -> list[LiveGroup]:
-        """Return a handle on each of the optimizer's groups, making those that are missing."""
+        """Return a handle on each of the optimizer's groups, and create the handles that do not exist yet."""
         numbers = range(len(optimizer.inner.param_groups))
         return [self._groups.get((optimizer, number)) or self._add_group(optimizer, number) for number in numbers]
 
     def _add_group(self, optimizer: LocalOptimizer, number: int) -> LiveGroup:
-        """Make a group's handle. The label is the group's own `name`, or the label planned for most of its parameters.
+        """Create the handle of the optimizer's group at position `number`.
 
-        One rate is logged for each label, so groups share a label only if they start with the same rate.
+        The label is the group's `name` entry if the group has one. Otherwise it is the label that `Grouping` planned
+        for most of the group's parameters. Only one rate is logged for each label, so a group gets a label of its own
+        if its planned label is taken by a group with a different initial rate.
         """
         group = LiveGroup(optimizer, number, "default", optimizer.common.initial_settings(number))
         own_name, lr = group.settings.get("name"), group.configured.get("lr")
@@ -292,7 +302,7 @@ class ShardedOptimizer:
             yield f"trainer.optimizer_kind has no effect: the harness knows {self.optimizers[0].name}"
 
     def _step_one(self, optimizer: LocalOptimizer, number: int, closure: Callable[[], Closure]) -> None:
-        """Step one optimizer. An error in the first step is due to its code or settings, and becomes a `Refusal`."""
+        """Step one optimizer. An error in its first step is blamed on its code or settings, and becomes a `Refusal`."""
         try:
             if optimizer.takes_closure:
                 optimizer.step_with_closure(self.attached, number, closure())
@@ -311,7 +321,11 @@ class ShardedOptimizer:
             raise Refusal(cause, cure) from None
 
     def _groups_for_dcp(self) -> Iterator[SaveObject]:
-        """Yield the groups as torch's `get_state_dict` has them. Without them, `dcp.load` cannot fill an optimizer."""
+        """Yield the parameter groups in the layout of torch's `get_state_dict`.
+
+        The harness does not read these entries. They let a user's own script load the checkpoint into an optimizer with
+        `dcp.load`.
+        """
         for number, group in enumerate(self.groups):
             settings = {"initial_lr": group.configured.get("lr")} | group.settings | self._last_changes.get(group, {})
             settings |= {"params": group.names, "param_names": group.names}

@@ -1,8 +1,9 @@
 """Runs torch's learning rate schedulers on copies of the optimizers' parameter groups.
 
-A torch scheduler writes to its optimizer's groups. Here it gets a stand-in optimizer, and `schedules` reads the result
-from there. A scheduler can therefore be built once the run's length is known, and built again when the length or the
-config has changed, whatever has happened to the real optimizer in the meantime.
+A torch scheduler writes to its optimizer's groups. Here the scheduler gets a stand-in optimizer whose groups are
+copies, and `Schedule` reads the scheduled rates from those copies. A scheduler can therefore be built once the run's
+length is known, and built again when the length or the config has changed, whatever has happened to the real optimizer
+in the meantime.
 """
 
 import hashlib
@@ -24,7 +25,10 @@ SchedulerFactory = Callable[[torch.optim.Optimizer], Any]
 
 
 class _UnreadableState:
-    """The stand-in optimizer's `state`. With an empty dict, a scheduler that reads it would compute a wrong rate."""
+    """The stand-in optimizer's `state`, which refuses every read.
+
+    If `state` were an empty dict, a scheduler that reads it would silently compute a wrong rate.
+    """
 
     def _refuse(self, *_: Any) -> Any:
         raise Refusal(
@@ -36,7 +40,7 @@ class _UnreadableState:
 
 
 class _Timms:
-    """Gives a `scheduler` of timm the interface of torch's. It is stepped as timm's own training script steps it."""
+    """Gives a timm `scheduler` the interface of a torch scheduler, and steps it as timm's training script does."""
 
     def __init__(self, scheduler: Any) -> None:
         self.inner, self._count = scheduler, 0
@@ -46,7 +50,8 @@ class _Timms:
         (self.inner.step if self.inner.t_in_epochs else self.inner.step_update)(self._count)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"count": self._count, "inner": self.inner.state_dict()}  # The settings are part of the fingerprint.
+        # The inner state includes the scheduler's settings, so `TorchSchedulers.fingerprint` covers them.
+        return {"count": self._count, "inner": self.inner.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.inner.load_state_dict(state["inner"])
@@ -54,7 +59,7 @@ class _Timms:
 
 
 def is_timms_by_epoch(custom: Any) -> bool:
-    """Return whether the scheduler `custom` is a spec for one of timm's that counts epochs, as they do by default."""
+    """Return whether `custom` is a `_target_` spec of a timm scheduler that counts epochs, which is timm's default."""
     if not targets.is_spec(custom):
         return False
     arguments = targets.arguments_of(targets.locate(custom["_target_"], "scheduler")) or {}
@@ -62,15 +67,21 @@ def is_timms_by_epoch(custom: Any) -> bool:
 
 
 class TorchSchedulers:
-    """One scheduler from `factory` for each optimizer that has any of `groups`. They start at the run's beginning.
+    """The torch schedulers of a run: one for each optimizer that has any of `groups`.
+
+    `factory` builds each scheduler. New schedulers have made no step, whatever the run's position is.
 
     Attributes:
-        first: The first optimizer's scheduler. One factory builds all, so the first shows their type and settings.
+        first: The first optimizer's scheduler. One factory builds all schedulers, so the first one shows the type and
+            settings of them all.
         name: The name of the schedulers' class.
-        counts_epochs: Whether they count epochs or updates, if they say so themselves as timm's do. Otherwise None.
+        counts_epochs: For timm's schedulers, whether they count epochs and not updates. It is None for other
+            schedulers, which do not say.
         position: The number of times that the schedulers have been stepped.
-        watches_a_metric: Whether they are stepped with a validation metric, and not after each update or epoch.
-        fingerprint: A hash of their initial state. A saved state fits only schedulers with the same fingerprint.
+        watches_a_metric: Whether the schedulers are stepped with a validation metric, and not after each update or
+            epoch.
+        fingerprint: A hash of the schedulers' initial state. A saved state fits only schedulers with the same
+            fingerprint.
     """
 
     def __init__(self, factory: SchedulerFactory, groups: list[LiveGroup]) -> None:
@@ -114,7 +125,8 @@ class TorchSchedulers:
     def advance_to(self, position: int, metrics: list[float]) -> None:
         """Step the schedulers until they have made `position` steps.
 
-        If they watch a metric, step them instead with each value of `metrics` that they have not had yet.
+        Schedulers that watch a metric ignore `position`. They are stepped once with each value of `metrics` that they
+        have not seen yet.
         """
         if self.watches_a_metric:
             for value in metrics[self.position :]:
@@ -140,7 +152,8 @@ class TorchSchedulers:
     def restore(self, content: bytes) -> None:
         """Load `content`, which `encode` returned for schedulers with the same fingerprint.
 
-        If their state could not be saved or cannot be loaded, nothing changes, and `advance_to` replays the steps.
+        If the schedulers' state could not be saved or cannot be loaded, nothing changes, and `advance_to` replays the
+        steps.
         """
         position, states, scheduled = objects.decode(content, torch.device("cpu"))
         if states is not None and all(hasattr(scheduler, "load_state_dict") for scheduler in self._schedulers):

@@ -1,13 +1,17 @@
 """Traces an optimizer's operations, to detect a *coupling*: an update of one parameter that depends on another.
 
-A rank that owns only some of the parameters would compute such an update wrongly. The check is a taint analysis. Each
-storage has *sources*, which are the names of the parameters whose weights or gradients have flowed into it. It is a
-coupling to write to a parameter a value that has another parameter among its sources.
+An optimizer that needs full parameters updates each parameter on only one rank, which has no values for most other
+parameters. That rank would compute a coupled update wrongly.
 
-A number that is read into Python, as by `item()`, cannot be followed. So two patterns of reads count as couplings too:
+The check is a taint analysis. Each storage has *sources*, which are the names of the parameters whose weights or
+gradients have flowed into the storage. A write to parameter A is a coupling if the written value has any other
+parameter among its sources.
 
-- Parameter A's number is read while the update of parameter B is under way.
-- Parameter A's number is read, and then B is updated before A is.
+A number that is read into Python, as by `item()`, cannot be followed. So two patterns of reads count as couplings too,
+since the number may have gone into the update of B:
+
+- A number computed from parameter A is read while the update of parameter B is under way.
+- A number computed from parameter A is read, and then B is updated before A is.
 """
 
 import math
@@ -38,7 +42,7 @@ class Coupling(Exception):
 
 
 class Tracer(TorchFunctionMode):
-    """A mode that follows data between parameters, and lets an optimizer compute on parameters that this rank lacks.
+    """Follows the flow of data between parameters, and lets an optimizer compute on parameters that this rank lacks.
 
     A *placeholder* stands for a parameter whose values are on other ranks. An operation on a placeholder runs on the
     meta device, and so takes no memory. `placeholder_value` is the number that Python gets if it reads a placeholder or
@@ -53,7 +57,7 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self._placeholder_value = placeholder_value
         self._sources: weakref.WeakKeyDictionary[Any, Sources] = weakref.WeakKeyDictionary()  # by storage
-        self._placeholders: weakref.WeakSet[Any] = weakref.WeakSet()  # their storages
+        self._placeholders: weakref.WeakSet[Any] = weakref.WeakSet()  # the placeholders' storages
         self.begin({}, checks=False)
 
     def placeholder(self, shape: torch.Size, device: torch.device) -> Tensor:
@@ -155,11 +159,12 @@ class Tracer(TorchFunctionMode):
         return self._sources.get(tensor.untyped_storage(), frozenset())
 
     def _use(self, tensors: list[Tensor]) -> Sources:
-        """Return the combined sources of a function's inputs, and note that those parameters' updates have begun."""
+        """Return the combined sources of a function's inputs. The update of each source counts as begun from now on."""
         sources: Sources = frozenset().union(*map(self._sources_of, tensors))
         for name in sources:
             self._reads_before_use.setdefault(name, len(self._reads))
-        return frozenset(sorted(sources)[:2]) if len(sources) > 2 else sources  # Two suffice to prove a coupling.
+        # Two sources are enough to prove a coupling, so no more are kept.
+        return frozenset(sorted(sources)[:2]) if len(sources) > 2 else sources
 
     def _read(self, sources: Sources) -> None:
         """Record that Python has read a number with these sources."""
