@@ -1,8 +1,8 @@
 """Context parallelism by all-to-all over heads, as in DeepSpeed-Ulysses.
 
-Outside attention, a rank has all heads of some tokens. Just before attention an all-to-all gives it some heads of all
-tokens, and just after attention another one undoes that. So the model's own attention function runs unchanged, with its
-own masks for padding, packed documents and sliding windows.
+Outside attention, a rank has all heads of some tokens. Just before attention, an all-to-all gives the rank some heads
+of all tokens. Just after attention, a second all-to-all restores the first layout. The model's own attention function
+therefore runs unchanged, with its own masks for padding, packed documents and sliding windows.
 """
 
 import math
@@ -19,7 +19,8 @@ from harness.compat.transformers_names import attention_name
 from harness.parallel.forwards import Forward, shadowing, wrap_forward
 from harness.parallel.sequence import SequenceSplit
 
-_ATTENTION_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "attention"}  # in `layer_types`
+# The entries of a transformers config's `layer_types` that stand for attention layers.
+_ATTENTION_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 
 
 def why_not_divisible(model: Any, blocks: list[nn.Module]) -> str | None:
@@ -42,7 +43,11 @@ def why_not_divisible(model: Any, blocks: list[nn.Module]) -> str | None:
 
 
 class AttentionOverHeads:
-    """Makes the attention in the `blocks` of `model` see all tokens, whenever `split` has divided them."""
+    """Makes attention in the `blocks` of `model` see all tokens while `split` divides the tokens among the ranks.
+
+    The harness's built-in models have their attention modules wrapped permanently. transformers' models look up their
+    attention function in a registry, so for them each block must run inside `installed`.
+    """
 
     def __init__(self, model: Any, blocks: list[nn.Module], split: SequenceSplit) -> None:
         self._split, self._config = split, model.config.get_text_config() if hasattr(model, "config") else None
@@ -52,7 +57,7 @@ class AttentionOverHeads:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """Make transformers' attention modules call this object inside the block, whichever kernel they use."""
+        """Inside the `with` block, add the all-to-alls to the attention function that the transformers model uses."""
         if self._config is None:
             yield
             return
@@ -64,12 +69,12 @@ class AttentionOverHeads:
         try:
             yield
         finally:
-            del functions[name]  # An entry that is set in this way only hides the registered one.
+            del functions[name]  # The assignment only hid the registered function, and this deletion uncovers it.
             if functions.get(name) is not attend:  # The user's code had set an entry of its own.
                 functions[name] = attend
 
     def _built_in(self, forward: Forward, *projections: Tensor) -> Tensor:
-        """Run the built-in attention. Its arguments and its result have the shape (batch, heads, tokens, features)."""
+        """Run a built-in model's attention. All tensors have the shape (batch, heads, tokens, features)."""
         if not self._split.length:
             return forward(*projections)
         return self._to_tokens(forward(*map(self._to_heads, projections)))
@@ -77,9 +82,9 @@ class AttentionOverHeads:
     def _of_transformers(
         self, attend: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, None]:
-        """Run one of transformers' attention functions. `attend` is None for the model's own eager function."""
+        """Run transformers' attention function `attend`. If it is None, run the model's own eager function."""
         attend = attend or sys.modules[type(module).__module__].eager_attention_forward
-        # With fewer key-value heads than ranks, or a number that the ranks do not divide, the heads are repeated.
+        # The ranks must divide the key-value heads evenly. If they do not, the heads are repeated until they do.
         repeats = math.lcm(key.shape[1], self._split.cp.size) // key.shape[1]
         if repeats > 1:
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
@@ -91,7 +96,8 @@ class AttentionOverHeads:
         """Collective. Trade all heads of this rank's tokens for this rank's heads of all tokens."""
         group = self._split.cp
         lengths = group.lengths(self._split.length)
-        rows = part.unflatten(1, (group.size, -1)).permute(1, 3, 0, 2, 4).flatten(0, 1)  # by rank, and then by token
+        # The rows are ordered by the receiving rank, and then by token.
+        rows = part.unflatten(1, (group.size, -1)).permute(1, 3, 0, 2, 4).flatten(0, 1)
         return group.all_to_all(rows, [lengths[group.rank]] * group.size, lengths).permute(1, 2, 0, 3)
 
     def _to_tokens(self, part: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Expert parallelism for transformers' mixtures of experts: each rank holds some of a layer's experts.
 
-Each rank routes the tokens that it has, and an all-to-all takes them to their experts' ranks.
-The model's own experts module runs there, and a second all-to-all brings the results back. No token is dropped.
+Each rank runs the router on its own tokens, and an all-to-all takes each token to the ranks that hold its experts. The
+model's own experts module runs there, and a second all-to-all brings the results back. No token is dropped.
 """
 
 from fnmatch import fnmatchcase
@@ -16,7 +16,11 @@ from harness.parallel.tensor import Cut
 
 
 def experts_of(model: nn.Module) -> list[Any]:
-    """Return the modules of `model` that hold a layer's fused experts, and that its `ep_plan` lets ranks divide."""
+    """Return the modules of `model` whose experts can be divided among ranks.
+
+    Such a module is named in the model's `ep_plan`, and each of its parameters stacks one layer's experts along
+    dimension 0.
+    """
     patterns = [pattern for pattern, style in (getattr(model, "ep_plan", None) or {}).items() if "experts" in style]
     return [
         module
@@ -31,8 +35,8 @@ class ExpertSplit:
 
     Attributes:
         modules: Each layer's experts module.
-        cuts: How each of their parameters is divided. The engine gives the modules their slices.
-        counts_load: Whether the tokens that are routed now count towards `take_load`.
+        cuts: How each parameter of those modules is divided. The engine gives the modules their slices.
+        counts_load: Whether a forward adds its routed tokens to the counts that `take_load` returns.
     """
 
     def __init__(self, model: nn.Module, group: Group) -> None:
@@ -52,7 +56,10 @@ class ExpertSplit:
     def _dispatch(
         self, module: Any, forward: Forward, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
     ) -> Tensor:
-        """Collective. Return what the whole experts module would, given each token's chosen experts and weights."""
+        """Collective. Return what `module` would return if this rank held all experts.
+
+        `top_k_index` has each token's chosen experts, and `top_k_weights` has the router's weight for each choice.
+        """
         group, own_count = self._group, module.num_experts // self._group.size
         choices = top_k_index.flatten()
         order = choices.argsort(stable=True)
@@ -64,7 +71,8 @@ class ExpertSplit:
         experts = torch.arange(own_count, device=tokens.device).repeat(group.size)
         experts = experts.repeat_interleave(arrived.flatten(), output_size=len(tokens))
         if is_idle := not len(tokens):
-            # A stand-in token keeps the experts in the graph, so that this rank joins the backward's collective calls.
+            # No token has come to this rank. A dummy token keeps the experts in the autograd graph, so that this rank
+            # still joins the backward's collective calls.
             tokens, experts = nn.functional.pad(tokens, (0, 0, 0, 1)), experts.new_zeros(1)
         with shadowing(module, "num_experts", own_count):
             results = forward(tokens, experts[:, None], top_k_weights.new_ones(len(tokens), 1))

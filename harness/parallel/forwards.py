@@ -1,4 +1,4 @@
-"""Wrapping a module's `forward` on the instance, so that the module keeps its name, its class and its hooks."""
+"""Wraps a module's `forward` on the instance, so that the module keeps its name, its class and its hooks."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -21,17 +21,20 @@ class _WrappedForward(partial):
 
 
 def replace_forward(module: nn.Module, forward: Forward) -> None:
-    """Make `module` run `forward`. A deep copy of the module is still a plain module."""
+    """Make `module` run `forward`. A deep copy of the module runs the original `forward`."""
     module.forward = update_wrapper(_WrappedForward(forward), module.forward)  # type: ignore[method-assign]
 
 
 def wrap_forward(module: nn.Module, wrapper: Forward, *leading: Any) -> None:
-    """Make `module` call `wrapper` with the `leading` arguments, its present `forward`, and the call's arguments."""
+    """Make a call of `module` run `wrapper(*leading, forward, *args, **kwargs)`.
+
+    Here `forward` is the module's present `forward`, and `leading` has any arguments that `wrapper` takes before it.
+    """
     replace_forward(module, partial(wrapper, *leading, module.forward))
 
 
 def has_replaced_forward(module: nn.Module) -> bool:
-    """Return whether the user's code has replaced `forward` on the instance `module`. Our wrappers do not count."""
+    """Return whether `forward` was replaced on the instance `module`, other than by `replace_forward`."""
     forward = vars(module).get("forward")
     while isinstance(forward, _WrappedForward):
         forward = forward.__wrapped__
@@ -39,7 +42,10 @@ def has_replaced_forward(module: nn.Module) -> bool:
 
 
 def with_hidden(args: Any, kwargs: dict[str, Any], change: Callable[[Tensor], Tensor]) -> tuple[Any, dict[str, Any]]:
-    """Return a layer's `args` and `kwargs`, with `change` applied to the hidden states, which are the first of them."""
+    """Return a layer's `args` and `kwargs`, with `change` applied to the hidden states.
+
+    The hidden states are the first positional argument or, if there is none, the keyword argument `hidden_states`.
+    """
     if args:
         return (change(args[0]), *args[1:]), kwargs
     return args, kwargs | {"hidden_states": change(kwargs["hidden_states"])}
@@ -47,7 +53,10 @@ def with_hidden(args: Any, kwargs: dict[str, Any], change: Callable[[Tensor], Te
 
 @contextmanager
 def shadowing(module: nn.Module, name: str, value: Any) -> Iterator[None]:
-    """Make the attribute `name` of `module` read as `value` inside the block, even if it is a parameter."""
+    """Make the attribute `name` of `module` read as `value` inside the `with` block.
+
+    Unlike `setattr`, this also works if the attribute is a parameter, and leaves the parameter registered.
+    """
     attributes = vars(module)
     had_attribute, earlier = name in attributes, attributes.get(name)
     attributes[name] = value

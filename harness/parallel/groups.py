@@ -1,7 +1,8 @@
 """Groups of ranks, and the differentiable collective calls between them.
 
-The backward of every call is its true transpose: that of a gather is a reduce-scatter, and that of an all-reduce is an
-all-reduce. The package's docstring says why.
+The backward of every call is the call's true transpose. The backward of an all-gather is a reduce-scatter, and the
+backward of an all-reduce is an all-reduce. The docstring of `harness.parallel` explains why that gives the right
+gradients.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from harness.distributed.mesh import Mesh
 
 
 class Group:
-    """The ranks along one dimension of the mesh, which `mesh` holds. Without a mesh, it is this rank alone.
+    """The ranks of the one-dimensional `mesh`. If `mesh` is None, the group is this rank alone.
 
     A dimension of a tensor is divided as `torch.chunk` divides it, so the last ranks may get less, or nothing.
     """
@@ -26,7 +27,7 @@ class Group:
         self.size, self.rank = (mesh.size(), mesh.get_local_rank()) if mesh else (1, 0)
 
     def lengths(self, length: int) -> list[int]:
-        """Return how much each rank gets of a dimension with this `length`."""
+        """Return the length of each rank's part of a dimension with this `length`."""
         most = -(-length // self.size)
         return [max(0, min(most, length - rank * most)) for rank in range(self.size)]
 
@@ -40,19 +41,19 @@ class Group:
         return whole if self.size == 1 else whole.narrow(dim, *self.span(whole.shape[dim]))
 
     def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
-        """Collective. Join each rank's `part` along `dim`, which then has this `length`."""
+        """Collective. Concatenate all ranks' `part` along `dim`. `length` is the result's size along `dim`."""
         if self._mesh is None:
             return part
         return _as_shards(part, self._mesh, dim, length).full_tensor(grad_placements=[Partial()])
 
     def reduce_scatter(self, term: Tensor, dim: int) -> Tensor:
-        """Collective. Return this rank's part along `dim` of the sum of each rank's `term`."""
+        """Collective. Sum `term` over the ranks, and return this rank's part of the sum along `dim`."""
         if self._mesh is None:
             return term
         return DTensor.from_local(term, self._mesh, [Partial()]).redistribute(placements=[Shard(dim)]).to_local()
 
     def all_reduce(self, term: Tensor) -> Tensor:
-        """Collective. Return the sum of each rank's `term`."""
+        """Collective. Return the sum of `term` over the ranks."""
         if self._mesh is None:
             return term
         total = DTensor.from_local(term, self._mesh, [Partial()]).full_tensor()
@@ -60,17 +61,21 @@ class Group:
         return DTensor.from_local(total, self._mesh, [Replicate()]).to_local(grad_placements=[Partial()])
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Collective. Send each rank its `sent` number of `rows`, and return the `received` numbers of theirs."""
+        """Collective. Exchange `rows` along dimension 0, and return the rows that arrive.
+
+        This rank sends `sent[rank]` rows to each rank, and receives `received[rank]` rows from each rank.
+        """
         assert self._mesh is not None
         return all_to_all_with_gradient(rows.contiguous(), received, sent, self._mesh)
 
     def exchange_counts(self, counts: Tensor, total: int) -> tuple[Tensor, list[int], list[int]]:
-        """Collective. Send each rank its row of `counts`. On CUDA this waits for the GPU.
+        """Collective. Send `counts[rank]` to each rank. On CUDA, the host waits for the GPU to read the result.
 
-        `total` is the sum of the counts, which only the planner's stand-in uses.
+        `total` is the sum of `counts`. Only `SimulatedGroup` uses it, because a fake tensor's values cannot be read.
 
         Returns:
-            The rows that this rank has received, the sum of each row that it has sent, and that of each received row.
+            A tensor with the row that each rank has sent to this rank, a list of the sums of the rows that this rank
+            has sent, and a list of the sums of the rows that it has received.
         """
         received = self.all_to_all(counts, [1] * self.size, [1] * self.size)
         sent_sums, received_sums = torch.stack([counts, received]).sum(2).tolist()
@@ -78,10 +83,10 @@ class Group:
 
 
 class Groups:
-    """This rank's groups `tp`, `cp` and `ep` on the job's `mesh`.
+    """This rank's groups for tensor (`tp`), context (`cp`) and expert (`ep`) parallelism on the job's `mesh`.
 
     Between two blocks, hidden states whose tokens are divided travel as a DTensor. So the model's code and the user's
-    hooks see the shape of the whole sequence there, and cannot mistake a part of it for the whole.
+    hooks see the shape of the whole sequence there, and cannot mistake one rank's tokens for the whole sequence.
     """
 
     def __init__(self, mesh: Mesh) -> None:
@@ -90,13 +95,16 @@ class Groups:
         self.rank = torch.distributed.get_rank()
 
     def pack(self, tokens: Tensor, length: int, names: Sequence[str]) -> Tensor:
-        """Return this rank's `tokens` of a sequence of this `length` as a DTensor. The groups `names` divide it."""
+        """Wrap this rank's `tokens` in a DTensor that stands for the whole sequence.
+
+        `length` is the length of the whole sequence, and `names` are the mesh dimensions among which it is divided.
+        """
         mesh = self._mesh.submesh(*names)
         assert mesh is not None
         return _as_shards(tokens, mesh, 1, length)
 
     def unpack(self, hidden: Tensor) -> tuple[Tensor, int]:
-        """Return the tokens and the length that were packed into `hidden`. For a plain tensor, return it and 0."""
+        """Undo `pack`, and return this rank's tokens and the whole length. For a plain `hidden`, the length is 0."""
         return (hidden.to_local(), hidden.shape[1]) if isinstance(hidden, DTensor) else (hidden, 0)
 
 

@@ -20,23 +20,30 @@ from harness.parallel.tensor import Cut, TensorSplit
 
 
 class HeadSplit(NamedTuple):
-    """The groups among which a language model's loss is divided: by the `vocabulary`, and by the batch's `tokens`."""
+    """The groups that share the computation of a language model's loss.
+
+    Attributes:
+        vocabulary: The ranks that each compute the logits for a part of the vocabulary.
+        tokens: The ranks that each compute the loss for a part of the batch's tokens.
+    """
 
     vocabulary: Group
     tokens: Group
 
 
 def head_split_of(head: nn.Module) -> HeadSplit | None:
-    """Return how the loss of a model with this `head` is to be divided, or None if no other rank takes part in it."""
-    return getattr(head.forward, "split", None)  # A plain copy of the model has the original `forward`, without this.
+    """Return how the loss of a model with the output layer `head` is divided, or None if it is not divided."""
+    # `ParallelModel` sets `split` on the wrapped `forward`. A deep copy of the model has the original `forward`, and so
+    # has no `split`.
+    return getattr(head.forward, "split", None)
 
 
 def require_divisible(model: nn.Module, config: EngineConfig) -> tuple[Any, list[nn.Module], list[PlannedLayer]]:
     """Check that `model` can be divided as `config` asks, without changing it.
 
     Returns:
-        The built-in or transformers model inside `model`, or else `model` itself; the blocks of that model; and the
-        layers that tensor parallelism is to split.
+        Three values. The first is the built-in or transformers model that `model` wraps, as a peft model does, or else
+        `model` itself. The second is that model's blocks. The third is the layers that tensor parallelism is to split.
 
     Raises:
         Refusal: The model cannot be divided in this way, or among this many ranks.
@@ -69,7 +76,10 @@ def require_divisible(model: nn.Module, config: EngineConfig) -> tuple[Any, list
 
 
 def _require_size(name: str, config: EngineConfig, allows: Callable[[int], bool], counts: str) -> None:
-    """Refuse the size in the setting `name` unless the model `allows` it. `counts` says what has to be divided."""
+    """Refuse the value of `engine.<name>` unless `allows(value)` is true.
+
+    `counts` is a phrase for the message that says what the ranks must divide, such as "the 12 attention heads".
+    """
     if not allows(size := getattr(config, name)):
         sizes = [other for other in range(1, 1025) if allows(other)]
         raise Refusal(f"engine.{name}={size} does not divide {counts}.", f"These sizes would: {listing(sizes, 12)}.")
@@ -78,20 +88,22 @@ def _require_size(name: str, config: EngineConfig, allows: Callable[[int], bool]
 class ParallelModel:
     """Wraps the layers of `model` as `config` asks, for the ranks in `groups`. Call `wrap_blocks` afterwards.
 
-    The parameters are left whole. The engine replaces each of `cuts` with this rank's slice.
+    The parameters are left whole. The engine later replaces each parameter in `cuts` with this rank's slice.
 
     Args:
         model: The user's model, which may hold a built-in or transformers model, as a peft model does.
         config: The `engine` section.
         groups: This rank's groups.
-        draws: Whether dropout draws real random numbers, which it does not on fake tensors.
+        draws: Whether dropout draws real random numbers. It is false if the model runs on fake tensors.
 
     Attributes:
         cuts: How each split parameter is divided.
         layers: The linear layers that tensor parallelism splits.
         blocks: The blocks that run on a part of the tokens.
         split: Says how the tokens are divided, and can turn the division off for a check.
-        experts: The division of the experts, under expert parallelism.
+        experts: The division of the experts under expert parallelism, and otherwise None.
+        has_users_plan: Whether the split layers are those of `engine.tp_plan`, and not of the model's own plan.
+        description: Which of sequence parallelism and loss parallelism are in use, such as "sequence and loss".
 
     Raises:
         Refusal: The model cannot be divided in this way, or among this many ranks.
@@ -142,7 +154,11 @@ def _stack_of(core: Any) -> list[nn.Module]:
 
 
 def _has_dropout(model: nn.Module) -> bool:
-    """Return whether any module has a non-zero float attribute with "drop" in its name, or in the module's class's."""
+    """Return whether the model appears to use dropout.
+
+    It does if some module has a non-zero float attribute, and either the attribute or the module's class has "drop" in
+    its name. `nn.Dropout.p` and `attention_dropout` are examples.
+    """
     return any(
         isinstance(value, float) and value and "drop" in f"{type(module).__name__} {name}".lower()
         for module in model.modules()

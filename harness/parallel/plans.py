@@ -1,7 +1,8 @@
 """Reads a tensor-parallel plan: which layers of a model are split, and whether their sizes allow that.
 
-A plan maps patterns of module names to styles. It is `engine.tp_plan`, or else the `tp_plan` attribute that the
-built-in models and many of transformers' models have.
+A plan maps patterns of module names to styles. An example is `{"mlp.up": "colwise", "mlp.down": "rowwise"}`. The user
+can give a plan as `engine.tp_plan`. Otherwise the plan is the model's `tp_plan` attribute, which the built-in models
+and many of transformers' models have.
 """
 
 from collections import defaultdict
@@ -23,8 +24,10 @@ class Style:
     Attributes:
         is_colwise: Whether each rank computes some of the outputs. Otherwise the layer is rowwise: each rank reads some
             of the inputs, and the ranks' results are summed.
-        parts: The number of equal layers that are fused into this one. Each of them is split by itself.
-        is_whole_outside: Whether the layer takes and returns whole tensors, and so needs no partner of the other kind.
+        parts: The number of equally large layers that are fused into this one, such as 3 for a joint projection of
+            queries, keys and values. Each fused layer is split separately.
+        is_whole_outside: Whether the layer takes and returns whole tensors. Otherwise a colwise layer returns only this
+            rank's features, and must be followed by a rowwise layer that reads them.
     """
 
     is_colwise: bool
@@ -32,8 +35,8 @@ class Style:
     is_whole_outside: bool = False
 
 
-# Modules with any other of transformers' styles stay whole. Most of those styles only ask for a gradient to be summed
-# over the ranks, which the engine always does.
+# transformers has more styles than these, and a module with any other style stays whole. Most of the other styles only
+# ask for a gradient to be summed over the ranks, which the engine always does.
 STYLES = {
     "colwise": Style(True),
     "rowwise": Style(False),
@@ -73,13 +76,19 @@ class PlannedLayer:
 
     @property
     def indivisible_count(self) -> int:
-        """The number of pieces that cannot be cut: the layer's attention heads, or its `features` if it has none."""
+        """The number of pieces that the ranks share out: the layer's attention heads, or else its `features`.
+
+        A head cannot be divided between ranks.
+        """
         head_dim = getattr(self.parent, "head_dim", None)
         has_heads = isinstance(head_dim, int) and self.style.is_colwise and not self.style.is_whole_outside
         return self.features // head_dim if head_dim and has_heads and self.features % head_dim == 0 else self.features
 
     def shares_heads(self, size: int) -> bool:
-        """Return whether the layer makes keys or values for fewer heads than `size` ranks, which then share them."""
+        """Return whether several of `size` ranks must share each of the layer's heads.
+
+        That happens in grouped-query attention, if a key or value projection has fewer heads than there are ranks.
+        """
         is_grouped = self.path.endswith(("k_proj", "v_proj")) and hasattr(self.parent, "num_key_value_groups")
         heads = self.indivisible_count
         return is_grouped and heads < size and size % heads == 0 and self.features % size == 0
@@ -90,9 +99,10 @@ class PlannedLayer:
 
 
 def read(model: Any, users_plan: dict[str, str]) -> list[PlannedLayer]:
-    """Return the layers of `model` that `users_plan` names; or, if that is empty, those of the model's own plan.
+    """Return the layers of `model` that `users_plan` names. If `users_plan` is empty, use the model's own plan.
 
-    The model's own plan may also name the embedding and the head. `vocabulary_layers` finds those.
+    The model's own plan may also name the embedding and the head. Those two layers are not returned here, but by
+    `vocabulary_layers`.
 
     Raises:
         Refusal: There is no plan, or the user's plan names something that cannot be split.
@@ -130,7 +140,7 @@ def read(model: Any, users_plan: dict[str, str]) -> list[PlannedLayer]:
 
 
 def vocabulary_layers(model: Any) -> tuple[Any, Any] | None:
-    """Return the embedding and the head of the language `model`, or None unless both can be split by their tokens."""
+    """Return the embedding and the head of the language `model` if both can be split by vocabulary, or else None."""
     head = head_of(model)
     if type(head) is not nn.Linear or has_replaced_forward(head):
         return None

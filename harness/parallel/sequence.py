@@ -1,8 +1,9 @@
-"""Divides a sequence's tokens among ranks for the length of a transformer's stack of blocks.
+"""Divides a sequence's tokens among ranks while a transformer's blocks run.
 
-The first block keeps only this rank's tokens, and the last block joins them again. So the model builds its masks and
-positions from the whole sequence, as it always does. The tokens are divided first among the context-parallel ranks, and
-then among the tensor-parallel ones, which is known as sequence parallelism.
+The first block keeps only this rank's tokens, and the last block gathers all tokens again. So the model builds its
+masks and positions from the whole sequence, as it always does. The tokens are divided first among the context-parallel
+ranks, and each part is then divided among the tensor-parallel ranks. That second division is known as sequence
+parallelism.
 """
 
 import inspect
@@ -20,15 +21,17 @@ from harness.parallel.groups import Group, Groups
 
 
 class RandomStreams:
-    """Switches torch's generators between the stream that peers share and a stream of this `rank`'s own.
+    """Switches torch's random generators between a shared stream and a stream that only this `rank` uses.
 
-    Peers must draw the same dropout mask for a tensor that each of them has whole, and different masks for a tensor of
-    which each has a part. The own stream is seeded from the shared one, so a checkpoint need only save the latter.
+    The ranks of a tensor- or context-parallel group must draw the same dropout mask for a tensor that each of them has
+    whole. They must draw different masks for a tensor of which each has a part. A rank's own stream is seeded from the
+    shared stream, so a checkpoint needs to save only the shared stream.
     """
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
-        self._shared: ExitStack | None = None  # restores the shared stream, while the own stream is in use
+        # While the rank's own stream is in use, closing this stack restores the shared stream.
+        self._shared: ExitStack | None = None
 
     @torch.compiler.disable
     def use_own(self, device: torch.device) -> None:
@@ -50,7 +53,7 @@ class RandomStreams:
 
 
 class SequenceSplit:
-    """Says how the tokens are divided while a block runs.
+    """Divides the tokens among the ranks, and tells the split layers how the tokens are divided while a block runs.
 
     Args:
         groups: This rank's groups.
@@ -61,8 +64,8 @@ class SequenceSplit:
         cp, tp: The two groups that divide the tokens. Either may be a single rank.
         length: The length of the whole sequence while a block runs on a part of it, and otherwise 0.
         last_length: The length of the sequence in the latest forward if its tokens were divided, and otherwise 0.
-        is_off: Whether every rank keeps all tokens, and each split layer takes and returns whole tensors. A check
-            compares with that result.
+        is_off: Whether every rank keeps all tokens, and each split layer takes and returns whole tensors.
+            `diagnostics/parallel_checks.py` sets this flag to compute a reference result.
     """
 
     def __init__(self, groups: Groups, uses_tp: bool, streams: RandomStreams | None) -> None:
@@ -74,7 +77,7 @@ class SequenceSplit:
 
     @property
     def tp_length(self) -> int:
-        """The number of tokens that the tensor-parallel ranks divide at present, or 0 if each has them all."""
+        """The number of tokens that the tensor-parallel ranks divide in the running block, or 0 if they divide none."""
         return self.cp.span(self.length)[1] if self.tp.size > 1 else 0
 
     def wrap_blocks(self, blocks: list[nn.Module], attention: Callable[[], AbstractContextManager[Any]]) -> None:
@@ -85,9 +88,11 @@ class SequenceSplit:
             wrap_forward(block, self._run_block, block, names, ends, attention)
 
     def join_recorded(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        """Call the `forward` of a transformers model's body with `args` and `kwargs`, and join what it has recorded.
+        """Call `forward`, which is that of a transformers model's body, with `args` and `kwargs`.
 
-        A balancing loss needs the routers' logits for all tokens, and the user may have asked for the hidden states.
+        transformers records the routers' logits and the hidden states in each block, where a rank has only some tokens.
+        This method gathers all tokens of those records. A load-balancing loss needs the logits, and the user may have
+        asked for the hidden states.
         """
         output = forward(*args, **kwargs)
         if not (length := self.last_length):
@@ -117,7 +122,11 @@ class SequenceSplit:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        """Run a block on this rank's tokens. `names` are its arguments; `ends` is whether it is first, and last."""
+        """Run a block on this rank's tokens.
+
+        `names` are the names of the arguments of the block's `forward`. `ends` says whether the block is the first one,
+        and whether it is the last one.
+        """
         given = args[0] if args else kwargs["hidden_states"]
         hidden, length = self._groups.unpack(given)
         if ends[0]:
@@ -125,7 +134,9 @@ class SequenceSplit:
             hidden = self.tp.chunk(self.cp.chunk(given, 1), 1).clone() if length else given
         if not length:
             return forward(*args, **kwargs)
-        if self.cp.size > 1 and "position_embeddings" in names:  # Rotary embeddings are applied before the all-to-all.
+        # Rotary embeddings are applied before attention's all-to-all, when a rank has only its own tokens. So the rank
+        # needs only its own part of the rotary tables.
+        if self.cp.size > 1 and "position_embeddings" in names:
             args, kwargs = (), dict(zip(names, args, strict=False)) | kwargs
             rotary = kwargs.get("position_embeddings")
             kwargs["position_embeddings"] = tree_map_only(Tensor, lambda table: self.cp.chunk(table, -2), rotary)
@@ -145,7 +156,11 @@ class SequenceSplit:
         return (hidden, *others) if isinstance(output, tuple) else hidden
 
     def _can_divide(self, hidden: Tensor, arguments: list[Any]) -> bool:
-        """Return whether every rank would get a token, and no key-value cache would be left with only a part."""
+        """Return whether the tokens of `hidden` can be divided.
+
+        Every rank must get at least one token. Under context parallelism, the block's `arguments` must not include a
+        key-value cache, since the cache would receive only this rank's tokens.
+        """
         has_cache = self.cp.size > 1 and any(hasattr(argument, "get_seq_length") for argument in arguments)
         fewest = min(self.tp.lengths(length)[-1] for length in self.cp.lengths(hidden.shape[1]))
         return not (self.is_off or has_cache) and hidden.dim() == 3 and fewest > 0

@@ -1,10 +1,14 @@
 """Tensor parallelism, as in Megatron-LM: each rank holds some columns or rows of a linear layer.
 
-A colwise layer gives each rank some of the features. The code after it works on those alone, such as on some of the
-attention heads. A rowwise layer then reads them, and the ranks sum their results. Under sequence parallelism, the
-module that holds such a pair first gathers the tokens, and the sum leaves each rank with only its own tokens again.
+A *colwise* layer gives each rank some of the output features. The code after that layer works on those features alone,
+for example on some of the attention heads. A *rowwise* layer then reads the features, and the ranks sum their results.
+The module that holds such a pair of layers, such as an MLP, is their *parent*.
 
-A layer returns a copy of a collective call's result, since autograd forbids the model to change that result in place.
+Under sequence parallelism, each rank has only some tokens outside the parent. The parent first gathers all tokens, and
+the rowwise layer's sum is a reduce-scatter, which leaves each rank with its own tokens again.
+
+A layer returns a copy of a collective call's result, because the model may change a layer's output in place, and
+autograd forbids that for the result itself.
 """
 
 from typing import Any, NamedTuple
@@ -20,7 +24,11 @@ from harness.parallel.sequence import SequenceSplit
 
 
 class Cut(NamedTuple):
-    """How a parameter is divided: the ranks of `group` divide each of the equal `parts` of its dimension `dim`."""
+    """How a parameter is divided: the ranks of `group` each get a slice of its dimension `dim`.
+
+    If the parameter fuses several layers, as a joint projection of queries, keys and values does, then `dim` consists
+    of that many equal `parts`. A rank gets a slice of each part.
+    """
 
     group: Group
     dim: int
@@ -40,7 +48,7 @@ class Cut(NamedTuple):
 
 
 def allows_sequence_parallelism(layers: list[PlannedLayer], blocks: list[nn.Module]) -> bool:
-    """Return whether the tokens between the split `layers` can be divided.
+    """Return whether the tensor-parallel ranks can divide the tokens outside the parents of the split `layers`.
 
     Each layer's parent must lie inside one of the `blocks` and have a rowwise layer. Every attention module must be
     such a parent.
@@ -65,7 +73,10 @@ class TensorSplit:
         self.cuts: dict[nn.Parameter, Cut] = {}
 
     def split_layers(self, layers: list[PlannedLayer], has_dropout: bool) -> None:
-        """Split the `layers`. If the model `has_dropout`, each rank draws its own masks between a pair of them.
+        """Split the `layers`.
+
+        If the model `has_dropout`, each rank draws from its own random stream between a colwise and a rowwise layer,
+        because each rank has different features there.
 
         Raises:
             Refusal: A layer has an adapter other than plain LoRA.
@@ -91,7 +102,11 @@ class TensorSplit:
         wrap_forward(head, self._all_logits, head)
 
     def _cut(self, layer: PlannedLayer) -> None:
-        """Record how the layer's weight and bias are divided, and likewise one of the two factors of its adapters."""
+        """Record how the layer's parameters are divided.
+
+        Of a LoRA adapter, only one factor is divided: `lora_B` in a colwise layer, and `lora_A` in a rowwise layer. The
+        bias of a rowwise layer stays whole.
+        """
         is_colwise = layer.style.is_colwise
         cut = Cut(self._group, 0, layer.style.parts) if is_colwise else Cut(self._group, 1)
         for name, parameter in layer.module.named_parameters():
@@ -138,9 +153,10 @@ class TensorSplit:
         return output.clone() if bias is None else output + bias.to(output.dtype)
 
     def _ending_on_shared_stream(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        """Run the parent of a colwise layer, and return to the shared random stream however the call ends.
+        """Run the parent of a colwise layer. Afterwards go back to the shared random stream, even after an exception.
 
-        Activation checkpointing ends a recomputation with an exception, possibly before the rowwise layer is done.
+        Activation checkpointing ends a recomputation with an exception, possibly before the rowwise layer has switched
+        back to the shared stream.
         """
         try:
             return forward(*args, **kwargs)
@@ -162,7 +178,10 @@ class TensorSplit:
         return forward(*args, **kwargs)
 
     def _with_shared_heads(self, attention: Any, heads: int, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        """Run grouped-query attention in which this rank has one of the key-value `heads`, and part of its queries."""
+        """Run grouped-query attention that has fewer key-value `heads` than there are ranks.
+
+        This rank has one key-value head, and only some of the query heads that belong to that key-value head.
+        """
         sharing_ranks = 1 if self._split.is_off else self._group.size // heads
         with shadowing(attention, "num_key_value_groups", attention.num_key_value_groups // sharing_ranks):
             return forward(*args, **kwargs)
@@ -183,7 +202,7 @@ def own_rows(tokens: Tensor, group: Group, vocabulary: int) -> tuple[Tensor, Ten
     """Return the row of each of `tokens` in this rank's part of a `vocabulary` that the ranks of `group` divide.
 
     The second result says which tokens this rank has a row for. The other tokens get the row 0. A token beyond the
-    vocabulary counts as the last rank's, so that it is an error there, as it is in a whole table.
+    vocabulary counts as the last rank's. The lookup then fails on that rank, just as it would in an undivided table.
     """
     start, length = group.span(vocabulary)
     is_here = tokens >= start

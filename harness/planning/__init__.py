@@ -1,1 +1,1 @@
-"""Estimates a job's memory, communication and arithmetic, and makes the `auto` choices that rest on those estimates."""
+"""Estimates a job's memory, communication and FLOPs, and chooses the engine and micro-batch size under `auto`."""

@@ -28,8 +28,8 @@ def is_requested(config: Config) -> bool:
 def memory_budget(memory_gib: float | None, world: World) -> float:
     """Collective. Return the bytes that tensors may take on the rank of `world` that has the least memory.
 
-    `memory_gib` is `trainer.memory_gib`, which overrides the device's size. The total memory counts, and not the free
-    memory, so that a repeated run makes the same choice.
+    `memory_gib` is `trainer.memory_gib`, which overrides the device's size. The budget is based on the total memory and
+    not on the free memory, so that a repeated run makes the same choice.
     """
     on_gpu = world.device.type == "cuda"
     if memory_gib:
@@ -37,7 +37,8 @@ def memory_budget(memory_gib: float | None, world: World) -> float:
     elif on_gpu:
         total = torch.cuda.get_device_properties(world.device).total_memory
     else:
-        total = psutil.virtual_memory().total / 2 / world.local_size  # Half is left for data, saves and the system.
+        # Half of the host's memory is left for data loading, checkpoint saves and the system.
+        total = psutil.virtual_memory().total / 2 / world.local_size
     return min(world.gather(memory_estimate.usable_memory(total, on_gpu)))
 
 
@@ -51,8 +52,8 @@ def choose(config: Config, work: Workload, room: float, stored: Manifest | None)
         config: The job's config.
         work: What is to be trained.
         room: The bytes that tensors may take on each rank.
-        stored: The manifest of the checkpoint that is resumed, if any. That run's choice is kept if it fits, since
-            dropout and BatchNorm give other results with other micro-batches.
+        stored: The manifest of the checkpoint that is resumed, if any. The choice of the earlier run is kept if it
+            fits, since dropout and BatchNorm give different results with a different micro-batch size.
 
     Returns:
         The config with the choices filled in, and a sentence that tells the user what was chosen and why.
@@ -64,7 +65,8 @@ def choose(config: Config, work: Workload, room: float, stored: Manifest | None)
     engines = _candidate_engines(config.engine, work.ranks)
     leanest = len(engines) - 1
     sizes = [config.trainer.micro_batch_size]
-    if config.trainer.auto_micro_batch:  # from the largest, where None means the whole local batch at once
+    # The sizes are in descending order. None stands for a rank's whole batch in one micro-batch.
+    if config.trainer.auto_micro_batch:
         sizes = [None, *sorted({-(-local_batch // passes) for passes in range(2, local_batch + 1)}, reverse=True)]
 
     # In these functions, `engine` is an index into `engines`.
@@ -83,7 +85,7 @@ def choose(config: Config, work: Workload, room: float, stored: Manifest | None)
 
     def first_fit(engine: int) -> int:
         """Return the index of the largest size that fits, or `len(sizes)` if none does."""
-        if estimate(engine, sizes[0]).peak <= room:  # The usual case then takes one estimate.
+        if estimate(engine, sizes[0]).peak <= room:  # Usually the largest size fits, and one estimate is enough.
             return 0
         return bisect.bisect(sizes, False, 1, key=lambda size: estimate(engine, size).peak <= room)
 
@@ -131,7 +133,10 @@ def _candidate_engines(given: EngineConfig, ranks: int) -> list[EngineConfig]:
 def _earlier_choice(
     stored: Manifest | None, engines: list[EngineConfig], sizes: list[int | None], ranks: int
 ) -> tuple[int, int | None] | None:
-    """Return the resumed run's engine index and micro-batch size, if both are candidates on the same rank count."""
+    """Return the index in `engines` and the micro-batch size that the resumed run used.
+
+    The result is None if that run had a different number of ranks, or if its choice is not among the candidates.
+    """
     if not (stored and stored["world_size"] == ranks and "config" in stored):
         return None
     earlier, size = stored["config"]["engine"], stored["config"]["trainer"]["micro_batch_size"]

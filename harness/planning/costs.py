@@ -32,7 +32,8 @@ from harness.init.deferred import CannotDefer
 from harness.optim import phases
 from harness.tasks.task import TaskAdapter
 
-# Dense bf16 and fp16 peaks from NVIDIA's data sheets. The first entry whose words are all in the device's name counts.
+# These are the dense bf16 and fp16 peaks from NVIDIA's data sheets. The first entry whose words are all in the device's
+# name is used.
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "GH200": 989, "A100": 312}
 
 
@@ -46,7 +47,8 @@ def peak_tflops(device_name: str) -> float | None:
 def device_peak_tflops(given: float | None, precision: str, device: torch.device) -> float | None:
     """Return the peak against which MFU is measured, or None if there is none and MFU cannot be reported.
 
-    That is the `given` peak, or else the known peak of `device` if it is a GPU and `precision` is not fp32.
+    If the user has `given` a peak, that peak is used. Otherwise the peak of `device` is looked up, provided that the
+    device is a GPU and `precision` is not fp32.
     """
     if given is None and device.type == "cuda" and precision != "fp32":
         return peak_tflops(torch.cuda.get_device_name())
@@ -64,7 +66,8 @@ def skeleton(factory: Factory, seed: int) -> nn.Module:
         model = build_whole(factory, seed)
     if all(parameter.is_meta for parameter in model.parameters()):
         return model
-    return copy.deepcopy(model, _meta_memo(model))  # A copy, as the factory may return modules that the run trains.
+    # The model is copied, because the factory may return the very modules that the run trains.
+    return copy.deepcopy(model, _meta_memo(model))
 
 
 def make_fake(model: nn.Module, batch: Any) -> tuple[FakeTensorMode, Any]:
@@ -99,8 +102,8 @@ def ideal_seconds(
         peak: The device's peak in TFLOPS.
 
     Returns:
-        The coefficients, constant first, of a polynomial that gives the seconds from a sample's number of elements.
-        Attention adds a quadratic term. The result is None if the model cannot run on fake tensors.
+        The coefficients of a polynomial that maps a sample's number of elements to seconds, with the constant term
+        first. Attention causes a quadratic term. The result is None if the model cannot run on fake tensors.
     """
     elements, seconds = [], []
     try:
@@ -108,7 +111,7 @@ def ideal_seconds(
             for sample in data.samples_by_size(thoroughly=False):
                 batch = data.split.collate([sample] * 2)  # BatchNorm cannot train on one sample.
                 model = skeleton(factory, data.seed)
-                # Copy the task, or any state that its loss updates would be left holding fake tensors.
+                # The loss may update state in the task. Without a copy, that state would be left holding fake tensors.
                 task_copy = copy.deepcopy(task, task.frozen_params_memo() | _meta_memo(engine.tree))
                 task_copy.move_metrics(torch.device("cpu"))
                 elements.append(sizes.count_elements(batch) / 2)

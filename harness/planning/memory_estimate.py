@@ -2,7 +2,11 @@
 
 One micro-batch is run through an unsharded model on fake tensors, which have shapes but no memory. A dispatch mode
 counts the bytes of the tensors that are alive, and hooks add what the engine would hold at each moment. Shards,
-optimizer state and traffic follow by arithmetic. Master weights and gradients are fp32, with 4 bytes an element.
+optimizer state and traffic follow by arithmetic. Master weights and gradients are fp32, and so take 4 bytes per
+element.
+
+A *unit* is a set of parameters that the engine unshards together, usually those of one block. The *root unit* has the
+path "", and holds the parameters outside all blocks.
 """
 
 import weakref
@@ -48,7 +52,8 @@ class Workload:
     """What is to be trained, and on how many ranks.
 
     Attributes:
-        build_model: Builds a new model. Each estimate needs a new one, since it makes the model's tensors fake.
+        build_model: Builds a new model. Each estimate needs its own model, since an estimate replaces the model's
+            tensors with fake ones.
         build_task: Builds a new task.
         optimizer: The main optimizer, as a `_target_` spec or a factory.
         rules: The items of `param_groups`.
@@ -74,11 +79,11 @@ class MemoryEstimate:
 
     Attributes:
         engine: The engine settings that were assumed.
-        parameters: The number of parameters in the model and the task, without teachers.
+        parameters: The number of parameters in the model and the task, not counting teacher models.
         precision: The name of the precision that was assumed.
         micro_batch: The number of samples in one micro-batch.
         accumulation: The number of micro-batches in one step.
-        memory: The bytes on the device at the peak, by what they hold.
+        memory: The bytes on the device at the peak, by category, such as "gradients" or "activations".
         host_memory: The bytes on the host, for offloading and for saving in the background.
         traffic: The bytes that the rank sends in one step.
     """
@@ -132,13 +137,14 @@ def estimate(config: Config, work: Workload) -> MemoryEstimate:
     micro_batch = -(-local_batch // accumulation)
     steps = [_SimulatedStep(config, work, dims, accumulation)]
     steps += [_SimulatedStep(config, work, dims, accumulation) for _ in steps[0].grouping.phases[1:]]
-    for number, step in enumerate(steps):  # The phases of a step run one after the other.
+    # A task's phases run one after the other, so each phase is simulated separately and the largest peak counts.
+    for number, step in enumerate(steps):
         step.task.expect_training_data(work.split)
         step.run(work.split.collate([work.example] * micro_batch), step.grouping.phases[number])
     step = max(steps, key=lambda step: sum(step.at_peak.values()))
     optimizer = optimizer_footprint(step.grouping, trainer.optimizer_kind, group_size, ranks, step.share_of)
 
-    # The shards, which a rank holds all the time.
+    # First count the shards, which a rank holds all the time.
     params = step.layout.params
 
     def in_shards(chosen: Iterable[ParamInfo], itemsize: Callable[[ParamInfo], float] = lambda _: 4) -> float:
@@ -160,8 +166,8 @@ def estimate(config: Config, work: Workload) -> MemoryEstimate:
     if config.checkpoint.asynchronous:  # Replicas share the work of a save, so all ranks copy equal parts.
         host["host memory while saving"] = (resident["parameters"] + resident["optimizer"]) * group_size / ranks
 
-    # The peak is in the forward and backward, or in the update. In backward, gradients grow while activations shrink,
-    # so what counts is the size of each at the moment when their sum is largest.
+    # The peak lies either in the forward and backward, or in the optimizer's update. During backward, gradients grow
+    # while activations shrink. `at_peak` has the size of each at the moment when their sum is largest.
     memory = (dict.fromkeys(resident, 0.0) if offloads else resident) | step.at_peak
     in_update = resident | {"activations": 0.0, _UNSHARDED: optimizer.in_step}
     if not offloads and sum(in_update.values()) > sum(memory.values()):
@@ -221,11 +227,14 @@ class _SimulatedStep(TorchDispatchMode):
         self.at_peak = {"gradients": 0.0, "activations": 0.0, _UNSHARDED: 0.0}
         self._live: dict[int, int] = {}  # the bytes of each live storage, by its id
         self._live_bytes = 0
-        self._unreduced_bytes = 0  # of the full gradients that are waiting for the rest of their unit's
-        # The next three dicts are keyed by the units' paths. The root unit and the unit of LoRA's base both have the
-        # path "", so the base has a made-up key in the first dict.
+        # The bytes of the full gradients that cannot be reduced until their unit has all its gradients.
+        self._unreduced_bytes = 0
+        # The next three dicts are keyed by the units' paths. Under LoRA, the frozen base weights outside the blocks
+        # form the unit `base_root`. That unit has the path "" just as the root unit does, so it gets a made-up key in
+        # the first dict.
         self._unsharded = {"": self.layout.root, "the base": self.layout.base_root}
-        # From the second micro-batch on, and always under DDP, the whole reduced gradient is there from the start.
+        # These are the units whose reduced gradients take memory. From the second micro-batch on, and always under DDP,
+        # all units have such gradients before the forward begins.
         self._reduced = {unit.path: unit for unit in self.units if accumulation > 1 or not self._footprint.gathers}
         self._missing_gradients = {unit.path: sum(param.trainable for param in unit.params) for unit in self.units}
 
@@ -236,7 +245,7 @@ class _SimulatedStep(TorchDispatchMode):
         return param.local_shape.numel() / max(1, param.shape.numel()) / ranks
 
     def itemsize_of(self, param: ParamInfo) -> float:
-        """Return the bytes that an element of `param` takes when it is unsharded."""
+        """Return the bytes that an element of `param` takes while the parameter is unsharded."""
         if param.is_quantized:
             return quantization.packed_shape(quantization.BLOCK, torch.uint8).numel() / quantization.BLOCK
         is_kept_as_given = param.teacher and not param.follows
@@ -251,7 +260,11 @@ class _SimulatedStep(TorchDispatchMode):
         )
 
     def run(self, batch: Any, phase: Phase) -> None:
-        """Run the forward and backward of one micro-batch in a `phase`, and record the peak in `at_peak`."""
+        """Run the forward and backward of the micro-batch `batch` in the task's `phase`, and record the peak.
+
+        Raises:
+            Refusal: The model cannot run on fake tensors.
+        """
         cpu = torch.device("cpu")
         self.task.count(batch, 1)
         mode, batch = costs.make_fake(self._tree, batch)
@@ -340,7 +353,7 @@ class _SimulatedStep(TorchDispatchMode):
     def _measure(self, reduce_buffers: float = 0.0) -> None:
         """Add up the memory at this moment, and keep it in `at_peak` if it is the most so far."""
         unsharded_bytes = 0.0
-        # With one shard in fp32, the shard itself is used.
+        # If a single rank holds the whole fp32 shard and computes in fp32, the engine makes no unsharded copy.
         if self._footprint.gathers and (self._dims.dp_shard > 1 or self._is_mixed):
             held = [(unit.path, self._sizes[unit].unsharded) for unit in self._unsharded.values()]
             largest = max((size for path, size in held if path), default=0)
@@ -356,6 +369,6 @@ class _SimulatedStep(TorchDispatchMode):
 
 
 def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor | None = None) -> Tensor:
-    """Return a tensor shaped like the result of `grouped_mm`, whose own rule for fake tensors refuses fp32."""
+    """Return a tensor shaped like the result of `grouped_mm`. torch's own shape rule for that operator refuses fp32."""
     groups = left.shape[:1] if offsets is None else offsets.shape
     return left.new_empty(*(groups if left.dim() == right.dim() else ()), left.shape[-2], right.shape[-1])

@@ -1,7 +1,7 @@
 """Estimates the optimizers' memory and communication, by building and stepping them on meta tensors.
 
-An optimizer that is not elementwise updates each parameter whole, on one *owner* rank. Owners are assigned as in a real
-run, and the estimate is for the rank that needs the most memory.
+An optimizer that is not elementwise, such as Muon, updates each parameter whole, on one *owner* rank. Owners are
+assigned as in a real run, and the estimate is for the rank that needs the most memory.
 """
 
 import contextlib
@@ -77,7 +77,10 @@ def optimizer_footprint(
 
 
 def _state_bytes(optimizer: Any, parameters: dict[str, nn.Parameter]) -> dict[str, int]:
-    """Return the size of each parameter's state, from a step of one parameter of each shape in each group.
+    """Return the bytes of each parameter's state, by the parameter's name.
+
+    The sizes are measured after one step. To save time, only one parameter of each shape in each group takes part in
+    that step.
 
     An optimizer that cannot step on meta tensors is assumed to keep two fp32 moments, as Adam does.
     """

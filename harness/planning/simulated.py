@@ -1,6 +1,8 @@
-"""Stand-ins for other ranks and for host memory, with which one process can run a divided model on fake tensors.
+"""Stand-ins for the process groups and for activation offloading, for a memory estimate in a single process.
 
-Each returns a new tensor of the shape that the real call would, and counts the bytes that the real call would move.
+With these stand-ins, one process can run a model with tensor, context or expert parallelism on fake tensors. Each
+method returns a tensor of the shape that the real call would return, and counts the bytes that the real call would
+move.
 """
 
 import math
@@ -19,10 +21,10 @@ from harness.parallel.groups import Group, Groups
 
 
 class SimulatedGroup(Group):
-    """The first rank of a group of this `size`.
+    """Acts as rank 0 of a group of `size` ranks, without communicating.
 
     Attributes:
-        sent_bytes: What the rank would have sent so far, in forwards and in backwards.
+        sent_bytes: The bytes that the rank would have sent so far, in forward and backward passes.
     """
 
     def __init__(self, size: int) -> None:
@@ -34,7 +36,7 @@ class SimulatedGroup(Group):
         return part if self.size == 1 else self._counted(_resized(part, dim, length), part.nbytes * self.size)
 
     def reduce_scatter(self, term: Tensor, dim: int) -> Tensor:
-        """Return a copy of this rank's part."""
+        """Return a copy of this rank's part of `term` along `dim`."""
         return term if self.size == 1 else self._counted(self.chunk(term, dim).clone(), term.nbytes)
 
     def all_reduce(self, term: Tensor) -> Tensor:
@@ -42,15 +44,19 @@ class SimulatedGroup(Group):
         return term if self.size == 1 else self._counted(term.clone(), 2 * term.nbytes)
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Return as many rows as are `received`."""
+        """Return a tensor with `sum(received)` rows."""
         return self._counted(_resized(rows.contiguous(), 0, sum(received)), rows.nbytes)
 
     def exchange_counts(self, counts: Tensor, total: int) -> tuple[Tensor, list[int], list[int]]:
-        """Answer as if the tokens were routed evenly."""
+        """Return the counts that would result if the `total` tokens were routed evenly among the ranks."""
         return counts, self.lengths(total), self.lengths(total)
 
     def _counted(self, result: Tensor, nbytes: int) -> Tensor:
-        """Count a call on `nbytes` in all, and its transpose once backward reaches the `result`."""
+        """Count the traffic of a collective call on a tensor whose full size is `nbytes`, and return `result`.
+
+        The call's backward moves as many bytes again. Those bytes are counted when the gradient of `result` is
+        computed.
+        """
 
         def count(_gradient: Tensor | None = None) -> None:
             self.sent_bytes += nbytes * (self.size - 1) / self.size
@@ -62,16 +68,19 @@ class SimulatedGroup(Group):
 
 
 class SimulatedGroups(Groups):
-    """The first rank's groups on a mesh with the sizes `dims`. Hidden states travel between blocks as they are."""
+    """The groups of rank 0 on a mesh with the sizes `dims`.
+
+    Hidden states travel between blocks as plain tensors, and not as the DTensors of a real run.
+    """
 
     def __init__(self, dims: ParallelDims) -> None:
         self._all = [SimulatedGroup(size) for size in (dims.tp, dims.cp, dims.ep)]
         (self.tp, self.cp, self.ep), self.rank = self._all, 0
-        self._length = 0  # of the sequence that was last divided
+        self._length = 0  # the full length of the sequence that `pack` was last given
 
     @property
     def sent_bytes(self) -> float:
-        """What the rank would have sent in all its groups so far."""
+        """The bytes that the rank would have sent in all its groups so far."""
         return sum(group.sent_bytes for group in self._all)
 
     def pack(self, tokens: Tensor, length: int, names: Sequence[str]) -> Tensor:
@@ -85,7 +94,7 @@ class SimulatedGroups(Groups):
 
 
 class SimulatedHostCopy(HostCopy):
-    """Notes the size of the storage of `tensor` in the list `sizes`, and copies nothing."""
+    """Stands in for the host's copy of `tensor`. It only appends the bytes of the tensor's storage to `sizes`."""
 
     def __init__(self, sizes: list[int], tensor: Tensor) -> None:
         sizes.append(tensor.untyped_storage().nbytes())
@@ -101,10 +110,10 @@ def _resized(tensor: Tensor, dim: int, length: int) -> Tensor:
 
 @contextmanager
 def without_needless_masks(batch: Any) -> Iterator[None]:
-    """Keep transformers from building an attention mask inside the block where a real run of `batch` would build none.
+    """Inside the block, transformers builds no attention mask that a real run of `batch` would not need.
 
-    transformers leaves out the mask if no token is padding and no row is packed. It cannot see that on fake tensors,
-    and would build a mask that grows with the square of the length.
+    transformers leaves out the mask if no token is padding and no row is packed. On fake tensors, transformers cannot
+    check those conditions, and would always build a mask whose size is quadratic in the sequence length.
     """
     masking = sys.modules.get("transformers.masking_utils")
     if masking is None or any(key.endswith("position_ids") for key, _ in leaves(batch)):
@@ -121,4 +130,4 @@ def without_needless_masks(batch: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        del functions["sdpa"]  # An entry that is set in this way only hides the registered one.
+        del functions["sdpa"]  # The assignment only hid the registered function, and this deletion uncovers it.
