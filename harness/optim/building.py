@@ -120,7 +120,7 @@ class OptimizerBuilder:
                 if group is not passed and (lost := [key for key in requested if group.get(key) != settings[key]]):
                     raise Refusal(
                         f"the optimizer's function makes groups of its own, without the {lost[0]} that {source} sets.",
-                        "Keep the settings of the groups that it is given, or set them in one place only.",
+                        "Have the function keep the settings of the groups that it is given, or remove the setting.",
                     )
             for key in requested:
                 if key in passed and not self._reads_key(optimizer, key):

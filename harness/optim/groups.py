@@ -166,7 +166,7 @@ class Grouping:
         if names := [param.name for param in self._unphased if param.trainable and param.shape.numel()]:
             raise Refusal(
                 f"{listing(names, 3)} would never train, as no phase of the task names it.",
-                "Add it to one of the task's `phases`, or to trainer.freeze.",
+                "Add each such parameter to one of the task's `phases`, or to trainer.freeze.",
             )
 
     @staticmethod

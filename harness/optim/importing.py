@@ -82,7 +82,9 @@ def load(config: InitConfig, optimizer: ShardedOptimizer, engine: Engine) -> str
     names = [name for group in groups for name in group.names]
     missing = [name for name in names if name not in states]
     if missing == names:
-        raise Refusal(f"{location} has no state for any parameter that trains.", "Save it after at least one step.")
+        raise Refusal(
+            f"{location} has no state for any parameter that trains.", "Save the state after at least one step."
+        )
     summary = f"optimizer state of {len(names) - len(missing)} tensors from {location}"
     return f"{summary}; none for {listing(missing, 4)}" if missing else summary
 
@@ -145,7 +147,7 @@ def _import_group_state(group: LiveGroup, entries: dict[str, ParamState], locati
             raise Refusal(
                 f"{location} is the state of another optimizer than {group.optimizer.name}: "
                 f"its settings are {listing(saved)}.",
-                "Choose the optimizer that wrote it, or leave out init.optimizer_state.",
+                "Choose the optimizer that wrote the file, or leave out init.optimizer_state.",
             )
         for key, value in saved.items():
             if key not in arguments and key != "decoupled_weight_decay":  # AdamW sets this flag without an argument.

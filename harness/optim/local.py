@@ -129,7 +129,8 @@ class LocalOptimizer:
                 self.inner.step()
         if attributes_before and (places := self.common.unsavable_places(attributes_before)):
             cause = f"{self.name} keeps state in {listing(places, 3)}, which is not saved, so a resume would differ."
-            self._engine.notes.append(BlockingNote(cause, "Keep it in self.state[parameter], or as plain numbers."))
+            cure = "Keep that state in self.state[parameter], or in plain numbers."
+            self._engine.notes.append(BlockingNote(cause, cure))
         if not self.is_known:
             self.inner.zero_grad()
         for _, parameter in self.direct:
@@ -245,7 +246,7 @@ class LocalOptimizer:
         if self._world.size > 1 and held - set(map(id, self.parameters.values())):
             raise Refusal(
                 "the optimizer holds a tensor that is not among the parameters that its function was given.",
-                "Its gradient would not be added up over the ranks. Make it a parameter of the model.",
+                "That tensor's gradient would not be summed over the ranks. Make the tensor a parameter of the model.",
             )
         return optimizer
 

@@ -219,7 +219,7 @@ def _require_only_scalars(optimizer: LocalOptimizer, key: Any, value: Any) -> No
         raise Refusal(
             f"{optimizer.name} is declared elementwise, but its state {key} is neither a number nor one tensor of its "
             "parameter's shape.",
-            "Declare it per_parameter instead.",
+            "Declare the optimizer per_parameter instead.",
         )
 
 

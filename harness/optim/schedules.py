@@ -210,7 +210,7 @@ class Schedule:
         if schedulers and isinstance(first := schedulers.first, OneCycleLR) and first.total_steps < (self._length or 0):
             raise Refusal(
                 f"OneCycleLR ends after {first.total_steps} steps, but the run needs {self._length}.",
-                "Set its total_steps to that, or to auto.",
+                "Set the scheduler's total_steps to the number that the run needs, or to auto.",
             )
 
     def next_update(self, batch_tokens: float | None = None) -> Update:
@@ -305,7 +305,7 @@ class Schedule:
         if config.name == "wsd" and self._budget and config.decay_steps is not None:
             raise Refusal(
                 "scheduler.decay_steps counts back from the last step, which trainer.max_tokens leaves open.",
-                "Set it to null, and use scheduler.decay_tokens or decay_ratio.",
+                "Set scheduler.decay_steps to null, and use scheduler.decay_tokens or decay_ratio.",
             )
         if config.name == "wsd" and config.decay_tokens is not None and not self._budget:
             raise Refusal("scheduler.decay_tokens counts back from a budget of tokens.", "Set trainer.max_tokens.")
@@ -344,10 +344,11 @@ class Schedule:
             self._schedulers = TorchSchedulers(self._factory(), groups)
             if self._schedulers.equalises_rates:
                 cause = f"{self._schedulers.name} replaces the groups' different rates with its own."
-                self.notes.append(BlockingNote(cause, "Give it a list of them."))
+                self.notes.append(BlockingNote(cause, "Give the scheduler a list with one rate for each group."))
             if self._config.interval == "epoch" and not self.counts_epochs:
                 raise Refusal(
-                    "scheduler.interval is epoch, but timm's scheduler counts updates.", "Set one of the two."
+                    "scheduler.interval is epoch, but timm's scheduler counts updates.",
+                    "Remove scheduler.interval, or configure timm's scheduler to count epochs.",
                 )
             if self._saved and self._saved[0] == self._schedulers.fingerprint:
                 self._schedulers.restore(self._saved[1])

@@ -295,8 +295,8 @@ class ShardedOptimizer:
                 yield f"the optimizer's function has left out {listing(left_out, 4)}, which it therefore does not train"
             if any("initial_lr" in group for group in optimizer.inner.param_groups):
                 yield (
-                    "the optimizer has a scheduler of its own, which your code must step and save. Passed as "
-                    "scheduler=..., the harness does both"
+                    "the optimizer has a scheduler of its own, which your code must step and save. If you pass the "
+                    "scheduler as scheduler=..., the harness does both"
                 )
         if self._declared != "auto" and all(optimizer.is_known for optimizer in self.optimizers):
             yield f"trainer.optimizer_kind has no effect: the harness knows {self.optimizers[0].name}"
@@ -314,9 +314,9 @@ class ShardedOptimizer:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             cure = ""
             if isinstance(error, KeyError):
-                cure = "If it has loaded state, use the switches that it was saved with."
+                cure = "If the optimizer has loaded saved state, use the settings with which that state was saved."
             elif "closure" in str(error) or "not callable" in str(error):
-                cure = "If it needs a closure, set trainer.optimizer_kind=closure."
+                cure = "If the optimizer needs a closure, set trainer.optimizer_kind=closure."
             cause = f"{optimizer.name} fails in its first step, at {frame.filename}:{frame.lineno}: {first_line(error)}"
             raise Refusal(cause, cure) from None
 

@@ -33,7 +33,7 @@ class _UnreadableState:
     def _refuse(self, *_: Any) -> Any:
         raise Refusal(
             "the scheduler reads optimizer.state, of which each rank has only a part.",
-            "Go by its own last_epoch, which counts the updates.",
+            "Have the scheduler use its own last_epoch, which counts the updates.",
         )
 
     __getitem__ = __iter__ = __len__ = __contains__ = get = values = items = keys = _refuse
@@ -173,7 +173,7 @@ class TorchSchedulers:
                 except (ValueError, ZeroDivisionError) as error:
                     raise HarnessError(
                         f"{type(scheduler).__name__} fails at its step {self.position + 1}: {first_line(error)}",
-                        "Give it the run's length.",
+                        "Give the scheduler the run's length.",
                     ) from None
         self.position += 1
 
@@ -200,7 +200,7 @@ def _build(factory: SchedulerFactory, optimizer: torch.optim.Optimizer) -> Any:
     if required not in ([], ["metrics"]) and not isinstance(scheduler, ReduceLROnPlateau):
         raise Refusal(
             f"{type(scheduler).__name__}.step needs {required[0]}, which a torch scheduler's does not.",
-            "Wrap it in a class whose step() takes no argument.",
+            "Wrap the scheduler in a class whose step() takes no argument.",
         )
     return scheduler
 
