@@ -1,8 +1,9 @@
 """Building the model from a seed, either whole on every rank or with its parameters on the meta device.
 
-A small model is built whole. A large one is built *deferred* (see `deferred.py`), and its shards are filled once an
-engine has sharded it. If the constructor cannot be deferred, rank 0 builds the model and broadcasts the values. All
-three ways give the same weights for the same seed (see `seeded.py`).
+A small model is built whole. A large one is built *deferred*: its constructor is traced and allocates nothing (see
+`deferred.py`), and the values are computed once an engine has sharded the model. If the constructor cannot be deferred,
+rank 0 builds the model and broadcasts the values. All three ways give the same weights for the same seed (see
+`seeded.py`).
 """
 
 import contextlib
@@ -36,7 +37,7 @@ class Construction:
 
     Attributes:
         model: The model.
-        how: How the model was built, in words for the start-up lines.
+        how: How the model was built, as a phrase for the summary that is printed when a run starts.
         pending: The names of the parameters that are on the meta device until `fill` is called.
         compute: Given the name of a pending parameter, returns that parameter's unsharded values.
         main_only: Whether only rank 0 can call `compute`.
@@ -52,7 +53,7 @@ class Construction:
         """Collective. Give values to each of `shards` whose parameter is pending.
 
         In each round, every rank of `world` computes a different parameter and broadcasts it. So a rank holds at most
-        one whole parameter at a time. Under `main_only`, rank 0 holds them all, and broadcasts one in each round.
+        one whole parameter at a time. Under `main_only`, rank 0 holds all parameters, and broadcasts one in each round.
         """
         shards = [shard for shard in shards if shard.name in self.pending]
         per_round = 1 if self.main_only else world.size
@@ -84,7 +85,7 @@ def construct(factory: Factory, seed: int, mode: str, world: World) -> Construct
         construction = build_deferred(factory, seed)
     except Refusal:
         raise
-    except (deferred.CannotDefer, Exception) as error:  # a real bug is raised again when rank 0 builds the model
+    except (deferred.CannotDefer, Exception) as error:  # a bug in the constructor will recur when rank 0 builds it
         obstacle = first_line(error)
     if obstacle := next(filter(None, world.gather(obstacle)), None):
         return _build_on_main(factory, seed, world, f"its constructor cannot be deferred: {obstacle}")
@@ -98,13 +99,13 @@ def construct_locally(factory: Factory, seed: int) -> Construction:
     """
     with contextlib.suppress(_TooLarge):
         return Construction(build_whole(factory, seed, LARGE))
-    with contextlib.suppress(deferred.CannotDefer, Exception):  # a real bug is raised again by the build below
+    with contextlib.suppress(deferred.CannotDefer, Exception):  # a bug in the constructor will recur in the build below
         return build_deferred(factory, seed)
     return Construction(build_whole(factory, seed))
 
 
 def build_whole(factory: Factory, seed: int, limit: int | None = None) -> nn.Module:
-    """Build the model with real tensors, by calling `factory` under generators that `seed` determines.
+    """Build the model with real tensors, by calling `factory` after seeding the random generators from `seed`.
 
     Raises:
         Refusal: The result is not a module, or has lazy or non-float parameters, or two parameters on the same memory.
@@ -170,13 +171,16 @@ def _refuse_shared_memory(addresses: dict[str, object]) -> None:
 
 
 def _build_on_main(factory: Factory, seed: int, world: World, reason: str) -> Construction:
-    """Collective. Have rank 0 build the model and keep its values. All ranks get the model with meta parameters."""
+    """Collective. Have rank 0 build the model and keep its values. All ranks get the model with meta parameters.
+
+    `reason` says why the model could not be deferred.
+    """
     how = f"built by rank 0 alone and handed out, as {reason}"
     model, values = _build_and_move_to_meta(factory, seed) if world.is_main else (nn.Module(), {})
     pickled = world.broadcast_from_main(lambda: _pickled(model))
     if pickled is None:
-        # Each rank has to build its own modules. The ranks of a machine take turns, and each drops the values that it
-        # has built, so that the machine does not hold a whole model for every rank.
+        # Without a pickle, each rank has to run the constructor itself. The ranks of a machine take turns, and each
+        # drops the values that it has built, so that the machine does not hold a whole model for every rank.
         how = f"built by one rank at a time, as it cannot be pickled and {reason}"
         for turn in range(max(world.gather(world.local_size))):
             if turn == world.local_rank and not world.is_main:
@@ -207,7 +211,7 @@ def _pickled(model: nn.Module) -> bytes | None:
 
 
 def _broadcast_into(shard: Shard, values: Tensor | None, source: int, world: World) -> None:
-    """Collective. Broadcast a parameter's `values` from the rank `source` in chunks, and keep the shard's region."""
+    """Collective. Broadcast a parameter's `values` from the rank `source` in chunks. Each rank fills its `shard`."""
     flat = None if values is None else values.reshape(-1)
     total = shard.shape.numel()
     with shard.writing() as own:

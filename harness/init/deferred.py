@@ -1,14 +1,14 @@
 """Running any model constructor without allocating its tensors.
 
 `record` runs the constructor under a dispatch mode, which adds each operation to an `InitTrace` and returns a
-`DeferredTensor` for each result. Where the constructor reads a value, that one tensor is computed on the spot.
+`DeferredTensor` for each result. If the constructor reads a tensor's values, that one tensor is computed at once.
 
 Deferred tensors report the CPU as their device, because torch's `trunc_normal_` and `orthogonal_`, and much model code,
 silently do nothing to a meta tensor.
 
 Meta tensors and FakeTensors cannot replace deferred tensors. They keep no record from which to compute the values, and
-they fail where a constructor reads a value. `pretrained.lazy_tensors.LazyTensor` does keep such a record, but it is
-immutable, whereas constructors mostly write in place, often through views.
+they fail where a constructor reads a value. `pretrained.lazy_tensors.LazyTensor` does keep such a record. But a
+LazyTensor is immutable, whereas constructors mostly write in place, often through views.
 """
 
 import gc
@@ -37,7 +37,8 @@ from harness.init.seeded import aten, draw_seed, execute
 from harness.liveness import heartbeat
 
 _INTERNAL_ATTRIBUTES = ("meta", "recorder", "_is_param")  # a deferred parameter's other attributes are the user's
-# The limit on the real tensors that the trace keeps copies of. A constructor that exceeds it is loading weights.
+# The trace keeps a copy of each real tensor that a traced operation reads. If the copies exceed this limit, the
+# constructor is taken to be loading weights, and is not deferred.
 _MAX_COPIED_BYTES = 2**28
 
 
@@ -68,13 +69,14 @@ class DeferredTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        # The recorder intercepts every operation of its own thread. So only two kinds of call arrive here: the check
-        # that torch makes when `point_at` assigns to `data` with the recorder disabled, and those of other threads.
+        # The recorder intercepts every operation of its own thread, so only two kinds of call arrive here. One is the
+        # compatibility check that torch makes when `point_at` assigns to `data` with the recorder disabled. The other
+        # is an operation from another thread.
         if func is SHALLOW_COPY_CHECK:
             return True
         raise CannotDefer("it uses its tensors from another thread")
 
-    # The rest of this class covers what tensors do without going through the dispatcher.
+    # The rest of this class overrides the tensor methods that bypass the dispatcher, and therefore the recorder.
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
@@ -88,7 +90,7 @@ class DeferredTensor(Tensor):
         self.point_at(value.meta)  # type: ignore[attr-defined]
 
     def point_at(self, meta: Tensor) -> None:
-        """Make this tensor stand for the values, and take the shape, that `meta` has in the trace."""
+        """Make this tensor stand for the traced values that `meta` refers to, and give it the shape of `meta`."""
         with disable_dispatch_modes():
             self.meta = meta.detach()
             Tensor.data.__set__(self, DeferredTensor(self.meta, self.recorder))  # type: ignore[attr-defined]
@@ -106,7 +108,8 @@ class DeferredTensor(Tensor):
         """Return the real values as a read-only array. `force` has no effect."""
         with disable_dispatch_modes():
             values = self.compute().numpy()
-        # The trace would miss a write to the array. Make the write fail, so that rank 0 builds the model instead.
+        # The trace would miss a write to the array. Make such a write fail: the deferred build is then abandoned, and
+        # the model is built with real tensors.
         values.flags.writeable = False
         return values
 
@@ -121,8 +124,8 @@ class DeferredTensor(Tensor):
 class Recorder(TorchDispatchMode):
     """A dispatch mode that traces operations and returns deferred tensors, instead of running the operations.
 
-    An operation does run if its inputs are all real, if it writes to a real tensor, if it makes a tensor on another
-    device than the CPU, or if its result cannot be worked out on the meta device.
+    Some operations are run at once on real values instead: those whose inputs are all real, those that write to a real
+    tensor, those that make a tensor on a device other than the CPU, and those that cannot run on the meta device.
 
     Attributes:
         trace: The operations so far.
@@ -203,7 +206,7 @@ def _run_on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _run_now(func: Any, args: Any, kwargs: dict[str, Any], seed: int | None, written: list[Any]) -> Any:
-    """Run an operation on real values. The trace does not record it, so it must not write to a deferred tensor."""
+    """Run an operation on real values, outside the trace. Raise CannotDefer if it would write to a deferred tensor."""
     if any(isinstance(tensor, DeferredTensor) for tensor in written):
         raise CannotDefer(f"it calls {func}, which cannot be recorded")
     args, kwargs = tree_map_only(DeferredTensor, DeferredTensor.compute, (args, kwargs))
@@ -225,7 +228,7 @@ def record(factory: Callable[[], nn.Module]) -> tuple[nn.Module, InitTrace, dict
         model = factory()
     views = _replace_deferred_tensors(model)
     if any(reference() is not None for reference, _ in recorder.made):
-        gc.collect()  # which is slow, and needed only for tensors in reference cycles
+        gc.collect()  # This is slow, so it runs only if a deferred tensor is left, which may be in a reference cycle.
         if any(reference() is not None for reference, _ in recorder.made):
             raise CannotDefer("it keeps tensors outside its modules' attributes")
     return model, recorder.trace, views
@@ -237,7 +240,8 @@ def _replace_deferred_tensors(model: nn.Module) -> dict[str, View]:
     Return the View of each replaced parameter, by name.
     """
     views: dict[str, View] = {}
-    # The pair (old, new), by the old tensor's id. The old tensor is kept alive so that no other gets the same id.
+    # Maps the id of each replaced tensor to the pair (old tensor, new tensor). Holding the old tensor keeps Python from
+    # reusing its id.
     replaced: dict[int, tuple[Tensor, Tensor]] = {}
     for param in list_parameters(model):
         if isinstance(old := param.tensor, DeferredTensor):

@@ -93,7 +93,8 @@ class InitTrace:
     ) -> None:
         """Append an `operation` to the trace.
 
-        `writes` has the tensors that it changes in place, if any. See TracedOp for `arguments`, `seed` and `results`.
+        `writes` has the tensors that the operation changes in place. See TracedOp for `arguments`, `seed` and
+        `results`.
         """
         inputs = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, View)]
         overwrites = {view.storage for view in results if view is not None}
@@ -122,7 +123,7 @@ class InitTrace:
     def _dependencies(self, wanted: int) -> list[TracedOp]:
         """Return, in order, the operations on which the present content of the storage `wanted` depends."""
         needed: set[int] = set()
-        pending = [(wanted, len(self._ops))]  # storages, each with the index of the op before which it is needed
+        pending = [(wanted, len(self._ops))]  # (storage, index): the storage's content just before that op is needed
         while pending:
             storage, before = pending.pop()
             for index in reversed([writer for writer in self._writers[storage] if writer < before]):

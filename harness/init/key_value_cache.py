@@ -1,7 +1,7 @@
 """Keeping a transformers model's key-value cache out of activation checkpointing and context parallelism.
 
-The recomputation of a block would append the block's keys and values to the cache a second time. Under context
-parallelism, a call with a cache runs on all tokens, and so saves no memory.
+Activation checkpointing runs a block again in the backward pass, which would append the block's keys and values to the
+cache a second time. Under context parallelism, a call with a cache is not split by tokens, and so saves no memory.
 """
 
 from typing import Any

@@ -38,7 +38,8 @@ def with_adapters(factory: Callable[[], nn.Module], config: ModelSettings) -> Ca
         raise Refusal("the layers of a 4-bit base (lora.quantize) cannot compute in float8.", "Use precision=bf16.")
     if config.lora.rank is None:
         return factory
-    adapters.import_peft("lora.rank needs peft.")  # now, so that the import is not traced as part of the constructor
+    # Import peft now. Inside the factory, the import's tensor operations would be traced as part of the constructor.
+    adapters.import_peft("lora.rank needs peft.")
     divides_experts = config.engine.ep_size > 1 or config.engine.tp_size > 1
     return partial(_build, factory, config.lora, config.init.allow_missing, divides_experts)
 
@@ -60,7 +61,7 @@ def _build(
     import peft
 
     if not isinstance(model := factory(), nn.Module):
-        return model  # the caller refuses it, and names its type
+        return model  # `construction.py` refuses a result that is not a module, with a message that names its type
     if adapters.layers_of(model):
         raise Refusal("lora.rank is set, but the model has peft's adapters already.", "Leave one of the two out.")
     trained = _fully_trained(model, config.train, allow_missing)
@@ -78,7 +79,8 @@ def _build(
         target_parameters=fused or None,
     )
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # about transposed and tied layers, which the export handles
+        # peft warns about transposed and tied layers, but the harness's export handles both.
+        warnings.simplefilter("ignore", UserWarning)
         try:
             peft.inject_adapter_in_model(settings, model)
         except (ValueError, TypeError) as error:
@@ -99,9 +101,10 @@ def _build(
 
 
 def _run_adapted_experts(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run the experts inside peft's `wrapper`, with its adapter added to one of their tensors.
+    """Run the fused experts inside peft's `wrapper`, with the wrapper's adapter added to the parameter that it adapts.
 
-    peft's own `forward` registers a parametrization in each call, which takes the parameter away from the engine.
+    This replaces the wrapper's own `forward`, which registers a parametrization in each call. A parametrization moves
+    the parameter to another module, where the engine would not find it.
     """
     if wrapper.disable_adapters:
         return wrapper.base_layer(*args, **kwargs)
@@ -119,7 +122,7 @@ def _fully_trained(model: Any, patterns: list[str], allow_missing: list[str]) ->
     """Return all names of the parameters that train in full, and not through an adapter.
 
     These are the parameters that `lora.train` names, and those for which the base's file may have no values: a
-    classifier's head, the layers that have grown for added tokens, and what `init.allow_missing` lists.
+    classifier's head, the layers that have grown for added tokens, and the parameters that `init.allow_missing` lists.
     """
     chosen = [
         param for pattern in patterns for param in weights.select_params(model, "lora.train", pattern, f"*.{pattern}")
@@ -139,7 +142,8 @@ def _fully_trained(model: Any, patterns: list[str], allow_missing: list[str]) ->
 def _target_paths(model: Any, patterns: list[str] | None, trained: set[str]) -> list[str]:
     """Return the paths of the layers that get an adapter: those that `lora.targets` names, or else the default ones.
 
-    Fused experts are no layers, and are given by the names of their parameters.
+    *Fused experts* keep the matrices of all experts in one parameter, and not in layers. For them, the result has the
+    parameter's name. The layers whose weights are among the `trained` names get no adapter.
     """
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as PEFT_DEFAULTS
 
@@ -184,8 +188,8 @@ def _target_paths(model: Any, patterns: list[str] | None, trained: set[str]) -> 
 
 def _adaptable_layers(model: nn.Module, model_type: str, trained: set[str]) -> dict[str, Any]:
     """Return, by path, the layers of the base on which an adapter would work."""
-    # Leave out the layers that are never called, since an adapter on them would do nothing. MultiheadAttention reads
-    # the weight of `out_proj` without calling that layer, and Mamba's kernels do the same with three layers.
+    # Leave out the layers whose `forward` is never called, since an adapter on such a layer would do nothing.
+    # MultiheadAttention reads the weight of `out_proj` directly, and Mamba's kernels read the weights of three layers.
     modules = {path: module for path, module in model.named_modules() if path}
     uncalled = {f"{path}.out_proj" for path, module in modules.items() if isinstance(module, nn.MultiheadAttention)}
     if "mamba" in model_type or model_type in ("falcon_h1", "nemotron_h"):
@@ -198,7 +202,7 @@ def _adaptable_layers(model: nn.Module, model_type: str, trained: set[str]) -> d
 
 
 def _takes_adapter(module: Any) -> bool:
-    """Return whether the module is a linear layer, an embedding, or a convolution of torch's own with one group."""
+    """Return whether the module is a linear layer, an embedding, or one of torch's convolutions with `groups=1`."""
     is_plain_convolution = type(module) in _CONVOLUTIONS and module.groups == 1  # peft mishandles subclasses
     return is_plain_convolution or isinstance(module, nn.Linear) or is_transposed(module)
 
@@ -215,6 +219,9 @@ def _selects(pattern: str, path: str) -> bool:
 
 
 def _selects_fused(pattern: str, name: str) -> bool:
-    """Return whether the pattern names the fused parameter `name`, its module, or one of the two layers in it."""
+    """Return whether the pattern matches the fused experts' parameter `name`, or the module that holds the parameter.
+
+    `gate_up_proj` joins two projections, so the patterns `gate_proj` and `up_proj` match it too.
+    """
     names = [name, name.rpartition(".")[0], name.replace("gate_up_", "gate_"), name.replace("gate_up_", "up_")]
     return any(_selects(pattern, path) for path in names)

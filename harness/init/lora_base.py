@@ -1,7 +1,8 @@
-"""The frozen base of a LoRA run, and the file that it was read from.
+"""The frozen base of a LoRA run, and the file that the base was read from.
 
-Checkpoints omit each parameter of the base that can be read from that file again. The manifest's `lora` entry records
-the file's location and a checksum of the file's values, so that a resume can find the base, and refuse a different one.
+The *base* is the part of the model that never trains. Checkpoints omit each parameter of the base that can be read from
+the file again. The `lora` entry of a checkpoint's manifest records the file's location and a checksum of the file's
+values, so that a resume can find the base, and refuse a different one.
 """
 
 import dataclasses
@@ -67,7 +68,7 @@ class FrozenBase:
             self._track(pretrained, self._base_shards_in(pretrained))
 
     def reopen(self, stored: dict[str, Any] | None) -> None:
-        """Collective. Load the base that a checkpoint was written with. `stored` is its manifest's `lora` entry.
+        """Collective. Load the base that a checkpoint was written with. `stored` is the `lora` entry of its manifest.
 
         If the config names another location for the base than the recorded one, the base is read from there.
 
@@ -77,8 +78,9 @@ class FrozenBase:
         if not (record := stored and stored["base"]):
             return
         engine, init = self._engine, self._config.init
-        # Unless the config names a new location, read from the recorded `source`. The `given` location may mean other
-        # weights by now: it may be a relative path, or the folder of a run that has saved more checkpoints.
+        # The record has two locations: `given` is what the user wrote, and `source` is what that resolved to. Read from
+        # `source` unless the config names a new location, because `given` may mean other weights by now. For example,
+        # it may be a relative path, or the folder of a run that has since saved more checkpoints.
         if init.weights == record["given"] or not (init.weights or hints_of(engine.model).get("source")):
             init = dataclasses.replace(init, weights=record["source"])
         init = dataclasses.replace(init, allow_missing=["*"], allow_unexpected=["*"])
@@ -126,9 +128,9 @@ class FrozenBase:
     def describe(self) -> dict[str, Any]:
         """Collective. Return the `lora` entry of a manifest.
 
-        The entry's `omitted` maps each parameter that need not be saved to its key in the base's file and its shape.
-        Its `differing` lists the tensors, other than the adapters, whose values differ from the base's. An exported
-        adapter has to include those tensors.
+        In the entry, `omitted` has the parameters that need not be saved. It maps each name to the parameter's key in
+        the base's file and its shape. `differing` lists the tensors, other than the adapters, whose values differ from
+        those in the base's file. An exported adapter has to include the differing tensors.
         """
         config, unchanged = self._config.lora, self._shards.keys() - self._changed_shards()
         differing = [
@@ -164,7 +166,7 @@ class FrozenBase:
 
     @property
     def line(self) -> str:
-        """The start-up lines' text on LoRA: what trains, the base's memory, and how much of the base is saved."""
+        """The text on LoRA in a run's start-up summary: what trains, the base's memory, and what is saved of it."""
         base = [shard for shard in self._engine.shards if shard.param.is_base]
         trained = [param for param in self._engine.layout.model_params if not param.is_base]
         layer_names = dict.fromkeys(
@@ -211,7 +213,8 @@ class FrozenBase:
     def _track(self, pretrained: PretrainedWeights, shards: list[Shard]) -> None:
         """Collective. Record the file `pretrained`, and which of `shards` have the same values as that file.
 
-        The base's checksum covers the file's values and not the shards', so that it is the same in every precision.
+        The base's checksum is computed from the file's values. The shards may hold rounded values, so a checksum of the
+        shards would depend on the run's precision.
         """
         in_file, differing = {}, set()
         with phase("load"):

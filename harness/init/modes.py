@@ -36,16 +36,17 @@ def start_training(model: nn.Module, kept_in_eval: list[str]) -> None:
 
 
 class FrozenNorms:
-    """Keeps the running statistics of frozen norm layers from moving, by running those layers in eval mode.
+    """Keeps the running statistics of frozen norm layers from being updated, by running those layers in eval mode.
 
     Args:
         tree: The model, or a ModuleTree.
-        config: The `trainer` section. With `freeze_statistics` null, only the layers that the config freezes keep their
-            statistics. The statistics of a layer that the user's code has frozen then still move, as in plain PyTorch.
-        held_back: The names of the parameters that are frozen until their `start_step`.
+        config: The `trainer` section. If `freeze_statistics` is null, only the layers that the config freezes keep
+            their statistics. The statistics of a layer that the user's code has frozen are then still updated, as in
+            plain PyTorch.
+        held_back: The names of the parameters that are frozen until their parameter group's `start_step`.
 
     Attributes:
-        notes: Notes for the user on statistics that still move, or on a setting that has no effect.
+        notes: Notes for the user on statistics that are still updated, or on a setting that has no effect.
     """
 
     def __init__(self, tree: nn.Module, config: TrainerConfig, held_back: Collection[str]) -> None:
@@ -58,7 +59,8 @@ class FrozenNorms:
             if not (isinstance(layer, NormBase) and layer.track_running_stats):
                 continue
             path = name
-            while path and not list(modules[path].parameters()):  # a layer with no parameters follows its parent
+            # A layer with no parameters counts as frozen if the nearest enclosing module with parameters is frozen.
+            while path and not list(modules[path].parameters()):
                 path = path.rpartition(".")[0]
             params = dict(modules[path].named_parameters(path))
             keeps_statistics = config.freeze_statistics

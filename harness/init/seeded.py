@@ -16,9 +16,9 @@ _UNINITIALISED = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empt
 
 
 def draw_seed(operation: Any, kwargs: dict[str, Any]) -> int | None:
-    """Return a seed for a random `operation`; or None, if it is not random or its `kwargs` have a generator.
+    """Return a new seed for a random `operation`. Return None if it is not random, or if `kwargs` have a generator.
 
-    The seed is drawn from the global generator, so that a constructor's own `manual_seed` keeps its meaning.
+    The seed is drawn from the global generator, so that a constructor's own call of `manual_seed` still takes effect.
     """
     if torch.Tag.nondeterministic_seeded not in operation.tags or kwargs.get("generator") is not None:
         return None

@@ -25,12 +25,12 @@ from harness.pretrained import heads
 
 
 class ShardedModel(NamedTuple):
-    """A model on an engine, with what the start-up lines and the manifest say about its weights.
+    """A model on an engine, with what a run's start-up summary and its checkpoints' manifests say about the weights.
 
     Attributes:
         engine: The engine that holds the model and the task's modules.
         origin: Where the weights came from, in words.
-        teachers: A start-up line for each teacher.
+        teachers: A line of the start-up summary for each teacher, which is a module of the task that never trains.
         base: The frozen base, under LoRA.
         start: The run's initial weights, if `init.weights` named any. `given` is that setting's value when the run
             began, and `source` is the file or checkpoint that the value resolved to at the time.
@@ -61,10 +61,10 @@ def shard_model(
         task: The task object, whose modules and parameters are sharded too.
         config: The settings that shape the model and its engine.
         world: The job's ranks.
-        stored: The manifest of the checkpoint that the caller will load, or None for a new run. The weights that this
-            checkpoint holds have no values until `load_weights` is called.
-        users_code: A phrase that says what code of the user's may touch the model, besides the model's and the task's
-            own. None if there is no such code. With such code, `engine.schedule=auto` takes the on-demand schedule.
+        stored: The manifest of the checkpoint that the caller will load, or None for a new run. The shards that the
+            checkpoint will fill have no values until the caller calls `load_weights`.
+        users_code: A phrase that names any user code, other than the model and the task, that may touch the model. It
+            is None if there is no such code. If there is, `engine.schedule=auto` takes the on-demand schedule.
         classes: The names of the data's classes. A pretrained head's outputs are put in this order.
 
     Raises:
@@ -99,7 +99,8 @@ def shard_model(
     engine.notes += notes
 
     # Fill the shards, and check them. A parameter that the user's code has left on the meta device starts as NaN, so
-    # that the check names it unless a file provides it. The moving average fills an EMATeacher later.
+    # that `require_initialised` reports the parameter unless a file fills it. An EMATeacher's parameters are skipped,
+    # because the moving average fills them later.
     for shard in engine.shards:
         if shard.name in left_on_meta and not shard.param.follows:
             with shard.writing() as values:

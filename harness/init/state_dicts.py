@@ -1,7 +1,7 @@
 """Saving and loading for models that customise their `state_dict()`, with extra state, hooks or overrides.
 
-A checkpoint always holds the parameters and buffers as they are, under their attribute names. This module finds what
-else has to be saved, so that the model gets all its state back, and so that an export equals the state dict that plain
+A checkpoint always holds the parameters and buffers unchanged, under their attribute names. This module finds what else
+has to be saved, so that the model gets all its state back, and so that an export equals the state dict that plain
 PyTorch would give. The entries of a state dict that are neither parameters nor buffers are called *added*.
 """
 
@@ -101,13 +101,13 @@ def load(engine: Engine | ModuleOnEngine, added: dict[str, Any]) -> list[str]:
 
 
 def _state_dict(model: nn.Module) -> dict[str, Any]:
-    """Return the state dict with `keep_vars`, so that a parameter is unsharded only if a hook reads its values."""
+    """Return the model's state dict. With `keep_vars`, a parameter is unsharded only if a hook reads its values."""
     with torch.no_grad():
         return model.state_dict(**_if_accepted(model.state_dict, keep_vars=True))
 
 
 def _if_accepted(method: Any, **keyword: Any) -> dict[str, Any]:
-    """Return `keyword` if `method` accepts that argument, or else an empty dict. A user's override may lack it."""
+    """Return `keyword` if `method` accepts that argument, which a user's override may not; else an empty dict."""
     try:
         inspect.signature(method).bind_partial(**keyword)
     except TypeError:
@@ -128,7 +128,7 @@ def _is_same_tensor(value: Any, tensor: Tensor) -> bool:
 class ExtraStates:
     """Gets and sets the extra state of each module of `model` that has both `get_extra_state` and `set_extra_state`.
 
-    The object is false if there is no such module.
+    An ExtraStates is falsy if the model has no such module.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -147,6 +147,6 @@ class ExtraStates:
         return {name: module.get_extra_state() for name, module in self._modules.items()}
 
     def set(self, states: dict[str, Any]) -> None:
-        """Give each module its entry of `states`, as `get` has returned them."""
+        """Give each module its entry of `states`, which is a result of `get`."""
         for name, module in self._modules.items():
             module.set_extra_state(states[name])

@@ -1,7 +1,7 @@
 """Finding the modules and parameters that a task holds, and giving them their initial values.
 
-They are sharded together with the model, in a ModuleTree, under names that start with `task.`. A module of the task
-that never trains is a *teacher*: it has no gradients or optimizer state, and checkpoints leave it out.
+The task's modules are sharded together with the model, in a ModuleTree, under names that start with `task.`. A module
+of the task that never trains is a *teacher*: it has no gradients or optimizer state, and checkpoints leave it out.
 """
 
 import dataclasses
@@ -51,7 +51,7 @@ def show_model_to_task(
         factory: Builds the frozen copy.
         config: The run's settings.
         dtype: The dtype in which the frozen copy is kept.
-        stored: The manifest of the checkpoint from which the run goes on, if any.
+        stored: The manifest of the checkpoint from which the run resumes, if any.
 
     Raises:
         Refusal: The task does not suit the model.
@@ -65,7 +65,8 @@ def show_model_to_task(
         notes.append("model.dtype has no effect; choose the number format with precision=NAME")
     if hasattr(task, "expect_model"):
         init, start = config.init, (stored or {}).get("start")
-        # `init.weights` may name a run that has saved more checkpoints by now, so take the one that was recorded.
+        # `init.weights` may name another run that has since saved more checkpoints. The copy needs the checkpoint that
+        # this run began with, which the manifest records as `start["source"]`.
         if start and init.weights in (None, start["given"]):
             init = dataclasses.replace(init, weights=start["source"])
         build_copy = partial(build_frozen, factory, config.seed, init, dtype)
@@ -74,9 +75,10 @@ def show_model_to_task(
 
 
 def _notes_on_lightning(model: nn.Module, task_is_built_in: bool) -> list[str]:
-    """Return a blocking note if the model is a LightningModule with methods that nothing would call.
+    """Return a blocking note if the model is a LightningModule that defines methods which nothing would call.
 
-    The harness calls none of them, but a task of the user's own may call `training_step`.
+    The harness calls neither `configure_optimizers` nor `training_step`, but a user's own task may call
+    `training_step`.
     """
     kind = type(model)
     lightning = next((base for base in kind.__mro__ if base.__name__ == "LightningModule"), None)
@@ -92,12 +94,13 @@ def _notes_on_lightning(model: nn.Module, task_is_built_in: bool) -> list[str]:
 def build_module_tree(model: nn.Module, task: Any, notes: list[str]) -> nn.Module:
     """Return a ModuleTree of `model` and the modules of `task`; or the model alone, if the task has no tensors.
 
-    The task's EMATeachers become copies of the model, and its teachers are frozen. Notes are appended to `notes`.
+    Each EMATeacher of the task gets its copy of the model, and the task's teachers are frozen. Notes for the user are
+    appended to `notes`.
     """
     for module in modules_of(task, model, [])[1].values():
         if isinstance(module, EMATeacher):
             module.follow(model)
-    modules = modules_of(task, model, notes)[1]  # again, to include the copies
+    modules = modules_of(task, model, notes)[1]  # search again, to include the EMATeachers' copies
     if not any([*module.parameters(recurse=False), *module.buffers(recurse=False)] for module in modules.values()):
         return model
     tree = ModuleTree(model, modules, [])
@@ -110,8 +113,8 @@ def build_module_tree(model: nn.Module, task: Any, notes: list[str]) -> nn.Modul
 def modules_of(task: Any, model: nn.Module, notes: list[str]) -> tuple[nn.Module, dict[str, nn.Module]]:
     """Find the modules of `task`, which need not be a module itself.
 
-    Metrics and the modules of `model` are left out. So is each module that cannot be sharded, and a note about that
-    module is appended to `notes`.
+    torchmetrics' metrics and the modules of `model` are left out. A module that cannot be sharded is left out too, and
+    a note about that module is appended to `notes`.
 
     Returns:
         A root module that holds all of the task's modules; and the modules to shard, by path, with the root first.
@@ -126,7 +129,8 @@ def modules_of(task: Any, model: nn.Module, notes: list[str]) -> tuple[nn.Module
 def broadcast_parameters(tree: nn.Module, world: World) -> None:
     """Collective. Give the task's parameters in `tree` rank 0's values, on all ranks of `world`.
 
-    The values may differ between the ranks, since a task that the user has built drew them from each rank's generator.
+    The ranks may have different values before this call, since each rank has run the task's constructor with its own
+    random generator.
     """
     if not isinstance(tree, ModuleTree) or world.size == 1:
         return
@@ -143,10 +147,11 @@ def broadcast_parameters(tree: nn.Module, world: World) -> None:
 def fill_teachers(engine: Engine, ema: bool | None) -> tuple[list[str], list[PretrainedWeights]]:
     """Collective. Give the teachers on `engine` their weights, except EMATeachers, which the moving average fills.
 
-    `ema` is `init.ema`, which says whether to take the moving average of a teacher that is read from a checkpoint.
+    `ema` is `init.ema`. If a teacher is read from a checkpoint, `ema` says whether to take that checkpoint's moving
+    average or its plain weights.
 
     Returns:
-        A start-up line for each teacher, and the files that were read.
+        A line of the run's start-up summary for each teacher, and the files that were read.
     """
     lines, files = [], []
     for teacher in engine.layout.teachers:
@@ -168,7 +173,8 @@ def _fill_teacher(teacher: Teacher, shards: list[Shard], engine: Engine, ema: bo
     """Collective. Fill the shards of a teacher that `harness.frozen` has made. Return its weights file, if any."""
     if not (mark := mark_of(teacher.module)):
         return None
-    # The names in the weights file lack the teacher's path in the task, so load the teacher as if it stood alone.
+    # On the engine, the teacher's names start with its path in the task, but in the weights file they do not. So load
+    # the teacher as if it were the whole model.
     alone = ModuleOnEngine(teacher.module, Layout(teacher.module, []), engine)
     by_tensor = {id(shard.param.tensor): shard for shard in shards}
     params = [param for param in alone.layout.params if id(param.tensor) in by_tensor]
@@ -177,7 +183,8 @@ def _fill_teacher(teacher: Teacher, shards: list[Shard], engine: Engine, ema: bo
     pretrained = weights.open_pretrained(alone, dataclasses.replace(mark.init, ema=ema), cure)
     weights.fill(alone, shards, mark.construction, pretrained)
     mark.construction = None
-    # ddp may keep the teacher in a wider dtype. Round the values, so that ddp gives the same results as other engines.
+    # The ddp engine may keep the teacher in a wider dtype than was asked for. Round the values to the requested dtype,
+    # so that ddp gives the same results as the other engines.
     if teacher.dtype:
         for shard in shards:
             shard.values.copy_(shard.values.to(teacher.dtype))
@@ -185,7 +192,10 @@ def _fill_teacher(teacher: Teacher, shards: list[Shard], engine: Engine, ema: bo
 
 
 def _container_of(values: Mapping[Any, Any], depth: int = 3) -> nn.Module:
-    """Return a module that holds the modules and parameters among `values`, and in their lists, tuples and dicts."""
+    """Return a module that holds the modules and parameters among `values`.
+
+    Lists, tuples and dicts among `values` are searched too, down to `depth` levels of nesting.
+    """
     container = nn.Module()
     for key, value in values.items():
         name = str(key).replace(".", "_")
@@ -216,7 +226,7 @@ def _walk(module: nn.Module, path: str, seen: set[int], notes: list[str]) -> Ite
 
 
 def _is_container(module: nn.Module) -> bool:
-    """Return whether the module has no forward, and so only holds others."""
+    """Return whether the module has no `forward`, and so only holds other modules or parameters."""
     return type(module).forward is nn.Module.forward
 
 
@@ -231,8 +241,8 @@ def _is_unshardable(module: nn.Module) -> bool:
 def _find_teachers(tree: ModuleTree, notes: list[str]) -> list[Teacher]:
     """Find the task's teachers, freeze them, and return them.
 
-    They are the EMATeachers' copies, and the outermost modules that are frozen or in eval mode. A module that shares a
-    parameter with another is not a teacher.
+    The teachers are the EMATeachers' copies of the model, and the outermost modules that are frozen or in eval mode. A
+    module that shares a parameter with any module outside it is not a teacher.
     """
     names_of = {id(param.tensor): param.names for param in list_parameters(tree)}
     teachers: list[Teacher] = []
@@ -244,7 +254,7 @@ def _find_teachers(tree: ModuleTree, notes: list[str]) -> list[Teacher]:
             continue
         descendants = list(module.modules())[1:]
         if _is_container(module) and any(isinstance(inner, EMATeacher) or mark_of(inner) for inner in descendants):
-            continue  # each of the teachers inside has its own weights
+            continue  # take the teachers inside this container one by one, since each has its own source of weights
         params = [param for param in module.parameters() if id(param) in names_of]
         is_shared = any(not name.startswith(f"{path}.") for param in params for name in names_of[id(param)])
         trains = any(param.requires_grad for param in params)

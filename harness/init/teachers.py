@@ -48,10 +48,10 @@ def frozen(
     The model is sharded, stays in eval mode, and is left out of checkpoints.
 
     Args:
-        model: A module, a function that builds one, or a `_target_` spec. A large model that is given as a function or
-            a spec is never whole on any rank, provided that its constructor can be deferred.
+        model: A module, a function that builds one, or a `_target_` spec. If a large model is given as a function or a
+            spec, no rank ever holds all of it, provided that its constructor can be traced as for `init.mode=meta`.
         weights: The weights to load, from any source that `init.weights` takes.
-        dtype: The dtype to keep the model in; "bf16" halves its memory. The forward is in the run's precision.
+        dtype: The dtype to keep the model in; "bf16" halves its memory. The forward runs in the run's precision.
 
     Raises:
         Refusal: `model` or `dtype` is not of a supported kind.
@@ -91,8 +91,8 @@ def mark_of(module: nn.Module) -> TeacherMark | None:
 class EMATeacher(nn.Module):
     """The model with the weights of `trainer.ema_decay`'s moving average, for a task to keep in an attribute.
 
-    Call it as you would call the model, or use `module` for the model's other methods. It is always in eval mode, and
-    has the model's present buffers.
+    Call an EMATeacher as you would call the model, or use its `module` for the model's other methods. The teacher is
+    always in eval mode, and uses the model's current buffers, which are not averaged.
     """
 
     def __init__(self) -> None:
@@ -116,7 +116,7 @@ class EMATeacher(nn.Module):
 
     @property
     def module(self) -> nn.Module:
-        """The copy of the model, with the model's present buffers. Raises a Refusal until a Trainer has the task."""
+        """The copy of the model, with the model's current buffers. Raises a Refusal if no Trainer has the task yet."""
         if not self._pairs:
             raise Refusal(
                 "this EMATeacher belongs to no Trainer.", "Make it in the task's constructor, as an attribute."

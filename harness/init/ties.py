@@ -1,7 +1,7 @@
-"""Untying two tensors that a transformers model's config ties, but that its weights store with different values.
+"""Untying tensors that a transformers model's config ties, but for which its weights file has different values.
 
-Flan-T5's embedding and head are such a pair. `from_pretrained` unties them too. The tensors have to be untied before
-the model is sharded.
+Flan-T5's embedding and head are such a pair, and transformers' `from_pretrained` unties them too. The tensors have to
+be untied before the model is sharded.
 """
 
 from typing import Any
@@ -31,8 +31,8 @@ def untie_as_stored(model: nn.Module, task: Any, init: InitConfig, stored: Manif
     Args:
         model: The model, before it is sharded.
         task: The task object. Its frozen models are untied too, each according to its own weights.
-        init: Names the initial weights. In a new run, their values decide what is untied.
-        stored: The manifest of the checkpoint to be loaded, if any. Its `aliases` then say what stays tied.
+        init: The `init` section, which names the initial weights. In a new run, those weights decide what is untied.
+        stored: The manifest of the checkpoint to be loaded, if any. The manifest's `aliases` then say what stays tied.
         world: The job's ranks.
     """
     _untie(model, init, stored["aliases"] if stored else None, world)
@@ -55,7 +55,8 @@ def _untie(model: nn.Module, init: InitConfig, aliases: dict[str, str] | None, w
     for param in tied:
         shared = param.tensor
         names = [name for name in param.names if source is None or name in source.shapes]
-        groups = dict.fromkeys(names[:1], shared)  # a tensor for each group of names that stay tied, by its first name
+        # Sort the names into groups that stay tied. `groups` maps the first name of each group to the group's tensor.
+        groups = dict.fromkeys(names[:1], shared)
         for name in names[1:]:
             first = next((other for other in groups if stay_tied(name, other)), name)
             if first == name:
@@ -69,7 +70,7 @@ def _untie(model: nn.Module, init: InitConfig, aliases: dict[str, str] | None, w
 def _differ(source: TensorSource, name: str, other: str) -> bool:
     """Return whether two tensors differ in their first or last elements.
 
-    A difference in the middle is not missed: loading compares tied tensors in full, and refuses them if they differ.
+    If the tensors differ only in the middle, they stay tied. Loading then compares them in full, and refuses the file.
     """
     if source.shapes[name] != source.shapes[other]:
         return False  # loading refuses this file, with a message that gives the shapes

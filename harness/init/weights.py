@@ -1,8 +1,11 @@
-"""Matching a weights file or a checkpoint to a model on an engine, loading it, and checking the result.
+"""Matching a weights file or a checkpoint to a model on an engine, and loading it.
 
-`open_pretrained` takes initial weights from any source. It passes the file through a series of lazy conversions from
-`harness.pretrained`, and then pairs its tensors with the model's. `open_checkpoint` takes the run's own checkpoint,
-which must fit exactly. Both return a `PretrainedWeights`, from which each rank reads only its own shards.
+`open_pretrained` opens initial weights from any source. It passes the file through a series of lazy conversions from
+`harness.pretrained`, and then pairs the file's tensors with the model's. `open_checkpoint` opens the run's own
+checkpoint, which must fit exactly. Both return a `PretrainedWeights`, from which each rank reads only its own shards.
+
+A model's *hints* say where its published weights are, and how to load them. `pretrained.description.hints_of` lists the
+hints.
 """
 
 import glob
@@ -53,14 +56,16 @@ class PretrainedWeights:
 
     Attributes:
         source: The tensors.
-        keys: For each parameter and buffer that `source` provides, its keys there. A tied parameter may have several.
+        keys: Maps the name of each parameter and buffer that `source` provides to its keys in `source`. A tied
+            parameter may have several keys.
         added: The state-dict entries that are neither parameters nor buffers, for the model's own hooks to load.
-        is_checkpoint: Whether `source` is a checkpoint of the harness, which has the parameters and buffers unchanged.
-            Any other file has the output of the model's `state_dict()`, which hooks may have changed.
-        summary: What is loaded from where, for the start-up lines.
-        provenance: How to open the same file again, for the manifest.
+        is_checkpoint: Whether `source` is a checkpoint of the harness, which holds the parameters and buffers
+            unchanged. Any other file holds the output of the model's `state_dict()`, which hooks may have changed.
+        summary: What is loaded from where, for the summary that is printed when a run starts.
+        provenance: How to open the same file again. The manifests of the run's checkpoints record this.
         notes: Notes for the user.
-        dependency: Set if the file is another run's checkpoint. That run may delete it, so this run keeps a copy.
+        dependency: Set if the file is another run's checkpoint. The other run may delete that checkpoint, so this run
+            keeps a copy.
     """
 
     source: TensorSource
@@ -75,14 +80,15 @@ class PretrainedWeights:
     def file_key(self, name: str) -> str | None:
         """Return the key under which the model's tensor `name` can be read from the file again.
 
-        Return None if the tensor was computed for this model, by its own loading code or by resizing or reordering.
+        Return None if the tensor is not in the file as it is, but was computed for this model: by the model's own
+        loading code, or by resizing or reordering.
         """
         assert isinstance(self.source, DerivedSource)
         entry = self.source.entries[self.keys[name][0]]
         return entry if isinstance(entry, str) else None
 
     def load(self, shards: list[Shard], layout: Layout | None, device: torch.device) -> None:
-        """Fill those of `shards` that the file has. If a `layout` is given, load its buffers too, onto `device`.
+        """Fill those of `shards` that the file has. If a `layout` is given, also load its buffers, onto `device`.
 
         Raises:
             Refusal: The file has different values for two names of one tied parameter.
@@ -107,7 +113,7 @@ class PretrainedWeights:
                     layout.set_buffer(name, self.source.tensor(keys[0]), device)
 
     def load_through_hooks(self, engine: Engine | ModuleOnEngine, shards: list[Shard]) -> None:
-        """Collective. Load `shards` and the buffers of `engine`, and then run the model's load hooks with `added`."""
+        """Collective. Load `shards` and the buffers of `engine`. Then run the model's load hooks, passing `added`."""
         self.load(shards, engine.layout, engine.world.device)
         if state_dicts.is_customised(engine.model):
             written = state_dicts.load(engine, self.added)
@@ -121,7 +127,7 @@ def fill(
     construction: Construction | None,
     pretrained: PretrainedWeights | None,
 ) -> None:
-    """Collective. Fill the `shards` of `engine` from `pretrained`, or from `construction` where the file has none."""
+    """Collective. Fill the `shards` of `engine` from `pretrained`. Those that it lacks come from `construction`."""
     if construction:
         in_file = pretrained.keys if pretrained else {}
         construction.fill([shard for shard in shards if shard.name not in in_file], engine.world)
@@ -133,14 +139,14 @@ def fill(
 def open_pretrained(
     engine: Engine | ModuleOnEngine, config: InitConfig, cure: str = _NEW_HEAD, given_as: str | None = None
 ) -> PretrainedWeights | None:
-    """Collective. Open the initial weights, and match them to the model. Return None if nothing names any.
+    """Collective. Open the initial weights, and match them to the model. Return None if the model has none to load.
 
     Args:
         engine: Holds the model.
         config: The `init` section. If it has no `weights`, the model's `pretrained` attribute may name them.
         cure: The advice to give if the weights do not fit.
-        given_as: The location as the user gave it when the run began. Pass it if `config.weights` may by now be the
-            path that this location resolved to.
+        given_as: The location as the user gave it when the run began. A resumed run passes this, since its
+            `config.weights` may be the path that the location resolved to, which the model's hints would not recognise.
 
     Raises:
         Refusal: The weights cannot be read, or do not fit the model.
@@ -149,7 +155,9 @@ def open_pretrained(
     location, hints = _location_and_hints(model, config, given_as)
     if location is None:
         return None
-    params = None if adapters.layers_of(model) else layout.model_params  # A LoRA base must be readable by itself.
+    # The model's parameters let `_open` decode fairscale shards that lack their metadata. A LoRA run does without that,
+    # because an export has to read the base's file again with no model at hand.
+    params = None if adapters.layers_of(model) else layout.model_params
     file, manifest, provenance, dependency = _open(location, hints.get("revision"), engine.world, config, params)
     is_checkpoint = manifest is not None
     ignored = config.allow_unexpected + hints.get("ignored", [])
@@ -176,9 +184,9 @@ def open_pretrained(
     shapes |= {name: source.shapes[key] for name, key in keys.items() if _takes_stored_shape(layout, name, manifest)}
     match = matching.pair(shapes, layout.aliases, source.shapes, keys)
 
-    # Refuse what does not fit, unless it does no harm or is allowed.
+    # Refuse missing, misshapen and unexpected tensors, except those that are harmless or that the settings allow.
     harmless = set(naming.hidden) - set(naming.renamed.values())
-    if originals:  # the file is a peft model's base, and so has no adapters
+    if originals:  # the file has the model as it was before peft changed it, so the adapters may be missing
         harmless |= names - originals.keys()
     _drop_harmless(match, core, layout, harmless, ignored)
     may_lack = config.allow_missing + hints.get("new", [])
@@ -197,7 +205,7 @@ def open_pretrained(
 
 
 def open_unchecked(model: nn.Module, config: InitConfig, world: World) -> TensorSource | None:
-    """Collective over `world`. Open the initial weights under the names of `model`, before any engine holds it.
+    """Collective over `world`. Open the initial weights, renamed to fit `model`, before an engine holds the model.
 
     The weights are found through `config` as in `open_pretrained`, but nothing checks that they fit the model.
     """
@@ -215,7 +223,7 @@ def _location_and_hints(
     hints = hints_of(unwrap_peft(model))
     location = config.weights or hints.get("source")
     if not hints.get("source") or hints["source"] not in (location, given_as):
-        # These hints describe the model's own published file, and not the one that init.weights names.
+        # Drop the hints that describe the model's own published file, since `init.weights` names another file.
         hints = {key: value for key, value in hints.items() if key not in ("revision", "strict", "load", "rows")}
     return location, hints
 
@@ -226,8 +234,9 @@ def _open(
     """Collective. Fetch and open the weights. If the run keeps a copy of the checkpoint at `location`, open that copy.
 
     Returns:
-        The tensors, their manifest, and the `provenance` and `dependency` of PretrainedWeights. Only a checkpoint
-        without LoRA has a manifest here, since one with LoRA is read like a file of the merged model.
+        The tensors, the manifest, and the `provenance` and `dependency` of PretrainedWeights. The manifest is None
+        unless the weights are a checkpoint without LoRA. A checkpoint with LoRA is read like a plain file, with its
+        adapters merged into the base.
     """
     with phase("load"):
         if kept := dependencies.find(location):
@@ -242,7 +251,8 @@ def _open(
             provenance: dict[str, Any] = {"source": source, "revision": hub.commits.get(location)}
             return load_pretrained.open_weights(path, params), None, provenance, None
         checkpoint, manifest = folder.choose(Path(path), "latest", partial(collective_checks.verify, world=world))
-    wants_ema = not config.optimizer_state if config.ema is None else config.ema  # that state is for the plain weights
+    # An imported optimizer state belongs to the plain weights, so by default it rules out the moving average.
+    wants_ema = not config.optimizer_state if config.ema is None else config.ema
     ema = bool(manifest["ema"]) and wants_ema
     provenance = {"source": source or os.path.abspath(checkpoint), "revision": None, "ema": ema}
     dependency = kept or (dependencies.entry_for(manifest, location, provenance["source"]), checkpoint.absolute())
@@ -254,7 +264,8 @@ def _open(
 def _needs_conversion(file: TensorSource, core: nn.Module, is_checkpoint: bool) -> bool:
     """Return whether the file needs transformers' conversions.
 
-    A checkpoint of the harness does not. One with LoRA is opened as a StoredModel, and is known by its `identity`.
+    A checkpoint of the harness needs none. `is_checkpoint` is false for a checkpoint with LoRA, which is recognised by
+    the `identity` that its StoredModel has.
     """
     return conversions.is_transformers_model(core) and not is_checkpoint and not file.identity
 
@@ -272,13 +283,14 @@ def _with_model_names(
     Args:
         file: The weights.
         model: The model, which may have peft's adapters.
-        names: All names under which the model takes an entry.
+        names: All keys that the model accepts in a state dict.
         hidden: Those of `names` that the model's `state_dict()` leaves out, and that a file therefore lacks.
         load: The model's own function for loading this file, if its hints have one.
         is_checkpoint: Whether the file is a checkpoint of the harness.
 
     Returns:
-        The tensors; and, if the file is the base of a peft model, the model's `adapters.original_names`.
+        The tensors, and a map of names. If the model has peft's adapters and the file holds the model without them, the
+        map is `adapters.original_names(model)`. Otherwise the map is empty.
     """
     core, originals = unwrap_peft(model), adapters.original_names(model)
     peft_names = {name for name in names if originals.get(name) != name}  # those that peft has added or changed
@@ -320,8 +332,8 @@ def _entries_for_hooks(
 ) -> dict[str, Any]:
     """Read the entries of a file that go to the model's own loading code.
 
-    These are the `expected` entries, which the model's `state_dict()` adds, and any unknown tensor whose name lies in a
-    module that has loading code of its own.
+    These are the `expected` entries, which the model's `state_dict()` adds to its parameters and buffers. A tensor that
+    is not among the model's `names` is taken too, if it belongs to a module that has loading code of its own.
     """
     taken = set(expected)
     for name in source.shapes.keys() - names - set(layout.all_buffer_names):
@@ -336,7 +348,11 @@ def _entries_for_hooks(
 def _drop_harmless(
     match: matching.Match, core: nn.Module, layout: Layout, harmless: set[str], ignored: list[str]
 ) -> None:
-    """Remove from the missing and unexpected names of `match` the `harmless` ones, and others that do not matter."""
+    """Remove from the missing and the unexpected names of `match` those that do not matter.
+
+    These include the `harmless` names, the unexpected names that fit the `ignored` patterns, and the names that
+    transformers would ignore.
+    """
     # An older version of the model may have stored buffers that this version computes.
     unexpected = [name for name in match.unexpected if name not in layout.all_buffer_names]
     if conversions.is_transformers_model(core):
@@ -389,7 +405,8 @@ def _takes_stored_shape(layout: Layout, name: str, manifest: Manifest | None) ->
         return False
     module, attribute = holder
     slots = dict(buffer_slots(module).items())
-    if manifest and "model" in manifest:  # the buffer may have left its constructor's shape in either run
+    # A checkpoint's buffer may have another shape if a forward has resized it: in this run, or in the stored run.
+    if manifest and "model" in manifest:
         has_changed = layout.initial_buffer_shapes.get(name) != getattr(slots.get(attribute), "shape", None)
         return (attribute in slots and has_changed) or name in manifest["model"]["reshaped"]
     if attribute not in slots:
@@ -407,7 +424,7 @@ def select_params(model: nn.Module, setting: str, *patterns: str) -> list[ParamI
     """Return the parameters of `model` that match any of `patterns`.
 
     Raises:
-        Refusal: No parameter matches. The message names the first pattern, and its config key `setting`.
+        Refusal: No parameter matches. The message names the first pattern, and the config key `setting`.
     """
     chosen = [param for param in list_parameters(model) if any(matches(name, list(patterns)) for name in param.names)]
     if not chosen:
@@ -417,7 +434,11 @@ def select_params(model: nn.Module, setting: str, *patterns: str) -> list[ParamI
 
 
 def freeze(model: nn.Module, patterns: list[str]) -> None:
-    """Freeze the parameters of `model` that match the `patterns` of `trainer.freeze`. Refuse one with no match."""
+    """Freeze the parameters of `model` that match the `patterns` of `trainer.freeze`.
+
+    Raises:
+        Refusal: A pattern matches no parameter.
+    """
     for pattern in patterns:
         for param in select_params(model, "trainer.freeze", pattern):
             param.tensor.requires_grad_(False)
@@ -444,9 +465,10 @@ def require_same_model(tree: nn.Module, world: World) -> None:
 
 
 def require_initialised(engine: Engine, includes_model: bool) -> None:
-    """Collective. Check the initial values of the task's parameters on `engine`, apart from those of EMATeachers.
+    """Collective. Check the initial values of the task's parameters on `engine`.
 
-    With `includes_model`, the model's parameters and buffers are checked too.
+    EMATeachers are skipped, since the moving average fills them later. With `includes_model`, the model's parameters
+    and buffers are checked too.
 
     Raises:
         Refusal: A tensor was never initialised or is not finite, or two replicas of a shard differ.
