@@ -13,7 +13,7 @@ from harness.files import write_json
 from harness.pretrained import adapters, hub
 from harness.pretrained.stored_model import StoredModel
 
-PEFT_PREFIX = "base_model.model."  # what a PeftModel puts before the keys of the model inside it
+PEFT_PREFIX = "base_model.model."  # a PeftModel puts this before the keys of the model that it wraps
 # peft's `task_type`, by the ending of the model's class name.
 _TASK_TYPES = {"CausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM", "SequenceClassification": "SEQ_CLS"}
 _TASK_TYPES |= {"TokenClassification": "TOKEN_CLS", "QuestionAnswering": "QUESTION_ANS"}
@@ -50,7 +50,8 @@ def write(
     source = moved_base or base.get("source")
     class_name = published.get("class") or ""
     task_type = next((task for ending, task in _TASK_TYPES.items() if class_name.endswith(ending)), None)
-    is_text = not class_name.startswith("Whisper")  # peft's class for encoder-decoders passes `input_ids`.
+    # With the task type SEQ_2_SEQ_LM, peft passes `input_ids` to the model, which Whisper does not take.
+    is_text = not class_name.startswith("Whisper")
     if is_text and "generation_config" in published and manifest["transformers_config"].get("is_encoder_decoder"):
         task_type = "SEQ_2_SEQ_LM"
     alpha = lora["scale"] * lora["rank"]
@@ -61,7 +62,7 @@ def write(
         target_modules=_target_modules(keys, targets),
         target_parameters=sorted(fused.values()) or None,
         modules_to_save=modules_to_save or None,
-        # `transposed` also lists embeddings, whose layout peft knows. They do not count, as they have no `lora_A`.
+        # `transposed` also lists embeddings, for which peft needs no flag. They have no `lora_A`, so they are skipped.
         fan_in_fan_out=any(f"{path}.lora_A.default.weight" in factors for path in lora["transposed"]),
         task_type=task_type,
         base_model_name_or_path=source,
@@ -87,10 +88,11 @@ def write(
 
 
 def _target_modules(keys: list[str], targets: list[str]) -> list[str] | str:
-    """Return the shortest form of peft's `target_modules` that selects just the layers at the paths `targets`.
+    """Return the shortest form of peft's `target_modules` that selects exactly the layers at the paths `targets`.
 
-    Given a list, peft selects every module whose path ends in a listed name. So the layers' last names are tried, then
-    their whole paths, and then a regular expression.
+    Given a list, peft selects every module whose path ends in a listed name. So this function first tries the last
+    component of each path, such as `q_proj`, and then the whole paths. If both select too much, it returns a regular
+    expression.
     """
     for names in (sorted({path.rpartition(".")[2] for path in targets}), targets):
         endings = tuple(f".{name}" for name in names)
@@ -102,8 +104,8 @@ def _target_modules(keys: list[str], targets: list[str]) -> list[str] | str:
 def _modules_to_save(keys: list[str], differing: set[str], targets: list[str]) -> list[str]:
     """Return peft's `modules_to_save`: modules that have no adapter, and together hold all the `differing` keys.
 
-    Those are the keys whose values differ from the base model's. For each one, the outermost module that holds only
-    differing keys is chosen, or else the innermost module that holds the key.
+    The `differing` keys are those whose values differ from the base model's. For each such key, the outermost module
+    that holds only differing keys is chosen. If there is none, the innermost module that holds the key is chosen.
     """
 
     def keys_in(path: str) -> list[str]:
@@ -123,7 +125,7 @@ def _modules_to_save(keys: list[str], differing: set[str], targets: list[str]) -
                 f"{key} differs from the base's, and peft's adapters have no place for it.", "Export without --adapter."
             )
         chosen.add(next((path for path in paths if differing.issuperset(keys_in(path))), paths[-1]))
-    # peft takes every module whose path ends in a listed name, so each of those has to be saved.
+    # peft expects weights for every module whose path ends in a listed name, so all of those modules have to be saved.
     taken = sorted(path for path in _module_paths(keys) if path.endswith(tuple(chosen)))
     if clashes := [path for path in taken if has_adapter(path) or any(_is_inside(path, outer) for outer in taken)]:
         raise Refusal(

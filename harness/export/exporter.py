@@ -30,7 +30,7 @@ class ExportOptions:
 
     Attributes:
         dtype: The dtype of the floating-point tensors. None keeps the stored one.
-        ema: Whether to export the moving average. None means yes, if the run has kept one.
+        ema: Whether to export the moving average. With None, it is exported if the run has kept one.
         adapter: Whether to export only the adapters, instead of the merged model.
         base: Where the weights of a LoRA run's base model are now, if they have moved.
     """

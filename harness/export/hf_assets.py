@@ -1,7 +1,8 @@
 """What an exported transformers model needs beside its weights: a tokenizer, generation settings, an image processor.
 
-These *assets* are taken from the *source*, which is the published model that the run started from. An asset is changed
-where the manifest's `preparation` shows that the run prepared its data in another way than the source does.
+These *assets* are taken from the *source*, which is the published model that the run started from. The manifest's
+`preparation` records how the run prepared its data. Where that differs from the source's way, the asset is changed to
+match the run.
 """
 
 import copy
@@ -52,8 +53,8 @@ def write(manifest: Manifest, folder: Path) -> list[str]:
 def write_for_adapter(manifest: Manifest, folder: Path) -> list[str]:
     """Write the assets into an adapter's `folder`, if the `manifest` is of a transformers model. Return remarks.
 
-    peft loads the base model with the source's config. So one remark lists the settings in which the run's model
-    differed from that config.
+    peft will load the base model with the source's config, and not with the run's. So if the two configs differ, a
+    remark lists the settings that the user has to pass.
     """
     if not manifest.get("transformers_config"):
         return []
@@ -105,7 +106,7 @@ def _write_tokenizer(name: str, manifest: Manifest, folder: Path) -> list[str]:
 
 
 def _write_generation_config(manifest: Manifest, source: Path | None, folder: Path) -> None:
-    """Write the generation settings with which the run has generated, or would have."""
+    """Write the generation settings that the run has used, or would have used if it had generated text."""
     settings = manifest.get("published", {}).get("generation_config")
     is_default = settings is None or settings.get("_from_model_config")
     if is_default and source and (source / "generation_config.json").exists():
@@ -120,9 +121,11 @@ def _write_generation_config(manifest: Manifest, source: Path | None, folder: Pa
 
 
 def _write_image_processor(image: dict[str, Any] | None, source: Path | None, folder: Path) -> None:
-    """Copy the source's image processor. If the run's `image` settings differ from it, write a plain one instead."""
+    """Write the source's image processor, or a generic one if the run's `image` settings differ from the source's."""
     files = list(source.glob("*processor_config.json")) if source else []
-    if image and image.get("is_annotated"):  # Only the source's class of processor can read the model's outputs.
+    # The outputs of a detector or segmenter can be decoded only by the source's own class of processor. So keep that
+    # class, and change its settings.
+    if image and image.get("is_annotated"):
         changes = {"size": {"height": image["size"], "width": image["size"]}, "do_pad": False, "do_normalize": True}
         changes |= {"image_mean": image["mean"], "image_std": image["std"]}
         for file in files:

@@ -1,7 +1,7 @@
 """Exporting a model as a folder for transformers or timm.
 
-The tensors are first compared with the library's own class, built on the meta device. A model that the library would
-not load as it was trained is refused.
+The tensors are first compared with those of the library's own model class, which is built on the meta device. The
+export is refused if the library would not load the folder as the model that was trained.
 """
 
 import json
@@ -32,7 +32,7 @@ def write(
 
     Args:
         source: The model's state dict, with each tied tensor under one key.
-        aliases: The other keys of tied tensors, each with the key in `source`.
+        aliases: Maps each further key of a tied tensor to that tensor's key in `source`.
         manifest: The checkpoint's manifest.
         folder: The folder to write to.
         dtype: The dtype of the floating-point tensors. None keeps the stored one.
@@ -51,8 +51,9 @@ def write(
     dtype_name = str(dtype or torch.float32).removeprefix("torch.")
     if candidates := description.skeletons(manifest_with_config):
         model, tensors, is_untied = _first_that_fits(candidates, source, keys)
-        # Other programs decide from the config alone whether to tie weights, so the config must say that they are
-        # untied. Encoder-decoders such as T5 are left alone, because there `tie_word_embeddings` also scales outputs.
+        # Other programs decide from the config alone whether to tie weights, so the config must say that the weights
+        # are untied. Encoder-decoders such as T5 are an exception: in them, `tie_word_embeddings` also decides whether
+        # the decoder's output is scaled.
         if is_untied and not model.config.is_encoder_decoder:
             config["tie_word_embeddings"] = False
             model, tensors, _ = _first_that_fits(description.skeletons(manifest_with_config), source, keys)
@@ -75,7 +76,7 @@ def write(
 
 
 def _config_for_pipelines(manifest: Manifest) -> dict[str, Any]:
-    """Return the model's config with the classes' names and the problem type, by which a pipeline reads the outputs."""
+    """Return the model's config with the classes' names and the problem type, which transformers' pipelines need."""
     config = dict(manifest["transformers_config"])
     if classes := manifest.get("classes"):
         width = len(config.get("id2label") or classes)
@@ -89,10 +90,11 @@ def _config_for_pipelines(manifest: Manifest) -> dict[str, Any]:
     task_class = str(task.get("_target_", task.get("_object_")))
     if not problem and task_class.startswith("harness."):
         problem = _PROBLEM_TYPES.get(task_class.rpartition(".")[2])
-    # Single-label classification is what a pipeline assumes, so it is written only to replace another type.
+    # A pipeline assumes single-label classification, so that type is written only if the config has one to replace.
     if problem and (problem != "single_label_classification" or config.get("problem_type")):
         config["problem_type"] = problem
-    config.pop("task_specific_params", None)  # or a pipeline would use the original task's prompt prefix and lengths
+    # With `task_specific_params`, a pipeline would use the prompt prefix and the lengths of the published model's task.
+    config.pop("task_specific_params", None)
     return config
 
 
@@ -101,11 +103,11 @@ def _first_that_fits(
 ) -> tuple[Any, TensorSource, bool]:
     """Choose the first of the `models` that has exactly the tensors of `source`.
 
-    A model may tie two tensors whose values differ in `source`. Both are then written, and `from_pretrained` unties
-    them.
+    A model may tie two tensors whose values differ in `source`. Both tensors are then written, and `from_pretrained`
+    unties them when it loads the folder.
 
     Returns:
-        The model, the tensors to write, and whether any are untied.
+        The model, the tensors to write, and whether `source` has different values for tensors that the model ties.
     """
     refusals = []
     for model in models:

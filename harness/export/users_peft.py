@@ -1,6 +1,7 @@
 """Exporting a peft model that the user's own code has built, as opposed to one with `lora.rank`.
 
-Its adapters may be of any kind. So the whole model is built again in memory, and peft merges or extracts them.
+The user's adapters may be of any kind that peft has. So the whole model is built again in memory, and peft's own code
+merges or extracts the adapters.
 """
 
 import dataclasses
@@ -57,9 +58,10 @@ def write_merged(stored: StoredModel, manifest: Manifest, folder: Path, dtype: t
 
 
 def write_adapter(stored: StoredModel, manifest: Manifest, folder: Path, dtype: torch.dtype | None) -> list[str]:
-    """Write the active adapter of the model `stored` into `folder`, and any other into a subfolder. Return remarks.
+    """Write the active adapter of the model `stored` into `folder`, and each other adapter into a subfolder.
 
-    `manifest` is the checkpoint's, and floating-point tensors are cast to `dtype` if one is given.
+    `manifest` is the checkpoint's manifest. Floating-point tensors are cast to `dtype` if one is given. Returns remarks
+    for the user.
 
     Raises:
         Refusal: The model cannot be built again, or the run has trained parameters that peft would not save.
@@ -111,7 +113,8 @@ def _prefix_for(stored: StoredModel) -> str:
 def _rebuild(stored: StoredModel, manifest: Manifest) -> Any:
     """Build the whole PeftModel in memory, load the checkpoint's weights into it, and return it.
 
-    A stock transformers model is built from the manifest's description. Any other is built by the run's `_target_`.
+    If the model inside is one of transformers' own classes, it is built from the description in the manifest. Any other
+    model is built by the run's `_target_`.
     """
     peft = adapters.import_peft("the checkpoint is of a peft model.")
     published, spec = manifest.get("published", {}), manifest.get("config", {}).get("model")
@@ -156,9 +159,9 @@ def _build_from_description(manifest: Manifest) -> Any:
         kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING[configs[name]["peft_type"]]
         accepted = {field.name for field in dataclasses.fields(kind) if field.init} - {"runtime_config"}
         values = {key: value for key, value in configs[name].items() if key in accepted}
-        # An initialisation such as PiSSA computes from the base weights, which have no values yet, so it is skipped
-        # here. It also changes those weights. So the saved config must still name the initialisation, for peft to make
-        # the same change when it loads the adapter.
+        # An initialisation such as PiSSA computes the adapter from the base weights. Those have no values yet, so the
+        # initialisation is skipped here. It also changes the base weights, and peft has to repeat that change when it
+        # loads the adapter. So the initialisation's name is put back below, before the config is saved.
         init = values.get("init_lora_weights", True)
         is_computed = init not in (True, False, "gaussian")
         if is_computed:

@@ -1,6 +1,7 @@
 """Inspecting a model that has peft's adapters, whether `lora.rank` or the user's code has added them.
 
-Inspecting a model does not import peft: if nothing has imported it, the model has no adapters.
+These functions do not import peft to inspect a model. If nothing else has imported peft, the model cannot have
+adapters.
 """
 
 import sys
@@ -25,7 +26,7 @@ def import_peft(cause: str) -> Any:
 
 
 def layers_of(model: nn.Module) -> dict[str, Any]:
-    """Return peft's layers in `model`, by path: those with adapters, and those that train a copy of a module."""
+    """Return peft's layers in `model`, by path: the layers with adapters, and the wrappers of `modules_to_save`."""
     return {path: module for path, module in model.named_modules() if original_of(module) is not module}
 
 
@@ -64,7 +65,7 @@ def original_names(model: nn.Module) -> dict[str, str]:
 
 
 def starts_from_weights(model: nn.Module) -> bool:
-    """Return whether peft has computed an adapter of `model` from the base's weights, as for DoRA and PiSSA."""
+    """Return whether peft has initialised an adapter of `model` from the frozen weights, as for DoRA and PiSSA."""
     return any(
         getattr(config, "use_dora", False)
         or getattr(config, "init_lora_weights", True) not in (True, False, "gaussian", "orthogonal")
@@ -73,11 +74,11 @@ def starts_from_weights(model: nn.Module) -> bool:
 
 
 def starts_as_base(model: nn.Module, loads_weights: bool) -> bool:
-    """Return whether `model` with its adapters disabled stays equal to the model as the run begins.
+    """Return whether `model` with its adapters disabled always computes what the model computed when the run began.
 
-    That holds if only the adapters train, and they are known to begin with no effect. The adapters of `lora.rank`
-    always begin so. The user's own adapters must have a factor that is zero. For those, `loads_weights` must also be
-    false, since `init.weights` may give the factors other values.
+    That holds if only the adapters train, and if they are known to have no effect at first. The adapters of `lora.rank`
+    never have an effect at first. For adapters that the user's code has added, one of the two factors must be zero.
+    `loads_weights` must then also be false, since `init.weights` may give the factors other values.
     """
     originals, params = original_names(model), dict(model.named_parameters())
     if not originals or any(param.requires_grad for name, param in params.items() if name in originals):

@@ -1,7 +1,7 @@
 """Settings that default to a published model's own conventions, such as the size and normalisation of its images.
 
-The config leaves such a setting *open*, as null or `auto`. A new run fills it in from the model. A run that is resumed
-or evaluated keeps the value that it began with, which its checkpoint records.
+A setting is *open* if the config gives it as null or `auto`. A new run fills in an open setting from the model. A run
+that is resumed or evaluated keeps the value that it began with, which its checkpoint records.
 """
 
 import dataclasses
@@ -34,7 +34,8 @@ _OPEN_ARGUMENTS[images.TARGET] += ["split_by", "resize_with"]
 def with_model_defaults(config: Config, stored: Manifest | None) -> Config:
     """Return `config` with its open settings filled in. `stored` is the manifest of the run's checkpoint, if any.
 
-    This also pins the hub's revisions, so call it before building the model or the data.
+    This also calls `hub.pin` with the revisions of the run's hub models. So call it before building the model or the
+    data.
     """
     stored = stored or {}
     revisions = dict(stored.get("revisions", {}))
@@ -43,7 +44,8 @@ def with_model_defaults(config: Config, stored: Manifest | None) -> Config:
         revisions[name] = str(revision)
     hub.pin(revisions)
 
-    published = cache(lambda: published_images.of_spec(config.model, config.init.weights))  # it may download
+    # This is computed only if a setting needs it, since it may download files.
+    published = cache(lambda: published_images.of_spec(config.model, config.init.weights))
     stored_data = stored.get("config", {}).get("data", {})
 
     def fill(spec: Any, stored_spec: Any) -> Any:
@@ -54,7 +56,8 @@ def with_model_defaults(config: Config, stored: Manifest | None) -> Config:
     if isinstance(val_sets := data.get("val_sets"), dict):
         stored_sets = stored_data.get("val_sets") or {}
         data["val_sets"] = {key: fill(spec, stored_sets.get(key)) for key, spec in val_sets.items()}
-    # The shipped configs pass these keys of `data` on to the datasets. Each gets the value that its dataset now has.
+    # The shipped configs interpolate keys such as `data.val_size` into the datasets' specs. Replace each `auto` among
+    # those keys with the value that the dataset's spec has now got.
     for split, arguments in (("val", {"val_size": "size"}), ("train", images.AUTO_KEYS)):
         for key, argument in arguments.items():
             if data.get(key) == "auto" and targets.is_spec(data.get(split)):
@@ -65,7 +68,7 @@ def with_model_defaults(config: Config, stored: Manifest | None) -> Config:
 def _filled(spec: Any, stored_specs: list[Any], stored: Manifest, published: Callable[[], dict[str, Any]]) -> Any:
     """Return a dataset's spec with each open argument taken from the stored run, the model, or else the usual default.
 
-    Of the `stored_specs`, the first that has the same `_target_` is used.
+    The stored run's value comes from the first of the `stored_specs` that has the same `_target_` as `spec`.
     """
     if not targets.is_spec(spec) or spec["_target_"] not in _OPEN_ARGUMENTS:
         return spec
@@ -94,17 +97,18 @@ def check_preparation(
     """Check the settings of a dataset that `with_model_defaults` could not fill in, and return notes.
 
     Args:
-        preparation: How the dataset says that it prepares its samples.
-        model: The model. If it is a timm model that the user's code has built, its published mean and std were not
-            copied into the config. They are compared with the dataset's here.
+        preparation: The dataset's own description of how it prepares its samples.
+        model: The model. If the user's code has built a timm model, `with_model_defaults` could not see that model's
+            published mean and std. This function compares them with the dataset's.
         config: The run's config.
-        stored: The manifest of the checkpoint from which the run goes on, if any.
+        stored: The manifest of the checkpoint from which the run resumes, if any.
 
     Raises:
         Refusal: The dataset was passed as an object, and is split or tokenised differently than when the run began.
     """
     if stored and "data" not in stored and not targets.is_spec(config.data.get("train")):
-        # The checkpoint has neither a fingerprint nor a spec of the dataset, so nothing else would show such a change.
+        # The checkpoint has neither a fingerprint nor a spec of the dataset, so no other check would notice that the
+        # dataset's settings have changed.
         for key in ("split_by", "bos"):
             before = stored.get("preparation", {}).get(key)
             if before is not None and preparation.get(key, before) != before:
@@ -126,7 +130,10 @@ def restore_pad_token(model: nn.Module, stored: Manifest) -> None:
 
 
 class Conventions:
-    """Saved state that records what exports need of `task`, and restores the padding token of `model`."""
+    """An entry of a run's saved state, for the conventions of its `task` and its `model`.
+
+    Saving records the task's settings that an export needs. Loading restores the model's padding token.
+    """
 
     def __init__(self, task: Any, model: nn.Module) -> None:
         self._task, self._model = task, model

@@ -40,7 +40,7 @@ def as_loaded(source: TensorSource, model: Any, names: Collection[str]) -> Tenso
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    known = dict.fromkeys(names, True)  # takes the place of the model's state dict
+    known = dict.fromkeys(names, True)  # `rename_source_key` wants a state dict, but only looks up its keys
 
     def convert(state: dict[str, Tensor]) -> dict[str, str | Tensor]:
         rules = get_model_conversion_mapping(model)
@@ -57,7 +57,7 @@ def as_loaded(source: TensorSource, model: Any, names: Collection[str]) -> Tenso
                 entries[name] = key
             else:
                 pending[name] = pending.get(name) or copy.deepcopy(by_pattern[pattern])
-                pending[name].add_tensor(name, key, pattern, state[key].detach)  # it expects a callable
+                pending[name].add_tensor(name, key, pattern, state[key].detach)  # takes a function that gives a tensor
         for name, converter in pending.items():
             try:
                 made = converter.convert(name, model=model, config=model.config)
@@ -73,7 +73,7 @@ def as_loaded(source: TensorSource, model: Any, names: Collection[str]) -> Tenso
 
 @torch.no_grad()
 def as_saved(source: TensorSource, model: Any) -> TensorSource:
-    """Return the tensors of `model`, given in `source`, as `save_pretrained` writes them and other programs expect."""
+    """Return the tensors of `model`, given in `source`, with the keys and shapes that `save_pretrained` would write."""
     from transformers.core_model_loading import revert_weight_conversion
 
     return derive(source, lambda state: revert_weight_conversion(model, state))

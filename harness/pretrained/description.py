@@ -1,4 +1,4 @@
-"""Describing a model from transformers, timm or peft in a manifest, so that an export can build it again.
+"""Describing a model from transformers, timm or peft in a checkpoint's manifest, so that an export can rebuild it.
 
 The small functions at the top inspect any model, and are shared with the code that loads weights.
 """
@@ -38,11 +38,13 @@ def hints_of(model: nn.Module) -> dict[str, Any]:
     The dict holds the model's *hints*, which say how to load its published weights. All keys are optional:
 
     - `source` and `revision`: where the published weights are.
-    - `new` and `ignored`: patterns for the tensors that the file may lack, and for those that the model may lack.
+    - `new`: patterns for the model's tensors that the file may lack, such as a new head.
+    - `ignored`: patterns for the file's tensors that the model may lack.
     - `strict`: false if the file may hold any tensors that the model lacks.
     - `load`: a function `load(model, state_dict)` that converts the file as it loads it.
     - `grown`: the paths of the modules whose vocabulary is larger than the file's.
-    - `labels`: the names of the published head's classes. `heads.plan_class_order` adds `rows` from them.
+    - `labels`: the names of the published head's classes.
+    - `rows`: the order in which to load the head's rows. `heads.plan_class_order` derives this from `labels`.
     """
     hints = getattr(model, "pretrained", None)
     return hints if isinstance(hints, dict) else {}
@@ -54,7 +56,10 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def learned_positions(model: nn.Module) -> int | None:
-    """Return the length of the longest sequence that `model` takes, if its config has that and it learns positions."""
+    """Return the length of the longest sequence that `model` takes, if it has a table of learned positions.
+
+    Return None if the model has no such table, or if its config does not give the length.
+    """
     has_table = any(re.search(r"(wpe|_positions|position_embeddings)$", name) for name, _ in model.named_modules())
     limit = getattr(getattr(model, "config", None), "max_position_embeddings", None)
     return limit if has_table and isinstance(limit, int) else None
@@ -66,7 +71,10 @@ def meta_parameters(model: nn.Module) -> dict[int, Any]:
 
 
 def describe(model: nn.Module) -> Manifest:
-    """Return the manifest's `transformers_config`, and `published` if `model` is from transformers, timm or peft."""
+    """Return the manifest's entries that describe `model`.
+
+    `transformers_config` is always among them. `published` is added if the model is from transformers, timm or peft.
+    """
     core = unwrap_peft(model)
     published: dict[str, Any] = {}
     if is_transformers_model(core):

@@ -1,7 +1,7 @@
-"""The generation settings of a fine-tuned transformers model: the same in validation, `harness predict` and exports.
+"""The generation settings of a fine-tuned transformers model, which validation, `harness predict` and exports share.
 
-Settings that the model has inherited are dropped where they would contradict its fine-tuning. A model that was
-published for summaries may have `min_length=56`, for example, and then be tuned to give short answers.
+Settings that the model has inherited from the published model are dropped where they would contradict the fine-tuning.
+For example, a model that was published for summaries may have `min_length=56`, and then be tuned to give short answers.
 """
 
 from collections.abc import Mapping
@@ -11,8 +11,8 @@ from typing import Any
 from harness.errors import Refusal
 from harness.pretrained import hub
 
-# These settings forbid or favour some outputs, and were chosen for the published model's task. Settings that say how to
-# search or sample are kept.
+# These settings forbid or favour some outputs. They were chosen for the published model's task, so their inherited
+# values are dropped. Settings that say how to search or sample are not listed here, and are kept.
 _CONSTRAINTS = (
     *("min_length", "min_new_tokens", "max_length", "max_new_tokens", "length_penalty"),
     *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "repetition_penalty", "encoder_repetition_penalty"),
@@ -32,13 +32,15 @@ def overrides(
     """Return the generation settings to replace in a fine-tuned model. A value of None removes that setting.
 
     Args:
-        settings: The model's generation config. Values that differ from the published ones are the user's, and stay.
+        settings: The model's generation config. A value that differs from the published one was set by the user, and is
+            kept.
         source: The folder of the published model. If it is None, every setting counts as the user's.
         preparation: How the run's data was prepared, which describes the training targets.
-        given: `task.generate`, if it is set. Decoding is then greedy unless it says otherwise.
+        given: `task.generate`, if it is set. Decoding is then greedy, unless `given` asks for sampling or beams.
     """
     inherited = hub.config_in(source) | hub.config_in(source, "generation_config.json") if source else {}
-    is_speech = "target_symbols" in preparation or "tokenizer" not in preparation  # It still suppresses tokens.
+    # A speech model, such as Whisper, still needs its lists of suppressed tokens after fine-tuning.
+    is_speech = "target_symbols" in preparation or "tokenizer" not in preparation
     keys = [key for key in _CONSTRAINTS if not (is_speech and "suppress" in key)]
     if preparation.get("first_target_token") not in (None, settings.get("forced_bos_token_id")):
         keys.append("forced_bos_token_id")

@@ -12,9 +12,10 @@ from harness.pretrained.lazy_tensors import DerivedSource
 
 
 def plan_class_order(model: nn.Module, classes: list[str] | None) -> None:
-    """If `model` was published for the data's `classes` in another order, note in its hints how to reorder its head.
+    """Plan to reorder the head of `model`, if it was published for the data's `classes` but in another order.
 
-    Call this before the weights are loaded. The hint is `rows`, which `with_rows_reordered` applies.
+    The plan is stored as `rows` in the model's hints (see `description.hints_of`), and `with_rows_reordered` applies it
+    while the weights are loaded. So call this function before loading.
     """
     hints = hints_of(model)
     published, wanted = _normalised(hints.get("labels")), _normalised(classes)
@@ -41,7 +42,8 @@ def notes_on_classes(model: nn.Module, classes: list[str] | None) -> list[str]:
     start = f"the published head is for {listing(published, 4)}"
     if hints.get("rows"):
         return [f"{start}; its outputs are put in the order of the data's classes"]
-    is_reused = classes and len(published) == len(classes) and published[0] != "LABEL_0"  # the default for no name
+    # transformers calls a class LABEL_0 if the publisher has not named it.
+    is_reused = classes and len(published) == len(classes) and published[0] != "LABEL_0"
     if is_reused and _normalised(published) != _normalised(classes):
         return [f"{start}, and now stands for {listing(classes or [], 4)}, in that order"]
     return []

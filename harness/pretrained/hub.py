@@ -52,9 +52,10 @@ def require(location: str) -> None:
 
 
 def pin(revisions: Mapping[str, str]) -> None:
-    """From now on, take these `revisions`, given by hub name, for the config, the tokenizer and the weights alike.
+    """Make all later downloads use these `revisions`, which map hub names to branches, tags or commits.
 
-    This also makes the shipped models, which do not import the harness, find their files through `folder_of`.
+    A model's config, tokenizer and weights then all come from one revision. This also points `models.sources.locate` at
+    `folder_of`, so that the shipped models, which do not import the harness, use the same downloads.
     """
     import harness.models.sources
 
@@ -111,8 +112,8 @@ def config_in(folder: str | Path, name: str = "config.json") -> dict[str, Any]:
 def _once_per_machine(what: str, download: Callable[[], str], name: str, revision: str | None) -> str:
     """Have one rank of this machine call `download`. Every rank that calls this function gets the result or the error.
 
-    This is not collective: the result is posted in the store, under a key made from `what`, so any subset of the ranks
-    may call this function. `name` and `revision` are for the error message.
+    This is not collective, so any subset of the ranks may call it. The rank that downloads posts the result in the
+    job's key-value store, under a key made from `what`. `name` and `revision` are for the error message.
     """
     from harness.distributed.world import world_if_any
 
@@ -160,7 +161,11 @@ def _refusal_for(error: Exception, name: str, revision: str | None) -> Refusal:
 
 
 def _download_at_common_commit(name: str, revision: str | None) -> str:
-    """Download the small files, at the commit that the job's fastest machine has found for this revision."""
+    """Download a model's config, tokenizer and processor, at the same commit on all of the job's machines.
+
+    A branch may move between two machines' downloads. So all machines take the commit that the first to finish has
+    found.
+    """
     from harness.distributed.world import world_if_any
 
     folder = _download_small_files(name, revision)
@@ -196,7 +201,8 @@ def _download_small_files(name: str, revision: str | None) -> str:
                 folder = Path(hf_hub_download(name, file, revision=revision)).parent
                 revision = folder.name  # so that the other files are of the same commit
             heartbeat()
-            if not folder and file == "tokenizer_config.json":  # with no config, the repository has only weights
+            # None of the first three files, which are configs, exists. So the repository has only weights.
+            if not folder and file == "tokenizer_config.json":
                 return str(Path(_download_weights(name, revision)).parent)
         return str(folder)
 
@@ -206,7 +212,8 @@ def _download_url(url: str) -> str:
     import torch.hub
 
     name = url.partition("?")[0].rpartition("/")[2]
-    # A name with a checksum in it, as torchvision's have, is unique. Keep such a name, to share torchvision's download.
+    # A file name that contains a checksum, as torchvision's do, is unique. Keep such a name, so that the harness and
+    # torchvision share one download. Any other name gets a hash of the URL as a prefix.
     checksum = torch.hub.HASH_REGEX.search(name)
     unique = name if checksum else f"{hashlib.sha256(url.encode()).hexdigest()[:12]}_{name}"
     path = Path(torch.hub.get_dir(), "checkpoints", unique)

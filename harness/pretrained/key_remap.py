@@ -1,7 +1,8 @@
 """Learning how a model's own loading code renames, fuses or resizes a file's tensors, without reading the file.
 
-The loading code runs on a copy of the model that is on the meta device, and is given lazy tensors. If that code copies
-a lazy tensor into a parameter or buffer, the lazy tensor says how to compute that parameter or buffer from the file.
+The loading code runs on a copy of the model that is on the meta device. In place of the file's tensors it is given lazy
+tensors (see `lazy_tensors.py`), which record the operations on them. When the code copies a lazy tensor into a
+parameter or buffer, that record says how to compute the parameter or buffer from the file.
 """
 
 import contextlib
@@ -23,10 +24,10 @@ Load = Callable[[nn.Module, dict[str, Tensor]], Any]  # loads a state dict into 
 
 
 def through_loading_code(source: DerivedSource, model: nn.Module, wanted: set[str], load: Load | None) -> DerivedSource:
-    """Run the loading code of `model`, and return `source` with those of the `wanted` tensors that the code has made.
+    """Run the loading code of `model`, and return `source` plus the `wanted` tensors that the code has computed.
 
-    The file's tensors that went into them are dropped, unless the model has tensors of the same names. `load` is the
-    loading code. If `load` is None, `load_state_dict` is called, which runs the modules' load hooks.
+    A tensor of the file that served as an input is dropped, unless the model has a tensor of the same name. `load` is
+    the loading code. If `load` is None, `load_state_dict` is called, which runs the modules' load hooks.
     """
 
     def convert(state: dict[str, Tensor]) -> dict[str, str | Tensor]:
@@ -41,12 +42,14 @@ def through_loading_code(source: DerivedSource, model: nn.Module, wanted: set[st
         copied = {name: copies.source_of(tensor) for name, tensor in tensors.items() if name in wanted}
         made = {name: values for name, values in copied.items() if values is not None}
         used: set[str] = set()
-        for values in made.values():  # a real tensor does not say which keys it derives from
+        # A real tensor does not record its inputs, so for one of those, count every key that the loading code took.
+        for values in made.values():
             used |= values.keys if isinstance(values, LazyTensor) else state.keys() - unused
         return {key: key for key in state if key not in used or key in tensors} | made
 
     converted = derive(source, convert).entries
-    # Refer to the file's own keys again, so that a tensor which is only renamed can still be found in the file.
+    # `converted` refers to the names in `source`. Translate those to the keys of the underlying file, so that a tensor
+    # which is only renamed can still be found in the file.
     entries = {name: source.entries[entry] if isinstance(entry, str) else entry for name, entry in converted.items()}
     return DerivedSource(source.source, entries)
 

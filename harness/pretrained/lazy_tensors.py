@@ -1,11 +1,12 @@
 """Running a library's conversion of a state dict without holding the state dict in memory.
 
-The library's code gets a `LazyTensor` for each tensor of the file. An operation on a lazy tensor returns another,
-which remembers how it derives from the file. The values are computed when they are read, and dropped afterwards.
+The library's code gets a `LazyTensor` for each tensor of the file. An operation on a lazy tensor returns a new lazy
+tensor, which records how it derives from the file. The values are computed when they are read, and dropped afterwards.
 
-Meta tensors and FakeTensors would give the results' shapes, but no way to compute their values. `init.deferred` can
-compute values, but it works only under a dispatch mode that defers every new tensor, and cannot read inputs from a
-file. Nor can it tell that a result is an unchanged tensor of the file, of which a rank need read only its own part.
+Meta tensors and FakeTensors would give the results' shapes, but no way to compute their values. The tensors of
+`init.deferred` can compute their values, but they work only under a dispatch mode that defers every new tensor, and
+they cannot read inputs from a file. A lazy tensor also knows when it is an unchanged tensor of the file. A rank then
+reads only its own part of that tensor.
 """
 
 from collections.abc import Callable, Mapping
@@ -99,7 +100,7 @@ def _on_meta(tensor: Tensor) -> Tensor:
 
 
 class DerivedSource(TensorSource):
-    """Tensors under new names, each of which is a tensor of another source or is computed from some.
+    """A view of another source under new names. Each tensor is either renamed, or computed from that source's tensors.
 
     Args:
         source: The underlying source.
@@ -137,13 +138,13 @@ class DerivedSource(TensorSource):
 
 
 def derive(source: TensorSource, convert: Callable[[dict[str, Tensor]], Mapping[str, str | Tensor]]) -> DerivedSource:
-    """Return what `convert` makes of the state dict of `source`, whose floating-point tensors it sees in fp32.
+    """Apply `convert` to the state dict of `source`, with all floating-point tensors in fp32, and return the result.
 
-    `convert` returns the entries of a DerivedSource. It is first given lazy tensors. If it writes to one of them,
-    `convert` is called again with the whole state dict in memory.
+    `convert` returns the entries of a DerivedSource. It is first called with lazy tensors. If it writes to a lazy
+    tensor, that call is abandoned, and `convert` is called again with the whole state dict in memory.
     """
 
-    @lru_cache(maxsize=1)  # the pieces of a tensor that is split are read one after the other
+    @lru_cache(maxsize=1)  # if a conversion splits a tensor, the pieces are read in a row and share one read
     def read(key: str) -> Tensor:
         values = source.tensor(key)
         return values.float() if values.is_floating_point() else values

@@ -1,7 +1,7 @@
 """Opening weights that other programs have saved, without running code from them or reading them whole.
 
-The formats are safetensors, `torch.save` (also of fairscale's shards) and distributed checkpoints. Each is opened as a
-TensorSource, from which a rank reads only the ranges that it needs.
+The formats are safetensors, `torch.save` files (including those with fairscale's shards), and torch's distributed
+checkpoints. Each is opened as a TensorSource, from which a rank reads only the ranges that it needs.
 """
 
 import argparse
@@ -62,8 +62,8 @@ def open_weights(location: str, params: list[ParamInfo] | None = None) -> Tensor
 def load_torch_files(location: str, missing_ok: bool = False) -> list[Any]:
     """Return, in rank order, the content of each `torch.save` file at `location`: a file, a folder or a pattern.
 
-    Tensors are memory-mapped. In a folder, files without one of torch's usual suffixes are skipped. With `missing_ok`,
-    such files are skipped wherever they are, and the result may be empty.
+    Tensors are memory-mapped. In a folder, a file is skipped unless it has one of torch's usual suffixes, such as .pt.
+    With `missing_ok`, that rule also applies to a single file and to a pattern, and the result may be empty.
 
     Raises:
         Refusal: A file cannot be loaded safely; or there is none, and `missing_ok` is false.
@@ -81,9 +81,10 @@ def load_torch_files(location: str, missing_ok: bool = False) -> list[Any]:
 
 
 def shard_metadata(contents: list[Any], params: list[ParamInfo] | None, location: str) -> list[Any]:
-    """Return each rank's `local_metadata_dict()` if the files' `contents` are fairscale's shards, and otherwise none.
+    """Return each rank's `local_metadata_dict()` if the files' `contents` are fairscale's shards; else an empty list.
 
-    Metadata that was not saved is worked out from the model's `params`, if they are given. `location` is for messages.
+    If the files lack the metadata, it is inferred from the model's `params`, provided that those are given. `location`
+    is for messages.
     """
     if saved := [found for content in contents if (found := _find(content, _is_shard_metadata))]:
         return saved
@@ -187,7 +188,10 @@ class InMemory(TensorSource):
                 self.add(name, value.shape, [(0, value)])
 
     def add(self, name: str, shape: torch.Size, ranges: Ranges) -> None:
-        """Add a tensor with this `name` and `shape`. Its values lie in `ranges`, which may extend past either end."""
+        """Add a tensor with this `name` and `shape`, whose flattened values lie in `ranges`.
+
+        A range may start before the tensor or end after it, as a shard of a flat parameter does.
+        """
         self.shapes[name], self._ranges[name] = shape, ranges
 
     def tensor(self, name: str) -> Tensor:
@@ -226,14 +230,14 @@ def _holds_tensors(value: Any) -> bool:
 
 
 def children_of(content: Any) -> Iterable[Any]:
-    """Return the values in `content` if it is a mapping, a list or a tuple; and otherwise none."""
+    """Return the values in `content` if it is a mapping, a list or a tuple. Otherwise return an empty tuple."""
     if isinstance(content, Mapping):
         return content.values()
     return content if isinstance(content, list | tuple) else ()
 
 
 def _find(content: Any, is_wanted: Callable[[Any], bool]) -> Any:
-    """Return `content` if `is_wanted` accepts it, or else the first of its direct children that is wanted, or None."""
+    """Return `content` if `is_wanted` accepts it; else the first direct child that `is_wanted` accepts; else None."""
     return next(filter(is_wanted, (content, *children_of(content))), None)
 
 
@@ -253,7 +257,8 @@ def _open_fairscale_shards(states: list[dict[str, Tensor]], metadata: list[Any],
 
     `metadata` has each rank's `local_metadata_dict()`. Both lists are in rank order.
 
-    fairscale shards *backing* tensors, each of which is a flat parameter or one parameter that is not flattened.
+    What fairscale shards is called a *backing* tensor here. It is either a flat parameter, which joins several of the
+    model's parameters, or one parameter that is not flattened.
     """
     incomplete = Refusal(f"{location} does not hold the weights and the metadata of every rank of a fairscale run.")
     if len(states) != len(metadata):

@@ -1,6 +1,6 @@
 """Pairing a model's tensors with those of a weights file, whatever prefixes wrappers have left in the file's keys.
 
-In this module a *name* is the model's, and a *key* is the file's.
+In this module, the model's tensors have *names*, and the file's tensors have *keys*.
 """
 
 import re
@@ -38,7 +38,7 @@ class Match:
         """Raise a Refusal that lists whatever does not fit, unless the patterns allow it.
 
         Args:
-            subject: What the message says "does not fit the model".
+            subject: The start of the message, which goes on with "does not fit the model".
             cure: The advice in the message.
             may_lack: Patterns for the names that may be missing, or of another shape.
             may_have: Patterns for the tensors that may be unexpected.
@@ -58,9 +58,9 @@ def pair(wanted: Shapes, aliases: Mapping[str, str], stored: Shapes, keys: Mappi
 
     Args:
         wanted: The model's shapes, by name. A tied tensor appears under its first name only.
-        aliases: The other names of tied tensors, each with the first name.
+        aliases: Maps each further name of a tied tensor to that tensor's first name.
         stored: The file's shapes, by key.
-        keys: Maps the name that the model would have for each of the file's tensors to that tensor's key.
+        keys: The key of each of the file's tensors, by the name that the tensor would have in the model.
     """
     match = Match()
     found = defaultdict(list)
@@ -82,6 +82,8 @@ def pair(wanted: Shapes, aliases: Mapping[str, str], stored: Shapes, keys: Mappi
 def match_prefixes(keys: Sequence[str], names: set[str], body: str = "", is_dcp: bool = False) -> dict[str, str]:
     """Find the one change of prefix that turns the most `keys` into `names`, and apply it to all keys.
 
+    For example, a file that was saved from DistributedDataParallel needs `module.` stripped from its keys.
+
     Args:
         keys: The file's keys.
         names: The model's names.
@@ -90,7 +92,7 @@ def match_prefixes(keys: Sequence[str], names: set[str], body: str = "", is_dcp:
             with other prefixes belong to other state, and are left out of the result.
 
     Returns:
-        A map from the name that the model would have for each tensor to that tensor's key.
+        The key of each of the file's tensors, by the name that the tensor would have in the model.
     """
     cleaned = {key if key in names else _cleaned(key): key for key in keys}
     # Score each pair of a prefix to strip and a prefix to add. The empty pair gets a head start, so that it wins ties.

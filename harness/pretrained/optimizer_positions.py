@@ -1,12 +1,15 @@
 """Working out which parameter each numbered entry of an optimizer's state dict belongs to.
 
-Such a state dict has no parameter names, and a run with a wrong pairing would train on with no error. So these
-functions search for the pairings that fit the entries' shapes, and report whether there is more than one.
+Such a state dict has no parameter names. If an entry were paired with the wrong parameter, the run would go on with no
+error. So these functions search for all pairings that fit the entries' shapes, and report if there is more than one.
 
-The entries come in lists: one for each parameter group, or for each of fairscale's wrappers. Within a list they are in
-the parameters' order, so a pairing is fixed by an *assignment*, which gives the index of each parameter's list. The
-search is dynamic programming over the parameters. A *state* of the search says how far the lists are used up. Two
-assignments are kept for each state, which is enough to tell one solution from several.
+The entries come in lists: one list for each parameter group, or for each of fairscale's FSDP wrappers. Within a list,
+the entries are in the parameters' order. So a pairing is fixed by an *assignment*, which says for each parameter which
+list it is in. For example, the assignment (0, 1, 0) gives the two entries of list 0 to the first and the third
+parameter.
+
+The search is dynamic programming over the parameters. A *state* of the search says how many entries have been taken
+from the lists. Two assignments are kept for each state, which is enough to tell one solution from several.
 """
 
 from collections import defaultdict
@@ -26,7 +29,7 @@ _MAX_STATES = 10_000
 
 
 def in_groups(groups: list[list[Any]], params: list[ParamInfo], fits: Fits) -> list[Pairing] | None:
-    """Pair `params` with the entry numbers in the parameter `groups`, such that each entry `fits` its parameter.
+    """Pair `params` with the entry numbers in the parameter `groups`, so that `fits` accepts each pair.
 
     Returns:
         Up to two pairings; or None if there were too many candidates to finish the search.
@@ -50,12 +53,12 @@ def in_groups(groups: list[list[Any]], params: list[ParamInfo], fits: Fits) -> l
 def in_wrappers(wrappers: list[list[Any]], model: nn.Module, params: list[ParamInfo], fits: Fits) -> list[Pairing]:
     """Return up to two pairings of the `params` of `model` with the entry numbers in fairscale's `wrappers`.
 
-    The wrappers are listed outermost first. A wrapper has the parameters of one module, less those of the wrappers
-    inside that module. In a pairing, each entry `fits` its parameter.
+    The wrappers are listed outermost first. A wrapper has the parameters of one module, except those that belong to
+    wrappers inside that module. `fits` accepts each pair of a pairing.
 
     The search first assumes that every repeated block was wrapped, and drops that assumption only if nothing fits.
-    Without the assumption there would always be a second solution: a wrapper around all the blocks, inside which one
-    block has no wrapper of its own.
+    Without the assumption there would always be a second solution: one block has no wrapper of its own, and its
+    parameters belong to a wrapper around the list of blocks.
     """
     with_blocks_wrapped = _search_wrappers(wrappers, model, params, fits, repeated_blocks(model))
     return with_blocks_wrapped or _search_wrappers(wrappers, model, params, fits, set())
@@ -66,8 +69,9 @@ def _search_wrappers(
 ) -> list[Pairing]:
     """Try each module both with and without a wrapper. The modules at the paths `surely_wrapped` always get one.
 
-    A state is `(opened, taken)`: the number of wrappers opened so far, and the number of entries taken from the
-    enclosing wrapper. `outer` is the index of that wrapper, and None outside the root's.
+    A state is `(opened, taken)`. `opened` counts the wrappers that have been given to a module so far. `taken` counts
+    the entries that have been taken from the enclosing wrapper. In the functions below, `outer` is the index of the
+    enclosing wrapper, or None outside the root's wrapper.
     """
     children, direct_params = defaultdict(list), defaultdict(list)  # by the module's path
     for path, _ in model.named_modules():

@@ -1,9 +1,9 @@
 """Reading the optimizer state that a plain torch script or a fairscale script has saved, by parameter name.
 
 `read` takes three layouts: a plain `optimizer.state_dict()`, the result of fairscale's `gather_full_optim_state_dict`,
-and one `optimizer.state_dict()` for each of fairscale's ranks. In all three, a parameter's state is an *entry* under a
-*number*. Where the file has no names, `optimizer_positions.py` pairs the numbers with the parameters.
-`harness.optim.importing` gives the result to the run's optimizer.
+and one `optimizer.state_dict()` for each of fairscale's ranks. In all three, the dict under `state` maps a *number* to
+an *entry*, which is the state of one parameter. Where the file has no names, `optimizer_positions.py` pairs the numbers
+with the parameters. `harness.optim.importing` gives the result to the run's optimizer.
 """
 
 import itertools
@@ -28,7 +28,11 @@ SavedOptimizer = Mapping[str, Any]  # an `optimizer.state_dict()`
 
 
 class FlatRanges(NamedTuple):
-    """A state tensor of a parameter's shape, as flat ranges with their starts. A range may extend past either end."""
+    """A state tensor that has its parameter's shape, given as pieces of the flattened tensor.
+
+    Each of the `ranges` is a pair of a start index and values. A range may start before the tensor or end after it,
+    because it is a shard of a flat parameter that also holds other parameters.
+    """
 
     ranges: load_pretrained.Ranges
 
@@ -49,13 +53,13 @@ class ConfiguredGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class ImportTarget:
-    """The run that takes over the state.
+    """The run into which the optimizer state is imported.
 
     Attributes:
         model: The run's model.
         params: The model's parameters.
-        groupings: Guesses at the file's parameter groups, made from the run's config. They choose the pairing if the
-            shapes allow several.
+        groupings: Guesses at the file's parameter groups, made from the run's config. If the shapes allow several
+            pairings of entries with parameters, these guesses decide.
         is_elementwise: Whether the optimizer is elementwise, so that each entry has a tensor of its parameter's shape.
         order: `init.optimizer_order`, which is the order in which the script gave the parameters to its optimizer.
     """
@@ -70,7 +74,8 @@ class ImportTarget:
 def read(location: str, weights_location: str | None, target: ImportTarget) -> dict[str, ParamState]:
     """Return the optimizer state that is saved at `location`, by the names of the parameters of `target`.
 
-    `weights_location` is searched for fairscale's shards, if the files at `location` do not show their layout.
+    fairscale's optimizer shards can be read only with the layout of the weights' shards. If the files at `location` do
+    not show that layout, it is taken from the files at `weights_location`.
 
     Raises:
         Refusal: The state is missing or incomplete, or does not fit the model in exactly one way.
@@ -128,7 +133,8 @@ def _fits_by_shape(saved: SavedOptimizer, is_elementwise: bool) -> Fits:
     def fits(number: Any, param: ParamInfo) -> bool:
         if not (shapes := shapes_of.get(number)) or param.shape in shapes:
             return True
-        # A factored or flattened state has its parameter's sizes, in other arrangements.
+        # An optimizer that is not elementwise may factor or flatten its state, as Adafactor does. Each dimension of
+        # such a state tensor is 1, a dimension of the parameter, or the product of several of those.
         sizes = {1, param.shape.numel(), *param.shape, param.shape[1:].numel()}
         return not is_elementwise and any(set(shape) <= sizes for shape in shapes)
 
@@ -200,8 +206,8 @@ def _pair_by_position(
 ) -> dict[Any, Any]:
     """Pair the entries with `params`, which are ParamInfos or _Backings in the order that the script used.
 
-    The file has entries for all of `params`, or for just the trainable ones. If the shapes allow several pairings, the
-    config's `groupings` decide.
+    The file has entries either for all of `params`, or for just the trainable ones. If the shapes allow several
+    pairings, the config's `groupings` decide.
     """
     groups = [group["params"] for group in saved["param_groups"]]
     count = sum(map(len, groups))
@@ -227,10 +233,10 @@ def _pair_by_position(
 
 
 def _pair_as_configured(groups: list[dict[str, Any]], configured: list[ConfiguredGroup], fits: Fits) -> Pairing | None:
-    """Pair each of the file's `groups` with the one `configured` group that fits it. None if that is not possible.
+    """Pair each of the file's `groups` with the one `configured` group that fits it. Return None if that fails.
 
     Groups of equal shapes are told apart by their learning rates. Each rate is compared as a fraction of the highest
-    rate, since a schedule may have lowered all rates in the file.
+    rate, since the script's schedule may have lowered all rates in the file.
     """
     groups = [group for group in groups if group["params"]]
     rates = [float(group.get("initial_lr", group.get("lr")) or 0) for group in groups]
@@ -319,7 +325,8 @@ def _backings(metadata: list[Any], location: str, target: ImportTarget) -> list[
         shard_size, remainder = divmod(sum(numels) + sum(paddings), len(metadata))
         if remainder or list(held["numels"]) != numels:
             raise _incomplete(location)
-        # A flat parameter belongs to the wrapped module, and any other parameter to the module that holds it.
+        # Find the module whose `parameters()` lists this backing. For a flat parameter, that is the wrapped module. For
+        # any other parameter, it is the module that holds the parameter.
         depth = held["names"][0].count(".") + 1 if key.startswith("flat_param") else 1
         owner = ".".join(params[0].name.split(".")[:-depth])
         counts = [shard_size - padding for padding in paddings]
@@ -339,7 +346,8 @@ def _read_shards(
     groups = _groups_by_number(first, location)
     sizes = {tensor.numel() for entry in first["state"].values() for tensor in _tensors(entry)}
     if sizes and max(sizes) not in {backing.shard_size for backing in backings}:
-        raise _incomplete(location)  # with a rank's files missing, `_backings` has computed too large shard sizes
+        # Some rank's files are missing: `_backings` has divided by too few ranks, so its shard sizes are too large.
+        raise _incomplete(location)
 
     def fits(number: Any, backing: Any) -> bool:
         tensors = _tensors(first["state"].get(number))
@@ -366,7 +374,7 @@ def _read_shards(
 
 
 def _joined(values: list[Any], backing: _Backing, position: int, location: str) -> Any:
-    """Join all ranks' `values` of one state key, for the parameter at `position` in `backing`.
+    """Join all ranks' `values` of one key, such as `exp_avg`, for the parameter that starts at `position` in `backing`.
 
     If the values are copies of a scalar, return one of them. If they are a flat tensor's shards, return FlatRanges.
     """

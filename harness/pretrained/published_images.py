@@ -1,7 +1,7 @@
 """Finding out how a published model's images were prepared: their size, resizing and normalisation.
 
-Each public function returns a dict of arguments for `image_folder`: `size`, `crop_fraction`, `interpolation`, `squash`,
-`mean` and `std`. An argument that the publisher does not state is left out.
+Each public function returns a dict of arguments for the `image_folder` dataset: `size`, `crop_fraction`,
+`interpolation`, `squash`, `mean` and `std`. An argument that the publisher does not state is left out.
 """
 
 import json
@@ -52,7 +52,7 @@ def _of_timm_name(name: str, revision: Any, weights: str | None) -> dict[str, An
 
     name, _ = targets.call_with_name_hints(lambda: timm_zoo.resolve(name, False, revision and str(revision)))
     folders: list[str | Path] = []
-    if weights and "://" not in weights:  # other weights for the same architecture come with their own settings
+    if weights and "://" not in weights:  # `init.weights` may come with settings that override the architecture's
         path = Path(hub.folder_of(weights) if hub.is_remote(weights) else weights)
         folders.append(path.parent if path.is_file() else path)
     if name.startswith("local-dir:"):
@@ -82,7 +82,10 @@ def _of_torchvision(name: str, weights: str) -> dict[str, Any]:
 
 
 def _of_dense_model(name: str) -> dict[str, Any]:
-    """Return the settings for transformers' detector or segmenter `name`, whose outputs cover its whole input."""
+    """Return the settings for transformers' detector or segmenter `name`.
+
+    Such a model's outputs have to cover the whole image, so the image is squashed to size and not cropped.
+    """
     file = Path(hub.folder_of(name), "preprocessor_config.json")
     config = json.loads(file.read_bytes()) if file.exists() else {}
     if not config.get("do_normalize", True):
@@ -125,8 +128,9 @@ def of_processor(processor: Any) -> dict[str, Any]:
     black, white = (process(np.full((64, 64, 3), level)).mean((1, 2)).double() for level in (0, 255))
     std = 1 / (white - black)
 
-    # Two more images, twice as wide as high, show the crop. One goes from black to white across, and the other down.
-    # The range of brightness that is left in each result is the fraction of the width, or height, that was kept.
+    # Two more images, twice as wide as high, show the crop. One goes from black to white horizontally, and the other
+    # vertically. The range of brightness that is left after processing is the fraction of the width, or of the height,
+    # that the processor has kept.
     ramps = np.meshgrid(np.linspace(0, 255, 1024), np.linspace(0, 255, 512))
     results = [(process(np.dstack([ramp.round()] * 3))[1].double() - black[1]) * std[1] for ramp in ramps]
     across, down = (float(result.max() - result.min()) for result in results)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from harness.pretrained.lazy_tensors import DerivedSource, LazyTensor
 
 _POSITIONS = re.compile(r"(^|[._])(wpe|positions|pos_?emb\w*|position(al)?_embeddings?)(\.weight)?$")
-_PREFIX_TOKEN_LIMIT = 9  # an image's patches follow at most 8 other tokens: class, distillation and register tokens
+_PREFIX_TOKEN_LIMIT = 9  # at most 8 class, distillation and register tokens come before an image's patches
 Resize = Callable[[Tensor], Tensor]
 
 
@@ -64,11 +64,11 @@ def _is_for_images(name: str, modules: Mapping[str, nn.Module]) -> bool:
 
 
 def _resize_for_positions(old: torch.Size, new: torch.Size, dims: list[int], is_for_images: bool) -> Resize | None:
-    """Return a function that takes a position embedding from the `old` shape to the `new`, which differ in `dims`.
+    """Return a function that resizes a position embedding from the `old` shape to the `new`. They differ in `dims`.
 
     Return None if the shapes differ in more than the number of positions, or if an image's patches form no square.
     """
-    if len(new) == 4 and dims in ([2, 3], [1, 2]):  # a grid already, with its channels first or last
+    if len(new) == 4 and dims in ([2, 3], [1, 2]):  # the embedding is a 2D grid, with its channels first or last
         return partial(_resampled, size=[new[dim] for dim in dims], channel_dim=3 if dims[0] == 1 else 1)
     if len(new) > 3 or dims != [len(new) - 2]:
         return None
@@ -95,5 +95,5 @@ def _resampled(grid: Tensor, size: list[int], channel_dim: int) -> Tensor:
 
 
 def _with_mean_rows(values: Tensor, dim: int, size: int) -> Tensor:
-    """Extend `dim` to `size` with the old tokens' mean, so that a new token is neither likely nor out of scale."""
+    """Extend `dim` to `size` with the mean of the old tokens' rows, which gives each new token an average logit."""
     return torch.cat([values, values.mean(dim, keepdim=True).repeat_interleave(size - values.shape[dim], dim)], dim)

@@ -1,4 +1,4 @@
-"""Reading how far another training script had come, from the checkpoint that it saved with `torch.save`."""
+"""Reading the step and epoch that another training script had reached, from its `torch.save` checkpoint."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -15,11 +15,11 @@ class ScriptProgress(NamedTuple):
     """What a script's checkpoint says about its progress.
 
     Attributes:
-        step: The number of steps made, including any that overflowed.
-        updates: The number of times that its learning rate schedule was advanced.
-        epoch: The number under `epoch`, if there is one. Scripts count epochs from 0 or from 1.
-        scaler: The `state_dict()` of its gradient scaler, if it has saved one.
-        lr: The highest learning rate in its optimizer, if it has saved one.
+        step: The number of steps made, including any that a gradient scaler skipped after an overflow.
+        updates: The number of times that the script's learning rate schedule was advanced.
+        epoch: The number under the key `epoch`, if there is one. A script may count epochs from 0 or from 1.
+        scaler: The `state_dict()` of the script's gradient scaler, if it was saved.
+        lr: The highest learning rate in the script's optimizer, if that was saved.
     """
 
     step: int
@@ -32,8 +32,9 @@ class ScriptProgress(NamedTuple):
 def read(location: str) -> ScriptProgress:
     """Return the progress in the file at `location`, or in the files of all ranks.
 
-    The step is the number under a usual key, checked against the optimizer's own count. Without such a key, it is that
-    count. The scheduler's and the scaler's `state_dict()` are found under any key.
+    The step is read from a usual key, such as `global_step`, and checked against the optimizer's own count of updates.
+    If there is no such key, the optimizer's count is the step. The scheduler's and the scaler's `state_dict()` are
+    found under any key.
 
     Raises:
         Refusal: The files have no count of steps, or their counts contradict each other.
@@ -45,7 +46,8 @@ def read(location: str) -> ScriptProgress:
         values = (section.get(key) for section in among)
         return {int(value) for value in values if type(value) is int or (isinstance(value, Tensor) and not value.dim())}
 
-    # Inside a section, such as the script's config, `steps` is more likely the length of the run.
+    # The key `steps` counts only at the top level. In a nested dict, such as the script's config, it is more likely the
+    # planned length of the run.
     found = [*(numbers_under(key, contents) for key in (*_STEP_KEYS, "steps")), *map(numbers_under, _STEP_KEYS)]
     steps = next(filter(None, found), set())
     if len(steps) > 1:
@@ -59,8 +61,8 @@ def read(location: str) -> ScriptProgress:
         raise Refusal(f"{location} has no count of steps.", "Save the number of steps made under the key `step`.")
     step = steps.pop() if steps else made or 0
     if made is not None and made != step:
-        # A script may save its loop's index, which is one less than its steps. It has made more steps than updates
-        # only if a gradient scaler has skipped some.
+        # The two counts may differ for two reasons. A script may save its loop's index, which is one less than the
+        # number of updates. Or a gradient scaler may have skipped some updates, which leaves fewer updates than steps.
         if made != step + 1 and not (scaler and step / 2 < made < step):
             cause = f"{location} is of step {step}, but its optimizer has made {made} updates."
             raise Refusal(cause, "Save the number of calls of optimizer.step() under the key `global_step`.")

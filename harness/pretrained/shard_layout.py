@@ -1,8 +1,9 @@
 """Working out what fairscale's shards hold, if the run saved its `local_state_dict()` without the metadata.
 
-The keys show the wrapping. A wrapper that flattens has the key `PATH.flat_param_0`. That tensor joins the parameters of
-the module at PATH in their order, except those that a wrapper inside the module has taken. A wrapper that does not
-flatten keeps each parameter's own key. Every such tensor is cut into equal shards, and the last are padded with zeros.
+The state dict's keys show how the model was wrapped. An FSDP wrapper that flattens its parameters has the key
+`PATH.flat_param_0`. That tensor joins the parameters of the module at PATH in their order, except those that a wrapper
+inside the module has taken. A wrapper that does not flatten keeps each parameter's own key. In both cases, each tensor
+is cut into shards of equal size, and the last ranks' shards are padded with zeros.
 """
 
 from collections.abc import Mapping
@@ -30,7 +31,7 @@ def are_shards(states: list[dict[str, Any]], params: list[ParamInfo]) -> bool:
 
 
 def infer_metadata(states: list[dict[str, Any]], params: list[ParamInfo], location: str) -> list[dict[str, Any]]:
-    """Return each rank's `local_metadata_dict()`, as far as the harness reads it.
+    """Return each rank's `local_metadata_dict()`, with only the fields that the harness reads.
 
     Args:
         states: Each rank's `local_state_dict()`, in rank order.
@@ -90,5 +91,5 @@ def _contents(state: Mapping[str, Any], params: list[ParamInfo], location: str) 
 
 
 def _lacks_padding(shard: Tensor, padding: int) -> bool:
-    """Return whether the last `padding` values of a `shard` are not all zero, as in a file of another rank."""
+    """Return whether the last `padding` values of a `shard` are not all zero. If so, the shard is another rank's."""
     return bool(padding and shard.reshape(-1)[-padding:].any())

@@ -1,6 +1,7 @@
 """A checkpoint's model as plain PyTorch would have it: under its state dict's keys, and with LoRA merged in.
 
-Exports read a checkpoint in this way, and so does a run that takes a LoRA checkpoint as its initial weights.
+Exports read a checkpoint in this way, and so does a run that takes a LoRA checkpoint as its initial weights. A LoRA
+checkpoint omits the frozen weights, or *base*, which are read from the file that the run started from.
 """
 
 import re
@@ -31,7 +32,7 @@ def without_adapter(name: str) -> str:
 
 
 def changed_base(record: dict[str, Any], location: str) -> Refusal:
-    """Return the error for a base at `location` whose weights are not those in the manifest's `record` of it."""
+    """Return the error for a base at `location` whose weights differ from those that the manifest's `record` names."""
     revision = f" at revision {record['revision']}" if record["revision"] else ""
     return Refusal(
         f"the adapter was trained on other weights than {location} has now.",
@@ -44,7 +45,8 @@ class StoredModel(TensorSource):
     """The state dict of a checkpoint's model.
 
     In this class a tensor has a *key* in that state dict, and a *name* in the checkpoint. Key and name differ under
-    LoRA, and where the model's hooks rename tensors. A LoRA base is opened when one of its tensors is first read.
+    LoRA, and where the model's hooks rename tensors. The file of a LoRA base is not opened until one of its tensors is
+    read.
 
     Args:
         path: The checkpoint's folder.
@@ -54,7 +56,7 @@ class StoredModel(TensorSource):
 
     Attributes:
         folder: The checkpoint's folder.
-        aliases: The other keys of tied tensors, each with the key under which `shapes` lists the tensor.
+        aliases: Maps each further key of a tied tensor to the key under which `shapes` lists that tensor.
         added: The tensors that the model's hooks add to its state dict, by key.
     """
 
@@ -78,12 +80,12 @@ class StoredModel(TensorSource):
             self.identity = checksums.digest({repr(manifest["files"]): int(ema), repr(self._lora["base"]): 1})
         self._names = names
 
-        # Keys that map to the same name are tied. An adapted weight is an exception: its adapter is merged into that
-        # key only, so the key gets other values than the keys that it was tied to.
-        self._fused = self._lora.get("fused", {})  # for an adapter on fused experts: its tensor's key, and its layout
+        # Keys that map to the same name are tied. A weight with an adapter is an exception: the adapter is merged into
+        # that one key, whose values then differ from those of the keys that it was tied to.
+        self._fused = self._lora.get("fused", {})  # by layer: the fused experts' key, and whether they are transposed
         self._layer_of = {self._fused.get(layer, [f"{layer}.weight"])[0]: layer for layer in self._adapters}
         unadapted = [key for key in names if key not in self._layer_of]
-        main_keys: dict[str, str] = {}  # by name; preferably the key that equals the name
+        main_keys: dict[str, str] = {}  # the key to list for each name; a key that equals the name is preferred
         for key in sorted(unadapted, key=lambda key: without_adapter(names[key]) != key):
             main_keys.setdefault(names[key], key)
         self.aliases = {key: main_keys[names[key]] for key in unadapted if main_keys[names[key]] != key}
@@ -100,7 +102,9 @@ class StoredModel(TensorSource):
         if (layer := self._layer_of.get(name)) is None:
             return values
         down, up = (self._read_stored(self._adapters[layer][factor]) for factor in "AB")
-        if layer in self._fused:  # peft stacks all experts' factors: A expert by expert, and B rank by rank.
+        # peft stacks the factors of all experts. The rows of A are grouped by expert. The columns of B are grouped by
+        # LoRA's rank dimension, with one column for each expert in a group.
+        if layer in self._fused:
             experts, is_transposed = len(values), self._fused[layer][1]
             change = torch.einsum("ore,eri->eoi", up.unflatten(1, (-1, experts)), down.unflatten(0, (experts, -1)))
             return values + (change.mT if is_transposed else change) * self._lora["scale"]
@@ -108,7 +112,7 @@ class StoredModel(TensorSource):
         return values + (change.T if layer in self._lora["transposed"] else change.view_as(values))
 
     def read(self, name: str, start: int, out: Tensor) -> None:
-        """Read a range of a tensor, which is whole in memory for a moment."""
+        """Read a range of a tensor. The whole tensor is briefly in memory."""
         if out.numel():
             out.copy_(self.tensor(name).reshape(-1)[start : start + out.numel()])
 
@@ -120,7 +124,7 @@ class StoredModel(TensorSource):
         if name not in self._omitted:
             return self._read_stored(name)
         values = self._base.tensor(self._omitted[name][0]).float()
-        # The adapters of a QLoRA run were trained on the rounded weights, so those are what they are merged into.
+        # The adapters of a QLoRA run were trained on weights rounded to 4 bits, so merge them into the rounded weights.
         return quantization.rounded(values) if name in self._lora.get("quantized", ()) else values
 
     def adapter_tensors(self) -> dict[str, Tensor]:
