@@ -54,9 +54,9 @@ class CNN(nn.Module):
 class MirroredCNN(nn.Module):
     """A CNN with built-in augmentation, for classes that look the same in a mirror.
 
-    It aims at the best accuracy from a few minutes of CPU time. In training it mirrors the images and shifts them by a
-    pixel at random. Doing that to a whole batch costs far less than augmenting each sample in the dataset. In eval mode
-    the model averages the logits of six mirrored and shifted views of each image.
+    The model is designed for the best accuracy from a few minutes of CPU time. In training it mirrors the images at
+    random, and shifts them by up to a pixel. Augmenting a whole batch in the model costs far less than augmenting each
+    sample in the dataset. In eval mode the model averages the logits of six mirrored and shifted views of each image.
 
     Args:
         num_classes: The number of logits.
@@ -85,7 +85,7 @@ class MirroredCNN(nn.Module):
         self.body, self.head = nn.Sequential(*layers), nn.Linear(hidden, num_classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        """Return the logits for a batch of `images`: of one random view in training, else the mean over six views."""
+        """Return the logits for `images`: those of one random view in training, and otherwise the mean of six views."""
         padded = nn.functional.pad(images, (1, 1, 1, 1), "replicate")
         if not self.training:
             views = itertools.product((padded, padded.flip(3)), range(3))

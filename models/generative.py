@@ -13,11 +13,12 @@ class GAN(nn.Module):
 
     Args:
         in_channels: The number of channels of an image.
-        image_size: The side of an image, which 4 must divide.
+        image_size: The height and width of an image. It must be a multiple of 4.
         width: The number of channels at half the image's resolution.
         latent_size: The length of the generator's input.
 
-    Raises `UnknownName` for an image size that it cannot make.
+    Raises:
+        UnknownName: `image_size` is not a multiple of 4.
     """
 
     def __init__(self, in_channels: int, image_size: int, width: int = 32, latent_size: int = 32) -> None:
@@ -41,7 +42,10 @@ class GAN(nn.Module):
 
 
 class TimedBlock(nn.Module):
-    """A residual block over `width` channels, which is told the time, and whose `dilation` widens its view."""
+    """A residual block over `width` channels that is conditioned on the diffusion time.
+
+    Its `dilation` widens the receptive field.
+    """
 
     def __init__(self, width: int, dilation: int) -> None:
         super().__init__()
@@ -56,11 +60,11 @@ class TimedBlock(nn.Module):
 
 
 class Denoiser(nn.Module):
-    """A stack of `TimedBlock`s, from noisy images and their times to an output of the images' shape.
+    """A stack of `TimedBlock`s that maps noisy images and their diffusion times to an output of the images' shape.
 
     Args:
         in_channels: The number of channels of an image.
-        image_size: The side of an image.
+        image_size: The height and width of an image.
         width: The number of channels of each block.
         layers: The number of blocks.
     """

@@ -64,7 +64,10 @@ class GPT(nn.Module):
         return sample(next_logits, input_ids, attention_mask, **settings)
 
     def _next_logits(self, tokens: Tensor, mask: Tensor, cache: KeyValueCache) -> Tensor:
-        """Run the `tokens` that the `cache` lacks, and return the logits after the last. `mask` is false at padding."""
+        """Run those of the `tokens` that are not in the `cache`, and return the logits for the token after the last.
+
+        `mask` is false at padding.
+        """
         seen, columns = cache.get_seq_length(), torch.arange(tokens.shape[1], device=tokens.device)
         rows = columns[seen:, None]
         # Padding attends to itself, since a row of the mask that is all false would give NaN.

@@ -41,7 +41,7 @@ def seq2seq(name: str, pretrained: bool = True, revision: str | None = None, **c
 def classifier(
     name: str, num_labels: int, pretrained: bool = True, revision: str | None = None, **config: Any
 ) -> nn.Module:
-    """Build a text classifier with `num_labels` outputs. Without a padding token, it pads with its end token.
+    """Build a text classifier with `num_labels` outputs. If its config has no padding token, the end token is used.
 
     `name`, `pretrained`, `revision` and `config` are as in `causal_lm`.
     """
@@ -118,8 +118,8 @@ def segmenter(
 def _with_new_head(model: Any) -> Any:
     """Describe in `model.pretrained` how a classifier may differ from its published weights, and return the model.
 
-    The weights may lack the model's head and pooler. They may also have a pooler or other tasks' heads that the model
-    does not use.
+    The published weights may lack the model's head and pooler. They may also have a pooler, or heads for other tasks,
+    that the model does not use.
     """
     if hasattr(model, "pretrained"):
         body = [child for child, module in model.named_children() if module is model.base_model]
@@ -186,7 +186,8 @@ def vocab_size_of(name: str, revision: str | None = None) -> int | None:
 def _override(config: Any, key: str, value: Any, name: str) -> None:
     """Set `key` in the config of the model `name`.
 
-    A section, such as `text_config` or `rope_parameters`, keeps the keys that `value` does not give.
+    If `value` is a dict for a section, such as `text_config` or `rope_parameters`, it is merged into that section. A
+    dict that names a `rope_type` replaces its section instead.
     """
     if not hasattr(config, key):
         raise UnknownName(f"the config of {name} has no setting {key}", key, list(config.to_dict()))
@@ -203,7 +204,10 @@ def _override(config: Any, key: str, value: Any, name: str) -> None:
 
 
 def _without_cache_for_packed_rows(_module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Turn the key-value cache off for packed rows. With a cache, transformers lets their documents see each other."""
+    """Turn the key-value cache off if a row packs several documents, which shows in positions that restart.
+
+    With a cache, transformers would let the documents of a row attend to each other.
+    """
     positions = kwargs.get("position_ids")
     if positions is None or {"use_cache", "past_key_values", "attention_mask"} & kwargs.keys():
         return args, kwargs

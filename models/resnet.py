@@ -22,7 +22,7 @@ class ResidualBlock(nn.Module):
         self.shortcut = nn.Identity() if keeps_shape else _conv_norm(in_channels, out_channels, 1, stride)
 
     def forward(self, images: Tensor) -> Tensor:
-        """Return the block's output for `images`, which are the feature maps of the layer before."""
+        """Return the block's output for `images`, which are the feature maps of the previous layer."""
         return (self.second(self.first(images).relu()) + self.shortcut(images)).relu()
 
 

@@ -31,9 +31,10 @@ def sample(
         do_sample: Whether to draw each token at random. Otherwise the likeliest one is taken.
         temperature: The logits are divided by this before a draw.
         top_k: Draw only from this many of the likeliest tokens.
-        top_p: Draw only from the fewest tokens whose probabilities add up to this.
+        top_p: Draw only from the smallest set of likeliest tokens whose probabilities add up to at least this.
         eos_token_id: The tokens that end a row. A row that has ended repeats its last token.
-        synced_gpus: Whether to go on until the rows of all ranks have ended, as a sharded model needs.
+        synced_gpus: Whether to go on until the rows of all ranks have ended. A sharded model needs this, because all
+            ranks must take part in each forward.
     """
     tokens = input_ids
     mask = torch.ones_like(tokens, dtype=torch.bool) if attention_mask is None else attention_mask.bool()

@@ -11,5 +11,6 @@ def _download(name: str, revision: str | None) -> str:
 
 
 # Maps a hub name or a folder, and a revision, to a local folder with the model's config. In a job, the harness replaces
-# this function with one that downloads once on each machine, and gives all ranks the same commit.
+# this function with `harness.pretrained.hub.folder_of`, which downloads once on each machine, and gives all ranks the
+# same commit.
 locate: Callable[[str, str | None], str] = _download

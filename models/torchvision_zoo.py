@@ -57,7 +57,10 @@ def _require_known(name: str, package: Any, noun: str) -> None:
 
 
 def _described(model: Any, name: str, weights: str | None, new: list[str], ignored: list[str]) -> nn.Module:
-    """Describe the `weights` in `model.pretrained`. They may lack what is `new`, and have what is `ignored`."""
+    """Describe the published `weights` in `model.pretrained`, and return the model.
+
+    The weights may lack the modules listed in `new`, and the model may lack those listed in `ignored`.
+    """
     if weights is not None:
         published = models.get_model_weights(name).__members__
         if weights not in published:

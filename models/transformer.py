@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-# How `engine.tp_size` splits a stack of blocks. The layer `qkv` is three layers in one, and each is split by its heads.
+# How `engine.tp_size` splits a stack of blocks. The layer `qkv` joins the query, key and value projections, and each of
+# the three is split by heads.
 TP_PLAN = {
     "blocks.*.attention.qkv": "qkv_colwise",
     "blocks.*.attention.out": "rowwise",
@@ -13,11 +14,11 @@ TP_PLAN = {
 
 
 class KeyValueCache:
-    """The keys and values of the tokens that the blocks have seen, so that a new token costs only its own.
+    """The keys and values of the tokens that the blocks have seen, so that the blocks need to run only new tokens.
 
     Attributes:
-        mask: Which of all tokens each new token attends to, in the shape (batch, 1, new tokens, all tokens). The
-            caller sets it before each run of the blocks.
+        mask: Says which tokens each new token attends to, in the shape (batch, 1, new tokens, all tokens). The caller
+            sets the mask before each run of the blocks.
     """
 
     def __init__(self) -> None:
