@@ -81,7 +81,9 @@ def write(
     if not source:
         remarks.append("No file holds the adapter's base. It is in the checkpoint, and in an export without --adapter.")
     elif Path(source, "manifest.json").exists():
-        remarks.append(f"The adapter's base is the checkpoint {source}. Export that, and load the adapter onto it.")
+        remarks.append(
+            f"The adapter's base is the checkpoint {source}. Export it, and load the adapter onto the export."
+        )
     elif not hub.is_remote(source) and not Path(source, "config.json").exists():
         remarks.append(f"Load the adapter onto the model with the weights of {source}.")
     return remarks
@@ -129,7 +131,7 @@ def _modules_to_save(keys: list[str], differing: set[str], targets: list[str]) -
     taken = sorted(path for path in _module_paths(keys) if path.endswith(tuple(chosen)))
     if clashes := [path for path in taken if has_adapter(path) or any(_is_inside(path, outer) for outer in taken)]:
         raise Refusal(
-            f"peft would take {listing(clashes, 3)} for a module that is saved whole.", "Export without --adapter."
+            f"peft would mistake {listing(clashes, 3)} for a module that is saved whole.", "Export without --adapter."
         )
     return taken
 

@@ -100,7 +100,7 @@ def write_adapter(stored: StoredModel, manifest: Manifest, folder: Path, dtype: 
         if key.endswith("running_mean") and values.data_ptr() not in saved and ".original_module." not in key
     ]:
         remarks.append(
-            f"The adapter does not hold {listing(statistics, 2)}. If training moved those, export it merged."
+            f"The adapter does not hold {listing(statistics, 2)}. If training changed them, leave out --adapter."
         )
     return remarks
 
@@ -116,7 +116,7 @@ def _rebuild(stored: StoredModel, manifest: Manifest) -> Any:
     If the model inside is one of transformers' own classes, it is built from the description in the manifest. Any other
     model is built by the run's `_target_`.
     """
-    peft = adapters.import_peft("the checkpoint is of a peft model.")
+    peft = adapters.import_peft("the checkpoint holds a peft model.")
     published, spec = manifest.get("published", {}), manifest.get("config", {}).get("model")
     if published.get("class") and not published["has_own_forward"] and "peft" in published:
         model = _build_from_description(manifest)

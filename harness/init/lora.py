@@ -63,7 +63,7 @@ def _build(
     if not isinstance(model := factory(), nn.Module):
         return model  # `construction.py` refuses a result that is not a module, with a message that names its type
     if adapters.layers_of(model):
-        raise Refusal("lora.rank is set, but the model has peft's adapters already.", "Leave one of the two out.")
+        raise Refusal("lora.rank is set, but the model has peft's adapters already.", "Use only one of the two.")
     trained = _fully_trained(model, config.train, allow_missing)
     paths = _target_paths(model, config.targets, trained)
     fused = [path for path in paths if path in fused_experts(model)]
@@ -85,7 +85,7 @@ def _build(
             peft.inject_adapter_in_model(settings, model)
         except (ValueError, TypeError) as error:
             raise Refusal(
-                f"peft cannot adapt these layers: {first_line(error)}", "Name others in lora.targets."
+                f"peft cannot adapt these layers: {first_line(error)}", "Name other layers in lora.targets."
             ) from None
     layers = adapters.layers_of(model)
     for path in [path for path, layer in layers.items() if fused and hasattr(layer, "parameter_name")]:

@@ -460,7 +460,7 @@ def require_same_model(tree: nn.Module, world: World) -> None:
         name, shape, _ = next((here for here, there in zip(local, on_main, strict=False) if here != there), local[-1])
         raise Refusal(
             f"rank {world.rank} built another model than rank 0; they differ at {name} {shape}.",
-            "Build the same one on every rank.",
+            "Build the same model on every rank.",
         )
 
 

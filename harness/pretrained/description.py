@@ -118,7 +118,7 @@ def skeletons(manifest: Manifest) -> list[Any]:
     try:
         import transformers
     except ImportError:
-        raise Refusal("the checkpoint is of a transformers model.", "Install the hf extra.") from None
+        raise Refusal("the checkpoint holds a transformers model.", "Install the hf extra.") from None
     values = copy.deepcopy(manifest["transformers_config"])
     for key, value in leaves(values):
         if trust.loads_code(key, value) and not trust.is_trusted(manifest):

@@ -124,7 +124,7 @@ def _groups_by_number(saved: SavedOptimizer, location: str) -> dict[Any, dict[st
             return groups
     except (TypeError, KeyError):
         pass
-    raise Refusal(f"{location} is not laid out as torch's optimizer.state_dict() is.", "Save that, unchanged.")
+    raise Refusal(f"{location} is not laid out as torch's optimizer.state_dict() is.", "Save that dict unchanged.")
 
 
 def _fits_by_shape(saved: SavedOptimizer, is_elementwise: bool) -> Fits:

@@ -42,7 +42,7 @@ def infer_metadata(states: list[dict[str, Any]], params: list[ParamInfo], locati
         Refusal: The shards do not have the sizes that this model would give on this many ranks.
     """
     if any(state.keys() != states[0].keys() for state in states):
-        raise Refusal(f"the files of {location} hold different tensors.", "Name those of one checkpoint.")
+        raise Refusal(f"the files of {location} hold different tensors.", "Name the files of one checkpoint.")
     held = _contents(states[0], params, location)
     buffers = states[0].keys() - held.keys() - {name for param in params for name in param.names}
     metadata: list[dict[str, Any]] = [{"param_metadata": [], "buffer_names": buffers} for _ in states]
@@ -74,7 +74,10 @@ def infer_metadata(states: list[dict[str, Any]], params: list[ParamInfo], locati
 def _contents(state: Mapping[str, Any], params: list[ParamInfo], location: str) -> dict[str, dict[str, ParamInfo]]:
     """Return, for each key of `state` that holds parameters, those parameters by name and in order."""
     if others := [key for key in state if "flat_param" in key and not key.endswith(_FLAT)]:
-        raise Refusal(f"{location} has {others[0]}, of a layout that only its metadata shows.", "Save that with it.")
+        raise Refusal(
+            f"{location} has {others[0]}, of a layout that only its metadata shows.",
+            "Save each rank's local_metadata_dict() with its shard.",
+        )
     prefixes = [key.removesuffix(_FLAT) for key in state if key.endswith(_FLAT)]
     held: dict[str, dict[str, ParamInfo]] = {prefix + _FLAT: {} for prefix in prefixes}
     for param in params:
