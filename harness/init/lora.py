@@ -40,8 +40,7 @@ def with_adapters(factory: Callable[[], nn.Module], config: ModelSettings) -> Ca
         return factory
     # Import peft now. Inside the factory, the import's tensor operations would be traced as part of the constructor.
     adapters.import_peft("lora.rank needs peft.")
-    divides_experts = config.engine.ep_size > 1 or config.engine.tp_size > 1
-    return partial(_build, factory, config.lora, config.init.allow_missing, divides_experts)
+    return partial(_build, factory, config)
 
 
 def scale_of(config: LoraConfig) -> float:
@@ -54,9 +53,7 @@ def is_transposed(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Embedding) or type(layer).__name__ == "Conv1D"
 
 
-def _build(
-    factory: Callable[[], nn.Module], config: LoraConfig, allow_missing: list[str], divides_experts: bool
-) -> nn.Module:
+def _build(factory: Callable[[], nn.Module], config: ModelSettings) -> nn.Module:
     """Build the model, add the adapters, and freeze the base."""
     import peft
 
@@ -64,17 +61,17 @@ def _build(
         return model  # `construction.py` refuses a result that is not a module, with a message that names its type
     if adapters.layers_of(model):
         raise Refusal("lora.rank is set, but the model has peft's adapters already.", "Use only one of the two.")
-    trained = _fully_trained(model, config.train, allow_missing)
-    paths = _target_paths(model, config.targets, trained)
-    fused = [path for path in paths if path in fused_experts(model)]
-    if fused and (config.dropout or divides_experts):
+    trained = _fully_trained(model, config.lora.train, config.init.allow_missing)
+    paths, experts = _target_paths(model, config.lora.targets, trained), fused_experts(model)
+    fused = [path for path in paths if path in experts]
+    if fused and (config.lora.dropout or config.engine.ep_size > 1 or config.engine.tp_size > 1):
         cure = "Leave lora.dropout at 0, and engine.tp_size and ep_size at 1; or adapt only other layers."
         raise Refusal("an adapter on fused experts is added to their whole weights.", cure)
     paths = [path for path in paths if path not in fused]
     settings = peft.LoraConfig(
-        r=config.rank,
-        lora_alpha=config.alpha or config.rank,
-        lora_dropout=config.dropout,
+        r=config.lora.rank,
+        lora_alpha=config.lora.alpha or config.lora.rank,
+        lora_dropout=config.lora.dropout,
         target_modules=paths,
         target_parameters=fused or None,
     )
