@@ -42,6 +42,8 @@ class FrozenBase:
     def __init__(self, engine: Engine, config: ModelSettings) -> None:
         self._engine, self._config = engine, config
         self._layers = adapters.layers_of(engine.model)
+        # The adapters on fused experts. Each of these wraps a module, and adapts one parameter of that module.
+        self._fused = {path: layer for path, layer in self._layers.items() if hasattr(layer, "parameter_name")}
         self.pretrained: PretrainedWeights | None = None
         self._record: dict[str, Any] | None = None  # the manifest's `lora.base`: the file's location, keys and checksum
         self._shards: dict[str, Shard] = {}  # the shards that began with the file's values, by name
@@ -151,8 +153,7 @@ class FrozenBase:
                     f"{without_adapter(path + '.')}{layer.parameter_name}",
                     getattr(layer.get_base_layer(), "is_transposed", False),
                 ]
-                for path, layer in self._layers.items()
-                if hasattr(layer, "parameter_name")
+                for path, layer in self._fused.items()
             },
             "base": self._record,
             "quantized": [param.name for param in self._engine.layout.params if param.is_quantized],
@@ -176,21 +177,15 @@ class FrozenBase:
         quantized = sum(shard.param.is_quantized for shard in base)
         in_4_bits = f", with {quantized} layers in NF4" if quantized else ""
         saved = sum(shard.shape.numel() for shard in base if shard.name not in self._file_keys)
-        has_bare_experts = lora.fused_experts(self._engine.model) and not any(
-            hasattr(layer, "parameter_name") for layer in self._layers.values()
-        )
-        return (
-            f"rank {self._config.lora.rank} on {len(self._layers)} layers ({listing(layer_names, 7)})"
-            + (f", and all of {listing(dict.fromkeys(in_full), 3)}" if in_full else "")
-            + f": {sum(param.shape.numel() for param in trained):,} parameters\n"
-            + (
-                "the experts have no adapters; to give them some, add `experts` to lora.targets\n"
-                if has_bare_experts
-                else ""
-            )
-            + f"the base takes {byte_size(sum(shard.nbytes for shard in base))} on rank 0{in_4_bits}; "
-            + (f"checkpoints hold {saved:,} of its parameters, as no file does" if saved else "checkpoints omit it")
-        )
+        text = f"rank {self._config.lora.rank} on {len(self._layers)} layers ({listing(layer_names, 7)})"
+        if in_full:
+            text += f", and all of {listing(dict.fromkeys(in_full), 3)}"
+        text += f": {sum(param.shape.numel() for param in trained):,} parameters\n"
+        if lora.fused_experts(self._engine.model) and not self._fused:
+            text += "the experts have no adapters; to give them some, add `experts` to lora.targets\n"
+        text += f"the base takes {byte_size(sum(shard.nbytes for shard in base))} on rank 0{in_4_bits}; "
+        text += f"checkpoints hold {saved:,} of its parameters, as no file does" if saved else "checkpoints omit it"
+        return text
 
     def notes_on_idle_adapters(self) -> list[str]:
         """Collective. Return a note if some adapters got no gradient on any rank. Call it after the first step."""

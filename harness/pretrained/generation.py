@@ -56,10 +56,9 @@ def overrides(
         changed |= {"language": language, "task": "transcribe", "forced_decoder_ids": None}
     if given is not None:
         changed |= {"do_sample": False, "num_beams": 1, "max_new_tokens": default_length(preparation)} | dict(given)
-        unused = [
-            *(() if changed["do_sample"] else SAMPLING),
-            *(["early_stopping"] if changed["num_beams"] == 1 else []),
-        ]
+        unused = [] if changed["do_sample"] else list(SAMPLING)
+        if changed["num_beams"] == 1:
+            unused.append("early_stopping")
         changed |= {key: None for key in unused if key in settings}
     return changed
 
