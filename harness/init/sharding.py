@@ -17,7 +17,7 @@ from harness.engines import registry
 from harness.engines.base import Engine
 from harness.engines.transforms import precision
 from harness.errors import Refusal, listing
-from harness.init import key_value_cache, lora, modes, task_modules, ties, weights
+from harness.init import checks, key_value_cache, lora, modes, task_modules, ties, weights
 from harness.init.construction import Construction, Factory, construct
 from harness.init.lora_base import FrozenBase
 from harness.parallel.model import require_divisible
@@ -85,7 +85,7 @@ def shard_model(
     tree = task_modules.build_module_tree(built.model, task, notes)
     notes += sync_batchnorm.prepare(tree, config.sync_batchnorm, world.size, world.device)
     weights.freeze(tree, config.freeze)
-    weights.require_same_model(tree, world)
+    checks.require_same_model(tree, world)
     task_modules.broadcast_parameters(tree, world)
     left_on_meta = {name for name, param in tree.named_parameters() if param.is_meta} - built.pending
 
@@ -108,7 +108,7 @@ def shard_model(
     teachers, files = task_modules.fill_teachers(engine, config.init.ema)
     base = FrozenBase(engine, config) if config.lora.rank else None
     origin, start = _fill_model(engine, built, base, config, stored)
-    weights.require_initialised(engine, includes_model=stored is None)
+    checks.require_initialised(engine, includes_model=stored is None)
     modes.start_training(engine.model, kept_in_eval)
 
     if base and base.pretrained:
