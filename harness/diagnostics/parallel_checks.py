@@ -7,7 +7,6 @@ all tokens. That run is right under any plan. The second run follows the plan, a
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -29,10 +28,10 @@ _Recorded = dict[str, tuple[Tensor, float]]  # for each place in the model: its 
 
 def require_same_on_peers(world: World, data: Any) -> None:
     """Collective. Refuse a batch `data` that differs between the ranks of `world` that are to work on it together."""
-    if (
-        world.peers > 1
-        and len(world.negotiate("compare the batch", (world.data_rank, digest_of([data])))) > world.data_size
-    ):
+    if world.peers == 1:
+        return
+    distinct_batches = world.negotiate("compare the batch", (world.data_rank, digest_of([data])))
+    if len(distinct_batches) > world.data_size:
         raise Refusal(
             "the ranks of a tensor- or context-parallel group have different batches.",
             "Divide data by the trainer's data_rank and data_size, and not by the rank; and draw only seeded numbers.",
@@ -65,9 +64,8 @@ def require_same_as_unsplit(trial: Trial, task: TaskAdapter, compute: Callable[.
                 return  # The user's code fails even unsplit, and the real run will report that.
             raise _refusal(trial, str(reason).partition(": ")[2]) from None
         runs.append(recorded)
-    tolerance = _TOLERANCE[engine.precision.name] * (
-        10 if engine.precision.uses_tf32 and not engine.precision.is_mixed else 1
-    )
+    rounds_to_tf32 = engine.precision.uses_tf32 and not engine.precision.is_mixed
+    tolerance = _TOLERANCE[engine.precision.name] * (10 if rounds_to_tf32 else 1)
     differing = next((place for place in runs[0] if not _agree(*runs[0][place], runs[1][place][0], tolerance)), None)
     if place := next(filter(None, engine.world.gather(differing)), None):
         raise _refusal(trial, f"{place} differs from the whole model's")
@@ -117,9 +115,7 @@ def _recording(models: list[ParallelModel], is_off: bool) -> Iterator[_Recorded]
         for block in _first_of_each_kind(parallel.blocks, _kind_of_block):
             stack.enter_context(block.register_forward_hook(record_block, with_kwargs=True))
         if parallel.groups.cp.size == 1:  # Otherwise the two runs' inputs cover different tokens.
-            for layer in _first_of_each_kind(
-                rowwise, lambda layer: (type(layer.parent), layer.path.rpartition(".")[2])
-            ):
+            for layer in _first_of_each_kind(rowwise, _kind_of_layer):
                 stack.enter_context(layer.module.register_forward_pre_hook(record_input))
         if parallel.has_users_plan:  # Any other plan may leave the logits deferred, which a hook would prevent.
             stack.enter_context(parallel.model.register_forward_hook(record_output))
@@ -128,7 +124,7 @@ def _recording(models: list[ParallelModel], is_off: bool) -> Iterator[_Recorded]
                 stack.enter_context(mock.patch.object(module.config, "use_cache", False))
         for model in models:
             model.split.is_off = is_off
-            stack.callback(partial(setattr, model.split, "is_off", False))
+            stack.callback(setattr, model.split, "is_off", False)
         yield recorded
 
 
@@ -139,6 +135,11 @@ def _first_of_each_kind(items: list[Any], kind_of: Callable[[Any], Any]) -> list
 def _kind_of_block(block: nn.Module) -> Any:
     """Return what tells blocks apart that may work differently: their layers' classes, and their attention's window."""
     return tuple((type(module), getattr(module, "sliding_window", None)) for module in block.modules())
+
+
+def _kind_of_layer(layer: Any) -> Any:
+    """Return a key for the role of a split layer: its parent's class, and its attribute name in that parent."""
+    return type(layer.parent), layer.path.rpartition(".")[2]
 
 
 def _features(values: Tensor) -> Tensor:

@@ -126,9 +126,8 @@ class Trial:
     def _copied_attributes(self, task: TaskAdapter) -> dict[str, Any]:
         """Return deep copies of the task's attributes that can be copied. The sharded modules are not copied."""
         attributes, tree = getattr(task.inner, "__dict__", {}), self.engine.tree
-        memo = task.frozen_params_memo() | {
-            id(part): part for part in (task.inner, *tree.modules(), *tree.parameters())
-        }
+        shared = (task.inner, *tree.modules(), *tree.parameters())
+        memo = task.frozen_params_memo() | {id(part): part for part in shared}
         torch_attributes = vars(nn.Module()) if isinstance(task.inner, nn.Module) else {}
         copies = {}
         for name in attributes.keys() - torch_attributes.keys():

@@ -82,9 +82,8 @@ class Completer:
             generated, references = on_engine(generate, prompts.inputs)
         elif indices:
             with torch.no_grad(), self._engine.precision.autocast():
-                generated, references = generate(
-                    self._copy, to_device(prompts.inputs, self._engine.world.device, False)
-                )
+                device_inputs = to_device(prompts.inputs, self._engine.world.device, False)
+                generated, references = generate(self._copy, device_inputs)
         if not indices:
             return {}
         columns = {"generated": list(map(self._text_of, generated))}

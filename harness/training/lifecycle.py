@@ -65,14 +65,14 @@ class Lifecycle:
         self._loop = loop = components.loop
         self.train: DataSource | None = None
         self.validates = self._is_training = self._is_closed = False
-        self._first_step = self._loop.progress.step
+        self._first_step = loop.progress.step
         # A run with no callbacks, loggers or folder needs no closing. Register no exit callback for such a run,
         # because the callback would keep the model in memory.
         has_records = bool(args.callbacks or args.loggers or components.record.has_folder)
         self._keeps_records = any(loop.world.gather(has_records))
         self.note(*loop.world.notes, *loop.updater.notes, *loop.hooks.notes, *loop.updater.optimizer.notes)
         if self._keeps_records:
-            self._loop.world.exit_callbacks.append(self.close)
+            loop.world.exit_callbacks.append(self.close)
         if not auto.is_requested(args.config):
             self._note_idle("unless the engine or the micro-batch size is auto", ["trainer.memory_gib"])
         if args.config.loader.sampler != "repeated":
@@ -193,7 +193,7 @@ class Lifecycle:
         if self._components.takeover:
             rate = max(loop.updater.schedule.next_update().rates.values())
             facts["progress"] = f"{self._components.takeover.summary}; this run's next rate is {rate:.6g}"
-        self._loop.console.facts(facts | optimizing | {"monitor": monitor})
+        loop.console.facts(facts | optimizing | {"monitor": monitor})
         self.open()
         if val and config.log.pictures:
             self._add_pictures(val)
@@ -268,9 +268,9 @@ class Lifecycle:
         perf = loop.reporter.performance(on_console=is_fit)
         if is_fit and loop.triggers.out_of_patience:
             patience = loop.config.trainer.patience
-            self._loop.console.say(f"stopped early: no new best {loop.progress.monitor} in {patience} validation(s)")
+            loop.console.say(f"stopped early: no new best {loop.progress.monitor} in {patience} validation(s)")
         elif is_fit and loop.triggers.is_cut_short:
-            self._loop.console.say(f"stopped early: a callback asked for it at step {loop.progress.step}")
+            loop.console.say(f"stopped early: a callback asked for it at step {loop.progress.step}")
         loop.reporter.flush()
         # Do not wait for the upload if the job will be requeued: the wait could outlast the time that is left for
         # requeueing, and the next job uploads what is missing.
@@ -328,24 +328,18 @@ class Lifecycle:
         """Return whether `trainer.monitor` names a metric that is not the task's, and that a callback could log."""
         loop, name = self._loop, (self._loop.config.trainer.monitor or "loss").rpartition("/")[2]
         is_the_tasks = name in ("loss", *getattr(loop.task.inner, "metric_names", ()))
-        has_evaluate = loop.task.has_custom_evaluate
-        return (
-            bool(loop.hooks.users_callbacks)
-            and loop.hooks.has("on_validation_end")
-            and not (is_the_tasks or has_evaluate)
-        )
+        callback_may_log = bool(loop.hooks.users_callbacks) and loop.hooks.has("on_validation_end")
+        return callback_may_log and not (is_the_tasks or loop.task.has_custom_evaluate)
 
     def _add_pictures(self, val: DataSource) -> None:
         """Add the callback that shows what the model makes of the first samples of `val`, if the task has one."""
-        loop, task = self._loop, self._loop.task.inner
+        loop, task, loggers = self._loop, self._loop.task.inner, self._loop.reporter.loggers
         if isinstance(task, CausalLM) and hasattr(val.dataset, "decode") and not task.generation:
-            wanted = loop.reporter.loggers.take("log_text")
+            wanted = loggers.take("log_text")
             example = loop.world.broadcast_from_main(lambda: val.example() if wanted else None)
             if isinstance(example, tuple):
                 loop.hooks.add("log.pictures", GeneratedText(example[0], val.dataset.decode))
-        elif type(task) in (Detection, Segmentation) and loop.world.broadcast(
-            loop.reporter.loggers.take("log_image"), 0
-        ):
+        elif type(task) in (Detection, Segmentation) and loop.world.broadcast(loggers.take("log_image"), 0):
             samples = val.sample_sets(drawn_predictions.SAMPLES)[0][: val.val_batch_size]
             batch = loop.world.broadcast_from_main(lambda: val.split.collate(samples))
             if isinstance(batch, tuple | list) and len(batch) == 2 and pictures.is_image(batch[0][0]):

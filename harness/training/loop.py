@@ -122,9 +122,10 @@ class Loop:
             self.console.notes(self.updater.notes)
         self.call("on_step_end", stats)
         self.checkpoints.saver.check()
-        if self.triggers.logs or (is_fitting and self.triggers.ends):
+        is_logged = self.triggers.logs or (is_fitting and self.triggers.ends)
+        if is_logged:
             self.reporter.expert_load()
-        if (self.triggers.logs or (is_fitting and self.triggers.ends)) and (is_fitting or self.reporter.has_readers):
+        if is_logged and (is_fitting or self.reporter.has_readers):
             self.updater.finish_pending_step()
             extra = self.updater.scheduled | ({"train/epoch": self._epochs()} if after else {})
             if self.config.trainer.batch_ramp:
@@ -210,11 +211,8 @@ class Loop:
         Nothing is written if the present state is saved there already. With `wait`, the checkpoint is complete on
         return even if `checkpoint.asynchronous` is set.
         """
-        if (
-            self.checkpoint_dir
-            and (is_due or self._save_requested)
-            and not self.checkpoints.is_current_in(self.checkpoint_dir)
-        ):
+        is_wanted = is_due or self._save_requested
+        if is_wanted and self.checkpoint_dir and not self.checkpoints.is_current_in(self.checkpoint_dir):
             self.checkpoints.claim(self.checkpoint_dir)
             self.save(self.checkpoint_dir, wait or not self.config.checkpoint.asynchronous)
         self._save_requested = False

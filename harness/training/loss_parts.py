@@ -45,9 +45,8 @@ class LossParts:
         """
         world = self._world
         if self._agreed is None:
-            self._agreed = sorted(
-                set().union(*world.negotiate("name the parts of the loss", tuple(self._sums), usual=()))
-            )
+            names_of_ranks = world.negotiate("name the parts of the loss", tuple(self._sums), usual=())
+            self._agreed = sorted(set().union(*names_of_ranks))
         sums = self._sums if world.is_data_leader else {}
         if late := {name: pair.tolist() for name, pair in sums.items() if name not in self._agreed}:
             world.store.post(f"{self._store_key}/{world.store.count(self._store_key)}", late)

@@ -22,12 +22,11 @@ def choose(config: TrainerConfig, task: TaskAdapter, prefixes: list[str]) -> tup
         return averaged._replace(name=averaged.name.replace("/", "_raw/", 1)), reason
     wanted = (config.monitor or task.monitor or "val/loss").removeprefix("val/")
     if wanted.startswith("test/"):
-        require_metric(
-            wanted, [f"{prefix}/{metric_name}" for prefix in prefixes for metric_name in task.metric_names or ["loss"]]
-        )
-    named = (known for known in prefixes if known != "val" and f"val/{wanted}".startswith(f"{known}/"))
+        require_metric(wanted, [f"{prefix}/{name}" for prefix in prefixes for name in task.metric_names or ["loss"]])
+    full_name = f"val/{wanted}"
+    named = (known for known in prefixes if known != "val" and full_name.startswith(f"{known}/"))
     prefix = next(named, prefixes[0] if prefixes else "val")
-    metric = f"val/{wanted}".removeprefix(f"{prefix}/") if f"val/{wanted}".startswith(f"{prefix}/") else wanted
+    metric = full_name.removeprefix(f"{prefix}/") if full_name.startswith(f"{prefix}/") else wanted
     mode, reason = direction_of(metric, config.monitor_mode, task.directions)
     return MonitoredMetric(f"{prefix}/{metric}", mode), reason
 

@@ -191,13 +191,10 @@ class Reporter:
         layers = experts.take_load(world.device)
         world.all_reduce_(counts := torch.cat(layers))
         loads = [layer / layer.mean() for layer in counts.cpu().split([len(layer) for layer in layers]) if layer.any()]
-        by_rank = [load.view(self._engine.config.ep_size, -1).mean(1) for load in loads]
         if loads:
-            extremes = {
-                "max": torch.cat(loads).max(),
-                "min": torch.cat(loads).min(),
-                "rank_max": torch.cat(by_rank).max(),
-            }
+            by_expert = torch.cat(loads)
+            by_rank = torch.cat([load.view(self._engine.config.ep_size, -1).mean(1) for load in loads])
+            extremes = {"max": by_expert.max(), "min": by_expert.min(), "rank_max": by_rank.max()}
             self.log({f"train/expert_load_{name}": float(value) for name, value in extremes.items()})
 
     def validation(self, metrics: dict[str, float], is_scheduled: bool) -> None:

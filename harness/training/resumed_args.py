@@ -101,11 +101,8 @@ def _without(stored_config: dict[str, Any], section: str, given: Any) -> dict[st
     """
     given = _as_section(given)
     dropped = set(given)
-    if (
-        section == "engine"
-        and given.get("name") in (*support.ENGINES, "auto")
-        and given["name"] != stored_config["name"]
-    ):
+    name = given.get("name")
+    if section == "engine" and name in (*support.ENGINES, "auto") and name != stored_config["name"]:
         dropped.update(support.options_to_drop(stored_config, given["name"]))
     if section == "scheduler" and {"custom", "_target_"} & given.keys():
         dropped.update(stored_config.keys() - set(BESIDE_A_TORCH_SCHEDULER))

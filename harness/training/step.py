@@ -119,7 +119,7 @@ class Updater:
         # makes any there, keep watching it in all later steps.
         self._watches_calls = not engine.watches_collectives
         self.measures_sizes = self._follows_tokens = False
-        self._step_tokens: Callable[[], float] | None = None  # This gives the present step's tokens on all ranks.
+        self._step_tokens: Callable[[], float | None] = lambda: None  # This gives the present step's tokens.
         self._loss_parts = {phase.name: LossParts(engine.world) for phase in self._phases}
         UntrainedTensors.count_as_trained(engine)
         self._trainable: list[int] = []
@@ -195,8 +195,8 @@ class Updater:
 
         stats = updates.get("") or PhasedStats(updates)
         self._progress.advance(after)
-        if self._step_tokens or not task.counts_tokens:
-            self._progress.count_tokens(self._step_tokens() if self._step_tokens else None)
+        if self._follows_tokens or not task.counts_tokens:
+            self._progress.count_tokens(self._step_tokens())
         previous, self._last, self._pending = self._last, stats, stats
         if not self.runs_ahead:
             self.finish_pending_step()
@@ -345,21 +345,18 @@ class Updater:
         # It restores neither parameters nor the modules' extra state.
         may_stop = may_stop and len(micro_batches) > 1 and not self._has_module_state
         undo = self._remember_start(task) if may_stop and world.stop_points.can_save else lambda: None
-        counts = [
-            task.count(micro_batch.data, len(micro_batch.indices)) if micro_batch.indices else 0
-            for micro_batch in micro_batches
-        ]
+        counts = [task.count(data, len(indices)) if indices else 0 for data, indices in micro_batches]
         total, own_loss = world.begin_sum_over_data(sum(counts)), None  # This sum overlaps with the first forward.
         engine.used.clear()
         self._has_graph = makes_calls = False
         untrained = UntrainedTensors(engine, task.inner) if self._last is None else None
         for number, (micro_batch, count) in enumerate(zip(micro_batches, counts, strict=True)):
-            try:
-                if number and may_stop and not engine.replicated_params:
+            if number and may_stop and not engine.replicated_params:
+                try:
                     world.stop_points.check()
-            except Stopped:
-                undo()
-                raise
+                except Stopped:
+                    undo()
+                    raise
             data = to_device(micro_batch.data, world.device, self._config.channels_last)
             if micro_batch.indices:
                 self._buffers.has_seen_data = True
@@ -470,7 +467,7 @@ class Updater:
             The update's `stats`, with the rates filled in. If `evaluate_again` was not finite, the stats of that
             evaluation.
         """
-        changes, lrs, lr, self.scheduled = self.schedule.next_update(self._step_tokens() if self._step_tokens else None)
+        changes, lrs, lr, self.scheduled = self.schedule.next_update(self._step_tokens())
         is_bad = (~stats.on_device[:2].sum().isfinite()).float() if self.runs_ahead else None
         try:
             if self.runs_ahead or not stats.skipped:

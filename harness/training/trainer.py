@@ -279,16 +279,15 @@ class Trainer:
             Refusal: There is no dataset.
         """
         self._world.checked_barrier("validate")
-        loop, known = self._loop, self._components.record.classes
-        own_classes = set(splits.classes_of(dataset) or ())
-        sets = {
-            name + prefix.removeprefix("val"): source for prefix, source in self._components.sets.validation.items()
-        }
+        loop, configured, classes = self._loop, self._components.sets, self._components.record.classes
         if dataset is not None:
-            sets = {name: self._source("val", dataset, collate, known if own_classes <= set(known or ()) else None)}
-        elif name == "test" and self._components.sets.test:
-            sets = {name: self._components.sets.test}
-        if not sets:
+            has_known_classes = set(splits.classes_of(dataset) or ()) <= set(classes or ())
+            sets = {name: self._source("val", dataset, collate, classes if has_known_classes else None)}
+        elif name == "test" and configured.test:
+            sets = {name: configured.test}
+        elif configured.validation:
+            sets = {name + prefix.removeprefix("val"): data for prefix, data in configured.validation.items()}
+        else:
             raise Refusal("there is no data to validate on.", "Pass a dataset, or set data.val.")
         for data in sets.values():
             self._lifecycle.admit(data)
@@ -429,7 +428,7 @@ class Trainer:
         loop.finish_saving()
         if missing_ok and not world.broadcast_from_main(lambda: downloads.has_checkpoint(str(path))):
             return False
-        found, manifest = collective_checks.choose(path, which, world, self._loop.console.warn, to_resume=True)
+        found, manifest = collective_checks.choose(path, which, world, loop.console.warn, to_resume=True)
         self._components.record.resumed_from(ResumePoint(found, manifest))
         loop.checkpoints.load(found, manifest)
         self._loads += 1
@@ -450,11 +449,8 @@ class Trainer:
                 if not engine.layout.belongs_to_task(shard.name)
             }
         state |= {alias: state[name] for alias, name in engine.layout.aliases.items()}
-        state |= {
-            name: buffer.cpu()
-            for name, buffer in self._components.buffers.agreed().items()
-            if not engine.layout.belongs_to_task(name)
-        }
+        buffers = self._components.buffers.agreed()
+        state |= {name: buffer.cpu() for name, buffer in buffers.items() if not engine.layout.belongs_to_task(name)}
         naming, added = state_dicts.describe(engine)
         added = copy.deepcopy(tree_map_only(Tensor, Tensor.cpu, added))
         added = self._world.broadcast_from_main(lambda: added) if state_dicts.is_customised(engine.model) else added

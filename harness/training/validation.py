@@ -320,9 +320,8 @@ class Evaluator:
                 count = task.count(batch, len(indices) or 1)
             with python_state.preserve_generators(generators), ExitStack() as stack:
                 self._seed(data, indices, generators)
-                has_drawn = (
-                    None if number or self._draws_noise else stack.enter_context(seeding.tracking_use(world.device))
-                )
+                looks_for_noise = number == 0 and not self._draws_noise
+                has_drawn = stack.enter_context(seeding.tracking_use(world.device)) if looks_for_noise else None
                 try:
                     values = self._run(task, context, partial(evaluate, count), batch, "validate")
                 except Exception as error:  # A deferred error cuts the forward short, which may make the engine fail.
@@ -449,9 +448,8 @@ class Evaluator:
                 records = values | {"index": indices}
             if task.summarizes_samples:
                 metrics |= task.summarize_samples(values, incomplete)
-        metrics |= {
-            name: value for name, value in objects.compute_unreported(self.notes).items() if name not in metrics
-        }
+        unreported = objects.compute_unreported(self.notes)
+        metrics |= {name: value for name, value in unreported.items() if name not in metrics}
         metrics = world.broadcast(metrics | {"samples": accumulator.samples}, 0)
         by_class = task.summarize_classes(accumulator.totals, values if task.summarizes_samples else {})
         named = {f"{prefix}/{name}": value for name, value in metrics.items()}

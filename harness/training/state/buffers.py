@@ -62,9 +62,8 @@ class RankBuffers:
         shared = set.intersection(*map(set, all_kinds))
         even = [name for name, *kind in all_kinds[0] if (name, *kind) in shared]
         if len(all_kinds) > 1:
-            for uneven in reversed(
-                world.gather({name: buffer.cpu() for name, buffer in buffers.items() if name not in even})
-            ):
+            own_uneven = {name: buffer.cpu() for name, buffer in buffers.items() if name not in even}
+            for uneven in reversed(world.gather(own_uneven)):
                 result |= {name: buffer.to(world.device) for name, buffer in uneven.items()}
         contributors = max(1.0, world.all_reduce_sum([self.has_seen_data])[0]) if even else 1.0
         for dtype in dict.fromkeys(buffers[name].dtype for name in even):
@@ -78,9 +77,7 @@ class RankBuffers:
                 dist.all_reduce(differences)
                 common += differences / contributors
             pieces = common.split([buffer.numel() for buffer in alike.values()])
-            result |= {
-                name: piece.view(buffer.shape) for (name, buffer), piece in zip(alike.items(), pieces, strict=True)
-            }
+            result |= {name: piece.view(alike[name].shape) for name, piece in zip(alike, pieces, strict=True)}
         return result
 
     @contextmanager

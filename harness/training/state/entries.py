@@ -104,17 +104,14 @@ class ModelState:
     def _items(self, agreed: dict[str, Tensor], omitted: Container[str]) -> Iterator[SaveItem]:
         own, is_main, layout = f"rank.{self._world.rank}", self._world.is_main, self._engine.layout
         for shard in self._engine.shards:
-            if (
-                (shard.shape.numel() or is_main)
-                and not layout.belongs_to_task(shard.name)
-                and shard.name not in omitted
-            ):
+            is_saved = not layout.belongs_to_task(shard.name) and shard.name not in omitted
+            if is_saved and (shard.shape.numel() or is_main):
                 yield SaveItem.of_shard(f"model.{shard.name}", shard, shard.values.float())
         yield SaveItem.whole(f"{own}.fed", torch.tensor(self._buffers.has_seen_data))
         for name, buffer in agreed.items():
             if is_main and not layout.belongs_to_task(name):
                 yield SaveItem.whole(f"model.{name}", buffer)
-        for name, buffer in self._engine.layout.buffers.items():
+        for name, buffer in layout.buffers.items():
             if not torch.equal(buffer, agreed[name]):
                 yield SaveItem.whole(f"{own}.buffers.{name}", buffer)
 

@@ -199,10 +199,8 @@ class StepTriggers:
     def validates(self) -> bool:
         """Whether the present step still needs a validation, because one is due or the run ends."""
         progress = self._progress
-        return (self.is_validation_due or self.ends) and progress.step not in (
-            progress.first_step,
-            progress.validated_step,
-        )
+        is_unvalidated = not progress.is_at_start and progress.step != progress.validated_step
+        return is_unvalidated and (self.is_validation_due or self.ends)
 
     @property
     def saves(self) -> bool:

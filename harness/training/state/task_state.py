@@ -73,28 +73,19 @@ class TaskTensors:
         self._shards = [
             shard for shard in engine.shards if layout.belongs_to_task(shard.name) and not shard.param.follows
         ]
-        self._first_checksums = self._checksums(layout.buffers)
-        self._digests = {
-            teacher.path: checksums.digest(
-                {
-                    name: checksum
-                    for name, checksum in self._first_checksums.items()
-                    if name.startswith(teacher.path + ".")
-                }
-            )
-            for teacher in layout.teachers
-            if not teacher.follows_ema
-        }
+        self._first_checksums = first = self._checksums(layout.buffers)
+        self._digests: dict[str, str] = {}
+        for teacher in layout.teachers:
+            if not teacher.follows_ema:
+                own = {name: checksum for name, checksum in first.items() if name.startswith(teacher.path + ".")}
+                self._digests[teacher.path] = checksums.digest(own)
 
     def state_dict(self) -> State:
         """Collective. Return this rank's shards of the task's tensors, and the teachers' checksums."""
         self._engine.writeback(thoroughly=True)
-        buffers = {
-            name: buffer for name, buffer in self._buffers.agreed().items() if self._engine.layout.belongs_to_task(name)
-        }
-        unchanged = {
-            name for name, checksum in self._checksums(buffers).items() if checksum == self._first_checksums.get(name)
-        }
+        layout, first = self._engine.layout, self._first_checksums
+        buffers = {name: buffer for name, buffer in self._buffers.agreed().items() if layout.belongs_to_task(name)}
+        unchanged = {name for name, checksum in self._checksums(buffers).items() if checksum == first.get(name)}
         return State(self._items(buffers, unchanged), {"teachers": self._digests})
 
     def load_state_dict(self, saved: SavedState) -> None:
