@@ -97,7 +97,7 @@ class Lifecycle:
         if self.train is not data:
             self._components.record.record_fingerprints(data)
             self.note(*self._loop.task.expect_training_data(data.split))
-            self._loop.evaluator.check_packing(self._loop.task, data)
+            self._loop.evaluator.checks.check_packing(self._loop.task, data)
             if self._components.takeover:
                 self._components.takeover.place_in(data)
         self.train = self._loop.check.data = data
@@ -134,7 +134,7 @@ class Lifecycle:
             self.admit(data)
             self._components.record.record_fingerprints(data)
         if sets.all:
-            loop.evaluator.check_task(loop.task, sets.all[0])
+            loop.evaluator.checks.check_task(loop.task, sets.all[0])
             self.note(*loop.evaluator.notes)
         self.validates = bool(sets.validation) or self._is_monitor_from_a_callback()
         if not self.validates:

@@ -19,9 +19,9 @@ from harness import liveness, seeding
 from harness.config.schema import TrainerConfig
 from harness.data.loading.batches import MicroBatch, to_device
 from harness.data.loading.source import DataSource
-from harness.diagnostics import packing, parallel_checks, python_state
-from harness.diagnostics.metrics import MetricsCheck
-from harness.diagnostics.trial import Inconclusive, Samples, Trial
+from harness.diagnostics import parallel_checks, python_state
+from harness.diagnostics.evaluation_checks import EvaluationChecks
+from harness.diagnostics.trial import Trial
 from harness.distributed.global_batch import MicroBatchContext
 from harness.engines.base import Engine
 from harness.engines.tree import outermost_modules
@@ -35,8 +35,6 @@ from harness.tasks.task import TaskAdapter
 from harness.training import generation
 from harness.training.rescue import FailedElsewhere
 from harness.training.state.buffers import RankBuffers
-
-_CHECK_ATTEMPTS = 6  # A metric that has always been 0 is checked again, at up to this many validations.
 
 
 @dataclass
@@ -73,6 +71,8 @@ class Evaluator:
         optimizer: The optimizers. Any that has an `eval` method is switched to that mode during an evaluation.
 
     Attributes:
+        checks: The checks that try the user's task in eval mode.
+        notes: Messages for the user, such as why a check was skipped.
         finishes_on_error: Whether a rank that fails still makes the validation's remaining collective calls, so that
             all ranks can save afterwards.
         is_active: Whether the code is inside `active`.
@@ -88,17 +88,17 @@ class Evaluator:
         ema: EMA | None = None,
         optimizer: ShardedOptimizer | None = None,
     ) -> None:
-        self._engine, self._channels_last, self._buffers, self._ema = engine, config.channels_last, buffers, ema
-        self._optimizer, self._step, self._config, self._preparation = optimizer, step, config, preparation
+        self._engine, self._config, self._step, self._preparation = engine, config, step, preparation
+        self._buffers, self._ema, self._optimizer = buffers, ema, optimizer
         self._passes = PassRunner(engine.tree, engine.world, config.sync_batchnorm is True)
-        self._trial, self._attempts_left = Trial(engine, config.channels_last), _CHECK_ATTEMPTS
+        self._trial = Trial(engine, config.channels_last)
+        self.notes: list[str] = []
+        self.checks = EvaluationChecks(self._trial, self.active, self.notes)
+        self.finishes_on_error = self.is_active = self._uses_ema = False
         # Each of these three flags is set when a validation first observes that behaviour, and then stays set.
         self._spans_ranks = False  # A batch's values depend on the other ranks' samples.
         self._draws_noise = False  # The task, the model or the collate function draws random numbers.
         self._makes_own_calls = False  # The task or the model makes collective calls of its own.
-        self.finishes_on_error = self._has_tried_loss = False
-        self.notes: list[str] = []
-        self.is_active = self._uses_ema = False
 
     @contextmanager
     def active(self, ema: bool | None = None) -> Iterator[None]:
@@ -149,37 +149,7 @@ class Evaluator:
 
     def to_device(self, data: Any) -> Any:
         """Return the batch `data` on the device, in the memory format that the model is given."""
-        return to_device(data, self._engine.world.device, self._channels_last)
-
-    def check_task(self, task: TaskAdapter, data: DataSource) -> None:
-        """Collective. Refuse the `task` if its `evaluate` values for the parts of a batch do not add up to the whole.
-
-        The batch is made of samples of `data`. A value that is 0 on all tried samples proves nothing, so the next few
-        validations repeat the check on other samples.
-        """
-        task.expect_evaluated_data(data.dataset, self._engine.world.device)
-        if (task.has_custom_evaluate or task.phases) and task.validates_loss and not self._has_tried_loss:
-            self._try_loss(task, data)
-        if not (task.has_custom_evaluate and self._attempts_left):
-            return
-        self._attempts_left -= 1
-        sets = data.sample_sets(min(max(2, data.val_batch_size), 16), self._attempts_left)
-        try:
-            with liveness.phase("validation"), self.active():
-                if MetricsCheck(self._trial, task, Samples(sets, data.split.collate)).run():
-                    self._attempts_left = 0
-        except Inconclusive as reason:
-            self._attempts_left = 0
-            self.notes.append(f"the task's evaluate is not tried on the parts of a batch, as {reason}")
-
-    def check_packing(self, task: TaskAdapter, data: DataSource) -> None:
-        """Collective. Refuse a model in which conversations that share a packed row can attend to each other.
-
-        The check runs the `task` on rows of `data`, and does nothing if `data` is not packed.
-        """
-        if (dataset := packing.packed_dataset(data)) is not None:
-            with self.active():
-                packing.require_separate(self._trial, task, dataset, data)
+        return to_device(data, self._engine.world.device, self._config.channels_last)
 
     def try_validation(self, task: TaskAdapter, data: DataSource, name: str, wanted: str) -> list[str]:
         """Collective. Validate without changing any state, and return the names of the metrics.
@@ -213,7 +183,7 @@ class Evaluator:
         world = self._engine.world
         world.checked_barrier("validate")
         with liveness.phase("validation"), self.active():
-            self.check_task(task, data)
+            self.checks.check_task(task, data)
             self._draws_noise |= data.collate_is_random
             while True:
                 with MetricObjects(task.metrics, world) as objects:
@@ -259,30 +229,6 @@ class Evaluator:
         for batch, indices in data.for_validation(data.val_batch_size):
             self._seed(data, indices, [])
             yield indices, self._run(task, MicroBatchContext(is_padding=not indices), compute, batch, "predict")
-
-    def _try_loss(self, task: TaskAdapter, data: DataSource) -> None:
-        """Collective. Leave the loss out of validation if it cannot run in eval mode, as a detector's cannot."""
-        self._has_tried_loss = True
-        samples = data.sample_sets(2)[0]
-
-        def failure() -> Inconclusive | None:
-            def run(model: nn.Module, batch: Any, count: float) -> None:
-                task.evaluate(model, batch, count)
-
-            try:
-                objects = MetricObjects(task.metrics, self._engine.world)
-                with liveness.phase("validation"), self.active(), self._trial.sandbox(task), objects:
-                    self._trial.call(run, samples, data.split.collate)
-            except Inconclusive as reason:
-                return reason
-            return None
-
-        if reason := failure():
-            task.validates_loss = False
-            if failure():  # `evaluate` itself fails, which the real validation will report.
-                task.validates_loss = True
-            else:
-                self.notes.append(f"validation has no loss: in eval mode and without gradients, {reason}")
 
     def _accumulate(
         self,
