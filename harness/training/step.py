@@ -95,22 +95,32 @@ class Updater:
         self.optimizer, self.schedule = optimizer, schedule
         self._engine, self._buffers, self._progress, self._config = engine, buffers, progress, config
         self._on_outcome = on_outcome
+
+        # What each phase's update needs. A task without phases has one phase, whose name is "".
         self._phases = optimizer.grouping.phases
         self._clip_norms = phases.clip_norms(config, self._phases)
-        self._averaged_elsewhere = phases.not_finished_in(self._phases, len(engine.shards))
+        self._loss_parts = {phase.name: LossParts(engine.world) for phase in self._phases}
         self.scalers = {phase.name: engine.make_scaler() for phase in self._phases if engine.precision.name == "fp16"}
         self.scaler = self.scalers.get(self._phases[0].name)
-        self._unscaled: list[Any] = []  # The scaler knows these by their ids, so they must live until its update.
         self.ema = EMA(engine, config.ema_decay, config.ema_warmup, buffers.agreed) if config.ema_decay else None
-        # Fused Adam can skip a step that is not finite by itself, so the host need not wait for the step's outcome.
+        # The EMA averages a parameter once in a step, in the last phase that updates it. Other phases skip these.
+        self._averaged_elsewhere = phases.not_finished_in(self._phases, len(engine.shards))
+        # Fused Adam can skip a non-finite update on the GPU, so the host need not wait for the step's outcome.
         on_gpu = engine.world.device.type == "cuda" and not engine.config.cpu_offload
         self.runs_ahead = on_gpu and optimizer.is_fused_adam
+
+        # The state of the present step, and of the step before it.
         self.save_due_at = 0
         self.scheduled: dict[str, float] = {}
+        self.measures_sizes = self._follows_tokens = False
+        self._step_tokens: Callable[[], float | None] = lambda: None  # Gives the step's tokens, after `follow_tokens`.
         self._pending: StepStats | None = None  # The step whose outcome the host has not read yet.
-        self._last: StepStats | None = None  # The last step of this job.
+        self._last: StepStats | None = None  # The latest step. It is None until this job has made a step.
         self._holds_gradients = False  # This is true from a step's first backward until its update.
         self._has_graph = False  # Whether any of this rank's losses in this step requires a gradient.
+        self._unscaled: list[Any] = []  # The arguments of `scaler.unscale_`. It keeps their ids until `scaler.update`.
+
+        # What depends on the model's modules and parameters.
         self._has_module_state = has_extra_state or bool(state_dicts.describe(engine)[1])
         smallest_batch = min(config.batch_sizes.all)
         self.expect_micro_batches(micro_batch_size(smallest_batch, engine.world.data_size, config.micro_batch_size))
@@ -118,9 +128,6 @@ class Updater:
         # Unless the engine does so itself, watch the user's code for collective calls in the first step. If the code
         # makes any there, keep watching it in all later steps.
         self._watches_calls = not engine.watches_collectives
-        self.measures_sizes = self._follows_tokens = False
-        self._step_tokens: Callable[[], float | None] = lambda: None  # This gives the present step's tokens.
-        self._loss_parts = {phase.name: LossParts(engine.world) for phase in self._phases}
         UntrainedTensors.count_as_trained(engine)
         self._trainable: list[int] = []
         self.follow_unfreezing()

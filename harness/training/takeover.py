@@ -12,6 +12,8 @@ from harness.pretrained import script_progress
 from harness.training.state.progress import Progress
 from harness.training.step import Updater
 
+_START_ANEW = "init.data_position=false begins a new epoch instead."
+
 
 class Takeover:
     """Gives a new run's `progress` and `updater` the step and the loss scale of the script that `config` names.
@@ -50,11 +52,10 @@ class Takeover:
         if not config.init.data_position:
             self._progress.epoch = saved.epoch or 0
             return
-        start_anew = "init.data_position=false begins a new epoch instead."
         batches = data.for_training()
         if type(batches) is not MapBatches or config.loader.sampler is not None:
-            raise Refusal("a script's place in a stream, a mixture or a sampler's draws cannot be known.", start_anew)
-        self._require_same_epochs(batches, data.split.length or 0, start_anew)
+            raise Refusal("a script's place in a stream, a mixture or a sampler's draws cannot be known.", _START_ANEW)
+        self._require_same_epochs(batches, data.split.length or 0)
         epoch = next(
             count for count in itertools.count() if (batches.steps_until(Position(), count + 1) or 0) > saved.step
         )
@@ -63,17 +64,17 @@ class Takeover:
         if saved.epoch is not None and abs(saved.epoch - epoch) > 1:
             raise Refusal(
                 f"the script was in epoch {saved.epoch}, but {saved.step} steps of this run reach epoch {epoch}.",
-                f"Give it the script's data, global batch size and trainer.drop_last. Or {start_anew}",
+                f"Give it the script's data, global batch size and trainer.drop_last. Or {_START_ANEW}",
             )
         if offset and config.trainer.shuffle and config.loader.sampler_seed is None:
             raise Refusal(
                 f"step {saved.step} lies inside an epoch, whose remaining samples depend on how the script shuffled.",
                 "Set loader.sampler_seed to the seed of its DistributedSampler, which is 0 by default; or "
-                f"trainer.shuffle=false if it did not shuffle. Or {start_anew}",
+                f"trainer.shuffle=false if it did not shuffle. Or {_START_ANEW}",
             )
         self._progress.epoch, self._progress.offset = epoch, offset
 
-    def _require_same_epochs(self, batches: MapBatches, length: int, start_anew: str) -> None:
+    def _require_same_epochs(self, batches: MapBatches, length: int) -> None:
         """Refuse to go on unless the script's epochs had as many steps as `batches` makes of `length` samples.
 
         A DataLoader keeps an epoch's short last batch by default, and the harness leaves it out. A DistributedSampler's
@@ -85,11 +86,11 @@ class Takeover:
             raise Refusal(
                 f"the script made {theirs} steps in an epoch, but this run makes {ours}.",
                 f"Give it the script's data and global batch size, and trainer.drop_last={str(theirs < ours).lower()}. "
-                f"Or {start_anew}",
+                f"Or {_START_ANEW}",
             )
         is_short = length % trainer.batch_size
         if theirs is None and trainer.drop_last and is_short and self._saved.step >= ours:
             raise Refusal(
                 f"the script may have made {ours} or {ours + 1} steps in an epoch, since the last batch is short.",
-                f"Set init.steps_per_epoch to the script's len(loader). Or {start_anew}",
+                f"Set init.steps_per_epoch to the script's len(loader). Or {_START_ANEW}",
             )

@@ -3,7 +3,6 @@
 The Trainer checks the user's calls and passes them on. `build.py` makes its components, and `loop.py` drives them.
 """
 
-import bisect
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -25,7 +24,6 @@ from harness.config.schema import Config, Spec
 from harness.config.sections import DataSettings
 from harness.data.loading import splits
 from harness.data.loading.batches import Batch, Collate, MicroBatch, split_user_batch
-from harness.data.loading.order import Position
 from harness.data.loading.source import DataSource
 from harness.diagnostics import parallel_checks
 from harness.distributed.environment import was_restarted
@@ -90,7 +88,8 @@ class Trainer:
         trainer_args.refuse_unusable_settings(args, world, run is not None, save_on_stop is not None)
         self._components = components = build_components(self, args, run, checkpoint_dir, world, in_script)
         self._loop, self._world = components.loop, world
-        self._lifecycle, self._loads = Lifecycle(components, args), 0
+        self._lifecycle = Lifecycle(components, args)
+        self._loads = 0  # The number of `load` calls so far. The iterators from `batches` restart when it changes.
         self.rank: int = world.rank
         self.world_size: int = world.size
         self.data_rank: int = world.data_rank
@@ -482,15 +481,7 @@ class Trainer:
         """
         loop, batches = self._loop, data.for_training(self._loop.console.warn)
         if measures_length:
-            epochs = loop.triggers.max_epochs
-            left = batches.steps_until(loop.progress.position, epochs, self.steps + 1) if epochs else None
-            limits = [self.config.trainer.max_steps, None if left is None else self.steps + left]
-            total = min(filter(None, limits), default=None)
-            if total and batches.steps_until(Position(), 1):  # Find the first epoch that ends at that step or later.
-                epochs = bisect.bisect_left(
-                    range(total + 1), total, key=lambda count: batches.steps_until(Position(), count) or 0
-                )
-            loop.updater.schedule.set_length(total, epochs)
+            loop.updater.schedule.set_length(*loop.triggers.run_length(batches))
         timed = loop.reporter.meter.timed(batches.starting_at(loop.progress.position, self.steps + 1))
         return self._announcing_epochs(timed) if loop.hooks.has("on_epoch_start") else timed
 

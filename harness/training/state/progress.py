@@ -1,11 +1,14 @@
 """How far a run has come, and what is due at its present step."""
 
+import bisect
 import math
 from dataclasses import asdict, dataclass, field
 
 from harness.checkpoint.state_registry import SavedState, State
 from harness.config.schema import Config, TrainerConfig
+from harness.data.loading.batches import MapBatches
 from harness.data.loading.order import DataLoaderState, Position
+from harness.data.loading.streams import StreamBatches
 from harness.errors import Refusal, suggest
 from harness.optim.schedules import SchedulePosition
 
@@ -149,6 +152,17 @@ class StepTriggers:
         self._follows_tokens = bool(config.settings_in_tokens)
         self.max_epochs = self._config.max_epochs or (None if self._config.max_steps or self._config.max_tokens else 1)
         self.is_cut_short = False
+
+    def run_length(self, batches: MapBatches | StreamBatches) -> tuple[int | None, int | None]:
+        """Return the run's length in steps and in epochs if it trains on `batches`. An unknown length is None."""
+        step, epochs = self._progress.step, self.max_epochs
+        left = batches.steps_until(self._progress.position, epochs, step + 1) if epochs else None
+        steps = min(filter(None, [self._config.max_steps, None if left is None else step + left]), default=None)
+        if steps and batches.steps_until(Position(), 1):  # Find the epoch that contains the last step.
+            epochs = bisect.bisect_left(
+                range(steps + 1), steps, key=lambda count: batches.steps_until(Position(), count) or 0
+            )
+        return steps, epochs
 
     def expected_steps(self, total: int | None) -> int | None:
         """Return the run's length in steps: `total`, or an estimate if the budget of tokens will end it sooner."""
