@@ -1,7 +1,8 @@
 """The question behind the checks of losses and metrics: do the parts of a batch add up to the whole batch?
 
-Ranks and micro-batches divide a batch, and the harness adds up what they return. That is right only for values that are
-sums over the samples. A value is tested by computing it on a few samples at once, and on three uneven parts of them.
+Ranks and micro-batches divide a batch, and the harness adds up the values of the parts. The result is right only for
+values that are sums over the samples. A value is tested by computing it on a few samples at once, and on three uneven
+parts of them.
 """
 
 import statistics
@@ -39,11 +40,11 @@ def not_adding_up(
         trial: The trial that `measure` runs in.
         measure: Computes the values.
         sets: The batches of samples to try.
-        floor: A value below this size gets the absolute tolerance of a value of this size.
+        floor: Differences are measured relative to a value's size, or to `floor` if the value is smaller.
 
     Returns:
-        A dict with a phrase that describes the difference, for each value that does not add up. Also the names of the
-        values that were always zero, about which these samples tell nothing.
+        Two items. The first maps the name of each value that does not add up to a phrase that describes the difference.
+        The second has the names of the values that were always zero, for which the check proves nothing.
     """
     splits = [_measure_split(measure, samples, seed) for seed, samples in enumerate(sets)]
     differing = defaultdict(list)  # for each name, the numbers of the sets in which it differs
@@ -83,8 +84,9 @@ def plain_means(trial: Trial, measure: Measure, sets: list[list[Any]]) -> list[s
 def is_deterministic(trial: Trial, measure: Measure, samples: list[Any], seed: int) -> bool:
     """Collective. Return whether `measure` gives the same values for `samples` in reverse, with another `seed`.
 
-    If not, the code draws noise or pairs samples up, and a single difference between a batch and its parts means
-    nothing. The values must agree within a fifth of the usual tolerance for the precision of the `trial`.
+    If the values differ, the code draws random numbers or pairs samples up. A single difference between a batch and its
+    parts then means nothing. The values must agree within a fifth of the usual tolerance for the precision of the
+    `trial`.
     """
     (first,) = measure([samples], seed)
     (second,) = measure([samples[::-1]], seed + _DRAWS)
@@ -105,7 +107,7 @@ def _measure_split(measure: Measure, samples: list[Any], seed: int) -> _Split:
 
 
 def _uneven_parts(samples: list[Any]) -> list[list[Any]]:
-    """Cut the samples into up to three parts. They are uneven, since the mean of equal parts' means would be right."""
+    """Cut the samples into up to three parts of different sizes. Equal parts would hide a wrong weighting of means."""
     second_cut = max(2, len(samples) // 3)
     return [part for part in (samples[:1], samples[1:second_cut], samples[second_cut:]) if part]
 
@@ -129,7 +131,8 @@ def _gap(name: str, whole: Values, parts: list[Values], floor: float = 0.0) -> f
     """Return the relative difference between a value and its joined parts, or 0 if they cannot be compared.
 
     The difference is divided by the largest element of the whole, the joined parts or any one part, or by `floor` if
-    that is larger. Single parts count because they may cancel each other in the sum.
+    that is larger. The single parts are included because large parts may cancel to a small sum, which still has their
+    rounding errors.
     """
     joined = _joined(name, parts)
     if joined is None or joined.shape != whole[name].shape or not joined.numel():
@@ -145,7 +148,7 @@ def _ratio(numerator: Tensor, denominator: Tensor) -> float:
 
 
 def _is_biased(name: str, splits: list[_Split], trial: Trial) -> bool:
-    """Return whether, by a paired t-test, the parts' sum lies to one side of the whole by more than noise explains."""
+    """Return whether a paired t-test finds the parts' sum consistently above or below the whole batch's value."""
     gaps = []
     for whole, parts in splits:
         if name in whole and not name.startswith(PER_SAMPLE) and (joined := _joined(name, parts)) is not None:

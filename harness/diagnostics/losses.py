@@ -1,8 +1,9 @@
 """Checks that a loss gives the whole batch's result, however ranks and micro-batches divide the batch.
 
-The harness weighs each part's loss by its count. So `count * loss` must add up over the parts, and each sample's
-gradient must not depend on the other samples. The gradients are taken at the output of the *head*, the last layer with
-weights. Gradients show a wrong weighting even in a new model, on which every sample has about the same loss.
+The harness weighs the loss of each part of a batch by the part's *count*, which is the denominator of its mean loss. So
+`count * loss` must add up over the parts, and each sample's gradient must not depend on the other samples. The
+gradients are taken at the output of the *head*, the last layer with weights. Gradients show a wrong weighting even in a
+new model, on which every sample has about the same loss.
 """
 
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ from harness.tasks.task import TaskAdapter, zero_if_empty
 
 IF_MEANT = "If it is meant to depend on the split, give the task `depends_on_split = True`."
 _HEAD_SCALE = 0.01  # shrinks the head's output, as a confident softmax turns rounding into large relative differences
-_SMALL_LOSS = 0.05  # a smaller mean loss gets the absolute tolerance of a loss of this size
+_SMALL_LOSS = 0.05  # differences in a smaller mean loss are measured relative to this value
 _LATE_STEP = 10**6  # a trial pretends to be at this step, to switch on the terms that a schedule adds later
 
 
@@ -44,10 +45,13 @@ class LossCheck:
         self._sets, self._collate = samples
         self._head: nn.Module | None = None  # if None, no output is shrunk and no gradients are compared
         self._has_class_weights = False
-        self._has_micro_batches = False  # if so, each part sees the state that the part before it has left
+        self._has_micro_batches = False  # if true, each part sees the state that the part before it has left
 
     def require_whole_batch_result(self, has_micro_batches: bool) -> None:
-        """Collective. Refuse a loss that depends on the split into ranks, and micro-batches if `has_micro_batches`."""
+        """Collective. Refuse a loss that depends on how a batch is divided among the ranks.
+
+        If `has_micro_batches` is true, the loss must not depend on the division into micro-batches either.
+        """
         trial = self._trial
         self._has_micro_batches = has_micro_batches
         with self._without_noise():
@@ -100,8 +104,9 @@ class LossCheck:
         if not differences and self._has_class_weights and not hasattr(self._task.inner, "count"):
             differences = {"weights": "torch's cross-entropy divides by the sum of the batch's class weights"}
         if not differences and (trial.is_exact or reads_step):
-            # A term of the loss may apply only in later steps, or only to confident samples, of which the shrunk head
-            # leaves none. So try again at a late step and, in fp32, with the head's real output.
+            # A term of the loss may apply only in later steps, or only to confident predictions. No prediction is
+            # confident while the head's output is scaled by `_HEAD_SCALE`. So try again at a late step and, in fp32,
+            # without that scaling.
             if trial.is_exact:
                 self._head = None
             with suppress(Inconclusive):  # the loss may look up the step in a table that is only as long as the run
@@ -111,7 +116,7 @@ class LossCheck:
 
     @contextmanager
     def _without_noise(self) -> Iterator[None]:
-        """Switch off dropout and BatchNorm's batch statistics, which always depend on the split, and probe the loss.
+        """Switch off dropout and BatchNorm's batch statistics, which always depend on the split, and call `_probe`.
 
         At first only the innermost modules go into eval mode, since a model may compute its loss only in training
         mode. If the loss still draws random numbers, all modules go into eval mode, unless the loss then fails.
@@ -163,7 +168,11 @@ class LossCheck:
     def _measure(
         self, batches: list[list[Any]], seed: int, constant_noise: bool = False, step: int = 0
     ) -> list[Values]:
-        """Return each batch's values. Micro-batches share one sandbox, while ranks each start from the same state."""
+        """Return the values of each of the `batches`.
+
+        Batches that stand for micro-batches run in one sandbox, so each sees the state that the one before has left.
+        Batches that stand for ranks each get a fresh sandbox.
+        """
         results = []
         groups = [batches] if self._has_micro_batches else [[samples] for samples in batches]
         for group in groups:
@@ -184,7 +193,7 @@ class LossCheck:
         return [pool[start : start + size] for start in range(0, len(pool) - size + 1, size)]
 
     def _measure_across_ranks(self, batches: list[list[Any]], seed: int) -> list[Values]:
-        """Measure a loss that calls `harness.all_gather`. A whole batch runs on rank 0, and parts on the real ranks."""
+        """Measure a loss that calls `harness.all_gather`. A whole batch runs on rank 0, and its parts on all ranks."""
         world = self._trial.world
         samples = [sample for part in batches for sample in part]
         ranks = world.data_size

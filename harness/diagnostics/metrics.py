@@ -36,11 +36,11 @@ class MetricsCheck:
         self._sets, self._collate = samples
 
     def run(self) -> bool:
-        """Collective. Refuse values that do not add up, and metrics from values that the task collects by itself.
+        """Collective. Refuse values that do not add up over samples, and metrics from state that `evaluate` keeps.
 
         Returns:
-            Whether the verdict is final. If not, check again on other samples: a value that is 0 on all of these
-            samples may still turn out to be a mean.
+            Whether the verdict is final. If it is not, the caller should check again on other samples. A value that is
+            0 on all of these samples may still turn out to be a mean.
 
         Raises:
             Refusal: A metric would depend on the batch size or the number of ranks.
@@ -49,7 +49,8 @@ class MetricsCheck:
         trial, task, sets = self._trial, self._task, self._sets
         (first,) = self._measure(sets[:1], 0)
         if trial.context.gathered_at or trial.context.user_collective_at or task.depends_on_split:
-            # Such a task may compare a batch's samples with each other, so only plain means are known to be wrong.
+            # Such a task may compare a batch's samples with each other, so its values need not add up. The only values
+            # that are known to be wrong are means over independent samples.
             self._require_summed_loss(first)
             if not trial.context.user_collective_at and (means := additivity.plain_means(trial, self._measure, sets)):
                 raise Refusal(f"the task's evaluate returns the batch's mean for {listing(means)}.", _RETURN_SUMS)
@@ -89,7 +90,7 @@ class MetricsCheck:
         return values
 
     def _require_summed_loss(self, values: Values) -> None:
-        """Refuse a "loss" that is a mean and no sum. `values` is what `evaluate` gave for the first set of samples."""
+        """Refuse a "loss" that is a mean, not a sum. `values` is the result of `evaluate` on the first set."""
 
         def mean_loss(model: nn.Module, batch: Any, count: float) -> Values:
             return {"loss": self._task.loss(model, batch).double().cpu()} if count >= 2 else {}
@@ -107,7 +108,8 @@ class MetricsCheck:
         Such a change means that the task collects values by itself, for example in a list.
 
         Returns:
-            Whether the check is conclusive. It is if in some attempt no metric was 0, since a 0 can hide a change.
+            Whether the check is conclusive. A metric of 0 can hide a change, so the check is conclusive only if no
+            metric was 0 in at least one attempt.
         """
         first, *others = self._sets
         is_conclusive = False

@@ -1,4 +1,7 @@
-"""Checks, before the first update on packed rows, that the model keeps the conversations of a row apart."""
+"""Checks that the conversations which are packed into one row of tokens cannot attend to each other.
+
+The check runs before the first update on such rows.
+"""
 
 from typing import Any
 
@@ -53,8 +56,8 @@ def require_separate(trial: Trial, task: TaskAdapter, dataset: PackedConversatio
         if "position_ids" not in str(error) and "argument" not in str(error):
             return  # the first step reports the error in full
         raise Refusal(f"packed rows need a model that takes position_ids, and {error}.", _CURE) from None
-    # Another prefix of the same length leaves the loss exactly the same, except in a mixture of experts. There an
-    # expert's batch depends on the other tokens, which changes the rounding.
+    # Replacing the prefix by another of the same length leaves the loss exactly the same, except in a mixture of
+    # experts. In such a model, an expert's batch depends on the other tokens, which changes the rounding.
     has_experts = any("expert" in param.name for param in trial.engine.layout.params)
     prefix_tolerance = 5e-3 if has_experts and not trial.is_exact else 1e-6
     length_tolerance = 1e-4 if trial.is_exact else 5e-2

@@ -2,7 +2,8 @@
 
 These checks need no copy of the model, and so work at any size. The sharded model runs a batch twice, without gradients
 or dropout. In the first run nothing is divided: every split layer takes and returns whole tensors, and every rank has
-all tokens. That run is right under any plan. The second run follows the plan, and must give the same values.
+all tokens. The second run follows the *plan*, which says how each layer is split. A wrong plan cannot affect the first
+run, so the plan is right if both runs give the same values.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,7 +28,10 @@ _Recorded = dict[str, tuple[Tensor, float]]  # for each place in the model: its 
 
 
 def require_same_on_peers(world: World, data: Any) -> None:
-    """Collective. Refuse a batch `data` that differs between the ranks of `world` that are to work on it together."""
+    """Collective. Refuse a batch `data` that differs between the ranks of a tensor- or context-parallel group.
+
+    The ranks of such a group are called *peers* in `world`, and must all work on the same samples.
+    """
     if world.peers == 1:
         return
     distinct_batches = world.negotiate("compare the batch", (world.data_rank, digest_of([data])))
@@ -39,11 +43,11 @@ def require_same_on_peers(world: World, data: Any) -> None:
 
 
 def require_same_as_unsplit(trial: Trial, task: TaskAdapter, compute: Callable[..., Any], batch: Any) -> None:
-    """Collective. Refuse a model whose split forward differs from the unsplit one, unless it has passed already.
+    """Collective. Refuse a model whose split forward differs from the unsplit one. A model is checked only once.
 
     Args:
         trial: Runs the model.
-        task: The task whose code `compute` is.
+        task: The task whose code `compute` runs.
         compute: Runs the model, given the model and the `batch`.
         batch: This rank's batch.
     """
@@ -117,7 +121,7 @@ def _recording(models: list[ParallelModel], is_off: bool) -> Iterator[_Recorded]
         if parallel.groups.cp.size == 1:  # Otherwise the two runs' inputs cover different tokens.
             for layer in _first_of_each_kind(rowwise, _kind_of_layer):
                 stack.enter_context(layer.module.register_forward_pre_hook(record_input))
-        if parallel.has_users_plan:  # Any other plan may leave the logits deferred, which a hook would prevent.
+        if parallel.has_users_plan:  # Other plans may put off computing the logits, which a hook would prevent.
             stack.enter_context(parallel.model.register_forward_hook(record_output))
         for module in parallel.model.modules():  # With a key-value cache, the tokens would not be divided.
             if getattr(getattr(module, "config", None), "use_cache", False):
@@ -133,7 +137,7 @@ def _first_of_each_kind(items: list[Any], kind_of: Callable[[Any], Any]) -> list
 
 
 def _kind_of_block(block: nn.Module) -> Any:
-    """Return what tells blocks apart that may work differently: their layers' classes, and their attention's window."""
+    """Return a key that differs for blocks that may work differently: their layers' classes and attention windows."""
     return tuple((type(module), getattr(module, "sliding_window", None)) for module in block.modules())
 
 

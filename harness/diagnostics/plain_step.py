@@ -1,8 +1,9 @@
 """Computes a step's loss and gradients in plain PyTorch on an unsharded model, and compares them with an engine's.
 
-The check of the first step and `harness verify` both use this. Each rank has an unsharded model and runs one rank's
-micro-batches from that rank's random state, so dropout masks and BatchNorm's batch statistics equal the engine's.
-Ranks 0 and 1 run each other's micro-batches, which exposes code that depends on the rank. Other ranks run their own.
+`first_step.py` and `harness verify` both use this module. Each rank has an unsharded model, on which it runs the
+micro-batches of one rank, starting from that rank's random state. So dropout masks and BatchNorm's batch statistics
+equal the engine's. Ranks 0 and 1 run each other's micro-batches, which exposes code that depends on the rank. The other
+ranks run their own micro-batches.
 """
 
 import math
@@ -69,8 +70,8 @@ class PlainStep:
         self._parts = deep_copy(parts, {})
         self._counts = [task.count(data, len(indices)) if indices else 0 for data, indices in self._parts]
         self._is_swapped = False
-        # Do not swap if the user's code holds a generator. It may be seeded by rank, and would stay on its own rank.
-        # Under tensor or context parallelism, ranks 0 and 1 have the same micro-batches anyway.
+        # Do not swap if the user's code holds a generator. The generator may be seeded by rank, and would not move with
+        # the micro-batches. Under tensor or context parallelism, ranks 0 and 1 have the same micro-batches anyway.
         may_swap = self._world.size > 1 and self._world.peers == 1
         if may_swap and not (task.depends_on_split or generators_of([*model.modules(), task.inner])):
             self._swap_micro_batches()
@@ -143,7 +144,7 @@ class PlainStep:
                 parameter.requires_grad_(requires_grad).grad = None
 
     def broadcast_hook_results(self, gradients: dict[str, Tensor]) -> None:
-        """Collective. Broadcast those of the `gradients` that went through a hook from one rank to all.
+        """Collective. Give all ranks one rank's values of the `gradients` that went through a hook.
 
         The engine does the same, since a hook may draw random numbers.
         """

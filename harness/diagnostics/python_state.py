@@ -19,8 +19,8 @@ def remember(task: Any, tree: nn.Module, with_modules: bool = False) -> ExitStac
     """Record the class variables of the user's classes, and the global variables of the files that define them.
 
     Args:
-        task: The user's task object, whose class is covered.
-        tree: The model with the task's modules. The classes of all its modules are covered.
+        task: The user's task object. The variables of its class are recorded.
+        tree: The model with the task's modules. The variables of all its modules' user classes are recorded.
         with_modules: Whether to record the buffers of all modules too, and the attributes of the user's modules.
 
     Returns:
@@ -40,7 +40,7 @@ def remember(task: Any, tree: nn.Module, with_modules: bool = False) -> ExitStac
 
 
 def classes_and_files(objects: list[Any]) -> list[Any]:
-    """Return the user's classes among those of `objects`, and the Python modules that define these classes.
+    """Return the user-defined classes and base classes of `objects`, and the Python modules that define them.
 
     If a task only wraps a loss function of the user's, the result also has the Python module of that function.
     """

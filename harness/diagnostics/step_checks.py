@@ -37,7 +37,7 @@ class StepChecks:
 
     Args:
         trial: Runs the user's code.
-        config: The `trainer` section.
+        config: The config's `trainer` section.
         model_is_built_in: Whether one of the harness's own functions builds the model.
         console: Where a skipped check is noted.
         same_buffers: Returns a context in which all ranks have the same buffers.
@@ -65,8 +65,9 @@ class StepChecks:
     def check_split(self, parts: list[MicroBatch], task: TaskAdapter, is_own_batch: bool) -> None:
         """Collective. Make the checks of tensor and context parallelism, which no setting turns off.
 
-        The peers compare their `parts` in the first step; and in every step if the user made the batch (`is_own_batch`)
-        or it comes from a stream. The model's split forward is checked once, under the loss of `task`.
+        The ranks of a tensor- or context-parallel group must have the same micro-batches `parts`. They compare these in
+        the first step. They compare them in every step if the user made the batch (`is_own_batch`), or if the batch
+        comes from a stream. The model's split forward is checked once, by running the loss of `task`.
         """
         engine = self._trial.engine
         if engine.world.peers == 1:
@@ -98,7 +99,7 @@ class StepChecks:
         self._tried.add((task.loss_code, has_micro_batches))
         is_unusual = task.has_custom_loss or not self._model_is_built_in or bool(self._trial.engine.parallel)
         compares = self._is_first_step and (self._config.check_first_step or is_unusual)
-        self._is_first_step &= task.phase != next(reversed(task.phases), "")  # Each phase of that step is compared.
+        self._is_first_step &= task.phase != next(reversed(task.phases), "")  # True until the step's last phase.
         copy = None
         if compares:
             try:
@@ -125,7 +126,8 @@ class StepChecks:
                     self._console.notes([f"the loss is not tried on the parts of a batch, as {reason}"])
             if difference:
                 self._refuse_unless_random(difference, loss_check)
-            # The comparison with the copy exposes code that depends on the rank. If it was skipped, look for such code.
+            # The comparison with the copy exposes code that depends on the rank. If the comparison was skipped, look
+            # for such code in another way.
             if compares and self.outcome["status"] == "skipped" and world.size > 1 and not task.depends_on_split:
                 with suppress(Inconclusive), self._same_buffers():
                     loss_check().require_same_on_all_ranks()
@@ -172,8 +174,8 @@ class StepChecks:
     def load_state_dict(self, saved: SavedState) -> None:
         """Restore the outcome from `saved`.
 
-        A resumed run is not compared with a copy again. Its loss is still tried, since the batch may now be divided
-        differently among ranks and micro-batches.
+        A resumed run is not compared with a copy again. The run's loss is still checked, since the batch may now be
+        divided differently among ranks and micro-batches.
         """
         self._is_first_step = False
         self.outcome.clear()

@@ -50,7 +50,7 @@ class Trial:
         channels_last: Whether to put image batches into that memory format.
 
     Attributes:
-        is_exact: Whether the arithmetic is fp32 throughout, so that a small difference is more than rounding.
+        is_exact: Whether the arithmetic is fp32 throughout. The checks can then use tight tolerances.
         context: What the code did on rank 0 in the last call, such as calling `harness.all_gather`.
         drew_random_numbers: Whether the last call used a global random generator on any rank.
     """
@@ -92,8 +92,8 @@ class Trial:
             compute: The code to run. It is never compiled.
             samples: The batch's samples.
             collate: Makes the batch.
-            context: What the code sees of the other ranks. By default `harness.all_gather` assumes that all ranks have
-                these samples, and sends nothing.
+            context: Decides what `harness.all_gather` returns to the code. By default that function assumes that
+                all ranks have these samples, and sends nothing.
 
         Raises:
             Inconclusive: The user's code has raised an error on some rank. The real run will report that error.

@@ -42,7 +42,11 @@ class UntrainedTensors:
         _engines.add(engine)
 
     def require_none_in(self, loss: Tensor) -> None:
-        """Refuse `loss` if its graph has a leaf that no engine trains, and that is a kept tensor or a Parameter."""
+        """Refuse `loss` if its graph has a leaf that no engine trains.
+
+        A leaf counts only if it is a Parameter, or a tensor that the constructor found. Any other leaf is taken to be a
+        temporary.
+        """
         trained = {id(tensor) for engine in _engines for tensor in (*engine.tree.parameters(), *engine.leaves)}
         untrained: list[str] = []
         with no_torch_function():

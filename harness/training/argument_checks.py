@@ -31,7 +31,7 @@ def logged_values(values: Any) -> dict[str, float]:
 
 
 def image(tag: str, value: Any) -> np.ndarray:
-    """Return the picture `value` as a uint8 array of height x width x 3, which is the form that loggers are promised.
+    """Return the picture `value` as a uint8 array of height x width x 3, the form that loggers expect.
 
     Raises:
         Refusal: The picture has another shape or type. The message names it by its `tag`.

@@ -1,6 +1,8 @@
 """Building a Trainer's components from its arguments. The commands and the Python API both come through here.
 
-`build_components` is a straight line of stages. Every function in this module is collective.
+`build_components` runs six numbered stages in order. Every function in this module is collective.
+
+A *spec* is a dict with a `_target_`, which names the class or function that builds an object.
 """
 
 import contextlib
@@ -65,7 +67,7 @@ from harness.training.validation import Evaluator
 
 @dataclass(frozen=True)
 class TrainerComponents:
-    """The components of a Trainer. `loop` holds those that take part in steps, validations and saves.
+    """The components of a Trainer. `loop` holds the components that take part in steps, validations and saves.
 
     Attributes:
         build_model: Builds another, unsharded model.
@@ -73,7 +75,8 @@ class TrainerComponents:
         sets: The validation and test data that the Trainer was given.
         folder_lock: Keeps other jobs out of the run's folder. Closing this ExitStack releases the lock.
         has_users_code: Whether a script, a callback or a task of the user's runs between the steps.
-        takeover: For a new run with `init.progress`, what it takes over from another script's run.
+        takeover: If a new run continues another script's run (`init.progress`), the object that sets the step and the
+            position in the data.
     """
 
     loop: Loop
@@ -102,14 +105,14 @@ def build_components(
         trainer: The Trainer, which is passed to callbacks. It is not ready for use yet.
         args: The Trainer's checked arguments.
         run: The run's folder, if there is one.
-        checkpoint_dir: The folder for the checkpoints that the Trainer saves by itself, if there is one.
+        checkpoint_dir: The folder for scheduled checkpoints and for the checkpoint after a stop signal, if any.
         world: The job's ranks.
         in_script: Whether the user's own script has made the Trainer. It is false for a command's Trainer.
 
     Raises:
         Refusal: The arguments cannot be honoured, or do not fit the checkpoint.
     """
-    # 1. The process, the run's folder, and the checkpoint to go on from.
+    # 1. The process, the run's folder, and the checkpoint to resume from.
     config, console = args.config, Console(world.is_main, quiet=bool(run and run.quiet))
     console.show_python_warnings()
     setup.prepare_rank(config, world)
@@ -165,7 +168,7 @@ def build_components(
     model_state = ModelState(model, buffers, updater.follow_unfreezing)
     registry = StateRegistry(
         {
-            # This entry sets the same buffers on all ranks. The model's entry then restores each rank's own.
+            # This entry gives all ranks the same task buffers. The "model" entry then restores each rank's own.
             "task_tensors": task_tensors,
             "model": model_state,
             "lora": model_state.lora,
@@ -222,8 +225,8 @@ def _build_data(
 ) -> tuple[Config, DataSource | None, EvaluationSets]:
     """Build the datasets.
 
-    Returns the config with the model's defaults and each `auto` filled in, the training data, and the validation and
-    test sets.
+    Returns three things: the config, with the model's defaults and each `auto` filled in; the training data; and the
+    validation and test sets.
     """
     config = conventions.with_model_defaults(args.config, stored)
     data = args.data | {key: value for key, value in config.data.items() if value != args.config.data[key]}
@@ -272,15 +275,15 @@ def _choose_engine_and_micro_batch(
 
 
 def _given(argument: Any, section: Spec) -> Any:
-    """Return the user's own object. If the `argument` is a spec, return the config's filled-in `section` instead."""
+    """Return `argument` if it is an object. For a spec, return the config's `section`, whose `auto`s are filled in."""
     return section if targets.is_spec(argument) else argument
 
 
 def _model_factory(argument: Any, section: Spec) -> Callable[[], nn.Module]:
     """Return the function that builds the model.
 
-    This is the user's own `argument`. If the `argument` is a spec, the function builds the config's filled-in
-    `section`.
+    If the Trainer's `argument` is a function, it is returned as it is. If it is a spec, the returned function builds
+    the config's `section`, which is that spec with each `auto` filled in.
     """
     return partial(targets.build_model, section) if targets.is_spec(argument) else argument
 
@@ -301,7 +304,7 @@ def _build_optimizer(
     grouping = Grouping(engine.layout, args.optimizer, args.rules, config, not engine.precision.is_mixed, task.phases)
     optimizer = ShardedOptimizer(grouping, engine, config.optimizer_kind, seed, saves)
     if engine.world.device.type == "cpu" and sum(shard.shape.numel() for shard in engine.shards) < construction.LARGE:
-        allocator.keep_freed_memory()  # This costs a few percent more memory, which a large model may not have.
+        allocator.keep_freed_memory()  # This costs a few percent more memory, too much for a large model.
     return optimizer
 
 

@@ -1,7 +1,8 @@
 """The datasets that a run is evaluated on: `data.val`, `data.val_sets` and `data.test`.
 
-A validation set is known by the prefix of its metrics, which is `val` or `val/NAME`. If the training data is a mixture,
-each source has a set of its own, and the metrics under `val` are their weighted means.
+A validation set is known by the prefix of its metrics, which is `val` or `val/NAME`. The training data may be a
+*mixture* of several weighted sources. Each source then has a validation set of its own, and the metrics under `val` are
+the weighted means of those sets' metrics.
 """
 
 import math
@@ -59,7 +60,7 @@ def build(
     """Collective. Build the validation sets and the test set.
 
     Args:
-        data: The `data` section. Each entry is a spec or the dataset itself.
+        data: The `data` section. Each entry is a dataset, or a dict with a `_target_` that builds one.
         settings: The settings that decide the batches.
         world: The job's ranks.
         classes: The training data's class names, to which the sets' labels are matched.
@@ -82,12 +83,12 @@ def build(
 
 
 def of_plain_weights(metrics: dict[str, float]) -> dict[str, float]:
-    """Return the `metrics` under the names that the plain weights have in a run with an EMA, such as `val_raw/loss`."""
+    """Rename `metrics` from `val/NAME` to `val_raw/NAME`, which a run with an EMA uses for its unaveraged weights."""
     return {name.replace("/", "_raw/", 1): value for name, value in metrics.items()}
 
 
 def with_mixture_means(metrics: dict[str, float], sets: Mapping[str, DataSource]) -> dict[str, float]:
-    """Return the `metrics`, with those of a mixture as a whole added if the `sets` are the sources of one.
+    """Return the `metrics`. If the `sets` belong to the sources of a mixture, add the whole mixture's metrics.
 
     The mixture's metrics are the sources' means, weighted as in training. Counts of samples and tokens are added up.
     """
@@ -135,5 +136,5 @@ def val_sets_in(data: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_dataset(value: Any) -> bool:
-    """Return whether an entry of `data` is a dataset. A plain value is only a variable for specs to refer to."""
+    """Return whether an entry of `data` is a dataset. A plain value is only a variable for interpolations."""
     return targets.is_spec(value) or not (type(value) is dict or isinstance(value, str | int | float | None))

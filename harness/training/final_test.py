@@ -41,16 +41,17 @@ def run(components: TrainerComponents, data: DataSource) -> None:
 def _weights_of(path: Path, components: TrainerComponents) -> Iterator[None]:
     """Give the model and the task the weights of the checkpoint at `path` inside the block.
 
-    Use it inside `Evaluator.active`, which afterwards restores the buffers, the modules' extra state, and the step
-    that `harness.current_step()` returns.
+    Use this context inside `Evaluator.active`, which afterwards restores the buffers, the modules' extra state, and the
+    step that `harness.current_step()` returns.
     """
     engine, loop = components.engine, components.loop
     entries: dict[str, Any] = loop.checkpoints.registry.entries
     task_states = {name: entries[name] for name in ("task", "task_modules") if name in entries}
     manifest, stored = collective_checks.verify(path, engine.world), DcpFolder(path)
     base = components.model.base
-    # Back up each shard that the load will change. A tensor of LoRA's base does not change if the best checkpoint omits
-    # it and a save made now would omit it too, because it then has the values of the base's file in both.
+    # Back up each shard that the load will change. A LoRA run's checkpoints omit each frozen tensor that still equals
+    # the pretrained file. If the best checkpoint omits a tensor, and a save made now would omit it too, the load leaves
+    # that tensor as it is.
     omitted = base.describe()["omitted"].keys() & manifest["lora"]["omitted"].keys() if base else set()
 
     def is_overwritten(shard: Shard) -> bool:

@@ -1,8 +1,8 @@
 """Completing the prompts of a dataset on all ranks together, for a validation or for `harness predict`.
 
-A sharded model would gather all its weights for each new token. So where the whole model fits, each rank gathers it
-once, and generates from that copy with no communication. Otherwise the ranks generate in lockstep on the engine: a rank
-whose texts have ended goes on running the model until all have.
+A sharded model would gather all its weights for each new token. So where the whole model fits, each rank gathers the
+weights once, and generates from that copy with no communication. Otherwise the ranks generate in lockstep on the
+sharded model: a rank whose texts have ended keeps running the model until every rank's texts have ended.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ OnEngine = Callable[[Callable[[nn.Module, Any], Any], Any], Any]  # runs a funct
 
 
 class Completer:
-    """Turns batches into generated texts. Use it inside `running`.
+    """Turns batches into generated texts. Call `complete` only inside the `running` context.
 
     Args:
         engine: The engine that holds the model.
@@ -54,7 +54,7 @@ class Completer:
         """Collective. Hold the whole copy of the model inside the block, if `config` and the free memory allow one."""
         engine, world = self._engine, self._engine.world
         with ExitStack() as stack:
-            if engine.compiler:  # Each new token has other shapes, and would be compiled anew.
+            if engine.compiler:  # The shapes change with each new token, which would recompile the model.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if engine.group_size > 1 or world.peers > 1:
                 unshards = config.unshard_to_generate
@@ -67,9 +67,10 @@ class Completer:
             yield
 
     def complete(self, batch: Any, indices: Sequence[int], on_engine: OnEngine) -> dict[str, list[str]]:
-        """Collective. Return the columns `prompt`, `generated` and, if it has targets, `reference` for a `batch`.
+        """Collective. Return the columns of texts for a `batch`: `generated`, and if known `reference` and `prompt`.
 
-        `indices` are the samples' indices in the dataset; a padding batch has none. `on_engine` runs the sharded model.
+        `indices` are the samples' indices in the dataset. A padding batch, which a rank runs only to join the others'
+        collective calls, has no indices and gives no columns. `on_engine` runs a function on the sharded model.
         """
         prompts = self._task.inner.prompts(batch)
 
@@ -106,7 +107,7 @@ class Completer:
 
 @contextmanager
 def _beating(model: nn.Module) -> Iterator[None]:
-    """Tell the watchdog of each new token inside the block. A model runs an embedding for each one."""
+    """Send the hang watchdog a heartbeat for each new token inside the block, from hooks on the model's embeddings."""
     with ExitStack() as hooks:
         for module in model.modules():
             if isinstance(module, nn.Embedding):

@@ -18,14 +18,15 @@ class CallbackRunner:
     """Holds a run's callbacks, and calls them in the order in which they were added.
 
     Args:
-        given: The callbacks by name. Each is an object, or a spec that builds one.
+        given: The callbacks by name. Each is an object, or a dict with a `_target_` that builds the object.
         trainer: The Trainer, which is every hook's first argument.
         seed: The run's seed.
         world: The job's ranks.
 
     Attributes:
         notes: Notes for the user about methods that look like hooks, but are never called.
-        takes_requests: Whether the ranks must agree after each round of callbacks, which costs a collective call.
+        takes_requests: Whether a callback may ask to save or to stop, or has `on_checkpoint_saved`. If so, `agree`
+            makes an all-reduce after each round of callbacks.
     """
 
     def __init__(self, given: Mapping[str, Any], trainer: Any, seed: int, world: World) -> None:
@@ -79,9 +80,9 @@ class CallbackRunner:
     def call(self, hook: str, step: int, *args: Any) -> None:
         """Collective. Call the method `hook` of every callback that has it, with the Trainer and `args`.
 
-        Inside a hook, the global random generators are seeded from `step`, alike on all ranks, and afterwards they are
-        restored. So a callback's random draws resume exactly on any rank count, and do not change the run's dropout
-        masks.
+        Inside a hook, the global random generators are seeded from `step`, with the same seed on all ranks. Afterwards
+        the generators are restored. So a callback draws the same numbers after a resume on any number of ranks, and its
+        draws do not change the run's dropout masks.
         """
         for name, method in self._methods[hook].items():
             with liveness.phase(f"callback {name}"), seeding.preserved(self._world.device):
@@ -96,7 +97,7 @@ class CallbackRunner:
         """Record that this rank asks to `save` or to `stop`. The next `agree` tells the other ranks.
 
         Raises:
-            Refusal: Every callback has declared that it makes no requests, so the other ranks would never hear of it.
+            Refusal: Every callback has declared that it makes no requests, so `agree` would not tell the other ranks.
         """
         if not self.takes_requests:
             raise Refusal(

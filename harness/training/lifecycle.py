@@ -1,7 +1,11 @@
 """The beginning and the end of a run, whether `fit` drives it or the user's own loop does.
 
 Before the first step, the datasets and the settings are checked, and then the run's folder and loggers are opened. So a
-job that is refused changes nothing in the folder. At the end, or on a stop signal or a failure, the summary is written.
+job that is refused changes nothing in the folder. At the end, or on a stop signal or a failure, summary.json is
+written.
+
+A *run* is the whole training, and a *job* is one launch of it: a resumed run has several jobs. A *note* is a message
+for the user that is printed once. The *mirror* is the remote copy of the checkpoints.
 """
 
 import atexit
@@ -47,7 +51,7 @@ _OF_THE_BATCHES += ["loader.sampler", "loader.repeats", "trainer.batch_ramp", "l
 
 
 class Lifecycle:
-    """Opens a run at its first step, validation or save, and closes it when the launched function returns.
+    """Opens a run at its first step, validation or save, and closes it when the user's function has returned.
 
     All methods are collective.
 
@@ -57,7 +61,7 @@ class Lifecycle:
 
     Attributes:
         train: The training data, once the Trainer has been given any.
-        validates: Whether `fit` validates, once `admit_evaluated_data` has been called.
+        validates: Whether `fit` validates. `admit_evaluated_data` sets this attribute.
     """
 
     def __init__(self, components: TrainerComponents, args: TrainerArgs) -> None:
@@ -115,8 +119,8 @@ class Lifecycle:
     def require_schedule(self, has_validation: bool) -> None:
         """Check that the learning rate schedule can run, and show its notes.
 
-        A schedule is refused if it needs the run's length and that is unknown, or if it watches a metric and
-        `has_validation` is false.
+        A schedule is refused if it needs the run's length and the length is unknown. It is also refused if it depends
+        on a metric, as ReduceLROnPlateau does, and `has_validation` is false.
         """
         schedule = self._loop.updater.schedule
         schedule.require_length()
@@ -127,7 +131,8 @@ class Lifecycle:
     def admit_evaluated_data(self, sets: EvaluationSets) -> str:
         """Check the validation and test `sets`, and choose the monitored metric.
 
-        Returns the start-up line about that metric. Refuses a run that needs a monitored metric and has none.
+        The monitored metric picks the best checkpoint. Returns the line about that metric that is printed at the start.
+        Refuses a run that needs a monitored metric and has none.
         """
         loop = self._loop
         for data in sets.all:
@@ -230,7 +235,8 @@ class Lifecycle:
     def ending_on_stop(self, is_fit: bool) -> Iterator[None]:
         """If a stop signal ends the block, save and end the run, and then raise Stopped again.
 
-        `is_fit` says whether `fit` runs the block. If so, any other error marks the run as failed in summary.json.
+        `is_fit` says whether `fit` runs the block. If it is true, any other exception marks the run as failed in
+        summary.json.
         """
         try:
             yield
@@ -272,7 +278,7 @@ class Lifecycle:
         elif is_fit and loop.triggers.is_cut_short:
             loop.console.say(f"stopped early: a callback asked for it at step {loop.progress.step}")
         loop.reporter.flush()
-        # Do not wait for the upload if the job will be requeued: the wait could outlast the time that is left for
+        # Do not wait for the upload if Slurm is to requeue the job. The wait could outlast the time that is left for
         # requeueing, and the next job uploads what is missing.
         is_requeued = stop and loop.world.broadcast_from_main(lambda: will_be_requeued(stop.signum))
         mirror = None if is_requeued else loop.checkpoints.finish_uploading()
@@ -296,14 +302,15 @@ class Lifecycle:
         loop.reporter.close()
         self._components.folder_lock.close()
         atexit.unregister(self._abandon)
-        with contextlib.suppress(ValueError):  # If the world has called `close`, it has removed it already.
+        with contextlib.suppress(ValueError):  # If `World.run` has called this method, it has removed the entry.
             loop.world.exit_callbacks.remove(self.close)
 
     def _require_sound_start(self, with_own_batches: bool) -> None:
         """Refuse a run that should not start.
 
-        A new run is refused if a `BlockingNote` is pending. A run that was loaded from a checkpoint is refused if a
-        setting that affects training would change only because this Trainer was not given it.
+        A new run is refused if there is a `BlockingNote`, which warns of a wrong result. After `Trainer.load`, a run is
+        refused if the checkpoint has a setting that affects training, and this Trainer was not given that setting and
+        would fall back to another value.
         """
         self._loop.console.report_blocking_notes(stops=self._loop.progress.is_at_start)
         if (in_tokens := self._loop.config.settings_in_tokens) and self._loop.progress.tokens is None:
@@ -332,7 +339,7 @@ class Lifecycle:
         return callback_may_log and not (is_the_tasks or loop.task.has_custom_evaluate)
 
     def _add_pictures(self, val: DataSource) -> None:
-        """Add the callback that shows what the model makes of the first samples of `val`, if the task has one."""
+        """Add a callback that logs the model's output for some samples of `val`, if the task has such a callback."""
         loop, task, loggers = self._loop, self._loop.task.inner, self._loop.reporter.loggers
         if isinstance(task, CausalLM) and hasattr(val.dataset, "decode") and not task.generation:
             wanted = loggers.take("log_text")
@@ -389,7 +396,7 @@ class Lifecycle:
         loop.reporter.meter.start(ideal_s)
 
     def _note_idle(self, when: str, keys: list[str]) -> None:
-        """Add the note "KEYS have no effect WHEN", for those of the `keys` that the user has changed."""
+        """Add the note "KEYS have no effect WHEN", for the `keys` whose values are not the defaults."""
         if idle := self._args.changed_among(*keys):
             self.note(f"{listing(idle)} {'has' if len(idle) == 1 else 'have'} no effect {when}")
 

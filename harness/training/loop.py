@@ -1,7 +1,7 @@
 """The training loop: the order of steps, callbacks, logging, validation and checkpoints.
 
-`Loop.fit` is the whole loop. A user's own loop calls `step`, `validate` and `save` instead. Only the validations that
-`fit` schedules compete for the best checkpoint.
+`Loop.fit` is the whole loop. A user's own loop calls `step`, `validate` and `save` instead. Only a validation that
+`fit` has scheduled can make a checkpoint the best one.
 """
 
 import math
@@ -46,7 +46,8 @@ class Loop:
         evaluator: Makes one validation.
         lora_base: The frozen base of the model, if the run trains LoRA adapters.
         check: Checks the user's code in the first step.
-        checkpoint_dir: Where the loop saves by itself. If this is None, only an explicit `save` writes checkpoints.
+        checkpoint_dir: The folder for the checkpoints that the loop schedules. If this is None, only an explicit `save`
+            writes checkpoints.
         describe_run: Returns what each checkpoint's manifest says about the run, such as its config.
     """
 
@@ -71,7 +72,8 @@ class Loop:
     def fit(self, batches: Iterator[Batch], val: dict[str, DataSource] | None) -> None:
         """Train on `batches` until the run ends, validating on the sets in `val` and saving when that is due.
 
-        With None there are no validations. With no sets, a validation consists of the callbacks alone.
+        If `val` is None, there are no validations. If `val` is empty, a validation only calls the callbacks'
+        `on_validation_end`, in which a callback logs the monitored metric.
 
         Raises:
             Stopped: A stop signal has arrived.
@@ -86,7 +88,7 @@ class Loop:
                 self.step(batch.parts, batch.after, self.task, is_fitting=True)
             elif val is None or not self.triggers.validates:
                 break
-            # If neither branch ran, a callback has asked to stop during the save, and the next round validates.
+            # If neither branch ran, a callback has asked to stop during the save. The next iteration then validates.
         self.finish_saving()
         if not all(math.isfinite(self.progress.metrics.get(f"{prefix}/loss", 0.0)) for prefix in val or ()):
             raise HarnessError("the run ended with a validation loss that is not finite.", "Lower optimizer.lr.")
@@ -118,7 +120,7 @@ class Loop:
         with self.updater.freezing_until_start_step():
             self.check.check_split(micro_batches, task, is_own_batch=after is None)
             stats = self.updater.step(micro_batches, task, after, self.checkpoints.is_due_by_clock, prepare)
-        if self.progress.step == self.progress.first_step + 1:  # The buffers are compared after all phases of a step.
+        if self.progress.step == self.progress.first_step + 1:  # The end of the first step may add notes about buffers.
             self.console.notes(self.updater.notes)
         self.call("on_step_end", stats)
         self.checkpoints.saver.check()
@@ -141,7 +143,8 @@ class Loop:
         The Updater calls this method once the step's gradients are complete.
 
         Args:
-            inspect: Checks the step's loss and gradients. It is None except in the first step of each loss function.
+            inspect: Checks the step's loss and gradients. It is None except in the first step that uses a given loss
+                function.
             stats: The step's loss and gradient norm.
         """
         if inspect:
@@ -156,12 +159,12 @@ class Loop:
     def validate(self, sets: dict[str, DataSource], is_the_runs_own: bool) -> dict[str, float]:
         """Validate for the user's own loop, and log and return the metrics.
 
-        These metrics do not compete for the best checkpoint.
+        These metrics never make a checkpoint the best one.
 
         Args:
             sets: The datasets, by the prefix of their metrics.
-            is_the_runs_own: Whether the metrics are the run's `val/...`. Only those are passed to the learning rate
-                schedule and to the callbacks.
+            is_the_runs_own: Whether the metrics have the usual prefix `val`. Only then are they passed to the learning
+                rate schedule and to the callbacks.
         """
         self.updater.finish_pending_step()
         with self.reporter.pause():
@@ -175,8 +178,8 @@ class Loop:
     def metrics_of(self, sets: dict[str, DataSource], may_stop: bool = True, shows: bool = False) -> dict[str, float]:
         """Validate on each of the `sets`, and return all metrics without logging them.
 
-        If the run has an EMA, the plain weights are validated too, unless the caller has chosen the weights already
-        through `Evaluator.active`.
+        If the run has an EMA, both the averaged weights and the plain (not averaged) weights are validated. Inside
+        `Evaluator.active`, only the weights that the caller has chosen there are validated.
 
         Args:
             sets: The datasets, by the prefix of their metrics.
@@ -268,20 +271,22 @@ class Loop:
                 self.checkpoints.save_provisionally(self.checkpoint_dir, self.describe_run())
         rescue = partial(saving_on_failure, self.world, partial(self.save_if, True, wait=True))
         with rescue(), self.reporter.pause():
-            # A rank can defer its error only if the user's code makes no collective calls, which the first validation
-            # shows. So errors are deferred only from the second validation on.
+            # A failing rank can postpone its error until the validation's end only if the user's code makes no
+            # collective calls. The first validation shows whether it makes any, so only later validations postpone
+            # errors.
             self.evaluator.finishes_on_error = self.world.size > 1 and self._has_validated
             try:
                 metrics = self.metrics_of(sets, shows=True)
             finally:
                 self.evaluator.finishes_on_error, self._has_validated = False, True
-            # A callback may log the monitored metric, and must then run before the comparison with the best.
+            # If the task does not give the monitored metric, a callback may log it. The callbacks must then run before
+            # the metric is compared with its best value.
             callbacks_first = self.progress.monitor not in metrics and self.hooks.users_callbacks
             if not callbacks_first:
                 self._record_validation(metrics)
             self.hooks.call("on_validation_end", self.progress.step, dict(metrics))
-        # Rank 0's values are broadcast only after that block. Inside it, the broadcast would keep the healthy ranks
-        # from saving once a callback had failed.
+        # `_logged_by_callbacks` makes a broadcast, and so must come after the `rescue` block above. If a callback
+        # failed on one rank, the other ranks would wait in the broadcast and could not save.
         if callbacks_first:
             with rescue(), self.reporter.pause():
                 self._record_validation(metrics | self._logged_by_callbacks())
@@ -299,7 +304,8 @@ class Loop:
     def _logged_by_callbacks(self) -> dict[str, float]:
         """Return the `val/...` values that rank 0 has logged at this step, and the monitored metric.
 
-        That metric may have been logged at any step since the last validation, and without the prefix `val/`.
+        The monitored metric may have been logged at any step since the last validation, with or without the prefix
+        `val/`.
         """
         own = self.reporter.since_validation, self.reporter.names_of_this_step
         monitor, (logged, fresh) = str(self.progress.monitor), self.world.broadcast(own, 0)

@@ -1,8 +1,8 @@
 """The named parts of a task's loss, such as `kl`, which are summed over the ranks in the step's one all-reduce.
 
 An all-reduce needs the same names, in the same order, on every rank. So the ranks agree on the names in the first step.
-A name that first appears in a later step may appear on one rank only. Its values therefore go through the store until
-all ranks know the name.
+A name that first appears in a later step may appear on one rank only. The values of such a *late* name therefore go
+through the job's TCPStore until all ranks know the name.
 """
 
 from collections.abc import Iterable
@@ -37,11 +37,11 @@ class LossParts:
             self._sums[name] = self._sums.get(name, 0) + torch.stack([mean, torch.ones_like(mean)]) * weight
 
     def end_step(self) -> tuple[dict[str, Tensor], str, bool]:
-        """Return this rank's sums, and post those of new names to the store. This is collective in the first step.
+        """Return this rank's sums, and post the sums of late names to the store. This is collective in the first step.
 
         Returns:
-            For each name that all ranks know, its weighted sum and its weight; the store's key for the new names; and
-            whether this rank has posted any.
+            Three items. The first maps each name that all ranks know to its weighted sum and its weight. The second is
+            the store's key for the late names. The third says whether this rank has posted any late name.
         """
         world = self._world
         if self._agreed is None:

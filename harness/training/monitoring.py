@@ -14,8 +14,8 @@ def choose(config: TrainerConfig, task: TaskAdapter, prefixes: list[str]) -> tup
     """Return the monitored metric, and a phrase that gives the reason for its direction.
 
     The metric is the one that `config.monitor` names, or else the one that the `task` names. `prefixes` are the
-    prefixes of the validation sets' metrics. If the name has none of these prefixes, it means the first set's metric. A
-    metric of the test set is refused.
+    prefixes of the validation sets' metrics, such as `val` or `val/night`. A name with none of these prefixes refers to
+    the first set's metric. A metric of the test set is refused.
     """
     if config.ema_decay and (config.monitor or "").startswith("val_raw/"):
         averaged, reason = choose(replace(config, monitor=str(config.monitor).replace("_raw", "", 1)), task, prefixes)

@@ -1,4 +1,4 @@
-"""Everything that a training run tells its user. Every rank has a Reporter, but only that of rank 0 writes."""
+"""Everything that a training run tells its user. Every rank has a Reporter, but only rank 0 writes."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -26,11 +26,11 @@ from harness.training.stats import StepStats
 class Reporter:
     """Writes to the console, metrics.jsonl, the loggers and summary.json.
 
-    Whatever is logged before `open` is held back.
+    Values, pictures and texts that are logged before `open` are held back, and written by `open`.
 
     Args:
         engine: The engine, which the summary describes.
-        progress: The run's progress, whose step the values are logged under.
+        progress: The run's progress. Values are logged under its `step`.
         console: The terminal.
         loggers: This rank's loggers. Only rank 0 has any.
         meter: Measures time and throughput.
@@ -40,7 +40,8 @@ class Reporter:
         latest: The last value logged under each name.
         since_validation: The last value of each name that was logged since `fit` last validated.
         status: The status that summary.json was last written with.
-        earlier_test: On rank 0, the test results of the run's previous job, if that ended at this job's first step.
+        earlier_test: On rank 0, the test results in the summary.json from before a resume. It is None unless that
+            summary is of the step at which this job started.
     """
 
     def __init__(
@@ -118,14 +119,14 @@ class Reporter:
                 self._tell_loggers("log_text" if isinstance(content, str) else "log_image", tag, content, step)
 
     def histogram(self, tag: str, counts: list[float], edges: list[float], step: int) -> None:
-        """Pass a histogram with these `counts` and `edges` of its bins to the loggers, under `tag` and `step`."""
+        """Pass a histogram to the loggers, under `tag` and `step`. `counts` and `edges` describe its bins."""
         self._tell_loggers("log_histogram", tag, counts, edges, step)
 
     def by_class(self, prefix: str, metrics: dict[str, list[float]], classes: list[str], most: int) -> None:
         """Log the `metrics` that have a number for each class, as `val_by_class/METRIC/CLASS`.
 
-        `prefix` is the validation set's, and `classes` are the names. Nothing is logged for over `most` classes, or for
-        a class on which a metric is undefined.
+        `prefix` is the prefix of the validation set's metrics, and `classes` are the class names. A metric with more
+        than `most` classes is not logged, and nor is a value that is NaN.
         """
         start = prefix.replace("val", "val_by_class", 1)
         values = {
@@ -138,7 +139,10 @@ class Reporter:
             self._write(values, self._progress.step)
 
     def count_step(self, stats: StepStats) -> None:
-        """Add a step's `stats` to the throughput and to the loss's parts. Call it once the step's outcome is known."""
+        """Count a step's `stats` in the throughput, and keep the named parts of its loss, such as `kl`, for logging.
+
+        Call this method once the host has read the step's results.
+        """
         totals = stats.from_hosts
         self.meter.count_step(stats.samples, totals.tokens, totals.elements, totals.squared_elements)
         self._steps_since_line += 1
@@ -159,7 +163,7 @@ class Reporter:
         self._test = {}  # Training has gone on, so the results of an earlier test are out of date.
         progress, rates = self._progress, self.meter.close_window()
         values = {"train/loss": stats.loss, "train/grad_norm": stats.grad_norm, "train/lr": stats.lr} | extra
-        for name, means in self._loss_parts.items():  # A part that only some steps have is logged as their mean.
+        for name, means in self._loss_parts.items():  # For a part that only some steps have, log its mean.
             values[f"train/{name}"] = means[-1] if len(means) == self._steps_since_line else sum(means) / len(means)
         self._loss_parts, self._steps_since_line = {}, 0
         if len(stats.lrs) > 1:
@@ -183,7 +187,8 @@ class Reporter:
     def expert_load(self) -> None:
         """Collective. Under expert parallelism, log how evenly the tokens since the last call went to the experts.
 
-        Each value is a multiple of an even load, and is the most extreme of all layers.
+        A load of 1 means that an expert got an equal share of its layer's tokens. The logged values are the highest and
+        the lowest load of any expert, and the highest mean load of one rank's experts, over all layers.
         """
         world, parallel = self._engine.world, self._engine.parallel
         if not (parallel and (experts := parallel[0].experts)):
@@ -200,7 +205,8 @@ class Reporter:
     def validation(self, metrics: dict[str, float], is_scheduled: bool) -> None:
         """Log a validation's `metrics`.
 
-        `is_scheduled` says whether `fit` made the validation. If so, also print the metrics and update summary.json.
+        `is_scheduled` says whether `fit` made the validation. If it is true, the metrics are also printed, and
+        summary.json is updated.
         """
         step, best_value = self._progress.step, self._progress.best_value
         # Leave out what a callback has logged at this step already, such as the monitored metric.

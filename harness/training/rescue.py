@@ -12,7 +12,7 @@ _PATIENCE_S = 5.0
 
 
 class FailedElsewhere(HarnessError):
-    """Ends the validation on a healthy rank after it has failed on another rank, which raises the real error."""
+    """Is raised on the healthy ranks when a validation has failed on another rank. That rank raises the real error."""
 
 
 @contextlib.contextmanager
@@ -35,13 +35,13 @@ def saving_on_failure(world: World, save: Callable[[], None]) -> Iterator[None]:
         raise
     if _all_arrived_after_failure(world, has_failed=False):
         save()
-        time.sleep(_PATIENCE_S)  # The failed rank's own error must reach the supervisor first.
+        time.sleep(_PATIENCE_S)  # The parent process shows the first error, which must be the failed rank's.
         raise HarnessError("a validation has failed on another rank.")
 
 
 @liveness.waits_for_ranks
 def _all_arrived_after_failure(world: World, has_failed: bool) -> bool:
-    """Meet the other ranks at the store. Returns true if all have arrived and at least one of them has failed.
+    """Make a barrier through the job's TCPStore. Return whether all ranks arrived, and at least one has failed.
 
     A healthy rank waits for as long as it takes, and a failed rank only for a few seconds.
     """

@@ -1,7 +1,7 @@
 """Completing the arguments of a Trainer that resumes a run, from the settings in the run's checkpoint.
 
-A resumed run keeps its own settings, and only what is passed now changes. This module does that for the Python API, and
-`cli/resuming.py` does it for the commands.
+A resumed run keeps its stored settings, except for those that the user passes now. This module merges the two for the
+Python API, and `cli/resuming.py` merges them for the commands.
 """
 
 import os
@@ -28,7 +28,7 @@ _DEFAULT_OPTIMIZER = {"_object_": "torch.optim.adamw.AdamW"}
 
 
 def completed(arguments: dict[str, Any], run: RunSpec | None, world: World) -> dict[str, Any]:
-    """Collective. Return the Trainer's arguments, with the resumed run's settings wherever none is passed.
+    """Collective. Return the Trainer's arguments, with the resumed run's value for each setting that is not passed.
 
     Args:
         arguments: The Trainer's `task`, `optimizer` and settings, without those that are None.
@@ -95,9 +95,9 @@ def _resumed_checkpoint(given: dict[str, Any], run: RunSpec | None, world: World
 
 
 def _without(stored_config: dict[str, Any], section: str, given: Any) -> dict[str, Any]:
-    """Return a stored section without the keys that are `given` now, and without keys that conflict with those.
+    """Return a stored section without the keys that are `given` now, and without keys that conflict with them.
 
-    For example, another engine drops the options that only the stored engine has.
+    For example, if another engine is given, the options that only the stored engine has are dropped.
     """
     given = _as_section(given)
     dropped = set(given)

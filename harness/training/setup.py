@@ -1,4 +1,7 @@
-"""The stages of set-up that training shares with `harness eval`, `predict` and `plan`."""
+"""The stages of set-up that training shares with `harness eval`, `predict` and `plan`.
+
+A *spec* is a dict with a `_target_`, which names the class or function that builds an object.
+"""
 
 import dataclasses
 import os
@@ -100,8 +103,8 @@ def shard_with_task(
         task: The task.
         settings: The settings of the model and the engine.
         world: The job's ranks.
-        stored: The manifest of the checkpoint that will be loaded. With one, the model's weights are not initialised.
-        users_code: A phrase that says what code of the user's may touch the model between steps, if any may.
+        stored: The manifest of the checkpoint that will be loaded. If it is given, the weights are not initialised.
+        users_code: A phrase that names the user's code that may touch the model between steps, or None if no code may.
         classes: The training data's class names.
     """
     task.move_metrics(world.device)

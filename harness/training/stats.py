@@ -1,7 +1,7 @@
 """The scalars of one step, such as its loss and gradient norm.
 
-They are summed over the ranks in one all-reduce, and copied to the host without waiting. The host waits for the GPU
-only when a value is first read.
+The scalars are summed over the ranks in one all-reduce, and copied to the host (the CPU) asynchronously. The host waits
+for the GPU only when a value is first read.
 """
 
 import array
@@ -27,9 +27,10 @@ class HostValues(NamedTuple):
         save_due: 1 on rank 0 if `checkpoint.every_minutes` have passed.
         lr_mark: A small hash of the learning rate. Its sum shows whether all ranks have the same rate.
         tokens: The number of input tokens, if the task counts tokens.
-        elements: The number of elements in the samples' tensors, if MFU is reported.
+        elements: The number of elements in the samples' tensors, if model FLOPs utilisation (MFU) is reported.
         squared_elements: The sum over the samples of the square of each sample's number of elements.
-        late_parts: 1 if the rank has posted parts of the loss to the store, as `LossParts` describes.
+        late_parts: 1 if the rank's loss has a named part that not all ranks know yet. `loss_parts.py` explains how such
+            parts travel.
     """
 
     samples: float
@@ -65,7 +66,7 @@ class StepStats:
             group. The Updater sets `lr` and `lrs` when it makes the update.
         lrs: The learning rate of each parameter group, by its label.
         phases: For a task with phases, the results of each phase's update, by the phase's name.
-        on_device: The reduced vector, which the GPU can use without a wait by the host. It is not public.
+        on_device: The reduced vector on the device. Kernels can read it without making the host wait. It is not public.
         own_lr_mark: This rank's `lr_mark`, before the all-reduce. It is not public.
     """
 
@@ -80,7 +81,7 @@ class StepStats:
         named, self._late_key, has_posted = parts.end_step()
         self._part_names, self._store, device = list(named), world.store, world.device
         host = host._replace(late_parts=has_posted)
-        if not world.is_data_leader:  # Another rank has the same samples, and that rank counts them.
+        if not world.is_data_leader:  # A tensor- or context-parallel peer has the same samples, and counts them.
             own, host = [None, *own[1:]], host._replace(samples=0, counted=0, tokens=0, elements=0, squared_elements=0)
         on_host = [0.0 if value is None or not value.is_cpu else value.item() for value in own]
         known = torch.frombuffer(array.array("f", [*on_host, *host, *used]), dtype=torch.float32)
@@ -116,7 +117,10 @@ class StepStats:
 
     @cached_property
     def parts(self) -> dict[str, float]:
-        """The mean of each other value that the task's loss has returned, over the micro-batches that returned it."""
+        """The named values, such as `kl`, that the task returned beside its loss.
+
+        Each is a mean over the micro-batches that returned that name.
+        """
         pairs = self._values[len(self._values) - 2 * len(self._part_names) :]
         totals = Counter(dict(zip(self._part_names, pairs[::2], strict=True)))
         weights = Counter(dict(zip(self._part_names, pairs[1::2], strict=True)))
@@ -138,7 +142,7 @@ class StepStats:
 
     @property
     def count(self) -> float:
-        """The number that the loss is a mean over: the samples, or the sum of the task's `count`."""
+        """The denominator of the mean loss: the number of samples, or the sum of the task's `count`."""
         return int_if_whole(self.from_hosts.counted)
 
     @property
@@ -159,7 +163,7 @@ class StepStats:
 class PhasedStats(StepStats):
     """The results of a step that has made one update for each of the `phases`.
 
-    The loss is the sum of the phases' losses. The step counts as skipped if any phase's update was.
+    The loss is the sum of the phases' losses. The step counts as skipped if any phase's update was skipped.
     """
 
     def __init__(self, phases: dict[str, StepStats]) -> None:

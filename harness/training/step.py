@@ -4,8 +4,12 @@
 2. `_reduce` takes the gradient shards from the engine, unscales them, and sums the loss and the norm over the ranks.
 3. `_apply` clips the gradients and steps the optimizer and the EMA, unless the loss or a gradient is not finite.
 
-A task with phases goes through the three stages once for each phase. An optimizer with a closure repeats the first two
-stages inside the third.
+A task may have *phases*, which are several updates in one step, such as a GAN's discriminator and generator. Each phase
+goes through the three stages. An optimizer with a closure, such as LBFGS, repeats the first two stages inside the
+third.
+
+The *engine* is the wrapper around FSDP or DDP. The *host* is the rank's CPU thread, which queues work for the GPU. A
+step's *outcome* is its all-reduced loss and gradient norm, which decide whether the update is skipped.
 """
 
 import copy
@@ -47,20 +51,20 @@ from harness.training.state.buffers import RankBuffers
 from harness.training.state.progress import Progress
 from harness.training.stats import HostValues, PhasedStats, StepStats
 
-_LOWEST_SCALE = 2.0**-8
+_LOWEST_SCALE = 2.0**-8  # The run fails if the fp16 loss scale falls below this.
 _LR_MARKS = 1021  # The learning rate's hash is below this, so that its sum over 16,000 ranks is exact in fp32.
-BeforeUpdate = Callable[[StepStats], None]  # is called once an update's gradients are complete, before they are clipped
+BeforeUpdate = Callable[[StepStats], None]  # Runs when the gradients are complete, before they are clipped.
 
 
 class _NotFinite(Exception):
-    """Ends an optimizer's step from inside its closure, whose evaluation has given these `stats`."""
+    """Aborts `optimizer.step` from its closure, whose loss or gradients are not finite. `stats` has those results."""
 
     def __init__(self, stats: StepStats) -> None:
         self.stats = stats
 
 
 class Updater:
-    """Makes training steps.
+    """Makes training steps: forward, backward, gradient clipping, and the updates of the optimizer and the EMA.
 
     Args:
         engine: The engine that holds the model.
@@ -68,7 +72,7 @@ class Updater:
         schedule: The learning rate schedule.
         buffers: This rank's copy of the model's buffers.
         progress: The run's progress, which each step advances.
-        config: The `trainer` section.
+        config: The config's `trainer` section.
         has_extra_state: Whether the task's modules have state that is neither a parameter nor a buffer.
         on_outcome: Is called for each step, once the host knows whether the step was skipped.
 
@@ -76,9 +80,12 @@ class Updater:
         runs_ahead: Whether the host reads each step's outcome one step late, so that the GPU always has work queued.
         save_due_at: The last step at which `checkpoint.every_minutes` had passed on rank 0's clock. All ranks have the
             same value.
-        scalers: In fp16, each phase's gradient scaler. `scaler` is that of the present or the latest phase.
-        scheduled: The values to log that the schedule has set for the latest update, other than the learning rates.
-        measures_sizes: Whether each step counts its batch's elements, which MFU needs.
+        scalers: In fp16, each phase's GradScaler. The attribute `scaler` is the scaler of the phase that is running, or
+            that ran last.
+        scheduled: The hyperparameters other than learning rates that the schedule set for the latest update, by the
+            names under which they are logged.
+        measures_sizes: Whether each step counts the elements of its batch's tensors, for the estimate of model FLOPs
+            utilisation (MFU).
     """
 
     def __init__(
@@ -103,7 +110,8 @@ class Updater:
         self.scalers = {phase.name: engine.make_scaler() for phase in self._phases if engine.precision.name == "fp16"}
         self.scaler = self.scalers.get(self._phases[0].name)
         self.ema = EMA(engine, config.ema_decay, config.ema_warmup, buffers.agreed) if config.ema_decay else None
-        # The EMA averages a parameter once in a step, in the last phase that updates it. Other phases skip these.
+        # The EMA averages each parameter once in a step, in the last phase that updates the parameter.
+        # This dict has, for each phase, the indices of the parameters that the EMA leaves out in that phase.
         self._averaged_elsewhere = phases.not_finished_in(self._phases, len(engine.shards))
         # Fused Adam can skip a non-finite update on the GPU, so the host need not wait for the step's outcome.
         on_gpu = engine.world.device.type == "cuda" and not engine.config.cpu_offload
@@ -125,17 +133,18 @@ class Updater:
         smallest_batch = min(config.batch_sizes.all)
         self.expect_micro_batches(micro_batch_size(smallest_batch, engine.world.data_size, config.micro_batch_size))
         self.frozen_norms = FrozenNorms(engine.tree, config, [param.name for param in optimizer.grouping.waiting_at(0)])
-        # Unless the engine does so itself, watch the user's code for collective calls in the first step. If the code
-        # makes any there, keep watching it in all later steps.
+        # In the first step, record any collective calls that the user's code makes, unless the engine records them
+        # itself. Later steps record such calls only if the first step had some.
         self._watches_calls = not engine.watches_collectives
         UntrainedTensors.count_as_trained(engine)
         self._trainable: list[int] = []
         self.follow_unfreezing()
+        # BatchNorm's running means and variances, which `_update` restores after a loss that is not finite.
         self._statistics = [buffer for buffer in blocks.running_statistics(engine.tree) if buffer.is_floating_point()]
 
     @property
     def notes(self) -> list[str]:
-        """The notes on the model so far. Running the model may add more."""
+        """The messages for the user about the model so far. Running the model may add more."""
         return [*self._engine.notes, *self._buffers.notes, *self.frozen_norms.notes]
 
     def expect_micro_batches(self, samples: int) -> None:
@@ -144,9 +153,10 @@ class Updater:
         self.passes = PassRunner(self._engine.tree, self._engine.world, syncs_batchnorm)
 
     def follow_tokens(self, task: TaskAdapter, key: str) -> None:
-        """Count each step's tokens before its update, because the setting `key` goes by that count.
+        """From now on, sum each step's tokens over the ranks before the update, since the setting `key` needs the sum.
 
-        Otherwise the count comes with the step's outcome, which costs no message but may be known a step late.
+        Without this call, the count of tokens is a part of the step's outcome. That saves an all-reduce, but the host
+        may learn the count one step late.
 
         Raises:
             Refusal: The `task` does not count tokens.
@@ -169,11 +179,13 @@ class Updater:
         """Collective. Train on one global batch.
 
         Args:
-            micro_batches: This rank's share of the batch. All ranks have equally many, some of which may be padding.
+            micro_batches: This rank's share of the batch. All ranks have equally many micro-batches. A rank that runs
+                out of samples gets *padding* micro-batches, which have no indices and a weight of zero.
             task: The task whose loss is trained.
             after: The position in the data after this batch, or None if the user made the batch.
             is_save_due: Returns whether `checkpoint.every_minutes` have passed on this rank's clock.
-            prepare: Is called before each phase's forward, with the task in that phase.
+            prepare: Is called before each phase's forward, with the task set to that phase. It returns the function to
+                call between the phase's backward and its update.
 
         Raises:
             Stopped: A stop signal has arrived before a micro-batch. The run is then as it was before the step.
@@ -197,17 +209,17 @@ class Updater:
                 in_phase = task.in_phase(phase.name)
                 updates[phase.name] = self._update(micro_batches, in_phase, is_save_due, prepare(in_phase))
         self._holds_gradients = False
-        if buffers_before is not None:
+        if buffers_before is not None:  # Only a job's first step looks for buffers that the model changes.
             self._buffers.note_changes(buffers_before, len(micro_batches))
 
-        stats = updates.get("") or PhasedStats(updates)
+        stats = updates.get("") or PhasedStats(updates)  # A task without phases has made one update, named "".
         self._progress.advance(after)
         if self._follows_tokens or not task.counts_tokens:
             self._progress.count_tokens(self._step_tokens())
         previous, self._last, self._pending = self._last, stats, stats
         if not self.runs_ahead:
             self.finish_pending_step()
-        if known := previous if self.runs_ahead else stats:  # The latest step whose outcome every rank's host has read.
+        if known := previous if self.runs_ahead else stats:  # Act on the latest outcome that all hosts have read.
             if known.from_hosts.save_due:
                 self.save_due_at = known.step
             for name, update in (known.phases or {"": known}).items():
@@ -219,8 +231,9 @@ class Updater:
     def freezing_until_start_step(self) -> Iterator[None]:
         """Return the context for one step, in which the parameters whose `start_step` has not come are frozen.
 
-        Frozen BatchNorm layers are in eval mode inside the context, and the watchdog and `harness.current_step()` have
-        the new step's number. If the block raises `Stopped`, that number is set back to the last finished step.
+        `start_step` is a setting of a parameter group. Inside the context, frozen BatchNorm layers are in eval mode,
+        and `harness.current_step()` and the hang watchdog report the new step's number. If the block raises `Stopped`,
+        both report the last finished step again.
         """
         step, grouping = self._progress.step + 1, self.optimizer.grouping
         liveness.set_step(step)
@@ -232,7 +245,7 @@ class Updater:
             raise
 
     def finish_pending_step(self) -> None:
-        """Read the last step's outcome and record it in the progress, unless an earlier call has done so.
+        """Read the last step's outcome and record it in the run's `Progress`, unless an earlier call has done so.
 
         On CUDA this waits for the GPU.
 
@@ -243,7 +256,7 @@ class Updater:
         stats, self._pending, progress = self._pending, None, self._progress
         if stats is None:
             return
-        # In fp16, a lower loss scale may cure gradients that are not finite, but it cannot cure such a loss.
+        # In fp16, a lower loss scale may cure gradients that are not finite, but not a loss that is not finite.
         mendable = bool(self.scalers) and math.isfinite(stats.loss)
         progress.record_outcome(updated=not stats.skipped, bad=stats.skipped and not mendable)
         if not self._follows_tokens:
@@ -282,8 +295,9 @@ class Updater:
     def check_last_rate(self) -> None:
         """Collective. Raise if the ranks had different learning rates in the run's last step.
 
-        Each step's all-reduce compares the rates, but it comes before `on_before_update`. A rate that a callback sets
-        in that hook is therefore compared only in the next step, and the last step has no next one.
+        Each step's all-reduce compares the ranks' rates, but the all-reduce runs before the callbacks'
+        `on_before_update`. If a callback sets a rate in that hook, only the next step's all-reduce would notice a
+        difference. The last step has no next step, and so needs this check.
         """
         if self._last and len(set(self._engine.world.gather(self._last.lr))) > 1:
             raise _different_rates(self._last.step)
@@ -305,7 +319,7 @@ class Updater:
         is_save_due: Callable[[], bool],
         before_update: BeforeUpdate,
     ) -> StepStats:
-        """Make the present phase's update, in the three stages."""
+        """Make the present phase's update: `_accumulate`, `_reduce` and `_apply`. The arguments are as for `step`."""
         statistics = torch.cat(self._statistics) if self._statistics else None
         loss, count = self._accumulate(micro_batches, task, may_stop=task.phase == self._phases[0].name)
 
@@ -338,9 +352,10 @@ class Updater:
     ) -> tuple[Tensor | None, float]:
         """Run the forward and backward of each micro-batch.
 
-        Each loss is weighted by the micro-batch's fraction of the global batch's count. The engine sums the gradients
-        over the ranks, and the result is the gradient of the whole batch's mean loss. If `may_stop` is true, a stop
-        signal may end the step between two micro-batches.
+        A micro-batch's *count* is the denominator of its mean loss, such as its number of samples or tokens. Each loss
+        is weighted by its count divided by the global batch's count. The engine sums the gradients over the ranks, and
+        the result is the gradient of the whole batch's mean loss. If `may_stop` is true, a stop signal may end the step
+        between two micro-batches.
 
         Returns:
             This rank's share of the mean loss, and the sum of its micro-batches' counts.
@@ -349,7 +364,7 @@ class Updater:
         loss_parts = self._loss_parts[task.phase]
         loss_parts.begin_step(liveness.announce("a training step"))
         # Stop between micro-batches only if `undo` can restore all that the forwards may have changed.
-        # It restores neither parameters nor the modules' extra state.
+        # `undo` restores neither the modules' extra state nor `engine.replicated_params`, which a forward may write to.
         may_stop = may_stop and len(micro_batches) > 1 and not self._has_module_state
         undo = self._remember_start(task) if may_stop and world.stop_points.can_save else lambda: None
         counts = [task.count(data, len(indices)) if indices else 0 for data, indices in micro_batches]
@@ -403,9 +418,12 @@ class Updater:
     def _weigh(self, weight: Tensor | float, tensor: Tensor) -> Tensor:
         """Multiply a loss or a gradient by a micro-batch's `weight`, and in fp16 by the loss scale.
 
-        Peers all have the same loss, so each takes an equal part of the weight. In fp16 the tensor is also multiplied
-        by the number of data-parallel ranks. Each rank's weights shrink as ranks are added, and its gradients could
-        otherwise underflow. `_reduce` divides by that number again.
+        Under tensor or context parallelism, `world.peers` ranks compute the same loss, so each uses an equal part of
+        `weight`.
+
+        `weight` shrinks as data-parallel ranks are added, which could make fp16 gradients underflow. So in fp16 the
+        tensor is also multiplied by the number of those ranks, and `_reduce` divides the gradients by that number
+        again.
         """
         world = self._engine.world
         weighed = _times(tensor, weight if world.peers == 1 else weight / world.peers)
@@ -436,7 +454,7 @@ class Updater:
         engine, world, optimizer, step = self._engine, self._engine.world, self.optimizer, self._progress.step + 1
         gradients = engine.take_gradients()
         self.follow_unfreezing()
-        # These parameters belong to other phases, or their `start_step` has not come.
+        # Drop the gradients of the parameters that belong to other phases, or whose `start_step` has not come.
         waiting = engine.idle.union(param.index for param in optimizer.grouping.waiting_at(step))
         active = [index for index in self._trainable if index not in waiting]
         for index in waiting:
@@ -444,7 +462,7 @@ class Updater:
         for index in active:
             values = engine.shards[index].values
             if gradients[index] is None and not values.numel():
-                gradients[index] = values.new_empty(0)  # All ranks must agree that the parameter has a gradient.
+                gradients[index] = values.new_empty(0)  # Even an empty shard needs a gradient, as on the other ranks.
         optimizer.attach(gradients)
         if self.scaler:
             if world.data_size > 1:
@@ -467,12 +485,12 @@ class Updater:
     def _apply(self, stats: StepStats, evaluate_again: Callable[[], tuple[float, Gradients]]) -> StepStats:
         """Clip the gradients and update the weights, unless the loss or a gradient is not finite.
 
-        If the host runs ahead, it does not know the outcome yet. The fused optimizer then gets the flag `is_bad` as a
-        tensor, and skips the update on the GPU.
+        If `runs_ahead` is true, the host does not know yet whether the step is finite. The fused optimizer then gets
+        the flag `is_bad` as a tensor, and skips the update on the GPU.
 
         Returns:
-            The update's `stats`, with the rates filled in. If `evaluate_again` was not finite, the stats of that
-            evaluation.
+            The update's `stats`, with the learning rates filled in. If the optimizer called its closure
+            `evaluate_again` and got a loss or gradient that is not finite, the stats are those of that call.
         """
         changes, lrs, lr, self.scheduled = self.schedule.next_update(self._step_tokens())
         is_bad = (~stats.on_device[:2].sum().isfinite()).float() if self.runs_ahead else None
@@ -506,7 +524,7 @@ def _different_rates(step: int) -> HarnessError:
 
 
 def _times(tensor: Tensor, weight: Tensor | float) -> Tensor:
-    """Multiply `tensor` by `weight`, with no kernel if the weight is a plain 1."""
+    """Multiply `tensor` by `weight`, without launching a kernel if the weight is the Python float 1."""
     return tensor if isinstance(weight, float) and weight == 1 else tensor * weight
 
 

@@ -1,4 +1,7 @@
-"""`init.progress`: starting a new run at the step, the loss scale and the place in the data of another script's run."""
+"""Continuing a run that another training script began, as the setting `init.progress` asks.
+
+The new run starts with the step, the fp16 loss scale and the position in the data that the script had reached.
+"""
 
 import itertools
 
@@ -16,7 +19,7 @@ _START_ANEW = "init.data_position=false begins a new epoch instead."
 
 
 class Takeover:
-    """Gives a new run's `progress` and `updater` the step and the loss scale of the script that `config` names.
+    """Reads the script's checkpoint that `config` names, and sets the step in `progress` and the scale in `updater`.
 
     Attributes:
         summary: What was taken over, for the start-up lines.
@@ -41,13 +44,13 @@ class Takeover:
             self.summary += f"; loss scale {state['scale']:g}"
 
     def place_in(self, data: DataSource) -> None:
-        """Set the run's position to where the script's steps have led in the training `data`.
+        """Set the run's epoch and offset to the position in the training `data` that the script had reached.
 
         Raises:
-            Refusal: The run would not go on with the samples that the script had next.
+            Refusal: The run's next samples might not be the ones that the script would have used next.
         """
         config, saved = self._config, self._saved
-        if self._progress.step != saved.step:  # The run has trained on other data since.
+        if self._progress.step != saved.step:  # This run has made steps of its own, so its position stands.
             return
         if not config.init.data_position:
             self._progress.epoch = saved.epoch or 0
@@ -59,7 +62,7 @@ class Takeover:
         epoch = next(
             count for count in itertools.count() if (batches.steps_until(Position(), count + 1) or 0) > saved.step
         )
-        steps = range((batches.steps_until(Position(), epoch) or 0) + 1, saved.step + 1)  # those of the present epoch
+        steps = range((batches.steps_until(Position(), epoch) or 0) + 1, saved.step + 1)  # in the present epoch
         offset = sum(map(config.trainer.batch_sizes.at, steps))
         if saved.epoch is not None and abs(saved.epoch - epoch) > 1:
             raise Refusal(
@@ -77,8 +80,8 @@ class Takeover:
     def _require_same_epochs(self, batches: MapBatches, length: int) -> None:
         """Refuse to go on unless the script's epochs had as many steps as `batches` makes of `length` samples.
 
-        A DataLoader keeps an epoch's short last batch by default, and the harness leaves it out. A DistributedSampler's
-        padding can also complete that batch. The script's checkpoint shows neither.
+        By default a DataLoader keeps an epoch's short last batch, while the harness drops it. A DistributedSampler's
+        padding can also fill that batch up. The script's checkpoint does not show whether either happened.
         """
         trainer, theirs = self._config.trainer, self._config.init.steps_per_epoch
         ours = batches.steps_until(Position(), 1) or 0

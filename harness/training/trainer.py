@@ -1,6 +1,7 @@
-"""`harness.Trainer`, which the commands run, callbacks are given, and users' scripts build.
+"""`harness.Trainer`, the public class for training. The commands and users' scripts build it, and callbacks receive it.
 
-The Trainer checks the user's calls and passes them on. `build.py` makes its components, and `loop.py` drives them.
+The Trainer only checks the user's calls and passes them on. `build.py` makes its components, `loop.py` runs the steps,
+validations and saves, and `lifecycle.py` starts and ends the run.
 """
 
 import contextlib
@@ -42,9 +43,9 @@ from harness.training.stats import StepStats
 
 
 class Trainer:
-    """A model on an engine, with its optimizer, callbacks, loggers and checkpoints.
+    """Trains a model with FSDP or DDP (the *engine*), and holds its optimizer, callbacks, loggers and checkpoints.
 
-    Call `fit`, or keep a loop of your own with `batches`, `step`, `validate` and `save`. Every rank must make the
+    Call `fit`, or write a loop of your own with `batches`, `step`, `validate` and `save`. Every rank must make the
     Trainer, and must make each call whose description starts with "Collective", in the same order.
     """
 
@@ -66,7 +67,8 @@ class Trainer:
             optimizer: A function from parameter groups to an optimizer, an optimizer's name, or a dict with a
                 `_target_`. The default is AdamW.
             folder: The run's folder, for metrics, checkpoints and TensorBoard's events, as `train.py` writes them.
-            save_on_stop: Without a `folder`, the folder in which a stop signal and `fit` put checkpoints.
+            save_on_stop: For a Trainer without a `folder`: where to write the checkpoints of `fit`, and the checkpoint
+                that is saved after a stop signal such as SIGTERM.
             **settings: Sections of the config, such as `engine="fsdp2"` or `trainer={"max_steps": 100}`. With `resume`,
                 any setting that is left out keeps the value that the resumed run had.
 
@@ -76,7 +78,7 @@ class Trainer:
         world = current_world()
         run = RunSpec(Path(folder).resolve(), restarted=was_restarted()) if isinstance(folder, str | Path) else folder
         in_script = not isinstance(self, CommandTrainer)
-        if in_script:  # A command has merged in the resumed run's settings already.
+        if in_script:  # Add the resumed run's settings. A command has done that before it builds the Trainer.
             passed = {key: value for key, value in {"task": task, "optimizer": optimizer}.items() if value is not None}
             settings = resumed_args.completed(passed | settings, run, world)
             task, optimizer = settings.pop("task", None), settings.pop("optimizer", None)
@@ -100,7 +102,7 @@ class Trainer:
         world.stop_points.enable(can_save=checkpoint_dir is not None)
 
     def __deepcopy__(self, _memo: dict[int, Any]) -> "Trainer":
-        """Return this very Trainer. A copy of a task or of a loss function must not copy a Trainer that it holds."""
+        """Return this same Trainer, so that a deep copy of a task or a loss function does not copy a Trainer."""
         return self
 
     @property
@@ -135,7 +137,7 @@ class Trainer:
 
     @property
     def tokens(self) -> int | None:
-        """The number of input tokens so far, or None if the task or an earlier part of the run did not count them."""
+        """The number of input tokens so far. It is None if the task or any earlier step did not count tokens."""
         self._loop.updater.finish_pending_step()
         return self._loop.progress.tokens
 
@@ -161,7 +163,8 @@ class Trainer:
     def lr(self) -> float:
         """The learning rate of the next update.
 
-        If you set it, do so on all ranks. The rest of the schedule is then scaled by the same factor.
+        If you set the rate, do so on all ranks. If you halve it, for example, all later rates of the schedule are
+        halved too.
         """
         self._loop.updater.finish_pending_step()
         return self._loop.updater.schedule.next_update().lr
@@ -195,7 +198,7 @@ class Trainer:
             The content of summary.json.
 
         Raises:
-            Stopped: A stop signal has arrived. The run has been saved, if it has a folder for that.
+            Stopped: A stop signal has arrived. The run has been saved if the Trainer has `folder` or `save_on_stop`.
             Refusal: The data or the settings cannot be used.
         """
         self._refuse_while_busy("fit")
@@ -222,8 +225,8 @@ class Trainer:
     def batches(self, dataset: Any = None, collate: Collate | None = None) -> Iterator[Batch]:
         """Collective. Return an endless iterator over this rank's share of each global batch of `dataset`.
 
-        It starts at the run's present position in the data, and after a `load` it continues from the loaded position.
-        The default dataset is `data.train`. `collate` makes a batch from a list of samples.
+        The iterator starts at the run's present position in the data. After a call of `load`, it continues from the
+        loaded position. The default dataset is `data.train`. `collate` makes a batch from a list of samples.
         """
         data = self._training_data(dataset, collate)
         start = partial(self._batches, data, measures_length=not self.config.trainer.max_steps)
@@ -250,9 +253,10 @@ class Trainer:
         Args:
             batch: A batch from `batches`, or this rank's own batch.
             samples: The number of samples in a batch of your own. The default is the length of its first tensor.
-            loss: A function `loss(model, micro_batch)` that returns a mean, in place of the task's.
-            count: A function `count(micro_batch)` that returns what the loss is a mean over. The default is the task's
-                `count` if the Trainer was given a task, and otherwise the number of samples.
+            loss: A function `loss(model, micro_batch)` that returns a mean loss. It replaces the task's `loss`.
+            count: A function `count(micro_batch)` that returns the denominator of the mean loss, such as the number of
+                tokens. The default is the task's `count` if the Trainer was given a task, and otherwise the number of
+                samples.
         """
         self._refuse_while_busy("step")
         argument_checks.check_step(samples, loss, count)
@@ -310,7 +314,8 @@ class Trainer:
     def run(self, function: Callable[[nn.Module], Any]) -> Any:
         """Collective. Return `function(model)`, computed with no gradients and in the run's precision.
 
-        The model is as validation sees it: in eval mode, and with the moving average as its weights if the run has one.
+        As in validation, the model is in eval mode. If the run keeps a moving average of the weights, the model uses
+        that average.
         """
         with self.evaluating(None):
             return self._components.engine.run(function)
@@ -319,9 +324,9 @@ class Trainer:
     def evaluating(self, ema: bool | None = True) -> Iterator[None]:
         """Collective. Return a context that switches the model to evaluation once, for many `predict` and `run` calls.
 
-        With `ema` false, the model has its plain weights inside the context, and not their moving average. With
-        None, it keeps the weights of an enclosing `evaluating` block, or has the moving average if there is no such
-        block.
+        `ema` chooses the weights inside the context, in a run that keeps their moving average. True selects the
+        average, and False selects the trained weights. None keeps the choice of an enclosing `evaluating` block, and
+        otherwise means True.
         """
         if not self._loop.evaluator.is_active:
             self._world.checked_barrier("run the model")
@@ -351,17 +356,18 @@ class Trainer:
         return norms_by_name([(shard, shard.values) for shard in shards], shards, self._world)
 
     def log(self, values: Mapping[str, SupportsFloat]) -> None:
-        """Record the `values` under the present step, in metrics.jsonl and the loggers. Only rank 0's are written."""
+        """Log the `values` at the present step, to metrics.jsonl and the loggers. Only rank 0 writes anything."""
         self._loop.reporter.log(argument_checks.logged_values(values))
 
     def log_text(self, tag: str, text: str) -> None:
-        """Give `text` to the loggers that take text, under the name `tag`. Only rank 0's is written."""
+        """Give `text` to the loggers that take text, under the name `tag`. Only rank 0 writes anything."""
         self._loop.reporter.show([(tag, str(text))], self.steps)
 
     def log_image(self, tag: str, image: np.ndarray | Tensor) -> None:
-        """Give `image` to the loggers that take pictures, under the name `tag`. Only rank 0's is written.
+        """Give `image` to the loggers that take pictures, under the name `tag`. Only rank 0 writes anything.
 
-        The image is uint8, or floats from 0 to 1. It may have its channels first, as `make_grid` returns them, or last.
+        The image has uint8 values, or floats from 0 to 1. Its channels may be the first dimension, as in the result of
+        torchvision's `make_grid`, or the last.
         """
         self._loop.reporter.show([(tag, argument_checks.image(tag, image))], self.steps)
 
@@ -384,14 +390,14 @@ class Trainer:
     def request_save(self) -> None:
         """Have all ranks save at this step.
 
-        A callback may call this on any rank. It is refused if there is nowhere to save.
+        A callback may call this on any one rank. The call is refused if the Trainer has no folder to save in.
         """
         if self._loop.checkpoint_dir is None:
             raise Refusal("a save was requested, but there is nowhere to save.", "Pass folder=... to the Trainer.")
         self._loop.hooks.request(save=True)
 
     def request_stop(self) -> None:
-        """Make this step the last, after which `fit` validates and saves. A callback may call this on any rank."""
+        """Make this step the last. `fit` then validates and saves. A callback may call this on any one rank."""
         self._loop.hooks.request(stop=True)
 
     def save(self, folder: str | Path | None = None) -> Path:
@@ -416,8 +422,8 @@ class Trainer:
 
         Args:
             path: A checkpoint, a folder of checkpoints, a run's folder, or a URL.
-            missing_ok: Whether to return False, in place of raising a Refusal, if `path` holds no checkpoint.
-            which: In a folder, whether to take the newest intact checkpoint or the best one.
+            missing_ok: If `path` holds no checkpoint, whether to return False instead of raising a Refusal.
+            which: If `path` is a folder, whether to take its newest intact checkpoint or its best one.
         """
         self._refuse_while_busy("load")
         loop, world, is_url = self._loop, self._world, remote_storage.is_url(path)
@@ -456,9 +462,9 @@ class Trainer:
         return {key: state[name] for key, name in naming.keys(state).items()} | added
 
     def close(self) -> None:
-        """Collective. End the run for the callbacks and loggers.
+        """Collective. End the run: call `on_train_end`, write summary.json, close the loggers and unlock the folder.
 
-        The harness also calls this by itself when the launched function returns.
+        The harness also calls this method when the function that was passed to `harness.launch` returns.
         """
         self._lifecycle.close()
 
@@ -500,8 +506,8 @@ class Trainer:
     def _micro_batches(self, batch: Any, samples: int | None) -> list[MicroBatch]:
         """Return a `batch` that the user made as a list of micro-batches.
 
-        The batch is cut only if `trainer.micro_batch_size` is set and the batch consists of tensors with one row for
-        each sample.
+        The batch is split into several micro-batches only if `trainer.micro_batch_size` is set and the batch consists
+        of tensors with one row for each sample.
         """
         if samples is None:
             first = next((leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.dim()), None)
@@ -514,12 +520,12 @@ class Trainer:
         parts = split_user_batch(batch, samples, size, self._world) if size else None
         if size and parts is None:
             self._lifecycle.note(
-                "trainer.micro_batch_size has no effect on a batch that is not all tensors with a row a sample"
+                "trainer.micro_batch_size has no effect on a batch that is not all tensors with one row per sample"
             )
         return parts or [MicroBatch(batch, range(samples))]
 
     def _task_with(self, loss: Callable[..., Tensor] | None, count: Callable[[Any], int] | None) -> TaskAdapter:
-        """Return the task for one step. A `loss` or `count` that was passed to `step` replaces the task's method."""
+        """Return the task for one step, with its `loss` and `count` replaced by any that were passed to `step`."""
         if loss is None and count is None:
             return self._loop.task
         if self._loop.task.phases:
@@ -539,10 +545,11 @@ class Trainer:
 class CommandTrainer(Trainer):
     """The Trainer that a command, such as `harness train`, builds.
 
-    No script of the user's holds this Trainer, so only the user's task and callbacks can reach the model.
+    This subclass only marks that no script of the user's holds the Trainer. So only the user's task and callbacks can
+    reach the model, which matters when the engine chooses between FSDP's own hooks and the harness's.
     """
 
 
 def components_of(trainer: Trainer) -> TrainerComponents:
-    """Return the components of a `trainer`, for `harness verify`, the tests and the benchmarks. They are not public."""
+    """Return the private components of a `trainer`, for `harness verify`, the tests and the benchmarks."""
     return trainer._components

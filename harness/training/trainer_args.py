@@ -54,14 +54,15 @@ _DATA_KEYS = ("train", "val", "val_sets", "test", "collate", "allow_change")
 class TrainerArgs:
     """The checked arguments of a Trainer.
 
-    The fields that are not listed below, such as `model`, hold the Trainer's argument of that name: an object or spec.
+    Each field that is not listed below, such as `model`, holds the Trainer's argument of that name, as objects or
+    specs.
 
     Attributes:
-        config: All arguments as plain values, which checkpoints store. An object appears as an `_object_` entry with
-            its name.
+        config: All arguments as plain values, which checkpoints store. A Python object appears as a dict that has the
+            object's qualified name under `_object_`.
         changed: The dotted keys whose values are not the defaults.
-        given: The dotted keys and whole sections that were passed, even if with their default values. The model, task,
-            data, callbacks and loggers are not listed.
+        given: The dotted keys and whole sections that were passed, even those that have their default values. The
+            model, task, data, callbacks and loggers are not listed.
         has_own_task: Whether a task was passed.
         rules: The items of `param_groups`.
         scheduler: A function or spec that builds a torch scheduler, or None for a built-in schedule.
@@ -87,7 +88,7 @@ class TrainerArgs:
         return all(map(targets.is_spec, parts)) and not callable(self.data.get("collate"))
 
     def changed_among(self, *keys: str) -> list[str]:
-        """Return those of the dotted `keys` whose values are not the defaults."""
+        """Return the dotted `keys` whose values are not the defaults."""
         return [key for key in keys if key in self.changed]
 
 
@@ -230,7 +231,7 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _by_name(key: str, value: Any, known: Mapping[str, str]) -> Any:
-    """Return the spec that the name `value` stands for among the `known` names.
+    """Return the spec for a short name `value`, such as "tensorboard". `known` maps names to `_target_` paths.
 
     A value that is not a string is returned as it is.
     """
@@ -271,10 +272,11 @@ def _data(given: Any) -> dict[str, Any]:
 
 
 def _describe(value: Any) -> Any:
-    """Return `value` as a config can store it.
+    """Return a description of `value` that a config can store.
 
     Specs, scalars and flat lists of up to 16 items stay as they are. A dict of datasets is described item by item. Any
-    other object becomes its name, with the plain arguments of a partial.
+    other object becomes `{"_object_": NAME}`. For a `functools.partial`, that dict also has the keyword arguments that
+    are plain values.
     """
     if targets.is_spec(value) or _is_plain(value) or (type(value) is dict and all(map(_is_plain, value.values()))):
         return value

@@ -1,9 +1,16 @@
 """Validation that counts each sample once, runs on all ranks together, and leaves the run as it found it.
 
-Usually each rank validates batches of its own. Two kinds of task need their batches cut differently to give the same
-result on any rank count: a task that draws random numbers ("noise"), and a task that gathers the other ranks' samples.
-A task does not declare either behaviour. When a validation first observes one of them, it starts again with the right
-batches.
+Usually the ranks take the batches in turn. Two kinds of task need other batches to give the same result on any number
+of ranks:
+
+- A task that draws random numbers ("noise") needs a batch size that does not depend on the number of ranks.
+- A task that gathers the other ranks' samples needs each batch divided among all ranks.
+
+A task does not declare either behaviour. When a validation first observes one of the two, it starts again with the
+right batches.
+
+A rank that has run out of samples runs *padding* batches, which have no indices and do not count. So all ranks make the
+same collective calls.
 """
 
 import itertools
@@ -44,9 +51,11 @@ class Validation:
     Attributes:
         metrics: The metrics, under their full names.
         totals: The sums of the values that the task's `evaluate` has returned.
-        records: On rank 0, if they were asked for: `index` and the task's per-sample values, in the dataset's order.
+        records: The samples' `index` and the task's per-sample values, in the dataset's order. Only rank 0 has records,
+            and only if `validate` was called with `keeps_records`.
         by_class: The metrics that have a number for each class.
-        texts: On rank 0, if the task generates: `index` and the columns of texts, in the dataset's order.
+        texts: The samples' `index` and columns such as `generated`, in the dataset's order. Only rank 0 has texts, and
+            only if the task generates text.
     """
 
     metrics: dict[str, float]
@@ -57,25 +66,26 @@ class Validation:
 
 
 class Evaluator:
-    """Runs a model without training it.
+    """Runs a model without training it: to validate, to predict, or to generate text.
 
-    `buffers`, `ema` and `optimizer` are given only for a model that is in training.
+    A Trainer passes `buffers`, `ema` and `optimizer`. `harness eval` and `harness predict` have none of these.
 
     Args:
         engine: The engine that holds the model.
-        config: The `trainer` section.
+        config: The config's `trainer` section.
         step: Returns the number of the last finished step.
-        preparation: How the run's data is prepared, which decides where generated texts end.
+        preparation: How the run's data was prepared, such as its tokenizer. This decides where generated texts end.
         buffers: This rank's buffers, which are replaced by the ranks' mean during an evaluation.
         ema: The moving average, which replaces the weights during an evaluation.
-        optimizer: The optimizers. Any that has an `eval` method is switched to that mode during an evaluation.
+        optimizer: The optimizers. An optimizer with an `eval` method, such as a schedule-free one, is in eval mode
+            during an evaluation.
 
     Attributes:
         checks: The checks that try the user's task in eval mode.
         notes: Messages for the user, such as why a check was skipped.
-        finishes_on_error: Whether a rank that fails still makes the validation's remaining collective calls, so that
-            all ranks can save afterwards.
-        is_active: Whether the code is inside `active`.
+        finishes_on_error: Whether a rank *defers* an error: it makes the validation's remaining collective calls, and
+            raises the error only at the end. No rank is then left waiting, and all can save a checkpoint.
+        is_active: Whether an `active` block is open.
     """
 
     def __init__(
@@ -95,7 +105,7 @@ class Evaluator:
         self.notes: list[str] = []
         self.checks = EvaluationChecks(self._trial, self.active, self.notes)
         self.finishes_on_error = self.is_active = self._uses_ema = False
-        # Each of these three flags is set when a validation first observes that behaviour, and then stays set.
+        # Each of these three flags is set when a validation first observes its behaviour, and then stays set.
         self._spans_ranks = False  # A batch's values depend on the other ranks' samples.
         self._draws_noise = False  # The task, the model or the collate function draws random numbers.
         self._makes_own_calls = False  # The task or the model makes collective calls of its own.
@@ -104,9 +114,9 @@ class Evaluator:
     def active(self, ema: bool | None = None) -> Iterator[None]:
         """Collective. Switch the model to evaluation inside the block, and afterwards restore the run exactly.
 
-        The model is in eval mode, and all ranks have the same buffers. If the run has a moving average, the model has
-        that as its weights, unless `ema` is false. A nested block changes only the weights, and only if its own `ema`
-        is not None.
+        The model is in eval mode, and all ranks have the same buffers. If the run has a moving average, the model uses
+        the average as its weights, unless `ema` is False. A nested block changes only the weights, and only if its own
+        `ema` is not None.
         """
         if self.is_active:
             with self._weights(self._uses_ema if ema is None else ema):
@@ -132,14 +142,14 @@ class Evaluator:
                 self.is_active = False
                 for module, training in modes:  # The outermost modules come first.
                     if module.training != training:
-                        module.train(training)  # The module's own `train` may undo more than the flag.
+                        module.train(training)  # An override of `train` may do more than set the flag.
                 engine.release()
                 for module, training in modes:
                     module.training = training
 
     @contextmanager
     def _weights(self, ema: bool) -> Iterator[None]:
-        """Give the model the moving average inside the block if `ema` is true, and otherwise its plain weights."""
+        """Give the model the moving average inside the block if `ema` is true, and otherwise the trained weights."""
         outer, self._uses_ema = self._uses_ema, ema
         try:
             with self._ema.swapped() if self._ema and ema != outer else nullcontext():
@@ -152,10 +162,10 @@ class Evaluator:
         return to_device(data, self._engine.world.device, self._config.channels_last)
 
     def try_validation(self, task: TaskAdapter, data: DataSource, name: str, wanted: str) -> list[str]:
-        """Collective. Validate without changing any state, and return the names of the metrics.
+        """Collective. Find out the names of a validation's metrics by a trial, which changes no state.
 
-        One batch for each rank is enough if it gives the `wanted` metric. If it does not, or if the `task` cannot
-        summarise so few samples, all of `data` is validated. `name` is the prefix of the metrics.
+        The trial first runs one batch on each rank. If the resulting metrics lack the name `wanted`, or if the `task`
+        cannot summarise so few samples, the trial validates all of `data`. `name` is the prefix of the metrics.
         """
         world, names = self._engine.world, []
         task.expect_evaluated_data(data.dataset, world.device)
@@ -163,7 +173,7 @@ class Evaluator:
             with MetricObjects(task.metrics, world) as objects:
                 accumulator = MetricAccumulator(keeps_rows=task.summarizes_samples)
                 if self._accumulate(task, data, accumulator, objects, may_stop=False, most_batches=1):
-                    with suppress(Exception):  # Every rank summarises the same values, and so all fail alike.
+                    with suppress(Exception):  # All ranks summarise the same values, so all fail or none does.
                         names = list(self._summarize(task, data, accumulator, objects, False, name).metrics)
             return names if wanted in names else list(self.validate(task, data, name, may_stop=False).metrics)
 
@@ -223,7 +233,7 @@ class Evaluator:
     ) -> Iterator[tuple[Sequence[int], Any]]:
         """Collective. Yield the sample indices and `compute(model, batch)` for each of this rank's batches of `data`.
 
-        Call this method inside `active`. A padding batch has no indices. `task` is the task that `compute` uses.
+        Call this method inside `active`. A padding batch has no indices. `task` is the task whose code `compute` runs.
         """
         task.expect_evaluated_data(data.dataset, self._engine.world.device)
         for batch, indices in data.for_validation(data.val_batch_size):
@@ -258,8 +268,9 @@ class Evaluator:
         for number, (batch, indices) in enumerate(itertools.islice(self._batches(data, errors), most_batches)):
             if may_stop:
                 world.stop_points.check()
-            # If the task both gathers samples and draws noise, each whole batch runs on a single rank. That rank then
-            # draws the numbers that a single process would.
+            # If the task both gathers samples and draws noise, each whole batch runs on a single rank, where
+            # `harness.all_gather` returns only that rank's rows. The rank then draws the same numbers as a single
+            # process would.
             runs_alone = self._spans_ranks and self._draws_noise
             context, count = MicroBatchContext(is_padding=not indices, simulated_ranks=int(runs_alone)), 1.0
             with self._deferring_errors(errors):
@@ -270,7 +281,7 @@ class Evaluator:
                 has_drawn = stack.enter_context(seeding.tracking_use(world.device)) if looks_for_noise else None
                 try:
                     values = self._run(task, context, partial(evaluate, count), batch, "validate")
-                except Exception as error:  # A deferred error cuts the forward short, which may make the engine fail.
+                except Exception as error:  # A deferred error cuts the forward short, so the engine may fail too.
                     raise (errors[0] if errors else error) from None
                 if has_drawn and any(world.negotiate("validate", has_drawn(), usual=False)):
                     self._draws_noise = True
@@ -304,7 +315,7 @@ class Evaluator:
         result.metrics |= {f"{prefix}/{name}": value for name, value in world.broadcast(scores, 0).items()}
 
     def _raise_deferred(self, errors: list[Exception]) -> None:
-        """Collective. Raise on all ranks if any rank has deferred one of its `errors`."""
+        """Collective. Raise on all ranks if any rank has deferred an error. `errors` are this rank's own."""
         if self.finishes_on_error and any(self._engine.world.negotiate("finish validating", bool(errors), usual=False)):
             raise errors[0] if errors else FailedElsewhere("a validation has failed on another rank.")
 
@@ -319,7 +330,7 @@ class Evaluator:
         else:
             size = data.stochastic_batch_size if self._draws_noise else data.val_batch_size
         batches, given = data.for_validation(size, together=self._spans_ranks and not self._draws_noise), 0
-        if not isinstance(batches, Sized):  # The ranks of a stream meet for each batch, and so cannot be padded.
+        if not isinstance(batches, Sized):  # A stream's number of batches is unknown, so it cannot be padded here.
             yield from batches
             return
         with self._deferring_errors(errors):
@@ -339,7 +350,7 @@ class Evaluator:
 
     @contextmanager
     def _deferring_errors(self, errors: list[Exception]) -> Iterator[None]:
-        """If `finishes_on_error` is true, append an error of the block to `errors` in place of raising it.
+        """If `finishes_on_error` is true, catch an exception from the block and append it to `errors`.
 
         If the user's code makes collective calls, the error is still raised at once. This rank would otherwise skip the
         calls that the other ranks are waiting in.
@@ -373,10 +384,10 @@ class Evaluator:
         keeps_records: bool,
         prefix: str,
     ) -> Validation:
-        """Sum over the ranks, and return the result, in which the metrics' names have the `prefix`.
+        """Collective. Sum the accumulated values over the ranks, and return the metrics, named `PREFIX/NAME`.
 
-        Every rank computes the metrics, so that the task's code may use its sharded parameters. All ranks then return
-        rank 0's metrics.
+        Every rank computes the metrics, because the task's `summarize` may read a sharded parameter, which is a
+        collective call. All ranks then return rank 0's metrics.
         """
         world, records = self._engine.world, {}
         values: dict[str, Any] = {}

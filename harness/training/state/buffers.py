@@ -24,8 +24,8 @@ class RankBuffers:
     """This rank's copy of the buffers of the `engine`'s model.
 
     Attributes:
-        has_seen_data: Whether this rank has trained on any sample that was not padding. Only such ranks count in a
-            mean.
+        has_seen_data: Whether this rank has trained on any sample that was not padding. Only such ranks count in the
+            mean of a buffer.
         notes: Notes for the user about buffers that differ between ranks or change with each micro-batch.
     """
 
@@ -47,11 +47,11 @@ class RankBuffers:
         return {name: buffer.clone() for name, buffer in self._engine.layout.buffers.items()}
 
     def agreed(self, buffers: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
-        """Collective. Return one value of each of the `buffers` for all ranks. The default is the model's buffers.
+        """Collective. Return a common value for each of the `buffers`, on all ranks. The default is the model's.
 
         A float buffer is averaged over the ranks that have seen data, and any other buffer gets rank 0's value. If a
-        buffer's shape or type differs between ranks, or some ranks lack the buffer, it gets the value of the lowest
-        rank that has it.
+        buffer's shape or type differs between ranks, or some ranks lack the buffer, the value comes from the lowest
+        rank that has the buffer.
         """
         world, buffers = self._engine.world, self._engine.layout.buffers if buffers is None else buffers
         if world.size == 1:

@@ -28,10 +28,11 @@ class CheckpointManager:
 
     Args:
         registry: All the state that a checkpoint holds.
-        engine: The engine, which each manifest describes.
+        engine: The engine. Each checkpoint's *manifest*, which is its JSON description, records the engine's settings.
         progress: The run's progress, whose step names each checkpoint.
         config: The `checkpoint` section.
-        uploader: Copies checkpoints to the mirror. Only rank 0 has one, and only if there is a mirror.
+        uploader: Copies checkpoints to the *mirror*, the remote folder that `checkpoint.mirror` names. Only rank 0 has
+            an uploader, and only if there is a mirror.
         needed: The checkpoints of other runs that this run depends on, as its LoRA base or as teachers.
     """
 
@@ -84,7 +85,7 @@ class CheckpointManager:
         return unchanged and self._saved_in in (None, checkpoints)
 
     def own(self, checkpoints: Path) -> None:
-        """Treat the folder `checkpoints` as this run's, whatever it holds.
+        """Treat the folder `checkpoints` as this run's, without the checks that `claim` makes.
 
         The checkpoints that the run depends on are linked or copied into the folder.
         """
@@ -121,7 +122,8 @@ class CheckpointManager:
     def save_provisionally(self, checkpoints: Path, extra: Manifest) -> None:
         """Write a checkpoint of the present step, which a later `save` may replace.
 
-        Nothing is pruned or uploaded, and no callback is told. `checkpoints` and `extra` are as for `save`.
+        No older checkpoint is deleted, nothing is uploaded, and `on_checkpoint_saved` is not called. `checkpoints` and
+        `extra` are as for `save`.
         """
         self._write(checkpoints, extra, lambda: None, wait=True)
 

@@ -1,4 +1,8 @@
-"""The entries of the state registry that save the model, the random generators, the data loader and users' objects."""
+"""The entries of the StateRegistry that save the model, the random generators, the data loader and users' objects.
+
+Each entry returns its part of a checkpoint from `state_dict`. That part has tensors, and JSON `info` for the
+checkpoint's manifest.
+"""
 
 import dataclasses
 import hashlib
@@ -24,9 +28,9 @@ from harness.training.state.progress import Progress
 
 
 def _own_tensors(saved: SavedState, world: World, kind: str) -> dict[str, Tensor]:
-    """Return the tensors that this rank saved under keys that start with `rank.N.KIND`, by the rest of their keys.
+    """Return the tensors that this rank saved under the prefix `rank.N.KIND`, keyed by what follows that prefix.
 
-    There are none if the number of ranks has changed.
+    The result is empty if the number of ranks has changed.
     """
     prefix, stored = f"rank.{world.rank}.{kind}", saved.tensors
     if not world.had_same_ranks(saved.manifest):
@@ -50,8 +54,8 @@ def _read_object(saved: SavedState, world: World, name: str) -> Any:
 class ModelState:
     """Saves the model's parameters and buffers, and records which parameters train.
 
-    The buffers are saved with the values that `RankBuffers.agreed` gives. A rank also saves those of its own buffers
-    that differ from these values.
+    The buffers are saved with the values that `RankBuffers.agreed` gives. A rank also saves each of its own buffers
+    that differs from the agreed value.
 
     Args:
         model: The sharded model.
@@ -117,7 +121,7 @@ class ModelState:
 
 
 class LoraState:
-    """Puts the description of LoRA's base into the manifest. ModelState, which is saved before it, sets `info`."""
+    """Puts the description of LoRA's base model into the manifest. ModelState is saved first, and sets `info`."""
 
     info: dict[str, Any] | None = None
 
@@ -145,8 +149,8 @@ class ModuleState:
     def load_state_dict(self, added: dict[str, Any]) -> None:
         """Collective. Load the entries `added` that this rank saved, without changing any parameter or buffer.
 
-        ModelState has loaded rank 0's entries on every rank by now, so this does nothing unless some rank's entries
-        differ.
+        ModelState has already loaded rank 0's entries on every rank. So this method does nothing unless some rank saved
+        other entries than rank 0.
         """
         engine = self._engine
         if not any(engine.world.gather(objects.encode(added) != objects.encode(self.state_dict()))):
@@ -186,7 +190,7 @@ class RandomState:
 
 
 class DataLoaderEntry:
-    """Saves `Progress.loader_state`, which a stream or a mixture needs besides the epoch and the offset to resume.
+    """Saves `Progress.loader_state`. A stream or a mixture of datasets cannot resume from the epoch and offset alone.
 
     Only rank 0's state is saved, unless each rank reads a stream of its own.
 
@@ -213,7 +217,7 @@ class DataLoaderEntry:
         return State([SaveItem.whole(key, content)])
 
     def load_state_dict(self, saved: SavedState) -> None:
-        """Attach the saved state, if there is one, to the position that the progress has loaded."""
+        """Set `Progress.loader_state` from the saved state, if there is one, and from the loaded epoch and offset."""
         self._progress.loader_state = None
         if (state := _read_object(saved, self._world, "data")) is not None:
             self._progress.loader_state = DataLoaderState.at(self._progress.position, state)

@@ -18,7 +18,7 @@ class Progress:
     """The step, the position in the data, and the best validation so far.
 
     All ranks have the same values of the fields, and a checkpoint's manifest holds every field. `loader_state` and
-    `first_step` are not fields. DataLoaderEntry saves the former.
+    `first_step` are not dataclass fields, so the manifest lacks them. DataLoaderEntry saves `loader_state`.
 
     Attributes:
         step: The number of steps made, including skipped ones.
@@ -34,7 +34,8 @@ class Progress:
         mode: Whether that metric is best at its `min` or its `max`.
         since_best: The number of validations since the best one.
         former_bests: The steps that were best before the metric or the data changed. Their checkpoints are kept.
-        loader_state: The position together with a stream's or a mixture's own state. It is None for other data.
+        loader_state: The position in the data, together with the state of a stream or of a mixture of datasets. It is
+            None for other data.
         first_step: The step at which a new run begins, which is 0 unless `init.progress` is set.
     """
 
@@ -85,7 +86,7 @@ class Progress:
         self.tokens = None if tokens is None or self.tokens is None else self.tokens + self.last_tokens
 
     def has_just_passed(self, every: int | None) -> bool:
-        """Return whether the latest step has reached or passed a multiple of `every` tokens, if that is given."""
+        """Return whether `every` is set, and the latest step has reached or passed a multiple of `every` tokens."""
         return bool(every and self.tokens and self.tokens // every > (self.tokens - self.last_tokens) // every)
 
     def record_outcome(self, updated: bool, bad: bool) -> None:
@@ -184,7 +185,7 @@ class StepTriggers:
 
     @property
     def limits_reached(self) -> list[str]:
-        """Each limit of steps, epochs or tokens that the run has reached, written as an override."""
+        """Each limit of steps, epochs or tokens that the run has reached, such as "trainer.max_steps=100"."""
         progress, config = self._progress, self._config
         limits = (
             ("max_steps", progress.step, config.max_steps),
@@ -197,13 +198,14 @@ class StepTriggers:
     def logs(self) -> bool:
         """Whether the present step is a multiple of `trainer.log_every`.
 
-        A run that goes by tokens also logs each step that it validates, so that the validation has a count of tokens.
+        If any setting counts in tokens, such as `trainer.max_tokens`, each step that is validated is logged too. The
+        validation's metrics can then be plotted against the number of tokens.
         """
         return self._progress.step % self._config.log_every == 0 or (self._follows_tokens and self.is_validation_due)
 
     @property
     def is_validation_due(self) -> bool:
-        """Whether `trainer.val_every` or `val_every_tokens` is due or, without those settings, an epoch has ended."""
+        """Whether `trainer.val_every` or `val_every_tokens` is due. If neither is set, whether an epoch has ended."""
         config, progress = self._config, self._progress
         if not (config.val_every or config.val_every_tokens):
             return progress.offset == 0

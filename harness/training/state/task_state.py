@@ -54,8 +54,9 @@ def entries(
 class TaskTensors:
     """Saves the task's parameters and buffers. The constructor is collective.
 
-    Each job builds the teachers anew. So a teacher is saved only as a checksum of its initial weights, together with
-    those of its tensors that have changed since.
+    A *teacher* is a frozen model that the task holds, as in distillation. Each job builds the teachers anew. So a
+    checkpoint has only a checksum of a teacher's initial weights, and the teacher's tensors that have changed since it
+    was built.
 
     Args:
         engine: The engine, which holds the task's modules beside the model.
@@ -98,7 +99,8 @@ class TaskTensors:
         With `ema`, each tensor that has a moving average gets the average's values.
 
         Raises:
-            Refusal: A tensor has another shape in the checkpoint, or a teacher has other weights than it had.
+            Refusal: A tensor has another shape in the checkpoint, or a teacher's initial weights are not the ones that
+                the checkpoint was written with.
         """
         engine, missing, info = self._engine, [], manifest.get("task_tensors") or {}
         engine.release()
