@@ -47,8 +47,6 @@ class CausalLM(Supervised):
     depends_on_split = False
     _is_shifted = False  # whether any target has been seen to differ from the input at its position
     _copies_seen = 0  # the number of targets that equal the input at their position, but not the next input
-    z_loss = 0.0
-    generation: Generation | None = None
     _training_data: Split | None = None
     _token_bytes: Tensor | None = None  # the length in bytes of each token of the data that is being validated
     _has_replies = False  # whether that data consists of conversations

@@ -46,7 +46,6 @@ class DPO:
     monitor = "val/loss"
     metric_names = ("accuracy", "margin", "chosen_reward", "rejected_reward")
     higher_is_better = {"accuracy": True, "margin": True, "chosen_reward": True, "rejected_reward": False}
-    loss_type = "sigmoid"
 
     def __init__(
         self,
