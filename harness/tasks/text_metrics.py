@@ -4,7 +4,7 @@ import importlib.util
 import re
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 from harness.config import targets
 from harness.errors import Refusal, suggest
@@ -60,21 +60,14 @@ def _cer(texts: list[str], references: list[str]) -> float:
     return jiwer.cer(references, texts)
 
 
-class _BuiltIn(NamedTuple):
-    """A built-in text metric: its function, the library that it imports, and the names that it reports."""
-
-    score: Scorer
-    library: str | None
-    reports: tuple[str, ...]
-
-
-_BUILT_IN = {
-    "exact_match": _BuiltIn(_exact_match, None, ("exact_match",)),
-    "rouge": _BuiltIn(_rouge, "rouge_score", _ROUGE),
-    "bleu": _BuiltIn(_bleu, "sacrebleu", ("bleu",)),
-    "wer": _BuiltIn(_wer, "jiwer", ("wer",)),
-    "normalized_wer": _BuiltIn(_normalized_wer, "jiwer", ("normalized_wer",)),
-    "cer": _BuiltIn(_cer, "jiwer", ("cer",)),
+# Each built-in metric's function, and the library that the function imports.
+_BUILT_IN: dict[str, tuple[Scorer, str | None]] = {
+    "exact_match": (_exact_match, None),
+    "rouge": (_rouge, "rouge_score"),
+    "bleu": (_bleu, "sacrebleu"),
+    "wer": (_wer, "jiwer"),
+    "normalized_wer": (_normalized_wer, "jiwer"),
+    "cer": (_cer, "jiwer"),
 }
 
 
@@ -101,13 +94,13 @@ class TextMetrics:
                 self._scorers[str(item).rpartition(".")[2]] = targets.locate(str(item), "task.text_metrics")
             elif item not in _BUILT_IN:
                 raise Refusal(f"task.text_metrics has {item!r}, which is no metric.", suggest(str(item), _BUILT_IN))
-            elif (library := _BUILT_IN[item].library) and not importlib.util.find_spec(library):
-                cure = "Install the text extra, or set task.text_metrics=[exact_match]."
-                raise Refusal(f"the text metric {item} needs {library}.", cure)
             else:
-                self._scorers[item] = _BUILT_IN[item].score
+                self._scorers[item], library = _BUILT_IN[item]
+                if library and not importlib.util.find_spec(library):
+                    cure = "Install the text extra, or set task.text_metrics=[exact_match]."
+                    raise Refusal(f"the text metric {item} needs {library}.", cure)
         is_known = all(isinstance(item, str) and item in _BUILT_IN for item in items)
-        self.names = [name for item in items for name in _BUILT_IN[item].reports] if is_known else None
+        self.names = [name for item in items for name in (_ROUGE if item == "rouge" else [item])] if is_known else None
 
     def compute(self, texts: list[str], references: list[str]) -> dict[str, float]:
         """Return the scores of all generated `texts` against their `references`. Refuses a score that is no number."""
