@@ -35,6 +35,7 @@ _NUMBERS: dict[str, tuple[type, dict[str, float]]] = {
     "temperature": (float, {"above": 0}),
 }
 _SET_BY_THE_HARNESS = ("num_return_sequences", "return_dict_in_generate", "synced_gpus", "max_length", "max_time")
+_NEED_A_TOKENIZER = ("stop_strings", "token_healing")  # A generation config cannot hold a tokenizer.
 
 
 class Prompts(NamedTuple):
@@ -65,10 +66,7 @@ class Generation:
                 raise Refusal(
                     f"task.generate.{key} cannot be set.", "Each prompt gets one text, of up to max_new_tokens."
                 )
-            if key in (
-                "stop_strings",
-                "token_healing",
-            ):  # These need a tokenizer, which a generation config cannot hold.
+            if key in _NEED_A_TOKENIZER:
                 raise Refusal(
                     f"task.generate.{key} is not supported.", "List end tokens in task.generate.eos_token_id."
                 )
@@ -120,9 +118,10 @@ class Generation:
         """
         core, inputs = unwrap_peft(model), prompts.inputs
         settings = {"max_new_tokens": published.default_length(preparation)} | self.settings
-        most, limits = settings["max_new_tokens"], prompts.limits or [None] * len(next(iter(inputs.values())))
-        lengths = [most if limit is None else min(limit, most) for limit in limits]
-        longest = torch.tensor(max(1, *lengths), device=next(iter(inputs.values())).device)
+        most, first_input = settings["max_new_tokens"], next(iter(inputs.values()))
+        limits = [None if limit is None else min(limit, most) for limit in prompts.limits or [None] * len(first_input)]
+        lengths = [most if limit is None else limit for limit in limits]
+        longest = torch.tensor(max(1, *lengths), device=first_input.device)
         if synced:
             dist.all_reduce(longest, dist.ReduceOp.MAX)
         settings["max_new_tokens"] = int(longest)
@@ -141,10 +140,7 @@ class Generation:
         stops = set(published.as_list(ends))
 
         def cut(sequences: list[list[int]]) -> list[list[int]]:
-            shortened = (
-                tokens if limit is None else tokens[: min(limit, most)]
-                for tokens, limit in zip(sequences, limits, strict=False)
-            )
+            shortened = (tokens[:limit] for tokens, limit in zip(sequences, limits, strict=False))
             return [list(itertools.takewhile(lambda token: token not in stops, tokens)) for tokens in shortened]
 
         return cut(rows), cut(prompts.references or [])
@@ -188,9 +184,8 @@ def decoder_prompts(batch: Any, has_replies: bool) -> Prompts:
     has a target at every position. Its first half is then the prompt, and the rest is the reference. `has_replies` says
     that the samples are conversations, in which a target at every position means a prompt of one token.
     """
-    has_targets = (
-        any(key in batch for key in LABEL_KEYS) if isinstance(batch, Mapping) else isinstance(batch, tuple | list)
-    )
+    has_label_key = isinstance(batch, Mapping) and any(key in batch for key in LABEL_KEYS)
+    has_targets = has_label_key or isinstance(batch, tuple | list)
     inputs, targets = unpack(batch) if has_targets else (batch, None)
     tokens = inputs["input_ids"] if isinstance(inputs, Mapping) else inputs
     masks = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
