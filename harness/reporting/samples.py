@@ -31,22 +31,20 @@ def input_media(batch: Any, classes: list[str]) -> Iterator[MediaItem]:
     if not pictures.is_image(inputs[0]):
         return
     has_rows = isinstance(targets, Tensor) and targets.shape[:1] == (len(inputs),)
-    if isinstance(targets, list | tuple) and all(
-        isinstance(row, Mapping) and {"boxes", "labels"} <= row.keys() for row in targets
-    ):
+    has_masks = has_rows and not targets.is_floating_point() and targets.dim() in (3, 4)
+    if isinstance(targets, list | tuple) and all(map(_has_boxes, targets)):
         tiles = [pictures.with_boxes(*pair, classes) for pair in zip(inputs[:_MAX_ANNOTATED], targets, strict=False)]
         yield "train/inputs", pictures.sheet(tiles)
-    elif (
-        has_rows
-        and not targets.is_floating_point()
-        and targets.dim() in (3, 4)
-        and targets[0].numel() == inputs[0][0].numel()
-    ):
+    elif has_masks and targets[0].numel() == inputs[0][0].numel():
         yield "train/inputs", pictures.sheet(list(map(pictures.with_mask, inputs[:_MAX_ANNOTATED], targets)))
     else:
         has_labels = has_rows and targets.dim() <= 2
         captions = [_caption(target, classes) for target in targets[:_MAX_INPUTS].cpu()] if has_labels else None
         yield "train/inputs", pictures.grid(list(inputs[:_MAX_INPUTS]), captions)
+
+
+def _has_boxes(target: Any) -> bool:
+    return isinstance(target, Mapping) and {"boxes", "labels"} <= target.keys()
 
 
 def _targets(batch: Any) -> Any:
@@ -110,12 +108,8 @@ def generated_media(prefix: str, texts: dict[str, Any], dataset: Any) -> Iterato
     for row in evenly_spaced(len(texts["index"]), _MAX_TEXTS):
         name = getattr(dataset, "sample_name", "sample {}".format)(int(texts["index"][row]))
         prompt = texts["prompt"][row] if "prompt" in texts else name
-        lines = (
-            f"prompt:    {prompt[-1000:]}",
-            f"reference: {texts['reference'][row]}",
-            f"generated: {texts['generated'][row]}",
-        )
-        entries.append("\n".join(lines))
+        reference, generated = texts["reference"][row], texts["generated"][row]
+        entries.append(f"prompt:    {prompt[-1000:]}\nreference: {reference}\ngenerated: {generated}")
     yield f"{prefix}/generated", "\n\n".join(entries)
 
 

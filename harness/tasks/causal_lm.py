@@ -128,9 +128,8 @@ class CausalLM(Supervised):
             loss = self._cross_entropy(logits, labels)
             if self.z_loss:
                 has_target = (labels != IGNORE).view(len(logits), -1)[:, 0]
-                terms["z_loss"] = (
-                    self.z_loss * logits.logsumexp(1).square() * has_target
-                ).sum() / has_target.sum().clamp(min=1)
+                z_total = (self.z_loss * logits.logsumexp(1).square() * has_target).sum()
+                terms["z_loss"] = z_total / has_target.sum().clamp(min=1)
                 loss = loss + terms["z_loss"]
         if aux_loss is not None:
             self.depends_on_split = True  # a balancing loss covers only one forward's tokens, as in transformers

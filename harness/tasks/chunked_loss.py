@@ -37,9 +37,7 @@ class _Options(NamedTuple):
     is_grad_enabled: bool
 
 
-def summed_loss(
-    logits: DeferredLogits, targets: Tensor, smoothing: float, z_weight: float = 0.0
-) -> tuple[Tensor, Tensor]:
+def summed_loss(logits: DeferredLogits, targets: Tensor, smoothing: float, z_weight: float) -> tuple[Tensor, Tensor]:
     """Return the loss of `logits`, summed over the flat `targets` except -100, and the z-loss that is a part of it.
 
     The loss is the cross-entropy with label `smoothing`, plus `z_weight` times the squared log-partition.
@@ -79,22 +77,16 @@ def losses_and_predictions(logits: DeferredLogits, targets: Tensor) -> tuple[Ten
             losses.append(chunk_losses)
             predictions.append(chunk_predictions)
         del scores  # frees this chunk before the next one is allocated
-    losses_of_all, predictions_of_all = (
-        token_group.gather(torch.cat(own), 0, len(targets)) for own in (losses, predictions)
-    )
-    return losses_of_all, predictions_of_all
+    all_losses = token_group.gather(torch.cat(losses), 0, len(targets))
+    return all_losses, token_group.gather(torch.cat(predictions), 0, len(targets))
 
 
 def _scored_together(scores: Tensor, targets: Tensor, group: Group, vocabulary: int) -> tuple[Tensor, Tensor]:
     """Collective. Return each row's loss and likeliest token, given this rank's part of the vocabulary's `scores`."""
     labels, is_here = own_rows(targets, group, vocabulary)
     best, token = scores.max(1)
-    own = [
-        scores.logsumexp(1),
-        scores.gather(1, labels[:, None])[:, 0].where(is_here, 0),
-        best,
-        token + group.span(vocabulary)[0],
-    ]
+    target_score = scores.gather(1, labels[:, None])[:, 0].where(is_here, 0)
+    own = [scores.logsumexp(1), target_score, best, token + group.span(vocabulary)[0]]
     partitions, target_scores, bests, tokens = group.gather(torch.stack(own)[None].double(), 0, group.size).unbind(1)
     losses = (partitions.logsumexp(0) - target_scores.sum(0)).where(targets != IGNORE, 0)
     return losses.float(), tokens.gather(0, bests.argmax(0, keepdim=True))[0].long()
@@ -225,11 +217,8 @@ def _cross_entropy(
     has_target = targets != IGNORE
     target_weight: Any = 1 - smoothing
     if part is None:
-        log_probs, labels, vocabulary = (
-            scores.log_softmax(1, dtype=torch.float32),
-            targets.clamp(min=0),
-            scores.shape[1],
-        )
+        log_probs = scores.log_softmax(1, dtype=torch.float32)
+        labels, vocabulary = targets.clamp(min=0), scores.shape[1]
     else:
         log_probs, labels, vocabulary = scores - part.log_partition, part.labels, part.vocabulary
         target_weight = part.is_here * target_weight

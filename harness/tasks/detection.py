@@ -4,6 +4,7 @@ A batch is a list of images and a list of dicts, with "boxes" as corners in pixe
 has them. `data/coco.py` describes the dicts' optional entries.
 """
 
+import importlib.util
 import io
 from collections.abc import Mapping
 from contextlib import redirect_stdout
@@ -44,12 +45,8 @@ class Detection:
     has_custom_loss = False
 
     def __init__(self, depends_on_split: bool = False) -> None:
-        try:
-            import pycocotools  # noqa: F401
-        except ImportError:
-            raise Refusal(
-                "task=detection needs pycocotools.", "Install the detection extra: pip install pycocotools."
-            ) from None
+        if not importlib.util.find_spec("pycocotools"):
+            raise Refusal("task=detection needs pycocotools.", "Install the detection extra: pip install pycocotools.")
         self.depends_on_split = depends_on_split
         self._head_classes: int | None = None
         self._highest_label = 0
@@ -98,10 +95,9 @@ class Detection:
                 size = target["original_size"].repeat(2).double()
                 boxes = (boxes * size / target["fitted_size"].repeat(2)).clamp(size * 0, size)
             is_kept = (found["labels"] > 0) & boxes.isfinite().all(1) & found["scores"].isfinite()
-            for column, values in zip(
-                columns.values(), (boxes, found["scores"].float(), found["labels"] - 1), strict=True
-            ):
-                column.append(values[is_kept])
+            columns["boxes"].append(boxes[is_kept])
+            columns["scores"].append(found["scores"].float()[is_kept])
+            columns["prediction"].append(found["labels"][is_kept] - 1)
         return ({"image_id": [target["image_id"] for target in targets]} if "image_id" in targets[0] else {}) | columns
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Any]:

@@ -92,10 +92,10 @@ def losses(model: nn.Module, images: list[Tensor], targets: list[dict[str, Any]]
     if "loss" in terms:
         return {"total": terms["loss"]}, {}
     if "rpn" in counts:
-        return dict(terms), {
-            name: counts["rpn" if name in ("loss_objectness", "loss_rpn_box_reg") else "roi_heads"] for name in terms
-        }
-    return dict(terms), dict.fromkeys(terms, counts["matched"]) if counts else {}  # RetinaNet averages over the images.
+        rpn_terms = ("loss_objectness", "loss_rpn_box_reg")
+        return dict(terms), {name: counts["rpn" if name in rpn_terms else "roi_heads"] for name in terms}
+    # RetinaNet averages over the images, and so has no divisors.
+    return dict(terms), dict.fromkeys(terms, counts["matched"]) if counts else {}
 
 
 def detect(model: nn.Module, images: list[Tensor]) -> list[dict[str, Tensor]]:
@@ -133,10 +133,8 @@ def _losses_in_transformers(
     queries = output.logits.shape[1]
     matched = sum(min(count, queries) for count in counts)
     weights = matched + config.eos_coefficient * (queries * len(images) - matched)
-    return {"loss_classes": classes, "loss_boxes": output.loss - classes}, {
-        "loss_classes": weights,
-        "loss_boxes": sum(counts),
-    }
+    terms = {"loss_classes": classes, "loss_boxes": output.loss - classes}
+    return terms, {"loss_classes": weights, "loss_boxes": sum(counts)}
 
 
 def _has_background(output: Any, config: Any) -> bool:

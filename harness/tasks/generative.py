@@ -44,11 +44,8 @@ class ImageGenerator:
         if not generated.isfinite().all():
             return {"frechet_distance": torch.tensor(math.nan)}
         shared = torch.linalg.eigvals(real @ generated).real.clamp(min=0).sqrt().sum()
-        return {
-            "frechet_distance": (means["real"] - means["generated"]).square().sum()
-            + (real + generated).trace()
-            - 2 * shared
-        }
+        distance_of_means = (means["real"] - means["generated"]).square().sum()
+        return {"frechet_distance": distance_of_means + (real + generated).trace() - 2 * shared}
 
 
 class Adversarial(ImageGenerator):
@@ -84,9 +81,8 @@ class Diffusion(ImageGenerator):
         images = _images(batch)
         times, noise = torch.rand(len(images), device=images.device), torch.randn_like(images)
         signal, spread = _mixture(times)
-        return functional.mse_loss(
-            model(signal * images + spread * noise, times).float(), signal * noise - spread * images
-        )
+        predicted = model(signal * images + spread * noise, times).float()
+        return functional.mse_loss(predicted, signal * noise - spread * images)
 
     def sample(self, model: Any, count: int) -> Tensor:
         """Return `count` images that `model` generates from new noise."""

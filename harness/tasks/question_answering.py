@@ -76,11 +76,8 @@ class QuestionAnswering:
         columns = found | {"references": [question.answers for question in questions]} | by_question
         losses = nn.functional.cross_entropy(logits, batch["labels"], reduction="none").double().mean(1)
         sums = {name: values.sum() for name, values in by_question.items()}
-        return (
-            sums
-            | {"loss": losses.sum(), "questions": len(questions)}
-            | {f"each/{name}": rows for name, rows in columns.items()}
-        )
+        each = {f"each/{name}": rows for name, rows in columns.items()}
+        return sums | {"loss": losses.sum(), "questions": len(questions)} | each
 
     def summarize(self, totals: Mapping[str, Tensor], _count: float) -> dict[str, Tensor]:
         """Return SQuAD's exact match and F1, as fractions."""

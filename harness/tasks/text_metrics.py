@@ -100,7 +100,7 @@ class TextMetrics:
                     cure = "Install the text extra, or set task.text_metrics=[exact_match]."
                     raise Refusal(f"the text metric {item} needs {library}.", cure)
         is_known = all(isinstance(item, str) and item in _BUILT_IN for item in items)
-        self.names = [name for item in items for name in (_ROUGE if item == "rouge" else [item])] if is_known else None
+        self.names = [name for item in items for name in (_ROUGE if item == "rouge" else (item,))] if is_known else None
 
     def compute(self, texts: list[str], references: list[str]) -> dict[str, float]:
         """Return the scores of all generated `texts` against their `references`. Refuses a score that is no number."""

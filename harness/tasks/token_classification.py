@@ -52,12 +52,12 @@ class TokenClassification(Supervised):
     def summarize(self, totals: Mapping[str, Tensor], count: float) -> dict[str, Any]:
         """Return the F1, precision and recall over the entities of all types, and the accuracy over the words."""
         right, found, true = totals["entities"].tolist()
-        scores = {
+        return {
             "f1": 2 * right / max(1, found + true),
             "precision": right / max(1, found),
             "recall": right / max(1, true),
+            "accuracy": totals["hits"] / count,
         }
-        return scores | {"accuracy": totals["hits"] / count}
 
     def predict(self, model: nn.Module, batch: Any) -> dict[str, Any]:
         """Return the tag that `model` gives each word of each sentence in `batch`."""
