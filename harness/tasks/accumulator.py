@@ -21,7 +21,8 @@ _MAX_ELEMENTS_ON_DEVICE = 4096
 
 Rows = Tensor | list[Any]  # one entry per sample
 Batch = tuple[Sequence[int], dict[str, Rows]]  # the dataset indices of a batch's samples, and their values by name
-# All samples' dataset indices, their values by name, and the names that are left out because some sample has no row.
+# Three items: the dataset indices of all samples; the samples' values by name; and the names of the values that are
+# left out, because some batch did not return one row per sample for them.
 OrderedRows = tuple[Tensor, dict[str, Rows], list[str]]
 
 
@@ -111,7 +112,7 @@ def has_rows(value: Rows, samples: int) -> bool:
 
 
 def _detached_copy(values: Tensor) -> Tensor:
-    """Return a detached copy of `values`. They may be a view, which would keep the model's whole output alive."""
+    """Return a detached copy of `values`. Without the copy, a view would keep the model's whole output alive."""
     return values.detach().to(values.device if values.numel() <= _MAX_ELEMENTS_ON_DEVICE else "cpu", copy=True)
 
 

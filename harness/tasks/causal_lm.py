@@ -25,7 +25,8 @@ from harness.tasks.deferred_logits import DeferredLogits, deferring
 from harness.tasks.generation import Generation, Prompts, decoder_prompts
 from harness.tasks.supervised import IGNORE, Supervised, compute_logits, unpack, unpack_sample
 
-_ENOUGH_COPIES = 32  # this many targets that repeat their input rule out chance, and show that the data is unshifted
+# If this many targets equal the input at their own position, and no target differs, the data is taken to be unshifted.
+_ENOUGH_COPIES = 32
 
 
 class CausalLM(Supervised):
@@ -37,7 +38,7 @@ class CausalLM(Supervised):
         chunked_loss: Whether a large head and its loss may be computed in chunks, to save memory.
         z_loss: The weight of the squared log-partition, which is added to each token's loss in training.
         generate: Arguments of the model's `generate`, with which validation completes each sample's prompt.
-        text_metrics: With `generate`: the names of the metrics, or of functions that compute them.
+        text_metrics: The metrics that score the texts from `generate`, as names of built-in metrics or of functions.
     """
 
     monitor = "val/loss"
@@ -49,7 +50,7 @@ class CausalLM(Supervised):
     _copies_seen = 0  # the number of targets that equal the input at their position, but not the next input
     _training_data: Split | None = None
     _token_bytes: Tensor | None = None  # the length in bytes of each token of the data that is being validated
-    _has_replies = False  # whether that data consists of conversations
+    _has_replies = False  # whether the data that is being validated consists of conversations
     _pads_on_the_left = False  # whether the last batch that had an attention mask was padded on the left
 
     def __init__(
@@ -84,13 +85,13 @@ class CausalLM(Supervised):
         return []
 
     def expect_evaluated_data(self, dataset: Any, device: torch.device) -> None:
-        """Note whether `dataset` has conversations. Take its tokens' lengths to `device`, for the bits per byte."""
+        """Record whether `dataset` has conversations, and copy each token's length in bytes to `device`."""
         self._has_replies = "chat_template" in (getattr(dataset, "preparation", None) or {})
         lengths = getattr(dataset, "token_bytes", None)
         self._token_bytes = None if lengths is None else torch.as_tensor(lengths).to(device)
 
     def prompts(self, batch: Any) -> Prompts:
-        """Return what to generate from for each sample of `batch`, and the tokens that should follow."""
+        """Return the prompt of each sample in `batch`, and the tokens that should follow the prompt."""
         return decoder_prompts(batch, self._has_replies)
 
     def count(self, batch: Any) -> float:
@@ -112,7 +113,7 @@ class CausalLM(Supervised):
     def loss(self, model: nn.Module, batch: Any) -> Any:
         """Return the mean cross-entropy, plus the z-loss and the model's auxiliary loss if there are any.
 
-        If so, the terms are also logged, as `cross_entropy`, `z_loss` and `aux_loss`.
+        If the loss has several terms, they are also logged, as `cross_entropy`, `z_loss` and `aux_loss`.
         """
         inputs, targets = self._unpack(batch)
         logits, aux_loss = self._forward_deferring(model, inputs, targets, self.aux_loss)
@@ -175,16 +176,16 @@ class CausalLM(Supervised):
     def _require_shifted(self, inputs: Any, targets: Tensor) -> None:
         """Refuse targets that equal the inputs, from which a model would learn to copy its input.
 
-        transformers' collators make such batches, since they leave the shift to the model.
+        transformers' collators make unshifted batches, since transformers' models shift the labels themselves.
         """
         self._compare_with_inputs(inputs, targets)
         if (split := self._training_data) and split.length and not self._is_shifted:
-            # A small batch may equal its targets by chance, so look once at samples from all over the data.
+            # A small batch's inputs may equal its targets by chance. So, once, check samples from all over the data.
             self._training_data = None
             with seeding.preserved():
                 for place in range(0, split.length, max(1, split.length // 64)):
                     self._compare_with_inputs(*unpack_sample(split, place))
-            # If none of those samples is shifted, four targets that repeat their input are evidence enough.
+            # If none of those samples is shifted either, less evidence is needed: four copies now reach the threshold.
             self._copies_seen *= _ENOUGH_COPIES // 4
         if not self._is_shifted and self._copies_seen >= _ENOUGH_COPIES:
             raise Refusal(
@@ -234,8 +235,9 @@ def token_losses(
 ) -> Tensor:
     """Run a causal language model, and return each token's cross-entropy. Call it in a task's `loss` or `evaluate`.
 
-    A large head of the built-in GPT or of one of transformers' models is computed in chunks, and again in backward, so
-    that the full logits are never in memory. Any other model gives the same result from its full logits.
+    If the model is the built-in GPT or comes from transformers, and its head is large, the logits are computed in
+    chunks and recomputed in backward. The full logits are then never in memory. For any other model, the same result is
+    computed from the full logits.
 
     Args:
         model: The model.
@@ -282,8 +284,8 @@ def run_language_model(model: nn.Module, inputs: Any, with_aux_loss: bool) -> tu
     if not isinstance(inputs, Mapping):
         inputs = {"input_ids": inputs}
     config = core.config.get_text_config()
-    # A key-value cache is of no use here. It would also make transformers let the documents in a packed row attend
-    # to each other.
+    # A key-value cache is of no use here. With a cache, transformers would also let the documents that are packed into
+    # one row attend to each other.
     if "position_ids" in inputs or getattr(config, "use_cache", False):
         inputs = {"use_cache": False, **inputs}
     has_aux_loss = getattr(config, "output_router_logits", False) or getattr(config, "z_loss_coefficient", 0)
@@ -321,8 +323,8 @@ def _takes_only_tokens(model: nn.Module) -> bool:
 def count_input_tokens(inputs: Any, targets: Tensor) -> int:
     """Return the number of tokens in `inputs`, without padding.
 
-    An attention mask marks the padding. A packed row has `position_ids` instead of a mask, and its padding is whatever
-    follows the last of its `targets` that is not -100.
+    An attention mask marks the padding. A row into which several documents are packed has `position_ids` instead of a
+    mask. In such a row, the padding is whatever follows the last of the `targets` that is not -100.
     """
     if isinstance(inputs, Mapping):
         if (mask := inputs.get("attention_mask")) is not None and mask.dim() < 4:

@@ -3,8 +3,9 @@
 `CausalLM` calls this module with the `DeferredLogits` that a large head returned. torch's `linear_cross_entropy` is not
 used: it took 1.8 times as long on a CPU, and it does not chunk with label smoothing or capped logits.
 
-Context-parallel ranks each take some of the rows. Tensor-parallel ranks each have some of the vocabulary, and exchange
-one number for each row to normalise their softmax. That is known as loss parallelism.
+A *row* is the logits of one token. Under context parallelism, each rank takes some of the rows. Under tensor
+parallelism, each rank has a slice of the vocabulary, and the ranks exchange one number per row to normalise the
+softmax. That technique is known as loss parallelism.
 """
 
 from typing import Any, NamedTuple
@@ -31,16 +32,17 @@ class _Options(NamedTuple):
     ops: tuple[LogitOp, ...]
     smoothing: float
     z_weight: float
-    group: Group  # the ranks that divide the vocabulary
+    group: Group  # the ranks among which the vocabulary is split
     vocabulary: int
     by_row: bool  # whether the result has a loss for each row, and not their sum
     is_grad_enabled: bool
 
 
 def summed_loss(logits: DeferredLogits, targets: Tensor, smoothing: float, z_weight: float) -> tuple[Tensor, Tensor]:
-    """Return the loss of `logits`, summed over the flat `targets` except -100, and the z-loss that is a part of it.
+    """Return two sums over the rows of `logits`: the whole loss, and the z-loss alone.
 
-    The loss is the cross-entropy with label `smoothing`, plus `z_weight` times the squared log-partition.
+    A row's loss is its cross-entropy with label `smoothing`, plus its z-loss: `z_weight` times the squared
+    log-partition. `targets` has one label per row, and rows whose label is -100 do not count.
     """
     split = logits.head_split
     total, z_total = _apply(logits, targets, smoothing, z_weight, by_row=False)
@@ -56,7 +58,7 @@ def losses_by_row(logits: DeferredLogits, targets: Tensor, smoothing: float, z_w
 
 
 def _apply(logits: DeferredLogits, targets: Tensor, smoothing: float, z_weight: float, by_row: bool) -> Any:
-    """Return this rank's terms of the loss, and of the summed z-loss."""
+    """Return this rank's contribution to the loss, and to the summed z-loss. The caller combines those of all ranks."""
     split, vocabulary = logits.head_split, logits.shape[-1]
     options = _Options(logits.ops, smoothing, z_weight, split.vocabulary, vocabulary, by_row, torch.is_grad_enabled())
     return _ChunkedLoss.apply(options, *_operands(logits), split.tokens.chunk(targets, 0))
@@ -82,7 +84,7 @@ def losses_and_predictions(logits: DeferredLogits, targets: Tensor) -> tuple[Ten
 
 
 def _scored_together(scores: Tensor, targets: Tensor, group: Group, vocabulary: int) -> tuple[Tensor, Tensor]:
-    """Collective. Return each row's loss and likeliest token, given this rank's part of the vocabulary's `scores`."""
+    """Collective. Return each row's loss and likeliest token, from the `scores` of this rank's vocabulary slice."""
     labels, is_here = own_rows(targets, group, vocabulary)
     best, token = scores.max(1)
     target_score = scores.gather(1, labels[:, None])[:, 0].where(is_here, 0)
@@ -93,9 +95,9 @@ def _scored_together(scores: Tensor, targets: Tensor, group: Group, vocabulary: 
 
 
 def _operands(logits: DeferredLogits) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return this rank's input rows, and the head's transposed weight and bias, in the dtype that it computes in.
+    """Return this rank's input rows, and the head's transposed weight and bias, in the head's compute dtype.
 
-    Because of the transpose and the clone, none of the three is a Parameter itself.
+    The weight is transposed and the bias is cloned, so none of the three results is a Parameter object.
     """
     hidden, head = logits.head_split.tokens.chunk(logits.hidden.flatten(0, -2), 0), logits.head
     dtype = compute_dtype(hidden)
@@ -109,11 +111,13 @@ def _chunks(rows: int, chunks: int) -> list[slice]:
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """The loss. The gradients of its sum are computed in forward, while a chunk's logits exist, and scaled in backward.
+    """The head and the loss as one autograd function, which usually computes each chunk's logits only once.
 
-    So the logits are computed only once, with two exceptions. In fp16 the gradients would underflow without the loss
-    scale, and with a loss for each row they depend on each row's weight. Only backward knows those factors, so there
-    it recomputes the logits, and computes the gradients itself.
+    Forward computes the gradients of the summed loss while a chunk's logits exist, and backward only scales them.
+
+    In two cases, the gradients need a factor that only backward knows. In fp16, they would underflow without the loss
+    scale. If the result has a loss for each row, they depend on the weight that the caller gives each row. In both
+    cases, backward recomputes the logits and computes the gradients.
     """
 
     @staticmethod
@@ -140,12 +144,18 @@ class _ChunkedLoss(torch.autograd.Function):
 def _loss_and_gradients(
     options: _Options, tensors: Any, needs_grad: list[bool], scales: Tensor | None
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """Return each row's cross-entropy and z-loss, and their sum's fp32 gradients for the head's input, weight and bias.
+    """Compute the losses and their gradients, chunk by chunk. The `del` statements free a chunk's logits early.
 
-    `tensors` holds the input, the transposed weight, the bias and the targets. If several ranks divide the vocabulary,
-    the losses are this rank's terms of their sums. `needs_grad` says which of the three gradients to compute; the
-    others are None. If `scales` is given, each row's gradient is multiplied by that row's scale. The `del` statements
-    free a chunk's logits as early as possible.
+    Args:
+        options: The settings of the loss.
+        tensors: The head's input, its transposed weight, its bias, and the targets.
+        needs_grad: Whether to compute the gradient of the input, of the weight, and of the bias.
+        scales: A factor for each row's gradient, or None.
+
+    Returns:
+        First, a tensor of shape (rows, 2) with each row's cross-entropy and z-loss. If the vocabulary is split, these
+        values must still be summed over the ranks. Second, the fp32 gradients of the total loss with respect to the
+        input, the weight and the bias, with None for each gradient that is not needed.
     """
     hidden, weight, bias, targets = tensors
     terms = hidden.new_zeros((len(targets), 2), dtype=torch.float32)
@@ -184,16 +194,16 @@ def _loss_and_gradients(
 
 
 class _SoftmaxPart(NamedTuple):
-    """What a rank with only some of the vocabulary needs for a chunk's loss. Each tensor has the shape (rows, 1)."""
+    """What a rank with only a slice of the vocabulary needs for a chunk's loss. Each tensor has the shape (rows, 1)."""
 
     log_partition: Tensor  # over the whole vocabulary
-    labels: Tensor  # the targets' places among this rank's scores
+    labels: Tensor  # each target's index in this rank's slice of the vocabulary
     is_here: Tensor  # whether this rank has the target's score
     vocabulary: int
 
 
 def _part_of_softmax(scores: Tensor, targets: Tensor, group: Group, vocabulary: int) -> _SoftmaxPart | None:
-    """Collective. Describe this rank's `scores` as a part of the softmax, or return None if they are all of it."""
+    """Collective. Return the `_SoftmaxPart` for this rank's `scores`, or None if the vocabulary is not split."""
     if group.size == 1:
         return None
     partitions = group.gather(scores.float().logsumexp(1)[None], 0, group.size)
@@ -210,9 +220,10 @@ def _cross_entropy(
     with_gradient: bool,
     part: _SoftmaxPart | None,
 ) -> tuple[Tensor, Any]:
-    """Return each row's cross-entropy and z-loss, and their sum's gradient with respect to `scores`, in their dtype.
+    """Return each row's cross-entropy and z-loss, and the gradient of their sum with respect to `scores`.
 
-    The gradient is None unless `with_gradient` is true. `targets` has the shape (rows, 1).
+    The gradient has the dtype of `scores`, and is None unless `with_gradient` is true. `targets` has the shape
+    (rows, 1).
     """
     has_target = targets != IGNORE
     target_weight: Any = 1 - smoothing
@@ -228,7 +239,8 @@ def _cross_entropy(
         losses = losses - smoothing / vocabulary * log_probs.sum(1, keepdim=True)
     if z_weight:
         log_partition = scores.gather(1, labels) - target_log_probs if part is None else part.log_partition
-        z_losses = z_weight * log_partition.square() * (1 if part is None else part.is_here)  # One rank counts it.
+        # All ranks know a row's z-loss. Only the rank that has the row's target counts it, so that it is summed once.
+        z_losses = z_weight * log_partition.square() * (1 if part is None else part.is_here)
     terms = torch.where(has_target, torch.cat([losses, z_losses], 1), 0)
     if not with_gradient:
         return terms, None

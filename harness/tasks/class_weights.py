@@ -22,7 +22,8 @@ class ClassWeights:
 
     Args:
         given: A list with a weight per class; a mapping from class names to weights, in which a missing class has
-            weight 1; or "balanced", for weights that are inverse to the classes' counts. Anything else is refused.
+            weight 1; or "balanced", for weights that are inversely proportional to the classes' counts. Anything else
+            is refused.
 
     Attributes:
         values: The weights by class index. For a mapping and for "balanced", this is None until `compute` is called.
@@ -72,7 +73,8 @@ class ClassWeights:
     def for_head(self, outputs: int, device: torch.device) -> Tensor:
         """Return the weights on `device`, for a head with `outputs` classes.
 
-        If the weights were derived from the data, any further outputs of the head get weight 1.
+        If the weights were derived from the data, and the head has more outputs than the data has classes, the extra
+        outputs get weight 1.
 
         Raises:
             Refusal: The weights are not known yet, or their number does not fit the head.

@@ -77,7 +77,7 @@ class Classification(WeightedCrossEntropy):
         return self._cross_entropy(logits, targets)
 
     def _accuracy(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Return the share of hits, with the targets weighted as in `count`. A soft label means its top class."""
+        """Return the accuracy, with the targets weighted as in `count`. A soft label counts as its likeliest class."""
         if targets.is_floating_point():
             return (logits.argmax(1) == targets.argmax(1)).float().mean()
         weights: Tensor = targets != IGNORE
@@ -144,9 +144,9 @@ class Classification(WeightedCrossEntropy):
 
 
 def counts_by_class(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    """Count how often `logits` predict each class correctly, how often at all, and how often `labels` have it.
+    """Return three counts for each class, from the `logits` and the true `labels`. Ignored labels are not counted.
 
-    The three counts are returned as "hits", "predicted" and "support". Ignored labels count in none of them.
+    "hits" counts the correct predictions of the class, "predicted" all its predictions, and "support" its labels.
     """
     predictions, has_label = logits.argmax(1), labels != IGNORE
 

@@ -40,14 +40,14 @@ def compute_dtype(hidden: Tensor) -> torch.dtype:
 class DeferredLogits:
     """Stands in for logits that have not been computed yet.
 
-    It records casts, multiplication and division by a number, and `torch.tanh`. Any other use *materializes* the full
-    tensor, and continues with that.
+    Casts, multiplication and division by a number, and `torch.tanh` are only recorded. Any other operation
+    *materializes* the logits: the full tensor is computed, and the operation runs on that tensor.
 
     Args:
         hidden: The head's input.
         head: The layer that would compute the logits.
         dtype: The dtype that the logits would have.
-        split: The ranks that divide the head's rows and the tokens among them.
+        split: Two groups of ranks: those among which the vocabulary is split, and those among which the tokens are.
         ops: The operations that have been recorded so far.
     """
 
@@ -129,9 +129,9 @@ for _name in _OPERATORS:
 def deferring(model: nn.Module) -> AbstractContextManager[Any]:
     """Return a context in which the head of `model` returns `DeferredLogits`, if deferring is safe and worthwhile.
 
-    The model must be the built-in GPT or one of transformers' own classes, and its head a plain `nn.Linear` that is
-    large or that several ranks compute together.
-    The user's classes and hooks may do anything with the logits, so they always get a real tensor.
+    Deferring is safe if the model is the built-in GPT or one of transformers' own classes, and its head is a plain
+    `nn.Linear`. The user's classes and hooks may do anything with the logits, so they always get a real tensor.
+    Deferring is worthwhile if the head is large, or if several ranks compute the head together.
     """
     core: Any = unwrap_peft(model)
     is_known = type(core).__module__.startswith(("transformers.models.", "harness.models.gpt"))

@@ -1,7 +1,7 @@
 """`task=detection`: trains torchvision's and transformers' detectors, and computes COCO's mAP with pycocotools.
 
-A batch is a list of images and a list of dicts, with "boxes" as corners in pixels and "labels" from 1, as torchvision
-has them. `data/coco.py` describes the dicts' optional entries.
+A batch has torchvision's format: a list of images, and a list with one dict for each image. A dict has the "boxes", as
+corners in pixels, and their "labels", which count from 1. `data/coco.py` describes the dicts' optional entries.
 """
 
 import importlib.util
@@ -24,14 +24,16 @@ _METRICS = ("map", "map_50", "map_75", "map_small", "map_medium", "map_large", "
 
 
 class Detection:
-    """The detector's own loss, weighted so that it is the whole batch's on any number of ranks.
+    """The detector's own loss, reweighted so that any number of ranks gives the loss of the whole batch in one process.
 
     Args:
-        depends_on_split: Whether each rank's micro-batch keeps the loss that the detector gives it, as in a plain DDP
-            script. Most detectors need that for micro-batches, since they divide by a count over the whole batch.
+        depends_on_split: If true, each rank's micro-batch keeps the loss that the detector computes, as in a plain DDP
+            script. Most detectors can use micro-batches only with this setting, since they divide their loss by a count
+            over the whole batch.
 
     Attributes:
-        has_custom_loss: Whether the detector's way of averaging is unknown, so that its loss must be checked.
+        has_custom_loss: True if the harness does not know how this detector averages its loss. The loss is then
+            checked at the start of training, like a loss that the user wrote.
 
     Raises:
         Refusal: pycocotools is not installed.
@@ -53,12 +55,12 @@ class Detection:
         self._average_precisions: list[float] = []
 
     def expect_model(self, model: nn.Module, *_: Any) -> list[str]:
-        """Look at the `model` before it is sharded, and refuse one that needs more than boxes. There are no notes."""
+        """Inspect `model` before it is sharded, and refuse it if it needs masks or keypoints. Returns no notes."""
         self._head_classes, self.has_custom_loss = detectors.classes_of(model), not detectors.is_known(model)
         return []
 
     def expect_labels(self, lowest: int, highest: int) -> None:
-        """Refuse data whose labels, from `lowest` to `highest`, the model's head cannot give."""
+        """Refuse data with labels from `lowest` to `highest` if the model's head has too few classes for them."""
         self._highest_label = max(self._highest_label, highest)
         if self._head_classes is not None and highest > self._head_classes:
             raise Refusal(
@@ -72,8 +74,9 @@ class Detection:
         terms, divisors = detectors.losses(model, images, targets)
         factors = dict.fromkeys(terms, 1.0)
         if divisors and not self.depends_on_split:
-            # The detector has divided each term by a count of its own, and the harness will weigh the result by this
-            # rank's share of the images. Replace both with a division by the count over all ranks.
+            # The detector has divided each term by a count on this rank, such as the number of boxes. The harness will
+            # then multiply the loss by this rank's fraction of the images. The factors undo both operations, and divide
+            # each term by its count over all ranks instead.
             counts = torch.tensor([[len(images), *divisors.values()]], dtype=torch.float64)
             all_images, *totals = all_gather(counts).sum(0).tolist()
             for (name, own), total in zip(divisors.items(), totals, strict=True):
@@ -82,11 +85,14 @@ class Detection:
         return parts | {"loss": torch.stack(list(parts.values())).sum()}
 
     def detect(self, model: nn.Module, images: list[Tensor]) -> list[dict[str, Tensor]]:
-        """Return the "boxes", "scores" and "labels" that `model` finds in each of the `images`, in their own pixels."""
+        """Return the "boxes", "scores" and "labels" that `model` finds in each of the `images`. Boxes are in pixels."""
         return detectors.detect(model, images)
 
     def predict(self, model: nn.Module, batch: Any) -> dict[str, Any]:
-        """Return each image's boxes, in the pixels of its file, with their scores and their classes, counted from 0."""
+        """Return each image's boxes, scores and classes.
+
+        The boxes are scaled back to the size that the image has in its file. The classes count from 0.
+        """
         images, targets = _unpack(batch)
         columns: dict[str, list[Any]] = {"boxes": [], "scores": [], "prediction": []}
         for found, target in zip(self.detect(model, images), targets, strict=True):
@@ -106,7 +112,7 @@ class Detection:
         return {f"each/{name}": values for name, values in columns.items()}
 
     def summarize_samples(self, values: Mapping[str, Any]) -> dict[str, float]:
-        """Return COCO's metrics. One for a size that no object has is left out."""
+        """Return COCO's metrics. A metric for one object size, such as `map_small`, needs an object of that size."""
         true_labels = [int(objects[:, 6].max()) for objects in values[TRUE_BOXES] if len(objects)]
         if not true_labels:
             raise Refusal("no validation image has an object, so there is no mAP.", "Validate on more images.")
@@ -121,7 +127,7 @@ class Detection:
 
 
 def _unpack(batch: Any) -> tuple[list[Tensor], list[dict[str, Any]]]:
-    """Return a batch's images and targets. The images of a batch with no targets each get an empty dict."""
+    """Return a batch's images and targets. If the batch has no targets, each image gets an empty dict."""
     if isinstance(batch, Tensor) or all(isinstance(item, Tensor) and item.dim() == 3 for item in batch):
         return list(batch), [{} for _ in batch]
     if len(batch) != 2 or not isinstance(batch[1], list | tuple) or not isinstance(batch[1][0], Mapping):

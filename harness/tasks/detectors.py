@@ -1,7 +1,8 @@
-"""Calls torchvision's and transformers' detectors in one way, and finds out what they divide their losses by.
+"""Gives torchvision's and transformers' detectors one interface, and finds out what they divide their losses by.
 
-Most detectors divide a sum over the batch by a count over the batch, such as its number of boxes. That count is the
-term's *divisor*. A model of the user's own is called as torchvision's are.
+A detector's loss has several terms. In most detectors, each term is a sum over the batch divided by a count over the
+batch, such as the number of boxes. That count is the term's *divisor*. A detector that the user wrote is called like
+one from torchvision.
 """
 
 from collections.abc import Mapping
@@ -22,7 +23,7 @@ from harness.pretrained.description import unwrap_peft
 _KNOWN_IN_TORCHVISION = (detection.FasterRCNN, detection.RetinaNet, detection.FCOS, SSD)
 _KNOWN_IN_TRANSFORMERS = "conditional_detr dab-detr deformable_detr detr rt_detr rt_detr_v2 table-transformer yolos"
 _MAX_DETECTIONS = 100  # in one image, as COCO's metrics count them
-Terms = tuple[dict[str, Tensor], dict[str, float]]  # a loss's terms, and the divisors of those that have one
+Terms = tuple[dict[str, Tensor], dict[str, float]]  # a loss's terms by name, and the known divisors by name
 
 
 def is_known(model: nn.Module) -> bool:
@@ -55,7 +56,7 @@ def classes_of(model: nn.Module) -> int | None:
 
 
 def losses(model: nn.Module, images: list[Tensor], targets: list[dict[str, Any]]) -> Terms:
-    """Run `model` on `images` in training, and return the terms of its loss for `targets`, and their divisors.
+    """Run `model` in training mode on `images` and `targets`, and return the terms of its loss and their divisors.
 
     Refuses a model that returns no losses in training mode.
     """
@@ -138,7 +139,7 @@ def _losses_in_transformers(
 
 
 def _has_background(output: Any, config: Any) -> bool:
-    """Return whether the logits of a transformers detector have a class for no object, and so go through a softmax."""
+    """Return whether the logits of a transformers detector have a "no object" class, and so need a softmax."""
     return output.logits.shape[-1] > config.num_labels
 
 

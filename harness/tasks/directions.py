@@ -15,7 +15,7 @@ _MINIMISED_WORDS = {
 
 
 class Direction(NamedTuple):
-    """A metric's `mode`, "min" or "max", and the `reason` for that mode, which the start-up lines show."""
+    """A metric's `mode`, "min" or "max", and the `reason` for that mode, which is printed when the run starts."""
 
     mode: str
     reason: str

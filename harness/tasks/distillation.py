@@ -18,12 +18,12 @@ class Distillation(Classification):
     """The loss of Hinton et al. (2015): a mix of the KL divergence from a teacher and the labels' cross-entropy.
 
     Args:
-        teacher: A model in any form that `harness.frozen` takes, or "ema" for the student's moving average. If it is
-            None, `teacher_weights` must be a run of the harness, and the model in that run's config is built.
+        teacher: A model in any form that `harness.frozen` takes, or "ema" for the student's moving average. With None,
+            `teacher_weights` must be a run of the harness, and the teacher is built from that run's `model` config.
         teacher_weights: The teacher's weights, from any source that `init.weights` takes.
         teacher_dtype: The dtype in which the teacher is kept, such as "bf16".
         temperature: The divisor that softens both models' logits.
-        alpha: The teacher's share of the loss. The labels have the rest.
+        alpha: The weight of the KL divergence. The cross-entropy has the weight `1 - alpha`.
         label_smoothing: As in torch, for the labels' cross-entropy in training.
 
     Raises:
@@ -42,11 +42,17 @@ class Distillation(Classification):
         super().__init__(label_smoothing)
         are_numbers = isinstance(temperature, int | float) and isinstance(alpha, int | float)
         if not (are_numbers and temperature > 0 and 0 <= alpha <= 1):
-            raise Refusal(f"task.temperature is {temperature!r} and task.alpha {alpha!r}.", "Use above 0, and 0 to 1.")
+            raise Refusal(
+                f"task.temperature is {temperature!r} and task.alpha {alpha!r}.",
+                "task.temperature must be above 0, and task.alpha must be in [0, 1].",
+            )
         self.temperature, self.alpha = temperature, alpha
         if teacher == "ema":
             if teacher_weights or teacher_dtype:
-                raise Refusal("task.teacher=ema has no weights or type of its own.", "Leave those settings out.")
+                raise Refusal(
+                    "task.teacher=ema has no weights or type of its own.",
+                    "Leave out task.teacher_weights and task.teacher_dtype.",
+                )
             self.teacher: nn.Module = EMATeacher()
         elif isinstance(teacher, nn.Module) and mark_of(teacher) and not (teacher_weights or teacher_dtype):
             self.teacher = teacher  # the user has called `harness.frozen` already
@@ -76,7 +82,7 @@ class Distillation(Classification):
 
 
 def _model_spec_of_run(weights: str | None) -> dict[str, Any]:
-    """Return the `model` section of the config of the run at `weights`. Refuses weights that come from no such run."""
+    """Return the `model` config of the run at `weights`. Refuses weights that are not from a run with such a config."""
     if weights and (linked_copy := dependencies.find(weights)):
         weights = str(linked_copy[1])
     if weights and (remote_storage.is_url(weights) or folder.has_checkpoint(Path(weights))):

@@ -29,18 +29,18 @@ class DPO:
         label_smoothing: The share of pairs that are assumed to be labelled the wrong way round.
         dropout: Whether the model's dropout stays on in training.
         reference: The reference model, in any form that `harness.frozen` takes. None means the model as it was when
-            the run began. If only LoRA's adapters train, and they start without effect, that is the model with them
-            switched off. Otherwise it is a frozen copy.
+            the run began. If only LoRA's adapters train, and they start with no effect, the model itself serves as the
+            reference, with its adapters switched off. Otherwise a frozen copy of the model is made.
         reference_weights: The weights to load into `reference`.
-        loss_type: Which loss, under trl's name. "sigmoid" is DPO. The others average the log-probabilities of a
-            reply's tokens, which DPO sums: "sigmoid_norm" is length-normalised DPO, "ipo" has a squared loss, and
-            "simpo" needs no reference model.
-        simpo_gamma: For "simpo", the margin by which the chosen reply's reward should exceed the other's.
-        generate: As in `CausalLM`. The chosen reply is the reference.
+        loss_type: The loss, by its name in the trl library. "sigmoid" is DPO, which sums the log-probabilities of a
+            reply's tokens. The other losses average them: "sigmoid_norm" is length-normalised DPO, "ipo" has a squared
+            loss, and "simpo" needs no reference model.
+        simpo_gamma: For "simpo", the margin by which the chosen reply's reward should exceed the rejected one's.
+        generate: As in `CausalLM`. Each generated text is scored against the chosen reply.
         text_metrics: As in `CausalLM`.
 
     Raises:
-        Refusal: A setting is out of range, or does not go with another.
+        Refusal: A setting is out of range, or conflicts with another setting.
     """
 
     monitor = "val/loss"
@@ -62,7 +62,8 @@ class DPO:
         are_numbers = isinstance(beta, int | float) and isinstance(label_smoothing, int | float)
         if not (are_numbers and beta > 0 and 0 <= label_smoothing < 0.5):
             raise Refusal(
-                f"task.beta is {beta!r} and task.label_smoothing {label_smoothing!r}.", "Use above 0, and 0 to 0.5."
+                f"task.beta is {beta!r} and task.label_smoothing {label_smoothing!r}.",
+                "task.beta must be above 0, and task.label_smoothing must be in [0, 0.5).",
             )
         if reference is None and reference_weights:
             raise Refusal("task.reference_weights is set, but no model to load them into.", "Set task.reference too.")
@@ -106,7 +107,7 @@ class DPO:
         return {name: values.double().sum() for name, values in per_pair.items()} | {"each/margin": per_pair["margin"]}
 
     def prompts(self, batch: Any) -> Prompts:
-        """Return the prompt of each pair in `batch`, with the chosen reply as the reference."""
+        """Return the prompt of each pair in `batch`, with the chosen reply as the text to score against."""
         if getattr(batch.get("labels"), "ndim", 0) == 3:
             batch = {key: value[:, 0] for key, value in batch.items() if isinstance(value, Tensor)}
         return decoder_prompts(batch, has_replies=True)

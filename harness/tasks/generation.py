@@ -41,7 +41,7 @@ _NEED_A_TOKENIZER = ("stop_strings", "token_healing")  # A generation config can
 class Prompts(NamedTuple):
     """A batch to generate from."""
 
-    inputs: dict[str, Tensor]  # the model's keyword arguments; a decoder's are padded on the left
+    inputs: dict[str, Tensor]  # the model's keyword arguments, padded on the left for a decoder-only model
     references: list[list[int]] | None  # the tokens that should be generated for each sample, if it has targets
     limits: list[int | None] | None = None  # for each sample of plain text, the number of tokens that follow its prompt
 
@@ -107,8 +107,8 @@ class Generation:
     ) -> tuple[list[list[int]], list[list[int]]]:
         """Return the tokens that `model` generates for each of the `prompts`, and the references' tokens.
 
-        Each generated text and each reference is cut before its first end token. Plain text is continued only as far as
-        its sample goes, since any further token would count as an error.
+        Each generated text and each reference is cut before its first end token. For a sample of plain text, no more
+        tokens are kept than the sample has after its prompt, since any further token would count as an error.
 
         Args:
             model: The model.
@@ -149,14 +149,14 @@ class Generation:
 def _by_transformers(
     model: Any, inputs: dict[str, Tensor], settings: dict[str, Any], preparation: Mapping[str, Any], synced: bool
 ) -> tuple[Tensor, Any]:
-    """Generate with the settings that an export of the run would have. Return the output, and the end tokens."""
+    """Generate with the generation config that the exported model would have. Return the output and the end tokens."""
     config = copy.deepcopy(model.generation_config)
     of_config = {key: value for key, value in settings.items() if hasattr(config, key)}
     arguments = {key: value for key, value in settings.items() if key not in of_config}
     published.apply(config, published.folder_of(model.name_or_path), preparation, of_config)
     if not model.config.is_encoder_decoder and (limit := learned_positions(model)):
         longest = int(inputs["attention_mask"].sum(1).max())
-        if longest + config.max_new_tokens > limit + 1:  # The last new token is no input, and needs no position.
+        if longest + config.max_new_tokens > limit + 1:  # The last new token is never fed to the model.
             raise Refusal(
                 f"a prompt of {longest} tokens and {config.max_new_tokens} new ones exceed {limit} positions.",
                 "Lower task.generate.max_new_tokens, or shorten the prompts.",
@@ -171,7 +171,11 @@ def _by_transformers(
 
 
 def _next_logits(model: nn.Module, tokens: Tensor, mask: Tensor) -> Tensor:
-    """Return the next token's logits from a model that has no cache and takes no mask, by padding it on the right."""
+    """Return the next token's logits from a model that has no cache and takes no mask.
+
+    `tokens` are padded on the left, as `mask` shows. The padding is moved to the right, where a causal model never
+    attends to it.
+    """
     lengths, columns = mask.sum(1), torch.arange(tokens.shape[1], device=tokens.device)
     shifted = tokens.gather(1, (columns - lengths[:, None]) % len(columns))
     return compute_logits(model, shifted)[torch.arange(len(tokens), device=tokens.device), lengths - 1]
@@ -180,9 +184,12 @@ def _next_logits(model: nn.Module, tokens: Tensor, mask: Tensor) -> Tensor:
 def decoder_prompts(batch: Any, has_replies: bool) -> Prompts:
     """Return the prompts in a causal language model's `batch`.
 
-    If a sample has targets, its last run of them is the reference, and all that comes before is the prompt. Plain text
-    has a target at every position. Its first half is then the prompt, and the rest is the reference. `has_replies` says
-    that the samples are conversations, in which a target at every position means a prompt of one token.
+    If a sample has targets, the last stretch of consecutive targets is the reference, and all earlier tokens are the
+    prompt. In a conversation, that stretch is the last reply.
+
+    Plain text has a target at every position, so its first half becomes the prompt, and the rest the reference. If
+    `has_replies` is true, the samples are conversations, and are never halved. A conversation with a target at every
+    position has a prompt of one token.
     """
     has_label_key = isinstance(batch, Mapping) and any(key in batch for key in LABEL_KEYS)
     has_targets = has_label_key or isinstance(batch, tuple | list)
@@ -207,7 +214,7 @@ def decoder_prompts(batch: Any, has_replies: bool) -> Prompts:
 
 
 def _last_run(targets: Tensor) -> tuple[int, int]:
-    """Return the start and the stop of the last run of `targets` that are not -100. Without any, return (0, 0)."""
+    """Return the start and the stop of the last stretch of `targets` that are not -100, or (0, 0) if all are -100."""
     positions = (targets != IGNORE).nonzero()[:, 0].tolist() or [-1]
     start = positions.pop()
     stop = start + 1

@@ -1,7 +1,8 @@
 """`task=gan` and `task=diffusion`: the usual losses of two kinds of image generators.
 
-Both ignore a batch's labels. They validate by the Fréchet distance between the real and the generated images, on
-pixels. That needs no pretrained network and suits tiny images. For photos, compute the FID in a callback.
+Both tasks ignore a batch's labels. Validation reports the Fréchet distance between the pixels of the real and of the
+generated images. Unlike the FID, this distance needs no pretrained network, and it suits tiny images. For photos,
+compute the FID in a callback.
 """
 
 import itertools
@@ -15,7 +16,7 @@ from torch.nn import functional
 
 from harness.distributed.world import world_if_any
 
-_SIDE = 8  # Images are averaged down to this side for the Fréchet distance.
+_SIDE = 8  # For the Fréchet distance, images are average-pooled to this height and width.
 
 
 class ImageGenerator:
@@ -29,7 +30,10 @@ class ImageGenerator:
         raise NotImplementedError
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        """Return the sums and the sums of products of the pixels: of the real images, and of as many generated ones."""
+        """Return the sums from which `summarize` computes the mean and the covariance of the pixels.
+
+        There are sums for the real images of `batch`, and for the same number of images that `model` generates.
+        """
         images = _images(batch)
         sums: dict[str, Tensor] = {}
         for name, pixels in (("real", images), ("generated", self.sample(model, len(images)))):
@@ -54,7 +58,7 @@ class Adversarial(ImageGenerator):
     phases = {"discriminator": "discriminator", "generator": "generator"}
 
     def loss(self, model: Any, batch: Any, phase: str) -> Tensor:
-        """Return the mean loss on `batch` of the part of `model` that `phase` names."""
+        """Return the mean loss of `model` on `batch`: the discriminator's or the generator's, as `phase` says."""
         images = _images(batch)
         judged = model.discriminator(self.sample(model, len(images))).float()
         if phase == "generator":
@@ -69,8 +73,8 @@ class Adversarial(ImageGenerator):
 class Diffusion(ImageGenerator):
     """Denoising diffusion with a cosine schedule and v-prediction, for images between -1 and 1.
 
-    The model takes noisy images and their times, from 0 for clean to 1 for pure noise, and has an `image_shape`.
-    `sampling_steps` is the number of DDIM's steps.
+    The model takes noisy images and their times, which go from 0 for a clean image to 1 for pure noise. The model must
+    also have an attribute `image_shape`. `sampling_steps` is the number of DDIM steps that generate an image.
     """
 
     def __init__(self, sampling_steps: int = 20) -> None:
@@ -107,6 +111,6 @@ def _images(batch: Any) -> Tensor:
 
 
 def _device_of(model: nn.Module) -> torch.device:
-    """Return the device that the model computes on. Under offload, its parameters lie on the CPU between uses."""
+    """Return the device that the model computes on. With CPU offload, that is not where its parameters are."""
     device, world = next(model.parameters()).device, world_if_any()
     return world.device if world and device.type == "cpu" else device

@@ -1,7 +1,8 @@
 """Makes a task's torchmetrics objects compute what they would compute in a single process.
 
-torchmetrics' own synchronisation counts padding batches, and fails on a rank that has had no samples. So it is switched
-off during a validation, and `MetricObjects` merges the ranks' states instead.
+torchmetrics' own synchronisation fails on a rank that has had no samples. It also counts *padding batches*: the dummy
+batches that a rank runs when it has no samples left. That synchronisation is therefore switched off during a
+validation, and `MetricObjects` merges the ranks' states instead.
 
 A *metric object* is a `Metric` or a `MetricCollection`. Its *members* are the `Metric`s in it, which hold the state.
 """
@@ -36,7 +37,10 @@ class MetricSources(NamedTuple):
     external: dict[str, Any]
 
     def find(self) -> dict[str, Any]:
-        """Return all metric objects by their paths. An external object that the task also holds has the task's path."""
+        """Return all metric objects by their dotted paths.
+
+        If the task holds an object that is also in `external`, the object is listed once, under its path in the task.
+        """
         held = find_in(self.task)
         held_ids = set(map(id, held.values()))  # `==` on a Metric builds another Metric
         return {path: metric for path, metric in self.external.items() if id(metric) not in held_ids} | held
@@ -50,7 +54,7 @@ class MetricSources(NamedTuple):
         }
 
     def directions(self) -> dict[str, bool]:
-        """Return each metric's `higher_is_better`, if that is not None, under the name that the metric is logged as."""
+        """Return the `higher_is_better` flag of each metric that sets one, keyed by the metric's logged name."""
         reported: dict[str, Any] = {}
         for path, metric in self.find().items():
             reported.update(metric.items() if _is_collection(metric) else {_reported_name(path): metric})
@@ -59,7 +63,7 @@ class MetricSources(NamedTuple):
 
 
 def find_external(task: Any, model: nn.Module) -> dict[str, Any]:
-    """Return the metric objects among the global variables of the user's file that defines `task`, and in `model`."""
+    """Return the metric objects in `model`, and in the global variables of the user's file that defines `task`."""
     variables = vars(sys.modules[type(task).__module__]) if is_user_class(type(task)) else {}
     found = {name: value for name, value in variables.items() if names.is_metric(value)}
     for path, module in model.named_modules():
@@ -111,14 +115,15 @@ def discarding_updates(sources: MetricSources) -> Iterator[None]:
 class MetricObjects(ExitStack):
     """A context manager that manages the metric objects of `sources` during one validation on the ranks of `world`.
 
-    On entry, the objects are reset and their own synchronisation is switched off. On exit, an object that training was
-    updating gets its training state back. The other objects keep the validation's state, for a callback to read.
+    On entry, the objects are reset and their own synchronisation is switched off. An object that training has been
+    updating gets its earlier state back on exit. The other objects keep the validation's state, for a callback to read.
     """
 
     def __init__(self, sources: MetricSources, world: World) -> None:
         super().__init__()
         self._sources, self._world = sources, world
-        # For each member's list state: each batch's first dataset index, and the list's length after that batch.
+        # Some states are lists, to which each batch appends. For each such state, keyed by the member's name and the
+        # state's name, this holds a pair per batch: the batch's first dataset index, and the list's length afterwards.
         self._batch_ends: dict[tuple[str, str], list[tuple[int, int]]] = defaultdict(list)
 
     def __enter__(self) -> "MetricObjects":
@@ -163,7 +168,7 @@ class MetricObjects(ExitStack):
     def compute_unreported(self, notes: list[str]) -> dict[str, float]:
         """Return the results of the metric objects that were updated, and that the task has not computed itself.
 
-        A result that is not a single number is left out, and a note on it is appended to `notes`.
+        A result that is not a single number is left out, and a note for the user is appended to `notes`.
         """
         results: dict[str, Any] = {}
         for path, metric in self._sources.find().items():
@@ -193,7 +198,7 @@ class MetricObjects(ExitStack):
             names.set_syncing(metric, on_compute=False, on_step=False)
 
     def _state_by_batch(self, name: str, metric: Any) -> dict[str, Any]:
-        """Return a member's state, with each list cut into pairs of a batch's first dataset index and its items."""
+        """Return a member's state, with each list split by batch into pairs: (first dataset index, items)."""
         state = _state(metric)
         for key, value in state.items():
             if isinstance(value, list):
@@ -242,6 +247,6 @@ def _restore(metric: Any, update_count: int, state: dict[str, Any]) -> None:
 
 
 def _reported_name(path: str) -> str:
-    """Return the name to log a metric object under: its attribute's name, or its whole path if it is in a list."""
+    """Return the logged name of the metric object at `path`: the last part, or for a list's item the whole path."""
     last = path.rpartition(".")[2]
     return path if last.isdigit() else last.lstrip("_")

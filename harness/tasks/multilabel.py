@@ -1,4 +1,4 @@
-"""`task=multilabel`: each sample has any number of the labels, given as a row of zeros and ones."""
+"""`task=multilabel`: a sample may have several labels. Its target is a row with a 0 or a 1 for each label."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -69,7 +69,10 @@ class MultiLabel:
         }
 
     def summarize_samples(self, values: Mapping[str, Any]) -> dict[str, float]:
-        """Return the mAP, the AUROC and the F1, each averaged over the labels where it is defined, and the micro F1."""
+        """Return the mAP, the AUROC, the macro F1 and the micro F1.
+
+        The first three are means over the labels, and leave out any label for which the metric is undefined.
+        """
         labels, scores = values["labels"].bool(), values[CLASS_PROBABILITY]
         predicted = scores > self.threshold
         hits = (predicted & labels).sum(0).double()

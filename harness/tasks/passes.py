@@ -65,23 +65,24 @@ class PassRunner:
             return
         orders = self._world.negotiate("compare the layers", tuple(context.synced_layers), usual=())
         if len(orders) > 1:
-            # If all ranks ran the same layers, but in different orders, name them all.
+            # Name the layers that only some ranks ran. If the ranks differ only in the order, name all layers.
             names = sorted(set.union(*map(set, orders)) - set.intersection(*map(set, orders))) or context.synced_layers
             raise HarnessError(
                 "synchronised BatchNorm needs all ranks to run the same layers, but they differ in "
                 f"{listing(names, 3)}.",
-                "Run each on every rank, if need be on no samples; or set trainer.sync_batchnorm=false.",
+                "Run each layer on every rank, with an empty input if necessary. Or set trainer.sync_batchnorm=false.",
             )
 
 
 def require_whole_batch(context: MicroBatchContext, micro_batches: int, task: TaskAdapter) -> None:
-    """Refuse a loss that all-gathered in the training pass of `context`, if the step has several `micro_batches`.
+    """Refuse a loss that uses an all-gather, if the step is split into several `micro_batches`.
 
-    The all-gather would cover only a part of the batch. That is allowed if the `task` sets `depends_on_split`.
+    The all-gather would cover one micro-batch, and not the whole batch. `context` is that of a training pass, and has
+    recorded any all-gather. Nothing is refused if the `task` sets `depends_on_split`.
     """
     source_line = context.gathered_at or context.user_gather_at
     if micro_batches > 1 and source_line and not task.depends_on_split:
-        if not task.has_custom("loss"):  # Of the built-in losses, only a detector's gathers.
+        if not task.has_custom("loss"):  # Of the built-in losses, only the detection loss uses an all-gather.
             raise Refusal(
                 "this detector divides its loss by a count over the whole batch, which a micro-batch cannot know.",
                 "Leave out trainer.micro_batch_size. Or set task.depends_on_split=true, and each micro-batch divides "
@@ -90,6 +91,6 @@ def require_whole_batch(context: MicroBatchContext, micro_batches: int, task: Ta
         raise Refusal(
             f"the all-gather at {source_line} would see one of a step's {micro_batches} micro-batches at a time, and "
             "not the whole batch.",
-            "Leave out trainer.micro_batch_size; engine.activation_checkpointing=true saves memory instead. If that "
-            "is meant, give the task `depends_on_split = True`.",
+            "Leave out trainer.micro_batch_size; engine.activation_checkpointing=true saves memory instead. If one "
+            "micro-batch at a time is intended, give the task `depends_on_split = True`.",
         )

@@ -1,4 +1,7 @@
-"""`task=question_answering`: finding the span of a context that answers a question, as in SQuAD."""
+"""`task=question_answering`: finding the span of a context that answers a question, as in SQuAD.
+
+A context that is too long for the model is cut into overlapping *windows*. Each window is one row of a batch.
+"""
 
 import importlib.util
 from collections.abc import Mapping
@@ -12,14 +15,14 @@ from harness.config.parse import setting_value
 from harness.data.loading.batches import Split
 from harness.errors import Refusal
 
-_SPANS_PER_WINDOW = 12  # This many of a window's best spans compete, as in transformers' pipeline.
+_SPANS_PER_WINDOW = 12  # This many of a window's best spans are candidates, as in transformers' pipeline.
 
 
 class QuestionAnswering:
     """The mean cross-entropy of the answer's first and last token, on the batches of `data=squad`.
 
     An answer is chosen as transformers' question-answering pipeline chooses it. The best spans of each window are
-    widened to whole words, and the scores of those with the same text are added.
+    widened to whole words, and the scores of spans with the same text are added up.
 
     Args:
         max_answer_length: The most tokens in a predicted answer.
@@ -91,7 +94,7 @@ class QuestionAnswering:
         """Return the columns `answer`, `score`, `start` and `end`, with a row for each question of `batch`."""
         logits, best = logits.cpu(), []
         for number, question in enumerate(batch["questions"]):
-            candidates: dict[str, list[Any]] = {}  # The answer, its score, its start and its end, by its lower case.
+            candidates: dict[str, list[Any]] = {}  # [text, score, start, end], keyed by the text in lower case
             empty_score = 1.0
             for window in np.flatnonzero(batch["owners"] == number):
                 spans, empty = self._best_spans(logits[window], batch["spans"][window], int(batch["cls"][window]))
@@ -104,7 +107,7 @@ class QuestionAnswering:
         return dict(zip(("answer", "score", "start", "end"), map(list, zip(*best, strict=True)), strict=True))
 
     def _best_spans(self, logits: Tensor, spans: np.ndarray, cls: int) -> tuple[list[tuple[float, int, int]], float]:
-        """Return the score, start and end of a window's best spans in the context, and the score of no answer."""
+        """Return a window's best spans as (score, start, end) in the context, and the score of the empty answer."""
         tokens = np.flatnonzero(spans[:, 0] >= 0)
         probabilities = logits[[cls, *tokens.tolist()]].softmax(0)
         scores = probabilities[1:, 0].outer(probabilities[1:, 1]).triu().tril(self.max_answer_length - 1)

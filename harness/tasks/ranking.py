@@ -19,7 +19,7 @@ def auroc(scores: Tensor, is_positive: Tensor) -> float:
 def average_precision(scores: Tensor, is_positive: Tensor) -> float:
     """Return the average precision of `scores` for the labels `is_positive`, or NaN if no sample is positive.
 
-    That is the precision at each threshold, weighted by the recall that the threshold adds.
+    The average is over the precision at each threshold, weighted by the recall that the threshold adds.
     """
     positives, negatives = _counts_by_score(scores, is_positive)
     precision = positives.cumsum(0) / (positives + negatives).cumsum(0)
@@ -35,7 +35,7 @@ def macro_mean(values: Iterable[float]) -> float:
 def _counts_by_score(scores: Tensor, is_positive: Tensor) -> tuple[Tensor, Tensor]:
     """Return how many positive and how many negative samples have each distinct score, from the highest score down.
 
-    If any score is NaN, so are the counts, and with them the metric.
+    If any score is NaN, the counts are NaN too, which makes the metric NaN.
     """
     _, groups, counts = (-scores.double()).unique(return_inverse=True, return_counts=True)
     positives = groups.bincount(is_positive.double())

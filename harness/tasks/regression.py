@@ -37,7 +37,7 @@ class Regression:
         return self._criterion(outputs, targets.float())
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        """Return the sums that the metrics need, and each sample's targets and outputs if a sample has few.
+        """Return the sums that the metrics need. With up to 64 targets per sample, also return targets and outputs.
 
         R2 needs separate sums for each column of two-dimensional targets. Any other shape counts as one column.
         """

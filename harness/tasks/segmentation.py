@@ -26,8 +26,8 @@ class Segmentation(WeightedCrossEntropy):
     Args:
         label_smoothing: As in torch. It applies to training alone.
         class_weights: A list, a mapping from class names, or "balanced". It applies to training alone.
-        ignore_index: The label of the pixels that do not count; None leaves only -100. "auto" means 255, but stops
-            the job if the masks seem to use 255 for their last class.
+        ignore_index: The label of the pixels that do not count. With None, only -100 is ignored. "auto" means 255, but
+            stops the job if the masks seem to use 255 for their last class, as black-and-white masks do.
     """
 
     monitor = "val/miou"
@@ -53,7 +53,7 @@ class Segmentation(WeightedCrossEntropy):
                     heartbeat()
                     labels.update(unpack_sample(split, place)[1].unique().tolist())
                     if inspected >= _MASKS_TO_INSPECT // 8 and _VOID not in labels and len(labels) > 1:
-                        break  # these masks number their classes without 255
+                        break  # several labels have been seen, and 255 is not among them
         self._highest_other_label = int(max(labels - {_VOID}, default=0)) if _VOID in labels else None
         return super().expect_training_data(split)
 
@@ -101,14 +101,15 @@ class Segmentation(WeightedCrossEntropy):
         if logits.dim() not in _INTERPOLATIONS or len(size) != logits.dim() - 2 or logits.shape[1] < 2:
             raise Refusal(
                 f"the model's output, {list(logits.shape)}, does not fit the masks, {list(targets.shape)}.",
-                "It must have a channel for each class, the background too, and then the masks' dimensions.",
+                "The output must have a channel for each class, including the background, and then the masks' "
+                "dimensions.",
             )
-        # 255 probably stands for a class if the only other label is 0, or if the highest other label is the head's
-        # last class but one.
+        # 255 probably stands for a class, and not for ignored pixels, in two cases: the only other label is 0, or the
+        # other labels stop one short of the head's last class.
         if self._highest_other_label in (0, logits.shape[1] - 2):
             raise Refusal(
                 f"the masks have no pixel of class {logits.shape[1] - 1}, but have pixels of 255, which are ignored.",
-                "If 255 stands for that class, number it so in your dataset. If not, set task.ignore_index=255.",
+                "If 255 stands for that class, relabel 255 in your dataset. If not, set task.ignore_index=255.",
             )
         return _resized(logits.float(), size).movedim(1, -1)
 

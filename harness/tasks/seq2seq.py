@@ -14,7 +14,7 @@ from harness.tasks.supervised import IGNORE, Supervised, unpack
 
 
 class Seq2Seq(CausalLM):
-    """Cross-entropy over the target tokens. The data leaves them unshifted, as the model shifts them for its decoder.
+    """Cross-entropy over the target tokens. The data does not shift the targets, since the model does that.
 
     Args:
         label_smoothing: As in torch. It applies to training alone.

@@ -71,7 +71,7 @@ def _inputs_of_dict(batch: Mapping[str, Any], label_keys: Sequence[str]) -> Any:
 
 
 def call_model(model: nn.Module, inputs: Any) -> Any:
-    """Call `model` on `inputs`: a dict as keyword arguments, a tuple or list as positional ones, and the rest as is."""
+    """Call `model` on `inputs`: a dict as keyword arguments, a tuple or list as positional ones, or else as is."""
     if isinstance(inputs, Mapping):
         return model(**inputs)
     return model(*inputs) if isinstance(inputs, tuple | list) and not _takes_a_list(model, inputs) else model(inputs)
@@ -91,8 +91,8 @@ def compute_logits(model: nn.Module, inputs: Any) -> Tensor:
 
 
 def find_logits(output: Any) -> Tensor:
-    """Return the logits in a model's `output`: a tensor, a dict, a tuple that starts with them, or an object."""
-    if isinstance(output, Mapping):  # torchvision's segmentation models call them "out"
+    """Return the logits in a model's `output`: a tensor, a dict, a tuple with the logits first, or an object."""
+    if isinstance(output, Mapping):  # torchvision's segmentation models call the logits "out"
         return output["out" if "out" in output and "logits" not in output else "logits"]
     return output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
 
@@ -119,7 +119,7 @@ def mean_cross_entropy(logits: Tensor, targets: Tensor, weights: Tensor | None, 
 class Supervised:
     """The base of the tasks whose loss is the cross-entropy between a model's logits and a batch's targets.
 
-    Labels are checked on the host: `count` records their range, and the next forward compares the range with the
+    Labels are checked on the host: `count` records the labels' range, and the next forward compares the range with the
     model's number of outputs. Otherwise, on CUDA, a label out of range would trigger a device assertion that does not
     say what is wrong.
 
@@ -183,7 +183,7 @@ class Supervised:
         return logits.reshape(-1, classes).float(), targets
 
     def _require_fit(self, shape: torch.Size, targets: Tensor) -> None:
-        """Refuse logits of this `shape` if they lack a class that the data has, or do not have a row per target."""
+        """Refuse logits of this `shape` unless they have a column for each of the labels, and a row for each target."""
         classes = shape[-1]
         if self._lowest_label < 0 or self._highest_label >= classes:
             raise Refusal(

@@ -22,8 +22,8 @@ from harness.tasks.accumulator import PER_SAMPLE, Rows, as_rows
 from harness.tasks.generation import Generation
 from harness.tasks.supervised import call_model, find_logits
 
-# Prefixes of keys in a validation's sums. The first marks the sum of a part of the loss. The second marks that sum's
-# denominator: the total count of the batches that returned the part.
+# A loss may come with named *parts* to log, such as "accuracy". A validation keeps two sums for each part, under keys
+# with these prefixes: the sum of the part's values, and the total count of the batches that returned the part.
 _PART, _PART_COUNT = "part of the loss/", "count of the part/"
 _RESERVED_NAMES = ("grad_norm", "lr", "loss_scale", "skipped_steps", "samples")  # the harness logs these itself
 
@@ -34,7 +34,8 @@ class Task(Protocol):
     def loss(self, model: nn.Module, batch: Any) -> Tensor | Mapping[str, Any]:
         """Return the mean loss of `model` on `batch`.
 
-        The result may also be a dict with the total under "loss". Its other values, the *parts*, are means to log.
+        The result may also be a dict with the total under "loss". The dict's other values, called the *parts* of the
+        loss, are means over the batch that are only logged.
         """
 
 
@@ -47,10 +48,11 @@ class FullTask(Task, Protocol):
         higher_is_better: For each metric, whether a higher value is better.
         depends_on_split: Whether the loss is meant to change with the split of a batch into ranks and micro-batches,
             as a contrastive loss with local negatives does.
-        counts_tokens: Whether `count` returns tokens. They are then logged, and the run may go by them.
+        counts_tokens: Whether `count` returns a number of tokens. If so, the tokens are logged, and the run's length
+            may be given in tokens.
         validates_loss: False keeps validation from running `loss`.
-        phases: For several updates in a step: each one's name, in order, and the names or patterns of its parameters.
-            `loss` then takes the phase's name as a third argument.
+        phases: For a task that makes several updates in each step, as a GAN does. It maps each update's name, in
+            order, to the names or patterns of the parameters to update. `loss` then also takes the phase's name.
     """
 
     monitor: str
@@ -89,10 +91,10 @@ class TaskAdapter:
     Attributes:
         metrics: The places where the task's torchmetrics objects are found.
         phases: The patterns of each phase's parameters. It is empty for a task with one update in a step.
-        phase: The phase whose loss `loss` computes. With an empty name, it computes the sum of all phases' losses.
+        phase: The name of the phase that `loss` computes. If the name is empty, `loss` sums the losses of all phases.
         validates_loss: Whether validation runs the task's `loss` if `evaluate` returns none.
-        keeps_state: Whether the task is saved through its own `state_dict`. A task that is an `nn.Module` is not,
-            since its tensors are saved like the model's.
+        keeps_state: Whether the task is saved through its own `state_dict`. This is false for a task that is an
+            `nn.Module`, since a module's tensors are saved like the model's.
         counts_tokens: Whether throughput is also reported in tokens.
     """
 
@@ -109,19 +111,19 @@ class TaskAdapter:
         self.counts_tokens: bool = getattr(inner, "counts_tokens", False)
 
     def in_phase(self, name: str) -> "TaskAdapter":
-        """Return an adapter of the same task, whose `loss` is that of the phase `name`."""
+        """Return an adapter of the same task, whose `loss` method computes the phase called `name`."""
         adapter = copy.copy(self) if name else self
         adapter.phase = name
         return adapter
 
     @property
     def has_custom_loss(self) -> bool:
-        """Whether the user's code may compute or weigh the loss: in the task's class, or in a detector."""
+        """Whether the loss may come from the user's code: a task of the user's, or an unknown object detector."""
         return not _is_built_in(type(self.inner)) or getattr(self.inner, "has_custom_loss", False)
 
     @property
     def has_validation_loss(self) -> bool:
-        """Whether validation reports one loss. That of a task with phases reports each phase's instead."""
+        """Whether validation reports a single loss. For a task with phases, it reports one loss per phase instead."""
         return self.validates_loss and not self.phases
 
     @property
@@ -131,7 +133,7 @@ class TaskAdapter:
 
     @property
     def metric_names(self) -> list[str] | None:
-        """The names of all metrics that a validation reports, or None if only a validation would show them."""
+        """The names of all metrics that a validation reports, or None if they cannot be known before it has run."""
         names = getattr(self.inner, "metric_names", None)
         if not names or not hasattr(self.inner, "evaluate") or self.metrics.find() or self.phases:
             return None
@@ -198,7 +200,8 @@ class TaskAdapter:
     def tokens(self, batches: list[Any], count: float) -> float:
         """Return the number of input tokens in `batches`, for the throughput of a task that `counts_tokens`.
 
-        Only the `tokens` method of a built-in task is called. For other tasks the result is the batches' `count`.
+        A built-in task counts them with its `tokens` method. For any other task, the result is `count`, the sum of the
+        batches' counts.
         """
         method: Any = getattr(self.inner, "tokens", None)
         return sum(map(method, batches)) if _is_built_in(method) else count
@@ -215,7 +218,7 @@ class TaskAdapter:
             metric.to(device)
 
     def add_external_metrics(self, model: nn.Module, device: torch.device) -> None:
-        """Treat the torchmetrics objects of `model`, and those in global variables of the task's file, as the task's.
+        """Also manage the torchmetrics objects in `model`, and in the global variables of the task's source file.
 
         The objects that have no parameters are moved to `device`.
         """
@@ -261,7 +264,8 @@ class TaskAdapter:
             }
             return torch.stack([total for total, _ in by_phase.values()]).sum(), named
         loss = self.inner.loss(model, batch, self.phase) if self.phase else self.inner.loss(model, batch)
-        # A built-in task may leave its parts in this attribute, and return a plain tensor that a subclass can add to.
+        # A built-in task may leave the parts of its loss in this attribute, and not return them in a dict. Its `loss`
+        # then returns a plain tensor, which the `loss` of a user's subclass can add to.
         stashed = getattr(self.inner, "__dict__", {}).pop("parts_of_last_loss", {})
         parts = {name: part.float() for name, part in stashed.items()}
         if isinstance(loss, Mapping):
@@ -274,7 +278,7 @@ class TaskAdapter:
         if not isinstance(loss, Tensor):
             raise Refusal(
                 f"the task's loss returned a {type(loss).__name__}.",
-                'Return the batch\'s mean loss, or a dict with that under "loss".',
+                'Return the batch\'s mean loss, or a dict with the mean loss under "loss".',
             )
         return loss.float().mean() if loss.dim() else loss.float(), parts
 
@@ -292,9 +296,8 @@ class TaskAdapter:
         values = {name: as_rows(value) for name, value in (returned or {}).items()}
         for name, value in values.items():
             if not (name.startswith(PER_SAMPLE) or isinstance(value, Tensor)):
-                raise Refusal(
-                    f"the task's evaluate gives no numbers for {name}.", f"For each sample's, call it each/{name}."
-                )
+                cure = f"If it has a value for each sample, call it each/{name}."
+                raise Refusal(f"the task's evaluate gives no numbers for {name}.", cure)
         return values
 
     def evaluate(self, model: nn.Module, batch: Any, count: float) -> dict[str, Any]:
@@ -305,7 +308,7 @@ class TaskAdapter:
         """
         sums = self.raw_evaluate(model, batch)
         if "loss" not in sums and self.validates_loss:
-            # If `evaluate` has updated the torchmetrics objects, `loss` must not add the same batch to them again.
+            # If `evaluate` has updated the torchmetrics objects, `loss` must not count the same batch again.
             with metric_objects.discarding_updates(self.metrics) if hasattr(self.inner, "evaluate") else nullcontext():
                 loss, parts = self.loss_and_parts(model, batch)
             if not self.phases:  # The sum of the phases' losses means nothing.
@@ -382,7 +385,7 @@ def _phases_of(task: Any) -> dict[str, list[str]]:
         inspect.signature(task.loss).bind("model", "batch", "phase")
     except TypeError:
         if not isinstance(given, Mapping) or not all(isinstance(own, str | list | tuple) for own in given.values()):
-            return {}  # The attribute is the task's own, and means something else.
+            return {}  # The task happens to use the name `phases` for something else.
         raise Refusal(
             "the task has `phases`, but its loss takes no phase.", "Write loss(model, batch, phase)."
         ) from None
@@ -407,7 +410,7 @@ def _default_predict(model: nn.Module, inputs: Any) -> Any:
 
 
 def _as_part(name: Any, value: Any) -> Tensor:
-    """Return a part of the loss as a detached fp32 scalar. Refuses a reserved name, and a value that is no number."""
+    """Return a part of the loss as a detached fp32 scalar. Refuses a reserved name, or a non-numeric value."""
     if name in _RESERVED_NAMES:
         raise Refusal(f"the task's loss has a part called {name}, a name that the harness logs itself.", "Rename it.")
     if not isinstance(part := as_rows(value), Tensor) or part.dim() > 1:
@@ -424,7 +427,8 @@ def _as_floats(method: str, metrics: Any) -> dict[str, float]:
         try:
             floats[str(name)] = float(value)
         except (TypeError, ValueError, RuntimeError):
-            raise Refusal(f"the metric {name} of the task's {method} is not one number.", "Name each apart.") from None
+            cure = "Return each number under a name of its own."
+            raise Refusal(f"the metric {name} of the task's {method} is not one number.", cure) from None
     return floats
 
 

@@ -12,8 +12,8 @@ from harness.liveness import heartbeat
 
 Scorer = Callable[[list[str], list[str]], Any]  # takes the generated texts and the references
 _ROUGE = ("rouge1", "rouge2", "rougeL")
-# rouge-score's own tokenizer drops all but ASCII letters and digits, and so scores most languages 0. This one gives the
-# same words for ASCII text, and takes each Chinese or Japanese character for a word.
+# rouge-score's own tokenizer keeps only ASCII letters and digits, so most languages would score 0. This pattern finds
+# the same words in ASCII text, keeps other alphabets, and treats each Chinese or Japanese character as a word.
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W_\u3040-\u30ff\u3400-\u9fff]+")
 
 
@@ -72,13 +72,15 @@ _BUILT_IN: dict[str, tuple[Scorer, str | None]] = {
 
 
 class TextMetrics:
-    """The metrics that `task.text_metrics` lists as `wanted`.
+    """The metrics that score generated texts. `wanted` is the value of `task.text_metrics`.
 
-    Each item is a built-in metric's name, a function, or a function's dotted name. A function is given the list of the
-    generated texts and that of the references. It returns a number, which is logged under its name, or a dict.
+    Each item of `wanted` is a built-in metric's name, a function, or a function's dotted name. A function takes two
+    lists: the generated texts and the references. It returns either a number, which is logged under the function's
+    name, or a dict of numbers.
 
     Attributes:
-        names: The names that `compute` returns, or None if only a call would show them.
+        names: The names that `compute` returns. It is None if there is a function of the user's, whose names cannot be
+            known in advance.
 
     Raises:
         Refusal: A name is unknown, or a metric's library is not installed.
@@ -103,7 +105,7 @@ class TextMetrics:
         self.names = [name for item in items for name in (_ROUGE if item == "rouge" else (item,))] if is_known else None
 
     def compute(self, texts: list[str], references: list[str]) -> dict[str, float]:
-        """Return the scores of all generated `texts` against their `references`. Refuses a score that is no number."""
+        """Return the scores of all generated `texts` against their `references`. Refuses a non-numeric score."""
         metrics = {}
         for name, scorer in self._scorers.items():
             result = scorer(list(texts), list(references))

@@ -21,7 +21,7 @@ class TokenClassification(Supervised):
     monitor = "val/f1"
     metric_names = ("f1", "precision", "recall", "accuracy")
     higher_is_better = dict.fromkeys(metric_names, True)
-    predicts_from_batch = True  # The labels mark each word's first token.
+    predicts_from_batch = True  # `predict` is given the labels too, since they mark each word's first token.
     _tags: list[str] | None = None
 
     def expect_evaluated_data(self, dataset: Any, _device: torch.device) -> None:
@@ -31,7 +31,7 @@ class TokenClassification(Supervised):
             self._tags = [tag if tag == "O" else f"{tag.replace('M', 'I')}-entity" for tag in tags]
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Any]:
-        """Return the summed loss, the counts of right words and entities, and each sentence's tags."""
+        """Return the summed loss, the counts of correctly tagged words and entities, and each sentence's tags."""
         if self._tags is None:
             raise Refusal("entities cannot be scored without the tags' names.", "Give the dataset a list `classes`.")
         logits, targets = self._forward_rows(model, batch)
@@ -78,8 +78,8 @@ def _by_word(logits: Tensor, targets: Tensor) -> tuple[list[list[int]], list[lis
 def entities(tags: list[str]) -> list[tuple[str, int, int]]:
     """Return the type, the first word and the last word of each entity in a sentence with these `tags`.
 
-    The tags may follow IOB1, IOB2, IOBES or BILOU. An I- tag that continues no entity begins one. A tag that has no
-    prefix and is not O, such as a part of speech, is an entity of one word.
+    The tags may follow IOB1, IOB2, IOBES or BILOU. An I- tag starts a new entity if there is none to continue. A
+    tag that has no prefix and is not O, such as a part of speech, is an entity of one word.
     """
     found: list[tuple[str, int, int]] = []
     open_kind = None  # the type of the entity that the next word may continue
