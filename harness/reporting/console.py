@@ -1,7 +1,7 @@
 """Rank 0's messages to the user, and its progress bar.
 
-A rank's `sys.stdout` usually leads to its log file, and `terminal()` to the user's terminal. If `terminal()` is in
-fact a pipe or a file, progress is printed as plain lines.
+A rank's `sys.stdout` is usually redirected to the rank's log file, while `terminal()` returns the stream of the user's
+terminal. If that stream is in fact a pipe or a file, progress is printed as plain lines.
 """
 
 import math
@@ -44,7 +44,7 @@ class Console:
 
     def say(self, text: str) -> None:
         """Print `text` with its credentials hidden, above the progress bar if there is one."""
-        # Control characters in a file's or a class's name must not be able to steer the terminal.
+        # Control characters in a file's or a class's name must not reach the terminal as escape sequences.
         text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f]", "?", credentials.redact_text(text))
         with suppress(OSError):  # a closed pipe or a full disk is no reason to lose a run
             if self._bar is not None:
@@ -66,7 +66,8 @@ class Console:
     def notes(self, notes: Iterable[str]) -> None:
         """Print each of the `notes` that has not been seen before.
 
-        A `BlockingNote` is not printed here, but is kept for `report_blocking_notes`.
+        A `BlockingNote`, which warns that the run's result would be wrong, is not printed here. It is kept for
+        `report_blocking_notes`.
         """
         for note in notes:
             if note in self._seen_notes:
@@ -89,7 +90,7 @@ class Console:
         self.say("\n".join(f"{name:<11}{text}".replace("\n", "\n" + " " * 11) for name, text in facts.items()))
 
     def per_class(self, scores: Mapping[str, Mapping[str, float]]) -> None:
-        """Print a table of each class's `scores`. If there are over 20, only the worst are shown."""
+        """Print a table of each class's `scores`. Of more than 20 classes, only the worst 20 are shown."""
         shown = list(scores)
         if len(shown) > _MAX_CLASSES:
             metric = "f1" if "f1" in scores[shown[0]] else next(iter(scores[shown[0]]))

@@ -1,7 +1,8 @@
 """Keeps a run's history, which is metrics.jsonl and the TensorBoard events, consistent across a resume.
 
-A resumed run logs the steps after its checkpoint again. So that each tag keeps one value per step, `rewind` first cuts
-those steps from the history. Nothing is deleted: what is cut is appended to the run's `superseded-*` files.
+A resumed run repeats the steps after its checkpoint, and logs them again. `rewind` first cuts those steps from the
+history, so that each tag keeps one value per step. Nothing is deleted: the cut entries are appended to the run's
+`superseded-*` files.
 """
 
 import json
@@ -17,13 +18,14 @@ from harness.files import atomic_write
 from harness.reporting import summary
 
 CONFIG_TAG = "config"  # the tag of the config's text in TensorBoard
-BY_TOKENS = "by_tokens/"  # the prefix of TensorBoard's curves that have the count of tokens in place of the step
-# The tags of the config, the hyperparameters and the charts' layout. They are at step 0, and a resume replaces them.
+BY_TOKENS = "by_tokens/"  # the prefix of the TensorBoard curves whose x-axis is the number of tokens, not the step
+# The tags of the config, the hyperparameters and the charts' layout. Each job logs them at step 0, so `rewind` cuts
+# the earlier job's.
 _WRITTEN_BY_EACH_JOB = (CONFIG_TAG + "/", "_hparams_/", "custom_scalars__config__")
 
 
 def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
-    """Iterate over the rows of metrics.jsonl in the folder `run`. A line that a kill has cut short is skipped."""
+    """Iterate over the rows of metrics.jsonl in the folder `run`. Incomplete or damaged lines are skipped."""
     return filter(None, map(_parse_row, history_files.read(run, METRICS).splitlines()))
 
 
@@ -39,12 +41,12 @@ def require_no_earlier_run(run: Path) -> None:
     if had_a_checkpoint(run):
         raise Refusal(
             f"{run} holds the history of a run, but none of its checkpoints.",
-            "Put them back in checkpoints/ to go on, or start in another folder.",
+            "To resume the run, put its checkpoints back in checkpoints/. Otherwise start in another folder.",
         )
 
 
 def copy(source: Path, run: Path) -> None:
-    """Replace the history in the folder `run` with a copy of that in `source`, the folder of the resumed run."""
+    """Replace the history in the folder `run` with a copy of the history in `source`, the resumed run's folder."""
     if source.resolve() == run.resolve() or not (source / METRICS).exists():
         return
     rewind(run, 0, validated=False)
@@ -56,7 +58,8 @@ def rewind(run: Path, step: int, validated: bool, tokens: int = 0) -> None:
     """Cut from the history in the folder `run` everything that was logged after the checkpoint of `step`.
 
     `validated` says whether the checkpoint was saved after that step's validation. If not, the step's validation and
-    checkpoint metrics are cut too, since the resumed run will log them again. `tokens` is the step's count of tokens.
+    checkpoint metrics are cut too, since the resumed run will log them again. `tokens` is the number of tokens that
+    the run had trained on at `step`, and says where to cut the curves whose x-axis is in tokens.
     """
     # The commands import this module at start-up, and should not have to wait for tensorboard.
     from tensorboard.compat.proto.event_pb2 import Event
@@ -100,7 +103,7 @@ def _parse_row(line: bytes) -> dict[str, Any] | None:
 
 
 def _tf_records(content: bytes) -> Iterator[bytes]:
-    """Yield an event file's complete TFRecords. Each is a length of 8 bytes, a CRC of 4, the data, and another CRC."""
+    """Yield an event file's complete TFRecords. Each has an 8-byte length, a 4-byte CRC, the data, and another CRC."""
     start = 0
     while start + 16 <= len(content):
         end = start + 16 + struct.unpack_from("<Q", content, start)[0]

@@ -21,7 +21,7 @@ class Window:
     samples: int = 0
     tokens: float = 0
     elements: float = 0  # the number of values in the samples' tensors, padding included
-    squared_elements: float = 0  # each sample's number of values, squared, and summed over the samples
+    squared_elements: float = 0  # the sum over the samples of the square of a sample's number of values
     seconds: float = 0.0
     data_wait_s: float = 0.0
 
@@ -51,8 +51,9 @@ class Meter:
     def start(self, ideal_s: list[float] | None) -> None:
         """Start the clock.
 
-        `ideal_s` is the result of `costs.ideal_seconds`: the coefficients of a polynomial that gives a sample's time
-        at the device's peak speed from its number of elements. If it is None, the MFU is not reported.
+        `ideal_s` comes from `ideal_seconds` in planning/costs.py, and holds the coefficients of a polynomial. That
+        polynomial maps a sample's number of elements to the seconds that the sample would take at the device's peak
+        speed. If `ideal_s` is None, the MFU is not reported.
         """
         self._ideal_s = ideal_s
         self._clock_read_at = time.perf_counter()
@@ -91,7 +92,7 @@ class Meter:
         return self._metrics(window)
 
     def overall(self) -> dict[str, float]:
-        """Return the `perf/` metrics over all closed windows. The first window counts only if it is the only one."""
+        """Return the `perf/` metrics over all closed windows. The first window is left out if there are others."""
         return self._metrics(self._steady) if self._steady.steps else {}
 
     def peak_memory_mib(self) -> float:

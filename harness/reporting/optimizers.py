@@ -11,7 +11,8 @@ _NEVER_SHOWN = ("name", "initial_lr", "use_muon", "ns_dtype")
 def optimizer_lines(optimizer: ShardedOptimizer, schedule: Schedule) -> dict[str, str]:
     """Return the descriptions of `optimizer` and `schedule`, for `Console.facts`.
 
-    Each inner optimizer has a line that says how it is sharded, and below it a line for each of its parameter groups.
+    `optimizer` wraps one or more torch optimizers. Each of those gets a line that says how it is sharded, followed by a
+    line for each of its parameter groups.
     """
     sizes, start_steps = {}, {}
     for plan in optimizer.grouping.plans:

@@ -8,9 +8,9 @@ import torch
 from PIL import Image, ImageColor, ImageDraw
 from torch import Tensor
 
-_TILE, _CAPTION_HEIGHT = 96, 28  # the pixels for an image in a grid, and for its two lines of caption
-_LARGE_TILE = 256  # for an image with boxes or a mask
-_WIDTH = 1040  # of a sheet of tiles, at most
+_TILE, _CAPTION_HEIGHT = 96, 28  # in pixels: the side of an image in a grid, and the height of its two-line caption
+_LARGE_TILE = 256  # the side of an image with boxes or a mask
+_WIDTH = 1040  # the greatest width of a sheet of tiles
 _COLOURS = np.array([ImageColor.getrgb(f"hsv({number * 137.5 % 360:.0f}, 85%, 95%)") for number in range(64)], np.uint8)
 _MAX_CLASSES = 30  # in a confusion matrix
 
@@ -40,9 +40,10 @@ def sheet(tiles: Sequence[Image.Image], captions: Sequence[str] | None = None) -
 
 
 def with_boxes(image: Tensor, objects: Mapping[str, Any], classes: list[str]) -> Image.Image:
-    """Return a tile of `image` with the "boxes" of `objects`, named by their "labels" and any "scores".
+    """Return a tile of `image` on which the "boxes" of `objects` are drawn.
 
-    The label 1 is the first of `classes`.
+    Each box shows the class name for its entry in "labels", and its entry in "scores" if `objects` has scores. Labels
+    count from 1, so the label 1 is the first of `classes`.
     """
     tile = _tile(image, _LARGE_TILE)
     draw, scale = ImageDraw.Draw(tile), _LARGE_TILE / torch.tensor(image.shape[:0:-1]).repeat(2)
@@ -77,7 +78,8 @@ def _tile(image: Tensor, side: int) -> Image.Image:
 def confusion_matrix(labels: Tensor, predictions: Tensor, classes: list[str]) -> np.ndarray:
     """Draw the confusion matrix of the true `labels`, in rows, and the `predictions`, in columns.
 
-    A cell is shaded by its share of its row. If there are over 30 `classes`, those with the most mistakes are shown.
+    A cell is shaded by its fraction of its row's total. Of more than 30 `classes`, only the 30 with the most mistakes
+    are shown.
     """
     is_known = (labels >= 0) & (labels < len(classes)) & (predictions < len(classes))
     labels, predictions = labels[is_known], predictions[is_known]

@@ -1,7 +1,7 @@
 """Writes the predictions file of `harness predict` and `harness eval`, with one row per sample.
 
-The file's suffix chooses its format: JSON lines, a torch file, COCO's results for a detector's `.json`, or by
-default CSV.
+The file's suffix chooses its format: `.jsonl` or `.ndjson` for JSON lines, `.pt` or `.pth` for a torch file, and
+`.json` for a detector's results in COCO's format. Any other file is written as CSV.
 """
 
 import hashlib
@@ -29,8 +29,8 @@ def require_writable(path: Path, *settings: Any) -> None:
     """Check, before the job does any work, that it may write its predictions to `path`.
 
     Raises:
-        Refusal: The file is an input that the `settings` name, holds anything but earlier predictions, or is in a
-            folder that cannot be written to.
+        Refusal: The `settings` name the file as an input, or the file exists and is not known to hold earlier
+            predictions, or its folder cannot be written to.
     """
     inputs.require_safe_output(path, *settings)
     if path.is_file() and path.stat().st_size and not _marker_of(path).exists():
@@ -41,9 +41,11 @@ def require_writable(path: Path, *settings: Any) -> None:
 
 
 def _marker_of(path: Path) -> Path:
-    """Return the path of a marker in the cache, which exists only if `write` wrote `path` and nobody changed it since.
+    """Return the path of the marker file, in the cache folder, that says that `path` may be overwritten.
 
-    The file's content cannot show that it is safe to replace, since a user's data may have the columns of predictions.
+    `write` creates the marker. The marker's name depends on the size and the modification time of `path`, so no marker
+    is found once someone has changed the file. The file's content could not prove that it holds predictions, since a
+    user's data may have the same columns.
     """
     status = path.stat()
     identity = repr((str(path.resolve()), status.st_size, status.st_mtime_ns))
@@ -108,7 +110,10 @@ def write(
 
 
 def _coco_results(row: dict[str, Any], category_ids: dict[str, int]) -> Iterator[dict[str, Any]]:
-    """Yield COCO's entry for each box that was found in one image. A class with no known id gets its label."""
+    """Yield COCO's entry for each box that was found in one image.
+
+    A class that is not in `category_ids` is identified by its name, or if it has no name by its label, counted from 1.
+    """
     for (left, top, right, bottom), score, name in zip(row["boxes"], row["scores"], row["prediction"], strict=True):
         yield {
             "image_id": row.get("image_id", row["index"]),
@@ -143,7 +148,7 @@ def _as_cells(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_columns(rows: list[dict[str, Any]]) -> dict[str, Any]:
-    """Transpose the rows for a torch file. A column of tensors of one shape is stacked, and any other is a list."""
+    """Transpose the rows for a torch file. A column of tensors of one shape is stacked. Other columns are lists."""
     columns = {}
     for key in rows[0]:
         values = [row[key] for row in rows]

@@ -15,7 +15,8 @@ def forward_to(warn: Callable[[str], None]) -> None:
     """From now on, also pass the first line of each distinct warning to `warn`, except for deprecations.
 
     This wraps `warnings.showwarning`, which Python calls only after applying the user's filters. Calling
-    `forward_to` again replaces the earlier wrapper. At most ten warnings are passed on, and none from a loader worker.
+    `forward_to` again replaces the earlier wrapper. At most ten warnings are passed on. Warnings that are raised in a
+    DataLoader worker are never passed on.
     """
     original = getattr(warnings.showwarning, "harness_original", warnings.showwarning)
     rank_pid = os.getpid()
@@ -31,7 +32,7 @@ def forward_to(warn: Callable[[str], None]) -> None:
         source_line = users_line()
         warn(f"{text} (at {source_line})" if source_line else text)
         if len(shown) == _MAX_SHOWN:
-            warn("any more of Python's warnings go to logs/rank-0.log alone")
+            warn("further Python warnings go only to logs/rank-0.log")
 
     show.harness_original = original  # type: ignore[attr-defined]
     warnings.showwarning = show

@@ -102,7 +102,8 @@ def classifier_media(records: dict[str, Tensor], classes: list[str], dataset: An
 def generated_media(prefix: str, texts: dict[str, Any], dataset: Any) -> Iterator[MediaItem]:
     """Yield a few of a validation's generated `texts`, each with its prompt and its reference.
 
-    They are the same samples of `dataset` in every validation. `prefix` is that of the set's metrics.
+    Every validation shows the same samples of `dataset`. `prefix` is the prefix of the validation set's metrics, such
+    as "val".
     """
     entries = []
     for row in evenly_spaced(len(texts["index"]), _MAX_TEXTS):

@@ -22,7 +22,7 @@ from harness.reporting.tables import format_number, format_table, write_csv
 
 CONFIG = Path(".hydra", "config.yaml")
 JOB = Path(".hydra", "job.json")  # the job's "identity", which is a hash of its config, and its "swept" settings
-# The settings that say how a job is run, and not what it computes. Unless they are swept, they are left out of the
+# These settings say how a job is run, and not what it computes. Unless the sweep varies them, they are left out of the
 # job's identity and out of reports.
 OPERATIONAL_KEYS = ["resume", "trust", "loggers", "checkpoint.mirror", "data.allow_change"]
 OPERATIONAL_KEYS += ["launch.jobs", "launch.timeout_s", "launch.max_restarts"]
@@ -30,7 +30,7 @@ OPERATIONAL_KEYS += ["launch.jobs", "launch.timeout_s", "launch.max_restarts"]
 
 @dataclass
 class SweepRun:
-    """One run of a sweep: its `folder`, its `summary`, and its values of the `settings` that vary between the runs."""
+    """One run of a sweep: its `folder`, its `summary`, and its values for the `settings` that differ between runs."""
 
     folder: Path
     summary: dict[str, Any]
@@ -69,7 +69,7 @@ def config_of(run: Path) -> Any:
 
 
 def find_runs(folder: Path) -> list[Path]:
-    """Return the run folders in and below `folder`, which are those with a summary. Refuses a missing folder."""
+    """Return each folder in or below `folder` that has a run's summary.json. Refuses a `folder` that does not exist."""
     if not folder.is_dir():
         raise Refusal(f"there is no folder {folder}.", "Name a sweep's folder, such as multirun/DATE/TIME.")
     return sorted(path.parent for path in folder.rglob(summary.NAME) if summary.read(path.parent))
@@ -90,9 +90,9 @@ def rank(folders: list[Path]) -> list[SweepRun]:
 def _settings_by_run(folders: list[Path]) -> dict[Path, dict[str, Any]]:
     """Return each run's flat settings, with the swept ones first.
 
-    Sweeping a config group, as in `optimizer=sgd,adamw`, changes many keys of its section, and the report shows only
-    the choice for the group. A key of that section is kept only if it was swept itself, or if it varies even between
-    runs that made the same choice.
+    Sweeping a config group, as in `optimizer=sgd,adamw`, changes many keys under `optimizer.`. The report shows only
+    the choice, sgd or adamw, and leaves those keys out. Such a key is kept in two cases: if the key was swept itself,
+    or if it differs between two runs that made the same choice.
     """
     swept = {folder: read_job(folder).get("swept", {}) for folder in folders}
     configs = {
@@ -169,8 +169,8 @@ def _rows(runs: list[SweepRun]) -> list[dict[str, Any]]:
 def _means_over_seeds(runs: list[SweepRun]) -> list[dict[str, Any]]:
     """Return a row for each group of finished runs that differ only in the seed.
 
-    The row has the mean and standard deviation of the best value, and under "metrics" those of each metric's last
-    value.
+    The row has the mean and the standard deviation of the runs' best values. Under "metrics", it has the same two
+    statistics for the last value of each metric.
     """
     groups = defaultdict(list)
     for run in runs:

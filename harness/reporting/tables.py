@@ -24,7 +24,7 @@ def format_number(value: object) -> str:
 
 
 def names_of(classes: Sequence[str], count: int) -> list[str]:
-    """Return a name for each of `count` classes. Those that `classes` does not reach go by their numbers."""
+    """Return a name for each of `count` classes. If `classes` has too few names, indices fill the rest."""
     return [*classes[:count], *map(str, range(len(classes), count))]
 
 
@@ -66,7 +66,7 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
 
 
 def _escape_formula(cell: object) -> object:
-    """Put an apostrophe before text that a spreadsheet would run as a formula. A label such as -1 is no formula."""
+    """Put an apostrophe before text that a spreadsheet would run as a formula. A number such as -1 is left as is."""
     if not isinstance(cell, str) or re.fullmatch(r"[+-][0-9]+(\.[0-9]+)?", cell):
         return cell
     return "'" + cell if re.match(r"[\t\r\n]|\s*[=+\-@＝＋－＠]", cell) else cell

@@ -24,7 +24,8 @@ class RunInfo:
         sweep: The name of the job's sweep, if it is part of one.
         monitor: The metric that picks the best checkpoint.
         step: The step of the checkpoint that the run resumes from, or 0.
-        is_new: Whether `id` is new. A run that branches off an earlier one has a new id, and a `step` above 0.
+        is_new: Whether `id` is new. A job that branches off a run, for example by resuming from an older checkpoint,
+            gets a new id although its `step` is above 0.
     """
 
     id: str
@@ -47,7 +48,7 @@ class RunInfo:
 
 
 class Logger(Protocol):
-    """Any object that records metrics, on rank 0 alone. It needs no base class, and no method but `log_metrics`.
+    """Any object that records metrics, on rank 0 alone. It needs no base class, and only `log_metrics`.
 
     These members are optional:
 

@@ -46,7 +46,7 @@ class Loggers:
             if not callable(getattr(logger, "log_metrics", None)) or isinstance(logger, type):
                 raise Refusal(
                     f"loggers.{name} is no logger: it has no method log_metrics(metrics, step).",
-                    "Give an instance, or a _target_, of a class that has one.",
+                    "Give an instance, or a _target_, of a class that has that method.",
                 )
             self._loggers[name] = logger
 
@@ -58,7 +58,7 @@ class Loggers:
         return any(hasattr(logger, method) for logger in self._loggers.values())
 
     def start(self, run: RunInfo) -> None:
-        """Start the background loggers' threads, call `start_run` with `run`, and wait a while for it to finish."""
+        """Start the background loggers' threads, call `start_run` with `run`, and wait up to 30 s for the calls."""
         for name, logger in self._loggers.items():
             if getattr(logger, "in_background", False):
                 calls = self._queues[name] = queue.Queue()
@@ -82,7 +82,10 @@ class Loggers:
                 self._warn(f"the logger {name} has fallen too far behind, and misses values")
 
     def close(self, status: str) -> None:
-        """End the loggers' run with `status`, close them, and wait a while for that. Later calls reach no logger."""
+        """Call each logger's `end_run` with `status`, and then its `close`. Later calls reach no logger.
+
+        This waits for the background loggers to finish, for up to two minutes.
+        """
         self.call("end_run", status)
         self.call("close")
         self._wait(_END_TIMEOUT_S, "its last values may be missing")

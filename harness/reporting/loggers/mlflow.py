@@ -46,7 +46,10 @@ class MLflow:
         self._experiment = str(experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "fsdp-harness"))
 
     def start_run(self, run: RunInfo) -> None:
-        """Open the MLflow run that is tagged with the id of `run`, or else create one that has the earlier metrics."""
+        """Open the MLflow run that is tagged with the id of `run`.
+
+        If there is no such MLflow run, create it, and send it the metrics that `run` has logged so far.
+        """
         with locked(cache_folder() / "mlflow.lock"):  # jobs that start at once would each create the database
             self._client = client = self._mlflow.MlflowClient(self._tracking_uri)
             experiment = client.get_experiment_by_name(self._experiment)

@@ -44,15 +44,17 @@ class TensorBoard:
                 hparams[key] = json.dumps(value)
         for summary in (_hparams_columns(hparams, run.monitor), hparams_pb(hparams, trial_id=run.name)):
             self._writer.file_writer.add_event(Event(summary=summary), 0)
-        for earlier in history.read_metrics(run.folder):  # A resumed job may end without a validation of its own.
+        # A resumed job may end without a validation of its own, so it lays out the charts from an earlier validation.
+        for earlier in history.read_metrics(run.folder):
             self._lay_out_charts(earlier)
             if self._has_layout:
                 break
 
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
-        """Write each metric as a scalar. The first validation's metrics also decide the charts of Custom Scalars.
+        """Write each metric as a scalar. The first validation's metrics also lay out the Custom Scalars tab.
 
-        TensorBoard has no choice of axis, so a language model's losses are written a second time, against the tokens.
+        TensorBoard cannot use another metric as the x-axis. A language model's losses and learning rate are therefore
+        written a second time, under `by_tokens/`, with the number of tokens in place of the step.
         """
         if TOKENS_TAG in metrics:
             self._counted = step, int(metrics[TOKENS_TAG])
@@ -85,14 +87,17 @@ class TensorBoard:
         self._writer.close()
 
     def _lay_out_charts(self, metrics: Mapping[str, float]) -> None:
-        """Write the layout of Custom Scalars, if `metrics` are those of the run's first validation."""
+        """Write the layout of the Custom Scalars tab, if there is none yet and `metrics` come from a validation."""
         if not self._has_layout and (layout := _layout(metrics)):
             self._has_layout = True
             self._writer.add_custom_scalars(layout)
 
 
 def _layout(metrics: Mapping[str, float]) -> dict[str, Any]:
-    """Return the charts that show related curves together, or an empty dict unless `metrics` are a validation's."""
+    """Return a chart for each validation metric in `metrics`, which shows its training and validation curves together.
+
+    The result is empty if `metrics` do not come from a validation.
+    """
     names = [tag.removeprefix("val/") for tag in metrics if tag.startswith("val/")]
     if not any(name.endswith("samples") for name in names):
         return {}

@@ -10,8 +10,8 @@ import numpy as np
 from harness.errors import Refusal
 from harness.reporting.loggers.base import RunInfo
 
-# The step is logged as a metric of this name, which serves as the x-axis. W&B's own step counter will not do: it drops
-# the values for a step that it has already passed, and a resumed run may log such steps again.
+# The step is logged as a metric of this name, which serves as the x-axis. W&B's own step counter cannot be used.
+# W&B drops the values for a step that its counter has already passed, and a resumed run may log such steps again.
 _STEP = "step"
 
 
