@@ -1,4 +1,4 @@
-"""The private names of torch with which the engines swap a Parameter's values and keep the Parameter object."""
+"""The private names of torch that let an engine swap a Parameter's values, while the Parameter object stays."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -46,7 +46,7 @@ def repoint(parameter: Tensor, values: Tensor) -> None:
 
 
 def copy_on_write(tensor: Tensor) -> Tensor:
-    """Return a copy of `tensor`. A large tensor's copy takes no memory until it or the original is written to."""
+    """Return a copy of `tensor`. If `tensor` is large, the two share their memory until either is written to."""
     if tensor.numel() > 2**16:
         with suppress(RuntimeError):  # raised for memory that torch does not own, such as NumPy's
             return tensor._lazy_clone()

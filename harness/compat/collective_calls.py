@@ -1,7 +1,7 @@
 """Lets the harness listen to the collective calls of the user's code.
 
-The methods of `ProcessGroup` are patched, and not the functions of torch.distributed, so that a call is heard under
-whatever name the user's code has imported the function.
+The methods of `ProcessGroup` are patched, and not the functions of torch.distributed, so that a call is noticed even
+if the user's code has imported the function directly, as in `from torch.distributed import all_reduce`.
 """
 
 import re

@@ -16,9 +16,9 @@ _LARGE = 2**20  # a tensor or array with more elements is taken to be data, and 
 def deep_copy(value: Any, memo: dict[int, Any]) -> Any:
     """Copy `value` as `copy.deepcopy` does with this `memo`, and copy the closures and defaults of functions too.
 
-    A hook such as `lambda *_: self.record()` then acts on the copy of `self`. Python modules, process groups, large
-    arrays and large tensors that need no gradient are shared with the original. Other tensors of the exact class
-    `Tensor` are copied without their graph.
+    A hook such as `lambda *_: self.record()` then acts on the copy of `self`. Some objects are shared with the
+    original and not copied: Python modules, process groups, large arrays, and large tensors that need no gradient.
+    Other tensors of the exact class `Tensor` are copied without their autograd graph.
     """
     copiers: dict[type, Any] = {types.FunctionType: _function, Tensor: _tensor, np.ndarray: _array}
     copiers |= dict.fromkeys((types.ModuleType, dist.ProcessGroup), lambda shared, _memo: shared)

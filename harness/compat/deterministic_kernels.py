@@ -1,8 +1,8 @@
 """A deterministic backward for adaptive average pooling on CUDA, the layer with which most CNNs end.
 
-torch has no deterministic kernel for that backward, and so refuses such a model under `trainer.deterministic`. Pooling
-is a matrix product along each dimension, so the backward here is one too. `switch(True)` makes the process use this
-kernel, and `switch(False)` goes back to torch's.
+torch has no deterministic kernel for that backward, and so raises an error under `trainer.deterministic`. Pooling can
+be written as a matrix product along each dimension, and this module computes the backward as such products.
+`switch(True)` makes the process use this kernel, and `switch(False)` restores torch's kernel.
 """
 
 import torch

@@ -6,12 +6,12 @@ import torch._dynamo
 
 
 def guard_failure_counts() -> dict[CodeType, int]:
-    """Return, for each compiled function, how often one of its compiled variants has not fitted a call."""
+    """Return, for each compiled function, how often a call has failed the guards of a compiled variant."""
     return {code: len(failures) for code, failures in torch._dynamo.utils.guard_failures.items()}
 
 
 def last_guard_failure(code: CodeType) -> str:
-    """Return torch's reason why a compiled variant of `code` last failed to fit a call."""
+    """Return torch's description of the latest guard failure of the function with this `code`."""
     return str(torch._dynamo.utils.guard_failures[code][-1])
 
 

@@ -1,7 +1,7 @@
 """Reads NCCL's flight recorder, the log of a rank's latest collective calls.
 
-torch dumps the log only when its own timeout fires, but the watchdog always ends a hung job earlier. So the
-harness has to read the log itself.
+torch dumps the log only when its own timeout fires, but the harness's watchdog always ends a hung job before that.
+So the harness has to read the log itself.
 """
 
 import json
@@ -13,7 +13,7 @@ _c10d: Any = torch._C._distributed_c10d
 
 
 def progress() -> list[tuple[int, int]]:
-    """Return two numbers for each process group: the last collective call to begin on the GPU, and the last to end."""
+    """Return, for each process group, the sequence numbers of the last collectives to start and to end on the GPU."""
     groups = json.loads(_c10d._dump_nccl_trace_json(includeCollectives=False)).get("pg_status") or {}
     return [
         (int(group["last_started_collective"]), int(group["last_completed_collective"])) for group in groups.values()

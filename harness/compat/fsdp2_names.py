@@ -15,9 +15,10 @@ _FSDP_ATTRIBUTES = ("__composable_api_", "_is_fsdp_managed_module", "_fsdp_use_o
 
 @contextmanager
 def unwrapped(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Give `modules` their original classes inside the block, without the hooks of FSDP2 and of the native guards.
+    """Give `modules` their original classes inside the block, and remove the hooks of FSDP2.
 
-    The parameters stay sharded, so the modules may be copied or inspected there, but not run.
+    The hooks with which `harness.engines.native` checks each pass are removed too. The parameters stay sharded, so
+    inside the block the modules may be copied or inspected, but not run.
     """
     with ExitStack() as stack:
         for module in modules:

@@ -1,4 +1,4 @@
-"""The step of torch's fused Adam and AdamW, without the Python code that they run for each parameter.
+"""The step of torch's fused Adam and AdamW, without the Python code that `step` runs for each parameter.
 
 This module calls the same kernel on the optimizer's own groups and state, and keeps nothing between steps. So the
 result equals that of `optimizer.step()` to the last bit, whatever is done to the optimizer in between.
@@ -22,8 +22,8 @@ def try_step(optimizer: Any, gradients: dict[int, Tensor]) -> bool:
         gradients: The gradients by the `id` of their parameter, each in its parameter's shape.
 
     Returns:
-        Whether the step was made. If not, as for an optimizer with a hook or in a parameter's first step, nothing has
-        changed, and the caller must call `optimizer.step()`.
+        Whether the step was made. If not, nothing has changed, and the caller must call `optimizer.step()`. That
+        happens, for example, if the optimizer has a hook, or if a parameter has no state yet.
     """
     if not _is_unmodified(optimizer):
         return False

@@ -50,8 +50,9 @@ def long_lived_imports() -> Iterator[None]:
 def after_fork(collects: bool = True) -> None:
     """Keep a forked child from destroying what it inherited. Call this first after a fork inside `collection_paused`.
 
-    A store's destructor joins a thread that only the parent has, a CUDA tensor's destructor calls into a driver that
-    does not survive a fork, and exit handlers remove the parent's temporary folders.
+    Inherited objects are dangerous in three ways. The destructor of a torch.distributed store joins a thread that only
+    the parent has. The destructor of a CUDA tensor calls into a driver that does not survive a fork. And the inherited
+    exit handlers would remove the parent's temporary folders.
 
     Args:
         collects: Whether to switch garbage collection on again.
@@ -72,9 +73,10 @@ def after_fork(collects: bool = True) -> None:
 def holding_users_exit_handlers() -> Iterator[None]:
     """Enclose the launcher's import of the user's modules, and hold back their `atexit` handlers for the ranks.
 
-    The user writes such a handler for a rank, as in a plain torchrun script, where only the ranks import the user's
-    modules. The launcher exits after the ranks, so a handler that ran in the launcher could overwrite a rank's results
-    with empty ones. The handlers of libraries stay with the launcher.
+    The *launcher* is the process that starts the ranks. Users expect their handlers to run in the ranks, because under
+    plain torchrun only the ranks import the user's modules. The launcher exits after the ranks, so a handler that ran
+    in the launcher could overwrite a rank's results with empty ones. Handlers that libraries register are not held
+    back, and run in the launcher.
     """
     register = atexit.register
     holding = True  # a module may keep `register_or_hold` after the block, through `from atexit import register`
@@ -95,14 +97,17 @@ def holding_users_exit_handlers() -> Iterator[None]:
 
 
 def adopt_users_exit_handlers() -> None:
-    """Register the handlers that were held back. Call this in a rank that did not import the user's modules itself."""
+    """Register the handlers that `holding_users_exit_handlers` has held back.
+
+    Call this in a rank that did not import the user's modules itself.
+    """
     while _users_handlers:
         function, args, kwargs = _users_handlers.pop(0)
         atexit.register(function, *args, **kwargs)
 
 
 def flush_before_fork() -> None:
-    """Flush all open files, or each child would write their buffered content again.
+    """Flush all open files. Otherwise each forked child would write the buffered content again.
 
     The files are also remembered, so that `run_exit_handlers` can flush them in the child. The child cannot find them
     itself, because `after_fork` hides all inherited objects from `gc.get_objects`.

@@ -10,7 +10,7 @@ class KernelOverrides:
     """A set of replacement kernels that can be switched on and off.
 
     Args:
-        register: Adds the kernels to a library of `aten` operators. It is called each time that they are switched on.
+        register: Adds the kernels to a library of `aten` operators. It is called whenever they are switched on.
     """
 
     def __init__(self, register: Callable[[torch.library.Library], None]) -> None:

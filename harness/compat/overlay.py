@@ -1,4 +1,4 @@
-"""Changes what one module of a library sees of another module, without affecting any other importer."""
+"""Patches a module, such as `torch.distributed`, for just one of the library files that import it."""
 
 from typing import Any
 

@@ -1,9 +1,10 @@
 """Replaces some of the tensors that autograd saves for backward, even if the user's code has hooks for them too.
 
-The on-demand schedule uses this to save a reference to a parameter in place of its unsharded values. torch calls only
-the innermost pair of `saved_tensors_hooks`, and `torch.func` refuses to work while there is any pair. So two of torch's
-names are patched for the length of a pass: hooks that other code enters are wrapped, and this module's hooks step aside
-for `torch.func`.
+The engines in `engines/on_demand/` use this module to save a reference to a parameter in place of its unsharded values.
+
+Plain `saved_tensors_hooks` are not enough, for two reasons. torch calls only the innermost pair of hooks, and
+`torch.func` refuses to work while any pair is active. So `intercepting` patches two of torch's functions. One patch
+wraps the hooks that other code installs. The other removes this module's hooks while `torch.func` runs.
 """
 
 from abc import ABC, abstractmethod
@@ -71,7 +72,7 @@ def intercepting(
         if type(hooks).__module__ == "torch.utils.checkpoint":
             # Activation checkpointing counts the saved tensors, so its hook must see them all. That costs little,
             # since the hook keeps them only briefly. But the hook gets a detached tensor in place of a Parameter,
-            # because the Parameter object loses its values when its unit is resharded.
+            # because the Parameter object loses its values when the engine reshards it.
             _push(
                 lambda tensor: hooks.pack_hook(tensor.detach() if isinstance(tensor, nn.Parameter) else tensor),
                 hooks.unpack_hook,

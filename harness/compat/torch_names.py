@@ -1,4 +1,4 @@
-"""The private names of torch that the harness needs and that have no public form, each under a name of its own."""
+"""The private names of torch that the harness needs and that have no public equivalent, under public aliases."""
 
 from datetime import timedelta
 from typing import Any
@@ -28,8 +28,8 @@ flatten_tensors = torch._C._nn.flatten_dense_tensors  # `cat` of the flattened t
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
-# An all-to-all with a backward, which the compiler can trace. It takes the rows, the numbers of rows to receive and to
-# send, and a DeviceMesh.
+# A differentiable all-to-all that the compiler can trace. It takes the tensor, the numbers of rows to receive from each
+# rank, the numbers of rows to send to each rank, and a DeviceMesh.
 all_to_all_with_gradient = _functional_collectives.all_to_all_single_autograd
 
 NormBase = nn.modules.batchnorm._NormBase  # the base of the BatchNorm and InstanceNorm classes
@@ -42,7 +42,7 @@ make_wrapper_subclass = Tensor._make_wrapper_subclass
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 SHALLOW_COPY_CHECK = torch.ops.aten._has_compatible_shallow_copy_type.default  # run by an assignment to `.data`
 
-GROUPED_MM = torch.ops.aten._grouped_mm.default  # what a mixture of experts multiplies with
+GROUPED_MM = torch.ops.aten._grouped_mm.default  # the matrix product of a mixture of experts
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
@@ -129,7 +129,7 @@ def eager_random_numbers() -> Any:
 
 
 def default_group_timeout(timeout: timedelta) -> Any:
-    """Return a context that gives new process groups this `timeout`, for libraries that take no argument for it."""
+    """Return a context that gives new process groups this `timeout`, for libraries with no timeout argument."""
     return mock.patch.multiple(dist.distributed_c10d, default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def is_imported() -> bool:
-    """Return whether torchmetrics has been imported, without which no metric object can exist."""
+    """Return whether torchmetrics has been imported. If not, no metric object can exist."""
     return "torchmetrics" in sys.modules
 
 
@@ -40,7 +40,7 @@ def is_computed(metric: Any) -> bool:
 
 
 def set_update_count(metric: Any, count: int) -> None:
-    """Tell `metric`, whose states have been replaced, that it has had `count` updates, and drop its cached result."""
+    """Set the update `count` of `metric`, and drop its cached result. Call this after replacing its states."""
     metric._update_count = count
     metric._computed = None
 

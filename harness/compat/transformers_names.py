@@ -4,7 +4,10 @@ from typing import Any
 
 
 def ignored_on_load(model: Any) -> tuple[list[str], list[str]]:
-    """Return two lists of regular expressions: for keys that a file may lack, and for keys that `model` may lack."""
+    """Return two lists of regular expressions for the keys that transformers ignores when it loads `model`.
+
+    The first list matches keys that the weights file may lack. The second matches keys that only the file has.
+    """
     return list(model._keys_to_ignore_on_load_missing or ()), list(model._keys_to_ignore_on_load_unexpected or ())
 
 
