@@ -27,6 +27,10 @@ _SORT_KEYS = {"model": attrgetter("index"), "name": attrgetter("name")}  # by in
 SavedOptimizer = Mapping[str, Any]  # an `optimizer.state_dict()`
 
 
+class _SeveralFits(Refusal):
+    """The file's entries fit the parameters in more than one way, even in one order of the parameters."""
+
+
 class FlatRanges(NamedTuple):
     """A state tensor that has its parameter's shape, given as pieces of the flattened tensor.
 
@@ -193,7 +197,8 @@ def _pair_in_either_order(saved: SavedOptimizer, fits: Fits, location: str, targ
             refusals.append(refusal)
     if not pairings:
         raise refusals[0]
-    if any(param is not pairings[-1][number] for number, param in pairings[0].items()):
+    orders_disagree = any(param is not pairings[-1][number] for number, param in pairings[0].items())
+    if orders_disagree or any(isinstance(refusal, _SeveralFits) for refusal in refusals):
         raise Refusal(
             f"{location} has no names, and its shapes fit both the model's order and the order of the names.",
             "Set init.optimizer_order=model if its script passed model.parameters(), or name if it sorted them.",
@@ -226,7 +231,7 @@ def _pair_by_position(
     for grouping in groupings:
         if pairing := _pair_as_configured(saved["param_groups"], grouping, fits):
             return pairing
-    raise Refusal(
+    raise _SeveralFits(
         f"{location} has {len(groups)} groups and no names, and its shapes fit the model in more than one way.",
         f"Give param_groups the same groups and rates as its script had. Or: {_GIVE_NAMES}",
     )

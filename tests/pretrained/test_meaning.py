@@ -281,6 +281,26 @@ def test_imported_state_that_fits_two_orders_needs_its_order_stated(order):
     torch.testing.assert_close(on_ranks(2, run, order)[0], dict(model.state_dict()))
 
 
+class NamedOutOfOrder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.c, self.b = (nn.Parameter(torch.randn(size)) for size in (4, 4, 8))
+
+    def forward(self, x):
+        return x * self.a + self.c * self.b.sum()
+
+
+def test_imported_state_that_fits_the_models_order_in_two_ways_is_not_paired_by_name():
+    model = NamedOutOfOrder()
+    optimizer = torch.optim.Adam([{"params": [model.a]}, {"params": [model.c, model.b]}])
+    model(torch.randn(4)).sum().backward()
+    optimizer.step()
+    torch.save(model.state_dict(), "model.pt"), torch.save(optimizer.state_dict(), "state.pt")
+    init = {"weights": "model.pt", "optimizer_state": "state.pt"}
+    with pytest.raises(Refusal, match="fit both the model's order and the order of the names"):
+        on_ranks(1, lambda: Trainer(NamedOutOfOrder, optimizer=torch.optim.Adam, init=init) and None)
+
+
 @pytest.mark.parametrize(
     ("layer", "shape", "as_rows"),
     [
