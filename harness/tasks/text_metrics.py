@@ -87,29 +87,38 @@ class TextMetrics:
     """
 
     def __init__(self, wanted: Any) -> None:
-        self._scorers: dict[str, Scorer] = {}
+        self._scorers: list[tuple[str, Scorer]] = []
         items = [wanted] if isinstance(wanted, str) or callable(wanted) else list(wanted)
         for item in items:
             if callable(item):
-                self._scorers[getattr(item, "__name__", type(item).__name__)] = item
+                name, scorer = getattr(item, "__name__", type(item).__name__), item
             elif "." in str(item):
-                self._scorers[str(item).rpartition(".")[2]] = targets.locate(str(item), "task.text_metrics")
+                name, scorer = str(item).rpartition(".")[2], targets.locate(str(item), "task.text_metrics")
             elif item not in _BUILT_IN:
                 raise Refusal(f"task.text_metrics has {item!r}, which is no metric.", suggest(str(item), _BUILT_IN))
             else:
-                self._scorers[item], library = _BUILT_IN[item]
+                name, (scorer, library) = item, _BUILT_IN[item]
                 if library and not importlib.util.find_spec(library):
                     cure = "Install the text extra, or set task.text_metrics=[exact_match]."
                     raise Refusal(f"the text metric {item} needs {library}.", cure)
+            if (name, scorer) not in self._scorers:
+                self._scorers.append((name, scorer))
         is_known = all(isinstance(item, str) and item in _BUILT_IN for item in items)
         self.names = [name for item in items for name in (_ROUGE if item == "rouge" else (item,))] if is_known else None
 
     def compute(self, texts: list[str], references: list[str]) -> dict[str, float]:
-        """Return the scores of all generated `texts` against their `references`. Refuses a non-numeric score."""
+        """Return the scores of all generated `texts` against their `references`.
+
+        Raises:
+            Refusal: A score is not a number, or two scores have the same name.
+        """
         metrics = {}
-        for name, scorer in self._scorers.items():
+        for name, scorer in self._scorers:
             result = scorer(list(texts), list(references))
             for key, value in result.items() if isinstance(result, Mapping) else [(name, result)]:
+                if str(key) in metrics:
+                    cure = "Rename one function, or have it return a dict with another key."
+                    raise Refusal(f"two of task.text_metrics are both called {key}.", cure)
                 try:
                     metrics[str(key)] = float(value)
                 except (TypeError, ValueError):

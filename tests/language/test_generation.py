@@ -339,6 +339,13 @@ def test_metrics_by_name_and_in_any_script():
     assert found["cer"] > 0 and metrics.names is None
 
 
+def test_no_text_metric_hides_another_of_the_same_name():
+    first, second = (lambda *_: {"a": 1}), (lambda *_: {"b": 2})
+    assert TextMetrics([first, second, first]).compute(["x"], ["x"]) == {"a": 1, "b": 2}
+    with pytest.raises(Refusal, match="both called exact_match"):
+        TextMetrics(["exact_match", lambda *_: {"exact_match": 0}]).compute(["x"], ["x"])
+
+
 @pytest.mark.parametrize(
     ("generate", "metrics", "message"),
     [
