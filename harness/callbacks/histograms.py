@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from harness.callbacks.options import whole_number
+from harness.config.parse import setting_value
 
 if TYPE_CHECKING:
     from harness import Trainer
@@ -14,7 +14,7 @@ class Histograms:
     makes_requests = False
 
     def __init__(self, every: int = 100) -> None:
-        self._every = whole_number(every, "every") or 100
+        self._every = setting_value(int, every, "callbacks.histograms.every", least=1)
 
     def on_before_update(self, trainer: "Trainer") -> None:
         """Collective. Log the histograms if they are due at this step."""

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from harness.callbacks.options import whole_number
+from harness.config.parse import setting_value
 
 if TYPE_CHECKING:
     from harness import StepStats, Trainer
@@ -17,7 +17,7 @@ class MeanLoss:
     makes_requests = False
 
     def __init__(self, every: int | None = None) -> None:
-        self._every = whole_number(every, "every")
+        self._every = setting_value(int | None, every, "callbacks.mean_loss.every", least=1)
         self._total = self._count = 0.0
         # Reading a step's loss waits for the GPU, so the losses are read only when their sum is needed.
         self._unread: list[StepStats] = []

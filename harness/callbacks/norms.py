@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
-from harness.callbacks.options import whole_number
+from harness.config.parse import setting_value
 
 if TYPE_CHECKING:
     from harness import StepStats, Trainer
@@ -22,7 +22,8 @@ class Norms:
     makes_requests = False
 
     def __init__(self, every: int | None = None, depth: int | None = None) -> None:
-        self._every, self._depth = whole_number(every, "every"), whole_number(depth, "depth")
+        self._every = setting_value(int | None, every, "callbacks.norms.every", least=1)
+        self._depth = setting_value(int | None, depth, "callbacks.norms.depth", least=1)
         self._gradient_norms: dict[str, float] | None = None
 
     def on_before_update(self, trainer: "Trainer") -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torchvision.utils import make_grid
 
-from harness.callbacks.options import whole_number
+from harness.config.parse import setting_value
 from harness.errors import Refusal
 
 if TYPE_CHECKING:
@@ -24,7 +24,8 @@ class SampleGrid:
     makes_requests = False
 
     def __init__(self, count: int = 32, every: int | None = None) -> None:
-        self._count, self._every = whole_number(count, "count"), whole_number(every, "every")
+        self._count = setting_value(int, count, "callbacks.sample_grid.count", least=1)
+        self._every = setting_value(int | None, every, "callbacks.sample_grid.every", least=1)
 
     def on_train_start(self, trainer: "Trainer") -> None:
         """Refuse a task that cannot make samples."""

@@ -8,6 +8,7 @@ The module also has helpers that walk and compare nested settings.
 
 import dataclasses
 import math
+import numbers
 import operator
 import types
 import typing
@@ -20,6 +21,8 @@ from harness.config.schema import Config
 from harness.errors import Refusal, did_you_mean, suggest
 
 Section = TypeVar("Section")
+# The type of a task's switch, for `setting_value`. It also takes 0, 1 and None, but no text: "no" would count as true.
+Switch = Literal[False, True] | None
 
 _BOUNDS = {
     "least": (operator.ge, "at least"),
@@ -94,7 +97,7 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
     if origin is list:  # A single value stands for a list of one.
         return [_convert(arguments[0], item, key) for item in (value if isinstance(value, list | tuple) else [value])]
     plain_type = origin or kind
-    if type(value) in (int, float):
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
         # YAML reads 1e5 as a float and a folder named 3 as an int. Convert such a number to the setting's type.
         if math.isfinite(value) and (plain_type in (float, str) or (plain_type is int and value == int(value))):
             return plain_type(value)

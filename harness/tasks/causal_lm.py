@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from harness import seeding
-from harness.config.parse import setting_value
+from harness.config.parse import Switch, setting_value
 from harness.data.loading.batches import Split
 from harness.errors import BlockingNote, Refusal
 from harness.pretrained.conversions import is_transformers_model
@@ -63,7 +63,8 @@ class CausalLM(Supervised):
         text_metrics: Any = None,
     ) -> None:
         super().__init__(label_smoothing)
-        self.aux_loss, self.chunked_loss = aux_loss, chunked_loss
+        self.aux_loss = setting_value(Switch, aux_loss, "task.aux_loss")
+        self.chunked_loss = setting_value(Switch, chunked_loss, "task.chunked_loss")
         self.z_loss = setting_value(float, z_loss, "task.z_loss", least=0)
         self.generation = Generation.if_given(generate, text_metrics)
 

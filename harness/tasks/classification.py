@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from harness.config.parse import Switch, setting_value
 from harness.data.loading.batches import Split
 from harness.tasks import ranking
 from harness.tasks.accumulator import AUROC_SCORES, CLASS_PROBABILITY
@@ -68,7 +69,7 @@ class Classification(WeightedCrossEntropy):
 
     def __init__(self, label_smoothing: float = 0.0, class_weights: Any = None, auroc: bool | None = None) -> None:
         super().__init__(label_smoothing, class_weights)
-        self.auroc = auroc
+        self.auroc = setting_value(Switch, auroc, "task.auroc")
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         """Return the mean cross-entropy, and leave the accuracy to be logged as a part of the loss."""

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from harness.config.parse import Switch, setting_value
 from harness.distributed.global_batch import all_gather
 from harness.errors import Refusal
 from harness.liveness import heartbeat
@@ -49,7 +50,7 @@ class Detection:
     def __init__(self, depends_on_split: bool = False) -> None:
         if not importlib.util.find_spec("pycocotools"):
             raise Refusal("task=detection needs pycocotools.", "Install the detection extra: pip install pycocotools.")
-        self.depends_on_split = depends_on_split
+        self.depends_on_split = setting_value(Switch, depends_on_split, "task.depends_on_split")
         self._head_classes: int | None = None
         self._highest_label = 0
         self._average_precisions: list[float] = []

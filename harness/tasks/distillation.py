@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from harness.checkpoint import dependencies, folder, trust
 from harness.checkpoint.remote import downloads, remote_storage
+from harness.config.parse import setting_value
 from harness.errors import Refusal
 from harness.init.teachers import EMATeacher, frozen, mark_of
 from harness.tasks.classification import Classification
@@ -40,13 +41,8 @@ class Distillation(Classification):
         label_smoothing: float = 0.0,
     ) -> None:
         super().__init__(label_smoothing)
-        are_numbers = isinstance(temperature, int | float) and isinstance(alpha, int | float)
-        if not (are_numbers and temperature > 0 and 0 <= alpha <= 1):
-            raise Refusal(
-                f"task.temperature is {temperature!r} and task.alpha {alpha!r}.",
-                "task.temperature must be above 0, and task.alpha must be in [0, 1].",
-            )
-        self.temperature, self.alpha = temperature, alpha
+        self.temperature = setting_value(float, temperature, "task.temperature", above=0)
+        self.alpha = setting_value(float, alpha, "task.alpha", least=0, most=1)
         if teacher == "ema":
             if teacher_weights or teacher_dtype:
                 raise Refusal(

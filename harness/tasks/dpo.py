@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
-from harness.config.parse import setting_value
+from harness.config.parse import Switch, setting_value
 from harness.errors import Refusal
 from harness.init.teachers import frozen
 from harness.pretrained import adapters
@@ -59,12 +59,9 @@ class DPO:
         generate: Mapping[str, Any] | None = None,
         text_metrics: Any = None,
     ) -> None:
-        are_numbers = isinstance(beta, int | float) and isinstance(label_smoothing, int | float)
-        if not (are_numbers and beta > 0 and 0 <= label_smoothing < 0.5):
-            raise Refusal(
-                f"task.beta is {beta!r} and task.label_smoothing {label_smoothing!r}.",
-                "task.beta must be above 0, and task.label_smoothing must be in [0, 0.5).",
-            )
+        self.beta = setting_value(float, beta, "task.beta", above=0)
+        self.label_smoothing = setting_value(float, label_smoothing, "task.label_smoothing", least=0, below=0.5)
+        self.dropout = setting_value(Switch, dropout, "task.dropout")
         if reference is None and reference_weights:
             raise Refusal("task.reference_weights is set, but no model to load them into.", "Set task.reference too.")
         self.loss_type = setting_value(Literal["sigmoid", "sigmoid_norm", "ipo", "simpo"], loss_type, "task.loss_type")
@@ -74,7 +71,6 @@ class DPO:
         if loss_type == "simpo" and reference is not None:
             raise Refusal("task.loss_type=simpo has no reference model.", "Leave task.reference out.")
         self.generation = Generation.if_given(generate, text_metrics)
-        self.beta, self.label_smoothing, self.dropout = beta, label_smoothing, dropout
         self.reference = None if reference is None else frozen(reference, reference_weights)
 
     def expect_model(self, model: nn.Module, copy: Callable[[], nn.Module], loads_weights: bool) -> list[str]:

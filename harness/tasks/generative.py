@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from harness.config.parse import setting_value
 from harness.distributed.world import world_if_any
 
 _SIDE = 8  # For the Fréchet distance, images are average-pooled to this height and width.
@@ -78,7 +79,7 @@ class Diffusion(ImageGenerator):
     """
 
     def __init__(self, sampling_steps: int = 20) -> None:
-        self.sampling_steps = sampling_steps
+        self.sampling_steps = setting_value(int, sampling_steps, "task.sampling_steps", least=1)
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         """Return the mean squared error of the predicted velocity, at a random time for each image."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from harness.config.parse import setting_value
 from harness.errors import Refusal
 from harness.tasks.accumulator import CLASS_PROBABILITY
 from harness.tasks.ranking import auroc, average_precision, macro_mean
@@ -30,13 +31,13 @@ class MultiLabel:
     higher_is_better = dict.fromkeys(metric_names, True)
 
     def __init__(self, threshold: float = 0.5, pos_weight: float | Sequence[float] | None = None) -> None:
-        if not (isinstance(threshold, int | float) and 0 < threshold < 1):
-            raise Refusal(f"task.threshold must be between 0 and 1, but it is {threshold!r}.")
-        self.threshold = threshold
+        self.threshold = setting_value(float, threshold, "task.threshold", above=0, below=1)
         try:
             self._pos_weight = None if pos_weight is None else torch.as_tensor(pos_weight, dtype=torch.float32)
         except (TypeError, ValueError):
             raise Refusal(f"task.pos_weight is {pos_weight!r}.", "Give a number, or one for each label.") from None
+        if self._pos_weight is not None and not (self._pos_weight >= 0).all():
+            raise Refusal(f"task.pos_weight must be at least 0, but it is {pos_weight}.")
 
     def count(self, batch: Any) -> int:
         """Return the number of samples. The batch is still on the CPU, so this also refuses targets outside [0, 1]."""

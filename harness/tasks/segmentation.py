@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from harness import seeding
+from harness.config.parse import setting_value
 from harness.data.loading.batches import Split
 from harness.data.loading.order import shuffled
 from harness.errors import Refusal
@@ -41,7 +42,7 @@ class Segmentation(WeightedCrossEntropy):
         super().__init__(label_smoothing, class_weights)
         self._is_auto = ignore_index == "auto"
         if ignore_index is not None:
-            self.ignore_index = _VOID if self._is_auto else int(ignore_index)
+            self.ignore_index = _VOID if self._is_auto else setting_value(int, ignore_index, "task.ignore_index")
 
     def expect_training_data(self, split: Split) -> list[str]:
         """Look for the label 255 in a random sample of the masks if `ignore_index` is "auto", and return notes."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from harness.config.parse import setting_value
 from harness.data.loading.splits import LABEL_KEYS
 from harness.errors import Refusal
 from harness.tasks.causal_lm import CausalLM, count_input_tokens
@@ -41,7 +42,7 @@ class Seq2Seq(CausalLM):
             generate = {"max_new_tokens": max_new_tokens, **generate}
         # The model is given the labels and computes a loss of its own, for which it needs the full logits.
         super().__init__(label_smoothing, aux_loss, False, z_loss, generate, text_metrics)
-        self.max_new_tokens = max_new_tokens
+        self.max_new_tokens = setting_value(int | None, max_new_tokens, "task.max_new_tokens", least=1)
 
     def expect_model(self, model: Any, *_: Any) -> list[str]:
         """Refuse a model that is not an encoder-decoder. Returns no notes."""

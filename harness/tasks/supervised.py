@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from harness.config.parse import setting_value
 from harness.data.loading.batches import Split
 from harness.data.loading.splits import LABEL_KEYS
 from harness.engines.transforms.compilation import compiled_with_the_model
@@ -127,9 +128,7 @@ class Supervised:
     """
 
     def __init__(self, label_smoothing: float = 0.0) -> None:
-        if not 0 <= label_smoothing < 1:
-            raise Refusal(f"task.label_smoothing must be in [0, 1), but it is {label_smoothing}.")
-        self.label_smoothing = label_smoothing
+        self.label_smoothing = setting_value(float, label_smoothing, "task.label_smoothing", least=0, below=1)
         self._lowest_label = self._highest_label = 0
 
     def expect_labels(self, lowest: int, highest: int) -> None:
