@@ -33,6 +33,11 @@ class SAM(torch.optim.Optimizer):
         super().__init__(self.base.param_groups, self.base.defaults | {"rho": rho})
         self.base.param_groups, self.base.state = self.param_groups, self.state
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load `state_dict`. torch replaces the groups and the state, so the base optimizer is given the new ones."""
+        super().load_state_dict(state_dict)
+        self.base.param_groups, self.base.state = self.param_groups, self.state
+
     @torch.no_grad()
     def step(self, closure: Callable[[], Any]) -> None:  # type: ignore[override]
         """Make one update. The parameters must have gradients. `closure` must compute new ones in their place."""

@@ -1,10 +1,13 @@
 """The shipped image generators, validation with no loss, and a callback's metric as the monitor."""
 
+import copy
+
 import numpy as np
 import pytest
 import scipy.linalg
 import torch
 
+from harness.optim.sam import SAM
 from harness.tasks.generative import ImageGenerator
 from tests import reference
 from tests.reporting.test_tensorboard import events
@@ -103,3 +106,21 @@ def test_notes_on_a_slow_average_and_on_a_limit_that_is_reached():
 def test_sam_has_its_base_optimizers_weight_decay():
     output = cli("train", "+experiment=cnn_digits", "optimizer=sam", "optimizer.base=adamw", "+debug=step")
     assert "weight_decay=0.01" in output
+
+
+def test_sam_resumes_from_its_state_dict_in_plain_torch():
+    def step(optimizer, weight):
+        def closure():
+            weight.grad = weight.detach().sin()
+
+        closure()
+        optimizer.step(closure)
+
+    weight = torch.nn.Parameter(torch.arange(3.0))
+    optimizer = SAM([weight], lr=0.1, momentum=0.9)
+    step(optimizer, weight)
+    resumed_weight = copy.deepcopy(weight)
+    resumed = SAM([resumed_weight], lr=0.5, momentum=0.9)
+    resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    step(optimizer, weight), step(resumed, resumed_weight)
+    assert torch.equal(weight, resumed_weight)
