@@ -5,6 +5,7 @@ is never half written. No function here is collective, and this module does not 
 """
 
 import contextlib
+import itertools
 import os
 import re
 import shutil
@@ -247,8 +248,8 @@ def set_aside_after(folder: Path, step: int) -> list[Path]:
     moved = []
     for saved_step, path in by_step(folder).items():
         if saved_step > step:
-            taken = len(list(folder.glob(f"superseded-*-{path.name}")))
-            moved.append(path.rename(folder / f"superseded-{taken + 1}-{path.name}"))
+            names = (folder / f"superseded-{number}-{path.name}" for number in itertools.count(1))
+            moved.append(path.rename(next(name for name in names if not name.exists())))
     return moved
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
+from harness.checkpoint.folder import set_aside_after
 from harness.checkpoint.format.manifest import FORMAT_VERSION
 from tests import reference, toys
 from tests.running import (
@@ -65,6 +66,14 @@ def test_resume_is_bit_identical(engine):
 
 
 @pytest.mark.exhaustive
+def test_a_checkpoint_is_set_aside_under_a_free_name():
+    for name in ("step-00000004", "superseded-2-step-00000004"):
+        Path(name).mkdir(), Path(name, "manifest.json").write_text(name)
+    (moved,) = set_aside_after(Path(), 2)
+    assert (moved / "manifest.json").read_text() == "step-00000004"
+    assert len(list(Path().glob("superseded-*"))) == 2
+
+
 def test_going_back_to_a_superseded_checkpoint_brings_back_its_own_best():
     settings = [*EVERY, "trainer.val_every=2", "trainer.monitor_mode=max"]
     train("run", *settings)
