@@ -144,7 +144,7 @@ def misbehave(how):
             time.sleep(0.01)
         time.sleep(0.6)  # two heartbeats, which carry a stop to every rank
     else:
-        os.kill(os.getpid(), getattr(signal, how))
+        os.kill(os.getpid(), how if isinstance(how, int) else getattr(signal, how))
 
 
 class Faulty(Lm):

@@ -43,6 +43,7 @@ def last_lines(output):
         ("memory", "fsdp1", ["rank 1 on", "trainer.micro_batch_size", "activation_checkpointing"]),
         ("SIGKILL", "fairscale", ["rank 1 on", "killed by SIGKILL", "out of memory"]),
         ("SIGSEGV", "fsdp2", ["rank 1 on", "killed by SIGSEGV", "in misbehave: os.kill"]),
+        (40, "fsdp2", ["rank 1 on", "killed by signal 40"]),
         ("exit", "fsdp2", ["rank 1 on", "exited with status 7"]),
         ("hang", "fairscale", ["rank 1 on", "step 3 (forward) is stuck at", "time.sleep(1000)", "rank 0, 2 waits"]),
         ("hang", "fsdp1", ["rank 1 on", "time.sleep(1000)", "rank 0, 2 waits"]),

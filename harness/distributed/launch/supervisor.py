@@ -27,6 +27,7 @@ from harness.distributed.watchdog import notices, stacks
 from harness.distributed.watchdog.monitor import StoreMonitor
 from harness.errors import Crash, HarnessError
 
+_SIGNAL_NAMES = {member.value: member.name for member in signal.Signals}  # Most real-time signals have no name.
 _POLL_S = 0.05
 _EXIT_GRACE_S = 5.0  # how long the ranks of a failed job may run their exit handlers
 
@@ -75,7 +76,8 @@ class _Child:
 
     def explain_death(self, status: int) -> Crash:
         """Return the error for a rank that exited with `status` without having sent a result or an error."""
-        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        killer = _SIGNAL_NAMES.get(-status, f"signal {-status}")
+        how = f"was killed by {killer}" if status < 0 else f"exited with status {status}"
         cause = f"{self.name} {how}. Its output is in {self.spec.log_file}"
         if status == -signal.SIGKILL:
             return Crash(cause, f"If nobody killed it, the machine ran out of memory. {memory_advice()}")
