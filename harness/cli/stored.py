@@ -115,6 +115,6 @@ def _value(key: str, text: str) -> Any:
     with contextlib.suppress(HydraException):
         override = OverridesParser.create().parse_override(f"{key}={text}")
         if override.is_sweep_override():
-            raise Refusal(f"eval takes one {key} at a time.", "Run the command once for each value.")
+            raise Refusal(f"this command takes one {key} at a time.", "Run the command once for each value.")
         return override.value()
     return text
