@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from harness import HarnessError, Refusal, Stopped, Trainer
 from tests import reference, toys
 from tests.checkpoint.test_resume import assert_same_run
+from tests.reporting.test_tensorboard import events
 from tests.running import ENGINES, assert_close, cli, logged, on_ranks, steps_saved, stored, summary, train
 
 ADAMW = partial(torch.optim.AdamW, lr=0.01, weight_decay=0.1)
@@ -283,3 +284,18 @@ def test_save_on_stop():
     with pytest.raises(Stopped, match="SIGTERM"):
         on_ranks(2, run)
     assert stored("saved/step-00000002")["optimizer"]["state.embed.weight.step"] == 2
+
+
+def test_validation_data_is_never_reported_as_test_data():
+    with pytest.raises(Refusal, match="there is no test data"):
+        on_ranks(1, lambda: toy(data={"train": toys.Tokens(), "val": toys.Tokens()}).validate(name="test"))
+
+
+def test_histograms_from_before_the_first_step_are_kept():
+    def run():
+        job = toy(folder="run", trainer={"max_steps": 1})
+        job.log_histograms()
+        job.fit(toys.Tokens())
+
+    on_ranks(2, run)
+    assert [event.step for event in events("run").Histograms("weights/head.weight")] == [0]

@@ -120,7 +120,10 @@ class Reporter:
 
     def histogram(self, tag: str, counts: list[float], edges: list[float], step: int) -> None:
         """Pass a histogram to the loggers, under `tag` and `step`. `counts` and `edges` describe its bins."""
-        self._tell_loggers("log_histogram", tag, counts, edges, step)
+        if self._run is None:
+            self._waiting_for_open.append(partial(self.histogram, tag, counts, edges, step))
+        else:
+            self._tell_loggers("log_histogram", tag, counts, edges, step)
 
     def by_class(self, prefix: str, metrics: dict[str, list[float]], classes: list[str], most: int) -> None:
         """Log the `metrics` that have a number for each class, as `val_by_class/METRIC/CLASS`.

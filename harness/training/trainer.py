@@ -286,7 +286,9 @@ class Trainer:
         if dataset is not None:
             has_known_classes = set(splits.classes_of(dataset) or ()) <= set(classes or ())
             sets = {name: self._source("val", dataset, collate, classes if has_known_classes else None)}
-        elif name == "test" and configured.test:
+        elif name == "test":
+            if not configured.test:
+                raise Refusal("there is no test data.", "Pass a dataset, or set data.test.")
             sets = {name: configured.test}
         elif configured.validation:
             sets = {name + prefix.removeprefix("val"): data for prefix, data in configured.validation.items()}
