@@ -219,10 +219,10 @@ class Lifecycle:
         with_own_batches = own_batch is not None
         if own_batch is not None:
             self._loop.updater.expect_micro_batches(max(self._loop.world.gather(len(own_batch[0].indices))))
-        self.require_schedule(has_validation=True)
-        self._require_sound_start(with_own_batches)
         if with_own_batches and self._loop.updater.schedule.counts_epochs:
             raise Refusal("the scheduler's interval is an epoch, but batches of your own have none.", "Use `batches`.")
+        self.require_schedule(has_validation=True)
+        self._require_sound_start(with_own_batches)
         self._note_idle("in a loop of your own, only in `fit`", _FIT_ONLY)
         if with_own_batches:
             self._note_idle("on batches of your own, only on those of `batches`", _BATCHES_ONLY)

@@ -175,7 +175,9 @@ def mistakes_are_named():
     assert "Set trainer.max_steps" in refusal_of(lambda: job.step(batch))
     by_epoch = target("CosineAnnealingLR", T_max="auto", interval="epoch")
     job = recipes.trainer("ddp", reference.sgd, scheduler=by_epoch, trainer={"max_steps": 2})
-    assert "a number in place of auto" in refusal_of(lambda: job.step(batch))
+    assert "batches of your own have none" in refusal_of(lambda: job.step(batch))
+    stream = torch.utils.data.datapipes.iter.IterableWrapper(list(toys.Tokens()))
+    assert "a number in place of auto" in refusal_of(lambda: job.fit(stream))
 
 
 CASES = {name: partial(matches_and_resumes_exactly, *pair) for name, pair in SCHEDULERS.items()}
