@@ -189,6 +189,7 @@ class TensorSplit:
     def _look_up(self, embedding: nn.Embedding, forward: Forward, tokens: Tensor) -> Tensor:
         """Look up the tokens that this rank has rows for, and sum the ranks' results."""
         rows, is_here = own_rows(tokens, self._group, embedding.num_embeddings)
+        rows = rows.where(tokens >= 0, tokens)  # A negative token must fail the lookup, as in an undivided table.
         start, length = self._group.span(embedding.num_embeddings)
         padding = -1 if embedding.padding_idx is None else embedding.padding_idx - start
         with shadowing(embedding, "padding_idx", padding if 0 <= padding < length else None):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from harness import Refusal
+from harness import HarnessError, Refusal
 from harness.engines.layout import ParamInfo
 from harness.parallel.tensor import Cut
 from harness.planning.simulated import SimulatedGroup
@@ -129,6 +129,15 @@ class Penalised:
 @pytest.mark.exhaustive
 def test_a_slice_of_a_weight_is_never_taken_for_the_whole():
     assert "tokens.weight is used outside its layer" in refusal_of(MODELS["gpt"], {"tp_size": 2}, task=Penalised())
+
+
+def test_a_negative_token_fails_as_it_does_in_one_process():
+    def run():
+        job = cases.trainer(MODELS["gpt"], {"tp_size": 2}, in_script=True)
+        job.predict(torch.tensor([[1, -1, 2, 3]]))
+
+    with pytest.raises(HarnessError, match="index out of range"):
+        on_ranks(2, run)
 
 
 def test_peers_must_be_given_the_same_batch():
