@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from harness.errors import Refusal, listing, suggest
 
-_WHOLE_NUMBER = re.compile(r"(-?\d+)([.,]0+)?")
+WHOLE_NUMBER = re.compile(r"(-?\d+)([.,]0+)?")
 _MISSING = {"na", "n/a", "n.a.", "nan", "null", "<na>", "\\n", "?", "-", "--", "–", "—", "."}
 _MISSING |= {"#n/a", "#na", "#nv", "#value!", "#ref!", "#div/0!", "#name?", "#num!", "#null!"}  # spreadsheets' errors
 _TOTAL = re.compile(r"((grand|sub)[ -]?)?(totals?|sum|count|average|mean|summe|gesamt|totale?|suma|razem|toplam)\W*")
@@ -87,7 +87,7 @@ class LabelReader:
         counts = Counter(labels)
         totals = set()
         if len(rows) > 2 * len(counts):  # If most labels are rare, one could equal a total by chance.
-            totals = {str(sum(map(int, filter(_WHOLE_NUMBER.fullmatch, labels[:-1])))), str(len(rows) - 1)}
+            totals = {str(sum(map(int, filter(WHOLE_NUMBER.fullmatch, labels[:-1])))), str(len(rows) - 1)}
         kept = []
         for number, ((place, cells), label) in enumerate(zip(rows, labels, strict=True)):
             if label and counts[label] == 1:
@@ -124,12 +124,12 @@ def in_order(names: Iterable[str], declared: list[str] | None) -> list[str]:
     """
     declared = declared or []
     others = set(names) - set(declared)
-    numbers = sorted(filter(_WHOLE_NUMBER.fullmatch, others), key=lambda name: (int(name), name))
+    numbers = sorted(filter(WHOLE_NUMBER.fullmatch, others), key=lambda name: (int(name), name))
     return declared + numbers + sorted(others - set(numbers))
 
 
 def _normalize(cell: str) -> str:
     """Return a label without the spaces around it, with its accents in one Unicode form, and with 1.0 as 1."""
     label = unicodedata.normalize("NFC", cell.strip())
-    number = _WHOLE_NUMBER.fullmatch(label)
+    number = WHOLE_NUMBER.fullmatch(label)
     return number[1] if number else label

@@ -219,8 +219,9 @@ def _list_in(
 def _tag(cell: Any, names: list[str] | None, place: str) -> str:
     """Return the name of the tag in `cell`. A number is an index into `names`."""
     tag = str(cell).strip()
-    if not re.fullmatch(r"-?\d+", tag):
+    if not (number := labels.WHOLE_NUMBER.fullmatch(tag)):
         return tag
+    tag = number[1]  # A table that has passed through pandas may have 1.0 for 1.
     if not names:
         cure = "Write each tag's name, or list the names in order, as in data.tag_names=[O,B-PER,I-PER]."
         raise Refusal(f"{place}: the tag {tag} is a number, which does not say where an entity begins.", cure)

@@ -85,6 +85,7 @@ def test_all_layouts_of_tags_give_the_same_sentences():
     jobs.bert()
     sentences, names = jobs.tagged(4), ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
     numbered = [sentence | {"ner_tags": list(map(names.index, sentence["ner_tags"]))} for sentence in sentences]
+    as_floats = [sentence | {"ner_tags": list(map(float, sentence["ner_tags"]))} for sentence in numbered]
     features = {
         "tokens": datasets.List(datasets.Value("string")),
         "ner_tags": datasets.List(datasets.ClassLabel(names=names)),
@@ -104,6 +105,7 @@ def test_all_layouts_of_tags_give_the_same_sentences():
         "a.parquet": {},
         "a.iob2": {"words_column": 2, "tags_column": 3},
         tiny.write(numbered, "numbered.jsonl"): {"tag_names": names},
+        tiny.write(as_floats, "floats.jsonl"): {"tag_names": names},
         tiny.write([{"Words": " ".join(row["tokens"]), "Tags": " ".join(row["ner_tags"])} for row in sentences]): {},
     }
     for path, settings in layouts.items():
