@@ -87,7 +87,9 @@ def test_ready_made_tokens(dtype, top):
     tokens.tofile("a.bin")
     np.save("a.npy", tokens)
     assert tokens_of("a.bin") == tokens_of("a.npy") == tokens.tolist()
-    assert text("a.npy", "train", 8).vocab_size == tokens.max() + 1
+    np.save("rows.npy", np.asfortranarray(tokens.reshape(4, 25)))
+    assert tokens_of("rows.npy") == tokens.tolist()
+    assert text("a.npy", "train", 8).vocab_size == text("rows.npy", "train", 8).vocab_size == tokens.max() + 1
 
 
 def test_training_and_validation_do_not_overlap():

@@ -157,6 +157,8 @@ def max_token(path: Path, tokens: np.ndarray) -> int:
     """Return the largest of `tokens`, which `map_token_file` has mapped from `path`. The result is cached."""
 
     def scan() -> int:
+        if getattr(tokens, "offset", None) is None:  # NumPy has copied the array, as it does one in Fortran order.
+            return int(tokens.max(initial=0))
         largest = 0
         for start in range(0, len(tokens), 2**22):
             # Read from the file, since a pass over the mapping would leave the whole file resident in the process.
