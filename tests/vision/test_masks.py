@@ -42,6 +42,11 @@ def test_the_usual_layouts(folders):
     assert torch.equal(masks_in(shapes.write_masks(images=folders[0], masks=folders[1])), expected_masks())
 
 
+def test_two_classes_cannot_have_one_colour():
+    with pytest.raises(Refusal, match="to both red and rust"):
+        masks_in(shapes.write_masks(mode="RGB"), class_values=COLOURS | {"rust": COLOURS["red"]})
+
+
 def test_black_and_white_masks_have_two_classes():
     root = shapes.write_masks()
     for seed in range(12):

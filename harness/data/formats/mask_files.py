@@ -88,11 +88,14 @@ def _as_mapped(paths: list[str], classes: Mapping[str, Any]) -> tuple[list[str],
     by_colour = any(isinstance(value, list | tuple) for value in classes.values())
     names = [str(name) for name in classes if name != "ignore"]
     labels = {} if by_colour else {VOID: -100}
+    name_of_value: dict[int, str] = {}
     for name, value in classes.items():
         channels = list(value) if isinstance(value, list | tuple) else [value] * 3
         if len(channels) != 3 or not all(type(channel) is int and channel >= 0 for channel in channels):
             raise Refusal(f"data.classes.{name} is {value!r}.", _CURE)
         mask_value = int(_packed(np.array(channels))) if by_colour else value
+        if (first_name := name_of_value.setdefault(mask_value, name)) != name:
+            raise Refusal(f"data.classes gives {value} to both {first_name} and {name}.", "Give each class its own.")
         labels[mask_value] = -100 if name == "ignore" else names.index(str(name))
     found = _survey(paths, by_colour, cure="Give the classes' colours in data.classes.")
     if unknown := sorted(found.keys() - labels.keys()):
