@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from harness.data import holdout, tokenizers
+from harness.data.formats.cache import cached_json
 from harness.data.formats.index import IndexedSample, IndexReport, SampleIndex
 from harness.data.formats.locations import Location
 from harness.data.text import IGNORE
@@ -80,8 +81,8 @@ class TextPairs(Dataset):
     def survey(self, split: str, may_cut_targets: bool) -> None:
         """Tokenize the first pairs, and add notes on the texts of `split` that are cut or that the tokenizer changes.
 
-        A target that would be cut gets a `BlockingNote`, unless `may_cut_targets`. This also records the first
-        token of the first target in `preparation`, for the generation settings of an export.
+        Unless `may_cut_targets`, all targets are measured, and one that would be cut gets a `BlockingNote`. This method
+        also records the first token of the first target in `preparation`, for the generation settings of an export.
         """
         coverage = tokenizers.Coverage(self._tokenizer)
         cut_count = longest_target = 0
@@ -98,6 +99,9 @@ class TextPairs(Dataset):
                     cause = f"the tokenizer drops {loss} of the target {target[:60]!r}."
                     self.notes.append(BlockingNote(cause, "Add it to the tokenizer, or take it out of the data."))
             heartbeat()
+        if len(self) > _SURVEYED_PAIRS and not may_cut_targets:
+            name = self.fingerprint, split, self.preparation["tokenizer"], self.vocab_size
+            longest_target = cached_json("longest-target", name, None, self._longest_target)
         if longest_target > self.max_target and not may_cut_targets:
             cure = f"Set data.max_target_length={longest_target} to keep it whole, or to less to cut it."
             self.notes.append(BlockingNote(f"a {split} target has {longest_target} tokens, and would be cut.", cure))
@@ -105,6 +109,15 @@ class TextPairs(Dataset):
             among = f" of the first {_SURVEYED_PAIRS:,}" if len(self) > _SURVEYED_PAIRS else ""
             limits = "data.max_length or data.max_target_length"
             self.notes.append(f"{cut_count:,}{among} {split} pairs are cut at {limits} tokens")
+
+    def _longest_target(self) -> int:
+        """Tokenize all targets, and return the number of tokens in the longest."""
+        longest = 0
+        for start in range(0, len(self), 1024):
+            targets = list(map(self.reference, range(len(self))[start : start + 1024]))
+            longest = max(longest, *map(len, self._tokenizer(text_target=targets, verbose=False)["input_ids"]))
+            heartbeat()
+        return longest
 
 
 def text_pairs(
@@ -131,7 +144,7 @@ def text_pairs(
         prefix: A text to put before each source.
         max_length: The most tokens of a source. Longer ones are cut.
         max_target_length: The most tokens of a target. Longer ones are cut. None means 128, and the run then stops if
-            one of the first 32,768 targets would be cut.
+            a target would be cut.
         val_fraction: The share of the rows that is held out if there are no validation files. A hash of a row's source
             text decides whether the row is held out.
     """

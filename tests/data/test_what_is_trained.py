@@ -255,3 +255,9 @@ def test_a_template_that_drops_a_tools_result_stops():
     turns = [("user", "a cat"), ("tool", "a bird"), ("assistant", "a fish")]
     path = tiny.write([{"messages": [{"role": role, "content": text} for role, text in turns]}])
     assert "leaves out a tool message, 'a bird'" in blocking(chats(path, chat_template="own.jinja"))
+
+
+def test_a_long_target_is_found_at_the_end_of_a_large_table():
+    tiny.tokenizer("tokenizer")
+    path = tiny.write([{"source": "a", "target": " cat"}] * 33_000 + [{"source": "a", "target": " cat" * 200}])
+    assert "Set data.max_target_length=200" in blocking(text_pairs(path, "val", "tokenizer", path))
