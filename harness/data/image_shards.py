@@ -226,13 +226,20 @@ def _index_images(
                     damaged.append(place)
                     continue
                 if label is not None:
+                    if isinstance(source, str):
+                        report.facts["stamps"] = report.facts.get("stamps", 0) + digests.stamp_of(source)
                     digest = holdout.digest(source) if isinstance(source, bytes) else digests.of_file(source)
                     yield IndexedSample((source, place), digest, label)
         report.notes += reader.notes
         if damaged:
             report.notes.append(f"skipped {len(damaged)} damaged image(s): {listing(damaged, 3)}")
 
-    index = SampleIndex(files, ("images", image_column, label_column, odd_labels, skip_damaged), read)
+    settings = ("image rows", image_column, label_column, odd_labels, skip_damaged)
+    index = SampleIndex(files, settings, read)
+    if "stamps" in index.facts:  # Some rows name image files, which can change while the table stays the same.
+        stamps = sum(digests.stamp_of(source) for source, _ in index if isinstance(source, str))
+        if stamps != index.facts["stamps"]:
+            index = SampleIndex(files, (*settings, stamps), read)
     if not index:
         raise Refusal(f"{locations.describe(files)} holds no image that can be used.", _CURE)
     return index

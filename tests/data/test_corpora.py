@@ -100,6 +100,18 @@ def test_images_from_shards(kind):
     assert is_copied != kind.endswith(".tar")
 
 
+def test_a_replaced_image_changes_the_fingerprint_of_the_table_that_names_it():
+    def fingerprint_with(content):
+        Path("0.png").write_bytes(content)
+        return image_table("paths.parquet", "val", **PLAIN).fingerprint
+
+    Path("1.png").write_bytes(picture(1))
+    write_rows("paths.parquet", [{"image": f"{number}.png", "label": number} for number in range(2)])
+    first = fingerprint_with(picture(0))
+    assert fingerprint_with(picture(2)) != first
+    assert fingerprint_with(picture(0)) == first
+
+
 def captioned(record):
     return record["__key__"], record["txt"], record["json"]["id"], record["png"]
 

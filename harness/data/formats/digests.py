@@ -22,7 +22,7 @@ def of_files(paths: list[str], cache_name: object) -> np.ndarray:
     size and times. When some files change, only those are read again. The other files' digests are looked up by their
     stamps in the entry's previous version.
     """
-    stamps = np.fromiter(map(_stamp, paths), np.uint64, len(paths))
+    stamps = np.fromiter(map(stamp_of, paths), np.uint64, len(paths))
 
     def build(out: Path) -> None:
         previous = cache.latest_version("digests", cache_name)
@@ -47,8 +47,8 @@ def of_file(path: str) -> int:
         return digest(os.fsencode(os.path.basename(path)))
 
 
-def _stamp(path: str) -> int:
-    """Return a digest of the file's path, size and times."""
+def stamp_of(path: str) -> int:
+    """Return a digest of a file's `path`, size and times."""
     heartbeat()
     try:
         stat = os.stat(path)

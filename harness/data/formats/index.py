@@ -10,7 +10,7 @@ import json
 import os
 import struct
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -104,6 +104,9 @@ class SampleIndex:
     def __getitem__(self, number: int) -> Any:
         row = self._rows[number]
         return json.loads(self._archive.read(int(row["offset"]), int(row["size"])), object_hook=self._load_bytes)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
 
     def select(self, holdout: Holdout | None, split: str, classes: list[str]) -> "IndexSplit":
         """Return the samples that `holdout` puts in `split`, or all samples if `holdout` is None.
