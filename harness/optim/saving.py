@@ -70,7 +70,7 @@ def collect(optimizers: list[LocalOptimizer], placement: str, world: World) -> S
     # Rank 0 writes its common state. On a sharded engine, so does each rank whose common state differs from rank 0's.
     writers = [0] + [rank for rank, digest in enumerate(digests) if optimizers[0].is_sharded and digest != digests[0]]
     if world.rank in writers:
-        items.append(_bytes_item(f"{_COMMON}.{world.rank}", common))
+        items.append(SaveItem.of_bytes(f"{_COMMON}.{world.rank}", common))
     info = {"class": _class_names(optimizers), "state": infos[0]["state"].get("", {}), "optimizers": infos}
     return State(items, info | {"writers": writers, "placement": placement})
 
@@ -210,7 +210,7 @@ def _save_items(optimizer: LocalOptimizer, path: str, formats: Formats) -> Itera
                     f"the state that {optimizer.name} has for {shard.name} cannot be saved: {error}.",
                     f"Keep to {objects.SUPPORTED}.",
                 ) from None
-            yield _bytes_item(_key_prefix(path, "objects") + shard.name, content)
+            yield SaveItem.of_bytes(_key_prefix(path, "objects") + shard.name, content)
 
 
 def _require_only_scalars(optimizer: LocalOptimizer, key: Any, value: Any) -> None:
@@ -223,13 +223,9 @@ def _require_only_scalars(optimizer: LocalOptimizer, key: Any, value: Any) -> No
         )
 
 
-def _bytes_item(key: str, content: bytes) -> SaveItem:
-    return SaveItem.whole(key, torch.frombuffer(bytearray(content), dtype=torch.uint8))
-
-
 def _read_object(stored: DcpFolder, key: str, device: torch.device) -> Any:
     try:
-        return objects.decode(stored.tensor(key).numpy().tobytes(), device)
+        return objects.decode(stored.read_bytes(key), device)
     except pickle.UnpicklingError as error:
         raise Refusal(f"the optimizer's saved state is not plain data: {error}.", "Use init.weights instead.") from None
 

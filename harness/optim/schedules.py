@@ -279,8 +279,7 @@ class Schedule:
             return State(info=info)
         info["fingerprint"], encoded = saved
         info |= {"monitor": list(self._monitor), "observed": list(map(repr, self._observed))}
-        content = torch.frombuffer(bytearray(encoded), dtype=torch.uint8)
-        return State([SaveItem.whole(_STATE_KEY, content)] if self._optimizer.is_main else [], info)
+        return State([SaveItem.of_bytes(_STATE_KEY, encoded)] if self._optimizer.is_main else [], info)
 
     def load_state_dict(self, saved: SavedState) -> None:
         """Restore the schedule. A rate from `set_lr` is restored only if the config's rate has not changed since."""
@@ -292,7 +291,7 @@ class Schedule:
         if self._observed:
             self._monitor = MonitoredMetric(*info["monitor"])
         if "fingerprint" in info:
-            self._saved = info["fingerprint"], saved.tensors.tensor(_STATE_KEY).numpy().tobytes()
+            self._saved = info["fingerprint"], saved.tensors.read_bytes(_STATE_KEY)
 
     def _require_countable(self) -> None:
         """Refuse settings that mix steps and tokens in a way that has no meaning."""

@@ -40,6 +40,11 @@ class SaveItem(NamedTuple):
         return cls(key, Region.whole(tensor.shape), tensor.detach().reshape(-1))
 
     @classmethod
+    def of_bytes(cls, key: str, content: bytes) -> "SaveItem":
+        """Return the item that saves `content` under `key`, for `DcpFolder.read_bytes`."""
+        return cls.whole(key, torch.frombuffer(bytearray(content), dtype=torch.uint8))
+
+    @classmethod
     def of_shard(cls, key: str, shard: Shard, values: Tensor) -> "SaveItem":
         """Return the item that saves this rank's `values` of a tensor that is sharded like `shard`, under `key`."""
         return cls(key, shard.owned_region, values.view(-1)[shard.owned_slice])
@@ -149,6 +154,10 @@ class DcpFolder(TensorSource):
     def tensor(self, name: str) -> Tensor:
         """Return the whole tensor `name`, in the dtype that it was stored in."""
         return self.read_whole(name, self.dtypes[name])
+
+    def read_bytes(self, name: str) -> bytes:
+        """Return the content that `SaveItem.of_bytes` has saved under `name`."""
+        return self.tensor(name).numpy().tobytes()
 
     def _load(self, name: str, byte_range: ByteRange) -> Tensor:
         path = self.folder / byte_range.file

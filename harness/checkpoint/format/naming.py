@@ -54,6 +54,6 @@ def read_extra_state(stored: DcpFolder, device: torch.device) -> dict[str, Any]:
     if f"state.{ENTRY}" not in stored.shapes:
         return {}
     try:
-        return objects.decode(stored.tensor(f"state.{ENTRY}").numpy().tobytes(), device)
+        return objects.decode(stored.read_bytes(f"state.{ENTRY}"), device)
     except pickle.UnpicklingError as error:
         raise Refusal(f"the modules' own state in {stored.folder} is not plain data: {error}.") from None

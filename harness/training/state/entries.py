@@ -46,7 +46,7 @@ def _read_object(saved: SavedState, world: World, name: str) -> Any:
     own, stored = f"state.rank.{world.rank}.{name}", saved.tensors
     key = own if world.had_same_ranks(saved.manifest) and own in stored.shapes else f"state.{name}"
     try:
-        return objects.decode(stored.tensor(key).numpy().tobytes(), world.device) if key in stored.shapes else None
+        return objects.decode(stored.read_bytes(key), world.device) if key in stored.shapes else None
     except pickle.UnpicklingError as error:
         raise Refusal(f"the saved state of {name} is not plain data: {error}.", "Use init.weights instead.") from None
 
@@ -209,12 +209,12 @@ class DataLoaderEntry:
         if loader_state is None or not (loader_state.state.get("ranks") or self._world.is_main):
             return State()
         try:
-            content = torch.frombuffer(bytearray(objects.encode(loader_state.state)), dtype=torch.uint8)
+            content = objects.encode(loader_state.state)
         except pickle.PickleError as error:
             self._notes([f"the state_dict of data.train cannot be saved, so a resume will read it again: {error}"])
             return State()
         key = f"state.rank.{self._world.rank}.data" if loader_state.state.get("ranks") else "state.data"
-        return State([SaveItem.whole(key, content)])
+        return State([SaveItem.of_bytes(key, content)])
 
     def load_state_dict(self, saved: SavedState) -> None:
         """Set `Progress.loader_state` from the saved state, if there is one, and from the loaded epoch and offset."""
@@ -252,8 +252,8 @@ class ObjectState:
         content, world = self._encoded(), self._world
         digests = world.gather(hashlib.sha256(content).digest())
         key = self._name if world.is_main else f"rank.{world.rank}.{self._name}"
-        tensor = torch.frombuffer(bytearray(content), dtype=torch.uint8)
-        items = [SaveItem.whole(f"state.{key}", tensor)] if world.is_main or digests[world.rank] != digests[0] else []
+        is_saved = world.is_main or digests[world.rank] != digests[0]
+        items = [SaveItem.of_bytes(f"state.{key}", content)] if is_saved else []
         return State(items, {"same_on_all_ranks": len(set(digests)) == 1})
 
     def load_state_dict(self, saved: SavedState) -> None:
