@@ -64,6 +64,22 @@ def for_split_weights(config: EngineConfig) -> EngineConfig:
     return replace(config, name=name, schedule="auto")
 
 
+def candidates(given: EngineConfig, ranks: int) -> list[EngineConfig]:
+    """Return the engines that the section `given` allows on this number of `ranks`, for `engine=auto` to try in order.
+
+    The first one communicates least, and the last one takes the least memory.
+    """
+    if given.name != "auto":
+        return [given]
+    fsdp2 = replace(given, name="fsdp2")
+    if given.sharding != "full" or given.cpu_offload:  # These settings ask for a sharded engine.
+        return [fsdp2]
+    ddp = replace(given, name="ddp")
+    if given.tp_size > 1 or given.ep_size > 1:
+        return [replace(fsdp2, sharding="grad_op"), fsdp2]
+    return [ddp] if ranks == 1 else [ddp, replace(fsdp2, sharding="grad_op"), fsdp2]
+
+
 def native_only_options(config: EngineConfig, quantizes: bool) -> list[str]:
     """Return the names of the options in use that need `engine.schedule=native`.
 

@@ -14,6 +14,7 @@ from harness.checkpoint.format.manifest import Manifest
 from harness.config.schema import Config, EngineConfig
 from harness.data.loading.order import micro_batch_count
 from harness.distributed.world import World
+from harness.engines import support
 from harness.errors import Refusal
 from harness.liveness import heartbeat
 from harness.planning import memory_estimate
@@ -62,7 +63,7 @@ def choose(config: Config, work: Workload, room: float, stored: Manifest | None)
         Refusal: No choice fits, or the model's memory cannot be estimated.
     """
     local_batch = -(-max(config.trainer.batch_sizes.all) * config.engine.tp_size * config.engine.cp_size // work.ranks)
-    engines = _candidate_engines(config.engine, work.ranks)
+    engines = support.candidates(config.engine, work.ranks)
     leanest = len(engines) - 1
     sizes = [config.trainer.micro_batch_size]
     # The sizes are in descending order. None stands for a rank's whole batch in one micro-batch.
@@ -115,19 +116,6 @@ def choose(config: Config, work: Workload, room: float, stored: Manifest | None)
         f"is room for {max(0, room) / 2**30:.3g}.",
         smallest.advice,
     )
-
-
-def _candidate_engines(given: EngineConfig, ranks: int) -> list[EngineConfig]:
-    """Return the engines to try, from the one that communicates least to the one that takes the least memory."""
-    if given.name != "auto":
-        return [given]
-    fsdp2 = replace(given, name="fsdp2")
-    if given.sharding != "full" or given.cpu_offload:  # These settings ask for a sharded engine.
-        return [fsdp2]
-    ddp = replace(given, name="ddp")
-    if given.tp_size > 1 or given.ep_size > 1:
-        return [replace(fsdp2, sharding="grad_op"), fsdp2]
-    return [ddp] if ranks == 1 else [ddp, replace(fsdp2, sharding="grad_op"), fsdp2]
 
 
 def _earlier_choice(
