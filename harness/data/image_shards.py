@@ -234,7 +234,7 @@ def _index_images(
         if damaged:
             report.notes.append(f"skipped {len(damaged)} damaged image(s): {listing(damaged, 3)}")
 
-    settings = ("image rows", image_column, label_column, odd_labels, skip_damaged)
+    settings = ("images", image_column, label_column, odd_labels, skip_damaged)
     index = SampleIndex(files, settings, read)
     if "stamps" in index.facts:  # Some rows name image files, which can change while the table stays the same.
         stamps = sum(digests.stamp_of(source) for source, _ in index if isinstance(source, str))

@@ -37,6 +37,7 @@ class LabelReader:
         self._column, self._policy = column, policy
         # Maps each case-folded label to its first spelling, and to the place of that spelling.
         self._first_spellings: dict[str, tuple[str, str]] = {}
+        self._may_be_thousands: dict[str, bool] = {}  # For each whole number, whether it was first written as 1,000.
         self._counts = Counter[str]()
         self._dropped_count = 0
         self._first_dropped = ""
@@ -50,7 +51,8 @@ class LabelReader:
             declared_classes: The names that the file gives to its class numbers. Any other label is then odd.
 
         Raises:
-            Refusal: The label is odd and the policy refuses it, or it differs from an earlier one only in letter case.
+            Refusal: The label is odd and the policy refuses it, or it may or may not mean the same as an earlier one,
+                as "Cat" and "cat" do, or "1,000" and "1".
         """
         label = _normalize(cell or "")
         if not label:
@@ -62,6 +64,11 @@ class LabelReader:
         elif self._policy != "keep" and (declared_classes or label.casefold() in _MISSING):
             self._drop_or_refuse(place, f"the label {label!r} looks like a missing value")
             return None
+        if number := WHOLE_NUMBER.fullmatch((cell or "").strip()):
+            may_be_thousands = number[2] in (",000", ".000") and label != "0"
+            if self._may_be_thousands.setdefault(label, may_be_thousands) != may_be_thousands:
+                cause = f"{place}: it is unclear whether the labels {number[1]} and {number[1]},000 are one class."
+                raise Refusal(cause, "Write whole numbers with no separator.")
         key = label.casefold() if len(label) > 1 else label  # Single letters, such as a and A, may well be two classes.
         spelling, first_place = self._first_spellings.setdefault(key, (label, place))
         if spelling != label and not declared_classes:
@@ -77,7 +84,7 @@ class LabelReader:
 
         - One of its cells is a word such as "Total".
         - It is one of the last two rows, and has no text.
-        - It is one of the last two rows, and its label is the sum or the count of the labels above the last row.
+        - It is one of the last two rows, and its label is the sum or the count of the data rows' labels.
 
         Raises `Refusal` at a row of totals, unless the policy is "drop" or "keep".
         """
@@ -85,9 +92,12 @@ class LabelReader:
             return rows
         labels = [_normalize(cells[-1]) for _, cells in rows]
         counts = Counter(labels)
-        totals = set()
-        if len(rows) > 2 * len(counts):  # If most labels are rare, one could equal a total by chance.
-            totals = {str(sum(map(int, filter(WHOLE_NUMBER.fullmatch, labels[:-1])))), str(len(rows) - 1)}
+        totals: set[str] = set()
+        # Compare with the totals only if the labels average over two rows each. Otherwise many labels occur just once,
+        # and one of them could equal a total by chance.
+        if len(rows) > 2 * len(counts):
+            for data_labels in (labels[:-1], labels[:-2]):
+                totals |= {str(sum(map(int, filter(WHOLE_NUMBER.fullmatch, data_labels)))), str(len(data_labels))}
         kept = []
         for number, ((place, cells), label) in enumerate(zip(rows, labels, strict=True)):
             if label and counts[label] == 1:

@@ -169,6 +169,21 @@ def test_what_is_no_class_is_refused_dropped_or_kept(odd, cause):
     assert len(kept) == 13 and odd[1] in kept.classes
 
 
+@pytest.mark.parametrize(
+    ("last_rows", "cause"),
+    [
+        ([("in all", "18"), ("reviews", "12")], "line 14: this looks like a row of totals"),
+        ([("fine", "1,000")] * 3, "whether the labels 1 and 1,000 are one class"),
+    ],
+)
+def test_two_rows_of_totals_and_thousands_become_no_classes(last_rows, cause):
+    save_tokenizer("tokenizer", ["a"])
+    rows = [(sentence, 1 + at % 2) for at, sentence in enumerate(sentences(12))]
+    Path("a.csv").write_text(table(rows + last_rows), newline="")
+    with pytest.raises(Refusal, match=cause):
+        text_table("a.csv", "train", "tokenizer")
+
+
 def save_colour_png(path, values):
     def chunk(kind, content):
         return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))

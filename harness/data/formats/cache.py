@@ -24,7 +24,7 @@ from harness.files import atomic_write, cache_folder, locked, mark_used, remove_
 # An old version of an entry is removed once it has been unused for this many days. A job marks an entry as used only
 # when it opens the entry, so this time must be longer than any job runs.
 _UNUSED_DAYS = 30
-_LAYOUT = 2  # Increase this to rebuild all archives, after a change to the way in which source files are read.
+_LAYOUT = 3  # Increase this to rebuild all archives, after a change to the way in which source files are read.
 
 
 def file_stamps(paths: Iterable[str | Path]) -> list[object]:
