@@ -140,7 +140,8 @@ class AnnotatedPipeline:
         before, after = (part["boxes"] if isinstance(part, dict) else part for part in (target, new))
         if not self._is_training and not (changed.shape == pixels.shape and torch.equal(before, after)):
             raise Refusal(
-                f"{self._key} moves or resizes the image, which predictions could not undo.", "Set data.val_size."
+                f"{self._key} moves or resizes the image, so predictions could not be mapped back to the original.",
+                "Take that step out of the transform. To resize, set data.val_size.",
             )
         if isinstance(new, dict):
             boxes = tv_tensors.BoundingBoxes(after, format="XYXY", canvas_size=changed.shape[-2:])

@@ -176,7 +176,8 @@ def unlabelled(
     """Return the images for `harness predict`. `path` is an annotation file, an image, or a folder of images.
 
     Without an annotation file, an image's id is its file name without the suffix. If all these names are numbers, the
-    ids are integers. `pixel_range`, `root`, `val_root` and `preparing` are the run's arguments of `coco`.
+    ids are integers. `pixel_range`, `root` and `val_root` have the values that the training run passed to `coco`.
+    `preparing` has that run's image settings, such as `size` and `mean`.
 
     Refuses a path that has no image.
     """

@@ -111,7 +111,7 @@ class Coverage:
         A part is lost if it has become the unknown token, or if it is a visible character that gives no token.
         """
         if self._unknown_token in tokens and self.tokenizer.unk_token not in text:
-            return f"a word or a character, as {self.tokenizer.unk_token},"
+            return f"a word or a character (it becomes {self.tokenizer.unk_token})"
         for character in sorted(set(text) - self._checked_characters):
             is_visible = unicodedata.category(character)[0] in "LNPS" and character != "\ufffd"
             if is_visible and not self.tokenizer(character, add_special_tokens=False)["input_ids"]:

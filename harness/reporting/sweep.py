@@ -100,7 +100,8 @@ def _settings_by_run(folders: list[Path]) -> dict[Path, dict[str, Any]]:
         for folder in folders
     }
     groups = {key for choices in swept.values() for key in choices if "." not in key and key != "seed"}
-    seen = defaultdict(set)  # the values of each key, under each choice for the key's group
+    # Maps a key and its group's choice, such as ("optimizer.lr", "'sgd'"), to the values that the key has in such runs.
+    seen = defaultdict(set)
     for folder, config in configs.items():
         for key, value in config.items():
             seen[key, repr(swept[folder].get(key.split(".")[0]))].add(repr(value))

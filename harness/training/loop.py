@@ -80,7 +80,8 @@ class Loop:
             HarnessError: The last validation loss is not finite.
         """
         while True:
-            if val is not None and self.triggers.validates:  # A resume repeats a validation that was cut short.
+            # Validation comes before the step, so that a resumed run first repeats a validation that was cut short.
+            if val is not None and self.triggers.validates:
                 self._scheduled_validation(val)
             self.save_if(self.triggers.saves or self.updater.save_due_at > self.checkpoints.last_step)
             if not self.triggers.ends:
@@ -88,7 +89,8 @@ class Loop:
                 self.step(batch.parts, batch.after, self.task, is_fitting=True)
             elif val is None or not self.triggers.validates:
                 break
-            # If neither branch ran, a callback has asked to stop during the save. The next iteration then validates.
+            # Otherwise the run is ending, but its last step is not validated yet. That happens if a callback asks to
+            # stop in `on_checkpoint_saved`. The loop then goes round once more to validate.
         self.finish_saving()
         if not all(math.isfinite(self.progress.metrics.get(f"{prefix}/loss", 0.0)) for prefix in val or ()):
             raise HarnessError("the run ended with a validation loss that is not finite.", "Lower optimizer.lr.")
@@ -178,8 +180,8 @@ class Loop:
     def metrics_of(self, sets: dict[str, DataSource], may_stop: bool = True, shows: bool = False) -> dict[str, float]:
         """Validate on each of the `sets`, and return all metrics without logging them.
 
-        If the run has an EMA, both the averaged weights and the plain (not averaged) weights are validated. Inside
-        `Evaluator.active`, only the weights that the caller has chosen there are validated.
+        If the run has an EMA, both the averaged weights and the plain (not averaged) weights are validated. If the
+        caller has already selected one of the two, by entering `Evaluator.active(ema=...)`, only that one is validated.
 
         Args:
             sets: The datasets, by the prefix of their metrics.
@@ -271,9 +273,9 @@ class Loop:
                 self.checkpoints.save_provisionally(self.checkpoint_dir, self.describe_run())
         rescue = partial(saving_on_failure, self.world, partial(self.save_if, True, wait=True))
         with rescue(), self.reporter.pause():
-            # A failing rank can postpone its error until the validation's end only if the user's code makes no
-            # collective calls. The first validation shows whether it makes any, so only later validations postpone
-            # errors.
+            # A rank that fails can finish the validation before it raises, so that all ranks can still save. That is
+            # safe only if the user's code makes no collective calls. The job's first validation finds out whether the
+            # code makes any, so an error in the first validation is raised at once.
             self.evaluator.finishes_on_error = self.world.size > 1 and self._has_validated
             try:
                 metrics = self.metrics_of(sets, shows=True)
