@@ -38,8 +38,9 @@ class SweepRun:
 
     @property
     def best(self) -> dict[str, Any]:
-        """The monitored "metric" with its "mode", and its best "value" and "step". Empty if the summary has none."""
-        return self.summary.get("best") or {}
+        """The monitored "metric" with its "mode", and its best "value" and "step". Empty if none is monitored."""
+        best = self.summary.get("best") or {}
+        return best if best.get("metric") else {}
 
     @property
     def metrics(self) -> dict[str, float | None]:

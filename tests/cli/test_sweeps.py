@@ -57,6 +57,11 @@ def test_a_killed_sweep_with_a_broken_job_finishes_on_the_second_call():
     assert_close(stored(next(Path("sweep").glob("lr-0.03_seed-0*")))["model"], stored("alone")["model"], 0)
 
 
+def test_a_sweep_with_no_validation_ends_well_and_can_be_reported():
+    cli(*SWEEP, "seed=0,1", "data.val=null")
+    assert len(runs()) == 2 and cli("report", "sweep").count("finished") == 2
+
+
 @pytest.mark.exhaustive
 def test_a_changed_grid_matches_jobs_by_their_config():
     cli(*SWEEP, "optimizer.lr=0.01,0.02", "resume=auto")
