@@ -4,10 +4,14 @@ from typing import Any
 
 from torch import nn
 from torchvision import models
+from torchvision.ops import FrozenBatchNorm2d
 
 from .errors import UnknownName
 
 _AUXILIARY_HEADS = {"googlenet": ["aux1", "aux2"], "inception_v3": ["AuxLogits"]}
+
+# For each backbone that has a feature pyramid, the index of the child module with which each of its stages starts.
+_STAGE_STARTS = {"resnet50": [0, 4, 5, 6, 7], "mobilenet": [0, 2, 4, 7, 13, 16]}
 
 
 def build(name: str, num_classes: int, weights: str | None = None, **options: Any) -> nn.Module:
@@ -34,12 +38,15 @@ def detector(name: str, num_classes: int, image_size: int, weights: str | None =
     """Build a torchvision detector, whose `num_classes` include the background.
 
     The model resizes its input to `image_size`, except that an SSD has a size of its own. `name`, `weights` and
-    `options` are as in `build`.
+    `options` are as in `build`. With `weights`, parts of the backbone are frozen, as torchvision freezes them.
     """
     _require_known(name, models.detection, "detector")
+    trained_stages = options.pop("trainable_backbone_layers", None) if weights else None
     sizes = {} if name.startswith("ssd") else {"min_size": image_size, "max_size": image_size}
     model = models.get_model(name, num_classes=num_classes, **{"weights_backbone": None} | sizes | options)
     heads = ["roi_heads.box_predictor", "head.classification_head.cls_logits", "head.classification_head.module_list"]
+    if weights:
+        _freeze_backbone(model.backbone, name, trained_stages)
     return _described(model, name, weights, heads, [])
 
 
@@ -49,6 +56,32 @@ def segmenter(name: str, num_classes: int, weights: str | None = None, **options
     model = models.get_model(name, num_classes=num_classes, **{"weights_backbone": None} | options)
     heads = ["classifier.4", "classifier.low_classifier", "classifier.high_classifier"]
     return _described(model, name, weights, heads, ["aux_classifier"])
+
+
+def _freeze_backbone(backbone: Any, name: str, trained_stages: int | None) -> None:
+    """Freeze the first stages and the BatchNorm layers of the detector `name`, as torchvision does for its weights.
+
+    torchvision freezes them only if it loads the weights itself, which it does not do here. `trained_stages` is the
+    number of stages at the backbone's end that train, or None for torchvision's default.
+    """
+    if name.startswith("ssd"):
+        if trained_stages is not None:
+            raise ValueError(f"{name} takes no trainable_backbone_layers. Use trainer.freeze.")
+        if name == "ssd300_vgg16":
+            backbone.features[:4].requires_grad_(False)
+        return
+    starts = next(starts for kind, starts in _STAGE_STARTS.items() if kind in name)
+    count = 3 if trained_stages is None else trained_stages
+    if count not in range(len(starts) + 1):
+        raise ValueError(f"trainable_backbone_layers must be from 0 to {len(starts)}, but it is {count}.")
+    for layer in list(backbone.body.children())[: starts[-count] if count else None]:
+        layer.requires_grad_(False)
+    if not name.endswith("_v2"):
+        # These two models' published weights were trained with an epsilon of 0.
+        eps = 0.0 if name in ("fasterrcnn_resnet50_fpn", "retinanet_resnet50_fpn") else 1e-5
+        for path, module in list(backbone.named_modules()):
+            if isinstance(module, nn.BatchNorm2d):
+                backbone.set_submodule(path, FrozenBatchNorm2d(module.num_features, eps))
 
 
 def _require_known(name: str, package: Any, noun: str) -> None:

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchvision
+from harness.models.torchvision_zoo import detector
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -234,3 +236,25 @@ def test_a_photo_is_turned_upright_before_its_boxes_apply():
     exif[0x0112] = 6
     shapes.scene(0)[0].rotate(90, expand=True).save("coco/train2017/1000.png", exif=exif)
     assert torch.equal(coco(path, "train", val_path="unread")[0][0], expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *(
+            (name, {})
+            for name in torchvision.models.list_models(torchvision.models.detection, exclude=["mask*", "key*"])
+        ),
+        *(("fcos_resnet50_fpn", {"trainable_backbone_layers": count}) for count in (0, 4, 5)),
+    ],
+)
+def test_a_pretrained_detector_is_frozen_where_torchvisions_own_is(name, options, monkeypatch):
+    def structure(model):
+        layers = [(path, type(module), getattr(module, "eps", None)) for path, module in model.named_modules()]
+        return layers, [(path, parameter.requires_grad) for path, parameter in model.named_parameters()]
+
+    with torch.device("meta"):
+        ours = detector(name, 91, 320, "DEFAULT", **options)
+        monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", lambda *_, **__: ours.state_dict())
+        theirs = torchvision.models.get_model(name, weights="DEFAULT", **options)
+    assert structure(ours) == structure(theirs)
