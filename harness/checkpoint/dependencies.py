@@ -92,7 +92,7 @@ def keep(entry: DependencyEntry, checkpoint: Path, checkpoints: Path) -> Path:
 def walk(checkpoint: Path, content: Manifest) -> Iterator[tuple[Path, Manifest]]:
     """Yield the path and manifest of each direct or indirect dependency of `checkpoint`, whose manifest is `content`.
 
-    A dependency comes after the dependencies that it needs itself.
+    If A depends on B, then B is yielded before A.
     """
     for _, path in kept_beside(checkpoint, content):
         inner = manifest.read(path)

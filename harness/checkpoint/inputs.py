@@ -22,8 +22,8 @@ def require_safe_output(output: Path, *settings: Any) -> None:
 
     The path is refused if it lies in a checkpoint, if it is one of a run's own files, or if it is a file that
     `settings` name as an input. Each of `settings` is a nested config. A setting names a file by its path, by a
-    pattern, or by a folder that contains the file. A setting that names the working directory or one of its parents
-    protects no file, since outputs usually go there.
+    pattern, or by a folder that contains the file. But outputs usually go to the working directory, so a setting that
+    names that directory, or one of its parents, is ignored.
     """
     target = Path(os.path.realpath(output))
     for parent in target.parents:

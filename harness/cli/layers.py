@@ -24,7 +24,7 @@ class ConfigLayer(NamedTuple):
     Attributes:
         name: The config's name, such as model/cnn. It is empty for the command line.
         values: The settings, as nested dicts.
-        choices: The choice from each group in the file's defaults list.
+        choices: The option that the file's defaults list picks from each config group, such as `{"model": "cnn"}`.
         is_default: Whether the layer is the schema's defaults, or a shipped file for one of the `TARGET_SECTIONS`.
         is_users: Whether the layer is a file in one of the user's own folders.
     """
@@ -76,7 +76,7 @@ def read_layers(hydra: Any) -> list[ConfigLayer]:
 
 
 def layers_at(layers: list[ConfigLayer], key: str) -> list[ConfigLayer]:
-    """Return the `layers` that have a section `key`, each narrowed to that section."""
+    """Return the `layers` that have a section `key`, each with only that section's content as its `values`."""
     return [layer._replace(values=layer.values[key]) for layer in layers if isinstance(layer.values.get(key), dict)]
 
 

@@ -1,7 +1,7 @@
 """The step of torch's fused Adam and AdamW, without the Python code that `step` runs for each parameter.
 
 This module calls the same kernel on the optimizer's own groups and state, and keeps nothing between steps. So the
-result equals that of `optimizer.step()` to the last bit, whatever is done to the optimizer in between.
+result equals that of `optimizer.step()` to the last bit, even if other code changes the optimizer between two steps.
 """
 
 from contextlib import nullcontext

@@ -79,7 +79,9 @@ def holding_users_exit_handlers() -> Iterator[None]:
     back, and run in the launcher.
     """
     register = atexit.register
-    holding = True  # a module may keep `register_or_hold` after the block, through `from atexit import register`
+    # A module that runs `from atexit import register` inside the block can still call `register_or_hold` after the
+    # block. This flag makes such a late call register its handler as usual.
+    holding = True
 
     def register_or_hold(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1).f_code.co_filename

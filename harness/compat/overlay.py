@@ -6,7 +6,8 @@ from typing import Any
 class Overlay:
     """A stand-in for `module` in which the attributes in `names` are replaced.
 
-    Assign the stand-in to the name under which the library imported that module.
+    Assign the stand-in to the name under which the library's file imported that module. For example, after
+    `library_file.dist = Overlay(torch.distributed, all_reduce=ours)`, only that file calls our `all_reduce`.
     """
 
     def __init__(self, module: Any, **names: Any) -> None:

@@ -17,8 +17,8 @@ from harness.data.holdout import Holdout
 from harness.errors import Refusal, listing
 
 _TOKEN_SUFFIXES = (".bin", ".npy")
-# With `split_by=position`, only files with these suffixes are taken from a folder. Any further file would move the
-# boundary between training and validation, which must stay the same for stored runs.
+# With `split_by=position`, only files with these suffixes are taken from a folder. Do not add a suffix. A resumed run
+# might then read more files than before, which would move the boundary between its training and validation text.
 _BY_POSITION_SUFFIXES = (".txt", ".text", ".md", ".jsonl", ".ndjson", *_TOKEN_SUFFIXES)
 SUFFIXES = (*_BY_POSITION_SUFFIXES, ".json", *locations.SHARD_SUFFIXES)
 IGNORE = -100  # the target that the loss ignores
@@ -129,7 +129,7 @@ def text(
     held_by_content = None
     if token_files:
         if len(token_files) < len(all_files.train + all_files.val):
-            cure = "Name one kind, with a pattern."
+            cure = "Set data.path to a pattern that matches only one kind of file, such as corpus/*.txt."
             raise Refusal(f"{path} mixes text with token files ({listing(token_files, 2)}).", cure)
         mapped = {file: token_cache.map_token_file(file, token_dtype) for file in token_files}
         arrays: list[Any] = [mapped[file] for file in files]
@@ -152,7 +152,8 @@ def text(
     dataset = TokenWindows(arrays, seq_len, split, vocab_size)
     dataset.notes = notes
     dataset.fingerprint = f"{fingerprint} {sum(map(len, arrays))}"
-    if not token_files or tokenizer != "bytes":  # With token files, "bytes" means that the tokenizer is unknown.
+    # "bytes" is the default tokenizer. For token files it only means that the user has not said what made the tokens.
+    if not token_files or tokenizer != "bytes":
         dataset.vocabulary = loaded_tokenizer
     if tokenizer != "bytes":
         adds_bos = not token_files and loaded_tokenizer.start is not None

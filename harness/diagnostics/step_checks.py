@@ -65,9 +65,10 @@ class StepChecks:
     def check_split(self, parts: list[MicroBatch], task: TaskAdapter, is_own_batch: bool) -> None:
         """Collective. Make the checks of tensor and context parallelism, which no setting turns off.
 
-        The ranks of a tensor- or context-parallel group must have the same micro-batches `parts`. They compare these in
-        the first step. They compare them in every step if the user made the batch (`is_own_batch`), or if the batch
-        comes from a stream. The model's split forward is checked once, by running the loss of `task`.
+        The ranks of a tensor- or context-parallel group must have the same micro-batches, so they compare their
+        `parts`. They do so in every step if the user made the batch (`is_own_batch`) or it comes from a stream, and
+        otherwise only in the first step. A second check is made only once. It runs the loss of `task` with and without
+        the split of the model's layers, and the two forwards must agree.
         """
         engine = self._trial.engine
         if engine.world.peers == 1:
@@ -99,7 +100,8 @@ class StepChecks:
         self._tried.add((task.loss_code, has_micro_batches))
         is_unusual = task.has_custom_loss or not self._model_is_built_in or bool(self._trial.engine.parallel)
         compares = self._is_first_step and (self._config.check_first_step or is_unusual)
-        self._is_first_step &= task.phase != next(reversed(task.phases), "")  # True until the step's last phase.
+        # Each phase of the first step is compared with a copy, so the flag is cleared only in the step's last phase.
+        self._is_first_step &= task.phase != next(reversed(task.phases), "")
         copy = None
         if compares:
             try:
@@ -118,7 +120,8 @@ class StepChecks:
                     self.outcome.setdefault("status", "passed")
                 except Inconclusive as reason:
                     self._skip_comparison(reason)
-            # A loss that depends on the split may be why the copy differs, so report such a loss first.
+            # A loss that depends on how the batch is divided would also make the step differ from the copy's. So look
+            # for such a loss before reporting a difference.
             if task.has_custom_loss and (has_micro_batches or world.data_size > 1) and not task.depends_on_split:
                 try:
                     self.require_additive_loss(parts, task, is_own_batch)
@@ -182,7 +185,11 @@ class StepChecks:
         self.outcome.update(saved.info or {})
 
     def _refuse_unless_random(self, difference: str, loss_check: Callable[[], LossCheck]) -> None:
-        """Collective. Refuse a difference from the copy, unless even two runs of the loss disagree."""
+        """Collective. Refuse the run because its first step shows this `difference` from the unsharded copy's.
+
+        If the loss gives two results for the same samples and seed, the difference proves nothing. The comparison then
+        counts as skipped, and the run goes on.
+        """
         with suppress(Inconclusive):
             if not loss_check().is_repeatable():
                 self._skip_comparison("the code draws random numbers that no seed decides")

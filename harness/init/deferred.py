@@ -36,7 +36,8 @@ from harness.init.init_trace import InitTrace, View
 from harness.init.seeded import aten, draw_seed, execute
 from harness.liveness import heartbeat
 
-_INTERNAL_ATTRIBUTES = ("meta", "recorder", "_is_param")  # a deferred parameter's other attributes are the user's
+# Any other attribute of a deferred parameter was set by the user's code, and is copied to the parameter's replacement.
+_INTERNAL_ATTRIBUTES = ("meta", "recorder", "_is_param")
 # The trace keeps a copy of each real tensor that a traced operation reads. If the copies exceed this limit, the
 # constructor is taken to be loading weights, and is not deferred.
 _MAX_COPIED_BYTES = 2**28
@@ -172,7 +173,8 @@ class Recorder(TorchDispatchMode):
         new = [view if view and view.storage not in input_storages else None for view in views]
         if written or any(new):  # an operation that only takes a view needs no entry
             self.trace.add(func, arguments, seed, new, writes)
-        outs = {id(tensor.meta): tensor for tensor in written}  # an `out=` argument is returned itself
+        # An operation with an `out=` argument must return that very tensor, and not a new deferred tensor.
+        outs = {id(tensor.meta): tensor for tensor in written}
         return tree_map_only(
             Tensor, lambda meta: outs[id(meta)] if id(meta) in outs else DeferredTensor(meta, self), result
         )

@@ -47,7 +47,10 @@ def load(config: InitConfig, optimizer: ShardedOptimizer, engine: Engine) -> str
     """
     location = str(config.optimizer_state)
     if not config.weights:
-        optimizer.notes.append("init.optimizer_state is set, but init.weights is not: the state is for other weights")
+        optimizer.notes.append(
+            "init.optimizer_state is set, but init.weights is not: the run does not start from the weights that the "
+            "state was saved with"
+        )
     with phase("load"):
         if remote_storage.is_url(location):
             download = collective_checks.fetch_to_all_machines(partial(downloads.fetch_weights, location), engine.world)
@@ -136,8 +139,9 @@ def _import_group_state(group: LiveGroup, entries: dict[str, ParamState], locati
     """
     inner, notes = group.optimizer.inner, []
     arguments = inspect.signature(type(inner)).parameters
-    # A state dict does not say which class wrote it. Different versions of one class may have different flags, but they
-    # have the same numeric settings. So a file that lacks a numeric setting is from another optimizer.
+    # A state dict does not say which class wrote it. Versions of one class may differ in flags such as `maximize`, but
+    # they have the same numeric settings, such as `betas`. So a file that lacks one of this optimizer's numeric
+    # settings is from another class.
     defaults = getattr(inner, "defaults", {})
     required = {key for key, value in defaults.items() if type(value) in (int, float, tuple, list)} - _INCIDENTAL
     saved_groups = {id(entries[name].group): entries[name].group for name in group.names if name in entries}

@@ -69,8 +69,9 @@ def clip_norms(config: TrainerConfig, phases: list[Phase]) -> dict[str, float | 
 def not_finished_in(phases: list[Phase], count: int) -> dict[str, frozenset[int]]:
     """Return, by the name of each of the `phases`, the indices of the parameters that the phase does not finish.
 
-    A phase *finishes* a parameter if it is the last phase of the step to update that parameter. The EMA uses the result
-    to move each average only once in a step. `count` is the number of parameters.
+    A phase *finishes* a parameter if it is the last phase of the step to update that parameter. After each phase, the
+    EMA skips the returned parameters, so each parameter's average moves only once in a step. `count` is the number of
+    parameters.
     """
     result, in_later = {}, frozenset[int]()
     for phase in reversed(phases):

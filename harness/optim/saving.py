@@ -11,7 +11,8 @@ Each key of a parameter's entry in a table is stored in one of these formats:
 - "Tensor", "bool", "int" or "float": any other tensor, or a Python number. One rank writes all of it.
 - "object": anything else. All such values of one parameter are packed and encoded together.
 
-The state that belongs to no single parameter is stored under `optimizer.common`; see `common_state`.
+The *common state* is the state that belongs to no single parameter. It is stored under `optimizer.common`; see
+`common_state`.
 """
 
 import functools
@@ -39,8 +40,9 @@ _COMMON = "optimizer.common"
 _WHOLE_ENTRY = "__entry__"  # the key under which a parameter's state is saved if that state is not a dict
 Formats = dict[str, str]  # the format in which each key of a table's entries is stored
 # A survey describes what one rank has in a table. Each tuple has a key, the format that fits the key's value, and
-# whether that value is on the CPU while its parameter is not. A key appears more than once if the format or the device
-# differs between parameters.
+# whether that value is on the CPU while its parameter is not. For plain Adam on a GPU, the tuples include
+# `("exp_avg", "elements", False)` and `("step", "Tensor", True)`. A key appears more than once if the format or the
+# device differs between parameters.
 Survey = set[tuple[str, str, bool]]
 
 
@@ -90,7 +92,8 @@ def load(optimizers: list[LocalOptimizer], saved: SavedState, placement: str, wo
             state differs between ranks and the placement has changed.
     """
     infos = saved.info["optimizers"]
-    # A checkpoint that has no common state was written by a single optimizer that had all parameters.
+    # `captures` has the common state of each saved optimizer. A checkpoint with no common state was written by a single
+    # optimizer that had all parameters, and None stands for that optimizer.
     captures: list[Any] = [None]
     if f"{_COMMON}.0" in saved.tensors.shapes:
         captures = _read_common_state(saved, placement, world, optimizers[0].device)
@@ -120,8 +123,9 @@ def load(optimizers: list[LocalOptimizer], saved: SavedState, placement: str, wo
                 if state:
                     table[parameter] = state.get(_WHOLE_ENTRY, state)
                 elif name in known or optimizer.is_extensible:
-                    # The checkpoint has no state for this parameter, so any present state is dropped. The exception is
-                    # a parameter that is new to the optimizer, which keeps the state that the constructor has made.
+                    # The checkpoint has no state for this parameter, so any present state is dropped. One case does not
+                    # reach this line: if no saved optimizer had the parameter, and this optimizer is not extensible,
+                    # the parameter keeps the state that the constructor has made, such as Adagrad's `sum`.
                     table.pop(parameter, None)
 
 
@@ -286,7 +290,8 @@ def _read_table(
                 state[key] = stored.tensor(name).item()
             else:
                 state[key] = stored.tensor(name).to(device)
-                # `checkpoint.migrate` sets this flag where a scalar parameter's state was stored with one dimension.
+                # Some checkpoints store a scalar parameter's state in the shape (1,). `checkpoint.migrate` marks those
+                # checkpoints with `has_flat_scalars`.
                 if saved.info.get("has_flat_scalars") and not shard.shape and state[key].numel() == 1:
                     state[key] = state[key].reshape(())
         if (name := _key_prefix(path, "objects") + shard.name) in stored.shapes:

@@ -42,8 +42,8 @@ def require_divisible(model: nn.Module, config: EngineConfig) -> tuple[Any, list
     """Check that `model` can be divided as `config` asks, without changing it.
 
     Returns:
-        Three values. The first is the built-in or transformers model that `model` wraps, as a peft model does, or else
-        `model` itself. The second is that model's blocks. The third is the layers that tensor parallelism is to split.
+        The core model, its blocks, and the layers that tensor parallelism is to split. The core model is usually
+        `model` itself. If `model` is a wrapper, such as a peft model, it is the built-in or transformers model inside.
 
     Raises:
         Refusal: The model cannot be divided in this way, or among this many ranks.
@@ -91,7 +91,7 @@ class ParallelModel:
     The parameters are left whole. The engine later replaces each parameter in `cuts` with this rank's slice.
 
     Args:
-        model: The user's model, which may hold a built-in or transformers model, as a peft model does.
+        model: The user's model. It may be a wrapper, such as a peft model, around a built-in or transformers model.
         config: The `engine` section.
         groups: This rank's groups.
         draws: Whether dropout draws real random numbers. It is false if the model runs on fake tensors.

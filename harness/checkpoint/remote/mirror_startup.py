@@ -22,8 +22,8 @@ def download_newer(mirror: Mirror) -> None:
     """Download the newest intact checkpoint of `mirror` into the run's folder, if it is newer than the local ones.
 
     Raises:
-        Refusal: The mirror belongs to another run. A mirror that is unreachable, or has only damaged checkpoints, is
-            also refused if the run's folder has no checkpoint.
+        Refusal: The mirror belongs to another run. Or there is nothing to resume from: the run's folder has no
+            checkpoint, and the mirror is unreachable or has only damaged ones.
     """
     local = folder.manifests(mirror.checkpoints)
     listed = _list_if_reachable(mirror)
@@ -51,7 +51,7 @@ def download_newer(mirror: Mirror) -> None:
             chosen, _ = folder.first_intact(newer, download, mirror.warn)
             downloads.fetch_best_and_history(mirror.storage, chosen, published, mirror.run, mirror.warn)
     except DamagedCheckpoint:
-        if not local:  # Otherwise the run can still resume from its own folder.
+        if not local:  # A run that has local checkpoints can resume from those instead.
             raise
 
 
@@ -70,7 +70,8 @@ def check_and_mark(mirror: Mirror, resumed: Manifest | None, resume: str | None)
         return
     published = [uploaded for uploaded in listed if uploaded.manifest]
     if resumed and published and published[0].step <= resumed["progress"]["step"]:
-        mirror.run_ids.add(resumed.get("run_id"))  # A run that moves to a new folder may keep its mirror.
+        # Accept the checkpoints of the run that is resumed, so that a run can move to a new folder and keep its mirror.
+        mirror.run_ids.add(resumed.get("run_id"))
     if remote_storage.split_url(resume or "")[0] != mirror.url:
         mirror.require_same_run(published[:1])
     mirror.accept_run_ids(published)
@@ -81,8 +82,8 @@ def check_and_mark(mirror: Mirror, resumed: Manifest | None, resume: str | None)
         try:
             mirror.mark()
         except (FileNotFoundError, PermissionError, NotADirectoryError):
-            raise  # There is no such bucket, or no right to write. Any other error may be temporary.
-        except Exception as error:
+            raise  # There is no such bucket, or no right to write.
+        except Exception as error:  # Any other error may be temporary, so the run goes on.
             mirror.warn(f"cannot write to {mirror.url} at present: {remote_storage.describe_error(error)}")
 
 

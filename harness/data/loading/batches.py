@@ -96,8 +96,8 @@ class BatchRequest(NamedTuple):
         groups: For each micro-batch, its samples' positions in the split.
         padding: The positions of the samples to load in place of an empty group.
         after: The position in the data after this batch.
-        pairs: Only for a dataset with mixup. Maps each position in `groups` to the two positions that are mixed with
-            each other, of which it is one.
+        pairs: Only for a dataset with mixup. Maps each position in `groups` to the pair that it belongs to. If the
+            samples at 7 and 3 are mixed with each other, then both 7 and 3 map to `(7, 3)`.
     """
 
     epoch: int
@@ -110,9 +110,11 @@ class BatchRequest(NamedTuple):
 class Fetcher:
     """Loads samples of `split`, each under a seed of its own that is derived from the run's `seed`.
 
-    A dataset whose `is_random` is False is not seeded, which saves time. `has_draws` says that the requests come from a
-    sampler, which may draw one sample several times. Each position then also encodes the number of its draw, as
-    `SampleOrder` describes.
+    A dataset whose `is_random` is False is not seeded, which saves time.
+
+    `has_draws` says that the requests come from a sampler. A sampler may draw one sample several times in an epoch, and
+    each copy needs a seed of its own. So a request then lists `position + split.length * draw` in place of each
+    position, where `draw` numbers the epoch's draws from 1.
 
     Attributes:
         may_be_random: Whether loading a batch may seed or use the global random generators.
@@ -164,7 +166,8 @@ class Fetcher:
         """Return the two samples of a `pair`, each mixed with the other."""
         dataset = self._split.dataset
         samples = [self._load(dataset.unmixed, epoch, *self._locate(position)) for position in pair]
-        return dataset.mix_pair(*samples)  # The mixing draws from the generators that the second sample has seeded.
+        # The mixing needs no seed of its own, since the random generators have just been seeded for the second sample.
+        return dataset.mix_pair(*samples)
 
 
 class MapBatches:
@@ -174,8 +177,8 @@ class MapBatches:
         split: The training data.
         settings: The batch sizes, the loader's settings and the seed.
         world: The ranks that share each global batch.
-        may_change: Whether the user's code may change the dataset between epochs. The loader workers hold copies of
-            the dataset. So if it may change, they are started anew for each epoch, as those of a plain DataLoader are.
+        may_change: Whether the user's code may change the dataset between epochs. If so, the loader workers are started
+            anew for each epoch, because each worker holds a copy of the dataset and would not see the change.
         sampler_for: Takes the split at its present length, and returns the sampler of `loader.sampler`, or None.
 
     Raises:

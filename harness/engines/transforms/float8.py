@@ -1,7 +1,10 @@
 """`precision=float8`: runs the large linear layers through torchao, with one scale for each row.
 
-Each scale is a power of two, so a product hardly depends on how the batch or the layer is divided among the ranks. With
-one scale for a whole tensor, the product would depend on that division. Importing this module imports torchao.
+A rank computes each scale from the values that it holds, so the scale may depend on how the batch or the layer is
+divided among the ranks. But the row scales are powers of two, and scaling by a power of two hardly changes how a value
+is rounded. So a matrix product hardly depends on that division. With one scale for a whole tensor, it would.
+
+Importing this module imports torchao.
 """
 
 from dataclasses import replace
