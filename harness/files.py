@@ -19,7 +19,7 @@ import platformdirs
 from harness.liveness import heartbeat
 
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)  # from a file system that has no locks
-_LEASE_S = 15.0  # how long a lease outlives the last renewal by its holder
+_LEASE_S = 15.0  # a lease file (see `locked`) expires if its holder has not renewed it for this long
 
 
 def sync(path: Path) -> None:
@@ -124,8 +124,8 @@ def cache_folder() -> Path:
 def remove_unused(paths: Iterable[Path], days: float) -> None:
     """Remove each of the cached files and folders in `paths` that no job has marked as used in the last `days` days.
 
-    An outdated entry cannot be removed as soon as it is replaced. A job on another machine may still have the entry
-    open, and on NFS that job's reads would fail.
+    The wait protects a job on another machine that still has an outdated cache entry open. On NFS, that job's reads
+    would fail if the entry were removed as soon as a newer one replaced it.
     """
     for path in paths:
         with suppress(FileNotFoundError):

@@ -204,9 +204,10 @@ def _override(config: Any, key: str, value: Any, name: str) -> None:
 
 
 def _without_cache_for_packed_rows(_module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Turn the key-value cache off if a row packs several documents, which shows in positions that restart.
+    """Turn the key-value cache off if a row packs several documents.
 
-    With a cache, transformers would let the documents of a row attend to each other.
+    With a cache, transformers would let the documents of a row attend to each other. Such a row is recognised by its
+    `position_ids`, which restart for each document, as in 0, 1, 2, 0, 1.
     """
     positions = kwargs.get("position_ids")
     if positions is None or {"use_cache", "past_key_values", "attention_mask"} & kwargs.keys():

@@ -17,8 +17,8 @@ _FOR_VALIDATION = {"split": "val", "augment": "none", "mixup": 0.0, "cutmix": 0.
 def short_forms(raw: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Return the entries of the unresolved config `raw` that are in the short form, by their dotted keys.
 
-    An entry is in the short form if it has no `_target_`, and no interpolation refers to it. An entry that other keys
-    refer to, as in `${data.test.root}`, only holds values for those keys.
+    An entry is in the short form if it has no `_target_`, and no interpolation refers to it. If another key does refer
+    to it, as in `${data.test.root}`, the entry is taken for a place to keep shared values, and not for a dataset.
     """
     data = section(raw, "data")
     val_sets = section(data, "val_sets")
@@ -49,7 +49,8 @@ def complete(composed: DictConfig) -> None:
         if split == "train":
             base |= {name: value for name, value in _FOR_VALIDATION.items() if name in base}
         if "val_fraction" in base and {"root", "path"} & entry.keys():
-            # The entry names other files than the run trains on, so all of their samples can be evaluated.
+            # The entry names files of its own, which the run does not train on. So evaluate all of their samples, and
+            # not just a held-out share. An inherited `val_path` is cleared, or it would be read in place of them.
             base["val_fraction"] = 1
             if "val_path" in base:
                 base["val_path"] = None

@@ -2,7 +2,7 @@
 
 The user's folders are searched before the folder that ships with the harness, and may have their own primary config.
 
-`set_up` removes the flags that name the folders from the command line, and registers two Hydra plugins instead.
+Hydra never sees flags such as `--config-dir`. `set_up` takes them off the command line, and registers two plugins:
 `_FoldersFirst` puts the folders at the front of the search path, and `_UserFolder` loads their files.
 """
 

@@ -11,8 +11,8 @@ from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_f
 def collate_in_private_memory(below_bytes: float = math.inf) -> None:
     """Keep `default_collate` from stacking tensors into shared memory, for results smaller than `below_bytes`.
 
-    In shared memory each tensor takes room in /dev/shm, an open file, and a handshake with the parent. If the user has
-    registered a collate function of their own for tensors, it stays in place.
+    Each tensor in shared memory has three costs: room in /dev/shm, an open file, and a handshake with the parent
+    process. This function does nothing if the user has registered a collate function of their own for tensors.
     """
     registered = default_collate_fn_map[torch.Tensor]
     if registered is collate_tensor_fn or getattr(registered, "func", None) is _stack:

@@ -43,7 +43,7 @@ from harness.pretrained.lazy_tensors import DerivedSource
 from harness.pretrained.stored_model import StoredModel
 
 _NEW_HEAD = (
-    "Build the model with the file's sizes. Only for a part that is to start anew, such as a head, list its names in "
+    "Build the model with the file's sizes. If a part such as a head should be trained from scratch, list its names in "
     "init.allow_missing=[...] and init.allow_unexpected=[...]."
 )
 
@@ -101,7 +101,8 @@ class PretrainedWeights:
                 self.source.read_region(key, shard.region, other := torch.empty_like(shard.values))
                 if not torch.equal(other, shard.values):
                     raise Refusal(
-                        f"the model ties {first} to {key}, but the weights differ in them.", "Untie the model."
+                        f"the model ties {first} to {key}, but the file has different values for the two.",
+                        "Untie the model.",
                     )
             heartbeat()
         if layout:
@@ -125,7 +126,7 @@ def fill(
     construction: Construction | None,
     pretrained: PretrainedWeights | None,
 ) -> None:
-    """Collective. Fill the `shards` of `engine` from `pretrained`. Those that it lacks come from `construction`."""
+    """Collective. Fill the `shards` of `engine` from `pretrained`, or from `construction` if the file lacks them."""
     if construction:
         in_file = pretrained.keys if pretrained else {}
         construction.fill([shard for shard in shards if shard.name not in in_file], engine.world)
@@ -143,8 +144,9 @@ def open_pretrained(
         engine: Holds the model.
         config: The `init` section. If it has no `weights`, the model's `pretrained` attribute may name them.
         cure: The advice to give if the weights do not fit.
-        given_as: The location as the user gave it when the run began. A resumed run passes this, since its
-            `config.weights` may be the path that the location resolved to, which the model's hints would not recognise.
+        given_as: The weights' location as the user wrote it when the run began. The model's hints about its published
+            file apply only if their `source` equals this or `config.weights`. A resumed run needs this argument,
+            because its `config.weights` may have been resolved, say from a relative path to an absolute one.
 
     Raises:
         Refusal: The weights cannot be read, or do not fit the model.
@@ -153,8 +155,8 @@ def open_pretrained(
     location, hints = _location_and_hints(model, config, given_as)
     if location is None:
         return None
-    # The model's parameters let `_open` decode fairscale shards that lack their metadata. A LoRA run does without that,
-    # because an export has to read the base's file again with no model at hand.
+    # Given the model's parameters, `_open` can decode fairscale shards that lack their metadata. A LoRA run does not
+    # pass them, and so accepts only a file that can be decoded alone: an export must later read it without a model.
     params = None if adapters.layers_of(model) else layout.model_params
     file, manifest, provenance, dependency = _open(location, hints.get("revision"), engine.world, config, params)
     is_checkpoint = manifest is not None
@@ -262,8 +264,8 @@ def _open(
 def _needs_conversion(file: TensorSource, core: nn.Module, is_checkpoint: bool) -> bool:
     """Return whether the file needs transformers' conversions.
 
-    A checkpoint of the harness needs none. `is_checkpoint` is false for a checkpoint with LoRA, which is recognised by
-    the `identity` that its StoredModel has.
+    A checkpoint of the harness needs none, and is recognised in two ways. Without LoRA, `is_checkpoint` is true. With
+    LoRA, `is_checkpoint` is false, but `file` is a StoredModel, whose `identity` is set.
     """
     return conversions.is_transformers_model(core) and not is_checkpoint and not file.identity
 
@@ -364,7 +366,7 @@ def _drop_harmless(
 def open_checkpoint(
     engine: Engine, stored: DcpFolder, manifest: Manifest, ema: bool, omitted: set[str]
 ) -> PretrainedWeights:
-    """Match the run's own checkpoint to the model. Buffers that were None when it was written are set to None.
+    """Match the run's own checkpoint to the model. A buffer that was None at the save is set to None again.
 
     Args:
         engine: Holds the model.
@@ -403,7 +405,8 @@ def _takes_stored_shape(layout: Layout, name: str, manifest: Manifest | None) ->
         return False
     module, attribute = holder
     slots = dict(buffer_slots(module).items())
-    # A checkpoint's buffer may have another shape if a forward has resized it: in this run, or in the stored run.
+    # A forward may resize a buffer. So accept the checkpoint's shape if the buffer's shape has changed since the model
+    # was built, either in this run (`has_changed`) or in the run that wrote the checkpoint ("reshaped").
     if manifest and "model" in manifest:
         has_changed = layout.initial_buffer_shapes.get(name) != getattr(slots.get(attribute), "shape", None)
         return (attribute in slots and has_changed) or name in manifest["model"]["reshaped"]

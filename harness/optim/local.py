@@ -58,7 +58,7 @@ class LocalOptimizer:
         common: The state of `inner` that belongs to no single parameter.
         is_known: Whether `inner` is an unmodified instance of a class that `kinds` lists.
         takes_closure: Whether `inner` evaluates the loss again during its step.
-        is_checked: Whether each step is checked for updates that depend on other parameters.
+        is_checked: Whether each step checks that no parameter's update depends on another parameter.
         is_extensible: Whether unfrozen parameters can be added to `inner` without building it again.
         is_fused_adam: Whether `inner` is torch's Adam or AdamW, with the fused kernel in all groups.
         chose_fused: Whether the harness, and not the user, has turned the fused kernel on.
@@ -203,7 +203,8 @@ class LocalOptimizer:
         self.builder = OptimizerBuilder(self.plan, self.parameters)
         self.direct: list[tuple[Shard, nn.Parameter]] = []
         self.moved: list[tuple[Shard, nn.Parameter]] = []
-        # For each parameter's name, the shard or the full copy in which its weights must lie after a step.
+        # Maps a parameter's name to the tensor that its `.data` points at: the shard, or the owner's full copy. If a
+        # step assigns another tensor to `.data`, the new values are copied back into the tensor here.
         self._storage: dict[str, Tensor] = {}
         self.inner = self._construct()
         initial_state = tree_leaves(list(getattr(self.inner, "state", {}).values()))
@@ -260,7 +261,8 @@ class LocalOptimizer:
             groups = _describe_groups(self.inner)
             self._place(shards, kind_of)
             on_shards = None
-            # The factory has just worked on full shapes, so any error is due to the shards' flat shapes.
+            # Try the factory on the flat shards. It has already succeeded on the full shapes, so an error here means
+            # only that it cannot take flat ones.
             with suppress(Exception):
                 on_shards = self._construct()
             if all(self._world.gather(on_shards is not None and _describe_groups(on_shards) == groups)):
@@ -361,7 +363,7 @@ class LocalOptimizer:
             self._exchange.to_shards(weight_transfers)
         for name, parameter in owned.items():
             parameter.grad = None
-            # Free the full copy. An unknown optimizer may hold views of the copy, so there the copy stays.
+            # Free the full copy, but only for a known optimizer. An unknown one may hold views of the copy.
             if self.is_known:
                 parameter.data = self._tracer.placeholder(self._storage.pop(name).shape, self.device)
 

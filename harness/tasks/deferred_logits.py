@@ -20,7 +20,7 @@ from harness.parallel.groups import Group
 from harness.parallel.model import HeadSplit, head_split_of
 from harness.pretrained.description import unwrap_peft
 
-SMALLEST_VOCABULARY = 8192  # with fewer tokens, the logits take less memory than the blocks' activations
+SMALLEST_VOCABULARY = 8192  # with a smaller vocabulary, the logits take less memory than the blocks' activations
 LogitOp = Callable[[Tensor], Tensor]  # an element-wise operation that the model applies after its head
 
 

@@ -124,6 +124,7 @@ class MetricObjects(ExitStack):
         self._sources, self._world = sources, world
         # Some states are lists, to which each batch appends. For each such state, keyed by the member's name and the
         # state's name, this holds a pair per batch: the batch's first dataset index, and the list's length afterwards.
+        # For example, [(0, 1), (16, 2)] says that the batches at the indices 0 and 16 each appended one item.
         self._batch_ends: dict[tuple[str, str], list[tuple[int, int]]] = defaultdict(list)
 
     def __enter__(self) -> "MetricObjects":
@@ -247,6 +248,10 @@ def _restore(metric: Any, update_count: int, state: dict[str, Any]) -> None:
 
 
 def _reported_name(path: str) -> str:
-    """Return the logged name of the metric object at `path`: the last part, or for a list's item the whole path."""
+    """Return the logged name of the metric object at `path`.
+
+    This is the path's last part, so `heads.accuracy` gives `accuracy`. An item of a list keeps its whole path, such as
+    `scores.0`.
+    """
     last = path.rpartition(".")[2]
     return path if last.isdigit() else last.lstrip("_")

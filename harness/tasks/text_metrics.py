@@ -123,5 +123,5 @@ class TextMetrics:
                     metrics[str(key)] = float(value)
                 except (TypeError, ValueError):
                     cure = "Return a number, or a dict of numbers."
-                    raise Refusal(f"the text metric {key} is {str(value)[:60]}.", cure) from None
+                    raise Refusal(f"the text metric {key} is not a number: {str(value)[:60]}.", cure) from None
         return metrics

@@ -70,8 +70,8 @@ class Lifecycle:
         self.train: DataSource | None = None
         self.validates = self._is_training = self._is_closed = False
         self._first_step = loop.progress.step
-        # A run with no callbacks, loggers or folder needs no closing. Register no exit callback for such a run,
-        # because the callback would keep the model in memory.
+        # A run with no callbacks, loggers or folder needs no closing. So `close` is not registered to run at exit for
+        # such a run, as that reference would keep the model in memory.
         has_records = bool(args.callbacks or args.loggers or components.record.has_folder)
         self._keeps_records = any(loop.world.gather(has_records))
         self.note(*loop.world.notes, *loop.updater.notes, *loop.hooks.notes, *loop.updater.optimizer.notes)
@@ -131,7 +131,7 @@ class Lifecycle:
     def admit_evaluated_data(self, sets: EvaluationSets) -> str:
         """Check the validation and test `sets`, and choose the monitored metric.
 
-        The monitored metric picks the best checkpoint. Returns the line about that metric that is printed at the start.
+        The monitored metric picks the best checkpoint. Returns the text to print after "monitor" in the start-up lines.
         Refuses a run that needs a monitored metric and has none.
         """
         loop = self._loop
@@ -148,7 +148,7 @@ class Lifecycle:
             if loop.config.trainer.patience or loop.updater.schedule.watches_a_metric:
                 raise Refusal("the run goes by a monitored metric, but validation has no loss.", "Set trainer.monitor.")
             loop.progress.monitor = None
-            return "none, as validation has no one loss; for a best checkpoint, set trainer.monitor"
+            return "none, as validation has no single loss; for a best checkpoint, set trainer.monitor"
         line = monitoring.watch(loop.progress, loop.config.trainer, loop.task, sets.prefixes)
         loop.updater.schedule.watch(MonitoredMetric(str(loop.progress.monitor), loop.progress.mode))
         monitor = str(loop.progress.monitor).replace("val_raw/", "val/")
@@ -227,7 +227,7 @@ class Lifecycle:
         if with_own_batches:
             self._note_idle("on batches of your own, only on those of `batches`", _BATCHES_ONLY)
         if self.train is None:
-            self._note_idle("without a dataset to count the operations on", ["log.peak_tflops"])
+            self._note_idle("without a training dataset, which is needed to count a step's FLOPs", ["log.peak_tflops"])
         self.open()
         self._start_training("your loop")
 
@@ -302,15 +302,15 @@ class Lifecycle:
         loop.reporter.close()
         self._components.folder_lock.close()
         atexit.unregister(self._abandon)
-        with contextlib.suppress(ValueError):  # If `World.run` has called this method, it has removed the entry.
+        with contextlib.suppress(ValueError):  # `World.run` removes an exit callback from the list before calling it.
             loop.world.exit_callbacks.remove(self.close)
 
     def _require_sound_start(self, with_own_batches: bool) -> None:
         """Refuse a run that should not start.
 
         A new run is refused if there is a `BlockingNote`, which warns of a wrong result. After `Trainer.load`, a run is
-        refused if the checkpoint has a setting that affects training, and this Trainer was not given that setting and
-        would fall back to another value.
+        refused if a setting that affects training would change only because it was left out. For example, the loaded
+        run had `trainer.ema_decay=0.99`, and this Trainer was given no `ema_decay` and so would use the default.
         """
         self._loop.console.report_blocking_notes(stops=self._loop.progress.is_at_start)
         if (in_tokens := self._loop.config.settings_in_tokens) and self._loop.progress.tokens is None:

@@ -40,8 +40,8 @@ class Reporter:
         latest: The last value logged under each name.
         since_validation: The last value of each name that was logged since `fit` last validated.
         status: The status that summary.json was last written with.
-        earlier_test: On rank 0, the test results in the summary.json from before a resume. It is None unless that
-            summary is of the step at which this job started.
+        earlier_test: The test results that the run's previous job left in summary.json, if this job resumes at the
+            step of that summary. Otherwise it is None. Only rank 0 has them.
     """
 
     def __init__(
@@ -166,7 +166,9 @@ class Reporter:
         self._test = {}  # Training has gone on, so the results of an earlier test are out of date.
         progress, rates = self._progress, self.meter.close_window()
         values = {"train/loss": stats.loss, "train/grad_norm": stats.grad_norm, "train/lr": stats.lr} | extra
-        for name, means in self._loss_parts.items():  # For a part that only some steps have, log its mean.
+        # If every step since the last logged one had a part of the loss, log the part's latest value. If only some of
+        # those steps had the part, log its mean over them.
+        for name, means in self._loss_parts.items():
             values[f"train/{name}"] = means[-1] if len(means) == self._steps_since_line else sum(means) / len(means)
         self._loss_parts, self._steps_since_line = {}, 0
         if len(stats.lrs) > 1:
@@ -188,7 +190,7 @@ class Reporter:
             self._console.progress(progress.step, total, details, rates["perf/step_time_s"])
 
     def expert_load(self) -> None:
-        """Collective. Under expert parallelism, log how evenly the tokens since the last call went to the experts.
+        """Collective. Under expert parallelism, log how evenly tokens have been routed to experts since the last call.
 
         A load of 1 means that an expert got an equal share of its layer's tokens. The logged values are the highest and
         the lowest load of any expert, and the highest mean load of one rank's experts, over all layers.

@@ -94,7 +94,7 @@ def _delimited_rows(path: Path, lines: list[str], columns: list[str], quoted: bo
     if len(readings[0]) != len(readings[-1]):
         quoted_rows = dict(readings[0])
         place = next(place for place, _ in readings[-1] if place not in quoted_rows)
-        cause = f"{place}: this is a row if quotation marks are text, and part of a quoted cell if not."
+        cause = f"{place}: this line is a new row if quotation marks are plain text, and otherwise is inside a cell."
         raise Refusal(cause, "Set data.quoted=false or true.")
     return readings[0]
 
@@ -173,7 +173,7 @@ def _record_rows(path: Path, columns: list[str], encoding: str | None) -> Iterat
 
 def _as_cell(value: Any, place: str) -> str:
     if isinstance(value, list | dict | bytes):
-        raise Refusal(f"{place}: a list, an object or bytes, where one text or one label belongs.")
+        raise Refusal(f"{place}: a field holds a list, an object or bytes, but must hold one text or one label.")
     if value is None:
         return ""
     return json.dumps(value) if isinstance(value, int | float) else str(value)

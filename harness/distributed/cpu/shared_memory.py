@@ -112,7 +112,7 @@ class _Mailbox:
         self._signals = torch.zeros(2, group.size(), 1)  # gloo's send and receive buffers, if there are no pipes
 
     def exchange(self, rows: Tensor) -> Iterator[tuple[slice, dict[int, Tensor]]]:
-        """Collective. Send `rows`, which has either one row for all peers or one row for each rank.
+        """Collective. Send `rows` to the peers. A single row goes to every peer. Otherwise row N goes to rank N.
 
         Rows that do not fit in a slot take several rounds. Each round yields a slice of the columns, and the values
         that each peer has sent for those columns. The values are views of the shared memory, so use them before the
@@ -144,7 +144,7 @@ def _mailbox(group: Any) -> _Mailbox | None:
     size = 2 * group.size() * _SLOT_BYTES
     memory = None
     with contextlib.suppress(OSError), open(path, "a+b", opener=partial(os.open, mode=0o600)) as file:
-        os.posix_fallocate(file.fileno(), 0, size)  # a full /dev/shm then raises here, and causes no SIGBUS later
+        os.posix_fallocate(file.fileno(), 0, size)  # if /dev/shm is full, raise now and avoid a SIGBUS later
         memory = mmap.mmap(file.fileno(), size)
         memory[group.rank()] = 1  # the memory is shared if every rank sees every rank's byte
     dist.barrier(group)

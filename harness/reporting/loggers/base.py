@@ -48,7 +48,7 @@ class RunInfo:
 
 
 class Logger(Protocol):
-    """Any object that records metrics, on rank 0 alone. It needs no base class, and only `log_metrics`.
+    """Any object that records metrics, on rank 0 alone. It needs no base class. Only `log_metrics` is required.
 
     These members are optional:
 
