@@ -34,8 +34,9 @@ class Secret(NamedTuple):
     """A secret value, and the text that is stored in its place.
 
     Attributes:
-        name: The last part of the dotted config key that holds the value. It is empty for the bare value of an
-            environment variable.
+        name: The last part of the dotted config key that holds the value. A setting such as
+            `url: https://${oc.env:HOST}/data` gives two secrets: the whole value, with the name "url", and the
+            content of the variable HOST, with an empty name.
         value: The secret itself.
         stored: `MASK`, or an interpolation that reads the value from the environment again.
     """
@@ -115,9 +116,9 @@ def redact_values(value: Any) -> Any:
 def redact_config(config: Any) -> Any:
     """Return a copy of the plain `config` that is safe to store.
 
-    This does all that `redact_values` does. In addition, each remembered value that came from the environment is
-    replaced by the interpolation that read it, and a value is masked if its key names a secret. The key may also be
-    part of a command-line override, as in the string `"api_key=..."`.
+    This does all that `redact_values` does, and two things more. A remembered value that came from the environment is
+    replaced by the interpolation that read it. And a value is masked if its key names a secret, whether in a dict such
+    as `{"api_key": ...}` or in a command-line override such as the string `"api_key=..."`.
     """
 
     def scrub(name: str, item: Any) -> Any:
@@ -139,8 +140,9 @@ def redact_config(config: Any) -> Any:
 def _replace_secrets(text: str, replacements: dict[str, str]) -> str:
     """Return `text` with its secrets replaced, in three passes.
 
-    The first pass replaces each key of `replacements` with its value. The second replaces a remembered secret that
-    follows `NAME=`, or that appears in a text with a URL. The third masks the credentials in URLs.
+    The first pass replaces each key of `replacements` with its value. The second handles the remembered secrets: it
+    masks one that follows its own name, as in `password=abc`, and if the text has a URL, it replaces the content of an
+    environment variable with the interpolation that reads it. The third masks the credentials in URLs.
     """
     for secret, replacement in replacements.items():
         # A secret that is a plain word, like the password `minioadmin`, may be part of a harmless longer word or path.

@@ -89,7 +89,8 @@ def read_mirror(shared_bytes: Any) -> tuple[int, str]:
 def announce(action: str) -> int:
     """Record that this rank enters a collective operation, and return the operation's number. Nothing is sent.
 
-    `action` is a phrase for the error message about ranks that disagree. It completes "rank 1 went to ...".
+    `action` is a verb phrase, such as "save". If the ranks enter different operations, the error message uses that
+    phrase, as in "rank 1 went to save".
     """
     number = _state.actions[-1][0] + 1
     _state.actions.append((number, action))

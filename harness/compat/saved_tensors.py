@@ -70,9 +70,9 @@ def intercepting(
 
     def enter_wrapped(hooks: Any) -> None:
         if type(hooks).__module__ == "torch.utils.checkpoint":
-            # Activation checkpointing counts the saved tensors, so its hook must see them all. That costs little,
-            # since the hook keeps them only briefly. But the hook gets a detached tensor in place of a Parameter,
-            # because the Parameter object loses its values when the engine reshards it.
+            # Activation checkpointing counts the saved tensors, so its hook gets them all, and none is replaced by a
+            # reference. That costs little memory, since the hook keeps them only briefly. A Parameter is detached
+            # first, because the Parameter object loses its values when the engine reshards it.
             _push(
                 lambda tensor: hooks.pack_hook(tensor.detach() if isinstance(tensor, nn.Parameter) else tensor),
                 hooks.unpack_hook,

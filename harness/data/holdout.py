@@ -40,7 +40,10 @@ def is_by_position(split_by: str | None) -> bool:
 
 
 def require_split(split: str, subject: str) -> None:
-    """Raise `Refusal` unless `split` is train or val. `subject` begins the message, as in "a text has"."""
+    """Raise `Refusal` unless `split` is train or val.
+
+    `subject` begins the message. For example, the subject "a text has" gives "a text has no split test."
+    """
     if split not in ("train", "val"):
         raise Refusal(f"{subject} no split {split}.", "Name the test set's own files as data.test.path=PATH.")
 
@@ -70,13 +73,14 @@ class Holdout:
     def masks(self, blocks: Callable[[], Iterable[Block]], notes: list[str]) -> Iterator[np.ndarray]:
         """Return, for each block of samples, the mask of those that are held out.
 
-        Two exceptions to the rule ensure that neither split is empty. The sample with the highest score of each class
-        stays in training, unless `fraction` is 1. Of all other samples, the one with the lowest score is always held
-        out.
+        A sample is held out if its score is at most `fraction`, with two exceptions that keep both splits from being
+        empty. The sample with the highest score of each class stays in training, unless `fraction` is 1. Of all other
+        samples, the one with the lowest score is always held out.
 
         Args:
             blocks: Returns the blocks. It is called once for each pass over the samples.
-            notes: Gets a message if no class has two different samples. The samples are then held out by position.
+            notes: A list of messages for the user. If no class has two different samples, a split by content is
+                impossible. The samples are then held out by position, and a message that says so is appended.
         """
         class_maxima = np.zeros(0)
         for digests, classes in blocks():

@@ -32,7 +32,10 @@ class Mixup(Dataset):
 
     def __init__(self, unmixed: Any, mixup: float, cutmix: float) -> None:
         if mixup < 0 or cutmix < 0:
-            raise Refusal("data.mixup and data.cutmix are Beta parameters, and cannot be negative.", "0 turns one off.")
+            raise Refusal(
+                "data.mixup and data.cutmix are Beta parameters, and cannot be negative.",
+                "Give a positive number, or 0 to turn that method off.",
+            )
         self.unmixed = unmixed
         self.classes, self.notes = unmixed.classes, getattr(unmixed, "notes", [])
         self.preparation = getattr(unmixed, "preparation", {})
@@ -64,7 +67,7 @@ class Mixup(Dataset):
 # torchvision's MixUp and CutMix take a batch. For a pair they would copy each image four times, whereas `_blend` and
 # `_swap_patch` copy it once.
 def _blend(first: Tensor, second: Tensor, share: float) -> tuple[list[Tensor], float]:
-    """Return mixup's two images, and `share`, which is the weight of each original image in its own result."""
+    """Return mixup's two images, and `share`. The first image is `share * first + (1 - share) * second`."""
     return [torch.lerp(second, first, share), torch.lerp(first, second, share)], share
 
 

@@ -57,7 +57,7 @@ class Box(NamedTuple):
         return (first, last + 1) if self.numel else (0, 0)
 
     def narrow(self, dim: int, start: int, length: int) -> "Box":
-        """Return the part of the box that has `length` indices along `dim`, from the box's own index `start`."""
+        """Keep `length` indices along `dim`, as `torch.narrow` does. `start` counts from the box's own beginning."""
         offsets, sizes = list(self.offsets), list(self.sizes)
         offsets[dim], sizes[dim] = offsets[dim] + start, length
         return Box(tuple(offsets), tuple(sizes))

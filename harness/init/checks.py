@@ -34,8 +34,8 @@ def require_same_model(tree: nn.Module, world: World) -> None:
 def require_initialised(engine: Engine, includes_model: bool) -> None:
     """Collective. Check the initial values of the task's parameters on `engine`.
 
-    EMATeachers are skipped, since the moving average fills them later. With `includes_model`, the model's parameters
-    and buffers are checked too.
+    With `includes_model`, the model's parameters and buffers are checked too. A teacher that is the model's moving
+    average (an `EMATeacher`) is skipped, since its parameters get their values later.
 
     Raises:
         Refusal: A tensor was never initialised or is not finite, or two replicas of a shard differ.
@@ -59,5 +59,6 @@ def require_initialised(engine: Engine, includes_model: bool) -> None:
         first = world.gather(sums)[world.rank % engine.group_size]  # the sums of the first replica of these shards
         if differing := [name for name in sums if abs(sums[name] - first[name]) > 1e-3 * (1 + abs(first[name]))]:
             raise Refusal(
-                f"ranks built different values for {listing(differing)}.", "Draw only from seeded generators."
+                f"ranks built different values for {listing(differing)}.",
+                "Take the initial values only from random generators that have the same seed on every rank.",
             )

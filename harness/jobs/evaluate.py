@@ -57,7 +57,7 @@ def evaluate(spec: JobSpec, options: EvalConfig) -> dict[str, Any]:
         elif job.world.is_main:
             batches = [(records.pop("index").tolist(), records)]
             predictions.write(path, batches, job.classes, sets[first].dataset, job.category_ids)
-    # As training does, also report the metrics of the weights without the moving average.
+    # The metrics so far are those of the moving average. As training does, also report those of the trained weights.
     if job.uses_ema and options.ema is None and "test" not in sets:
         job.load(ema=False)
         metrics |= evaluation_sets.of_plain_weights(validate_all(keeps_records=False)[0])
@@ -83,7 +83,7 @@ def _build_sets(job: CheckpointJob, split: str | None) -> dict[str, DataSource]:
     keys = list(evaluation_sets.datasets_in(config.data))
     if not keys:
         raise Refusal("the run had no validation or test data.", "Choose some with data=NAME, or data.val._target_.")
-    # If two sets have the same name, the first is taken.
+    # `split=NAME` selects `data.NAME` or `data.val_sets.NAME`. If both exist, the one that is first in `keys` is taken.
     key_by_split = {key.removeprefix("val_sets."): key for key in reversed(keys)}
     if split is None:
         wanted = [key for key in keys if key != "test"] or ["test"]
@@ -94,10 +94,10 @@ def _build_sets(job: CheckpointJob, split: str | None) -> dict[str, DataSource]:
     else:
         raise Refusal(f"split is {split}, but the run has no such data.", suggest(split, key_by_split))
     built = evaluation_sets.build(config.data, DataSettings.of(config), job.world, job.classes, only=wanted)
-    # The job's config comes from the checkpoint, where val_batch_size was resolved for the training run's number of
-    # ranks. But a task that gathers across ranks or draws noise must see the same batches on any number of ranks. So
-    # unless the user has changed val_batch_size, derive the batch sizes again from the settings that the training run
-    # was given.
+    # A task that gathers across ranks or draws noise must see the same batches as in the training run's validations.
+    # This job's config comes from the manifest's "template", whose val_batch_size was computed for the training run's
+    # number of ranks. The manifest's "config" has the sizes as that run was given them. So take the sizes from there,
+    # unless the user has overridden val_batch_size for this job.
     if job.manifest.get("template", {}).get("trainer", {}).get("val_batch_size") == config.trainer.val_batch_size:
         for data in built.all:
             stored = job.manifest["config"]["trainer"]

@@ -143,8 +143,8 @@ def _check_split(loop: Loop, micro_batches: list[MicroBatch]) -> None:
 def _compare_unsplit(loop: Loop, micro_batches: list[MicroBatch], console: Console) -> None:
     """Collective. Check that the losses of a batch's parts add up to the loss of the whole batch.
 
-    Training makes this check only for the user's own tasks. `verify` also makes it for the built-in tasks, where it
-    tests the model.
+    Training makes this check only for the user's own tasks. `verify` also makes it for the built-in tasks. Their losses
+    are known to add up, so a failure then points to the model.
     """
     try:
         if len(micro_batches) == 1 and loop.world.data_size == 1:
@@ -228,7 +228,7 @@ class Reference:
         rules = read_rules(config.param_groups)
         self._grouping = Grouping(layout, config.optimizer, rules, config.trainer, is_fp32, self._task.phases)
         self.takes_closure = any(optimizer.takes_closure for optimizer in self._loop.updater.optimizer.optimizers)
-        # The statistics and the phase of the engine's latest update, until the reference has made that update too.
+        # The statistics and the phase of an update that the engine has made, but the reference has not yet repeated.
         self._pending: tuple[StepStats, str] | None = None
         starting_later = [param.name for param in self._grouping.waiting_at(0)]
         self._frozen_norms = modes.FrozenNorms(self.model, config.trainer, starting_later)

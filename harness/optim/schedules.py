@@ -112,10 +112,12 @@ class Schedule:
         self._length_is_in_epochs = config.interval == "epoch" or torch_schedulers.is_timms_by_epoch(custom)
         self._uses_torch = custom is not None or config.name in ("onecycle", "plateau")
         self._schedulers: TorchSchedulers | None = None  # built on demand by `_current_schedulers`
-        # The fingerprint and state of earlier torch schedulers. New ones load the state if their fingerprint is equal.
+        # The fingerprint and the state of torch schedulers that were dropped, or that a checkpoint held. Newly built
+        # schedulers load that state only if they have the same fingerprint, which means the same settings.
         self._saved: tuple[str, bytes] | None = None
         self._observed: list[float] = []  # the watched metric's value at each validation
-        # If the user's scheduler has an argument named like a warm-up setting, the scheduler does the warm-up itself.
+        # If the user's scheduler takes an argument `warmup_steps` or `warmup_ratio`, it is given the setting of that
+        # name, and does the warm-up itself.
         self._warmup_arguments = {
             key: getattr(config, key)
             for key in ("warmup_steps", "warmup_ratio")
@@ -133,8 +135,8 @@ class Schedule:
         with_lr = [group for group in optimizer.groups if group.configured.get("lr") is not None]
         if len(with_lr) < len(optimizer.groups) and (custom is not None or config != SchedulerConfig()):
             raise Refusal("the optimizer has no learning rate to schedule.", "Set optimizer.lr, or use no scheduler.")
-        # The main group is the first one labelled "default" or "muon", which means that neither `param_groups` nor
-        # layer decay applies to it. If there is no such group, the main group is the one with the highest rate.
+        # A group is labelled "default" or "muon" if neither `param_groups` nor layer decay applies to it. The first
+        # such group is the main group. If there is none, the main group is the one with the highest rate.
         unmatched = [group for group in with_lr if group.label in ("default", "muon")]
         fastest = max(with_lr, key=lambda group: group.configured["lr"], default=None)
         self._main = unmatched[0] if unmatched else fastest
@@ -256,7 +258,10 @@ class Schedule:
         lr_factor = self.next_update().lr if self._main else 0.0
         self._base_lr = lr / lr_factor if lr_factor else previous
         if lr and not lr_factor:
-            raise Refusal("the schedule has reached a rate of 0, which no factor raises.", "Use scheduler=constant.")
+            raise Refusal(
+                "setting the learning rate rescales the schedule, but the schedule has reached a rate of 0.",
+                "Use scheduler=constant.",
+            )
 
     def observe(self, metrics: dict[str, float]) -> None:
         """Record the `metrics` of a validation, which must be equal on all ranks. During the warm-up they are ignored.
@@ -303,7 +308,7 @@ class Schedule:
             )
         if config.name == "wsd" and self._budget and config.decay_steps is not None:
             raise Refusal(
-                "scheduler.decay_steps counts back from the last step, which trainer.max_tokens leaves open.",
+                "scheduler.decay_steps counts back from the last step, which is unknown with trainer.max_tokens.",
                 "Set scheduler.decay_steps to null, and use scheduler.decay_tokens or decay_ratio.",
             )
         if config.name == "wsd" and config.decay_tokens is not None and not self._budget:

@@ -35,7 +35,7 @@ def changed_data(stored: Manifest, present: Fingerprints) -> dict[str, str]:
         if name.startswith(("val", "test")):
             change += "; its metrics do not compare with the earlier ones"
         elif is_resized:
-            change += "; until its epoch ends, samples may repeat or be missed"
+            change += "; until the present epoch ends, samples may repeat or be missed"
         messages[name] = f"the data of data.{name} has changed since the checkpoint: {change}"
     return messages
 
@@ -52,7 +52,9 @@ def require_explained(stored: Manifest, present: Fingerprints, changed_keys: Col
         causes = ["seed", "data.train" if name.startswith("sources.") else f"data.{name}"]
         if name.startswith("val_sets."):  # `data.val` builds the validation sets of a mixture.
             causes.append("data.val")
-        if present[name]["samples"] is None:  # A stream's fingerprint is taken from rank 0's first samples.
+        # A stream's fingerprint is taken from rank 0's first samples. Which samples those are can change with the
+        # number of ranks, and with the limit on samples.
+        if present[name]["samples"] is None:
             causes += ["ranks", "trainer.max_val_samples" if name.startswith("val") else "trainer.max_train_samples"]
         if not any(matches(key, causes) for key in changed_keys):
             raise Refusal(f"{message}.", ALLOW_CHANGE_CURE)

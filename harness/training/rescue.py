@@ -30,12 +30,13 @@ def saving_on_failure(world: World, save: Callable[[], None]) -> Iterator[None]:
         pass
     except Exception:
         if _all_arrived_after_failure(world, has_failed=True):
-            with contextlib.suppress(Exception):  # The validation's error is the one to show.
+            with contextlib.suppress(Exception):  # An error in the save must not hide the validation's error.
                 save()
         raise
     if _all_arrived_after_failure(world, has_failed=False):
         save()
-        time.sleep(_PATIENCE_S)  # The parent process shows the first error, which must be the failed rank's.
+        # The parent process shows only the first error that it gets, so give the failed rank time to raise first.
+        time.sleep(_PATIENCE_S)
         raise HarnessError("a validation has failed on another rank.")
 
 

@@ -29,8 +29,8 @@ class HostValues(NamedTuple):
         tokens: The number of input tokens, if the task counts tokens.
         elements: The number of elements in the samples' tensors, if model FLOPs utilisation (MFU) is reported.
         squared_elements: The sum over the samples of the square of each sample's number of elements.
-        late_parts: 1 if the rank's loss has a named part that not all ranks know yet. `loss_parts.py` explains how such
-            parts travel.
+        late_parts: 1 if the task returned a named value beside its loss, such as `kl`, whose name not all ranks know
+            yet. The all-reduce has no place for that value, so the rank posts it to the store; see `loss_parts.py`.
     """
 
     samples: float
@@ -55,8 +55,8 @@ class StepStats:
     Args:
         step: The step's number, counted from 1.
         world: The job's ranks.
-        own: This rank's share of the mean loss, its sum of squared gradients, and the loss scale. Only rank 0 gives a
-            loss scale, and only in fp16. None counts as 0.
+        own: Three scalars: this rank's share of the mean loss, this rank's sum of squared gradients, and the loss
+            scale. None counts as 0. Since the ranks' values are summed, only rank 0 gives the loss scale of fp16.
         host: This rank's values from the host.
         used: For each parameter, whether this rank's loss depended on it.
         parts: This rank's named parts of the loss.
@@ -81,7 +81,9 @@ class StepStats:
         named, self._late_key, has_posted = parts.end_step()
         self._part_names, self._store, device = list(named), world.store, world.device
         host = host._replace(late_parts=has_posted)
-        if not world.is_data_leader:  # A tensor- or context-parallel peer has the same samples, and counts them.
+        # Under tensor or context parallelism several ranks have the same samples. Only their leader adds the loss and
+        # the counts, so that each sample counts once.
+        if not world.is_data_leader:
             own, host = [None, *own[1:]], host._replace(samples=0, counted=0, tokens=0, elements=0, squared_elements=0)
         on_host = [0.0 if value is None or not value.is_cpu else value.item() for value in own]
         known = torch.frombuffer(array.array("f", [*on_host, *host, *used]), dtype=torch.float32)

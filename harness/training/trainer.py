@@ -78,7 +78,9 @@ class Trainer:
         world = current_world()
         run = RunSpec(Path(folder).resolve(), restarted=was_restarted()) if isinstance(folder, str | Path) else folder
         in_script = not isinstance(self, CommandTrainer)
-        if in_script:  # Add the resumed run's settings. A command has done that before it builds the Trainer.
+        # On a resume, the settings that a script leaves out are taken from the checkpoint. A command, such as
+        # `harness train`, has filled them in already.
+        if in_script:
             passed = {key: value for key, value in {"task": task, "optimizer": optimizer}.items() if value is not None}
             settings = resumed_args.completed(passed | settings, run, world)
             task, optimizer = settings.pop("task", None), settings.pop("optimizer", None)
@@ -414,7 +416,7 @@ class Trainer:
         self._world.checked_barrier("save")
         target = self._loop.checkpoint_dir if folder is None else argument_checks.path(folder, "save").resolve()
         if target is None:
-            raise Refusal("there is nowhere to save.", "Pass a folder to save, or to the Trainer.")
+            raise Refusal("there is nowhere to save.", "Pass folder=... to `save`, or to the Trainer.")
         self._lifecycle.open()
         self._loop.checkpoints.claim(target)
         return self._loop.save(target, wait=True)
@@ -439,7 +441,9 @@ class Trainer:
         self._components.record.resumed_from(ResumePoint(found, manifest))
         loop.checkpoints.load(found, manifest)
         self._loads += 1
-        if found != path and which == "latest" and not is_url:  # The run now continues in the folder `path`.
+        # If `path` is a local folder of checkpoints, the run now continues in that folder. Any checkpoints there that
+        # are later than the loaded one are renamed, since the run will write those steps again.
+        if found != path and which == "latest" and not is_url:
             world.broadcast_from_main(lambda: checkpoints.set_aside_after(found.parent, self.steps))
             loop.checkpoints.own(found.parent)
         return True
@@ -539,7 +543,7 @@ class Trainer:
         is_declared = self._loop.task.depends_on_split or getattr(loss, "depends_on_split", False)
         return TaskAdapter(SimpleNamespace(**members, depends_on_split=is_declared))
 
-    def _refuse_while_busy(self, action: str, cure: str = "Call it from outside.") -> None:
+    def _refuse_while_busy(self, action: str, cure: str = "Move the call out of there.") -> None:
         if self._loop.hooks.running or self._loop.evaluator.is_active:
             raise Refusal(f"`{action}` cannot be called inside a callback, or inside `evaluating`.", cure)
 

@@ -35,9 +35,9 @@ _FREED_MEMORY = re.compile("storage of size 0|data is not allocated yet|storage 
 class NativeEngine(Engine):
     """Collective. An engine whose library runs the model with the library's own hooks.
 
-    The arguments are those of `Engine`. If `is_static` is true, all code that touches the model is known to do nothing
-    that the library would miss, and only the guards that cost almost no time are on. Otherwise every use of a parameter
-    is checked too; see watch.py.
+    The arguments are those of `Engine`. `is_static` means that all code that touches the model is known to be safe
+    with the library's hooks: it changes no weight, for example. Only the guards that cost almost no time are then on.
+    Otherwise every use of a parameter is checked too; see watch.py.
 
     Raises:
         Refusal: A parameter has a hook.
@@ -192,8 +192,8 @@ class NativeEngine(Engine):
         """Collective. Enclose one pass. Check that it runs the units in the usual order, and changes no parameter."""
         with no_torch_function():
             self._trainable = tuple([parameter.requires_grad for parameter in self.layout.tensors])
-        # The harness may have unfrozen parameters since the last pass, which changes the events of the backward. So
-        # each set of trainable parameters has its own trace in the order guard.
+        # The order guard compares this pass with the first pass that had the same key. The key includes which
+        # parameters are trainable, because unfreezing a parameter changes which units take part in backward.
         key = purpose, self._trainable, self.phase if purpose == "train" else ""
         self._order.begin(key if purpose in _TRACED_PURPOSES else None)
         try:
@@ -257,9 +257,9 @@ class NativeEngine(Engine):
             self._versions = [version + 1 for version in self._versions]
 
     def _place_of(self, index: int) -> str:
-        """Return the source line of the `forward` of the unit that holds the parameter `index`.
+        """Find the unit that holds the parameter `index`, and return where that unit's `forward` is defined.
 
-        An error names this line when the line that has misused the parameter is unknown.
+        An error message points there when it is unknown which line has misused the parameter.
         """
         modules = (unit.module for unit in self.layout.units for param in unit.params if param.index == index)
         return forward_of(next(modules, self.model))

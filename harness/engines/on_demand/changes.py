@@ -42,8 +42,9 @@ class InPlaceChanges:
     def replicate(self, binding: ParamBinding, storage: Tensor | None = None) -> None:
         """Replicate the parameter of `binding` from the next pass on.
 
-        If `storage` is given, the full values are always kept in that tensor, which is then the parameter's *aliased
-        storage*. Give it if other tensors are views of that memory, and must follow the parameter.
+        Other tensors may be views of the parameter's memory, and must then keep showing its present values. In that
+        case, pass that memory as `storage`. The full values always stay in it, and it is called the parameter's
+        *aliased storage*.
         """
         self.replicated.setdefault(binding)
         if storage is not None:
@@ -74,10 +75,11 @@ class InPlaceChanges:
             self.back_up(binding)
 
     def back_up(self, binding: ParamBinding) -> None:
-        """Copy the shard of `binding` before the pass first changes it, if the parameter is bound to the shard itself.
+        """Keep a copy of the shard of `binding`, if a change to the parameter would overwrite that shard.
 
-        A parameter can be bound to its shard if the shard is the full parameter, as under DDP or on a single rank. A
-        change then overwrites the master weights, and could not be undone without the copy.
+        Under DDP or on a single rank, the shard is the full parameter, so the model may compute with the shard's own
+        memory. A change then overwrites the master weights, and could not be undone without the copy. Call this before
+        the pass first changes the parameter.
         """
         shard = self._shards[binding.info.index]
         if binding not in self._backups and binding.values.data_ptr() == shard.values.data_ptr():
@@ -135,8 +137,9 @@ class InPlaceChanges:
     ) -> Tensor:
         """Collective. Return the flat full values with the changes of all ranks, or refuse changes that conflict.
 
-        `local` is this rank's changed values, or None. If `is_original_lost`, the change has overwritten the shard, so
-        every element counts as changed.
+        `local` is this rank's changed values, or None. `is_original_lost` means that the change has overwritten the
+        shard, which had no backup. There are then no earlier values to compare with, so every element counts as
+        changed.
         """
         shard = self._shards[binding.info.index]
         before = gather_whole(shard, shard.values, self._world).view(-1)
@@ -148,7 +151,8 @@ class InPlaceChanges:
         dist.all_reduce(bounds, dist.ReduceOp.MAX)
         highest, lowest = bounds[0], -bounds[1]
         changed_by_any = highest != -torch.inf
-        # If this rank used the whole parameter, another rank's change conflicts unless this rank made it too.
+        # A rank that only looked up rows of an embedding is not affected by changes to the other rows. But a rank that
+        # read the whole parameter must itself have made every change that any other rank made.
         reads_all = counts and binding.is_read_whole
         margin = _TOLERANCE * highest.abs() + _TOLERANCE / 100
         differs = (highest - lowest > margin) | (((highest - after).abs() > margin) & reads_all)
@@ -170,6 +174,6 @@ def fingerprint(values: Tensor) -> tuple[int, str]:
 def _conflict_refusal(name: str, place: str) -> Refusal:
     return Refusal(
         f"{name} is changed in place, and differently on different ranks" + (f", at {place}" if place else "."),
-        "One process would compute that change from the whole batch. All-reduce what it depends on, and draw any "
-        "random numbers from one seed; or make the tensor a buffer, of which each rank has its own.",
+        "One process would compute that change from the whole batch. All-reduce what the change depends on, and draw "
+        "any random numbers from one seed; or make the tensor a buffer, of which each rank has its own.",
     )

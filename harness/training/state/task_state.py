@@ -54,9 +54,9 @@ def entries(
 class TaskTensors:
     """Saves the task's parameters and buffers. The constructor is collective.
 
-    A *teacher* is a frozen model that the task holds, as in distillation. Each job builds the teachers anew. So a
-    checkpoint has only a checksum of a teacher's initial weights, and the teacher's tensors that have changed since it
-    was built.
+    A *teacher* is a frozen model that the task holds, as in distillation. Each job builds the teachers anew, so a
+    checkpoint need not hold their weights. It holds a checksum of each teacher's initial weights, and only those of the
+    teacher's tensors that have changed since the teacher was built.
 
     Args:
         engine: The engine, which holds the task's modules beside the model.
@@ -128,7 +128,7 @@ class TaskTensors:
                 cause = f"{path} does NOT have the weights that it had when the checkpoint was written"
                 is_named = credentials.redact_config(self._spec) != manifest.get("config", {}).get("task")
                 if not (is_named or self._allows_change):
-                    raise Refusal(f"{cause}.", f"Put them back. {data_changes.ALLOW_CHANGE_CURE}")
+                    raise Refusal(f"{cause}.", f"Restore the earlier weights. {data_changes.ALLOW_CHANGE_CURE}")
                 self._warn(cause)
 
     def _key(self, name: str) -> str:
