@@ -11,8 +11,9 @@ def fill(composed: DictConfig) -> None:
     """Replace `auto` in `data.train_size`, `data.mean` and `data.std` of `composed`, in place.
 
     A published model, such as one from timm, has its own preprocessing. With such a model, `auto` is kept, and the
-    ranks later take the values from the model. But only the harness's image datasets understand `auto`. So if any other
-    setting refers to one of these keys, that key gets its default value now.
+    ranks later take the values from the model. But only the harness's image datasets understand `auto`. So if a setting
+    outside those datasets refers to one of the three keys, as `model.size: ${data.train_size}` does, that key gets its
+    default value even with a published model.
     """
     raw = unresolved(composed)
     data = section(raw, "data")

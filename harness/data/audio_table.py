@@ -148,7 +148,7 @@ class Recordings(Dataset):
         """
         tokens = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         if len(tokens) >= self._most_tokens:
-            cause = f"{where}: the transcript has {len(tokens)} tokens, but the model writes under {self._most_tokens}."
+            cause = f"{where}: the transcript has {len(tokens)} tokens, but must have under {self._most_tokens}."
             raise Refusal(cause, "Cut the recording into parts.")
         return {token for token in set(tokens) if not any(map(str.isalnum, self._tokenizer.decode([token])))}
 

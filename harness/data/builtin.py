@@ -12,8 +12,8 @@ from torch.utils.data import Dataset, TensorDataset
 from harness.data.loading.order import stratified_holdout
 from harness.errors import Refusal, suggest
 
-# The side of a digit's image, and the mean and standard deviation that scale grey values from [0, 1] to [-1, 1], which
-# is the range of the digits' pixels.
+# The size, mean and standard deviation with which to prepare another image like a digit. The digits are 8 pixels
+# square, and this mean and deviation map grey values from [0, 1] to the digits' range of [-1, 1].
 DIGITS_STATISTICS = 8, [0.5], [0.5]
 _DIGIT_TARGETS = ("class", "properties", "value", "mask")
 _PROPERTIES = {

@@ -70,14 +70,15 @@ class PlainStep:
         self._parts = deep_copy(parts, {})
         self._counts = [task.count(data, len(indices)) if indices else 0 for data, indices in self._parts]
         self._is_swapped = False
-        # Do not swap if the user's code holds a generator. The generator may be seeded by rank, and would not move with
-        # the micro-batches. Under tensor or context parallelism, ranks 0 and 1 have the same micro-batches anyway.
+        # Ranks 0 and 1 do not swap their micro-batches if the user's code holds a random generator of its own. That
+        # generator may be seeded by rank, and would not move with the micro-batches. Under tensor or context
+        # parallelism (`peers` > 1) a swap is pointless, since both ranks have the same micro-batches.
         may_swap = self._world.size > 1 and self._world.peers == 1
         if may_swap and not (task.depends_on_split or generators_of([*model.modules(), task.inner])):
             self._swap_micro_batches()
         self._total_count = self._world.all_reduce_sum([sum(self._counts)])[0] or 1
         self._sums: dict[Tensor, Tensor] = {}  # each parameter's gradient in fp32, summed over the micro-batches
-        self._arrivals: list[str] = []  # the names of the hooked parameters, in the order of their gradients
+        self._arrivals: list[str] = []  # the hooked parameters' names, in the order in which their gradients arrived
         self.loss = 0.0
         self.drew_random_numbers = False
 
@@ -129,7 +130,10 @@ class PlainStep:
         return gradients
 
     def run_hooks(self, gradients: dict[str, Tensor]) -> None:
-        """Pass each of `gradients` through its parameter's hooks, by a backward of its own, and store the result."""
+        """Replace each of `gradients` with what the user's hooks on its parameter make of it.
+
+        The hooks are triggered by calling `parameter.backward(gradient)`.
+        """
         hooked = self._hooked()
         with seeding.preserved(self._world.device):
             seeding.restore(self._random_state, self._world.device)

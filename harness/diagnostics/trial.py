@@ -92,8 +92,8 @@ class Trial:
             compute: The code to run. It is never compiled.
             samples: The batch's samples.
             collate: Makes the batch.
-            context: Decides what `harness.all_gather` returns to the code. By default that function assumes that
-                all ranks have these samples, and sends nothing.
+            context: Decides what `harness.all_gather` returns to the code. By default `harness.all_gather` sends
+                nothing, and repeats this rank's tensor once for each data-parallel rank.
 
         Raises:
             Inconclusive: The user's code has raised an error on some rank. The real run will report that error.

@@ -72,7 +72,7 @@ class Engine(ABC):
         phase: The name of the task's phase that is training, such as the update of a GAN's generator. It is empty if
             the task has no phases.
         idle: The indices of the parameters that only the task's other phases update. They need no gradients.
-        is_split_checked: Whether the forward of the `parallel` models has been compared with an unsplit one.
+        is_split_checked: Whether the output of the `parallel` models has been compared with their output unsplit.
         watches_collectives: Whether the engine itself checks the collective calls of the user's code.
         first_step_cure: The advice to give if the first step differs from plain PyTorch's. It may be empty.
     """
@@ -193,12 +193,16 @@ class Engine(ABC):
             self._is_access_forbidden = False
 
     def require_values(self, param: ParamInfo) -> None:
-        """Raise a HarnessError if the user's code may not use the values of `param` now."""
+        """Raise a HarnessError if the user's code may not use the values of `param` now.
+
+        The check of the first step forbids such use while it runs an unsharded copy of the model. Code that then uses
+        `param` has reached the original model, for example through a global variable.
+        """
         if self._is_access_forbidden:
-            raise HarnessError(f"the code reaches the model's own {param.name} in some other way")
+            raise HarnessError(f"the code uses {param.name} of the original model, and not of the copy")
 
     def replicate(self, names: list[str]) -> None:  # noqa: B027
-        """Collective. Replicate the parameters with these `names`, which were replicated in the run that is resumed."""
+        """Collective. On a resume, restore `replicated_params` from the `names` that the checkpoint lists."""
 
     def on_shards_changed(self, shards: list[Shard]) -> None:  # noqa: B027
         """Tell the engine that frozen `shards` have new values, as a teacher's do after an update of the EMA."""
@@ -207,7 +211,10 @@ class Engine(ABC):
         """Collective. Run the user's parameter hooks on a step's unscaled `gradients`, which change in place."""
 
     def attach_to_task(self) -> None:  # noqa: B027
-        """Make the task's parameters keep this engine alive, so that a later Trainer can read their values."""
+        """Make the task's parameters keep this engine alive, since the engine holds their values.
+
+        A script may pass the same task to a later Trainer, which then has to read those values.
+        """
 
     def unfreeze(self, names: list[str]) -> None:
         """Collective. Mark the parameters with these `names` as trainable, as they were in the resumed run."""

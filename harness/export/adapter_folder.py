@@ -62,7 +62,8 @@ def write(
         target_modules=_target_modules(keys, targets),
         target_parameters=sorted(fused.values()) or None,
         modules_to_save=modules_to_save or None,
-        # `transposed` also lists embeddings, for which peft needs no flag. They have no `lora_A`, so they are skipped.
+        # peft needs this flag for linear layers that store their weight transposed, as GPT-2's do. `lora["transposed"]`
+        # lists those layers, but also embeddings, which need no flag. The test for `lora_A` leaves the embeddings out.
         fan_in_fan_out=any(f"{path}.lora_A.default.weight" in factors for path in lora["transposed"]),
         task_type=task_type,
         base_model_name_or_path=source,
@@ -124,7 +125,8 @@ def _modules_to_save(keys: list[str], differing: set[str], targets: list[str]) -
         paths = [path for path in _ancestors(key) if not has_adapter(path) and not is_list(path)]
         if not paths:
             raise Refusal(
-                f"{key} differs from the base's, and peft's adapters have no place for it.", "Export without --adapter."
+                f"{key} differs from its value in the base model, and a peft adapter cannot store it.",
+                "Export without --adapter.",
             )
         chosen.add(next((path for path in paths if differing.issuperset(keys_in(path))), paths[-1]))
     # peft expects weights for every module whose path ends in a listed name, so all of those modules have to be saved.

@@ -123,7 +123,8 @@ class InitTrace:
     def _dependencies(self, wanted: int) -> list[TracedOp]:
         """Return, in order, the operations on which the present content of the storage `wanted` depends."""
         needed: set[int] = set()
-        pending = [(wanted, len(self._ops))]  # (storage, index): the storage's content just before that op is needed
+        # Each item is (storage, index). It asks for the content that the storage had just before the op at that index.
+        pending = [(wanted, len(self._ops))]
         while pending:
             storage, before = pending.pop()
             for index in reversed([writer for writer in self._writers[storage] if writer < before]):

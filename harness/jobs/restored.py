@@ -75,7 +75,8 @@ class CheckpointJob:
     def complete_prompts(self) -> None:
         """Replace the run's task with one that only generates text, with the settings in `task.generate`.
 
-        Call this before `restore`. A task of the user's is kept if its config sets `generate`.
+        Call this before `restore`. If the run's task is a class of the user's own and its config sets `generate`, the
+        task is not replaced.
         """
         task = self.config.task
         if not (task["_target_"].startswith("harness.") or task.get("generate") is None):
@@ -92,7 +93,8 @@ class CheckpointJob:
         stored_config = manifest.get("config", {})
         self.task = task = setup.make_task(_without_teacher(config.task))
         self._stored = DcpFolder(self._path)
-        # A config file may set a model's argument back to `auto`. The checkpoint has the value that the run chose.
+        # If a config file of this job sets an argument of the model to `auto`, take the value that the training run
+        # chose for that argument, which the checkpoint has.
         chosen = {
             key: value for key, value in stored_config.get("model", {}).items() if config.model.get(key) == "auto"
         }

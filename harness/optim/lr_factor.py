@@ -28,9 +28,9 @@ class LRFactor:
 
     Attributes:
         warmup_tokens: The length of the warm-up if it is counted in tokens, and otherwise 0.
-        warmed_at: The numbers of updates and of tokens after the latest update of the warm-up. Batches differ in their
-            tokens, so a warm-up's length in one unit does not give its length in the other. `at` therefore records
-            both numbers, and checkpoints store them.
+        warmed_at: Where the warm-up ended, as (updates, tokens), or how far it has come if it is still going on.
+            Batches differ in their numbers of tokens, so a warm-up's length in one unit does not give its length in the
+            other. The method `at` therefore records both numbers, and checkpoints store them.
     """
 
     def __init__(self, config: SchedulerConfig, budget: int | None = None) -> None:

@@ -67,7 +67,8 @@ def read(location: str) -> ScriptProgress:
             cause = f"{location} is of step {step}, but its optimizer has made {made} updates."
             raise Refusal(cause, "Save the number of calls of optimizer.step() under the key `global_step`.")
         step = max(step, made)
-    # A script may advance its scheduler only in the steps that did not overflow.
+    # Some scripts do not advance their scheduler in a step that overflows. So use the scheduler's own count of steps,
+    # `last_epoch`, if that count lies between the optimizer's number of updates and the number of steps.
     scheduled = max(numbers_under("last_epoch"), default=step)
     updates = scheduled if made is not None and made <= scheduled <= step else step
     rates = [

@@ -95,7 +95,7 @@ def _scored_together(scores: Tensor, targets: Tensor, group: Group, vocabulary: 
 
 
 def _operands(logits: DeferredLogits) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return this rank's input rows, and the head's transposed weight and bias, in the head's compute dtype.
+    """Return this rank's input rows, the head's transposed weight, and its bias, all in the head's compute dtype.
 
     The weight is transposed and the bias is cloned, so none of the three results is a Parameter object.
     """
@@ -163,7 +163,8 @@ def _loss_and_gradients(
     hidden_grad, weight_grad, bias_grad = (
         terms.new_zeros(shape) if needed else None for shape, needed in zip(shapes, needs_grad, strict=True)
     )
-    # Autograd differentiates only the recorded operations. The gradients of the loss and the head are written by hand.
+    # Autograd differentiates only `options.ops`, which are the model's scaling or capping of the logits. The gradients
+    # of the loss and of the head are written by hand.
     differentiates_ops = bool(options.ops) and any(needs_grad)
     with torch.autocast(hidden.device.type, enabled=False):
         for rows in _chunks(len(targets), 3 * _CHUNKS if differentiates_ops else _CHUNKS):

@@ -1,7 +1,7 @@
 """Validation that counts each sample once, runs on all ranks together, and leaves the run as it found it.
 
-Usually the ranks take the batches in turn. Two kinds of task need other batches to give the same result on any number
-of ranks:
+Usually the ranks take whole batches in turn. Two kinds of task give the same result on any number of ranks only if the
+data is batched in another way:
 
 - A task that draws random numbers ("noise") needs a batch size that does not depend on the number of ranks.
 - A task that gathers the other ranks' samples needs each batch divided among all ranks.
@@ -115,8 +115,8 @@ class Evaluator:
         """Collective. Switch the model to evaluation inside the block, and afterwards restore the run exactly.
 
         The model is in eval mode, and all ranks have the same buffers. If the run has a moving average, the model uses
-        the average as its weights, unless `ema` is False. A nested block changes only the weights, and only if its own
-        `ema` is not None.
+        the average as its weights, unless `ema` is False. Blocks may be nested. An inner block only switches between
+        the average and the trained weights, as its `ema` says. With `ema=None` it keeps the outer block's choice.
         """
         if self.is_active:
             with self._weights(self._uses_ema if ema is None else ema):
@@ -281,7 +281,9 @@ class Evaluator:
                 has_drawn = stack.enter_context(seeding.tracking_use(world.device)) if looks_for_noise else None
                 try:
                     values = self._run(task, context, partial(evaluate, count), batch, "validate")
-                except Exception as error:  # A deferred error cuts the forward short, so the engine may fail too.
+                except Exception as error:
+                    # A deferred error cuts the forward short, which may make the engine fail too. The deferred error is
+                    # then the real cause, so raise that one.
                     raise (errors[0] if errors else error) from None
                 if has_drawn and any(world.negotiate("validate", has_drawn(), usual=False)):
                     self._draws_noise = True

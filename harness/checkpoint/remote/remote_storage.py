@@ -223,8 +223,8 @@ class RemoteStorage:
     def drop_copy_number(self, checkpoint: UploadedCheckpoint) -> UploadedCheckpoint:
         """Rename `checkpoint` from step-N.2 to step-N if possible, and return its description.
 
-        The rename happens only if the storage is a local folder and the name step-N is free. A local mirror can also be
-        read as an ordinary run's folder, and that reader finds only checkpoints that are called step-N.
+        A user may pass a storage that is a local folder as an ordinary run's folder, where only checkpoints called
+        step-N are found. So the rename happens only in a local folder, and only if the name step-N is free.
         """
         path = Path(self.root, "checkpoints", checkpoint.name)
         plain = path.with_suffix("")

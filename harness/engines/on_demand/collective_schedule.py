@@ -50,7 +50,7 @@ class _Request(NamedTuple):
     operation: Operation | None  # None from a rank that has finished the segment
     flags: frozenset[Hashable] = frozenset()
     is_trace_too_long: bool = False  # whether the rank needed less than half of the trace
-    place: str = ""  # the user's line, from a rank that has reached a collective call of the model's own
+    place: str = ""  # if the rank has reached a collective call of the model's own, that call's file and line
 
 
 class CollectiveSchedule:
@@ -79,7 +79,7 @@ class CollectiveSchedule:
         self._left_trace = False  # whether some rank has needed an operation beyond the trace
 
     def fence(self, place: str) -> None:
-        """Collective. End the segment before a collective call of the model's own, at the user's line `place`."""
+        """Collective. End the segment before a collective call of the model's own. `place` is its file and line."""
         self.finish((), place)
         purpose, segment = self._segment
         self.begin(purpose, segment + 1)
@@ -102,7 +102,7 @@ class CollectiveSchedule:
 
         Args:
             flags: Values to make known to all ranks. They travel with the last round of negotiation.
-            place: The user's line, if the segment ends at a collective call of the model's own.
+            place: If the segment ends at a collective call of the model's own, that call's file and line.
 
         Returns:
             The union of all ranks' flags.
@@ -157,7 +157,8 @@ class CollectiveSchedule:
 def merge(orders: Iterable[Iterable[Operation]]) -> list[Operation]:
     """Return a short sequence of operations that contains each of `orders` as a subsequence."""
     queues = [deque(order) for order in orders]
-    # How often each operation occurs behind the head of a queue. The count saves most searches of the queues.
+    # How often each operation occurs in the queues, not counting their heads. If an operation's count is 0, `priority`
+    # need not search the queues for it.
     behind = Counter(operation for queue in queues for operation in list(queue)[1:])
 
     def priority(head: Operation) -> tuple[bool, tuple[int, ...]]:

@@ -116,7 +116,8 @@ class Gradients:
 def main_dtype(gradients: dict[int, Tensor | None]) -> torch.dtype:
     """Return the dtype of the largest of `gradients`, or fp32 if all are None.
 
-    In half precision a unit's gradients may differ in dtype, but they are reduced as one tensor.
+    A unit's gradients are joined into one tensor for the reduction. In half precision they may differ in dtype, and are
+    then all cast to this one.
     """
     present = [gradient for gradient in gradients.values() if gradient is not None]
     return max(present, key=Tensor.numel).dtype if present else torch.float32
