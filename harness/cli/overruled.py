@@ -7,7 +7,8 @@ Hydra merges a choice such as `model=cnn` before the primary config and the expe
 from harness.cli.layers import ConfigLayer, last_setting, layers_at
 from harness.errors import Refusal
 
-# For each config group, the keys of its section that show which choice is in effect.
+# For each config group, the keys that show which choice is in effect. For example, `model._target_` shows which model
+# is built, and `engine.name` shows which engine runs.
 _IDENTITIES = {
     **dict.fromkeys(("model", "task", "optimizer"), ("_target_",)),
     **dict.fromkeys(("engine", "precision"), ("name",)),

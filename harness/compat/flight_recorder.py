@@ -13,7 +13,10 @@ _c10d: Any = torch._C._distributed_c10d
 
 
 def progress() -> list[tuple[int, int]]:
-    """Return, for each process group, the sequence numbers of the last collectives to start and to end on the GPU."""
+    """Return a pair of sequence numbers for each process group.
+
+    The first is that of the last collective that has started on the GPU, and the second that of the last to have ended.
+    """
     groups = json.loads(_c10d._dump_nccl_trace_json(includeCollectives=False)).get("pg_status") or {}
     return [
         (int(group["last_started_collective"]), int(group["last_completed_collective"])) for group in groups.values()

@@ -38,7 +38,7 @@ def fashion_mnist(
             in the cache, and then in Debian's package.
         split: "train", "val" or "test". Validation is the 10,000 test images, unless `held_out` is set.
         size: The side to which images are resized.
-        augment: The augmentation, as `data.augment` gives it.
+        augment: The augmentation of training images. It takes the same values as the setting `data.augment`.
         mixup: The Beta parameter of mixup, or 0 for none.
         cutmix: The Beta parameter of cutmix, or 0 for none.
         held_out: How many images at the end of the training set to use for validation, in place of the test images.

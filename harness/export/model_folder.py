@@ -40,7 +40,9 @@ def write(
     Raises:
         Refusal: The model is from neither library, or its library would not load it as it was trained.
     """
-    keys = {key: key for key in source.shapes} | dict(aliases)  # every key of the state dict, with its key in `source`
+    # Maps every key of the state dict to the key under which `source` holds that tensor. The two differ only for a tied
+    # tensor, as in {"lm_head.weight": "embed.weight"}.
+    keys = {key: key for key in source.shapes} | dict(aliases)
     published = manifest.get("published", {})
     if "timm" in published:
         return _write_for_timm(source, keys, manifest, folder, dtype)
@@ -51,9 +53,9 @@ def write(
     dtype_name = str(dtype or torch.float32).removeprefix("torch.")
     if candidates := description.skeletons(manifest_with_config):
         model, tensors, is_untied = _first_that_fits(candidates, source, keys)
-        # Other programs decide from the config alone whether to tie weights, so the config must say that the weights
-        # are untied. Encoder-decoders such as T5 are an exception: in them, `tie_word_embeddings` also decides whether
-        # the decoder's output is scaled.
+        # `is_untied` means that the config ties two weights which have different values in the checkpoint. Other
+        # programs would tie them again, since they go by the config alone, so the config is corrected. That of an
+        # encoder-decoder such as T5 is left alone, since its `tie_word_embeddings` also scales the decoder's output.
         if is_untied and not model.config.is_encoder_decoder:
             config["tie_word_embeddings"] = False
             model, tensors, _ = _first_that_fits(description.skeletons(manifest_with_config), source, keys)
@@ -90,10 +92,12 @@ def _config_for_pipelines(manifest: Manifest) -> dict[str, Any]:
     task_class = str(task.get("_target_", task.get("_object_")))
     if not problem and task_class.startswith("harness."):
         problem = _PROBLEM_TYPES.get(task_class.rpartition(".")[2])
-    # A pipeline assumes single-label classification, so that type is written only if the config has one to replace.
+    # A pipeline assumes single-label classification if the config has no `problem_type`. So that type needs to be
+    # written only if the config already has a `problem_type`, which may be a different one.
     if problem and (problem != "single_label_classification" or config.get("problem_type")):
         config["problem_type"] = problem
-    # With `task_specific_params`, a pipeline would use the prompt prefix and the lengths of the published model's task.
+    # `task_specific_params` has the prompt prefix and the output lengths for the tasks of the pretrained model, such as
+    # T5's "summarize: ". It is dropped, or a pipeline would apply those settings to the fine-tuned model.
     config.pop("task_specific_params", None)
     return config
 

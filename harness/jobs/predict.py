@@ -60,7 +60,8 @@ def _predict_batches(job: CheckpointJob, data: DataSource) -> Iterator[Batch]:
     """Collective. Yield all ranks' batches of predictions on rank 0, in the dataset's order. Other ranks get none."""
 
     def predict_batch(model: nn.Module, batch: Any) -> dict[str, Any]:
-        # Most built-in tasks get only the inputs. Some need more, such as the images' ids and sizes.
+        # Most built-in tasks get the batch without its labels. A `predict` of the user's gets the whole batch, and so
+        # does a task that sets `predicts_from_batch`, as detection does to read the images' ids and sizes.
         takes_all = job.task.has_custom("predict") or getattr(job.task.inner, "predicts_from_batch", False)
         return job.task.predict(model, batch if takes_all else without_labels(batch, model))
 

@@ -81,7 +81,8 @@ def step(
         if is_sharded and world.is_main:
             world.broadcast(True, 0)
         lent.close()
-        # L-BFGS first calls the closure at unchanged weights. The training step has that result already.
+        # L-BFGS makes its first call of the closure before it changes any weight. The training step has already
+        # computed the loss and the gradients at those weights, so they are not computed again.
         is_known = is_first_call and not world.all_reduce_sum([not all(map(torch.equal, weights, start))])[0]
         is_first_call = False
         loss, new_gradients = (closure.loss, gradients) if is_known else closure.evaluate()

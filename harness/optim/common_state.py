@@ -39,7 +39,8 @@ class CommonState:
     Args:
         optimizer: The optimizer, which may wrap others, as Lookahead does.
         packer: Converts the optimizer's values to plain data and back.
-        depends_on_weights: Whether the constructor has read the parameters, so that any attribute may depend on them.
+        depends_on_weights: Whether the optimizer's constructor has read the parameters' values. If so, any of the
+            optimizer's attributes may depend on the weights.
 
     Attributes:
         optimizers: The optimizer under "", and each optimizer that it wraps under the dotted path of its attribute.
@@ -66,9 +67,10 @@ class CommonState:
         self._initial_of_groups["", len(groups) - 1] = self._initial_values(groups[-1])
 
     def initial_settings(self, number: int) -> dict[str, Any]:
-        """Return the settings that the group at position `number` was built with. Tensors except `lr` are left out.
+        """Return the settings that the group at position `number` was built with.
 
-        A group that the user's code has added has no recorded values, so its current settings are returned.
+        A setting that holds a tensor is left out, unless it is `lr`. A group that the user's code has added has no
+        recorded values, so its current settings are returned.
         """
         group = self.optimizers[""].param_groups[number]
         settings = {}
@@ -91,8 +93,8 @@ class CommonState:
     def restore(self, captured: dict[str, Any]) -> None:
         """Put `captured`, which is a result of `capture`, back in the optimizer.
 
-        Call this before loading the per-parameter state. This method may call the optimizer's `load_state_dict`, which
-        would cast any per-parameter state to the parameters' dtype.
+        This method may call the optimizer's `load_state_dict`, which casts all per-parameter state to the parameters'
+        dtype. So load the per-parameter state only after this call.
         """
         optimizer = self.optimizers[""]
         if captured["extras"]:
@@ -210,7 +212,8 @@ class CommonState:
     def _restore(self, values: dict[Any, Any], initial: InitialValues, saved: Changes) -> None:
         """Write the `saved` changes into `values`, except for keys whose initial value differs in this run."""
         wanted = {key: value for key, (began_as, value) in saved.items() if began_as in (None, initial.get(key))}
-        # If this optimizer has been stepped before the load, its own changes must be undone.
+        # This optimizer may have made steps before the load. If those steps changed a key that the checkpoint does not
+        # set, the key gets its initial value back. If they added such a key, it is deleted.
         for key in self._changes(values, initial).keys() - wanted.keys():
             if (encoded := initial.get(key)) is not None:
                 wanted[key] = objects.decode(encoded, self.packer.device)

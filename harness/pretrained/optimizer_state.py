@@ -28,14 +28,15 @@ SavedOptimizer = Mapping[str, Any]  # an `optimizer.state_dict()`
 
 
 class _SeveralFits(Refusal):
-    """The file's entries fit the parameters in more than one way, even in one order of the parameters."""
+    """The file's entries fit the parameters in more than one way, even when the order of the parameters is fixed."""
 
 
 class FlatRanges(NamedTuple):
     """A state tensor that has its parameter's shape, given as pieces of the flattened tensor.
 
-    Each of the `ranges` is a pair of a start index and values. A range may start before the tensor or end after it,
-    because it is a shard of a flat parameter that also holds other parameters.
+    Each of the `ranges` is a pair of a start index and values. The values are one rank's shard of a flat parameter,
+    which also holds other parameters. So a range may start before the tensor or end after it. For example, a start of
+    -3 means that the first three values belong to earlier parameters.
     """
 
     ranges: load_pretrained.Ranges
@@ -158,7 +159,10 @@ def _read_plain(saved: SavedOptimizer, location: str, target: ImportTarget) -> d
 
 
 def _pair_by_name(saved: SavedOptimizer, location: str, target: ImportTarget) -> Pairing | None:
-    """Pair the entries by the groups' `param_names`, or by names in place of numbers. Without names, return None."""
+    """Pair the entries with the parameters by name. Return None if the file has no names.
+
+    The names are either in each group's `param_names`, or in its `params`, where torch would put numbers.
+    """
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
     names = [name for group in saved["param_groups"] for name in group.get("param_names", group["params"])]
     if len(names) != len(numbers) or not all(isinstance(name, str) for name in names):

@@ -19,8 +19,8 @@ from harness.reporting import summary
 
 CONFIG_TAG = "config"  # the tag of the config's text in TensorBoard
 BY_TOKENS = "by_tokens/"  # the prefix of the TensorBoard curves whose x-axis is the number of tokens, not the step
-# The tags of the config, the hyperparameters and the charts' layout. Each job logs them at step 0, so `rewind` cuts
-# the earlier job's.
+# The tags of the config, the hyperparameters and the charts' layout. Every job of a run, including one that resumes,
+# logs these again at step 0. So `rewind` cuts the copies that an earlier job has logged.
 _WRITTEN_BY_EACH_JOB = (CONFIG_TAG + "/", "_hparams_/", "custom_scalars__config__")
 
 

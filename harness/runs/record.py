@@ -28,8 +28,8 @@ class RunRecord:
 
     Args:
         config: The run's config.
-        template: The config from which `harness eval` starts, with its references to other keys kept. It is None if the
-            run has no such config.
+        template: The config from which `harness eval` starts. Its interpolations, such as `${data.root}`, are not
+            resolved. It is None if the run's objects cannot be built from a config.
         run: The run's folder and launch details, or None for a Trainer that has none.
         model: The sharded model.
         console: Shows warnings.
@@ -63,7 +63,7 @@ class RunRecord:
         self.classes: list[str] | None = None
 
     def resumed_from(self, resume: ResumePoint) -> None:
-        """Collective. Record that the checkpoint `resume` is loaded, and refuse it if the data does not match it."""
+        """Collective. Record that the checkpoint `resume` is loaded. Refuse data that is not the checkpoint's."""
         resume.require_classes(self.classes)
         self._world.broadcast_from_main(lambda: self._check_fingerprints(resume, self._fingerprints))
         self._resume, self._scores_are_checked = resume, False
@@ -71,7 +71,7 @@ class RunRecord:
     def record_fingerprints(self, data: DataSource) -> None:
         """Collective. Record the fingerprints of `data`, which are sample counts and digests of the content.
 
-        If the data has changed since the loaded checkpoint, and no changed setting explains that, it is refused.
+        The data is refused if it has changed since the loaded checkpoint, unless a changed setting explains the change.
         """
 
         def on_main() -> None:
@@ -158,7 +158,8 @@ class RunRecord:
             for key, (old, _) in self._changes().items()
             if matches(key, patterns) and not matches(key, [*given])
         ]
-        # `_given` is set only under a command such as `harness train`, which has already restored the run's settings.
+        # A command such as `harness train` restores the run's settings itself, so only a script's Trainer is refused.
+        # `self._given`, which is not the argument `given`, is set only under a command.
         if lost and not self._given:
             raise Refusal(
                 f"the loaded run has {listing(lost, 4)}, which this Trainer was not given.",

@@ -28,9 +28,10 @@ class Detection:
     """The detector's own loss, reweighted so that any number of ranks gives the loss of the whole batch in one process.
 
     Args:
-        depends_on_split: If true, each rank's micro-batch keeps the loss that the detector computes, as in a plain DDP
-            script. Most detectors can use micro-batches only with this setting, since they divide their loss by a count
-            over the whole batch.
+        depends_on_split: If true, the loss is not reweighted. As in a plain DDP script, it then depends on how the
+            batch is split among ranks and micro-batches. Most detectors need this setting to use micro-batches: they
+            divide their loss by a count such as the number of boxes, and the reweighting needs that count for the whole
+            batch at once.
 
     Attributes:
         has_custom_loss: True if the harness does not know how this detector averages its loss. The loss is then
@@ -113,7 +114,10 @@ class Detection:
         return {f"each/{name}": values for name, values in columns.items()}
 
     def summarize_samples(self, values: Mapping[str, Any]) -> dict[str, float]:
-        """Return COCO's metrics. A metric for one object size, such as `map_small`, needs an object of that size."""
+        """Return COCO's metrics.
+
+        A metric for one object size, such as `map_small`, is left out if the data has no object of that size.
+        """
         true_labels = [int(objects[:, 6].max()) for objects in values[TRUE_BOXES] if len(objects)]
         if not true_labels:
             raise Refusal("no validation image has an object, so there is no mAP.", "Validate on more images.")
@@ -163,7 +167,8 @@ def _evaluate_with_pycocotools(values: Mapping[str, Any], classes: int) -> Any:
     ids = values.get("image_id", range(count))
     ids = [image_id.item() if isinstance(image_id, Tensor) else image_id for image_id in ids]
     truths, detections = [], []
-    # pycocotools breaks ties between scores by the order of the images' ids.
+    # pycocotools breaks ties between scores by the order of the images' ids. The images get new ids from 0 here, so
+    # they are first sorted by their own ids, which keeps that order.
     for number, row in enumerate(sorted(range(count), key=lambda row: (isinstance(ids[row], str), ids[row]))):
         for *box, area, is_crowd, label in values[TRUE_BOXES][row].tolist():
             truths.append(

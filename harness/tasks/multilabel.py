@@ -40,7 +40,10 @@ class MultiLabel:
             raise Refusal(f"task.pos_weight must be at least 0, but it is {pos_weight}.")
 
     def count(self, batch: Any) -> int:
-        """Return the number of samples. The batch is still on the CPU, so this also refuses targets outside [0, 1]."""
+        """Return the number of samples, and refuse targets outside [0, 1].
+
+        The targets are checked here because the batch is still on the CPU, so the check does not wait for the GPU.
+        """
         targets = unpack(batch)[1]
         if targets.numel() and not 0 <= targets.min() <= targets.max() <= 1:
             raise Refusal(

@@ -75,8 +75,8 @@ class TrainerComponents:
         sets: The validation and test data that the Trainer was given.
         folder_lock: Keeps other jobs out of the run's folder. Closing this ExitStack releases the lock.
         has_users_code: Whether a script, a callback or a task of the user's runs between the steps.
-        takeover: If a new run continues another script's run (`init.progress`), the object that sets the step and the
-            position in the data.
+        takeover: Sets the step and the position in the data when a new run continues the run of another training
+            script (`init.progress`). It is None for any other run.
     """
 
     loop: Loop
@@ -168,7 +168,8 @@ def build_components(
     model_state = ModelState(model, buffers, updater.follow_unfreezing)
     registry = StateRegistry(
         {
-            # This entry gives all ranks the same task buffers. The "model" entry then restores each rank's own.
+            # "task_tensors" loads the same values into the task's buffers on all ranks. It must come before "model",
+            # which overwrites those values with the ones that each rank has saved for itself.
             "task_tensors": task_tensors,
             "model": model_state,
             "lora": model_state.lora,
@@ -275,7 +276,10 @@ def _choose_engine_and_micro_batch(
 
 
 def _given(argument: Any, section: Spec) -> Any:
-    """Return `argument` if it is an object. For a spec, return the config's `section`, whose `auto`s are filled in."""
+    """Return the Trainer's `argument` as it is, unless it is a spec.
+
+    For a spec, return the config's `section`, which is that spec with each `auto` filled in.
+    """
     return section if targets.is_spec(argument) else argument
 
 
@@ -289,7 +293,10 @@ def _model_factory(argument: Any, section: Spec) -> Callable[[], nn.Module]:
 
 
 def _users_code(in_script: bool, hooks: CallbackRunner) -> str | None:
-    """Return a phrase that names the user's code that can reach the model through the Trainer, or None."""
+    """Return a clause for a message, which says what code of the user's can reach the model through the Trainer.
+
+    The result is None if there is no such code.
+    """
     if in_script:
         return "your script can reach the model through the Trainer"
     return f"callbacks.{hooks.users_callbacks[0]} is your own" if hooks.users_callbacks else None
@@ -304,7 +311,8 @@ def _build_optimizer(
     grouping = Grouping(engine.layout, args.optimizer, args.rules, config, not engine.precision.is_mixed, task.phases)
     optimizer = ShardedOptimizer(grouping, engine, config.optimizer_kind, seed, saves)
     if engine.world.device.type == "cpu" and sum(shard.shape.numel() for shard in engine.shards) < construction.LARGE:
-        allocator.keep_freed_memory()  # This costs a few percent more memory, too much for a large model.
+        # Reusing freed memory makes steps faster. It costs a few percent more memory, so a large model does without it.
+        allocator.keep_freed_memory()
     return optimizer
 
 

@@ -85,7 +85,10 @@ class _Child:
         return Crash(f"{cause}\n  It was at {stacks.place(stack)}" if stack else cause)
 
     def probe(self, verb: str = "is frozen") -> str:
-        """Make the process dump its stack, and return "rank ... `verb` at FILE:LINE"."""
+        """Make the process dump its stack, and return a clause that says where the rank is.
+
+        An example is "rank 1 on node3 at step 7 (forward) is frozen at FILE:LINE", in which "is frozen" is the `verb`.
+        """
         # Read the step and phase first, because the request for the dump sends SIGCONT, after which a stopped process
         # runs on.
         name = self.name
@@ -109,7 +112,7 @@ class Attempt:
         specs: One spec for each rank, with consecutive rank numbers.
         function: What each rank runs.
         store: The supervisor's client of the job's store, under a key prefix that only this attempt uses.
-        forks: Whether to fork the ranks, and not spawn them.
+        forks: Whether the ranks are forked. Otherwise they are spawned.
 
     Attributes:
         results: What `function` returned, by rank.

@@ -56,5 +56,8 @@ def definition_of(function: Callable[..., Any]) -> str:
 
 
 def forward_of(module: nn.Module) -> str:
-    """Return the line at which `module` defines `forward`. Errors name it for a fault that shows after the forward."""
+    """Return the line at which `module` defines `forward`.
+
+    An error blames this line if the fault is noticed only after the forward has returned, such as in the backward.
+    """
     return definition_of(type(module).forward)

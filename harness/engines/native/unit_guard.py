@@ -30,8 +30,8 @@ class UnitGuard:
         params: The parameters of the unit's FSDP parameter group.
         order: The guard that is told of the unit's events.
         on_first_unshard: Called with `params` when their unsharded tensors first exist.
-        require_engines_backward: Called with the unit's name when its backward begins. It raises an error if the
-            user's code has started that backward.
+        require_engines_backward: Called with the unit's name when the unit's backward begins. It raises an error if
+            the backward was started by the user's code, and not by the engine.
         is_static: Whether the order of the forward is known to determine the order of the backward. If so, the guard
             puts no checks into the backward.
 
@@ -80,7 +80,8 @@ class UnitGuard:
             self._unsharded = [param.tensor for param in self._params]
             trainable = [parameter for parameter in self._unsharded if parameter.requires_grad]
             if self._is_static and trainable and trainable[0].is_cuda:
-                # Tell the hang detector when the reduction starts. The first parameter gets its gradient last.
+                # Tell the hang detector when the unit's reduction starts. The backward reaches the unit's first
+                # parameter last, so the reduction follows that parameter's gradient.
                 trainable[0].register_post_accumulate_grad_hook(gpu.mark)
             self._on_first_unshard(self._params)
         if self._is_static:
@@ -124,7 +125,10 @@ def fill_missing_gradients(parameters: list[Tensor]) -> None:
 
 
 def _tensors_in(values: Any) -> list[Tensor]:
-    """Return the tensors that FSDP2 finds in a unit's arguments or results. In torch 2.11 it skips dataclasses."""
+    """Return the tensors that FSDP2 finds in a unit's arguments or results.
+
+    The FSDP2 of torch 2.14 looks inside dataclasses, but that of torch 2.11 does not.
+    """
     found = []
     for leaf in tree_leaves(values):
         if isinstance(leaf, Tensor):

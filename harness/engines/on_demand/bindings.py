@@ -33,8 +33,10 @@ from harness.errors import Refusal
 _KEY = "_harness_binding"  # the parameter's attribute that holds its ParamBinding
 _TRACKED_CLASSES: set[type] = set()
 _EMPTY = torch.empty(0)
-_LOOKUPS = {"embedding", "embedding_bag"}  # these read only some rows, which they change under max_norm
-# The operations that write to their first argument or return a view of it, apart from in-place methods such as `add_`.
+# The operations that read only some rows of a parameter. With `max_norm`, they also rescale those rows in place.
+_LOOKUPS = {"embedding", "embedding_bag"}
+# The operations that write to their first argument, or return a view through which it can be written. In-place methods
+# such as `add_` are not listed, since `record_use` knows them by their trailing underscore.
 _MAY_WRITE = {"detach", "__setitem__", "__getitem__", "view", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 
 
@@ -69,7 +71,8 @@ class ParamBinding:
         has_values: Whether the parameter is bound to full values, and not to the placeholder.
         is_watched: Whether operations are intercepted even while the parameter has values.
         is_read_whole: Whether this pass has used the parameter in an operation other than an embedding lookup.
-        is_read_detached: Whether the parameter is trainable and has ever been seen to be read outside autograd.
+        is_read_detached: Whether the user's code has ever been seen to read the parameter through `.detach()`, through
+            `.data`, or with gradients disabled. It is set only for a trainable parameter.
         place: The user's line that changed the parameter, or "" if no such line is known.
         views: The views of the parameter that the model's constructor has made and kept.
     """
@@ -89,7 +92,8 @@ class ParamBinding:
         self._view_versions: list[int] = []
         self._version = 0
         self._is_assigned = False
-        # Each tensor that `.data` has returned, and an empty tensor that shares its version counter.
+        # A pair for each tensor that `.data` has returned: a weak reference to that tensor, and an empty tensor that
+        # shares its version counter. The counter still shows a write after the returned tensor has been freed.
         self._aliases: list[tuple[weakref.ref[Tensor], Tensor]] = []
         vars(self.parameter)[_KEY] = self
 
@@ -146,9 +150,10 @@ class ParamBinding:
 
     @staticmethod
     def increment_versions(bindings: list["ParamBinding"]) -> None:
-        """Increment the version counters of `bindings` as an optimizer step does, without counting it as a change.
+        """Increment the version counters of the parameters of `bindings`, as a plain optimizer step does.
 
-        The user's code may have caches that depend on the counters.
+        The user's code may rely on the counters to notice that a cached result is stale. `is_changed` does not count
+        this increment as a change.
         """
         with no_torch_function():
             increment_version([binding.parameter for binding in bindings])

@@ -27,7 +27,7 @@ class TensorBoard:
 
     _writer: Any
     _has_layout = False
-    _counted = (0, 0)  # the latest step that had a count of tokens, and that count
+    _counted = (0, 0)  # the latest step whose metrics included the number of tokens so far, and that number
 
     def start_run(self, run: RunInfo) -> None:
         """Open the event file, and write the config and the hyperparameters of `run`. Raises if it has no folder."""
@@ -44,7 +44,8 @@ class TensorBoard:
                 hparams[key] = json.dumps(value)
         for summary in (_hparams_columns(hparams, run.monitor), hparams_pb(hparams, trial_id=run.name)):
             self._writer.file_writer.add_event(Event(summary=summary), 0)
-        # A resumed job may end without a validation of its own, so it lays out the charts from an earlier validation.
+        # The Custom Scalars tab is laid out from the names of a validation's metrics. A resumed job may end before it
+        # validates, so it takes those names from an earlier validation in metrics.jsonl.
         for earlier in history.read_metrics(run.folder):
             self._lay_out_charts(earlier)
             if self._has_layout:
