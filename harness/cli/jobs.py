@@ -99,8 +99,8 @@ def _checkpoint_to_resume(request: JobRequest) -> StoredSettings | None:
     resume, mirror = setting("resume"), setting("checkpoint.mirror")
     if mirror is None and any("checkpoint.mirror" in override for override in request.hydra.overrides.task):
         mirror = ""  # The user has turned the run's mirror off.
-    # A sweep's job need not read the settings in its own folder. The folder is named by a hash of the config, so those
-    # settings equal the job's.
+    # Only a sweep's job has a `config_hash`, and that hash names the job's folder. So any settings stored in the folder
+    # equal the job's own, and need not be read.
     folder = None if request.config_hash else request.folder
     return stored_settings.find_for_resume(
         resume and str(resume), folder, mirror and str(mirror), environment.was_restarted()

@@ -11,7 +11,7 @@ To make that possible, the manifest of each checkpoint has an entry `given`, wit
 
 - `settings`: the run's settings, before the ranks resolved any `auto`;
 - `files`: the content of each of the user's config files, which shows whether a file has been edited since;
-- `expressions`: the interpolations behind the stored values that came from a resolver, such as `${oc.env:NAME}`.
+- `expressions`: for each setting whose value came from a resolver, the original text, such as `${oc.env:NAME}`.
 
 In this module, `now` is the config that Hydra has composed for this command, `settings` is the run's stored config, and
 a key is a dotted path. A *layer* is what one config file, or the command line, sets; see `layers.py`.
@@ -43,8 +43,8 @@ from harness.errors import listing
 
 # A new choice from one of these groups replaces the group's whole section.
 _BUILT_BY_A_TARGET = ("model", "data", "task", "optimizer")
-# A choice from these groups counts as given now even if the run made the same choice. For example, a run that chose
-# `engine=fsdp2` may have overridden `engine.name` afterwards.
+# A choice from these groups counts as given now even if the run made the same choice. For example, a run may choose
+# `engine=fsdp2` and then override `engine.name`. Giving `engine=fsdp2` now must bring that run back to FSDP2.
 _CHOSEN_BY_NAME = ("engine", "precision", "scheduler")
 _ABSENT = object()  # The value of a key that a config does not have.
 
@@ -58,7 +58,7 @@ class EffectiveConfig:
         raw: A copy of the config as it was before `settings.resolve` completed it.
         choices: The choice from each config group.
         files: What each of the user's config files sets, by the file's name.
-        expressions: The interpolations of earlier commands that still apply, by key.
+        expressions: The `expressions` in the resumed checkpoint's manifest, without the keys that this command sets.
         notes: Notes for the user.
     """
 
@@ -90,8 +90,9 @@ def of_a_fresh_run(composed: DictConfig, hydra: Any) -> EffectiveConfig:
     """Return a copy of the `composed` config, for a job that resumes nothing. `hydra` is Hydra's own config."""
     files = _user_files(read_layers(hydra)) if has_user_folders(hydra) else {}
     config = copy.deepcopy(composed)
-    # An override such as data.augment.hflip=0 makes Hydra replace the preset's name with a section. Put the name from
-    # the config files back, so that the override only adjusts that preset.
+    # A config file may set `data.augment` to the name of a preset. An override such as data.augment.hflip=0 makes Hydra
+    # replace that name with a section. Put the name back as `data.augment.preset`, so that the override only adjusts
+    # the preset.
     if any(override.lstrip("+").startswith("data.augment.") for override in hydra.overrides.task):
         in_files = (_get(layer.values, "data.augment") for layer in reversed(read_layers(hydra)[:-1]))
         preset = next((value for value in in_files if value is not _ABSENT), None)
@@ -128,7 +129,7 @@ def of_a_resumed_run(composed: DictConfig, hydra: Any, stored: StoredSettings) -
     if settings["checkpoint"]["mirror"] and not (stored.is_in_own_folder or "checkpoint.mirror" in keys):
         keys.add("checkpoint.mirror")  # A run in a new folder must not upload over the earlier folder's mirror.
         if not now["checkpoint"]["mirror"]:
-            notes.append("the mirror stays with the earlier folder; this one has none")
+            notes.append("this run is in a new folder, so it does not use the earlier run's mirror, and has none")
 
     preset = _get(settings, "data.augment")
     if isinstance(preset, str) and any(key.startswith("data.augment.") for key in keys):
@@ -229,7 +230,8 @@ def _given_now(
             keys.update(flatten({key: value}) or [key])
         elif key in _CHOSEN_BY_NAME or is_new_choice(key):
             groups.add(key)
-    # Make two passes: a file may make a new choice from a group whose file the loop has already passed.
+    # A file's defaults list may make a new choice from a group, after the loop has already visited the chosen file. A
+    # second pass then picks up the keys of the chosen file.
     for _ in range(2):
         for layer in reversed(layers[:-1]):  # The last layer is the command line.
             for key in _keys_given_by(layer, groups, stored_files):
@@ -252,7 +254,8 @@ def _keys_given_by(layer: ConfigLayer, new_groups: set[str], stored_files: dict[
     if not layer.is_users or stored_files is None:
         return set()
     if layer.name not in stored_files:
-        # The run never read this file. If it belongs to a group, the run has chosen another file instead.
+        # The run never read this file. If the file belongs to a group, the run keeps its own choice from that group,
+        # and the file gives nothing. A file outside any group gives all its keys.
         return set() if layer.group else set(content)
     before = stored_files[layer.name]
     return {key for key in content | before if content.get(key, _ABSENT) != before.get(key, _ABSENT)}

@@ -37,7 +37,8 @@ class FairscaleScaler(WaitsForCopies, ShardedGradScaler):
         inverse = self._scale.double().reciprocal().float()
         for flag in self._unscale_grads_(optimizer, inverse, found, True).values():
             found += flag.to(found.device)
-        dist.all_reduce(found, dist.ReduceOp.MAX)  # fairscale's `update` compares the flag with exactly 1
+        # Take the maximum and not the sum, since fairscale's `update` sees an overflow only if the flag is exactly 1.
+        dist.all_reduce(found, dist.ReduceOp.MAX)
         self._per_optimizer_states[id(optimizer)].update(
             stage=OptState.UNSCALED, found_inf_per_device={found.device: found}
         )

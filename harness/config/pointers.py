@@ -45,7 +45,7 @@ _NAMES_BY_HINT = {
     "Use engine.cpu_offload.": "move_params_to_cpu move_grads_to_cpu offload_params",
     "Use engine.wrap, with the class names of the units.": "auto_wrap_policy min_num_params "
     "transformer_layer_cls_to_wrap",
-    "Use engine.flatten_parameters, which is its opposite.": "use_orig_params",
+    "Use engine.flatten_parameters, with the opposite value.": "use_orig_params",
     "Use engine.activation_checkpointing.": "gradient_checkpointing checkpoint_activations",
     "Use engine.compile.": "torch_compile",
     "Leave it out: unused parameters are always allowed.": "find_unused_parameters ddp_find_unused_parameters",

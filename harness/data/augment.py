@@ -57,7 +57,8 @@ class Pipeline:
         mean: Each channel's mean, on a scale of 0 to 1.
         std: Each channel's standard deviation, on the same scale.
         resize_with: The library that resizes random crops: "torch" or "pillow". None chooses torch if torch supports
-            the interpolation. If the images are tensors, pass "pillow", which uses torchvision's transform unchanged.
+            the interpolation. "torch" works only on Pillow images. So pass "pillow" if the images are tensors: it
+            selects torchvision's own `RandomResizedCrop`, which takes both kinds.
         crop_fraction: The share of the resized image's shorter side that the centre crop keeps.
         interpolation: The value of a torchvision `InterpolationMode`, such as "bicubic".
         squash: Whether both sides are resized to one length before the centre crop, which changes the aspect ratio.
@@ -165,7 +166,8 @@ class Pipeline:
             crop = [v2.Resize([side, side] if self._squash else [side], mode), v2.CenterCrop(size)]
         after_crop = [*map(_OnOneImage, shift_and_flips(config, size, 0)), *self._policy(size), *colour_jitter(config)]
         self.size, self._transforms = size, crop + after_crop
-        # An image that has the final size already can skip a resize and a centre crop that would not change it.
+        # With no random crop and a `crop_fraction` of 1, the resize and the centre crop do nothing to an image that
+        # already has the final size. Such an image skips them.
         self._transforms_at_final_size = after_crop if side == size and not config.has_crop else self._transforms
 
     def _policy(self, size: int) -> list[Any]:
@@ -214,7 +216,8 @@ class Pipeline:
             levels = torch.stack([(image * self._std + self._mean).flatten(1).median(1).values for image in tries])
             if levels.amin(0).abs().max() > 8 or (levels.amax(0) - 255).abs().max() > 8:
                 cause = "data.transform normalises otherwise than validation, which uses data.mean and data.std."
-                self.notes.append(BlockingNote(cause, "Set these two to match, or set data.val_transform."))
+                cure = "Set data.mean and data.std to the values in data.transform, or set data.val_transform."
+                self.notes.append(BlockingNote(cause, cure))
 
 
 def augmented(dataset: Any, pipeline: Pipeline, mixup: float, cutmix: float) -> Any:

@@ -12,6 +12,7 @@ from harness.liveness import heartbeat
 
 _SURVEY_SIZE = 200
 # The lowest and the highest value of each image of more than 8 bits, by the kind of image: "integer" or "float".
+# For two 12-bit images, this could be {"integer": [[0, 4095], [12, 3800]]}.
 Extremes = dict[str, list[list[float]]]
 
 
@@ -20,12 +21,13 @@ def resolve_pixel_range(
 ) -> PixelRange:
     """Return the pixel range with which to decode a split's images.
 
-    It is None if no surveyed image has more than 8 bits.
+    Unless `setting` is set, the result has the value of white for each kind of image, such as `{"integer": 4095.0}`. It
+    is None if no surveyed image has more than 8 bits.
 
     Args:
         setting: `data.pixel_range`, which is returned if it is set.
         survey: Returns the lowest and highest values of some of the split's own images.
-        training: Returns the same for the training images. It is None if `survey` covers the training images already.
+        training: Returns the same for the training images. Pass None if `survey` covers the training images already.
             The range of the training images takes precedence, so that all splits agree.
         notes: Gets a message on the inferred range. It is a `BlockingNote` if most images would come out nearly black.
 

@@ -22,7 +22,7 @@ from harness.init.teachers import mark_of
 from harness.pretrained.conversions import is_transformers_model
 from harness.pretrained.description import unwrap_peft
 
-_COMPARED_ELEMENTS = 2**16  # at each end of a tensor
+_COMPARED_ELEMENTS = 2**16  # the number of elements that `_differ` compares at each end of two tensors
 
 
 def untie_as_stored(model: nn.Module, task: Any, init: InitConfig, stored: Manifest | None, world: World) -> None:
@@ -32,7 +32,8 @@ def untie_as_stored(model: nn.Module, task: Any, init: InitConfig, stored: Manif
         model: The model, before it is sharded.
         task: The task object. Its frozen models are untied too, each according to its own weights.
         init: The `init` section, which names the initial weights. In a new run, those weights decide what is untied.
-        stored: The manifest of the checkpoint to be loaded, if any. The manifest's `aliases` then say what stays tied.
+        stored: The manifest of the checkpoint to be loaded, if any. Its `aliases` record which parameters were tied
+            when it was saved, and only those stay tied.
         world: The job's ranks.
     """
     _untie(model, init, stored["aliases"] if stored else None, world)

@@ -5,8 +5,10 @@ tensor, which records how it derives from the file. The values are computed when
 
 Meta tensors and FakeTensors would give the results' shapes, but no way to compute their values. The tensors of
 `init.deferred` can compute their values, but they work only under a dispatch mode that defers every new tensor, and
-they cannot read inputs from a file. A lazy tensor also knows when it is an unchanged tensor of the file. A rank then
-reads only its own part of that tensor.
+they cannot read inputs from a file.
+
+If the conversion leaves a tensor of the file unchanged, or only renames it, the lazy tensor records that. Each rank
+then reads only its own part of that tensor from the file.
 """
 
 from collections.abc import Callable, Mapping
@@ -32,7 +34,7 @@ _IDENTITIES = (_aten.detach.default, _aten.alias.default, _aten.clone.default)
 
 
 class _NeedsValues(BaseException):
-    """The conversion writes to a lazy tensor. This is not an Exception, so that the conversion cannot swallow it."""
+    """Raised if a conversion writes to a lazy tensor. It is a BaseException, so that `except Exception` misses it."""
 
 
 class LazyTensor(Tensor):

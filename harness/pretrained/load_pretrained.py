@@ -63,7 +63,7 @@ def load_torch_files(location: str, missing_ok: bool = False) -> list[Any]:
     """Return, in rank order, the content of each `torch.save` file at `location`: a file, a folder or a pattern.
 
     Tensors are memory-mapped. In a folder, a file is skipped unless it has one of torch's usual suffixes, such as .pt.
-    With `missing_ok`, that rule also applies to a single file and to a pattern, and the result may be empty.
+    With `missing_ok`, such a file is skipped even if `location` names it or matches it, and the result may be empty.
 
     Raises:
         Refusal: A file cannot be loaded safely; or there is none, and `missing_ok` is false.
@@ -190,7 +190,8 @@ class InMemory(TensorSource):
     def add(self, name: str, shape: torch.Size, ranges: Ranges) -> None:
         """Add a tensor with this `name` and `shape`, whose flattened values lie in `ranges`.
 
-        A range may start before the tensor or end after it, as a shard of a flat parameter does.
+        A range may start before the tensor or end after it, as a shard of a flat parameter does. For example, the range
+        `(-3, values)` means that the tensor's first element is `values[3]`.
         """
         self.shapes[name], self._ranges[name] = shape, ranges
 

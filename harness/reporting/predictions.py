@@ -112,7 +112,8 @@ def write(
 def _coco_results(row: dict[str, Any], category_ids: dict[str, int]) -> Iterator[dict[str, Any]]:
     """Yield COCO's entry for each box that was found in one image.
 
-    A class that is not in `category_ids` is identified by its name, or if it has no name by its label, counted from 1.
+    If a box's class is not in `category_ids`, the entry's `category_id` is the class's name. If the class has no name
+    either, the `category_id` is the class's index plus 1.
     """
     for (left, top, right, bottom), score, name in zip(row["boxes"], row["scores"], row["prediction"], strict=True):
         yield {

@@ -29,8 +29,8 @@ class DPO:
         label_smoothing: The share of pairs that are assumed to be labelled the wrong way round.
         dropout: Whether the model's dropout stays on in training.
         reference: The reference model, in any form that `harness.frozen` takes. None means the model as it was when
-            the run began. If only LoRA's adapters train, and they start with no effect, the model itself serves as the
-            reference, with its adapters switched off. Otherwise a frozen copy of the model is made.
+            the run began. That usually takes a frozen copy of the model. No copy is made if only LoRA's adapters train
+            and they start with no effect: the model itself is then the reference, with its adapters switched off.
         reference_weights: The weights to load into `reference`.
         loss_type: The loss, by its name in the trl library. "sigmoid" is DPO, which sums the log-probabilities of a
             reply's tokens. The other losses average them: "sigmoid_norm" is length-normalised DPO, "ipo" has a squared

@@ -19,7 +19,8 @@ from harness.training.build import TrainerComponents
 def run(components: TrainerComponents, data: DataSource) -> None:
     """Collective. Evaluate the test set `data` with the Trainer's `components`, and log the metrics.
 
-    The run has its last weights again afterwards. If there is no best checkpoint, the last weights are evaluated.
+    The best checkpoint's weights are loaded for the evaluation, and the run's last weights are put back afterwards. If
+    there is no best checkpoint, the last weights are evaluated.
     """
     loop = components.loop
     step, best = loop.progress.step, loop.progress.best_step
@@ -49,9 +50,10 @@ def _weights_of(path: Path, components: TrainerComponents) -> Iterator[None]:
     task_states = {name: entries[name] for name in ("task", "task_modules") if name in entries}
     manifest, stored = collective_checks.verify(path, engine.world), DcpFolder(path)
     base = components.model.base
-    # Back up each shard that the load will change. A LoRA run's checkpoints omit each frozen tensor that still equals
-    # the pretrained file. If the best checkpoint omits a tensor, and a save made now would omit it too, the load leaves
-    # that tensor as it is.
+    # Back up only the shards that the load will overwrite. Two kinds of shard are not overwritten:
+    # - A LoRA run's checkpoints omit each frozen tensor that still equals the pretrained file. The load skips a tensor
+    #   that the best checkpoint omits, and that a save made now would omit too.
+    # - A frozen teacher, which is one that is not the model's EMA, is loaded only if the checkpoint holds its tensors.
     omitted = base.describe()["omitted"].keys() & manifest["lora"]["omitted"].keys() if base else set()
 
     def is_overwritten(shard: Shard) -> bool:

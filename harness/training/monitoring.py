@@ -15,7 +15,8 @@ def choose(config: TrainerConfig, task: TaskAdapter, prefixes: list[str]) -> tup
 
     The metric is the one that `config.monitor` names, or else the one that the `task` names. `prefixes` are the
     prefixes of the validation sets' metrics, such as `val` or `val/night`. A name with none of these prefixes refers to
-    the first set's metric. A metric of the test set is refused.
+    the first set's metric. With an EMA, a name that starts with `val_raw/` refers to a metric of the weights that are
+    not averaged. A metric of the test set is refused.
     """
     if config.ema_decay and (config.monitor or "").startswith("val_raw/"):
         averaged, reason = choose(replace(config, monitor=str(config.monitor).replace("_raw", "", 1)), task, prefixes)
@@ -39,7 +40,7 @@ def watch(progress: Progress, config: TrainerConfig, task: TaskAdapter, prefixes
     """
     (name, mode), reason = choose(config, task, prefixes)
     if config.monitor_mode == "auto" and progress.monitor == name and progress.mode != mode:
-        mode, reason = progress.mode, f"as the run began, though trainer.monitor_mode={mode} looks right"
+        mode, reason = progress.mode, f"as when the run began, though trainer.monitor_mode={mode} looks right"
     if (name, mode) != (progress.monitor, progress.mode):
         progress.monitor, progress.mode = name, mode
         progress.forget_best()

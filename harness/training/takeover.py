@@ -19,7 +19,9 @@ _START_ANEW = "init.data_position=false begins a new epoch instead."
 
 
 class Takeover:
-    """Reads the script's checkpoint that `config` names, and sets the step in `progress` and the scale in `updater`.
+    """Takes over the state of the other script, from the checkpoint that `config.init.progress` names.
+
+    The constructor sets the step in `progress`, and the loss scale in `updater`. `place_in` sets the data's position.
 
     Attributes:
         summary: What was taken over, for the start-up lines.
@@ -50,7 +52,7 @@ class Takeover:
             Refusal: The run's next samples might not be the ones that the script would have used next.
         """
         config, saved = self._config, self._saved
-        if self._progress.step != saved.step:  # This run has made steps of its own, so its position stands.
+        if self._progress.step != saved.step:  # This run has made steps since the takeover, and keeps its own position.
             return
         if not config.init.data_position:
             self._progress.epoch = saved.epoch or 0
@@ -78,10 +80,13 @@ class Takeover:
         self._progress.epoch, self._progress.offset = epoch, offset
 
     def _require_same_epochs(self, batches: MapBatches, length: int) -> None:
-        """Refuse to go on unless the script's epochs had as many steps as `batches` makes of `length` samples.
+        """Refuse to go on if the script's epochs may have had another number of steps than this run's epochs.
 
-        By default a DataLoader keeps an epoch's short last batch, while the harness drops it. A DistributedSampler's
-        padding can also fill that batch up. The script's checkpoint does not show whether either happened.
+        `batches` are this run's training batches, and `length` is the number of training samples.
+
+        By default the harness drops an epoch's short last batch. The script may have trained on that batch, since a
+        DataLoader keeps it by default, and a DistributedSampler's padding can fill it up. The script's checkpoint does
+        not show whether that happened, so the user has to say it with `init.steps_per_epoch`.
         """
         trainer, theirs = self._config.trainer, self._config.init.steps_per_epoch
         ours = batches.steps_until(Position(), 1) or 0

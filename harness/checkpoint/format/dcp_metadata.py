@@ -1,9 +1,10 @@
 """DCP's `.metadata` file: writing it fast, and reading it without running any code from it.
 
-The file is a pickle with two records for each chunk, which is one stored rectangular part of a tensor. For 1.6 million
-chunks, building those records and pickling them takes 37 s and 3.8 GiB. So this module writes the pickle's instructions
-itself, which takes under 3 s. The records of one tensor all consist of the same instructions, and differ only in the
-numbers that the instructions carry. So NumPy can build all of them at once, as the rows of one byte array.
+A *chunk* is one stored rectangular part of a tensor. The file is a pickle with two records for each chunk: one says
+where the chunk lies in its tensor, and the other says where it lies on disk. For 1.6 million chunks, building those
+records and pickling them takes 37 s and 3.8 GiB. So this module writes the pickle's instructions itself, which takes
+under 3 s. The records of one tensor all consist of the same instructions, and differ only in the numbers that the
+instructions carry. So NumPy can build all of them at once, as the rows of one byte array.
 
 The private functions return pickle instructions. A docstring that says "Build ..." describes what the unpickler builds
 when it runs the returned instructions.
@@ -173,7 +174,8 @@ class Metadata:
     def chunks(self, key: str, start: int, stop: int) -> Iterator[tuple[Box, ByteRange]]:
         """Yield the box and the byte range of every chunk of the tensor `key`.
 
-        `start` and `stop` are ignored, since another program's chunks need not be flat ranges of the tensor.
+        `start` and `stop` are the range of the flattened tensor that the caller wants. They are not used to skip any
+        chunk, since another program's chunks need not be contiguous in the flattened tensor.
         """
         for chunk in self._tensors[key].chunks:
             place = self._storage_entries[dcp.MetadataIndex(key, chunk.offsets)]

@@ -1,6 +1,7 @@
 """Lists the files of a data folder, leaving out hidden and system files (*clutter*), and decodes images to RGB.
 
-An image is called *deep* if it has more than 8 bits for each channel. `pixel_range` decides how its values are scaled.
+An image is called *deep* if it has more than 8 bits for each channel. Its values are scaled to the range 0 to 255, and
+the setting `data.pixel_range` says which value becomes 255.
 """
 
 import io

@@ -53,8 +53,8 @@ def labels_by_value(paths: list[str], classes: Any) -> tuple[list[str], dict[int
             name's value or colour. With None, the classes are named after their values.
 
     Returns:
-        A tuple of the class names, a dict from each mask value to its class number, and the `by_colour` with which the
-        masks must be read. The class number of unlabelled pixels is -100.
+        Three things: the class names; a dict from each mask value to its class number; and the value of `by_colour` to
+        pass to `read` for these masks. The class number of unlabelled pixels is -100.
 
     Raises:
         Refusal: It is not clear which class some value stands for.
@@ -100,7 +100,7 @@ def _as_mapped(paths: list[str], classes: Mapping[str, Any]) -> tuple[list[str],
     found = _survey(paths, by_colour, cure="Give the classes' colours in data.classes.")
     if unknown := sorted(found.keys() - labels.keys()):
         cause = f"{found[unknown[0]]} has pixels of {_shown(unknown[0])}, which is not in data.classes."
-        raise Refusal(cause, "Add a class for it, or give it to the name `ignore`.")
+        raise Refusal(cause, "Add a class for that value, or list it in data.classes under the name `ignore`.")
     return names, labels, by_colour
 
 

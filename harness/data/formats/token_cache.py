@@ -157,7 +157,8 @@ def max_token(path: Path, tokens: np.ndarray) -> int:
     """Return the largest of `tokens`, which `map_token_file` has mapped from `path`. The result is cached."""
 
     def scan() -> int:
-        if getattr(tokens, "offset", None) is None:  # NumPy has copied the array, as it does one in Fortran order.
+        # Only a mapped array has an `offset`. A .npy file in Fortran order is copied into memory when it is flattened.
+        if getattr(tokens, "offset", None) is None:
             return int(tokens.max(initial=0))
         largest = 0
         for start in range(0, len(tokens), 2**22):
@@ -201,8 +202,9 @@ def _write_tokens(chunks: Iterator[_Chunk], tokenizer: Tokenizer, dtype: np.dtyp
 def _passage_stops(tokens: np.ndarray) -> Iterator[int]:
     """Yield the offsets at which passages end, not counting the end of `tokens`.
 
-    This is content-defined chunking: a passage ends where a rolling hash of the last 16 tokens is in its top 1/1024,
-    within the limits on a passage's length. So adding text to a file does not change the file's other passages.
+    This is content-defined chunking. A passage ends where a rolling hash of the last 16 tokens is among the highest
+    1/1024 of all possible hashes, within the limits on a passage's length. So adding text to a file does not change the
+    file's other passages.
     """
     hashes = tokens.astype(np.uint32)
     for step, factor in ((1, 0x9E3779B1), (2, 0x85EBCA77), (4, 0xC2B2AE3D), (8, 0x27D4EB2F)):

@@ -3,10 +3,10 @@
 torch gives each tensor a file in /dev/shm, and does so on a background thread. When /dev/shm or the open files run out,
 the batch is lost in silence, and the rank waits for it for ever.
 
-Here a batch is packed on the worker's main thread, where an error can be reported. torch still sends a few tensors
-that are already in shared memory. The other tensors are copied into one buffer. A small buffer goes through the
-worker's pipe, and a large one is an anonymous file, which the size of /dev/shm does not limit. The rest of the batch is
-pickled, with each tensor's location in the buffer in place of the tensor.
+Here a batch is packed on the worker's main thread, where an error can be reported. The batch's tensors are copied into
+one buffer. A small buffer goes through the worker's pipe, and a large one is an anonymous file, which the size of
+/dev/shm does not limit. The rest of the batch is pickled, with each tensor's location in the buffer in place of the
+tensor. Tensors that are already in shared memory need no copy, so up to eight of those are left for torch to send.
 """
 
 import io
@@ -42,7 +42,8 @@ class _Packer(ForkingPickler):
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self._tensors: list[tuple[Tensor, Any]] = []  # each with its location, which is the arguments of `_view`
+        # Each tensor with its location in the buffer: (offset, dtype, shape, strides), as `_view` takes them.
+        self._tensors: list[tuple[Tensor, Any]] = []
         self.size = self._shared_count = 0
 
     def persistent_id(self, value: Any) -> Any:

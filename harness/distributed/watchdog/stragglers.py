@@ -10,7 +10,9 @@ from harness.distributed.watchdog.rank_status import RankStatus
 _STEPS_REMEMBERED = 240
 _MAX_WEIGHT = 4  # the most samples that one step counts for, so that one long pause does not look persistent
 _MIN_GAP = 0.25  # the least difference between the median wait fraction of the other ranks and that of the slow rank
-_SIGMAS = 5.0  # the least difference in standard deviations; high, since thousands of ranks are compared repeatedly
+# That difference must also be this many standard deviations of the sampling noise. The number is high because thousands
+# of ranks are compared again and again, and a lower one would give false alarms.
+_SIGMAS = 5.0
 _STEP_PHASES = ("data", "forward", "backward", "update")
 
 
@@ -35,7 +37,10 @@ class WaitSampler:
         self._steps[-1][1] += waiting
 
     def estimate(self) -> tuple[int, float]:
-        """Return the effective number of samples, and the fraction of the time that the rank spent waiting."""
+        """Return the number of samples, and the fraction of the time that the rank spent waiting.
+
+        In both results, a step counts for at most `_MAX_WEIGHT` samples.
+        """
         weighted = [(min(samples, _MAX_WEIGHT), waits / samples) for samples, waits in self._steps]
         total = sum(weight for weight, _ in weighted)
         return total, sum(weight * fraction for weight, fraction in weighted) / max(total, 1)

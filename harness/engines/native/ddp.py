@@ -37,12 +37,13 @@ class NativeDdp(NativeEngine):
             shards.append(self._shard_of(param, rows, parameter.data.view(-1), world.rank, world.size))
             self._guard(param, parameter)
             heartbeat()
-        # For each of the task's phases: the value of `_trainable` that the phase's DDP wrapper was built for, the
-        # wrapper, and the wrapper's `_ddp_params`.
+        # Each phase of the task has its own DDP wrapper. This maps the phase's name to three things: each parameter's
+        # `requires_grad` when the wrapper was built, the wrapper, and the parameters that it reduces, by index.
         self._wrappers: dict[str, tuple[tuple[bool, ...], nn.Module, dict[int, Tensor]]] = {}
         self._ddp_params: dict[int, Tensor] = {}  # the parameters that the present wrapper reduces, by index
         self._reduces = False  # whether DDP all-reduces in this pass
-        # The storage of each gradient that this backward has made, by parameter index. It stays empty if `is_static`.
+        # The id of the storage of each gradient that this backward has made, by parameter index. The hook
+        # `_on_gradient` fills it. A static model has no such hook, so for it the dict stays empty.
         self._gradient_storages: dict[int, int] = {}
         self._is_adding_zeros = False
         return shards
@@ -107,7 +108,8 @@ class NativeDdp(NativeEngine):
             what = f"{param.name} gets two gradients in one backward, as under checkpoint(use_reentrant=True)"
             raise unsupported(what, self._place_of(param.index))
         with no_torch_function():
-            # In `a.view(n) + b.view(n)`, the gradients of `a` and `b` share a storage. Clipping would scale it twice.
+            # Two gradients can share a storage, as those of `a` and `b` do after `a.view(n) + b.view(n)`. Clipping
+            # would scale that storage twice, so the second gradient is replaced with a copy.
             if parameter.grad is not None and storage_id_of(parameter.grad) in storages.values():
                 Tensor.grad.__set__(parameter, parameter.grad.clone())  # type: ignore[union-attr]
             storages[param.index] = 0 if parameter.grad is None else storage_id_of(parameter.grad)
