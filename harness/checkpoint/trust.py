@@ -105,7 +105,8 @@ def require_known(
     Args:
         settings: The resolved settings.
         checkpoint: The path or URL of the checkpoint that the settings come from.
-        given: The targets and NAME=VALUE pairs that the user has named in this command. They are always allowed.
+        given: What the user has named in this command, which is always allowed. An item is either a target, such as
+            "my_package.Net", or an argument with its value, such as "trust_remote_code=True".
         used: Patterns for the keys of the settings that the command uses. By default, all settings are checked.
     """
     for key, value in leaves(settings):
@@ -161,9 +162,10 @@ def _is_users_code(path: Path, checkpoint: Path) -> bool:
     path, checkpoint = path.resolve(), checkpoint.resolve()
     run = next((folder.parent for folder in checkpoint.parents[:3] if folder.name == "checkpoints"), checkpoint)
     is_installed = "-packages/" in str(path) or path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
-    # The folder above `checkpoints/` is normally someone else's run folder, and no code in it is the user's. But the
-    # user may have put the checkpoint into a `checkpoints/` folder of their own project. That is assumed if the folder
-    # has none of a run's files and contains the working directory. Then only the checkpoint itself is foreign.
+    # `run` is the folder above `checkpoints/`. It is normally someone else's run folder, and no code in it is the
+    # user's. But the user may have put the checkpoint into a `checkpoints/` folder of their own project. `run` is taken
+    # for such a project if it has none of a run's files and contains the working directory. Then only the files inside
+    # the checkpoint are someone else's.
     is_a_run = (run / "metrics.jsonl").exists() or (run / "summary.json").exists() or not Path.cwd().is_relative_to(run)
     return not (is_installed or path.is_relative_to(run if is_a_run else checkpoint))
 

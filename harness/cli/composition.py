@@ -36,8 +36,8 @@ _PATH_KEYS = re.compile(
     r"|data\.(test\.|(val_sets|sources)\.[\w-]+\.)?(\w*root|\w*path|tokenizer|chat_template|prefix|\w+_column))"
 )
 _OPEN_GROUPS = ("callbacks", "loggers")  # Several files can be chosen from these groups at once.
-# Valid settings that the shipped configs leave out, so that a user's own `_target_` is not given arguments that it does
-# not take. `_rewritten` lets the user set these without a `+`.
+# These settings are valid, but the shipped configs leave them out. Otherwise a user's own `_target_` would be given
+# arguments that it does not take. Hydra wants a `+` before a key that the config lacks, so `_rewritten` adds one.
 _ABSENT_KEYS = (
     r"(task\.(class_weights|auroc|teacher|aux_loss|chunked_loss|reference|z_loss|generate|text_metrics|loss_type)"
     r"|task\.simpo_gamma|trainer\.batch_ramp"
@@ -144,7 +144,7 @@ def _rewritten(arguments: list[str]) -> list[str]:
         elif _PATH_KEYS.fullmatch(key):
             overrides.append(f"{key}={_quoted_paths(value, is_sweep)}")
         elif key.lstrip("+") in ("experiment", "debug", *_OPEN_GROUPS):
-            # Hydra wants a `+` exactly if the primary config's defaults list lacks the group.
+            # Hydra requires a `+` if the primary config's defaults list lacks the group, and refuses one otherwise.
             overrides.append(("" if key.lstrip("+") in listed_groups else "+") + argument.lstrip("+"))
         else:
             overrides.append(argument)

@@ -1,4 +1,4 @@
-"""The private names of torch that let an engine swap a Parameter's values, while the Parameter object stays."""
+"""The private names of torch that let an engine swap a Parameter's values without replacing the Parameter object."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress

@@ -102,7 +102,7 @@ def _of_chat(record: dict[str, Any], masker: Masker) -> tuple[str, list[int]]:
 
 
 def _records(path: Path, text_field: str, encoding: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield the place and the fields of each prompt in the file at `path`."""
+    """Yield each prompt in the file at `path`, as its place for messages, such as "a.txt, line 3", and its fields."""
     if records.holds_records(path) or text_files.suffix(path) in (".csv", ".tsv"):
         yield from chat_records.raw_records(path, encoding, [*_PROMPT_COLUMNS, [text_field]])
         return

@@ -34,7 +34,8 @@ def not_adding_up(
 ) -> tuple[dict[str, str], set[str]]:
     """Collective. Find the values whose parts do not add up to the whole batch's value.
 
-    If the code draws random numbers, a value is reported only if the difference has a bias over many draws.
+    Code that draws random numbers gives differences by chance. For such code, a value is reported only if the sum of
+    its parts is consistently too high, or consistently too low, over many seeds.
 
     Args:
         trial: The trial that `measure` runs in.
@@ -52,7 +53,8 @@ def not_adding_up(
         for name in whole:
             if _gap(name, whole, parts, floor) > _tolerance(name, trial):
                 differing[name].append(number)
-    # In half precision an argmax may flip with the batch's shape, and so one set of samples proves nothing.
+    # In half precision, rounding depends on the batch's shape and may flip an argmax. So a value must then differ on
+    # two sets of samples to become a suspect.
     needed = 1 if trial.is_exact else min(2, len(sets))
     suspects = {name: numbers[0] for name, numbers in differing.items() if len(numbers) >= needed}
     repeats = (is_deterministic(trial, measure, sets[number], number) for number in set(suspects.values()))
@@ -68,7 +70,8 @@ def plain_means(trial: Trial, measure: Measure, sets: list[list[Any]]) -> list[s
     """Collective. Return the names of the values from `measure` that are a mean over independent samples.
 
     On each of the `sets`, such a value equals the weighted mean of its parts' values, within the tolerance of the
-    `trial`. Whole numbers are passed over, since a count of hits can equal that mean by chance.
+    `trial`, and does not equal their sum. A set on which the value is a whole number is ignored, since a count of hits
+    can equal that mean by chance.
     """
     verdicts = defaultdict(list)
     for seed, samples in enumerate(sets):
@@ -82,11 +85,13 @@ def plain_means(trial: Trial, measure: Measure, sets: list[list[Any]]) -> list[s
 
 
 def is_deterministic(trial: Trial, measure: Measure, samples: list[Any], seed: int) -> bool:
-    """Collective. Return whether `measure` gives the same values for `samples` in reverse, with another `seed`.
+    """Collective. Return whether `measure` gives the same values in two runs on `samples`.
+
+    The first run uses `seed`. The second uses another seed, and takes the samples in reverse order. Their values must
+    agree within a fifth of the usual tolerance for the precision of the `trial`.
 
     If the values differ, the code draws random numbers or pairs samples up. A single difference between a batch and its
-    parts then means nothing. The values must agree within a fifth of the usual tolerance for the precision of the
-    `trial`.
+    parts then means nothing.
     """
     (first,) = measure([samples], seed)
     (second,) = measure([samples[::-1]], seed + _DRAWS)

@@ -62,7 +62,8 @@ class Negotiator:
     def _is_any_unusual(self, key: str, is_unusual: bool) -> bool:
         """Collective. Return whether `is_unusual` is true on any rank."""
         ranks, pipes = self._machine
-        # A rank with the usual value sends the key, so that a rank in a different negotiation also counts as unusual.
+        # A rank sends the key if its value is usual, and an empty message otherwise. A rank that is in a different
+        # negotiation sends a different key, and so it also counts as unusual.
         if pipes:
             is_unusual = set(pipes.exchange(b"" if is_unusual else key.encode())) != {key.encode()}
         if len(ranks) == self._size:
@@ -73,7 +74,9 @@ class Negotiator:
         return bool(pipes.exchange(b"!" if is_unusual else b"")[0]) if pipes else is_unusual
 
     def _rendezvous(self, key: str, ranks: int, flag: bool, conclude: Callable[[int], Any]) -> Any:
-        """Arrive at `key` on behalf of `ranks` ranks, and wait until all ranks are accounted for.
+        """Add `ranks` to the store's count of arrivals under `key`, and wait until that count covers the whole job.
+
+        `ranks` is 1, or the number of a machine's ranks if their delegate arrives for all of them.
 
         The last caller to arrive calls `conclude` with the number of callers whose `flag` was set. Every caller
         returns that result.

@@ -99,7 +99,8 @@ def _run_hooks(parameter: Any, shard: Shard, gradient: Tensor, source: int, worl
             result = hook(whole)
             whole = whole if result is None else result
         if after:
-            # `.grad` must have the dtype of the parameter's full values. Any operation makes the engine unshard them.
+            # `.grad` must have the dtype of the parameter's full values, so the parameter must be unsharded first. Any
+            # operation on the parameter makes the engine unshard it, and `detach` is called only for that effect.
             parameter.detach()
             parameter.grad = whole
             for hook in after.values():

@@ -86,7 +86,7 @@ def _has_replaced_step(optimizer: Any) -> bool:
 
 
 def _declared_kind(optimizer: Any) -> OptimizerKind | None:
-    """Return the kind that an attribute `elementwise = True` or `per_parameter = True` declares.
+    """Return the kind that `optimizer` declares with the attribute `elementwise = True` or `per_parameter = True`.
 
     A base class's declaration does not hold for a subclass that overrides `step`.
     """

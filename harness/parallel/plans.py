@@ -71,7 +71,10 @@ class PlannedLayer:
 
     @property
     def features(self) -> int:
-        """The number of features that the ranks divide, in each of the fused parts."""
+        """The number of features that the ranks divide: a rowwise layer's inputs, or a colwise layer's outputs.
+
+        For a fused layer, this counts the outputs of one part, such as the queries.
+        """
         return self.linear.out_features // self.style.parts if self.style.is_colwise else self.linear.in_features
 
     @property

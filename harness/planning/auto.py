@@ -46,8 +46,8 @@ def memory_budget(memory_gib: float | None, world: World) -> float:
 def choose(config: Config, work: Workload, room: float, stored: Manifest | None) -> tuple[Config, str]:
     """Choose the engine and the micro-batch size, where the config leaves them open.
 
-    Engines are tried in order of increasing communication, each with the largest micro-batch that fits. An engine is
-    passed over if it needs more than twice as many micro-batches as the engine that takes the least memory.
+    Engines are tried in order of increasing communication, each with the largest micro-batch that fits. The first one
+    that fits is chosen, unless it needs more than twice as many micro-batches as the engine with the least memory use.
 
     Args:
         config: The job's config.

@@ -229,12 +229,11 @@ class _SimulatedStep(TorchDispatchMode):
         self._live_bytes = 0
         # The bytes of the full gradients that cannot be reduced until their unit has all its gradients.
         self._unreduced_bytes = 0
-        # The next three dicts are keyed by the units' paths. Under LoRA, the frozen base weights outside the blocks
-        # form the unit `base_root`. That unit has the path "" just as the root unit does, so it gets a made-up key in
-        # the first dict.
+        # These are the units that are unsharded at the moment, by path. Under LoRA, the frozen base weights outside the
+        # blocks form the unit `base_root`. Its path is "", like the root unit's, so it gets the made-up key "the base".
         self._unsharded = {"": self.layout.root, "the base": self.layout.base_root}
-        # These are the units whose reduced gradients take memory. From the second micro-batch on, and always under DDP,
-        # all units have such gradients before the forward begins.
+        # These are the units whose reduced gradients take memory, by path. From the second micro-batch on, and always
+        # under DDP, all units have such gradients before the forward begins.
         self._reduced = {unit.path: unit for unit in self.units if accumulation > 1 or not self._footprint.gathers}
         self._missing_gradients = {unit.path: sum(param.trainable for param in unit.params) for unit in self.units}
 

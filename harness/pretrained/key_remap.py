@@ -26,8 +26,10 @@ Load = Callable[[nn.Module, dict[str, Tensor]], Any]  # loads a state dict into 
 def through_loading_code(source: DerivedSource, model: nn.Module, wanted: set[str], load: Load | None) -> DerivedSource:
     """Run the loading code of `model`, and return `source` plus the `wanted` tensors that the code has computed.
 
-    A tensor of the file that served as an input is dropped, unless the model has a tensor of the same name. `load` is
-    the loading code. If `load` is None, `load_state_dict` is called, which runs the modules' load hooks.
+    The result leaves out the file's tensors that the wanted ones were computed from, except those whose name the model
+    has too. For example, if the code fuses `q`, `k` and `v` into `qkv`, the result has `qkv` in place of those three.
+
+    `load` is the loading code. If `load` is None, `load_state_dict` is called, which runs the modules' load hooks.
     """
 
     def convert(state: dict[str, Tensor]) -> dict[str, str | Tensor]:
@@ -42,7 +44,8 @@ def through_loading_code(source: DerivedSource, model: nn.Module, wanted: set[st
         copied = {name: copies.source_of(tensor) for name, tensor in tensors.items() if name in wanted}
         made = {name: values for name, values in copied.items() if values is not None}
         used: set[str] = set()
-        # A real tensor does not record its inputs, so for one of those, count every key that the loading code took.
+        # A lazy tensor knows which of the file's keys it was computed from. A real tensor does not, so it is assumed to
+        # come from every key that the loading code did not report as unexpected.
         for values in made.values():
             used |= values.keys if isinstance(values, LazyTensor) else state.keys() - unused
         return {key: key for key in state if key not in used or key in tensors} | made

@@ -1,9 +1,10 @@
 """Working out what fairscale's shards hold, if the run saved its `local_state_dict()` without the metadata.
 
 The state dict's keys show how the model was wrapped. An FSDP wrapper that flattens its parameters has the key
-`PATH.flat_param_0`. That tensor joins the parameters of the module at PATH in their order, except those that a wrapper
-inside the module has taken. A wrapper that does not flatten keeps each parameter's own key. In both cases, each tensor
-is cut into shards of equal size, and the last ranks' shards are padded with zeros.
+`PATH.flat_param_0`. That tensor is the concatenation of the parameters of the module at PATH, in their order. It leaves
+out the parameters that belong to another wrapper inside the module. A wrapper that does not flatten keeps each
+parameter's own key. In both cases, each tensor is cut into shards of equal size, and the last ranks' shards are padded
+with zeros.
 """
 
 from collections.abc import Mapping
@@ -72,7 +73,10 @@ def infer_metadata(states: list[dict[str, Any]], params: list[ParamInfo], locati
 
 
 def _contents(state: Mapping[str, Any], params: list[ParamInfo], location: str) -> dict[str, dict[str, ParamInfo]]:
-    """Return, for each key of `state` that holds parameters, those parameters by name and in order."""
+    """Return the parameters that each key of `state` holds, by name and in order.
+
+    An example is `{"fc.flat_param_0": {"fc.weight": ..., "fc.bias": ...}}`. The keys of buffers are left out.
+    """
     if others := [key for key in state if "flat_param" in key and not key.endswith(_FLAT)]:
         raise Refusal(
             f"{location} has {others[0]}, of a layout that only its metadata shows.",
@@ -94,5 +98,8 @@ def _contents(state: Mapping[str, Any], params: list[ParamInfo], location: str) 
 
 
 def _lacks_padding(shard: Tensor, padding: int) -> bool:
-    """Return whether the last `padding` values of a `shard` are not all zero. If so, the shard is another rank's."""
+    """Return whether `shard` has a nonzero value among its last `padding` values, which should all be zeros.
+
+    That happens, for example, if the files are not in rank order.
+    """
     return bool(padding and shard.reshape(-1)[-padding:].any())

@@ -1,8 +1,8 @@
 """The named parts of a task's loss, such as `kl`, which are summed over the ranks in the step's one all-reduce.
 
 An all-reduce needs the same names, in the same order, on every rank. So the ranks agree on the names in the first step.
-A name that first appears in a later step may appear on one rank only. The values of such a *late* name therefore go
-through the job's TCPStore until all ranks know the name.
+A name that first appears in a later step is called *late*. Only some ranks may have it, so its values go through the
+job's TCPStore, and not the all-reduce, until all ranks know the name.
 """
 
 from collections.abc import Iterable

@@ -172,7 +172,8 @@ def chat(
         val_fraction: The share of the conversations that is held out if there are no validation files.
         pack: Whether several training conversations share a row.
         chat_template: A Jinja template or its file, "none" for no template, or None for the tokenizer's own.
-        split_turns: Whether each reply becomes a sample of its own if the template rewrites earlier replies.
+        split_turns: Some templates rewrite the earlier replies when a conversation goes on, for example to remove their
+            reasoning. This says whether each reply then becomes a sample of its own.
         encoding: The encoding of files that have no byte-order mark. None is UTF-8.
 
     Raises:
@@ -208,7 +209,8 @@ def chat(
     dataset.preparation.update(chat_template=masker.custom_template, stop_tokens=corpus.stop_tokens)
 
     notes = dataset.notes
-    # A split that is held out from the training files would repeat the training split's note.
+    # A validation split that is held out from the training files gets no note on omissions, since the training split's
+    # note already covers those files.
     if omissions and (split == "train" or all_files.val):
         notes.append(f"{where} has {corpus.counts['all']:,} conversations{omissions}")
     if split == "train":

@@ -108,7 +108,7 @@ class Mixture(Dataset):
         draws_per_rate = len(self) / sum(self.rates.values())
         lines = [
             f"{name}: {weights[name] / sum(weights.values()):.1%} of the {unit}, from {len(source):,} samples, "
-            f"which an epoch passes {self.rates[name] * draws_per_rate / len(source):.3g} times"
+            f"each drawn {self.rates[name] * draws_per_rate / len(source):.3g} times per epoch"
             for name, source in self.sources.items()
         ]
         return f"the mixture draws from {'; '.join(lines)}"
@@ -140,8 +140,8 @@ def shared_classes(datasets: list[Any]) -> list[str] | None:
     class_lists = list(filter(None, map(splits.classes_of, datasets)))
     if all(classes == class_lists[0] for classes in class_lists):
         return class_lists[0] if class_lists else None
-    # This sorts a negative number among the names, whereas `labels.in_order` sorts it among the numbers. Neither order
-    # can change, since the class numbers of stored runs depend on it.
+    # A class called "-1" is sorted as text here, after the whole numbers, whereas `labels.in_order` sorts it by value.
+    # Do not make the two orders agree, since the class numbers of stored runs depend on each of them.
     return sorted(set().union(*class_lists), key=lambda name: (int(name) if name.isdecimal() else math.inf, name))
 
 
@@ -159,8 +159,8 @@ class MixtureOrder:
         mixture: The sources and their rates.
         seed: Decides the phases, and each source's order in each of its epochs.
         shuffle: Whether the sources are shuffled.
-        before: How many samples each source had given before draw 0. It is set after a resume with other weights, which
-            numbers the draws from 0 again.
+        before: How many samples each source had given before draw 0. A run that resumes with other weights numbers its
+            draws from 0 again, and uses these counts to continue each source where it stopped.
     """
 
     def __init__(self, mixture: Mixture, seed: int, shuffle: bool, before: Mapping[str, int] | None = None) -> None:
@@ -246,7 +246,8 @@ class MixtureBatches(MapBatches):
         fixed_state = {"rates": mixture.rates, "seed": settings.seed, "before": order.before}
         while True:
             self._set_epoch(position.epoch)
-            # The loader takes its requests ahead of the loop below, so each has its own iterator over the draws.
+            # The loader reads ahead of the `for` loop below, so the loader and that loop each iterate over the draws
+            # separately.
             requests = (
                 BatchRequest(0, self._micro_batches(draws), [draws[0]] * 2, after)
                 for draws, after in self._draws_of_batches(next_draw, position, step)

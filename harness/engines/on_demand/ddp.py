@@ -91,8 +91,8 @@ class Ddp(OnDemandEngine):
         needs_new_ddp = len(to_reduce) != len(self._in_ddp)
         self._overlaps = self._pass.reduces and not (needs_new_ddp or self._nests_backward)
         self._arrived, self._graph_task = {}, None
-        # The hooks that call `_on_gradient` take time. They are not needed if DDP can reduce each gradient unchanged,
-        # as soon as backward has made it.
+        # The hooks that call `_on_gradient` take time, so they are set only where they have work to do. They hold the
+        # gradients back if DDP does not reduce during this backward, or else add the pending gradients to the new ones.
         self._set_arrival_hooks(not self._overlaps or bool(self.gradients.pending))
         if self._overlaps:
             self.root(lambda: None)  # The call prepares DDP for one backward.
@@ -103,7 +103,7 @@ class Ddp(OnDemandEngine):
             if "marked as ready twice" not in str(error) and "mark a variable ready only once" not in str(error):
                 raise
             raise HarnessError(
-                "a parameter got two gradients in one backward, which none did in the first step.",
+                "a parameter got two gradients in one backward, although no parameter did so in the first step.",
                 "Call torch.utils.checkpoint with use_reentrant=False, or use engine=fsdp2.",
             ) from None
         with no_torch_function():

@@ -54,8 +54,9 @@ class Fsdp1(ShardedEngine):
         if self._replicate_group is not None or shards_on_cpu:
             root.register_comm_hook(None, self._reduce_scatter)
         if shards_on_cpu:
-            # The harness's all-gather is needed for more than speed. After gloo's all-gather, one of gloo's threads
-            # holds views of the result for a while. The engine would take them for the user's views, and not reshard.
+            # Replace gloo's all-gather with the harness's own. After gloo's all-gather, one of gloo's threads holds
+            # views of the result for a while. The engine does not reshard a unit while the user's code holds views of
+            # its weights, and it would mistake gloo's views for the user's.
             for handle in root._all_handles:
                 handle._all_gather_flat_param = partial(_all_gather_on_cpu, handle.flat_param, handle.process_group)
 

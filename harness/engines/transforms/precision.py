@@ -132,7 +132,8 @@ def compute_dtype_of(param: ParamInfo, dtype: torch.dtype, device: torch.device)
     """Return the dtype in which the model must see `param`, in a job that computes in `dtype` on `device`.
 
     The result is usually `dtype`. It is fp32 in normalisation layers, whose kernels need fp32 weights beside their fp32
-    statistics. FSDP scripts usually wrap each such layer separately, but that costs three collective calls a layer.
+    statistics. FSDP scripts usually keep such a layer in fp32 by wrapping it separately. The harness does not, since
+    that costs three collective calls for each layer.
 
     The result is also fp32 for the original tensor of a parametrized weight. Spectral norm, for example, multiplies
     that tensor by fp32 buffers in operations that autocast does not cover.

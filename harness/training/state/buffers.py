@@ -47,7 +47,7 @@ class RankBuffers:
         return {name: buffer.clone() for name, buffer in self._engine.layout.buffers.items()}
 
     def agreed(self, buffers: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
-        """Collective. Return a common value for each of the `buffers`, on all ranks. The default is the model's.
+        """Collective. Return a common value for each of the `buffers`, which by default are the model's, on all ranks.
 
         A float buffer is averaged over the ranks that have seen data, and any other buffer gets rank 0's value. If a
         buffer's shape or type differs between ranks, or some ranks lack the buffer, the value comes from the lowest
@@ -121,7 +121,7 @@ class RankBuffers:
         if differing := sorted({name for name, _ in set.union(*ranks) - set.intersection(*ranks)}):
             self.notes.append(
                 f"each rank changes its own copy of {listing(differing, 3)}, from its own samples. Validation and "
-                "checkpoints use the mean over the ranks, or rank 0's where there is none"
+                "checkpoints use the mean over the ranks, or rank 0's copy of a buffer that cannot be averaged"
             )
         if passes > 1 and (names := sorted({name for name, _ in set.union(*ranks)})):
             self.notes.append(f"each of a step's {passes} micro-batches changes {listing(names, 3)}")
