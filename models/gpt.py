@@ -64,9 +64,9 @@ class GPT(nn.Module):
         return sample(next_logits, input_ids, attention_mask, **settings)
 
     def _next_logits(self, tokens: Tensor, mask: Tensor, cache: KeyValueCache) -> Tensor:
-        """Run those of the `tokens` that are not in the `cache`, and return the logits for the token after the last.
+        """Return the logits for the token that follows `tokens`.
 
-        `mask` is false at padding.
+        The model runs only on the tokens that the `cache` does not hold yet. `mask` is false at padding.
         """
         seen, columns = cache.get_seq_length(), torch.arange(tokens.shape[1], device=tokens.device)
         rows = columns[seen:, None]

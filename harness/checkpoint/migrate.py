@@ -34,7 +34,7 @@ def upgrade(manifest: dict[str, Any]) -> dict[str, Any]:
     """Convert `manifest` in place to today's form, and return it. A manifest of this release stays as it is."""
     is_of_first_release = "conventions" not in manifest
     omits_aux_loss = is_of_first_release or manifest["conventions"].get("omits_aux_loss")
-    for name in ("config", "template"):
+    for name in ("config", "template"):  # The template is the config with its `${...}` references kept.
         if name not in manifest:
             continue
         settings = manifest[name]
@@ -70,9 +70,9 @@ def _dataset_specs(section: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def _add_former_data_arguments(data: dict[str, Any], as_references: bool) -> None:
     """Give the datasets in `data` the arguments that release 0.1.0 lacked, with values that keep their behaviour.
 
-    As in the shipped configs, each value also goes directly under `data`, so that an override such as
-    `data.split_by=...` finds its key. With `as_references`, the datasets get an interpolation such as
-    `${data.split_by}` in place of the value.
+    An argument such as `split_by` is added both to each dataset (`data.train.split_by`) and to the section itself
+    (`data.split_by`), as in the shipped configs. An override such as `data.split_by=...` then finds its key. With
+    `as_references`, the datasets get the interpolation `${data.split_by}` in place of the value.
     """
     taken = set(data)
     for spec in list(_dataset_specs(data)):

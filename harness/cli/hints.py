@@ -26,7 +26,8 @@ def command_line(command: str) -> str:
 def next_steps(run: Path, logs: Path) -> str:
     """Return the commands to suggest after training, each on a line with a label.
 
-    The first evaluates the run in the folder `run`, if it has data for that. The last opens TensorBoard on `logs`.
+    One command evaluates the run in the folder `run`, and is left out if the run has no validation or test data. The
+    other command opens TensorBoard on `logs`.
     """
     curves = f"curves     {_program('tensorboard')} --logdir {shlex.quote(short_path(logs))}"
     result = summary.read(run)

@@ -151,7 +151,8 @@ def _read_split(
     Args:
         suffixes: The file types to take from a folder.
         path: The training shards, or a folder with the shards of several splits.
-        val_path: The validation shards. If there are none, `val_fraction` of the samples is held out by content.
+        val_path: The validation shards. If there are none, `val_fraction` of the samples is held out. A hash of a
+            sample's content decides whether the sample is held out.
         image_column: The column or tar member with the image. With None, it is detected in each record.
         label_column: The column or tar member with the label.
         odd_labels: What to do with a label that looks like a missing value; see `labels.LabelReader`.
@@ -179,7 +180,7 @@ def _read_split(
     require_known_classes(index.counts, classes, locations.describe(files))
     if len(classes) < 2 and split == "train":
         cause = f"all images of {locations.describe(files)} have the class {classes[0]!r}."
-        notes.append(BlockingNote(cause, "data.label_column picks the labels."))
+        notes.append(BlockingNote(cause, "Set data.label_column to the column with the labels."))
     samples = index.select(rule, split, classes)
     notes += index.notes + samples.notes
     if rule:
@@ -203,7 +204,10 @@ def _survey(index: SampleIndex) -> Extremes:
 def _index_images(
     files: list[Path], image_column: str | None, label_column: str | None, odd_labels: str | None, skip_damaged: bool
 ) -> SampleIndex:
-    """Index the images, with their labels if there is a `label_column`. A sample is (content or path, place)."""
+    """Index the images, with their labels if there is a `label_column`.
+
+    Each sample of the index is a pair: the image's bytes or its path, and its place, such as "a.parquet, row 3".
+    """
 
     def read(report: IndexReport) -> Iterator[IndexedSample]:
         reader = labels.LabelReader(str(label_column), odd_labels)
@@ -236,7 +240,9 @@ def _index_images(
 
     settings = ("images", image_column, label_column, odd_labels, skip_damaged)
     index = SampleIndex(files, settings, read)
-    if "stamps" in index.facts:  # Some rows name image files, which can change while the table stays the same.
+    # Some rows may name image files, which can change while the table stays the same. "stamps" sums a digest of each
+    # such file's path, size and times. If that sum has changed, the cached index is out of date.
+    if "stamps" in index.facts:
         stamps = sum(digests.stamp_of(source) for source, _ in index if isinstance(source, str))
         if stamps != index.facts["stamps"]:
             index = SampleIndex(files, (*settings, stamps), read)
@@ -279,9 +285,9 @@ def _image_source(record: dict[str, Any], column: str, table_path: Path, place: 
 def _raw_label(record: dict[str, Any], column: str, place: str, layouts: dict[object, str]) -> str | None:
     """Return the record's label as text. If a tar file's sample is only an image, its folder is its label.
 
-    All samples of a file must be labelled in the same way. To check this, `layouts` records each way of labelling seen
-    so far in the file, with the place of the first sample that used it. Its key is None for a label in a column or a
-    member. For a label that is a folder's name, the key is that folder's parent.
+    All samples of a file must be labelled in the same way. To check this, `layouts` maps each way of labelling seen so
+    far in the file to the place of the first sample that used it. A label in a column or a member has the key None. A
+    label that is a folder's name has that folder's parent as its key: "train/cat/1.jpg" has the key "train".
     """
     folder = PurePosixPath(record.get("__key__", "")).parent
     is_in_class_folder = folder.name and column == "label" and len(record.keys() - {"__key__", "image"}) == 1
@@ -293,7 +299,9 @@ def _raw_label(record: dict[str, Any], column: str, place: str, layouts: dict[ob
     if is_in_class_folder:
         return folder.name
     hint = " A member's name is cut at its first dot." if any("." in key for key in record) else ""
-    value = records.require_field(record, column, place, f"{_CURE}{hint} For samples of other kinds: data.transform.")
+    value = records.require_field(
+        record, column, place, f"{_CURE}{hint} For samples of other kinds, set data.transform."
+    )
     if isinstance(value, list | dict | bytes):
         raise Refusal(f"{place}: {column!r} is not one label.", _CURE)
     return value if isinstance(value, str | None) else json.dumps(value, default=str)

@@ -81,8 +81,11 @@ class TextPairs(Dataset):
     def survey(self, split: str, may_cut_targets: bool) -> None:
         """Tokenize the first pairs, and add notes on the texts of `split` that are cut or that the tokenizer changes.
 
-        Unless `may_cut_targets`, all targets are measured, and one that would be cut gets a `BlockingNote`. This method
-        also records the first token of the first target in `preparation`, for the generation settings of an export.
+        If `may_cut_targets` is false, the targets of all pairs are measured, and a `BlockingNote` is added if any
+        target would be cut.
+
+        This method also records the first target's first token in `preparation`. An export uses that token to check
+        whether the model's `forced_bos_token_id` still applies.
         """
         coverage = tokenizers.Coverage(self._tokenizer)
         cut_count = longest_target = 0
@@ -97,13 +100,15 @@ class TextPairs(Dataset):
                 longest_target = max(longest_target, len(target_ids))
                 if not loss and (loss := coverage.what_is_lost(target, target_ids)):
                     cause = f"the tokenizer drops {loss} of the target {target[:60]!r}."
-                    self.notes.append(BlockingNote(cause, "Add it to the tokenizer, or take it out of the data."))
+                    self.notes.append(
+                        BlockingNote(cause, "Add what is dropped to the tokenizer, or take it out of the data.")
+                    )
             heartbeat()
         if len(self) > _SURVEYED_PAIRS and not may_cut_targets:
             name = self.fingerprint, split, self.preparation["tokenizer"], self.vocab_size
             longest_target = cached_json("longest-target", name, None, self._longest_target)
         if longest_target > self.max_target and not may_cut_targets:
-            cure = f"Set data.max_target_length={longest_target} to keep it whole, or to less to cut it."
+            cure = f"Set data.max_target_length={longest_target} to keep it whole, or a lower value to cut it."
             self.notes.append(BlockingNote(f"a {split} target has {longest_target} tokens, and would be cut.", cure))
         if cut_count:
             among = f" of the first {_SURVEYED_PAIRS:,}" if len(self) > _SURVEYED_PAIRS else ""

@@ -106,7 +106,8 @@ def all_gather(tensor: Tensor) -> Tensor:
             f"ranks give harness.all_gather rows of different shapes or types, at {users_line()}",
             "Only the number of rows may differ. Pad or pool the other dimensions first.",
         )
-    if any(differentiable) and not local.requires_grad:  # this rank must join the backward's all-reduce too
+    # If any rank's rows require a gradient, the backward makes an all-reduce, which every rank must join.
+    if any(differentiable) and not local.requires_grad:
         local = local.detach().requires_grad_(True)
     padded = torch.cat([local, local.new_zeros(max(counts) - len(local), *local.shape[1:])]).to(device)
     pieces = [piece[:count] for piece, count in zip(stacked(padded), counts, strict=True)]

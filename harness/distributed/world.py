@@ -104,9 +104,9 @@ class World:
         """Collective. Wait until all ranks have arrived here, and check that they have all come for the same `action`.
 
         The ranks wait at the store and not in the process group, so a rank that went elsewhere causes no mismatched
-        collective call. Each rank also posts its `action`, and the supervising processes relay that action to all
-        ranks. If a rank has announced a different action at the same point, that rank's heartbeat thread ends the job
-        with an error that names both actions.
+        collective call. Each rank also posts its `action` to the store, and the supervising processes relay it to all
+        ranks. Each rank's heartbeat thread compares the relayed action with what its own rank went to do at the same
+        point. If the two differ, the thread ends the job with an error that names both actions.
 
         `action`, such as "finish saving", completes the sentence "rank 1 went to ...".
         """
@@ -118,9 +118,9 @@ class World:
     def negotiate(self, action: str, value: T, usual: T | None = None) -> list[T]:
         """Collective. Return the distinct values among all ranks' `value`, in the same order on every rank.
 
-        The values travel through pipes and the store, so no rank waits for its GPU. If every rank's value equals
-        `usual`, the call costs a few requests to the store for each machine, and none on a single machine. `action`
-        names the operation, as in `checked_barrier`.
+        The values travel through pipes and the store, so no rank waits for its GPU. `usual` is the value that the ranks
+        are expected to have. If all ranks do have it, the call is cheap: it costs a few requests to the store for each
+        machine, and none in a job on one machine. `action` names the operation, as in `checked_barrier`.
         """
         number = liveness.announce(action)
         return [value] if self.size == 1 else self.negotiator.negotiate(number, value, usual)

@@ -24,8 +24,8 @@ class Muon(torch.optim.Optimizer):
 
     - `use_muon` chooses between Muon and AdamW. By default a group uses Muon if all its parameters have two or more
       dimensions.
-    - `transposed` is for weights that have their input channels first, as a transposed convolution's do. Its value is
-      the layer's number of channel groups.
+    - `transposed` is for weights that have their input channels first, as a transposed convolution's do. Set it to the
+      convolution's `groups`, which is usually 1. The default, 0, means that the weights are not transposed.
     - `stacked` says that the last two dimensions are the matrix, and that the leading dimensions count experts or
       heads.
 

@@ -43,10 +43,10 @@ def why_not_divisible(model: Any, blocks: list[nn.Module]) -> str | None:
 
 
 class AttentionOverHeads:
-    """Makes attention in the `blocks` of `model` see all tokens while `split` divides the tokens among the ranks.
+    """Lets attention in the `blocks` of `model` see all tokens, although `split` divides the tokens among the ranks.
 
     The harness's built-in models have their attention modules wrapped permanently. transformers' models look up their
-    attention function in a registry, so for them each block must run inside `installed`.
+    attention function in a registry, so each of their blocks must run inside `with self.installed()`.
     """
 
     def __init__(self, model: Any, blocks: list[nn.Module], split: SequenceSplit) -> None:
@@ -69,8 +69,10 @@ class AttentionOverHeads:
         try:
             yield
         finally:
-            del functions[name]  # The assignment only hid the registered function, and this deletion uncovers it.
-            if functions.get(name) is not attend:  # The user's code had set an entry of its own.
+            # The registry keeps assigned entries apart from the registered functions, so deleting our entry uncovers
+            # the registered function. If our entry replaced one that the user's code had assigned, put that one back.
+            del functions[name]
+            if functions.get(name) is not attend:
                 functions[name] = attend
 
     def _built_in(self, forward: Forward, *projections: Tensor) -> Tensor:
@@ -84,7 +86,7 @@ class AttentionOverHeads:
     ) -> tuple[Tensor, None]:
         """Run transformers' attention function `attend`. If it is None, run the model's own eager function."""
         attend = attend or sys.modules[type(module).__module__].eager_attention_forward
-        # The ranks must divide the key-value heads evenly. If they do not, the heads are repeated until they do.
+        # Each rank must get equally many key-value heads, so repeat the heads to a multiple of the number of ranks.
         repeats = math.lcm(key.shape[1], self._split.cp.size) // key.shape[1]
         if repeats > 1:
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)

@@ -67,7 +67,9 @@ class ClassWeights:
     def total(self, labels: Tensor) -> float:
         """Return the sum of the weights of `labels`. The weights must be known."""
         if labels.numel() and not 0 <= int(labels.min()) <= int(labels.max()) < len(self.values):
-            return labels.numel()  # the forward refuses such a label, with a message that names the head's size
+            # A label has no weight. Any total will do here, since the forward refuses a label that the head has no
+            # output for, and its message can name the head's size.
+            return labels.numel()
         return float(self.values[labels.long().cpu()].double().sum())
 
     def for_head(self, outputs: int, device: torch.device) -> Tensor:
@@ -81,7 +83,10 @@ class ClassWeights:
         """
         values = self.values
         if values is None:
-            raise Refusal("these task.class_weights come from the training data, and none was given.", "Give a list.")
+            raise Refusal(
+                "task.class_weights is derived from the training data, but no training data was given.",
+                "Give a list of weights.",
+            )
         if len(values) > outputs or (len(values) < outputs and self._is_list):
             raise Refusal(f"task.class_weights has {len(values)} numbers, but the model's head has {outputs} outputs.")
         if device not in self._on_devices:
@@ -97,7 +102,7 @@ def _are_weights(values: Any) -> bool:
 
 
 def _count_labels(split: Split, classes: int, ignore_index: int) -> Tensor:
-    """Return how often each label occurs in the split, for at least `classes` classes."""
+    """Return how often each label occurs in the split. The result is padded with zeros to `classes` entries."""
     counts = torch.zeros(classes, dtype=torch.float64)
     with seeding.preserved():
         for labels in _read_labels(split):

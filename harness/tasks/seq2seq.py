@@ -40,7 +40,7 @@ class Seq2Seq(CausalLM):
     ) -> None:
         if max_new_tokens and isinstance(generate, Mapping):
             generate = {"max_new_tokens": max_new_tokens, **generate}
-        # The model is given the labels and computes a loss of its own, for which it needs the full logits.
+        # `chunked_loss` is False: the model is given the labels, and needs the full logits to compute its own loss.
         super().__init__(label_smoothing, aux_loss, False, z_loss, generate, text_metrics)
         self.max_new_tokens = setting_value(int | None, max_new_tokens, "task.max_new_tokens", least=1)
 

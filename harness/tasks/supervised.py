@@ -13,7 +13,7 @@ from harness.data.loading.splits import LABEL_KEYS
 from harness.engines.transforms.compilation import compiled_with_the_model
 from harness.errors import Refusal, listing
 
-IGNORE = -100  # the target that counts in no loss or metric, as torch's default `ignore_index`
+IGNORE = -100  # A target of this value counts in no loss or metric. It is torch's default `ignore_index`.
 
 
 def unpack(batch: Any) -> tuple[Any, Tensor]:
@@ -72,7 +72,11 @@ def _inputs_of_dict(batch: Mapping[str, Any], label_keys: Sequence[str]) -> Any:
 
 
 def call_model(model: nn.Module, inputs: Any) -> Any:
-    """Call `model` on `inputs`: a dict as keyword arguments, a tuple or list as positional ones, or else as is."""
+    """Call `model` on `inputs`, and return its output.
+
+    A dict is passed as keyword arguments. A tuple or list is passed as positional arguments, unless the model takes a
+    list of samples, as a detector does. Anything else is passed as the only argument.
+    """
     if isinstance(inputs, Mapping):
         return model(**inputs)
     return model(*inputs) if isinstance(inputs, tuple | list) and not _takes_a_list(model, inputs) else model(inputs)
@@ -114,7 +118,8 @@ def mean_cross_entropy(logits: Tensor, targets: Tensor, weights: Tensor | None, 
     if weights is None:
         return total / (targets != IGNORE).sum().clamp(min=1)
     count = (weights[targets.clamp(min=0)] * (targets != IGNORE)).sum()
-    return total / (count + (count == 0))  # not `clamp`, since a sum of weights may lie between 0 and 1
+    # Replace only a count of 0 with 1. `clamp(min=1)` would also change a sum of weights that lies between 0 and 1.
+    return total / (count + (count == 0))
 
 
 class Supervised:

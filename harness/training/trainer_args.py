@@ -61,8 +61,9 @@ class TrainerArgs:
         config: All arguments as plain values, which checkpoints store. A Python object appears as a dict that has the
             object's qualified name under `_object_`.
         changed: The dotted keys whose values are not the defaults.
-        given: The dotted keys and whole sections that were passed, even those that have their default values. The
-            model, task, data, callbacks and loggers are not listed.
+        given: The names of the settings that the caller passed, even with their default values. A name is a dotted
+            key, such as "trainer.max_steps", or a section that was passed as one value, such as "engine" for
+            `engine="ddp"`. The model, task, data, callbacks and loggers are not listed.
         has_own_task: Whether a task was passed.
         rules: The items of `param_groups`.
         scheduler: A function or spec that builds a torch scheduler, or None for a built-in schedule.
@@ -191,7 +192,10 @@ def refuse_unusable_settings(args: TrainerArgs, world: World, has_folder: bool, 
     """
     config = args.config
     if keys := sorted(key for key in args.changed if key.startswith(("verify.", "plan."))):
-        raise Refusal(f"a Trainer has no use for {listing(keys)}.", "Leave it out: it is for the command of that name.")
+        raise Refusal(
+            f"a Trainer has no use for {listing(keys)}.",
+            "Leave out verify and plan: only `harness verify` and `harness plan` read them.",
+        )
     in_effect = {"nproc": world.local_size, "device": world.device.type, "threads": torch.get_num_threads()}
     for name, value in vars(config.launch).items():
         if f"launch.{name}" in args.changed and value not in (vars(world.launch)[name], in_effect.get(name)):
@@ -262,7 +266,7 @@ def _data(given: Any) -> dict[str, Any]:
     """Check the Trainer's `data` argument, and return it as a dict."""
     if given is not None and not isinstance(given, Mapping):
         raise Refusal(f"data is a {type(given).__name__}.", "Pass data={'train': ..., 'val': ...}, or give it to fit.")
-    # If any dataset is a spec, other keys are allowed, as variables for the specs to refer to.
+    # Unknown keys are refused only if no dataset is a spec, since a spec may refer to such a key, as in `${data.root}`.
     if given and not any(targets.is_spec(given.get(key)) for key in _DATA_KEYS):
         for key in given:
             if key not in _DATA_KEYS:

@@ -159,7 +159,10 @@ def fetch_best_and_history(
 
 
 def _candidates(url: str, which: str, published: list[UploadedCheckpoint]) -> list[UploadedCheckpoint]:
-    """Return the checkpoints that `url` and `which` may mean, newest first."""
+    """Return the `published` checkpoints that match `url` and `which`, newest first.
+
+    With "latest", a run's URL matches all of its checkpoints. With "best", the list has only the best checkpoint.
+    """
     folder.require_which(which)
     name = remote_storage.split_url(url)[1]
     found = [uploaded for uploaded in published if name in (None, uploaded.name, uploaded.name.partition(".")[0])]

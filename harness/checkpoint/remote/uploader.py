@@ -196,10 +196,11 @@ class Uploader:
             elif uploaded.manifest:
                 latest_copies.setdefault(uploaded.step, uploaded)
         manifests = {step: uploaded.manifest for step, uploaded in latest_copies.items()}
-        # `former_bests` lists the steps that were the best before the run changed its metric or its data. The mirror's
-        # manifests may predate the last such change, so the list in the newest local manifest is used too.
+        # A manifest's `former_bests` lists the steps that were the best before the run changed its metric or its data,
+        # and those checkpoints are kept. The mirror's manifests may predate the last such change, so the steps that the
+        # newest local manifest lists are kept too.
         removable = set(retention.removable(manifests, self._keep)) - {*newest["progress"].get("former_bests", [])}
-        # The mirror keeps every checkpoint that still exists locally. If it were removed, it would be uploaded again.
+        # The mirror keeps every checkpoint that still exists locally, since a removed copy would be uploaded again.
         local = folder.manifests(self._mirror.checkpoints).values()
         kept = [latest_copies[step] for step in manifests if step not in removable or manifests[step] in local]
         for uploaded in remaining:

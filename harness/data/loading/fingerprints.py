@@ -23,10 +23,13 @@ _DEEP_MAX_BYTES = 2**28  # A larger array is left out of the deep digest, since 
 
 
 def of_split(split: Split) -> dict[str, dict[str, Any]]:
-    """Return the fingerprint of `split`, or of each source if it is a mixture, by the key under `data`.
+    """Return the fingerprint of `split`, or of each source if the split is a mixture.
+
+    The result's keys are the datasets' keys in the config's `data` section, such as "train" or "sources.web".
 
     A fingerprint is a dict with the number of `samples` and a `digest` of some rows. A dataset that states no
-    fingerprint of its own also gets a `deep_digest`, which covers many more rows. Older checkpoints lack that key.
+    fingerprint of its own also gets a `deep_digest`, which covers many more rows. Older checkpoints have no
+    `deep_digest`.
     """
     datasets = {split.name: split.dataset}
     if isinstance(split.dataset, Mixture):

@@ -74,14 +74,16 @@ class NativeFsdp2(NativeEngine):
     def _shard(self) -> list[Shard]:
         params = self.layout.params
         # FSDP2 warns of any view that a unit returns, since an in-place operation on the view would drop the unit's
-        # pre-backward hook. Static models make no such operation, and `require_in_backward` stops other models that do.
+        # pre-backward hook. The warning is not needed. The models that `static.py` lists make no such operation, and if
+        # another model makes one, `require_in_backward` stops it.
         warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view tensor")
         self._originals = [param.tensor for param in params]  # the Parameters that FSDP2 is about to replace
-        self._shards: dict[int, Shard] = {}  # by index
+        self._shards: dict[int, Shard] = {}  # by the parameter's index
         self._fsdp_modules: list[Any] = []
-        self._guards: dict[int, UnitGuard] = {}  # by the index of each parameter in a unit's group
+        self._guards: dict[int, UnitGuard] = {}  # maps a parameter's index to the guard of its unit
         self._scalars = [param for param in params if not param.shape]
-        # The parameters that got a gradient in the first step, for each pair of a phase and a value of `_trainable`.
+        # The indices of the parameters that got a gradient in the first step. The key is `(phase, _trainable)`, since
+        # another phase, or freezing a parameter, rightly changes which parameters get one.
         self._first_used: dict[Any, set[int]] = {}
         self._backward_end: Tensor | None = None  # see `_forward`
         trainable = [parameter.requires_grad for parameter in self._originals]
@@ -91,7 +93,7 @@ class NativeFsdp2(NativeEngine):
                 raise unsupported(what, definition_of(type(self.model).__init__))
             if not param.shape.numel():  # an empty parameter stays outside FSDP2
                 repoint(param.tensor, torch.empty(param.shape, dtype=self.dtype_of(param), device=self.world.device))
-        self._tp_replicas: list[int] = []  # the parameters of which each tensor-parallel rank has the same elements
+        self._tp_replicas: list[int] = []  # the indices of the parameters that tensor parallelism does not divide
         for unit in [*self._units_of_experts(), *self.layout.units]:
             self._shard_unit(unit)
         self._shard_root()
@@ -106,7 +108,11 @@ class NativeFsdp2(NativeEngine):
         return [self._shards.get(param.index) or Shard(param, Region.whole(param.shape), empty) for param in params]
 
     def _shard_unit(self, unit: Unit) -> None:
-        """Wrap a unit. Its scalars, and the parameters that the model sees in another dtype, are left to the root."""
+        """Wrap a unit with `fully_shard`.
+
+        The unit unshards in the dtype of its largest parameter. Its parameters that the model must see in another
+        dtype are left to the root, and so are its scalars.
+        """
         if not (params := [param for param in unit.params if param.index not in self._shards]):
             return
         dtype = self.dtype_of(max(params, key=lambda param: param.shape.numel()))
@@ -217,8 +223,9 @@ class NativeFsdp2(NativeEngine):
             return compute()
 
         if trains and not self.is_static:
-            # Backward runs the newest operation first. This clone is older than the whole forward, so its hook runs
-            # last, just before FSDP2's final callback.
+            # `_finish_backward` must run at the very end of the backward, just before FSDP2's final callback. So it is
+            # hooked to a dummy tensor, which `_backward` differentiates along with the loss. Autograd runs the newest
+            # operation first, and the dummy's `clone` is older than the whole forward, so its hook runs last.
             self._backward_end = torch.zeros((), device=self.world.device, requires_grad=True).clone()
             self._backward_end.register_hook(weak_hook(self._finish_backward))
         result = self.root(inside_root)
@@ -285,10 +292,14 @@ class NativeFsdp2(NativeEngine):
             raise unsupported(f"{param.name}, or a view of it, is used after its unit has been resharded")
 
     def require_in_backward(self, param: ParamInfo, place: Frame | None) -> None:
-        """Raise unless backward has reached the outputs of the parameter's unit, where FSDP2 unshards the unit."""
+        """Raise if backward needs `param` before FSDP2 has unsharded the parameter's unit for backward.
+
+        FSDP2 does so when backward reaches a tensor that the unit has returned. A result that leaves the unit in
+        another way, such as in an attribute, bypasses that hook. `place` is the source line to blame, if it is known.
+        """
         if (guard := self._guards.get(param.index)) and not guard.is_in_backward:
             self._require_engines_backward(guard.name)
-            what = f"a result of {param.name} leaves {guard.name} otherwise than as a tensor that it returns"
+            what = f"a tensor computed from {param.name} is used outside {guard.name}, which does not return it"
             raise unsupported(what, str(place or self._place_of(param.index)))
 
     def _on_gradient(self, param: ParamInfo, parameter: Any) -> None:

@@ -30,7 +30,8 @@ def move_buffers(model: nn.Module, device: torch.device) -> None:
     """Move the buffers of `model` to `device`. A buffer that several modules share stays shared."""
     moved: dict[int, torch.Tensor] = {}
     for module in model.modules():
-        if isinstance(module, nn.RNNBase):  # on CUDA, flattening would move its weights out of the engine's storage
+        # On CUDA, an RNN's `flatten_parameters` would move the RNN's weights out of the engine's storage.
+        if isinstance(module, nn.RNNBase):
             module.flatten_parameters = _do_nothing  # type: ignore[method-assign]
         for name, buffer in buffer_slots(module).items():
             if buffer is not None:
@@ -63,7 +64,7 @@ def transform(
             checkpointing, because a recomputation skips the module's hooks. It is entered outside the compiled code,
             because compiled code cannot unshard.
         compiler: None if nothing is to be compiled.
-        parallel: The models whose blocks may run on a part of the tokens.
+        parallel: The models under tensor or context parallelism, whose blocks may run on only this rank's tokens.
         to_host: Copies an activation's storage to host memory.
     """
     model, units = model_of(layout.root.module), layout.outermost()
@@ -91,7 +92,10 @@ def _in_scope(scope: Scope, module: nn.Module, forward: Callable[..., Any], /, *
 
 
 def running_statistics(module: nn.Module, kinds: Any = NormBase) -> list[torch.Tensor]:
-    """Return the buffers of the layers in `module` of the classes `kinds`: by default, BatchNorm and InstanceNorm."""
+    """Return the buffers of the norm layers in `module`.
+
+    `kinds` are the classes that count as norm layers. By default they are BatchNorm and InstanceNorm.
+    """
     norms = (layer for layer in module.modules() if isinstance(layer, kinds))
     return [buffer for layer in norms for buffer in layer.buffers(recurse=False)]
 

@@ -19,7 +19,7 @@ class SavedMatmuls(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._results: dict[int, Tensor] = {}  # by the product's number, which counts from 1 in each run
+        self._results: dict[int, Tensor] = {}  # by the product's number: 1 for a run's first product, and so on
         self._numbers: dict[int, int] = {}  # each product's number, by the id of its result's storage
         self._runs = 0
 
