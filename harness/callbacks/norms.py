@@ -15,8 +15,8 @@ class Norms:
 
     Args:
         every: The number of steps between reports. It defaults to `trainer.log_every`.
-        depth: If set, modules form one layer when the first `depth` parts of their dotted names agree. By default,
-            each module that has parameters of its own is a layer.
+        depth: How many parts of a module's dotted name identify its layer. With 2, `blocks.0.attn` and `blocks.0.mlp`
+            both count as the layer `blocks.0`. By default, each module that has parameters of its own is a layer.
     """
 
     makes_requests = False

@@ -44,8 +44,9 @@ def mixture(sources: Any, split: str, only: str | None = None, classes: list[str
         split: "train" for the mixture. Any other value asks for the validation set of the source `only`.
         only: The name of the source to validate on.
         classes: The training mixture's class names, by which a validation set numbers its labels.
-        **shared: Settings for all sources. They may include a `path` or a `root`, as after data.test.path=PATH. The
-            result is then a dataset of the files at that path, which are read with the first source's kind and columns.
+        **shared: Settings for all sources. A `path` or a `root` among them, as from data.test.path=PATH, is a special
+            case: the result is then no mixture, but one dataset of the files at that path. Those files are read with
+            the first source's kind and column names.
 
     Raises:
         Refusal: A source is invalid, or the sources cannot be mixed.
@@ -125,13 +126,17 @@ def source_spec(name: str, source: Mapping[str, Any], split: str, shared: Mappin
     if "train" in settings:
         for key, spec in settings.items():
             if key not in ("train", "val") or not (spec is None or targets.is_spec(spec)):
-                raise Refusal(f"data.sources.{name} has a dataset of its own.", "Give it only train, val and weight.")
+                raise Refusal(
+                    f"data.sources.{name} names its own dataset under train, so its {key} is invalid.",
+                    "Give this source only train and val, each with a _target_, and a weight.",
+                )
         return settings[split]
     is_validated = settings.pop("val", True)
     if not isinstance(is_validated, bool):
         raise Refusal(f"data.sources.{name}.val must be true or false.", "Name its validation files as val_path.")
     if not is_validated:
-        settings["val_fraction"] = 1e-9  # This holds out as little as possible, since 0 is refused.
+        # The datasets refuse a `val_fraction` of 0, so hold out as few samples as they allow.
+        settings["val_fraction"] = 1e-9
     path = settings.pop(next(key for key in _PATH_KEYS if key in settings))
     kind = source.get("data") or _infer_kind(path, name, settings)
     if kind not in _TARGET_OF_KIND:

@@ -36,9 +36,9 @@ def build(
         config: The `engine` section of the config.
         precision: The number format to compute in.
         world: The job's ranks.
-        users_code: A phrase that names the user's code outside the model that may touch the model, such as a callback.
-            None if there is no such code. If there is, `schedule=auto` chooses the on-demand schedule, unless an option
-            needs the native one.
+        users_code: The user's code outside the model, such as a callback, may touch the model. This is a phrase for
+            messages that names such code, or None if the job has none. With such code, `schedule=auto` chooses the
+            on-demand schedule, unless an option needs the native one.
         quantizes: Whether to keep LoRA's base in 4 bits.
     """
     support.check(config, quantizes)

@@ -65,9 +65,10 @@ def for_split_weights(config: EngineConfig) -> EngineConfig:
 
 
 def candidates(given: EngineConfig, ranks: int) -> list[EngineConfig]:
-    """Return the engines that the section `given` allows on this number of `ranks`, for `engine=auto` to try in order.
+    """Return the engine configs for `engine=auto` to try in order, in a job with this number of `ranks`.
 
-    The first one communicates least, and the last one takes the least memory.
+    `given` is the `engine` section of the config. If it names an engine, it is the only candidate. Otherwise the first
+    candidate communicates least, and the last one takes the least memory.
     """
     if given.name != "auto":
         return [given]

@@ -45,7 +45,8 @@ def _least_cp(config: Config, work: Workload, room: float) -> Iterator[MemoryEst
     """Yield the estimate for the smallest `cp_size` that fits, if there is one. A larger size has more traffic."""
     last = None
     for size in _divisors(work.ranks // config.engine.tp_size):
-        # An estimate takes seconds, so skip a size that would not fit even if it divided all activations evenly.
+        # An estimate takes seconds, so first extrapolate from the last one. At best, activations shrink in proportion
+        # to `cp_size`. Skip this size if the job would not fit even then.
         if last and last.peak - last.memory["activations"] * (1 - last.engine.cp_size / size) > room:
             continue
         try:

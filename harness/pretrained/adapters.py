@@ -76,9 +76,10 @@ def starts_from_weights(model: nn.Module) -> bool:
 def starts_as_base(model: nn.Module, loads_weights: bool) -> bool:
     """Return whether `model` with its adapters disabled always computes what the model computed when the run began.
 
-    That holds if only the adapters train, and if they are known to have no effect at first. The adapters of `lora.rank`
-    never have an effect at first. For adapters that the user's code has added, one of the two factors must be zero.
-    `loads_weights` must then also be false, since `init.weights` may give the factors other values.
+    That holds if only the adapters train, and if they are known to start with no effect on the output. The adapters
+    that `lora.rank` adds always start so. Adapters that the user's code has added start so if one of LoRA's two
+    matrices is zero and `loads_weights` is false. `loads_weights` says whether `init.weights` will be loaded, which
+    could overwrite the zeros.
     """
     originals, params = original_names(model), dict(model.named_parameters())
     if not originals or any(param.requires_grad for name, param in params.items() if name in originals):

@@ -56,8 +56,8 @@ def with_model_defaults(config: Config, stored: Manifest | None) -> Config:
     if isinstance(val_sets := data.get("val_sets"), dict):
         stored_sets = stored_data.get("val_sets") or {}
         data["val_sets"] = {key: fill(spec, stored_sets.get(key)) for key, spec in val_sets.items()}
-    # The shipped configs interpolate keys such as `data.val_size` into the datasets' specs. Replace each `auto` among
-    # those keys with the value that the dataset's spec has now got.
+    # The shipped configs copy some keys into the datasets' specs: for example, `data.val.size` is `${data.val_size}`.
+    # Only the copies have been filled in so far. So if `data.val_size` is `auto`, give it the value of `data.val.size`.
     for split, arguments in (("val", {"val_size": "size"}), ("train", images.AUTO_KEYS)):
         for key, argument in arguments.items():
             if data.get(key) == "auto" and targets.is_spec(data.get(split)):
@@ -68,6 +68,7 @@ def with_model_defaults(config: Config, stored: Manifest | None) -> Config:
 def _filled(spec: Any, stored_specs: list[Any], stored: Manifest, published: Callable[[], dict[str, Any]]) -> Any:
     """Return a dataset's spec with each open argument taken from the stored run, the model, or else the usual default.
 
+    A *spec* is a dict with a `_target_` and its arguments. `published` returns the model's own image settings.
     The stored run's value comes from the first of the `stored_specs` that has the same `_target_` as `spec`.
     """
     if not targets.is_spec(spec) or spec["_target_"] not in _OPEN_ARGUMENTS:
@@ -98,8 +99,8 @@ def check_preparation(
 
     Args:
         preparation: The dataset's own description of how it prepares its samples.
-        model: The model. If the user's code has built a timm model, `with_model_defaults` could not see that model's
-            published mean and std. This function compares them with the dataset's.
+        model: The built model. `with_model_defaults` sees only the config, so it misses a timm model that the user's
+            code builds. For such a model, a note is returned if its published mean or std differs from the dataset's.
         config: The run's config.
         stored: The manifest of the checkpoint from which the run resumes, if any.
 
@@ -112,7 +113,10 @@ def check_preparation(
         for key in ("split_by", "bos"):
             before = stored.get("preparation", {}).get(key)
             if before is not None and preparation.get(key, before) != before:
-                raise Refusal(f"this run began with {key}={before!r}, and its data has another.", "Pass that value.")
+                raise Refusal(
+                    f"this run began with {key}={before!r}, but its dataset now has a different {key}.",
+                    f"Build the dataset with {key}={before!r}.",
+                )
     timm_config = getattr(unwrap_peft(model), "pretrained_cfg", None)
     if preparation.get("image") and isinstance(timm_config, dict) and not images.library_of(config.model):
         wanted, actual = published_images.of_timm(timm_config), preparation["image"]

@@ -54,8 +54,9 @@ def require(location: str) -> None:
 def pin(revisions: Mapping[str, str]) -> None:
     """Make all later downloads use these `revisions`, which map hub names to branches, tags or commits.
 
-    A model's config, tokenizer and weights then all come from one revision. This also points `models.sources.locate` at
-    `folder_of`, so that the shipped models, which do not import the harness, use the same downloads.
+    A model's config, tokenizer and weights then all come from one revision. The shipped models do not import the
+    harness, and find their files by calling `harness.models.sources.locate`. This function replaces `locate` with
+    `folder_of`, so that those models use the same downloads.
     """
     import harness.models.sources
 
@@ -163,8 +164,8 @@ def _refusal_for(error: Exception, name: str, revision: str | None) -> Refusal:
 def _download_at_common_commit(name: str, revision: str | None) -> str:
     """Download a model's config, tokenizer and processor, at the same commit on all of the job's machines.
 
-    A branch may move between two machines' downloads. So all machines take the commit that the first to finish has
-    found.
+    A branch may move between two machines' downloads. So the machine that finishes first posts its commit, and any
+    machine that got another commit downloads the posted one.
     """
     from harness.distributed.world import world_if_any
 
@@ -201,7 +202,7 @@ def _download_small_files(name: str, revision: str | None) -> str:
                 folder = Path(hf_hub_download(name, file, revision=revision)).parent
                 revision = folder.name  # so that the other files are of the same commit
             heartbeat()
-            # None of the first three files, which are configs, exists. So the repository has only weights.
+            # If none of the first three files, which are configs, was found, the repository has only weights.
             if not folder and file == "tokenizer_config.json":
                 return str(Path(_download_weights(name, revision)).parent)
         return str(folder)

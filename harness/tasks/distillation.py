@@ -88,6 +88,6 @@ def _model_spec_of_run(weights: str | None) -> dict[str, Any]:
                 trust.require_known({"model": spec}, path)
             return spec
     raise Refusal(
-        "task=distillation has no teacher" + (f": {weights} is no run that names its model." if weights else "."),
+        "task=distillation has no teacher" + (f": {weights} is not a run with a model config." if weights else "."),
         "Set task.teacher_weights to a run's folder; or give task.teacher a _target_, or set it to ema.",
     )

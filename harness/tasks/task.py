@@ -207,7 +207,7 @@ class TaskAdapter:
         return sum(map(method, batches)) if _is_built_in(method) else count
 
     def frozen_params_memo(self) -> dict[int, Any]:
-        """Return a `deepcopy` memo with which a copy of the task shares the frozen parameters of the task's modules."""
+        """Return a `memo` for `copy.deepcopy` of the task, which keeps its frozen parameters from being copied."""
         candidates = (self.inner, *getattr(self.inner, "__dict__", {}).values())
         modules = [module for module in candidates if isinstance(module, nn.Module)]
         return {id(param): param for module in modules for param in module.parameters() if not param.requires_grad}
@@ -228,10 +228,10 @@ class TaskAdapter:
                 metric.to(device)
 
     def expect_labels(self, labels: tuple[int, int] | None) -> None:
-        """Tell a built-in task a dataset's lowest and highest label, `labels`, if they are known.
+        """Pass `labels`, a dataset's lowest and highest label, to a built-in task. None means that they are unknown.
 
-        If the model's head has too few outputs, the job then stops at the first forward, and not at the first batch
-        that happens to have such a label.
+        The task can then refuse a model whose head has too few outputs at the first forward. Otherwise the job would
+        fail only at the first batch that happens to have a label which the head lacks.
         """
         if labels and hasattr(self.inner, "expect_labels"):
             self.inner.expect_labels(*labels)
@@ -357,7 +357,8 @@ class TaskAdapter:
     def summarize_classes(self, totals: Mapping[str, Tensor], values: dict[str, Rows]) -> dict[str, list[float]]:
         """Return the task's metrics that have a number for each class, from a validation's `totals` and `values`."""
         method = getattr(self.inner, "summarize_classes", None)
-        # An inherited method may need sums that the `evaluate` of the user's subclass does not return.
+        # A user's subclass may inherit a built-in `summarize_classes`, but override `evaluate` and return other sums.
+        # The built-in method then raises KeyError, and there are no metrics by class.
         with suppress(KeyError) if _is_built_in(method) else nullcontext():
             metrics = method(totals, values) if method else {}
             return {str(name): torch.as_tensor(scores).flatten().tolist() for name, scores in metrics.items()}

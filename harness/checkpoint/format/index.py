@@ -170,7 +170,10 @@ class ChunkIndex:
         self.dtypes = {key: getattr(torch, info.dtype) for key, info in self._tensors.items()}
 
     def chunks(self, key: str, start: int, stop: int) -> Iterator[tuple[Box, ByteRange]]:
-        """Yield the box and byte range of each chunk of `key` that may hold flat elements from `start` to `stop`."""
+        """Yield the box and byte range of each chunk of the tensor `key` that may overlap a range of its elements.
+
+        The range is `tensor.flatten()[start:stop]`.
+        """
         info = self._tensors[key]
         rows = np.asarray(self._rows[info.first_row : info.first_row + info.rows])
         overlaps = np.maximum(rows[:, START], start) < np.minimum(rows[:, START] + rows[:, COUNT], stop)

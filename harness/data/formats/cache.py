@@ -39,7 +39,8 @@ def file_stamps(paths: Iterable[str | Path]) -> list[object]:
 def cached(kind: str, name: object, version: object, build: Callable[[Path], object]) -> Path:
     """Return the path of a cache entry, and build the entry first if it is missing.
 
-    Other versions of the entry are removed only once they have long been unused, since another job may be reading one.
+    Another job may be reading an older version of the entry. So a build removes only the versions that have been unused
+    for `_UNUSED_DAYS`.
 
     Args:
         kind: The subfolder of the cache.

@@ -111,8 +111,9 @@ class Stream:
             step: The step that the first batch is for.
             micro_batch_size: The most samples in a micro-batch, if limited.
             resumed: The samples from `position` on, as `resume` has returned them.
-            balance: Whether a shared stream's short last batch is divided evenly. Otherwise it fills the first ranks,
-                so that their batches are those that a single process would have.
+            balance: Whether a shared stream's short last batch is divided evenly among the ranks. If not, the first
+                ranks get full parts, which are the batches that a single process would have. For example, 2 ranks
+                with 4 samples each divide a last batch of 6 as 4 + 2, and not as 3 + 3.
 
         Raises:
             Refusal: The stream is not shared, and a batch is too small to give each rank a sample.
@@ -136,8 +137,8 @@ class Stream:
                 local = list(itertools.islice(samples, to_read))
             has_snapshot = False
             if snapshot:
-                # A stream may reset its state when it ends. So the last snapshot from before the end is kept, and is
-                # marked as used up.
+                # A stream may reset its state when it ends, so no new snapshot is taken after the end. The last
+                # snapshot is kept instead, and "is_used_up" tells a resumed run to skip the samples that follow it.
                 has_ended = has_ended or snapshot["is_used_up"]
                 self.snapshot = snapshot | ({"is_used_up": True} if has_ended else {"next": digest_of(local[:1])})
             has_ended = has_ended or len(local) < to_read
@@ -189,7 +190,7 @@ class Stream:
         return itertools.chain(following, samples)
 
     def _own_share(self, offset: int, sizes: BatchSizes, step: int) -> int:
-        """Return how many samples this rank has read in the batches before `step`, which add up to `offset`."""
+        """Return this rank's share of the epoch's first `offset` samples, which the steps before `step` have used."""
         share = 0
         while offset >= (size := sizes.at(step := step - 1)):
             share += len(split_evenly(range(size), self._world.data_size)[self._world.data_rank])

@@ -19,7 +19,9 @@ from harness.errors import Crash, listing
 _EXCHANGE_S = 1.0  # how often a supervisor posts its ranks' heartbeats, and the leader reads all heartbeats
 _SILENT_S = 3.0  # a rank or a leader counts as silent after this long, which is several missed posts
 _STARTUP_S = 120.0  # the least time allowed until a rank's first heartbeat, since importing torch may be slow
-_BLAME_GRACE_S = 3.0  # the leader waits this much longer, since a stuck rank's own supervisor gives a better report
+# The leader reports a hang this long after the timeout, so that a stuck rank's own supervisor can report it first.
+# That supervisor's report is the better one.
+_BLAME_GRACE_S = 3.0
 
 
 class HangDetector:
@@ -74,8 +76,8 @@ class HangDetector:
         if stalled and sees_all and all(self._is_overdue(rank, _BLAME_GRACE_S) for rank in range(self._size)):
             stuck = [rank for rank in range(self._size) if not self._is_waiting(rank)]
             self._flag_lagging_gpus()
-            # A rank whose GPU hangs also seems to wait, because its host has run ahead into a collective call. That GPU
-            # is to blame only if some other rank's GPU has not been flagged as hung.
+            # A rank whose GPU hangs also seems to wait, because its host has run ahead into a collective call. So if no
+            # rank is stuck, blame the hung GPUs. But if all GPUs seem to hang, none of them can be singled out.
             hung_gpus = [rank for rank, status in sorted(self._statuses.items()) if status.gpu_hangs]
             return self._report(stuck or (hung_gpus if len(hung_gpus) < self._size else []))
         return None
@@ -83,7 +85,7 @@ class HangDetector:
     def read_all_statuses(self, elapsed_s: float = 0.0) -> dict[int, RankStatus]:
         """Read the remote ranks' heartbeats from the store, and return every rank's latest.
 
-        `elapsed_s` is added to the silence of each remote rank whose heartbeat has not changed.
+        A remote rank whose heartbeat has not changed counts as having been silent for another `elapsed_s` seconds.
         """
         if self._remote_ranks:
             statuses = self._store.wait_for_many(map(notices.heartbeat_key, self._remote_ranks))

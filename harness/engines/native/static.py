@@ -16,7 +16,7 @@ from harness.engines.gradient_hooks import has_hooks
 from harness.engines.layout import Layout
 from harness.engines.tree import ModuleTree, model_of
 
-# For each library, the static modules of its `models` package.
+# The static families of each library. A family is named by its Python module: "llama" is `transformers.models.llama`.
 FAMILIES = {
     "transformers": "bart bert bloom camembert cohere deberta_v2 deit dinov2 distilbert electra falcon gemma gemma2 "
     "gemma3 gpt2 gpt_bigcode gpt_neox gptj granite llama marian mbart ministral mistral mixtral modernbert mt5 olmo "

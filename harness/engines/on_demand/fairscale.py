@@ -88,12 +88,12 @@ class Fairscale(ShardedEngine):
     def start_unshard(self, param_group: Any) -> None:
         """Collective. Start the all-gather on fairscale's own stream.
 
-        The host first waits if it is `_MAX_IN_FLIGHT` reshards ahead of the GPU.
+        The host first waits until fewer than `_MAX_IN_FLIGHT` of its reshards are still queued on the GPU.
         """
         if len(self._reshard_events) >= _MAX_IN_FLIGHT:
             self._reshard_events.popleft().synchronize()
-        # fairscale makes the current stream wait for the all-gather at once. Make the all-gather's own stream the
-        # current one, so that the compute stream does not wait until `finish_unshard`.
+        # fairscale makes the current stream wait for the all-gather at once, but the compute stream should begin to
+        # wait only in `finish_unshard`. So make the all-gather's own stream the current one during the call.
         with library.torch.cuda.stream(param_group._streams["all_gather"]):
             param_group._rebuild_full_params()
 
@@ -113,7 +113,10 @@ class Fairscale(ShardedEngine):
             self._reshard_events.append(torch.cuda.current_stream().record_event())
 
     def unshard_outputs(self, param_group: Any) -> list[Tensor]:
-        """Return each padded full parameter or, where one rank holds the whole unit, its half-precision copy."""
+        """Return the tensors that fairscale fills when it unshards `param_group`.
+
+        These are the padded full parameters. On one rank nothing is gathered, so they are the half-precision copies.
+        """
         return [param._full_param_padded if param._is_sharded else param._fp16_shard for param in param_group.params]
 
     def _reduce(self, state: UnitState, gradients: dict[int, Tensor | None]) -> None:

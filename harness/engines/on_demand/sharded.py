@@ -53,7 +53,8 @@ from harness.engines.tree import Teacher
 from harness.liveness import heartbeat
 
 _SMALL_UNIT = 2**20  # in elements; a unit up to this size is not resharded right after its forward
-# The memory that full parameters may take between passes. Beyond it, those not in use are written back and freed.
+# A parameter that the user's code reads between passes is *summoned*: it gets a copy of its full values. Once such
+# copies take more than this many bytes, the copies that are not in use are written back to the shards and freed.
 _MAX_SUMMONED_BYTES = 2**30
 _STALE_COPIES_NOTE = (
     "your code keeps tensors that it took from sharded parameters between steps, as model.state_dict() gives them. "
@@ -97,7 +98,10 @@ class ShardedEngine(OnDemandEngine, Backend):
 
     @abstractmethod
     def _list_buffers(self, state: UnitState) -> list[FlatBuffer]:
-        """Return the tensors that hold this rank's shard of a unit. For a flattened unit, also set `state.offsets`."""
+        """Return the tensors that hold this rank's shard of a unit.
+
+        For a flattened unit, also set `state.offsets` to where each parameter starts in the unit's flat parameter.
+        """
 
     @abstractmethod
     def _wait_for_update(self) -> None:
@@ -136,8 +140,8 @@ class ShardedEngine(OnDemandEngine, Backend):
             if state.bindings:
                 buffers += self._list_buffers(state)
             self._buffer_positions[state] = range(first, len(buffers))
-        # LoRA's base is sharded before the teachers. A teacher that is the model's moving average must be divided like
-        # the model, so the division of the base must be known by then.
+        # A teacher that is the model's moving average must be divided among the ranks in the same way as the model.
+        # Under LoRA the model includes the frozen base, so the base is sharded before the teachers.
         if frozen := [unit for unit in [self.layout.base_root, *units] if unit.never_trains]:
             self._add_frozen_units(sorted(frozen, key=lambda unit: unit.belongs_to_teacher), buffers)
 
@@ -180,8 +184,8 @@ class ShardedEngine(OnDemandEngine, Backend):
     def _add_frozen_units(self, units: list[Unit], buffers: list[FlatBuffer]) -> None:
         """Collective. Shard the `units` that never train, and append their buffers to `buffers`.
 
-        Each rank holds an equal part of a unit. The exception is a teacher that is the model's moving average, of which
-        a rank holds the same elements as of the model.
+        Each rank holds an equal part of a unit. The exception is a teacher that is the model's moving average: a rank's
+        shard of such a teacher covers the same elements as its shard of the model.
         """
         world, group = self.world, self.mesh.group("dp_shard")
         copy_stream = torch.cuda.Stream() if self.config.cpu_offload and world.device.type == "cuda" else None
@@ -298,8 +302,8 @@ class ShardedEngine(OnDemandEngine, Backend):
                 state.users += 1
                 if state.bindings:
                     unsharder.unshard(state)
-            # Any other unit can still be unsharded only because the user's code has kept a view of its weights. Gather
-            # the unit again, so that the view shows the updated weights.
+            # If a unit other than a root is still unsharded from an earlier pass, the user's code has kept a view of
+            # its weights. Gather that unit again, so that the view shows the updated weights.
             for state in [state for state in unsharder.unsharded if state not in self._roots]:
                 self._request_unshard(state)
             fences = collective_calls.listening(self._fence) if self.world.size > 1 else nullcontext()
@@ -336,7 +340,8 @@ class ShardedEngine(OnDemandEngine, Backend):
     def _post_forward(self, module: nn.Module) -> None:
         if self._pass is not None and (state := self._state_of_module.get(module)):
             state.users -= 1
-            # A small unit is resharded only at the next unshard, so that backward still finds the last unit unsharded.
+            # A small unit is resharded only at the next unshard. So if the forward ends with a small unit, backward
+            # need not gather that unit again.
             # A unit that activation checkpointing has just recomputed is kept too, since its backward comes next.
             is_large = state.unit.numel > _SMALL_UNIT
             if is_large and self._unsharder.reshard_after_forward and graph_task_id() < 0:
@@ -364,7 +369,10 @@ class ShardedEngine(OnDemandEngine, Backend):
                 self._request_reduce(state, now=True)
 
     def _report_held_units(self) -> None:
-        """Report the units that could not be resharded after the forward, for a reason other than a changed weight."""
+        """Report the units that could not be resharded after the forward, as when a view of a weight is kept.
+
+        A unit that stays unsharded only because the forward has changed one of its weights is not reported here.
+        """
         for state in self._unsharder.unsharded:
             if state in self._roots:
                 continue
