@@ -45,9 +45,10 @@ def build(
 
 
 def resolve(name: str, pretrained: bool, revision: str | None = None) -> tuple[str, str | None]:
-    """Return a name that `timm.create_model` can build with no download, and the weights' hub name, folder or URL.
+    """Return `(timm_name, source)`. `name`, `pretrained` and `revision` are as in `build`.
 
-    The second value is None if no weights are published. `name`, `pretrained` and `revision` are as in `build`.
+    `timm.create_model` can build `timm_name` with no download. `source` is the hub name, folder or URL of the weights,
+    or None if no weights are published.
 
     Raises:
         UnknownName: timm does not know the model, or `pretrained` is set and the model has no published weights.

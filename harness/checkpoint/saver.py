@@ -148,7 +148,7 @@ def write_metadata(partial: Path, written: list[WrittenFile], content: manifest.
     _write_file(partial / manifest.NAME, [encoded])
     trust.mark_as_own(json.loads(encoded))
     for file in written:
-        (partial / file.name).stat()  # This raises an error if the ranks do not share one file system.
+        (partial / file.name).stat()  # This fails if the ranks share no file system, so the file is not here.
 
 
 def _write_file(path: Path, pieces: Iterable[bytes]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ _LOCATIONS = ("root", "val_root", "path", "train_path", "val_path", "tokenizer",
 
 
 def resolve(composed: DictConfig) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Complete `composed` in place, and resolve it.
+    """Fill in the defaults of the `data` section of `composed`, in place, and resolve the config's interpolations.
 
     Paths become absolute, so that a checkpoint can be evaluated from any folder.
 
@@ -86,11 +86,14 @@ def typed(command: str, values: dict[str, Any]) -> tuple[Config, EvalConfig]:
         _require_input_and_output(options)
     support.check(config.engine, bool(config.lora.quantize))
     if command in STORED_CONFIG and (config.engine.name == "auto" or config.trainer.auto_micro_batch):
-        raise Refusal("auto goes by the memory that training takes.", f"For {command}, name an engine or a size.")
+        raise Refusal(
+            "engine=auto and trainer.micro_batch_size=auto choose by the memory that training takes.",
+            f"For {command}, name an engine or a size.",
+        )
     for key in ("lr", "weight_decay"):
         value = config.optimizer.get(key, 0)
         if value is None and config.optimizer["_target_"] == "harness.optim.sam.SAM":
-            # SAM then takes the default of its base optimizer.
+            # SAM accepts None, which means the default of the optimizer that it wraps.
             continue
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < float("inf"):
             raise Refusal(f"optimizer.{key} must be a number, at least 0, but it is {value!r}.")

@@ -22,7 +22,7 @@ from harness.config.schema import Config, EvalConfig
 from harness.distributed import environment
 from harness.errors import Refusal
 
-# The choices of `data` that have a `val_fraction`.
+# If the command line chooses one of these as `data`, then `data.val_fraction` exists even if the run's data had none.
 _WITH_FRACTION = ("image_folder", "image_table", "webdataset", "text", "chat")
 
 
@@ -31,14 +31,16 @@ def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[s
 
     Args:
         command: "eval" or "predict".
-        arguments: The command line. With a flag for help it needs no checkpoint, and the base is the schema's defaults.
+        arguments: The command line. If it asks for help, it need not name a checkpoint, and the base config is the
+            schema's defaults.
 
     Raises:
         Refusal: The arguments name no checkpoint that has a usable config.
     """
     given = dict(argument.lstrip("+").split("=", 1) for argument in arguments if "=" in argument)
     option_defaults = dataclasses.asdict(STORED_CONFIG[command]())
-    option_defaults.pop("input", None)  # Without a default, an override can make it a path or a section.
+    # `input` is left out of the base, so that an override may set it either to a path or to a section.
+    option_defaults.pop("input", None)
     defaults = dataclasses.asdict(Config()) | option_defaults
     if {"-h", "--help", "--hydra-help"} & set(arguments):
         return defaults, arguments, None
@@ -61,13 +63,14 @@ def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[s
     base["launch"] = defaults["launch"]
     if content["device"] == "cpu" and content["world_size"] <= environment.cores() and "launch.device" not in given:
         base["launch"] |= {"device": "cpu", "nproc": content["world_size"]}
-    # The run's sizes may not divide the number of ranks here.
+    # Turn off tensor, context and expert parallelism, whose sizes might not divide this job's number of ranks.
     base["engine"] |= {"tp_size": 1, "cp_size": 1, "ep_size": 1}
     if "engine.tp_size" not in given:
         base["engine"]["tp_plan"] = {}
     for group in given.keys() & {"engine", "precision", "model", "data", "task"}:
         if given[group] == content["template"]["choices"].get(group):
-            # Repeating the run's choice must not reset the settings that the run had changed in that group.
+            # Drop an argument such as `data=text` that repeats the run's choice. Hydra would otherwise reset the
+            # settings that the run had changed in that group.
             arguments = [argument for argument in arguments if argument != f"{group}={given[group]}"]
         else:  # A different choice starts from the defaults. Only `engine.wrap` is kept, since it describes the model.
             base[group] = defaults[group] | ({"wrap": base[group]["wrap"]} if group == "engine" else {})
@@ -75,7 +78,7 @@ def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[s
         base["trainer"]["max_val_samples"] = None  # The run's limit was meant for its own data.
     if "data.train_path" in given and "data.val_path" not in given:
         print(
-            "note: data.train_path gives only its held-out rows; to evaluate a file, set data.val_path.",
+            "note: only the held-out rows of data.train_path are evaluated; for a whole file, set data.val_path.",
             file=sys.stderr,
         )
     return base, _with_all_of_new_data(arguments, given, content["config"]["data"]), stored

@@ -22,7 +22,8 @@ _IMAGE_KEYS = ("size", "mean", "std", "skip_damaged", "pixel_range", "val_transf
 _ANNOTATED_KEYS = ("size", "mean", "std", "squash", "pixel_range", "val_transform")
 _TABLE_KEYS = ("tokenizer", "max_length", "encoding", "quoted", "text_column", "source_column", "prefix")
 _PROMPT_KEYS = ("tokenizer", "bos", "chat_template", "text_field", "encoding")
-# For each dataset whose own module reads the input: the `_target_` that reads it, and the settings of that target.
+# Some datasets come with a reader for unlabelled input. This maps the `_target_` of such a dataset to the `_target_` of
+# its reader, and to the settings that the reader takes over from the run. All targets lie under `harness.data`.
 _OWN_INPUTS: dict[str, tuple[str, tuple[str, ...]]] = {
     "coco.coco": ("coco.unlabelled", (*_ANNOTATED_KEYS, "root", "val_root")),
     "mask_folder.mask_folder": ("mask_folder.UnmaskedImages", _ANNOTATED_KEYS),

@@ -68,9 +68,9 @@ class UnshardedStep:
     def compare(self, loss_scale: float, loss: float, gradients: ShardedTensors) -> str | None:
         """Collective. Make the step on the copy, compare it with the engine's step, and free the copy.
 
-        The copy first runs with the user's global variables as the real step has left them. So if a global flag guards
-        a one-time action of the user's code, the copy does not repeat the action. If that attempt differs from the
-        engine's step, a second copy runs with the values that the variables had before the real step.
+        The engine's step may have changed the user's global variables, so there are up to two attempts. The first keeps
+        the changed values, so that the copy does not repeat a one-time action that a global flag guards. If the results
+        differ, a second copy runs with the values from before the engine's step, since the loss may depend on them.
 
         Args:
             loss_scale: The loss scale of fp16.
@@ -111,8 +111,8 @@ class UnshardedStep:
     def _run_copy(self, loss_scale: float) -> tuple[float, ShardedTensors]:
         """Collective. Make the step on an unused copy, and return its loss and this rank's shards of its gradients."""
         engine, step = self._engine, self._steps.pop()
-        # The copy does no activation checkpointing. If the real step used checkpointing, the copy's activations may not
-        # fit into memory, so limit their size. Otherwise the real step has shown that they fit.
+        # The copy does no activation checkpointing. So if the real step used checkpointing, the copy's activations may
+        # not fit into memory, and their size is limited. A real step without checkpointing has shown that they fit.
         is_bounded = engine.recomputes_all_units and not self._config.check_first_step
         with (
             self._giving_up_on_errors("the copy failed"),

@@ -16,7 +16,7 @@ from harness.distributed.world import World
 from harness.engines.boxes import Region
 from harness.engines.layout import ParamInfo
 
-_ALIGNMENT = 8  # elements, which are 16 bytes in half precision
+_ALIGNMENT = 8  # in elements; 8 elements take 16 bytes in half precision
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,10 @@ def aligned(count: int) -> int:
 
 
 def aligned_offsets(counts: Iterable[int]) -> list[int]:
-    """Return the aligned offsets in a flat tensor of tensors with these element `counts`, and last the total length."""
+    """Return where tensors with these element `counts` start in one flat tensor, followed by that tensor's length.
+
+    Each tensor starts at an aligned offset. For example, the counts 3 and 10 give `[0, 8, 24]`.
+    """
     return list(itertools.accumulate(map(aligned, counts), initial=0))
 
 

@@ -99,7 +99,8 @@ def construct_locally(factory: Factory, seed: int) -> Construction:
     """
     with contextlib.suppress(_TooLarge):
         return Construction(build_whole(factory, seed, LARGE))
-    with contextlib.suppress(deferred.CannotDefer, Exception):  # a bug in the constructor will recur in the build below
+    # No error is lost here: a bug in the constructor will be raised again by the whole build below.
+    with contextlib.suppress(deferred.CannotDefer, Exception):
         return build_deferred(factory, seed)
     return Construction(build_whole(factory, seed))
 
@@ -123,7 +124,8 @@ def build_whole(factory: Factory, seed: int, limit: int | None = None) -> nn.Mod
     seeding.seed_all(seeding.derive(seed, "init"))
     with nn.modules.module.register_module_parameter_registration_hook(count), SeededInit():
         model = _checked(factory())
-    if limit and sum(param.numel() for param in model.parameters()) >= limit:  # the hook misses deep-copied layers
+    # Count once more, since the hook `count` is not called for layers that the constructor makes with `deepcopy`.
+    if limit and sum(param.numel() for param in model.parameters()) >= limit:
         raise _TooLarge
     _refuse_shared_memory({name: param.data_ptr() for name, param in model.named_parameters() if param.data_ptr()})
     return model

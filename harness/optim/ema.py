@@ -41,7 +41,7 @@ class EMA:
         self._teachers = [
             (shard, engine.shards[shard.param.follows.index]) for shard in engine.shards if shard.param.follows
         ]
-        self._backup: list[Tensor] = []  # the weights, while both the model and its teacher hold the average
+        self._backup: list[Tensor] = []  # the trained weights during `swapped`, if there is an EMATeacher
         self._buffers = _BufferAverages(engine, agree)
         self.add_unfrozen()
 
@@ -87,7 +87,8 @@ class EMA:
     def swapped(self) -> Iterator[None]:
         """Collective. Give the model the averaged weights inside the `with` block.
 
-        Entering this context a second time, inside the first block, gives the model its own weights again.
+        Each entry and each exit swaps the two sets of weights. So inside a nested `with` block, the model has its
+        trained weights again.
         """
         self._swap()
         try:
@@ -138,7 +139,7 @@ class EMA:
         elif self._backup:
             foreach_copy_(self._weights, self._backup)
             self._backup = []
-        else:  # The average is also the teacher's weights, and must stay. So the model's weights go to a backup.
+        else:  # The teacher's weights are the average, so a swap would change the teacher. Use a backup instead.
             self._backup = [weights.clone() for weights in self._weights]
             foreach_copy_(self._weights, self._averages)
 
@@ -174,7 +175,10 @@ class _BufferAverages:
             self._engine.layout.set_buffer(name, tensor, self._engine.world.device)
 
     def save_items(self) -> list[SaveItem]:
-        """Collective. Return this rank's own averages, which an exact resume needs. Rank 0 adds the agreed averages."""
+        """Collective. Return this rank's own averages, which an exact resume needs.
+
+        Rank 0 also returns the averages that the ranks agree on, which a load on another number of ranks uses.
+        """
         world = self._engine.world
         agreed = [SaveItem.whole(f"ema.{name}", average) for name, average in self._agreed().items() if world.is_main]
         own = [SaveItem.whole(f"rank.{world.rank}.ema.{name}", average) for name, average in self._averages.items()]

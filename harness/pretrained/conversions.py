@@ -32,7 +32,7 @@ def is_transformers_model(model: Any) -> bool:
 def as_loaded(source: TensorSource, model: Any, names: Collection[str]) -> TensorSource:
     """Return the tensors of `source` as `from_pretrained` would give them to `model`, whose tensors have these `names`.
 
-    A key that converts to none of the names stays as it is.
+    If the conversion of a key of `source` gives a name that is not among `names`, the tensor keeps its old key.
 
     Raises:
         Refusal: One of transformers' conversions fails.

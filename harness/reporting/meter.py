@@ -21,7 +21,7 @@ class Window:
     samples: int = 0
     tokens: float = 0
     elements: float = 0  # the number of values in the samples' tensors, padding included
-    squared_elements: float = 0  # the sum over the samples of the square of a sample's number of values
+    squared_elements: float = 0  # the sum of n**2 over the samples, where n is a sample's number of values
     seconds: float = 0.0
     data_wait_s: float = 0.0
 
@@ -51,9 +51,9 @@ class Meter:
     def start(self, ideal_s: list[float] | None) -> None:
         """Start the clock.
 
-        `ideal_s` comes from `ideal_seconds` in planning/costs.py, and holds the coefficients of a polynomial. That
-        polynomial maps a sample's number of elements to the seconds that the sample would take at the device's peak
-        speed. If `ideal_s` is None, the MFU is not reported.
+        `ideal_s` is `[a, b, c]` if a sample of n elements would take `a + b * n + c * n**2` seconds at the device's
+        peak speed. A shorter list lacks the higher terms. It comes from `ideal_seconds` in planning/costs.py. If it is
+        None, the MFU is not reported.
         """
         self._ideal_s = ideal_s
         self._clock_read_at = time.perf_counter()

@@ -36,7 +36,10 @@ class WeightedCrossEntropy(Supervised):
         return notes
 
     def expect_labels(self, lowest: int, highest: int) -> None:
-        """Record the range of the labels, except for `ignore_index`, which needs no output in the head."""
+        """Record the `lowest` and the `highest` label, so that the size of the model's head can be checked.
+
+        A label that equals `ignore_index` needs no output in the head, and so is recorded as 0.
+        """
         super().expect_labels(*(0 if label == self.ignore_index else label for label in (lowest, highest)))
 
     def count(self, batch: Any) -> float:
@@ -72,7 +75,7 @@ class Classification(WeightedCrossEntropy):
         self.auroc = setting_value(Switch, auroc, "task.auroc")
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        """Return the mean cross-entropy, and leave the accuracy to be logged as a part of the loss."""
+        """Return the mean cross-entropy. Store the accuracy in `parts_of_last_loss`, whose entries are logged."""
         logits, targets = self._forward_rows(model, batch)
         self.parts_of_last_loss = {"accuracy": self._accuracy(logits.detach(), targets)}
         return self._cross_entropy(logits, targets)
@@ -119,7 +122,8 @@ class Classification(WeightedCrossEntropy):
     def summarize_samples(self, values: Mapping[str, Any]) -> dict[str, float]:
         """Return the one-vs-rest AUROC, averaged over the classes that occur.
 
-        Unless `auroc` is true, the AUROC is left out if no scores were kept, or if only one class occurs.
+        The AUROC cannot be computed if no probabilities were kept, or if only one class occurs. It is then left out,
+        unless the user has set `auroc` to true.
         """
         if not self.auroc and not {AUROC_SCORES, "label"} <= values.keys():
             return {}

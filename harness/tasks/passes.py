@@ -40,8 +40,8 @@ class PassRunner:
 
         Args:
             context: Describes this rank's micro-batch, and records what the user's code does with it.
-            task: The task that runs. A padding batch changes neither the task's torchmetrics objects nor the model's
-                running statistics.
+            task: The task that runs. If the micro-batch is padding, updates of this task's torchmetrics objects are
+                discarded, and so are those of the model's running statistics.
             watches: Whether to record the collective calls that the user's code makes by itself.
         """
         context.is_duplicate = not self._world.is_data_leader
@@ -58,8 +58,8 @@ class PassRunner:
     def require_same_layers(self, context: MicroBatchContext) -> None:
         """Collective. Raise HarnessError if the ranks ran different synchronised layers in the pass of `context`.
 
-        If two ranks run different BatchNorm layers of the same width, their collective calls still match. No error
-        would be raised, and the layers' statistics would be mixed up.
+        If two ranks run different BatchNorm layers of the same width, their collective calls still match. Without this
+        check, the layers' statistics would be mixed up silently.
         """
         if not self.syncs_batchnorm:
             return

@@ -107,7 +107,11 @@ class QuestionAnswering:
         return dict(zip(("answer", "score", "start", "end"), map(list, zip(*best, strict=True)), strict=True))
 
     def _best_spans(self, logits: Tensor, spans: np.ndarray, cls: int) -> tuple[list[tuple[float, int, int]], float]:
-        """Return a window's best spans as (score, start, end) in the context, and the score of the empty answer."""
+        """Return a window's best answers as (score, start, end), and the score of the empty answer.
+
+        `start` and `end` are character offsets in the context. `spans` has those two offsets for each token's word, and
+        is negative for a token outside the context. `cls` is the position of the token that stands for "no answer".
+        """
         tokens = np.flatnonzero(spans[:, 0] >= 0)
         probabilities = logits[[cls, *tokens.tolist()]].softmax(0)
         scores = probabilities[1:, 0].outer(probabilities[1:, 1]).triu().tril(self.max_answer_length - 1)

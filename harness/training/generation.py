@@ -30,7 +30,7 @@ class Completer:
         engine: The engine that holds the model.
         task: A task that has a `generation`.
         dataset: The dataset that the batches come from. Its `text_of` or `decode` turns tokens into text.
-        preparation: How the run's data was prepared.
+        preparation: How the run's data was prepared, such as its tokenizer. This decides where generated texts end.
 
     Attributes:
         in_lockstep: Whether the ranks generate together on the sharded model.
@@ -67,7 +67,9 @@ class Completer:
             yield
 
     def complete(self, batch: Any, indices: Sequence[int], on_engine: OnEngine) -> dict[str, list[str]]:
-        """Collective. Return the columns of texts for a `batch`: `generated`, and if known `reference` and `prompt`.
+        """Collective. Complete the prompts of `batch`, and return columns that have one text for each sample.
+
+        The columns are `generated` and, where the data provides them, `reference` and `prompt`.
 
         `indices` are the samples' indices in the dataset. A padding batch, which a rank runs only to join the others'
         collective calls, has no indices and gives no columns. `on_engine` runs a function on the sharded model.

@@ -36,7 +36,8 @@ def infer_white(peak: float, kind: str) -> float:
 def white_level(peak: float, kind: str, pixel_range: PixelRange) -> float:
     """Return the value of white for one image of `kind`, whose highest value is `peak`.
 
-    If `pixel_range` was inferred from other images and would clip this image, white is inferred from `peak` instead.
+    A `pixel_range` that the user has set always applies. One that was inferred from the training images gives way to
+    this image's own white in two cases: if it would clip this image, or if this image only ranges up to about 1.
     """
     if isinstance(pixel_range, int | float):
         return pixel_range

@@ -28,9 +28,9 @@ def by_size(split: Split, first_samples: list[Any] | None = None, thoroughly: bo
 
     Args:
         split: The data. A dataset may provide its largest sample itself, through a method `largest_sample()`.
-        first_samples: If the data is a stream that a run is reading, the samples that have been read already. Only
-            those are then searched.
-        thoroughly: Whether to search up to 20,000 samples if their sizes may differ.
+        first_samples: The samples to search in place of the dataset. A run passes the first samples of its stream,
+            which it has read already.
+        thoroughly: Whether to search up to 20,000 samples, and not only about 32, if their sizes may differ.
     """
     datasets = split.dataset.sources.values() if isinstance(split.dataset, Mixture) else [split.dataset]
     sample_by_size: dict[int, Any] = {}

@@ -77,7 +77,7 @@ class DataSource:
         self.dataset = split.dataset
         self.classes = splits.classes_of(self.dataset)
         self.notes = list(getattr(self.dataset, "notes", []))
-        # If a limit cuts a mixture short, the mixture is loaded like any other map-style dataset.
+        # A mixture that a limit cuts short does not count as one here, and is loaded like any other map-style dataset.
         self._is_mixture = isinstance(self.dataset, Mixture) and split.length == len(self.dataset)
         lengths = world.gather(split.length)
         for rank, length in enumerate(lengths):
@@ -130,7 +130,9 @@ class DataSource:
         return sizes.by_size(self.split, self._stream.first_samples if self._stream else None, thoroughly)
 
     def sample_sets(self, size: int, attempt: int = 0) -> list[list[Any]]:
-        """Return up to four lists of two to `size` samples, on which the checks can try out the user's code.
+        """Return up to four lists of samples, on which the start-up checks can try out the user's code.
+
+        Each list has at least two samples, and at most `size`.
 
         All ranks get the same samples. They come from all over the data, and differ for each `attempt`, except that a
         stream always gives its first samples.
@@ -150,8 +152,8 @@ class DataSource:
     def for_training(self, warn: Callable[[str], None] = print) -> MapBatches | StreamBatches:
         """Return this rank's parts of the global batches, epoch after epoch.
 
-        `warn` is told if a stream cannot resume exactly through its own state. Raises `Refusal` if a map-style dataset
-        is too short for one batch.
+        `warn` is called with a message if the state that a stream saves of itself is not enough for an exact resume.
+        Raises `Refusal` if a map-style dataset is too short for one batch.
         """
         loader = self._settings.loader
         if loader.sampler is not None:

@@ -117,7 +117,7 @@ class _FetchDataset(Dataset):
             return failure.explain(error, f"a loader worker of rank {self._rank}", "while loading data")
 
     def _fetch_in_worker(self, request: Any) -> SerializedBatch:
-        """Fetch and serialize a batch. If shared memory or open files run out, try again in private memory."""
+        """Fetch and serialize a batch. If shared memory or open files run out, try again without shared memory."""
         try:
             return SerializedBatch(self._fetch(request))
         except (RuntimeError, OSError) as error:
@@ -143,7 +143,7 @@ def _init_worker(_: int) -> None:
     free = limits.free_shared_memory()
     if free is not None and free < _AMPLE_SHARED_MEMORY:
         loader_workers.collate_in_private_memory()
-    else:  # Large tensors are stacked straight into shared memory, which saves a copy.
+    else:  # Only small tensors stay private. Large ones are stacked straight into shared memory, which saves a copy.
         loader_workers.collate_in_private_memory(MIN_FILE_BYTES)
 
 

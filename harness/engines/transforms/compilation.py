@@ -32,7 +32,8 @@ class Compiler:
         notes: The list of notes for the user, which gets one when a pass has had to recompile.
 
     Attributes:
-        recompilations: The number of recompiled functions, summed over all passes but the first of each purpose.
+        recompilations: How often a function has been recompiled. The first pass of each purpose is not counted, since
+            it is expected to compile.
     """
 
     def __init__(self, notes: list[str]) -> None:
@@ -46,7 +47,8 @@ class Compiler:
     def forward_of(self, module: nn.Module, name: str) -> Callable[..., Any]:
         """Return the compiled `forward` of `module`. Notes about recompilation refer to it as `name`.
 
-        Modules of one class and with equal parameter shapes share their compiled code, which has the name of the first.
+        Modules of one class and with equal parameter shapes share their compiled code. The notes then use the name of
+        whichever module came first.
         """
         key: Any = type(module), tuple(parameter.shape for parameter in module.parameters())
         return functools.partial(self.trampoline(key, name), module.forward)
@@ -89,7 +91,7 @@ class Compiler:
             reason = re.sub(r"^\d+/\d+: |\s+#.*", "", reason)  # drops torch's variant number and trailing comment
             note = f"step {liveness.read().step} recompiled {names}, which took about {seconds:.1f} s: {reason}"
             if self._recompiling_passes == _MAX_NOTES:
-                note += "; perf/recompilations counts later ones"
+                note += "; later recompilations are only counted, in perf/recompilations"
             self._notes.append(note)
         for code in filter(dynamo_names.is_at_recompile_limit, recompiled):
             note = (
@@ -119,8 +121,8 @@ def compiled_with_the_model(function: Callable[P, T]) -> Callable[P, T]:
 def outside_units(model: nn.Module, units: list[nn.Module]) -> list[nn.Module]:
     """Return the largest modules of `model` that have parameters and lie outside `units`, such as the embedding.
 
-    A language model's head is never returned as part of a larger module, since the loss may compute the logits in place
-    of the head. Modules with an embedding that is sparse or has a `max_norm` are left out.
+    The loss may compute a language model's logits itself, without calling the head. So the head is returned by itself,
+    and never as part of a larger module. Modules with an embedding that is sparse or has a `max_norm` are left out.
     """
     boundaries = set(units)
     for module in model.modules():

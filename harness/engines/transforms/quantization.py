@@ -56,9 +56,10 @@ def packed_shape(numel: int, dtype: torch.dtype) -> torch.Size:
 
 
 def quantize_base(layout: Layout) -> None:
-    """Mark in `layout` the weights of the base's plain linear layers as quantised, and make the layers unpack them.
+    """Prepare each plain `nn.Linear` of LoRA's base for a 4-bit weight.
 
-    As in transformers, the head and tied weights are left out. The engine then gives the layers their packed rows.
+    The weight is marked as quantised in `layout`, so that the engine later stores it as packed rows. The layer gets a
+    forward that unpacks those rows. As in transformers, the head and tied weights are not quantised.
 
     Raises:
         Refusal: bitsandbytes is not installed, or the base has no layer to quantise.
