@@ -36,11 +36,11 @@ class MetricsCheck:
         self._sets, self._collate = samples
 
     def run(self) -> bool:
-        """Collective. Refuse values that do not add up over samples, and metrics from state that `evaluate` keeps.
+        """Collective. Refuse an `evaluate` whose values do not add up over samples, or that collects values by itself.
 
         Returns:
-            Whether the verdict is final. If it is not, the caller should check again on other samples. A value that is
-            0 on all of these samples may still turn out to be a mean.
+            Whether the verdict is final. If it is not, the caller should check again on other samples. For example, if
+            a value is 0 on all of these samples, the check cannot tell whether that value is a sum or a mean.
 
         Raises:
             Refusal: A metric would depend on the batch size or the number of ranks.
@@ -49,8 +49,9 @@ class MetricsCheck:
         trial, task, sets = self._trial, self._task, self._sets
         (first,) = self._measure(sets[:1], 0)
         if trial.context.gathered_at or trial.context.user_collective_at or task.depends_on_split:
-            # Such a task may compare a batch's samples with each other, so its values need not add up. The only values
-            # that are known to be wrong are means over independent samples.
+            # The task communicates between ranks, or declares `depends_on_split`. It may compare a batch's samples with
+            # each other, as a contrastive loss does, so its values need not add up. Only a value that is a plain mean
+            # over independent samples is then known to be wrong.
             self._require_summed_loss(first)
             if not trial.context.user_collective_at and (means := additivity.plain_means(trial, self._measure, sets)):
                 raise Refusal(f"the task's evaluate returns the batch's mean for {listing(means)}.", _RETURN_SUMS)
@@ -78,9 +79,9 @@ class MetricsCheck:
             return [self._trial.call(self._evaluate, samples, self._collate)[0] for samples in batches]
 
     def _evaluate(self, model: nn.Module, batch: Any, _count: float) -> Values:
-        """Return the task's sums, and its rows of floats.
+        """Return the sums that the task's `evaluate` gives, and its per-sample values (`each/NAME`) if they are floats.
 
-        Rows of integers are left out. They may come from an argmax, which rounding can change.
+        Per-sample integers are left out. They may come from an argmax, which rounding can change.
         """
         values = {}
         for name, value in self._task.raw_evaluate(model, batch).items():
@@ -90,7 +91,7 @@ class MetricsCheck:
         return values
 
     def _require_summed_loss(self, values: Values) -> None:
-        """Refuse a "loss" that is a mean, not a sum. `values` is the result of `evaluate` on the first set."""
+        """Refuse a "loss" that is a mean, not a sum. `values` is what `evaluate` gave on the first list of samples."""
 
         def mean_loss(model: nn.Module, batch: Any, count: float) -> Values:
             return {"loss": self._task.loss(model, batch).double().cpu()} if count >= 2 else {}
@@ -108,8 +109,8 @@ class MetricsCheck:
         Such a change means that the task collects values by itself, for example in a list.
 
         Returns:
-            Whether the check is conclusive. A metric of 0 can hide a change, so the check is conclusive only if no
-            metric was 0 in at least one attempt.
+            Whether the check is conclusive. A metric of 0 can hide a change. The check makes two attempts on different
+            samples, and is conclusive if all metrics were nonzero in one of them.
         """
         first, *others = self._sets
         is_conclusive = False

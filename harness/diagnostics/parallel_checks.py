@@ -24,7 +24,9 @@ from harness.tasks.task import TaskAdapter
 
 _TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2, "bf16": 1e-1, "float8": 3e-1}  # relative; a wrong plan is off by about 1
 _FEATURES = 64  # Only so many features of each token are kept for the comparison.
-_Recorded = dict[str, tuple[Tensor, float]]  # for each place in the model: its values, and their rounding error
+# Maps a place in the model, such as "the input of blocks.0.mlp.down", to the values seen there and to the error that
+# rounding alone may cause in them.
+_Recorded = dict[str, tuple[Tensor, float]]
 
 
 def require_same_on_peers(world: World, data: Any) -> None:
@@ -73,7 +75,8 @@ def require_same_as_unsplit(trial: Trial, task: TaskAdapter, compute: Callable[.
     differing = next((place for place in runs[0] if not _agree(*runs[0][place], runs[1][place][0], tolerance)), None)
     if place := next(filter(None, engine.world.gather(differing)), None):
         raise _refusal(trial, f"{place} differs from the whole model's")
-    # If no batch was long enough to be divided, this check has proved little, and the next batch repeats it.
+    # If no rank has divided its batch's tokens, for example because the sequences were too short, this check has proved
+    # little. The model then stays marked as unchecked, so that the check runs again on the next batch.
     parallel = engine.parallel[0]
     engine.is_split_checked = not parallel.blocks or any(engine.world.gather(parallel.split.last_length))
 
@@ -93,9 +96,9 @@ def without_dropout(tree: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _recording(models: list[ParallelModel], is_off: bool) -> Iterator[_Recorded]:
-    """Record what the first model computes inside the block, and run all `models` unsplit if `is_off`.
+    """Record what `models[0]` computes while the context is open. If `is_off`, all `models` run unsplit meanwhile.
 
-    Rounding errors grow from block to block, so only the first of each kind of block or layer is recorded.
+    Rounding errors grow with the model's depth, so only the first of each kind of block or layer is recorded.
     """
     parallel, recorded = models[0], _Recorded()
     names = {module: name for name, module in parallel.model.named_modules()}
@@ -118,10 +121,14 @@ def _recording(models: list[ParallelModel], is_off: bool) -> Iterator[_Recorded]
     with ExitStack() as stack:
         for block in _first_of_each_kind(parallel.blocks, _kind_of_block):
             stack.enter_context(block.register_forward_hook(record_block, with_kwargs=True))
-        if parallel.groups.cp.size == 1:  # Otherwise the two runs' inputs cover different tokens.
+        # Under context parallelism, a layer gets all tokens in the unsplit run, but only some in the split run. So the
+        # layers' inputs can be compared only without context parallelism.
+        if parallel.groups.cp.size == 1:
             for layer in _first_of_each_kind(rowwise, _kind_of_layer):
                 stack.enter_context(layer.module.register_forward_pre_hook(record_input))
-        if parallel.has_users_plan:  # Other plans may put off computing the logits, which a hook would prevent.
+        # The model's output is recorded only under the user's `engine.tp_plan`. Under the model's own plan, the logits
+        # may be left for the loss to compute, and a hook that reads the output would force them to be computed here.
+        if parallel.has_users_plan:
             stack.enter_context(parallel.model.register_forward_hook(record_output))
         for module in parallel.model.modules():  # With a key-value cache, the tokens would not be divided.
             if getattr(getattr(module, "config", None), "use_cache", False):

@@ -20,7 +20,7 @@ def remember(task: Any, tree: nn.Module, with_modules: bool = False) -> ExitStac
 
     Args:
         task: The user's task object. The variables of its class are recorded.
-        tree: The model with the task's modules. The variables of all its modules' user classes are recorded.
+        tree: The model with the task's modules. If the user has defined a module's class, that class is recorded.
         with_modules: Whether to record the buffers of all modules too, and the attributes of the user's modules.
 
     Returns:
@@ -42,7 +42,8 @@ def remember(task: Any, tree: nn.Module, with_modules: bool = False) -> ExitStac
 def classes_and_files(objects: list[Any]) -> list[Any]:
     """Return the user-defined classes and base classes of `objects`, and the Python modules that define them.
 
-    If a task only wraps a loss function of the user's, the result also has the Python module of that function.
+    The Trainer turns a plain loss function into a task by putting it in a SimpleNamespace. If such a task is among
+    `objects` and the user has defined its function, the result also has the Python module of that function.
     """
     classes = {kind for value in objects for kind in type(value).__mro__ if plain_state.is_user_class(kind)}
     losses = [value.loss for value in objects if type(value) is SimpleNamespace]

@@ -40,8 +40,8 @@ class FrozenNorms:
 
     Args:
         tree: The model, or a ModuleTree.
-        config: The `trainer` section. If `freeze_statistics` is null, only the layers that the config freezes keep
-            their statistics. The statistics of a layer that the user's code has frozen are then still updated, as in
+        config: The `trainer` section. If `freeze_statistics` is null, statistics are held fixed only in the layers that
+            the config freezes. The statistics of a layer that the user's code has frozen are then still updated, as in
             plain PyTorch.
         held_back: The names of the parameters that are frozen until their parameter group's `start_step`.
 
@@ -52,7 +52,8 @@ class FrozenNorms:
     def __init__(self, tree: nn.Module, config: TrainerConfig, held_back: Collection[str]) -> None:
         modules = dict(tree.named_modules())
         frozen_by_config = {*held_back, *base_of(tree)}
-        # Each layer that keeps its statistics, with the parameters whose `requires_grad` says whether it is frozen.
+        # The layers whose statistics are held fixed while they are frozen. Each layer is paired with a list of
+        # parameters, and counts as frozen whenever none of those parameters requires a gradient.
         self._layers: list[tuple[nn.Module, list[nn.Parameter]]] = []
         moving = []
         for name, layer in modules.items():
@@ -81,7 +82,7 @@ class FrozenNorms:
 
     @property
     def has_layers(self) -> bool:
-        """Whether any layer keeps its statistics while it is frozen."""
+        """Whether any layer's statistics are to be held fixed while that layer is frozen."""
         return bool(self._layers)
 
     @contextmanager

@@ -110,7 +110,8 @@ class Grouping:
         self._task_params = {param.name for param in self._params if layout.belongs_to_task(param.name)}
         self._plans: list[tuple[Any, OptimizerPlan]] = []
         self._groups: dict[Any, ParamGroupSpec] = {}
-        self._late_starts: list[tuple[ParamInfo, int]] = []  # each parameter whose `start_step` exceeds 1, and the step
+        # Pairs of a parameter and its `start_step`, for the parameters that begin to train after step 1.
+        self._late_starts: list[tuple[ParamInfo, int]] = []
         rule_of = self._match(rules)
         no_decay = self._exempt_from_decay(config)
         depths = self._depths(config)
@@ -121,7 +122,8 @@ class Grouping:
         mains = {names: self._plan_for(optimizer, names) for names in dict.fromkeys(phases_of.values())}
         for main in mains.values():
             if not (rules or depths or _class_of(main.factory) in (Muon, torch.optim.Muon, torch.optim.LBFGS)):
-                # A user's factory may expect exactly two groups: first with weight decay, and then without.
+                # Nothing calls for other groups than the usual two: the first with weight decay, the second without.
+                # A user's factory may rely on getting exactly these two, so both are passed even if one stays empty.
                 for settings in ({}, {"weight_decay": 0.0}):
                     self._group_like(ParamGroupSpec("default", settings, is_always_passed=True), main)
 

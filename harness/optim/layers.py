@@ -27,7 +27,11 @@ def is_convolution(param: ParamInfo) -> bool:
 
 
 def input_groups(param: ParamInfo) -> int:
-    """If dimension 0 of `param` counts input channels, return its number of channel groups. Otherwise return 0."""
+    """Return the number of channel groups if `param` is stored with its input channels first, and otherwise 0.
+
+    Most weights have the output channels in dimension 0, and give 0. A transposed convolution gives its `groups`, and
+    GPT-2's linear layer gives 1.
+    """
     module = param.sites[0][0]
     if isinstance(module, _TRANSPOSED_CONVOLUTIONS):
         return module.groups
@@ -45,8 +49,8 @@ def heads(model: nn.Module, params: list[ParamInfo]) -> set[str]:
 
     A module is a *head* if the model declares it as one, as transformers' and timm's models do. A module outside the
     repeated blocks is also a head if it has a name such as `classifier`. The output layer of a head is the head's last
-    layer with a matrix. If no head is found, the model's last layer with a matrix is taken, unless the model has only
-    one matrix.
+    layer with a matrix. If no head is found, the model's last layer with a matrix is the output layer. But a model with
+    no head and only one matrix has no output layer.
     """
     declared = [getattr(model, name)() for name in ("get_output_embeddings", "get_classifier") if hasattr(model, name)]
     block_prefixes = tuple(path + "." for path in _blocks(model))
@@ -71,8 +75,9 @@ def depths(model: nn.Module, params: list[ParamInfo]) -> dict[str, int]:
     blocks = _blocks(model) or dict.fromkeys(_parent(param.name) for param in matrices if not is_embedding(param))
     block_numbers = {path: number for number, path in enumerate(filter(None, blocks), start=1)}
     matrix_layers = {_parent(param.name) for param in matrices}
-    # A module that has a layer with a matrix but contains no block is a stem or a downsampling module. All its layers,
-    # including its norms, get the same number.
+    # `stems` has the paths of the stems and downsampling modules, such as a Sequential of a norm and a convolution
+    # between two stages. Such a module contains no block, and one of its children holds a matrix. All its children,
+    # including the norms, get the same layer number.
     stems = {
         path
         for path in map(_parent, matrix_layers)

@@ -170,10 +170,10 @@ def bundles(params: list[ParamInfo], optimizer: Any, groups: dict[str, Any], kee
         params: The parameters that need an owner.
         optimizer: Their optimizer, whose class decides what an update costs.
         groups: The optimizer's parameter group for each parameter's name.
-        keeps_pairs: Whether some rank must own two parameters of each group. `guard.py` checks that no update depends
-            on another parameter, and can find such a dependence only on a rank that owns both parameters. The two
-            cheapest parameters of each group then form a bundle. If no group has two parameters, the two cheapest of
-            all `params` do.
+        keeps_pairs: Whether to put the two cheapest parameters of each group into one bundle, so that they get the same
+            owner. If no group has two parameters, the two cheapest of all `params` are bundled. `guard.py` needs such
+            pairs: it checks that one parameter's update does not depend on another parameter, and can see such a
+            dependence only on a rank that owns both.
     """
     costs = {param.index: _cost(param, optimizer, groups.get(param.name, {})) for param in params}
     pairs = []

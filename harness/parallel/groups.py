@@ -71,11 +71,14 @@ class Group:
     def exchange_counts(self, counts: Tensor, total: int) -> tuple[Tensor, list[int], list[int]]:
         """Collective. Send `counts[rank]` to each rank. On CUDA, the host waits for the GPU to read the result.
 
-        `total` is the sum of `counts`. Only `SimulatedGroup` uses it, because a fake tensor's values cannot be read.
+        `counts` has one row for each rank. In expert parallelism, `counts[rank][expert]` is the number of tokens that
+        this rank has for that expert of that rank. `total` is the sum of `counts`. Only `SimulatedGroup` uses `total`,
+        because it runs on fake tensors, whose values cannot be read.
 
         Returns:
-            A tensor with the row that each rank has sent to this rank, a list of the sums of the rows that this rank
-            has sent, and a list of the sums of the rows that it has received.
+            Three items. The first is a tensor with the row that each rank has sent to this rank. The second lists the
+            sum of each row sent, and the third the sum of each row received. These two lists are the `sent` and
+            `received` with which `all_to_all` can then exchange the tokens.
         """
         received = self.all_to_all(counts, [1] * self.size, [1] * self.size)
         sent_sums, received_sums = torch.stack([counts, received]).sum(2).tolist()
@@ -85,8 +88,9 @@ class Group:
 class Groups:
     """This rank's groups for tensor (`tp`), context (`cp`) and expert (`ep`) parallelism on the job's `mesh`.
 
-    Between two blocks, hidden states whose tokens are divided travel as a DTensor. So the model's code and the user's
-    hooks see the shape of the whole sequence there, and cannot mistake one rank's tokens for the whole sequence.
+    When a sequence's tokens are divided among ranks, the hidden states pass from one block to the next as a DTensor.
+    So the model's code and the user's hooks see the shape of the whole sequence between blocks, and cannot mistake one
+    rank's tokens for the whole sequence.
     """
 
     def __init__(self, mesh: Mesh) -> None:

@@ -66,7 +66,7 @@ def skeleton(factory: Factory, seed: int) -> nn.Module:
         model = build_whole(factory, seed)
     if all(parameter.is_meta for parameter in model.parameters()):
         return model
-    # The model is copied, because the factory may return the very modules that the run trains.
+    # The factory may return the very modules that the run trains, so a copy goes to the meta device in their place.
     return copy.deepcopy(model, _meta_memo(model))
 
 
@@ -127,7 +127,8 @@ def _count_flops(model: nn.Module, task: TaskAdapter, batch: Any) -> int:
     """Count the FLOPs of matrix products, convolutions and attention in one forward and one backward."""
     tree = task_modules.build_module_tree(model.train(), task.inner, [])
     mode, batch = make_fake(tree, batch)
-    # torch has no formula for its CPU attention kernels. A formula gets the shapes of the kernel's arguments.
+    # torch's FLOP counter has no formulas for the CPU attention kernels, so they are given here. The counter calls a
+    # formula with the shapes of the kernel's arguments, so `query` and `key` are shapes and not tensors.
     formulas = {
         CPU_ATTENTION: lambda query, key, *_, **__: 4 * torch.Size(query).numel() * key[-2],
         CPU_ATTENTION_BACKWARD: lambda _grad, query, key, *_, **__: 8 * torch.Size(query).numel() * key[-2],

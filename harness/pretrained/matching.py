@@ -60,7 +60,8 @@ def pair(wanted: Shapes, aliases: Mapping[str, str], stored: Shapes, keys: Mappi
         wanted: The model's shapes, by name. A tied tensor appears under its first name only.
         aliases: Maps each further name of a tied tensor to that tensor's first name.
         stored: The file's shapes, by key.
-        keys: The key of each of the file's tensors, by the name that the tensor would have in the model.
+        keys: Maps the name that each of the file's tensors would have in the model to its key in the file, as in
+            `{"head.weight": "module.head.weight"}`.
     """
     match = Match()
     found = defaultdict(list)
@@ -92,7 +93,8 @@ def match_prefixes(keys: Sequence[str], names: set[str], body: str = "", is_dcp:
             with other prefixes belong to other state, and are left out of the result.
 
     Returns:
-        The key of each of the file's tensors, by the name that the tensor would have in the model.
+        A dict from the name that each of the file's tensors would have in the model to its key in the file, such as
+        `{"head.weight": "module.head.weight"}`.
     """
     cleaned = {key if key in names else _cleaned(key): key for key in keys}
     # Score each pair of a prefix to strip and a prefix to add. The empty pair gets a head start, so that it wins ties.

@@ -73,7 +73,8 @@ def _group_members(archive: tarfile.TarFile) -> dict[str, dict[str, tarfile.TarI
             if extension.lower() in members:
                 raise tarfile.TarError(f"it holds {name} twice")
             members[extension.lower()] = member
-    # tarfile takes a damaged or missing header for the archive's end, which is in fact a block of zeros.
+    # tarfile stops without an error at a damaged or missing header, as if the archive ended there. A real end is
+    # marked by a block of zeros, so check for that block.
     archive.fileobj.seek(archive.offset)
     if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise tarfile.TarError(f"no member and no end at byte {archive.offset}")

@@ -99,7 +99,8 @@ def _list_items(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
     def read_more() -> bool:
         """Drop the window's parsed part, and append more of the file. Return False at the end of the file.
 
-        The unparsed part at least doubles, so that a long item needs only a few attempts to parse.
+        Each call reads at least as much text as the window still has unparsed. So the window doubles while an item
+        does not fit in it, and a long item needs only a few attempts to parse.
         """
         nonlocal window, cursor
         more = file.read(max(2**16, len(window) - cursor))

@@ -60,7 +60,7 @@ class Samplers:
         return partial(_weighted, _checked(weights[used], length), np.zeros(length))
 
     def _labels_of(self, dataset: Any) -> np.ndarray:
-        """Return each sample's class number: as the dataset lists them, or else read from all its samples."""
+        """Return each sample's class number. If the dataset has no list of its labels, every sample is loaded."""
         labels = splits.listed_labels(dataset)
         if labels is None:
             if len(self._labels) != len(dataset):
@@ -68,7 +68,7 @@ class Samplers:
             labels = self._labels
         if labels.shape != (len(dataset),) or labels.dtype.kind not in "iub" or labels.min() < 0:
             cure = "Give the dataset an attribute `weights`, and set loader.sampler=weights."
-            raise Refusal("loader.sampler goes by classes, but the samples do not have one class number each.", cure)
+            raise Refusal("loader.sampler weights samples by class, but not every sample has one class number.", cure)
         return labels.astype(np.int64)
 
 
@@ -109,7 +109,8 @@ def _repeated(length: int, repeats: int, key: int) -> np.ndarray:
 def _weighted(sample_weights: np.ndarray, labels: np.ndarray, key: int) -> np.ndarray:
     """Draw each sample as often as its weight says, to within one draw, and return the draws in a random order.
 
-    The samples divide the unit interval by their weights, and the draws are evenly spaced points with a random offset.
+    This is systematic sampling. The samples are laid end to end on a line, each as a segment as long as its weight.
+    Evenly spaced points with one random offset are put on the line, and each point draws the sample that it falls on.
     Samples with equal `labels` lie side by side in a random order, so a class also gets its share to within one draw.
     """
     length = len(sample_weights)

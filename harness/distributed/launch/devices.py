@@ -111,6 +111,6 @@ def _check_choices(choices: list[tuple[str, str, list[str]]], nproc: int | None)
     idle = {(host, gpu) for host, _, visible in choices for gpu in visible} - set(owners)
     if not idle:
         return []
-    cure = "set launch.nproc=null" if nproc else "start a task for each GPU, or with srun one task a machine"
+    cure = "set launch.nproc=null" if nproc else "start one task per GPU or, under srun, one task per machine"
     used = f"the job uses {len(owners)} of the {len(owners) + len(idle)} GPUs that it was given"
     return [f"{used}, leaving some idle on {listing(sorted({host for host, _ in idle}), 3)}; to use all, {cure}"]

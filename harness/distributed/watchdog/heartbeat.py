@@ -58,8 +58,8 @@ class Heartbeat(threading.Thread):
         self._notices = Notices()  # as the supervisor last relayed them
         self._wait_sampler = WaitSampler()
         self._idle_s = 0.0
-        # The value of the rank's progress counter at the last heartbeat, and its value at the last dump of NCCL's
-        # trace.
+        # Both are readings of the rank's progress counter. `_progress` was read at the last heartbeat, and `_dumped_at`
+        # when NCCL's trace was last dumped.
         self._progress = self._dumped_at = -1
         self._work: float | None = None  # the CPU time or byte count that `_has_background_progress` last read
         # Python runs signal handlers on the main thread, which may be inside one long native call. But Python also
@@ -162,8 +162,9 @@ class Heartbeat(threading.Thread):
     def _check_barrier(self) -> None:
         """Fail the job if another rank has entered a `World.checked_barrier` while this rank did something else.
 
-        Each rank numbers its barriers and negotiations through `liveness.announce`. If the barrier has the number 7,
-        then this rank's operation number 7 must have the same action.
+        Each rank numbers its barriers and negotiations through `liveness.announce`, which also records what each is
+        for. For example, if the other rank's operation number 7 is a barrier to "save", then this rank's operation
+        number 7 must be "save" too.
         """
         barrier = self._notices.barrier
         action = barrier and liveness.action_at(barrier.number)

@@ -34,8 +34,8 @@ class Progress:
         mode: Whether that metric is best at its `min` or its `max`.
         since_best: The number of validations since the best one.
         former_bests: The steps that were best before the metric or the data changed. Their checkpoints are kept.
-        loader_state: The position in the data, together with the state of a stream or of a mixture of datasets. It is
-            None for other data.
+        loader_state: If the training data is a stream or a mixture of datasets, its state and the position in it.
+            For any other data, `epoch` and `offset` are enough, and this attribute is None.
         first_step: The step at which a new run begins, which is 0 unless `init.progress` is set.
     """
 
@@ -92,7 +92,8 @@ class Progress:
     def record_outcome(self, updated: bool, bad: bool) -> None:
         """Count whether a step `updated` the weights, and whether it was `bad`.
 
-        A skipped step is not bad if its gradients merely overflowed in fp16, which a lower loss scale will cure.
+        A step is bad if it was skipped because its loss or gradients were not finite. The exception is a step whose
+        gradients merely overflowed in fp16, since a lower loss scale will cure that.
         """
         self.updates += updated
         self.bad_steps = self.bad_steps + 1 if bad else 0
