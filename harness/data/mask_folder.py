@@ -104,7 +104,8 @@ def mask_folder(
     Args:
         root: The folder.
         split: "train", "val" or "test".
-        class_values: `data.classes`, as `mask_files.labels_by_value` takes it.
+        class_values: `data.classes`. It is a list of the class names for the mask values 0, 1, 2 and so on, or a
+            mapping from each class name to its value or colour.
         val_fraction: The share of the images that is held out if there is no validation folder.
         split_seed: Seeds which images are held out.
         skip_unmasked: Whether to leave out images that have no mask, which are otherwise refused.
@@ -140,7 +141,10 @@ def mask_folder(
 
 
 class UnmaskedImages(Dataset):
-    """The images in and below `path`, for `harness predict`. `pixel_range` and `preparing` are as for `mask_folder`."""
+    """The images in and below `path`, for `harness predict`.
+
+    `pixel_range` is as for `mask_folder`. `preparing` has that function's preprocessing arguments, such as `size`.
+    """
 
     def __init__(self, path: str, pixel_range: PixelRange = None, **preparing: Any) -> None:
         self._paths = image_files.partition(image_files.files_at(path))[0]
@@ -180,7 +184,10 @@ def _layout(root: Path) -> dict[str, tuple[Path, Path]]:
         if image_folder and mask_folder:
             layout[split] = image_folder, mask_folder
         elif split != "test" and (image_folder or mask_folder):
-            raise Refusal(f"{image_folder or mask_folder} has no partner.", "Give the split images/ and masks/.")
+            raise Refusal(
+                f"the {split} split has {image_folder or mask_folder}, but needs a folder of images and one of masks.",
+                "Give the split images/ and masks/.",
+            )
     if not layout and image_root and mask_root:
         layout["train"] = image_root, mask_root
     if "train" not in layout:

@@ -26,8 +26,10 @@ from harness.errors import Refusal
 from harness.tasks.task import TaskAdapter, zero_if_empty
 
 IF_MEANT = "If it is meant to depend on the split, give the task `depends_on_split = True`."
-_HEAD_SCALE = 0.01  # shrinks the head's output, as a confident softmax turns rounding into large relative differences
-_SMALL_LOSS = 0.05  # differences in a smaller mean loss are measured relative to this value
+# The checks multiply the head's output by this. Large logits make a softmax confident, and rounding errors then cause
+# large relative differences in the loss and its gradients.
+_HEAD_SCALE = 0.01
+_SMALL_LOSS = 0.05  # if the mean loss is below this value, differences are measured relative to this value instead
 _LATE_STEP = 10**6  # a trial pretends to be at this step, to switch on the terms that a schedule adds later
 
 
@@ -65,12 +67,12 @@ class LossCheck:
             else:
                 differences = self._differences()
         if differences:
-            how = f"times the count, {differences['loss']}" if "loss" in differences else differences.popitem()[1]
+            how = f"for count * loss, {differences['loss']}" if "loss" in differences else differences.popitem()[1]
             raise Refusal(
                 f"the loss depends on how the batch is split into ranks and micro-batches: {how}.",
                 "Return a mean, not a sum. If it is a mean over tokens, class weights or unmasked targets, give the "
-                "task a `count(batch)` that returns their total. To compare samples, use harness.all_gather; for a "
-                f"schedule, harness.current_step(). {IF_MEANT}",
+                "task a `count(batch)` that returns their total. If the loss compares samples with each other, gather "
+                f"them with harness.all_gather. If it follows a schedule, read harness.current_step(). {IF_MEANT}",
             )
 
     def require_same_on_all_ranks(self) -> None:
@@ -119,7 +121,8 @@ class LossCheck:
         """Switch off dropout and BatchNorm's batch statistics, which always depend on the split, and call `_probe`.
 
         At first only the innermost modules go into eval mode, since a model may compute its loss only in training
-        mode. If the loss still draws random numbers, all modules go into eval mode, unless the loss then fails.
+        mode. If the loss still draws random numbers, all modules go into eval mode. If the loss cannot run like that,
+        the first arrangement is used after all.
         """
         modes = {module: module.training for module in self._trial.engine.tree.modules()}
 
@@ -168,10 +171,11 @@ class LossCheck:
     def _measure(
         self, batches: list[list[Any]], seed: int, constant_noise: bool = False, step: int = 0
     ) -> list[Values]:
-        """Return the values of each of the `batches`.
+        """Return the result of `_compute` for each of the `batches`.
 
-        Batches that stand for micro-batches run in one sandbox, so each sees the state that the one before has left.
-        Batches that stand for ranks each get a fresh sandbox.
+        A *sandbox* is a context of the trial that undoes, at its end, every effect of the code inside it. If the job
+        has micro-batches, all `batches` run in one sandbox, so each sees the state that the one before has left.
+        Otherwise the batches stand for different ranks, and each gets a fresh sandbox.
         """
         results = []
         groups = [batches] if self._has_micro_batches else [[samples] for samples in batches]
@@ -189,11 +193,15 @@ class LossCheck:
         pool = [sample for samples in self._sets for sample in samples]
         size = ranks * max(2, len(self._sets[0]) // ranks)
         if size > len(pool):
-            raise Inconclusive(f"it gathers, and a batch for {ranks} ranks would not fit on one")
+            raise Inconclusive(f"it calls harness.all_gather, and a batch for {ranks} ranks would not fit on one rank")
         return [pool[start : start + size] for start in range(0, len(pool) - size + 1, size)]
 
     def _measure_across_ranks(self, batches: list[list[Any]], seed: int) -> list[Values]:
-        """Measure a loss that calls `harness.all_gather`. A whole batch runs on rank 0, and its parts on all ranks."""
+        """Do what `_measure` does, for a loss that calls `harness.all_gather`.
+
+        If `batches` has one batch, rank 0 runs all of it while the other ranks run padding. If it has several, they are
+        the parts of one batch, whose samples are then divided evenly among the ranks.
+        """
         world = self._trial.world
         samples = [sample for part in batches for sample in part]
         ranks = world.data_size

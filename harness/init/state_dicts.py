@@ -95,7 +95,8 @@ def load(engine: Engine | ModuleOnEngine, added: dict[str, Any]) -> list[str]:
     if unknown := [key for key in getattr(result, "unexpected_keys", ()) if key in new_keys]:
         raise Refusal(
             f"the weights hold {listing(unknown)}, which the model does not take.",
-            "Use the model that they were saved from, or init.weights with such names in init.allow_unexpected=[...].",
+            "Use the model that they were saved from. Or load them through init.weights, and list those names in "
+            "init.allow_unexpected=[...].",
         )
     return engine.writeback(thoroughly=True)
 
@@ -107,7 +108,10 @@ def _state_dict(model: nn.Module) -> dict[str, Any]:
 
 
 def _if_accepted(method: Any, **keyword: Any) -> dict[str, Any]:
-    """Return `keyword` if `method` accepts that argument, which a user's override may not; else an empty dict."""
+    """Return `keyword` if `method` accepts that argument, and otherwise an empty dict.
+
+    A user's override of `state_dict` or `load_state_dict` may lack some of torch's arguments.
+    """
     try:
         inspect.signature(method).bind_partial(**keyword)
     except TypeError:

@@ -28,8 +28,9 @@ class CouplingGuard:
     """Steps an optimizer. If a step couples parameters, the guard ends the run before any shard has changed.
 
     Args:
-        common: The optimizer's common state, through which the guard also reaches the optimizer.
-        tracer: Detects couplings. It is None if the user has declared the optimizer's kind, and the steps are then not
+        common: The optimizer's *common state*, which belongs to no single parameter, such as Prodigy's step size. The
+            guard also reaches the optimizer through this object.
+        tracer: Detects couplings. It is None if the user has set `trainer.optimizer_kind`, and the steps are then not
             checked.
         world: The ranks, which tell each other what they have found.
     """
@@ -72,8 +73,8 @@ class CouplingGuard:
     def hiding_placeholders(self, owned: dict[str, nn.Parameter]) -> Iterator[None]:
         """Inside the block, remove all but the `owned` parameters from the groups, if the optimizer needs that.
 
-        Some optimizers fail on a parameter that has no gradient, and so on a placeholder. The first step shows whether
-        this optimizer does. For any other optimizer, the groups are left as they are.
+        Some optimizers fail on placeholders, because those have no gradient. The first step shows whether this
+        optimizer is one of them. If it is not, the groups are left as they are.
         """
         owned_ids = set(map(id, owned.values()))
         groups = self._all_groups() if self._hides_placeholders else []

@@ -37,10 +37,10 @@ def hints_of(model: nn.Module) -> dict[str, Any]:
 
     The dict holds the model's *hints*, which say how to load its published weights. All keys are optional:
 
-    - `source` and `revision`: where the published weights are.
+    - `source` and `revision`: where the file of published weights is.
     - `new`: patterns for the model's tensors that the file may lack, such as a new head.
     - `ignored`: patterns for the file's tensors that the model may lack.
-    - `strict`: false if the file may hold any tensors that the model lacks.
+    - `strict`: if false, every tensor of the file that the model lacks is ignored.
     - `load`: a function `load(model, state_dict)` that converts the file as it loads it.
     - `grown`: the paths of the modules whose vocabulary is larger than the file's.
     - `labels`: the names of the published head's classes.

@@ -15,7 +15,7 @@ from harness.pretrained import hub
 
 
 def of_spec(model: Mapping[str, Any], weights: str | None) -> dict[str, Any]:
-    """Return the settings of the model that the spec `model` builds. `weights` is `init.weights`."""
+    """Return the settings of the model that the config section `model` builds. `weights` is `init.weights`."""
     library = images.library_of(model)
     keys = ("name", "model_name", "pretrained_model_name_or_path")
     name = str(next((model[key] for key in keys if key in model), (model.get("_args_") or [""])[0]))
@@ -52,7 +52,8 @@ def _of_timm_name(name: str, revision: Any, weights: str | None) -> dict[str, An
 
     name, _ = targets.call_with_name_hints(lambda: timm_zoo.resolve(name, False, revision and str(revision)))
     folders: list[str | Path] = []
-    if weights and "://" not in weights:  # `init.weights` may come with settings that override the architecture's
+    # A config.json beside `init.weights` takes precedence over the settings that timm lists for the architecture.
+    if weights and "://" not in weights:
         path = Path(hub.folder_of(weights) if hub.is_remote(weights) else weights)
         folders.append(path.parent if path.is_file() else path)
     if name.startswith("local-dir:"):

@@ -25,7 +25,8 @@ from harness.tasks.deferred_logits import DeferredLogits, deferring
 from harness.tasks.generation import Generation, Prompts, decoder_prompts
 from harness.tasks.supervised import IGNORE, Supervised, compute_logits, unpack, unpack_sample
 
-# If this many targets equal the input at their own position, and no target differs, the data is taken to be unshifted.
+# A *copy* is a target that equals the input at its own position, but not the next input. The data is taken to be
+# unshifted once this many copies have been seen, unless some target has differed from the input at its own position.
 _ENOUGH_COPIES = 32
 
 
@@ -134,7 +135,9 @@ class CausalLM(Supervised):
                 terms["z_loss"] = z_total / has_target.sum().clamp(min=1)
                 loss = loss + terms["z_loss"]
         if aux_loss is not None:
-            self.depends_on_split = True  # a balancing loss covers only one forward's tokens, as in transformers
+            # A router's balancing loss is computed from the tokens of one forward, as in transformers. So it changes
+            # with the way in which ranks and micro-batches divide the batch.
+            self.depends_on_split = True
             terms["aux_loss"], loss = aux_loss, loss + aux_loss
         if terms:
             terms["cross_entropy"] = loss - sum(terms.values())
@@ -186,7 +189,7 @@ class CausalLM(Supervised):
             with seeding.preserved():
                 for place in range(0, split.length, max(1, split.length // 64)):
                     self._compare_with_inputs(*unpack_sample(split, place))
-            # If none of those samples is shifted either, less evidence is needed: four copies now reach the threshold.
+            # After so wide a search, four copies are evidence enough. Scale the count so that four reach the threshold.
             self._copies_seen *= _ENOUGH_COPIES // 4
         if not self._is_shifted and self._copies_seen >= _ENOUGH_COPIES:
             raise Refusal(

@@ -52,7 +52,9 @@ from harness.training.state.progress import Progress
 from harness.training.stats import HostValues, PhasedStats, StepStats
 
 _LOWEST_SCALE = 2.0**-8  # The run fails if the fp16 loss scale falls below this.
-_LR_MARKS = 1021  # The learning rate's hash is below this, so that its sum over 16,000 ranks is exact in fp32.
+# To check that the ranks have the same learning rates, each adds a hash of its rates to the step's all-reduce. The hash
+# is taken modulo this number, so that the sum over 16,000 ranks is still exact in fp32.
+_LR_MARKS = 1021
 BeforeUpdate = Callable[[StepStats], None]  # Runs when the gradients are complete, before they are clipped.
 
 
@@ -126,7 +128,9 @@ class Updater:
         self._last: StepStats | None = None  # The latest step. It is None until this job has made a step.
         self._holds_gradients = False  # This is true from a step's first backward until its update.
         self._has_graph = False  # Whether any of this rank's losses in this step requires a gradient.
-        self._unscaled: list[Any] = []  # The arguments of `scaler.unscale_`. It keeps their ids until `scaler.update`.
+        # The stand-in optimizers that were passed to `scaler.unscale_`. The scaler knows each by its `id()` until
+        # `scaler.update`, so they are kept alive here, or a new one could get the same id.
+        self._unscaled: list[Any] = []
 
         # What depends on the model's modules and parameters.
         self._has_module_state = has_extra_state or bool(state_dicts.describe(engine)[1])
@@ -233,7 +237,7 @@ class Updater:
 
         `start_step` is a setting of a parameter group. Inside the context, frozen BatchNorm layers are in eval mode,
         and `harness.current_step()` and the hang watchdog report the new step's number. If the block raises `Stopped`,
-        both report the last finished step again.
+        the number that they report goes back to that of the last finished step.
         """
         step, grouping = self._progress.step + 1, self.optimizer.grouping
         liveness.set_step(step)
@@ -256,7 +260,8 @@ class Updater:
         stats, self._pending, progress = self._pending, None, self._progress
         if stats is None:
             return
-        # In fp16, a lower loss scale may cure gradients that are not finite, but not a loss that is not finite.
+        # In fp16, a lower loss scale may cure gradients that are not finite, so such a step does not count towards
+        # `max_bad_steps`. No scale can cure a loss that is not finite.
         mendable = bool(self.scalers) and math.isfinite(stats.loss)
         progress.record_outcome(updated=not stats.skipped, bad=stats.skipped and not mendable)
         if not self._follows_tokens:
@@ -363,8 +368,9 @@ class Updater:
         engine, world = self._engine, self._engine.world
         loss_parts = self._loss_parts[task.phase]
         loss_parts.begin_step(liveness.announce("a training step"))
-        # Stop between micro-batches only if `undo` can restore all that the forwards may have changed.
-        # `undo` restores neither the modules' extra state nor `engine.replicated_params`, which a forward may write to.
+        # A stop between micro-batches has to undo the forwards so far. But `undo` cannot restore the modules' extra
+        # state, or parameters that a forward changes in place (`engine.replicated_params`). So a model that has either
+        # does not stop between micro-batches.
         may_stop = may_stop and len(micro_batches) > 1 and not self._has_module_state
         undo = self._remember_start(task) if may_stop and world.stop_points.can_save else lambda: None
         counts = [task.count(data, len(indices)) if indices else 0 for data, indices in micro_batches]
@@ -407,7 +413,11 @@ class Updater:
         return own_loss, sum(counts)
 
     def _work_in(self, micro_batches: list[MicroBatch], task: TaskAdapter, count: float) -> tuple[float, float, float]:
-        """Return this rank's `tokens`, `elements` and `squared_elements`, as HostValues describes them."""
+        """Return the size of this rank's share of the batch, as `tokens`, `elements` and `squared_elements`.
+
+        `elements` counts the elements of the samples' tensors, and `squared_elements` is the sum of the squares of each
+        sample's count. Both are 0 unless `measures_sizes` is true.
+        """
         real = [micro_batch for micro_batch in micro_batches if micro_batch.indices]
         tokens = task.tokens([micro_batch.data for micro_batch in real], count) if task.counts_tokens else 0
         if not self.measures_sizes:

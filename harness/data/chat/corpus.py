@@ -32,19 +32,19 @@ class Corpus:
     Args:
         files: The files of conversations.
         masker: Tokenizes a conversation, and finds the tokens to train on.
-        seq_len: The most tokens of a sequence. A longer sequence is cut. It is left out if the cut removes all tokens
-            that the loss covers.
+        seq_len: The largest number of tokens in a sequence. A longer sequence is cut, or is left out if the cut would
+            remove all tokens that the loss covers.
         encoding: `data.encoding`.
         settings: Everything else that the tokens depend on, as part of the cache key.
 
     Attributes:
         lengths: Each sequence's number of tokens, as an array of samples x `width`.
         width: The number of sequences in a sample: 1, or 2 for preference pairs.
-        counts: The number of records with each outcome. A record is kept "whole", is kept with a reply that is "cut",
-            or is left out as "too long" or "empty". The key "all" has the total.
+        counts: How many of the files' records had each outcome, as in {"all": 10, "whole": 7, "cut": 2, "empty": 1}.
+            "whole" and "cut" records are kept, the latter with a reply cut short. "too long" and "empty" ones are not.
         stop_tokens: The tokens with which the conversations' last replies end.
-        dropped: A sentence that describes the first part of a conversation that the template or the tokenizer drops, if
-            any.
+        dropped: The chat template or the tokenizer may drop some of a conversation's content. This is a sentence that
+            describes the first such case, or None.
         longest: The number of tokens in the longest sequence before it is cut.
         fingerprint: A hash of all tokens and masks.
     """

@@ -17,12 +17,12 @@ from harness.config.schema import BatchSizes
 from harness.seeding import derive
 
 T = TypeVar("T")
-Sampler = Callable[[int], np.ndarray]  # takes a key for the epoch, and returns the position of each draw's sample
+Sampler = Callable[[int], np.ndarray]  # takes an epoch's seed, and returns the indices of the samples that it draws
 _BLOCK = 8192  # This many positions are shuffled at once, so that NumPy's overhead is not paid at each step.
 
 
 class Position(NamedTuple):
-    """A place in the data: the number of finished epochs, and of samples that all ranks took in the present one."""
+    """A place in the data: `epoch` epochs are finished, and the ranks together took `offset` samples of the next."""
 
     epoch: int = 0
     offset: int = 0
@@ -77,7 +77,9 @@ class SampleOrder:
     """The global batches of a dataset of `length` samples. `shuffle` and `drop_last` are as in a DataLoader.
 
     A `sampler` may draw one sample several times in an epoch, and each copy must be augmented differently. So a batch
-    then lists `sample + length * (draw + 1)` in place of the sample's index, where `draw` counts the epoch's draws.
+    then lists `sample + length * (draw + 1)` in place of the sample's index, where `draw` counts the epoch's draws from
+    0. For example, with a `length` of 100, sample 7 is listed as 107 if it is drawn first, and as 207 if drawn second.
+
     With a `torch_seed`, each epoch is shuffled as torch's DistributedSampler would shuffle it with that seed.
     """
 
@@ -95,7 +97,10 @@ class SampleOrder:
         return max(0, samples // size if self.drop_last else -(-samples // size))
 
     def steps_until(self, position: Position, epochs: int, step: int = 1) -> int:
-        """Return the number of steps until `epochs` whole epochs are done, if `step` begins at `position`."""
+        """Return how many steps it takes to get from `position` to the end of the run's first `epochs` epochs.
+
+        `step` is the number of the first of those steps. It matters if the batch size changes during the run.
+        """
         (epoch, offset), first = position, step
         while epoch < epochs:
             left = self.steps_in(self.length - offset, step)

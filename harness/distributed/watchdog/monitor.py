@@ -91,8 +91,8 @@ class StoreMonitor(threading.Thread):
     def propose_stop_point(self, rank: int, point: int) -> None:
         """Report that `rank` has paused for a stop signal after passing `point` stop points; see `stopping.py`.
 
-        The supervisor that reports the last of the job's ranks posts the largest of all reported points. Every rank
-        then stops at that point.
+        Once all ranks of the job have been reported, the supervisor that made the last report posts the largest of the
+        points. Every rank then stops at that point.
         """
 
         def propose() -> None:

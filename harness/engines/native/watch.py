@@ -85,7 +85,7 @@ def watch(
         param: The parameter that the tensor belongs to.
         role: How the tensor relates to that parameter.
         owner: The engine, which is held weakly.
-        base: The class to derive from if the tensor serves as a Parameter. None for a plain view.
+        base: If the tensor serves as a Parameter, the class that its new class derives from. None for a plain view.
         sees_operations: Whether to intercept each operation on the tensor. It must be false under `torch.compile`,
             which cannot trace the interception. The engine then detects changes by the version counter.
     """
@@ -247,8 +247,8 @@ def _intercept(_cls: type, function: Any, _types: Any, args: Any = (), kwargs: A
 def _watch_output(output: Tensor, inputs: list[tuple[Tensor, _Record]]) -> None:
     """Extend the checks of an operation's watched `inputs` to its `output`.
 
-    When backward reaches `output`, it checks that the inputs are unsharded. If `output` is a view of an input, it is
-    watched too.
+    A hook checks that the inputs are unsharded when backward reaches `output`. If `output` is a view of an input,
+    `output` is watched too.
     """
     for tensor, record in inputs:
         if (engine := record.owner()) is None:

@@ -263,7 +263,10 @@ class OnDemandEngine(Engine):
             self._backward(weigh(loss), trainable)
 
     def take_gradients(self) -> list[Tensor | None]:
-        """Return the step's gradient for each of `shards`, and expect the optimizer to update the trainable shards."""
+        """Return the step's gradient for each of `shards`.
+
+        The optimizer is about to update the trainable shards, so their replicated full values are dropped here.
+        """
         self.changes.invalidate([binding for binding in self.changes.replicated if binding.info.trainable])
         self._updated = [binding for binding in self._nonempty if binding.info.trainable]
         return self.gradients.take()
@@ -332,7 +335,12 @@ class OnDemandEngine(Engine):
         return self._unsharded(bindings)
 
     def before_change(self, binding: ParamBinding, is_assignment: bool) -> None:
-        """Prepare to write back, recompute or undo a change that the user's code may be about to make to `binding`."""
+        """Prepare for a change that the user's code may be about to make to the parameter of `binding`.
+
+        Between passes, an assignment (`is_assignment`) is noted for `writeback`. During a pass, activation
+        checkpointing is told of the change. In a first pass or an evaluation, the shard is also backed up, so that the
+        change can be undone.
+        """
         if self._pass is None:
             if is_assignment:
                 self._summoned[binding] = None
@@ -408,7 +416,8 @@ class OnDemandEngine(Engine):
         if current.trains:
             return self.bindings if current.is_first else list(self.changes.replicated)
         # In evaluation, watching serves only to back up a shard before the model changes it. The model can change a
-        # shard directly only if the shard is the full parameter.
+        # shard directly only if the shard is the full parameter (`group_size == 1`), so only then does a first pass
+        # watch all parameters. Otherwise, watch those that an earlier evaluation has changed.
         candidates = self.bindings if current.is_first and self.group_size == 1 else self._changed_in_evaluation
         if not candidates:
             return []
@@ -440,8 +449,9 @@ class OnDemandEngine(Engine):
             self._findings.report(FindingKind.CHANGED, binding.info.index, binding.place)
             if self._has_external_refs(binding):
                 self._findings.report(FindingKind.ALIASED, binding.info.index)
-        # A change may be computed from another parameter of the same shape, as a momentum teacher's is. Once the
-        # changed parameter is replicated in fp32, its source must be fp32 too.
+        # A parameter's new values may be computed from another parameter of the same shape, its *source*. An example is
+        # `teacher.lerp_(student.detach(), 0.01)`. The changed parameter is about to be replicated in fp32, and such an
+        # operation needs one dtype, so the source must be replicated too.
         shapes = {binding.info.shape for binding in changed if binding not in self.changes.replicated}
         if shapes and self.precision.is_mixed:
             for binding in self.bindings:
@@ -486,7 +496,10 @@ class OnDemandEngine(Engine):
 
     @staticmethod
     def _arrival_hook(reference: "weakref.ref[OnDemandEngine]", index: int, parameter: Tensor) -> None:
-        """Call `_on_gradient`, but only in the engine's backward. After its own backward, user code expects `.grad`."""
+        """Call `_on_gradient`, but only in the engine's backward.
+
+        If the user's code calls `backward` itself, it expects to find the gradient in `.grad`, so that is left alone.
+        """
         engine = reference()
         if engine is not None and engine._pass is not None and engine._pass.in_backward:
             with no_torch_function():
@@ -494,10 +507,11 @@ class OnDemandEngine(Engine):
                     engine._on_gradient(engine.bindings[index])
 
     def _find_aliased_storage(self) -> dict[ParamBinding, Tensor]:
-        """Return the original values of the parameters of which the model's constructor has made views.
+        """Find the parameters that the model keeps views of, and return each one's original values.
 
-        Such a parameter is replicated in its original storage, so that the views follow its updates. This applies to
-        CPU ranks only. Moving a model to a GPU separates such views from their parameter in plain PyTorch too.
+        A constructor makes such a view with, for example, `self.first_row = self.weight[0]`. The parameter is then
+        replicated in its original storage, so that the views follow its updates. This applies to CPU ranks only. Moving
+        a model to a GPU separates such views from their parameter in plain PyTorch too.
         """
         if self.world.device.type != "cpu":
             return {}
