@@ -20,8 +20,9 @@ def removable(manifests: Mapping[int, Manifest], keep: int) -> list[int]:
 
     - the checkpoints that were multiples of `checkpoint.keep_every` when they were saved;
     - the checkpoints that were the best by another metric, or on other data;
-    - every checkpoint up to the last one that was saved under another value of `checkpoint.keep`, whether higher or
-      lower. Otherwise, changing `keep` from 5 to 1 and back to 5 would delete checkpoints that the first change spared.
+    - every checkpoint from before the latest change of `checkpoint.keep`, so that lowering `keep` deletes no checkpoint
+      that already exists. Raising `keep` counts as a change too. Otherwise, going from 5 to 1 and back to 5 would
+      delete the checkpoints that the first change spared.
 
     Args:
         manifests: The manifests of the run's checkpoints, by step.

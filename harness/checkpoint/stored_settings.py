@@ -45,7 +45,7 @@ class StoredSettings:
         is_trusted = trust.is_trusted(self.manifest)
         values = migrate.explicit_settings(settings)
         values = {field.name: values[field.name] for field in dataclasses.fields(Config)}
-        # `resume`, `trust` and `data.allow_change` applied only to the command that gave them.
+        # Reset `resume`, `trust` and `data.allow_change`, which apply only to the command that gives them.
         values |= {"resume": None, "trust": False, "data": dict(values["data"])}
         values["data"].pop("allow_change", None)
         values = secrets.without_unreadable_variables(values, may_read=is_trusted)
@@ -61,7 +61,7 @@ class StoredSettings:
         Args:
             resolved: The job's resolved settings.
             used: Patterns for the keys of the settings that the job uses. Only those settings are checked.
-            given: The result of `named_in` for the settings that the user gives in this command.
+            given: What the user has named in this command, as `named_in` returns it. Code that is named there may run.
         """
         if not trust.is_trusted(self.manifest):
             trust.require_known(resolved, self.path, given, used)
@@ -78,7 +78,7 @@ class StoredSettings:
             is_destination = matches(key, ["loggers", "checkpoint.mirror"]) and value is not None
             if is_destination and value != asked.get(key) and not trust.is_trusted(self.manifest):
                 cause = f"{self.path} is not known to be yours, and its config would send your results by {key}."
-                raise Refusal(cause, "Give that setting yourself, or null; or add trust=true.")
+                raise Refusal(cause, "Set that key yourself, to your own value or to null. Or add trust=true.")
 
 
 def named_in(settings: Any) -> set[str]:

@@ -141,9 +141,9 @@ def table_files(
 ) -> tuple[list[Path], list[str], Holdout | None]:
     """Return the files to read for `split`, notes on those files, and the rule for holding out rows.
 
-    The rule is None if validation has files of its own. `kind` is the value of `data=`, for messages. `train_path` and
-    `val_path` are the settings of those names, and `holdout_arguments` are the fields of the `Holdout`. `suffixes` are
-    the file types to take from a folder. Raises `Refusal` if the split has no files.
+    The rule is None if validation has files of its own. `kind` names the kind of data in messages, as in "squad".
+    `train_path` and `val_path` are the settings of those names, and `holdout_arguments` are the fields of the
+    `Holdout`. `suffixes` are the file types to take from a folder. Raises `Refusal` if the split has no files.
     """
     rule = None if val_path else Holdout(*holdout_arguments)
     if split == "test":
@@ -176,7 +176,7 @@ def longest_texts(rows: Any, tokenizer: Any, max_lengths: list[int]) -> list[str
 def read_rows(
     path: Path, text_column: str | list[str], other_columns: list[str], encoding: str | None, quoted: bool | None
 ) -> Iterator[tables.Row]:
-    """Yield the place and the cells of each row of the table at `path`.
+    """Yield each row of the table at `path`, as a text that locates the row for messages, and the row's cells.
 
     The cells are the one or two texts of `text_column`, exactly as typed, and then those of `other_columns`. `encoding`
     and `quoted` are as for `text_table`. Raises `Refusal` if the table has no rows, or a text column is all empty.

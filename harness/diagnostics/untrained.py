@@ -38,14 +38,14 @@ class UntrainedTensors:
 
     @staticmethod
     def count_as_trained(engine: Engine) -> None:
-        """Make every check accept the parameters of `engine`."""
+        """Make `require_none_in` treat the parameters of `engine` as trained, in the loss of any Trainer."""
         _engines.add(engine)
 
     def require_none_in(self, loss: Tensor) -> None:
         """Refuse `loss` if its graph has a leaf that no engine trains.
 
-        A leaf counts only if it is a Parameter, or a tensor that the constructor found. Any other leaf is taken to be a
-        temporary.
+        A leaf counts only if it is a Parameter, or a tensor that the user's code already kept when this object was
+        built. Any other leaf is taken to be a temporary.
         """
         trained = {id(tensor) for engine in _engines for tensor in (*engine.tree.parameters(), *engine.leaves)}
         untrained: list[str] = []
@@ -60,8 +60,8 @@ class UntrainedTensors:
         if untrained:
             raise Refusal(
                 f"the loss depends on {listing(sorted(untrained), 3)}, which would not be trained or saved.",
-                "In a constructor, make each an nn.Parameter of the model or the task, or of an nn.Module in their "
-                "attributes. If it is not meant to learn, call requires_grad_(False) on it.",
+                "Create each such tensor in a constructor, as an nn.Parameter of the model, the task or one of their "
+                "modules. If it is not meant to learn, call requires_grad_(False) on it.",
             )
 
 

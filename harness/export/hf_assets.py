@@ -17,7 +17,8 @@ from harness.files import write_json
 from harness.pretrained import generation, hub, published_images
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model", "vocab.*")
-# `write_for_adapter` does not remark on a changed config key that contains one of these words.
+# `write_for_adapter` tells the user which keys of the model's config differ from the source's. It leaves out the keys
+# that contain one of these words.
 _IRRELEVANT_WORDS = (
     *("label", "problem_type", "architectures", "_name_or_path", "_version"),
     *("dtype", "use_cache", "dropout", "pdrop"),
@@ -41,7 +42,7 @@ def write(manifest: Manifest, folder: Path) -> list[str]:
     remarks = []
     source = source_folder(manifest)
     if not source and (name := source_of(manifest)):
-        remarks.append(f"Nothing is included from {name}, such as a tokenizer, as it cannot be found.")
+        remarks.append(f"{name} cannot be found, so its tokenizer and its other files are not included.")
     tokenizer = _tokenizer_name(manifest, source)
     if tokenizer is not None and tokenizer != "bytes":
         remarks += _write_tokenizer(tokenizer, manifest, folder)
@@ -76,7 +77,10 @@ def write_for_adapter(manifest: Manifest, folder: Path) -> list[str]:
 
 
 def _tokenizer_name(manifest: Manifest, source: Path | None) -> str | None:
-    """Return the tokenizer that the run's data used; or else the source's folder, if that has one."""
+    """Return the name of the tokenizer that the run's data used.
+
+    If the data used none, return the source's folder, provided that the folder holds a tokenizer's files.
+    """
     data = manifest.get("config", {}).get("data", {})
     for section in (manifest.get("preparation"), data, data.get("train"), data.get("val")):
         if isinstance(section, dict) and isinstance(section.get("tokenizer"), str):

@@ -32,8 +32,8 @@ class ShardedModel(NamedTuple):
         origin: Where the weights came from, in words.
         teachers: A line of the start-up summary for each teacher, which is a module of the task that never trains.
         base: The frozen base, under LoRA.
-        start: The run's initial weights, if `init.weights` named any. `given` is that setting's value when the run
-            began, and `source` is the file or checkpoint that the value resolved to at the time.
+        start: Where the run's initial weights came from, or None if `init.weights` named none. The key "given" holds
+            that setting's value when the run began, and "source" holds the file or checkpoint that it resolved to then.
         dependencies: The checkpoints of other runs from which the base and the teachers were read.
     """
 
@@ -63,8 +63,8 @@ def shard_model(
         world: The job's ranks.
         stored: The manifest of the checkpoint that the caller will load, or None for a new run. The shards that the
             checkpoint will fill have no values until the caller calls `load_weights`.
-        users_code: A phrase that names any user code, other than the model and the task, that may touch the model. It
-            is None if there is no such code. If there is, `engine.schedule=auto` takes the on-demand schedule.
+        users_code: If the user's own script or callback may touch the model, a phrase that says so, for messages.
+            Otherwise None. With such a phrase, `engine.schedule=auto` takes the on-demand schedule.
         classes: The names of the data's classes. A pretrained head's outputs are put in this order.
 
     Raises:

@@ -7,8 +7,8 @@ The check is a taint analysis. Each storage has *sources*, which are the names o
 gradients have flowed into the storage. A write to parameter A is a coupling if the written value has any other
 parameter among its sources.
 
-A number that is read into Python, as by `item()`, cannot be followed. So two patterns of reads count as couplings too,
-since the number may have gone into the update of B:
+A number that is read into Python, as by `item()`, cannot be followed. A number computed from parameter A may therefore
+go unseen into the update of another parameter, B. So these two patterns of reads count as couplings too:
 
 - A number computed from parameter A is read while the update of parameter B is under way.
 - A number computed from parameter A is read, and then B is updated before A is.
@@ -38,7 +38,10 @@ Sources = frozenset[str]
 
 
 class Coupling(Exception):
-    """A coupling was found. The message completes a sentence that starts with the optimizer's name."""
+    """A coupling was found.
+
+    The message, such as "uses A in the update of B", is shown after the optimizer's name.
+    """
 
 
 class Tracer(TorchFunctionMode):
@@ -159,7 +162,10 @@ class Tracer(TorchFunctionMode):
         return self._sources.get(tensor.untyped_storage(), frozenset())
 
     def _use(self, tensors: list[Tensor]) -> Sources:
-        """Return the combined sources of a function's inputs. The update of each source counts as begun from now on."""
+        """Return the combined sources of `tensors`, which are a function's inputs.
+
+        A parameter's update counts as under way from the first time that the parameter is among those sources.
+        """
         sources: Sources = frozenset().union(*map(self._sources_of, tensors))
         for name in sources:
             self._reads_before_use.setdefault(name, len(self._reads))

@@ -89,7 +89,7 @@ class SimulatedGroups(Groups):
         return tokens
 
     def unpack(self, hidden: Tensor) -> tuple[Tensor, int]:
-        """Return `hidden`, and the remembered length if `hidden` is shorter than that."""
+        """Return `hidden`, and the length that `pack` remembered. The length is 0 if `hidden` has all the tokens."""
         return hidden, self._length if hidden.shape[1] < self._length else 0
 
 
@@ -130,4 +130,5 @@ def without_needless_masks(batch: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        del functions["sdpa"]  # The assignment only hid the registered function, and this deletion uncovers it.
+        # In transformers' registry, an assignment only adds an override. Deleting the key restores the original.
+        del functions["sdpa"]

@@ -49,7 +49,8 @@ class RunSpec:
 
     Attributes:
         folder: The run's folder.
-        template: The config with its references to other keys kept, from which `harness eval` starts.
+        template: The config in which references such as `${data.root}` are left unresolved. Checkpoints store it, and
+            `harness eval` starts from it.
         swept: The values of the settings that vary in this job's sweep.
         sweep: The name of the sweep.
         restarted: Whether a launcher, such as torchrun or Slurm, may have run this same job before.
@@ -209,7 +210,7 @@ def _find_resume_point(
         except DamagedCheckpoint as error:
             raise Refusal(
                 f"{error.cause} {run.folder} has no intact checkpoint to go on from.",
-                "Make one readable, or restore it from a copy. To start afresh, use another folder.",
+                "Make a checkpoint readable, or restore one from a copy. To start afresh, use another folder.",
             ) from None
     if resume in (None, "auto"):
         return None
@@ -219,10 +220,10 @@ def _find_resume_point(
 def continued_id(run: RunSpec | None, resume: ResumePoint | None, config: Config, world: World) -> str | None:
     """Return the id of the run that this job continues, or None if the job starts a new run or a branch.
 
-    The id names the run in experiment trackers. A job starts a *branch* if it goes back to an earlier checkpoint. A job
-    that takes another folder's checkpoint also starts a branch if it changes settings, or is part of a sweep. A branch
-    needs a new id, so that its curves do not mix with those of the original run. Rank 0 calls this before `prepare`
-    changes the folder.
+    The id names the run in experiment trackers. A *branch* is a resumed job that departs from the original run. It
+    needs a new id, so that the curves of the two do not mix. A job starts a branch if it goes back to an earlier
+    checkpoint. A job that takes another folder's checkpoint also starts a branch if it is part of a sweep, or changes
+    a setting outside `_SAME_RUN`. Rank 0 calls this function before `prepare` changes the folder.
 
     Args:
         run: The run's folder, or None for a Trainer that has none.
@@ -232,7 +233,7 @@ def continued_id(run: RunSpec | None, resume: ResumePoint | None, config: Config
     """
     is_automatic = run is not None and _resumes_own_folder(run, config.resume, world)
     if resume is None:
-        # An earlier start of this job may have ended before its first checkpoint.
+        # An earlier start of this job may have ended before its first checkpoint. If so, reuse the id that it saved.
         return _saved_id(run) if run and is_automatic else None
     stored_id = resume.manifest.get("run_id")
     is_latest = next(iter(folder.by_step(resume.path.parent).values()), None) == resume.path
@@ -275,7 +276,10 @@ def prepare(run: RunSpec, run_id: str, resume: ResumePoint | None, warn: Callabl
         if best := folder.find_best(source.parent, resume.manifest):
             folder.adopt(best, run.checkpoints)
         else:
-            warn(f"the best checkpoint so far, of step {best_step}, is gone. There is no best until it is beaten.")
+            warn(
+                f"the best checkpoint so far, of step {best_step}, is gone. The run has no best checkpoint until a "
+                "later step scores better."
+            )
     history.rewind(run.folder, step, progress["validated_step"] == step, progress.get("tokens") or 0)
 
 
@@ -290,6 +294,9 @@ def _saved_id(run: RunSpec) -> str | None:
 
 
 def _is_inferred_range(key: str, value: Any, stored: Manifest) -> bool:
-    """Return whether `key` is a pixel range whose `value` the stored run had inferred from its images anyway."""
+    """Return whether `key` belongs to a `pixel_range` setting, and the stored run inferred this same `value` for it.
+
+    A user who now sets the range that the run inferred from its images has changed nothing.
+    """
     inferred = stored.get("preparation", {}).get("pixel_range", {})
     return ".pixel_range." in key and value == inferred.get(key.rpartition(".")[2])

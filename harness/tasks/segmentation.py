@@ -34,7 +34,9 @@ class Segmentation(WeightedCrossEntropy):
     monitor = "val/miou"
     metric_names = ("miou", "dice", "pixel_accuracy")
     higher_is_better = dict.fromkeys(metric_names, True)
-    _highest_other_label: int | None = None  # the highest label other than 255, if "auto" has found 255 in the masks
+    # The highest label other than 255 in the inspected masks. It is None unless `ignore_index` is "auto" and those
+    # masks contain 255.
+    _highest_other_label: int | None = None
 
     def __init__(
         self, label_smoothing: float = 0.0, class_weights: Any = None, ignore_index: int | str | None = "auto"
@@ -106,7 +108,7 @@ class Segmentation(WeightedCrossEntropy):
                 "dimensions.",
             )
         # 255 probably stands for a class, and not for ignored pixels, in two cases: the only other label is 0, or the
-        # other labels stop one short of the head's last class.
+        # other labels stop one short of the head's last class, as with the labels 0, 1 and 255 for three classes.
         if self._highest_other_label in (0, logits.shape[1] - 2):
             raise Refusal(
                 f"the masks have no pixel of class {logits.shape[1] - 1}, but have pixels of 255, which are ignored.",

@@ -69,8 +69,9 @@ def build(
     sets, mixed = EvaluationSets(), mixture.validation_sets(data.get("val")) or {}
     for key, dataset in datasets_in(data).items():
         if only is None or key in only:
-            # Building a dataset reseeds the global generators, from which the task's constructor later draws. Restore
-            # them after every set but `val`, so that adding a set does not change the task's initial values.
+            # Building a dataset reseeds the global random generators, from which the task's constructor later draws.
+            # Adding a test set or an entry of `val_sets` must not change the task's initial values, so the generators
+            # are restored after those sets.
             with nullcontext() if key == "val" else seeding.preserved():
                 source = DataSource(key, dataset, data.get("collate"), settings, world, classes)
             if key.startswith("val_sets.") and (name := key.removeprefix("val_sets.")) in mixed:
@@ -83,7 +84,10 @@ def build(
 
 
 def of_plain_weights(metrics: dict[str, float]) -> dict[str, float]:
-    """Rename `metrics` from `val/NAME` to `val_raw/NAME`, which a run with an EMA uses for its unaveraged weights."""
+    """Return `metrics` with the prefix `val_raw` in place of `val`, so that `val/loss` becomes `val_raw/loss`.
+
+    A run with an EMA logs the metrics of its unaveraged weights under those names.
+    """
     return {name.replace("/", "_raw/", 1): value for name, value in metrics.items()}
 
 
@@ -136,5 +140,8 @@ def val_sets_in(data: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_dataset(value: Any) -> bool:
-    """Return whether an entry of `data` is a dataset. A plain value is only a variable for interpolations."""
+    """Return whether an entry of `data` is a dataset, or a spec that builds one.
+
+    A string, a number or a plain dict is neither. Other keys may refer to such an entry, as in `${data.NAME}`.
+    """
     return targets.is_spec(value) or not (type(value) is dict or isinstance(value, str | int | float | None))

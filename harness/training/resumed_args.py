@@ -112,7 +112,10 @@ def _without(stored_config: dict[str, Any], section: str, given: Any) -> dict[st
 
 
 def _joined(taken: dict[str, Any], given: Any) -> Any:
-    """Merge what is `given` now into a stored section. A malformed value is returned as it is, to be refused later."""
+    """Return the stored section `taken`, updated with the argument that is `given` now.
+
+    If `given` cannot be read as a section, it is returned unchanged, so that the Trainer's own checks see it.
+    """
     return taken | _as_section(given) if isinstance(given, str | Mapping) or callable(given) else given
 
 

@@ -95,7 +95,7 @@ def _entries(content: dict[str, Any], key: str, noun: str, path: Path) -> Iterat
 def _image(entry: dict[str, Any], place: str) -> CocoImage:
     name, size = entry.get("file_name"), (entry.get("width"), entry.get("height"))
     if not (isinstance(name, str) and name):
-        raise Refusal(f"{place} has no file_name.", "Give its path, from the folder of the images.")
+        raise Refusal(f"{place} has no file_name.", "Give its path relative to the folder of the images.")
     if any(size) and not all(_is_number(side) and side >= 1 for side in size):  # type: ignore[operator]
         raise Refusal(f"{place} has the width and height {size}.", "Give both as numbers of pixels.")
     known_size = (int(entry["width"]), int(entry["height"])) if any(size) else None
@@ -125,7 +125,8 @@ def _object(entry: dict[str, Any], place: str, image: CocoImage) -> list[float]:
         raise Refusal(f"{place} has the bbox {box}, outside its image of {image.size[0]} x {image.size[1]}.", _BOX_CURE)
     if is_crowd not in (0, 1) or not (area is None or (_is_number(area) and area >= 0)):
         raise Refusal(
-            f"{place} has the area {area!r} and iscrowd {is_crowd!r}.", "Give a number of pixels, and 0 or 1."
+            f"{place} has the area {area!r} and iscrowd {is_crowd!r}.",
+            "Give the area in pixels, and iscrowd as 0 or 1.",
         )
     return [*box, width * height if area is None else area, is_crowd]
 

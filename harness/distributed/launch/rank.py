@@ -81,7 +81,7 @@ class RankSpec:
 
 
 def terminal() -> TextIO:
-    """Return the launcher's standard output. It is not `sys.stdout` if the rank's output goes to its log."""
+    """Return the launcher's standard output, even if the rank's `sys.stdout` has been redirected to its log."""
     return _terminal or sys.stdout
 
 
@@ -148,7 +148,9 @@ def _connect_machine(spec: RankSpec, store: StoreClient) -> Machine:
 def run_rank(
     spec: RankSpec, function: Callable[[], Any], pipe: Connection, mirror: Any, forked: bool, gc_enabled: bool
 ) -> NoReturn:
-    """Run a rank's process from start to exit. `stacks.RANK_ENTRY` must hold this function's name.
+    """Run a rank's process from start to exit.
+
+    The watchdog finds this function in stack dumps by its name. If you rename it, change `stacks.RANK_ENTRY` too.
 
     Args:
         spec: The rank's place and settings.

@@ -48,7 +48,8 @@ class ParamFindings:
             every rank holds the full parameters anyway.
 
     Attributes:
-        known: For each kind of finding, the indices of the parameters about which all ranks have that finding.
+        known: The findings that the ranks have already exchanged, as a set of parameter indices for each kind. For
+            example, `known[FindingKind.HOOKED] == {3}` means that all ranks know that parameter 3 has hooks.
     """
 
     def __init__(self, layout: Layout, unsharded_itemsize: int | None) -> None:
@@ -114,9 +115,9 @@ class ParamFindings:
 
 
 def of_kind(findings: Iterable[Finding], kind: FindingKind) -> dict[int, str]:
-    """Return the parameters that have one of `findings` of this `kind`, as a map from index to the user's line.
+    """Select the `findings` of this `kind`, and map each one's parameter index to the user's line.
 
-    The order is the same on all ranks.
+    An example is `{3: "model.py:12"}`. The order is the same on all ranks.
     """
     return dict(sorted((finding.param, finding.place) for finding in findings if finding.kind is kind))
 

@@ -77,8 +77,9 @@ class CheckpointManager:
         return self._unreported is not None and self._world.is_main and self.saver.is_done
 
     def is_current_in(self, checkpoints: Path) -> bool:
-        """Return whether the state is unchanged since a load, or since a save into the folder `checkpoints`.
+        """Return whether a save into the folder `checkpoints` is needless.
 
+        It is needless if no step or validation has run since the state was loaded, or was saved into that folder.
         Not collective.
         """
         unchanged = self._saved_at == (self._progress.step, self._progress.validated_step)
