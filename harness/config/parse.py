@@ -21,7 +21,8 @@ from harness.config.schema import Config
 from harness.errors import Refusal, did_you_mean, suggest
 
 Section = TypeVar("Section")
-# The type of a task's switch, for `setting_value`. It also takes 0, 1 and None, but no text: "no" would count as true.
+# The type to pass to `setting_value` for a task's on/off argument, such as `task.dropout`. Besides true and false, it
+# accepts 0, 1 and None. It accepts no text, because Python would take the text "no" as true.
 Switch = Literal[False, True] | None
 
 _BOUNDS = {
@@ -109,8 +110,8 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
 def with_defaults(stored: Mapping[str, Any], kind: Any) -> dict[str, Any]:
     """Return the settings `stored`, with the default of each field of the dataclass `kind` that they lack."""
     if "_target_" in stored:
-        # The section holds a target's arguments and not the fields of `kind`, as `scheduler` does with a torch
-        # scheduler.
+        # The section's keys are the arguments of its `_target_`, so the defaults of `kind` do not apply. An example is
+        # a `scheduler` section that names one of torch's schedulers.
         return dict(stored)
     values = dataclasses.asdict(kind()) | dict(stored)
     sections = (field for field in dataclasses.fields(kind) if dataclasses.is_dataclass(field.type))

@@ -21,7 +21,10 @@ _CURE = "Set data.pack=false."
 
 
 def packed_dataset(data: DataSource) -> PackedConversations | None:
-    """Return the dataset of `data` if it packs conversations into rows, or the first such source of a mixture."""
+    """Return the dataset of `data` if it packs conversations into rows, and otherwise None.
+
+    If the dataset is a mixture, return the first of its sources that packs conversations.
+    """
     sources = data.dataset.sources.values() if isinstance(data.dataset, Mixture) else [data.dataset]
     return next((source for source in sources if isinstance(source, PackedConversations)), None)
 
@@ -64,7 +67,8 @@ def require_separate(trial: Trial, task: TaskAdapter, dataset: PackedConversatio
     size = 1 + abs(first)
     if abs(first - second) > prefix_tolerance * size or abs(first - alone) > length_tolerance * size:
         raise Refusal(
-            f"{type(trial.engine.model).__name__} lets the conversations of a packed row see each other: one's loss is "
-            f"{alone:.6g} alone, and {first:.6g} and {second:.6g} after two others.",
+            f"{type(trial.engine.model).__name__} lets the conversations of a packed row see each other: the same "
+            f"conversation has a loss of {alone:.6g} alone, {first:.6g} after one prefix, and {second:.6g} after "
+            "another.",
             _CURE,
         )

@@ -103,8 +103,8 @@ def was_restarted() -> bool:
 def will_be_requeued(signum: int) -> bool:
     """Return whether submitit will run the job again after the stop signal `signum`.
 
-    Slurm sends SIGTERM both to preempt a job and to cancel it. To tell the two cases apart, this function asks
-    `squeue`, which still lists a preempted job as running.
+    Slurm sends SIGTERM both to preempt a job and to cancel it, and only a preempted job runs again. To tell the two
+    cases apart, this function asks `squeue`, which still lists a preempted job as running.
     """
     executor = os.environ.get("SUBMITIT_EXECUTOR")
     if executor != "slurm" or signum != signal.SIGTERM:

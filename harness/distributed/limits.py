@@ -37,7 +37,7 @@ def _raised(soft: int, hard: int) -> tuple[int, int]:
 
 
 def require_open_files(ranks: int, local_ranks: int) -> None:
-    """Refuse a job if this process, which hosts the TCPStore, may not open enough files.
+    """Refuse a job if the limit on open files is too low for this process, which hosts the TCPStore.
 
     The process needs two connections to the store for each of the job's `ranks`, and three pipe ends for each of the
     `local_ranks` that it starts itself. Call `raise_open_files` before this function.

@@ -23,7 +23,7 @@ class Message(Enum):
     RESULT = auto()  # what the job's function returned, pickled
     # From the supervisor.
     START = auto()  # no value; all ranks have been started, and may connect to the store
-    NOTICES = auto()  # the latest notices.Notices, which tell the rank of a stop signal, a stop point or a barrier
+    NOTICES = auto()  # news of a stop signal, a stop point or a barrier, as a `Notices` of watchdog/notices.py
     EXIT = auto()  # no value; the job has failed
 
 

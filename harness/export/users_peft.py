@@ -1,4 +1,4 @@
-"""Exporting a peft model that the user's own code has built, as opposed to one with `lora.rank`.
+"""Exporting a peft model that the user's own code has built, and not one that the harness built for `lora.rank`.
 
 The user's adapters may be of any kind that peft has. So the whole model is built again in memory, and peft's own code
 merges or extracts the adapters.
@@ -88,7 +88,7 @@ def write_adapter(stored: StoredModel, manifest: Manifest, folder: Path, dtype: 
     lost = [name for name in trained if params[name].data_ptr() not in saved and not name.startswith("prompt_encoder.")]
     if lost:
         raise Refusal(
-            f"{listing(lost, 3)} trained too, and would not be in the adapter.",
+            f"the run also trained {listing(lost, 3)}, which would not be in the adapter.",
             "Export without --adapter; or list such modules in peft's modules_to_save.",
         )
     remarks = hf_assets.write_for_adapter(manifest, folder)
@@ -160,8 +160,8 @@ def _build_from_description(manifest: Manifest) -> Any:
         accepted = {field.name for field in dataclasses.fields(kind) if field.init} - {"runtime_config"}
         values = {key: value for key, value in configs[name].items() if key in accepted}
         # An initialisation such as PiSSA computes the adapter from the base weights. Those have no values yet, so the
-        # initialisation is skipped here. It also changes the base weights, and peft has to repeat that change when it
-        # loads the adapter. So the initialisation's name is put back below, before the config is saved.
+        # default initialisation is used here. But PiSSA also changes the base weights, and peft has to repeat that
+        # change when it loads the exported adapter. So `init_lora_weights` is restored below, for the saved config.
         init = values.get("init_lora_weights", True)
         is_computed = init not in (True, False, "gaussian")
         if is_computed:

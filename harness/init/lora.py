@@ -1,7 +1,8 @@
 """The `lora` section: adding peft's adapters to a model as it is built, and freezing the rest.
 
-The adapters are added inside the model's factory, so they are seeded and deferred like any other layer. The frozen
-parameters are marked as the *base*, which the engines keep with no fp32 copy, gradient or optimizer state.
+The adapters are added inside the model's factory. So, as with any other layer, their initial values depend on the
+run's seed, and computing those values can wait until the model is sharded (see `deferred.py`). The frozen parameters
+are marked as the *base*, which the engines keep with no fp32 copy, gradient or optimizer state.
 """
 
 import warnings
@@ -139,8 +140,9 @@ def _fully_trained(model: Any, patterns: list[str], allow_missing: list[str]) ->
 def _target_paths(model: Any, patterns: list[str] | None, trained: set[str]) -> list[str]:
     """Return the paths of the layers that get an adapter: those that `lora.targets` names, or else the default ones.
 
-    *Fused experts* keep the matrices of all experts in one parameter, and not in layers. For them, the result has the
-    parameter's name. The layers whose weights are among the `trained` names get no adapter.
+    *Fused experts* keep the matrices of all experts in one parameter, and not in layers. For them, the result has that
+    parameter's name in place of a layer's path. `trained` has the names of the parameters that train in full. A layer
+    whose weight is among them gets no adapter.
     """
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as PEFT_DEFAULTS
 
@@ -206,7 +208,7 @@ def _takes_adapter(module: Any) -> bool:
 
 def _cure_for_unmatched(pattern: str, layers: dict[str, Any], trained: set[str]) -> str:
     if any(_selects(pattern, name.rpartition(".")[0]) for name in trained):
-        return "Those layers train in full, as the head or through lora.train."
+        return "The layers that it matches already train in full, as the head or through lora.train."
     return suggest(pattern, {path.rpartition(".")[2] for path in layers})
 
 

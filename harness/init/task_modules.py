@@ -65,8 +65,10 @@ def show_model_to_task(
         notes.append("model.dtype has no effect; choose the number format with precision=NAME")
     if hasattr(task, "expect_model"):
         init, start = config.init, (stored or {}).get("start")
-        # `init.weights` may name another run that has since saved more checkpoints. The copy needs the checkpoint that
-        # this run began with, which the manifest records as `start["source"]`.
+        # On a resume, the copy needs the weights that this run began with. But `init.weights` may name the folder of
+        # another run, which has since saved more checkpoints. The manifest has the original `init.weights` as
+        # `start["given"]`, and the checkpoint that it then resolved to as `start["source"]`. Use that checkpoint,
+        # unless the user has since set `init.weights` to something else.
         if start and init.weights in (None, start["given"]):
             init = dataclasses.replace(init, weights=start["source"])
         build_copy = partial(build_frozen, factory, config.seed, init, dtype)
@@ -117,7 +119,8 @@ def modules_of(task: Any, model: nn.Module, notes: list[str]) -> tuple[nn.Module
     a note about that module is appended to `notes`.
 
     Returns:
-        A root module that holds all of the task's modules; and the modules to shard, by path, with the root first.
+        A root module that holds all of the task's modules, and a dict of the modules to shard. The dict's keys are
+        paths, and its first entry is the root, as in `{"task": root, "task.teacher": teacher}`.
     """
     root = task if isinstance(task, nn.Module) else _container_of(getattr(task, "__dict__", {}))
     path = "task"

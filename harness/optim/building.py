@@ -57,7 +57,8 @@ class OptimizerBuilder:
     def extend(self, optimizer: Any, spec: ParamGroupSpec) -> bool:
         """Add the newly unfrozen parameters of `spec` to `optimizer`, and return whether a group was added.
 
-        Call this only if `kept_the_groups` was true when the optimizer was built.
+        If the optimizer already has a group for `spec`, the parameters join that group. Call this only if
+        `kept_the_groups` was true when the optimizer was built.
         """
         if spec in self._passed:
             self._passed[spec].update(self._members(spec))

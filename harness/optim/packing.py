@@ -20,7 +20,9 @@ from harness.checkpoint.format import objects
 from harness.errors import Refusal
 
 _TAG = "__packed__"
-ABSENT = (_TAG, "absent")  # stands for a meta tensor, which was computed from a parameter that another rank owns
+# The packed form of a meta tensor. An optimizer's state has meta tensors where it was computed from a parameter that
+# another rank owns, since this rank has no values of that parameter.
+ABSENT = (_TAG, "absent")
 
 
 class Packer:
@@ -56,8 +58,8 @@ class Packer:
     def unpack(self, packed: Any, old: Any = None) -> Any:
         """Return the value that `packed` stands for.
 
-        The result replaces the value `old`. Where possible, `old` is filled in place and returned, because other
-        objects may refer to it.
+        `old` is the optimizer's present value, which the caller will replace with the result. Other objects may refer
+        to `old`, so where possible it is filled in place and returned.
 
         Raises:
             Refusal: `packed` holds an object of a class that the optimizer's package does not define.

@@ -88,7 +88,7 @@ class SequenceSplit:
             wrap_forward(block, self._run_block, block, names, ends, attention)
 
     def join_recorded(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        """Call `forward`, which is that of a transformers model's body, with `args` and `kwargs`.
+        """Call `forward` with `args` and `kwargs`. It is the `forward` of a transformers model without its head.
 
         transformers records the routers' logits and the hidden states in each block, where a rank has only some tokens.
         This method gathers all tokens of those records. A load-balancing loss needs the logits, and the user may have

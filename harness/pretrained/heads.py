@@ -12,7 +12,7 @@ from harness.pretrained.lazy_tensors import DerivedSource
 
 
 def plan_class_order(model: nn.Module, classes: list[str] | None) -> None:
-    """Plan to reorder the head of `model`, if it was published for the data's `classes` but in another order.
+    """Plan to reorder the head of `model`, if the published head has the data's `classes` in another order.
 
     The plan is stored as `rows` in the model's hints (see `description.hints_of`), and `with_rows_reordered` applies it
     while the weights are loaded. So call this function before loading.
@@ -45,12 +45,12 @@ def notes_on_classes(model: nn.Module, classes: list[str] | None) -> list[str]:
     # transformers calls a class LABEL_0 if the publisher has not named it.
     is_reused = classes and len(published) == len(classes) and published[0] != "LABEL_0"
     if is_reused and _normalised(published) != _normalised(classes):
-        return [f"{start}, and now stands for {listing(classes or [], 4)}, in that order"]
+        return [f"{start}; its outputs now stand for {listing(classes or [], 4)}, in that order"]
     return []
 
 
 def set_pad_token(model: nn.Module, pad_token: int | None) -> None:
-    """Set the data's `pad_token` in the config of `model`, if that is a decoder with a classification head.
+    """If `model` is a decoder with a classification head, write the data's `pad_token` into the model's config.
 
     Such a model classifies a text at its last token that is not padding, and reads the padding token from its config.
     """

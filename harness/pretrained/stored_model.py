@@ -37,7 +37,7 @@ def changed_base(record: dict[str, Any], location: str) -> Refusal:
     return Refusal(
         f"the adapter was trained on other weights than {location} has now.",
         f"Its base was {record['source']}{revision}. "
-        "Put that back; or name a copy of it with init.weights, or in an export with --base.",
+        "Restore those weights, or name a copy of them: with init.weights in a run, or with --base in an export.",
     )
 
 
@@ -56,7 +56,8 @@ class StoredModel(TensorSource):
 
     Attributes:
         folder: The checkpoint's folder.
-        aliases: Maps each further key of a tied tensor to the key under which `shapes` lists that tensor.
+        aliases: A tied tensor has several keys, and `shapes` lists only one of them. This dict maps each other key to
+            the listed one, as in `{"lm_head.weight": "embed.weight"}`.
         added: The tensors that the model's hooks add to its state dict, by key.
     """
 
@@ -64,7 +65,8 @@ class StoredModel(TensorSource):
         self.folder, self._manifest, self._ema, self._moved_base = path, manifest, ema, moved_base
         self._stored = DcpFolder(path)
         self._lora: dict[str, Any] = manifest.get("lora") or {}
-        self._omitted = self._lora.get("omitted", {})  # (key in the base's file, shape), by the omitted tensor's name
+        # Maps the name of each tensor that the checkpoint omits to the pair (its key in the base's file, its shape).
+        self._omitted = self._lora.get("omitted", {})
         shapes = {
             key.removeprefix("model."): shape for key, shape in self._stored.shapes.items() if key.startswith("model.")
         }
@@ -80,10 +82,12 @@ class StoredModel(TensorSource):
             self.identity = checksums.digest({repr(manifest["files"]): int(ema), repr(self._lora["base"]): 1})
         self._names = names
 
+        # Fused experts keep the matrices of all experts in one parameter. `_fused` maps the path of each adapted layer
+        # of that kind to the pair (the parameter's key, whether the matrices are transposed).
+        self._fused = self._lora.get("fused", {})
+        self._layer_of = {self._fused.get(layer, [f"{layer}.weight"])[0]: layer for layer in self._adapters}
         # Keys that map to the same name are tied. A weight with an adapter is an exception: the adapter is merged into
         # that one key, whose values then differ from those of the keys that it was tied to.
-        self._fused = self._lora.get("fused", {})  # by layer: the fused experts' key, and whether they are transposed
-        self._layer_of = {self._fused.get(layer, [f"{layer}.weight"])[0]: layer for layer in self._adapters}
         unadapted = [key for key in names if key not in self._layer_of]
         main_keys: dict[str, str] = {}  # the key to list for each name; a key that equals the name is preferred
         for key in sorted(unadapted, key=lambda key: without_adapter(names[key]) != key):

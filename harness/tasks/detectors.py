@@ -27,7 +27,7 @@ Terms = tuple[dict[str, Tensor], dict[str, float]]  # a loss's terms by name, an
 
 
 def is_known(model: nn.Module) -> bool:
-    """Return whether `losses` knows all divisors of `model`."""
+    """Return whether `model` is a detector for which the function `losses` can find the divisor of every term."""
     core = unwrap_peft(model)
     if is_transformers_model(core):
         return core.config.model_type in _KNOWN_IN_TRANSFORMERS.split()
@@ -43,7 +43,7 @@ def classes_of(model: nn.Module) -> int | None:
     core = unwrap_peft(model)
     if isinstance(core, detection.MaskRCNN | detection.KeypointRCNN):
         raise Refusal(
-            f"{type(core).__name__} needs more than boxes, and task=detection has only those.", "Use FasterRCNN."
+            f"{type(core).__name__} needs masks or keypoints, but task=detection has only boxes.", "Use FasterRCNN."
         )
     if is_transformers_model(core):
         return core.config.num_labels

@@ -25,8 +25,9 @@ class CallbackRunner:
 
     Attributes:
         notes: Notes for the user about methods that look like hooks, but are never called.
-        takes_requests: Whether a callback may ask to save or to stop, or has `on_checkpoint_saved`. If so, `agree`
-            makes an all-reduce after each round of callbacks.
+        takes_requests: Whether `agree` makes an all-reduce after each round of callbacks. It must if any callback may
+            ask to save or to stop. It also must if any callback has `on_checkpoint_saved`, since the ranks have to
+            agree on when a background save is complete.
     """
 
     def __init__(self, given: Mapping[str, Any], trainer: Any, seed: int, world: World) -> None:

@@ -38,8 +38,8 @@ class Masker:
     Attributes:
         template: The text of the template in use, or None if there is none.
         custom_template: The template's text if the user has given a template, and otherwise None.
-        stop_tokens: The tokens that have ended a conversation's last reply so far. An exported model stops generating
-            at these tokens.
+        stop_tokens: The ids of the tokens that end the last reply, collected from all conversations masked so far. An
+            exported model stops generating at these tokens.
 
     Raises:
         Refusal: The template cannot be read, or does not render a reply's text.
@@ -128,16 +128,18 @@ class Masker:
         try:
             return "an answer" in self._render(trial, {})
         except Refusal:
-            # The template may reject this conversation for an unrelated reason, such as a missing system message. So if
-            # the contents were plain text, which is the usual form, assume that the form is right. If they were lists
-            # of parts, plain text has failed already, so report a failure.
+            # The template may reject this conversation for an unrelated reason, such as a missing system message. The
+            # first trial gives each message's content as plain text. Most templates expect that, so a rejection counts
+            # as success. The second trial, with lists of parts, runs only if the first has failed. There a rejection
+            # counts as failure.
             return not self._content_as_parts
 
     def _accepts_argument_objects(self) -> bool:
         """Return whether the template takes a tool call's arguments as an object, and not as JSON text."""
         call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"key": "value"}}}
         reply: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
-        # A template that expects text either prints the object as Python does, or fails to concatenate it.
+        # This call's arguments are a dict. A template that expects JSON text either prints the dict's Python repr, or
+        # raises an error when it concatenates the dict to a string.
         try:
             return "{'key': 'value'}" not in self._render([{"role": "user", "content": "a"}, reply], {})
         except Refusal as error:
@@ -175,7 +177,7 @@ class Masker:
             prompt = self._render(messages[:index], options, as_prompt=True)
             rendered = self._render(messages[: index + 1], options)
             # Some templates put an end token after the whole conversation, in addition to the token that closes each
-            # turn. `rendered` then has an ending that the full `text` lacks at that position.
+            # turn. That end token keeps `rendered` from being a prefix of `text`, so also try `rendered` without it.
             variants = (rendered, rendered.rstrip(), rendered.rstrip().removesuffix(self.tokenizer.eos_token or ""))
             with_reply = next(filter(text.startswith, variants), "")
             if not (with_reply and with_reply.startswith(prompt)):
@@ -232,7 +234,7 @@ class Masker:
 
         If the reply `is_last` in its conversation and is not a tool call, its stop token is added to `stop_tokens`.
         """
-        closing = []  # the added tokens at the end of the span, the last one first
+        closing = []  # the span's final tokens that are in `_added_ids`, such as <|im_end|>, in reverse order
         for token in filter(self._is_visible, reversed(ids[start:stop])):
             if token not in self._added_ids:
                 break

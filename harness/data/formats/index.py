@@ -81,10 +81,10 @@ class SampleIndex:
         read: Yields the samples and fills in the report that it is given. It is called only on a cache miss.
 
     Attributes:
-        counts: How many samples have each label. The index stores each sample's label as that label's position in this
-            dict.
+        counts: How many samples have each label, as in `{"cat": 10, "dog": 7}`. The index stores a sample's label as
+            the label's position in this dict, which is 1 for "dog".
         classes: The class names that the files declare, if any.
-        notes, facts: The attributes of these names in the `IndexReport` that `read` has filled in.
+        notes, facts: The `notes` and `facts` of the `IndexReport` that `read` has filled in.
         fingerprint: A hash of all samples.
     """
 

@@ -24,7 +24,8 @@ def build(data: Spec, name: str, seed: int, limit: int | None, classes: list[str
     `limit` and `classes` are as for `as_split`. If the dataset's `_target_` takes `classes`, it receives them too.
     """
     spec = data[name]
-    # All splits are built under one seed, so that a random split in the user's code gives train and val the same cut.
+    # The user's code may divide one dataset at random, once when it builds train and again when it builds val. All
+    # splits are built under the same seed, so that both calls divide it in the same way and no sample is in both.
     seeding.seed_all(seeding.derive(seed, "dataset"))
     extra = {"classes": classes} if classes and targets.accepts(spec, "classes") else {}
     return as_split(name, targets.factory(spec)(**extra), data.get("collate"), limit, classes)
@@ -118,7 +119,8 @@ def fill_model_arguments(model: Spec, dataset: Any, example: Any, section: str =
     classes, labels = classes_of(dataset), label_range(dataset)
     num_classes = len(classes) if classes else labels and labels[1] + 1
     inferred = {
-        "num_classes": num_classes and num_classes + getattr(dataset, "first_label", 0),  # with a detector's background
+        # A detection dataset's `first_label` is 1, since torchvision's detectors count the background as class 0.
+        "num_classes": num_classes and num_classes + getattr(dataset, "first_label", 0),
         "num_labels": num_classes,
         "vocab_size": getattr(dataset, "vocab_size", None),
         "seq_len": shape[0] if len(shape) == 1 else None,
@@ -166,7 +168,7 @@ def _collate(samples: list[Any]) -> Any:
 
 
 def _relabel(dataset: Any, classes: list[str] | None, name: str) -> Any:
-    """Return the dataset with its labels numbered by `classes`. It is wrapped only if its own classes differ."""
+    """Return the dataset, wrapped if necessary so that each label is the position of its class in `classes`."""
     dataset_classes = classes_of(dataset)
     if not classes or dataset_classes is None or dataset_classes == classes:
         return dataset

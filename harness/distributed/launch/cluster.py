@@ -73,7 +73,9 @@ class Cluster:
         Otherwise a process that is forked before the next garbage collection would inherit the store object. That
         process would crash in the store's destructor, which joins a thread that only the parent has.
         """
-        if error_type and self.joined:  # the network link may be cut, and closing the store would then never end
+        # The error may mean that the network to the store's machine is down, and closing the connection would then
+        # hang. Keep a reference to the connection, so that it is never closed.
+        if error_type and self.joined:
             _never_closed.append(self.connection)
         for client in self._clients:
             client.close()

@@ -26,11 +26,13 @@ class FrozenUnit(Backend):
     """The shard of one frozen unit, which is unsharded into one flat tensor without any library.
 
     Args:
-        slices: The range of each parameter that this rank holds. The offsets are ignored.
+        slices: The range of each parameter that this rank holds. Each slice's `offset` is ignored, since this class
+            lays out the shard itself.
         shard_like: An empty tensor with the dtype and device for the shard.
         full_like: An empty tensor with the dtype and device for the unsharded values.
         group: The process group over which the unit is sharded.
-        ranges: For each rank of `group`, the start and length of its range of each parameter.
+        ranges: What every rank of `group` holds. `ranges[rank][i]` is the (start, length) of that rank's elements of
+            the i-th parameter, flattened.
         copy_stream: The stream on which an offloaded shard is copied from pinned memory to the GPU, or None.
 
     Attributes:
@@ -111,9 +113,10 @@ def even_slices(params: list[ParamInfo], rank: int, ranks: int) -> list[ParamSli
 def _plan_copies(
     offsets: list[int], ranges: list[list[tuple[int, int]]], shard_length: int
 ) -> list[tuple[int, int, int]]:
-    """Return the copies from the all-gather's output to the flat tensor, each as target, source and length.
+    """Return the copies to make from the all-gather's output to the flat tensor.
 
-    Copies that are adjacent in both tensors are joined into one.
+    Each copy is (start in the flat tensor, start in the all-gather's output, length). Copies that are adjacent in
+    both tensors are joined into one.
     """
     copies: list[tuple[int, int, int]] = []
     for rank, of_rank in enumerate(ranges):
