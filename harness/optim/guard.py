@@ -30,8 +30,8 @@ class CouplingGuard:
     Args:
         common: The optimizer's *common state*, which belongs to no single parameter, such as Prodigy's step size. The
             guard also reaches the optimizer through this object.
-        tracer: Detects couplings. It is None if the user has set `trainer.optimizer_kind`, and the steps are then not
-            checked.
+        tracer: Detects couplings. It is None if the optimizer itself or `trainer.optimizer_kind` declares what an
+            update depends on. The steps are then not checked.
         world: The ranks, which tell each other what they have found.
     """
 
