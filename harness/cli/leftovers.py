@@ -82,12 +82,13 @@ def _drop_below(
             is_general = path in ("optimizer", "scheduler") and not layer.is_default and "_target_" not in layer.values
             if is_taken and (only_unusable or is_general):
                 continue
+            # An argument is kept if the new target requires it, which `arguments[key]` says, or if its value is "auto".
             is_needed = arguments is not None and is_taken and (arguments[key] or raw[key] == "auto")
             if is_needed or (is_taken and path != "optimizer" and _passes_on(target, layers[: position + 1], key)):
                 kept.append(f"{path}.{key}")
                 continue
-            # Tell the user about a dropped argument, unless it is a default setting of the scheduler, or a default
-            # setting of the task that the new task does not take.
+            # The argument is dropped. A note tells the user, except in two cases: the argument is a default of the
+            # scheduler, or it is a default of the old task and the new task has no such argument.
             if not (layer.is_default and (path == "scheduler" or (path == "task" and not is_taken))):
                 lost.append(f"{path}.{key}")
             dropped.has_changed = True
@@ -111,7 +112,8 @@ def _leftovers(raw: dict[str, Any], path: str, layers: list[ConfigLayer]) -> dic
     """
     named = {position: layer.values["_target_"] for position, layer in enumerate(layers) if "_target_" in layer.values}
     replaced = [position for position, target in named.items() if target not in (None, raw.get("_target_"))]
-    # The built-in schedulers have no `_target_`, so any target in that section replaces one of them.
+    # There are leftovers only if the present target has replaced another. A scheduler's target always has: it replaces
+    # a built-in scheduler, which is missing from `replaced` because it has no `_target_`.
     if "_target_" not in raw or not (replaced or path == "scheduler"):
         return {}
     chosen_at = min((position for position in named if position > max(replaced, default=0)), default=0)

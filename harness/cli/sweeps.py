@@ -102,8 +102,8 @@ def dispatch(command: str, composed: DictConfig, checkpoint: StoredSettings | No
     earlier = summary.read(request.folder)
     is_same_job = sweep.read_job(request.folder).get("identity") == request.config_hash
     is_finished = is_same_job and earlier.get("status") == "finished"
-    # Without `resume=auto`, a finished job is skipped only if this same command has run it. That happens when a sweeper
-    # repeats a trial.
+    # With `resume=auto`, every finished job is skipped. Otherwise only a job that this same command has finished is
+    # skipped. A command meets a job twice when its sweeper proposes the same values again.
     if is_finished and (composed.resume == "auto" or _outcome(request.folder) == 0):
         print(f"{name} is finished already", flush=True)
         _record_outcome(request.folder, 0)
@@ -151,14 +151,15 @@ def _run_job(request: JobRequest, quiet: bool) -> float:
     except Stopped as stop:
         if any(map(environment.will_be_requeued, signals.received)):
             signal.raise_signal(signal.SIGUSR2)  # The checkpoint is saved, so submitit's handler may requeue the job.
-            # submitit's handler returns only in Slurm tasks other than the first. If those tasks exited now with an
-            # error, Slurm might kill the first task before it has requeued the job. So they sleep until the requeue
-            # ends them.
+            # In the first Slurm task, that handler requeues the job and exits, so only the other tasks get here. If
+            # they exited now with an error, Slurm might kill the first task before it has requeued the job. So they
+            # sleep until the requeue ends them.
             time.sleep(_REQUEUE_PATIENCE_S if os.environ["SUBMITIT_EXECUTOR"] == "slurm" else 0)
         # Raise SystemExit, because Hydra would catch any Exception and start the next job.
         raise SystemExit(show(stop)) from None
     except HarnessError as error:
-        # Do not overwrite the summary if the folder may belong to another run, or to a job that is still running.
+        # Record the failure in the summary, unless the folder has checkpoints or its summary says "running". Such a
+        # folder may belong to another run, or to a job that is still running, whose summary must not be overwritten.
         if not (request.has_checkpoints or summary.read(request.folder).get("status") == "running"):
             request.record_failure(error)
         _record_outcome(request.folder, show(error))
@@ -207,8 +208,8 @@ class _PendingScore:
 def _score(content: dict[str, Any]) -> float:
     """Return the best value of the monitored metric in a job's summary.
 
-    A job that did not finish or has no such value scores NaN. Optuna gives up on NaN, so if the sweeper has a
-    direction, the job gets the worst possible score instead.
+    A job that did not finish or has no such value scores NaN. But Optuna gives up on NaN. So if the sweeper is set
+    to minimize or to maximize, as Optuna's is, such a job gets the worst possible score instead.
     """
     value = content.get("best", {}).get("value")
     if content.get("status") == "finished" and value is not None:

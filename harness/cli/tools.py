@@ -30,9 +30,9 @@ def _add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _local_checkpoint(options: argparse.Namespace) -> tuple[Path, str]:
-    """Return the local path of the checkpoint that the options name, and `which` checkpoint to take at that path.
+    """Return the local path of the checkpoint or run that the options name, and the choice "latest" or "best" there.
 
-    If the options name a URL, the checkpoint is downloaded first.
+    If the options name a URL, the chosen checkpoint is downloaded first, and the path is that of the download.
     """
     if remote_storage.is_url(options.path):
         return downloads.fetch_checkpoint(options.path, options.which, folder.print_warning).path, "latest"

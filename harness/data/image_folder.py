@@ -55,7 +55,7 @@ class Decoder:
     def __call__(self, source: str | bytes, name: str | None = None) -> Tensor:
         """Decode and transform the image whose path or content is `source`. `name` names it in error messages."""
         image = image_files.decode(source, self.pipeline.min_side, self.pixel_range, name)
-        with pillow_pixel_limit(image.width * image.height):  # Pillow applies its limit to a crop too.
+        with pillow_pixel_limit(image.width * image.height):  # Pillow also refuses to crop a very large image.
             return self.pipeline(image)
 
 
@@ -138,7 +138,8 @@ def image_folder(
         split_seed: Seeds which images are held out.
         skip_damaged: Whether to decode each image once at the start, and leave out those that fail.
         classes: The training data's class names. By default they are the class folders' names, sorted.
-        split_by: Whether images are held out by their "content", which is the default, or by "position".
+        split_by: What decides whether an image is held out: a hash of its file's "content", which is the default, or
+            its "position" in the list of files.
         pixel_range: The value that is white in images of more than 8 bits. None infers it from the training images.
 
     Raises:
@@ -158,7 +159,8 @@ def image_folder(
         files = _list_images(folder, notes)
         all_files += files
         rule = Holdout(val_fraction, split_seed, split_by) if is_shared else None
-        if rule and not (split == "val" and val_fraction == 1):  # A fraction of 1 evaluates a whole folder.
+        # With val_fraction=1 the whole folder is the validation split, so there is nothing to divide.
+        if rule and not (split == "val" and val_fraction == 1):
             has_holdout = True
             mask = _holdout_mask(files, folder, rule, notes)
             files = [file for file, is_held_out in zip(files, mask, strict=True) if is_held_out == (split == "val")]

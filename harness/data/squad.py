@@ -103,10 +103,11 @@ class Questions(Dataset):
         The message names the sample by its `place`.
         """
         room = self._length - self._stride - self._tokenizer.num_special_tokens_to_add(pair=True)
-        # A text has no more tokens than bytes, so most samples need not be tokenized.
+        # A text has no more tokens than bytes. So both checks count the bytes first, and tokenize only a long text.
         if len(sample.question.encode()) >= room and (length := len(self._tokenizer.tokenize(sample.question))) >= room:
             cause = f"{place}: the question has {length} tokens, which leaves no room for its context."
             raise Refusal(cause, "Shorten it, raise data.max_length, or lower data.stride.")
+        # Neighbouring windows share `stride` tokens, so an answer that is no longer than that always fits one of them.
         if sample.answers and len(sample.answers[0].encode()) > self._stride:
             batch = self.collate([sample])
             if (batch["labels"][:, 0].numpy() == batch["cls"]).all():
@@ -180,14 +181,17 @@ def _records(path: Path, encoding: str | None) -> Iterator[tuple[str, dict[str, 
         try:
             content = json.loads(text)
             articles = content.get("data") if isinstance(content, dict) else None
-        except json.JSONDecodeError as error:  # A file without "paragraphs" may be JSON Lines, which is read below.
+        except json.JSONDecodeError as error:
+            # A file with "paragraphs" is SQuAD's JSON, and is broken. Any other may be JSON Lines, which is read below.
             if '"paragraphs"' in text:
                 raise Refusal(f"{path}, line {error.lineno}: not JSON ({error.msg}).", "Mend it there.") from None
     if not isinstance(articles, list):
         yield from records.read(path, encoding)
         return
     for number, article in enumerate(articles, start=1):
-        try:  # In a flattened file, each item of "data" is a question and not an article.
+        try:
+            # In some files, each item of "data" is a question and not an article. Such an item has no "paragraphs", and
+            # is read as one paragraph with one question.
             for paragraph in article.get("paragraphs", [{"qas": [article]}]):
                 for record in paragraph["qas"]:
                     yield f"{path}, question {record.get('id', repr(record.get('question')))}", paragraph | record

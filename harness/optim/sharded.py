@@ -171,8 +171,8 @@ class ShardedOptimizer:
             group.settings.update(change)
         optimizers = self._of_phase(self._engine.phase)
         try:
-            # An optimizer whose steps are checked by `CouplingGuard` goes first. If the guard ends the run, no other
-            # optimizer has then changed the weights.
+            # `CouplingGuard` ends the run if a checked optimizer makes one parameter's update depend on another.
+            # Checked optimizers therefore go first, so that the others have not yet changed any weights by then.
             for optimizer in sorted(optimizers, key=lambda optimizer: not optimizer.is_checked):
                 if is_bad is not None:
                     optimizer.inner.found_inf = is_bad
@@ -191,9 +191,10 @@ class ShardedOptimizer:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Collective. Put schedule-free optimizers in `eval()` mode inside the block, which changes the weights.
+        """Collective. Keep schedule-free optimizers in `eval()` mode inside the `with` block.
 
-        Afterwards the weights are restored from a copy, since `eval()` followed by `train()` would round them.
+        Their `eval()` changes the weights to those that should be evaluated. Afterwards the weights are restored from a
+        copy, since `train()` would bring them back only up to rounding errors.
         """
         optimizers = [optimizer for optimizer in self.optimizers if optimizer.has_modes]
         if not optimizers or self._training_weights is not None:
@@ -275,8 +276,8 @@ class ShardedOptimizer:
         """Create the handle of the optimizer's group at position `number`.
 
         The label is the group's `name` entry if the group has one. Otherwise it is the label that `Grouping` planned
-        for most of the group's parameters. Only one rate is logged for each label, so a group gets a label of its own
-        if its planned label is taken by a group with a different initial rate.
+        for most of the group's parameters. Only one rate is logged for each label. So if a group with a different
+        initial rate has that label already, the new group gets a numbered label instead, such as "group_3".
         """
         group = LiveGroup(optimizer, number, "default", optimizer.common.initial_settings(number))
         own_name, lr = group.settings.get("name"), group.configured.get("lr")

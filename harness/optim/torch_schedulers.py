@@ -67,9 +67,10 @@ def is_timms_by_epoch(custom: Any) -> bool:
 
 
 class TorchSchedulers:
-    """The torch schedulers of a run: one for each optimizer that has any of `groups`.
+    """The torch schedulers that schedule a run's parameter `groups`: one for each optimizer that owns such a group.
 
-    `factory` builds each scheduler. New schedulers have made no step, whatever the run's position is.
+    `factory` builds each scheduler. The schedulers start at step 0, even in the middle of a run, and `advance_to` or
+    `restore` then brings them to the run's step.
 
     Attributes:
         first: The first optimizer's scheduler. One factory builds all schedulers, so the first one shows the type and
@@ -206,5 +207,5 @@ def _build(factory: SchedulerFactory, optimizer: torch.optim.Optimizer) -> Any:
 
 
 def _differ(first: Any, second: Any) -> bool:
-    """Return whether two settings differ. A tensor counts as unchanged."""
+    """Return whether two values of a setting differ. If `first` is a tensor, they count as equal."""
     return first is not second and not isinstance(first, torch.Tensor) and first != second

@@ -48,10 +48,11 @@ class Cut(NamedTuple):
 
 
 def allows_sequence_parallelism(layers: list[PlannedLayer], blocks: list[nn.Module]) -> bool:
-    """Return whether the tensor-parallel ranks can divide the tokens outside the parents of the split `layers`.
+    """Return whether each rank can keep only some tokens everywhere but in the parents of the split `layers`.
 
-    Each layer's parent must lie inside one of the `blocks` and have a rowwise layer. Every attention module must be
-    such a parent.
+    It can if two conditions hold. The parent of each split layer must be a submodule of one of the `blocks`, and must
+    have a rowwise layer. And the blocks must have attention modules, each of which is such a parent, because attention
+    needs all tokens and only a parent gathers them.
     """
     parents = {layer.parent for layer in layers if not layer.style.is_colwise}
     inside = {module for block in blocks for module in block.modules() if module is not block}
@@ -75,8 +76,9 @@ class TensorSplit:
     def split_layers(self, layers: list[PlannedLayer], has_dropout: bool) -> None:
         """Split the `layers`.
 
-        If the model `has_dropout`, each rank draws from its own random stream between a colwise and a rowwise layer,
-        because each rank has different features there.
+        Between a colwise and a rowwise layer, each rank has different features, which need different dropout masks. So
+        if the model `has_dropout`, each rank draws random numbers from a stream of its own there. Where the ranks have
+        the same tensors, they draw from a shared stream, which gives them all the same numbers.
 
         Raises:
             Refusal: A layer has an adapter other than plain LoRA.

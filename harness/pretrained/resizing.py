@@ -29,7 +29,8 @@ def with_embeddings_resized(
         name: (source.shapes[name], new) for name, new in shapes.items() if source.shapes.get(name, new) != new
     }
     modules = dict(model.named_modules(remove_duplicate=False))
-    # The old and the new size of each vocabulary that has grown. The head and its bias grow as the embedding does.
+    # The old and the new size of each token embedding that has grown, such as (50257, 50260). Any tensor with one
+    # dimension that has grown in just this way is extended too. That covers the head and its bias.
     vocabularies = {
         (old[0], new[0])
         for name, (old, new) in differing.items()

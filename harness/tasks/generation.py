@@ -43,7 +43,7 @@ class Prompts(NamedTuple):
 
     inputs: dict[str, Tensor]  # the model's keyword arguments, padded on the left for a decoder-only model
     references: list[list[int]] | None  # the tokens that should be generated for each sample, if it has targets
-    limits: list[int | None] | None = None  # for each sample of plain text, the number of tokens that follow its prompt
+    limits: list[int | None] | None = None  # the length of each sample's reference if it is plain text, and else None
 
 
 class Generation:
@@ -107,8 +107,9 @@ class Generation:
     ) -> tuple[list[list[int]], list[list[int]]]:
         """Return the tokens that `model` generates for each of the `prompts`, and the references' tokens.
 
-        Each generated text and each reference is cut before its first end token. For a sample of plain text, no more
-        tokens are kept than the sample has after its prompt, since any further token would count as an error.
+        Each generated text and each reference is cut before its first end token. A sample of plain text has been split
+        into a prompt and a reference, and its generated text is also cut to the length of that reference. Any further
+        token would count as an error.
 
         Args:
             model: The model.
@@ -188,8 +189,8 @@ def decoder_prompts(batch: Any, has_replies: bool) -> Prompts:
     prompt. In a conversation, that stretch is the last reply.
 
     Plain text has a target at every position, so its first half becomes the prompt, and the rest the reference. If
-    `has_replies` is true, the samples are conversations, and are never halved. A conversation with a target at every
-    position has a prompt of one token.
+    `has_replies` is true, the samples are conversations, and are never halved. Should such a sample have a target at
+    every position, only its first token is the prompt.
     """
     has_label_key = isinstance(batch, Mapping) and any(key in batch for key in LABEL_KEYS)
     has_targets = has_label_key or isinstance(batch, tuple | list)

@@ -39,7 +39,8 @@ class Regression:
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         """Return the sums that the metrics need. With up to 64 targets per sample, also return targets and outputs.
 
-        R2 needs separate sums for each column of two-dimensional targets. Any other shape counts as one column.
+        R2 is computed for each column, so targets of the shape (samples, columns) get separate sums for each column.
+        For targets of any other shape, all elements count as one column.
         """
         outputs, targets = _outputs_and_targets(model, batch)
         rows = {"each/target": targets, "each/prediction": outputs} if targets[0].numel() <= _FEW_TARGETS else {}

@@ -56,10 +56,10 @@ class Mirror:
             )
 
     def require_no_foreign_folders(self, listed: list[UploadedCheckpoint]) -> None:
-        """Refuse the mirror if a folder among `listed` has no manifest, and the harness has never written there.
+        """Refuse the mirror if a folder among `listed` may be another program's checkpoint.
 
-        The uploader would delete such a folder as an unfinished upload. But at a URL without the harness's marker file,
-        the folder may be another program's checkpoint.
+        The uploader takes any folder without a manifest for an unfinished upload, and deletes it. That is safe only if
+        the mirror has the marker file, which shows that the harness has written to this URL before.
         """
         unfinished = [uploaded for uploaded in listed if not (uploaded.manifest or uploaded.is_damaged)]
         if unfinished and not self._is_marked and _MARKER not in self.storage.files_in():

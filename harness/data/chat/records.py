@@ -22,7 +22,8 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _ROLE_ALIASES = {"human": "user", "observation": "tool", "function": "tool"}
 _ROLE_ALIASES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot"), "assistant")
 _CONTENT_KEYS = {"content", "value", "refusal", "tool_calls", "function_call"}  # A message has at least one of these.
-_REPLY_KEYS = {"prompt": ("completion", "response"), "instruction": ("output", "response")}  # by the prompt's key
+# For each key that may hold a prompt, the keys that may hold the reply to it.
+_REPLY_KEYS = {"prompt": ("completion", "response"), "instruction": ("output", "response")}
 _CSV_LAYOUTS = [["prompt", "chosen", "rejected"], ["prompt", "completion"], ["prompt", "response"]]
 _CSV_LAYOUTS += [["instruction", "output"], ["instruction", "response"]]
 _OPTIONAL_COLUMNS = ("system", "system_prompt", "input", "context", "history", "tools", "functions", "label")
@@ -39,7 +40,7 @@ class Conversation:
         trained: The indices of the replies that the loss covers.
         options: Further arguments for the template, such as the tools.
         plain: The prompt and the completion, if the record gives them as two texts, which need no template.
-        has_prompt: Whether the record gives a prompt apart from the replies, and not just one list of messages.
+        has_prompt: Whether the record gives its prompt and its reply separately, and not as one list of messages.
     """
 
     messages: list[Message]
@@ -77,8 +78,8 @@ def awaiting_reply(record: dict[str, Any]) -> Conversation:
     """
     fields = _fields_of(record)
     if "text" in fields and not _first_key(fields, ("messages", "conversations", "conversation", *_REPLY_KEYS)):
-        # `text` serves as the prompt only in a record that has no other prompt. In Alpaca's layout, `text` also
-        # contains the reply.
+        # The record has no other prompt, so `text` serves as one. Any other prompt is preferred, because Alpaca's
+        # records have a `text` too, and that text includes the reply.
         fields["prompt"] = fields["text"]
     conversation = _parse_record({"response": ""} | fields)[0]
     if not conversation.messages or conversation.messages[-1]["role"] != "assistant":

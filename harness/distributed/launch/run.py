@@ -121,8 +121,8 @@ class _Launcher:
         The last attempt decides the outcome: its results are returned, or its error is raised.
         """
         restarts = 0 if self._cluster.joined else self._first.config.max_restarts
-        # Wait until the main supervisor has started its ranks. That supervisor may be hosting the store, and no rank
-        # may connect to the store while the hosting process forks; see `Attempt.__init__`.
+        # The main supervisor may be hosting the store, and no rank may connect to the store while its host forks; see
+        # `Attempt.__init__`. So every other supervisor waits until the main one has started its ranks.
         if not self._cluster.is_main:
             self._cluster.store().wait_for("started")
         with signals.listening(self._request_stop, self._abort):

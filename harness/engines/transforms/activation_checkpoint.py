@@ -64,7 +64,11 @@ class ModuleSnapshot:
         ]
 
     def restore(self) -> None:
-        """Put the recorded state back. A snapshot with `copies` hands out new copies, and so can be restored again."""
+        """Put the recorded state back.
+
+        With `copies`, the modules get new copies of the recorded values. So the record itself never changes, and can be
+        restored again.
+        """
         for module, attributes, buffers, parameters in self._states:
             current, slots = vars(module), buffer_slots(module)
             for name in current.keys() - attributes.keys() - _TORCH_ATTRIBUTES:
@@ -74,8 +78,10 @@ class ModuleSnapshot:
                 del slots[name]
             for name, buffer in self._buffers(buffers).items():
                 slots[name] = buffer
-            for name, parameter in parameters.items():  # torch.func.functional_call swaps them temporarily
-                if not isinstance(parameter, DTensor):  # FSDP2 decides when a nested unit holds its shards
+            # Put the parameter objects back too, since torch.func.functional_call replaces them while it runs. Skip a
+            # DTensor: it is a shard of a nested unit, and FSDP2 itself swaps it for the unsharded parameter and back.
+            for name, parameter in parameters.items():
+                if not isinstance(parameter, DTensor):
                     parameter_slots(module)[name] = parameter
 
     def _attributes(self, attributes: dict[str, Any]) -> dict[str, Any]:
@@ -94,7 +100,7 @@ class ActivationCheckpointer:
 
     Args:
         device: The device whose random generator must be replayed.
-        notes: The list of notes for the user, which gets one for each module that cannot be recomputed.
+        notes: Messages for the user. One is appended for each module that cannot be recomputed.
 
     Attributes:
         exempt: The modules that run without checkpointing, because they use `torch.func`.
@@ -149,7 +155,7 @@ class ActivationCheckpointer:
                 context_fn=lambda: (self._recording(replay.originals), replay),
             )
         except RuntimeError as error:
-            if "support saved tensor hooks" not in str(error):  # the text of torch.func's error
+            if "support saved tensor hooks" not in str(error):  # torch.func says this under checkpointing
                 raise
         else:
             if any(version_of(tensor) != version for tensor, version in versions):

@@ -49,7 +49,8 @@ def call(
     """Return `forward(*args, **kwargs)`, and copy the tensors that autograd saves meanwhile to the host.
 
     `forward` belongs to the unit `module`, and `to_host` makes each copy. The unit's weights stay on the device. So do
-    the `kwargs` and the `args` after the first if they need no gradient, such as a mask that all units share.
+    those `args` and `kwargs` that need no gradient, such as a mask that all units share. The exception is `args[0]`,
+    the unit's own input, which is copied even if it needs no gradient.
     """
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
@@ -66,7 +67,9 @@ def call(
             is_dense = tensor.layout == torch.strided and not (isinstance(tensor, nn.Parameter) or tensor.is_nested)
             is_large = is_dense and tensor.nbytes >= _MIN_BYTES
             if not is_large or storage_id_of(tensor) in map(storage_id_of, [*module.parameters(), *shared]):
-                kept = tensor if tensor.is_leaf else tensor.detach()  # A node that held its own output would leak.
+                # The tensor may be the output of the autograd node that saves it. Without `detach`, the two would refer
+                # to each other, and would never be freed.
+                kept = tensor if tensor.is_leaf else tensor.detach()
                 return lambda: require_unchanged(kept, version)
         key = StorageWeakRef(tensor.untyped_storage()), version
         copy = copies[key] = copies.get(key) or to_host(tensor)
@@ -76,4 +79,6 @@ def call(
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):
             return forward(*args, **kwargs)
     finally:
-        copies.clear()  # Autograd keeps the hooks, and would otherwise keep every copy until the unit's last backward.
+        # Autograd keeps `pack`, and so `copies`, until the unit's backward ends. Emptying the dict lets each host copy
+        # be freed as soon as the backward has used it.
+        copies.clear()

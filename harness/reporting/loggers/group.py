@@ -97,7 +97,8 @@ class Loggers:
                 getattr(logger, method)(*args)
         except Exception as error:
             self._report_failure(name, method, error)
-            if method == "start_run":  # the dict is replaced, not changed, since `call` may be iterating over it
+            # A logger that fails to start is dropped. Build a new dict, since `call` may be iterating over the old one.
+            if method == "start_run":
                 self._loggers = {other: logger for other, logger in self._loggers.items() if other != name}
 
     def _wait(self, timeout_s: float, consequence: str) -> None:
