@@ -80,7 +80,9 @@ class JobRequest:
             elif not history.had_a_checkpoint(folder):
                 self.record_config()
             elif config.resume in (None, "auto") and not config.checkpoint.mirror:
-                history.require_no_earlier_run(folder)  # The run's checkpoints are gone, and no mirror can have them.
+                # An earlier run saved checkpoints here, but they are gone, and there is no mirror to fetch them from.
+                # So this job would start from step 0 in that run's folder.
+                history.require_no_earlier_run(folder)
             yield
 
     def notes_on_resume(self, resume: str | None) -> list[str]:

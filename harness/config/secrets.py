@@ -93,9 +93,10 @@ def _secrets_from_environment(node: Any, name: str) -> Iterator[Secret]:
 def _secrets_in_interpolation(node: Any, key: Any, name: str, text: str) -> Iterator[Secret]:
     """If the interpolation at `node[key]` reads secret variables, yield its value, and then each variable's value.
 
-    `text` is the unresolved interpolation. It is resolved a second time, with an `oc.env` that returns `${oc.env:NAME}`
-    for a secret variable in place of its value. The second resolution shows which variables are read, even indirectly.
-    Its result is the text that checkpoints store.
+    `text` is the unresolved interpolation. The interpolation is first resolved as usual, for example to "Bearer abc".
+    It is then resolved again, with an `oc.env` that leaves each secret variable as a reference, which gives
+    "Bearer ${oc.env:TOKEN}". The second resolution shows which variables are read, even indirectly, and its result is
+    the text that checkpoints store.
     """
     value = node[key]
     variables = []

@@ -154,9 +154,10 @@ def _batch_norm(
             running_mean.data.lerp_(mean.detach().to(running_mean.dtype), momentum)
             unbiased = variance.detach() * total / (total - 1).clamp(min=1)
             running_var.data.lerp_(unbiased.to(running_var.dtype), momentum)
-        # In evaluation mode, torch's kernel gives no gradient to the mean and the variance. So the scale gets a factor
-        # that is exactly 1 and depends on the variance, and the shift gets a term that is exactly 0 and depends on the
-        # mean. The gradients of the statistics flow through that factor and that term.
+        # torch's kernel is called in evaluation mode below, since only that mode normalises with given statistics. But
+        # that mode gives no gradient to the mean and the variance. So the scale gets a factor that is exactly 1 and
+        # depends on the variance, and the shift gets a term that is exactly 0 and depends on the mean. The gradients of
+        # the statistics flow through that factor and that term.
         inverse = (variance + eps).rsqrt()
         scale = inverse / inverse.detach() * (1 if weight is None else weight)
         shift = (0 if bias is None else bias) - (mean - mean.detach()) * inverse.detach() * scale

@@ -85,7 +85,10 @@ class ParamInfo:
 
     @property
     def full_dtype(self) -> torch.dtype:
-        """The dtype of the full values between passes: fp32, unless a teacher keeps the dtypes it was built in."""
+        """The dtype that the unsharded parameter has between two runs of the model.
+
+        This is fp32, except in a teacher without a `dtype`, whose parameters keep the dtypes they were built in.
+        """
         return self.dtype if self.teacher and not self.teacher.dtype else torch.float32
 
     @property
@@ -106,11 +109,11 @@ class ParamInfo:
         return any(module.max_norm is not None for module in embeddings)
 
     def replace(self, values: torch.Tensor) -> None:
-        """Put a new Parameter with these `values` at each of the sites."""
+        """Put a new Parameter with these `values` into every module that holds this parameter."""
         self.put(nn.Parameter(values, requires_grad=self.trainable))
 
     def put(self, tensor: torch.Tensor) -> None:
-        """Put `tensor` itself at each of the sites."""
+        """Put `tensor` itself, not wrapped in a new Parameter, into every module that holds this parameter."""
         for module, attribute in self.sites:
             parameter_slots(module)[attribute] = tensor
 
@@ -258,7 +261,8 @@ class Layout:
         views = defaultdict(list)
         for module in self._modules.values():
             for name, value in [*vars(module).items(), *buffer_slots(module).items()]:
-                # torch's older spectral_norm leaves `weight` as a view of `weight_orig`, but replaces it before use.
+                # An attribute with an `_orig` parameter is skipped. torch's older spectral_norm leaves `weight` as a
+                # view of `weight_orig`, but computes a new `weight` before each forward, so the view is never used.
                 if name in ("_parameters", "_buffers", "_modules") or f"{name}_orig" in parameter_slots(module):
                     continue
                 for leaf in tree_leaves(value):
@@ -408,8 +412,11 @@ def repeated_blocks(model: nn.Module) -> set[str]:
     """Return the paths of the modules of `model` that are its units by default.
 
     The candidates are the children of every ModuleList, ModuleDict and Sequential. A candidate is chosen if another
-    candidate has the same class, and no chosen module encloses it. Three kinds of candidates are tried in turn, until
-    one gives a result: blocks with a class of their own, then Sequentials too, and then single layers.
+    candidate has the same class, and no chosen module encloses it.
+
+    The first attempt considers only candidates that have submodules and are not plain Sequentials. If it chooses
+    nothing, the second also considers plain Sequentials. The third considers every candidate with a weight of two or
+    more dimensions, such as a single Linear.
     """
     listed = {
         f"{path}.{name}" if path else name: child

@@ -62,7 +62,9 @@ def export(checkpoint: Path, manifest: Manifest, out: Path, options: ExportOptio
     if ema:
         if computed := [name for name in Naming.of(manifest).hidden if name in model.added]:
             raise Refusal(
-                f"the model's own hooks computed {listing(computed, 3)} from the plain weights.", "Add --no-ema."
+                f"the moving average cannot be exported, because the model's state-dict hooks made the saved "
+                f"{listing(computed, 3)} from the weights that are not averaged.",
+                "Add --no-ema.",
             )
         remarks.append("This is the moving average, which the run validated; --no-ema exports the plain weights.")
 

@@ -47,7 +47,7 @@ class FrozenBase:
         self.pretrained: PretrainedWeights | None = None
         self._record: dict[str, Any] | None = None  # the manifest's `lora.base`: the file's location, keys and checksum
         self._shards: dict[str, Shard] = {}  # the shards that began with the file's values, by name
-        self._file_keys: dict[str, str] = {}  # the key in the file of each of `_shards` that can be read again
+        self._file_keys: dict[str, str] = {}  # for each of `_shards` that can be read from the file again, its key
         self._shard_checksums: dict[str, int] = {}  # the initial checksum of each of `_shards`
         self._buffer_checksums = {
             name: checksums.of_tensor(buffer) for name, buffer in engine.layout.model_buffers.items()
@@ -56,8 +56,8 @@ class FrozenBase:
     def start(self, pretrained: PretrainedWeights | None) -> None:
         """Collective. Record the base of a new run, once the shards have their initial values.
 
-        `pretrained` is the file that was loaded. If there is none, but the constructor has called transformers'
-        `from_pretrained`, the base is compared with the file that transformers has read.
+        `pretrained` is the file that the harness has loaded, or None. The model's constructor may instead have loaded a
+        file itself, with transformers' `from_pretrained`. That file then counts as the base's file.
         """
         model = self._engine.model
         if pretrained is None and is_transformers_model(model) and was_loaded(model):
@@ -184,7 +184,7 @@ class FrozenBase:
         if lora.fused_experts(self._engine.model) and not self._fused:
             text += "the experts have no adapters; to give them some, add `experts` to lora.targets\n"
         text += f"the base takes {byte_size(sum(shard.nbytes for shard in base))} on rank 0{in_4_bits}; "
-        text += f"checkpoints hold {saved:,} of its parameters, as no file does" if saved else "checkpoints omit it"
+        text += f"checkpoints hold {saved:,} of its parameters that no file has" if saved else "checkpoints omit it"
         return text
 
     def notes_on_idle_adapters(self) -> list[str]:

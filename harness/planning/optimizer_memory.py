@@ -65,7 +65,8 @@ def optimizer_footprint(
                 sharded_state += state_bytes[param.name] * share_of(param)
                 continue
             full_bytes = 4 * param.shape.numel()
-            # Between steps, an owner keeps the full weight if the optimizer is unknown, but never the full gradient.
+            # During a step, the owner has the full weight and the full gradient. It frees both afterwards, except that
+            # it keeps the weight for an optimizer that `kinds` does not list.
             kept_bytes = 0 if kinds.is_known(optimizer) else full_bytes
             owned_state[owner] += state_bytes[param.name] + kept_bytes
             step_copies[owner] += 2 * full_bytes - kept_bytes

@@ -35,7 +35,8 @@ def overrides(
         settings: The model's generation config. A value that differs from the published one was set by the user, and is
             kept.
         source: The folder of the published model. If it is None, every setting counts as the user's.
-        preparation: How the run's data was prepared, which describes the training targets.
+        preparation: The dataset's record of how its samples were made. It has facts about the texts that the model was
+            trained to produce, such as `max_target_length`, `stop_tokens` and `language`.
         given: `task.generate`, if it is set. Decoding is then greedy, unless `given` asks for sampling or beams.
     """
     inherited = hub.config_in(source) | hub.config_in(source, "generation_config.json") if source else {}

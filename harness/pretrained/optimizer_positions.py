@@ -32,7 +32,8 @@ def in_groups(groups: list[list[Any]], params: list[ParamInfo], fits: Fits) -> l
     """Pair `params` with the entry numbers in the parameter `groups`, so that `fits` accepts each pair.
 
     Returns:
-        Up to two pairings; or None if there were too many candidates to finish the search.
+        No pairing if none fits, one if it is the only one, and two if several fit. None means that there were too many
+        candidates to finish the search.
     """
     if sum(map(len, groups)) != len(params):
         return []
@@ -54,7 +55,7 @@ def in_wrappers(wrappers: list[list[Any]], model: nn.Module, params: list[ParamI
     """Return up to two pairings of the `params` of `model` with the entry numbers in fairscale's `wrappers`.
 
     The wrappers are listed outermost first. A wrapper has the parameters of one module, except those that belong to
-    wrappers inside that module. `fits` accepts each pair of a pairing.
+    wrappers inside that module. An entry is paired with a parameter only if `fits` accepts the two.
 
     The search first assumes that every repeated block was wrapped, and drops that assumption only if nothing fits.
     Without the assumption there would always be a second solution: one block has no wrapper of its own, and its

@@ -35,7 +35,8 @@ def prepare_rank(config: Config, world: World) -> None:
         Refusal: The ranks of the `world` were started with different configs.
     """
     own = dataclasses.asdict(config)
-    # Sections with an object that the user built are not compared: a stream or a logger may rightly differ by rank.
+    # The ranks compare their configs, except for sections that may rightly differ by rank. Those include every section
+    # that holds an object which the user's script has built, such as a stream. `_object_` marks such an object.
     own = {
         key: section
         for key, section in own.items()

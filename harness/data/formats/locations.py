@@ -43,8 +43,9 @@ def split_files(
     """Find the training and the validation files. Raises `Refusal` as `find_files` does.
 
     Args:
-        path: `data.path`. If a folder has files or subfolders named train, and others named val or test, then those
-            named train and val become the two splits. The folder's other files are ignored.
+        path: `data.path`. A folder is divided by name if it has a file or subfolder named train, and another named val
+            or test. For example, from train.txt, val.txt, test.txt and notes.txt, the first two become the two splits,
+            and the other two are ignored.
         val_path: `data.val_path`. Its files replace the validation files found in `path`, and are never trained on.
         suffixes: The file types to take from a folder.
         exact_names: Whether a file counts as named after a split only if its whole stem is the split's name. If true,
@@ -169,7 +170,8 @@ def _divide_by_name(files: list[Path], root: Path, exact_names: bool) -> tuple[l
         parts = [part.lower() for part in file.relative_to(root).parts]
         if exact_names:
             return parts[0].split(".")[0]
-        # Only a number may follow the split's name, so train-timetable.txt is not named after a split.
+        # Unless the file is a shard, only a number or an extension may follow the split's name. So train-01.txt is
+        # named after a split, and train-timetable.txt is not.
         if suffix(file) not in SHARD_SUFFIXES:
             return re.split(r"\.|[-_]\d", parts[0])[0]
         words = re.split(r"[-_./]", "/".join(parts))  # as in data/train-00000-of-00004.parquet

@@ -145,8 +145,9 @@ def of_process(pid: int, dump_file: Path) -> list[Frame]:
     text = ""
     with contextlib.suppress(OSError), dump_file.open(errors="replace") as file:
         file.seek(0, os.SEEK_END)
-        # Send the signal to the main thread where possible. If another thread handled the signal, the main thread of a
-        # stopped process would run on after SIGCONT, and the dump would show a later line.
+        # Send the signal to the main thread where possible. With `os.kill`, another thread may write the dump. If the
+        # process was stopped, its main thread then runs on after SIGCONT, and the dump shows a later line than the one
+        # at which it had stopped.
         if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):
             tgkill(pid, pid, DUMP_SIGNAL)
         else:

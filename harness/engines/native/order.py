@@ -20,8 +20,8 @@ class OrderGuard:
 
     Args:
         world: The job's ranks.
-        is_static: Whether the ranks are known to agree in a pass that has no trace. If not, the ranks exchange and
-            compare each event of such a pass.
+        is_static: Whether all ranks are known to run the same layers, whatever their samples. If not, the ranks send
+            each other every event of a pass that has no trace, such as the first pass, and compare those events.
     """
 
     def __init__(self, world: World, is_static: bool) -> None:

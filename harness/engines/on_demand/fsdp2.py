@@ -95,7 +95,8 @@ class Fsdp2(ShardedEngine):
 
     def _reduce(self, state: UnitState, gradients: dict[int, Tensor | None]) -> None:
         group = self._fsdp_groups[state.param_group]
-        if not hasattr(group.fsdp_params[0], "_unsharded_param"):  # FSDP2 skips a group that was never unsharded
+        # FSDP2 does not reduce the gradients of a group that has never been unsharded, so unshard such a group once.
+        if not hasattr(group.fsdp_params[0], "_unsharded_param"):
             self.start_unshard(state.param_group)
             self.finish_unshard(state.param_group)
             self.reshard(state.param_group)

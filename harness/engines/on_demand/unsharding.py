@@ -187,7 +187,9 @@ class Unsharder:
             return
         if state.external_refs > 0:
             return
-        if ParamBinding.changed_among(state.bound):  # the changes reach the shards only at the end of the pass
+        # In-place changes to parameters are copied into the shards only when the pass ends, so resharding now would
+        # lose them.
+        if ParamBinding.changed_among(state.bound):
             self.pinned.add(state)
             return
         for binding in state.bound:
@@ -228,9 +230,10 @@ class Unsharder:
 
     @contextmanager
     def recounting(self, states: Iterable[UnitState]) -> Iterator[None]:
-        """Count the tensors that appear or vanish on the storages of `states` inside the context as internal.
+        """Keep `external_refs` of the units `states` unchanged across the context, by adjusting `internal_refs`.
 
-        Use this around the library's work, which may create or drop tensors on those storages.
+        Use this around the library's work. The library may create or drop tensors on the units' storages, and those
+        tensors must not be mistaken for the user's.
         """
         before = [(state, state.external_refs) for state in states if state.unsharded is not None]
         yield
@@ -297,7 +300,8 @@ class Unsharder:
         try:
             state.backend.reshard(state.param_group)
         except RuntimeError:
-            # After `.numpy()` a storage can never be resized. Leave it to the array, and give the backend a new one.
+            # If the user's code has called `.numpy()` on a weight, the weight's storage can never be resized again.
+            # The NumPy array keeps that storage, and the backend's tensors get a new one.
             replacements: dict[int, torch.UntypedStorage] = {}
             for tensor in state.backend.unshard_outputs(state.param_group):
                 if not (old := tensor.untyped_storage()).resizable():

@@ -1,8 +1,9 @@
 """Fast bf16 and fp16 on CPUs that have no half-precision hardware.
 
-Matrix products, convolutions and attention run torch's fp32 kernels on the half inputs, and round the result. Hardware
-with fp32 accumulation computes the same, so storage, rounding and overflow stay those of the half type. Only the CPU
-kernels of these operators are replaced, so no other operation is slowed by a call into Python.
+Matrix products, convolutions and attention convert their half inputs to fp32, run torch's fp32 kernels, and round the
+result to the half type. Half-precision hardware that accumulates in fp32 computes the same. So tensors still take the
+memory of the half type, and still round and overflow as that type does. Only the CPU kernels of these operators are
+replaced, so no other operation is slowed by a call into Python.
 
 `switch(True)` turns the emulation on for the process, and `switch(False)` turns it off.
 """

@@ -41,7 +41,7 @@ def _own_tensors(saved: SavedState, world: World, kind: str) -> dict[str, Tensor
 def _read_object(saved: SavedState, world: World, name: str) -> Any:
     """Return the plain data that was saved under `name`, or None if the checkpoint has none.
 
-    A rank reads its own copy if it saved one and the number of ranks is unchanged. Otherwise it reads the shared copy.
+    A rank reads its own copy if it saved one and the number of ranks is unchanged. Otherwise it reads rank 0's copy.
     """
     own, stored = f"state.rank.{world.rank}.{name}", saved.tensors
     key = own if world.had_same_ranks(saved.manifest) and own in stored.shapes else f"state.{name}"
@@ -54,8 +54,9 @@ def _read_object(saved: SavedState, world: World, name: str) -> Any:
 class ModelState:
     """Saves the model's parameters and buffers, and records which parameters train.
 
-    The buffers are saved with the values that `RankBuffers.agreed` gives. A rank also saves each of its own buffers
-    that differs from the agreed value.
+    Buffers may differ between ranks, so each is saved with one *agreed* value from `RankBuffers.agreed`: the ranks'
+    mean for a float buffer, and otherwise rank 0's value. A rank also saves each of its own buffers that differs from
+    the agreed value.
 
     Args:
         model: The sharded model.
@@ -76,7 +77,8 @@ class ModelState:
         layout.require_unchanged(thoroughly=True)
         naming, agreed = state_dicts.describe(engine)[0], self._buffers.agreed()
         shapes = {name: buffer.shape for name, buffer in agreed.items()}
-        # Only changes since the model was built are recorded, so that a resumed run can still change trainer.freeze.
+        # `requires_grad` is recorded only for the parameters where it has changed since the model was built. On a
+        # resume the other parameters follow trainer.freeze, so the user can still change that setting.
         info = {
             "requires_grad": {
                 param.name: not at_first[param.name]
@@ -211,7 +213,9 @@ class DataLoaderEntry:
         try:
             content = objects.encode(loader_state.state)
         except pickle.PickleError as error:
-            self._notes([f"the state_dict of data.train cannot be saved, so a resume will read it again: {error}"])
+            self._notes(
+                [f"the state_dict of data.train cannot be saved, so a resume will reread the epoch's samples: {error}"]
+            )
             return State()
         key = f"state.rank.{self._world.rank}.data" if loader_state.state.get("ranks") else "state.data"
         return State([SaveItem.of_bytes(key, content)])
