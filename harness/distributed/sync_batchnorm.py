@@ -96,12 +96,23 @@ def prepare(model: nn.Module, setting: bool | str, ranks: int, device: torch.dev
     layers = [module for module in model.modules() if isinstance(module, nn.SyncBatchNorm)]
     if setting:
         for layer in layers:
-            layer.forward = BatchNorm.forward.__get__(layer)  # type: ignore[method-assign]
+            if type(layer).forward is nn.SyncBatchNorm.forward:
+                layer.forward = BatchNorm.forward.__get__(layer)  # type: ignore[method-assign]
+            elif not isinstance(layer, _PlainForward):
+                # A subclass, such as timm's SyncBatchNormAct, keeps its own forward. The added base class comes next in
+                # the method resolution order, so the subclass's call of `super().forward` reaches `_PlainForward`.
+                layer.__class__ = type(type(layer).__name__, (type(layer), _PlainForward), {})
     elif layers and ranks > 1 and device.type == "cpu":
         raise Refusal("torch's SyncBatchNorm does not run on CPU ranks.", "Set trainer.sync_batchnorm=true.")
     if setting is True and not batch_norms_of(model):
         return ["trainer.sync_batchnorm is set, but the model has no BatchNorm layer"]
     return []
+
+
+class _PlainForward(nn.SyncBatchNorm):
+    """A SyncBatchNorm that runs as a plain BatchNorm."""
+
+    forward = BatchNorm.forward  # type: ignore[assignment]
 
 
 def _native_batch_norm(

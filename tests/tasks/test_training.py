@@ -247,7 +247,7 @@ class Native(nn.BatchNorm2d):
 
 
 class Norms(nn.Module):
-    """BatchNorm layers: torch's own, one with no weights and a cumulative average, and two with a custom forward."""
+    """BatchNorm layers: torch's own, one with no weights and a cumulative average, and some with a custom forward."""
 
     def __init__(self, sync=nn.SyncBatchNorm):
         super().__init__()
@@ -258,8 +258,11 @@ class Norms(nn.Module):
             timm.layers.BatchNormAct2d(3),
             nn.BatchNorm2d(3, affine=False, momentum=None),
             sync(3),
+            timm.layers.BatchNormAct2d(3),
         )
         self.blocks = nn.Sequential(*(nn.Sequential(nn.Conv2d(3, 3, 1, bias=False), norm, nn.Tanh()) for norm in norms))
+        if sync is nn.SyncBatchNorm:  # This gives a subclass of SyncBatchNorm whose forward adds an activation.
+            self.blocks[-1] = timm.layers.convert_sync_batchnorm(self.blocks[-1])
         self.head = nn.Linear(12, 3)
 
     def forward(self, x):
