@@ -124,7 +124,7 @@ class ActivationCheckpointer:
             **kwargs: Its keyword arguments.
 
         Raises:
-            Refusal: The block changes a positional tensor argument in place.
+            Refusal: The block changes a tensor argument in place.
         """
         if not torch.is_grad_enabled() or module in self.exempt or in_func_transform():
             return forward(*args, **kwargs)
@@ -145,7 +145,7 @@ class ActivationCheckpointer:
             with matmuls:
                 return forward(*run_args, **run_kwargs)
 
-        versions = [(arg, version_of(arg)) for arg in args if type(arg) is Tensor]
+        versions = [(arg, version_of(arg)) for arg in (*args, *kwargs.values()) if type(arg) is Tensor]
         try:
             output = checkpoint(
                 run,

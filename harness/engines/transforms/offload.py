@@ -71,6 +71,7 @@ def call(
                 # to each other, and would never be freed.
                 kept = tensor if tensor.is_leaf else tensor.detach()
                 return lambda: require_unchanged(kept, version)
+        tensor = tensor.resolve_conj().resolve_neg()  # `conj()` only sets a flag, which a copy of the storage lacks.
         key = StorageWeakRef(tensor.untyped_storage()), version
         copy = copies[key] = copies.get(key) or to_host(tensor)
         return partial(copy.view, tensor.new_empty(0), int(tensor.storage_offset()), tensor.shape, tensor.stride())
