@@ -56,8 +56,8 @@ def digits(split: str, target: str = "class") -> Dataset:
     """
     if target not in _DIGIT_TARGETS:
         raise Refusal(f"the digits have no target {target}.", suggest(str(target), _DIGIT_TARGETS))
-    if split == "test":
-        raise Refusal("the digits have no test split.", "Use val.")
+    if split not in ("train", "val"):
+        raise Refusal(f"the digits have no {split} split.", "Use train or val.")
     package = importlib.util.find_spec("sklearn")
     if package is None or package.origin is None:
         raise Refusal("data=digits needs scikit-learn.", "Install the digits extra: pip install scikit-learn.")

@@ -39,13 +39,15 @@ def is_by_position(split_by: str | None) -> bool:
     return split_by == "position"
 
 
-def require_split(split: str, subject: str) -> None:
-    """Raise `Refusal` unless `split` is train or val.
+def require_split(split: str, subject: str, has_test: bool = False) -> None:
+    """Raise `Refusal` unless `split` is train or val, or is test and the data `has_test`.
 
     `subject` begins the message. For example, the subject "a text has" gives "a text has no split test."
     """
-    if split not in ("train", "val"):
-        raise Refusal(f"{subject} no split {split}.", "Name the test set's own files as data.test.path=PATH.")
+    if split == "test" and not has_test:
+        raise Refusal(f"{subject} no split test.", "Name the test set's own files as data.test.path=PATH.")
+    if split not in ("train", "val", "test"):
+        raise Refusal(f"{subject} no split {split}.", "Use train or val.")
 
 
 @dataclass(frozen=True)

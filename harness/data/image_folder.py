@@ -150,6 +150,7 @@ def image_folder(
     transforms = {"transform": transform, "val_transform": val_transform, "is_training": split == "train"}
     decoder = Decoder(augment, size=size, mean=mean, std=std, resize_with=resize_with, **resizing, **transforms)
     roots = list(map(Path, locations.expand(root)))
+    holdout.require_split(split, "a folder of images has", has_test=True)
     by_position = holdout.is_by_position(split_by)
     notes: list[str] = []
     split_files, all_files = [], []

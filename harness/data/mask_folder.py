@@ -119,6 +119,7 @@ def mask_folder(
     pipeline = AnnotatedPipeline(
         size, augment, mean, std, squash is not False, transform, val_transform, split == "train"
     )
+    holdout.require_split(split, "a folder of masks has", has_test=True)
     notes: list[str] = []
     by_split = {name: _pairs(*folders, skip_unmasked, notes) for name, folders in _layout(Path(root)).items()}
     if split == "test" and split not in by_split:

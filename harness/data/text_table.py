@@ -148,6 +148,7 @@ def table_files(
     rule = None if val_path else Holdout(*holdout_arguments)
     if split == "test":
         raise Refusal("a table has no test split.", "Name the test set's file as data.test.val_path=FILE.")
+    holdout.require_split(split, "a table has")
     path = val_path if split == "val" and val_path else train_path
     if not path:
         raise Refusal(f"data={kind} needs a file.", "Set data.train_path=FILE.")

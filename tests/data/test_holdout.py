@@ -3,6 +3,7 @@
 import shutil
 import struct
 import zlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,13 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from harness import Refusal
+from harness.data.builtin import digits
 from harness.data.formats import token_cache
 from harness.data.holdout import Holdout, of_one_class
 from harness.data.image_folder import image_folder
 from harness.data.loading import fingerprints, splits
 from harness.data.loading.order import stratified_holdout
+from harness.data.mask_folder import mask_folder
 from harness.data.text import text
 from harness.data.text_table import text_table
 from tests.data.shards import all_of, picture, sentences, write_rows
@@ -182,6 +185,21 @@ def test_two_rows_of_totals_and_thousands_become_no_classes(last_rows, cause):
     Path("a.csv").write_text(table(rows + last_rows), newline="")
     with pytest.raises(Refusal, match=cause):
         text_table("a.csv", "train", "tokenizer")
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        digits,
+        partial(image_folder, "data"),
+        partial(mask_folder, "data"),
+        partial(text, "data", seq_len=8),
+        partial(text_table, "data", tokenizer="tokenizer"),
+    ],
+)
+def test_a_misnamed_split_never_gives_the_training_data(build):
+    with pytest.raises(Refusal, match="no (split validation|validation split)"):
+        build("validation")
 
 
 def save_colour_png(path, values):
