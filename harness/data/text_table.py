@@ -152,12 +152,14 @@ def table_files(
     path = val_path if split == "val" and val_path else train_path
     if not path:
         raise Refusal(f"data={kind} needs a file.", "Set data.train_path=FILE.")
-    if val_path:
+    if path == val_path:
         return *locations.find_files(path, f"data.{split}_path", suffixes), None
     try:
-        files = locations.split_files(path, None, suffixes)
+        files = locations.split_files(path, val_path, suffixes)
     except Refusal as error:
         raise Refusal(error.cause.replace("data.path", "data.train_path"), error.cure) from None
+    if not files.of(split):
+        raise Refusal("all files of data.train_path are in data.val_path too.", "Leave out data.val_path.")
     return files.of(split), files.notes, None if files.val else rule
 
 

@@ -202,6 +202,15 @@ def test_a_misnamed_split_never_gives_the_training_data(build):
         build("validation")
 
 
+def test_a_table_is_not_trained_on_the_validation_and_test_files_beside_it():
+    save_tokenizer("tokenizer", ["a"])
+    for name in ("train", "val", "test"):
+        write_rows(f"set/{name}.jsonl", [{"text": f"{name} {label}", "label": label} for label in range(2)])
+    for train_path in ("set", ["set/train.jsonl", "set/val.jsonl"]):
+        training = text_table(train_path, "train", "tokenizer", val_path="set/val.jsonl")
+        assert all_of(training) == [(["train 0"], 0), (["train 1"], 1)]
+
+
 def save_colour_png(path, values):
     def chunk(kind, content):
         return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
