@@ -176,17 +176,24 @@ def _parse_record(record: dict[str, Any]) -> list[Conversation]:
     if "chosen" in record and "rejected" in record:
         prompt = _prompt_with_extras(record, _first_key(record, _REPLY_KEYS))
         prompt = messages if prompt is None else prompt
-        return _preference_pair(context, prompt, record["chosen"], record["rejected"], options)
+        return _preference_pair(context + _history(record), prompt, record["chosen"], record["rejected"], options)
     if messages is not None:
         return [_conversation(context, [], _parse_json(messages, list, "messages"), options)]
     for prompt_key, reply_keys in _REPLY_KEYS.items():
         if prompt_key in record and (reply_key := _first_key(record, reply_keys)):
-            for turn in _parse_json(record.get("history") or [], list, "history"):
-                if not (isinstance(turn, list) and len(turn) == 2):
-                    raise Refusal("history must be a list of [prompt, reply] pairs.")
-                context += _messages(turn[0], "user") + _messages(turn[1], "assistant")
+            context += _history(record)
             return [_conversation(context, _prompt_with_extras(record, prompt_key), record[reply_key], options)]
     raise Refusal(f"no conversation, only the keys {listing(record)}.", f"Each record needs {_LAYOUTS}.")
+
+
+def _history(record: dict[str, Any]) -> list[Message]:
+    """Return the messages of the earlier turns that the record lists under `history`."""
+    messages = []
+    for turn in _parse_json(record.get("history") or [], list, "history"):
+        if not (isinstance(turn, list) and len(turn) == 2):
+            raise Refusal("history must be a list of [prompt, reply] pairs.")
+        messages += _messages(turn[0], "user") + _messages(turn[1], "assistant")
+    return messages
 
 
 def _template_options(record: dict[str, Any]) -> dict[str, Any]:
@@ -201,13 +208,17 @@ def _template_options(record: dict[str, Any]) -> dict[str, Any]:
 def _prompt_with_extras(record: dict[str, Any], key: str) -> Any:
     """Return the record's prompt under `key`, or None if it has none.
 
-    If the prompt is a text, the record's input and context are appended, unless the prompt contains them already.
+    If the prompt is a text, the record's input and context are appended. Some datasets have built them into the prompt
+    already, and then they are not repeated. An instruction always gets them, as in the Alpaca format.
     """
     extras = [_as_text(record[name]) for name in ("input", "context") if name in record]
     if isinstance(record.get(key), list | dict | None) or not any(map(str.strip, extras)):
         return record.get(key)
     prompt = _as_text(record[key])
-    return "\n\n".join(filter(str.strip, [prompt, *(extra for extra in extras if extra not in prompt)]))
+    if key != "instruction":  # A short text, such as "e", may be part of the prompt by chance.
+        built_in = [extra for extra in extras if extra in (prompt if len(extra) > 30 else prompt.splitlines())]
+        extras = [extra for extra in extras if extra not in built_in]
+    return "\n\n".join(filter(str.strip, [prompt, *extras]))
 
 
 def _preference_pair(
