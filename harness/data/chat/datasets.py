@@ -253,6 +253,8 @@ class _Reformatted(Dataset):
         self._dataset, self._reference, self.collate = dataset, reference, reference.collate
         for name in ("is_random", "notes", "preparation", "fingerprint", "vocab_size", "tokens_per_sample"):
             setattr(self, name, getattr(dataset, name))
+        if hasattr(dataset, "most_positions"):
+            self.most_positions = dataset.most_positions
 
     def __len__(self) -> int:
         return len(self._dataset)
