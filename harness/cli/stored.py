@@ -23,7 +23,7 @@ from harness.distributed import environment
 from harness.errors import Refusal
 
 # If the command line chooses one of these as `data`, then `data.val_fraction` exists even if the run's data had none.
-_WITH_FRACTION = ("image_folder", "image_table", "webdataset", "text", "chat")
+_WITH_FRACTION = ("image_folder", "image_table", "webdataset", "text", "chat", "mask_folder", "coco")
 
 
 def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[str], StoredSettings | None]:

@@ -3,11 +3,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.cli.hydra_values import quoted
+from harness.cli.stored import _with_all_of_new_data
 from harness.distributed.launch.run import backend
 from tests.running import ROOT, TOY, cli, refused, summary, train
 
@@ -116,3 +118,11 @@ def test_awkward_paths_need_no_quoting():
 
 def test_cuda_gets_gloo_only_for_offload():
     assert [backend("cuda", offloads) for offloads in (False, True)] == ["nccl", "cuda:nccl,cpu:gloo"]
+
+
+def test_eval_takes_all_of_new_data_of_every_kind_that_holds_some_out():
+    for path in (ROOT / "conf/data").glob("*.yaml"):
+        settings = yaml.safe_load(path.read_text())
+        if "val_fraction" in settings and (key := next(filter(settings.__contains__, ["path", "root"]), None)):
+            given = {"data": path.stem, f"data.{key}": "new"}
+            assert _with_all_of_new_data([], given, {}) == ["data.val_fraction=1"], path.stem
