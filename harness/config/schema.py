@@ -425,7 +425,7 @@ class EvalConfig:
     checkpoint: str = setting("", "A checkpoint, a run folder, or the URL of a mirror.")
     which: Literal["latest", "best"] = setting("latest", "Which checkpoint of a run folder to take.")
     ema: bool | None = setting(None, "Evaluate the moving average in place of the weights. Null: as the run did.")
-    predictions: str | None = setting(None, "Write each sample's prediction to this file: .csv, .jsonl or .pt.")
+    predictions: str | None = setting(None, "Write each sample's prediction to this file: .csv, .json, .jsonl or .pt.")
     split: str | None = setting(None, "`val`, `test`, or a name in `data.val_sets`. Null: all validation sets.")
 
 

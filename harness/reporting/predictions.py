@@ -95,6 +95,9 @@ def write(
         ids = category_ids | getattr(dataset, "preparation", {}).get("category_ids", {})
         with output_file(path, "w") as file:
             file.write(f"[{','.join(strict_json(found) for row in rows() for found in _coco_results(row, ids))}]\n")
+    elif suffix == ".json":
+        with output_file(path, "w") as file:
+            file.write(f"[{','.join(map(strict_json, rows()))}]\n")
     elif suffix in (".jsonl", ".ndjson"):
         with output_file(path, "w") as file:
             file.writelines(strict_json(row) + "\n" for row in rows())

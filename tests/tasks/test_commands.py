@@ -187,6 +187,8 @@ def test_predict_on_a_dataset():
     cli("predict", "checkpoint=run", f"input={{_target_:{HERE}.points,length:7,seed:5}}", "predictions=out.jsonl")
     rows = list(map(json.loads, Path("out.jsonl").read_text().splitlines()))
     assert [(row["index"], row["prediction"]) for row in rows] == list(enumerate(expected.argmax(1).tolist()))
+    cli("predict", "checkpoint=run", f"input={{_target_:{HERE}.points,length:7,seed:5}}", "predictions=out.json")
+    assert json.loads(Path("out.json").read_text()) == rows
 
 
 class FrozenInside(toys.Lm):
