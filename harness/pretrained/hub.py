@@ -213,9 +213,9 @@ def _download_url(url: str) -> str:
     import torch.hub
 
     name = url.partition("?")[0].rpartition("/")[2]
-    # A file name that contains a checksum, as torchvision's do, is unique. Keep such a name, so that the harness and
-    # torchvision share one download. Any other name gets a hash of the URL as a prefix.
-    checksum = torch.hub.HASH_REGEX.search(name)
+    # torchvision's file names contain a checksum, and so are unique. Keep such a name, so that the harness and
+    # torchvision share one download. Any other name, such as checkpoint-1000.pt, gets a hash of the URL as a prefix.
+    checksum = torch.hub.HASH_REGEX.search(name) if url.startswith("https://download.pytorch.org/") else None
     unique = name if checksum else f"{hashlib.sha256(url.encode()).hexdigest()[:12]}_{name}"
     path = Path(torch.hub.get_dir(), "checkpoints", unique)
     with locked(path.with_name(path.name + ".lock")):

@@ -17,7 +17,7 @@ from torch import nn
 
 from harness import Refusal, Trainer
 from harness.cli import tools
-from harness.pretrained import matching
+from harness.pretrained import hub, matching
 from tests.pretrained import tiny
 from tests.running import assert_close, cli, on_ranks, refused, summary
 
@@ -243,6 +243,15 @@ def test_one_process_talks_to_the_hub_and_a_run_keeps_its_revision(local_hub):
     assert transformers.AutoConfig.from_pretrained("out").hidden_size == 16
     assert "has no revision v9" in refused(*job, "model.revision=v9")
     assert "gated model" in (output := refused(*job, "model.name=org/gated")) and "HF_TOKEN" in output
+
+
+def test_a_number_in_a_files_name_is_no_checksum(local_hub, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", os.path.abspath("torch-home"))
+    for commit in ("first", "second"):
+        Path("hub", commit).mkdir(parents=True)
+        Path("hub", commit, "checkpoint-1000.pt").write_text(commit)
+        url = f"{huggingface_hub.constants.ENDPOINT}/org/tiny/resolve/{commit}/checkpoint-1000.pt"
+        assert Path(hub._download_url(url)).read_text() == commit
 
 
 def test_old_names_of_a_norm_are_renamed_only_if_the_model_lacks_them():
