@@ -89,9 +89,11 @@ def depths(model: nn.Module, params: list[ParamInfo]) -> dict[str, int]:
         block, layer = param.name, _parent(param.name)
         while block and block not in block_numbers:
             block = _parent(block)
+        # A head may have a name such as `unembed`. A head that is tied to an embedding table counts as that table.
+        is_linear_head = param.name in head and all(isinstance(module, nn.Linear) for module, _ in param.sites)
         if block:
             found[param.name] = last_block = block_numbers[block]
-        elif is_embedding(param):
+        elif is_embedding(param) and not is_linear_head:
             found[param.name] = 0
         elif param.name in head or last_block == len(block_numbers):
             found[param.name] = len(block_numbers) + 1

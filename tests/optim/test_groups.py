@@ -52,6 +52,17 @@ DEPTHS = [
         lambda: transformers.BertForSequenceClassification(BERT),
         "bert.embeddings 0, bert.encoder.layer.1 2, bert.pooler 3, classifier 3",
     ),
+    (
+        lambda: torch.nn.ModuleDict(
+            {
+                "embed": torch.nn.Embedding(5, 2),
+                "blocks": torch.nn.ModuleList(torch.nn.TransformerEncoderLayer(2, 1, 2) for _ in range(2)),
+                "norm": torch.nn.LayerNorm(2),
+                "unembed": torch.nn.Linear(2, 5),
+            }
+        ),
+        "embed 0, blocks.1 2, norm 3, unembed 3",
+    ),
     (toys.Cnn, "blocks.0 1, blocks.1 2, head 3"),
 ]
 
