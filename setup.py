@@ -12,7 +12,7 @@ EXTRAS = {
     "float8": ["torchao>=0.18"],
     "timm": ["timm>=1.0.15"],
     "detection": ["pycocotools>=2.0.8"],
-    "text": ["jiwer>=4.0", "rouge-score>=0.1.2", "sacrebleu>=2.4", "torchmetrics>=1.4"],
+    "text": ["jiwer>=4.0", "regex", "rouge-score>=0.1.2", "sacrebleu>=2.4", "torchmetrics>=1.4"],
     "speech": ["jiwer>=4.0", "soundfile>=0.13", "soxr>=0.5", "transformers>=5.0"],
     "parquet": ["pyarrow>=16"],
     "s3": ["s3fs>=2025.3"],

@@ -1,7 +1,6 @@
 """Scores generated texts against their references, with the usual libraries or with the user's own functions."""
 
 import importlib.util
-import re
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -14,7 +13,7 @@ Scorer = Callable[[list[str], list[str]], Any]  # takes the generated texts and 
 _ROUGE = ("rouge1", "rouge2", "rougeL")
 # rouge-score's own tokenizer keeps only ASCII letters and digits, so most languages would score 0. This pattern finds
 # the same words in ASCII text, keeps other alphabets, and treats each Chinese or Japanese character as a word.
-_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W_\u3040-\u30ff\u3400-\u9fff]+")
+_WORD = r"[\u3040-\u30ff\u3400-\u9fff]|[^\W_\u3040-\u30ff\u3400-\u9fff]+"
 
 
 def _exact_match(texts: list[str], references: list[str]) -> float:
@@ -22,9 +21,10 @@ def _exact_match(texts: list[str], references: list[str]) -> float:
 
 
 def _rouge(texts: list[str], references: list[str]) -> dict[str, float]:
+    import regex  # Unlike `re`, it counts combining marks, such as Hindi's vowel signs, as parts of a word.
     from rouge_score.rouge_scorer import RougeScorer
 
-    scorer = RougeScorer(_ROUGE, tokenizer=SimpleNamespace(tokenize=lambda text: _WORD.findall(text.lower())))
+    scorer = RougeScorer(_ROUGE, tokenizer=SimpleNamespace(tokenize=lambda text: regex.findall(_WORD, text.lower())))
     totals = dict.fromkeys(_ROUGE, 0.0)
     for text, reference in zip(texts, references, strict=True):
         heartbeat()

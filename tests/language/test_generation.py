@@ -337,6 +337,7 @@ def test_metrics_by_name_and_in_any_script():
     found = metrics.compute(["Привет, мир", "猫が好き"], ["привет мир!", "猫が好き"])
     assert (found["rouge1"], found["rouge2"], found["normalized_wer"], found["longest"]) == (1, 1, 0, 11)
     assert found["cer"] > 0 and metrics.names is None
+    assert metrics.compute(["एक दिन"], ["एक दान"])["rouge1"] == 0.5
 
 
 def test_no_text_metric_hides_another_of_the_same_name():
