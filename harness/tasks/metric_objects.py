@@ -22,7 +22,7 @@ from harness.compat import torchmetrics_names as names
 from harness.compat.torch_names import module_slots, tree_map_only
 from harness.distributed.world import World
 from harness.engines.plain_state import is_user_class
-from harness.errors import listing
+from harness.errors import Refusal, listing
 
 
 class MetricSources(NamedTuple):
@@ -169,7 +169,8 @@ class MetricObjects(ExitStack):
     def compute_unreported(self, notes: list[str]) -> dict[str, float]:
         """Return the results of the metric objects that were updated, and that the task has not computed itself.
 
-        A result that is not a single number is left out, and a note for the user is appended to `notes`.
+        A result that is not a single number is left out, and a note for the user is appended to `notes`. Raises
+        `Refusal` if two results have the same name.
         """
         results: dict[str, Any] = {}
         for path, metric in self._sources.find().items():
@@ -177,11 +178,13 @@ class MetricObjects(ExitStack):
             if any(member.update_count for member in members) and not any(map(names.is_computed, members)):
                 result, name = metric.compute(), _reported_name(path)
                 if not isinstance(result, dict):
-                    results[name] = result
-                elif _is_collection(metric) or name in result:  # so that `map` is not logged as `map/map`
-                    results |= result
-                else:
-                    results |= {f"{name}/{key}": value for key, value in result.items()}
+                    result = {name: result}
+                elif not (_is_collection(metric) or name in result):  # so that `map` is not logged as `map/map`
+                    result = {f"{name}/{key}": value for key, value in result.items()}
+                if taken := sorted(results.keys() & result.keys()):
+                    cure = "Rename one of them, or give each MetricCollection a prefix."
+                    raise Refusal(f"{path} and another metric object would both be logged as {taken[0]}.", cure)
+                results |= result
         scalars = {
             name: float(value) for name, value in results.items() if torch.is_tensor(value) and value.numel() == 1
         }

@@ -258,6 +258,16 @@ def mistakes_are_named():
     assert "each/logits does not have one row" in fails(
         evaluating(lambda logits, _: {"each/logits": logits.flatten()}, **flat)
     )
+    sums = {head: {"total": torchmetrics.SumMetric()} for head in ("colour", "shape")}
+
+    def update_both(logits, _labels):
+        for metrics in sums.values():
+            metrics["total"].update(logits.sum())
+        return {}
+
+    clashing = evaluating(update_both)
+    clashing.sums = sums
+    assert "would both be logged as total" in fails(clashing)
     assert "does not fit the targets" in fails("regression")
     twos = with_targets(lambda x: torch.full((len(x), 3), 2))
     assert "wants 0 or 1" in refusal_of(lambda: recipes.trainer("ddp", "multilabel").fit(twos))
