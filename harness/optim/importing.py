@@ -138,7 +138,10 @@ def _import_group_state(group: LiveGroup, entries: dict[str, ParamState], locati
     differs between the file and the run.
     """
     inner, notes = group.optimizer.inner, []
-    arguments = inspect.signature(type(inner)).parameters
+    # A constructor may pass its keywords on to a base class, or to an optimizer that it wraps.
+    optimizers = [inner, *(value for value in vars(inner).values() if isinstance(value, torch.optim.Optimizer))]
+    classes = [base for optimizer in optimizers for base in type(optimizer).__mro__[:-1]]
+    arguments = {name for base in classes for name in inspect.signature(base.__init__).parameters}  # type: ignore[misc]
     # A state dict does not say which class wrote it. Versions of one class may differ in flags such as `maximize`, but
     # they have the same numeric settings, such as `betas`. So a file that lacks one of this optimizer's numeric
     # settings is from another class.

@@ -67,6 +67,20 @@ def a_plain_script_goes_on(name):
         assert_matches(continued(engine, f"{name}.pt", f"{name}.pt", *SCRIPTS[name][1:]), expected)
 
 
+class Forwarding(torch.optim.AdamW):
+    def __init__(self, params, **settings):
+        super().__init__(params, **settings)
+
+
+def the_runs_settings_hold_in_a_subclass_too():
+    plain_script("one-group")
+    plain, forwarding = (
+        continued("ddp", "one-group.pt", "one-group.pt", partial(kind, lr=0.01, betas=(0.5, 0.6)))
+        for kind in (torch.optim.AdamW, Forwarding)
+    )
+    torch.testing.assert_close(forwarding.state_dict(), plain.state_dict())
+
+
 def fairscale_script(device="cpu", copies=True):
     """Every rank takes the whole batch, so the mean of their gradients is one process's."""
     fairscale_patches.install((device := torch.device(device)).type)
@@ -127,6 +141,7 @@ CASES |= {"gathered": partial(fairscales_run_goes_on, "weights-True", "gathered.
 for flat in (True, False):
     CASES[f"shards-flat-{flat}"] = partial(fairscales_run_goes_on, f"both-{flat}", f"both-{flat}")
     CASES[f"own-files-flat-{flat}"] = partial(fairscales_run_goes_on, f"weights-{flat}", f"states-{flat}/rank-*.pt")
+CASES |= {"subclass": the_runs_settings_hold_in_a_subclass_too}
 CASES |= {"harness-checkpoint": a_harness_checkpoint_gives_its_state, "mistakes": mistakes_are_named}
 
 
