@@ -101,7 +101,7 @@ def read(location: str, weights_location: str | None, target: ImportTarget) -> d
     if len(states) > 1:
         raise Refusal(
             f"{location} holds {len(states)} optimizer states.",
-            "Name one file with one. If they are fairscale's shards, name those of the weights in init.weights.",
+            "Name a file that has just one. If they are fairscale's shards, name those of the weights in init.weights.",
         )
     return _read_plain(states[0], location, target)
 
@@ -205,7 +205,8 @@ def _pair_in_either_order(saved: SavedOptimizer, fits: Fits, location: str, targ
     if orders_disagree or any(isinstance(refusal, _SeveralFits) for refusal in refusals):
         raise Refusal(
             f"{location} has no names, and its shapes fit both the model's order and the order of the names.",
-            "Set init.optimizer_order=model if its script passed model.parameters(), or name if it sorted them.",
+            "Set init.optimizer_order=model if the script passed model.parameters() to its optimizer, or "
+            "init.optimizer_order=name if it sorted the parameters by name.",
         )
     return pairings[0]
 

@@ -58,7 +58,8 @@ _SMALL_UNIT = 2**20  # in elements; a unit up to this size is not resharded righ
 _MAX_SUMMONED_BYTES = 2**30
 _STALE_COPIES_NOTE = (
     "your code keeps tensors that it took from sharded parameters between steps, as model.state_dict() gives them. "
-    "They are copies: they do not follow training, and writing to them changes nothing. Keep the parameters"
+    "They are copies: they do not follow training, and writing to them changes nothing. Keep references to the "
+    "parameters themselves instead"
 )
 
 
