@@ -161,6 +161,7 @@ class Recordings(Dataset):
         except ValueError as error:
             raise Refusal(first_line(error).partition(" Language should")[0], "Give a code such as en or de.") from None
         self.preparation["language"] = str(language).lower()
+        self.collate_settings = {"language": self.preparation["language"]}
 
 
 def audio_table(

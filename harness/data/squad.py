@@ -57,6 +57,7 @@ class Questions(Dataset):
         self._tokenizer = tokenizers.load_tokenizer_with_offsets(tokenizer, "squad")
         self._length = min(setting_value(int, max_length, "data.max_length", least=8), self._tokenizer.model_max_length)
         self._stride = min(setting_value(int, stride, "data.stride", least=0), self._length // 2)
+        self.collate_settings = {"max_length": self._length, "stride": self._stride}
         self.vocab_size, self.preparation = len(self._tokenizer), tokenizers.preparation(str(tokenizer))
         self.notes: list[str] = []
         self.fingerprint: str | None = None

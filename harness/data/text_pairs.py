@@ -42,6 +42,7 @@ class TextPairs(Dataset):
         if not all(isinstance(length, int) and length > 1 for length in max_lengths):
             raise Refusal(f"data.max_length and data.max_target_length must be 2 or more, but they are {max_lengths}.")
         self.max_source, self.max_target = (min(length, self._tokenizer.model_max_length) for length in max_lengths)
+        self.collate_settings = {"max_length": self.max_source, "max_target_length": self.max_target}
         self.vocab_size = len(self._tokenizer)
         self.preparation = tokenizers.preparation(str(tokenizer)) | {"padding_side": self._tokenizer.padding_side}
         self.fingerprint = getattr(pairs, "fingerprint", None)
@@ -50,7 +51,9 @@ class TextPairs(Dataset):
         return len(self._pairs)
 
     def __getitem__(self, index: int) -> tuple[str, str | None]:
-        return tuple(self._pairs[index])
+        # The prefix is added here and not in `collate`, since a mixture uses one source's `collate` for all sources.
+        source, target = self._pairs[index]
+        return self._prefix + source, target
 
     def sample_name(self, index: int) -> str:
         """Return the source text at `index`, for the predictions file."""
@@ -68,7 +71,7 @@ class TextPairs(Dataset):
         """Tokenize `samples` into the model's keyword arguments, padded to the longest source and target."""
         sources, targets = zip(*samples, strict=True)
         options = {"padding": True, "truncation": True, "return_tensors": "pt", "return_token_type_ids": False}
-        batch = dict(self._tokenizer([self._prefix + text for text in sources], max_length=self.max_source, **options))
+        batch = dict(self._tokenizer(list(sources), max_length=self.max_source, **options))
         if targets[0] is not None:
             encoded = self._tokenizer(text_target=list(targets), max_length=self.max_target, **options)
             batch["labels"] = encoded["input_ids"].masked_fill(encoded["attention_mask"] == 0, IGNORE)
@@ -76,7 +79,8 @@ class TextPairs(Dataset):
 
     def largest_sample(self) -> tuple[str, ...]:
         """Return the longest source paired with the longest target, for an estimate of memory."""
-        return tuple(longest_texts(self._pairs, self._tokenizer, [self.max_source, self.max_target]))
+        source, target = longest_texts(self._pairs, self._tokenizer, [self.max_source, self.max_target])
+        return self._prefix + source, target
 
     def survey(self, split: str, may_cut_targets: bool) -> None:
         """Tokenize the first pairs, and add notes on the texts of `split` that are cut or that the tokenizer changes.
@@ -92,7 +96,7 @@ class TextPairs(Dataset):
         loss = None
         for start in range(0, min(len(self), _SURVEYED_PAIRS), 1024):
             sources, targets = zip(*map(self.__getitem__, range(len(self))[start : start + 1024]), strict=True)
-            source_rows = self._tokenizer([self._prefix + text for text in sources], verbose=False)["input_ids"]
+            source_rows = self._tokenizer(list(sources), verbose=False)["input_ids"]
             target_rows = self._tokenizer(text_target=list(targets), verbose=False)["input_ids"]
             self.preparation.setdefault("first_target_token", next(iter(target_rows[0]), None))
             for target, source_ids, target_ids in zip(targets, source_rows, target_rows, strict=True):

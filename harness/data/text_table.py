@@ -46,6 +46,7 @@ class TextTable(Dataset):
         self.fingerprint, self.label_range = getattr(texts, "fingerprint", None), getattr(texts, "label_range", None)
         self._tokenizer, self.vocab_size = tokenizer, len(tokenizer)
         self._max_length = min(max_length, tokenizer.model_max_length)
+        self.collate_settings = {"max_length": self._max_length}
         self.preparation: dict[str, Any] = {}
 
     def __len__(self) -> int:

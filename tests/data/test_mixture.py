@@ -14,6 +14,8 @@ from harness import Mixture, Refusal
 from harness.data.loading.mixing import MixtureOrder
 from harness.data.mixture import mixture
 from harness.data.text import text
+from harness.data.text_pairs import text_pairs
+from harness.errors import BlockingNote
 from harness.tasks.causal_lm import CausalLM
 from tests.data.shards import all_of, picture, sentences, write_rows, write_tar
 from tests.data.test_text import save_tokenizer
@@ -111,6 +113,22 @@ def test_texts_and_chats_are_weighed_by_their_tokens(pack):
     assert sum(size for size in sizes if size == 50) / sum(sizes) == pytest.approx(1 / 3, abs=0.04)
     batch = mixed.collate(all_of(mixed)[:20])
     assert batch["labels"].shape == (20, 50) and ("position_ids" in batch) == pack
+
+
+def test_each_source_of_pairs_keeps_its_prefix_and_none_is_cut_by_anothers_limit():
+    save_tokenizer("tokenizer", ["a b one two"])
+    write_rows("a.jsonl", [{"source": "a", "target": "b"}])
+
+    def pairs(prefix, **options):
+        return text_pairs(None, "val", "tokenizer", "a.jsonl", prefix=prefix, **options)
+
+    sources = [pairs("one "), pairs("two ")]
+    mixed = Mixture(sources)
+    rows = [mixed.collate([sample])["input_ids"].tolist() for sample in all_of(mixed)]
+    alone = [source.collate([source[0]])["input_ids"].tolist() for source in sources]
+    assert sorted(rows) == sorted(alone) and rows[0] != rows[1]
+    notes = Mixture([pairs(""), pairs("", max_length=8)]).notes
+    assert any(isinstance(note, BlockingNote) and "differ in max_length" in note for note in notes)
 
 
 def test_lists_do_as_well_as_dicts():

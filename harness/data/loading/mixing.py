@@ -5,13 +5,12 @@ draw's number to compute which sample of which source the draw takes. So the ord
 and a resume reads nothing again. Each source goes through epochs of its own, and is shuffled anew for each of them.
 """
 
-import itertools
 import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,7 @@ from harness.data.loading import splits
 from harness.data.loading.batches import Batch, BatchRequest, Fetcher, MapBatches, Split
 from harness.data.loading.order import DataLoaderState, Position, shuffled
 from harness.data.loading.workers import Loader
-from harness.errors import Refusal, listing
+from harness.errors import BlockingNote, Refusal, listing
 from harness.liveness import heartbeat
 
 _BLOCK = 1024  # A source's order is computed for this many positions at once, to spread NumPy's overhead.
@@ -61,7 +60,7 @@ class Mixture(Dataset):
         self.classes = shared_classes(list(datasets.values()))
         parts = {name: splits.as_split(f"sources.{name}", datasets[name], None, None, self.classes) for name in weights}
         self.sources = {name: part.dataset for name, part in parts.items()}
-        collate_kinds = {getattr(part.collate, "__qualname__", ""): part for part in parts.values()}
+        collate_kinds = {_kind_of(part.collate): part for part in parts.values()}
         if len(collate_kinds) > 1:
             names = listing(part.name for part in collate_kinds.values())
             raise Refusal(f"{names} make batches in different ways.", "Mix data of one kind.")
@@ -102,6 +101,11 @@ class Mixture(Dataset):
             if values := [getattr(dataset, name) for dataset in datasets if hasattr(dataset, name)]:
                 setattr(self, name, max(values))
         self.notes = [note for dataset in datasets for note in getattr(dataset, "notes", [])]
+        # The first source's `collate` makes all batches. `collate_settings` has the settings that it depends on.
+        first, *others = (getattr(dataset, "collate_settings", {}) for dataset in datasets)
+        if differing := [key for key in first if any(other.get(key) != first[key] for other in others)]:
+            cause = f"the mixture's sources differ in {listing(differing)}, but their samples share batches."
+            self.notes.append(BlockingNote(cause, "Give all sources the same value."))
 
     def _plan(self, weights: dict[str, float], unit: str) -> str:
         """Return the note that gives each source's share, and how many of its epochs one epoch of the mixture takes."""
@@ -114,12 +118,21 @@ class Mixture(Dataset):
         return f"the mixture draws from {'; '.join(lines)}"
 
 
+def _kind_of(collate: Any) -> str:
+    """Return a text that differs between collate functions of different names or classes, or with other arguments."""
+    if isinstance(collate, partial):
+        return f"{_kind_of(collate.func)} {collate.args} {collate.keywords}"
+    return getattr(collate, "__qualname__", type(collate).__qualname__)
+
+
 def _positive_weights(names: list[str], weights: Any) -> dict[str, float]:
     """Check the weights that were given to a `Mixture`, and return those above 0 in the order of `names`."""
     if weights is None:
         weights = dict.fromkeys(names, 1.0)
     elif not isinstance(weights, Mapping):
-        weights = dict(itertools.zip_longest(names, weights))
+        if len(weights := list(weights)) != len(names):
+            raise Refusal(f"a mixture of {len(names)} source(s) has {len(weights)} weight(s).", "Give one to each.")
+        weights = dict(zip(names, weights, strict=True))
     if set(weights) != set(names):
         raise Refusal(f"a mixture of {listing(names)} has weights for {listing(weights)}.", "Give one to each.")
     for name, weight in weights.items():
@@ -152,8 +165,8 @@ class MixtureOrder:
     reach a node, floor(n * share + phase) go to the left. `share` is the rate of the sources on the left, divided by
     the rate of all sources below the node. `phase` is a seeded offset below 1.
 
-    The arithmetic is exact. So in any range of consecutive draws, a source's count differs from its share by at most
-    one sample for each node above the source.
+    The arithmetic is exact. So in any range of consecutive draws, the number that a source gets differs from its exact
+    proportion by at most the source's depth in the tree.
 
     Args:
         mixture: The sources and their rates.
