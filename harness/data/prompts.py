@@ -16,8 +16,6 @@ from harness.data.formats import locations, records, tables, text_files
 from harness.errors import Refusal
 from harness.liveness import heartbeat
 
-_PROMPT_COLUMNS = [["prompt"], ["instruction"], ["text"]]
-
 
 class PromptFile(Dataset):
     """Prompts, tokenized in the same way as the run's training data.
@@ -88,7 +86,7 @@ class PromptFile(Dataset):
         return inner.decode(tokens, skip_special_tokens=True) if inner else self._tokenizer.decode(tokens)
 
     def _of_text(self, record: dict[str, Any], text_field: str) -> tuple[str, list[int]]:
-        keys = (records.find_key(name, record) for name in ("prompt", text_field, "text", "instruction"))
+        keys = (records.find_key(name, record) for name in _prompt_fields(text_field))
         text = record.get(next(filter(None, keys), ""))
         if not isinstance(text, str):
             raise Refusal("no text to continue.", "Put it under `prompt`.")
@@ -101,10 +99,22 @@ def _of_chat(record: dict[str, Any], masker: Masker) -> tuple[str, list[int]]:
     return conversation.messages[-2]["content"], masker.prompt(conversation)
 
 
+def _prompt_fields(text_field: str) -> list[str]:
+    """Return the fields that may hold a prompt, in the order in which they are tried.
+
+    `text` comes last, because a record that has an instruction often repeats it in `text`, followed by the reply.
+    """
+    own = [] if text_field == "text" else [text_field]
+    return ["prompt", *own, "instruction", "text"]
+
+
 def _records(path: Path, text_field: str, encoding: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield each prompt in the file at `path`, as its place for messages, such as "a.txt, line 3", and its fields."""
+    """Yield `(place, record)` for each prompt in the file at `path`.
+
+    The place, such as "a.txt, line 3", is for error messages.
+    """
     if records.holds_records(path) or text_files.suffix(path) in (".csv", ".tsv"):
-        yield from chat_records.raw_records(path, encoding, [*_PROMPT_COLUMNS, [text_field]])
+        yield from chat_records.raw_records(path, encoding, [[name] for name in _prompt_fields(text_field)])
         return
     with text_files.open_text(path, encoding) as file:
         for number, line in enumerate(text_files.lines(file, path), start=1):

@@ -286,6 +286,9 @@ def test_predict_continues_texts_with_the_built_in_gpt():
     Path("asked.csv").write_text("id,Prompt\n1,one tw\n2,four.. one two three f\n")
     cli("predict", "checkpoint=run", "input=asked.csv", "predictions=out.jsonl", "task.generate.max_new_tokens=20")
     assert [row["generated"] for row in rows_of("out.jsonl")] == ["o three four.. one t", "our.. one two three "]
+    tiny.write([{"instruction": "one tw", "text": "one two three"}], "alpaca.jsonl")
+    cli("predict", "checkpoint=run", "input=alpaca.jsonl", "predictions=out.jsonl", "task.generate.max_new_tokens=7")
+    assert rows_of("out.jsonl")[0]["generated"] == "o three"
     tiny.write([{"prompt": "a"}, {"prompt": " "}], "bad.jsonl")
     assert "bad.jsonl, line 2: the prompt is empty" in refused(
         "predict", "checkpoint=run", "input=bad.jsonl", "predictions=b.csv"
