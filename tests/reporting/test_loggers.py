@@ -4,6 +4,7 @@ import struct
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import mlflow
 import pytest
@@ -11,6 +12,7 @@ import torch
 import wandb  # noqa: F401  (once, rather than in each job)
 from wandb.proto.wandb_internal_pb2 import Record
 
+from harness import Stopped
 from harness.reporting.loggers import group
 from tests.checkpoint.test_resume import assert_same_run
 from tests.running import TOY, cli, logged, refused, summary, train
@@ -101,6 +103,24 @@ class Blocked:
 def test_a_background_logger_that_hangs_holds_up_nothing(monkeypatch):
     monkeypatch.setattr(group, "_END_TIMEOUT_S", 0.2)
     assert "the logger mine has not answered" in train("run", flag(Blocked))
+
+
+def test_an_interrupt_inside_a_logger_is_not_taken_for_its_failure():
+    def interrupted(*_):
+        raise Stopped(2)
+
+    with pytest.raises(Stopped):
+        group.Loggers({"slow": SimpleNamespace(log_metrics=interrupted)}, print).call("log_metrics", {}, 1)
+
+
+def test_a_logger_that_has_fallen_behind_is_still_closed(monkeypatch):
+    monkeypatch.setattr(group, "_MAX_BACKLOG", 0)
+    ends = []
+    logger = SimpleNamespace(log_metrics=print, end_run=ends.append, in_background=True)
+    loggers = group.Loggers({"slow": logger}, print)
+    loggers.start(None)
+    loggers.close("finished")
+    assert ends == ["finished"]
 
 
 def test_what_is_no_logger_or_lacks_its_package_is_refused():

@@ -11,7 +11,7 @@ from typing import Any
 
 from harness import credentials, liveness, seeding
 from harness.config import targets
-from harness.errors import Refusal, first_line
+from harness.errors import Refusal, Stopped, first_line
 from harness.reporting.loggers.base import RunInfo
 
 _START_TIMEOUT_S, _END_TIMEOUT_S = 30.0, 120.0  # how long the run waits for its background loggers
@@ -38,7 +38,7 @@ class Loggers:
             try:
                 with seeding.preserved():
                     logger = targets.factory(value)() if targets.is_spec(value) else value
-            except Refusal:
+            except (Refusal, Stopped):
                 raise
             except Exception as error:
                 self._report_failure(name, "its constructor", error)
@@ -76,7 +76,7 @@ class Loggers:
             call = partial(self._call, name, method, [dict(arg) if isinstance(arg, dict) else arg for arg in args])
             if name not in self._queues:
                 call()
-            elif self._queues[name].qsize() < _MAX_BACKLOG:
+            elif self._queues[name].qsize() < _MAX_BACKLOG or method in ("end_run", "close"):
                 self._queues[name].put(call)
             elif self._is_first_warning(name, "backlog"):
                 self._warn(f"the logger {name} has fallen too far behind, and misses values")
@@ -95,6 +95,8 @@ class Loggers:
         try:
             if (logger := self._loggers.get(name)) is not None:  # A queued call's logger may have been dropped.
                 getattr(logger, method)(*args)
+        except Stopped:  # A second Ctrl-C raises this on whichever line is running.
+            raise
         except Exception as error:
             self._report_failure(name, method, error)
             # A logger that fails to start is dropped. Build a new dict, since `call` may be iterating over the old one.
