@@ -34,8 +34,9 @@ class EvaluationChecks:
     def check_task(self, task: TaskAdapter, data: DataSource) -> None:
         """Collective. Refuse the `task` if its `evaluate` values for the parts of a batch do not add up to the whole.
 
-        The batch is made of samples of `data`. A value that is 0 on all of those samples adds up even if it is wrongly
-        a mean. If there is such a value, the next few calls of this method repeat the check on other samples.
+        The batch is made of samples of `data`. `evaluate` must return sums, and not means. If a value is 0 on all of
+        those samples, the check cannot tell which of the two it is. In that case, the next few calls of this method
+        repeat the check on other samples.
         """
         task.expect_evaluated_data(data.dataset, self._trial.world.device)
         if (task.has_custom_evaluate or task.phases) and task.validates_loss and not self._has_tried_loss:

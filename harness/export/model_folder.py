@@ -92,8 +92,8 @@ def _config_for_pipelines(manifest: Manifest) -> dict[str, Any]:
     task_class = str(task.get("_target_", task.get("_object_")))
     if not problem and task_class.startswith("harness."):
         problem = _PROBLEM_TYPES.get(task_class.rpartition(".")[2])
-    # A pipeline assumes single-label classification if the config has no `problem_type`. So that type needs to be
-    # written only if the config already has a `problem_type`, which may be a different one.
+    # A pipeline assumes single-label classification if the config has no `problem_type`. So
+    # "single_label_classification" is written only to overwrite a `problem_type` that the config already has.
     if problem and (problem != "single_label_classification" or config.get("problem_type")):
         config["problem_type"] = problem
     # `task_specific_params` has the prompt prefix and the output lengths for the tasks of the pretrained model, such as
@@ -131,7 +131,7 @@ def _first_that_fits(
         shapes = {name: tensor.shape for name, tensor in state.items() if saved_as[name] == name}
         match = matching.pair(shapes, saved_as, source.shapes, keys)
         try:
-            match.require(f"transformers would not load the trained model: as a {type(model).__name__}, it", _AS_A_FILE)
+            match.require(f"transformers would build a {type(model).__name__}, and the checkpoint", _AS_A_FILE)
         except Refusal as refusal:
             refusals.append(refusal)
             continue
@@ -145,7 +145,7 @@ def _require_round_trip(folder: Path, model: Any, source: TensorSource, dtype: t
     for key in source.shapes:
         expected = cast(key, source.tensor(key), dtype).nan_to_num()
         if key not in loaded.shapes or not torch.equal(loaded.tensor(key).to(expected.dtype).nan_to_num(), expected):
-            raise Refusal(f"transformers would not get {key} back from the files that it writes.", _AS_A_FILE)
+            raise Refusal(f"transformers would not load {key} unchanged from the exported files.", _AS_A_FILE)
 
 
 def _write_for_timm(
@@ -172,6 +172,6 @@ def _write_for_timm(
     except Exception as error:
         raise Refusal(f"timm could not build the trained model: {first_line(error)}.", _AS_A_FILE) from None
     match = matching.pair({name: tensor.shape for name, tensor in state.items()}, {}, source.shapes, keys)
-    match.require(f"timm would not load the trained model: as a {config['architecture']}, it", _AS_A_FILE)
+    match.require(f"timm would build a {config['architecture']}, and the checkpoint", _AS_A_FILE)
     write_weights(DerivedSource(source, keys), folder, dtype, may_split=False)
     return ['Load it with timm.create_model("local-dir:FOLDER", pretrained=True).']

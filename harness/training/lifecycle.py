@@ -1,8 +1,8 @@
 """The beginning and the end of a run, whether `fit` drives it or the user's own loop does.
 
 Before the first step, the datasets and the settings are checked, and then the run's folder and loggers are opened. So a
-job that is refused changes nothing in the folder. At the end, or on a stop signal or a failure, summary.json is
-written.
+job that these checks refuse changes nothing in the folder. At the end, or on a stop signal or a failure, summary.json
+is written.
 
 A *run* is the whole training, and a *job* is one launch of it: a resumed run has several jobs. A *note* is a message
 for the user that is printed once. The *mirror* is the remote copy of the checkpoints.

@@ -1,6 +1,6 @@
 """Hooks that run just before and after FSDP2's own hooks on a *unit*, which is a module that `fully_shard` has wrapped.
 
-They tell the `OrderGuard` of each unshard and reduction before FSDP2 starts it. So a rank that departs from the usual
+They report each unshard and reduction to the `OrderGuard` before FSDP2 starts it. So a rank that departs from the usual
 order stops before it makes a collective call that the other ranks do not make.
 """
 

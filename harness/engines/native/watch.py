@@ -120,7 +120,7 @@ class CollectiveWatch(TorchFunctionMode):
 
 
 def _caller() -> Frame:
-    """Return the nearest frame that belongs to FSDP2 or DDP, or else lies outside torch and this file."""
+    """Return the nearest calling frame, skipping this file and all of torch except FSDP2 and DDP."""
     frame: Any = inspect.currentframe()
     while True:
         module = frame.f_globals.get("__name__", "")
@@ -229,7 +229,7 @@ def _intercept(_cls: type, function: Any, _types: Any, args: Any = (), kwargs: A
         if operation in ("numpy", "__array__"):
             raise unsupported(f"{param.name} is handed to NumPy, which would hold on to its memory")
         if (param.cut or param.is_quantized) and _is_called_by_user():
-            what = f"{param.name} is used outside its layer, which holds only a slice of it or its 4-bit codes"
+            what = f"{param.name} is used outside its layer, but this rank has only a slice or the 4-bit codes of it"
             raise unsupported(what, cure="Call the layer; or leave out engine.tp_size, ep_size and lora.quantize.")
         engine.require_values(param)
     with no_torch_function():

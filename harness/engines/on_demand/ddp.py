@@ -91,8 +91,9 @@ class Ddp(OnDemandEngine):
         needs_new_ddp = len(to_reduce) != len(self._in_ddp)
         self._overlaps = self._pass.reduces and not (needs_new_ddp or self._nests_backward)
         self._arrived, self._graph_task = {}, None
-        # The hooks that call `_on_gradient` take time, so they are set only where they have work to do. They hold the
-        # gradients back if DDP does not reduce during this backward, or else add the pending gradients to the new ones.
+        # The hooks that call `_on_gradient` take time, so they are set in only two cases. If DDP does not reduce during
+        # this backward, they hold the gradients back. If DDP does reduce, and earlier micro-batches have left pending
+        # gradients, the hooks add those to the new gradients.
         self._set_arrival_hooks(not self._overlaps or bool(self.gradients.pending))
         if self._overlaps:
             self.root(lambda: None)  # The call prepares DDP for one backward.
