@@ -100,7 +100,7 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
     plain_type = origin or kind
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         # YAML reads 1e5 as a float and a folder named 3 as an int. Convert such a number to the setting's type.
-        if math.isfinite(value) and (plain_type in (float, str) or (plain_type is int and value == int(value))):
+        if math.isfinite(value) and (plain_type in (float, str) or (plain_type is int and float(value).is_integer())):
             return plain_type(value)
     elif type(value) is plain_type:
         return value

@@ -78,7 +78,7 @@ def the_runs_settings_hold_in_a_subclass_too():
         continued("ddp", "one-group.pt", "one-group.pt", partial(kind, lr=0.01, betas=(0.5, 0.6)))
         for kind in (torch.optim.AdamW, Forwarding)
     )
-    torch.testing.assert_close(forwarding.state_dict(), plain.state_dict())
+    torch.testing.assert_close(forwarding, plain)
 
 
 def fairscale_script(device="cpu", copies=True):

@@ -172,7 +172,7 @@ class ChunkIndex:
     def chunks(self, key: str, start: int, stop: int) -> Iterator[tuple[Box, ByteRange]]:
         """Yield the box and byte range of each chunk of the tensor `key` that may overlap a range of its elements.
 
-        The range is `tensor.flatten()[start:stop]`.
+        The range goes from `start` to `stop` in the flattened tensor.
         """
         info = self._tensors[key]
         rows = np.asarray(self._rows[info.first_row : info.first_row + info.rows])
