@@ -21,7 +21,6 @@ from harness import files
 from harness.config.schema import LoaderConfig
 from harness.data.loading.transport import SerializedBatch
 from harness.data.loading.workers import Loader
-from harness.distributed import limits
 from harness.distributed.world import current_world
 from tests import toys
 from tests.checkpoint.test_resume import assert_same_run
@@ -85,14 +84,18 @@ def test_a_serialized_batch_brings_every_tensor_as_it_was(kinds):
     tensors = [torch.arange(torch.Size(shape).numel()).to(dtype).view(shape) for dtype, shape in kinds]
     images = torch.arange(240.0).view(2, 3, 5, 8).contiguous(memory_format=torch.channels_last)
     batch = {"tensors": tensors, "views": (images, images[:, 1], images[0, 0, 0].expand(2, 8)), "range": range(3)}
+    batch["others"] = [
+        images[1, 1:],
+        torch.fft.rfft(images).conj(),
+        torch.ones(2**15).share_memory_()[: len(kinds) ** 5],
+    ]
     unpack, arguments = SerializedBatch(batch).__reduce__()
     arrived = unpack(*arguments)
     torch.testing.assert_close(arrived, batch, rtol=0, atol=0)
     assert arrived["views"][0].stride() == images.stride()
 
 
-@pytest.mark.parametrize("free", [2**40, 0])
-def test_a_worker_shares_only_large_tensors_and_keeps_the_users_way_to_stack(free, monkeypatch):
+def test_a_worker_takes_no_shared_memory_and_keeps_the_users_way_to_stack():
     def fetch(size):
         batch = default_collate([torch.full((size,), 1.0), torch.full((size,), 2.0)])
         return batch.is_shared(), batch.sum().item()
@@ -102,8 +105,7 @@ def test_a_worker_shares_only_large_tensors_and_keeps_the_users_way_to_stack(fre
         default_collate_fn_map[torch.Tensor] = lambda batch, **_: -torch.stack(batch)
         return usual, list(Loader(fetch, [3], LoaderConfig(workers=1), current_world()))
 
-    monkeypatch.setattr(limits, "free_shared_memory", lambda: free)
-    assert on_ranks(1, run)[0] == ([(False, 9), (free > 0, 3 * 2**15)], [(False, -9)])
+    assert on_ranks(1, run)[0] == ([(False, 9), (False, 3 * 2**15)], [(False, -9)])
 
 
 class Hoarding(toys.Tokens):

@@ -6,21 +6,20 @@ the batch is lost in silence, and the rank waits for it for ever.
 Here a batch is packed on the worker's main thread, where an error can be reported. The batch's tensors are copied into
 one buffer. A small buffer goes through the worker's pipe, and a large one is an anonymous file, which the size of
 /dev/shm does not limit. The rest of the batch is pickled, with each tensor's location in the buffer in place of the
-tensor. Tensors that are already in shared memory need no copy, so up to eight of those are left for torch to send.
+tensor.
 """
 
 import io
 import os
 import pickle
 from multiprocessing.reduction import DupFd, ForkingPickler
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
 
 # A smaller batch goes through the worker's pipe, since handing over a file takes a handshake of a millisecond or more.
-MIN_FILE_BYTES = 2**16
-_MAX_SHARED_TENSORS = 8  # torch sends, with no copy, up to this many tensors that are already in shared memory.
+_MIN_FILE_BYTES = 2**16
 _ALIGNMENT = 64
 
 
@@ -44,13 +43,10 @@ class _Packer(ForkingPickler):
         super().__init__(file)
         # Each tensor with its location in the buffer: (offset, dtype, shape, strides), as `_view` takes them.
         self._tensors: list[tuple[Tensor, Any]] = []
-        self.size = self._shared_count = 0
+        self.size = 0
 
     def persistent_id(self, value: Any) -> Any:
         if not isinstance(value, Tensor) or not _is_plain(value):
-            return None
-        if value.is_shared() and self._shared_count < _MAX_SHARED_TENSORS:
-            self._shared_count += 1
             return None
         strides = torch.empty_like(value, device="meta").stride()  # These are dense, and keep a channels-last layout.
         location = (self.size, value.dtype, tuple(value.shape), strides)
@@ -60,17 +56,21 @@ class _Packer(ForkingPickler):
 
     def pack_tensors(self) -> Any:
         """Copy the tensors into the buffer. Return its bytes if it is small, and else a handle on its file."""
-        if self.size < MIN_FILE_BYTES or not hasattr(os, "memfd_create"):
-            return self._fill(torch.empty(self.size, dtype=torch.uint8)).numpy().tobytes()
-        with open(os.memfd_create("batch"), "wb", buffering=0) as file:
-            file.truncate(self.size)
-            self._fill(_map(file.fileno(), self.size))
+        if self.size < _MIN_FILE_BYTES or not hasattr(os, "memfd_create"):
+            self._write(buffer := io.BytesIO())
+            return buffer.getvalue()
+        with open(os.memfd_create("batch"), "wb") as file:
+            self._write(file)
             return DupFd(file.fileno())
 
-    def _fill(self, buffer: Tensor) -> Tensor:
-        for tensor, location in self._tensors:
-            _view(buffer, *location).copy_(tensor)
-        return buffer
+    def _write(self, file: IO[bytes]) -> None:
+        """Write the tensors to `file`. This is faster than filling a mapping, which faults once for each page."""
+        for tensor, (_, _, shape, strides) in self._tensors:
+            if tensor.stride() != strides or tensor.is_conj() or tensor.is_neg():
+                tensor = torch.empty_strided(shape, strides, dtype=tensor.dtype).copy_(tensor)
+            file.write(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
+            file.write(bytes(-tensor.nbytes % _ALIGNMENT))
+        file.flush()
 
 
 class _Unpacker(pickle.Unpickler):

@@ -21,13 +21,11 @@ from torch.utils.data import DataLoader, Dataset
 from harness import credentials, seeding
 from harness.compat import interpreter, loader_workers
 from harness.config.schema import LoaderConfig
-from harness.data.loading.transport import MIN_FILE_BYTES, SerializedBatch
-from harness.distributed import environment, failure, limits, signals
+from harness.data.loading.transport import SerializedBatch
+from harness.distributed import environment, failure, signals
 from harness.distributed.world import World
 from harness.errors import HarnessError
 from harness.liveness import phase
-
-_AMPLE_SHARED_MEMORY = 2**30  # If less of /dev/shm is free, the workers leave all of it to NCCL.
 
 _workers: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -111,20 +109,10 @@ class _FetchDataset(Dataset):
             with seeding.preserved():
                 return self._fetch(request)
         try:
-            return self._fetch_in_worker(request)
+            return SerializedBatch(self._fetch(request))
         except Exception as error:  # The error is returned, since the DataLoader turns a raised one into a string.
             print(credentials.redact_text(traceback.format_exc()), file=sys.stderr)
             return failure.explain(error, f"a loader worker of rank {self._rank}", "while loading data")
-
-    def _fetch_in_worker(self, request: Any) -> SerializedBatch:
-        """Fetch and serialize a batch. If shared memory or open files run out, try again without shared memory."""
-        try:
-            return SerializedBatch(self._fetch(request))
-        except (RuntimeError, OSError) as error:
-            if not limits.cure_for_shortage(error):
-                raise
-        loader_workers.collate_in_private_memory()
-        return SerializedBatch(self._fetch(request))
 
 
 def _identity(batch: Any) -> Any:
@@ -140,11 +128,7 @@ def _init_worker(_: int) -> None:
     for number in signals.STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    free = limits.free_shared_memory()
-    if free is not None and free < _AMPLE_SHARED_MEMORY:
-        loader_workers.collate_in_private_memory()
-    else:  # Only small tensors stay private. Large ones are stacked straight into shared memory, which saves a copy.
-        loader_workers.collate_in_private_memory(MIN_FILE_BYTES)
+    loader_workers.collate_in_private_memory()
 
 
 def _kill_workers() -> None:
