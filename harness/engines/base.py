@@ -233,6 +233,10 @@ class Engine(ABC):
             return param.dtype
         return compute_dtype if param.teacher.dtype == self.precision.dtype else torch.float32
 
+    def as_the_model_sees(self, param: ParamInfo, values: Tensor) -> Tensor:
+        """Return the stored `values` of `param` in the dtype, and with the rounding, that they have during a pass."""
+        return values.to(self.dtype_of(param))
+
     def make_scaler(self) -> torch.amp.GradScaler:
         """Return a new gradient scaler for fp16."""
         config = self.precision.config

@@ -36,10 +36,10 @@ def gather_parameters(engine: Engine, with_teachers: bool = True) -> list[Tensor
 
     def whole(shard: Shard) -> Tensor:
         liveness.heartbeat()
-        dtype = torch.float32 if shard.param.index in replicated else engine.dtype_of(shard.param)
         if shard.param.teacher and not with_teachers:
-            return torch.empty(shard.shape, dtype=dtype, device="meta")
-        return gather_whole(shard, shard.values, engine.world).to(dtype)
+            return torch.empty(shard.shape, dtype=engine.dtype_of(shard.param), device="meta")
+        values = gather_whole(shard, shard.values, engine.world)
+        return values.float() if shard.param.index in replicated else engine.as_the_model_sees(shard.param, values)
 
     return list(map(whole, engine.shards))
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from harness import HarnessError, Trainer
+from harness.engines import unsharded
 from harness.engines.transforms import emulation
 from harness.training.trainer import components_of
 from tests import reference, toys
@@ -116,6 +117,20 @@ def test_parametrized_weights_train_as_under_autocast(precision):
             norm = nn.utils.get_total_norm([weight.grad for weight in plain.parameters()])
             stats = job.step(batch)
             assert (stats.loss, stats.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=0.02), name
+
+    on_ranks(2, run)
+
+
+def test_an_unsharded_copy_rounds_the_weights_as_the_engine_does():
+    inputs = torch.randn(64, 8, generator=torch.Generator().manual_seed(0))
+
+    def run():
+        for name, engine in ENGINES.items():
+            job = Trainer(parametrized, engine=engine, precision="bf16")
+            with job.evaluating(), unsharded.plain_model(components_of(job).engine) as copy:
+                with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+                    expected = copy(inputs)
+                assert torch.equal(job.predict(inputs), expected), name
 
     on_ranks(2, run)
 

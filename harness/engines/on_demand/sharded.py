@@ -121,6 +121,16 @@ class ShardedEngine(OnDemandEngine, Backend):
 
     # Setting up.
 
+    def as_the_model_sees(self, param: ParamInfo, values: Tensor) -> Tensor:
+        """Round `values` to the job's precision first.
+
+        A whole unit is gathered in that precision. A weight that the model sees in fp32, such as a norm's, is converted
+        back after the gather.
+        """
+        if param.teacher is None or param.follows:
+            values = values.to(self.precision.dtype)
+        return super().as_the_model_sees(param, values)
+
     def _shard(self) -> list[FlatBuffer]:
         self._replicate_group = self.mesh.group("dp_replicate") if self.mesh.dims.dp_replicate > 1 else None
         module_order = {module: position for position, module in enumerate(self.tree.modules())}
