@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 from omegaconf import OmegaConf
 
 from harness.checkpoint import stored_settings, trust
+from harness.checkpoint.remote import downloads
 from harness.checkpoint.stored_settings import StoredSettings
 from harness.cli import leftovers, project, resuming, settings
 from harness.cli.hints import next_steps, short_path
@@ -102,9 +103,12 @@ def _checkpoint_to_resume(request: JobRequest) -> StoredSettings | None:
     # Only a sweep's job has a `config_hash`, and that hash names the job's folder. So any settings stored in the folder
     # equal the job's own, and need not be read.
     folder = None if request.config_hash else request.folder
-    return stored_settings.find_for_resume(
-        resume and str(resume), folder, mirror and str(mirror), environment.was_restarted()
-    )
+    resume, mirror = resume and str(resume), mirror and str(mirror)
+    stored = stored_settings.find_for_resume(resume, folder, mirror, environment.was_restarted())
+    if not stored and resume not in (None, "auto") and not setting("model._target_"):
+        # The config was to come from the checkpoint. Report why there is none, and not that the config is incomplete.
+        downloads.manifest_at(resume, "latest")
+    return stored
 
 
 def _configure(request: JobRequest) -> _Job:

@@ -202,6 +202,8 @@ def _refuse_unused_data_keys(raw: dict[str, Any]) -> None:
             "data.test is not a dataset.", "Give it a _target_, or what differs from data.val: data.test.root=PATH."
         )
     used.add("test")
+    if data.get("val") is None:  # `data.val=null` has removed the references to keys such as `val_size`.
+        used.update(key for key in map(str, data) if key.startswith("val_"))
     for key in data:
         if key not in used:
             hint = pointers.hint_for_foreign_key(f"data.{key}") or suggest(

@@ -8,6 +8,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness import Refusal
+from harness.cli import settings
 from harness.cli.hydra_values import quoted
 from harness.cli.stored import _with_all_of_new_data
 from harness.distributed.launch.run import backend
@@ -126,3 +128,16 @@ def test_eval_takes_all_of_new_data_of_every_kind_that_holds_some_out():
         if "val_fraction" in settings and (key := next(filter(settings.__contains__, ["path", "root"]), None)):
             given = {"data": path.stem, f"data.{key}": "new"}
             assert _with_all_of_new_data([], given, {}) == ["data.val_fraction=1"], path.stem
+
+
+def test_every_kind_of_data_can_go_without_validation():
+    for path in (ROOT / "conf/data").glob("*.yaml"):
+        config = {"data": yaml.safe_load(path.read_text()) | {"val": None}}
+        assert settings._refuse_unused_data_keys(config) is None
+        with pytest.raises(Refusal, match="data.mistyped would have no effect"):
+            settings._refuse_unused_data_keys({"data": config["data"] | {"mistyped": 1}})
+
+
+def test_a_resume_with_no_checkpoint_and_no_config_names_the_checkpoint():
+    Path("empty").mkdir()
+    assert "empty holds no checkpoint" in refused("train", "resume=empty")
