@@ -231,7 +231,7 @@ def augmented(dataset: Any, pipeline: Pipeline, mixup: float, cutmix: float) -> 
         dataset = Mixup(dataset, mixup, cutmix)
     # Add `set_epoch` only if it is needed, since it makes the loader restart its workers in each epoch.
     if pipeline.augment.sizes:
-        dataset.set_epoch = pipeline.set_epoch
+        dataset.set_epoch, dataset.image_sizes = pipeline.set_epoch, set(pipeline.augment.sizes.values())
     return dataset
 
 

@@ -69,7 +69,7 @@ def is_built_in(model: Any) -> bool:
 
 
 def require_fit(dataset: Any, engine: Engine, task: TaskAdapter) -> None:
-    """Refuse a `dataset` with more token ids or positions than the `engine`'s model has.
+    """Refuse a `dataset` with more token ids or positions than the `engine`'s model has, or with other image sizes.
 
     The `task` is also told the range of the dataset's labels, and refuses a model whose head is too small for them.
     """
@@ -86,6 +86,16 @@ def require_fit(dataset: Any, engine: Engine, task: TaskAdapter) -> None:
             f"a conversation has {longest + 1} tokens, but the model has {limit} positions.",
             f"Set data.seq_len={limit}.",
         )
+    for module in engine.model.modules():
+        # timm's PatchEmbed, and torchvision's VisionTransformer, take images of one size only.
+        only_size = getattr(module, "img_size", None) if getattr(module, "strict_img_size", False) else None
+        if type(module).__module__ == "torchvision.models.vision_transformer" and hasattr(module, "image_size"):
+            only_size = (module.image_size,)
+        if only_size and (others := getattr(dataset, "image_sizes", set()) - set(only_size)):
+            raise Refusal(
+                f"data.augment.sizes has images of {min(others)} pixels, but the model takes only {only_size[0]}.",
+                "For one of timm's vision transformers, add +model.dynamic_img_size=true. Or leave out the sizes.",
+            )
 
 
 def shard_with_task(

@@ -229,3 +229,11 @@ def test_a_recipe_runs_and_resumes(name, engine, precision):
     resume("run", "trainer.max_epochs=2")
     assert summary("run")["step"] == 4 and {"val/accuracy", "val_raw/accuracy"} <= summary("run")["metrics"].keys()
     assert all(math.isfinite(loss) for _, loss in logged("run", "train/loss"))
+
+
+def test_progressive_resizing_needs_a_transformer_that_takes_any_size():
+    flags = ["+experiment=deit_imagenet", *SMALL["deit_imagenet"], write_photos(), "data.augment.sizes={0:32,1:16}"]
+    flags += ["trainer.batch_size=8", "trainer.max_epochs=2", "loader.workers=0", "hydra.run.dir=run"]
+    assert "+model.dynamic_img_size=true" in cli("train", *flags, status=2)
+    cli("train", *flags, "+model.dynamic_img_size=true")
+    assert summary("run")["step"] == 4
