@@ -29,7 +29,7 @@ from harness.data.formats.pixel_range import PixelRange
 from harness.data.holdout import Holdout
 from harness.data.image_survey import resolve_pixel_range, survey_files
 from harness.data.loading.splits import require_known_classes
-from harness.errors import Refusal, listing
+from harness.errors import BlockingNote, Refusal, listing
 from harness.liveness import heartbeat
 
 
@@ -163,6 +163,9 @@ def coco(
         is_held_out = next(Holdout(val_fraction, split_seed).masks(lambda: holdout.of_one_class([file_digests]), notes))
         numbers = numbers[is_held_out != is_training]
         notes.append(f"no data.val_path: {int(is_held_out.sum())} images of {source} are held out")
+    if not is_training and not np.diff(annotations.bounds)[numbers].any():
+        cure = "Raise data.val_fraction, or set data.val_path."
+        notes.append(BlockingNote(f"none of the {len(numbers)} validation image(s) has an object to find.", cure))
     dataset = CocoImages(annotations, source, numbers.tolist(), folder, pipeline, is_training)
     dataset.pixel_range = resolve_pixel_range(pixel_range, lambda: survey_files(paths), None, notes)
     dataset.preparation |= {"pixel_range": dataset.pixel_range} if dataset.pixel_range else {}

@@ -258,3 +258,14 @@ def test_a_pretrained_detector_is_frozen_where_torchvisions_own_is(name, options
         monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", lambda *_, **__: ours.state_dict())
         theirs = torchvision.models.get_model(name, weights="DEFAULT", **options)
     assert structure(ours) == structure(theirs)
+
+
+def test_held_out_images_with_no_object_stop_the_run_before_it_trains():
+    path = Path(shapes.write_coco())
+    held_out = coco(str(path), "val", size=32)
+    ids = {held_out[index][1]["image_id"] for index in range(len(held_out))}
+    content = json.loads(path.read_text())
+    content["annotations"] = [entry for entry in content["annotations"] if entry["image_id"] not in ids]
+    path.write_text(json.dumps(content))
+    notes = coco(str(path), "val", size=32).notes
+    assert any(isinstance(note, BlockingNote) and "has an object" in note for note in notes)
