@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from harness import Trainer
+from harness.config.schema import TrainerConfig
+from harness.training.state.progress import Progress
 from tests import reference, toys
 from tests.running import ENGINES, SHARDED, assert_close, cli, engine_flags, logged, on_ranks, stored, summary, train
 
@@ -108,3 +110,11 @@ def test_the_moving_average_matches_a_plain_one():
     model.load_state_dict(average)
     expected = reference.mean_loss(model, list(toys.Tokens(9, 1))).item()
     assert summary("run")["metrics"]["val/loss"] == pytest.approx(expected) == summary("again")["metrics"]["val/loss"]
+
+
+def test_a_validation_whose_loss_is_nan_is_never_the_best():
+    progress = Progress(monitor="val/accuracy", mode="max")
+    for loss, accuracy in ((2.0, 0.2), (float("nan"), 0.4)):
+        progress.step += 1
+        progress.record_validation({"val/loss": loss, "val/accuracy": accuracy}, TrainerConfig())
+    assert (progress.best_step, progress.best_value) == (1, 0.2)

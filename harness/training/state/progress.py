@@ -125,7 +125,10 @@ class Progress:
         if not self.monitor:
             return
         value, sign = metrics[self.monitor], 1 if self.mode == "max" else -1
-        if math.isfinite(value) and (self.best_value is None or sign * (value - self.best_value) > config.min_delta):
+        # A model that puts out NaN still gets an accuracy, which means nothing.
+        has_diverged = math.isnan(metrics.get(f"{self.monitor.rpartition('/')[0]}/loss", 0.0))
+        is_valid = math.isfinite(value) and not has_diverged
+        if is_valid and (self.best_value is None or sign * (value - self.best_value) > config.min_delta):
             self.best_step, self.best_value, self.since_best = self.step, value, 0
         else:
             self.since_best += 1
