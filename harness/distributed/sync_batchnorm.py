@@ -72,7 +72,7 @@ def batch_norms_of(model: nn.Module) -> list[nn.Module]:
     return [
         module
         for module in model.modules()
-        if isinstance(module, BatchNorm) or re.fullmatch(r"(?!Frozen)\w*BatchNorm\w*", type(module).__name__)
+        if isinstance(module, BatchNorm) or re.fullmatch(r"(?!\w*Frozen)\w*BatchNorm\w*", type(module).__name__)
     ]
 
 

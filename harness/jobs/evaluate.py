@@ -44,6 +44,9 @@ def evaluate(spec: JobSpec, options: EvalConfig) -> dict[str, Any]:
     job.console.notes(job.evaluator.notes)
     if len(sets) > 1 and (options.predictions or result.by_class):
         job.console.notes([f"predictions and scores by class are of {first} alone; split=NAME picks another set"])
+    monitor = job.manifest["progress"].get("monitor") or ""
+    if monitor.rpartition("/")[0] in sets and monitor not in metrics:
+        job.console.notes([f"the run's {monitor} is not computed here; eval runs no callbacks"])
     extra = {}
     if result.by_class:
         extra["per_class"] = _scores_by_class(result, job)

@@ -347,7 +347,8 @@ class Lifecycle:
             if isinstance(example, tuple):
                 loop.hooks.add("log.pictures", GeneratedText(example[0], val.dataset.decode))
         elif type(task) in (Detection, Segmentation) and loop.world.broadcast(loggers.take("log_image"), 0):
-            samples = val.sample_sets(drawn_predictions.SAMPLES)[0][: val.val_batch_size]
+            # `sample_sets` repeats a lone sample, which must be drawn only once.
+            samples = val.sample_sets(drawn_predictions.SAMPLES)[0][: val.val_batch_size][: val.split.length]
             batch = loop.world.broadcast_from_main(lambda: val.split.collate(samples))
             if isinstance(batch, tuple | list) and len(batch) == 2 and pictures.is_image(batch[0][0]):
                 loop.hooks.add("log.pictures", drawn_predictions.DrawnPredictions(batch, val.classes or []))

@@ -94,6 +94,8 @@ def test_a_callbacks_metric_picks_the_best_checkpoint(data):
     assert ("which=best" in output) == (not data)
     assert logged("run", "val/fid") == [(2, 2), (4, 0), (6, 2)]
     assert (summary("run")["best"]["step"], summary("run")["metrics"]["val/fid"]) == (4, 2)
+    if not data:
+        assert "val/fid is not computed here" in cli("eval", "checkpoint=run")
 
 
 def test_notes_on_a_slow_average_and_on_a_limit_that_is_reached():
