@@ -298,4 +298,4 @@ def test_histograms_from_before_the_first_step_are_kept():
         job.fit(toys.Tokens())
 
     on_ranks(2, run)
-    assert [event.step for event in events("run").Histograms("weights/head.weight")] == [0]
+    assert [event.step for event in events("run").Histograms("weights/embed.weight")] == [0]

@@ -86,12 +86,13 @@ def require_fit(dataset: Any, engine: Engine, task: TaskAdapter) -> None:
             f"a conversation has {longest + 1} tokens, but the model has {limit} positions.",
             f"Set data.seq_len={limit}.",
         )
+    image_sizes: set[int] = getattr(dataset, "image_sizes", set())
     for module in engine.model.modules():
         # timm's PatchEmbed, and torchvision's VisionTransformer, take images of one size only.
         only_size = getattr(module, "img_size", None) if getattr(module, "strict_img_size", False) else None
         if type(module).__module__ == "torchvision.models.vision_transformer" and hasattr(module, "image_size"):
             only_size = (module.image_size,)
-        if only_size and (others := getattr(dataset, "image_sizes", set()) - set(only_size)):
+        if only_size and (others := image_sizes - set(only_size)):
             raise Refusal(
                 f"data.augment.sizes has images of {min(others)} pixels, but the model takes only {only_size[0]}.",
                 "For one of timm's vision transformers, add +model.dynamic_img_size=true. Or leave out the sizes.",

@@ -90,13 +90,13 @@ def test_no_part_of_a_prompt_is_lost():
 
     tiny.tokenizer("base", tiny.template("smollm2"))
     whole = samples({"prompt": "a red dog\n\nred", "completion": "blue"})
-    assert_close(samples({"instruction": "a red dog", "input": "red", "output": "blue"}), whole, 0)
-    assert_close(samples({"prompt": "a red dog", "input": "red", "completion": "blue"}), whole, 0)
-    assert_close(samples({"prompt": "a red dog\n\nred", "input": "red", "completion": "blue"}), whole, 0)
+    torch.testing.assert_close(samples({"instruction": "a red dog", "input": "red", "output": "blue"}), whole)
+    torch.testing.assert_close(samples({"prompt": "a red dog", "input": "red", "completion": "blue"}), whole)
+    torch.testing.assert_close(samples({"prompt": "a red dog\n\nred", "input": "red", "completion": "blue"}), whole)
     pair = {"chosen": "blue", "rejected": "red"}
     turns = [("user", "a cat"), ("assistant", "a fish"), ("user", "a dog")]
     in_messages = samples({"prompt": [{"role": role, "content": text} for role, text in turns]} | pair)
-    assert_close(samples({"instruction": "a dog", "history": [["a cat", "a fish"]]} | pair), in_messages, 0)
+    torch.testing.assert_close(samples({"instruction": "a dog", "history": [["a cat", "a fish"]]} | pair), in_messages)
 
 
 def test_a_stop_token_outside_the_markers_is_trained_and_a_weight_of_zero_is_not():
