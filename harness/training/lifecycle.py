@@ -277,6 +277,11 @@ class Lifecycle:
             loop.console.say(f"stopped early: no new best {loop.progress.monitor} in {patience} validation(s)")
         elif is_fit and loop.triggers.is_cut_short:
             loop.console.say(f"stopped early: a callback asked for it at step {loop.progress.step}")
+        if loop.updater.scalers and loop.progress.step and not loop.progress.updates:
+            loop.console.warn(
+                "no step has updated the model: each one overflowed in fp16 while the loss scale was coming down. "
+                "Train for longer, or lower precision.init_scale"
+            )
         loop.reporter.flush()
         # Do not wait for the upload if Slurm is to requeue the job. The wait could outlast the time that is left for
         # requeueing, and the next job uploads what is missing.

@@ -11,7 +11,7 @@ from harness.engines import unsharded
 from harness.engines.transforms import emulation
 from harness.training.trainer import components_of
 from tests import reference, toys
-from tests.running import ENGINES, assert_close, on_ranks
+from tests.running import ENGINES, assert_close, on_ranks, train
 
 SCALERS = [*ENGINES.values(), *({**ENGINES[name], "scaler": "fairscale"} for name in ("fairscale", "fairscale-flat"))]
 SCALERS.append({"name": "fairscale", "scaler": "fairscale", "cpu_offload": True})
@@ -215,3 +215,9 @@ def test_emulation_rounds_and_overflows_like_the_half_type(half):
         torch.testing.assert_close(
             actual, expected.to(half), rtol=8 * torch.finfo(half).eps, atol=8 * torch.finfo(half).eps
         )
+
+
+def test_a_run_whose_steps_all_overflow_says_so():
+    for scale, has_updates in ((2**40, False), (8, True)):
+        output = train(f"run-{scale}", "precision=fp16", f"precision.init_scale={scale}", "trainer.max_steps=2")
+        assert ("no step has updated the model" in output) != has_updates
