@@ -124,7 +124,7 @@ class ParallelModel:
             wrap_forward(core.base_model, self.split.join_recorded)
 
         layers = TensorSplit(groups.tp, self.split)
-        layers.split_layers(self.layers, _has_dropout(model))
+        layers.split_layers(self.layers, _may_have_dropout(model))
         vocabulary = plans.vocabulary_layers(core) if self.layers and not config.tp_plan else None
         if vocabulary and not groups.tp.lengths(vocabulary[0].num_embeddings)[-1]:
             vocabulary = None  # The vocabulary is so small that the last rank would get none of it.
@@ -153,14 +153,17 @@ def _stack_of(core: Any) -> list[nn.Module]:
     return list(max(stacks, key=lambda stack: sum(map(nn.Parameter.numel, stack.parameters())), default=[]))
 
 
-def _has_dropout(model: nn.Module) -> bool:
-    """Return whether the model appears to use dropout.
+def _may_have_dropout(model: nn.Module) -> bool:
+    """Return False only if the model is known to use no dropout.
 
-    It does if some module has a non-zero float attribute, and either the attribute or the module's class has "drop" in
-    its name. `nn.Dropout.p` and `attention_dropout` are examples.
+    A class of the user's may call `F.dropout` with a constant, which cannot be seen from outside. The known libraries
+    keep the rate in a float attribute, and either the attribute or the module's class has "drop" in its name.
+    `nn.Dropout.p` and `attention_dropout` are examples.
     """
-    return any(
-        isinstance(value, float) and value and "drop" in f"{type(module).__name__} {name}".lower()
-        for module in model.modules()
-        for name, value in vars(module).items()
-    )
+    for module in model.modules():
+        if not is_defined_in(type(module), "torch.", "harness.", "transformers.", "peft."):
+            return True
+        for name, value in vars(module).items():
+            if isinstance(value, float) and value and "drop" in f"{type(module).__name__} {name}".lower():
+                return True
+    return False

@@ -73,21 +73,21 @@ class TensorSplit:
         self._switches_streams = False
         self.cuts: dict[nn.Parameter, Cut] = {}
 
-    def split_layers(self, layers: list[PlannedLayer], has_dropout: bool) -> None:
+    def split_layers(self, layers: list[PlannedLayer], may_have_dropout: bool) -> None:
         """Split the `layers`.
 
         Between a colwise and a rowwise layer, each rank has different features, which need different dropout masks. So
-        if the model `has_dropout`, each rank draws random numbers from a stream of its own there. Where the ranks have
-        the same tensors, they draw from a shared stream, which gives them all the same numbers.
+        if the model `may_have_dropout`, each rank draws random numbers from a stream of its own there. Where the ranks
+        have the same tensors, they draw from a shared stream, which gives them all the same numbers.
 
         Raises:
             Refusal: A layer has an adapter other than plain LoRA.
         """
-        self._switches_streams = has_dropout
+        self._switches_streams = may_have_dropout
         for layer in layers:
             self._cut(layer)
             wrap_forward(layer.module, self._colwise if layer.style.is_colwise else self._rowwise, layer)
-        if has_dropout:
+        if may_have_dropout:
             for parent in dict.fromkeys(layer.parent for layer in layers if layer.style.is_colwise):
                 wrap_forward(parent, self._ending_on_shared_stream)
         if self._split.tp.size > 1:

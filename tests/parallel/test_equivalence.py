@@ -228,6 +228,27 @@ def test_peers_agree_on_the_masks_of_whole_tensors_and_differ_in_those_of_parts(
         assert any(torch.equal(masks[-1], earlier) for earlier in masks[-4:-1])
 
 
+class DropsByAFunction(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.up, self.down = nn.Embedding(64, 8), nn.Linear(8, 32), nn.Linear(32, 64)
+
+    def forward(self, tokens):
+        return self.down(F.dropout(self.up(self.embed(tokens)), 0.5, self.training))
+
+
+def test_peers_differ_in_the_masks_of_a_dropout_that_is_no_module():
+    def run():
+        job = cases.trainer(DropsByAFunction, TP | {"tp_plan": {"up": "colwise", "down": "rowwise"}})
+        masks = []
+        job.model.down.register_forward_pre_hook(lambda _, inputs: masks.append(inputs[0] == 0))
+        cases.train_to(job, 2)
+        return masks[-1]
+
+    own, peers = on_ranks(2, run)
+    assert 0.4 < (own != peers).float().mean() < 0.6
+
+
 def test_a_recomputation_draws_the_masks_of_the_forward_under_a_users_plan():
     def run():
         results = []
