@@ -20,7 +20,7 @@ from harness.data.formats.locations import Location
 from harness.data.text_table import table_files
 from harness.errors import Refusal
 
-_CURE = "Each question needs a `question`, a `context` and `answers`."
+_CURE = "Each question needs a `question`, a `context` and `answers`; a table names its one answer `answer`."
 _UNANSWERABLE = "unanswerable"  # the label that `SampleIndex` stores for a question without an answer
 
 
@@ -42,8 +42,9 @@ class Questions(Dataset):
 
     Args:
         tokenizer: The hub name or folder of a Hugging Face tokenizer.
-        max_length: The most tokens in a window, which holds the question and a part of the context.
-        stride: The number of tokens that two neighbouring windows share.
+        max_length: The most tokens in a window, which holds the question and a part of the context. A window is
+            shorter if the tokenizer says that its model takes fewer tokens.
+        stride: The number of tokens that two neighbouring windows share. None means a third of a window.
 
     Attributes:
         questions: For each sample, the fields of its `Question`. The sequence is empty until the caller fills it.
@@ -52,11 +53,11 @@ class Questions(Dataset):
 
     is_random = False
 
-    def __init__(self, tokenizer: str | None, max_length: int, stride: int) -> None:
+    def __init__(self, tokenizer: str | None, max_length: int, stride: int | None) -> None:
         self.questions: Any = []
         self._tokenizer = tokenizers.load_tokenizer_with_offsets(tokenizer, "squad")
         self._length = min(setting_value(int, max_length, "data.max_length", least=8), self._tokenizer.model_max_length)
-        self._stride = min(setting_value(int, stride, "data.stride", least=0), self._length // 2)
+        self._stride = self._length // 3 if stride is None else setting_value(int, stride, "data.stride", least=0)
         self.collate_settings = {"max_length": self._length, "stride": self._stride}
         self.vocab_size, self.preparation = len(self._tokenizer), tokenizers.preparation(str(tokenizer))
         self.notes: list[str] = []
@@ -82,7 +83,7 @@ class Questions(Dataset):
         - `cls`: the position of the CLS token;
         - `spans`: for each token of the context, the character offsets at which its word starts and ends in the
           context; -1 for other tokens;
-        - `owners`: the index in `questions` of the window's question;
+        - `owners`: for each window, the position of its question in this batch;
         - `questions`: the samples themselves.
         """
         options = {"max_length": self._length, "stride": self._stride, "padding": True, "return_tensors": "pt"}
@@ -121,7 +122,7 @@ def squad(
     tokenizer: str | None,
     val_path: Location | None = None,
     max_length: int = 384,
-    stride: int = 128,
+    stride: int | None = None,
     val_fraction: float = 0.1,
     encoding: str | None = None,
 ) -> Questions:
@@ -153,7 +154,7 @@ def squad(
 
 
 def unlabelled(
-    path: str, tokenizer: str | None, max_length: int = 384, stride: int = 128, encoding: str | None = None
+    path: str, tokenizer: str | None, max_length: int = 384, stride: int | None = None, encoding: str | None = None
 ) -> Questions:
     """Return the questions at `path` without answers, for `harness predict`.
 
@@ -217,19 +218,24 @@ def _with_answers(sample: Question, record: dict[str, Any], place: str) -> Quest
     given = records.require_field(record, "answer" if records.find_key("answer", record) else "answers", place, _CURE)
     try:
         if isinstance(given, str | int | float):
-            given = [{"text": str(given), "answer_start": record.get("answer_start")}] if given != "" else []
+            given = [{"text": str(given), "answer_start": _start_in(record)}] if given != "" else []
         if isinstance(given, dict):  # Hugging Face's datasets have a list of texts, and a list of starts.
             texts, starts = (
-                value if isinstance(value, list) else [value] for value in (given["text"], given.get("answer_start"))
+                value if isinstance(value, list) else [value] for value in (given["text"], _start_in(given))
             )
             starts = starts * len(texts) if starts == [None] else starts
             given = [{"text": text, "answer_start": start} for text, start in zip(texts, starts, strict=True)]
         answers = [{"text": answer} if isinstance(answer, str) else answer for answer in given or []]
-        spans = [_located(sample.context, answer["text"], answer.get("answer_start"), place) for answer in answers]
+        spans = [_located(sample.context, answer["text"], _start_in(answer), place) for answer in answers]
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
         cause = f"{place}: the answers are {str(given)[:60]}."
         raise Refusal(cause, 'Write them as {"text": [...], "answer_start": [...]}.') from None
     return sample._replace(answers=[text for text, _ in spans], start=spans[0][1] if spans else -1)
+
+
+def _start_in(fields: dict[str, Any]) -> Any:
+    """Return the `answer_start` among `fields`, in any letter case or spacing, or None if there is none."""
+    return fields.get(records.find_key("answer_start", fields) or "")
 
 
 def _located(context: str, text: str, start: Any, place: str) -> tuple[str, int]:
@@ -267,7 +273,10 @@ def _answer_tokens(sample: Question, window: Any) -> tuple[int, int] | None:
 
 
 def _word_spans(window: Any) -> np.ndarray:
-    """Return where each token's word starts and ends in the context of `window`. Other tokens get (-1, -1)."""
+    """Return, for each token in `window`, the character offsets at which its word starts and ends.
+
+    Tokens that do not belong to the context, such as the question's, get (-1, -1).
+    """
     words = [
         word if sequence == 1 else None for word, sequence in zip(window.word_ids, window.sequence_ids, strict=True)
     ]

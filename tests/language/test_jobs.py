@@ -233,6 +233,23 @@ def test_bad_questions_are_named_with_their_line(changes, message):
         squad(tiny.write([good, good | changes]), "train", "base", stride=8)
 
 
+def test_an_answers_start_is_found_under_any_spelling_of_its_key():
+    jobs.bert()
+    record = {"Question": "Who?", "Context": "Olaf in Olaf", "Answer": "Olaf", "Answer Start": 8}
+    assert squad(tiny.write([record]), "val", "base", val_fraction=1)[0].start == 8
+
+
+def test_windows_overlap_by_as_many_tokens_as_were_asked_for():
+    jobs.bert()
+    record = {"question": "Who?", "context": "Olaf lives in Paris " * 10, "answer": "Olaf"}
+    for stride, expected in ((None, 10), (21, 21)):
+        data = squad(tiny.write([record]), "val", "base", max_length=30, stride=stride, val_fraction=1)
+        first, second = (
+            {tuple(span) for span in spans} - {(-1, -1)} for spans in data.collate(list(data))["spans"][:2]
+        )
+        assert len(first & second) == expected
+
+
 def test_questions_in_a_table():
     jobs.bert()
     Path("a.csv").write_text('Question;Context;Answer\r\nWho?;"in Paris; Olaf";Olaf \r\n', encoding="utf-8-sig")
