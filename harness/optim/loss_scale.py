@@ -1,5 +1,7 @@
 """Saves and restores the dynamic loss scale of an fp16 run."""
 
+from typing import Any
+
 import torch
 
 from harness.checkpoint.state_registry import SavedState, State
@@ -21,4 +23,11 @@ class LossScaleState:
     def load_state_dict(self, saved: SavedState) -> None:
         """Restore the scale. If `saved` is from a run in another precision and so has no scale, nothing changes."""
         if saved.info:
-            self._scaler.load_state_dict(self._scaler.state_dict() | saved.info)
+            restore_scale(self._scaler, saved.info)
+
+
+def restore_scale(scaler: torch.amp.GradScaler, saved: dict[str, Any]) -> None:
+    """Give `scaler` the scale and the count of steps without overflow from the `saved` state dict of a GradScaler."""
+    # A scaler grows only when its count equals the interval. So a count beyond a shortened interval must be lowered.
+    good_steps = min(int(saved["_growth_tracker"]), scaler.get_growth_interval() - 1)
+    scaler.load_state_dict(scaler.state_dict() | {"scale": float(saved["scale"]), "_growth_tracker": good_steps})

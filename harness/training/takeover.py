@@ -11,6 +11,7 @@ from harness.data.loading.batches import MapBatches
 from harness.data.loading.order import Position
 from harness.data.loading.source import DataSource
 from harness.errors import Refusal
+from harness.optim.loss_scale import restore_scale
 from harness.pretrained import script_progress
 from harness.training.state.progress import Progress
 from harness.training.step import Updater
@@ -40,10 +41,9 @@ class Takeover:
         if saved.lr is not None:
             self.summary += f", where the learning rate was {saved.lr:.6g}"
         if saved.scaler and updater.scalers:
-            state = {"scale": float(saved.scaler["scale"]), "_growth_tracker": int(saved.scaler["_growth_tracker"])}
             for scaler in updater.scalers.values():
-                scaler.load_state_dict(scaler.state_dict() | state)
-            self.summary += f"; loss scale {state['scale']:g}"
+                restore_scale(scaler, saved.scaler)
+            self.summary += f"; loss scale {float(saved.scaler['scale']):g}"
 
     def place_in(self, data: DataSource) -> None:
         """Set the run's epoch and offset to the position in the training `data` that the script had reached.

@@ -221,3 +221,17 @@ def test_a_run_whose_steps_all_overflow_says_so():
     for scale, has_updates in ((2**40, False), (8, True)):
         output = train(f"run-{scale}", "precision=fp16", f"precision.init_scale={scale}", "trainer.max_steps=2")
         assert ("no step has updated the model" in output) != has_updates
+
+
+@pytest.mark.usually("torch")
+@pytest.mark.parametrize("scaler", ["torch", "fairscale"])
+def test_the_loss_scale_grows_after_a_resume_with_a_shorter_interval(scaler):
+    def run(interval):
+        precision = {"name": "fp16", "init_scale": 4, "growth_interval": interval}
+        engine = ENGINES["fairscale"] | {"scaler": scaler}
+        job = Trainer(toys.Lm, "causal_lm", engine=engine, precision=precision, folder="run", resume="auto")
+        scales = [job.step(batch).loss_scale for batch in itertools.islice(job.batches(toys.Tokens(64)), 3)]
+        job.save()
+        return scales
+
+    assert on_ranks(1, run, 100) + on_ranks(1, run, 2) == [[4, 4, 4], [4, 8, 8]]
