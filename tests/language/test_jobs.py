@@ -241,7 +241,7 @@ def test_an_answers_start_is_found_under_any_spelling_of_its_key():
 
 def test_windows_overlap_by_as_many_tokens_as_were_asked_for():
     jobs.bert()
-    record = {"question": "Who?", "context": "Olaf lives in Paris " * 10, "answer": "Olaf"}
+    record = {"question": "Who?", "context": "in " * 60, "answer": "in"}
     for stride, expected in ((None, 10), (21, 21)):
         data = squad(tiny.write([record]), "val", "base", max_length=30, stride=stride, val_fraction=1)
         first, second = (
