@@ -214,3 +214,21 @@ class ClampsNothing(habits.Net):
 
 def test_a_parameter_with_no_elements_may_be_changed_in_place():
     check_all(2, [ClampsNothing], "fsdp2")
+
+
+def test_validation_takes_sparse_and_infinite_buffers():
+    def model():
+        net = build(habits.Net)
+        net.register_buffer("graph", torch.eye(2).to_sparse())
+        net.register_buffer("highest", torch.zeros(2))
+        return net
+
+    def run():
+        job, seen = Trainer(model, "causal_lm", reference.sgd, trainer={"batch_size": 4}), []
+        job.step(next(job.batches(toys.Tokens())))
+        job.model.highest.copy_(torch.tensor([3.0, 3.0] if torch.distributed.get_rank() else [-torch.inf, 1.0]))
+        job.model.register_forward_pre_hook(lambda net, _: seen.append((net.graph.to_dense(), net.highest.clone())))
+        job.validate(toys.Tokens())
+        return [tensor.tolist() for tensor in seen[-1]]
+
+    assert on_ranks(2, run) == [[[[1, 0], [0, 1]], [-torch.inf, 2]]] * 2

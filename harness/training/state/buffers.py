@@ -39,7 +39,7 @@ class RankBuffers:
         if sparse := [name for name, buffer in self._engine.layout.buffers.items() if buffer.layout != torch.strided]:
             raise Refusal(
                 f"sparse buffers cannot be saved: {listing(sparse)}.",
-                "Register them with persistent=False, or densely.",
+                "Register them with persistent=False, or convert them with to_dense().",
             )
 
     def own(self) -> dict[str, Tensor]:
@@ -47,21 +47,21 @@ class RankBuffers:
         return {name: buffer.clone() for name, buffer in self._engine.layout.buffers.items()}
 
     def agreed(self, buffers: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
-        """Collective. Return a common value for each of the `buffers`, which by default are the model's, on all ranks.
+        """Collective. Return a value for each of `buffers` that is the same on all ranks.
 
-        A float buffer is averaged over the ranks that have seen data, and any other buffer gets rank 0's value. If a
-        buffer's shape or type differs between ranks, or some ranks lack the buffer, the value comes from the lowest
-        rank that has the buffer.
+        The default is the model's buffers. A float buffer is averaged over the ranks that have seen data, and any other
+        buffer gets rank 0's value. If a buffer is sparse, its shape or type differs between ranks, or some ranks lack
+        it, then the value comes from the lowest rank that has the buffer.
         """
         world, buffers = self._engine.world, self._engine.layout.buffers if buffers is None else buffers
         if world.size == 1:
             return {name: buffer.clone() for name, buffer in buffers.items()}
-        kinds = tuple((name, buffer.shape, buffer.dtype) for name, buffer in buffers.items())
+        kinds = tuple((name, buffer.shape, buffer.dtype, buffer.layout) for name, buffer in buffers.items())
         all_kinds = world.negotiate("compare the buffers", kinds, usual=())
         result: dict[str, Tensor] = {}
         shared = set.intersection(*map(set, all_kinds))
-        even = [name for name, *kind in all_kinds[0] if (name, *kind) in shared]
-        if len(all_kinds) > 1:
+        even = [name for name, *kind in all_kinds[0] if (name, *kind) in shared and kind[-1] == torch.strided]
+        if len(all_kinds) > 1 or len(even) < len(buffers):
             own_uneven = {name: buffer.cpu() for name, buffer in buffers.items() if name not in even}
             for uneven in reversed(world.gather(own_uneven)):
                 result |= {name: buffer.to(world.device) for name, buffer in uneven.items()}
@@ -73,7 +73,9 @@ class RankBuffers:
             dist.broadcast(common.view(torch.uint8), 0)
             if dtype.is_floating_point:
                 # The differences from rank 0 are averaged, so that equal buffers stay equal to the last bit.
-                differences = torch.where((own != common) & self.has_seen_data, own - common, 0).float()
+                # No difference can be taken from an infinite value, as in a running maximum that has seen nothing yet.
+                is_different = (own != common) & common.isfinite() & self.has_seen_data
+                differences = torch.where(is_different, own - common, 0).float()
                 dist.all_reduce(differences)
                 common += differences / contributors
             pieces = common.split([buffer.numel() for buffer in alike.values()])
