@@ -4,6 +4,8 @@ Hydra merges a choice such as `model=cnn` before the primary config and the expe
 `model._target_`, the job would train a different model from the one that the command names.
 """
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
 from harness.cli.layers import ConfigLayer, last_setting, layers_at
 from harness.errors import Refusal
 
@@ -22,7 +24,7 @@ def require_not_overruled(layers: list[ConfigLayer], overrides: list[str]) -> No
 
     `layers` hold what each config file sets, in Hydra's order of merging.
     """
-    choices = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
+    choices = {item.key_or_group: item.value() for item in OverridesParser.create().parse_overrides(overrides)}
     for group, keys in _IDENTITIES.items():
         group_layers = layers_at(layers, group)
         names = [layer.name for layer in group_layers]

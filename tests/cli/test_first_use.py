@@ -45,7 +45,7 @@ def own():
 def test_a_choice_that_a_file_overrules_is_refused(own):
     output = cli("train", own, "task=regression", "optimizer=sgd", "hydra.run.dir=run", status=2)
     assert "task=regression is overruled: config.yaml sets task._target_ to tests.cli" in output
-    assert "engine=fsdp1 is overruled" in cli("train", own, "engine=fsdp1", "hydra.run.dir=run", status=2)
+    assert "engine=fsdp1 is overruled" in cli("train", own, "engine='fsdp1'", "hydra.run.dir=run", status=2)
     output = cli("train", own, "-m", "task=regression,classification", "hydra.sweep.dir=sweep", status=2)
     assert "is overruled" in output and not list(Path("sweep").glob("*/checkpoints/*"))
 
