@@ -11,9 +11,10 @@ _CONSTANTS = {torch.randn: 0.7, torch.randn_like: 0.7, torch.rand: 0.1, torch.ra
 
 
 class ConstantNoise(TorchFunctionMode):
-    """Makes torch's random tensors constant, so that a sample gets the same noise in a batch and in a part of it.
+    """Makes the results of `rand`, `randn` and `randint` constant, and of `rand_like` and `randn_like` too.
 
-    `torch.randint` gives its lowest value. The global generators do not advance.
+    A sample then gets the same noise in a batch and in a part of it. `randint` gives its lowest value. The global
+    generators do not advance.
     """
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -22,16 +23,18 @@ class ConstantNoise(TorchFunctionMode):
             return function(*args, **kwargs)
         with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
             noise = function(*args, **kwargs)
-        has_both_bounds = len(args) > 1 and isinstance(args[1], int)  # as in `randint(low, high, size)`
-        lowest = kwargs.get("low", args[0] if has_both_bounds else 0)
+        has_low = function is torch.randint and len(args) + len({"low", "high", "size"} & kwargs.keys()) == 3
+        lowest = (args[0] if args else kwargs["low"]) if has_low else 0
         noise.detach().fill_(_CONSTANTS.get(function, lowest))
         return noise
 
 
 class ClassWeightWatch(TorchFunctionMode):
-    """Notices a mean cross-entropy with unequal class weights, which torch divides by the sum of the targets' weights.
+    """Notices a mean cross-entropy with unequal class weights.
 
-    Comparing a batch with its parts can miss such a loss: a rare class may occur in none of the tried samples.
+    torch divides such a loss by the sum of the targets' weights and not by their number, so the result depends on how
+    the batch is split. Comparing a batch with its parts can miss that: a rare class may occur in none of the tried
+    samples.
 
     Attributes:
         has_seen: Whether the code inside the mode has computed such a loss, with a gradient.

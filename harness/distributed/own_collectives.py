@@ -20,6 +20,8 @@ from harness.distributed.world import World
 from harness.errors import Refusal
 
 CURE = "Use harness.all_gather(tensor), which takes any numbers of rows, leaves out padding, and has gradients."
+# The packages whose collective calls do not count as the user's own.
+_LIBRARIES = ("harness.", "fairscale.", "torchmetrics.", "torch.distributed.fsdp.", "torch.nn.parallel.")
 
 
 def tracking_calls(context: MicroBatchContext, world: World) -> AbstractContextManager[None]:
@@ -62,15 +64,15 @@ def _sizes_of_tensors(argument: Any) -> list[int]:
 def _is_called_by_user() -> bool:
     """Return whether the user's code has made the current collective call.
 
-    The stack is searched from the innermost frame outwards. `collective_calls.LIBRARIES` lists the harness and the
-    libraries that it drives. The call is the user's if a frame outside torch comes before any frame of those libraries.
+    The stack is searched from the innermost frame outwards. The call is the user's if a frame outside torch comes
+    before any frame of the harness or of the libraries that it drives.
     """
     frame = inspect.currentframe()
     while frame:
         module = frame.f_globals.get("__name__", "")
         # Skip `__torch_function__` frames, which only pass on a call that other code has made.
         if module not in (__name__, collective_calls.__name__) and frame.f_code.co_name != "__torch_function__":
-            if module.startswith(collective_calls.LIBRARIES):
+            if module.startswith(_LIBRARIES):
                 return False
             if not module.startswith("torch."):
                 return True

@@ -7,6 +7,7 @@ from functools import cache, partial
 
 import pytest
 import torch
+import torch.distributed._functional_collectives as funcol
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -258,12 +259,20 @@ class CallsOnOneRank(habits.Net):
         return super().body(x)
 
 
-def test_a_collective_call_that_a_rank_skips_is_named_at_once():
+class CallsFunctionallyOnOneRank(habits.Net):
+    def body(self, x):
+        if torch.distributed.get_rank():
+            funcol.all_reduce(torch.ones(1), "sum", torch.distributed.group.WORLD)
+        return super().body(x)
+
+
+@pytest.mark.parametrize("model", [CallsOnOneRank, CallsFunctionallyOnOneRank])
+def test_a_collective_call_that_a_rank_skips_is_named_at_once(model):
     def run():
-        job = trainer(CallsOnOneRank, "fsdp2", check_first_step=False)
+        job = trainer(model, "fsdp2", check_first_step=False)
         job.step(next(job.batches(toys.Tokens())))
 
-    with pytest.raises(HarnessError, match=r"others make a collective call at .*all_reduce\(torch.ones\(1\)\)"):
+    with pytest.raises(HarnessError, match=r"others make a collective call at .*all_reduce\(torch.ones\(1\)[,)]"):
         on_ranks(2, run, timeout_s=10**6)
 
 

@@ -8,6 +8,7 @@ from functools import cache, partial
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 from torch import nn
 from torch.utils.data import default_collate
 
@@ -303,3 +304,18 @@ def test_a_difference_that_only_the_check_of_the_first_step_sees_ends_the_run():
         assert job.steps == 0
 
     on_ranks(2, run)
+
+
+class GathersFunctionally(habits.Net):
+    def body(self, x):
+        funcol.all_gather_tensor(x.detach(), 0, dist.group.WORLD)
+        return super().body(x)
+
+
+def test_a_functional_all_gather_is_refused():
+    def run():
+        job = trainer(GathersFunctionally, {"name": "fsdp2", "schedule": "native"}, check_first_step=False)
+        job.step(next(job.batches(toys.Tokens())))
+
+    with pytest.raises(Refusal, match="would take in the padding"):
+        on_ranks(2, run)

@@ -6,6 +6,7 @@ import os
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset, default_collate
@@ -164,6 +165,13 @@ class OwnGather:
         own = model(batch[0])
         dist.all_gather(everyone := [torch.empty_like(own) for _ in range(dist.get_world_size())], own.detach())
         return (own @ torch.cat(everyone).T).square().mean()
+
+
+class FunctionalGather:
+    def loss(self, model, batch):
+        own = model(batch[0])
+        gather = getattr(funcol, "all_gather_single", funcol.all_gather_tensor)
+        return (own @ gather(own.detach(), 0, dist.group.WORLD).T).square().mean()
 
 
 class Miscounted:

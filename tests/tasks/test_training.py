@@ -18,6 +18,7 @@ from torch.utils.data import default_collate
 import harness
 from harness import Refusal
 from harness.checkpoint.format.dcp import DcpFolder
+from harness.diagnostics.probes import ConstantNoise
 from harness.tasks.classification import Classification
 from harness.tasks.distillation import Distillation
 from harness.training.trainer import components_of
@@ -106,11 +107,12 @@ def contrastive_equals_one_process(engines=recipes.RELAY, tolerance=2e-5):
 
 
 def an_own_all_gather_of_uneven_rows_or_of_padding_stops():
-    job = recipes.trainer("fsdp2", recipes.OwnGather())
-    recipes.train_to(job, 1)
-    assert "needs equally many rows" in refusal_of(lambda: job.validate(points(5)))
-    job = recipes.trainer("fsdp2", recipes.OwnGather(), trainer={"val_batch_size": 1})
-    assert "would take in the padding" in refusal_of(lambda: job.validate(points(5)))
+    for task in (recipes.OwnGather, recipes.FunctionalGather):
+        job = recipes.trainer("fsdp2", task())
+        recipes.train_to(job, 1)
+        assert "needs equally many rows" in refusal_of(partial(job.validate, points(5)))
+        job = recipes.trainer("fsdp2", task(), trainer={"val_batch_size": 1})
+        assert "would take in the padding" in refusal_of(partial(job.validate, points(5)))
 
 
 class Taught:
@@ -416,3 +418,10 @@ def failures(tmp_path_factory):
 @pytest.mark.parametrize(("ranks", "name"), [(ranks, name) for ranks, cases in BY_RANKS.items() for name in cases])
 def test_case(failures, ranks, name):
     assert not failures(ranks)[name], failures(ranks)[name]
+
+
+def test_the_loss_checks_constant_integers_lie_in_the_range_that_was_asked_for():
+    with ConstantNoise():
+        drawn = [torch.randint(3, np.int64(9), (2,)), torch.randint(3, high=9, size=(2,)), torch.randint(9, (2,))]
+        drawn += [torch.randint(low=3, high=9, size=(2,)), torch.randint(9, size=(2,))]
+    assert [values.tolist() for values in drawn] == [[3, 3], [3, 3], [0, 0], [3, 3], [0, 0]]

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from harness.compat.autograd_names import no_torch_function, storage_id_of, version_of
+from harness.compat.collective_calls import FUNCTIONAL_OPERATORS, PARALLELISM
 from harness.compat.torch_names import tree_leaves, tree_map
 from harness.distributed import own_collectives
 from harness.distributed.watchdog.stacks import Frame
@@ -40,7 +41,7 @@ _COLLECTIVES = {
     function
     for name, function in vars(torch.distributed).items()
     if name.startswith(_COLLECTIVE_PREFIXES) and type(function) is FunctionType
-}
+} | FUNCTIONAL_OPERATORS
 
 
 class Role(Enum):
@@ -111,7 +112,9 @@ class CollectiveWatch(TorchFunctionMode):
         self._report = report
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _COLLECTIVES and not (caller := _caller()).module.startswith(_ENGINE_MODULES):
+        if func in _COLLECTIVES and not (caller := _caller(PARALLELISM)).module.startswith(
+            _ENGINE_MODULES + PARALLELISM
+        ):
             if func.__name__.startswith("all_gather") and not caller.module.startswith(_TRUSTED):
                 what = "an all-gather would take in the padding of a rank with no samples"
                 raise unsupported(what, cure=f"{own_collectives.CURE} Or set engine.schedule=on_demand.")
@@ -119,13 +122,13 @@ class CollectiveWatch(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _caller() -> Frame:
-    """Return the nearest calling frame, skipping this file and all of torch except FSDP2 and DDP."""
+def _caller(also: tuple[str, ...] = ()) -> Frame:
+    """Return the nearest calling frame, skipping this file and all of torch except FSDP2, DDP and modules in `also`."""
     frame: Any = inspect.currentframe()
     while True:
         module = frame.f_globals.get("__name__", "")
         is_outside = not module.startswith("torch.") and module != __name__
-        if is_outside or module.startswith(_ENGINE_MODULES) or not frame.f_back:
+        if is_outside or module.startswith(_ENGINE_MODULES + also) or not frame.f_back:
             return Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, module)
         frame = frame.f_back
 
