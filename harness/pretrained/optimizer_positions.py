@@ -32,8 +32,8 @@ def in_groups(groups: list[list[Any]], params: list[ParamInfo], fits: Fits) -> l
     """Pair `params` with the entry numbers in the parameter `groups`, so that `fits` accepts each pair.
 
     Returns:
-        No pairing if none fits, one if it is the only one, and two if several fit. None means that there were too many
-        candidates to finish the search.
+        A list of at most two pairings that fit, which is enough to tell whether the pairing is unique. The result is
+        None if there were too many candidates to finish the search.
     """
     if sum(map(len, groups)) != len(params):
         return []
@@ -58,8 +58,8 @@ def in_wrappers(wrappers: list[list[Any]], model: nn.Module, params: list[ParamI
     wrappers inside that module. An entry is paired with a parameter only if `fits` accepts the two.
 
     The search first assumes that every repeated block was wrapped, and drops that assumption only if nothing fits.
-    Without the assumption there would always be a second solution: one block has no wrapper of its own, and its
-    parameters belong to a wrapper around the list of blocks.
+    The assumption removes an ambiguity. If the list of blocks were wrapped and one block in it were not, then the
+    list's wrapper would hold the same shapes as a wrapper around that block.
     """
     with_blocks_wrapped = _search_wrappers(wrappers, model, params, fits, repeated_blocks(model))
     return with_blocks_wrapped or _search_wrappers(wrappers, model, params, fits, set())

@@ -50,7 +50,8 @@ def infer_metadata(states: list[dict[str, Any]], params: list[ParamInfo], locati
     for key, members in held.items():
         total, shards = sum(param.shape.numel() for param in members.values()), [state[key] for state in states]
         size, path = shards[0].numel(), key.removesuffix(_FLAT).rstrip(".") if key.endswith(_FLAT) else ""
-        is_sharded = size == -(-total // len(states))  # A wrapper in a group of one rank keeps all its values.
+        # If a wrapper's process group had only one rank, nothing is sharded, and each file has the whole tensor.
+        is_sharded = size == -(-total // len(states))
         paddings = [size - min(size, max(0, total - rank * size)) if is_sharded else 0 for rank in range(len(states))]
         if not (is_sharded or size == total) or any(map(_lacks_padding, shards, paddings)):
             cause = (
@@ -79,7 +80,7 @@ def _contents(state: Mapping[str, Any], params: list[ParamInfo], location: str) 
     """
     if others := [key for key in state if "flat_param" in key and not key.endswith(_FLAT)]:
         raise Refusal(
-            f"{location} has {others[0]}, of a layout that only its metadata shows.",
+            f"{location} has the tensor {others[0]}, whose layout cannot be worked out without fairscale's metadata.",
             "Save each rank's local_metadata_dict() with its shard.",
         )
     prefixes = [key.removesuffix(_FLAT) for key in state if key.endswith(_FLAT)]
