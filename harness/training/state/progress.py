@@ -160,12 +160,15 @@ class StepTriggers:
 
     def run_length(self, batches: MapBatches | StreamBatches) -> tuple[int | None, int | None]:
         """Return the run's length in steps and in epochs if it trains on `batches`. An unknown length is None."""
-        step, epochs = self._progress.step, self.max_epochs
-        left = batches.steps_until(self._progress.position, epochs, step + 1) if epochs else None
+        step, position, epochs = self._progress.step, self._progress.position, self.max_epochs
+        left = batches.steps_until(position, epochs, step + 1) if epochs else None
         steps = min(filter(None, [self._config.max_steps, None if left is None else step + left]), default=None)
-        if steps and batches.steps_until(Position(), 1):  # Find the epoch that contains the last step.
+        if steps and batches.steps_until(Position(), 1):
+            # Find the epoch that contains the last step. The search starts at the present position, since the earlier
+            # steps may have had another batch size.
+            left, begun = max(0, steps - step), position.epoch + bool(position.offset)
             epochs = bisect.bisect_left(
-                range(steps + 1), steps, key=lambda count: batches.steps_until(Position(), count) or 0
+                range(begun + left), left, begun, key=lambda count: batches.steps_until(position, count, step + 1) or 0
             )
         return steps, epochs
 

@@ -1,0 +1,60 @@
+"""A resume with other settings goes on as a run would that had reached the same point with those settings."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from harness import Trainer
+from tests.running import on_ranks
+
+SGD = {"_target_": "torch.optim.SGD", "lr": 0.1}
+
+
+def net():
+    return nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 3))
+
+
+def points(count=64, seed=0, wrong=False):
+    inputs = torch.randn(count, 4, generator=torch.Generator().manual_seed(seed))
+    return TensorDataset(inputs, (inputs[:, :3].argmax(1) + wrong) % 3)
+
+
+def fit(folder, train=None, val=None, test=None, resume="auto", **settings):
+    """Start or resume the run in `folder`, and return its summary."""
+    settings["trainer"] = {"batch_size": 16, "log_every": 1} | settings.get("trainer", {})
+    job = Trainer(net, folder=folder, resume=resume, loggers={"tensorboard": None}, optimizer=SGD, **settings)
+    try:
+        return job.fit(train or points(), val, test=test)
+    finally:
+        job.close()
+
+
+def logged(folder, key):
+    rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return {row["step"]: row[key] for row in rows if key in row}
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        {"_target_": "torch.optim.lr_scheduler.CosineAnnealingLR", "T_max": "auto", "interval": "epoch"},
+        {"_target_": "timm.scheduler.CosineLRScheduler", "t_initial": "auto"},
+    ],
+    ids=["torch", "timm"],
+)
+def test_a_schedule_in_epochs_survives_a_new_batch_size(scheduler):
+    def run():
+        fit("first", scheduler=scheduler, trainer={"max_epochs": 6}, checkpoint={"keep_every": 12})
+        for size in (4, 64):
+            trainer = {"max_epochs": 6, "batch_size": size}
+            fit(f"by-{size}", resume="first/checkpoints/step-00000012", scheduler=scheduler, trainer=trainer)
+
+    on_ranks(1, run)
+    cosine = [0.05 * (1 + torch.cos(torch.tensor(torch.pi * epoch / 6)).item()) for epoch in (3, 4, 5)]
+    for size in (4, 64):
+        rates = [rate for step, rate in logged(f"by-{size}", "train/lr").items() if step > 12]
+        assert rates[:: 64 // size] == pytest.approx(cosine, abs=1e-6)
