@@ -492,6 +492,10 @@ class Trainer:
         schedule.
         """
         loop, batches = self._loop, data.for_training(self._loop.console.warn)
+        position = loop.progress.position
+        # After a resume with larger batches, the rest of the epoch may be too short for one batch.
+        if position.offset and batches.steps_until(position, position.epoch + 1, self.steps + 1) == 0:
+            loop.progress.skip_rest_of_epoch()
         if measures_length:
             loop.updater.schedule.set_length(*loop.triggers.run_length(batches))
         timed = loop.reporter.meter.timed(batches.starting_at(loop.progress.position, self.steps + 1))

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 
 from harness import Trainer
 from tests.running import on_ranks
@@ -58,3 +59,38 @@ def test_a_schedule_in_epochs_survives_a_new_batch_size(scheduler):
     for size in (4, 64):
         rates = [rate for step, rate in logged(f"by-{size}", "train/lr").items() if step > 12]
         assert rates[:: 64 // size] == pytest.approx(cosine, abs=1e-6)
+
+
+class ByEpoch(Dataset):
+    """Each sample's first input is the epoch that `set_epoch` was last given."""
+
+    epoch = -1
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 72
+
+    def __getitem__(self, index):
+        return torch.tensor([float(self.epoch), 0, 0, index]), index % 3
+
+
+class LogsTheEpoch:
+    def loss(self, model, batch):
+        return {"loss": F.cross_entropy(model(batch[0]), batch[1]), "seen": batch[0][:, 0].mean()}
+
+
+def test_an_epoch_ends_if_its_rest_is_less_than_the_new_batch():
+    def run():
+        data = ByEpoch(), points(32, 1)
+        short = {"max_epochs": 3, "batch_size": 8}
+        fit("first", *data, task=LogsTheEpoch(), trainer=short, checkpoint={"keep_every": 1})
+        for step in (7, 25):
+            resume = f"first/checkpoints/step-{step:08d}"
+            fit(f"at-{step}", *data, resume=resume, task=LogsTheEpoch(), trainer=short | {"batch_size": 24})
+
+    on_ranks(1, run)
+    assert [epoch for step, epoch in logged("at-7", "train/seen").items() if step > 7] == [1, 1, 1, 2, 2, 2]
+    assert list(logged("at-7", "val/loss")) == [7, 10, 13]
+    assert max(logged("at-25", "val/loss")) == 25

@@ -80,6 +80,12 @@ class Progress:
         self.epoch, self.offset = after
         self.loader_state = after if isinstance(after, DataLoaderState) else None
 
+    def skip_rest_of_epoch(self) -> None:
+        """Move to the start of the next epoch."""
+        self.epoch, self.offset = start = Position(self.epoch + 1, 0)
+        if self.loader_state:
+            self.loader_state = DataLoaderState.at(start, self.loader_state.state)
+
     def count_tokens(self, tokens: float | None) -> None:
         """Add a step's `tokens`. None means that the step has not counted them."""
         self.last_tokens = round(tokens or 0)
