@@ -298,8 +298,9 @@ class Loop:
 
     def _record_validation(self, metrics: dict[str, float]) -> None:
         """Compare a scheduled validation's `metrics` with the best, give them to the schedule, and log them."""
-        self.progress.record_validation(metrics, self.config.trainer)
-        if self.triggers.is_validation_due:  # The schedule ignores an extra validation at the run's end.
+        is_extra = not self.triggers.is_validation_due  # This validation is made only because the run ends.
+        self.progress.record_validation(metrics, self.config.trainer, is_extra)
+        if not is_extra:
             self.updater.schedule.observe(metrics)
         self.reporter.validation(metrics, is_scheduled=True)
 

@@ -94,3 +94,12 @@ def test_an_epoch_ends_if_its_rest_is_less_than_the_new_batch():
     assert [epoch for step, epoch in logged("at-7", "train/seen").items() if step > 7] == [1, 1, 1, 2, 2, 2]
     assert list(logged("at-7", "val/loss")) == [7, 10, 13]
     assert max(logged("at-25", "val/loss")) == 25
+
+
+def test_the_last_validation_of_a_run_that_is_extended_uses_up_no_patience():
+    def run():
+        trainer, val = {"val_every": 10, "patience": 3, "monitor": "val/loss"}, points(32, 1, wrong=True)
+        fit("extended", val=val, trainer=trainer | {"max_steps": 15})
+        return [fit(folder, val=val, trainer=trainer | {"max_steps": 99})["step"] for folder in ("whole", "extended")]
+
+    assert on_ranks(1, run) == [[40, 40]]

@@ -116,5 +116,5 @@ def test_a_validation_whose_loss_is_nan_is_never_the_best():
     progress = Progress(monitor="val/accuracy", mode="max")
     for loss, accuracy in ((2.0, 0.2), (float("nan"), 0.4)):
         progress.step += 1
-        progress.record_validation({"val/loss": loss, "val/accuracy": accuracy}, TrainerConfig())
+        progress.record_validation({"val/loss": loss, "val/accuracy": accuracy}, TrainerConfig(), is_extra=False)
     assert (progress.best_step, progress.best_value) == (1, 0.2)

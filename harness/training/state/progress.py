@@ -120,10 +120,12 @@ class Progress:
         self.former_bests = [*self.former_bests, *filter(None, [self.best_step])]
         self.best_step, self.best_value, self.since_best = None, None, 0
 
-    def record_validation(self, metrics: dict[str, float], config: TrainerConfig) -> None:
+    def record_validation(self, metrics: dict[str, float], config: TrainerConfig, is_extra: bool) -> None:
         """Record the present step's `metrics`.
 
         The step is the new best if its monitored metric beats the best so far by more than `config.min_delta`.
+        `is_extra` says that the validation was made only because the run ends. It then uses up no patience, since the
+        run may be extended later.
         """
         if self.monitor:
             require_metric(self.monitor, list(metrics))
@@ -136,7 +138,7 @@ class Progress:
         is_valid = math.isfinite(value) and not has_diverged
         if is_valid and (self.best_value is None or sign * (value - self.best_value) > config.min_delta):
             self.best_step, self.best_value, self.since_best = self.step, value, 0
-        else:
+        elif not is_extra:
             self.since_best += 1
 
 
