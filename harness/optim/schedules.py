@@ -344,6 +344,7 @@ class Schedule:
         groups = self._optimizer.groups
         if self._schedulers and self._schedulers.groups != groups:
             self._drop_schedulers()
+        is_new = self._schedulers is None
         if self._schedulers is None:
             self._schedulers = TorchSchedulers(self._factory(), groups)
             if self._schedulers.equalises_rates:
@@ -354,10 +355,10 @@ class Schedule:
                     "scheduler.interval is epoch, but timm's scheduler counts updates.",
                     "Remove scheduler.interval, or configure timm's scheduler to count epochs.",
                 )
-            if self._saved and self._saved[0] == self._schedulers.fingerprint:
-                self._schedulers.restore(self._saved[1])
         now = self._now()
         position = now.epochs if self.counts_epochs else now.updates - self._warmup
+        if is_new and self._saved and self._saved[0] == self._schedulers.fingerprint:
+            self._schedulers.restore(self._saved[1], position)
         self._schedulers.advance_to(position, self._observed)
         return self._schedulers
 

@@ -150,14 +150,15 @@ class TorchSchedulers:
         except pickle.PickleError:  # The state may hold a function. A resume then replays the steps instead.
             return objects.encode((self.position, None, scheduled))
 
-    def restore(self, content: bytes) -> None:
+    def restore(self, content: bytes, wanted: int) -> None:
         """Load `content`, which `encode` returned for schedulers with the same fingerprint.
 
         If the schedulers' state could not be saved or cannot be loaded, nothing changes, and `advance_to` replays the
-        steps.
+        steps. The same holds if that state is past the position `wanted`, as it may be once the warm-up has grown.
         """
         position, states, scheduled = objects.decode(content, torch.device("cpu"))
-        if states is not None and all(hasattr(scheduler, "load_state_dict") for scheduler in self._schedulers):
+        is_usable = states is not None and (self.watches_a_metric or position <= wanted)
+        if is_usable and all(hasattr(scheduler, "load_state_dict") for scheduler in self._schedulers):
             self.position = position
             for scheduler, state in zip(self._schedulers, states, strict=True):
                 scheduler.load_state_dict(state)

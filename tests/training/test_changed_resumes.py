@@ -103,3 +103,16 @@ def test_the_last_validation_of_a_run_that_is_extended_uses_up_no_patience():
         return [fit(folder, val=val, trainer=trainer | {"max_steps": 99})["step"] for folder in ("whole", "extended")]
 
     assert on_ranks(1, run) == [[40, 40]]
+
+
+@pytest.mark.parametrize("change", [{}, {"interval": "epoch"}], ids=["longer-warm-up", "in-epochs"])
+def test_a_saved_scheduler_that_is_ahead_of_the_new_schedule_is_replayed(change):
+    def run():
+        scheduler = {"_target_": "torch.optim.lr_scheduler.ExponentialLR", "gamma": 0.8, "warmup_ratio": 0.2}
+        fit("extended", scheduler=scheduler, trainer={"max_steps": 10})
+        for folder in ("whole", "extended"):
+            fit(folder, scheduler=scheduler | change, trainer={"max_steps": 40})
+
+    on_ranks(1, run)
+    whole, extended = (list(logged(folder, "train/lr").values())[10:] for folder in ("whole", "extended"))
+    assert extended == pytest.approx(whole) and len(whole) == 30
