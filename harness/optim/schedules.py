@@ -181,14 +181,20 @@ class Schedule:
     def watch(self, monitor: MonitoredMetric) -> None:
         """Watch the metric `monitor` from now on. If it is a new metric, a scheduler that watches metrics restarts."""
         if monitor != self._monitor:
-            self._monitor = monitor
             self.reset_metric_history()
+            self._monitor = monitor
+            self._drop_schedulers()
 
     def reset_metric_history(self) -> None:
-        """Restart a scheduler that watches a metric, because future values will not be comparable with past ones."""
-        self._drop_schedulers()
+        """Restart a scheduler that watches a metric, because future values will not be comparable with past ones.
+
+        The scheduler starts again from the rate that it has reached.
+        """
         if self._observed:
-            self._saved, self._observed = None, []
+            reached = self.next_update().lr if self.watches_a_metric else None
+            self._schedulers, self._saved, self._observed = None, None, []
+            if reached is not None:
+                self.set_lr(reached)
 
     def set_length(self, total: int | None, epochs: int | None) -> None:
         """Set the run's length to `total` steps and `epochs` epochs. Either is None if it is unknown."""

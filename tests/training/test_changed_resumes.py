@@ -116,3 +116,15 @@ def test_a_saved_scheduler_that_is_ahead_of_the_new_schedule_is_replayed(change)
     on_ranks(1, run)
     whole, extended = (list(logged(folder, "train/lr").values())[10:] for folder in ("whole", "extended"))
     assert extended == pytest.approx(whole) and len(whole) == 30
+
+
+@pytest.mark.parametrize("change", [{"max_val_samples": 20}, {"monitor": "val/accuracy"}], ids=["samples", "monitor"])
+def test_plateau_keeps_its_rate_when_the_scores_stop_comparing(change):
+    def run():
+        settings = {"val": points(32, 1, wrong=True), "scheduler": {"name": "plateau", "patience": 1}}
+        fit("run", trainer={"max_epochs": 5, "monitor": "val/loss"}, **settings)
+        fit("run", trainer={"max_epochs": 6, "monitor": "val/loss"} | change, **settings)
+
+    on_ranks(1, run)
+    rates = logged("run", "train/lr")
+    assert [rates[step] for step in (1, 13, 21)] == pytest.approx([0.1, 0.01, 0.001])
