@@ -155,13 +155,8 @@ class Lifecycle:
         if sets.validation:
             self._check_monitor(sets, monitor)
         reasons = self._components.record.why_scores_differ(sets.behind(monitor))
-        if reasons and loop.progress.best_step is not None:
-            self.note(
-                f"scores no longer compare with the earlier ones, because of {listing(reasons, 3)}. The best so far, "
-                f"of step {loop.progress.best_step}, is kept, and the next validation gives a new best"
-            )
-            loop.progress.forget_best()
-            loop.updater.schedule.reset_metric_history()
+        if reasons:
+            loop.forget_scores(listing(reasons, 3))
         return line
 
     def test(self, data: DataSource) -> None:

@@ -222,6 +222,17 @@ class Loop:
             self.save(self.checkpoint_dir, wait or not self.config.checkpoint.asynchronous)
         self._save_requested = False
 
+    def forget_scores(self, reason: str) -> None:
+        """Start the search for the best validation anew, and tell the user the `reason`, such as a changed setting."""
+        if self.progress.best_step is not None:
+            note = (
+                f"scores no longer compare with the earlier ones, because of {reason}. The best so far, of step "
+                f"{self.progress.best_step}, is kept, and the next validation gives a new best"
+            )
+            self.console.notes([note])
+            self.progress.forget_best()
+            self.updater.schedule.reset_metric_history()
+
     def finish_saving(self) -> None:
         """Wait until the last checkpoint is complete, and call `on_checkpoint_saved`, once for each checkpoint."""
         if path := self.checkpoints.finish_writing():
@@ -281,6 +292,7 @@ class Loop:
                 metrics = self.metrics_of(sets, shows=True)
             finally:
                 self.evaluator.finishes_on_error, self._has_validated = False, True
+            self._notice_new_batch_size(sets)
             # If the task does not give the monitored metric, a callback may log it. The callbacks must then run before
             # the metric is compared with its best value.
             callbacks_first = self.progress.monitor not in metrics and self.hooks.users_callbacks
@@ -295,6 +307,14 @@ class Loop:
         elif self.hooks.users_callbacks:
             self.progress.metrics = self._logged_by_callbacks() | self.progress.metrics
         self._take_requests()
+
+    def _notice_new_batch_size(self, sets: dict[str, DataSource]) -> None:
+        """Forget the earlier scores if the batch size has changed and they depend on it, as contrastive losses do."""
+        if self.evaluator.spans_ranks:
+            size = next(iter(sets.values())).single_process_batch_size
+            if self.progress.val_batch_size not in (None, size):
+                self.forget_scores("the size of the validation's batches")
+            self.progress.val_batch_size = size
 
     def _record_validation(self, metrics: dict[str, float]) -> None:
         """Compare a scheduled validation's `metrics` with the best, give them to the schedule, and log them."""

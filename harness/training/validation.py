@@ -86,6 +86,7 @@ class Evaluator:
         finishes_on_error: Whether a rank *defers* an error: it makes the validation's remaining collective calls, and
             raises the error only at the end. No rank is then left waiting, and all can save a checkpoint.
         is_active: Whether an `active` block is open.
+        spans_ranks: Whether a validation has seen that a batch's values depend on the other ranks' samples.
     """
 
     def __init__(
@@ -106,7 +107,7 @@ class Evaluator:
         self.checks = EvaluationChecks(self._trial, self.active, self.notes)
         self.finishes_on_error = self.is_active = self._uses_ema = False
         # Each of these three flags is set when a validation first observes its behaviour, and then stays set.
-        self._spans_ranks = False  # A batch's values depend on the other ranks' samples.
+        self.spans_ranks = False
         self._draws_noise = False  # The task, the model or the collate function draws random numbers.
         self._makes_own_calls = False  # The task or the model makes collective calls of its own.
 
@@ -271,7 +272,7 @@ class Evaluator:
             # If the task both gathers samples and draws noise, each whole batch runs on a single rank, where
             # `harness.all_gather` returns only that rank's rows. The rank then draws the same numbers as a single
             # process would.
-            runs_alone = self._spans_ranks and self._draws_noise
+            runs_alone = self.spans_ranks and self._draws_noise
             context, count = MicroBatchContext(is_padding=not indices, simulated_ranks=int(runs_alone)), 1.0
             with self._deferring_errors(errors):
                 count = task.count(batch, len(indices) or 1)
@@ -289,8 +290,8 @@ class Evaluator:
                     self._draws_noise = True
                     return False
             self._makes_own_calls |= bool(context.user_collective_at)
-            if context.spans_ranks and not self._spans_ranks:
-                self._spans_ranks = True
+            if context.spans_ranks and not self.spans_ranks:
+                self.spans_ranks = True
                 return False
             if indices and not errors:
                 accumulator.add(values, indices, count)
@@ -327,11 +328,11 @@ class Evaluator:
         If a sample cannot be loaded and the error is deferred to `errors`, yield padding in place of the remaining
         batches.
         """
-        if self._spans_ranks:
+        if self.spans_ranks:
             size = data.single_process_batch_size
         else:
             size = data.stochastic_batch_size if self._draws_noise else data.val_batch_size
-        batches, given = data.for_validation(size, together=self._spans_ranks and not self._draws_noise), 0
+        batches, given = data.for_validation(size, together=self.spans_ranks and not self._draws_noise), 0
         if not isinstance(batches, Sized):  # A stream's number of batches is unknown, so it cannot be padded here.
             yield from batches
             return
@@ -360,7 +361,7 @@ class Evaluator:
         try:
             yield
         except Exception as error:
-            if not self.finishes_on_error or self._spans_ranks or self._makes_own_calls:
+            if not self.finishes_on_error or self.spans_ranks or self._makes_own_calls:
                 raise
             errors.append(error)
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
+import harness
 from harness import Trainer
 from tests.running import on_ranks
 
@@ -128,3 +129,18 @@ def test_plateau_keeps_its_rate_when_the_scores_stop_comparing(change):
     on_ranks(1, run)
     rates = logged("run", "train/lr")
     assert [rates[step] for step in (1, 13, 21)] == pytest.approx([0.1, 0.01, 0.001])
+
+
+class Contrastive:
+    def loss(self, model, batch):
+        rows = harness.all_gather(model(batch[0]))
+        return F.cross_entropy(rows @ rows.T, torch.arange(len(rows)))
+
+
+def test_scores_over_the_global_batch_do_not_compete_across_batch_sizes():
+    def run():
+        fit("run", val=points(64, 1), task=Contrastive(), trainer={"max_steps": 8, "batch_size": 8})
+        return fit("run", val=points(64, 1), task=Contrastive(), trainer={"max_steps": 11, "batch_size": 64})
+
+    best, losses = on_ranks(1, run)[0]["best"], logged("run", "val/loss")
+    assert losses[8] < min(losses[step] for step in (9, 10, 11)) == losses[best["step"]]

@@ -34,6 +34,7 @@ class Progress:
         mode: Whether that metric is best at its `min` or its `max`.
         since_best: The number of validations since the best one.
         former_bests: The steps that were best before the metric or the data changed. Their checkpoints are kept.
+        val_batch_size: The batch size of the last validation if its scores depend on that size, and otherwise None.
         loader_state: If the training data is a stream or a mixture of datasets, its state and the position in it.
             For any other data, `epoch` and `offset` are enough, and this attribute is None.
         first_step: The step at which a new run begins, which is 0 unless `init.progress` is set.
@@ -54,6 +55,7 @@ class Progress:
     best_value: float | None = None
     since_best: int = 0
     former_bests: list[int] = field(default_factory=list)
+    val_batch_size: int | None = None
 
     def __post_init__(self) -> None:
         self.loader_state: DataLoaderState | None = None
