@@ -142,9 +142,14 @@ class Lifecycle:
             loop.evaluator.checks.check_task(loop.task, sets.all[0])
             self.note(*loop.evaluator.notes)
         self.validates = bool(sets.validation) or self._is_monitor_from_a_callback()
+        has_monitor = self.validates and (loop.config.trainer.monitor or loop.task.monitor)
+        if not (has_monitor or loop.triggers.limits_reached):
+            # Training goes on with nothing to compare, so an earlier job's best and its patience no longer apply.
+            loop.progress.forget_best()
+            loop.progress.metrics = {}
         if not self.validates:
             return "none, as there is no validation data"
-        if not (loop.config.trainer.monitor or loop.task.monitor):
+        if not has_monitor:
             if loop.config.trainer.patience or loop.updater.schedule.watches_a_metric:
                 raise Refusal("the run goes by a monitored metric, but validation has no loss.", "Set trainer.monitor.")
             loop.progress.monitor = None

@@ -144,3 +144,14 @@ def test_scores_over_the_global_batch_do_not_compete_across_batch_sizes():
 
     best, losses = on_ranks(1, run)[0]["best"], logged("run", "val/loss")
     assert losses[8] < min(losses[step] for step in (9, 10, 11)) == losses[best["step"]]
+
+
+def test_a_run_that_goes_on_without_validation_tests_its_last_weights():
+    def run():
+        settings = {"test": points(200, 2), "trainer": {"max_epochs": 9, "patience": 1, "monitor": "val/loss"}}
+        assert fit("run", val=points(32, 1, wrong=True), **settings)["step"] == 8
+        return fit("run", **settings), fit("plain", **settings)
+
+    resumed, plain = on_ranks(1, run)[0]
+    assert resumed["step"] == resumed["test"]["step"] == 36 and "val/loss" not in resumed["metrics"]
+    assert resumed["test"]["metrics"] == pytest.approx(plain["test"]["metrics"])
