@@ -1,10 +1,11 @@
 """What is recorded about a run: its id, the checkpoint that it resumed from, its data, and its config."""
 
+import json
 import math
 import uuid
 from typing import Any
 
-from harness import credentials
+from harness import credentials, seeding
 from harness.checkpoint import migrate
 from harness.checkpoint.format.manifest import Manifest
 from harness.config import images
@@ -166,10 +167,11 @@ class RunRecord:
                 "Pass the values that you want, or pass resume=... to the Trainer to keep the run's settings.",
             )
 
-    @property
-    def has_new_settings(self) -> bool:
-        """Whether the settings of the data, task, model, trainer or precision differ from the loaded checkpoint's."""
-        return any(key.startswith(("data.", "task.", "model.", "trainer.", "precision.")) for key in self._changes())
+    def digest(self, *others: Any) -> str:
+        """Return a hash of the datasets' fingerprints, of the settings that can change a score, and of `others`."""
+        config = run_folder.config_as_json(self._config)
+        sections = [config[key] for key in ("data", "task", "model", "trainer", "precision")]
+        return f"{seeding.derive(json.dumps([self._fingerprints, sections, others], sort_keys=True)):016x}"
 
     def open(self, step: int, monitor: str | None) -> RunInfo:
         """Collective. Choose the run's id, and prepare its folder for training. Return the description for loggers.

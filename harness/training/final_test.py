@@ -16,11 +16,14 @@ from harness.init.sharding import load_for_evaluation
 from harness.training.build import TrainerComponents
 
 
-def run(components: TrainerComponents, data: DataSource) -> None:
+def run(components: TrainerComponents, data: DataSource) -> dict[str, Any]:
     """Collective. Evaluate the test set `data` with the Trainer's `components`, and log the metrics.
 
     The best checkpoint's weights are loaded for the evaluation, and the run's last weights are put back afterwards. If
     there is no best checkpoint, the last weights are evaluated.
+
+    Returns:
+        The `step` whose weights were evaluated, and the `metrics`.
     """
     loop = components.loop
     step, best = loop.progress.step, loop.progress.best_step
@@ -35,7 +38,7 @@ def run(components: TrainerComponents, data: DataSource) -> None:
     with loop.reporter.pause(), loop.evaluator.active(), _weights_of(path, components) if path else nullcontext():
         metrics = loop.evaluator.validate(loop.task, data, "test").metrics
     loop.reporter.log(metrics)
-    loop.reporter.keep_test({"step": best if path else step, "metrics": metrics})
+    return {"step": best if path else step, "metrics": metrics}
 
 
 @contextmanager

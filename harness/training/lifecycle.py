@@ -69,7 +69,6 @@ class Lifecycle:
         self._loop = loop = components.loop
         self.train: DataSource | None = None
         self.validates = self._is_training = self._is_closed = False
-        self._first_step = loop.progress.step
         # A run with no callbacks, loggers or folder needs no closing. So `close` is not registered to run at exit for
         # such a run, as that reference would keep the model in memory.
         has_records = bool(args.callbacks or args.loggers or components.record.has_folder)
@@ -165,12 +164,12 @@ class Lifecycle:
         return line
 
     def test(self, data: DataSource) -> None:
-        """Evaluate the test set `data`, unless the run's previous job has done so for the same step and settings."""
-        loop, earlier = self._loop, self._loop.world.broadcast(self._loop.reporter.earlier_test, 0)
-        if earlier and loop.progress.step == self._first_step and not self._components.record.has_new_settings:
-            loop.reporter.keep_test(earlier)
-        else:
-            final_test.run(self._components, data)
+        """Evaluate the test set `data`, unless the run's previous job has made the very same test."""
+        loop = self._loop
+        own = loop.reporter.earlier_test, self._components.record.digest(loop.progress.step, loop.progress.best_step)
+        earlier, digest = loop.world.broadcast(own, 0)
+        is_done = earlier and earlier.get("digest") == digest
+        loop.reporter.keep_test(earlier if is_done else final_test.run(self._components, data) | {"digest": digest})
 
     def start_fit(self, val: DataSource | None, monitor: str) -> None:
         """Print the start-up lines, open the run, and tell the callbacks that `fit` is about to train.

@@ -155,3 +155,13 @@ def test_a_run_that_goes_on_without_validation_tests_its_last_weights():
     resumed, plain = on_ranks(1, run)[0]
     assert resumed["step"] == resumed["test"]["step"] == 36 and "val/loss" not in resumed["metrics"]
     assert resumed["test"]["metrics"] == pytest.approx(plain["test"]["metrics"])
+
+
+def test_a_finished_run_is_tested_again_only_if_its_test_set_differs():
+    def run():
+        allowed = {"data": {"allow_change": True}, "trainer": {"max_epochs": 1}}
+        sizes = [fit("run", test=points(size, 2), **allowed)["test"]["metrics"] for size in (32, 32, 48, 32)]
+        return [metrics["test/samples"] for metrics in sizes]
+
+    assert on_ranks(1, run) == [[32, 32, 48, 32]]
+    assert Path("run/metrics.jsonl").read_text().count("test/samples") == 3
