@@ -258,7 +258,7 @@ class ShardedOptimizer:
             if len(optimizers) > 1 and (names := [local.name for local in optimizers if local.takes_closure]):
                 raise Refusal(
                     f"{names[0]} takes a closure, and so cannot share an update with another optimizer.",
-                    "Name no other optimizer in param_groups.",
+                    "Name no other optimizer in param_groups, and put each parameter into only one phase.",
                 )
 
     def _placement(self) -> str:
