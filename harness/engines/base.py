@@ -73,11 +73,13 @@ class Engine(ABC):
             the task has no phases.
         idle: The indices of the parameters that only the task's other phases update. They need no gradients.
         is_split_checked: Whether the output of the `parallel` models has been compared with their output unsplit.
+        parameter_class: The class that the engine mixes into the class of each parameter that user code can reach.
         watches_collectives: Whether the engine itself checks the collective calls of the user's code.
         first_step_cure: The advice to give if the first step differs from plain PyTorch's. It may be empty.
     """
 
     schedule: ClassVar[str]
+    parameter_class: ClassVar[type]
     allows_gradients_in_run: ClassVar[bool] = False
     watches_collectives: ClassVar[bool] = False
     first_step_cure: ClassVar[str] = ""

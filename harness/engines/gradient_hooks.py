@@ -6,9 +6,11 @@ backward, and `run_all` runs them once the step's gradients have been reduced.
 A parameter has two hook tables: one for `register_hook`, and one for `register_post_accumulate_grad_hook`.
 """
 
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,8 +18,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from harness.compat.autograd_names import hook_tables, no_torch_function
+from harness.distributed.watchdog.stacks import users_line
 from harness.distributed.world import World
 from harness.engines.shards import Shard, gather_whole
+from harness.errors import Refusal
 
 _HARNESS_KEY = "harness"  # the key of the harness's own hook in a parameter's hook table
 
@@ -60,6 +64,32 @@ def silenced(parameters: Iterable[Tensor]) -> Iterator[None]:
     finally:
         for table, hooks in zip(tables, removed, strict=True):
             table.update(hooks)
+
+
+@contextmanager
+def refusing_grad(parameter_class: Any) -> Iterator[None]:
+    """Inside the context, refuse the user's code any use of `.grad` on a parameter of `parameter_class`.
+
+    Once a step's gradients are reduced, only the shards have them. Code such as `clip_grad_norm_` would find None in
+    every parameter's `.grad`, and would silently do nothing.
+    """
+
+    def guarded(access: Callable[..., Any], *args: Any) -> Any:
+        caller: Any = inspect.currentframe()
+        if caller.f_back.f_globals.get("__name__", "").startswith(("harness.", "torch.distributed.")):
+            return access(*args)
+        raise Refusal(
+            f"a parameter's .grad is used at {users_line()}, but the gradients are sharded, and .grad is None.",
+            "Read them with trainer.gradient_norms(), clip them with trainer.clip_norm, or change one with the "
+            "parameter's register_hook.",
+        )
+
+    real: Any = Tensor.grad
+    parameter_class.grad = property(partial(guarded, real.__get__), partial(guarded, real.__set__))
+    try:
+        yield
+    finally:
+        del parameter_class.grad
 
 
 def run_all(hooked: list[tuple[Tensor, Shard, Tensor | None]], used: set[int], world: World) -> None:

@@ -20,6 +20,7 @@ from harness.data.loading.order import Position
 from harness.data.loading.source import DataSource
 from harness.diagnostics.step_checks import Inspector, StepChecks
 from harness.distributed.world import World
+from harness.engines.gradient_hooks import refusing_grad
 from harness.errors import HarnessError
 from harness.init.lora_base import FrozenBase
 from harness.reporting import samples
@@ -156,7 +157,9 @@ class Loop:
         self.console.report_blocking_notes(stops=self.checkpoint_dir is not None and is_early)
         if self.lora_base and self.progress.is_at_start:
             self.console.notes(self.lora_base.notes_on_idle_adapters())
-        self.hooks.call("on_before_update", self.progress.step)
+        if self.hooks.has("on_before_update"):
+            with refusing_grad(self.updater.engine.parameter_class):
+                self.hooks.call("on_before_update", self.progress.step)
 
     def validate(self, sets: dict[str, DataSource], is_the_runs_own: bool) -> dict[str, float]:
         """Validate for the user's own loop, and log and return the metrics.

@@ -102,7 +102,7 @@ class Updater:
         on_outcome: Callable[[StepStats], None],
     ) -> None:
         self.optimizer, self.schedule = optimizer, schedule
-        self._engine, self._buffers, self._progress, self._config = engine, buffers, progress, config
+        self.engine, self._buffers, self._progress, self._config = engine, buffers, progress, config
         self._on_outcome = on_outcome
 
         # What each phase's update needs. A task without phases has one phase, whose name is "".
@@ -149,12 +149,12 @@ class Updater:
     @property
     def notes(self) -> list[str]:
         """The messages for the user about the model so far. Running the model may add more."""
-        return [*self._engine.notes, *self._buffers.notes, *self.frozen_norms.notes]
+        return [*self.engine.notes, *self._buffers.notes, *self.frozen_norms.notes]
 
     def expect_micro_batches(self, samples: int) -> None:
         """Decide whether BatchNorm is synced over the ranks, given that a rank's micro-batch has `samples` samples."""
-        syncs_batchnorm = sync_batchnorm.should_synchronise(self._config.sync_batchnorm, self._engine.tree, samples)
-        self.passes = PassRunner(self._engine.tree, self._engine.world, syncs_batchnorm)
+        syncs_batchnorm = sync_batchnorm.should_synchronise(self._config.sync_batchnorm, self.engine.tree, samples)
+        self.passes = PassRunner(self.engine.tree, self.engine.world, syncs_batchnorm)
 
     def follow_tokens(self, task: TaskAdapter, key: str) -> None:
         """From now on, sum each step's tokens over the ranks before the update, since the setting `key` needs the sum.
@@ -196,7 +196,7 @@ class Updater:
             Refusal: An exception has interrupted an earlier step, and the engine still holds its gradients.
         """
         liveness.announce("a training step")
-        self._engine.world.stop_points.check()
+        self.engine.world.stop_points.check()
         if self._holds_gradients:
             raise Refusal(
                 "an earlier step ended in an exception, and left a part of its gradients inside the engine.",
@@ -206,7 +206,7 @@ class Updater:
         if self._follows_tokens:
             real = [micro_batch for micro_batch in micro_batches if micro_batch.indices]
             count = sum(task.count(data, len(indices)) for data, indices in real)
-            self._step_tokens = self._engine.world.begin_sum_for_host(task.tokens([data for data, _ in real], count))
+            self._step_tokens = self.engine.world.begin_sum_for_host(task.tokens([data for data, _ in real], count))
         updates = {}
         for phase in self._phases:
             with self._entering(phase):
@@ -267,7 +267,7 @@ class Updater:
         if not self._follows_tokens:
             progress.count_tokens(stats.from_hosts.tokens)
         self._on_outcome(stats)
-        if stats.from_hosts.lr_mark != stats.own_lr_mark * self._engine.world.size:
+        if stats.from_hosts.lr_mark != stats.own_lr_mark * self.engine.world.size:
             raise _different_rates(stats.step)
         if progress.bad_steps >= self._config.max_bad_steps:
             raise HarnessError(
@@ -290,7 +290,7 @@ class Updater:
 
     def follow_unfreezing(self) -> None:
         """Add to the optimizer and the EMA any parameters that have been unfrozen since the last call."""
-        trainable = [shard.param.index for shard in self._engine.shards if shard.param.trainable]
+        trainable = [shard.param.index for shard in self.engine.shards if shard.param.trainable]
         if self._trainable and trainable != self._trainable:
             self.optimizer.add_unfrozen()
             if self.ema:
@@ -304,18 +304,18 @@ class Updater:
         `on_before_update`. If a callback sets a rate in that hook, only the next step's all-reduce would notice a
         difference. The last step has no next step, and so needs this check.
         """
-        if self._last and len(set(self._engine.world.gather(self._last.lr))) > 1:
+        if self._last and len(set(self.engine.world.gather(self._last.lr))) > 1:
             raise _different_rates(self._last.step)
 
     @contextmanager
     def _entering(self, phase: Phase) -> Iterator[None]:
         """Make `phase` the present one inside the block, and freeze the parameters that only other phases update."""
-        self._engine.phase, self._engine.idle, self.scaler = phase.name, phase.idle, self.scalers.get(phase.name)
+        self.engine.phase, self.engine.idle, self.scaler = phase.name, phase.idle, self.scalers.get(phase.name)
         try:
             with phases.freezing(phase.others):
                 yield
         finally:
-            self._engine.phase, self._engine.idle = "", frozenset()
+            self.engine.phase, self.engine.idle = "", frozenset()
 
     def _update(
         self,
@@ -333,7 +333,7 @@ class Updater:
                 again = self._reduce(self._accumulate(micro_batches, task, may_stop=False)[0], host)
             if again.skipped:
                 raise _NotFinite(again)
-            self._engine.writeback()
+            self.engine.writeback()
             self._clip(again)
             return again.loss, self.optimizer.attached
 
@@ -344,7 +344,7 @@ class Updater:
             stats = self._reduce(loss, host)
             self.finish_pending_step()
             before_update(stats)
-            self._engine.writeback()
+            self.engine.writeback()
             stats = self._apply(stats, evaluate_again)
             if statistics is not None and (self.runs_ahead or not math.isfinite(stats.loss)):
                 # Restore BatchNorm's statistics if the loss is not finite, since a NaN would stay in them for good.
@@ -365,7 +365,7 @@ class Updater:
         Returns:
             This rank's share of the mean loss, and the sum of its micro-batches' counts.
         """
-        engine, world = self._engine, self._engine.world
+        engine, world = self.engine, self.engine.world
         loss_parts = self._loss_parts[task.phase]
         loss_parts.begin_step(liveness.announce("a training step"))
         # A stop between micro-batches has to undo the forwards so far. But `undo` cannot restore the modules' extra
@@ -435,7 +435,7 @@ class Updater:
         tensor is also multiplied by the number of those ranks, and `_reduce` divides the gradients by that number
         again.
         """
-        world = self._engine.world
+        world = self.engine.world
         weighed = _times(tensor, weight if world.peers == 1 else weight / world.peers)
         return self.scaler.scale(weighed * world.data_size) if self.scaler else weighed
 
@@ -444,13 +444,13 @@ class Updater:
 
         The function drops the gradients, and restores the random generators, the buffers and the task's state.
         """
-        put_back_generators = seeding.snapshot(self._engine.world.device)
-        put_back_buffers, has_seen_data = self._engine.layout.snapshot_buffers(), self._buffers.has_seen_data
+        put_back_generators = seeding.snapshot(self.engine.world.device)
+        put_back_buffers, has_seen_data = self.engine.layout.snapshot_buffers(), self._buffers.has_seen_data
         task_state = copy.deepcopy(task.inner.state_dict()) if task.keeps_state else None
 
         def undo() -> None:
-            self._engine.take_gradients()
-            self._engine.release()
+            self.engine.take_gradients()
+            self.engine.release()
             put_back_generators()
             put_back_buffers()
             self._buffers.has_seen_data = has_seen_data
@@ -461,7 +461,7 @@ class Updater:
 
     def _reduce(self, loss: Tensor | None, host: HostValues) -> StepStats:
         """Hand the unscaled gradients to the optimizer, and start the all-reduce of the step's scalars."""
-        engine, world, optimizer, step = self._engine, self._engine.world, self.optimizer, self._progress.step + 1
+        engine, world, optimizer, step = self.engine, self.engine.world, self.optimizer, self._progress.step + 1
         gradients = engine.take_gradients()
         self.follow_unfreezing()
         # Drop the gradients of the parameters that belong to other phases, or whose `start_step` has not come.
@@ -509,10 +509,10 @@ class Updater:
                 self._clip(stats)
                 self.optimizer.step(changes, stats.step, is_bad, lambda: Closure(stats.loss, evaluate_again))
                 if self.ema:
-                    is_last = self._engine.phase == self._phases[-1].name
-                    self.ema.update(stats.step, is_bad, self._averaged_elsewhere[self._engine.phase], is_last)
+                    is_last = self.engine.phase == self._phases[-1].name
+                    self.ema.update(stats.step, is_bad, self._averaged_elsewhere[self.engine.phase], is_last)
         except _NotFinite as error:
-            self._engine.release()
+            self.engine.release()
             stats = error.stats
         stats.lrs, stats.lr = lrs, lr
         if self.scaler:
@@ -522,7 +522,7 @@ class Updater:
         return stats
 
     def _clip(self, stats: StepStats) -> None:
-        limit = self._clip_norms[self._engine.phase]
+        limit = self._clip_norms[self.engine.phase]
         if limit and (self.runs_ahead or stats.grad_norm > limit):
             self.optimizer.scale_gradients((limit / (stats.on_device[1].sqrt() + 1e-6)).clamp(max=1))
 

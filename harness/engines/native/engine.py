@@ -44,6 +44,7 @@ class NativeEngine(Engine):
     """
 
     schedule = "native"
+    parameter_class = watch.WatchedParameter
     watches_collectives = True
     first_step_cure = CURE
 

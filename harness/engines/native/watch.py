@@ -144,7 +144,7 @@ def _is_called_by_user() -> bool:
     return not module.startswith(_ENGINE_MODULES + _TRUSTED) or module.startswith("harness.models.")
 
 
-class _WatchedParameter:
+class WatchedParameter:
     """A mixin with the checks that need no `__torch_function__`, and so also hold in compiled code."""
 
     @property
@@ -194,7 +194,7 @@ class _WatchedParameter:
 @cache
 def _watched_class(base: type | None, sees_operations: bool) -> type:
     """Return the class that `watch` gives to tensors. It has the name of the class that it derives from."""
-    bases = (_WatchedParameter, base) if base else (Tensor,)
+    bases = (WatchedParameter, base) if base else (Tensor,)
     members: dict[str, Any] = {"plain_class": bases[-1]}
     if sees_operations:
         members["__torch_function__"] = classmethod(_intercept)
@@ -215,7 +215,7 @@ def _current_tensor(value: Any) -> Any:
 def _intercept(_cls: type, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """Run an operation on watched tensors, or refuse it. This is their `__torch_function__`."""
     operation, uses_values = classify(function)
-    if operation == "data":  # only a view comes here, as `_WatchedParameter` overrides `.data`
+    if operation == "data":  # only a view comes here, as `WatchedParameter` overrides `.data`
         function, uses_values = Tensor.detach, True
     elif not uses_values and operation not in ("_version", "grad"):
         with no_torch_function():

@@ -283,7 +283,7 @@ def untrack(parameter: Tensor) -> None:
         del vars(parameter)[_KEY]
 
 
-class _Tracked(nn.Parameter):
+class TrackedParameter(nn.Parameter):
     """The base of a parameter's class while it has a binding. Copies of such a parameter have the original class."""
 
     plain_class: type[nn.Parameter]
@@ -315,7 +315,7 @@ class _Tracked(nn.Parameter):
 @cache
 def _tracked_classes(plain: type) -> tuple[type, type]:
     """Return the direct and the intercepting subclass of the parameter class `plain`."""
-    bases = (_Tracked,) if plain is nn.Parameter else (_Tracked, plain)
+    bases = (TrackedParameter,) if plain is nn.Parameter else (TrackedParameter, plain)
     direct = type(plain.__name__, bases, {"plain_class": plain})
     classes = direct, type(plain.__name__, (direct,), {"__torch_function__": classmethod(_intercept)})
     _TRACKED_CLASSES.update(classes)

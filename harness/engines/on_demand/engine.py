@@ -27,7 +27,7 @@ from harness.compat.deep_copies import deep_copy
 from harness.engines import gradient_hooks
 from harness.engines.base import Engine
 from harness.engines.layout import ParamInfo
-from harness.engines.on_demand.bindings import ParamBinding
+from harness.engines.on_demand.bindings import ParamBinding, TrackedParameter
 from harness.engines.on_demand.changes import InPlaceChanges
 from harness.engines.on_demand.collective_schedule import CollectiveSchedule, Operation
 from harness.engines.on_demand.findings import Finding, FindingKind, ParamFindings, note_subject, of_kind
@@ -75,6 +75,7 @@ class OnDemandEngine(Engine):
     """
 
     schedule = "on_demand"
+    parameter_class = TrackedParameter
     allows_gradients_in_run = True
 
     def __post_init__(self) -> None:
