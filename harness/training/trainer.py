@@ -334,7 +334,7 @@ class Trainer:
         """
         if not self._loop.evaluator.is_active:
             self._world.checked_barrier("run the model")
-        with self._loop.evaluator.active(ema):
+        with self._loop.evaluator.active(ema, rewinds_generators=False):  # Each call must draw new random numbers.
             yield
 
     def gradient_norms(self) -> dict[str, float]:

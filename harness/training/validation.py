@@ -112,18 +112,21 @@ class Evaluator:
         self._makes_own_calls = False  # The task or the model makes collective calls of its own.
 
     @contextmanager
-    def active(self, ema: bool | None = None) -> Iterator[None]:
+    def active(self, ema: bool | None = None, rewinds_generators: bool = True) -> Iterator[None]:
         """Collective. Switch the model to evaluation inside the block, and afterwards restore the run exactly.
 
         The model is in eval mode, and all ranks have the same buffers. If the run has a moving average, the model uses
         the average as its weights, unless `ema` is False. Blocks may be nested. An inner block only switches between
         the average and the trained weights, as its `ema` says. With `ema=None` it keeps the outer block's choice.
+
+        Unless `rewinds_generators` is false, the global random generators are restored too.
         """
+        engine = self._engine
+        generators = seeding.preserved(engine.world.device) if rewinds_generators else nullcontext()
         if self.is_active:
-            with self._weights(self._uses_ema if ema is None else ema):
+            with generators, self._weights(self._uses_ema if ema is None else ema):
                 yield
             return
-        engine = self._engine
         modes = [(module, module.training) for root in outermost_modules(engine.tree) for module in root.modules()]
         with ExitStack() as stack:
             if self._buffers:
@@ -131,7 +134,7 @@ class Evaluator:
             if self._optimizer:
                 stack.enter_context(self._optimizer.evaluating())
             stack.enter_context(self._weights(ema is None or bool(ema)))
-            stack.enter_context(seeding.preserved(engine.world.device))
+            stack.enter_context(generators)
             stack.callback(liveness.set_step, liveness.read().step)
             liveness.set_step(self._step())  # `harness.current_step()` returns this inside the block.
             for root in outermost_modules(engine.tree):

@@ -1,6 +1,7 @@
 """What the user's script, task or callback does has the effect that it has in plain PyTorch, or is refused."""
 
 import pytest
+import torch
 from torch import nn
 
 from harness import Refusal, Trainer
@@ -36,3 +37,16 @@ def test_a_callback_that_edits_grad_is_refused(edit, engine):
         return job.steps, job.model[0].weight.grad
 
     assert on_ranks(1, run) == [(0, None)]
+
+
+def test_each_run_draws_new_numbers_but_a_validation_draws_none():
+    def run():
+        job = trainer()
+        torch.manual_seed(5)
+        drawn = [job.run(lambda _: torch.rand(()))]
+        with job.evaluating():
+            job.validate(points(8))
+            drawn.append(job.run(lambda _: torch.rand(())))
+        return torch.stack([*drawn, torch.rand(())])
+
+    assert torch.equal(on_ranks(1, run)[0], torch.rand(3, generator=torch.Generator().manual_seed(5)))
