@@ -1,5 +1,6 @@
 """Saves and restores the dynamic loss scale of an fp16 run."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ class LossScaleState:
             restore_scale(self._scaler, saved.info)
 
 
-def restore_scale(scaler: torch.amp.GradScaler, saved: dict[str, Any]) -> None:
+def restore_scale(scaler: torch.amp.GradScaler, saved: Mapping[str, Any]) -> None:
     """Give `scaler` the scale and the count of steps without overflow from the `saved` state dict of a GradScaler."""
     # A scaler grows only when its count equals the interval. So a count beyond a shortened interval must be lowered.
     good_steps = min(int(saved["_growth_tracker"]), scaler.get_growth_interval() - 1)

@@ -168,8 +168,10 @@ class Lifecycle:
         loop = self._loop
         own = loop.reporter.earlier_test, self._components.record.digest(loop.progress.step, loop.progress.best_step)
         earlier, digest = loop.world.broadcast(own, 0)
-        is_done = earlier and earlier.get("digest") == digest
-        loop.reporter.keep_test(earlier if is_done else final_test.run(self._components, data) | {"digest": digest})
+        if earlier and earlier.get("digest") == digest:
+            loop.reporter.keep_test(earlier)
+        else:
+            loop.reporter.keep_test(final_test.run(self._components, data) | {"digest": digest})
 
     def start_fit(self, val: DataSource | None, monitor: str) -> None:
         """Print the start-up lines, open the run, and tell the callbacks that `fit` is about to train.
