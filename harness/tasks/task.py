@@ -8,7 +8,7 @@ import copy
 import inspect
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext, suppress
 from typing import Any, Protocol
 
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.data.loading.batches import Split
+from harness.engines import plain_state
 from harness.errors import Refusal, listing
 from harness.tasks import metric_objects
 from harness.tasks.accumulator import PER_SAMPLE, Rows, as_rows
@@ -25,6 +26,7 @@ from harness.tasks.supervised import call_model, find_logits
 # A loss may come with named *parts* to log, such as "accuracy". A validation keeps two sums for each part, under keys
 # with these prefixes: the sum of the part's values, and the total count of the batches that returned the part.
 _PART, _PART_COUNT = "part of the loss/", "count of the part/"
+_PLAIN = (int, float, Tensor, type(None))
 _RESERVED_NAMES = ("grad_norm", "lr", "loss_scale", "skipped_steps", "samples")  # the harness logs these itself
 
 
@@ -212,6 +214,23 @@ class TaskAdapter:
         modules = [module for module in candidates if isinstance(module, nn.Module)]
         return {id(param): param for module in modules for param in module.parameters() if not param.requires_grad}
 
+    def remember_state(self) -> Callable[[], None]:
+        """Return a function that restores what a call of the task's `loss` may change, such as a step counter.
+
+        That is the task's `state_dict`, if it has one, and those of its attributes that are numbers, tensors or None.
+        """
+        state = copy.deepcopy(self.inner.state_dict()) if self.keeps_state else None
+        attributes = getattr(self.inner, "__dict__", {}) if self.has_custom("loss") else {}
+        values = {name: plain_state.shallow_copy(value) for name, value in attributes.items() if type(value) in _PLAIN}
+
+        def restore() -> None:
+            # An object that the loss has built in place of None, such as a network, is kept for the next call.
+            attributes.update({name: value for name, value in values.items() if type(attributes.get(name)) in _PLAIN})
+            if self.keeps_state:
+                self.inner.load_state_dict(state)
+
+        return restore
+
     def move_metrics(self, device: torch.device) -> None:
         """Move the torchmetrics objects in the task's attributes to `device`, where the batches are."""
         for metric in metric_objects.find_in(self.inner).values():
@@ -310,7 +329,11 @@ class TaskAdapter:
         if "loss" not in sums and self.validates_loss:
             # If `evaluate` has updated the torchmetrics objects, `loss` must not count the same batch again.
             with metric_objects.discarding_updates(self.metrics) if hasattr(self.inner, "evaluate") else nullcontext():
-                loss, parts = self.loss_and_parts(model, batch)
+                restore = self.remember_state()
+                try:
+                    loss, parts = self.loss_and_parts(model, batch)
+                finally:
+                    restore()
             if not self.phases:  # The sum of the phases' losses means nothing.
                 sums["loss"] = zero_if_empty(loss, count).double() * count
             if count:

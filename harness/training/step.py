@@ -12,7 +12,6 @@ The *engine* is the wrapper around FSDP or DDP. The *host* is the rank's CPU thr
 step's *outcome* is its all-reduced loss and gradient norm, which decide whether the update is skipped.
 """
 
-import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -446,7 +445,7 @@ class Updater:
         """
         put_back_generators = seeding.snapshot(self.engine.world.device)
         put_back_buffers, has_seen_data = self.engine.layout.snapshot_buffers(), self._buffers.has_seen_data
-        task_state = copy.deepcopy(task.inner.state_dict()) if task.keeps_state else None
+        put_back_task = task.remember_state()
 
         def undo() -> None:
             self.engine.take_gradients()
@@ -454,8 +453,7 @@ class Updater:
             put_back_generators()
             put_back_buffers()
             self._buffers.has_seen_data = has_seen_data
-            if task.keeps_state:
-                task.inner.load_state_dict(task_state)
+            put_back_task()
 
         return undo
 

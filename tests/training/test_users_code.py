@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from harness import Refusal, Trainer
-from tests.running import on_ranks
+from tests.running import assert_close, on_ranks
 from tests.training.test_changed_resumes import SGD, net, points
 
 
@@ -50,3 +51,49 @@ def test_each_run_draws_new_numbers_but_a_validation_draws_none():
         return torch.stack([*drawn, torch.rand(())])
 
     assert torch.equal(on_ranks(1, run)[0], torch.rand(3, generator=torch.Generator().manual_seed(5)))
+
+
+class Centred:
+    """Keeps a running centre of the logits, as DINO does, and counts its calls."""
+
+    def __init__(self):
+        self.centre, self.calls = torch.zeros(3), 0
+
+    def loss(self, model, batch):
+        logits = model(batch[0])
+        loss = F.cross_entropy(logits - self.centre, batch[1]) / (1 + self.calls)
+        self.centre.lerp_(logits.detach().mean(0), 0.5)
+        self.calls += 1
+        return loss
+
+
+class SavesAHistory:
+    def __init__(self):
+        self.sizes = []
+
+    def loss(self, model, batch):
+        self.sizes.append(len(batch[0]))
+        return F.cross_entropy(model(batch[0]), batch[1]) / len(self.sizes)
+
+    def state_dict(self):
+        return {"sizes": self.sizes}
+
+    def load_state_dict(self, state):
+        self.sizes = state["sizes"]
+
+
+@pytest.mark.parametrize("task", [Centred, SavesAHistory])
+def test_validation_leaves_the_tasks_state_alone(task):
+    def run():
+        job = trainer(task=task(), trainer={"val_every": 1, "shuffle": False, "check_first_step": False})
+        plain, plain_task, data = net(), task(), points()
+        plain.load_state_dict(job.state_dict())
+        optimizer = torch.optim.SGD(plain.parameters(), 0.1)
+        for start in range(0, 32, 8):
+            optimizer.zero_grad()
+            plain_task.loss(plain, data[start : start + 8]).backward()
+            optimizer.step()
+        job.fit(data, points(24, 1))
+        assert_close(job.state_dict(), plain.state_dict())
+
+    on_ranks(1, run)
