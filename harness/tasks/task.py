@@ -194,7 +194,8 @@ class TaskAdapter:
 
         The default is `samples`, the batch's number of samples. Refuses a count that is negative or not finite.
         """
-        count = float(self.inner.count(batch) if hasattr(self.inner, "count") else samples)
+        method = getattr(self.inner, "count", None)
+        count = float(method(batch) if callable(method) else samples)
         if not 0 <= count < math.inf:
             raise Refusal(f"the count of a batch is {count}.", "It must be what the loss is a mean over: 0 or more.")
         return int_if_whole(count)

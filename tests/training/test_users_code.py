@@ -1,5 +1,7 @@
 """What the user's script, task or callback does has the effect that it has in plain PyTorch, or is refused."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -97,3 +99,8 @@ def test_validation_leaves_the_tasks_state_alone(task):
         assert_close(job.state_dict(), plain.state_dict())
 
     on_ranks(1, run)
+
+
+def test_a_tasks_counter_may_be_called_count():
+    task = SimpleNamespace(count=0, loss=lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]))
+    assert on_ranks(1, lambda: trainer(task=task).fit(points())["step"]) == [4]
