@@ -94,8 +94,9 @@ def _notes_on_lightning(model: nn.Module, task_is_built_in: bool) -> list[str]:
 
 
 def build_module_tree(model: nn.Module, task: Any, notes: list[str]) -> nn.Module:
-    """Return a ModuleTree of `model` and the modules of `task`; or the model alone, if the task has no tensors.
+    """Return a ModuleTree of `model` and the modules of `task`; or the model alone, if the task needs no tree.
 
+    The task needs one if it has tensors, or modules that must be switched to eval mode together with the model.
     Each EMATeacher of the task gets its copy of the model, and the task's teachers are frozen. Notes for the user are
     appended to `notes`.
     """
@@ -103,13 +104,19 @@ def build_module_tree(model: nn.Module, task: Any, notes: list[str]) -> nn.Modul
         if isinstance(module, EMATeacher):
             module.follow(model)
     modules = modules_of(task, model, notes)[1]  # search again, to include the EMATeachers' copies
-    if not any([*module.parameters(recurse=False), *module.buffers(recurse=False)] for module in modules.values()):
+    if all(map(_is_stateless, modules.values())):
         return model
     tree = ModuleTree(model, modules, [])
     for param in tree.parameters():
         registry.restore_plain_parameter(param)  # the task may have been on an earlier Trainer's engine
     tree.teachers += _find_teachers(tree, notes)
     return tree
+
+
+def _is_stateless(module: nn.Module) -> bool:
+    """Return whether `module` is a bare container or one of torch's losses, and has no tensors of its own."""
+    ignores_mode = type(module) is nn.Module or type(module).__module__ == "torch.nn.modules.loss"
+    return ignores_mode and not [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
 
 def modules_of(task: Any, model: nn.Module, notes: list[str]) -> tuple[nn.Module, dict[str, nn.Module]]:

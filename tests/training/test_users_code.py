@@ -104,3 +104,23 @@ def test_validation_leaves_the_tasks_state_alone(task):
 def test_a_tasks_counter_may_be_called_count():
     task = SimpleNamespace(count=0, loss=lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]))
     assert on_ranks(1, lambda: trainer(task=task).fit(points())["step"]) == [4]
+
+
+class DropsInputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dropout = nn.Dropout(0.5)
+
+    def loss(self, model, batch):
+        return F.cross_entropy(model(self.dropout(batch[0])), batch[1]) + self.training
+
+
+def test_a_task_without_tensors_is_in_eval_mode_in_a_validation():
+    def run():
+        job, plain, data = trainer(task=DropsInputs()), net(), points(16)
+        job.fit(data)
+        plain.load_state_dict(job.state_dict())
+        assert job.validate(data)["val/loss"] == pytest.approx(F.cross_entropy(plain(data[:][0]), data[:][1]).item())
+        assert job.task.training and job.task.dropout.training
+
+    on_ranks(2, run)
