@@ -12,7 +12,14 @@ from torch import Tensor
 
 from harness.checkpoint.format.dcp import SaveItem
 from harness.checkpoint.state_registry import SavedState, State
-from harness.compat.torch_names import buffer_slots, foreach_copy_, foreach_lerp_
+from harness.compat.torch_names import (
+    buffer_slots,
+    foreach_copy_,
+    foreach_lerp_,
+    storage_id,
+    tree_leaves,
+    tree_map_only,
+)
 from harness.engines.base import Engine
 from harness.engines.shards import Shard
 
@@ -63,6 +70,14 @@ class EMA:
         self._teacher_copies = [(target, source) for target, source in pairs if target is not source]
         self._update_teachers()
 
+    def restart(self) -> None:
+        """Collective. Set the average to the present weights, which the user's code may have loaded before training."""
+        self._engine.writeback()
+        for average, weights in zip(self._averages, self._weights, strict=True):
+            average.copy_(weights)
+        self._buffers.reset()
+        self._update_teachers()
+
     def update(self, step: int, is_bad: Tensor | None, left_out: frozenset[int], with_buffers: bool) -> None:
         """Move the average towards the model's weights.
 
@@ -95,6 +110,13 @@ class EMA:
             yield
         finally:
             self._swap()
+
+    def without_views(self, result: Any) -> Any:
+        """Return `result` with copies in place of views of the model's tensors, whose values `swapped` will change."""
+        views = [leaf for leaf in tree_leaves(result) if type(leaf) is Tensor and leaf.layout == torch.strided]
+        storages = set(map(storage_id, [*self._weights, *self._buffers.current().values()])) if views else set()
+        copies = {id(view): view.clone() for view in views if storage_id(view) in storages}
+        return tree_map_only(Tensor, lambda leaf: copies.get(id(leaf), leaf), result) if copies else result
 
     def state_dict(self) -> State:
         """Collective. Return this rank's part of the average."""
@@ -153,11 +175,11 @@ class _BufferAverages:
     def __init__(self, engine: Engine, agree: Callable[[Buffers], Buffers]) -> None:
         self._engine, self._agree = engine, agree
         self._backup: Buffers | None = None  # the model's own values, while the model holds the averages
-        self._reset()
+        self.reset()
 
     def update(self, fraction: Tensor | float) -> None:
         """Move each average by `fraction` towards its buffer. A buffer that has changed shape starts a new average."""
-        buffers = self._current()
+        buffers = self.current()
         for name, buffer in buffers.items():
             if self._averages[name].shape != buffer.shape:
                 self._averages[name] = _in_fp32(buffer).clone()
@@ -168,7 +190,7 @@ class _BufferAverages:
         """Collective. Give the model the averages, or give it its own values back if it holds the averages."""
         if self._backup is None:
             values = self._agreed()
-            self._backup = {name: buffer.clone() for name, buffer in self._current().items()}
+            self._backup = {name: buffer.clone() for name, buffer in self.current().items()}
         else:
             values, self._backup = self._backup, None
         for name, tensor in values.items():
@@ -190,7 +212,7 @@ class _BufferAverages:
         If the number of ranks has changed, every rank takes the averages that the saving ranks had agreed on.
         """
         world = self._engine.world
-        self._reset()
+        self.reset()
         for name in self._averages:
             key = f"rank.{world.rank}.ema.{name}"
             if not world.had_same_ranks(saved.manifest) or key not in saved.tensors.shapes:
@@ -198,7 +220,7 @@ class _BufferAverages:
             if key in saved.tensors.shapes:
                 self._averages[name] = _in_fp32(saved.tensors.tensor(key)).to(world.device)
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
         """Start each average from the current value of its buffer."""
         layout = self._engine.layout
         teachers = tuple(f"{teacher.path}." for teacher in layout.teachers)
@@ -210,7 +232,8 @@ class _BufferAverages:
                 if holder := layout.locate_buffer(name):
                     self._slots[name] = buffer_slots(holder[0]), holder[1]
 
-    def _current(self) -> Buffers:
+    def current(self) -> Buffers:
+        """Return the model's buffers that are averaged, by name."""
         return {name: slots[key].detach() for name, (slots, key) in self._slots.items() if slots[key] is not None}
 
     def _agreed(self) -> Buffers:
@@ -219,7 +242,7 @@ class _BufferAverages:
         An infinite element, as in an attention mask, has no average, and keeps the value that the model has.
         """
         averages = {}
-        for name, buffer in self._current().items():
+        for name, buffer in self.current().items():
             average = self._averages[name]
             if average.shape == buffer.shape:
                 averages[name] = average.where(average.isfinite(), buffer).to(buffer.dtype)

@@ -322,7 +322,8 @@ class Trainer:
         that average.
         """
         with self.evaluating(None):
-            return self._components.engine.run(function)
+            result = self._components.engine.run(function)
+            return self._loop.updater.ema.without_views(result) if self._loop.updater.ema else result
 
     @contextlib.contextmanager
     def evaluating(self, ema: bool | None = True) -> Iterator[None]:

@@ -1,5 +1,7 @@
 """What the user's script, task or callback does has the effect that it has in plain PyTorch, or is refused."""
 
+import copy
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -122,5 +124,23 @@ def test_a_task_without_tensors_is_in_eval_mode_in_a_validation():
         plain.load_state_dict(job.state_dict())
         assert job.validate(data)["val/loss"] == pytest.approx(F.cross_entropy(plain(data[:][0]), data[:][1]).item())
         assert job.task.training and job.task.dropout.training
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("engine", ["fsdp2", "ddp"])
+def test_the_moving_average_starts_from_weights_that_a_script_loads(engine):
+    def run():
+        torch.manual_seed(3)
+        loaded, inputs = net(), points(4)[:][0]
+        for steps in (0, 1):
+            job = trainer(engine=engine, trainer={"ema_decay": 0.9})
+            job.model.load_state_dict(loaded.state_dict())
+            for batch in itertools.islice(job.batches(points()), steps):
+                job.step(batch)
+            average, trained = copy.deepcopy(loaded), job.state_dict()
+            average.load_state_dict({key: value.lerp(trained[key], 0.1) for key, value in loaded.state_dict().items()})
+            torch.testing.assert_close(job.predict(inputs), average(inputs))
+            torch.testing.assert_close(job.run(lambda model: model[0].bias.detach()), average[0].bias)
 
     on_ranks(2, run)
