@@ -16,7 +16,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from harness.compat.torch_names import buffer_slots, is_persistent, parameter_slots, storage_id, tree_leaves
+from harness.compat.torch_names import (
+    buffer_slots,
+    is_persistent,
+    module_slots,
+    parameter_slots,
+    storage_id,
+    tree_leaves,
+)
 from harness.engines.boxes import Box, Region
 from harness.engines.tree import ModuleTree, Teacher, base_of, model_of
 from harness.errors import Refusal, listing, suggest
@@ -229,6 +236,9 @@ class Layout:
     def record_parameters(self) -> None:
         """Record the Parameter objects that the modules hold now, as the reference for `require_unchanged`."""
         self.tensors = [param.tensor for param in self.params]
+        # Each module's dicts of children and of parameters, and their content when `require_unchanged` last searched.
+        self._tables: list[tuple[Any, Any]] = []
+        self._structure: list[Any] | None = None
         self._slots = [
             (parameter_slots(module), name, param.tensor, param)
             for param in self.params
@@ -335,19 +345,30 @@ class Layout:
         return [self._modules[path] for path in _outermost_paths(paths)] or [model_of(self.root.module)]
 
     def require_unchanged(self, thoroughly: bool) -> None:
-        """Refuse a model in which a parameter was replaced or removed. With `thoroughly`, also refuse a new one."""
+        """Refuse a model in which a parameter was added, replaced or removed.
+
+        Searching the model for new parameters is slow. Without `thoroughly`, the search is made only if some module has
+        other children, or another number of parameters, than at the last search.
+        """
         changed = [
             param.name for slots, name, tensor, param in self._slots if name not in slots or slots[name] is not tensor
         ]
-        if thoroughly:
+        if thoroughly or self._structure != self._present_structure():
+            modules = self.root.module.modules()
+            self._tables = [(module_slots(module), parameter_slots(module)) for module in modules]
             known = {id(tensor) for _, _, tensor, _ in self._slots}
             changed += [name for name, tensor in self.root.module.named_parameters() if id(tensor) not in known]
+            self._structure = None if changed else self._present_structure()
         if changed:
             raise Refusal(
                 f"these parameters were added, replaced or removed during the run: {listing(dict.fromkeys(changed))}.",
                 "They would be neither trained nor saved. Make all parameters in the model's constructor, and change "
                 "their values in place.",
             )
+
+    def _present_structure(self) -> list[Any]:
+        """Return each module's children and its number of parameters."""
+        return [(*children.values(), len(parameters)) for children, parameters in self._tables]
 
     def _mark_teachers(self) -> None:
         """Set `teacher` and `follows` for the parameters of each teacher."""

@@ -144,3 +144,21 @@ def test_the_moving_average_starts_from_weights_that_a_script_loads(engine):
             torch.testing.assert_close(job.run(lambda model: model[0].bias.detach()), average[0].bias)
 
     on_ranks(2, run)
+
+
+@pytest.mark.parametrize("change", ["replace", "append", "register"])
+def test_a_layer_that_is_added_during_the_run_is_refused_at_the_next_step(change):
+    def run():
+        job = trainer()
+        batches = job.batches(points())
+        job.step(next(batches))
+        job.model[1] = nn.ReLU()  # A new module without parameters does no harm.
+        job.step(next(batches))
+        if change == "register":
+            job.model[0].scale = nn.Parameter(torch.ones(()))
+        else:
+            job.model.add_module("2" if change == "replace" else "3", nn.Linear(16 if change == "replace" else 3, 3))
+        job.step(next(batches))
+
+    with pytest.raises(Refusal, match="added, replaced or removed"):
+        on_ranks(1, run)
