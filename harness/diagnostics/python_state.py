@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from harness.compat.autograd_names import version_of
@@ -13,6 +15,9 @@ from harness.compat.torch_names import buffer_slots
 from harness.engines import plain_state
 
 _TORCH_ATTRIBUTES = set(vars(nn.Module()))
+# A variable may hold a whole dataset. So nested values are recorded only to this depth, in containers with at most this
+# many parts, and arrays only up to this many elements.
+_DEPTH, _MOST_PARTS, _MOST_ELEMENTS = 2, 256, 2**22
 
 
 def remember(task: Any, tree: nn.Module, with_modules: bool = False) -> ExitStack:
@@ -73,10 +78,7 @@ def _remember_variables(holder: Any, undo: ExitStack) -> None:
         name: value for name, value in vars(holder).items() if not name.startswith("__") and name not in skipped
     }
     for value in variables.values():
-        if type(value) is Tensor:  # the copy of a large tensor takes memory only if the tensor is changed
-            undo.callback(_restore_tensor, value, plain_state.shallow_copy(value), version_of(value))
-        else:
-            undo.callback(plain_state.remember(value))
+        _remember_content(value, undo, _DEPTH)
 
     @undo.callback
     def restore_names() -> None:
@@ -88,8 +90,24 @@ def _remember_variables(holder: Any, undo: ExitStack) -> None:
                 setattr(holder, name, value)
 
 
+def _remember_content(value: Any, undo: ExitStack, depth: int) -> None:
+    """Have `undo` restore `value` in place, and also the values that it holds, down to `depth` levels."""
+    if type(value) is Tensor:  # the copy of a large tensor takes memory only if the tensor is changed
+        undo.callback(_restore_tensor, value, plain_state.shallow_copy(value), version_of(value))
+    elif type(value) is np.ndarray and value.flags.writeable and value.size <= _MOST_ELEMENTS:
+        undo.callback(np.copyto, value, value.copy())
+    else:
+        undo.callback(plain_state.remember(value))
+        parts = plain_state.parts_of(value)
+        if depth and len(parts) <= _MOST_PARTS:
+            for part in list(parts):
+                _remember_content(part, undo, depth - 1)
+
+
 def _restore_tensor(tensor: Tensor, saved: Tensor, version: int) -> None:
-    if version_of(tensor) != version and saved is not tensor:
+    # A write through `.data` does not change the version, so the values of a small tensor are compared too.
+    is_small = saved.numel() <= _MOST_ELEMENTS and not saved.is_meta
+    if saved is not tensor and (version_of(tensor) != version or (is_small and not torch.equal(tensor, saved))):
         tensor.data = saved.clone()
 
 

@@ -1,13 +1,14 @@
 """Copying and restoring the ordinary Python values in which a model keeps state.
 
-Those values are tensors, random generators, lists, dicts, sets and simple objects of the user's own classes.
+Those values are tensors, random generators, the standard containers and simple objects of the user's own classes.
 Activation checkpointing and the checks of the first step use this module to undo the side effects of a forward.
 """
 
 import copy
 import random
 import sys
-from collections.abc import Callable
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +21,7 @@ from harness.compat.autograd_names import copy_on_write
 from harness.distributed.watchdog.stacks import is_users_file
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_DICTS = (dict, Counter, OrderedDict, defaultdict)
 
 
 def shallow_copy(value: Any) -> Any:
@@ -32,7 +34,7 @@ def shallow_copy(value: Any) -> Any:
         return value if value.requires_grad or value.layout != torch.strided else copy_on_write(value)
     if kind in GENERATORS:
         return copy.deepcopy(value)
-    return copy.copy(value) if kind in (list, dict, set) or _is_plain_object(kind) else value
+    return copy.copy(value) if kind in (list, deque, set, *_DICTS) or _is_plain_object(kind) else value
 
 
 def remember(value: Any) -> Callable[[], Any]:
@@ -43,6 +45,8 @@ def remember(value: Any) -> Callable[[], Any]:
         return lambda: None
     if kind is list:
         return lambda: value.__setitem__(slice(None), saved)
+    if kind is deque:
+        return lambda: (value.clear(), value.extend(saved))
     if kind is random.Random:
         return lambda: value.setstate(saved.getstate())
     if kind is np.random.Generator:
@@ -51,16 +55,25 @@ def remember(value: Any) -> Callable[[], Any]:
         return lambda: value.set_state(saved.get_state())
     if kind is set:
         return lambda: value.symmetric_difference_update(value ^ saved)
-    if kind is dict:
+    if kind in _DICTS:
         return partial(_restore_entries, value, saved)
     return partial(_restore_entries, vars(value), vars(saved))
+
+
+def parts_of(value: Any) -> Collection[Any]:
+    """Return the values that a standard container or a simple object holds. Any other `value` has no parts."""
+    kind = type(value)
+    if kind in (list, tuple, deque):
+        return value
+    return value.values() if kind in _DICTS else vars(value).values() if _is_plain_object(kind) else ()
 
 
 def _restore_entries(current: dict[Any, Any], saved: dict[Any, Any]) -> None:
     """Make `current` equal to `saved` without ever emptying it, since another thread may be reading it."""
     for key in current.keys() - saved.keys():
         del current[key]
-    current.update(saved)
+    for key, value in saved.items():  # A Counter's `update` would add the values.
+        current[key] = value
 
 
 def is_user_class(kind: type) -> bool:

@@ -2,8 +2,10 @@
 
 import copy
 import itertools
+from collections import Counter, deque
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -162,3 +164,33 @@ def test_a_layer_that_is_added_during_the_run_is_refused_at_the_next_step(change
 
     with pytest.raises(Refusal, match="added, replaced or removed"):
         on_ranks(1, run)
+
+
+class CountsSamples(nn.Sequential):
+    def __init__(self):
+        super().__init__(*net())
+        self.queue, self.counter, self.array = deque(), Counter(), np.zeros(1)
+        self.tensor, self.holder, self.nested = torch.zeros(1), SimpleNamespace(total=torch.zeros(1)), {"sizes": []}
+
+    def forward(self, inputs):
+        for sizes in (self.queue, self.nested["sizes"]):
+            sizes.append(len(inputs))
+        self.counter["samples"] += len(inputs)
+        self.array += len(inputs)
+        self.tensor.data += len(inputs)
+        self.holder.total += len(inputs)
+        return super().forward(inputs)
+
+    def counts(self):
+        totals = sum(self.queue), sum(self.nested["sizes"]), self.counter["samples"]
+        return [*totals, *(counts.item() for counts in (self.array, self.tensor, self.holder.total))]
+
+
+def test_the_first_steps_checks_leave_no_trace_in_nested_state():
+    def run():
+        task = SimpleNamespace(loss=lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]))
+        job = trainer(CountsSamples, task, trainer={"micro_batch_size": 4, "max_steps": 1})
+        assert job.fit(points())["first_step_check"] == "passed"
+        return job.model.counts()
+
+    assert on_ranks(1, run) == [[8] * 6]
