@@ -10,8 +10,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import TensorDataset, default_collate
 
 from harness import Refusal, Trainer
+from harness.data.loading import splits
 from tests.running import assert_close, on_ranks
 from tests.training.test_changed_resumes import SGD, net, points
 
@@ -194,3 +196,33 @@ def test_the_first_steps_checks_leave_no_trace_in_nested_state():
         return job.model.counts()
 
     assert on_ranks(1, run) == [[8] * 6]
+
+
+def test_the_default_collate_takes_what_torchs_takes():
+    class ByAttribute(dict):
+        pass
+
+    samples = [ByAttribute(words=[["a", "b"]], views=[[torch.ones(2)]], tokens=[[1, 2]])] * 3
+    batch, plain = splits.as_split("train", samples, None, None, None).collate(samples), default_collate(samples)
+    assert type(batch) is ByAttribute and batch["words"] == plain["words"] and batch["tokens"].shape == (3, 1, 2)
+    assert torch.equal(batch["views"][0][0], plain["views"][0][0])
+
+
+def test_a_sample_with_two_possible_labels_is_not_renumbered():
+    data = TensorDataset(torch.zeros(2, 4), torch.tensor([0, 1]), torch.tensor([1, 0]))
+    data.classes = ["b", "c"]
+    with pytest.raises(Refusal, match="could be the label"):
+        splits.as_split("val", data, None, None, ["a", "b", "c"]).dataset[0]
+
+
+class DoublesInBatches(TensorDataset):
+    def __getitems__(self, indices):
+        return [(2 * self[index][0], self[index][1]) for index in indices]
+
+
+def test_a_transform_in_getitems_is_applied():
+    def run():
+        job = trainer(trainer={"shuffle": False})
+        return next(job.batches(DoublesInBatches(*points().tensors))).parts[0].data[0]
+
+    assert torch.equal(on_ranks(1, run)[0], 2 * points()[:8][0])

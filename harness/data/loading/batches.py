@@ -26,6 +26,7 @@ from harness.data.loading.order import (
 from harness.data.loading.workers import Loader
 from harness.data.mixup import Mixup
 from harness.distributed.world import World
+from harness.engines.plain_state import is_user_class
 from harness.errors import Refusal
 from harness.liveness import heartbeat
 
@@ -160,6 +161,12 @@ class Fetcher:
         heartbeat()
         if self._is_random:
             seeding.seed_all(seeding.derive(self._seed, self._split.name, epoch, index, *draw))
+        # A DataLoader prefers `__getitems__`, so the user may have put a transform there. If the method returns a whole
+        # batch and not a list of samples, `__getitem__` is used.
+        if hasattr(dataset, "__getitems__") and is_user_class(dataset.__getitems__):
+            samples = dataset.__getitems__([index])
+            if isinstance(samples, list) and len(samples) == 1:
+                return samples[0]
         return dataset[index]
 
     def _mixed(self, epoch: int, pair: tuple[int, int]) -> list[Any]:

@@ -1,5 +1,6 @@
 """Builds and checks the datasets that a config names, and infers the classes and shapes that a model needs."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -154,14 +155,20 @@ def _collate(samples: list[Any]) -> Any:
     """Collate as torch's default does, except that lists of numbers, which Hugging Face datasets give, become rows."""
 
     def as_tensor(value: Any) -> Any:
-        is_numbers = isinstance(value, list) and value and isinstance(value[0], int | float | list)
-        return torch.tensor(value) if is_numbers else value
+        first = value
+        while isinstance(first, list) and first:
+            first = first[0]
+        return torch.tensor(value) if first is not value and isinstance(first, int | float | list) else value
 
-    if isinstance(samples[0], Mapping):
-        samples = [{key: as_tensor(value) for key, value in sample.items()} for sample in samples]
+    def with_rows(sample: Any) -> Any:
+        converted = copy.copy(sample) if isinstance(sample, dict) else {}  # A subclass of dict keeps its class.
+        for key, value in sample.items():
+            converted[key] = as_tensor(value)
+        return converted
+
     try:
-        return default_collate(samples)
-    except (RuntimeError, TypeError) as error:
+        return default_collate(list(map(with_rows, samples)) if isinstance(samples[0], Mapping) else samples)
+    except (RuntimeError, TypeError, ValueError) as error:
         if limits.cure_for_shortage(error):  # Shared memory or open files have run out; the samples are not at fault.
             raise
         raise Refusal(f"the samples do not stack into a batch ({error}).", "Set data.collate to a function.") from None
@@ -201,12 +208,22 @@ class _Relabelled(Dataset):
         if isinstance(sample, Mapping):
             key = next((key for key in LABEL_KEYS if key in sample), None)
             return sample if key is None else {**sample, key: self._renumber(sample[key])}
+        if any(map(_is_class_number, sample[1:-1])):
+            raise Refusal(
+                "an evaluated dataset has other `classes` than training, and its samples have several numbers that "
+                "could be the label.",
+                "Give both the same classes, in the same order.",
+            )
         return *sample[:-1], self._renumber(sample[-1])
 
     def _renumber(self, label: Any) -> int:
-        if np.ndim(label) or np.asarray(label).dtype.kind not in "iu":
+        if not _is_class_number(label):
             raise Refusal(
                 "an evaluated dataset has other `classes` than training, and its targets are not single class numbers.",
                 "Give both the same classes, in the same order.",
             )
         return label if label == -100 else self._numbers[label]
+
+
+def _is_class_number(value: Any) -> bool:
+    return (isinstance(value, int) or getattr(value, "ndim", 1) == 0) and np.asarray(value).dtype.kind in "iu"
