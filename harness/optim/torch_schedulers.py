@@ -89,7 +89,7 @@ class TorchSchedulers:
         self.groups = groups
         self.position = 0
         self._copies: dict[LiveGroup, Settings] = {}
-        self._schedulers = []
+        self._schedulers, self._stand_ins = [], []
         original_keys: dict[LiveGroup, set[str]] = {}  # each copy's keys before a scheduler added any
         for optimizer in dict.fromkeys(group.optimizer for group in groups):
             own = [group for group in groups if group.optimizer is optimizer]
@@ -98,6 +98,7 @@ class TorchSchedulers:
             stand_in.state = _UnreadableState()  # type: ignore[assignment]
             self._copies |= zip(own, copies, strict=True)
             original_keys |= zip(own, map(set, copies), strict=True)
+            self._stand_ins.append(stand_in)
             self._schedulers.append(_build(factory, stand_in))
         self._added_keys = {group: copy.keys() - original_keys[group] for group, copy in self._copies.items()}
         self.first = self._schedulers[0]
@@ -178,6 +179,10 @@ class TorchSchedulers:
                         "Give the scheduler the run's length.",
                     ) from None
         self.position += 1
+        written = {name for stand_in in self._stand_ins for name in vars(stand_in) if not name.startswith("_")}
+        if written := written - {"defaults", "param_groups", "state", "step"}:
+            cause = f"{self.name} sets optimizer.{min(written)}, but a scheduler can change only the param_groups."
+            raise Refusal(cause, "Keep that setting in the groups, or set it from a callback.")
 
 
 def _build(factory: SchedulerFactory, optimizer: torch.optim.Optimizer) -> Any:

@@ -226,3 +226,13 @@ def test_a_transform_in_getitems_is_applied():
         return next(job.batches(DoublesInBatches(*points().tensors))).parts[0].data[0]
 
     assert torch.equal(on_ranks(1, run)[0], 2 * points()[:8][0])
+
+
+def test_a_scheduler_that_sets_an_attribute_of_the_optimizer_is_refused():
+    class SetsRho(torch.optim.lr_scheduler.LRScheduler):
+        def get_lr(self):
+            self.optimizer.rho = 0.1 * self.last_epoch
+            return self.base_lrs
+
+    with pytest.raises(Refusal, match="SetsRho sets optimizer.rho"):
+        on_ranks(1, lambda: trainer(scheduler=SetsRho).fit(points()))
