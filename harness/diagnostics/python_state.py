@@ -7,10 +7,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from harness.compat.autograd_names import version_of
 from harness.compat.torch_names import buffer_slots
 from harness.engines import plain_state
 
@@ -92,8 +90,8 @@ def _remember_variables(holder: Any, undo: ExitStack) -> None:
 
 def _remember_content(value: Any, undo: ExitStack, depth: int) -> None:
     """Have `undo` restore `value` in place, and also the values that it holds, down to `depth` levels."""
-    if type(value) is Tensor:  # the copy of a large tensor takes memory only if the tensor is changed
-        undo.callback(_restore_tensor, value, plain_state.shallow_copy(value), version_of(value))
+    if type(value) is Tensor:
+        undo.callback(plain_state.remember_tensor(value, compares=value.numel() <= _MOST_ELEMENTS))
     elif type(value) is np.ndarray and value.flags.writeable and value.size <= _MOST_ELEMENTS:
         undo.callback(np.copyto, value, value.copy())
     else:
@@ -102,13 +100,6 @@ def _remember_content(value: Any, undo: ExitStack, depth: int) -> None:
         if depth and len(parts) <= _MOST_PARTS:
             for part in list(parts):
                 _remember_content(part, undo, depth - 1)
-
-
-def _restore_tensor(tensor: Tensor, saved: Tensor, version: int) -> None:
-    # A write through `.data` does not change the version, so the values of a small tensor are compared too.
-    is_small = saved.numel() <= _MOST_ELEMENTS and not saved.is_meta
-    if saved is not tensor and (version_of(tensor) != version or (is_small and not torch.equal(tensor, saved))):
-        tensor.data = saved.clone()
 
 
 def _restore_buffers(slots: Any, buffers: dict[str, Any], values: dict[str, Tensor]) -> None:

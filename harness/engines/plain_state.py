@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.compat.autograd_names import copy_on_write
+from harness.compat.autograd_names import copy_on_write, version_of
 from harness.distributed.watchdog.stacks import is_users_file
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -60,9 +60,24 @@ def remember(value: Any) -> Callable[[], Any]:
     return partial(_restore_entries, vars(value), vars(saved))
 
 
+def remember_tensor(tensor: Tensor, compares: bool = False) -> Callable[[], None]:
+    """Return a function that gives `tensor` its present values again. They take memory only if the tensor is changed.
+
+    A change is noticed by the version counter, which a write through `.data` does not increment. With `compares`, the
+    values are compared too, for which the host must wait for the GPU.
+    """
+    saved, version = shallow_copy(tensor), version_of(tensor)
+
+    def restore() -> None:
+        if version_of(tensor) != version or (compares and not tensor.is_meta and not torch.equal(tensor, saved)):
+            tensor.data = saved.clone()
+
+    return restore if saved is not tensor else lambda: None
+
+
 def parts_of(value: Any) -> Collection[Any]:
     """Return the values that a standard container or a simple object holds. Any other `value` has no parts."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in (list, tuple, deque):
         return value
     return value.values() if kind in _DICTS else vars(value).values() if _is_plain_object(kind) else ()

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from harness.checkpoint.format.dcp import SaveItem
 from harness.checkpoint.state_registry import SavedState, State
+from harness.compat.autograd_names import storage_id_of
 from harness.compat.torch_names import (
     buffer_slots,
     foreach_copy_,
     foreach_lerp_,
-    storage_id,
     tree_leaves,
     tree_map_only,
 )
@@ -114,8 +114,8 @@ class EMA:
     def without_views(self, result: Any) -> Any:
         """Return `result` with copies in place of views of the model's tensors, whose values `swapped` will change."""
         views = [leaf for leaf in tree_leaves(result) if type(leaf) is Tensor and leaf.layout == torch.strided]
-        storages = set(map(storage_id, [*self._weights, *self._buffers.current().values()])) if views else set()
-        copies = {id(view): view.clone() for view in views if storage_id(view) in storages}
+        swapped = {storage_id_of(tensor) for tensor in (*self._weights, *self._buffers.current().values())}
+        copies = {id(view): view.clone() for view in views if storage_id_of(view) in swapped}
         return tree_map_only(Tensor, lambda leaf: copies.get(id(leaf), leaf), result) if copies else result
 
     def state_dict(self) -> State:

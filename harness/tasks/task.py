@@ -222,9 +222,12 @@ class TaskAdapter:
         """
         state = copy.deepcopy(self.inner.state_dict()) if self.keeps_state else None
         attributes = getattr(self.inner, "__dict__", {}) if self.has_custom("loss") else {}
-        values = {name: plain_state.shallow_copy(value) for name, value in attributes.items() if type(value) in _PLAIN}
+        values = {name: value for name, value in attributes.items() if type(value) in _PLAIN}
+        tensors = [plain_state.remember_tensor(value) for value in values.values() if type(value) is Tensor]
 
         def restore() -> None:
+            for restore_tensor in tensors:
+                restore_tensor()
             # An object that the loss has built in place of None, such as a network, is kept for the next call.
             attributes.update({name: value for name, value in values.items() if type(attributes.get(name)) in _PLAIN})
             if self.keeps_state:

@@ -192,7 +192,7 @@ def test_the_first_steps_checks_leave_no_trace_in_nested_state():
     def run():
         task = SimpleNamespace(loss=lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]))
         job = trainer(CountsSamples, task, trainer={"micro_batch_size": 4, "max_steps": 1})
-        assert job.fit(points())["first_step_check"] == "passed"
+        assert job.fit(points())["first_step_check"] == {"status": "passed"}
         return job.model.counts()
 
     assert on_ranks(1, run) == [[8] * 6]
