@@ -13,6 +13,7 @@ from harness import seeding
 from harness.config import augment as augment_config
 from harness.config import targets
 from harness.config.augment import AugmentConfig
+from harness.data.formats.image_files import FULL_SIZE
 from harness.data.mixup import Mixup
 from harness.errors import BlockingNote, Refusal, first_line, suggest
 
@@ -131,9 +132,12 @@ class Pipeline:
     def min_side(self) -> int:
         """The least side, in pixels, to which a large JPEG may be reduced while it is decoded.
 
-        At this size, even the smallest random crop has enough pixels to fill the square.
+        At this size, even the smallest random crop has enough pixels to fill the square. The user's transform gets the
+        image at its full size, since that transform may measure in pixels.
         """
-        smallest = self.augment.crop_ranges[0][0] if self.augment.has_crop or self._transform else 1
+        if self._transform:
+            return FULL_SIZE
+        smallest = self.augment.crop_ranges[0][0] if self.augment.has_crop else 1
         return int(self.size * max(2, smallest**-0.5))
 
     def set_epoch(self, epoch: int) -> None:
