@@ -124,9 +124,7 @@ class RunRecord:
         Returns:
             Notes for the user on any mismatch between the data and the model.
         """
-        preparation = getattr(data.dataset, "preparation", None)
-        if not isinstance(preparation, dict):
-            preparation = {}
+        preparation = data.preparation
         tokenizer_name = getattr(getattr(data.dataset, "tokenizer", None), "name_or_path", None)
         if isinstance(tokenizer_name, str) and tokenizer_name:
             preparation = tokenizers.preparation(tokenizer_name) | preparation

@@ -240,7 +240,8 @@ def _build_data(
             raise Refusal("auto needs the training data from the start.", "Pass data={'train': ...} to the Trainer.")
         config = _choose_engine_and_micro_batch(config, args, train, world, stored, console)
         train = train.with_settings(DataSettings.of(config))
-    sets = evaluation_sets.build(data, DataSettings.of(config), world, train.classes if train else None)
+    classes, white = (train.classes, train.preparation.get("pixel_range")) if train else (None, None)
+    sets = evaluation_sets.build(data, DataSettings.of(config), world, classes, pixel_range=white)
     if train:
         train.for_training()  # This refuses data that is too short, before any time is spent on building the model.
     return config, train, sets

@@ -16,6 +16,7 @@ from harness import seeding
 from harness.config import targets
 from harness.config.sections import DataSettings
 from harness.data import mixture
+from harness.data.formats.pixel_range import PixelRange
 from harness.data.loading.source import DataSource
 from harness.distributed.world import World
 from harness.errors import Refusal
@@ -56,6 +57,7 @@ def build(
     world: World,
     classes: list[str] | None,
     only: list[str] | None = None,
+    pixel_range: PixelRange = None,
 ) -> EvaluationSets:
     """Collective. Build the validation sets and the test set.
 
@@ -65,10 +67,13 @@ def build(
         world: The job's ranks.
         classes: The training data's class names, to which the sets' labels are matched.
         only: If given, the keys under `data` of the only sets to build, such as `val_sets.night`.
+        pixel_range: The value that is white in the training images. It holds for each set that would infer its own.
     """
     sets, mixed = EvaluationSets(), mixture.validation_sets(data.get("val")) or {}
     for key, dataset in datasets_in(data).items():
         if only is None or key in only:
+            if pixel_range and targets.is_spec(dataset) and dataset.get("pixel_range", "") is None:
+                dataset = dataset | {"pixel_range": pixel_range}
             # Building a dataset reseeds the global random generators, from which the task's constructor later draws.
             # Adding a test set or an entry of `val_sets` must not change the task's initial values, so the generators
             # are restored after those sets.

@@ -116,6 +116,12 @@ class DataSource:
         return fingerprints.of_split(self.split)
 
     @property
+    def preparation(self) -> dict[str, Any]:
+        """How the dataset prepares its samples, such as its tokenizer or its image size, if it says so."""
+        preparation = getattr(self.dataset, "preparation", None)
+        return preparation if isinstance(preparation, dict) else {}
+
+    @property
     def val_batch_size(self) -> int:
         """The number of samples that a rank validates at once."""
         return val_batch_size(self._settings.trainer, self._world)
