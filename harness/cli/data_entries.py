@@ -54,5 +54,7 @@ def complete(composed: DictConfig) -> None:
             base["val_fraction"] = 1
             if "val_path" in base:
                 base["val_path"] = None
+            if "val_root" in base:  # COCO annotations bring their own images, which may be named like the run's.
+                base["root"] = base["val_root"] = None
         with open_dict(composed):
             OmegaConf.update(composed, key, base | entry, merge=False)

@@ -81,7 +81,13 @@ def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[s
             "note: only the held-out rows of data.train_path are evaluated; for a whole file, set data.val_path.",
             file=sys.stderr,
         )
-    return base, _with_all_of_new_data(arguments, given, content["config"]["data"]), stored
+    data = content["config"]["data"]
+    if "val_root" in data and "data" not in given:
+        # A new file of COCO annotations brings its own images, which may have the same names as the run's.
+        for key, roots in (("path", ("root", "val_root")), ("val_path", ("val_root",))):
+            if f"data.{key}" in given and os.path.abspath(str(_value(key, given[f"data.{key}"]))) != data.get(key):
+                base["data"] |= dict.fromkeys(roots)
+    return base, _with_all_of_new_data(arguments, given, data), stored
 
 
 def _with_all_of_new_data(arguments: list[str], given: dict[str, str], data: dict[str, Any]) -> list[str]:
@@ -91,7 +97,8 @@ def _with_all_of_new_data(arguments: list[str], given: dict[str, str], data: dic
     """
     if "data.val_fraction" in given or not ("val_fraction" in data or given.get("data") in _WITH_FRACTION):
         return arguments
-    for key in ("root", "path"):
+    # For COCO, which is the data that has a `val_root`, another `root` only says where the same images are now.
+    for key in ("path",) if "val_root" in data else ("root", "path"):
         if f"data.{key}" not in given:
             continue
         paths = [os.path.abspath(str(path)) for path in _as_list(_value(key, given[f"data.{key}"]))]

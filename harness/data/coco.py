@@ -156,6 +156,12 @@ def coco(
         raise Refusal(f"{source} has no annotations.", "To run a model on such images, use harness predict.")
     folder = _folder_of_images(annotations, source, None if is_training else val_root, root)
     paths = [str(folder / image.file_name) for image in annotations.images]
+    if val_path and root and not (is_training or val_root):
+        # Tools such as CVAT number each split's frames from 0, so `root` may hold training images of the same names.
+        beside = _first_with_image(annotations, source, [source.parent])
+        if beside and not os.path.samefile(beside, folder):
+            cause = f"both {folder} and {beside} have {annotations.images[0].file_name[:200]} of {source}."
+            raise Refusal(cause, "Set data.val_root to the folder of the validation images.")
     notes: list[str] = []
     numbers = np.arange(len(paths))
     if val_path is None:
@@ -232,19 +238,25 @@ def _folder_of_images(
 
     The search starts from `own_root`, or from `root` if `own_root` is not set. If neither is set, it starts from the
     annotation file's folder and from that folder's parent. With `are_hints`, it starts from all of these.
-
-    The images may be in the starting folder itself, in a subfolder such as images/, or in a subfolder that is named
-    after the annotation file, such as val2017 for instances_val2017.json.
     """
     given = [Path(folder) for folder in (own_root, root) if folder]
     around = [source.parent, source.absolute().parent.parent]
     bases = around + given if are_hints else given[:1] or around
-    name = source.stem.rpartition("_")[2].rpartition("-")[2]
-    folders = [base / inner for base in bases for inner in (name, f"images/{name}", "", "images", "data")]
-    folder = next((folder for folder in folders if (folder / annotations.images[0].file_name).is_file()), bases[0])
+    folder = _first_with_image(annotations, source, bases) or bases[0]
     for image in annotations.images:
         heartbeat()
         if not os.path.isfile(folder / image.file_name):
             cause = f"{source}: image {image.id!r} is {image.file_name[:200]}, which is not in {listing([folder])}."
             raise Refusal(cause, "Set data.root, or data.val_root, to the folder of the images.")
     return folder
+
+
+def _first_with_image(annotations: CocoFile, source: Path, bases: list[Path]) -> Path | None:
+    """Return the first folder at or below `bases` that has the first image of the annotation file `source`.
+
+    The images may be in a base itself, in a subfolder such as images/, or in a subfolder that is named after the
+    annotation file, such as val2017 for instances_val2017.json.
+    """
+    name = source.stem.rpartition("_")[2].rpartition("-")[2]
+    folders = [base / inner for base in bases for inner in (name, f"images/{name}", "", "images", "data")]
+    return next((folder for folder in folders if (folder / annotations.images[0].file_name).is_file()), None)

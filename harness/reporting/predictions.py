@@ -68,6 +68,7 @@ def write(
         dataset: The samples' dataset. Its optional method `sample_name` names each sample, and its optional method
             `text_of` decodes generated tokens.
         category_ids: For a detector's predictions, each class's id by its name. The dataset's own ids take precedence.
+            A class whose id the dataset uses for another class is given by its name.
     """
     suffix = path.suffix.lower()
     is_torch = suffix in (".pt", ".pth")
@@ -92,7 +93,8 @@ def write(
         with output_file(path, "wb") as file:
             torch.save(_as_columns(list(rows())), file)
     elif suffix == ".json" and category_ids is not None:
-        ids = category_ids | getattr(dataset, "preparation", {}).get("category_ids", {})
+        own = getattr(dataset, "preparation", {}).get("category_ids", {})
+        ids = {name: number for name, number in category_ids.items() if number not in own.values()} | own
         with output_file(path, "w") as file:
             file.write(f"[{','.join(strict_json(found) for row in rows() for found in _coco_results(row, ids))}]\n")
     elif suffix == ".json":

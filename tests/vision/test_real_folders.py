@@ -1,5 +1,7 @@
 """Images, masks and annotations as other tools lay them out, and models as other libraries publish them."""
 
+import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -7,10 +9,13 @@ import pytest
 import torch
 from PIL import Image
 
-from harness import Trainer
+from harness import Refusal, Trainer
+from harness.data.coco import coco
 from harness.data.image_folder import image_folder
 from harness.training.trainer import components_of
-from tests.running import on_ranks
+from tests.running import cli, on_ranks, refused
+from tests.vision import shapes
+from tests.vision.test_detection import job
 
 
 def save(path, image):
@@ -44,3 +49,34 @@ def test_a_test_set_of_16_bit_images_takes_its_white_from_the_training_images():
         return components_of(trainer).sets.test.dataset[0][0].mean().item()
 
     assert on_ranks(1, run)[0] == pytest.approx(819 / 4095, abs=0.005)
+
+
+def exported_as_by_cvat(split):
+    """Write a split with its images beside its annotations. All splits' images have the same names."""
+    source = Path(shapes.write_coco("source", split, 6))
+    shutil.copytree(f"source/{split}2017", f"{split}/images")
+    return shutil.copy(source, f"{split}/boxes.json")
+
+
+def test_validation_images_that_are_in_two_places_are_refused():
+    train, val = map(exported_as_by_cvat, ("train", "val"))
+    with pytest.raises(Refusal, match="Set data.val_root"):
+        coco(train, "val", root="train/images", val_path=val)
+
+
+def test_new_annotations_are_scored_on_their_own_images_and_keep_their_ids():
+    train, val, test = map(exported_as_by_cvat, ("train", "val", "test"))
+    files = [f"data.path={train}", f"data.val_path={val}", "data.root=train/images", "data.val_root=val/images"]
+    cli(*job("retinanet", *files, "trainer.max_steps=1", "launch.nproc=1"))
+    Path("test/images/1000.png").write_bytes(b"This file shows which folder is read.")
+    for key in ("path", "val_path"):
+        assert "test/images" in refused("eval", "checkpoint=run", f"data.{key}={test}", "data.root=null")
+    assert "test/images" in refused("eval", "checkpoint=run", f"data.path={test}")
+
+    content = json.loads(Path(val).read_text()) | {"annotations": [], "categories": [{"id": 3, "name": "green"}]}
+    Path("val/other.json").write_text(json.dumps(content))
+    for name in ("found.json", "found.jsonl"):
+        cli("predict", "checkpoint=run", "input=val/other.json", f"predictions={name}")
+    names = [name for line in Path("found.jsonl").read_text().splitlines() for name in json.loads(line)["prediction"]]
+    ids = [box["category_id"] for box in json.loads(Path("found.json").read_text())]
+    assert "red" in names and ids == [{"red": "red", "green": 3, "blue": 20}[name] for name in names]
