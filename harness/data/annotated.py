@@ -144,6 +144,8 @@ class AnnotatedPipeline:
                 "Take that step out of the transform. To resize, set data.val_size.",
             )
         if isinstance(new, dict):
+            if isinstance(after, tv_tensors.BoundingBoxes):  # The transform may have converted them from corners.
+                after = v2.functional.convert_bounding_box_format(after, new_format="XYXY")
             boxes = tv_tensors.BoundingBoxes(after, format="XYXY", canvas_size=changed.shape[-2:])
             return changed, new | {"boxes": boxes}
         return changed, tv_tensors.Mask(after)

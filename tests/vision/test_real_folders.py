@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torchvision.transforms import v2
 
 from harness import Refusal, Trainer
 from harness.data.coco import coco
@@ -80,3 +81,9 @@ def test_new_annotations_are_scored_on_their_own_images_and_keep_their_ids():
     names = [name for line in Path("found.jsonl").read_text().splitlines() for name in json.loads(line)["prediction"]]
     ids = [box["category_id"] for box in json.loads(Path("found.json").read_text())]
     assert "red" in names and ids == [{"red": "red", "green": 3, "blue": 20}[name] for name in names]
+
+
+def test_boxes_that_a_transform_converts_are_corners_again():
+    path = shapes.write_coco()
+    plain, converted = (coco(path, "train", transform=it) for it in (None, v2.ConvertBoundingBoxFormat("CXCYWH")))
+    torch.testing.assert_close(converted[0][1]["boxes"], plain[0][1]["boxes"])
