@@ -261,6 +261,9 @@ def _split_folder(root: Path, split: str) -> tuple[Path, bool]:
         return train[0], not val
     if val:
         raise Refusal(f"{root} has {val[0].name} but no train folder.", "Put the training images in train/.")
+    for folder in filter(locations.is_named_as_held_out, image_files.subfolders(root)):
+        if image_files.subfolders(folder):
+            raise Refusal(f"{folder} would be trained on as a class.", "Put the training classes in train/.")
     return root, True
 
 

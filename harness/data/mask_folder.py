@@ -26,7 +26,7 @@ from harness.liveness import heartbeat
 Pair = tuple[str, str]  # the paths of an image and of its mask
 _SPLIT_NAMES = {"train": ("train", "training"), "val": locations.VAL_NAMES, "test": ("test", "testing")}
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages")
-_MASK_FOLDERS = ("masks", "mask", "labels", "annotations", "segmentationclass")
+_MASK_FOLDERS = ("masks", "mask", "labels", "segmentationclass", "annotations")  # VOC's Annotations are XML.
 
 
 class MaskFolder(Dataset):
@@ -122,6 +122,8 @@ def mask_folder(
     holdout.require_split(split, "a folder of masks has", has_test=True)
     notes: list[str] = []
     by_split = {name: _pairs(*folders, skip_unmasked, notes) for name, folders in _layout(Path(root)).items()}
+    if by_split.keys() == {"train"}:
+        by_split = _as_listed_by_voc(Path(root), by_split["train"]) or by_split
     if split == "test" and split not in by_split:
         raise Refusal(f"{root} has no test folder.", "Make one beside train/, or set data.test.root=FOLDER.")
     pairs = by_split.get(split) or by_split["train"]
@@ -172,8 +174,18 @@ def _layout(root: Path) -> dict[str, tuple[Path, Path]]:
     """
 
     def inside(folder: Path | None, names: Sequence[str]) -> Path | None:
-        found = {path.name.lower(): path for path in image_files.subfolders(folder)} if folder else {}
-        return next((found[name] for name in names if name in found), None)
+        if folder is None:
+            return None
+        for name in names:
+            # COCO adds a year to the names of its splits.
+            found = [
+                path for path in image_files.subfolders(folder) if re.fullmatch(rf"(?i){name}(20\d\d)?", path.name)
+            ]
+            if len(found) > 1:
+                raise Refusal(f"{folder} has both {found[0].name} and {found[1].name}.", "Keep one of them.")
+            if found:
+                return found[0]
+        return None
 
     if not root.is_dir():
         raise Refusal(f"data.root is {root}, but there is no such folder.")
@@ -190,10 +202,27 @@ def _layout(root: Path) -> dict[str, tuple[Path, Path]]:
                 "Give the split images/ and masks/.",
             )
     if not layout and image_root and mask_root:
+        if held_out := list(filter(locations.is_named_as_held_out, image_files.subfolders(image_root))):
+            raise Refusal(f"{held_out[0]} would be trained on.", "Name the splits' folders train, val and test.")
         layout["train"] = image_root, mask_root
     if "train" not in layout:
         raise Refusal(f"{root} has no training images with masks.", f"Lay them out as {root}/images and {root}/masks.")
     return layout
+
+
+def _as_listed_by_voc(root: Path, pairs: list[Pair]) -> dict[str, list[Pair]] | None:
+    """Divide the `pairs` by VOC's lists of training and validation images, or return None if `root` lacks them."""
+    files = {split: root / "ImageSets" / "Segmentation" / f"{split}.txt" for split in ("train", "val")}
+    if not all(map(Path.is_file, files.values())):
+        return None
+    by_split = {}
+    for split, file in files.items():
+        names = set(file.read_text("utf-8-sig").split())
+        by_split[split] = [pair for pair in pairs if Path(pair[0]).stem in names]
+        if not names or len(by_split[split]) != len(names):
+            cause = f"{file} has {len(names)} names, and {len(by_split[split])} of them are images with a mask."
+            raise Refusal(cause, "Mend the list, or remove it.")
+    return by_split
 
 
 def _pairs(image_folder: Path, mask_folder: Path, skip_unmasked: bool, notes: list[str]) -> list[Pair]:

@@ -13,6 +13,7 @@ from torchvision.transforms import v2
 from harness import Refusal, Trainer
 from harness.data.coco import coco
 from harness.data.image_folder import image_folder
+from harness.data.mask_folder import mask_folder
 from harness.training.trainer import components_of
 from tests.running import cli, on_ranks, refused
 from tests.vision import shapes
@@ -87,3 +88,29 @@ def test_boxes_that_a_transform_converts_are_corners_again():
     path = shapes.write_coco()
     plain, converted = (coco(path, "train", transform=it) for it in (None, v2.ConvertBoundingBoxFormat("CXCYWH")))
     torch.testing.assert_close(converted[0][1]["boxes"], plain[0][1]["boxes"])
+
+
+def test_the_splits_of_coco_stuff():
+    shapes.write_masks(count=5, images="images/train2017", masks="annotations/train2017")
+    root = shapes.write_masks(count=3, images="images/val2017", masks="annotations/val2017")
+    assert [len(mask_folder(root, split)) for split in ("train", "val")] == [5, 3]
+
+
+def test_the_splits_of_voc():
+    root = shapes.write_masks(count=4, images="JPEGImages", masks="SegmentationClass")
+    lists = Path(root, "ImageSets/Segmentation")
+    lists.mkdir(parents=True), Path(root, "Annotations").mkdir()
+    (lists / "train.txt").write_text("00\r\n03\r\n"), (lists / "val.txt").write_text("01\n")
+    assert [names_in(mask_folder(root, split)) for split in ("train", "val")] == [["00", "03"], ["01"]]
+    (lists / "val.txt").write_text("01\n99\n")
+    with pytest.raises(Refusal, match="has 2 names, and 1 of them"):
+        mask_folder(root, "val")
+
+
+def test_a_held_out_folder_among_the_training_images_is_refused():
+    for path in ("cat/0", "cat/1", "test/cat/0"):
+        save(f"photos/{path}.png", Image.new("RGB", (8, 8)))
+    with pytest.raises(Refusal, match="test would be trained on as a class"):
+        image_folder("photos", "train")
+    with pytest.raises(Refusal, match="dev would be trained on"):
+        mask_folder(shapes.write_masks(images="images/dev", masks="masks/dev"), "train")

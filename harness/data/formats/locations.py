@@ -140,6 +140,11 @@ def _is_shard_metadata(file: Path) -> bool:
     return file.suffix.lower() in (".md", ".json") or bool(re.fullmatch(r"cache-\w+\.arrow", file.name))
 
 
+def is_named_as_held_out(path: Path) -> bool:
+    """Return whether a file or folder has a name such as test, dev.txt or val-01."""
+    return bool(re.fullmatch(rf"{_HELD_OUT_WORD}([-_]\d.*|\..*)?", path.name.lower()))
+
+
 def _named_like_held_out(train: list[Path], entries: set[Path]) -> list[Path]:
     """Return the training files whose names suggest that they are meant to be held out.
 
@@ -151,7 +156,7 @@ def _named_like_held_out(train: list[Path], entries: set[Path]) -> list[Path]:
 
     def is_suspect(file: Path) -> bool:
         relative = next((file.relative_to(top) for top in folders if file.is_relative_to(top)), Path(file.name))
-        if re.fullmatch(rf"{_HELD_OUT_WORD}([-_]\d.*|\..*)?", relative.parts[0].lower()):
+        if is_named_as_held_out(Path(relative.parts[0])):
             return True
         train_name = re.sub(rf"(?<![a-z]){_HELD_OUT_WORD}(?![a-z])", "train", file.name, flags=re.IGNORECASE)
         return train_name != file.name and file.with_name(train_name) in train_set
