@@ -20,7 +20,7 @@ from harness.data.formats import digests, image_files, locations, mask_files
 from harness.data.formats.pixel_range import PixelRange
 from harness.data.holdout import Holdout
 from harness.data.image_survey import resolve_pixel_range, survey_files
-from harness.errors import Refusal, listing
+from harness.errors import BlockingNote, Refusal, listing
 from harness.liveness import heartbeat
 
 Pair = tuple[str, str]  # the paths of an image and of its mask
@@ -134,6 +134,9 @@ def mask_folder(
         notes += [f"no val folder: {int(is_held_out.sum())} images of {root} are held out"]
     every_pair = [pair for own in by_split.values() for pair in own]
     names, labels, by_colour = mask_files.labels_by_value([mask for _, mask in every_pair], class_values or classes)
+    if split == "train" and len(set(labels.values()) - {-100}) < 2:
+        cure = "Check that the masks were exported with their classes, and check data.classes."
+        notes.append(BlockingNote(f"the masks of {root} have only one class.", cure))
     dataset = MaskFolder(pairs, labels, by_colour, pipeline)
     dataset.pixel_range = resolve_pixel_range(
         pixel_range, lambda: survey_files([image for image, _ in every_pair]), None, notes

@@ -107,6 +107,11 @@ class Segmentation(WeightedCrossEntropy):
                 "The output must have a channel for each class, including the background, and then the masks' "
                 "dimensions.",
             )
+        if self._is_auto and logits.shape[1] > _VOID:
+            raise Refusal(
+                f"the model has {logits.shape[1]} classes, but the pixels of class 255 would be ignored.",
+                "Set task.ignore_index=null to keep them, or task.ignore_index=255.",
+            )
         # 255 probably stands for a class, and not for ignored pixels, in two cases: the only other label is 0, or the
         # other labels stop one short of the head's last class, as with the labels 0, 1 and 255 for three classes.
         if self._highest_other_label in (0, logits.shape[1] - 2):

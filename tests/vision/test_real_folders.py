@@ -14,10 +14,13 @@ from harness import Refusal, Trainer
 from harness.data.coco import coco
 from harness.data.image_folder import image_folder
 from harness.data.mask_folder import mask_folder
+from harness.errors import BlockingNote
+from harness.tasks.segmentation import Segmentation
 from harness.training.trainer import components_of
 from tests.running import cli, on_ranks, refused
 from tests.vision import shapes
 from tests.vision.test_detection import job
+from tests.vision.test_masks import expected_masks, masks_in
 
 
 def save(path, image):
@@ -114,3 +117,31 @@ def test_a_held_out_folder_among_the_training_images_is_refused():
         image_folder("photos", "train")
     with pytest.raises(Refusal, match="dev would be trained on"):
         mask_folder(shapes.write_masks(images="images/dev", masks="masks/dev"), "train")
+
+
+def test_masks_that_are_painted_on_a_transparent_canvas():
+    root = shapes.write_masks()
+    for seed in range(12):
+        canvas = np.full((*shapes.mask_of(seed).shape, 4), 200, np.uint8)
+        canvas[..., 3] = 255 * (shapes.mask_of(seed) % 255 > 0)
+        save(f"masks/masks/{seed:02}.png", Image.fromarray(canvas))
+    assert torch.equal(masks_in(root), (expected_masks() > 0).long())
+
+
+def test_masks_whose_values_are_unclear_stop_the_run():
+    root = shapes.write_masks(count=4)
+    for seed in range(4):
+        save(f"masks/masks/{seed:02}.png", Image.new("L", shapes.scene(seed)[0].size))
+    assert any(isinstance(note, BlockingNote) for note in mask_folder(root, "train", ["road", "car"]).notes)
+    white = Image.new("P", shapes.scene(0)[0].size, 1)
+    white.putpalette([0] * 3 + [255] * 3)
+    save("masks/masks/00.png", white), save("masks/masks/01.png", Image.new("L", shapes.scene(1)[0].size, 255))
+    with pytest.raises(Refusal, match="index 1 in .*00.png, and the grey level 255 in .*01.png"):
+        mask_folder(root, "train")
+
+
+def test_the_class_255_is_not_ignored_unasked():
+    model, batch = torch.nn.Conv2d(3, 300, 1), (torch.ones(1, 3, 2, 2), torch.tensor([[[255, 3], [299, 0]]]))
+    with pytest.raises(Refusal, match="task.ignore_index=null"):
+        Segmentation().loss(model, batch)
+    assert Segmentation(ignore_index=None).evaluate(model, batch)["support"][255] == 1

@@ -39,7 +39,9 @@ def read(path: str, by_colour: bool = False) -> tuple[np.ndarray, list[int] | No
         return np.asarray(upright).astype(np.int32), _packed(np.reshape(upright.getpalette() or [], (-1, 3))).tolist()
     if upright.mode.startswith(("I", "F")):
         return np.asarray(upright).astype(np.int32), None
-    channels = np.asarray(upright.convert("RGB"))
+    channels, alpha = np.split(np.asarray(upright.convert("RGBA")), [3], -1)
+    if not by_colour and alpha.min() < 255 and (channels == channels[0, 0]).all():
+        return alpha[..., 0].astype(np.int32), None  # The mask is painted in one colour on a transparent canvas.
     is_grey = not by_colour and (channels == channels[..., :1]).all()
     return channels[..., 0].astype(np.int32) if is_grey else _packed(channels), None
 
@@ -66,7 +68,8 @@ def labels_by_value(paths: list[str], classes: Any) -> tuple[list[str], dict[int
     found = _survey(paths, by_colour=False, cure=_CURE)
     if min(found) < 0:
         raise Refusal(f"{found[min(found)]} has the colour {_shown(min(found))}, and not a class number.", _CURE)
-    if found.keys() == {0, VOID} and len(classes or "01") == 2:  # black and white
+    # The masks are black and white, unless the training masks have had the values 0 and 1, which named the classes.
+    if found.keys() == {0, VOID} and len(classes or "01") == 2 and classes != ["0", "1"]:
         return list(map(str, classes or ["background", "foreground"])), {0: 0, VOID: 1}, False
     values = set(found) - {VOID} if max(found) <= VOID else set(found)
     count = len(classes) if classes else max(values, default=0) + 1
@@ -101,27 +104,34 @@ def _as_mapped(paths: list[str], classes: Mapping[str, Any]) -> tuple[list[str],
     if unknown := sorted(found.keys() - labels.keys()):
         cause = f"{found[unknown[0]]} has pixels of {_shown(unknown[0])}, which is not in data.classes."
         raise Refusal(cause, "Add a class for that value, or list it in data.classes under the name `ignore`.")
-    return names, labels, by_colour
+    return names, {value: labels[value] for value in found}, by_colour
 
 
 def _survey(paths: list[str], by_colour: bool, cure: str) -> dict[int, str]:
     """Map each value that occurs in the masks at `paths` to the path of the first mask that has the value.
 
-    Raises a `Refusal` with `cure` if a palette index has different colours in two masks.
+    Raises a `Refusal` with `cure` if a palette index has different colours in two masks, or if a grey mask has one
+    value for a shade and a palette mask has another.
     """
 
     def scan() -> list[Any]:
         found: dict[int, str] = {}
         colours: dict[int, int] = {}
+        greys: dict[int, int] = {}  # the value of each shade in the grey masks, by its packed colour
         for path in paths:
             heartbeat()
             values, palette = read(path, by_colour)
             for value in np.unique(values).tolist():
                 found.setdefault(value, path)
+                if not palette and 0 <= value < 256:
+                    greys[int(_packed(np.full(3, value)))] = value
                 if palette and value < len(palette) and colours.setdefault(value, palette[value]) != palette[value]:
                     return [[], f"index {value} has one colour in {found[value]}, and another in {path}"]
             if len(found) > 2**16:  # Files with so many values are photos and not masks. The caller refuses them.
                 break
+        for index, colour in colours.items():
+            if (grey := greys.get(colour, index)) != index:
+                return [[], f"one shade is index {index} in {found[index]}, and the grey level {grey} in {found[grey]}"]
         return [list(found.items()), ""]
 
     name = os.path.abspath(paths[0]), by_colour
