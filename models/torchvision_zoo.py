@@ -34,16 +34,21 @@ def build(name: str, num_classes: int, weights: str | None = None, **options: An
     return _described(model, name, weights, [head], _AUXILIARY_HEADS.get(name, []))
 
 
-def detector(name: str, num_classes: int, image_size: int, weights: str | None = None, **options: Any) -> nn.Module:
+def detector(
+    name: str, num_classes: int, image_size: int | None = None, weights: str | None = None, **options: Any
+) -> nn.Module:
     """Build a torchvision detector, whose `num_classes` include the background.
 
-    The model resizes its input to `image_size`, except that an SSD has a size of its own. `name`, `weights` and
-    `options` are as in `build`. With `weights`, parts of the backbone are frozen, as torchvision freezes them.
+    The model resizes its input to `image_size`, or leaves the input's size alone if that is None. An SSD always has a
+    size of its own. `name`, `weights` and `options` are as in `build`. With `weights`, parts of the backbone are
+    frozen, as torchvision freezes them.
     """
     _require_known(name, models.detection, "detector")
     trained_stages = options.pop("trainable_backbone_layers", None) if weights else None
-    sizes = {} if name.startswith("ssd") else {"min_size": image_size, "max_size": image_size}
+    sizes = {"min_size": image_size, "max_size": image_size} if image_size and not name.startswith("ssd") else {}
     model = models.get_model(name, num_classes=num_classes, **{"weights_backbone": None} | sizes | options)
+    if not (sizes or name.startswith("ssd") or {"min_size", "max_size"} & options.keys()):
+        model.transform.resize = _same_size
     heads = ["roi_heads.box_predictor", "head.classification_head.cls_logits", "head.classification_head.module_list"]
     if weights:
         _freeze_backbone(model.backbone, name, trained_stages)
@@ -56,6 +61,10 @@ def segmenter(name: str, num_classes: int, weights: str | None = None, **options
     model = models.get_model(name, num_classes=num_classes, **{"weights_backbone": None} | options)
     heads = ["classifier.4", "classifier.low_classifier", "classifier.high_classifier"]
     return _described(model, name, weights, heads, ["aux_classifier"])
+
+
+def _same_size(image: Any, target: Any = None) -> tuple[Any, Any]:
+    return image, target
 
 
 def _freeze_backbone(backbone: Any, name: str, trained_stages: int | None) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from harness.models import torchvision_zoo
 from PIL import Image
 from torchvision.transforms import v2
 
@@ -145,3 +146,9 @@ def test_the_class_255_is_not_ignored_unasked():
     with pytest.raises(Refusal, match="task.ignore_index=null"):
         Segmentation().loss(model, batch)
     assert Segmentation(ignore_index=None).evaluate(model, batch)["support"][255] == 1
+
+
+def test_a_detector_sees_images_at_the_datas_size():
+    for image_size, side in ((None, 128), (64, 64)):
+        model = torchvision_zoo.detector("fasterrcnn_mobilenet_v3_large_320_fpn", 3, image_size).eval()
+        assert model.transform([torch.rand(3, 128, 128)])[0].tensors.shape[-1] == side
