@@ -1,5 +1,6 @@
 """Builds torchvision's classifiers, detectors and segmenters by name."""
 
+import re
 from typing import Any
 
 from torch import nn
@@ -29,6 +30,8 @@ def build(name: str, num_classes: int, weights: str | None = None, **options: An
     _require_known(name, models, "classifier")
     if name in _AUXILIARY_HEADS:
         options = {"aux_logits": False, "init_weights": True, "transform_input": weights is not None} | options
+    if name.startswith("vit_") and weights:  # Some of these weights are for images larger than 224 pixels.
+        options = {"image_size": _published(name, weights).meta["min_size"][0]} | options
     model: Any = models.get_model(name, num_classes=num_classes, **options)
     head = [path for path, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)][-1]
     return _described(model, name, weights, [head], _AUXILIARY_HEADS.get(name, []))
@@ -104,8 +107,20 @@ def _described(model: Any, name: str, weights: str | None, new: list[str], ignor
     The weights may lack the modules listed in `new`, and the model may lack those listed in `ignored`.
     """
     if weights is not None:
-        published = models.get_model_weights(name).__members__
-        if weights not in published:
-            raise UnknownName(f"{name} has no weights {weights}", weights, list(published))
-        model.pretrained = {"source": published[weights].url, "new": new, "ignored": ignored}
+        model.pretrained = {"source": _published(name, weights).url, "new": new, "ignored": ignored}
+        if name.startswith("densenet"):
+            model.pretrained["load"] = _load_densenet
     return model
+
+
+def _published(name: str, weights: str) -> Any:
+    published = models.get_model_weights(name).__members__
+    if weights not in published:
+        raise UnknownName(f"{name} has no weights {weights}", weights, list(published))
+    return published[weights]
+
+
+def _load_densenet(model: nn.Module, state: dict[str, Any]) -> None:
+    """Load DenseNet's published `state`, which has names such as `norm.1` for the layer `norm1`."""
+    renamed = {re.sub(r"(denselayer\d+\.\w+)\.(\d)\.", r"\1\2.", key): value for key, value in state.items()}
+    model.load_state_dict(renamed, strict=False)

@@ -1,12 +1,14 @@
 """Images, masks and annotations as other tools lay them out, and models as other libraries publish them."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torchvision
 from harness.models import torchvision_zoo
 from PIL import Image
 from torchvision.transforms import v2
@@ -152,3 +154,21 @@ def test_a_detector_sees_images_at_the_datas_size():
     for image_size, side in ((None, 128), (64, 64)):
         model = torchvision_zoo.detector("fasterrcnn_mobilenet_v3_large_320_fpn", 3, image_size).eval()
         assert model.transform([torch.rand(3, 128, 128)])[0].tensors.shape[-1] == side
+
+
+@pytest.mark.exhaustive
+def test_densenets_published_names_are_understood(monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", "torch")
+    state = {key: value for key, value in torchvision.models.densenet121().state_dict().items() if "batches" not in key}
+    file = Path("torch/hub/checkpoints", torchvision.models.DenseNet121_Weights.DEFAULT.url.rpartition("/")[2])
+    file.parent.mkdir(parents=True)
+    torch.save({re.sub(r"(layer\d+\.(norm|conv))(\d)", r"\1.\3", key): value for key, value in state.items()}, file)
+    spec = {"_target_": "harness.models.torchvision_zoo.build", "name": "densenet121", "weights": "DEFAULT"}
+    loaded = on_ranks(1, lambda: Trainer(spec | {"num_classes": 2}).state_dict())[0]
+    theirs = torchvision.models.densenet121(weights="DEFAULT").features.state_dict(prefix="features.")
+    torch.testing.assert_close({key: loaded[key] for key in theirs}, dict(theirs))
+
+
+def test_a_vision_transformer_has_the_size_of_its_published_weights():
+    with torch.device("meta"):
+        assert torchvision_zoo.build("vit_b_16", 2, "IMAGENET1K_SWAG_E2E_V1").image_size == 384
