@@ -47,7 +47,12 @@ def write(manifest: Manifest, folder: Path) -> list[str]:
     if tokenizer is not None and tokenizer != "bytes":
         remarks += _write_tokenizer(tokenizer, manifest, folder)
     _write_generation_config(manifest, source, folder)
-    _write_image_processor(manifest.get("preparation", {}).get("image"), source, folder)
+    image = manifest.get("preparation", {}).get("image")
+    _write_image_processor(image, source, folder)
+    if image and image.get("is_annotated") and not image["squash"]:
+        remarks.append("The run padded its images to a square. The image processor does NOT: pad them before it.")
+    if manifest.get("config", {}).get("data", {}).get("val_transform"):
+        remarks.append("The image processor does NOT include data.val_transform: apply that yourself.")
     return remarks
 
 
@@ -127,15 +132,18 @@ def _write_generation_config(manifest: Manifest, source: Path | None, folder: Pa
 def _write_image_processor(image: dict[str, Any] | None, source: Path | None, folder: Path) -> None:
     """Write the source's image processor, or a generic one if the run's `image` settings differ from the source's."""
     files = list(source.glob("*processor_config.json")) if source else []
+    # MobileViT's processor turns RGB into BGR, but the run has trained on RGB.
+    is_bgr = any(json.loads(file.read_bytes()).get("do_flip_channel_order") for file in files)
     # The outputs of a detector or segmenter can be decoded only by the source's own class of processor. So keep that
     # class, and change its settings.
     if image and image.get("is_annotated"):
         changes = {"size": {"height": image["size"], "width": image["size"]}, "do_pad": False, "do_normalize": True}
-        changes |= {"image_mean": image["mean"], "image_std": image["std"]}
+        changes |= {"image_mean": image["mean"], "image_std": image["std"], "do_center_crop": False}
+        changes |= {"do_flip_channel_order": False} if is_bgr else {}
         for file in files:
             write_json(folder / file.name, json.loads(file.read_bytes()) | changes)
         return
-    if image is None or (files and image == published_images.of_transformers(str(source))):
+    if image is None or (files and not is_bgr and image == published_images.of_transformers(str(source))):
         for file in files:
             (folder / file.name).write_bytes(file.read_bytes())
         return

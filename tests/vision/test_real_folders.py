@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+import transformers
 from harness.models import torchvision_zoo
 from PIL import Image
 from torchvision.transforms import v2
@@ -18,6 +19,8 @@ from harness.data.coco import coco
 from harness.data.image_folder import image_folder
 from harness.data.mask_folder import mask_folder
 from harness.errors import BlockingNote
+from harness.export import hf_assets
+from harness.pretrained import published_images
 from harness.tasks.segmentation import Segmentation
 from harness.training.trainer import components_of
 from tests.running import cli, on_ranks, refused
@@ -172,3 +175,16 @@ def test_densenets_published_names_are_understood(monkeypatch):
 def test_a_vision_transformer_has_the_size_of_its_published_weights():
     with torch.device("meta"):
         assert torchvision_zoo.build("vit_b_16", 2, "IMAGENET1K_SWAG_E2E_V1").image_size == 384
+
+
+@pytest.mark.parametrize("is_annotated", [False, True])
+def test_an_exported_processor_neither_swaps_channels_nor_crops_a_segmenters_input(is_annotated):
+    transformers.MobileViTImageProcessor(size={"shortest_edge": 36}, crop_size=32).save_pretrained("source")
+    image = published_images.of_transformers("source") | ({"size": 16, "is_annotated": True} if is_annotated else {})
+    manifest = {"published": {"source": "source"}, "preparation": {"image": image}}
+    Path("out").mkdir()
+    remarks = hf_assets.write(manifest, Path("out"))
+    pixels = transformers.AutoImageProcessor.from_pretrained("out")(Image.new("RGB", (90, 40), "red")).pixel_values[0]
+    red = torch.tensor([1.0, 0, 0]).view(3, 1, 1).expand(3, image["size"], image["size"])
+    torch.testing.assert_close(torch.as_tensor(pixels), red)
+    assert any("padded its images" in remark for remark in remarks) == is_annotated
