@@ -66,6 +66,21 @@ def silenced(parameters: Iterable[Tensor]) -> Iterator[None]:
             table.update(hooks)
 
 
+def require_repeatable(parameter: Tensor, name: str) -> None:
+    """Refuse a hook on the parameter `name` that would change the gradient of a `backward()` in the loss a second time.
+
+    That backward has run the hooks already, and `run_all` will run them again on the step's whole gradient. A mask
+    does no harm then, but a factor would be applied twice.
+    """
+    if (gradient := parameter.grad) is None:
+        return
+    for hook in (user_hook_tables(parameter)[0] or {}).values():
+        again = hook(gradient.clone())
+        if again is not None and not torch.allclose(again, gradient, atol=0, equal_nan=True):
+            cause = f"the hook on {name} would run twice on the gradient of the backward() inside the loss."
+            raise Refusal(cause, "Use torch.autograd.grad there, and return the sum of the losses.")
+
+
 @contextmanager
 def refusing_grad(parameter_class: Any) -> Iterator[None]:
     """Inside the context, refuse the user's code any use of `.grad` on a parameter of `parameter_class`.

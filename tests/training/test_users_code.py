@@ -236,3 +236,23 @@ def test_a_scheduler_that_sets_an_attribute_of_the_optimizer_is_refused():
 
     with pytest.raises(Refusal, match="SetsRho sets optimizer.rho"):
         on_ranks(1, lambda: trainer(scheduler=SetsRho).fit(points()))
+
+
+def adversarial_loss(model, batch):
+    inputs = batch[0].clone().requires_grad_()
+    F.cross_entropy(model(inputs), batch[1]).backward()
+    return F.cross_entropy(model(batch[0] + 0.1 * inputs.grad.sign()), batch[1])
+
+
+def test_a_hook_that_an_inner_backward_would_apply_twice_is_refused_but_a_mask_is_not():
+    def run(factor):
+        def model():
+            layers = net()
+            layers[2].bias.register_hook(lambda gradient: gradient * torch.tensor([1, 0, factor]))
+            return layers
+
+        return trainer(model, SimpleNamespace(loss=adversarial_loss)).fit(points())["step"]
+
+    assert on_ranks(2, run, 1) == [4, 4]
+    with pytest.raises(Refusal, match="hook on 2.bias would run twice"):
+        on_ranks(2, run, 0.1)

@@ -249,6 +249,8 @@ class OnDemandEngine(Engine):
                 for binding in trainable
                 if any(hook_tables(binding.parameter)) and gradient_hooks.has_hooks(binding.parameter)
             ]
+            for binding in hooked:
+                gradient_hooks.require_repeatable(binding.parameter, binding.info.name)
             for binding in self._nonempty:
                 if binding.parameter.grad is not None:
                     binding.parameter.grad = weigh(self.gradients.record(binding).detach()).to(binding.values.dtype)
