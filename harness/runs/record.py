@@ -165,6 +165,12 @@ class RunRecord:
                 "Pass the values that you want, or pass resume=... to the Trainer to keep the run's settings.",
             )
 
+    @property
+    def is_fork(self) -> bool:
+        """Whether the job resumes from another folder's checkpoint, and changes any of its settings."""
+        run, resume = self._run, self._resume
+        return bool(run and resume and resume.path.resolve().parent != run.checkpoints.resolve() and self._changes())
+
     def digest(self, *others: Any) -> str:
         """Return a hash of the datasets' fingerprints, of the settings that can change a score, and of `others`."""
         config = run_folder.config_as_json(self._config)

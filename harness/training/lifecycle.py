@@ -200,7 +200,12 @@ class Lifecycle:
             rate = max(loop.updater.schedule.next_update().rates.values())
             facts["progress"] = f"{self._components.takeover.summary}; this run's next rate is {rate:.6g}"
         loop.console.facts(facts | optimizing | {"monitor": monitor})
+        is_new_fork = self._components.record.info is None and self._components.record.is_fork
         self.open()
+        if is_new_fork and loop.checkpoint_dir:
+            # The folder has only the other run's checkpoint so far. After a crash, `resume=auto` would take that run's
+            # settings from it, and even its mirror.
+            loop.save_provisionally(loop.checkpoint_dir)
         if val and config.log.pictures:
             self._add_pictures(val)
         loop.triggers.is_cut_short = False

@@ -227,6 +227,12 @@ class Loop:
             self.save(self.checkpoint_dir, wait or not self.config.checkpoint.asynchronous)
         self._save_requested = False
 
+    def save_provisionally(self, folder: Path) -> None:
+        """Write a checkpoint into `folder` that is neither uploaded nor announced, and that deletes no other."""
+        with self._ready_to_save():
+            self.checkpoints.claim(folder)
+            self.checkpoints.save_provisionally(folder, self.describe_run())
+
     def forget_scores(self, reason: str) -> None:
         """Start the search for the best validation anew, and tell the user the `reason`, such as a changed setting."""
         if self.progress.best_step is not None:
@@ -284,9 +290,7 @@ class Loop:
         if self.checkpoint_dir and self.world.size > 1 and not self._has_validated:
             # Save before the job's first validation. If that validation fails on only some ranks, the others may be
             # stuck in a collective call, and then no save is possible afterwards.
-            with self._ready_to_save():
-                self.checkpoints.claim(self.checkpoint_dir)
-                self.checkpoints.save_provisionally(self.checkpoint_dir, self.describe_run())
+            self.save_provisionally(self.checkpoint_dir)
         rescue = partial(saving_on_failure, self.world, partial(self.save_if, True, wait=True))
         with rescue(), self.reporter.pause():
             # A rank that fails can finish the validation before it raises, so that all ranks can still save. That is

@@ -1,0 +1,27 @@
+"""Forks, repeated sweeps and resumes take the settings, the weights and the history that the user means."""
+
+import json
+from pathlib import Path
+
+from tests.running import cli, latest, steps_saved, train
+
+ONE = ["launch.nproc=1", "checkpoint.every=2", "checkpoint.keep_every=2"]
+CRASHING = "+callbacks.crash._target_=tests.cli.test_forks.Crashes"
+
+
+class Crashes:
+    def on_step_end(self, trainer, stats):
+        assert not Path("crash").exists()
+
+
+def config_of(run):
+    return json.loads((latest(run) / "manifest.json").read_text())["config"]
+
+
+def test_a_fork_that_dies_at_once_goes_on_as_itself():
+    train("parent", *ONE, CRASHING, "checkpoint.mirror=mirror")
+    Path("crash").touch()
+    cli("train", "resume=parent/checkpoints/step-00000002", "hydra.run.dir=fork", "optimizer.lr=0.5", status=1)
+    Path("crash").unlink()
+    assert "resumed at step 2 " in cli("train", "resume=auto", "hydra.run.dir=fork", "trainer.max_steps=8")
+    assert config_of("fork")["optimizer"]["lr"] == 0.5 and steps_saved("mirror") == [2, 4, 6]
