@@ -192,6 +192,8 @@ class RunRecord:
             if run and self._resume is None:
                 history.require_no_earlier_run(run.folder)
             known_id = run_folder.continued_id(run, self._resume, self._config, self._world)
+            if run and self._resume and known_id is None and self.is_fork:
+                run_folder.require_own_mirror(run, self._resume, self._config)
             run_id = known_id or uuid.uuid4().hex[:16]
             if run:
                 run_folder.prepare(run, run_id, self._resume, self._console.warn)

@@ -245,6 +245,22 @@ def continued_id(run: RunSpec | None, resume: ResumePoint | None, config: Config
     return stored_id if is_latest and is_same_run else None
 
 
+def require_own_mirror(run: RunSpec, resume: ResumePoint, config: Config) -> None:
+    """Refuse a branch in a new folder that would upload to its parent's mirror, and so delete the parent's checkpoints.
+
+    A job that resumes from that very mirror is allowed. It continues the run on another machine.
+    """
+    url = mirror_url(config.checkpoint.mirror, run)
+    parents = resume.manifest.get("config", {}).get("checkpoint", {}).get("mirror") or ""
+    if url == parents.rstrip("/") and not (
+        str(config.resume).startswith(parents) or resume.path.is_relative_to(parents)
+    ):
+        raise Refusal(
+            f"this job branches off from another run, but {url} is that run's mirror.",
+            "Set checkpoint.mirror to another place, or to null.",
+        )
+
+
 def prepare(run: RunSpec, run_id: str, resume: ResumePoint | None, warn: Callable[[str], None]) -> None:
     """Make the run's folder look as if the run had just reached the checkpoint's step. Only rank 0 calls this.
 

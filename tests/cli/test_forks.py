@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tests.running import cli, latest, steps_saved, train
+from tests.running import cli, latest, refused, steps_saved, train
 
 ONE = ["launch.nproc=1", "checkpoint.every=2", "checkpoint.keep_every=2"]
 CRASHING = "+callbacks.crash._target_=tests.cli.test_forks.Crashes"
@@ -25,3 +25,11 @@ def test_a_fork_that_dies_at_once_goes_on_as_itself():
     Path("crash").unlink()
     assert "resumed at step 2 " in cli("train", "resume=auto", "hydra.run.dir=fork", "trainer.max_steps=8")
     assert config_of("fork")["optimizer"]["lr"] == 0.5 and steps_saved("mirror") == [2, 4, 6]
+
+
+def test_a_branch_cannot_take_its_parents_mirror():
+    train("parent", *ONE, "checkpoint.mirror=mirror")
+    again = ["train", "resume=parent", "checkpoint.mirror=mirror", "trainer.max_steps=8"]
+    assert "is that run's mirror" in refused(*again, "hydra.run.dir=branch", "optimizer.lr=0.5")
+    cli(*again, "hydra.run.dir=moved")
+    assert steps_saved("mirror") == [2, 4, 6, 8]
