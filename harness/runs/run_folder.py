@@ -296,7 +296,10 @@ def prepare(run: RunSpec, run_id: str, resume: ResumePoint | None, warn: Callabl
                 f"the best checkpoint so far, of step {best_step}, is gone. The run has no best checkpoint until a "
                 "later step scores better."
             )
-    history.rewind(run.folder, step, progress["validated_step"] == step, progress.get("tokens") or 0)
+    if source.name.startswith("superseded-"):
+        warn(f"the logged metrics are of the steps that replaced {source.name}, so this run's history starts empty")
+        step = 0
+    history.rewind(run.folder, step, progress["validated_step"] == step, (step and progress.get("tokens")) or 0)
 
 
 def _set_aside_after(run: RunSpec, step: int, warn: Callable[[str], None]) -> None:

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tests.running import cli, latest, refused, steps_saved, train
+from tests.running import cli, latest, logged, refused, steps_saved, train
 
 ONE = ["launch.nproc=1", "checkpoint.every=2", "checkpoint.keep_every=2"]
 CRASHING = "+callbacks.crash._target_=tests.cli.test_forks.Crashes"
@@ -33,3 +33,11 @@ def test_a_branch_cannot_take_its_parents_mirror():
     assert "is that run's mirror" in refused(*again, "hydra.run.dir=branch", "optimizer.lr=0.5")
     cli(*again, "hydra.run.dir=moved")
     assert steps_saved("mirror") == [2, 4, 6, 8]
+
+
+def test_a_superseded_checkpoint_does_not_get_the_history_that_replaced_it():
+    train("run", *ONE)
+    cli("train", "resume=run/checkpoints/step-00000002", "hydra.run.dir=run", "optimizer.lr=0.5")
+    (old,) = Path("run/checkpoints").glob("superseded-*-step-00000004")
+    cli("train", f"resume={old}", "hydra.run.dir=old")
+    assert [step for step, _ in logged("old", "train/loss")] == [5, 6]
