@@ -6,6 +6,7 @@ this user saved it, or if the user has set `trust=true`; see `trust.py`. This mo
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,19 @@ class StoredSettings:
         if not is_trusted:
             trust.require_no_resolvers(values, self.path)
         return values
+
+    def dependents_of(self, keys: Collection[str]) -> dict[str, Any]:
+        """Return the original text of each setting that was stored resolved, but that referred to one of `keys`.
+
+        A path such as `${extra.folder}/images` is stored as an absolute path. If the user now gives `extra.folder`, the
+        path must follow. A text that calls a resolver is never returned.
+        """
+        return {
+            key: text
+            for key, text in self.manifest.get("given", {}).get("expressions", {}).items()
+            if not matches(key, [*keys]) and not re.search(r"\$\{(?![\w.]+\})", str(text))
+            if any(f"${{{given}}}" in str(text) for given in keys)
+        }
 
     def require_known(self, resolved: dict[str, Any], used: list[str], given: Collection[str]) -> None:
         """Refuse settings by which an untrusted checkpoint would run unknown code.

@@ -136,6 +136,8 @@ def of_a_resumed_run(composed: DictConfig, hydra: Any, stored: StoredSettings) -
         settings["data"]["augment"] = {"preset": preset}
     for key in sorted(keys, key=len):  # Shorter keys first, so that a section is set before the keys in it.
         _put(settings, key, _get(now, key))
+    for key, text in stored.dependents_of(keys).items():
+        _put(settings, key, text)
     stored.require_own_destinations(settings, now)
     return EffectiveConfig(
         OmegaConf.create(settings),

@@ -8,6 +8,7 @@ import dataclasses
 import os
 import re
 import sys
+from functools import reduce
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -58,6 +59,9 @@ def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[s
     trust.trust_all(_value("trust", given.get("trust", "false")) is True)
     stored = StoredSettings(path, content)
     base = stored.sanitized(content["template"] | {"callbacks": {}, "loggers": {}}) | option_defaults
+    for key, text in stored.dependents_of(given.keys()).items():
+        *sections, name = key.split(".")
+        reduce(lambda section, part: section.setdefault(part, {}), sections, base)[name] = text
     # The run's launch settings suited the machine that it trained on, so they are reset. The exception is a CPU run,
     # which keeps its number of ranks if this machine has enough cores.
     base["launch"] = defaults["launch"]

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tests.running import cli, latest, logged, refused, steps_saved, train
+from tests.running import cli, latest, logged, refused, steps_saved, summary, train
 
 ONE = ["launch.nproc=1", "checkpoint.every=2", "checkpoint.keep_every=2"]
 CRASHING = "+callbacks.crash._target_=tests.cli.test_forks.Crashes"
@@ -41,3 +41,17 @@ def test_a_superseded_checkpoint_does_not_get_the_history_that_replaced_it():
     (old,) = Path("run/checkpoints").glob("superseded-*-step-00000004")
     cli("train", f"resume={old}", "hydra.run.dir=old")
     assert [step for step, _ in logged("old", "train/loss")] == [5, 6]
+
+
+def test_an_override_reaches_a_path_that_is_built_from_it():
+    for folder, lines in (("old", 20), ("new", 50)):
+        Path(folder).mkdir()
+        for split in ("train", "val"):
+            Path(folder, f"{split}.txt").write_text(f"{split} line\n" * lines)
+    text = ["model=gpt", "model.layers=1", "task=causal_lm", "data=text", "data.seq_len=8", "trainer.batch_size=2"]
+    text += ["+extra.folder=old", "data.path='${extra.folder}/'", "launch.nproc=1", "trainer.max_steps=1"]
+    cli("train", *text, "hydra.run.dir=run")
+    cli("eval", "checkpoint=run", "extra.folder=new", "hydra.run.dir=eval")
+    cli("train", "resume=run", "extra.folder=new", "trainer.max_steps=2", "hydra.run.dir=resumed")
+    old, evaluated, resumed = (summary(run)["metrics"]["val/samples"] for run in ("run", "eval", "resumed"))
+    assert evaluated == resumed > 2 * old
