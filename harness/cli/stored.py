@@ -72,7 +72,9 @@ def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[s
     if "engine.tp_size" not in given:
         base["engine"]["tp_plan"] = {}
     for group in given.keys() & {"engine", "precision", "model", "data", "task"}:
-        if given[group] == content["template"]["choices"].get(group):
+        # An override such as `engine.name=ddp` may have changed what the run's choice stood for.
+        is_renamed = group in ("engine", "precision") and given[group] not in (base[group]["name"], "auto")
+        if given[group] == content["template"]["choices"].get(group) and not is_renamed:
             # Drop an argument such as `data=text` that repeats the run's choice. Hydra would otherwise reset the
             # settings that the run had changed in that group.
             arguments = [argument for argument in arguments if argument != f"{group}={given[group]}"]

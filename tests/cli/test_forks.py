@@ -55,3 +55,9 @@ def test_an_override_reaches_a_path_that_is_built_from_it():
     cli("train", "resume=run", "extra.folder=new", "trainer.max_steps=2", "hydra.run.dir=resumed")
     old, evaluated, resumed = (summary(run)["metrics"]["val/samples"] for run in ("run", "eval", "resumed"))
     assert evaluated == resumed > 2 * old
+
+
+def test_eval_takes_the_engine_that_the_run_chose_and_then_overrode():
+    train("run", *ONE, "engine=fsdp2", "engine.name=ddp")
+    cli("eval", "checkpoint=run", "engine=fsdp2", "hydra.run.dir=eval")
+    assert summary("eval")["engine"] == "fsdp2"
