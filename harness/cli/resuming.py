@@ -143,7 +143,7 @@ def of_a_resumed_run(composed: DictConfig, hydra: Any, stored: StoredSettings) -
         OmegaConf.create(settings),
         settings,
         choices | {group: hydra.runtime.choices.get(group) for group in groups},
-        given.get("files", {}) | _user_files(layers),
+        _files_of_the_run(layers, given.get("files"), groups),
         {key: text for key, text in expressions.items() if not _is_under(key, keys)},
         notes + _notes_on_kept_settings(settings, now),
     )
@@ -241,6 +241,8 @@ def _given_now(
                     keys.add(key)
                 elif is_new_choice(group := key.removeprefix("defaults.")):
                     groups.add(group)
+                    if group not in layer.choices:  # The user has removed the group from the file's defaults.
+                        keys.add(group)
     return keys, groups
 
 
@@ -319,6 +321,20 @@ def _notes_on_kept_settings(settings: dict[str, Any], now: dict[str, Any]) -> li
 def _user_files(layers: list[ConfigLayer]) -> dict[str, dict[str, Any]]:
     """Return the content of each of the user's own config files, by name."""
     return {layer.name: _content(layer) for layer in layers if layer.is_users}
+
+
+def _files_of_the_run(
+    layers: list[ConfigLayer], stored_files: dict[str, Any] | None, groups: set[str]
+) -> dict[str, Any]:
+    """Return the content of the user's config files that a resumed run uses, given the newly chosen `groups`.
+
+    This command may have read another file of a group than the one that the run has chosen. That file is left out, so
+    that a later edit of it does not reach the run.
+    """
+    if stored_files is None:
+        return _user_files(layers)
+    kept = {name: content for name, content in stored_files.items() if name.rpartition("/")[0] not in groups}
+    return kept | _user_files([layer for layer in layers if layer.name in kept or layer.group in ("", *groups)])
 
 
 def _content(layer: ConfigLayer) -> dict[str, Any]:

@@ -61,3 +61,22 @@ def test_eval_takes_the_engine_that_the_run_chose_and_then_overrode():
     train("run", *ONE, "engine=fsdp2", "engine.name=ddp")
     cli("eval", "checkpoint=run", "engine=fsdp2", "hydra.run.dir=eval")
     assert summary("eval")["engine"] == "fsdp2"
+
+
+def test_a_resume_follows_a_removed_group_and_not_a_file_that_the_run_does_not_use():
+    files = {
+        "config": "defaults: [{model: cnn_small}, {data: digits}, {optimizer: adam}, {callbacks: watch}, _self_]",
+        "optimizer/adam": "{_target_: torch.optim.AdamW, lr: 0.001}",
+        "optimizer/plain": "{_target_: torch.optim.SGD, lr: 0.1}",
+        "callbacks/watch": "watch: {_target_: harness.callbacks.norms.Norms}",
+    }
+    for name, text in files.items():
+        Path(f"conf/{name}.yaml").parent.mkdir(parents=True, exist_ok=True)
+        Path(f"conf/{name}.yaml").write_text(text)
+    again = ["train", "--config-dir", "conf", "hydra.run.dir=run", "resume=auto", "launch.nproc=1"]
+    cli(*again, "optimizer=plain", "trainer.max_steps=1")
+    cli(*again, "trainer.max_steps=2")
+    Path("conf/optimizer/adam.yaml").write_text(files["optimizer/adam"].replace("0.001", "0.002"))
+    Path("conf/config.yaml").write_text(files["config"].replace(" {callbacks: watch},", ""))
+    cli(*again, "trainer.max_steps=3")
+    assert config_of("run")["optimizer"]["lr"] == 0.1 and not config_of("run")["callbacks"]
