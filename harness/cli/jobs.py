@@ -100,11 +100,8 @@ def _checkpoint_to_resume(request: JobRequest) -> StoredSettings | None:
     resume, mirror = setting("resume"), setting("checkpoint.mirror")
     if mirror is None and any("checkpoint.mirror" in override for override in request.hydra.overrides.task):
         mirror = ""  # The user has turned the run's mirror off.
-    # Only a sweep's job has a `config_hash`, and that hash names the job's folder. So any settings stored in the folder
-    # equal the job's own, and need not be read.
-    folder = None if request.config_hash else request.folder
     resume, mirror = resume and str(resume), mirror and str(mirror)
-    stored = stored_settings.find_for_resume(resume, folder, mirror, environment.was_restarted())
+    stored = stored_settings.find_for_resume(resume, request.folder, mirror, environment.was_restarted())
     if not stored and resume not in (None, "auto") and not setting("model._target_"):
         # The config was to come from the checkpoint. Report why there is none, and not that the config is incomplete.
         downloads.manifest_at(resume, "latest")

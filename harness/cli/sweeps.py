@@ -246,12 +246,15 @@ def _config_hash(config: Any) -> str:
     """Return the hash that identifies a job's config.
 
     Settings that cannot change the job's result, such as `loggers`, are left out of the hash unless they are swept.
+    The environment variables that the settings read are part of the hash, unless they hold a secret.
     """
     flat = flatten({key: value for key, value in unresolved(config).items() if key != "hydra"})
     swept = _sweep_info()["keys"]
     kept = {
         key: value for key, value in flat.items() if not matches(key, sweep.OPERATIONAL_KEYS) or matches(key, swept)
     }
+    variables = {name: os.environ.get(name) for name in re.findall(r"oc\.env:\s*(\w+)", str(kept))}
+    kept |= {f"${name}": text for name, text in variables.items() if not credentials.names_a_secret(name, text)}
     return hashlib.sha256(json.dumps(kept, sort_keys=True, default=str).encode()).hexdigest()[:10]
 
 

@@ -3,7 +3,8 @@
 import json
 from pathlib import Path
 
-from tests.running import cli, latest, logged, refused, steps_saved, summary, train
+from harness.reporting import sweep
+from tests.running import TOY, cli, latest, logged, refused, steps_saved, summary, train
 
 ONE = ["launch.nproc=1", "checkpoint.every=2", "checkpoint.keep_every=2"]
 CRASHING = "+callbacks.crash._target_=tests.cli.test_forks.Crashes"
@@ -80,3 +81,19 @@ def test_a_resume_follows_a_removed_group_and_not_a_file_that_the_run_does_not_u
     Path("conf/config.yaml").write_text(files["config"].replace(" {callbacks: watch},", ""))
     cli(*again, "trainer.max_steps=3")
     assert config_of("run")["optimizer"]["lr"] == 0.1 and not config_of("run")["callbacks"]
+
+
+def test_a_repeated_sweep_keeps_its_forks_settings_and_notices_the_environment(monkeypatch):
+    train("parent", *ONE, "trainer.max_steps=2", "trainer.batch_size=3", CRASHING)
+    grid = ["train", "-m", *TOY, "optimizer.lr=0.1,0.2", "optimizer.weight_decay=${oc.decode:${oc.env:DECAY}}"]
+    grid += ["trainer.max_steps=4", "launch.nproc=1", "hydra.sweep.dir=sweep"]
+    monkeypatch.setenv("DECAY", "0.1")
+    Path("crash").touch()
+    cli(*grid, "resume=parent", status=1)
+    Path("crash").unlink()
+    cli(*grid, "resume=auto")
+    assert [config_of(run)["trainer"]["batch_size"] for run in sweep.find_runs(Path("sweep"))] == [3, 3]
+    monkeypatch.setenv("DECAY", "0.5")
+    cli(*grid, "resume=auto")
+    decays = [config_of(run)["optimizer"]["weight_decay"] for run in sweep.find_runs(Path("sweep"))]
+    assert sorted(decays) == [0.1, 0.1, 0.5, 0.5]
