@@ -7,7 +7,7 @@ import json
 import math
 import statistics
 import textwrap
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -77,7 +77,10 @@ def find_runs(folder: Path) -> list[Path]:
 
 
 def rank(folders: list[Path]) -> list[SweepRun]:
-    """Read the runs in `folders`, and return them with the best first and the failed ones last."""
+    """Read the runs in `folders`, and return them with the best first and the failed ones last.
+
+    Runs that monitor different metrics are ranked apart. The metric that most runs monitor comes first.
+    """
     settings = _settings_by_run(folders)
     keys = dict.fromkeys(key for values in settings.values() for key in values)
     varying = [key for key in keys if len({repr(values.get(key)) for values in settings.values()}) > 1]
@@ -85,7 +88,10 @@ def rank(folders: list[Path]) -> list[SweepRun]:
         SweepRun(folder, summary.read(folder), {key: settings[folder].get(key) for key in varying})
         for folder in folders
     ]
-    return sorted(runs, key=lambda run: (run.summary["status"] == "failed", run.cost))
+    metrics = [name for name, _ in Counter(run.best["metric"] for run in runs if run.best).most_common()] + [None]
+    return sorted(
+        runs, key=lambda run: (run.summary["status"] == "failed", metrics.index(run.best.get("metric")), run.cost)
+    )
 
 
 def _settings_by_run(folders: list[Path]) -> dict[Path, dict[str, Any]]:
@@ -101,6 +107,10 @@ def _settings_by_run(folders: list[Path]) -> dict[Path, dict[str, Any]]:
         for folder in folders
     }
     groups = {key for choices in swept.values() for key in choices if "." not in key and key != "seed"}
+    for folder, choices in swept.items():  # A grid that was extended later may sweep a group that this run did not.
+        if groups - choices.keys() and (recorded := folder / ".hydra" / "hydra.yaml").exists():
+            chosen = OmegaConf.load(recorded).hydra.runtime.choices
+            swept[folder] = {group: chosen[group] for group in groups if group in chosen} | choices
     # Maps a key and its group's choice, such as ("optimizer.lr", "'sgd'"), to the values that the key has in such runs.
     seen = defaultdict(set)
     for folder, config in configs.items():

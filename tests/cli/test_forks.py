@@ -97,3 +97,15 @@ def test_a_repeated_sweep_keeps_its_forks_settings_and_notices_the_environment(m
     cli(*grid, "resume=auto")
     decays = [config_of(run)["optimizer"]["weight_decay"] for run in sweep.find_runs(Path("sweep"))]
     assert sorted(decays) == [0.1, 0.1, 0.5, 0.5]
+
+
+def test_a_report_joins_the_seeds_of_an_extended_grid_and_ranks_each_metric_apart():
+    grid = ["train", "-m", *TOY, "launch.nproc=1", "trainer.max_steps=1", "hydra.sweep.dir=sweep", "resume=auto"]
+    cli(*grid, "optimizer=sgd", "seed=0,1")
+    cli(*grid, "optimizer=sgd,adamw", "seed=0,1")
+    assert sorted(run.settings["optimizer"] for run in sweep.rank(sweep.find_runs(Path("sweep")))) == [
+        *["adamw"] * 2,
+        *["sgd"] * 2,
+    ]
+    train("sweep/other", *ONE, "trainer.max_steps=1", "trainer.monitor=val/accuracy")
+    assert sweep.rank(sweep.find_runs(Path("sweep")))[-1].folder.name == "other"
