@@ -18,7 +18,7 @@ def removable(manifests: Mapping[int, Manifest], keep: int) -> list[int]:
     The settings may have changed when the run was resumed. Each manifest records the settings of its time, and those
     earlier settings keep:
 
-    - the checkpoints that were multiples of `checkpoint.keep_every` when they were saved;
+    - the checkpoints that were multiples of `checkpoint.keep_every` when they were saved, or at any time since;
     - the checkpoints that were the best by another metric, or on other data;
     - every checkpoint from before the latest change of `checkpoint.keep`, so that lowering `keep` deletes no checkpoint
       that already exists. Raising `keep` counts as a change too. Otherwise, going from 5 to 1 and back to 5 would
@@ -33,9 +33,11 @@ def removable(manifests: Mapping[int, Manifest], keep: int) -> list[int]:
         return []
     newest = manifests[steps[0]]
     kept, kept_until = {newest["progress"]["best_step"]}, -1
-    for step, content in manifests.items():
+    intervals = set()  # the values of `keep_every` from the newest checkpoint back to the present one
+    for step in steps:
+        content = manifests[step]
         kept.update(content["progress"].get("former_bests", []))
-        intervals = _settings(content).get("keep_every"), _settings(newest).get("keep_every")
+        intervals.add(_settings(content).get("keep_every"))
         if any(every and step % every == 0 for every in intervals):
             kept.add(step)
         if _settings(content).get("keep", keep) != keep:

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from harness.checkpoint import retention
 from harness.reporting import sweep
 from tests.running import TOY, cli, latest, logged, refused, steps_saved, summary, train
 
@@ -109,3 +110,11 @@ def test_a_report_joins_the_seeds_of_an_extended_grid_and_ranks_each_metric_apar
     ]
     train("sweep/other", *ONE, "trainer.max_steps=1", "trainer.monitor=val/accuracy")
     assert sweep.rank(sweep.find_runs(Path("sweep")))[-1].folder.name == "other"
+
+
+def test_a_milestone_of_an_interval_that_held_for_a_while_is_kept():
+    def manifest(every):
+        return {"progress": {"best_step": None}, "config": {"checkpoint": {"keep": 1, "keep_every": every}}}
+
+    manifests = {2: manifest(None), 3: manifest(None), 8: manifest(2), 9: manifest(100)}
+    assert retention.removable(manifests, 1) == [3]
