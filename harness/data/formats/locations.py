@@ -148,18 +148,24 @@ def is_named_as_held_out(path: Path) -> bool:
 def _named_like_held_out(train: list[Path], entries: set[Path]) -> list[Path]:
     """Return the training files whose names suggest that they are meant to be held out.
 
-    Examples are test.txt, test/a.txt, and ptb.test.txt beside ptb.train.txt, but not test_utils.md. `entries`
-    are the paths in `data.path`. A file that the user has listed there is meant to be trained on, whatever its name.
+    Examples are test.txt, test/a.txt, en/c4-test.3.txt beside en/c4-train.1.txt, and dev_matched.tsv beside train.tsv,
+    but not test_utils.md. `entries` are the paths in `data.path`. A file that the user has listed there is meant to be
+    trained on, whatever its name.
     """
     folders = [entry for entry in entries if entry.is_dir()]
-    train_set = set(train)
+    unnumbered = {file: re.sub(r"\d+", "0", str(file).lower()) for file in train}
+    known = set(unnumbered.values())
 
     def is_suspect(file: Path) -> bool:
         relative = next((file.relative_to(top) for top in folders if file.is_relative_to(top)), Path(file.name))
         if is_named_as_held_out(Path(relative.parts[0])):
             return True
-        train_name = re.sub(rf"(?<![a-z]){_HELD_OUT_WORD}(?![a-z])", "train", file.name, flags=re.IGNORECASE)
-        return train_name != file.name and file.with_name(train_name) in train_set
+        path = unnumbered[file]
+        for word in re.finditer(rf"(?<![a-z]){_HELD_OUT_WORD}(?![a-z])", path):
+            as_train, rest = path[: word.start()] + "train", path[word.end() :]
+            if as_train + rest in known or as_train + re.sub(r"^_[a-z]+", "", rest) in known:
+                return True
+        return False
 
     return [file for file in train if file not in entries and is_suspect(file)]
 
