@@ -48,7 +48,7 @@ def complete(composed: DictConfig) -> None:
         base = {name: escaped(value) for name, value in resolved.items()}
         if split == "train":
             base |= {name: value for name, value in _FOR_VALIDATION.items() if name in base}
-        if "val_fraction" in base and {"root", "path"} & entry.keys():
+        if "val_fraction" in base and {"root", "path", "train_path"} & entry.keys():
             # The entry names files of its own, which the run does not train on. So evaluate all of their samples, and
             # not just a held-out share. An inherited `val_path` is cleared, or it would be read in place of them.
             base["val_fraction"] = 1

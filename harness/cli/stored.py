@@ -83,6 +83,7 @@ def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[s
     if any(re.fullmatch(r"data(\.(root|\w*path))?", key) for key in given):
         base["trainer"]["max_val_samples"] = None  # The run's limit was meant for its own data.
     if "data.train_path" in given and "data.val_path" not in given:
+        base["data"] |= {"val_path": None} if "val_path" in base["data"] else {}  # It would be evaluated instead.
         print(
             "note: only the held-out rows of data.train_path are evaluated; for a whole file, set data.val_path.",
             file=sys.stderr,

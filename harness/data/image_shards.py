@@ -162,7 +162,7 @@ def _read_split(
     """
     holdout.require_split(split, "shards have")
     all_files = locations.split_files(path, val_path, suffixes)
-    files = all_files.of(split)
+    files = all_files.of(split, val_fraction)
     rule = None if all_files.val else Holdout(val_fraction, split_seed)
     notes = all_files.notes if split == "train" else []
     if makes_samples(transform):

@@ -123,7 +123,7 @@ def text(
     by_position = holdout.is_by_position(split_by)
     suffixes = _BY_POSITION_SUFFIXES if by_position else SUFFIXES
     all_files = locations.split_files(path, val_path, suffixes, exact_names=by_position)
-    files = all_files.of(split)
+    files = all_files.of(split, val_fraction)
     notes = all_files.notes if split == "train" else []
     token_files = [file for file in all_files.train + all_files.val if file.suffix.lower() in _TOKEN_SUFFIXES]
     held_by_content = None

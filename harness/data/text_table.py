@@ -159,9 +159,7 @@ def table_files(
         files = locations.split_files(path, val_path, suffixes)
     except Refusal as error:
         raise Refusal(error.cause.replace("data.path", "data.train_path"), error.cure) from None
-    if not files.of(split):
-        raise Refusal("all files of data.train_path are in data.val_path too.", "Leave out data.val_path.")
-    return files.of(split), files.notes, None if files.val else rule
+    return files.of(split, rule and rule.fraction), files.notes, None if files.val else rule
 
 
 def longest_texts(rows: Any, tokenizer: Any, max_lengths: list[int]) -> list[str]:

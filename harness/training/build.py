@@ -240,6 +240,7 @@ def _build_data(
             raise Refusal("auto needs the training data from the start.", "Pass data={'train': ...} to the Trainer.")
         config = _choose_engine_and_micro_batch(config, args, train, world, stored, console)
         train = train.with_settings(DataSettings.of(config))
+    evaluation_sets.require_not_trained_on(data)
     classes, white = (train.classes, train.preparation.get("pixel_range")) if train else (None, None)
     sets = evaluation_sets.build(data, DataSettings.of(config), world, classes, pixel_range=white)
     if train:

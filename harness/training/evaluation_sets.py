@@ -6,16 +6,18 @@ the weighted means of those sets' metrics.
 """
 
 import math
+import os
 import re
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from harness import seeding
 from harness.config import targets
 from harness.config.sections import DataSettings
-from harness.data import mixture
+from harness.data import mixture, text
+from harness.data.formats import locations, tables
 from harness.data.formats.pixel_range import PixelRange
 from harness.data.loading.source import DataSource
 from harness.distributed.world import World
@@ -86,6 +88,25 @@ def build(
             else:
                 sets.validation[key.replace("val_sets.", "val/")] = source
     return sets
+
+
+def require_not_trained_on(data: Mapping[str, Any]) -> None:
+    """Refuse a test set or a named set whose file lies among the training files of the section `data`.
+
+    A file that the training path names explicitly is allowed, since the user then wants metrics on training data.
+    """
+    train: Any = data.get("train")
+    if not (targets.is_spec(train) and train["_target_"].startswith("harness.data.")):
+        return
+    path = train.get("path") or train.get("train_path")
+    for key, spec in datasets_in(data).items():
+        own = targets.is_spec(spec) and (spec.get("val_path") or spec.get("path") or spec.get("train_path"))
+        if path and isinstance(own, str) and own not in locations.expand(path) and os.path.isfile(own):
+            files = []
+            with suppress(Refusal):  # The training path has no such files.
+                files = locations.split_files(path, train.get("val_path"), (*tables.SUFFIXES, *text.SUFFIXES)).train
+            if any(file.samefile(own) for file in files):
+                raise Refusal(f"{own} is data.{key}, and would be trained on too.", "Move it out of the training data.")
 
 
 def of_plain_weights(metrics: dict[str, float]) -> dict[str, float]:

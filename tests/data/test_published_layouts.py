@@ -7,6 +7,8 @@ import pytest
 
 from harness.data.formats import locations
 from harness.errors import BlockingNote
+from tests.pretrained import tiny
+from tests.running import cli, refused, summary
 
 
 def write(*names):
@@ -30,3 +32,21 @@ def test_files_that_are_named_as_held_out_stop_the_run(path, names, is_held_out)
     write(*(f"a/{name}" for name in names))
     notes = [note for note in locations.split_files(path, None, (".jsonl",)).notes if isinstance(note, BlockingNote)]
     assert [names[-1] in note for note in notes] == [True] * is_held_out
+
+
+def test_a_test_set_is_neither_trained_on_nor_replaced_by_training_files():
+    write("corpus/a.jsonl", "corpus/benchmark.jsonl", "other/train.jsonl", "other/test.jsonl")
+    job = ["train", "model=gpt", "task=causal_lm", "data=text", "data.path=corpus", "data.seq_len=8", "launch.nproc=1"]
+    assert "would be trained on too" in refused(*job, "+data.test.path=corpus/benchmark.jsonl")
+    assert "train.jsonl would be evaluated, and not" in refused(*job, "+data.test.path=other")
+
+
+def test_a_new_table_is_evaluated_in_place_of_the_runs_validation_file():
+    tiny.language_model()
+    for name, count in (("train", 8), ("val", 3), ("new", 40)):
+        Path(f"{name}.csv").write_text("text,label\n" + "".join(f"{name} {row},{row % 2}\n" for row in range(count)))
+    job = ["model=hf_classifier", "model.name=base", "data=text_table", "data.train_path=train.csv", "launch.nproc=1"]
+    job += ["data.val_path=val.csv", "trainer.batch_size=4", "trainer.max_steps=1", "hydra.run.dir=run"]
+    cli("train", *job, "+data.test.train_path=new.csv")
+    cli("eval", "checkpoint=run", "data.train_path=new.csv", "data.val_fraction=1", "hydra.run.dir=eval")
+    assert summary("run")["metrics"]["test/samples"] == summary("eval")["metrics"]["val/samples"] == 40

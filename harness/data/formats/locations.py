@@ -8,7 +8,7 @@ import glob
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from harness.data.formats import arrow_files, image_files, tar_files
 from harness.data.formats.text_files import suffix
@@ -22,16 +22,28 @@ _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 
 
 class SplitFiles(NamedTuple):
-    """The files of both splits, and notes for the user. If `val` is empty, the caller holds out part of `train`."""
+    """The files of both splits, and notes for the user. If `val` is empty, the caller holds out part of `train`.
+
+    `unused` has the files of a folder that belong to neither split, such as those named test.
+    """
 
     train: list[Path]
     val: list[Path]
     notes: list[str]
+    unused: list[Path]
 
-    def of(self, split: str) -> list[Path]:
-        """Return the files that hold the samples of `split`. Raises `Refusal` if no training file is left."""
+    def of(self, split: str, val_fraction: Any = None) -> list[Path]:
+        """Return the files that hold the samples of `split`.
+
+        Raises:
+            Refusal: No training file is left. Or a `val_fraction` of 1 asks to evaluate all the data, and that would be
+                a folder's training files without its test files.
+        """
         if split == "val" and self.val:
             return self.val
+        if split == "val" and val_fraction == 1 and self.unused:
+            cause = f"{describe(self.train)} would be evaluated, and not {describe(self.unused)}."
+            raise Refusal(cause, "Name the files to evaluate, and not their folder.")
         if not self.train:
             raise Refusal("the training and validation paths name the same files.", "Leave data.val_path null.")
         return self.train
@@ -52,7 +64,7 @@ def split_files(
             `train.txt` counts, but `train-01.txt` does not.
     """
     entries = expand(path)
-    train, val, notes = [], [], []
+    train, val, notes, all_unused = [], [], [], []
     for entry in entries:
         files, entry_notes = find_files(entry, "data.path", suffixes)
         entry_train, entry_val = _divide_by_name(files, Path(entry), exact_names)
@@ -61,6 +73,7 @@ def split_files(
         notes += entry_notes
         if unused := sorted({*files} - {*entry_train, *entry_val}):
             notes.append(f"ignored {len(unused)} file(s) outside train and val in {entry}: {listing(unused, 3)}")
+            all_unused += unused
     if val_path:
         val, _ = find_files(val_path, "data.val_path", suffixes)
     resolved_val = {file.resolve() for file in val}
@@ -69,7 +82,7 @@ def split_files(
     if 0 < len(suspects) < len(train):
         cure = "List the training files in data.path, as a list or a pattern, and the others in data.val_path."
         notes.append(BlockingNote(f"{listing(suspects, 3)} would be trained on, whatever the name says.", cure))
-    return SplitFiles(train, val, notes)
+    return SplitFiles(train, val, notes, all_unused)
 
 
 def find_files(location: Location, key: str, suffixes: tuple[str, ...]) -> tuple[list[Path], list[str]]:
