@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
+import transformers
 
+from harness.data.chat import chat, records
 from harness.data.formats import locations
 from harness.errors import BlockingNote
 from tests.pretrained import tiny
@@ -50,3 +52,20 @@ def test_a_new_table_is_evaluated_in_place_of_the_runs_validation_file():
     cli("train", *job, "+data.test.train_path=new.csv")
     cli("eval", "checkpoint=run", "data.train_path=new.csv", "data.val_fraction=1", "hydra.run.dir=eval")
     assert summary("run")["metrics"]["test/samples"] == summary("eval")["metrics"]["val/samples"] == 40
+
+
+def test_preference_pairs_keep_their_stop_token_and_their_system_message():
+    tiny.language_model()
+    system, question = {"role": "system", "content": "bird"}, {"role": "user", "content": "cat"}
+    chosen, rejected = ([question, {"role": "assistant", "content": word}] for word in ("red", "blue"))
+    data = chat(
+        tiny.write([{"prompt": [system], "chosen": chosen, "rejected": rejected}]), "val", "base", val_fraction=1
+    )
+    coder = transformers.AutoTokenizer.from_pretrained("base")
+    assert coder.decode(data.preparation["stop_tokens"]) == "<|im_end|>"
+    assert records.awaiting_reply({"prompt": [system], "chosen": chosen, "rejected": rejected}).messages[0] == system
+
+
+def test_a_prompt_for_predictions_is_the_one_that_training_reads():
+    record = {"instruction": "add", "output": "ANSWER", "prompt": "### add ### ANSWER"}
+    assert records.awaiting_reply(record).messages[0]["content"] == "add"

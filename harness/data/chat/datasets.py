@@ -190,7 +190,7 @@ def chat(
     masker = Masker(loaded.inner, chat_template, split_turns)
     all_files = locations.split_files(path, val_path, tables.SUFFIXES)
     files = all_files.of(split, val_fraction)
-    settings = (loaded.fingerprint, loaded.inner.special_tokens_map, split_turns)
+    settings = (loaded.fingerprint, loaded.inner.special_tokens_map, {"split_turns": split_turns})
     corpus = Corpus(files, masker, seq_len, encoding, settings)
     where, omissions = locations.describe(files), _describe_omissions(corpus, seq_len)
     if not len(corpus.lengths):

@@ -107,12 +107,13 @@ class Masker:
             ids = self.tokenizer(prompt + reply.removesuffix(eos) + eos, verbose=False)["input_ids"]
             if ids[-2:] == [self.tokenizer.eos_token_id] * 2:  # The tokenizer has added an end token of its own.
                 ids.pop()
+            self.stop_tokens.add(ids[-1])
             return MaskedTokens(ids, [(common_prefix_length(prompt_ids, ids), len(ids))])
         messages, options = conversation.messages, conversation.options
         ids = self._encode(self._render(messages, options))
         prompt_ids = self._encode(self._render(messages[: conversation.trained[0]], options, as_prompt=True))
         start = common_prefix_length(prompt_ids, ids)
-        return MaskedTokens(ids, [self._include_stop_token(ids, start, len(ids), messages[-1], is_last=False)])
+        return MaskedTokens(ids, [self._include_stop_token(ids, start, len(ids), messages[-1], is_last=True)])
 
     def prompt(self, conversation: Conversation) -> list[int]:
         """Return the tokens from which a model generates the last message of `conversation`."""

@@ -81,7 +81,9 @@ def awaiting_reply(record: dict[str, Any]) -> Conversation:
         # The record has no other prompt, so `text` serves as one. Any other prompt is preferred, because Alpaca's
         # records have a `text` too, and that text includes the reply.
         fields["prompt"] = fields["text"]
-    conversation = _parse_record({"response": ""} | fields)[0]
+    # A record that has a reply is read as in training. It may also have a `prompt` with that reply rendered into it.
+    has_reply = any(key in fields and _first_key(fields, reply_keys) for key, reply_keys in _REPLY_KEYS.items())
+    conversation = _parse_record(fields if has_reply else {"response": ""} | fields)[0]
     if not conversation.messages or conversation.messages[-1]["role"] != "assistant":
         conversation.messages.append({"role": "assistant", "content": ""})
     if len(conversation.messages) < 2:
@@ -226,13 +228,19 @@ def _preference_pair(
 ) -> list[Conversation]:
     """Return the chosen and the rejected conversation.
 
-    If `chosen` and `rejected` both include the prompt, their common start is taken as the prompt.
+    If `chosen` and `rejected` both include the prompt, their common start is taken as the prompt. Any other messages in
+    `prompt`, such as a system message, come before it.
     """
     if isinstance(chosen, list) and isinstance(rejected, list):
         chosen, rejected = _messages(chosen, ""), _messages(rejected, "")
         if chosen and chosen[0]["role"] != "assistant":
             cut = min(common_prefix_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
-            prompt, chosen, rejected = chosen[:cut], chosen[cut:], rejected[cut:]
+            earlier = (
+                [message for message in _messages(prompt, "") if message not in chosen]
+                if isinstance(prompt, list)
+                else []
+            )
+            prompt, chosen, rejected = earlier + chosen[:cut], chosen[cut:], rejected[cut:]
     elif prompt is None and isinstance(chosen, str) and isinstance(rejected, str):
         # These are two whole transcripts, which get no template. The prompt ends at the last space in their common
         # prefix.
