@@ -39,8 +39,7 @@ class Completer:
     def __init__(self, engine: Engine, task: TaskAdapter, dataset: Any, preparation: Mapping[str, Any]) -> None:
         assert task.generation
         self._engine, self._task, self._generation, self._dataset = engine, task, task.generation, dataset
-        own = getattr(dataset, "preparation", None)
-        self._preparation = (own if isinstance(own, dict) else {}) | dict(preparation)
+        self._preparation = preparation_for(dataset, preparation)
         self._copy: nn.Module | None = None
         self.in_lockstep = False
 
@@ -122,3 +121,18 @@ def score(task: TaskAdapter, texts: Mapping[str, Any]) -> dict[str, float]:
     assert task.generation
     generated, references = ([text.strip() for text in texts[key]] for key in ("generated", "reference"))
     return task.generation.metrics.compute(generated, references)
+
+
+def preparation_for(dataset: Any, of_the_run: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the facts about the data that decide how texts are generated for `dataset`.
+
+    The facts `of_the_run` take precedence, except that the dataset may be in another language or have longer targets.
+    """
+    own = getattr(dataset, "preparation", None)
+    own = own if isinstance(own, dict) else {}
+    merged = own | dict(of_the_run)
+    if "language" in own:
+        merged["language"] = own["language"]
+    if "max_target_length" in own:
+        merged["max_target_length"] = max(own["max_target_length"], merged["max_target_length"])
+    return merged

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -9,6 +10,7 @@ import transformers
 from harness.data.chat import chat, records
 from harness.data.formats import locations
 from harness.errors import BlockingNote
+from harness.training.generation import preparation_for
 from tests.pretrained import tiny
 from tests.running import cli, refused, summary
 
@@ -69,3 +71,9 @@ def test_preference_pairs_keep_their_stop_token_and_their_system_message():
 def test_a_prompt_for_predictions_is_the_one_that_training_reads():
     record = {"instruction": "add", "output": "ANSWER", "prompt": "### add ### ANSWER"}
     assert records.awaiting_reply(record).messages[0]["content"] == "add"
+
+
+def test_generation_follows_an_evaluated_sets_language_and_longer_targets():
+    dataset = SimpleNamespace(preparation={"language": "de", "max_target_length": 40, "stop_tokens": []})
+    run = {"language": "en", "max_target_length": 4, "stop_tokens": [3]}
+    assert preparation_for(dataset, run) == {"language": "de", "max_target_length": 40, "stop_tokens": [3]}
