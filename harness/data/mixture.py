@@ -32,6 +32,7 @@ _TARGET_OF_KIND = {
 }
 _PATH_KEYS = ("path", "root", "train_path")  # A source may give its path under any of these.
 _PATH_ARGUMENT = {"image_folder": "root", "text_table": "train_path", "text_pairs": "train_path"}  # otherwise "path"
+_OF_THE_SPLITS = ("weight", "train", "val", "val_path", "val_fraction")
 _TRAINING_ONLY = ("augment", "mixup", "cutmix")
 _CHAT_FIELDS = {"messages", "conversations", "conversation", "prompt", "instruction", "chosen"}
 
@@ -46,7 +47,7 @@ def mixture(sources: Any, split: str, only: str | None = None, classes: list[str
         classes: The training mixture's class names, by which a validation set numbers its labels.
         **shared: Settings for all sources. A `path` or a `root` among them, as from data.test.path=PATH, is a special
             case: the result is then no mixture, but one dataset of the files at that path. Those files are read with
-            the first source's kind and column names.
+            the first source's kind and settings.
 
     Raises:
         Refusal: A source is invalid, or the sources cannot be mixed.
@@ -54,7 +55,7 @@ def mixture(sources: Any, split: str, only: str | None = None, classes: list[str
     sources = checked_sources(sources)
     if own_path := {key: shared.pop(key) for key in ("path", "root") if key in shared}:
         first = next(iter(sources.values()))
-        reading = {key: value for key, value in first.items() if key == "data" or key.endswith(("_field", "_column"))}
+        reading = {key: value for key, value in first.items() if key not in (*_PATH_KEYS, *_OF_THE_SPLITS)}
         return _build(source_spec("test", own_path | reading, "val", shared), classes)
     if split != "train":
         if only is None:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import transformers
 
+from harness.data import mixture
 from harness.data.chat import chat, records
 from harness.data.formats import locations
 from harness.errors import BlockingNote
@@ -77,3 +78,9 @@ def test_generation_follows_an_evaluated_sets_language_and_longer_targets():
     dataset = SimpleNamespace(preparation={"language": "de", "max_target_length": 40, "stop_tokens": []})
     run = {"language": "en", "max_target_length": 4, "stop_tokens": [3]}
     assert preparation_for(dataset, run) == {"language": "de", "max_target_length": 40, "stop_tokens": [3]}
+
+
+def test_a_mixtures_test_set_is_read_with_its_first_sources_settings():
+    write("a.jsonl", "b.jsonl")
+    data = mixture.mixture({"a": {"path": "a.jsonl", "seq_len": 7}}, "val", path="b.jsonl", seq_len=16, val_fraction=1)
+    assert len(data[0][0]) == 7
