@@ -1,13 +1,16 @@
 """`task=regression`: predicts numbers. A sample may have any number of targets, in any shape."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import huber_loss, l1_loss, mse_loss
 
-from harness.errors import Refusal, suggest
+from harness.data.loading.batches import Split
+from harness.data.loading.splits import classes_of
+from harness.errors import BlockingNote, Refusal, listing, suggest
 from harness.tasks.supervised import compute_logits, unpack
 
 _CRITERIA: dict[str, Any] = {"mse": mse_loss, "l1": l1_loss, "huber": huber_loss}
@@ -26,6 +29,15 @@ class Regression:
         if criterion not in _CRITERIA:
             raise Refusal(f"task.criterion cannot be {criterion!r}.", suggest(str(criterion), _CRITERIA))
         self._criterion = _CRITERIA[criterion]
+
+    def expect_training_data(self, split: Split) -> list[str]:
+        """Return a blocking note if the dataset of `split` has turned numbers into classes, and gives their indices."""
+        names = classes_of(split.dataset) or []
+        with suppress(ValueError):  # The names are not numbers.
+            if list(map(float, names)) != list(range(len(names))):
+                cause = f"the data gives {listing(names, 3)} as the class numbers 0, 1 and so on, and not as values."
+                return [BlockingNote(cause, "For a regression, use a dataset of your own that returns the values.")]
+        return []
 
     def count(self, batch: Any) -> int:
         """Return the number of elements in the targets."""

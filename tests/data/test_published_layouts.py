@@ -10,7 +10,10 @@ import transformers
 from harness.data import mixture
 from harness.data.chat import chat, records
 from harness.data.formats import locations
+from harness.data.loading import splits
+from harness.data.text_table import text_table
 from harness.errors import BlockingNote
+from harness.tasks.regression import Regression
 from harness.training.generation import preparation_for
 from tests.pretrained import tiny
 from tests.running import cli, refused, summary
@@ -84,3 +87,11 @@ def test_a_mixtures_test_set_is_read_with_its_first_sources_settings():
     write("a.jsonl", "b.jsonl")
     data = mixture.mixture({"a": {"path": "a.jsonl", "seq_len": 7}}, "val", path="b.jsonl", seq_len=16, val_fraction=1)
     assert len(data[0][0]) == 7
+
+
+def test_a_regression_on_a_table_of_classes_is_stopped():
+    tiny.tokenizer("base")
+    Path("a.csv").write_text("text,label\n" + "".join(f"row {row},{100 + row % 3 * 50}\n" for row in range(9)))
+    split = splits.as_split("train", text_table("a.csv", "train", "base"), None, None, None)
+    (note,) = Regression().expect_training_data(split)
+    assert isinstance(note, BlockingNote) and "100, 150" in note
