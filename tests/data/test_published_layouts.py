@@ -9,7 +9,7 @@ import transformers
 
 from harness.data import mixture
 from harness.data.chat import chat, records
-from harness.data.formats import locations
+from harness.data.formats import locations, tables
 from harness.data.loading import splits
 from harness.data.text_table import text_table
 from harness.errors import BlockingNote
@@ -95,3 +95,8 @@ def test_a_regression_on_a_table_of_classes_is_stopped():
     split = splits.as_split("train", text_table("a.csv", "train", "base"), None, None, None)
     (note,) = Regression().expect_training_data(split)
     assert isinstance(note, BlockingNote) and "100, 150" in note
+
+
+def test_a_tsv_file_of_one_column_may_have_commas():
+    Path("a.tsv").write_text("text\nred, or blue\n")
+    assert [cells for _, cells in tables.read_columns(Path("a.tsv"), ["text"], None, None)] == [["red, or blue"]]

@@ -107,7 +107,9 @@ def _find_header(path: Path, lines: list[str], columns: list[str]) -> tuple[int,
     """
     wanted = set(map(normalize_name, columns))
     best_score, best_index, best_cells = (0, 0), 0, []
-    for (index, line), delimiter in itertools.product(enumerate(lines[:_HEADER_SEARCH_LINES]), _DELIMITERS):
+    # A header of one column fits every delimiter, so the one that the file's name promises is tried first.
+    delimiters = "\t" + _DELIMITERS if text_files.suffix(path) == ".tsv" else _DELIMITERS
+    for (index, line), delimiter in itertools.product(enumerate(lines[:_HEADER_SEARCH_LINES]), delimiters):
         reader = csv.reader(lines[index : index + _MAX_HEADER_LINES], delimiter=delimiter, skipinitialspace=True)
         try:
             cells = next(reader, [])
