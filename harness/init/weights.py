@@ -168,8 +168,8 @@ def open_pretrained(
     shapes = _shapes_of(layout)
     names = {*shapes, *layout.aliases, *naming.renamed, *expected_added}
     source, originals = _with_model_names(file, model, names, set(naming.hidden), hints.get("load"), is_checkpoint)
-    if is_checkpoint and provenance["ema"]:
-        source = _with_moving_average(source)
+    if manifest and provenance["ema"]:
+        source = _with_moving_average(source, manifest["aliases"])
     source = heads.with_rows_reordered(source, hints)
     tied_shapes = {alias: shapes[name] for alias, name in layout.aliases.items() if name in shapes}
     source, resized = resizing.with_embeddings_resized(source, model, shapes | tied_shapes)
@@ -319,11 +319,13 @@ def _with_model_names(
     return source, originals
 
 
-def _with_moving_average(source: DerivedSource) -> DerivedSource:
-    """Return a checkpoint's tensors with the moving average in place of each tensor that has one."""
-    averages = {
-        name: f"ema.{key.removeprefix('model.')}" for name, key in source.entries.items() if isinstance(key, str)
-    }
+def _with_moving_average(source: DerivedSource, aliases: dict[str, str]) -> DerivedSource:
+    """Return a checkpoint's tensors with the moving average in place of each tensor that has one.
+
+    The average of a tied parameter is stored only under its first name. `aliases` maps the other names to that one.
+    """
+    stored = {name: key.removeprefix("model.") for name, key in source.entries.items() if isinstance(key, str)}
+    averages = {name: f"ema.{aliases.get(key, key)}" for name, key in stored.items()}
     return source.updated({name: key for name, key in averages.items() if key in source.source.shapes})
 
 
