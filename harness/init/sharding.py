@@ -105,6 +105,8 @@ def shard_model(
         if shard.name in left_on_meta and not shard.param.follows:
             with shard.writing() as values:
                 values.fill_(torch.nan)
+    for teacher in engine.layout.teachers:
+        heads.plan_class_order(teacher.module, classes)
     teachers, files = task_modules.fill_teachers(engine, config.init.ema)
     base = FrozenBase(engine, config) if config.lora.rank else None
     origin, start = _fill_model(engine, built, base, config, stored)

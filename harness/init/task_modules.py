@@ -16,6 +16,7 @@ from torch import nn
 from harness.checkpoint.format.manifest import Manifest
 from harness.compat.torch_names import module_slots, parameter_slots
 from harness.compat.torchmetrics_names import is_metric
+from harness.config.parse import matches
 from harness.config.sections import ModelSettings
 from harness.distributed.world import World
 from harness.engines import registry
@@ -30,6 +31,7 @@ from harness.init.state_dicts import ModuleOnEngine
 from harness.init.teachers import EMATeacher, build_frozen, mark_of
 from harness.init.weights import PretrainedWeights
 from harness.liveness import heartbeat
+from harness.pretrained.description import hints_of
 
 
 def show_model_to_task(
@@ -191,6 +193,11 @@ def _fill_teacher(teacher: Teacher, shards: list[Shard], engine: Engine, ema: bo
     shards = [dataclasses.replace(by_tensor[id(param.tensor)], param=param) for param in params]
     cure = f"Give {teacher.path} the architecture that its weights were trained in."
     pretrained = weights.open_pretrained(alone, dataclasses.replace(mark.init, ema=ema), cure)
+    heads = hints_of(teacher.module).get("new", [])
+    of_the_head = [shard.name for shard in shards if matches(shard.name, heads)]
+    if pretrained and (lacking := [name for name in of_the_head if name not in pretrained.keys]):
+        cause = f"the weights of {teacher.path} lack {listing(lacking, 2)}, so its head is random, and never trains."
+        engine.notes.append(BlockingNote(cause, "Name weights that have a head for these classes."))
     weights.fill(alone, shards, mark.construction, pretrained)
     mark.construction = None
     # The ddp engine may keep the teacher in a wider dtype than was asked for. Round the values to the requested dtype,

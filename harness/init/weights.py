@@ -170,6 +170,10 @@ def open_pretrained(
     source, originals = _with_model_names(file, model, names, set(naming.hidden), hints.get("load"), is_checkpoint)
     if manifest and provenance["ema"]:
         source = _with_moving_average(source, manifest["aliases"])
+    labels, notes = provenance.pop("labels"), []
+    if "rows" not in hints and (rows := heads.row_order(model, labels)):  # The file is not the model's published one.
+        hints = hints | {"rows": rows}
+        notes.append(f"the head of {location} is for {listing(labels, 4)}; its outputs are put in the data's order")
     source = heads.with_rows_reordered(source, hints)
     tied_shapes = {alias: shapes[name] for alias, name in layout.aliases.items() if name in shapes}
     source, resized = resizing.with_embeddings_resized(source, model, shapes | tied_shapes)
@@ -200,7 +204,7 @@ def open_pretrained(
     summary += f"; resized: {listing(resized, 4)}" if resized else ""
     summary += f"; new: {listing(new, 4)}" if new else ""
     provenance |= {"given": given_as or location, "converted": _needs_conversion(file, core, is_checkpoint)}
-    notes = [f"the model has no use for {listing(match.unexpected, 4)} of {location}"] if match.unexpected else []
+    notes += [f"the model has no use for {listing(match.unexpected, 4)} of {location}"] if match.unexpected else []
     return PretrainedWeights(source, match.keys, added, is_checkpoint, summary, provenance, notes, dependency)
 
 
@@ -236,7 +240,7 @@ def _open(
     Returns:
         The tensors, the manifest, and the `provenance` and `dependency` of PretrainedWeights. The manifest is None
         unless the weights are a checkpoint without LoRA. A checkpoint with LoRA is read like a plain file, with its
-        adapters merged into the base.
+        adapters merged into the base. The provenance also has the `labels` of the weights' head, if they are known.
     """
     with phase("load"):
         if kept := dependencies.find(location):
@@ -249,12 +253,14 @@ def _open(
         if not folder.has_checkpoint(Path(path)):
             source = location if hub.is_remote(location) else os.path.abspath(location)
             provenance: dict[str, Any] = {"source": source, "revision": hub.commits.get(location)}
+            provenance["labels"] = heads.labels_beside(Path(path))
             return load_pretrained.open_weights(path, params), None, provenance, None
         checkpoint, manifest = folder.choose(Path(path), "latest", partial(collective_checks.verify, world=world))
     # An imported optimizer state belongs to the plain weights, so by default it rules out the moving average.
     wants_ema = not config.optimizer_state if config.ema is None else config.ema
     ema = bool(manifest["ema"]) and wants_ema
     provenance = {"source": source or os.path.abspath(checkpoint), "revision": None, "ema": ema}
+    provenance["labels"] = manifest.get("classes")
     dependency = kept or (dependencies.entry_for(manifest, location, provenance["source"]), checkpoint.absolute())
     if "lora" in manifest:
         return StoredModel(checkpoint, manifest, ema), None, provenance, dependency

@@ -107,7 +107,7 @@ class CheckpointJob:
         factory = partial(targets.build_model, config.model)
         self._model = setup.shard_with_task(factory, task, ModelSettings.of(config), world, manifest, on_demand_reason)
         self.engine = engine = self._model.engine
-        conventions.restore_pad_token(engine.model, manifest)
+        conventions.restore_pad_token(engine.tree, manifest)
         for data in sets:
             setup.require_fit(data.dataset, engine, task)
         with liveness.phase("load"):

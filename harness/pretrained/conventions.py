@@ -16,6 +16,7 @@ from harness.checkpoint.format.manifest import Manifest
 from harness.checkpoint.state_registry import SavedState, State
 from harness.config import images, targets
 from harness.config.schema import Config, Spec
+from harness.engines.tree import model_of
 from harness.errors import Refusal
 from harness.pretrained import heads, hub, published_images
 from harness.pretrained.description import unwrap_peft
@@ -129,8 +130,9 @@ def check_preparation(
 
 
 def restore_pad_token(model: nn.Module, stored: Manifest) -> None:
-    """Give the classifier `model` the padding token that it had in the run with the manifest `stored`."""
-    heads.set_pad_token(model, (stored.get("transformers_config") or {}).get("pad_token_id"))
+    """Give the classifiers within `model` the padding token that they had in the run with the manifest `stored`."""
+    heads.set_pad_token(model, stored.get("preparation", {}).get("pad_token"))
+    heads.set_pad_token(model_of(model), (stored.get("transformers_config") or {}).get("pad_token_id"))
 
 
 class Conventions:

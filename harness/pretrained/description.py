@@ -44,7 +44,8 @@ def hints_of(model: nn.Module) -> dict[str, Any]:
     - `load`: a function `load(model, state_dict)` that converts the file as it loads it.
     - `grown`: the paths of the modules whose vocabulary is larger than the file's.
     - `labels`: the names of the published head's classes.
-    - `rows`: the order in which to load the head's rows. `heads.plan_class_order` derives this from `labels`.
+    - `classes` and `rows`: the data's classes, and the order in which to load the head's rows so that they fit those
+      classes. `heads.plan_class_order` sets both.
     """
     hints = getattr(model, "pretrained", None)
     return hints if isinstance(hints, dict) else {}

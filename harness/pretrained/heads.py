@@ -1,13 +1,15 @@
 """Making a published classifier agree with the data, on the order of the classes and on the padding token."""
 
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from harness.config.parse import matches
 from harness.errors import listing
+from harness.pretrained import hub
 from harness.pretrained.conversions import is_transformers_model
-from harness.pretrained.description import hints_of, unwrap_peft
+from harness.pretrained.description import hints_of
 from harness.pretrained.lazy_tensors import DerivedSource
 
 
@@ -18,12 +20,30 @@ def plan_class_order(model: nn.Module, classes: list[str] | None) -> None:
     while the weights are loaded. So call this function before loading.
     """
     hints = hints_of(model)
-    published, wanted = _normalised(hints.get("labels")), _normalised(classes)
+    hints["classes"] = classes
+    hints["rows"] = row_order(model, hints.get("labels"))
+
+
+def row_order(model: nn.Module, labels: list[str] | None) -> dict[str, list[int]]:
+    """Return `{path of the head: order of its rows}` for loading a head that was trained on `labels` into `model`.
+
+    The result is empty unless `labels` are the classes that `plan_class_order` was given, in another order.
+    """
+    hints, rows = hints_of(model), {}
+    published, wanted = _normalised(labels), _normalised(hints.get("classes"))
     if published != wanted and sorted(published) == sorted(wanted) and len(set(wanted)) == len(wanted):
         for path, layer in model.named_modules():  # the last layer that fits is the head
             is_new_layer = isinstance(layer, nn.Linear | nn.Conv2d) and matches(path, hints.get("new", []))
-            if is_new_layer and len(layer.weight) == len(wanted):
-                hints["rows"] = {path: [published.index(label) for label in wanted]}
+            if is_new_layer and layer.weight.shape[0] == len(wanted):
+                rows = {path: [published.index(label) for label in wanted]}
+    return rows
+
+
+def labels_beside(path: Path) -> list[str] | None:
+    """Return the class names in the config.json of transformers or timm that belongs to the weights at `path`."""
+    config = hub.config_in(path if path.is_dir() else path.parent)
+    by_number = config.get("id2label") or {}
+    return [by_number[number] for number in sorted(by_number, key=int)] or config.get("label_names")
 
 
 def with_rows_reordered(source: DerivedSource, hints: dict[str, Any]) -> DerivedSource:
@@ -50,13 +70,14 @@ def notes_on_classes(model: nn.Module, classes: list[str] | None) -> list[str]:
 
 
 def set_pad_token(model: nn.Module, pad_token: int | None) -> None:
-    """If `model` is a decoder with a classification head, write the data's `pad_token` into the model's config.
+    """Write the data's `pad_token` into the config of each decoder with a classification head within `model`.
 
     Such a model classifies a text at its last token that is not padding, and reads the padding token from its config.
     """
-    core = unwrap_peft(model)
-    if pad_token is not None and is_transformers_model(core) and hasattr(core, "score"):
-        core.config.pad_token_id = core.config.get_text_config().pad_token_id = pad_token
+    cores: Any = model.modules() if pad_token is not None else ()
+    for core in cores:
+        if is_transformers_model(core) and hasattr(core, "score"):
+            core.config.pad_token_id = core.config.get_text_config().pad_token_id = pad_token
 
 
 def _normalised(labels: list[str] | None) -> list[str]:

@@ -134,7 +134,7 @@ class RunRecord:
         model = self._model.engine.model
         if self._resume:
             return conventions.check_preparation(preparation, model, self._config, self._resume.manifest)
-        heads.set_pad_token(model, preparation.get("pad_token"))
+        heads.set_pad_token(self._model.engine.tree, preparation.get("pad_token"))
         notes = [] if self._config.init.weights else heads.notes_on_classes(model, self.classes)
         return notes + conventions.check_preparation(preparation, model, self._config, None)
 

@@ -173,7 +173,7 @@ def build_components(
             "task_tensors": task_tensors,
             "model": model_state,
             "lora": model_state.lora,
-            "conventions": conventions.Conventions(task.inner, engine.model),
+            "conventions": conventions.Conventions(task.inner, engine.tree),
             "optimizer": optimizer,
             "schedule": schedule,
             "ema": updater.ema,
