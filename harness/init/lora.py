@@ -91,6 +91,12 @@ def _build(factory: Callable[[], nn.Module], config: ModelSettings) -> nn.Module
         replace_forward(wrapper, partial(_run_adapted_experts, wrapper))
     if disputed := set(paths) ^ set(layers):
         raise Refusal(f"peft and lora.targets disagree on {listing(sorted(disputed), 3)}.", "Name the layers in full.")
+    # In eval mode, torch's fused encoder would read the layers' weights and skip their adapters. So turn it off.
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer) and adapters.layers_of(module):
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder) and adapters.layers_of(module):
+            module.use_nested_tensor = False
     originals = adapters.original_names(model)
     for name, param in model.named_parameters():
         param.requires_grad_(name not in originals or without_adapter(name) in trained)

@@ -135,10 +135,11 @@ class FrozenBase:
         those in the base's file. An exported adapter has to include the differing tensors.
         """
         config, unchanged = self._config.lora, self._shards.keys() - self._changed_shards()
+        as_in_file = unchanged - set(self.pretrained.resized if self.pretrained else ())
         differing = [
             name
             for param in self._engine.layout.model_params
-            if not param.is_base or (self._record and param.name not in unchanged)
+            if not param.is_base or (self._record and param.name not in as_in_file)
             for name in param.names
         ]
         differing += self._changed_buffers()

@@ -64,6 +64,7 @@ class PretrainedWeights:
         notes: Notes for the user.
         dependency: Set if the file is another run's checkpoint. The other run may delete that checkpoint, so this run
             keeps a copy.
+        resized: The names of the embeddings that were resized to fit the model.
     """
 
     source: TensorSource
@@ -74,6 +75,7 @@ class PretrainedWeights:
     provenance: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     dependency: KeptDependency | None = None
+    resized: list[str] = field(default_factory=list)
 
     def file_key(self, name: str) -> str | None:
         """Return the key under which the model's tensor `name` can be read from the file again.
@@ -205,7 +207,7 @@ def open_pretrained(
     summary += f"; new: {listing(new, 4)}" if new else ""
     provenance |= {"given": given_as or location, "converted": _needs_conversion(file, core, is_checkpoint)}
     notes += [f"the model has no use for {listing(match.unexpected, 4)} of {location}"] if match.unexpected else []
-    return PretrainedWeights(source, match.keys, added, is_checkpoint, summary, provenance, notes, dependency)
+    return PretrainedWeights(source, match.keys, added, is_checkpoint, summary, provenance, notes, dependency, resized)
 
 
 def open_unchecked(model: nn.Module, config: InitConfig, world: World) -> TensorSource | None:

@@ -20,7 +20,7 @@ from harness.checkpoint.format.manifest import Manifest
 from harness.checkpoint.format.naming import Naming, read_extra_state
 from harness.checkpoint.format.source import TensorSource
 from harness.engines.transforms import quantization
-from harness.errors import Refusal
+from harness.errors import Refusal, listing
 from harness.pretrained import conversions, description, hub, load_pretrained
 
 _ADAPTER = re.compile(r"(?P<layer>.+)\.lora_(embedding_)?(?P<factor>[AB])\.default(\.weight)?")
@@ -58,6 +58,7 @@ class StoredModel(TensorSource):
         folder: The checkpoint's folder.
         aliases: A tied tensor has several keys, and `shapes` lists only one of them. This dict maps each other key to
             the listed one, as in `{"lm_head.weight": "embed.weight"}`.
+        untied: The keys of the weights that the model ties to others, but that differ once their adapter is merged.
         added: The tensors that the model's hooks add to its state dict, by key.
     """
 
@@ -92,6 +93,7 @@ class StoredModel(TensorSource):
         main_keys: dict[str, str] = {}  # the key to list for each name; a key that equals the name is preferred
         for key in sorted(unadapted, key=lambda key: without_adapter(names[key]) != key):
             main_keys.setdefault(names[key], key)
+        self.untied = [key for key in self._layer_of if key in names and list(names.values()).count(names[key]) > 1]
         self.aliases = {key: main_keys[names[key]] for key in unadapted if main_keys[names[key]] != key}
 
         entries = read_extra_state(self._stored, torch.device("cpu"))
@@ -101,7 +103,14 @@ class StoredModel(TensorSource):
         self.shapes |= {key: tensor.shape for key, tensor in self.added.items()}
 
     def tensor(self, name: str) -> Tensor:
-        """Return a whole tensor, with its layer's adapter merged in. Here `name` is a key of the state dict."""
+        """Return a whole tensor, with its layer's adapter merged in. Here `name` is a key of the state dict.
+
+        Raises:
+            Refusal: Some adapted layer computes its weight, as under `weight_norm`, so there is none to merge into.
+        """
+        if computed := [layer for key, layer in self._layer_of.items() if key not in self._names]:
+            cause = f"the adapter of {listing(computed, 3)} cannot be merged, since the layer computes its weight."
+            raise Refusal(cause, "Run the checkpoint with `harness predict`, or leave the layer out of lora.targets.")
         values = self.unmerged(name)
         if (layer := self._layer_of.get(name)) is None:
             return values

@@ -1,15 +1,18 @@
 """Weights that pass from a published model or an earlier run to a new run, a teacher or an export."""
 
+from functools import partial
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
+from torch import nn
 
 from harness import Refusal, Trainer
 from tests import reference, toys
 from tests.pretrained import tiny
-from tests.running import assert_close, on_ranks
+from tests.running import assert_close, cli, on_ranks, refused
 
 DISTILLATION = {"_target_": "harness.tasks.distillation.Distillation", "_recursive_": False}
 
@@ -56,3 +59,56 @@ def test_a_head_from_any_file_is_put_in_the_datas_order_and_a_teacher_pads_as_th
             job.fit()
 
     on_ranks(1, run)
+
+
+class Encoder(nn.Module):
+    def __init__(self, kind=None):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), 1)
+        if kind == "tied":
+            self.second.weight = self.first.weight
+        elif kind == "normalised":
+            nn.utils.parametrizations.weight_norm(self.first)
+
+    def forward(self, inputs):
+        return self.encoder(self.second(self.first(inputs))[:, None])[:, 0]
+
+
+def train_adapters(kind, targets):
+    job = Trainer(partial(Encoder, kind), optimizer=reference.sgd, engine="ddp", lora={"rank": 2, "targets": targets})
+    inputs = torch.randn(8, 4)
+    for _ in range(3):
+        job.step((inputs, torch.arange(8) % 4))
+    job.save("run")
+    return inputs, job.predict(inputs)
+
+
+def test_validation_runs_the_adapters_of_torchs_fused_encoder():
+    ((inputs, outputs),) = on_ranks(1, train_adapters, None, ["linear1", "linear2"])
+    cli("export", "run", "merged.pt")
+    merged = Encoder().eval()
+    merged.load_state_dict(torch.load("merged.pt"))
+    torch.testing.assert_close(merged(inputs), outputs)
+
+
+@pytest.mark.parametrize(("kind", "words"), [("tied", "ties first.weight"), ("normalised", "computes its weight")])
+def test_an_adapter_that_cannot_be_merged_is_refused(kind, words):
+    on_ranks(1, train_adapters, kind, ["first"])
+    assert words in refused("export", "run", "merged.pt") and not Path("merged.pt").exists()
+
+
+def test_an_adapter_carries_resized_position_embeddings():
+    tiny.language_model(kind="gpt2", n_positions=4)
+    tokens = torch.arange(8)[None]
+
+    def run():
+        job = tiny.trainer("fsdp2", options={"n_positions": 8}, lora={"rank": 2})
+        job.step((tokens, tokens))
+        job.save("run")
+        return job.predict(tokens).logits
+
+    (logits,) = on_ranks(1, run)
+    cli("export", "run", "adapter", "--adapter")
+    base = transformers.AutoModelForCausalLM.from_pretrained("base", n_positions=8, ignore_mismatched_sizes=True)
+    torch.testing.assert_close(peft.PeftModel.from_pretrained(base, "adapter")(tokens).logits, logits)
