@@ -24,7 +24,7 @@ from harness.engines.base import Engine
 from harness.engines.layout import Layout, list_parameters
 from harness.engines.shards import Shard
 from harness.engines.tree import ModuleTree, Teacher
-from harness.errors import BlockingNote, Refusal, byte_size
+from harness.errors import BlockingNote, Refusal, byte_size, listing
 from harness.init import weights
 from harness.init.construction import Factory
 from harness.init.state_dicts import ModuleOnEngine

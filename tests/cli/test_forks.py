@@ -50,7 +50,7 @@ def test_an_override_reaches_a_path_that_is_built_from_it():
         Path(folder).mkdir()
         for split in ("train", "val"):
             Path(folder, f"{split}.txt").write_text(f"{split} line\n" * lines)
-    text = ["model=gpt", "model.layers=1", "task=causal_lm", "data=text", "data.seq_len=8", "trainer.batch_size=2"]
+    text = ["+experiment=gpt_bytes", "data=text", "data.seq_len=8", "trainer.batch_size=2"]
     text += ["+extra.folder=old", "data.path='${extra.folder}/'", "launch.nproc=1", "trainer.max_steps=1"]
     cli("train", *text, "hydra.run.dir=run")
     cli("eval", "checkpoint=run", "extra.folder=new", "hydra.run.dir=eval")
@@ -86,7 +86,7 @@ def test_a_resume_follows_a_removed_group_and_not_a_file_that_the_run_does_not_u
 
 def test_a_repeated_sweep_keeps_its_forks_settings_and_notices_the_environment(monkeypatch):
     train("parent", *ONE, "trainer.max_steps=2", "trainer.batch_size=3", CRASHING)
-    grid = ["train", "-m", *TOY, "optimizer.lr=0.1,0.2", "optimizer.weight_decay=${oc.decode:${oc.env:DECAY}}"]
+    grid = ["train", "-m", *TOY, "optimizer.lr=0.1,0.2", "optimizer.weight_decay='${oc.decode:${oc.env:DECAY}}'"]
     grid += ["trainer.max_steps=4", "launch.nproc=1", "hydra.sweep.dir=sweep"]
     monkeypatch.setenv("DECAY", "0.1")
     Path("crash").touch()

@@ -44,7 +44,7 @@ def test_files_that_are_named_as_held_out_stop_the_run(path, names, is_held_out)
 
 def test_a_test_set_is_neither_trained_on_nor_replaced_by_training_files():
     write("corpus/a.jsonl", "corpus/benchmark.jsonl", "other/train.jsonl", "other/test.jsonl")
-    job = ["train", "model=gpt", "task=causal_lm", "data=text", "data.path=corpus", "data.seq_len=8", "launch.nproc=1"]
+    job = ["train", "+experiment=gpt_bytes", "data=text", "data.path=corpus", "data.seq_len=8", "launch.nproc=1"]
     assert "would be trained on too" in refused(*job, "+data.test.path=corpus/benchmark.jsonl")
     assert "train.jsonl would be evaluated, and not" in refused(*job, "+data.test.path=other")
 
