@@ -50,6 +50,7 @@ class EMA:
         ]
         self._backup: list[Tensor] = []  # the trained weights during `swapped`, if there is an EMATeacher
         self._buffers = _BufferAverages(engine, agree)
+        self._has_begun = False
         self.add_unfrozen()
 
     def add_unfrozen(self) -> None:
@@ -70,8 +71,15 @@ class EMA:
         self._teacher_copies = [(target, source) for target, source in pairs if target is not source]
         self._update_teachers()
 
-    def restart(self) -> None:
-        """Collective. Set the average to the present weights, which the user's code may have loaded before training."""
+    def restart(self, is_final: bool) -> None:
+        """Collective. Set the average to the present weights, which the user's code may have loaded before training.
+
+        Call this only while the run has made no step. `is_final` says that the first step begins now. Later calls, such
+        as from a callback within that step, then do nothing.
+        """
+        if self._has_begun:
+            return
+        self._has_begun = is_final
         self._engine.writeback()
         for average, weights in zip(self._averages, self._weights, strict=True):
             average.copy_(weights)

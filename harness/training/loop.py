@@ -121,7 +121,7 @@ class Loop:
             return partial(self.before_update, inspect)
 
         if self.progress.is_at_start and self.updater.ema:
-            self.updater.ema.restart()
+            self.updater.ema.restart(is_final=True)
         with self.updater.freezing_until_start_step():
             self.check.check_split(micro_batches, task, is_own_batch=after is None)
             stats = self.updater.step(micro_batches, task, after, self.checkpoints.is_due_by_clock, prepare)

@@ -129,7 +129,7 @@ class Evaluator:
             return
         modes = [(module, module.training) for root in outermost_modules(engine.tree) for module in root.modules()]
         if self._ema and not self._step():
-            self._ema.restart()
+            self._ema.restart(is_final=False)
         with ExitStack() as stack:
             if self._buffers:
                 stack.enter_context(self._buffers.in_agreement())
