@@ -193,6 +193,7 @@ class _Relabelled(Dataset):
 
     def __init__(self, dataset: Any, numbers: list[int], classes: list[str]) -> None:
         self._dataset, self._numbers, self.classes = dataset, numbers, classes
+        self._listed = listed_labels(dataset) if hasattr(dataset, "targets") else None
 
     def __getattr__(self, name: str) -> Any:
         """Pass on the dataset's optional members, such as `collate` and `sample_name`, but none that give labels."""
@@ -208,7 +209,8 @@ class _Relabelled(Dataset):
         if isinstance(sample, Mapping):
             key = next((key for key in LABEL_KEYS if key in sample), None)
             return sample if key is None else {**sample, key: self._renumber(sample[key])}
-        if any(map(_is_class_number, sample[1:-1])):
+        # The built-in tasks take the last item as the label, but a task of the user's may take another.
+        if any(map(_is_class_number, sample[1:-1])) and (self._listed is None or self._listed[index] != sample[-1]):
             raise Refusal(
                 "an evaluated dataset has other `classes` than training, and its samples have several numbers that "
                 "could be the label.",
