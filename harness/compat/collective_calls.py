@@ -17,6 +17,8 @@ from torch.distributed import _functional_collectives as functional
 from torch.distributed.distributed_c10d import _get_group_size_by_name
 
 Listener = Callable[[str, tuple[Any, ...]], None]  # takes the name of the ProcessGroup method, and its arguments
+# The packages whose collective calls do not count as the user's own.
+LIBRARIES = ("harness.", "fairscale.", "torchmetrics.", "torch.distributed.fsdp.", "torch.nn.parallel.")
 PARALLELISM = ("torch.distributed.tensor.", "harness.parallel.")  # Their functional collectives are not reported.
 # The names of ProcessGroup's collective methods, and of the functional collectives, start like this.
 _COLLECTIVE = re.compile("_*(all_?reduce|all_?gather|all_?to_?all|broadcast|reduce|gather|scatter|barrier)")

@@ -20,8 +20,6 @@ from harness.distributed.world import World
 from harness.errors import Refusal
 
 CURE = "Use harness.all_gather(tensor), which takes any numbers of rows, leaves out padding, and has gradients."
-# The packages whose collective calls do not count as the user's own.
-_LIBRARIES = ("harness.", "fairscale.", "torchmetrics.", "torch.distributed.fsdp.", "torch.nn.parallel.")
 
 
 def tracking_calls(context: MicroBatchContext, world: World) -> AbstractContextManager[None]:
@@ -72,7 +70,7 @@ def _is_called_by_user() -> bool:
         module = frame.f_globals.get("__name__", "")
         # Skip `__torch_function__` frames, which only pass on a call that other code has made.
         if module not in (__name__, collective_calls.__name__) and frame.f_code.co_name != "__torch_function__":
-            if module.startswith(_LIBRARIES):
+            if module.startswith(collective_calls.LIBRARIES):
                 return False
             if not module.startswith("torch."):
                 return True

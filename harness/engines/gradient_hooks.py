@@ -67,10 +67,10 @@ def silenced(parameters: Iterable[Tensor]) -> Iterator[None]:
 
 
 def require_repeatable(parameter: Tensor, name: str) -> None:
-    """Refuse a hook on the parameter `name` that would change the gradient of a `backward()` in the loss a second time.
+    """Refuse a hook on `parameter` that would change the gradient of a `backward()` in the loss a second time.
 
     That backward has run the hooks already, and `run_all` will run them again on the step's whole gradient. A mask
-    does no harm then, but a factor would be applied twice.
+    does no harm then, but a factor would be applied twice. `name` is the parameter's name, for the message.
     """
     if (gradient := parameter.grad) is None:
         return

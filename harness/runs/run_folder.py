@@ -248,7 +248,8 @@ def continued_id(run: RunSpec | None, resume: ResumePoint | None, config: Config
 def require_own_mirror(run: RunSpec, resume: ResumePoint, config: Config) -> None:
     """Refuse a branch in a new folder that would upload to its parent's mirror, and so delete the parent's checkpoints.
 
-    A job that resumes from that very mirror is allowed. It continues the run on another machine.
+    The arguments `run`, `resume` and `config` are as for `continued_id`. A job that resumes from that very mirror
+    is allowed, since it continues the run on another machine.
     """
     url = mirror_url(config.checkpoint.mirror, run)
     parents = resume.manifest.get("config", {}).get("checkpoint", {}).get("mirror") or ""

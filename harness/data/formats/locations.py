@@ -154,7 +154,7 @@ def _is_shard_metadata(file: Path) -> bool:
 
 
 def is_named_as_held_out(path: Path) -> bool:
-    """Return whether a file or folder has a name such as test, dev.txt or val-01."""
+    """Return whether the file or folder `path` has a name such as test, dev.txt or val-01."""
     return bool(re.fullmatch(rf"{_HELD_OUT_WORD}([-_]\d.*|\..*)?", path.name.lower()))
 
 

@@ -149,7 +149,7 @@ class WatchedParameter:
 
     @property
     def data(self: Any) -> Tensor:
-        # Unlike the real `.data`, the result shares the parameter's version counter, so a write to it is detected.
+        """The values. Unlike the real `.data`, they share the parameter's version counter, so a write is detected."""
         return self.detach()
 
     @property
@@ -168,16 +168,21 @@ class WatchedParameter:
         super().__setattr__(name, value)
 
     def requires_grad_(self: Any, requires_grad: bool = True) -> Tensor:
+        """Set `requires_grad` through the attribute, which refuses a change by the user's code."""
         self.requires_grad = requires_grad
         return self
 
     def register_hook(self: Any, hook: Any) -> Any:
+        """Refuse the `hook`."""
         raise _refusal(self, "is given a hook, which would not see the whole gradient")
 
     register_post_accumulate_grad_hook = register_hook
 
     def copy_(self: Any, source: Tensor, non_blocking: bool = False) -> Tensor:
-        """Copy `source` unless it is the parameter itself, so that a model may load its own state dict."""
+        """Copy `source` unless it is the parameter itself, so that a model may load its own state dict.
+
+        `non_blocking` is as in torch.
+        """
         return self if source is self else Tensor.copy_(self, source, non_blocking)
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:

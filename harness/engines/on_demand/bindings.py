@@ -293,6 +293,7 @@ class TrackedParameter(nn.Parameter):
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
+        """The parameter's full values. The binding tracks writes to them."""
         return vars(self)[_KEY].read_data()
 
     @data.setter
