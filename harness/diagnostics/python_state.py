@@ -7,10 +7,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from harness.compat.autograd_names import storage_id_of, storage_use_count
 from harness.compat.torch_names import buffer_slots
 from harness.engines import plain_state
 
@@ -93,10 +91,7 @@ def _remember_variables(holder: Any, undo: ExitStack) -> None:
 def _remember_content(value: Any, undo: ExitStack, depth: int) -> None:
     """Have `undo` restore `value` in place, and also the values that it holds, down to `depth` levels."""
     if type(value) is Tensor:
-        # A tensor that shares its memory may be a view of a parameter. The engine changes and restores such a view.
-        is_own = value.layout == torch.strided and storage_use_count(storage_id_of(value)) == 1
-        if is_own or depth == _DEPTH:
-            undo.callback(plain_state.remember_tensor(value, compares=is_own and value.numel() <= _MOST_ELEMENTS))
+        undo.callback(plain_state.remember_tensor(value, compares=value.numel() <= _MOST_ELEMENTS))
     elif type(value) is np.ndarray and value.flags.writeable and value.size <= _MOST_ELEMENTS:
         undo.callback(np.copyto, value, value.copy())
     else:

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.compat.autograd_names import copy_on_write, version_of
+from harness.compat.autograd_names import copy_on_write, storage_id_of, version_of
 from harness.distributed.watchdog.stacks import is_users_file
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -66,13 +66,19 @@ def remember_tensor(tensor: Tensor, compares: bool = False) -> Callable[[], None
     A change is noticed by the version counter, which a write through `.data` does not increment. With `compares`, the
     values are compared too, for which the host must wait for the GPU.
     """
-    saved, version = shallow_copy(tensor), version_of(tensor)
+    if tensor.is_meta or tensor.is_inference() or (saved := shallow_copy(tensor)) is tensor:
+        return lambda: None
+    version, storage = version_of(tensor), storage_id_of(tensor)
 
     def restore() -> None:
-        if version_of(tensor) != version or (compares and not tensor.is_meta and not torch.equal(tensor, saved)):
+        if version_of(tensor) == version and not (compares and not torch.equal(tensor, saved)):
+            return
+        if storage_id_of(tensor) == storage and tensor.shape == saved.shape and 0 not in tensor.stride():
+            tensor.data.copy_(saved)  # The tensor may be a view of a parameter, and must stay one.
+        else:
             tensor.data = saved.clone()
 
-    return restore if saved is not tensor else lambda: None
+    return restore
 
 
 def parts_of(value: Any) -> Collection[Any]:
