@@ -32,4 +32,4 @@ def _without_cache(_module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tup
             "a key-value cache cannot be used with gradients under engine.activation_checkpointing or cp_size.",
             "Decode under torch.no_grad(), and compute the loss in one forward over the whole text.",
         )
-    return args, {"use_cache": False} | kwargs
+    return args, kwargs | {"use_cache": False}

@@ -61,6 +61,7 @@ class Generation:
         if not isinstance(settings, Mapping):
             raise Refusal(f"task.generate is {settings!r}.", "Give it settings, as in task.generate.max_new_tokens=64.")
         self.settings = {key: value for key, value in settings.items() if value is not None}
+        setting_value(bool, self.settings.get("do_sample", False), "task.generate.do_sample")
         for key, value in self.settings.items():
             if key in _SET_BY_THE_HARNESS:
                 raise Refusal(
@@ -108,8 +109,8 @@ class Generation:
         """Return the tokens that `model` generates for each of the `prompts`, and the references' tokens.
 
         Each generated text and each reference is cut before its first end token. A sample of plain text has been split
-        into a prompt and a reference, and its generated text is also cut to the length of that reference. Any further
-        token would count as an error.
+        into a prompt and a reference, and its generated text is also cut to the length of that reference. Otherwise the
+        metrics would count the extra tokens as mistakes.
 
         Args:
             model: The model.
@@ -211,6 +212,9 @@ def decoder_prompts(batch: Any, has_replies: bool) -> Prompts:
         rows.append(row[:end] if masks is None else row[:end][masks[number, :end].bool()])
     padded = {"input_ids": rows, "attention_mask": list(map(torch.ones_like, rows))}
     padded_inputs = {key: pad_sequence(value, True, padding_side="left") for key, value in padded.items()}
+    # A repetition penalty ignores the mask. So each row is padded with its own first token, which it penalises anyway.
+    ids, mask = padded_inputs["input_ids"], padded_inputs["attention_mask"]
+    padded_inputs["input_ids"] = ids.where(mask.bool(), ids.gather(1, mask.argmax(1, keepdim=True)))
     return Prompts(padded_inputs, references if has_targets else None, limits)
 
 
