@@ -54,6 +54,8 @@ class Pool:
         with interpreter.collection_paused():
             process.start()
         self._slots[slot] = (key, process)
+        if self._stop_signal:  # The signal came while the job was being started, and so was not forwarded to it.
+            process.terminate()
 
     def wait_for(self, key: object) -> None:
         """Wait until no job with this `key` is running."""
