@@ -23,6 +23,7 @@ _ROLE_ALIASES = {"human": "user", "observation": "tool", "function": "tool"}
 _ROLE_ALIASES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot"), "assistant")
 _CONTENT_KEYS = {"content", "value", "refusal", "tool_calls", "function_call"}  # A message has at least one of these.
 # For each key that may hold a prompt, the keys that may hold the reply to it.
+_MESSAGE_KEYS = ("messages", "conversations", "conversation")
 _REPLY_KEYS = {"prompt": ("completion", "response"), "instruction": ("output", "response")}
 _CSV_LAYOUTS = [["prompt", "chosen", "rejected"], ["prompt", "completion"], ["prompt", "response"]]
 _CSV_LAYOUTS += [["instruction", "output"], ["instruction", "response"]]
@@ -77,11 +78,12 @@ def awaiting_reply(record: dict[str, Any]) -> Conversation:
     `Refusal` if the record fits no layout, or has no message before that reply.
     """
     fields = _fields_of(record)
-    if "text" in fields and not _first_key(fields, ("messages", "conversations", "conversation", *_REPLY_KEYS)):
+    if "text" in fields and not _first_key(fields, (*_MESSAGE_KEYS, *_REPLY_KEYS)):
         # The record has no other prompt, so `text` serves as one. Any other prompt is preferred, because Alpaca's
         # records have a `text` too, and that text includes the reply.
         fields["prompt"] = fields["text"]
-    # A record that has a reply is read as in training. It may also have a `prompt` with that reply rendered into it.
+    # Add an empty `response` only if the record has no reply. Otherwise a record with `instruction`, `output`, and a
+    # `prompt` that already contains the output would be read by its `prompt`.
     has_reply = any(key in fields and _first_key(fields, reply_keys) for key, reply_keys in _REPLY_KEYS.items())
     conversation = _parse_record(fields if has_reply else {"response": ""} | fields)[0]
     if not conversation.messages or conversation.messages[-1]["role"] != "assistant":
@@ -174,7 +176,7 @@ def _parse_record(record: dict[str, Any]) -> list[Conversation]:
     context = [{"role": "system", "content": _as_text(system)}] if system else []
     if "completion" in record and str(record.get("label")).lower() == "false":
         raise Refusal("its label marks the completion as a bad one.", "Keep only the good ones, or make pairs for dpo.")
-    messages = record.get(_first_key(record, ("messages", "conversations", "conversation")))
+    messages = record.get(_first_key(record, _MESSAGE_KEYS))
     if "chosen" in record and "rejected" in record:
         prompt = _prompt_with_extras(record, _first_key(record, _REPLY_KEYS))
         prompt = messages if prompt is None else prompt
@@ -217,7 +219,8 @@ def _prompt_with_extras(record: dict[str, Any], key: str) -> Any:
     if isinstance(record.get(key), list | dict | None) or not any(map(str.strip, extras)):
         return record.get(key)
     prompt = _as_text(record[key])
-    if key != "instruction":  # A short text, such as "e", may be part of the prompt by chance.
+    if key != "instruction":
+        # A short extra could occur in the prompt by chance, so it counts as included only if it is a whole line.
         built_in = [extra for extra in extras if extra in (prompt if len(extra) > 30 else prompt.splitlines())]
         extras = [extra for extra in extras if extra not in built_in]
     return "\n\n".join(filter(str.strip, [prompt, *extras]))
@@ -235,11 +238,9 @@ def _preference_pair(
         chosen, rejected = _messages(chosen, ""), _messages(rejected, "")
         if chosen and chosen[0]["role"] != "assistant":
             cut = min(common_prefix_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
-            earlier = (
-                [message for message in _messages(prompt, "") if message not in chosen]
-                if isinstance(prompt, list)
-                else []
-            )
+            given = _messages(prompt, "") if isinstance(prompt, list) else []
+            earlier = given[: len(given) - cut] if given[-cut:] == chosen[:cut] else given
+            earlier = [] if all(message in chosen for message in earlier) else earlier
             prompt, chosen, rejected = earlier + chosen[:cut], chosen[cut:], rejected[cut:]
     elif prompt is None and isinstance(chosen, str) and isinstance(rejected, str):
         # These are two whole transcripts, which get no template. The prompt ends at the last space in their common
