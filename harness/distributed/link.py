@@ -37,6 +37,7 @@ class Link:
     def send(self, message: Message, value: Any = None) -> None:
         """Send a `message` with its `value`. Raises OSError if the other end is gone."""
         with self._send_lock:
+            # `connection.send` would move tensors into shared memory, which needs the sender to stay alive.
             self.connection.send_bytes(pickle.dumps((message, value)))
 
     def receive(self) -> Iterator[tuple[Message, Any]]:

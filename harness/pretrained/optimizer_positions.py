@@ -58,8 +58,8 @@ def in_wrappers(wrappers: list[list[Any]], model: nn.Module, params: list[ParamI
     wrappers inside that module. An entry is paired with a parameter only if `fits` accepts the two.
 
     The search first assumes that every repeated block was wrapped, and drops that assumption only if nothing fits.
-    The assumption removes an ambiguity. If the list of blocks were wrapped and one block in it were not, then the
-    list's wrapper would hold the same shapes as a wrapper around that block.
+    Without the assumption, two layouts can have the same shapes: a wrapper around one block, and a wrapper around the
+    ModuleList in which only that block is unwrapped.
     """
     with_blocks_wrapped = _search_wrappers(wrappers, model, params, fits, repeated_blocks(model))
     return with_blocks_wrapped or _search_wrappers(wrappers, model, params, fits, set())

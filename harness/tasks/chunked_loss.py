@@ -39,7 +39,7 @@ class _Options(NamedTuple):
 
 
 def summed_loss(logits: DeferredLogits, targets: Tensor, smoothing: float, z_weight: float) -> tuple[Tensor, Tensor]:
-    """Return two sums over the rows of `logits`: the whole loss, and the z-loss alone.
+    """Collective. Return two sums over the rows of `logits`: the whole loss, and the z-loss alone.
 
     A row's loss is its cross-entropy with label `smoothing`, plus its z-loss: `z_weight` times the squared
     log-partition. `targets` has one label per row, and rows whose label is -100 do not count.
@@ -51,7 +51,7 @@ def summed_loss(logits: DeferredLogits, targets: Tensor, smoothing: float, z_wei
 
 
 def losses_by_row(logits: DeferredLogits, targets: Tensor, smoothing: float, z_weight: float) -> Tensor:
-    """Return each row's loss. `logits`, `targets`, `smoothing` and `z_weight` are as in `summed_loss`."""
+    """Collective. Return each row's loss. `logits`, `targets`, `smoothing` and `z_weight` are as in `summed_loss`."""
     split = logits.head_split
     losses, _ = _apply(logits, targets, smoothing, z_weight, by_row=True)
     return split.tokens.gather(split.vocabulary.all_reduce(losses), 0, len(targets))
@@ -66,7 +66,7 @@ def _apply(logits: DeferredLogits, targets: Tensor, smoothing: float, z_weight: 
 
 @torch.no_grad()
 def losses_and_predictions(logits: DeferredLogits, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each row's cross-entropy between `logits` and the flat `targets`, and each row's likeliest token."""
+    """Collective. Return each row's cross-entropy between `logits` and the flat `targets`, and its likeliest token."""
     (group, token_group), (hidden, weight, bias) = logits.head_split, _operands(logits)
     own_targets, losses, predictions = token_group.chunk(targets, 0), [], []
     for rows in _chunks(len(own_targets), _CHUNKS):

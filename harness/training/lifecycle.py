@@ -1,7 +1,7 @@
 """The beginning and the end of a run, whether `fit` drives it or the user's own loop does.
 
 Before the first step, the datasets and the settings are checked, and then the run's folder and loggers are opened. So a
-job that these checks refuse changes nothing in the folder. At the end, or on a stop signal or a failure, summary.json
+job that these checks refuse leaves the run's history alone. At the end, or on a stop signal or a failure, summary.json
 is written.
 
 A *run* is the whole training, and a *job* is one launch of it: a resumed run has several jobs. A *note* is a message
