@@ -54,7 +54,16 @@ def complete(composed: DictConfig) -> None:
             base["val_fraction"] = 1
             if "val_path" in base:
                 base["val_path"] = None
-            if "val_root" in base:  # COCO annotations bring their own images, which may be named like the run's.
-                base["root"] = base["val_root"] = None
+            if "val_root" in base:
+                base |= roots_for_new_annotations(base)
         with open_dict(composed):
             OmegaConf.update(composed, key, base | entry, merge=False)
+
+
+def roots_for_new_annotations(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the `root` and `val_root` for a further file of COCO annotations, given the run's `settings`.
+
+    The file may bring images of its own, which have the same names as the run's. `coco` trusts a `val_root`, but checks
+    a `root` for that. So the run's folder is passed on as `root`.
+    """
+    return {"root": settings["val_root"] or settings.get("root"), "val_root": None}

@@ -17,6 +17,7 @@ from hydra.errors import HydraException
 from harness.checkpoint import trust
 from harness.checkpoint.remote import downloads
 from harness.checkpoint.stored_settings import StoredSettings
+from harness.cli import data_entries
 from harness.cli.settings import STORED_CONFIG
 from harness.config.parse import parse
 from harness.config.schema import Config, EvalConfig
@@ -82,18 +83,19 @@ def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[s
             base[group] = defaults[group] | ({"wrap": base[group]["wrap"]} if group == "engine" else {})
     if any(re.fullmatch(r"data(\.(root|\w*path))?", key) for key in given):
         base["trainer"]["max_val_samples"] = None  # The run's limit was meant for its own data.
-    if "data.train_path" in given and "data.val_path" not in given:
-        base["data"] |= {"val_path": None} if "val_path" in base["data"] else {}  # It would be evaluated instead.
-        print(
-            "note: only the held-out rows of data.train_path are evaluated; for a whole file, set data.val_path.",
-            file=sys.stderr,
-        )
     data = content["config"]["data"]
-    if "val_root" in data and "data" not in given:
-        # A new file of COCO annotations brings its own images, which may have the same names as the run's.
-        for key, roots in (("path", ("root", "val_root")), ("val_path", ("val_root",))):
-            if f"data.{key}" in given and os.path.abspath(str(_value(key, given[f"data.{key}"]))) != data.get(key):
-                base["data"] |= dict.fromkeys(roots)
+
+    def is_new(key: str) -> bool:
+        return f"data.{key}" in given and _absolute_paths(key, given[f"data.{key}"]) != _as_list(data.get(key))
+
+    if "data.train_path" in given and "data.val_path" not in given:
+        if not data.get("val_path"):
+            note = "note: only the held-out rows of data.train_path are evaluated; for a whole file, set data.val_path."
+            print(note, file=sys.stderr)
+        elif is_new("train_path"):
+            raise Refusal("the run's val_path would be evaluated, and not data.train_path.", "Set data.val_path=FILE.")
+    if "val_root" in data and "data" not in given and (is_new("path") or is_new("val_path")):
+        base["data"] |= data_entries.roots_for_new_annotations(base["data"])
     return base, _with_all_of_new_data(arguments, given, data), stored
 
 
@@ -106,10 +108,7 @@ def _with_all_of_new_data(arguments: list[str], given: dict[str, str], data: dic
         return arguments
     # For COCO, which is the data that has a `val_root`, another `root` only says where the same images are now.
     for key in ("path",) if "val_root" in data else ("root", "path"):
-        if f"data.{key}" not in given:
-            continue
-        paths = [os.path.abspath(str(path)) for path in _as_list(_value(key, given[f"data.{key}"]))]
-        if paths != _as_list(data.get(key)):
+        if f"data.{key}" in given and _absolute_paths(key, given[f"data.{key}"]) != _as_list(data.get(key)):
             print(
                 f"note: data.{key} is not the run's own: its validation split is evaluated, or all of it if it has "
                 "none. If it is the same data, moved, add the run's data.val_fraction.",
@@ -118,6 +117,10 @@ def _with_all_of_new_data(arguments: list[str], given: dict[str, str], data: dic
             no_val_path = ["data.val_path=null"] if data.get("val_path") and "data.val_path" not in given else []
             return ["data.val_fraction=1", *no_val_path, *arguments]
     return arguments
+
+
+def _absolute_paths(key: str, text: str) -> list[str]:
+    return [os.path.abspath(str(path)) for path in _as_list(_value(key, text))]
 
 
 def _as_list(value: Any) -> list[Any]:

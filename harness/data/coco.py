@@ -156,7 +156,7 @@ def coco(
         raise Refusal(f"{source} has no annotations.", "To run a model on such images, use harness predict.")
     folder = _folder_of_images(annotations, source, None if is_training else val_root, root)
     paths = [str(folder / image.file_name) for image in annotations.images]
-    if val_path and root and not (is_training or val_root):
+    if (val_path or val_fraction == 1) and root and not (is_training or val_root):
         # Tools such as CVAT number each split's frames from 0, so `root` may hold training images of the same names.
         beside = _first_with_image(annotations, source, [source.parent])
         if beside and not os.path.samefile(beside, folder):

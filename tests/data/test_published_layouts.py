@@ -56,8 +56,9 @@ def test_a_new_table_is_evaluated_in_place_of_the_runs_validation_file():
     job = ["model=hf_classifier", "model.name=base", "data=text_table", "data.train_path=train.csv", "launch.nproc=1"]
     job += ["data.val_path=val.csv", "trainer.batch_size=4", "trainer.max_steps=1", "hydra.run.dir=run"]
     cli("train", *job, "+data.test.train_path=new.csv")
-    cli("eval", "checkpoint=run", "data.train_path=new.csv", "data.val_fraction=1", "hydra.run.dir=eval")
-    assert summary("run")["metrics"]["test/samples"] == summary("eval")["metrics"]["val/samples"] == 40
+    assert "Set data.val_path" in refused("eval", "checkpoint=run", "data.train_path=new.csv")
+    cli("eval", "checkpoint=run", "data.train_path=train.csv", "hydra.run.dir=eval")
+    assert summary("run")["metrics"]["test/samples"] == 40 and summary("eval")["metrics"]["val/samples"] == 3
 
 
 def test_preference_pairs_keep_their_stop_token_and_their_system_message():

@@ -23,7 +23,7 @@ from harness.export import hf_assets
 from harness.pretrained import published_images
 from harness.tasks.segmentation import Segmentation
 from harness.training.trainer import components_of
-from tests.running import cli, on_ranks, refused
+from tests.running import cli, on_ranks, refused, summary
 from tests.vision import shapes
 from tests.vision.test_detection import job
 from tests.vision.test_masks import expected_masks, masks_in
@@ -83,6 +83,9 @@ def test_new_annotations_are_scored_on_their_own_images_and_keep_their_ids():
     for key in ("path", "val_path"):
         assert "test/images" in refused("eval", "checkpoint=run", f"data.{key}={test}", "data.root=null")
     assert "test/images" in refused("eval", "checkpoint=run", f"data.path={test}")
+    Path("apart").mkdir()  # These annotations have no images beside them, and so are for the run's.
+    cli("eval", "checkpoint=run", f"data.path={shutil.copy(val, 'apart')}", "hydra.run.dir=eval")
+    assert summary("eval")["metrics"]["val/map"] == summary("run")["metrics"]["val/map"]
 
     content = json.loads(Path(val).read_text()) | {"annotations": [], "categories": [{"id": 3, "name": "green"}]}
     Path("val/other.json").write_text(json.dumps(content))
