@@ -105,11 +105,18 @@ class Lifecycle:
                 self._components.takeover.place_in(data)
         self.train = self._loop.check.data = data
 
-    def open(self) -> None:
-        """Prepare the run's folder and start the loggers. Later calls do nothing."""
+    def open(self, to_train: bool = False) -> None:
+        """Prepare the run's folder and start the loggers. Later calls do nothing.
+
+        `to_train` says that a step follows, and not just a validation or a save.
+        """
         loop, record = self._loop, self._components.record
         if record.info is None:
             loop.reporter.open(record.open(loop.progress.step, loop.progress.monitor), record.classes)
+            if to_train and record.is_fork and loop.checkpoint_dir:
+                # The folder has only the other run's checkpoint so far. After a crash, `resume=auto` would take that
+                # run's settings from it, and even its mirror. This save comes before the first upload for that reason.
+                loop.save_provisionally(loop.checkpoint_dir)
             if loop.checkpoints.uploader and not loop.progress.is_at_start:
                 loop.checkpoints.uploader.request_upload()
             if self._keeps_records:
@@ -200,12 +207,7 @@ class Lifecycle:
             rate = max(loop.updater.schedule.next_update().rates.values())
             facts["progress"] = f"{self._components.takeover.summary}; this run's next rate is {rate:.6g}"
         loop.console.facts(facts | optimizing | {"monitor": monitor})
-        is_new_fork = self._components.record.info is None and self._components.record.is_fork
-        self.open()
-        if is_new_fork and loop.checkpoint_dir:
-            # The folder has only the other run's checkpoint so far. After a crash, `resume=auto` would take that run's
-            # settings from it, and even its mirror.
-            loop.save_provisionally(loop.checkpoint_dir)
+        self.open(to_train=True)
         if val and config.log.pictures:
             self._add_pictures(val)
         loop.triggers.is_cut_short = False
@@ -234,7 +236,7 @@ class Lifecycle:
             self._note_idle("on batches of your own, only on those of `batches`", _BATCHES_ONLY)
         if self.train is None:
             self._note_idle("without a training dataset, which is needed to count a step's FLOPs", ["log.peak_tflops"])
-        self.open()
+        self.open(to_train=True)
         self._start_training("your loop")
 
     @contextlib.contextmanager

@@ -1,11 +1,14 @@
 """Forks, repeated sweeps and resumes take the settings, the weights and the history that the user means."""
 
 import json
+from functools import partial
 from pathlib import Path
 
+from harness import Trainer
 from harness.checkpoint import retention
 from harness.reporting import sweep
-from tests.running import TOY, cli, latest, logged, refused, steps_saved, summary, train
+from tests import toys
+from tests.running import TOY, cli, latest, logged, on_ranks, refused, steps_saved, summary, train
 
 ONE = ["launch.nproc=1", "checkpoint.every=2", "checkpoint.keep_every=2"]
 CRASHING = "+callbacks.crash._target_=tests.cli.test_forks.Crashes"
@@ -118,3 +121,16 @@ def test_a_milestone_of_an_interval_that_held_for_a_while_is_kept():
 
     manifests = {2: manifest(None), 3: manifest(None), 8: manifest(2), 9: manifest(100)}
     assert retention.removable(manifests, 1) == [3]
+
+
+def test_a_fork_in_a_loop_of_ones_own_goes_on_from_its_own_mirror():
+    def run(folder, resume, **settings):
+        job = Trainer(toys.Lm, "causal_lm", folder=folder, resume=resume, trainer={"batch_size": 4}, **settings)
+        job.step(next(job.batches(toys.Tokens())))
+        return job.save() if folder == "parent" else job.lr
+
+    mirror = {"checkpoint": {"mirror": str(Path("mirror").absolute())}}
+    on_ranks(1, partial(run, "parent", None))
+    on_ranks(1, partial(run, "fork", "parent", optimizer={"_target_": "torch.optim.AdamW", "lr": 0.5}, **mirror))
+    assert config_of("mirror")["optimizer"]["lr"] == 0.5
+    assert on_ranks(1, partial(run, "fork", "auto", **mirror)) == [0.5]
