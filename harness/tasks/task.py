@@ -26,7 +26,6 @@ from harness.tasks.supervised import call_model, find_logits
 # A loss may come with named *parts* to log, such as "accuracy". A validation keeps two sums for each part, under keys
 # with these prefixes: the sum of the part's values, and the total count of the batches that returned the part.
 _PART, _PART_COUNT = "part of the loss/", "count of the part/"
-_PLAIN = (int, float, Tensor, type(None))
 _RESERVED_NAMES = ("grad_norm", "lr", "loss_scale", "skipped_steps", "samples")  # the harness logs these itself
 
 
@@ -218,18 +217,18 @@ class TaskAdapter:
     def remember_state(self) -> Callable[[], None]:
         """Return a function that restores what a call of the task's `loss` may change, such as a step counter.
 
-        That is the task's `state_dict`, if it has one, and those of its attributes that are numbers, tensors or None.
+        That is the task's `state_dict`, if it has one, and its attributes with their content, one level deep.
         """
         state = copy.deepcopy(self.inner.state_dict()) if self.keeps_state else None
         attributes = getattr(self.inner, "__dict__", {}) if self.has_custom("loss") else {}
-        values = {name: value for name, value in attributes.items() if type(value) in _PLAIN}
-        tensors = [plain_state.remember_tensor(value) for value in values.values() if type(value) is Tensor]
+        parts = [
+            plain_state.remember_tensor(value) if type(value) is Tensor else plain_state.remember(value)
+            for value in (attributes, *attributes.values())
+        ]
 
         def restore() -> None:
-            for restore_tensor in tensors:
-                restore_tensor()
-            # An object that the loss has built in place of None, such as a network, is kept for the next call.
-            attributes.update({name: value for name, value in values.items() if type(attributes.get(name)) in _PLAIN})
+            for restore_part in parts:
+                restore_part()
             if self.keeps_state:
                 self.inner.load_state_dict(state)
 

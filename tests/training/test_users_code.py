@@ -90,7 +90,19 @@ class SavesAHistory:
         self.sizes = state["sizes"]
 
 
-@pytest.mark.parametrize("task", [Centred, SavesAHistory])
+class CachesItsLabels:
+    """Keeps the labels for the last batch size, as open_clip's loss does."""
+
+    def __init__(self):
+        self.size, self.cache = 0, {}
+
+    def loss(self, model, batch):
+        if self.size != len(batch[0]):
+            self.size, self.cache["labels"] = len(batch[0]), torch.arange(len(batch[0])) % 3
+        return F.cross_entropy(model(batch[0]), self.cache["labels"])
+
+
+@pytest.mark.parametrize("task", [Centred, SavesAHistory, CachesItsLabels])
 def test_validation_leaves_the_tasks_state_alone(task):
     def run():
         job = trainer(task=task(), trainer={"val_every": 1, "shuffle": False, "check_first_step": False})
@@ -101,7 +113,7 @@ def test_validation_leaves_the_tasks_state_alone(task):
             optimizer.zero_grad()
             plain_task.loss(plain, data[start : start + 8]).backward()
             optimizer.step()
-        job.fit(data, points(24, 1))
+        job.fit(data, points(22, 1))
         assert_close(job.state_dict(), plain.state_dict())
 
     on_ranks(1, run)
