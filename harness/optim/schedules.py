@@ -116,6 +116,7 @@ class Schedule:
         # schedulers load that state only if they have the same fingerprint, which means the same settings.
         self._saved: tuple[str, bytes] | None = None
         self._observed: list[float] = []  # the watched metric's value at each validation
+        self._restart_factor = 1.0  # the fraction of the configured rates at which `reset_metric_history` restarted
         # If the user's scheduler takes an argument `warmup_steps` or `warmup_ratio`, it is given the setting of that
         # name, and does the warm-up itself.
         self._warmup_arguments = {
@@ -191,10 +192,10 @@ class Schedule:
         The scheduler starts again from the rate that it has reached.
         """
         if self._observed:
-            reached = self.next_update().lr if self.watches_a_metric else None
+            schedulers = self._current_schedulers()
+            if schedulers and schedulers.watches_a_metric and self._main and self._configured_lr:
+                self._restart_factor = float(schedulers.changes(self._main)["lr"] / self._configured_lr)
             self._schedulers, self._saved, self._observed = None, None, []
-            if reached is not None:
-                self.set_lr(reached)
 
     def set_length(self, total: int | None, epochs: int | None) -> None:
         """Set the run's length to `total` steps and `epochs` epochs. Either is None if it is unknown."""
@@ -289,6 +290,7 @@ class Schedule:
         if saved is None:
             return State(info=info)
         info["fingerprint"], encoded = saved
+        info["restart_factor"] = self._restart_factor
         info |= {"monitor": list(self._monitor), "observed": list(map(repr, self._observed))}
         return State([SaveItem.of_bytes(_STATE_KEY, encoded)] if self._optimizer.is_main else [], info)
 
@@ -299,6 +301,7 @@ class Schedule:
         self._schedulers, self._saved = None, None
         self._factor.warmed_at = tuple(info.get("warmed_at", (0, 0)))
         self._observed = list(map(float, info.get("observed", [])))
+        self._restart_factor = info.get("restart_factor", 1.0)
         if self._observed:
             self._monitor = MonitoredMetric(*info["monitor"])
         if "fingerprint" in info:
@@ -352,7 +355,7 @@ class Schedule:
             self._drop_schedulers()
         is_new = self._schedulers is None
         if self._schedulers is None:
-            self._schedulers = TorchSchedulers(self._factory(), groups)
+            self._schedulers = TorchSchedulers(self._factory(), groups, self._restart_factor)
             if self._schedulers.equalises_rates:
                 cause = f"{self._schedulers.name} replaces the groups' different rates with its own."
                 self.notes.append(BlockingNote(cause, "Give the scheduler a list with one rate for each group."))

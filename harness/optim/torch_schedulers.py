@@ -70,7 +70,8 @@ class TorchSchedulers:
     """The torch schedulers that schedule a run's parameter `groups`: one for each optimizer that owns such a group.
 
     `factory` builds each scheduler. The schedulers start at step 0, even in the middle of a run, and `advance_to` or
-    `restore` then brings them to the run's step.
+    `restore` then brings them to the run's step. Schedulers that watch a metric start from `restart_factor` times the
+    configured rates, but keep the limits that they have derived from those rates.
 
     Attributes:
         first: The first optimizer's scheduler. One factory builds all schedulers, so the first one shows the type and
@@ -85,7 +86,7 @@ class TorchSchedulers:
             fingerprint.
     """
 
-    def __init__(self, factory: SchedulerFactory, groups: list[LiveGroup]) -> None:
+    def __init__(self, factory: SchedulerFactory, groups: list[LiveGroup], restart_factor: float) -> None:
         self.groups = groups
         self.position = 0
         self._copies: dict[LiveGroup, Settings] = {}
@@ -108,6 +109,9 @@ class TorchSchedulers:
         takes_metrics = "metrics" in inspect.signature(self.first.step).parameters
         self.watches_a_metric = isinstance(self.first, ReduceLROnPlateau) or takes_metrics
         self.fingerprint = hashlib.sha256(self.encode()).hexdigest()[:16]
+        if self.watches_a_metric:
+            for copy in self._copies.values():
+                copy["lr"] = copy["lr"] * restart_factor
 
     @property
     def equalises_rates(self) -> bool:

@@ -212,8 +212,8 @@ class Trainer:
         sets = self._components.sets.replaced_by(
             evaluation_sets.build(given, DataSettings.of(self.config), self._world, self._components.record.classes)
         )
-        monitor = lifecycle.admit_evaluated_data(sets)
         batches = self._batches(train_data, measures_length=True)
+        monitor = lifecycle.admit_evaluated_data(sets)
         lifecycle.require_schedule(has_validation=lifecycle.validates)
         if loop.checkpoint_dir:
             loop.checkpoints.claim(loop.checkpoint_dir)

@@ -165,3 +165,14 @@ def test_a_finished_run_is_tested_again_only_if_its_test_set_differs():
 
     assert on_ranks(1, run) == [[32, 32, 48, 32]]
     assert Path("run/metrics.jsonl").read_text().count("test/samples") == 3
+
+
+def test_plateau_keeps_its_floor_when_the_scores_stop_comparing():
+    def run():
+        scheduler = {"name": "plateau", "patience": 0, "min_ratio": 0.1, "warmup_ratio": 0.05}
+        for epochs, samples in ((4, 32), (8, 20), (10, 20)):
+            trainer = {"max_epochs": epochs, "monitor": "val/loss", "max_val_samples": samples}
+            fit("run", val=points(32, 1, wrong=True), scheduler=scheduler, trainer=trainer)
+
+    on_ranks(1, run)
+    assert list(logged("run", "train/lr").values())[12:] == pytest.approx([0.01] * 28)
