@@ -97,8 +97,8 @@ def _restore_entries(current: dict[Any, Any], saved: dict[Any, Any]) -> None:
         current[key] = value
 
 
-def is_user_class(kind: type) -> bool:
-    """Return whether the class `kind` is defined in one of the user's own files."""
+def is_user_class(kind: Any) -> bool:
+    """Return whether the class or function `kind` is defined in one of the user's own files."""
     return is_users_file(getattr(sys.modules.get(kind.__module__), "__file__", None))
 
 

@@ -1,5 +1,6 @@
 """Making a published classifier agree with the data, on the order of the classes and on the padding token."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +43,10 @@ def row_order(model: nn.Module, labels: list[str] | None) -> dict[str, list[int]
 def labels_beside(path: Path) -> list[str] | None:
     """Return the class names in the config.json of transformers or timm that belongs to the weights at `path`."""
     config = hub.config_in(path if path.is_dir() else path.parent)
-    by_number = config.get("id2label") or {}
-    return [by_number[number] for number in sorted(by_number, key=int)] or config.get("label_names")
+    with suppress(AttributeError, KeyError, TypeError):  # The file may be the user's own, with any content.
+        by_number = config.get("id2label") or {}
+        return [by_number[str(number)] for number in range(len(by_number))] or list(config["label_names"])
+    return None
 
 
 def with_rows_reordered(source: DerivedSource, hints: dict[str, Any]) -> DerivedSource:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import huber_loss, l1_loss, mse_loss
 
+from harness import seeding
 from harness.data.loading.batches import Split
 from harness.data.loading.splits import classes_of
 from harness.errors import BlockingNote, Refusal, listing, suggest
+from harness.tasks.class_weights import unpack_sample
 from harness.tasks.supervised import compute_logits, unpack
 
 _CRITERIA: dict[str, Any] = {"mse": mse_loss, "l1": l1_loss, "huber": huber_loss}
@@ -33,8 +35,8 @@ class Regression:
     def expect_training_data(self, split: Split) -> list[str]:
         """Return a blocking note if the dataset of `split` has turned numbers into classes, and gives their indices."""
         names = classes_of(split.dataset) or []
-        with suppress(ValueError):  # The names are not numbers.
-            if list(map(float, names)) != list(range(len(names))):
+        with suppress(ValueError), seeding.preserved():  # `float` raises if the names are not numbers.
+            if split.length and list(map(float, names)) != list(range(len(names))) and _has_index(split, len(names)):
                 cause = f"the data gives {listing(names, 3)} as the class numbers 0, 1 and so on, and not as values."
                 return [BlockingNote(cause, "For a regression, use a dataset of your own that returns the values.")]
         return []
@@ -82,6 +84,12 @@ class Regression:
         """Return the output of `model` for `inputs`. A single column becomes one number per sample."""
         outputs = compute_logits(model, inputs).float()
         return {"prediction": outputs[:, 0] if outputs.shape[1:] == (1,) else outputs}
+
+
+def _has_index(split: Split, classes: int) -> bool:
+    """Return whether the first sample's target is an integer that could number one of so many `classes`."""
+    target = unpack_sample(split, 0)[1]
+    return not target.is_floating_point() and target.numel() == 1 and 0 <= int(target) < classes
 
 
 def _outputs_and_targets(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:

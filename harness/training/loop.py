@@ -319,7 +319,7 @@ class Loop:
 
     def _notice_new_batch_size(self, sets: dict[str, DataSource]) -> None:
         """Forget the earlier scores if the batch size has changed and they depend on it, as contrastive losses do."""
-        if self.evaluator.spans_ranks:
+        if sets and self.evaluator.spans_ranks:
             size = next(iter(sets.values())).single_process_batch_size
             if self.progress.val_batch_size not in (None, size):
                 self.forget_scores("the size of the validation's batches")

@@ -5,7 +5,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 import transformers
+from torch.utils.data import TensorDataset
 
 from harness.data import mixture
 from harness.data.chat import chat, records
@@ -96,6 +98,9 @@ def test_a_regression_on_a_table_of_classes_is_stopped():
     split = splits.as_split("train", text_table("a.csv", "train", "base"), None, None, None)
     (note,) = Regression().expect_training_data(split)
     assert isinstance(note, BlockingNote) and "100, 150" in note
+    values = TensorDataset(torch.ones(2, 1), torch.tensor([100.0, 150.0]))
+    values.classes = ["100", "150"]
+    assert Regression().expect_training_data(splits.as_split("train", values, None, None, None)) == []
 
 
 def test_a_tsv_file_of_one_column_may_have_commas():

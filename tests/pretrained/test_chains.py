@@ -1,5 +1,6 @@
 """Weights that pass from a published model or an earlier run to a new run, a teacher or an export."""
 
+import json
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import transformers
 from torch import nn
 
 from harness import Refusal, Trainer
+from harness.pretrained import heads
 from tests import reference, toys
 from tests.pretrained import tiny
 from tests.running import assert_close, cli, on_ranks, refused
@@ -112,3 +114,9 @@ def test_an_adapter_carries_resized_position_embeddings():
     cli("export", "run", "adapter", "--adapter")
     base = transformers.AutoModelForCausalLM.from_pretrained("base", n_positions=8, ignore_mismatched_sizes=True)
     torch.testing.assert_close(peft.PeftModel.from_pretrained(base, "adapter")(tokens).logits, logits)
+
+
+@pytest.mark.parametrize("content", [{"id2label": ["a", "b"]}, {"id2label": {"x": "a"}}, [1], {"label_names": 3}])
+def test_a_config_of_the_users_own_beside_the_weights_names_no_classes(content):
+    Path("config.json").write_text(json.dumps(content))
+    assert heads.labels_beside(Path("weights.pt")) is None

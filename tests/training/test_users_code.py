@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 from harness import Refusal, Trainer
 from harness.data.loading import splits
@@ -235,9 +235,11 @@ class DoublesInBatches(TensorDataset):
 def test_a_transform_in_getitems_is_applied():
     def run():
         job = trainer(trainer={"shuffle": False})
-        return next(job.batches(DoublesInBatches(*points().tensors))).parts[0].data[0]
+        doubled, plain = DoublesInBatches(*points().tensors), points()
+        plain.__getitems__ = None
+        return [next(job.batches(data)).parts[0].data[0] for data in (doubled, Subset(doubled, range(8)), plain)]
 
-    assert torch.equal(on_ranks(1, run)[0], 2 * points()[:8][0])
+    torch.testing.assert_close(on_ranks(1, run)[0], [factor * points()[:8][0] for factor in (2, 2, 1)])
 
 
 def test_a_scheduler_that_sets_an_attribute_of_the_optimizer_is_refused():

@@ -11,6 +11,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import Subset
 
 from harness import seeding
 from harness.compat.torch_names import tree_leaves, tree_map
@@ -163,7 +164,10 @@ class Fetcher:
             seeding.seed_all(seeding.derive(self._seed, self._split.name, epoch, index, *draw))
         # A DataLoader prefers `__getitems__`, so the user may have put a transform there. If the method returns a whole
         # batch and not a list of samples, `__getitem__` is used.
-        if hasattr(dataset, "__getitems__") and is_user_class(dataset.__getitems__):
+        whole = dataset
+        while type(whole) is Subset:
+            whole = whole.dataset
+        if callable(method := getattr(whole, "__getitems__", None)) and is_user_class(method):
             samples = dataset.__getitems__([index])
             if isinstance(samples, list) and len(samples) == 1:
                 return samples[0]
