@@ -246,7 +246,8 @@ def _config_hash(config: Any) -> str:
     """Return the hash that identifies a job's config.
 
     Settings that cannot change the job's result, such as `loggers`, are left out of the hash unless they are swept.
-    The environment variables that the settings read are part of the hash, unless they hold a secret.
+    The environment variables that the settings read are part of the hash, unless they hold a secret. Variables such
+    as SLURM_JOB_ID and TMPDIR are left out too, since they change whenever a sweep is submitted again.
     """
     flat = flatten({key: value for key, value in unresolved(config).items() if key != "hydra"})
     swept = _sweep_info()["keys"]
@@ -254,7 +255,9 @@ def _config_hash(config: Any) -> str:
         key: value for key, value in flat.items() if not matches(key, sweep.OPERATIONAL_KEYS) or matches(key, swept)
     }
     variables = {name: os.environ.get(name) for name in re.findall(r"oc\.env:\s*(\w+)", str(kept))}
-    kept |= {f"${name}": text for name, text in variables.items() if not credentials.names_a_secret(name, text)}
+    for name, text in variables.items():
+        if not (credentials.names_a_secret(name, text) or re.search("JOB|TMP", name)):
+            kept[f"${name}"] = text
     return hashlib.sha256(json.dumps(kept, sort_keys=True, default=str).encode()).hexdigest()[:10]
 
 
