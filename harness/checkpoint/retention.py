@@ -33,7 +33,7 @@ def removable(manifests: Mapping[int, Manifest], keep: int) -> list[int]:
         return []
     newest = manifests[steps[0]]
     kept, kept_until = {newest["progress"]["best_step"]}, -1
-    intervals = set()  # the values of `keep_every` from the newest checkpoint back to the present one
+    intervals = set()  # every `keep_every` that has been in force since the checkpoint of `step` was saved
     for step in steps:
         content = manifests[step]
         kept.update(content["progress"].get("former_bests", []))

@@ -20,7 +20,7 @@ from harness.data.formats.locations import Location
 from harness.data.text_table import table_files
 from harness.errors import Refusal
 
-_CURE = "Each question needs a `question`, a `context` and `answers`; a table names its one answer `answer`."
+_CURE = "Each question needs a `question`, a `context` and `answers`. In a CSV file, call that column `answer`."
 _UNANSWERABLE = "unanswerable"  # the label that `SampleIndex` stores for a question without an answer
 
 

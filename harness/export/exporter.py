@@ -91,7 +91,9 @@ def export(checkpoint: Path, manifest: Manifest, out: Path, options: ExportOptio
 def _write_file(model: StoredModel, out: Path, dtype: torch.dtype | None) -> None:
     """Write the state dict, with a tied tensor under each of its keys, since `load_state_dict` wants them all."""
     if model.untied:
-        cause = f"the model ties {listing(model.untied, 3)} to another weight, but has an adapter on only that one."
+        cause = (
+            f"{listing(model.untied, 3)} has an adapter and is tied to another weight, so one file cannot hold both."
+        )
         raise Refusal(cause, "A transformers model can be exported to a folder, which unties the two.")
     state = {key: cast(key, model.tensor(key), dtype) for key in model.shapes}
     tied = {alias: state[key] for alias, key in model.aliases.items()}

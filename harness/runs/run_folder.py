@@ -298,7 +298,7 @@ def prepare(run: RunSpec, run_id: str, resume: ResumePoint | None, warn: Callabl
                 "later step scores better."
             )
     if source.name.startswith("superseded-"):
-        warn(f"the logged metrics are of the steps that replaced {source.name}, so this run's history starts empty")
+        warn(f"later training has replaced the metrics of {source.name}, so this run's history starts empty")
         step = 0
     history.rewind(run.folder, step, progress["validated_step"] == step, (step and progress.get("tokens")) or 0)
 

@@ -69,7 +69,7 @@ def build(
         world: The job's ranks.
         classes: The training data's class names, to which the sets' labels are matched.
         only: If given, the keys under `data` of the only sets to build, such as `val_sets.night`.
-        pixel_range: The value that is white in the training images. It holds for each set that would infer its own.
+        pixel_range: The value that is white in the training images. Each set that has no `pixel_range` gets it.
     """
     sets, mixed = EvaluationSets(), mixture.validation_sets(data.get("val")) or {}
     for key, dataset in datasets_in(data).items():

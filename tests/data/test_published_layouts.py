@@ -48,7 +48,7 @@ def test_a_test_set_is_neither_trained_on_nor_replaced_by_training_files():
     write("corpus/a.jsonl", "corpus/benchmark.jsonl", "other/train.jsonl", "other/test.jsonl")
     job = ["train", "+experiment=gpt_bytes", "data=text", "data.path=corpus", "data.seq_len=8", "launch.nproc=1"]
     assert "would be trained on too" in refused(*job, "+data.test.path=corpus/benchmark.jsonl")
-    assert "train.jsonl would be evaluated, and not" in refused(*job, "+data.test.path=other")
+    assert "train.jsonl, would be evaluated instead of" in refused(*job, "+data.test.path=other")
 
 
 def test_a_new_table_is_evaluated_in_place_of_the_runs_validation_file():

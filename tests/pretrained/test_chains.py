@@ -94,7 +94,9 @@ def test_validation_runs_the_adapters_of_torchs_fused_encoder():
     torch.testing.assert_close(merged(inputs), outputs)
 
 
-@pytest.mark.parametrize(("kind", "words"), [("tied", "ties first.weight"), ("normalised", "computes its weight")])
+@pytest.mark.parametrize(
+    ("kind", "words"), [("tied", "first.weight has an adapter and is tied"), ("normalised", "computes its weight")]
+)
 def test_an_adapter_that_cannot_be_merged_is_refused(kind, words):
     on_ranks(1, train_adapters, kind, ["first"])
     assert words in refused("export", "run", "merged.pt") and not Path("merged.pt").exists()

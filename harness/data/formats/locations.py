@@ -42,7 +42,7 @@ class SplitFiles(NamedTuple):
         if split == "val" and self.val:
             return self.val
         if split == "val" and val_fraction == 1 and self.unused:
-            cause = f"{describe(self.train)} would be evaluated, and not {describe(self.unused)}."
+            cause = f"the training data, {describe(self.train)}, would be evaluated instead of {describe(self.unused)}."
             raise Refusal(cause, "Name the files to evaluate, and not their folder.")
         if not self.train:
             raise Refusal("the training and validation paths name the same files.", "Leave data.val_path null.")

@@ -68,7 +68,7 @@ def labels_by_value(paths: list[str], classes: Any) -> tuple[list[str], dict[int
     found = _survey(paths, by_colour=False, cure=_CURE)
     if min(found) < 0:
         raise Refusal(f"{found[min(found)]} has the colour {_shown(min(found))}, and not a class number.", _CURE)
-    # The masks are black and white, unless the training masks have had the values 0 and 1, which named the classes.
+    # Take 255 for the foreground, unless the training masks had the values 0 and 1. In that case 255 means "ignore".
     if found.keys() == {0, VOID} and len(classes or "01") == 2 and classes != ["0", "1"]:
         return list(map(str, classes or ["background", "foreground"])), {0: 0, VOID: 1}, False
     values = set(found) - {VOID} if max(found) <= VOID else set(found)
