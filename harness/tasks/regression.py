@@ -12,8 +12,7 @@ from harness import seeding
 from harness.data.loading.batches import Split
 from harness.data.loading.splits import classes_of
 from harness.errors import BlockingNote, Refusal, listing, suggest
-from harness.tasks.class_weights import unpack_sample
-from harness.tasks.supervised import compute_logits, unpack
+from harness.tasks.supervised import compute_logits, unpack, unpack_sample
 
 _CRITERIA: dict[str, Any] = {"mse": mse_loss, "l1": l1_loss, "huber": huber_loss}
 _FEW_TARGETS = 64  # up to this many targets per sample, each sample's values are kept for the predictions file
