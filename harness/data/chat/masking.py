@@ -10,6 +10,7 @@ every reply.
 import bisect
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -113,7 +114,11 @@ class Masker:
         ids = self._encode(self._render(messages, options))
         prompt_ids = self._encode(self._render(messages[: conversation.trained[0]], options, as_prompt=True))
         start = common_prefix_length(prompt_ids, ids)
-        return MaskedTokens(ids, [self._include_stop_token(ids, start, len(ids), messages[-1], is_last=True)])
+        # A template may add more after the reply, so the last token need not be the stop token. Masking finds that one.
+        if not self.stop_tokens:
+            with suppress(Refusal):
+                self._mask_replies(messages, [len(messages) - 1], options)
+        return MaskedTokens(ids, [self._include_stop_token(ids, start, len(ids), messages[-1], is_last=False)])
 
     def prompt(self, conversation: Conversation) -> list[int]:
         """Return the tokens from which a model generates the last message of `conversation`."""
