@@ -78,7 +78,7 @@ class EffectiveConfig:
         # `data.test` and `data.val_sets.NAME` may give only what differs from `data.val`. Store such an entry as the
         # user wrote it, so that a later change of `data.val` still reaches the entry.
         for key, entry in data_entries.short_forms(self.raw).items():
-            _put(settings, key, {name: value for name, value in _get(settings, key).items() if name in entry})
+            put(settings, key, {name: value for name, value in _get(settings, key).items() if name in entry})
         stored = flatten(template)
         resolved = {
             key: text for key, text in flatten(self.raw).items() if "${" in str(text) and stored.get(key) != text
@@ -135,9 +135,9 @@ def of_a_resumed_run(composed: DictConfig, hydra: Any, stored: StoredSettings) -
     if isinstance(preset, str) and any(key.startswith("data.augment.") for key in keys):
         settings["data"]["augment"] = {"preset": preset}
     for key in sorted(keys, key=len):  # Shorter keys first, so that a section is set before the keys in it.
-        _put(settings, key, _get(now, key))
+        put(settings, key, _get(now, key))
     for key, text in stored.dependents_of(keys).items():
-        _put(settings, key, text)
+        put(settings, key, text)
     stored.require_own_destinations(settings, now)
     return EffectiveConfig(
         OmegaConf.create(settings),
@@ -364,8 +364,8 @@ def _get(tree: Any, key: str) -> Any:
     return tree
 
 
-def _put(tree: Any, key: str, value: Any) -> None:
-    """Set a dotted key, creating its sections as needed, or remove the key if the value is `_ABSENT`."""
+def put(tree: Any, key: str, value: Any) -> None:
+    """Set the dotted `key` of `tree` to `value`, creating sections as needed. The value `_ABSENT` removes the key."""
     parent, _, name = key.rpartition(".")
     node = _get(tree, parent) if parent else tree
     if value is _ABSENT:
@@ -376,4 +376,4 @@ def _put(tree: Any, key: str, value: Any) -> None:
     elif _get(node, name) is not _ABSENT:  # The key names an item of a list.
         node[int(name)] = copy.deepcopy(value)
     else:
-        _put(tree, parent, {name: value})
+        put(tree, parent, {name: value})

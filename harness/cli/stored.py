@@ -8,7 +8,6 @@ import dataclasses
 import os
 import re
 import sys
-from functools import reduce
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -17,7 +16,7 @@ from hydra.errors import HydraException
 from harness.checkpoint import trust
 from harness.checkpoint.remote import downloads
 from harness.checkpoint.stored_settings import StoredSettings
-from harness.cli import data_entries
+from harness.cli import data_entries, resuming
 from harness.cli.settings import STORED_CONFIG
 from harness.config.parse import parse
 from harness.config.schema import Config, EvalConfig
@@ -61,8 +60,7 @@ def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[s
     stored = StoredSettings(path, content)
     base = stored.sanitized(content["template"] | {"callbacks": {}, "loggers": {}}) | option_defaults
     for key, text in stored.dependents_of(given.keys()).items():
-        *sections, name = key.split(".")
-        reduce(lambda section, part: section.setdefault(part, {}), sections, base)[name] = text
+        resuming.put(base, key, text)
     # The run's launch settings suited the machine that it trained on, so they are reset. The exception is a CPU run,
     # which keeps its number of ranks if this machine has enough cores.
     base["launch"] = defaults["launch"]
@@ -84,17 +82,17 @@ def base_for(command: str, arguments: list[str]) -> tuple[dict[str, Any], list[s
     if any(re.fullmatch(r"data(\.(root|\w*path))?", key) for key in given):
         base["trainer"]["max_val_samples"] = None  # The run's limit was meant for its own data.
     data = content["config"]["data"]
-
-    def is_new(key: str) -> bool:
-        return f"data.{key}" in given and _absolute_paths(key, given[f"data.{key}"]) != _as_list(data.get(key))
-
     if "data.train_path" in given and "data.val_path" not in given:
         if not data.get("val_path"):
             note = "note: only the held-out rows of data.train_path are evaluated; for a whole file, set data.val_path."
             print(note, file=sys.stderr)
-        elif is_new("train_path"):
+        elif _is_new_path("train_path", given, data):
             raise Refusal("the run's val_path would be evaluated, and not data.train_path.", "Set data.val_path=FILE.")
-    if "val_root" in data and "data" not in given and (is_new("path") or is_new("val_path")):
+    if (
+        "val_root" in data
+        and "data" not in given
+        and any(_is_new_path(key, given, data) for key in ("path", "val_path"))
+    ):
         base["data"] |= data_entries.roots_for_new_annotations(base["data"])
     return base, _with_all_of_new_data(arguments, given, data), stored
 
@@ -108,7 +106,7 @@ def _with_all_of_new_data(arguments: list[str], given: dict[str, str], data: dic
         return arguments
     # For COCO, which is the data that has a `val_root`, another `root` only says where the same images are now.
     for key in ("path",) if "val_root" in data else ("root", "path"):
-        if f"data.{key}" in given and _absolute_paths(key, given[f"data.{key}"]) != _as_list(data.get(key)):
+        if _is_new_path(key, given, data):
             print(
                 f"note: data.{key} is not the run's own: its validation split is evaluated, or all of it if it has "
                 "none. If it is the same data, moved, add the run's data.val_fraction.",
@@ -119,8 +117,12 @@ def _with_all_of_new_data(arguments: list[str], given: dict[str, str], data: dic
     return arguments
 
 
-def _absolute_paths(key: str, text: str) -> list[str]:
-    return [os.path.abspath(str(path)) for path in _as_list(_value(key, text))]
+def _is_new_path(key: str, given: dict[str, str], data: dict[str, Any]) -> bool:
+    """Return whether the overrides in `given` set `data.<key>` to other paths than the run's section `data` has."""
+    if f"data.{key}" not in given:
+        return False
+    paths = [os.path.abspath(str(path)) for path in _as_list(_value(key, given[f"data.{key}"]))]
+    return paths != _as_list(data.get(key))
 
 
 def _as_list(value: Any) -> list[Any]:
