@@ -101,6 +101,8 @@ def require_not_trained_on(data: Mapping[str, Any]) -> None:
     path = train.get("path") or train.get("train_path")
     for key, spec in datasets_in(data).items():
         own = targets.is_spec(spec) and (spec.get("val_path") or spec.get("path") or spec.get("train_path"))
+        if own == train.get("val_path"):  # `split_files` leaves that file out, so the corpus need not be listed again.
+            continue
         if path and isinstance(own, str) and own not in locations.expand(path) and os.path.isfile(own):
             files = []
             with suppress(Refusal):  # The training path has no such files.
