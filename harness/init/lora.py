@@ -91,7 +91,8 @@ def _build(factory: Callable[[], nn.Module], config: ModelSettings) -> nn.Module
         replace_forward(wrapper, partial(_run_adapted_experts, wrapper))
     if disputed := set(paths) ^ set(layers):
         raise Refusal(f"peft and lora.targets disagree on {listing(sorted(disputed), 3)}.", "Name the layers in full.")
-    # In eval mode, torch's fused encoder would read the layers' weights and skip their adapters. So turn it off.
+    # In eval mode, torch's fused encoder would read the layers' weights and skip their adapters.
+    # These two flags turn that fast path off.
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoderLayer) and adapters.layers_of(module):
             module.activation_relu_or_gelu = 0

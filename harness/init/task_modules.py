@@ -98,7 +98,7 @@ def _notes_on_lightning(model: nn.Module, task_is_built_in: bool) -> list[str]:
 def build_module_tree(model: nn.Module, task: Any, notes: list[str]) -> nn.Module:
     """Return a ModuleTree of `model` and the modules of `task`; or the model alone, if the task needs no tree.
 
-    The task needs one if it has tensors, or modules that must be switched to eval mode together with the model.
+    The task needs a tree if it has tensors, or modules that must be switched to eval mode together with the model.
     Each EMATeacher of the task gets its copy of the model, and the task's teachers are frozen. Notes for the user are
     appended to `notes`.
     """
@@ -193,9 +193,9 @@ def _fill_teacher(teacher: Teacher, shards: list[Shard], engine: Engine, ema: bo
     shards = [dataclasses.replace(by_tensor[id(param.tensor)], param=param) for param in params]
     cure = f"Give {teacher.path} the architecture that its weights were trained in."
     pretrained = weights.open_pretrained(alone, dataclasses.replace(mark.init, ema=ema), cure)
-    heads = hints_of(teacher.module).get("new", [])
-    of_the_head = [shard.name for shard in shards if matches(shard.name, heads)]
-    if pretrained and (lacking := [name for name in of_the_head if name not in pretrained.keys]):
+    head_patterns = hints_of(teacher.module).get("new", [])
+    head_names = [shard.name for shard in shards if matches(shard.name, head_patterns)]
+    if pretrained and (lacking := [name for name in head_names if name not in pretrained.keys]):
         cause = f"the weights of {teacher.path} lack {listing(lacking, 2)}, so its head is random, and never trains."
         engine.notes.append(BlockingNote(cause, "Name weights that have a head for these classes."))
     weights.fill(alone, shards, mark.construction, pretrained)

@@ -262,7 +262,8 @@ def token_losses(
         raise Refusal(f"the model's output, {list(logits.shape)}, does not fit the targets, {list(targets.shape)}.")
     labels = targets.reshape(-1).long()
     if isinstance(logits, DeferredLogits) and not logits.is_materialized:
-        # The chunks would take a label such as -1 for token 0. Move it past the vocabulary, where it fails as in torch.
+        # The chunked loss would take a label such as -1 for token 0. Such a label is moved past the vocabulary, so that
+        # the lookup fails as `cross_entropy` does.
         labels = labels.where((labels >= 0) | (labels == IGNORE), logits.shape[-1])
         return chunked_loss.losses_by_row(logits, labels, label_smoothing, z_loss).view_as(targets)
     rows = logits.flatten(0, -2).float()

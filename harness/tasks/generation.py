@@ -212,7 +212,7 @@ def decoder_prompts(batch: Any, has_replies: bool) -> Prompts:
         rows.append(row[:end] if masks is None else row[:end][masks[number, :end].bool()])
     padded = {"input_ids": rows, "attention_mask": list(map(torch.ones_like, rows))}
     padded_inputs = {key: pad_sequence(value, True, padding_side="left") for key, value in padded.items()}
-    # A repetition penalty ignores the mask. So each row is padded with its own first token, which it penalises anyway.
+    # A repetition penalty ignores the mask. So each row is padded with its own first token, which is penalised anyway.
     ids, mask = padded_inputs["input_ids"], padded_inputs["attention_mask"]
     padded_inputs["input_ids"] = ids.where(mask.bool(), ids.gather(1, mask.argmax(1, keepdim=True)))
     return Prompts(padded_inputs, references if has_targets else None, limits)

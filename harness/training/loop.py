@@ -228,7 +228,7 @@ class Loop:
         self._save_requested = False
 
     def save_provisionally(self, folder: Path) -> None:
-        """Write a checkpoint into `folder` that is neither uploaded nor announced, and that deletes no other."""
+        """Write a checkpoint into `folder`, without pruning, requesting an upload or calling `on_checkpoint_saved`."""
         with self._ready_to_save():
             self.checkpoints.claim(folder)
             self.checkpoints.save_provisionally(folder, self.describe_run())
