@@ -27,6 +27,9 @@ _HALF_ROW_TOLERANCE = 0.05
 # With these settings, the t-test for random values raises a false alarm about once in 10,000 runs.
 _DRAWS = 12
 _STANDARD_ERRORS = 6
+# Random code can give the same value twice by chance. So code counts as deterministic only if this many further runs
+# agree with its first. The runs are made only when a job is about to be refused.
+REPEATS = 16
 
 
 def not_adding_up(
@@ -85,18 +88,21 @@ def plain_means(trial: Trial, measure: Measure, sets: list[list[Any]]) -> list[s
 
 
 def is_deterministic(trial: Trial, measure: Measure, samples: list[Any], seed: int) -> bool:
-    """Collective. Return whether `measure` gives the same values in two runs on `samples`.
+    """Collective. Return whether `measure` gives the same values in every run on `samples`.
 
-    The first run uses `seed`. The second uses another seed, and takes the samples in reverse order. Their values must
-    agree within a fifth of the usual tolerance for the precision of the `trial`.
+    The first run uses `seed`. The later runs use other seeds, and take the samples in reverse order. Their values must
+    agree with the first run's within a fifth of the usual tolerance for the precision of the `trial`.
 
     If the values differ, the code draws random numbers or pairs samples up. A single difference between a batch and its
     parts then means nothing.
     """
     (first,) = measure([samples], seed)
-    (second,) = measure([samples[::-1]], seed + _DRAWS)
-    second = {name: value.flip(0) if name.startswith(PER_SAMPLE) else value for name, value in second.items()}
-    return all(_gap(name, first, [second]) <= _tolerance(name, trial) / 5 for name in first)
+    for repeat in range(REPEATS):
+        (later,) = measure([samples[::-1]], seed + _DRAWS + repeat)
+        later = {name: value.flip(0) if name.startswith(PER_SAMPLE) else value for name, value in later.items()}
+        if any(_gap(name, first, [later]) > _tolerance(name, trial) / 5 for name in first):
+            return False
+    return True
 
 
 def differ(trial: Trial, first: Values, second: Values) -> bool:

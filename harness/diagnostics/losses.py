@@ -91,9 +91,10 @@ class LossCheck:
                 )
 
     def is_repeatable(self) -> bool:
-        """Collective. Return whether the loss, in training mode, is the same in two runs from the same seeds."""
-        first, second = (self._measure(self._sets[:1], 0)[0] for _ in range(2))
-        return all(torch.allclose(first[name], second[name], rtol=1e-5, equal_nan=True) for name in first)
+        """Collective. Return whether the loss, in training mode, is the same in every run from the same seeds."""
+        runs = (self._measure(self._sets[:1], 0)[0] for _ in range(1 + additivity.REPEATS))
+        first = next(runs)
+        return all(torch.allclose(first[name], run[name], rtol=1e-5, equal_nan=True) for run in runs for name in first)
 
     def _differences(self) -> dict[str, str]:
         """Compare batches with their parts in several ways, and return the first differences that any way shows."""

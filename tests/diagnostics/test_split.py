@@ -1,5 +1,6 @@
 """A user's loss and metrics give the whole batch's result, or the job stops before its first update."""
 
+import random
 import threading
 from functools import cache, partial
 from types import SimpleNamespace
@@ -177,6 +178,14 @@ def right_losses_train(precision):
         assert [job.fit(points(64))["step"] for job in jobs] == [1] * len(jobs)
 
 
+def a_coin_that_no_seed_decides_is_not_refused():
+    """Two tosses agree half of the time, so two runs of the loss cannot show that it is deterministic."""
+    for seed in range(6):
+        coin = random.Random(2 * seed + torch.distributed.get_rank())
+        task = task_of(lambda *pair, coin=coin: F.cross_entropy(*pair) * coin.choice((1, 2)))
+        assert job_of(task).fit(points(64))["step"] == 1
+
+
 def evaluating(values, **members):
     return task_of(evaluate=lambda self, model, batch: values(model(batch[0]), batch[1]), **members)
 
@@ -270,6 +279,7 @@ BY_RANKS = {
         "anywhere": any_engine_any_size_and_any_loop,
         "gathered": a_gathered_loss_is_checked_across_the_ranks,
         "hidden": what_a_few_samples_would_hide_stops,
+        "coin": a_coin_that_no_seed_decides_is_not_refused,
         "weighted-rmse": a_weighted_rmse_stops,
         "untrained": a_tensor_that_would_not_be_trained_stops,
         "two-trainers": another_trainers_model_is_no_stranger,
