@@ -102,6 +102,11 @@ def _checkpoint_to_resume(request: JobRequest) -> StoredSettings | None:
         mirror = ""  # The user has turned the run's mirror off.
     resume, mirror = resume and str(resume), mirror and str(mirror)
     stored = stored_settings.find_for_resume(resume, request.folder, mirror, environment.was_restarted())
+    is_new_in_a_sweep = resume == "auto" and request.sweep and not (stored or request.has_checkpoints)
+    if is_new_in_a_sweep and (parent := request.parent_of_the_other_jobs()):
+        # A sweep of forks is being continued or extended. Its new job must not be the only one to start from scratch.
+        request.composed.resume = parent
+        return _checkpoint_to_resume(request)
     if not stored and resume not in (None, "auto") and not setting("model._target_"):
         # The config was to come from the checkpoint. Report why there is none, and not that the config is incomplete.
         downloads.manifest_at(resume, "latest")

@@ -13,11 +13,12 @@ from omegaconf import DictConfig, OmegaConf
 
 from harness.checkpoint import folder as checkpoints
 from harness.checkpoint import history_files
+from harness.checkpoint.remote import remote_storage
 from harness.checkpoint.stored_settings import StoredSettings
 from harness.cli.hydra_values import unresolved
 from harness.config.schema import Config
 from harness.credentials import redact_config, redact_text
-from harness.errors import HarnessError, Refusal, Stopped
+from harness.errors import HarnessError, Refusal, Stopped, listing
 from harness.files import write_json
 from harness.reporting import history, summary, sweep
 
@@ -98,13 +99,35 @@ class JobRequest:
             f"this one, set hydra.{section}.dir"
         ]
 
+    def parent_of_the_other_jobs(self) -> str | None:
+        """Return the checkpoint that the other jobs of this job's sweep were forked from, or None if they were not.
+
+        Raises:
+            Refusal: The other jobs have not all started from the same point.
+        """
+        others = (path.parents[1] for path in self.folder.parent.glob(f"*/{sweep.JOB}"))
+        parents = {sweep.read_job(folder).get("parent") for folder in others if folder != self.folder}
+        if len(parents) > 1:
+            starts = listing(sorted(parent or "new weights" for parent in parents))
+            raise Refusal(
+                f"this job has no checkpoint yet, and the other jobs of its sweep have started from {starts}.",
+                "Say where this job starts, with resume=PATH or resume=null in place of resume=auto.",
+            )
+        return next(iter(parents), None)
+
     def record_config(self) -> None:
-        """Write Hydra's usual files to `.hydra/`, without secrets. Also write the job's config hash and swept values.
+        """Write Hydra's usual files to `.hydra/`, without secrets. Also write the file `sweep.JOB`.
 
         conf/launching.yaml stops Hydra from writing its files itself. Hydra would write them before the job has checked
         the folder, and so could overwrite the files of another run.
         """
-        write_json(self.folder / sweep.JOB, redact_config({"identity": self.config_hash, "swept": self.swept}))
+        job: dict[str, Any] = {"identity": self.config_hash, "swept": self.swept}
+        if self.sweep and self.checkpoint and self.command == "train":
+            job["parent"] = sweep.read_job(self.folder).get("parent")
+            if not self.checkpoint.is_in_own_folder:
+                path = self.checkpoint.path
+                job["parent"] = path if remote_storage.is_url(path) else str(Path(path).resolve())
+        write_json(self.folder / sweep.JOB, redact_config(job))
         contents = {
             sweep.CONFIG: unresolved(self.effective or self.composed),
             Path(".hydra", "hydra.yaml"): {"hydra": unresolved(self.hydra)},

@@ -21,7 +21,9 @@ from harness.reporting import summary
 from harness.reporting.tables import format_number, format_table, write_csv
 
 CONFIG = Path(".hydra", "config.yaml")
-JOB = Path(".hydra", "job.json")  # the job's "identity", which is a hash of its config, and its "swept" settings
+# This file has the job's "identity", which is a hash of its config, and its "swept" settings. If a sweep has forked the
+# job from another run's checkpoint, the file names that checkpoint as the "parent".
+JOB = Path(".hydra", "job.json")
 # These settings say how a job is run, and not what it computes. Unless the sweep varies them, they are left out of the
 # job's identity and out of reports.
 OPERATIONAL_KEYS = ["resume", "trust", "loggers", "checkpoint.mirror", "data.allow_change"]

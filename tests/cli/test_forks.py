@@ -134,3 +134,14 @@ def test_a_fork_in_a_loop_of_ones_own_goes_on_from_its_own_mirror():
     on_ranks(1, partial(run, "fork", "parent", optimizer={"_target_": "torch.optim.AdamW", "lr": 0.5}, **mirror))
     assert config_of("mirror")["optimizer"]["lr"] == 0.5
     assert on_ranks(1, partial(run, "fork", "auto", **mirror)) == [0.5]
+
+
+def test_a_new_job_in_a_sweep_of_forks_starts_where_the_others_did():
+    train("parent", *ONE, "trainer.max_steps=2")
+    grid = ["train", "-m", *TOY, *ONE, "trainer.max_steps=4", "hydra.sweep.dir=sweep"]
+    cli(*grid, "optimizer.lr=0.1,0.2", "resume=parent")
+    cli("train", "resume=auto", "hydra.run.dir=parent", "trainer.max_steps=3")
+    assert cli(*grid, "optimizer.lr=0.1,0.2,0.3", "resume=auto").count("resumed at step 2 ") == 1
+    cli(*grid, "optimizer.lr=0.4")
+    assert "new weights" in cli(*grid, "optimizer.lr=0.5", "resume=auto", status=2)
+    assert "resumed at" not in cli(*grid, "optimizer.lr=0.5", "resume=null")
