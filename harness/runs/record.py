@@ -96,6 +96,10 @@ class RunRecord:
             lambda: data_changes.why_incomparable(resume.manifest, self._fingerprints, self._changes(), names)
         )
 
+    def changed_among(self, patterns: list[str]) -> list[str]:
+        """Return the keys that match the `patterns`, and whose values differ from the loaded checkpoint's."""
+        return [key for key in self._changes() if matches(key, patterns)]
+
     def _changes(self) -> dict[str, tuple[Any, Any]]:
         """Return the settings that differ from the loaded checkpoint's, each with its old and its new value."""
         return self._resume.changes(self._config, self._world) if self._resume else {}

@@ -48,6 +48,7 @@ _OF_THE_UPDATE = ["optimizer", "param_groups", "scheduler", "trainer.clip_norm",
 _OF_THE_UPDATE += ["trainer.layer_decay", "trainer.ema_warmup", "trainer.clip_norms"]
 _OF_THE_BATCHES = ["seed", "trainer.batch_size", "trainer.shuffle", "trainer.drop_last", "trainer.max_train_samples"]
 _OF_THE_BATCHES += ["loader.sampler", "loader.repeats", "trainer.batch_ramp", "loader.sampler_seed"]
+_OF_THE_BEST = ["trainer.monitor", "trainer.monitor_mode"]
 
 
 class Lifecycle:
@@ -194,6 +195,13 @@ class Lifecycle:
         if not loop.checkpoint_dir:
             self._note_idle("without a `folder`", ["checkpoint.keep", "checkpoint.asynchronous"])
         if reached := loop.triggers.limits_reached:
+            # Otherwise the folder would report the earlier job's results under the new settings.
+            if changed := self._components.record.changed_among([*_OF_THE_UPDATE, *_OF_THE_BATCHES, *_OF_THE_BEST]):
+                raise Refusal(
+                    f"the run has reached {listing(reached)} already, so a change of {listing(changed, 3)} can have "
+                    "no effect.",
+                    "Raise that limit, or resume from an earlier checkpoint.",
+                )
             self.note(f"the run has reached {listing(reached)} already, and so trains no further")
         decay, total = config.trainer.ema_decay, loop.updater.schedule.total
         if decay and total and not config.trainer.ema_warmup and (share := decay**total) > 0.5:

@@ -145,3 +145,12 @@ def test_a_new_job_in_a_sweep_of_forks_starts_where_the_others_did():
     cli(*grid, "optimizer.lr=0.4")
     assert "new weights" in cli(*grid, "optimizer.lr=0.5", "resume=auto", status=2)
     assert "resumed at" not in cli(*grid, "optimizer.lr=0.5", "resume=null")
+
+
+def test_a_change_that_no_step_is_left_for_is_refused():
+    train("run", *ONE, "trainer.max_steps=2")
+    before = summary("run"), sweep.config_of(Path("run"))
+    for folder, change in [("run", "trainer.monitor=val/accuracy"), ("run", "seed=5"), ("fork", "optimizer.lr=0.5")]:
+        assert "can have no effect" in refused("train", "resume=run", f"hydra.run.dir={folder}", change)
+    assert (summary("run"), sweep.config_of(Path("run"))) == before
+    assert "trains no further" in cli("train", "resume=auto", "hydra.run.dir=run", "engine=ddp")
