@@ -240,7 +240,7 @@ class Schedule:
             if configured is None:  # The optimizer chooses its own rate, as Adafactor can.
                 rates[group.label] = self_chosen_lr = float(current or 0.0)
                 continue
-            change: Settings = schedulers.changes(group) if schedulers else {"lr": current}
+            change: Settings = schedulers.changes(group) | schedulers.added(group) if schedulers else {"lr": current}
             if schedulers and current != configured and configured:  # The user's code has changed the group's rate.
                 change["lr"] = change["lr"] * current / configured
             change["lr"] = self._rescaled(change["lr"]) * lr_factor

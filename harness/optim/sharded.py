@@ -166,7 +166,7 @@ class ShardedOptimizer:
             HarnessError: An optimizer makes one parameter's update depend on another parameter.
         """
         self._last_changes = changes
-        before = {group: {key: group.settings.get(key) for key in change} for group, change in changes.items()}
+        before = {group: dict(group.settings) for group, change in changes.items()}
         for group, change in changes.items():
             group.settings.update(change)
         optimizers = self._of_phase(self._engine.phase)
@@ -343,7 +343,9 @@ def _undo_changes(settings: Settings, change: Settings, before: Settings) -> Non
     If the optimizer has multiplied its own rate by some factor during the step, the restored rate keeps that factor.
     """
     for key, value in change.items():
-        if settings[key] is value:
+        if key not in before:
+            settings.pop(key, None)
+        elif settings[key] is value:
             settings[key] = before[key]
         elif key == "lr":
             settings[key] = settings[key] * before[key] / value if value else before[key]

@@ -128,6 +128,10 @@ class TorchSchedulers:
         changed = [key for key, initial in group.configured.items() if key in copy and _differ(copy[key], initial)]
         return {key: copy[key] for key in (*changed, "lr")}
 
+    def added(self, group: LiveGroup) -> Settings:
+        """Return the entries that the scheduler has added to `group`, such as `initial_lr`."""
+        return {key: value for key, value in self._copies[group].items() if key in self._added_keys[group]}
+
     def advance_to(self, position: int, metrics: list[float]) -> None:
         """Step the schedulers until they have made `position` steps.
 
@@ -146,10 +150,7 @@ class TorchSchedulers:
     def encode(self) -> bytes:
         """Return the schedulers' state, with the settings that they have changed in or added to the groups."""
         states: list[Any] = [getattr(scheduler, "state_dict", dict)() for scheduler in self._schedulers]
-        scheduled = [
-            self.changes(group) | {key: value for key, value in copy.items() if key in self._added_keys[group]}
-            for group, copy in self._copies.items()
-        ]
+        scheduled = [self.changes(group) | self.added(group) for group in self._copies]
         try:
             return objects.encode((self.position, states, scheduled))
         except pickle.PickleError:  # The state may hold a function. A resume then replays the steps instead.

@@ -270,3 +270,32 @@ def test_a_hook_that_an_inner_backward_would_apply_twice_is_refused_but_a_mask_i
     assert on_ranks(2, run, 1) == [4, 4]
     with pytest.raises(Refusal, match="hook on 2.bias would run twice"):
         on_ranks(2, run, 0.1)
+
+
+class DampedSGD(torch.optim.SGD):
+    def step(self):
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.data -= group["lr"] * group.get("damping", 1.0) * parameter.grad
+
+
+class Damps(torch.optim.lr_scheduler.LRScheduler):
+    def get_lr(self):
+        for group in self.optimizer.param_groups:
+            group["damping"] = 1 / (2 + self.last_epoch)
+        return self.base_lrs
+
+
+def test_a_key_that_the_scheduler_adds_to_a_group_reaches_the_optimizer():
+    def run():
+        job = Trainer(net, "classification", lambda groups: DampedSGD(groups, lr=0.5), scheduler=Damps)
+        plain, (inputs, labels) = net(), points(8).tensors
+        plain.load_state_dict(job.state_dict())
+        scheduler = Damps(optimizer := DampedSGD(plain.parameters(), lr=0.5))
+        for _ in range(3):
+            job.step((inputs, labels))
+            F.cross_entropy(plain(inputs), labels).backward()
+            optimizer.step(), optimizer.zero_grad(), scheduler.step()
+        torch.testing.assert_close(job.state_dict(), dict(plain.state_dict()))
+
+    on_ranks(2, run)
