@@ -379,7 +379,8 @@ class Trainer:
     def log_histograms(self) -> None:
         """Collective. Log a histogram of each trainable parameter as `weights/NAME`.
 
-        Inside `on_before_update`, the unclipped gradients are logged too, as `gradients/NAME`.
+        Inside `on_before_update`, the unclipped gradients are logged too, as `gradients/NAME`. If the task has phases,
+        the tags there are `weights/PHASE/NAME` and `gradients/PHASE/NAME`, since two phases may share a parameter.
         """
         self._world.checked_barrier("make histograms")
         engine, step = self._components.engine, self.steps
@@ -390,7 +391,7 @@ class Trainer:
             tensors["gradients"], step = self._loop.updater.optimizer.gradients, step + 1
         for kind, own in tensors.items():
             for name, histogram in histograms_by_name(own, shards, self._world).items():
-                self._loop.reporter.histogram(f"{kind}/{name}", *histogram, step)
+                self._loop.reporter.histogram("/".join(filter(None, [kind, self.phase, name])), *histogram, step)
 
     def request_save(self) -> None:
         """Have all ranks save at this step.

@@ -11,9 +11,11 @@ from harness.models.generative import GAN
 from torch import nn
 
 from harness import Refusal, Trainer
+from harness.callbacks.histograms import Histograms
 from harness.optim.sam import SAM
 from harness.tasks import generative
 from tests import reference, toys
+from tests.reporting.test_tensorboard import events
 from tests.running import (
     ENGINES,
     assert_close,
@@ -196,6 +198,16 @@ def test_a_parameter_of_two_phases_is_updated_twice_by_one_optimizer(engine):
             optimizer.step()
             optimizer.zero_grad()
     assert_close(on_ranks(2, train_two_heads, engine)[0], model.state_dict())
+
+
+def test_each_phase_has_its_own_histograms():
+    def run():
+        settings = {"folder": "run", "trainer": {"batch_size": BATCH, "max_steps": 1}, "callbacks": Histograms(1)}
+        Trainer(SharedTrunk, TwoHeads(), **settings).fit(images_and_noise())
+
+    on_ranks(1, run)
+    tags = {tag for tag in events("run").Tags()["histograms"] if tag.startswith("gradients/") and "bias" in tag}
+    assert tags == {f"gradients/{phase}/{name}.bias" for phase, names in TwoHeads.phases.items() for name in names}
 
 
 def refusals_of_phases():
