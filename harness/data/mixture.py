@@ -95,6 +95,22 @@ def validation_sets(spec: Any) -> dict[str, tuple[Spec, float]] | None:
     }
 
 
+def spec_for_prediction(spec: Spec) -> Spec:
+    """Return the spec of the source like which `harness predict` prepares its input, for the mixture of `spec`.
+
+    That is the first source, unless that source is plain text and a later one has conversations. A model that has
+    trained on conversations must get its prompts through the chat template.
+    """
+    specs = (
+        source_spec(name, source, "train" if "train" in source else "val", spec)
+        for name, source in checked_sources(spec["sources"]).items()
+    )
+    first = next(specs)
+    if first["_target_"] != _TARGET_OF_KIND["text"]:
+        return first
+    return next((later for later in specs if later["_target_"] == _TARGET_OF_KIND["chat"]), first)
+
+
 def checked_sources(sources: Any) -> dict[str, dict[str, Any]]:
     """Return the entries of `sources` that are not null, each with its weight. Raises `Refusal` if one is invalid."""
     if not (isinstance(sources, Mapping) and any(sources.values())):

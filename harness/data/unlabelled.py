@@ -49,9 +49,8 @@ def spec_for(source: Any, data: Spec) -> tuple[Spec, Any]:
     if targets.is_spec(source):
         return source, data.get("collate")
     run_spec: Any = next((data[key] for key in ("val", "test", "train") if targets.is_spec(data.get(key))), {})
-    if run_spec.get("_target_") == mixture.TARGET:  # The input is prepared as the mixture's first source is.
-        name, first = next(iter(mixture.checked_sources(run_spec["sources"]).items()))
-        run_spec = mixture.source_spec(name, first, "train" if "train" in first else "val", run_spec)
+    if run_spec.get("_target_") == mixture.TARGET:
+        run_spec = mixture.spec_for_prediction(run_spec)
 
     def input_spec(target: str, keys: Iterable[str], **extra: Any) -> tuple[Spec, None]:
         settings = {key: run_spec[key] for key in keys if key in run_spec}

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch.utils.data import TensorDataset
 
-from harness.data import mixture
+from harness.data import mixture, unlabelled
 from harness.data.chat import chat, records
 from harness.data.formats import locations, tables
 from harness.data.loading import splits
@@ -106,3 +106,12 @@ def test_a_regression_on_a_table_of_classes_is_stopped():
 def test_a_tsv_file_of_one_column_may_have_commas():
     Path("a.tsv").write_text("text\nred, or blue\n")
     assert [cells for _, cells in tables.read_columns(Path("a.tsv"), ["text"], None, None)] == [["red, or blue"]]
+
+
+def test_a_mixture_with_conversations_anywhere_predicts_through_the_template():
+    write("a.jsonl")
+    Path("b.jsonl").write_text(json.dumps({"prompt": "a", "completion": "b"}))
+    sources = {"a": {"path": "a.jsonl"}, "b": {"path": "b.jsonl"}}
+    for names, is_chat in (("ab", True), ("ba", True), ("a", False)):
+        data = {"train": {"_target_": mixture.TARGET, "sources": {name: sources[name] for name in names}}}
+        assert unlabelled.spec_for("a.jsonl", data)[0]["is_chat"] == is_chat
