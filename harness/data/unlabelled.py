@@ -65,8 +65,7 @@ def spec_for(source: Any, data: Spec) -> tuple[Spec, Any]:
         return input_spec(*_OWN_INPUTS[kind])
     has_records = kind.startswith("image_shards.") and image_shards.makes_samples(run_spec.get("transform"))
     used_decoder = run_spec.get("_target_") in TARGETS and not has_records
-    suffixes = (text_files.suffix(Path(file)) for file in image_files.files_at(source))
-    if used_decoder and any(suffix in locations.SHARD_SUFFIXES for suffix in suffixes):
+    if used_decoder and _holds_shards(source):
         return input_spec("image_shards.unlabelled", _IMAGE_KEYS, image_column=run_spec.get("image_column"))
     if kind in ("chat.chat", "chat.datasets.chat", "text.text", "text.python_manual"):
         return input_spec("prompts.PromptFile", _PROMPT_KEYS, is_chat=kind.startswith("chat."))
@@ -79,6 +78,16 @@ def spec_for(source: Any, data: Spec) -> tuple[Spec, Any]:
     if kind in ("text_pairs.text_pairs", "text_table.text_table"):
         return input_spec("unlabelled.table", _TABLE_KEYS, like=kind.rpartition(".")[2])
     raise Refusal(f"the harness cannot prepare {source} as the run's own data was prepared.", _CURE)
+
+
+def _holds_shards(path: str) -> bool:
+    """Return whether the images at `path` are in tar or Parquet files, and are not files of their own.
+
+    A folder may have both kinds of files, such as images with a table of metadata. The more numerous kind decides.
+    """
+    images, others = image_files.partition(image_files.files_at(path))
+    shards = [file for file in others if text_files.suffix(Path(file)) in locations.SHARD_SUFFIXES]
+    return bool(shards) and len(shards) >= len(images)
 
 
 def images(path: str, like: str, skip_damaged: bool = False, **preparing: Any) -> ImageFolder:

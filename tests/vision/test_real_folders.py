@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import hydra
 import numpy as np
 import pytest
 import torch
@@ -15,6 +16,7 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from harness import Refusal, Trainer
+from harness.data import unlabelled
 from harness.data.coco import coco
 from harness.data.image_folder import image_folder
 from harness.data.mask_folder import mask_folder
@@ -191,3 +193,11 @@ def test_an_exported_processor_neither_swaps_channels_nor_crops_a_segmenters_inp
     red = torch.tensor([1.0, 0, 0]).view(3, 1, 1).expand(3, image["size"], image["size"])
     torch.testing.assert_close(torch.as_tensor(pixels), red)
     assert any("padded its images" in remark for remark in remarks) == is_annotated
+
+
+def test_an_archive_beside_the_images_does_not_replace_them_as_the_input():
+    for name in "abc":
+        save(f"input/{name}.png", Image.new("RGB", (8, 8)))
+    shutil.move(shutil.make_archive("old", "tar", "input", "a.png"), "input")
+    spec, _ = unlabelled.spec_for("input", {"val": {"_target_": "harness.data.image_folder.image_folder", "size": 8}})
+    assert names_in(hydra.utils.instantiate(spec)) == ["a", "b", "c"]
