@@ -49,6 +49,11 @@ def write(manifest: Manifest, folder: Path) -> list[str]:
     _write_generation_config(manifest, source, folder)
     image = manifest.get("preparation", {}).get("image")
     _write_image_processor(image, source, folder)
+    if image and image.get("is_annotated") and not any(folder.glob("*processor_config.json")):
+        remarks.append(
+            f"There is NO image processor, since the model's source has none. The run resized its images to "
+            f"{image['size']} pixels, and normalised them with mean {image['mean']} and std {image['std']}."
+        )
     if image and image.get("is_annotated") and not image["squash"]:
         remarks.append("The run padded its images to a square. The image processor does NOT: pad them before it.")
     if manifest.get("config", {}).get("data", {}).get("val_transform"):

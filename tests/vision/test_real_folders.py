@@ -201,3 +201,9 @@ def test_an_archive_beside_the_images_does_not_replace_them_as_the_input():
     shutil.move(shutil.make_archive("old", "tar", "input", "a.png"), "input")
     spec, _ = unlabelled.spec_for("input", {"val": {"_target_": "harness.data.image_folder.image_folder", "size": 8}})
     assert names_in(hydra.utils.instantiate(spec)) == ["a", "b", "c"]
+
+
+def test_an_export_with_no_image_processor_says_how_the_images_were_prepared():
+    image = {"size": 16, "mean": [0.25] * 3, "std": [0.5] * 3, "squash": True, "is_annotated": True}
+    (remark,) = hf_assets.write({"preparation": {"image": image}}, Path())
+    assert "NO image processor" in remark and "16 pixels" in remark and "0.25" in remark
