@@ -176,6 +176,12 @@ def open_pretrained(
     if "rows" not in hints and (rows := heads.row_order(model, labels)):  # The file is not the model's published one.
         hints = hints | {"rows": rows}
         notes.append(f"the head of {location} is for {listing(labels, 4)}; its outputs are put in the data's order")
+    if hints.get("rows") and config.optimizer_state:
+        raise Refusal(
+            f"the head of {location} has the data's classes in another order, and init.optimizer_state would keep "
+            "that order.",
+            "Leave out init.optimizer_state.",
+        )
     source = heads.with_rows_reordered(source, hints)
     tied_shapes = {alias: shapes[name] for alias, name in layout.aliases.items() if name in shapes}
     source, resized = resizing.with_embeddings_resized(source, model, shapes | tied_shapes)

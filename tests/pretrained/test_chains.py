@@ -56,6 +56,8 @@ def test_a_head_from_any_file_is_put_in_the_datas_order_and_a_teacher_pads_as_th
         job = Trainer(classifier("base"), task, reference.sgd, **settings)
         torch.testing.assert_close(job.state_dict()["score.weight"], published.score.weight.flip(0))
         assert job.step(next(job.batches())).parts["soft"] == pytest.approx(0, abs=1e-7)
+        with pytest.raises(Refusal, match="init.optimizer_state would keep that order"):
+            Trainer(classifier("base"), **settings | {"init": {"weights": "published", "optimizer_state": "state.pt"}})
         job = Trainer(classifier("base"), DISTILLATION | {"teacher": classifier("base")}, reference.sgd, **settings)
         with pytest.raises(Refusal, match="its head is random"):
             job.fit()
