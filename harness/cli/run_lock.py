@@ -36,6 +36,7 @@ class JobRequest:
         effective: The config that the job runs with, or None until it is decided. In a resume it differs from
             `composed`.
         config_hash: In a sweep, the hash that identifies the job's config.
+        environment_hash: In a sweep, a hash of the environment variables that the config reads, if it reads any.
         swept: In a sweep, the job's values of the settings that vary.
         sweep: In a sweep, the name of the sweep's folder.
     """
@@ -47,6 +48,7 @@ class JobRequest:
     checkpoint: StoredSettings | None = None
     effective: DictConfig | None = None
     config_hash: str | None = None
+    environment_hash: str | None = None
     swept: dict[str, Any] = field(default_factory=dict)
     sweep: str | None = None
 
@@ -122,6 +124,8 @@ class JobRequest:
         the folder, and so could overwrite the files of another run.
         """
         job: dict[str, Any] = {"identity": self.config_hash, "swept": self.swept}
+        if self.environment_hash:
+            job["environment"] = self.environment_hash
         if self.sweep and self.checkpoint and self.command == "train":
             job["parent"] = sweep.read_job(self.folder).get("parent")
             if not self.checkpoint.is_in_own_folder:

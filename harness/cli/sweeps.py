@@ -95,6 +95,8 @@ def dispatch(command: str, composed: DictConfig, checkpoint: StoredSettings | No
         finally:
             jobs.discard_if_empty(request.folder)
     request.config_hash = _config_hash(composed)
+    if variables := _variables_in(_deciding_settings(composed)):
+        request.environment_hash = _hash(variables)
     request.swept = _swept_values(composed, hydra)
     request.sweep = _sweep_folder().name
     _scrub_secrets(_sweep_folder() / "multirun.yaml")
@@ -249,16 +251,31 @@ def _config_hash(config: Any) -> str:
     The environment variables that the settings read are part of the hash, unless they hold a secret. Variables such
     as SLURM_JOB_ID and TMPDIR are left out too, since they change whenever a sweep is submitted again.
     """
+    settings = _deciding_settings(config)
+    return _hash(settings | _variables_in(settings))
+
+
+def _deciding_settings(config: Any) -> dict[str, Any]:
+    """Return the settings of `config` that are swept or can change the job's result, flat and unresolved."""
     flat = flatten({key: value for key, value in unresolved(config).items() if key != "hydra"})
     swept = _sweep_info()["keys"]
-    kept = {
+    return {
         key: value for key, value in flat.items() if not matches(key, sweep.OPERATIONAL_KEYS) or matches(key, swept)
     }
-    variables = {name: os.environ.get(name) for name in re.findall(r"oc\.env:\s*(\w+)", str(kept))}
-    for name, text in variables.items():
-        if not (credentials.names_a_secret(name, text) or re.search("JOB|TMP", name)):
-            kept[f"${name}"] = text
-    return hashlib.sha256(json.dumps(kept, sort_keys=True, default=str).encode()).hexdigest()[:10]
+
+
+def _variables_in(settings: dict[str, Any]) -> dict[str, str | None]:
+    """Return the values of the environment variables that the `settings` read and that are part of a job's hash."""
+    variables = {name: os.environ.get(name) for name in re.findall(r"oc\.env:\s*(\w+)", str(settings))}
+    return {
+        f"${name}": text
+        for name, text in variables.items()
+        if not (credentials.names_a_secret(name, text) or re.search("JOB|TMP", name))
+    }
+
+
+def _hash(values: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:10]
 
 
 def _swept_values(config: Any, hydra: Any) -> dict[str, Any]:

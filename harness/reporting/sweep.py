@@ -22,7 +22,8 @@ from harness.reporting.tables import format_number, format_table, write_csv
 
 CONFIG = Path(".hydra", "config.yaml")
 # This file has the job's "identity", which is a hash of its config, and its "swept" settings. If a sweep has forked the
-# job from another run's checkpoint, the file names that checkpoint as the "parent".
+# job from another run's checkpoint, the file names that checkpoint as the "parent". If the config reads environment
+# variables, "environment" is a hash of their values.
 JOB = Path(".hydra", "job.json")
 # These settings say how a job is run, and not what it computes. Unless the sweep varies them, they are left out of the
 # job's identity and out of reports.
@@ -120,7 +121,9 @@ def _settings_by_run(folders: list[Path]) -> dict[Path, dict[str, Any]]:
             seen[key, repr(swept[folder].get(key.split(".")[0]))].add(repr(value))
     kept = {key for (key, _), values in seen.items() if len(values) > 1 or key.split(".")[0] not in groups}
     return {
-        folder: choices | {key: value for key, value in configs[folder].items() if key in kept or key in choices}
+        folder: choices
+        | {key: value for key, value in configs[folder].items() if key in kept or key in choices}
+        | {"environment": read_job(folder).get("environment")}
         for folder, choices in swept.items()
     }
 
@@ -142,6 +145,11 @@ def format_report(runs: list[SweepRun]) -> str:
         ]
         if by_metric:
             sections.append("Each metric's last value, over seeds:\n" + _table(by_metric, list(by_metric[0])))
+    if repeats := sum(len(group) for group in _by_settings(runs) if _repeats_a_seed(group)):
+        sections.append(
+            f"{repeats} runs are in no mean over seeds, since some of them have the same settings and the same seed. "
+            "Report on a folder that has each run once."
+        )
     for place, run in enumerate(runs, start=1):
         if error := run.summary.get("error"):
             sections.append(
@@ -186,17 +194,28 @@ def _means_over_seeds(runs: list[SweepRun]) -> list[dict[str, Any]]:
     The row has the mean and the standard deviation of the runs' best values. Under "metrics", it has the same two
     statistics for the last value of each metric.
     """
-    groups = defaultdict(list)
-    for run in runs:
-        if "seed" in run.settings and run.summary["status"] == "finished" and (run.cost < math.inf or run.metrics):
-            groups[repr(run.settings | {"seed": None})].append(run)
+    groups = [group for group in _by_settings(runs) if not _repeats_a_seed(group)]
     rows = []
-    for group in sorted(groups.values(), key=lambda group: statistics.fmean(run.cost for run in group)):
+    for group in sorted(groups, key=lambda group: statistics.fmean(run.cost for run in group)):
         settings = {key: value for key, value in group[0].settings.items() if key != "seed"}
         names = dict.fromkeys(name for run in group for name in run.metrics)
         metrics = {name: _spread([run.metrics.get(name) for run in group]) for name in names}
         rows.append(settings | _spread([run.best.get("value") for run in group]) | {"metrics": metrics})
     return rows
+
+
+def _by_settings(runs: list[SweepRun]) -> list[list[SweepRun]]:
+    """Group the finished runs by all their settings but the seed. The result is empty if the seed does not vary."""
+    groups = defaultdict(list)
+    for run in runs:
+        if "seed" in run.settings and run.summary["status"] == "finished" and (run.cost < math.inf or run.metrics):
+            groups[repr(run.settings | {"seed": None})].append(run)
+    return list(groups.values())
+
+
+def _repeats_a_seed(group: list[SweepRun]) -> bool:
+    """Return whether two runs of `group` have one seed. A run that counted twice would shrink the spread."""
+    return len({repr(run.settings["seed"]) for run in group}) < len(group)
 
 
 def _spread(values: list[float | None]) -> dict[str, Any]:
@@ -207,4 +226,11 @@ def _spread(values: list[float | None]) -> dict[str, Any]:
 
 
 def _table(rows: list[dict[str, Any]], columns: list[str]) -> str:
-    return format_table(columns, [[format_number(row[column])[:60] for column in columns] for row in rows])
+    cells = [_shortened([format_number(row[column]) for row in rows]) for column in columns]
+    return format_table(columns, list(map(list, zip(*cells, strict=True))))
+
+
+def _shortened(column: list[str]) -> list[str]:
+    """Cut the long texts of a table's `column`, unless that would make two different texts equal."""
+    cut = [text if len(text) <= 60 else text[:57] + "..." for text in column]
+    return cut if len(set(cut)) == len(set(column)) else column

@@ -1,0 +1,24 @@
+"""What a user reads after a run is what the run did: in the report, in TensorBoard and in the choice of the best."""
+
+from pathlib import Path
+
+from harness.reporting import sweep
+from tests.running import TOY, cli
+
+
+def test_a_report_pools_neither_two_environments_nor_a_repeated_seed(monkeypatch):
+    grid = ["train", "-m", *TOY, "launch.nproc=1", "trainer.max_steps=1", "optimizer.lr='${oc.decode:${oc.env:LR}}'"]
+    for rate, seeds in (("0.1", "0,1"), ("0.2", "2,3")):
+        monkeypatch.setenv("LR", rate)
+        cli(*grid, f"seed={seeds}", "hydra.sweep.dir=all/first")
+    means = sweep._means_over_seeds(sweep.rank(sweep.find_runs(Path("all"))))
+    assert [row["seeds"] for row in means] == [2, 2]
+    cli(*grid, "seed=2,3", "hydra.sweep.dir=all/second")
+    assert [row["seeds"] for row in sweep._means_over_seeds(sweep.rank(sweep.find_runs(Path("all"))))] == [2]
+    assert "4 runs are in no mean" in cli("report", "all")
+
+
+def test_a_table_keeps_the_part_of_a_long_value_that_differs():
+    rows = [{"root": "x" * 70 + name, "note": "y" * 70} for name in ("clean", "noisy")]
+    table = sweep._table(rows, ["root", "note"])
+    assert "clean" in table and "noisy" in table and "y..." in table
