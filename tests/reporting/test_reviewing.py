@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
+from tensorboard.plugins.hparams import metadata
+
 from harness.reporting import sweep
-from tests.running import TOY, cli
+from tests.reporting.test_tensorboard import events
+from tests.running import TOY, cli, train
 
 
 def test_a_report_pools_neither_two_environments_nor_a_repeated_seed(monkeypatch):
@@ -22,3 +25,12 @@ def test_a_table_keeps_the_part_of_a_long_value_that_differs():
     rows = [{"root": "x" * 70 + name, "note": "y" * 70} for name in ("clean", "noisy")]
     table = sweep._table(rows, ["root", "note"])
     assert "clean" in table and "noisy" in table and "y..." in table
+
+
+def test_runs_whose_folders_have_one_name_are_different_trials():
+    def trial(run):
+        train(run, "launch.nproc=1", "trainer.max_steps=1")
+        content = events(run).PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
+        return metadata.parse_session_start_info_plugin_data(content).group_name
+
+    assert trial("baseline/seed0") != trial("ours/seed0")

@@ -42,7 +42,8 @@ class TensorBoard:
         for key, value in hparams.items():
             if not isinstance(value, str | int | float):
                 hparams[key] = json.dumps(value)
-        for summary in (_hparams_columns(hparams, run.monitor), hparams_pb(hparams, trial_id=run.name)):
+        trial = f"{run.name} {run.id[:6]}"  # The HParams tab averages the runs that have the same trial id.
+        for summary in (_hparams_columns(hparams, run.monitor), hparams_pb(hparams, trial_id=trial)):
             self._writer.file_writer.add_event(Event(summary=summary), 0)
         # The Custom Scalars tab is laid out from the names of a validation's metrics. A resumed job may end before it
         # validates, so it takes those names from an earlier validation in metrics.jsonl.
