@@ -69,10 +69,11 @@ class Segmentation(WeightedCrossEntropy):
     def summarize(self, totals: Mapping[str, Tensor], count: int) -> dict[str, Any]:
         """Return the loss, mIoU, Dice score and pixel accuracy, from pixel counts over all images together.
 
-        The mIoU and the Dice score are means over the classes that occur in the masks or in the predictions.
+        The mIoU and the Dice score are means over the classes that occur in the masks or in the predictions. The
+        ignored label is not a class, even if the model has an output for it.
         """
         hits, pixels = totals["hits"], totals["support"].sum()
-        areas = totals["predicted"] + totals["support"]  # the union plus the intersection
+        areas = self._areas(totals)
         return {
             "loss": totals["loss"] / pixels,
             "miou": (hits / (areas - hits))[areas > 0].mean(),
@@ -81,8 +82,8 @@ class Segmentation(WeightedCrossEntropy):
         }
 
     def summarize_classes(self, totals: Mapping[str, Tensor], values: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Return each class's IoU, which is NaN for a class that neither occurs nor is predicted."""
-        return {"iou": totals["hits"] / (totals["predicted"] + totals["support"] - totals["hits"])}
+        """Return each class's IoU, which is NaN for a class that is ignored, or neither occurs nor is predicted."""
+        return {"iou": totals["hits"] / (self._areas(totals) - totals["hits"])}
 
     def predict(self, model: nn.Module, inputs: Any) -> dict[str, Tensor]:
         """Return the class that `model` predicts for each pixel, at the resolution of `inputs`."""
@@ -90,6 +91,11 @@ class Segmentation(WeightedCrossEntropy):
         if isinstance(inputs, Tensor) and inputs.dim() == logits.dim():
             logits = _resized(logits, inputs.shape[2:])
         return {"mask": logits.argmax(1)}
+
+    def _areas(self, totals: Mapping[str, Tensor]) -> Tensor:
+        """Return each class's union plus its intersection, in pixels. The area of the ignored label is 0."""
+        areas = totals["predicted"] + totals["support"]
+        return areas * (torch.arange(len(areas), device=areas.device) != self.ignore_index)
 
     def _unpack(self, batch: Any) -> tuple[Any, Tensor]:
         inputs, masks = unpack(batch)

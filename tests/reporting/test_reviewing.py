@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+import torch
 from tensorboard.plugins.hparams import metadata
+from torch import nn
 
 from harness.reporting import sweep
+from harness.tasks.segmentation import Segmentation
 from tests.reporting.test_tensorboard import events
 from tests.running import TOY, cli, train
 
@@ -34,3 +37,14 @@ def test_runs_whose_folders_have_one_name_are_different_trials():
         return metadata.parse_session_start_info_plugin_data(content).group_name
 
     assert trial("baseline/seed0") != trial("ours/seed0")
+
+
+def test_the_ignored_label_is_no_class_even_if_it_is_predicted():
+    task, truth, predicted = (
+        Segmentation(ignore_index=0),
+        torch.tensor([[[0, 1, 1, 2]]]),
+        torch.tensor([[[1, 0, 1, 2]]]),
+    )
+    totals = task.evaluate(nn.Identity(), (nn.functional.one_hot(predicted).movedim(-1, 1).float(), truth))
+    assert task.summarize(totals, 1)["miou"] == (1 / 2 + 1) / 2
+    assert task.summarize_classes(totals, {})["iou"].isnan().tolist() == [True, False, False]
