@@ -133,8 +133,15 @@ class Classification(WeightedCrossEntropy):
         return {} if math.isnan(area) and not self.auroc and not scores.isnan().any() else {"auroc": area}
 
     def summarize_classes(self, totals: Mapping[str, Tensor], values: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Return each class's precision, recall and F1."""
-        return class_scores(totals)
+        """Return each class's precision, recall and F1.
+
+        A class with no samples has no recall, and if it is not predicted either, it has no score at all. A missing
+        score is NaN.
+        """
+        has_samples = totals["support"] > 0
+        occurs = has_samples | (totals["predicted"] > 0)
+        scores = class_scores(totals)
+        return {name: scores[name].where(has_samples if name == "recall" else occurs, math.nan) for name in scores}
 
     def predict(self, model: nn.Module, inputs: Any) -> dict[str, Tensor]:
         """Run `model` on `inputs`, and return the likeliest class and its probability.

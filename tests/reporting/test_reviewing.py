@@ -7,6 +7,7 @@ from tensorboard.plugins.hparams import metadata
 from torch import nn
 
 from harness.reporting import sweep
+from harness.tasks.classification import Classification
 from harness.tasks.segmentation import Segmentation
 from tests.reporting.test_tensorboard import events
 from tests.running import TOY, cli, train
@@ -48,3 +49,10 @@ def test_the_ignored_label_is_no_class_even_if_it_is_predicted():
     totals = task.evaluate(nn.Identity(), (nn.functional.one_hot(predicted).movedim(-1, 1).float(), truth))
     assert task.summarize(totals, 1)["miou"] == (1 / 2 + 1) / 2
     assert task.summarize_classes(totals, {})["iou"].isnan().tolist() == [True, False, False]
+
+
+def test_a_class_with_no_validation_sample_has_no_recall():
+    task = Classification()
+    totals = task.evaluate(nn.Identity(), (torch.eye(3)[:2], torch.tensor([0, 0])))
+    scores = {name: values.nan_to_num(-1).tolist() for name, values in task.summarize_classes(totals, {}).items()}
+    assert scores["recall"] == [0.5, -1, -1] and scores["precision"] == [1, 0, -1]
