@@ -4,13 +4,18 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-# A metric is minimised if its name contains one of these substrings, or has one of the words below as a whole word.
-_MINIMISED_SUBSTRINGS = "loss|perplexity|error|mae|mse"
+# A metric is minimised if its name contains one of these substrings.
+_MINIMISED_SUBSTRINGS = "loss|perplexity|error"
+# Any other metric is maximised if the last word of its name is such a score. `mae_knn_accuracy` is an example.
+_SCORE = r"(acc|accuracy|m?iou|dice|auroc|auc)\d*"
+# The remaining metrics are minimised if a word of the name ends in mse or mae, or is one of these words. The word may
+# be followed by a number of samples, as in `fid50k`.
 _MINIMISED_WORDS = {
     *("wer", "cer", "ter", "mer", "wil", "der", "eer", "err", "fpr", "fnr", "far", "frr"),
     *("nll", "ppl", "bpc", "bpb", "bpd", "bits", "entropy", "ce", "xent", "kl", "kld", "divergence", "brier", "ece"),
     *("fid", "kid", "fvd", "fad", "lpips", "mape", "smape", "rmsd", "rmsle", "msle", "mase", "l1", "l2", "crps"),
     *("epe", "ade", "fde", "mpjpe", "absrel", "distance", "dist", "chamfer", "hausdorff", "hd95", "regret", "cost"),
+    *("sfid", "cmmd", "mmd", "niqe", "brisque", "assd", "asd", "nme", "silog", "sqrel", "cfid", "fdd"),
 }
 
 
@@ -34,5 +39,12 @@ def direction_of(metric: str, configured: str, declared: Mapping[str, bool]) -> 
     if metric in declared:
         return Direction("max" if declared[metric] else "min", "as the task says")
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", metric).lower()  # splits camel case into words
-    is_minimised = re.search(_MINIMISED_SUBSTRINGS, name) or _MINIMISED_WORDS & set(re.split(r"[\W_]+", name))
+    words = re.split(r"[\W_]+", re.sub(r"(abs|sq)[\W_]rel", r"\1rel", name))
+    has_minimised_word = any(map(_is_minimised, words)) and not re.fullmatch(_SCORE, words[-1])
+    is_minimised = re.search(_MINIMISED_SUBSTRINGS, name) or has_minimised_word
     return Direction("min" if is_minimised else "max", "guessed from its name; trainer.monitor_mode sets it")
+
+
+def _is_minimised(word: str) -> bool:
+    stem = re.sub(r"\d+k?$", "", word)
+    return word in _MINIMISED_WORDS or stem in _MINIMISED_WORDS or stem.endswith(("mse", "mae"))

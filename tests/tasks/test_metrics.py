@@ -42,13 +42,40 @@ def test_ranking_metrics_are_scikit_learns_with_ties(pairs):
     )
 
 
-@pytest.mark.parametrize("name", ["wer", "cer", "valFID", "test_nll", "rmse", "top1_error", "bits_per_byte"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "wer",
+        "cer",
+        "valFID",
+        "test_nll",
+        "rmse",
+        "top1_error",
+        "bits_per_byte",
+        "fid50k_full",
+        "sfid",
+        "abs_rel",
+        "l1",
+        "mse2d",
+    ],
+)
 def test_a_name_that_means_an_error_is_minimised(name):
     assert direction_of(name, "auto", {}).mode == "min" and direction_of(name, "auto", {name: True}).mode == "max"
 
 
 @pytest.mark.parametrize(
-    "name", ["accuracy", "f1", "answer_match", "confidence", "certainty", "bleu", "hits_per_query"]
+    "name",
+    [
+        "accuracy",
+        "f1",
+        "answer_match",
+        "confidence",
+        "certainty",
+        "bleu",
+        "hits_per_query",
+        "semseg_pq",
+        "mae_knn_accuracy",
+    ],
 )
 def test_other_names_are_maximised(name):
     assert direction_of(name, "auto", {}).mode == "max" and direction_of(name, "min", {name: True}).mode == "min"
