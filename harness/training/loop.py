@@ -329,7 +329,7 @@ class Loop:
         """Compare a scheduled validation's `metrics` with the best, give them to the schedule, and log them."""
         is_extra = not self.triggers.is_validation_due  # This validation is made only because the run ends.
         self.progress.record_validation(metrics, self.config.trainer, is_extra)
-        if not is_extra:
+        if not is_extra and self.progress.monitor in metrics:
             self.updater.schedule.observe(metrics)
         self.reporter.validation(metrics, is_scheduled=True)
 

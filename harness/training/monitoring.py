@@ -1,6 +1,7 @@
 """Choosing the monitored metric, which picks the best checkpoint, and whether higher or lower is better."""
 
 import difflib
+import re
 from dataclasses import replace
 
 from harness.config.schema import TrainerConfig
@@ -51,8 +52,10 @@ def require_known(monitor: str, names: list[str], callbacks_may_log: bool) -> No
     """Refuse a `monitor` that is not among the `names` of a validation's metrics.
 
     If `callbacks_may_log` is true, a callback may supply the metric later. Then the monitor is refused only if it looks
-    like a misspelling of one of the names.
+    like a misspelling of one of the names. A name with other digits, such as `top3_accuracy` beside `top5_accuracy`, is
+    no misspelling.
     """
-    metrics = [name.removeprefix("val/") for name in names]
+    digits = re.findall(r"\d", monitor)
+    metrics = [name.removeprefix("val/") for name in names if re.findall(r"\d", name) == digits]
     if not callbacks_may_log or difflib.get_close_matches(monitor.removeprefix("val/"), metrics, cutoff=0.85):
         require_metric(monitor, names)

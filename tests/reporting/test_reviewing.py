@@ -2,15 +2,18 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 from tensorboard.plugins.hparams import metadata
 from torch import nn
 
+from harness import Refusal
 from harness.reporting import sweep
 from harness.tasks.classification import Classification
 from harness.tasks.segmentation import Segmentation
 from tests.reporting.test_tensorboard import events
-from tests.running import TOY, cli, train
+from tests.running import TOY, cli, on_ranks, train
+from tests.training.test_changed_resumes import fit, points
 
 
 def test_a_report_pools_neither_two_environments_nor_a_repeated_seed(monkeypatch):
@@ -56,3 +59,28 @@ def test_a_class_with_no_validation_sample_has_no_recall():
     totals = task.evaluate(nn.Identity(), (torch.eye(3)[:2], torch.tensor([0, 0])))
     scores = {name: values.nan_to_num(-1).tolist() for name, values in task.summarize_classes(totals, {}).items()}
     assert scores["recall"] == [0.5, -1, -1] and scores["precision"] == [1, 0, -1]
+
+
+class Logs:
+    """Logs the step's negative as `name`, and a picture, in every `every`th step. It fails once, in step `fails_at`."""
+
+    def __init__(self, name, every, fails_at=None):
+        self.name, self.every, self.fails_at = name, every, fails_at
+
+    def on_step_end(self, trainer, stats):
+        if trainer.steps == self.fails_at:
+            raise InterruptedError
+        if trainer.steps % self.every == 0:
+            trainer.log({self.name: -trainer.steps})
+            trainer.log_image("val/picture", torch.zeros(3, 2, 2))
+
+
+def test_a_callbacks_monitor_may_resemble_a_metric_and_miss_a_validation():
+    def run(name):
+        trainer = {"max_steps": 8, "val_every": 3, "monitor": name, "monitor_mode": "min", "patience": 1}
+        return fit(name, val=points(8), trainer=trainer, callbacks=Logs(name, 3), scheduler="plateau")
+
+    (summary,) = on_ranks(1, run, "val/accuracy2")
+    assert (summary["step"], summary["best"]["step"]) == (8, 6)
+    with pytest.raises(Refusal, match="Did you mean val/accuracy"):
+        on_ranks(1, run, "val/acuracy")

@@ -128,11 +128,14 @@ class Progress:
         The step is the new best if its monitored metric beats the best so far by more than `config.min_delta`.
         `is_extra` says that the validation was made only because the run ends. It then uses up no patience, since the
         run may be extended later.
+
+        The first validation must have the monitored metric. A later one that lacks the metric is not compared, and uses
+        up no patience, since a callback may compute a costly metric only now and then.
         """
-        if self.monitor:
+        if self.monitor and self.best_step is None and not self.since_best:
             require_metric(self.monitor, list(metrics))
         self.validated_step, self.metrics = self.step, metrics
-        if not self.monitor:
+        if self.monitor is None or self.monitor not in metrics:
             return
         value, sign = metrics[self.monitor], 1 if self.mode == "max" else -1
         # A model that puts out NaN still gets an accuracy, which means nothing.
