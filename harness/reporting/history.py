@@ -7,7 +7,7 @@ history, so that each tag keeps one value per step. Nothing is deleted: the cut 
 
 import json
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from harness.reporting import summary
 
 CONFIG_TAG = "config"  # the tag of the config's text in TensorBoard
 BY_TOKENS = "by_tokens/"  # the prefix of the TensorBoard curves whose x-axis is the number of tokens, not the step
+VALIDATION_PREFIXES = ("val/", "val_raw/", "val_by_class/")
 # The tags of the config, the hyperparameters and the charts' layout. Every job of a run, including one that resumes,
 # logs these again at step 0. So `rewind` cuts the copies that an earlier job has logged.
 _WRITTEN_BY_EACH_JOB = (CONFIG_TAG + "/", "_hparams_/", "custom_scalars__config__")
@@ -54,12 +55,13 @@ def copy(source: Path, run: Path) -> None:
         history_files.replace_with_copy(run, path.relative_to(source).as_posix(), path.read_bytes())
 
 
-def rewind(run: Path, step: int, validated: bool, tokens: int = 0) -> None:
+def rewind(run: Path, step: int, validated: bool, tokens: int = 0, kept_tags: Collection[str] = ()) -> None:
     """Cut from the history in the folder `run` everything that was logged after the checkpoint of `step`.
 
     `validated` says whether the checkpoint was saved after that step's validation. If not, the step's validation and
-    checkpoint metrics are cut too, since the resumed run will log them again. `tokens` is the number of tokens that
-    the run had trained on at `step`, and says where to cut the curves whose x-axis is in tokens.
+    checkpoint metrics are cut too, since the resumed run will log them again. The exception is the `kept_tags`,
+    which the user's code had logged at that step before the save. `tokens` is the number of tokens that the run had
+    trained on at `step`, and says where to cut the curves whose x-axis is in tokens.
     """
     # The commands import this module at start-up, and should not have to wait for tensorboard.
     from tensorboard.compat.proto.event_pb2 import Event
@@ -68,7 +70,8 @@ def rewind(run: Path, step: int, validated: bool, tokens: int = 0) -> None:
         if tag.startswith(BY_TOKENS):
             return is_kept(step, tag.removeprefix(BY_TOKENS)) if logged_step == tokens else logged_step < tokens
         if logged_step == step > 0:
-            return validated or not tag.startswith(("val/", "val_raw/", "val_by_class/", "perf/checkpoint"))
+            is_kept_tag = tag.removesuffix("/text_summary") in kept_tags  # TensorBoard's writer extends a text's tag.
+            return validated or is_kept_tag or not tag.startswith((*VALIDATION_PREFIXES, "perf/checkpoint"))
         return logged_step < step and not (logged_step == 0 and tag.startswith(_WRITTEN_BY_EACH_JOB))
 
     def keeps_line(line: bytes) -> bool:

@@ -300,7 +300,8 @@ def prepare(run: RunSpec, run_id: str, resume: ResumePoint | None, warn: Callabl
     if source.name.startswith("superseded-"):
         warn(f"later training has replaced the metrics of {source.name}, so this run's history starts empty")
         step = 0
-    history.rewind(run.folder, step, progress["validated_step"] == step, (step and progress.get("tokens")) or 0)
+    tokens, kept_tags = (step and progress.get("tokens")) or 0, resume.manifest.get("logged", {}).get("tags", [])
+    history.rewind(run.folder, step, progress["validated_step"] == step, tokens, kept_tags)
 
 
 def _set_aside_after(run: RunSpec, step: int, warn: Callable[[str], None]) -> None:

@@ -179,6 +179,7 @@ def build_components(
             "ema": updater.ema,
             **{f"scaler.{name}".rstrip("."): LossScaleState(scaler) for name, scaler in updater.scalers.items()},
             "progress": progress,
+            "logged": reporter,
             "bookmark": DataLoaderEntry(progress, world, console.notes),
             **_object_entries(hooks, engine, console),
             **task_states,

@@ -287,6 +287,7 @@ class Loop:
         If the validation raises an error, the training so far is saved before the error propagates.
         """
         self.updater.finish_pending_step()
+        self.reporter.begin_validation()
         if self.checkpoint_dir and self.world.size > 1 and not self._has_validated:
             # Save before the job's first validation. If that validation fails on only some ranks, the others may be
             # stuck in a collective call, and then no save is possible afterwards.

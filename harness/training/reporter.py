@@ -10,9 +10,10 @@ import torch
 
 from harness import seeding
 from harness.checkpoint import history_files
+from harness.checkpoint.state_registry import SavedState, State
 from harness.engines.base import Engine
 from harness.files import strict_json
-from harness.reporting import summary
+from harness.reporting import history, summary
 from harness.reporting.console import Console
 from harness.reporting.loggers.base import BEST_TAG, TOKENS_TAG, RunInfo
 from harness.reporting.loggers.group import Loggers
@@ -66,6 +67,8 @@ class Reporter:
         self._loss_parts: dict[str, list[float]] = {}  # Each named part's values since the last logged step.
         self._steps_since_line = 0
         self._logged_at: dict[str, int] = {}  # The step at which each name was last logged.
+        # The step at which `fit` last began a validation, and the names that had been logged at that step until then.
+        self._before_validation: tuple[int, set[str]] = -1, set()
         self._validated: dict[str, float] = {}  # The metrics of validations that the user's own loop asked for.
         self._test: dict[str, Any] = {}
         self._stall_s = 0.0
@@ -116,6 +119,7 @@ class Reporter:
             return
         if self.loggers.take("log_image") or self.loggers.take("log_text"):
             for tag, content in exhibits:
+                self._logged_at[tag] = step
                 self._tell_loggers("log_text" if isinstance(content, str) else "log_image", tag, content, step)
 
     def histogram(self, tag: str, counts: list[float], edges: list[float], step: int) -> None:
@@ -139,6 +143,7 @@ class Reporter:
             if len(scores) <= most and not math.isnan(score)
         }
         if values:
+            self._logged_at |= dict.fromkeys(values, self._progress.step)
             self._write(values, self._progress.step)
 
     def count_step(self, stats: StepStats) -> None:
@@ -206,6 +211,10 @@ class Reporter:
             by_rank = torch.cat([load.view(self._engine.config.ep_size, -1).mean(1) for load in loads])
             extremes = {"max": by_expert.max(), "min": by_expert.min(), "rank_max": by_rank.max()}
             self.log({f"train/expert_load_{name}": float(value) for name, value in extremes.items()})
+
+    def begin_validation(self) -> None:
+        """Note that `fit` begins a validation. If that validation does not finish, a resumed run repeats it."""
+        self._before_validation = self._progress.step, self.names_of_this_step
 
     def validation(self, metrics: dict[str, float], is_scheduled: bool) -> None:
         """Log a validation's `metrics`.
@@ -275,6 +284,28 @@ class Reporter:
         if self._run and self._run.folder and self._engine.world.is_main:
             summary.write(self._run.folder, content)
         return content
+
+    def state_dict(self) -> State:
+        """Return what a resumed run must know of the values that the user's code has logged between validations.
+
+        "tags" are the validation tags that were logged at the present step, but not by a validation of `fit`. A resumed
+        run does not log them again, so `history.rewind` keeps them. "monitored" has the monitored metric, if that has
+        been logged since the last validation.
+        """
+        step, names = self._before_validation
+        names = names if step == self._progress.step else self.names_of_this_step
+        tags = sorted(name for name in names if name.startswith(history.VALIDATION_PREFIXES))
+        monitor = str(self._progress.monitor)
+        monitored = {
+            name: repr(value) for name, value in self.since_validation.items() if monitor in (name, f"val/{name}")
+        }
+        return State(info={"tags": tags, "monitored": monitored} if tags or monitored else None)
+
+    def load_state_dict(self, saved: SavedState) -> None:
+        """Restore what `state_dict` has put into `saved`. The progress must be loaded first."""
+        info = saved.info or {"tags": [], "monitored": {}}
+        self._logged_at, self._before_validation = dict.fromkeys(info["tags"], self._progress.step), (-1, set())
+        self.since_validation = {name: float(text) for name, text in info["monitored"].items()}
 
     def close(self) -> None:
         """Tell the loggers the run's last status, and close them and metrics.jsonl."""

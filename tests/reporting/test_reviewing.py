@@ -7,13 +7,13 @@ import torch
 from tensorboard.plugins.hparams import metadata
 from torch import nn
 
-from harness import Refusal
+from harness import Refusal, Trainer
 from harness.reporting import sweep
 from harness.tasks.classification import Classification
 from harness.tasks.segmentation import Segmentation
 from tests.reporting.test_tensorboard import events
 from tests.running import TOY, cli, on_ranks, train
-from tests.training.test_changed_resumes import fit, points
+from tests.training.test_changed_resumes import SGD, fit, logged, net, points
 
 
 def test_a_report_pools_neither_two_environments_nor_a_repeated_seed(monkeypatch):
@@ -84,3 +84,27 @@ def test_a_callbacks_monitor_may_resemble_a_metric_and_miss_a_validation():
     assert (summary["step"], summary["best"]["step"]) == (8, 6)
     with pytest.raises(Refusal, match="Did you mean val/accuracy"):
         on_ranks(1, run, "val/acuracy")
+
+
+def test_what_a_callback_has_logged_before_a_checkpoint_survives_the_resume():
+    def run(fails_at):
+        settings = {"batch_size": 16, "max_steps": 6, "val_every": 6, "monitor": "val/fid"}
+        settings = {"trainer": settings, "checkpoint": {"every": 4, "asynchronous": False}, "resume": "auto"}
+        job = Trainer(net, optimizer=SGD, folder="run", callbacks=Logs("val/fid", 4, fails_at), **settings)
+        return job.fit(points(), points(8))
+
+    with pytest.raises(Exception, match="InterruptedError"):
+        on_ranks(2, run, 5)
+    assert on_ranks(2, run, None)[0]["best"]["value"] == -4
+    assert 4 in logged("run", "val/fid") and [event.step for event in events("run").Images("val/picture")] == [4]
+
+
+def test_a_validation_in_a_loop_of_ones_own_survives_the_resume():
+    def run():
+        job = Trainer(net, optimizer=SGD, folder="run", resume="auto")
+        job.step(points(8).tensors)
+        job.validate(points(8))
+        job.save()
+
+    on_ranks(1, run), on_ranks(1, run)
+    assert list(logged("run", "val/loss")) == [1, 2]
