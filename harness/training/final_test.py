@@ -14,13 +14,15 @@ from harness.data.loading.source import DataSource
 from harness.engines.shards import Shard
 from harness.init.sharding import load_for_evaluation
 from harness.training.build import TrainerComponents
+from harness.training.evaluation_sets import of_plain_weights
 
 
 def run(components: TrainerComponents, data: DataSource) -> dict[str, Any]:
     """Collective. Evaluate the test set `data` with the Trainer's `components`, and log the metrics.
 
     The best checkpoint's weights are loaded for the evaluation, and the run's last weights are put back afterwards. If
-    there is no best checkpoint, the last weights are evaluated.
+    there is no best checkpoint, the last weights are evaluated. If the run keeps a moving average but monitors a metric
+    of the plain weights, then the plain weights are evaluated too, as `test_raw`.
 
     Returns:
         The `step` whose weights were evaluated, and the `metrics`.
@@ -35,15 +37,24 @@ def run(components: TrainerComponents, data: DataSource) -> dict[str, Any]:
                 f"the best weights, of step {best}, are in no checkpoint, so data.test gets the last ones"
             )
             path = None
-    with loop.reporter.pause(), loop.evaluator.active(), _weights_of(path, components) if path else nullcontext():
-        metrics = loop.evaluator.validate(loop.task, data, "test").metrics
+
+    def metrics_with(ema: bool) -> dict[str, float]:
+        weights = _weights_of(path, components, ema) if path else nullcontext()
+        with loop.reporter.pause(), loop.evaluator.active(ema), weights:
+            return loop.evaluator.validate(loop.task, data, "test").metrics
+
+    metrics = metrics_with(ema=True)
+    if str(loop.progress.monitor).startswith("val_raw/"):
+        metrics |= of_plain_weights(metrics_with(ema=False))
     loop.reporter.log(metrics)
     return {"step": best if path else step, "metrics": metrics}
 
 
 @contextmanager
-def _weights_of(path: Path, components: TrainerComponents) -> Iterator[None]:
+def _weights_of(path: Path, components: TrainerComponents, ema: bool) -> Iterator[None]:
     """Give the model and the task the weights of the checkpoint at `path` inside the block.
+
+    If `ema` is true and the checkpoint has a moving average, the weights are that average.
 
     Use this context inside `Evaluator.active`, which afterwards restores the buffers, the modules' extra state, and the
     step that `harness.current_step()` returns.
@@ -69,8 +80,8 @@ def _weights_of(path: Path, components: TrainerComponents) -> Iterator[None]:
     try:
         with liveness.phase("load"):
             if "task_tensors" in entries:
-                entries["task_tensors"].load(stored, manifest, bool(manifest["ema"]))
-            load_for_evaluation(components.model, stored, manifest, bool(manifest["ema"]))
+                entries["task_tensors"].load(stored, manifest, ema and bool(manifest["ema"]))
+            load_for_evaluation(components.model, stored, manifest, ema and bool(manifest["ema"]))
             for name, state in task_states.items():
                 state.load_state_dict(SavedState(stored, manifest.get(name), manifest))
         liveness.set_step(manifest["progress"]["step"])

@@ -108,3 +108,11 @@ def test_a_validation_in_a_loop_of_ones_own_survives_the_resume():
 
     on_ranks(1, run), on_ranks(1, run)
     assert list(logged("run", "val/loss")) == [1, 2]
+
+
+@pytest.mark.parametrize("mode", ["min", "max"])
+def test_the_weights_that_were_monitored_are_tested(mode):
+    trainer = {"max_steps": 4, "val_every": 2, "ema_decay": 0.9, "monitor": "val_raw/loss", "monitor_mode": mode}
+    (summary,) = on_ranks(1, lambda: fit("run", val=points(), test=points(), trainer=trainer))
+    assert summary["best"]["step"] == {"min": 4, "max": 2}[mode]
+    assert summary["metrics"]["test_raw/loss"] == summary["best"]["value"] != summary["metrics"]["test/loss"]
