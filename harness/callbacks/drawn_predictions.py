@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from harness.data.loading.batches import to_device
 from harness.reporting import pictures
 from harness.tasks.detection import Detection
+from harness.tasks.segmentation import Segmentation
 from harness.tasks.supervised import unpack
 
 if TYPE_CHECKING:
@@ -15,6 +16,14 @@ SAMPLES = 4
 # A box is drawn if its score is above _MIN_SCORE. The best _MIN_BOXES boxes are drawn whatever their scores, so that
 # the pictures of early steps also show predictions.
 _MIN_SCORE, _MIN_BOXES = 0.3, 3
+
+
+def can_draw(task: Any) -> bool:
+    """Return whether `task` is a built-in detection or segmentation task, or a subclass that validates like one.
+
+    A subclass with its own `evaluate` may have a model whose output the built-in code cannot read.
+    """
+    return getattr(type(task), "evaluate", None) in (Detection.evaluate, Segmentation.evaluate)
 
 
 class DrawnPredictions:
@@ -42,5 +51,5 @@ class DrawnPredictions:
             images, targets = unpack(self._batch)
             results = trainer.run(lambda model: task.predict(model, images.to(trainer.device)))["mask"]
             for image, target, mask in zip(images, targets, results, strict=True):
-                tiles += [pictures.with_mask(image, labels) for labels in (target, mask)]
+                tiles += [pictures.with_mask(image, labels, task.ignore_index) for labels in (target, mask)]
         trainer.log_image("val/predictions", pictures.sheet(tiles, ["truth", "prediction"] * len(images)))

@@ -58,10 +58,14 @@ def with_boxes(image: Tensor, objects: Mapping[str, Any], classes: list[str]) ->
     return tile
 
 
-def with_mask(image: Tensor, mask: Tensor) -> Image.Image:
-    """Return a tile of `image`, tinted by the classes in `mask`. Class 0 has no tint, and ignored pixels are grey."""
+def with_mask(image: Tensor, mask: Tensor, ignore_index: int) -> Image.Image:
+    """Return a tile of `image`, tinted by the classes in `mask`.
+
+    Class 0 has no tint. Pixels whose label is negative or is `ignore_index` are grey.
+    """
     labels = mask.reshape(mask.shape[-2:]).cpu().long().numpy()
-    colours = np.where(((labels < 0) | (labels == 255))[..., None], np.uint8(128), _COLOURS[labels % len(_COLOURS)])
+    labels = np.where(labels == ignore_index, -1, labels)
+    colours = np.where((labels < 0)[..., None], np.uint8(128), _COLOURS[labels % len(_COLOURS)])
     tint = Image.fromarray(np.dstack([colours, np.where(labels == 0, 0, 150).astype(np.uint8)]))
     tint = tint.resize((_LARGE_TILE, _LARGE_TILE), Image.Resampling.NEAREST)
     return Image.alpha_composite(_tile(image, _LARGE_TILE).convert("RGBA"), tint).convert("RGB")

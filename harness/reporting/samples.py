@@ -20,10 +20,10 @@ _MAX_INPUTS, _MAX_ANNOTATED, _MAX_MISTAKES, _MAX_TEXTS = 32, 8, 16, 8
 MediaItem = tuple[str, np.ndarray | str]  # a tag, and the picture or text to log under it
 
 
-def input_media(batch: Any, classes: list[str]) -> Iterator[MediaItem]:
+def input_media(batch: Any, classes: list[str], ignore_index: int) -> Iterator[MediaItem]:
     """Yield the first images of a training `batch` with their labels, masks or boxes, or nothing if it has no images.
 
-    `classes` are the class names.
+    `classes` are the class names, and `ignore_index` is the label of a mask's ignored pixels.
     """
     inputs, targets = _first_item(batch), _targets(batch)
     if not (isinstance(inputs, Tensor | list | tuple) and getattr(inputs, "ndim", 4) == 4 and len(inputs)):
@@ -36,7 +36,8 @@ def input_media(batch: Any, classes: list[str]) -> Iterator[MediaItem]:
         tiles = [pictures.with_boxes(*pair, classes) for pair in zip(inputs[:_MAX_ANNOTATED], targets, strict=False)]
         yield "train/inputs", pictures.sheet(tiles)
     elif has_masks and targets[0].numel() == inputs[0][0].numel():
-        yield "train/inputs", pictures.sheet(list(map(pictures.with_mask, inputs[:_MAX_ANNOTATED], targets)))
+        pairs = zip(inputs[:_MAX_ANNOTATED], targets, strict=False)
+        yield "train/inputs", pictures.sheet([pictures.with_mask(*pair, ignore_index) for pair in pairs])
     else:
         has_labels = has_rows and targets.dim() <= 2
         captions = [_caption(target, classes) for target in targets[:_MAX_INPUTS].cpu()] if has_labels else None
@@ -58,7 +59,9 @@ def _caption(target: Tensor, classes: list[str]) -> str:
     if target.dim() and len(target) == len(classes):
         shares, labels = target.float().topk(min(2, len(classes)))
         pairs = zip(shares.tolist(), labels.tolist(), strict=True)
-        return "\n".join(f"{pictures.shorten(classes[label], 11)} {share:.2g}" for share, label in pairs if share)
+        caption = "\n".join(f"{pictures.shorten(classes[label], 11)} {share:.2g}" for share, label in pairs if share)
+        more_tags = int((target == 1).sum()) - 2
+        return f"{caption} +{more_tags}" if more_tags > 0 else caption
     values = target.flatten()[:2].tolist()
     is_class = len(values) == 1 and type(values[0]) is int and 0 <= values[0] < len(classes)
     return pictures.shorten(classes[values[0]], 16) if is_class else "\n".join(map(format_number, values))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 from torch import Tensor, nn
 
 from harness.errors import Refusal
@@ -38,7 +39,7 @@ def image(tag: str, value: Any) -> np.ndarray:
     """
     if isinstance(value, Tensor):
         value = (value.float() if value.is_floating_point() else value).detach().cpu()
-    array = np.asarray(value)
+    array = np.asarray(value.convert("RGB") if isinstance(value, Image.Image) and value.mode == "P" else value)
     if array.dtype.kind == "f":  # As in TensorBoard, 0 is black and 1 is white.
         array = (np.nan_to_num(array).clip(0, 1) * 255).round().astype(np.uint8)
     given_shape = array.shape

@@ -29,8 +29,6 @@ from harness.planning import auto, costs
 from harness.reporting import pictures
 from harness.reporting.optimizers import optimizer_lines
 from harness.tasks.causal_lm import CausalLM
-from harness.tasks.detection import Detection
-from harness.tasks.segmentation import Segmentation
 from harness.training import final_test, monitoring, setup
 from harness.training.build import TrainerComponents
 from harness.training.evaluation_sets import EvaluationSets
@@ -367,7 +365,7 @@ class Lifecycle:
             example = loop.world.broadcast_from_main(lambda: val.example() if wanted else None)
             if isinstance(example, tuple):
                 loop.hooks.add("log.pictures", GeneratedText(example[0], val.dataset.decode))
-        elif type(task) in (Detection, Segmentation) and loop.world.broadcast(loggers.take("log_image"), 0):
+        elif drawn_predictions.can_draw(task) and loop.world.broadcast(loggers.take("log_image"), 0):
             # `sample_sets` repeats a lone sample, which must be drawn only once.
             samples = val.sample_sets(drawn_predictions.SAMPLES)[0][: val.val_batch_size][: val.split.length]
             batch = loop.world.broadcast_from_main(lambda: val.split.collate(samples))

@@ -25,6 +25,7 @@ from harness.errors import HarnessError
 from harness.init.lora_base import FrozenBase
 from harness.reporting import samples
 from harness.reporting.console import Console
+from harness.tasks.segmentation import Segmentation
 from harness.tasks.task import TaskAdapter
 from harness.training.evaluation_sets import of_plain_weights, with_mixture_means
 from harness.training.hooks import CallbackRunner
@@ -109,8 +110,10 @@ class Loop:
         """
         if self.progress.is_at_start and self.config.log.pictures:
             classes = self.check.data and self.check.data.classes
+            ignore_index = task.inner.ignore_index if isinstance(task.inner, Segmentation) else 255
+            media = samples.input_media(micro_batches[0].data, classes or [], ignore_index)
             with self.reporter.pause():
-                self.reporter.show(samples.input_media(micro_batches[0].data, classes or []), self.progress.step + 1)
+                self.reporter.show(media, self.progress.step + 1)
 
         def prepare(in_phase: TaskAdapter) -> BeforeUpdate:
             inspect = None

@@ -2,15 +2,18 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from tensorboard.plugins.hparams import metadata
 from torch import nn
 
 from harness import Refusal, Trainer
-from harness.reporting import sweep
+from harness.reporting import pictures, samples, sweep
 from harness.tasks.classification import Classification
 from harness.tasks.segmentation import Segmentation
+from harness.training import argument_checks
 from tests.reporting.test_tensorboard import events
 from tests.running import TOY, cli, on_ranks, train
 from tests.training.test_changed_resumes import SGD, fit, logged, net, points
@@ -116,3 +119,18 @@ def test_the_weights_that_were_monitored_are_tested(mode):
     (summary,) = on_ranks(1, lambda: fit("run", val=points(), test=points(), trainer=trainer))
     assert summary["best"]["step"] == {"min": 4, "max": 2}[mode]
     assert summary["metrics"]["test_raw/loss"] == summary["best"]["value"] != summary["metrics"]["test/loss"]
+
+
+def test_pictures_show_ignored_pixels_further_tags_and_palettes():
+    ignored = np.asarray(pictures.with_mask(torch.zeros(3, 2, 2), torch.zeros(2, 2), ignore_index=0))
+    assert ignored.min() == ignored.max() > 0
+    assert samples._caption(torch.ones(3), ["a", "b", "c"]).endswith(" +1")
+    red = Image.new("RGB", (2, 2), "red").quantize()
+    assert argument_checks.image("red", red)[0, 0].tolist() == [255, 0, 0]
+
+
+def test_a_subclass_of_segmentation_has_its_predictions_drawn():
+    data = torch.utils.data.TensorDataset(torch.rand(4, 3, 4, 4), torch.randint(2, (4, 4, 4)))
+    task, settings = type("Own", (Segmentation,), {})(), {"batch_size": 4, "max_steps": 1}
+    on_ranks(1, lambda: Trainer(lambda: nn.Conv2d(3, 2, 1), task, folder="run", trainer=settings).fit(data, data))
+    assert "val/predictions" in events("run").Tags()["images"]
