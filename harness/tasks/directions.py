@@ -9,7 +9,7 @@ _MINIMISED_SUBSTRINGS = "loss|perplexity|error"
 # Any other metric is maximised if the last word of its name is such a score. `mae_knn_accuracy` is an example.
 _SCORE = r"(acc|accuracy|m?iou|dice|auroc|auc)\d*"
 # The remaining metrics are minimised if a word of the name ends in mse or mae, or is one of these words. The word may
-# be followed by a number of samples, as in `fid50k`.
+# be followed by a number, as in `fid50k` or `mse2d`.
 _MINIMISED_WORDS = {
     *("wer", "cer", "ter", "mer", "wil", "der", "eer", "err", "fpr", "fnr", "far", "frr"),
     *("nll", "ppl", "bpc", "bpb", "bpd", "bits", "entropy", "ce", "xent", "kl", "kld", "divergence", "brier", "ece"),
@@ -46,5 +46,5 @@ def direction_of(metric: str, configured: str, declared: Mapping[str, bool]) -> 
 
 
 def _is_minimised(word: str) -> bool:
-    stem = re.sub(r"\d+k?$", "", word)
+    stem = re.sub(r"\d+[kd]?$", "", word)
     return word in _MINIMISED_WORDS or stem in _MINIMISED_WORDS or stem.endswith(("mse", "mae"))
