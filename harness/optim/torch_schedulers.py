@@ -19,6 +19,7 @@ from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 from harness.checkpoint.format import objects
 from harness.config import targets
 from harness.errors import HarnessError, Refusal, first_line
+from harness.liveness import heartbeat
 from harness.optim.sharded import LiveGroup, Settings
 
 SchedulerFactory = Callable[[torch.optim.Optimizer], Any]
@@ -145,6 +146,7 @@ class TorchSchedulers:
         if isinstance(self.first, OneCycleLR):  # OneCycleLR raises an error if it is stepped past its end.
             position = min(position, self.first.total_steps - 1)
         while self.position < position:
+            heartbeat()
             self._step()
 
     def encode(self) -> bytes:
@@ -160,10 +162,13 @@ class TorchSchedulers:
         """Load `content`, which `encode` returned for schedulers with the same fingerprint.
 
         If the schedulers' state could not be saved or cannot be loaded, nothing changes, and `advance_to` replays the
-        steps. The same holds if that state is past the position `wanted`, as it may be once the warm-up has grown.
+        steps. The same holds if that state is past the position `wanted`, as it may be once the warm-up has grown. It
+        also holds if the state leaves out a function, since the fingerprint does not show whether that has changed.
         """
         position, states, scheduled = objects.decode(content, torch.device("cpu"))
-        is_usable = states is not None and (self.watches_a_metric or position <= wanted)
+        is_usable = states is not None and (
+            self.watches_a_metric or (position <= wanted and not _omits_function(states))
+        )
         if is_usable and all(hasattr(scheduler, "load_state_dict") for scheduler in self._schedulers):
             self.position = position
             for scheduler, state in zip(self._schedulers, states, strict=True):
@@ -215,6 +220,13 @@ def _build(factory: SchedulerFactory, optimizer: torch.optim.Optimizer) -> Any:
             "Wrap the scheduler in a class whose step() takes no argument.",
         )
     return scheduler
+
+
+def _omits_function(state: Any) -> bool:
+    """Return whether `state` has the state of a torch scheduler that may follow a function, as `LambdaLR` does."""
+    if isinstance(state, dict):
+        return bool({"lr_lambdas", "_scale_fn_custom"} & state.keys()) or _omits_function(list(state.values()))
+    return isinstance(state, list) and any(map(_omits_function, state))
 
 
 def _differ(first: Any, second: Any) -> bool:

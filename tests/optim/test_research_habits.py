@@ -1,0 +1,67 @@
+"""What researchers do with optimizers, schedules and checkpointed blocks gives plain PyTorch's weights, or is refused."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
+
+from harness import Trainer
+from tests.running import on_ranks
+from tests.training.test_changed_resumes import fit, logged, points
+
+SGD = partial(torch.optim.SGD, lr=0.1)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return x + self.second(self.first(x).tanh())
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.head, self.stem = nn.Sequential(Block(), Block()), nn.Linear(4, 3), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.head(self.blocks(self.stem(x)))
+
+
+def plain_loss(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1])
+
+
+def require_plain_result(optimizer=SGD, kind=Net, loss=plain_loss, before_step=lambda model, step: None, **settings):
+    job, plain = Trainer(kind, optimizer=optimizer, **settings), kind()
+    plain.load_state_dict(job.state_dict())
+    named = list(plain.named_parameters())
+    groups = [{"params": [param], "param_names": [name]} for name, param in named]
+    own = optimizer(groups)
+    for step in range(4):
+        batch = points(4, step).tensors
+        for model in (job.model, plain):
+            model.step = step
+            before_step(model, step)
+        job.step(batch, loss=loss)
+        loss(plain, batch).backward()
+        own.step(), own.zero_grad()
+    torch.testing.assert_close(job.state_dict(), dict(plain.state_dict()))
+
+
+def unfreezing_the_stem(model, step):
+    model.stem.requires_grad_(step >= 2)
+
+
+def test_a_longer_run_gets_the_rate_of_its_own_lambda_at_once():
+    def run(epochs):
+        scheduler = {"custom": partial(LambdaLR, lr_lambda=lambda epoch: 1 - epoch / epochs), "interval": "epoch"}
+        fit("run", trainer={"max_epochs": epochs, "batch_size": 64}, scheduler=scheduler)
+
+    on_ranks(1, run, 2), on_ranks(1, run, 4)
+    assert list(logged("run", "train/lr").values()) == pytest.approx([0.1, 0.05, 0.05, 0.025])
