@@ -13,7 +13,7 @@ from torch import Tensor
 
 from harness.config.param_groups import RULE_KEYS
 from harness.errors import Refusal, first_line, suggest
-from harness.optim.groups import OptimizerPlan, ParamGroupSpec
+from harness.optim.groups import OptimizerPlan, ParamGroupSpec, class_of
 from harness.optim.packing import is_optimizer
 
 
@@ -50,15 +50,22 @@ class OptimizerBuilder:
                 group["param_names"] = [names.get(id(parameter), "") for parameter in group["params"]]
         return optimizer
 
-    def kept_the_groups(self, optimizer: Any) -> bool:
-        """Return whether `optimizer` uses the very group dicts that the factory was given, with the same parameters."""
-        return _identities(optimizer.param_groups) == self._passed_identities
+    def can_extend(self, optimizer: Any) -> bool:
+        """Return whether `extend` would give `optimizer` the groups that a new call of the factory would give it.
+
+        The optimizer must use the very group dicts that the factory was given, with the same parameters. The factory
+        must also be a class, since a function may treat the new parameters in a way of its own. The exception is an
+        optimizer with a scheduler of the user's, which would be cut off from a new optimizer.
+        """
+        has_own_scheduler = any("initial_lr" in group for group in optimizer.param_groups)
+        is_class = isinstance(class_of(self._plan.factory), type)
+        return (is_class or has_own_scheduler) and _identities(optimizer.param_groups) == self._passed_identities
 
     def extend(self, optimizer: Any, spec: ParamGroupSpec) -> bool:
         """Add the newly unfrozen parameters of `spec` to `optimizer`, and return whether a group was added.
 
         If the optimizer already has a group for `spec`, the parameters join that group. Call this only if
-        `kept_the_groups` was true when the optimizer was built.
+        `can_extend` was true when the optimizer was built.
         """
         if spec in self._passed:
             self._passed[spec].update(self._members(spec))

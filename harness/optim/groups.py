@@ -121,7 +121,7 @@ class Grouping:
         self._unphased = [param for param in self._params if patterns and not phases_of[param.index]]
         mains = {names: self._plan_for(optimizer, names) for names in dict.fromkeys(phases_of.values())}
         for main in mains.values():
-            if not (rules or depths or _class_of(main.factory) in (Muon, torch.optim.Muon, torch.optim.LBFGS)):
+            if not (rules or depths or class_of(main.factory) in (Muon, torch.optim.Muon, torch.optim.LBFGS)):
                 # Nothing calls for other groups than the usual two: the first with weight decay, the second without.
                 # A user's factory may rely on getting exactly these two, so both are passed even if one stays empty.
                 for settings in ({}, {"weight_decay": 0.0}):
@@ -138,13 +138,13 @@ class Grouping:
                 label_parts.append(_unique_tag(rule, rules))
                 if rule.start_step > 1:
                     self._late_starts.append((param, rule.start_step))
-            if _class_of(plan.factory) is Muon:
+            if class_of(plan.factory) is Muon:
                 settings = self._muon_settings(param, plan.factory) | settings
                 label_parts.append("muon" if settings["use_muon"] else "adamw")
-            elif _class_of(plan.factory) is torch.optim.Muon and len(param.shape) != 2:
+            elif class_of(plan.factory) is torch.optim.Muon and len(param.shape) != 2:
                 plan = self._adamw_beside_torchs_muon(plan)
                 label_parts.append("adamw")
-            elif _class_of(plan.factory) is torch.optim.LBFGS:
+            elif class_of(plan.factory) is torch.optim.LBFGS:
                 settings = {}  # L-BFGS takes a single group, and has no weight decay.
             if config.layer_decay and depths:
                 scale *= config.layer_decay ** (top_depth - depths[param.name])
@@ -281,7 +281,8 @@ def _unique_tag(rule: ParamGroupRule, rules: list[ParamGroupRule]) -> str:
     return tag if is_unique else f"{tag or 'group'}_{rules.index(rule)}"
 
 
-def _class_of(factory: OptimizerFactory) -> Any:
+def class_of(factory: OptimizerFactory) -> Any:
+    """Return the class or function that `factory` calls, which is `factory` itself unless that is a `partial`."""
     return factory.func if isinstance(factory, partial) else factory
 
 

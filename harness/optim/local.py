@@ -210,7 +210,7 @@ class LocalOptimizer:
         initial_state = tree_leaves(list(getattr(self.inner, "state", {}).values()))
         has_state_tensors = any(isinstance(value, Tensor) and value.dim() for value in initial_state)
         reads_weights = self._tracer.has_used_parameters or has_state_tensors
-        self.is_extensible = not reads_weights and self.builder.kept_the_groups(self.inner)
+        self.is_extensible = not reads_weights and self.builder.can_extend(self.inner)
         self.is_known = kinds.is_known(self.inner)
         kind_of = self._kinds(shards)
         self.takes_closure = OptimizerKind.CLOSURE in kind_of.values()

@@ -65,3 +65,18 @@ def test_a_longer_run_gets_the_rate_of_its_own_lambda_at_once():
 
     on_ranks(1, run, 2), on_ranks(1, run, 4)
     assert list(logged("run", "train/lr").values()) == pytest.approx([0.1, 0.05, 0.05, 0.025])
+
+
+def slower_stem(groups):
+    slow = []
+    for group in groups:
+        named = list(zip(group["param_names"], group["params"], strict=True))
+        slow += [pair for pair in named if pair[0].startswith("stem")]
+        group["param_names"] = [name for name, _ in named if not name.startswith("stem")]
+        group["params"] = [param for name, param in named if not name.startswith("stem")]
+    return torch.optim.SGD(groups + ([{"params": slow, "lr": 0.001}] if slow else []), lr=0.1, momentum=0.9)
+
+
+def test_unfrozen_parameters_go_through_the_users_function():
+    settings = {"trainer": {"freeze": ["stem"]}, "before_step": unfreezing_the_stem}
+    on_ranks(2, partial(require_plain_result, slower_stem, **settings))
