@@ -74,6 +74,7 @@ class LocalOptimizer:
         self.device = engine.shards[0].values.device
         self._tracer = Tracer()
         self._has_stepped = False
+        self._attributes: dict[str, dict[str, Any]] = {}  # the user's attributes on each parameter, as last copied
         self._build()
 
     @property
@@ -115,6 +116,8 @@ class LocalOptimizer:
             parameter.grad = gradient
         if self._clip:
             self._clip_globally(gradients, self._clip)
+        if not self.is_known:
+            self._follow_attributes()
         attributes_before: dict[Tensor, set[str]] = {}
         if not (self.is_known or self._has_stepped):
             attributes_before = {parameter: set(vars(parameter)) for parameter in self.parameters.values()}
@@ -141,6 +144,7 @@ class LocalOptimizer:
 
         `gradients` and `number` are as for `step`.
         """
+        self._follow_attributes()
         evaluations = itertools.count()
 
         @contextmanager
@@ -189,12 +193,29 @@ class LocalOptimizer:
         return [self._engine.shards[index] for index in indices]
 
     def _new_parameter(self, shard: Shard) -> nn.Parameter:
-        """Return a Parameter of the full shape, with the attributes that the user has set on the model's parameter."""
-        parameter = nn.Parameter(self._tracer.placeholder(shard.shape, self.device))
-        vars(parameter).update(user_attributes(shard.param.tensor))
+        """Return a Parameter of the full shape, with the class and the user's attributes of the model's parameter."""
+        parameter, original = nn.Parameter(self._tracer.placeholder(shard.shape, self.device)), shard.param.tensor
+        if issubclass(users_class := getattr(original, "plain_class", type(original)), nn.Parameter):
+            parameter.__class__ = users_class
+        self._attributes[shard.name] = user_attributes(original)
+        vars(parameter).update(self._attributes[shard.name])
         if not self.is_sharded:
             parameter.data = shard.values.view(shard.shape)
         return parameter
+
+    def _follow_attributes(self) -> None:
+        """Copy the attributes that the user's code has set on the model's parameters since the last step.
+
+        The optimizer may have changed an attribute of its own Parameter. That value stays until the user sets a new one.
+        """
+        for shard, parameter in self.direct + self.moved:
+            before, now = self._attributes[shard.name], user_attributes(shard.param.tensor)
+            for name in before.keys() - now.keys():
+                vars(parameter).pop(name, None)
+            vars(parameter).update(
+                {name: now[name] for name in now if name not in before or before[name] is not now[name]}
+            )
+            self._attributes[shard.name] = now
 
     def _build(self) -> None:
         """Collective. Build the optimizer over all trainable parameters, and point each parameter at its values."""
@@ -244,6 +265,11 @@ class LocalOptimizer:
         with self._seeded(), self._tracer:  # The constructor draws the same random numbers on all ranks.
             optimizer = self.builder.build()
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        if held & {id(shard.param.tensor) for shard in self._engine.shards}:
+            raise Refusal(
+                "the optimizer holds the model's own parameters, and not those that its function was given.",
+                "Build the optimizer from the function's argument, whose `param_names` name the parameters.",
+            )
         if self._world.size > 1 and held - set(map(id, self.parameters.values())):
             raise Refusal(
                 "the optimizer holds a tensor that is not among the parameters that its function was given.",

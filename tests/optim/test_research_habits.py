@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
-from harness import Trainer
+from harness import Refusal, Trainer
 from tests.running import on_ranks
 from tests.training.test_changed_resumes import fit, logged, points
 
@@ -80,3 +80,45 @@ def slower_stem(groups):
 def test_unfrozen_parameters_go_through_the_users_function():
     settings = {"trainer": {"freeze": ["stem"]}, "before_step": unfreezing_the_stem}
     on_ranks(2, partial(require_plain_result, slower_stem, **settings))
+
+
+class OnSphere(nn.Parameter):
+    pass
+
+
+class WithSphere(Net):
+    def __init__(self):
+        super().__init__()
+        self.head.weight = OnSphere(self.head.weight.detach())
+
+
+class Projects(torch.optim.Optimizer):
+    def __init__(self, groups):
+        super().__init__(groups, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for param in (param for group in self.param_groups for param in group["params"] if param.grad is not None):
+            param -= 0.1 * param.grad * getattr(param, "mask", 1.0)
+            if isinstance(param, OnSphere):
+                param /= param.norm()
+
+
+@pytest.mark.parametrize("engine", ["fsdp2", "fairscale", "ddp"])
+def test_an_optimizer_sees_a_parameters_class_and_later_attributes(engine):
+    def masking(model, step):
+        if step == 1:
+            model.stem.weight.mask = torch.eye(4)
+        if step == 3:
+            del model.stem.weight.mask
+
+    on_ranks(2, partial(require_plain_result, Projects, WithSphere, before_step=masking, engine=engine))
+
+
+def test_an_optimizer_on_the_models_own_parameters_is_refused_on_one_rank_too():
+    def run():
+        net = Net()
+        Trainer(lambda: net, optimizer=lambda groups: SGD(net.parameters()))
+
+    with pytest.raises(Refusal, match="the model's own parameters"):
+        on_ranks(1, run)
