@@ -253,6 +253,19 @@ class LocalOptimizer:
         """Collective. Build the optimizer again, and carry the state of the old one over."""
         captured, old_tables, old_parameters = self.common.capture(), self.common.tables, self.parameters
         self._build()
+        fresh = self.common.capture()["places"]
+        outgrown = [
+            str(key)
+            for place, changes in captured["places"].items()
+            for key, (_, value) in changes.items()
+            if key in fresh.get(place, {}) and len(tree_leaves(fresh[place][key][1])) > len(tree_leaves(value))
+        ]
+        if outgrown:
+            raise Refusal(
+                f"{self.name} keeps values for each parameter in {listing(outgrown, 3)}, which cannot take the "
+                "parameters that are now unfrozen.",
+                "Keep those values in self.state[parameter].",
+            )
         self.common.restore(captured)
         for path, table in self.common.tables.items():
             for name, old_parameter in old_parameters.items():

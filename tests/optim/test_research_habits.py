@@ -122,3 +122,16 @@ def test_an_optimizer_on_the_models_own_parameters_is_refused_on_one_rank_too():
 
     with pytest.raises(Refusal, match="the model's own parameters"):
         on_ranks(1, run)
+
+
+class Anchored(torch.optim.SGD):
+    def __init__(self, groups):
+        super().__init__(groups, lr=0.1)
+        self.anchors = [[param.detach().clone() for param in group["params"]] for group in self.param_groups]
+
+
+def test_a_list_with_an_entry_for_each_parameter_is_not_cut_short_by_unfreezing():
+    with pytest.raises(Refusal, match="in anchors"):
+        on_ranks(
+            1, lambda: require_plain_result(Anchored, before_step=unfreezing_the_stem, trainer={"freeze": ["stem"]})
+        )
