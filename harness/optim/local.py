@@ -186,6 +186,8 @@ class LocalOptimizer:
             if any(param.name in added for param in spec.params) and self.builder.extend(self.inner, spec):
                 self.common.record_last_group()
         self._place(new, self._kinds(new))
+        if self.has_modes:
+            self.set_mode("train")  # A new group starts in `eval()` mode.
         return False
 
     def _trainable_shards(self) -> list[Shard]:

@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+import schedulefree
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -135,3 +136,16 @@ def test_a_list_with_an_entry_for_each_parameter_is_not_cut_short_by_unfreezing(
         on_ranks(
             1, lambda: require_plain_result(Anchored, before_step=unfreezing_the_stem, trainer={"freeze": ["stem"]})
         )
+
+
+def test_a_schedule_free_optimizer_averages_an_unfrozen_group_in_the_first_validation_too():
+    def run():
+        optimizer = partial(schedulefree.AdamWScheduleFree, lr=0.05)
+        job = Trainer(Net, optimizer=optimizer, trainer={"freeze": ["stem"]}, param_groups=[{"match": "stem"}])
+        for step in range(6):
+            unfreezing_the_stem(job.model, step)
+            job.step(points(8, step).tensors)
+        first, second = (job.validate(points())["val/loss"] for _ in range(2))
+        assert first == second
+
+    on_ranks(1, run)
