@@ -48,6 +48,12 @@ CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_
 
 FSDP_PACKAGE = "torch.distributed.fsdp."
 _CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_FORWARD_HOOKS = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+)
 _STATE_DICT_HOOKS = (
     "_state_dict_pre_hooks",
     "_state_dict_hooks",
@@ -87,6 +93,11 @@ def module_slots(module: nn.Module) -> dict[str, Any]:
 def hook_tables_of(module: nn.Module) -> dict[str, dict[int, Any]]:
     """Return the live dicts of the hooks of `module`, by attribute name. A scripted module may have none."""
     return {name: vars(module)[name] for name in (*_CALL_HOOKS, *_STATE_DICT_HOOKS) if name in vars(module)}
+
+
+def forward_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """Return the live dicts that hold the forward hooks of `module` and their options."""
+    return [vars(module)[name] for name in _FORWARD_HOOKS if name in vars(module)]
 
 
 def module_hooks(module: nn.Module) -> list[Any]:

@@ -181,6 +181,7 @@ OF_A_TRANSFORMERS_MODEL = [
     "_weight_conversions",
 ]
 OF_A_MODULE = ["_parameters", "_modules", "_buffers", "_non_persistent_buffers_set", "_state_dict_hooks"]
+OF_A_MODULE += ["_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs"]
 OF_A_MODULE += ["_forward_pre_hooks", "_forward_hooks", "_backward_hooks", "_backward_pre_hooks"]
 OF_A_MODULE += ["_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"]
 OF_HYDRA = {

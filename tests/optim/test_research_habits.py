@@ -149,3 +149,26 @@ def test_a_schedule_free_optimizer_averages_an_unfrozen_group_in_the_first_valid
         assert first == second
 
     on_ranks(1, run)
+
+
+def with_frozen_second_forward(model, batch):
+    loss = plain_loss(model, batch)
+    if model.step:
+        model.blocks.requires_grad_(False)
+        loss = loss + plain_loss(model, (2 * batch[0], batch[1]))
+        model.blocks.requires_grad_(True)
+    return loss
+
+
+def with_temporary_hook(model, batch):
+    with model.blocks[0].first.register_forward_hook(lambda layer, inputs, output: output + model.step):
+        return plain_loss(model, batch)
+
+
+@pytest.mark.parametrize("engine", ["fsdp2", "fairscale", "ddp"])
+def test_a_recomputation_has_the_hooks_and_the_frozen_weights_of_its_forward(engine):
+    def run():
+        for loss in (with_frozen_second_forward, with_temporary_hook):
+            require_plain_result(loss=loss, engine={"name": engine, "activation_checkpointing": True})
+
+    on_ranks(2, run)

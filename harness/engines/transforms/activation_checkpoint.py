@@ -4,7 +4,7 @@ A checkpointed block runs twice: the *first run* is in the forward, and the *rec
 recomputation starts from the state that the first run started from, and its side effects are undone afterwards.
 
 torch's `checkpoint` restores only torch's random generators. This module also restores buffers, plain attributes,
-parameters that the block changes, and the generators of Python and NumPy.
+parameters that the block changes, `requires_grad`, forward hooks, and the generators of Python and NumPy.
 """
 
 from collections.abc import Callable, Iterator
@@ -25,7 +25,7 @@ from harness.compat.autograd_names import (
     set_data,
     version_of,
 )
-from harness.compat.torch_names import buffer_slots, parameter_slots
+from harness.compat.torch_names import buffer_slots, forward_hook_tables, parameter_slots
 from harness.engines.plain_state import shallow_copy
 from harness.engines.transforms.selective_checkpoint import SavedMatmuls
 from harness.errors import Refusal
@@ -93,6 +93,43 @@ class ModuleSnapshot:
             name: copy_on_write(buffer) if self._copies and buffer is not None else buffer
             for name, buffer in buffers.items()
         }
+
+
+class _GraphSettings:
+    """The forward hooks inside a `module`, and the `requires_grad` of its parameters.
+
+    A loss may set these for one forward, and reset them before the backward. A GAN's loss, for example, freezes the
+    discriminator while the generator's loss is computed.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        parts = list(module.modules())
+        self._tables = [(table, dict(table)) for part in parts for table in forward_hook_tables(part)]
+        parameters = (parameter for part in parts for parameter in parameter_slots(part).values())
+        with no_torch_function():
+            self._flags = [(tensor, tensor.requires_grad) for tensor in parameters if tensor is not None]
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Put the recorded settings in force inside the block."""
+        with no_torch_function():
+            toggled = [tensor for tensor, flag in self._flags if tensor.requires_grad != flag]
+        present = [(table, dict(table)) for table, _ in self._tables]
+        self._switch(self._tables, toggled)
+        try:
+            yield
+        finally:
+            self._switch(present, toggled)
+
+    @staticmethod
+    def _switch(tables: list[tuple[dict[int, Any], dict[int, Any]]], toggled: list[Tensor]) -> None:
+        for table, hooks in tables:
+            if table.keys() != hooks.keys():
+                table.clear()  # The table is changed in place, since a hook's handle refers to it.
+                table.update(hooks)
+        with no_torch_function():
+            for tensor in toggled:
+                tensor.requires_grad = not tensor.requires_grad
 
 
 class ActivationCheckpointer:
@@ -199,7 +236,7 @@ class _Replay:
         self.originals: dict[MutableParam, Tensor] = {}  # the earlier values of parameters that the first run changed
         self.is_active = False
         self._module, self._device = module, device
-        self._start = ModuleSnapshot(module, copies=True)
+        self._start, self._graph_settings = ModuleSnapshot(module, copies=True), _GraphSettings(module)
         self._restore_generators = seeding.snapshot(device)
         self._undo = ExitStack()
 
@@ -217,6 +254,7 @@ class _Replay:
             self._undo.callback(_set_values, binding, binding.values)
             self._undo.enter_context(preserve_version(binding.parameter))
         self.rewind()
+        self._undo.enter_context(self._graph_settings.applied())
         self.is_active = True
 
     def __exit__(self, *_: Any) -> None:
