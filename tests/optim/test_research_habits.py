@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from harness import Refusal, Trainer
 from tests.running import on_ranks
+from tests.tasks.recipes import output_has
 from tests.training.test_changed_resumes import fit, logged, points
 
 SGD = partial(torch.optim.SGD, lr=0.1)
@@ -172,3 +173,16 @@ def test_a_recomputation_has_the_hooks_and_the_frozen_weights_of_its_forward(eng
             require_plain_result(loss=loss, engine={"name": engine, "activation_checkpointing": True})
 
     on_ranks(2, run)
+
+
+def test_a_backward_that_fp16_does_not_scale_is_noted():
+    def loss(model, batch):
+        plain_loss(model, batch).backward()
+        return plain_loss(model, batch)
+
+    def run():
+        job = Trainer(Net, precision="fp16")
+        with output_has("without fp16's loss scale"):
+            job.step(points(8).tensors, loss=loss)
+
+    on_ranks(1, run)

@@ -39,6 +39,11 @@ from harness.errors import Refusal, byte_size
 
 T = TypeVar("T")
 
+_UNSCALED_BACKWARD = (
+    "the loss calls backward() itself, which runs without fp16's loss scale, so small gradients become zero. Return "
+    "the whole loss instead, or use precision=bf16"
+)
+
 
 @dataclass
 class Pass:
@@ -255,6 +260,8 @@ class OnDemandEngine(Engine):
                 if binding.parameter.grad is not None:
                     binding.parameter.grad = weigh(self.gradients.record(binding).detach()).to(binding.values.dtype)
                     self.gradients.stash(binding)
+                    if self.precision.name == "fp16" and _UNSCALED_BACKWARD not in self.notes:
+                        self.notes.append(_UNSCALED_BACKWARD)
         for binding in trainable:
             if not binding.info.trainable:
                 _require_can_train(binding.info)
