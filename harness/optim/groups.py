@@ -142,10 +142,12 @@ class Grouping:
                 settings = self._muon_settings(param, plan.factory) | settings
                 label_parts.append("muon" if settings["use_muon"] else "adamw")
             elif class_of(plan.factory) is torch.optim.Muon and len(param.shape) != 2:
+                muons_own = _default_arguments(plan.factory).keys() - {"lr", "weight_decay"}
+                settings = {key: value for key, value in settings.items() if key not in muons_own}
                 plan = self._adamw_beside_torchs_muon(plan)
                 label_parts.append("adamw")
             elif class_of(plan.factory) is torch.optim.LBFGS:
-                settings = {}  # L-BFGS takes a single group, and has no weight decay.
+                settings = dict(rule.settings) if rule else {}  # L-BFGS takes a single group, and has no weight decay.
             if config.layer_decay and depths:
                 scale *= config.layer_decay ** (top_depth - depths[param.name])
                 label_parts.append(f"layer_{depths[param.name]}")

@@ -30,6 +30,9 @@ class SAM(torch.optim.Optimizer):
         if base == "adamw" and "momentum" in settings:
             settings = {"betas": (settings.pop("momentum"), 0.999)} | settings
         self.base = _BASES[base](params, **settings)
+        for group in self.base.param_groups:
+            if base == "adamw" and "momentum" in group:
+                group["betas"] = (group["momentum"], group["betas"][1])
         super().__init__(self.base.param_groups, self.base.defaults | {"rho": rho})
         self.base.param_groups, self.base.state = self.param_groups, self.state
 

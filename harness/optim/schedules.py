@@ -256,10 +256,16 @@ class Schedule:
         """Make `lr` the main group's rate in the next update. Later updates and other groups follow in proportion.
 
         Raises:
-            Refusal: `lr` is negative or not finite, or is positive while the schedule's factor is 0.
+            Refusal: `lr` is negative or not finite, or is positive while the schedule's factor is 0. Or the groups'
+                rates are in proportions that are lost, because the configured rate is 0.
         """
         if not (math.isfinite(lr) and lr >= 0):
             raise Refusal(f"the learning rate cannot be {lr}.", "Set a number, at least 0.")
+        specs = (spec for plan in self._optimizer.grouping.plans for spec in plan.groups)
+        if lr and not self._configured_lr and any(spec.scale != 1 for spec in specs):
+            raise Refusal(
+                "the groups' rates are multiples of optimizer.lr, which is 0.", "Start with a rate that is not 0."
+            )
         # With a base rate of 1, `next_update` gives the factor between the base rate and the scheduled rate.
         previous, self._base_lr = self._base_lr, 1.0
         lr_factor = self.next_update().lr if self._main else 0.0

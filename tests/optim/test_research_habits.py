@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from harness import Refusal, Trainer
+from harness.optim.sam import SAM
 from tests.running import on_ranks
 from tests.tasks.recipes import output_has
 from tests.training.test_changed_resumes import fit, logged, points
@@ -186,3 +187,17 @@ def test_a_backward_that_fp16_does_not_scale_is_noted():
             job.step(points(8).tensors, loss=loss)
 
     on_ranks(1, run)
+
+
+def test_a_groups_settings_are_not_dropped():
+    def run():
+        lbfgs = Trainer(Net, optimizer=torch.optim.LBFGS, param_groups=[{"match": "*", "lr": 0.5}])
+        assert lbfgs.lr == 0.5
+        Trainer(Net, optimizer=torch.optim.Muon, param_groups=[{"match": "blocks", "momentum": 0.5}])
+        job = Trainer(Net, optimizer=partial(SGD, lr=0.0), param_groups=[{"match": "head", "lr_scale": 10}])
+        with pytest.raises(Refusal, match="multiples of optimizer.lr"):
+            job.lr = 0.01
+
+    on_ranks(1, run)
+    sam = SAM([{"params": [nn.Parameter(torch.zeros(1))], "momentum": 0.5}], base="adamw")
+    assert sam.base.param_groups[0]["betas"] == (0.5, 0.999)
