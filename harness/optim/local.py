@@ -197,7 +197,8 @@ class LocalOptimizer:
     def _new_parameter(self, shard: Shard) -> nn.Parameter:
         """Return a Parameter of the full shape, with the class and the user's attributes of the model's parameter."""
         parameter, original = nn.Parameter(self._tracer.placeholder(shard.shape, self.device)), shard.param.tensor
-        if issubclass(users_class := getattr(original, "plain_class", type(original)), nn.Parameter):
+        users_class: type = getattr(original, "plain_class", type(original))
+        if issubclass(users_class, nn.Parameter):
             parameter.__class__ = users_class
         self._attributes[shard.name] = user_attributes(original)
         vars(parameter).update(self._attributes[shard.name])
@@ -208,7 +209,7 @@ class LocalOptimizer:
     def _follow_attributes(self) -> None:
         """Copy the attributes that the user's code has set on the model's parameters since the last step.
 
-        The optimizer may have changed an attribute of its own Parameter. That value stays until the user sets a new one.
+        If the optimizer has changed an attribute of its own Parameter, that value stays until the user sets a new one.
         """
         for shard, parameter in self.direct + self.moved:
             before, now = self._attributes[shard.name], user_attributes(shard.param.tensor)

@@ -185,6 +185,9 @@ class Lifecycle:
         Args:
             val: The first validation set, if there is one.
             monitor: The start-up line about the monitored metric.
+
+        Raises:
+            Refusal: The run should not start, or it has no step left in which a changed setting could take effect.
         """
         loop, config = self._loop, self._loop.config
         self._require_sound_start(with_own_batches=False)

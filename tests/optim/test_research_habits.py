@@ -1,4 +1,4 @@
-"""What researchers do with optimizers, schedules and checkpointed blocks gives plain PyTorch's weights, or is refused."""
+"""Researchers' habits with optimizers, schedules and checkpointed blocks give plain PyTorch's result or an error."""
 
 from functools import partial
 
