@@ -9,7 +9,6 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Literal, SupportsFloat
 
 import numpy as np
@@ -20,11 +19,11 @@ from harness import liveness
 from harness.checkpoint import collective_checks
 from harness.checkpoint import folder as checkpoints
 from harness.checkpoint.remote import downloads, remote_storage
-from harness.compat.torch_names import tree_leaves, tree_map_only
+from harness.compat.torch_names import tree_map_only
 from harness.config.schema import Config, Spec
 from harness.config.sections import DataSettings
 from harness.data.loading import splits
-from harness.data.loading.batches import Batch, Collate, MicroBatch, split_user_batch
+from harness.data.loading.batches import Batch, Collate
 from harness.data.loading.source import DataSource
 from harness.diagnostics import parallel_checks
 from harness.distributed.environment import was_restarted
@@ -35,8 +34,8 @@ from harness.init import state_dicts
 from harness.optim.groups import OptimizerFactory
 from harness.optim.norms import histograms_by_name, norms_by_name
 from harness.runs.run_folder import ResumePoint, RunSpec
-from harness.tasks.task import Task, TaskAdapter
-from harness.training import argument_checks, evaluation_sets, resumed_args, trainer_args
+from harness.tasks.task import Task
+from harness.training import argument_checks, evaluation_sets, own_steps, resumed_args, trainer_args
 from harness.training.build import TrainerComponents, build_components
 from harness.training.lifecycle import SAVING_KEYS, Lifecycle
 from harness.training.stats import StepStats
@@ -263,10 +262,15 @@ class Trainer:
         self._refuse_while_busy("step")
         argument_checks.check_step(samples, loss, count)
         loop, is_from_batches = self._loop, isinstance(batch, Batch)
-        parts, after = (batch.parts, batch.after) if is_from_batches else (self._micro_batches(batch, samples), None)
+        if is_from_batches:
+            parts, after = batch.parts, batch.after
+        else:
+            size = self.config.trainer.micro_batch_size
+            parts, after = own_steps.micro_batches(batch, samples, size, self._world, self._lifecycle.note), None
         self._lifecycle.start_own_loop(None if is_from_batches else parts)
         with self._lifecycle.ending_on_stop(is_fit=False):
-            stats = loop.step(parts, after, self._task_with(loss, count), is_fitting=False)
+            task = own_steps.task_with(loop.task, loss, count, self._args.has_own_task, self.config)
+            stats = loop.step(parts, after, task, is_fitting=False)
             loop.save_if(False, wait=True)
         return stats
 
@@ -514,40 +518,6 @@ class Trainer:
                 batch = next(batches)
                 announced, epoch = epoch, batch.after.epoch
                 yield batch
-
-    def _micro_batches(self, batch: Any, samples: int | None) -> list[MicroBatch]:
-        """Return a `batch` that the user made as a list of micro-batches.
-
-        The batch is split into several micro-batches only if `trainer.micro_batch_size` is set and the batch consists
-        of tensors with one row for each sample.
-        """
-        if samples is None:
-            first = next((leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.dim()), None)
-            if first is None:
-                raise Refusal(
-                    "the batch has no tensor that shows how many samples it holds.", "Pass samples=N to step."
-                )
-            samples = len(first)
-        size = self.config.trainer.micro_batch_size
-        parts = split_user_batch(batch, samples, size, self._world) if size else None
-        if size and parts is None:
-            self._lifecycle.note(
-                "trainer.micro_batch_size has no effect on a batch that is not all tensors with one row per sample"
-            )
-        return parts or [MicroBatch(batch, range(samples))]
-
-    def _task_with(self, loss: Callable[..., Tensor] | None, count: Callable[[Any], int] | None) -> TaskAdapter:
-        """Return the task for one step, with its `loss` and `count` replaced by any that were passed to `step`."""
-        if loss is None and count is None:
-            return self._loop.task
-        if self._loop.task.phases:
-            raise Refusal("step takes no loss or count for a task with phases.", "Define them on the task.")
-        count = count or (getattr(self.task, "count", None) if self._args.has_own_task else None)
-        members: dict[str, Any] = {"loss": loss or self.task.loss, **({"count": count} if count else {})}
-        if self.config.settings_in_tokens:
-            members |= {"counts_tokens": True, "tokens": getattr(self.task, "tokens", None)}
-        is_declared = self._loop.task.depends_on_split or getattr(loss, "depends_on_split", False)
-        return TaskAdapter(SimpleNamespace(**members, depends_on_split=is_declared))
 
     def _refuse_while_busy(self, action: str, cure: str = "Move the call out of there.") -> None:
         if self._loop.hooks.running or self._loop.evaluator.is_active:
