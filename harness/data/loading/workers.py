@@ -22,7 +22,7 @@ from harness import credentials, seeding
 from harness.compat import interpreter, loader_workers
 from harness.config.schema import LoaderConfig
 from harness.data.loading.transport import SerializedBatch
-from harness.distributed import environment, failure, signals
+from harness.distributed import environment, failure, open_files, signals
 from harness.distributed.world import World
 from harness.errors import HarnessError
 from harness.liveness import phase
@@ -88,6 +88,7 @@ class Loader:
     def _start_workers(self) -> Iterator[Any]:
         """Return the DataLoader's iterator. The first call forks the persistent workers, which are killed at exit."""
         other_children = set(multiprocessing.active_children())
+        open_files.record_offsets()
         with interpreter.collection_paused():
             batches = iter(self._loader)
         _workers.update(set(multiprocessing.active_children()) - other_children)
@@ -121,6 +122,7 @@ def _identity(batch: Any) -> Any:
 
 def _init_worker(_: int) -> None:
     interpreter.after_fork()
+    open_files.reopen()
     signals.die_with_parent(os.getppid())
     signal.set_wakeup_fd(-1)
     # A scheduler sends its stop signal to every process of the job. The worker ignores the signal, since its rank still

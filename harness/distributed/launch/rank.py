@@ -23,7 +23,7 @@ import torch.distributed as dist
 from harness import credentials, liveness
 from harness.compat import interpreter
 from harness.config.schema import LaunchConfig
-from harness.distributed import environment, failure, signals
+from harness.distributed import environment, failure, open_files, signals
 from harness.distributed.cpu import local_pipes, shared_memory
 from harness.distributed.launch import devices
 from harness.distributed.link import Link, Message
@@ -163,6 +163,7 @@ def run_rank(
     """
     if forked:
         interpreter.after_fork(gc_enabled)
+        open_files.reopen()
         interpreter.adopt_users_exit_handlers()
     liveness.mirror_to(mirror)
     credentials.remember(spec.secrets)

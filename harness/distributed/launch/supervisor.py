@@ -19,6 +19,7 @@ import psutil
 
 from harness import liveness
 from harness.compat import interpreter
+from harness.distributed import open_files
 from harness.distributed.failure import log_shows_lost_peer, memory_advice
 from harness.distributed.launch.rank import RankSpec, run_rank
 from harness.distributed.link import Link, Message
@@ -125,6 +126,7 @@ class Attempt:
         self._first = first = specs[0]
         if forks:
             interpreter.flush_before_fork()
+            open_files.record_offsets()
         self._children: list[_Child] = []
         try:
             for spec in specs:
