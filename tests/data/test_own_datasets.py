@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from torch.utils.data import Dataset
+import pytest
+from torch.utils.data import Dataset, TensorDataset
 
-from harness import Trainer
+from harness import HarnessError, Trainer
 from tests.running import on_ranks
-from tests.training.test_changed_resumes import net, points
+from tests.training.test_changed_resumes import fit, net, points
 
 POINTS = points(512)
 
@@ -36,3 +37,15 @@ def test_workers_and_ranks_do_not_share_the_offset_of_an_open_file():
     with open("bytes", "rb", buffering=0) as file:
         file.seek(5)
         assert on_ranks(2, lambda: file.read(1)[0]) == [5, 5]
+
+
+class LacksAFile(TensorDataset):
+    def __getitem__(self, index):
+        return next(iter([super().__getitem__(index)] if index != 37 else []))
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_a_stop_iteration_in_a_sample_is_not_the_end_of_the_data(split):
+    data = {"train": points(), "val": points()} | {split: LacksAFile(*points().tensors)}
+    with pytest.raises(HarnessError, match="StopIteration"):
+        on_ranks(1, lambda: fit("run", **data, loader={"workers": 0}, trainer={"check_first_step": False}))

@@ -128,7 +128,18 @@ class Fetcher:
         self.may_be_random = self._is_random or split.collate_may_be_random
 
     def fetch(self, request: BatchRequest) -> Batch:
-        """Load and collate the samples of `request`."""
+        """Load and collate the samples of `request`.
+
+        Raises:
+            RuntimeError: The user's code has raised StopIteration, which a loader would take for the end of the data.
+        """
+        try:
+            return self._fetch(request)
+        except StopIteration as error:
+            failure = RuntimeError(f"data.{self._split.name} raised StopIteration for a sample that it should have")
+            raise failure.with_traceback(error.__traceback__) from None
+
+    def _fetch(self, request: BatchRequest) -> Batch:
         parts = []
         for group in request.groups:
             positions = group or request.padding
