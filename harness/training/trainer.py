@@ -23,8 +23,10 @@ from harness.compat.torch_names import tree_map_only
 from harness.config.schema import Config, Spec
 from harness.config.sections import DataSettings
 from harness.data.loading import splits
-from harness.data.loading.batches import Batch, Collate
+from harness.data.loading.batches import Batch, Collate, MapBatches
+from harness.data.loading.order import Position
 from harness.data.loading.source import DataSource
+from harness.data.loading.streams import StreamBatches
 from harness.diagnostics import parallel_checks
 from harness.distributed.environment import was_restarted
 from harness.distributed.world import current_world
@@ -499,13 +501,28 @@ class Trainer:
         """
         loop, batches = self._loop, data.for_training(self._loop.console.warn)
         position = loop.progress.position
+        if position.offset and isinstance(batches, MapBatches):
+            batches.set_epoch(position.epoch)  # The dataset's length may depend on the epoch.
         # After a resume with larger batches, the rest of the epoch may be too short for one batch.
         if position.offset and batches.steps_until(position, position.epoch + 1, self.steps + 1) == 0:
             loop.progress.skip_rest_of_epoch()
+        iterator = batches.starting_at(loop.progress.position, self.steps + 1)
         if measures_length:
             loop.updater.schedule.set_length(*loop.triggers.run_length(batches))
-        timed = loop.reporter.meter.timed(batches.starting_at(loop.progress.position, self.steps + 1))
+            iterator = self._following_length(iterator, batches)
+        timed = loop.reporter.meter.timed(iterator)
         return self._announcing_epochs(timed) if loop.hooks.has("on_epoch_start") else timed
+
+    def _following_length(self, iterator: Iterator[Batch], batches: MapBatches | StreamBatches) -> Iterator[Batch]:
+        """Yield from `iterator`, and give the schedule a new length whenever an epoch of `batches` has another size."""
+        loop, steps, epoch = self._loop, batches.steps_until(Position(), 1), None
+        with contextlib.closing(iterator):  # type: ignore[type-var]
+            for batch in iterator:
+                if epoch != self.epochs:
+                    epoch, before, steps = self.epochs, steps, batches.steps_until(Position(), 1)
+                    if steps != before:
+                        loop.updater.schedule.set_length(*loop.triggers.run_length(batches))
+                yield batch
 
     def _announcing_epochs(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Yield the `batches`, and call `on_epoch_start` before the first batch of each epoch is loaded."""

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
 from harness import HarnessError, Trainer
 from tests.running import on_ranks
-from tests.training.test_changed_resumes import fit, net, points
+from tests.training.test_changed_resumes import fit, logged, net, points
 
 POINTS = points(512)
 
@@ -49,3 +50,49 @@ def test_a_stop_iteration_in_a_sample_is_not_the_end_of_the_data(split):
     data = {"train": points(), "val": points()} | {split: LacksAFile(*points().tensors)}
     with pytest.raises(HarnessError, match="StopIteration"):
         on_ranks(1, lambda: fit("run", **data, loader={"workers": 0}, trainer={"check_first_step": False}))
+
+
+class Curriculum(Dataset):
+    """Draws each epoch's samples, and 32 more in each epoch."""
+
+    chosen = range(32)
+
+    def set_epoch(self, epoch):
+        self.chosen = np.random.permutation(len(POINTS))[: 32 * (epoch + 1)]
+
+    def __len__(self):
+        return len(self.chosen)
+
+    def __getitem__(self, index):
+        return POINTS[self.chosen[index]]
+
+
+class StopsAt:
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, trainer, stats):
+        if trainer.steps == self.step:
+            trainer.request_stop()
+
+
+def test_a_dataset_that_draws_and_grows_in_set_epoch_trains_alike_on_any_ranks_and_across_a_resume():
+    def run(folder, stop=None):
+        settings = {"batch_size": 8, "max_epochs": 3}
+        return fit(folder, Curriculum(), trainer=settings, scheduler="linear", callbacks=StopsAt(stop))["step"]
+
+    assert on_ranks(1, run, "straight") == [4 + 8 + 12]
+    assert on_ranks(2, run, "resumed", 18) + on_ranks(1, run, "resumed") == [18, 18, 24]
+    assert logged("resumed", "train/loss") == pytest.approx(logged("straight", "train/loss"), abs=1e-5)
+    rates = logged("straight", "train/lr")
+    assert rates == logged("resumed", "train/lr") and min(rates.values()) == pytest.approx(0.1 / 24)
+
+
+def test_set_epoch_reaches_a_dataset_inside_torchs_wrappers_once():
+    def run():
+        data, epochs = points(8), []
+        data.set_epoch = epochs.append
+        fit("run", ConcatDataset([data, Subset(data, range(8))]), trainer={"max_epochs": 2})
+        return epochs
+
+    assert on_ranks(1, run) == [[0, 1]]

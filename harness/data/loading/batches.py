@@ -11,7 +11,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 
 from harness import seeding
 from harness.compat.torch_names import tree_leaves, tree_map
@@ -218,6 +218,7 @@ class MapBatches:
         self._sampler_for = sampler_for
         self._split, self._settings, self._world, self._may_change = split, settings, world, may_change
         self._order = self._order_of(split)
+        self._epoch: int | None = None  # the argument of the last `set_epoch`
 
     def steps_until(self, position: Position, epochs: int, step: int = 1) -> int | None:
         """Return the number of steps until `epochs` whole epochs are done, if `step` begins at `position`."""
@@ -226,14 +227,29 @@ class MapBatches:
     def starting_at(self, position: Position, step: int = 1) -> Iterator[Batch]:
         """Yield this rank's batches from `position` on, without end. The first is for `step`."""
         while True:
-            self._set_epoch(position.epoch)
+            self.set_epoch(position.epoch)
             split = self._split.with_current_length()
-            order = self._order_of(split)
+            self._order = order = self._order_of(split)
             fetcher = Fetcher(split, self._settings.seed, has_draws=order.sampler is not None)
             requests = (self._request(*batch) for batch in self._global_batches(order, position, step))
             for batch in Loader(fetcher.fetch, requests, self._settings.loader, self._world, fetcher.may_be_random):
                 position, step = batch.after, step + 1
                 yield batch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Call the dataset's `set_epoch` with `epoch`, unless that was done last, and measure the dataset again.
+
+        The call has a seed of its own, so a dataset that draws the epoch's samples there draws the same ones on all
+        ranks and after a resume.
+        """
+        datasets = _with_set_epoch(self._split.dataset)
+        if datasets and epoch != self._epoch:
+            self._epoch = epoch
+            with seeding.preserved():
+                seeding.seed_all(seeding.derive(self._settings.seed, "set_epoch", epoch))
+                for dataset in datasets:
+                    dataset.set_epoch(epoch)
+            self._order = self._order_of(self._split.with_current_length())
 
     def _request(self, epoch: int, positions: list[int], after: Position) -> BatchRequest:
         """Return this rank's request for the global batch of these `positions`."""
@@ -259,19 +275,8 @@ class MapBatches:
         """
         for epoch, indices, after in order.batches(position, step):
             yield epoch, indices, after
-            if after.epoch > epoch and (self._may_change or self._datasets_with_set_epoch()):
+            if after.epoch > epoch and (self._may_change or _with_set_epoch(self._split.dataset)):
                 return
-
-    def _set_epoch(self, epoch: int) -> None:
-        for dataset in self._datasets_with_set_epoch():
-            dataset.set_epoch(epoch)
-
-    def _datasets_with_set_epoch(self) -> list[Any]:
-        """Return the datasets that have a `set_epoch` method. The sources of a mixture count as datasets too."""
-        datasets = [self._split.dataset]
-        if isinstance(sources := getattr(self._split.dataset, "sources", None), dict):
-            datasets += sources.values()
-        return [dataset for dataset in datasets if hasattr(dataset, "set_epoch")]
 
     def _order_of(self, split: Split) -> SampleOrder:
         trainer = self._settings.trainer
@@ -283,6 +288,21 @@ class MapBatches:
         return SampleOrder(
             length, trainer.batch_sizes, self._settings.seed, trainer.shuffle, trainer.drop_last, sampler, torch_seed
         )
+
+
+def _with_set_epoch(dataset: Any) -> list[Any]:
+    """Return the datasets whose `set_epoch` has to be called for `dataset`, each once.
+
+    These are `dataset` itself, the sources of a mixture, and what a Subset or a ConcatDataset wraps. A wrapper that has
+    its own `set_epoch` is left to pass the call on.
+    """
+    found, parts = [dataset] if hasattr(dataset, "set_epoch") else [], []
+    if isinstance(sources := getattr(dataset, "sources", None), dict):
+        parts = list(sources.values())
+    elif not found and isinstance(dataset, Subset | ConcatDataset):
+        parts = [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets
+    found += [inner for part in parts for inner in _with_set_epoch(part)]
+    return list({id(inner): inner for inner in found}.values())
 
 
 class MapValidation:

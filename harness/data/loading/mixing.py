@@ -258,7 +258,7 @@ class MixtureBatches(MapBatches):
         fetcher = _MixtureFetcher(self._split, settings.seed, order)
         fixed_state = {"rates": mixture.rates, "seed": settings.seed, "before": order.before}
         while True:
-            self._set_epoch(position.epoch)
+            self.set_epoch(position.epoch)
             # The loader reads ahead of the `for` loop below, so the loader and that loop each iterate over the draws
             # separately.
             requests = (
