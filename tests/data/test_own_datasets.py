@@ -7,6 +7,7 @@ import pytest
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
 from harness import HarnessError, Trainer
+from harness.data.loading.streams import digest_of
 from tests.running import on_ranks
 from tests.training.test_changed_resumes import fit, logged, net, points
 
@@ -96,3 +97,8 @@ def test_set_epoch_reaches_a_dataset_inside_torchs_wrappers_once():
         return epochs
 
     assert on_ranks(1, run) == [[0, 1]]
+
+
+def test_an_array_of_objects_is_recognised_by_its_content():
+    first, second, other = (np.array([str(number)], object) for number in (1000, 1000, 1001))
+    assert digest_of([first]) == digest_of([second]) != digest_of([other])

@@ -86,7 +86,9 @@ class DataSource:
                 raise Refusal(cause, "Give every rank the whole dataset; the harness divides it.")
         self._stream = Stream(self.split, settings, world, limit) if split.length is None else None
         if self._stream:
-            how = "each rank reads all of it and takes its share" if self._stream.is_shared else "each rank has its own"
+            how = "each rank reads all of it and takes its share"
+            if not self._stream.is_shared:
+                how = "each rank has its own, so a stream that is merely shuffled with no seed is read once by each"
             unused = "trainer.shuffle and loader.workers have" if name == "train" else "loader.workers has"
             self.notes.append(f"data.{name} is a stream, read in its own order, so {unused} no effect on it: {how}")
 

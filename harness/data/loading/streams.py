@@ -22,6 +22,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from harness import seeding
@@ -296,6 +297,8 @@ def digest_of(samples: list[Any], depth: int = 0) -> str:
     for leaf in tree_leaves(samples):
         if isinstance(leaf, torch.Tensor):
             digest.update(tensor_bytes(leaf))
+        elif isinstance(leaf, np.ndarray) and leaf.dtype == object:  # Its bytes are addresses.
+            digest.update(digest_of([leaf.tolist()], depth).encode())
         elif hasattr(leaf, "tobytes"):  # a NumPy array or a Pillow image
             digest.update(leaf.tobytes())
         elif isinstance(leaf, str | bytes | int | float):
