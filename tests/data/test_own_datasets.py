@@ -4,9 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
-from harness import HarnessError, Trainer
+from harness import HarnessError, Refusal, Trainer
 from harness.data.loading.streams import digest_of
 from tests.running import on_ranks
 from tests.training.test_changed_resumes import fit, logged, net, points
@@ -102,3 +103,9 @@ def test_set_epoch_reaches_a_dataset_inside_torchs_wrappers_once():
 def test_an_array_of_objects_is_recognised_by_its_content():
     first, second, other = (np.array([str(number)], object) for number in (1000, 1000, 1001))
     assert digest_of([first]) == digest_of([second]) != digest_of([other])
+
+
+def test_a_samples_index_is_not_balanced_as_if_it_were_its_class():
+    data = TensorDataset(*points().tensors, torch.arange(64))
+    with pytest.raises(Refusal, match="Put the label last"):
+        on_ranks(1, lambda: Trainer(net, loader={"sampler": "balanced"}).batches(data))
