@@ -48,6 +48,31 @@ def listening(on_stop: Callable[[int], None], on_second_interrupt: Callable[[], 
             signal.signal(number, handler)
 
 
+def keep_from_forked_children() -> None:
+    """Make the processes that this one forks from now on keep their signals to themselves.
+
+    A child inherits the handlers and the wake-up socket. The SIGTERM with which `multiprocessing.Pool` ends a worker
+    would then stop the whole job. So in a child, SIGTERM gets its default effect back, and the other stop signals do
+    nothing. The signals are blocked during the fork, since one may arrive before the child has run any code.
+    """
+    forking_thread = threading.local()
+
+    def block() -> None:
+        forking_thread.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking_thread.mask)
+
+    def detach() -> None:
+        signal.set_wakeup_fd(-1)
+        for number in handled_signals():
+            if getattr(signal.getsignal(number), "__module__", None) == __name__:  # The user's own handlers stay.
+                signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else lambda *_: None)
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=detach)
+
+
 def die_with_parent(parent: int) -> None:
     """Make this process end when its parent, whose process id is `parent`, ends for any reason."""
 

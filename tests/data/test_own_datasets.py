@@ -1,16 +1,21 @@
 """Datasets as researchers write them give what they give under a plain DataLoader, on any ranks and workers."""
 
+import multiprocessing
+import os
+import signal
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
 
 from harness import HarnessError, Refusal, Trainer
 from harness.data.loading.streams import digest_of
-from tests.running import on_ranks
-from tests.training.test_changed_resumes import fit, logged, net, points
+from harness.errors import Stopped
+from tests.running import on_ranks, steps_saved
+from tests.training.test_changed_resumes import SGD, fit, logged, net, points
 
 POINTS = points(512)
 
@@ -109,3 +114,30 @@ def test_a_samples_index_is_not_balanced_as_if_it_were_its_class():
     data = TensorDataset(*points().tensors, torch.arange(64))
     with pytest.raises(Refusal, match="Put the label last"):
         on_ranks(1, lambda: Trainer(net, loader={"sampler": "balanced"}).batches(data))
+
+
+def test_ending_a_child_process_does_not_stop_the_job():
+    def run():
+        for _ in range(8):
+            (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=[5])).start()
+            child.terminate(), child.join()
+            assert child.exitcode == -signal.SIGTERM
+        return fit("run")["status"]
+
+    assert on_ranks(1, run) == ["finished"]
+
+
+def test_a_run_is_saved_if_the_stop_signal_kills_the_workers_of_its_own_loader():
+    def run():
+        job = Trainer(net, optimizer=SGD, folder="run")
+        batch = next(iter(loader := DataLoader(POINTS, 8, num_workers=1, persistent_workers=True)))
+        job.step(batch)
+        os.kill(os.getpid(), signal.SIGTERM)
+        (worker,) = multiprocessing.active_children()
+        worker.kill(), worker.join()
+        while loader:
+            job.step(batch)
+
+    with pytest.raises(Stopped):
+        on_ranks(1, run)
+    assert steps_saved("run")
