@@ -86,11 +86,18 @@ def require_no_other_run(run: Path, resume: str | None, restarted: bool) -> None
     Args:
         run: The run's folder.
         resume: The value of the `resume` setting.
-        restarted: Whether this job is a restart of the job that wrote the checkpoints.
+        restarted: Whether a launcher has run this job before.
     """
-    is_resumed = resume == "auto" or restarted or (resume and Path(resume).resolve().is_relative_to(run.resolve()))
+    # torchrun restarts a job even after this refusal, and the restart must not take the checkpoints for its own. So the
+    # folder remembers which of torchrun's jobs it has refused.
+    refused, job = run / ".refused", repr([os.environ.get(name) for name in ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")])
+    is_own_restart = restarted and not (refused.exists() and refused.read_text() == job)
+    is_resumed = resume == "auto" or is_own_restart or (resume and Path(resume).resolve().is_relative_to(run.resolve()))
     if by_step(run / "checkpoints") and not is_resumed:
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            refused.write_text(job)
         raise Refusal(f"{run} holds another run's checkpoints.", "Add resume=auto to go on, or use another folder.")
+    refused.unlink(missing_ok=True)
 
 
 def candidates(path: Path) -> list[Path]:

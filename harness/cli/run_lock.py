@@ -74,8 +74,8 @@ class JobRequest:
                 raise Refusal(
                     f"{folder} is a training run's folder, whose summary would be lost.", "Set another hydra.run.dir."
                 )
+            checkpoints.require_no_other_run(folder, config.resume, restarted)
             if self.has_checkpoints:
-                checkpoints.require_no_other_run(folder, config.resume, restarted)
                 if self.config_hash and sweep.read_job(folder).get("identity") != self.config_hash:
                     raise Refusal(
                         f"{folder} holds a job with another config.", "Leave hydra.sweep.subdir at its default."

@@ -154,3 +154,13 @@ def test_a_change_that_no_step_is_left_for_is_refused():
         assert "can have no effect" in refused("train", "resume=run", f"hydra.run.dir={folder}", change)
     assert (summary("run"), sweep.config_of(Path("run"))) == before
     assert "trains no further" in cli("train", "resume=auto", "hydra.run.dir=run", "engine=ddp")
+
+
+def test_torchruns_restart_of_a_refused_job_does_not_take_the_folder(monkeypatch):
+    train("run", *ONE, "trainer.max_steps=2")
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    for restarts in "01":
+        monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", restarts)
+        assert "another run's checkpoints" in train("run", *ONE, status=2)
+    assert "resumed at step 2" in train("run", *ONE, "resume=auto", "trainer.max_steps=3")
+    assert "resumed at step 3" in train("run", *ONE, "trainer.max_steps=4")
