@@ -68,7 +68,11 @@ class Pool:
 
     def _wait(self, ready: Callable[[], bool]) -> None:
         while True:
-            self._slots = [slot if slot and slot[1].is_alive() else None for slot in self._slots]
+            for number, slot in enumerate(self._slots):
+                if slot and not slot[1].is_alive():
+                    self._slots[number] = None
+                    if slot[1].exitcode < 0 and not self._stop_signal:
+                        print(f"the job in {slot[0]} was killed by signal {-slot[1].exitcode}", flush=True)
             if self._stop_signal and not any(self._slots):
                 raise SystemExit(show(Stopped(self._stop_signal)))
             if not self._stop_signal and ready():

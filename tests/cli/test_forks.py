@@ -1,11 +1,13 @@
 """Forks, repeated sweeps and resumes take the settings, the weights and the history that the user means."""
 
 import json
+import signal
 from functools import partial
 from pathlib import Path
 
 from harness import Trainer
 from harness.checkpoint import retention
+from harness.cli.pool import Pool
 from harness.reporting import sweep
 from tests import toys
 from tests.running import TOY, cli, latest, logged, on_ranks, refused, steps_saved, summary, train
@@ -164,3 +166,10 @@ def test_torchruns_restart_of_a_refused_job_does_not_take_the_folder(monkeypatch
         assert "another run's checkpoints" in train("run", *ONE, status=2)
     assert "resumed at step 2" in train("run", *ONE, "resume=auto", "trainer.max_steps=3")
     assert "resumed at step 3" in train("run", *ONE, "trainer.max_steps=4")
+
+
+def test_a_pool_names_a_job_that_was_killed(capsys):
+    pool = Pool(1, on_gpus=False)
+    pool.start("folder", lambda: signal.raise_signal(signal.SIGKILL))
+    pool.close()
+    assert "the job in folder was killed by signal 9" in capsys.readouterr().out
