@@ -12,7 +12,7 @@ from harness.config.schema import EngineConfig
 from harness.errors import Refusal, listing
 from harness.parallel import context, plans, tensor
 from harness.parallel.expert import ExpertSplit, experts_of
-from harness.parallel.forwards import replace_forward, wrap_forward
+from harness.parallel.forwards import Forward, replace_forward, wrap_forward
 from harness.parallel.groups import Group, Groups
 from harness.parallel.plans import PlannedLayer
 from harness.parallel.sequence import RandomStreams, SequenceSplit
@@ -122,6 +122,8 @@ class ParallelModel:
         self.blocks = stack if is_sequence_parallel or self._attention else []
         if self.blocks and hasattr(core, "base_model"):
             wrap_forward(core.base_model, self.split.join_recorded)
+        if (self.blocks or self.layers) and hasattr(core, "base_model"):
+            wrap_forward(core.base_model, _without_attentions, core.config)
 
         layers = TensorSplit(groups.tp, self.split)
         layers.split_layers(self.layers, _may_have_dropout(model))
@@ -139,9 +141,30 @@ class ParallelModel:
         kinds = {"sequence": is_sequence_parallel, "loss": vocabulary}
         self.description = " and ".join(kind for kind, is_on in kinds.items() if is_on)
 
+    def refuse_own_checkpointing(self) -> None:
+        """Refuse transformers' checkpointing of the blocks, which would recompute them as if they had all tokens.
+
+        The native schedule needs no such check. FSDP2 gives each block a new class, which turns that checkpointing off.
+        """
+        if any(getattr(block, "gradient_checkpointing", False) for block in self.blocks):
+            raise Refusal(
+                "transformers' own gradient checkpointing cannot recompute a block under engine.cp_size.",
+                "Remove the call that enables it, and set engine.activation_checkpointing=true.",
+            )
+
     def wrap_blocks(self) -> None:
         """Make the blocks run on this rank's tokens. Call this after compiling them, and before checkpointing them."""
         self.split.wrap_blocks(self.blocks, self._attention.installed if self._attention else nullcontext)
+
+
+def _without_attentions(config: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """Call the `forward` of a transformers model with this `config`, unless the attention weights are asked for."""
+    if kwargs.get("output_attentions", getattr(config, "output_attentions", False)):
+        raise Refusal(
+            "output_attentions is set, but under engine.tp_size or cp_size no rank has all attention weights.",
+            "Set both sizes to 1.",
+        )
+    return forward(*args, **kwargs)
 
 
 def _stack_of(core: Any) -> list[nn.Module]:

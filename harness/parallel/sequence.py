@@ -7,8 +7,8 @@ parallelism.
 """
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from harness import seeding
 from harness.compat.torch_names import tree_map_only
+from harness.errors import Refusal
 from harness.parallel.forwards import Forward, with_hidden, wrap_forward
 from harness.parallel.groups import Group, Groups
 
@@ -74,6 +75,20 @@ class SequenceSplit:
         self._names = [name for name, group in (("cp", self.cp), ("tp", self.tp)) if group.size > 1]
         self.length = self.last_length = 0
         self.is_off = False
+        self._refuses_backward = False
+
+    @contextmanager
+    def refusing_backward(self) -> Iterator[None]:
+        """Inside the block, refuse a backward through divided blocks. Run the user's loss inside it.
+
+        Each rank's backward gives only its term of a gradient. The engine adds up the terms for the parameters, but a
+        gradient that the loss takes for its own use would be wrong.
+        """
+        self._refuses_backward = True
+        try:
+            yield
+        finally:
+            self._refuses_backward = False
 
     @property
     def tp_length(self) -> int:
@@ -97,6 +112,8 @@ class SequenceSplit:
         output = forward(*args, **kwargs)
         if not (length := self.last_length):
             return output
+        if isinstance(output, tuple):  # The caller has passed `return_dict=False`.
+            return tree_map_only(Tensor, self.whole, output)
         if routers := getattr(output, "router_logits", None):
             own = self.tp.span(self.cp.span(length)[1])[1]
             output.router_logits = tuple(
@@ -153,7 +170,17 @@ class SequenceSplit:
                 self.streams.use_shared()
         hidden, *others = output if isinstance(output, tuple) else (output,)
         hidden = self._join(hidden, length) if ends[1] else self._groups.pack(hidden, length, self._names)
+        if ends[1] and self._refuses_backward and hidden.requires_grad:
+            hidden.register_hook(self._on_backward)
         return (hidden, *others) if isinstance(output, tuple) else hidden
+
+    def _on_backward(self, _gradient: Tensor) -> None:
+        if self._refuses_backward:
+            raise Refusal(
+                "the loss runs a backward through the blocks, but under engine.cp_size each rank gets only a part of "
+                "the gradient there.",
+                "Return the whole loss, or set engine.cp_size=1.",
+            )
 
     def _can_divide(self, hidden: Tensor, arguments: list[Any]) -> bool:
         """Return whether the tokens of `hidden` can be divided.

@@ -235,7 +235,11 @@ class OnDemandEngine(Engine):
 
     def loss(self, compute: Callable[[nn.Module], Any]) -> Any:
         """Collective. Return `compute(model)`, run in the job's precision."""
-        with self.precision.autocast():
+        if not self.parallel:
+            with self.precision.autocast():
+                return compute(self.model)
+        self.parallel[0].refuse_own_checkpointing()
+        with self.precision.autocast(), self.parallel[0].split.refusing_backward():
             return compute(self.model)
 
     def backward(self, loss: Tensor, weigh: Callable[[Tensor], Tensor]) -> None:
