@@ -4,7 +4,7 @@
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -59,6 +59,7 @@ class TracedOp:
         results: A View for each result that has a new storage, and None for each other result.
         reads: The storages on whose earlier content the operation depends.
         overwrites: The storages that it fills entirely.
+        default_dtype: torch's default dtype when the operation was recorded. A constructor may have changed it.
     """
 
     operation: Any
@@ -67,15 +68,21 @@ class TracedOp:
     results: list[View | None]
     reads: set[int]
     overwrites: set[int]
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
 
     def replay(self, storages: dict[int, Any]) -> None:
         """Run the operation on the real `storages`, and add the storages of its results to that dict."""
         args, kwargs = tree_map_only(View, lambda view: view.materialize(storages), self.arguments)
-        results = tree_leaves(execute(self.operation, args, kwargs, self.seed))
+        present = torch.get_default_dtype()
+        torch.set_default_dtype(self.default_dtype)
+        try:
+            results = tree_leaves(execute(self.operation, args, kwargs, self.seed))
+        finally:
+            torch.set_default_dtype(present)
         for view, result in zip(self.results, results, strict=False):
             if view is None:
                 continue
-            if (result.stride(), result.storage_offset()) == (view.stride, view.offset):
+            if (result.dtype, result.stride(), result.storage_offset()) == (view.dtype, view.stride, view.offset):
                 storages[view.storage] = result.untyped_storage()
             else:  # the CPU kernel has chosen another layout than the meta kernel
                 view.materialize(storages).copy_(result)

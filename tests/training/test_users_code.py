@@ -299,3 +299,18 @@ def test_a_key_that_the_scheduler_adds_to_a_group_reaches_the_optimizer():
         torch.testing.assert_close(job.state_dict(), dict(plain.state_dict()))
 
     on_ranks(2, run)
+
+
+def test_a_constructor_that_changes_the_default_dtype_gives_the_same_weights_on_meta():
+    def build():
+        torch.set_default_dtype(torch.bfloat16)
+        model = net()
+        model.gain = nn.Parameter(torch.ones(8) + torch.arange(8) / 3)
+        torch.set_default_dtype(torch.float32)
+        return model
+
+    def run():
+        eager, meta = (trainer(build, init={"mode": mode}).state_dict() for mode in ("eager", "meta"))
+        torch.testing.assert_close(meta, eager, rtol=0, atol=0)
+
+    on_ranks(1, run)
