@@ -15,13 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness.compat.torch_names import BatchNorm
+from harness.compat.torch_names import BatchNorm, NormBase
 from harness.distributed.global_batch import MicroBatchContext, stacked
 from harness.errors import Refusal
 
 _ENOUGH_SAMPLES = 32  # with this many samples, a rank's own statistics are about as good as the global batch's
 _torch_functional, _torch_native = nn.functional.batch_norm, torch.batch_norm
 _current: list[tuple[MicroBatchContext | None, dict[int, str]]] = []  # the arguments of each open `synchronised`
+_instance_norms: list[nn.Module] = []  # the user's instance norms whose forward is running
 
 
 @contextmanager
@@ -79,7 +80,8 @@ def batch_norms_of(model: nn.Module) -> list[nn.Module]:
 def prepare(model: nn.Module, setting: bool | str, ranks: int, device: torch.device) -> list[str]:
     """Make torch's SyncBatchNorm layers run as plain BatchNorm, which this module then synchronises.
 
-    torch's own SyncBatchNorm would include padding samples in its statistics, and fails on CPU.
+    torch's own SyncBatchNorm would include padding samples in its statistics, and fails on CPU. This function also
+    exempts the user's own instance norms from synchronisation.
 
     Args:
         model: The model, whose layers are changed in place.
@@ -95,6 +97,9 @@ def prepare(model: nn.Module, setting: bool | str, ranks: int, device: torch.dev
     """
     layers = [module for module in model.modules() if isinstance(module, nn.SyncBatchNorm)]
     if setting:
+        for layer in filter(_is_own_instance_norm, model.modules()):
+            layer.register_forward_pre_hook(_enter_instance_norm)
+            layer.register_forward_hook(_leave_instance_norm, always_call=True)
         for layer in layers:
             if type(layer).forward is nn.SyncBatchNorm.forward:
                 layer.forward = BatchNorm.forward.__get__(layer)  # type: ignore[method-assign]
@@ -107,6 +112,25 @@ def prepare(model: nn.Module, setting: bool | str, ranks: int, device: torch.dev
     if setting is True and not batch_norms_of(model):
         return ["trainer.sync_batchnorm is set, but the model has no BatchNorm layer"]
     return []
+
+
+def _is_own_instance_norm(module: nn.Module) -> bool:
+    """Return whether `module` is, by its class name, an instance norm that is not torch's.
+
+    AdaIN is often written as a call of `batch_norm` on one sample that has the channels of all samples. The statistics
+    of such a call must stay on their rank.
+    """
+    is_named = re.search("InstanceNorm|(?i:adain)", type(module).__name__)
+    return bool(is_named) and not isinstance(module, NormBase | torch.jit.ScriptModule) and not batch_norms_of(module)
+
+
+def _enter_instance_norm(module: nn.Module, _inputs: Any) -> None:
+    _instance_norms.append(module)
+
+
+def _leave_instance_norm(module: nn.Module, _inputs: Any, _output: Any) -> None:
+    if module in _instance_norms:
+        _instance_norms.remove(module)
 
 
 class _PlainForward(nn.SyncBatchNorm):
@@ -128,7 +152,7 @@ def _native_batch_norm(
 ) -> Tensor:
     """Stand in for `torch.batch_norm`, whose arguments have a different order from those of the functional form."""
     context = _current[-1][0]
-    if not training or (context and context.simulated_ranks):
+    if not training or _instance_norms or (context and context.simulated_ranks):
         return _torch_native(input, weight, bias, running_mean, running_var, training, momentum, eps, cudnn_enabled)
     return _batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
 
@@ -146,7 +170,7 @@ def _batch_norm(
 ) -> Tensor:
     """Collective in training. Stand in for `torch.nn.functional.batch_norm`, with the statistics of all ranks."""
     context, names = _current[-1]
-    if not training or (context and context.simulated_ranks):
+    if not training or _instance_norms or (context and context.simulated_ranks):
         return _torch_functional(input, running_mean, running_var, weight, bias, training, momentum, eps)
     if context is None:  # inside `without_batch_statistics`
         zeros = input.new_zeros(input.shape[1], dtype=torch.float32)

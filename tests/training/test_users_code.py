@@ -314,3 +314,21 @@ def test_a_constructor_that_changes_the_default_dtype_gives_the_same_weights_on_
         torch.testing.assert_close(meta, eager, rtol=0, atol=0)
 
     on_ranks(1, run)
+
+
+class AdaptiveInstanceNorm(nn.Module):
+    def forward(self, x):
+        return F.batch_norm(x.view(1, len(x), -1), None, None, training=True).view_as(x)
+
+
+def test_an_instance_norm_that_calls_batch_norm_is_not_synchronised():
+    def build():
+        return nn.Sequential(nn.Linear(4, 8), AdaptiveInstanceNorm(), nn.BatchNorm1d(8), nn.Linear(8, 3))
+
+    def run():
+        job, plain, (inputs, labels) = trainer(build), build(), points(8).tensors
+        plain.load_state_dict(job.state_dict())
+        loss = job.step((inputs.chunk(2)[job.rank], labels.chunk(2)[job.rank])).loss
+        assert loss == pytest.approx(F.cross_entropy(plain(inputs), labels).item(), abs=1e-6)
+
+    on_ranks(2, run)
