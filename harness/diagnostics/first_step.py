@@ -15,9 +15,9 @@ from harness import liveness
 from harness.compat.autograd_names import copy_on_write
 from harness.config.schema import TrainerConfig
 from harness.data.loading.batches import MicroBatch
-from harness.diagnostics import plain_step, python_state
+from harness.diagnostics import plain_step
 from harness.diagnostics.trial import Inconclusive
-from harness.engines import unsharded
+from harness.engines import python_state, unsharded
 from harness.engines.base import Engine
 from harness.errors import HarnessError, first_line
 from harness.optim.norms import ShardedTensors

@@ -19,10 +19,10 @@ from harness import seeding
 from harness.compat.deep_copies import deep_copy
 from harness.compat.torch_names import tree_map_only
 from harness.data.loading.batches import MicroBatch, to_device
-from harness.diagnostics.python_state import generators_of
 from harness.distributed.global_batch import MicroBatchContext
 from harness.engines import gradient_hooks
 from harness.engines.base import Engine
+from harness.engines.python_state import generators_of
 from harness.engines.tree import model_of
 from harness.liveness import heartbeat
 from harness.optim.norms import ShardedTensors, norms_by_name

@@ -15,8 +15,8 @@ from torch import nn
 from harness import liveness, seeding
 from harness.compat.deep_copies import deep_copy
 from harness.data.loading.batches import Collate, to_device
-from harness.diagnostics import python_state
 from harness.distributed.global_batch import MicroBatchContext
+from harness.engines import python_state
 from harness.engines.base import Engine
 from harness.errors import first_line
 from harness.tasks import metric_objects

@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from harness.compat.autograd_names import no_torch_function
-from harness.diagnostics.python_state import classes_and_files
 from harness.engines.base import Engine
 from harness.engines.plain_state import is_user_class
+from harness.engines.python_state import classes_and_files
 from harness.errors import Refusal, listing
 
 # The engines of all Trainers, since one Trainer's loss may use another Trainer's model, as in a GAN.

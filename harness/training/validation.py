@@ -26,10 +26,11 @@ from harness import liveness, seeding
 from harness.config.schema import TrainerConfig
 from harness.data.loading.batches import MicroBatch, to_device
 from harness.data.loading.source import DataSource
-from harness.diagnostics import parallel_checks, python_state
+from harness.diagnostics import parallel_checks
 from harness.diagnostics.evaluation_checks import EvaluationChecks
 from harness.diagnostics.trial import Trial
 from harness.distributed.global_batch import MicroBatchContext
+from harness.engines import python_state
 from harness.engines.base import Engine
 from harness.engines.tree import outermost_modules
 from harness.errors import Refusal
