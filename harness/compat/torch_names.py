@@ -8,6 +8,7 @@ import torch
 import torch._dynamo  # every optimizer imports this; importing it here lets forked ranks inherit it
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch.distributed import _functional_collectives
 from torch.distributed.checkpoint.filesystem import _StorageInfo

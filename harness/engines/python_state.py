@@ -1,17 +1,21 @@
 """Records the Python state that the user's code keeps beside its weights, so that a check can restore it."""
 
+import functools
+import inspect
 import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from harness.compat.torch_names import buffer_slots
+from harness.compat.torch_names import FakeTensor, buffer_slots
+from harness.distributed.watchdog.stacks import is_users_file
 from harness.engines import plain_state
 
+_CACHED_FUNCTION = type(functools.cache(print))
 _TORCH_ATTRIBUTES = set(vars(nn.Module()))
 # A variable may hold a whole dataset. So nested values are recorded only to this depth, in containers with at most this
 # many parts, and arrays only up to this many elements.
@@ -40,6 +44,35 @@ def remember(task: Any, tree: nn.Module, with_modules: bool = False) -> ExitStac
             if plain_state.is_user_class(type(module)):
                 _remember_variables(module, undo)
     return undo
+
+
+def remember_caches() -> ExitStack:
+    """Record the global and class variables of all the user's files, and the state of their `functools` caches.
+
+    The user's code may cache a tensor, such as a rotary table. If it does so while it runs on fake tensors, the real
+    run must not get that tensor.
+
+    Returns:
+        A context manager that restores the variables when it exits, and clears each cache that has got a new entry.
+    """
+    # `vars` is used because a lazy module would import something to answer `getattr`.
+    modules = [module for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
+    files = [module for module in modules if is_users_file(vars(module).get("__file__"))]
+    values = [value for file in files for value in vars(file).values()]
+    classes = {value for value in values if inspect.isclass(value) and plain_state.is_user_class(value)}
+    undo = ExitStack()
+    for holder in (*files, *classes):
+        _remember_variables(holder, undo)
+        for value in vars(holder).values():
+            function = value.__func__ if type(value) in (staticmethod, classmethod) else value
+            if type(function) is _CACHED_FUNCTION:
+                undo.callback(_clear_if_changed, function, function.cache_info().misses)
+    return undo
+
+
+def _clear_if_changed(function: Any, misses: int) -> None:
+    if function.cache_info().misses != misses:
+        function.cache_clear()
 
 
 def classes_and_files(objects: list[Any]) -> list[Any]:
@@ -83,6 +116,10 @@ def _remember_variables(holder: Any, undo: ExitStack) -> None:
         if is_instance:
             for name in vars(holder).keys() - variables.keys() - skipped:
                 del vars(holder)[name]
+        else:
+            for name in vars(holder).keys() - variables.keys():
+                if isinstance(vars(holder)[name], FakeTensor):
+                    delattr(holder, name)
         for name, value in variables.items():
             if vars(holder).get(name) is not value:
                 setattr(holder, name, value)

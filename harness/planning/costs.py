@@ -24,6 +24,7 @@ from harness.compat.torch_names import (
 from harness.data.loading import sizes
 from harness.data.loading.source import DataSource
 from harness.distributed import global_batch
+from harness.engines import python_state
 from harness.engines.base import Engine
 from harness.engines.layout import Layout, list_parameters
 from harness.init import task_modules
@@ -107,7 +108,7 @@ def ideal_seconds(
     """
     elements, seconds = [], []
     try:
-        with seeding.preserved(engine.world.device):
+        with seeding.preserved(engine.world.device), python_state.remember_caches():
             for sample in data.samples_by_size(thoroughly=False):
                 batch = data.split.collate([sample] * 2)  # BatchNorm cannot train on one sample.
                 model = skeleton(factory, data.seed)

@@ -28,7 +28,7 @@ from harness.data.loading.order import micro_batch_count
 from harness.distributed import global_batch
 from harness.distributed.failure import memory_advice
 from harness.distributed.mesh import ParallelDims
-from harness.engines import registry, support
+from harness.engines import python_state, registry, support
 from harness.engines.layout import Layout, ParamInfo, Unit
 from harness.engines.native import static
 from harness.engines.transforms import blocks, quantization, splitting
@@ -135,12 +135,13 @@ def estimate(config: Config, work: Workload) -> MemoryEstimate:
     local_batch = -(-max(trainer.batch_sizes.all) // data_ranks)
     accumulation = micro_batch_count(local_batch, trainer.micro_batch_size)
     micro_batch = -(-local_batch // accumulation)
-    steps = [_SimulatedStep(config, work, dims, accumulation)]
-    steps += [_SimulatedStep(config, work, dims, accumulation) for _ in steps[0].grouping.phases[1:]]
-    # A task's phases run one after the other, so each phase is simulated separately and the largest peak counts.
-    for number, step in enumerate(steps):
-        step.task.expect_training_data(work.split)
-        step.run(work.split.collate([work.example] * micro_batch), step.grouping.phases[number])
+    with python_state.remember_caches():
+        steps = [_SimulatedStep(config, work, dims, accumulation)]
+        steps += [_SimulatedStep(config, work, dims, accumulation) for _ in steps[0].grouping.phases[1:]]
+        # A task's phases run one after the other, so each phase is simulated separately and the largest peak counts.
+        for number, step in enumerate(steps):
+            step.task.expect_training_data(work.split)
+            step.run(work.split.collate([work.example] * micro_batch), step.grouping.phases[number])
     step = max(steps, key=lambda step: sum(step.at_peak.values()))
     optimizer = optimizer_footprint(step.grouping, trainer.optimizer_kind, group_size, ranks, step.share_of)
 

@@ -126,6 +126,7 @@ GLOBAL = [
     "torch._C._dynamo.eval_frame._FrameExecStrategy",
     "torch._C._dynamo.eval_frame._FrameAction",
     "torch._inductor.config.fallback_random",
+    "torch._subclasses.fake_tensor.FakeTensor",
     "torch._subclasses.fake_tensor.FakeTensorMode",
     "torch._C._disabled_torch_function_impl",
     "torch.Tensor._make_wrapper_subclass",

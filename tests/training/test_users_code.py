@@ -1,6 +1,7 @@
 """What the user's script, task or callback does has the effect that it has in plain PyTorch, or is refused."""
 
 import copy
+import functools
 import itertools
 from collections import Counter, deque
 from types import SimpleNamespace
@@ -332,3 +333,31 @@ def test_an_instance_norm_that_calls_batch_norm_is_not_synchronised():
         assert loss == pytest.approx(F.cross_entropy(plain(inputs), labels).item(), abs=1e-6)
 
     on_ranks(2, run)
+
+
+@functools.cache
+def cached_table(size):
+    return torch.arange(size).sin()
+
+
+TABLES = {}
+
+
+class WithTables(nn.Linear):
+    def forward(self, x):
+        logits = super().forward(x)
+        if not hasattr(WithTables, "table"):
+            WithTables.table = torch.arange(3).exp()
+        for table in (cached_table(3), TABLES.setdefault(3, torch.arange(3).cos()), self.table):
+            logits += table
+        return logits
+
+
+@pytest.mark.parametrize("settings", [{"log": {"peak_tflops": 1}}, {"trainer": {"micro_batch_size": "auto"}}], ids=str)
+def test_an_estimate_on_fake_tensors_leaves_none_in_the_users_caches(settings):
+    def run(**settings):
+        job = trainer(lambda: WithTables(4, 3), data={"train": points()}, **settings)
+        job.fit()
+        return job.state_dict()
+
+    assert_close(*on_ranks(1, lambda: run(folder="run", **settings)), *on_ranks(1, run))
