@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import time
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorD
 
 from harness import HarnessError, Refusal, Trainer
 from harness.data.loading.streams import digest_of
+from harness.data.loading.transport import BatchFiles, SerializedBatch
 from harness.errors import Stopped
 from tests.running import on_ranks, steps_saved
 from tests.training.test_changed_resumes import SGD, fit, logged, net, points
@@ -141,3 +143,21 @@ def test_a_run_is_saved_if_the_stop_signal_kills_the_workers_of_its_own_loader()
     with pytest.raises(Stopped):
         on_ranks(1, run)
     assert steps_saved("run")
+
+
+def test_a_workers_memory_is_used_again_but_never_while_a_part_of_its_batch_is_kept():
+    def send(number):
+        values = torch.full([2**15 + 100 * (number % 3)], number)
+        return ForkingPickler.loads(ForkingPickler.dumps(SerializedBatch({"x": values}, files)))["x"]
+
+    def file_of(tensor):
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return next(line.split()[4] for line in lines if line.startswith(f"{tensor.data_ptr():x}-"))
+
+    files, kept, used = BatchFiles(3), {}, set()
+    for number in range(40):
+        used.add(file_of(batch := send(number)))
+        assert batch.unique().tolist() == [number]
+        if number % 8 == 0:
+            kept[number] = batch[5:9].numpy()
+    assert all(values.tolist() == [number] * 4 for number, values in kept.items()) and len(used) < 20

@@ -19,7 +19,7 @@ from torch.utils.data._utils.collate import default_collate, default_collate_fn_
 
 from harness import files
 from harness.config.schema import LoaderConfig
-from harness.data.loading.transport import SerializedBatch
+from harness.data.loading.transport import BatchFiles, SerializedBatch
 from harness.data.loading.workers import Loader
 from harness.distributed.world import current_world
 from tests import toys
@@ -89,7 +89,7 @@ def test_a_serialized_batch_brings_every_tensor_as_it_was(kinds):
         torch.fft.rfft(images).conj(),
         torch.ones(2**15).share_memory_()[: len(kinds) ** 5],
     ]
-    unpack, arguments = SerializedBatch(batch).__reduce__()
+    unpack, arguments = SerializedBatch(batch, BatchFiles()).__reduce__()
     arrived = unpack(*arguments)
     torch.testing.assert_close(arrived, batch, rtol=0, atol=0)
     assert arrived["views"][0].stride() == images.stride()

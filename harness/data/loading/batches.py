@@ -232,7 +232,10 @@ class MapBatches:
             self._order = order = self._order_of(split)
             fetcher = Fetcher(split, self._settings.seed, has_draws=order.sampler is not None)
             requests = (self._request(*batch) for batch in self._global_batches(order, position, step))
-            for batch in Loader(fetcher.fetch, requests, self._settings.loader, self._world, fetcher.may_be_random):
+            loader = Loader(
+                fetcher.fetch, requests, self._settings.loader, self._world, fetcher.may_be_random, is_training=True
+            )
+            for batch in loader:
                 position, step = batch.after, step + 1
                 yield batch
 

@@ -265,7 +265,7 @@ class MixtureBatches(MapBatches):
                 BatchRequest(0, self._micro_batches(draws), [draws[0]] * 2, after)
                 for draws, after in self._draws_of_batches(next_draw, position, step)
             )
-            loader = Loader(fetcher.fetch, requests, settings.loader, self._world)
+            loader = Loader(fetcher.fetch, requests, settings.loader, self._world, is_training=True)
             for batch, (draws, after) in zip(loader, self._draws_of_batches(next_draw, position, step), strict=True):
                 next_draw, position, step = draws.stop, after, step + 1
                 counts = order.counts(next_draw)

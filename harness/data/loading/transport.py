@@ -9,6 +9,7 @@ one buffer. A small buffer goes through the worker's pipe, and a large one is an
 tensor.
 """
 
+import fcntl
 import io
 import os
 import pickle
@@ -23,14 +24,56 @@ _MIN_FILE_BYTES = 2**16
 _ALIGNMENT = 64
 
 
-class SerializedBatch:
-    """Stands in for `value` on a multiprocessing queue, and is unpickled as that value."""
+class BatchFiles:
+    """A worker's anonymous files, of which it keeps the latest `most` to use again.
 
-    def __init__(self, value: Any) -> None:
+    The kernel's work of providing fresh pages for each batch can take a third of a worker's time. A file is used again
+    only if no process has it open or mapped any more, so a batch that the user's code keeps is never overwritten.
+    """
+
+    def __init__(self, most: int = 0) -> None:
+        self._most = most
+        self._kept: list[IO[bytes]] = []
+
+    def open(self) -> IO[bytes]:
+        """Return a file to write a batch to. The file counts as in use until all copies of its descriptor are closed."""
+        file = next(filter(_is_unused, self._kept), None)
+        if file is None:
+            # The kernel counts only the openings that are made through a path, so the first descriptor is replaced.
+            with open(os.memfd_create("batch"), "rb") as first:
+                file = _reopen(first)
+            self._kept.append(file)
+        opened = _reopen(file)
+        if len(self._kept) > self._most:
+            self._kept.pop(0).close()
+        return opened
+
+
+def _reopen(file: IO[bytes]) -> IO[bytes]:
+    return open(f"/proc/self/fd/{file.fileno()}", "r+b")
+
+
+def _is_unused(file: IO[bytes]) -> bool:
+    """Return whether `file` is the only opening of its file. The kernel grants a write lease only in that case."""
+    try:
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+    except OSError:
+        return False
+    fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    return True
+
+
+class SerializedBatch:
+    """Stands in for `value` on a multiprocessing queue, and is unpickled as that value.
+
+    Large tensors travel in one of the worker's `files`.
+    """
+
+    def __init__(self, value: Any, files: BatchFiles) -> None:
         pickled = io.BytesIO()
         packer = _Packer(pickled)
         packer.dump(value)
-        self._unpack_arguments = (pickled.getvalue(), packer.pack_tensors(), packer.size)
+        self._unpack_arguments = (pickled.getvalue(), packer.pack_tensors(files), packer.size)
 
     def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
         return _unpack, self._unpack_arguments
@@ -54,12 +97,12 @@ class _Packer(ForkingPickler):
         self.size += -(-value.nbytes // _ALIGNMENT) * _ALIGNMENT
         return location
 
-    def pack_tensors(self) -> Any:
-        """Copy the tensors into the buffer. Return its bytes if it is small, and else a handle on its file."""
+    def pack_tensors(self, files: BatchFiles) -> Any:
+        """Copy the tensors into the buffer. Return its bytes if it is small, and else a handle on one of `files`."""
         if self.size < _MIN_FILE_BYTES or not hasattr(os, "memfd_create"):
             self._write(buffer := io.BytesIO())
             return buffer.getvalue()
-        with open(os.memfd_create("batch"), "wb") as file:
+        with files.open() as file:
             self._write(file)
             return DupFd(file.fileno())
 

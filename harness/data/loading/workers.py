@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset
 from harness import credentials, seeding
 from harness.compat import interpreter, loader_workers
 from harness.config.schema import LoaderConfig
-from harness.data.loading.transport import SerializedBatch
+from harness.data.loading.transport import BatchFiles, SerializedBatch
 from harness.distributed import environment, failure, open_files, signals
 from harness.distributed.world import World
 from harness.errors import HarnessError
@@ -40,6 +40,8 @@ class Loader:
         world: This rank's device, and the ranks with which it shares the machine's cores.
         may_be_random: Whether `fetch` may use the global random generators. If so, and if there are no workers, the
             rank's generators are restored after each call.
+        is_training: Whether the batches are for training. Only then do the workers keep the memory of past batches to
+            use it again, since a validation's workers are idle most of the time.
     """
 
     def __init__(
@@ -49,11 +51,12 @@ class Loader:
         config: LoaderConfig,
         world: World,
         may_be_random: bool = True,
+        is_training: bool = False,
     ) -> None:
         compute_cores = torch.get_num_threads() if world.device.type == "cpu" else 1
         spare_cores = max(0, environment.cores_per_rank(world.local_size) - compute_cores)
         workers = min(8, spare_cores) if config.workers is None else config.workers
-        dataset = _FetchDataset(fetch, world.data_rank)
+        dataset = _FetchDataset(fetch, world.data_rank, BatchFiles(config.prefetch + 2 if is_training else 0))
         self._fetch = dataset.__getitem__ if may_be_random else fetch
         self._loader = DataLoader(
             dataset,
@@ -102,15 +105,15 @@ class Loader:
 class _FetchDataset(Dataset):
     """A dataset whose indices are requests and whose items are whole batches, or else a worker's error."""
 
-    def __init__(self, fetch: Callable[[Any], Any], rank: int) -> None:
-        self._fetch, self._rank = fetch, rank
+    def __init__(self, fetch: Callable[[Any], Any], rank: int, files: BatchFiles) -> None:
+        self._fetch, self._rank, self._files = fetch, rank, files
 
     def __getitem__(self, request: Any) -> Any:
         if torch.utils.data.get_worker_info() is None:
             with seeding.preserved():
                 return self._fetch(request)
         try:
-            return SerializedBatch(self._fetch(request))
+            return SerializedBatch(self._fetch(request), self._files)
         except Exception as error:  # The error is returned, since the DataLoader turns a raised one into a string.
             print(credentials.redact_text(traceback.format_exc()), file=sys.stderr)
             return failure.explain(error, f"a loader worker of rank {self._rank}", "while loading data")
