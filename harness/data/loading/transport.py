@@ -36,7 +36,7 @@ class BatchFiles:
         self._kept: list[IO[bytes]] = []
 
     def open(self) -> IO[bytes]:
-        """Return a file to write a batch to. The file counts as in use until all copies of its descriptor are closed."""
+        """Return a file to write a batch to. It counts as in use until all copies of its descriptor are closed."""
         file = next(filter(_is_unused, self._kept), None)
         if file is None:
             # The kernel counts only the openings that are made through a path, so the first descriptor is replaced.
