@@ -58,7 +58,7 @@ class Scorer(nn.Module):
         self.body = llama().model
 
     def forward(self, tokens):
-        _, states = self.body(tokens, past_key_values=None, output_hidden_states=True, return_dict=False)[:2]
+        _, states = self.body(tokens, output_hidden_states=True, return_dict=False)[:2]
         return sum(hidden[:, -1].square().mean() for hidden in states)
 
 
@@ -74,3 +74,23 @@ def test_a_model_inside_a_wrapper_has_its_tokens_divided():
         return lengths[-1]
 
     assert on_ranks(2, run) == [3, 3]
+
+
+class Continues(nn.Module):
+    def __init__(self, is_frozen):
+        super().__init__()
+        self.lm, self.scale = llama().requires_grad_(not is_frozen), nn.Parameter(torch.ones(()))
+
+    def forward(self, tokens):
+        cache = self.lm(tokens[:, :3]).past_key_values
+        return self.lm(tokens[:, 3:], past_key_values=cache).logits.square().mean() * self.scale
+
+
+def test_a_wrapped_model_never_loses_its_context_in_silence():
+    def run(is_frozen, checkpoints):
+        job = Trainer(lambda: Continues(is_frozen), engine={"name": "fsdp2", "activation_checkpointing": checkpoints})
+        return job.step(TOKENS, loss=lambda model, tokens: model(tokens)).loss
+
+    assert on_ranks(1, run, True, True) == on_ranks(1, run, True, False)
+    with pytest.raises(Refusal, match="key-value cache"):
+        on_ranks(1, run, False, True)
