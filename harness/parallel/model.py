@@ -123,7 +123,7 @@ class ParallelModel:
         if self.blocks and hasattr(core, "base_model"):
             wrap_forward(core.base_model, self.split.join_recorded)
         if (self.blocks or self.layers) and hasattr(core, "base_model"):
-            wrap_forward(core.base_model, _without_attentions, core.config)
+            wrap_forward(core.base_model, self._refusing_partial_attentions, core.config)
 
         layers = TensorSplit(groups.tp, self.split)
         layers.split_layers(self.layers, _may_have_dropout(model))
@@ -156,15 +156,16 @@ class ParallelModel:
         """Make the blocks run on this rank's tokens. Call this after compiling them, and before checkpointing them."""
         self.split.wrap_blocks(self.blocks, self._attention.installed if self._attention else nullcontext)
 
-
-def _without_attentions(config: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    """Call the `forward` of a transformers model with this `config`, unless the attention weights are asked for."""
-    if kwargs.get("output_attentions", getattr(config, "output_attentions", False)):
-        raise Refusal(
-            "output_attentions is set, but under engine.tp_size or cp_size no rank has all attention weights.",
-            "Set both sizes to 1.",
-        )
-    return forward(*args, **kwargs)
+    def _refusing_partial_attentions(self, config: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the `forward` of a transformers model with this `config`. Refuse to return a part of its attentions."""
+        output = forward(*args, **kwargs)
+        is_divided = self.layers or self.split.last_length
+        if is_divided and kwargs.get("output_attentions", getattr(config, "output_attentions", False)):
+            raise Refusal(
+                "output_attentions is set, but under engine.tp_size or cp_size no rank has all attention weights.",
+                "Set both sizes to 1.",
+            )
+        return output
 
 
 def _stack_of(core: Any) -> list[nn.Module]:

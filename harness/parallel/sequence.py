@@ -109,11 +109,11 @@ class SequenceSplit:
         This method gathers all tokens of those records. A load-balancing loss needs the logits, and the user may have
         asked for the hidden states.
         """
+        if kwargs.get("return_dict") is False:
+            return self.join_recorded(forward, *args, **kwargs | {"return_dict": True}).to_tuple()
         output = forward(*args, **kwargs)
         if not (length := self.last_length):
             return output
-        if isinstance(output, tuple):  # The caller has passed `return_dict=False`.
-            return tree_map_only(Tensor, self.whole, output)
         if routers := getattr(output, "router_logits", None):
             own = self.tp.span(self.cp.span(length)[1])[1]
             output.router_logits = tuple(
