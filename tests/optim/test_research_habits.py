@@ -167,10 +167,21 @@ def with_temporary_hook(model, batch):
         return plain_loss(model, batch)
 
 
+FEATURES = []
+
+
+def with_collecting_hook(model, batch):
+    with model.blocks[0].first.register_forward_hook(lambda layer, inputs, output: FEATURES.append(output)):
+        loss = plain_loss(model, batch)
+    loss = loss + sum(features.square().mean() for features in FEATURES)
+    FEATURES.clear()
+    return loss
+
+
 @pytest.mark.parametrize("engine", ["fsdp2", "fairscale", "ddp"])
 def test_a_recomputation_has_the_hooks_and_the_frozen_weights_of_its_forward(engine):
     def run():
-        for loss in (with_frozen_second_forward, with_temporary_hook):
+        for loss in (with_frozen_second_forward, with_temporary_hook, with_collecting_hook):
             require_plain_result(loss=loss, engine={"name": engine, "activation_checkpointing": True})
 
     on_ranks(2, run)

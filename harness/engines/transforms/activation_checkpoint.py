@@ -25,8 +25,9 @@ from harness.compat.autograd_names import (
     set_data,
     version_of,
 )
-from harness.compat.torch_names import buffer_slots, forward_hook_tables, parameter_slots
+from harness.compat.torch_names import buffer_slots, parameter_slots
 from harness.engines.plain_state import shallow_copy
+from harness.engines.transforms.replayed_hooks import ForwardHooks
 from harness.engines.transforms.selective_checkpoint import SavedMatmuls
 from harness.errors import Refusal
 
@@ -95,43 +96,6 @@ class ModuleSnapshot:
         }
 
 
-class _GraphSettings:
-    """The forward hooks inside a `module`, and the `requires_grad` of its parameters.
-
-    A loss may set these for one forward, and reset them before the backward. A GAN's loss, for example, freezes the
-    discriminator while the generator's loss is computed.
-    """
-
-    def __init__(self, module: nn.Module) -> None:
-        parts = list(module.modules())
-        self._tables = [(table, dict(table)) for part in parts for table in forward_hook_tables(part)]
-        parameters = (parameter for part in parts for parameter in parameter_slots(part).values())
-        with no_torch_function():
-            self._flags = [(tensor, tensor.requires_grad) for tensor in parameters if tensor is not None]
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Put the recorded settings in force inside the block."""
-        with no_torch_function():
-            toggled = [tensor for tensor, flag in self._flags if tensor.requires_grad != flag]
-        present = [(table, dict(table)) for table, _ in self._tables]
-        self._switch(self._tables, toggled)
-        try:
-            yield
-        finally:
-            self._switch(present, toggled)
-
-    @staticmethod
-    def _switch(tables: list[tuple[dict[int, Any], dict[int, Any]]], toggled: list[Tensor]) -> None:
-        for table, hooks in tables:
-            if table.keys() != hooks.keys():
-                table.clear()  # The table is changed in place, since a hook's handle refers to it.
-                table.update(hooks)
-        with no_torch_function():
-            for tensor in toggled:
-                tensor.requires_grad = not tensor.requires_grad
-
-
 class ActivationCheckpointer:
     """Calls the blocks of one engine under activation checkpointing.
 
@@ -147,6 +111,7 @@ class ActivationCheckpointer:
         self._device, self._notes = device, notes
         self._originals: dict[MutableParam, Tensor] | None = None  # set only during a block's first run
         self.exempt: set[nn.Module] = set()
+        self._hooks: dict[nn.Module, ForwardHooks] = {}  # as each block's latest call found them
 
     def call(
         self, module: nn.Module, keep_matmuls: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -165,7 +130,8 @@ class ActivationCheckpointer:
         """
         if not torch.is_grad_enabled() or module in self.exempt or in_func_transform():
             return forward(*args, **kwargs)
-        replay = _Replay(module, self._device)
+        hooks = self._hooks[module] = ForwardHooks(module, self._hooks.get(module))
+        replay = _Replay(module, hooks, self._device)
         # The block may change an argument such as a list, so the recomputation needs a copy. `saved` has the copies by
         # position or keyword. Tensors are left out, since `checkpoint` keeps and checks them itself.
         saved = {
@@ -179,7 +145,7 @@ class ActivationCheckpointer:
                 restored = {key: shallow_copy(arg) for key, arg in saved.items()}
                 run_args = tuple(restored.get(position, arg) for position, arg in enumerate(run_args))
                 run_kwargs = {name: restored.get(name, arg) for name, arg in kwargs.items()}
-            with matmuls:
+            with matmuls, nullcontext() if replay.is_active else hooks.watching():
                 return forward(*run_args, **run_kwargs)
 
         versions = [(arg, version_of(arg)) for arg in (*args, *kwargs.values()) if type(arg) is Tensor]
@@ -232,11 +198,14 @@ class _Replay:
     double backward enters the context twice.
     """
 
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, hooks: ForwardHooks, device: torch.device) -> None:
         self.originals: dict[MutableParam, Tensor] = {}  # the earlier values of parameters that the first run changed
         self.is_active = False
         self._module, self._device = module, device
-        self._start, self._graph_settings = ModuleSnapshot(module, copies=True), _GraphSettings(module)
+        self._start, self._hooks = ModuleSnapshot(module, copies=True), hooks
+        # A loss may freeze parameters for one forward only, as a GAN's loss does with the discriminator.
+        with no_torch_function():
+            self._requires_grad = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
         self._restore_generators = seeding.snapshot(device)
         self._undo = ExitStack()
 
@@ -254,12 +223,22 @@ class _Replay:
             self._undo.callback(_set_values, binding, binding.values)
             self._undo.enter_context(preserve_version(binding.parameter))
         self.rewind()
-        self._undo.enter_context(self._graph_settings.applied())
+        self._undo.enter_context(self._hooks.replaying())
+        with no_torch_function():
+            toggled = [parameter for parameter, flag in self._requires_grad if parameter.requires_grad != flag]
+        _toggle_requires_grad(toggled)
+        self._undo.callback(_toggle_requires_grad, toggled)
         self.is_active = True
 
     def __exit__(self, *_: Any) -> None:
         self.is_active = False
         self._undo.close()
+
+
+def _toggle_requires_grad(parameters: list[nn.Parameter]) -> None:
+    with no_torch_function():
+        for parameter in parameters:
+            parameter.requires_grad = not parameter.requires_grad
 
 
 def _set_values(binding: MutableParam, values: Tensor) -> None:
