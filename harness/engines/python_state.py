@@ -53,7 +53,8 @@ def remember_caches() -> ExitStack:
     run must not get that tensor.
 
     Returns:
-        A context manager that restores the variables when it exits, and clears each cache that has got a new entry.
+        A context manager. When it exits, it restores each variable that now holds a fake tensor, and clears each cache
+        that has got a new entry. Other changes stay, such as the entries that a late import has added to a registry.
     """
     # `vars` is used because a lazy module would import something to answer `getattr`.
     modules = [module for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
@@ -62,12 +63,32 @@ def remember_caches() -> ExitStack:
     classes = {value for value in values if inspect.isclass(value) and plain_state.is_user_class(value)}
     undo = ExitStack()
     for holder in (*files, *classes):
-        _remember_variables(holder, undo)
-        for value in vars(holder).values():
+        recorded = {name: (value, ExitStack()) for name, value in vars(holder).items() if not name.startswith("__")}
+        undo.callback(_restore_faked, holder, recorded)
+        for value, content in recorded.values():
+            _remember_content(value, content, _DEPTH)
             function = value.__func__ if type(value) in (staticmethod, classmethod) else value
             if type(function) is _CACHED_FUNCTION:
                 undo.callback(_clear_if_changed, function, function.cache_info().misses)
     return undo
+
+
+def _restore_faked(holder: Any, recorded: dict[str, tuple[Any, ExitStack]]) -> None:
+    """Restore the variables of `holder` that hold a fake tensor. `recorded` has their values, and undoes changes."""
+    for name in [name for name, value in vars(holder).items() if _holds_fake(value, _DEPTH + 1)]:
+        if name in recorded:
+            value, content = recorded[name]
+            content.close()
+            setattr(holder, name, value)
+        else:
+            delattr(holder, name)
+
+
+def _holds_fake(value: Any, depth: int) -> bool:
+    if isinstance(value, Tensor):
+        return isinstance(value, FakeTensor)
+    parts = plain_state.parts_of(value)
+    return bool(depth) and len(parts) <= _MOST_PARTS**2 and any(_holds_fake(part, depth - 1) for part in list(parts))
 
 
 def _clear_if_changed(function: Any, misses: int) -> None:
@@ -116,10 +137,6 @@ def _remember_variables(holder: Any, undo: ExitStack) -> None:
         if is_instance:
             for name in vars(holder).keys() - variables.keys() - skipped:
                 del vars(holder)[name]
-        else:
-            for name in vars(holder).keys() - variables.keys():
-                if isinstance(vars(holder)[name], FakeTensor):
-                    delattr(holder, name)
         for name, value in variables.items():
             if vars(holder).get(name) is not value:
                 setattr(holder, name, value)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import os
 from collections import Counter, deque
 from types import SimpleNamespace
 
@@ -340,7 +341,7 @@ def cached_table(size):
     return torch.arange(size).sin()
 
 
-TABLES = {}
+TABLES, REGISTRY = {}, {}
 
 
 class WithTables(nn.Linear):
@@ -348,6 +349,9 @@ class WithTables(nn.Linear):
         logits = super().forward(x)
         if not hasattr(WithTables, "table"):
             WithTables.table = torch.arange(3).exp()
+        if "TABLE_USERS" not in os.environ:  # This happens once in a process, as an import does.
+            REGISTRY["scale"] = os.environ["TABLE_USERS"] = "2"
+        logits = logits * int(REGISTRY["scale"])
         for table in (cached_table(3), TABLES.setdefault(3, torch.arange(3).cos()), self.table):
             logits += table
         return logits
