@@ -54,8 +54,8 @@ class OptimizerBuilder:
         """Return whether `extend` would give `optimizer` the groups that a new call of the factory would give it.
 
         The optimizer must use the very group dicts that the factory was given, with the same parameters. The factory
-        must also be a class, since a function may treat the new parameters in a way of its own. The exception is an
-        optimizer with a scheduler of the user's, which would be cut off from a new optimizer.
+        must also be a class, since a function may treat the new parameters in a way of its own. The exception is a
+        function that also builds a scheduler, since that scheduler would start again.
         """
         has_own_scheduler = any("initial_lr" in group for group in optimizer.param_groups)
         is_class = isinstance(class_of(self._plan.factory), type)

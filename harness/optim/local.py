@@ -12,6 +12,7 @@ stand-in is pointed at real values, in one of three ways:
 """
 
 import itertools
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
@@ -74,6 +75,7 @@ class LocalOptimizer:
         self.device = engine.shards[0].values.device
         self._tracer = Tracer()
         self._has_stepped = False
+        self._replaced: list[weakref.ref[Any]] = []  # the optimizers that `_rebuild` has replaced
         self._attributes: dict[str, dict[str, Any]] = {}  # the user's attributes on each parameter, as last copied
         self._build()
 
@@ -177,18 +179,23 @@ class LocalOptimizer:
         new = [shard for shard in self._trainable_shards() if shard.name not in self.parameters]
         if not new:
             return False
+        before = self.inner
         if not self.is_extensible:
             self._rebuild()
-            return True
+        else:
+            self._extend(new)
+        if self.has_modes:
+            self.set_mode("train")  # A new group starts in `eval()` mode.
+        return self.inner is not before
+
+    def _extend(self, new: list[Shard]) -> None:
+        """Collective. Add the parameters of the `new` shards to the optimizer's groups."""
         added = {shard.name: self._new_parameter(shard) for shard in new}
         self.parameters |= added  # This must be in place, since the builder and the packer share the dict.
         for spec in self.plan.groups:
             if any(param.name in added for param in spec.params) and self.builder.extend(self.inner, spec):
                 self.common.record_last_group()
         self._place(new, self._kinds(new))
-        if self.has_modes:
-            self.set_mode("train")  # A new group starts in `eval()` mode.
-        return False
 
     def _trainable_shards(self) -> list[Shard]:
         indices = sorted(param.index for group in self.plan.groups for param in group.trainable)
@@ -255,6 +262,7 @@ class LocalOptimizer:
     def _rebuild(self) -> None:
         """Collective. Build the optimizer again, and carry the state of the old one over."""
         captured, old_tables, old_parameters = self.common.capture(), self.common.tables, self.parameters
+        self._replaced.append(weakref.ref(self.inner))
         self._build()
         fresh = self.common.capture()["places"]
         outgrown = [
@@ -270,6 +278,10 @@ class LocalOptimizer:
                 "Keep those values in self.state[parameter].",
             )
         self.common.restore(captured)
+        # The user's code, or a scheduler of the user's, may still set the rates through an earlier optimizer.
+        for reference in self._replaced:
+            if "param_groups" in getattr(earlier := reference(), "__dict__", ()):
+                vars(earlier)["param_groups"] = self.inner.param_groups
         for path, table in self.common.tables.items():
             for name, old_parameter in old_parameters.items():
                 if old_parameter in old_tables.get(path, ()):

@@ -140,9 +140,12 @@ def test_a_list_with_an_entry_for_each_parameter_is_not_cut_short_by_unfreezing(
         )
 
 
-def test_a_schedule_free_optimizer_averages_an_unfrozen_group_in_the_first_validation_too():
+SCHEDULE_FREE = partial(schedulefree.AdamWScheduleFree, lr=0.05)
+
+
+@pytest.mark.parametrize("optimizer", [SCHEDULE_FREE, lambda groups: SCHEDULE_FREE(groups)], ids=["class", "function"])
+def test_a_schedule_free_optimizer_averages_an_unfrozen_group_in_the_first_validation_too(optimizer):
     def run():
-        optimizer = partial(schedulefree.AdamWScheduleFree, lr=0.05)
         job = Trainer(Net, optimizer=optimizer, trainer={"freeze": ["stem"]}, param_groups=[{"match": "stem"}])
         for step in range(6):
             unfreezing_the_stem(job.model, step)
@@ -212,3 +215,19 @@ def test_a_groups_settings_are_not_dropped():
     on_ranks(1, run)
     sam = SAM([{"params": [nn.Parameter(torch.zeros(1))], "momentum": 0.5}], base="adamw")
     assert sam.base.param_groups[0]["betas"] == (0.5, 0.999)
+
+
+def test_a_scheduler_on_the_first_optimizer_still_sets_the_rate_after_unfreezing():
+    def run():
+        built, rates = [], []
+        job = Trainer(
+            Net, optimizer=lambda groups: built.append(SGD(groups)) or built[-1], trainer={"freeze": ["stem"]}
+        )
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(built[0], 0.5)
+        for step in range(5):
+            unfreezing_the_stem(job.model, step)
+            rates.append(job.step(points(8, step).tensors).lr)
+            scheduler.step()
+        return rates
+
+    assert on_ranks(1, run) == [[0.1 / 2**step for step in range(5)]]
