@@ -96,10 +96,11 @@ def prepare(model: nn.Module, setting: bool | str, ranks: int, device: torch.dev
         Refusal: The setting is false, and torch's SyncBatchNorm would have to run on several CPU ranks.
     """
     layers = [module for module in model.modules() if isinstance(module, nn.SyncBatchNorm)]
-    if setting:
+    if setting and ranks > 1 and (setting is True or batch_norms_of(model)):
         for layer in filter(_is_own_instance_norm, model.modules()):
             layer.register_forward_pre_hook(_enter_instance_norm)
             layer.register_forward_hook(_leave_instance_norm, always_call=True)
+    if setting:
         for layer in layers:
             if type(layer).forward is nn.SyncBatchNorm.forward:
                 layer.forward = BatchNorm.forward.__get__(layer)  # type: ignore[method-assign]

@@ -142,7 +142,7 @@ class Grouping:
                 settings = self._muon_settings(param, plan.factory) | settings
                 label_parts.append("muon" if settings["use_muon"] else "adamw")
             elif class_of(plan.factory) is torch.optim.Muon and len(param.shape) != 2:
-                muons_own = _default_arguments(plan.factory).keys() - {"lr", "weight_decay"}
+                muons_own = _default_arguments(plan.factory).keys() - {"lr", "weight_decay", "eps"}
                 settings = {key: value for key, value in settings.items() if key not in muons_own}
                 plan = self._adamw_beside_torchs_muon(plan)
                 label_parts.append("adamw")

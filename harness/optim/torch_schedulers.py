@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import MultiplicativeLR, OneCycleLR, ReduceLROnPlateau
 
 from harness.checkpoint.format import objects
 from harness.config import targets
@@ -92,17 +92,16 @@ class TorchSchedulers:
         self.position = 0
         self._copies: dict[LiveGroup, Settings] = {}
         self._schedulers, self._stand_ins = [], []
-        original_keys: dict[LiveGroup, set[str]] = {}  # each copy's keys before a scheduler added any
+        self._original_keys: dict[LiveGroup, set[str]] = {}  # each copy's keys before a scheduler added any
         for optimizer in dict.fromkeys(group.optimizer for group in groups):
             own = [group for group in groups if group.optimizer is optimizer]
             copies = [group.settings | group.configured | {"params": list(group.settings["params"])} for group in own]
             stand_in = torch.optim.Optimizer(copies, dict(getattr(optimizer.inner, "defaults", {})))
             stand_in.state = _UnreadableState()  # type: ignore[assignment]
             self._copies |= zip(own, copies, strict=True)
-            original_keys |= zip(own, map(set, copies), strict=True)
+            self._original_keys |= zip(own, map(set, copies), strict=True)
             self._stand_ins.append(stand_in)
             self._schedulers.append(_build(factory, stand_in))
-        self._added_keys = {group: copy.keys() - original_keys[group] for group, copy in self._copies.items()}
         self.first = self._schedulers[0]
         timms = self.first.inner if isinstance(self.first, _Timms) else None
         self.name = type(timms or self.first).__name__
@@ -131,7 +130,7 @@ class TorchSchedulers:
 
     def added(self, group: LiveGroup) -> Settings:
         """Return the entries that the scheduler has added to `group`, such as `initial_lr`."""
-        return {key: value for key, value in self._copies[group].items() if key in self._added_keys[group]}
+        return {key: value for key, value in self._copies[group].items() if key not in self._original_keys[group]}
 
     def advance_to(self, position: int, metrics: list[float]) -> None:
         """Step the schedulers until they have made `position` steps.
@@ -166,9 +165,9 @@ class TorchSchedulers:
         also holds if the state leaves out a function, since the fingerprint does not show whether that has changed.
         """
         position, states, scheduled = objects.decode(content, torch.device("cpu"))
-        is_usable = states is not None and (
-            self.watches_a_metric or (position <= wanted and not _omits_function(states))
-        )
+        # MultiplicativeLR goes on from its last rate, so its present function says nothing about the steps so far.
+        may_differ = _omits_function(states) and not isinstance(self.first, MultiplicativeLR)
+        is_usable = states is not None and (self.watches_a_metric or (position <= wanted and not may_differ))
         if is_usable and all(hasattr(scheduler, "load_state_dict") for scheduler in self._schedulers):
             self.position = position
             for scheduler, state in zip(self._schedulers, states, strict=True):

@@ -283,7 +283,7 @@ class DampedSGD(torch.optim.SGD):
 
 class Damps(torch.optim.lr_scheduler.LRScheduler):
     def get_lr(self):
-        for group in self.optimizer.param_groups:
+        for group in self.optimizer.param_groups if self.last_epoch else []:
             group["damping"] = 1 / (2 + self.last_epoch)
         return self.base_lrs
 
