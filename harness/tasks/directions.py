@@ -7,9 +7,9 @@ from typing import NamedTuple
 # A metric is minimised if its name contains one of these substrings.
 _MINIMISED_SUBSTRINGS = "loss|perplexity|error"
 # Any other metric is maximised if the last word of its name is such a score. `mae_knn_accuracy` is an example.
-_SCORE = r"(acc|accuracy|m?iou|dice|auroc|auc)\d*"
-# The remaining metrics are minimised if a word of the name ends in mse or mae, or is one of these words. The word may
-# be followed by a number, as in `fid50k` or `mse2d`.
+_SCORE = r"(acc|accuracy|m?iou|dice|auroc|auc|f1|recall|precision)\d*"
+# The remaining metrics are minimised if a word of the name is a form of mse or mae, or is one of these words. The word
+# may be followed by a number, as in `fid50k` or `mse2d`.
 _MINIMISED_WORDS = {
     *("wer", "cer", "ter", "mer", "wil", "der", "eer", "err", "fpr", "fnr", "far", "frr"),
     *("nll", "ppl", "bpc", "bpb", "bpd", "bits", "entropy", "ce", "xent", "kl", "kld", "divergence", "brier", "ece"),
@@ -47,4 +47,4 @@ def direction_of(metric: str, configured: str, declared: Mapping[str, bool]) -> 
 
 def _is_minimised(word: str) -> bool:
     stem = re.sub(r"\d+[kd]?$", "", word)
-    return word in _MINIMISED_WORDS or stem in _MINIMISED_WORDS or stem.endswith(("mse", "mae"))
+    return word in _MINIMISED_WORDS or stem in _MINIMISED_WORDS or bool(re.search("^r?mse|mse$|mae$", stem))

@@ -57,6 +57,7 @@ def test_ranking_metrics_are_scikit_learns_with_ties(pairs):
         "abs_rel",
         "l1",
         "mse2d",
+        "rmsep",
     ],
 )
 def test_a_name_that_means_an_error_is_minimised(name):
@@ -74,6 +75,7 @@ def test_a_name_that_means_an_error_is_minimised(name):
         "bleu",
         "hits_per_query",
         "semseg_pq",
+        "asd_f1",
         "mae_knn_accuracy",
     ],
 )
