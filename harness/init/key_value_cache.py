@@ -1,3 +1,9 @@
+"""Keeping a transformers model's key-value cache out of activation checkpointing and context parallelism.
+
+Activation checkpointing runs a block again in the backward pass, which would append the block's keys and values to the
+cache a second time. Under context parallelism, a call with a cache is not split by tokens, and so saves no memory.
+"""
+
 from typing import Any
 
 import torch
