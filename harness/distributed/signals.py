@@ -52,8 +52,9 @@ def keep_from_forked_children() -> None:
     """Make the processes that this one forks from now on keep their signals to themselves.
 
     A child inherits the handlers and the wake-up socket. The SIGTERM with which `multiprocessing.Pool` ends a worker
-    would then stop the whole job. So in a child, SIGTERM gets its default effect back, and the other stop signals do
-    nothing. The signals are blocked during the fork, since one may arrive before the child has run any code.
+    would then stop the whole job. So in a child, a SIGTERM from its parent has the default effect. Every other stop
+    signal does nothing, because a scheduler signals all processes of a job, and the rank may need its children until it
+    has saved. The signals are blocked during the fork, since one may arrive before the child has run any code.
     """
     forking_thread = threading.local()
 
@@ -68,9 +69,21 @@ def keep_from_forked_children() -> None:
         for number in handled_signals():
             if getattr(signal.getsignal(number), "__module__", None) == __name__:  # The user's own handlers stay.
                 signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else lambda *_: None)
+        if sys.platform == "linux" and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            forking_thread.mask.add(signal.SIGTERM)
+            threading.Thread(target=_deliver_parents_sigterm, daemon=True).start()
         unblock()
 
     os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=detach)
+
+
+def _deliver_parents_sigterm() -> None:
+    """In a process whose threads all block SIGTERM, deliver that signal only if the parent process has sent it."""
+    while True:
+        if signal.sigwaitinfo([signal.SIGTERM]).si_pid == os.getppid():
+            signal.raise_signal(signal.SIGTERM)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 
 def die_with_parent(parent: int) -> None:

@@ -1,8 +1,10 @@
 """Datasets as researchers write them give what they give under a plain DataLoader, on any ranks and workers."""
 
+import itertools
 import multiprocessing
 import os
 import signal
+import subprocess
 import time
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -129,16 +131,14 @@ def test_ending_a_child_process_does_not_stop_the_job():
     assert on_ranks(1, run) == ["finished"]
 
 
-def test_a_run_is_saved_if_the_stop_signal_kills_the_workers_of_its_own_loader():
+def test_a_run_is_saved_if_the_stop_signal_reaches_its_own_loaders_workers_and_manager_too():
     def run():
-        job = Trainer(net, optimizer=SGD, folder="run")
-        batch = next(iter(loader := DataLoader(POINTS, 8, num_workers=1, persistent_workers=True)))
-        job.step(batch)
-        os.kill(os.getpid(), signal.SIGTERM)
-        (worker,) = multiprocessing.active_children()
-        worker.kill(), worker.join()
-        while loader:
-            job.step(batch)
+        job, shared = Trainer(net, optimizer=SGD, folder="run"), multiprocessing.get_context("fork").Manager().dict()
+        for batch in itertools.chain.from_iterable(itertools.repeat(DataLoader(POINTS, 8, num_workers=1))):
+            shared["loss"] = job.step(batch).loss
+            if job.steps == 1:
+                pids = [os.getpid(), *(child.pid for child in multiprocessing.active_children())]
+                subprocess.run(["sh", "-c", f"kill {' '.join(map(str, pids))}"], check=True)
 
     with pytest.raises(Stopped):
         on_ranks(1, run)

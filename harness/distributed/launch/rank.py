@@ -175,14 +175,7 @@ def run_rank(
     pipe.recv()  # wait for Message.START
     heartbeat = Heartbeat(link, spec.rank, spec.log_file, spec.config.timeout_s, stop_points)
     signals.keep_from_forked_children()
-
-    def on_stop(signum: int) -> None:
-        # A scheduler's signal also kills the workers of the user's own DataLoader. torch's handler of SIGCHLD would
-        # then raise an error in the middle of the step, and the rank could not save.
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        heartbeat.notify(signum)
-
-    with signals.listening(on_stop, on_second_interrupt=_raise_interrupted):
+    with signals.listening(heartbeat.notify, on_second_interrupt=_raise_interrupted):
         heartbeat.start()
         try:
             world = join(spec, stop_points)
