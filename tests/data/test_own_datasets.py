@@ -161,3 +161,19 @@ def test_a_workers_memory_is_used_again_but_never_while_a_part_of_its_batch_is_k
         if number % 8 == 0:
             kept[number] = batch[5:9].numpy()
     assert all(values.tolist() == [number] * 4 for number, values in kept.items()) and len(used) < 20
+
+
+def test_a_concatenation_follows_the_lengths_of_its_parts():
+    data, settings = ConcatDataset([Curriculum(), Curriculum()]), {"batch_size": 32, "max_epochs": 2}
+    assert on_ranks(1, lambda: fit("run", data, trainer=settings)["step"]) == [2 + 4]
+
+
+def test_set_epoch_follows_on_epoch_start_in_a_resume_too():
+    def run(stop):
+        data, calls = points(), []
+        data.set_epoch = lambda epoch: calls.append("dataset")
+        announcer = type("Announcer", (), {"on_epoch_start": lambda self, trainer: calls.append("callback")})()
+        fit("run", data, callbacks=[announcer, StopsAt(stop)])
+        return calls[-2:]
+
+    assert on_ranks(1, run, 2) == on_ranks(1, run, None) == [["callback", "dataset"]]

@@ -218,7 +218,6 @@ class MapBatches:
         self._sampler_for = sampler_for
         self._split, self._settings, self._world, self._may_change = split, settings, world, may_change
         self._order = self._order_of(split)
-        self._epoch: int | None = None  # the argument of the last `set_epoch`
 
     def steps_until(self, position: Position, epochs: int, step: int = 1) -> int | None:
         """Return the number of steps until `epochs` whole epochs are done, if `step` begins at `position`."""
@@ -240,18 +239,17 @@ class MapBatches:
                 yield batch
 
     def set_epoch(self, epoch: int) -> None:
-        """Call the dataset's `set_epoch` with `epoch`, unless that was done last, and measure the dataset again.
+        """Call the dataset's `set_epoch` with `epoch`, and measure the dataset again.
 
         The call has a seed of its own, so a dataset that draws the epoch's samples there draws the same ones on all
         ranks and after a resume.
         """
-        datasets = _with_set_epoch(self._split.dataset)
-        if datasets and epoch != self._epoch:
-            self._epoch = epoch
+        if datasets := _with_set_epoch(self._split.dataset):
             with seeding.preserved():
                 seeding.seed_all(seeding.derive(self._settings.seed, "set_epoch", epoch))
                 for dataset in datasets:
                     dataset.set_epoch(epoch)
+            _measure_concatenations(self._split.dataset)
             self._order = self._order_of(self._split.with_current_length())
 
     def _request(self, epoch: int, positions: list[int], after: Position) -> BatchRequest:
@@ -306,6 +304,14 @@ def _with_set_epoch(dataset: Any) -> list[Any]:
         parts = [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets
     found += [inner for part in parts for inner in _with_set_epoch(part)]
     return list({id(inner): inner for inner in found}.values())
+
+
+def _measure_concatenations(dataset: Any) -> None:
+    """If `dataset` is a ConcatDataset, renew its record of its parts' lengths, and do the same for those parts."""
+    if type(dataset) is ConcatDataset:
+        for part in dataset.datasets:
+            _measure_concatenations(part)
+        dataset.cumulative_sizes = dataset.cumsum(dataset.datasets)  # type: ignore[no-untyped-call]
 
 
 class MapValidation:

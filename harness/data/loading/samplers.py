@@ -69,7 +69,7 @@ class Samplers:
         if labels.shape != (len(dataset),) or labels.dtype.kind not in "iub" or labels.min() < 0:
             cure = "Give the dataset an attribute `weights`, and set loader.sampler=weights."
             raise Refusal("loader.sampler weights samples by class, but not every sample has one class number.", cure)
-        if len(np.unique(labels)) == len(labels) > 1:
+        if len(np.unique(labels)) == len(labels) > 1 and not hasattr(dataset, "targets"):
             raise Refusal(
                 "loader.sampler weights samples by class, but each sample's last item is a different number.",
                 "Put the label last in each sample, or give the dataset an attribute `targets`.",

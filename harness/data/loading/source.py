@@ -88,7 +88,7 @@ class DataSource:
         if self._stream:
             how = "each rank reads all of it and takes its share"
             if not self._stream.is_shared:
-                how = "each rank has its own, so a stream that is merely shuffled with no seed is read once by each"
+                how = "each rank has its own. If they differ only by a shuffle with no seed, each reads all the data"
             unused = "trainer.shuffle and loader.workers have" if name == "train" else "loader.workers has"
             self.notes.append(f"data.{name} is a stream, read in its own order, so {unused} no effect on it: {how}")
 
