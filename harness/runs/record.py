@@ -96,9 +96,17 @@ class RunRecord:
             lambda: data_changes.why_incomparable(resume.manifest, self._fingerprints, self._changes(), names)
         )
 
-    def changed_among(self, patterns: list[str]) -> list[str]:
-        """Return the keys that match the `patterns`, and whose values differ from the loaded checkpoint's."""
-        return [key for key in self._changes() if matches(key, patterns)]
+    def untried_changes(self, patterns: list[str], step: int) -> list[str]:
+        """Return the changed settings that match the `patterns`, if the run is still at the loaded checkpoint's `step`.
+
+        The result is empty for a script that has also changed the run's limit. A script that trains in stages does so
+        when it is restarted, and passes through the stages that are finished already.
+        """
+        changes = self._changes()
+        is_past_stage = not self._given and any(key.startswith("trainer.max_") for key in changes)
+        if not self._resume or step != self._resume.manifest["progress"]["step"] or is_past_stage:
+            return []
+        return [key for key in changes if matches(key, patterns)]
 
     def _changes(self) -> dict[str, tuple[Any, Any]]:
         """Return the settings that differ from the loaded checkpoint's, each with its old and its new value."""

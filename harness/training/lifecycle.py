@@ -197,7 +197,8 @@ class Lifecycle:
             self._note_idle("without a `folder`", ["checkpoint.keep", "checkpoint.asynchronous"])
         if reached := loop.triggers.limits_reached:
             # Otherwise the folder would report the earlier job's results under the new settings.
-            if changed := self._components.record.changed_among([*_OF_THE_UPDATE, *_OF_THE_BATCHES, *_OF_THE_BEST]):
+            keys = [*_OF_THE_UPDATE, *_OF_THE_BATCHES, *_OF_THE_BEST]
+            if changed := self._components.record.untried_changes(keys, loop.progress.step):
                 raise Refusal(
                     f"the run has reached {listing(reached)} already, so a change of {listing(changed, 3)} can have "
                     "no effect.",

@@ -173,3 +173,14 @@ def test_a_pool_names_a_job_that_was_killed(capsys):
     pool.start("folder", lambda: signal.raise_signal(signal.SIGKILL))
     pool.close()
     assert "the job in folder was killed by signal 9" in capsys.readouterr().out
+
+
+def test_a_script_of_stages_can_be_repeated_and_can_fit_twice():
+    def run():
+        for rate, limit in ((0.1, 1), (0.01, 2)):
+            settings = {"folder": "run", "resume": "auto", "trainer": {"batch_size": 4, "max_steps": limit}}
+            job = Trainer(toys.Lm, "causal_lm", {"_target_": "torch.optim.SGD", "lr": rate}, **settings)
+            job.fit(toys.Tokens()), job.fit(toys.Tokens()), job.close()
+        return job.steps
+
+    assert on_ranks(1, run) == on_ranks(1, run) == [2]
