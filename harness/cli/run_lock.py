@@ -22,6 +22,9 @@ from harness.errors import HarnessError, Refusal, Stopped, listing
 from harness.files import write_json
 from harness.reporting import history, summary, sweep
 
+# A job records this text as its parent if `resume` may have another value in each job of the sweep.
+_OWN_PARENTS = "checkpoints of their own"
+
 
 @dataclass
 class JobRequest:
@@ -109,7 +112,7 @@ class JobRequest:
         """
         others = (path.parents[1] for path in self.folder.parent.glob(f"*/{sweep.JOB}"))
         parents = {sweep.read_job(folder).get("parent") for folder in others if folder != self.folder}
-        if len(parents) > 1:
+        if len(parents) > 1 or _OWN_PARENTS in parents:
             starts = listing(sorted(parent or "new weights" for parent in parents))
             raise Refusal(
                 f"this job has no checkpoint yet, and the other jobs of its sweep have started from {starts}.",
@@ -131,6 +134,8 @@ class JobRequest:
             if not self.checkpoint.is_in_own_folder:
                 path = self.checkpoint.path
                 job["parent"] = path if remote_storage.is_url(path) else str(Path(path).resolve())
+                if "resume" in self.swept or OmegaConf.is_interpolation(self.composed, "resume"):
+                    job["parent"] = _OWN_PARENTS
         write_json(self.folder / sweep.JOB, redact_config(job))
         contents = {
             sweep.CONFIG: unresolved(self.effective or self.composed),

@@ -184,3 +184,10 @@ def test_a_script_of_stages_can_be_repeated_and_can_fit_twice():
         return job.steps
 
     assert on_ranks(1, run) == on_ranks(1, run) == [2]
+
+
+def test_a_new_job_does_not_take_a_parent_that_depends_on_the_job():
+    train("parent0", *ONE, "trainer.max_steps=1")
+    grid = ["train", "-m", *TOY, *ONE, "trainer.max_steps=2", "hydra.sweep.dir=sweep"]
+    cli(*grid, "seed=0", "resume='parent${seed}'")
+    assert "checkpoints of their own" in cli(*grid, "seed=1", "resume=auto", status=2)
