@@ -69,6 +69,8 @@ class Reporter:
         self._logged_at: dict[str, int] = {}  # The step at which each name was last logged.
         # The step at which `fit` last began a validation, and the names that had been logged at that step until then.
         self._before_validation: tuple[int, set[str]] = -1, set()
+        # Each step, name and value that the run's previous job has logged, and that this job may come to log again.
+        self._kept_in_history: set[tuple[int, str, float]] = set()
         self._validated: dict[str, float] = {}  # The metrics of validations that the user's own loop asked for.
         self._test: dict[str, Any] = {}
         self._stall_s = 0.0
@@ -91,6 +93,11 @@ class Reporter:
             earlier = summary.read(run.folder)
             self._earlier_perf = earlier.get("perf")
             self.earlier_test = earlier.get("test") if earlier.get("step") == self._progress.step else None
+            for row in history.read_metrics(run.folder):
+                if row["step"] == self._progress.step:
+                    self._kept_in_history |= {
+                        (row["step"], *item) for item in row.items() if item[0] in self._logged_at
+                    }
             self._metrics_file = (run.folder / history_files.METRICS).open("a", buffering=1)
         with seeding.preserved():
             self.loggers.start(run)
@@ -320,6 +327,10 @@ class Reporter:
         if self._run is None:
             self._waiting_for_open.append(partial(self._write, values, step))
             return
+        if self._kept_in_history:
+            values = {name: value for name, value in values.items() if (step, name, value) not in self._kept_in_history}
+            if not values:
+                return
         if self._metrics_file:
             self._metrics_file.write(strict_json({"step": step, **values}) + "\n")
         self._tell_loggers("log_metrics", dict(values), step)

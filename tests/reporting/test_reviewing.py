@@ -10,7 +10,7 @@ from tensorboard.plugins.hparams import metadata
 from torch import nn
 
 from harness import Refusal, Trainer
-from harness.reporting import pictures, samples, sweep
+from harness.reporting import history, pictures, samples, sweep
 from harness.tasks.classification import Classification
 from harness.tasks.segmentation import Segmentation
 from harness.training import argument_checks
@@ -105,12 +105,14 @@ def test_what_a_callback_has_logged_before_a_checkpoint_survives_the_resume():
 def test_a_validation_in_a_loop_of_ones_own_survives_the_resume():
     def run():
         job = Trainer(net, optimizer=SGD, folder="run", resume="auto")
-        job.step(points(8).tensors)
+        if job.steps < 2:
+            job.step(points(8).tensors)
         job.validate(points(8))
         job.save()
 
-    on_ranks(1, run), on_ranks(1, run)
-    assert list(logged("run", "val/loss")) == [1, 2]
+    for _ in range(3):
+        on_ranks(1, run)
+    assert [row["step"] for row in history.read_metrics(Path("run")) if "val/loss" in row] == [1, 2]
 
 
 @pytest.mark.parametrize("mode", ["min", "max"])
