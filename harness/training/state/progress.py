@@ -31,7 +31,8 @@ class Progress:
         validated_step: The step that `fit` last validated.
         metrics: The metrics of that validation.
         monitor: The name of the metric that picks the best checkpoint.
-        mode: Whether that metric is best at its `min` or its `max`.
+        seen_monitor: The value of `monitor` when a validation last had that metric.
+        mode: Whether the monitored metric is best at its `min` or its `max`.
         since_best: The number of validations since the best one.
         former_bests: The steps that were best before the metric or the data changed. Their checkpoints are kept.
         val_batch_size: The batch size of the last validation if its scores depend on that size, and otherwise None.
@@ -50,6 +51,7 @@ class Progress:
     validated_step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     monitor: str | None = None
+    seen_monitor: str | None = None
     mode: str = "min"
     best_step: int | None = None
     best_value: float | None = None
@@ -132,8 +134,9 @@ class Progress:
         The first validation must have the monitored metric. A later one that lacks the metric is not compared, and uses
         up no patience, since a callback may compute a costly metric only now and then.
         """
-        if self.monitor and self.best_step is None and not self.since_best:
+        if self.monitor and self.monitor != self.seen_monitor:
             require_metric(self.monitor, list(metrics))
+            self.seen_monitor = self.monitor
         self.validated_step, self.metrics = self.step, metrics
         if self.monitor is None or self.monitor not in metrics:
             return
