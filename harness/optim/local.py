@@ -60,6 +60,7 @@ class LocalOptimizer:
         is_known: Whether `inner` is an unmodified instance of a class that `kinds` lists.
         takes_closure: Whether `inner` evaluates the loss again during its step.
         is_checked: Whether each step checks that no parameter's update depends on another parameter.
+        reads_weights: Whether the constructor of `inner` has read the weights, or has made state for them.
         is_extensible: Whether unfrozen parameters can be added to `inner` without building it again.
         is_fused_adam: Whether `inner` is torch's Adam or AdamW, with the fused kernel in all groups.
         chose_fused: Whether the harness, and not the user, has turned the fused kernel on.
@@ -241,6 +242,7 @@ class LocalOptimizer:
         initial_state = tree_leaves(list(getattr(self.inner, "state", {}).values()))
         has_state_tensors = any(isinstance(value, Tensor) and value.dim() for value in initial_state)
         reads_weights = self._tracer.has_used_parameters or has_state_tensors
+        self.reads_weights = reads_weights
         self.is_extensible = not reads_weights and self.builder.can_extend(self.inner)
         self.is_known = kinds.is_known(self.inner)
         kind_of = self._kinds(shards)

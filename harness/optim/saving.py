@@ -122,10 +122,10 @@ def load(optimizers: list[LocalOptimizer], saved: SavedState, placement: str, wo
             for name, parameter, state in _read_table(optimizer, path, saved, [infos[number] for number in sources]):
                 if state:
                     table[parameter] = state.get(_WHOLE_ENTRY, state)
-                elif name in known or optimizer.is_extensible:
+                elif name in known or not optimizer.reads_weights:
                     # The checkpoint has no state for this parameter, so any present state is dropped. One case does not
-                    # reach this line: if no saved optimizer had the parameter, and this optimizer is not extensible,
-                    # the parameter keeps the state that the constructor has made, such as Adagrad's `sum`.
+                    # reach this line: if no saved optimizer had the parameter, it keeps any state that this optimizer's
+                    # constructor has made, such as Adagrad's `sum`.
                     table.pop(parameter, None)
 
 
