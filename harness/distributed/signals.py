@@ -6,8 +6,10 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 # Under submitit, Slurm sends SIGUSR2 shortly before the job's time limit. Closing the terminal sends SIGHUP.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
@@ -69,7 +71,10 @@ def keep_from_forked_children() -> None:
         for number in handled_signals():
             if getattr(signal.getsignal(number), "__module__", None) == __name__:  # The user's own handlers stay.
                 signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else lambda *_: None)
-        if sys.platform == "linux" and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        # Any other child, such as one of `subprocess`, may start a program, which would inherit the blocked signal.
+        forker = traceback.extract_stack(limit=2)[0].filename
+        is_worker = sys.platform == "linux" and Path(forker).parent.name == "multiprocessing"
+        if is_worker and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             forking_thread.mask.add(signal.SIGTERM)
             threading.Thread(target=_deliver_parents_sigterm, daemon=True).start()
         unblock()

@@ -126,6 +126,8 @@ def test_ending_a_child_process_does_not_stop_the_job():
             (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=[5])).start()
             child.terminate(), child.join()
             assert child.exitcode == -signal.SIGTERM
+        (program := subprocess.Popen(["sleep", "5"], preexec_fn=os.setsid)).terminate()
+        assert program.wait() == -signal.SIGTERM
         return fit("run")["status"]
 
     assert on_ranks(1, run) == ["finished"]
