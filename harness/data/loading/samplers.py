@@ -69,7 +69,10 @@ class Samplers:
         if labels.shape != (len(dataset),) or labels.dtype.kind not in "iub" or labels.min() < 0:
             cure = "Give the dataset an attribute `weights`, and set loader.sampler=weights."
             raise Refusal("loader.sampler weights samples by class, but not every sample has one class number.", cure)
-        if len(np.unique(labels)) == len(labels) > 1 and not hasattr(dataset, "targets"):
+        with seeding.preserved():
+            may_be_indices = len(np.unique(labels)) == len(labels) > 1 and not hasattr(dataset, "targets")
+            are_indices = may_be_indices and splits.has_other_class_number(dataset[0])
+        if are_indices:
             raise Refusal(
                 "loader.sampler weights samples by class, but each sample's last item is a different number.",
                 "Put the label last in each sample, or give the dataset an attribute `targets`.",

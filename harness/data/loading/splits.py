@@ -210,7 +210,7 @@ class _Relabelled(Dataset):
             key = next((key for key in LABEL_KEYS if key in sample), None)
             return sample if key is None else {**sample, key: self._renumber(sample[key])}
         # The built-in tasks take the last item as the label, but a task of the user's may take another.
-        if any(map(_is_class_number, sample[1:-1])) and (self._listed is None or self._listed[index] != sample[-1]):
+        if has_other_class_number(sample) and (self._listed is None or self._listed[index] != sample[-1]):
             raise Refusal(
                 "an evaluated dataset has other `classes` than training, and its samples have several numbers that "
                 "could be the label.",
@@ -225,6 +225,11 @@ class _Relabelled(Dataset):
                 "Give both the same classes, in the same order.",
             )
         return label if label == -100 else self._numbers[label]
+
+
+def has_other_class_number(sample: Any) -> bool:
+    """Return whether `sample` is a sequence in which an item between the input and the last one could be the label."""
+    return isinstance(sample, tuple | list) and any(map(_is_class_number, sample[1:-1]))
 
 
 def _is_class_number(value: Any) -> bool:
