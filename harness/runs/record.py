@@ -96,15 +96,16 @@ class RunRecord:
             lambda: data_changes.why_incomparable(resume.manifest, self._fingerprints, self._changes(), names)
         )
 
-    def untried_changes(self, patterns: list[str], step: int) -> list[str]:
-        """Return the changed settings that match the `patterns`, if the run is still at the loaded checkpoint's `step`.
+    def untried_changes(self, patterns: list[str], step: int, epoch: int) -> list[str]:
+        """Return the changed settings that match the `patterns`, if `step` and `epoch` are the loaded checkpoint's.
 
         The result is empty for a script that has also changed the run's limit. A script that trains in stages does so
         when it is restarted, and passes through the stages that are finished already.
         """
         changes = self._changes()
         is_past_stage = not self._given and any(key.startswith("trainer.max_") for key in changes)
-        if not self._resume or step != self._resume.manifest["progress"]["step"] or is_past_stage:
+        loaded = self._resume.manifest["progress"] if self._resume else {}
+        if (step, epoch) != (loaded.get("step"), loaded.get("epoch")) or is_past_stage:
             return []
         return [key for key in changes if matches(key, patterns)]
 

@@ -198,7 +198,7 @@ class Lifecycle:
         if reached := loop.triggers.limits_reached:
             # Otherwise the folder would report the earlier job's results under the new settings.
             keys = [*_OF_THE_UPDATE, *_OF_THE_BATCHES, *_OF_THE_BEST]
-            if changed := self._components.record.untried_changes(keys, loop.progress.step):
+            if changed := self._components.record.untried_changes(keys, loop.progress.step, loop.progress.epoch):
                 raise Refusal(
                     f"the run has reached {listing(reached)} already, so a change of {listing(changed, 3)} can have "
                     "no effect.",
