@@ -127,7 +127,7 @@ def run(command: str, arguments: list[str]) -> int:
 def _experiments() -> str:
     """Return a line for each shipped experiment: its name, and the comment in the second line of its file."""
     files = sorted(project.SHIPPED.glob("experiment/*.yaml"))
-    return "\n".join(f"  {file.stem:<16}{file.read_text().splitlines()[1].lstrip('# ')}" for file in files)
+    return "\n".join(f"  {file.stem:<18} {file.read_text().splitlines()[1].lstrip('# ')}" for file in files)
 
 
 def _rewritten(arguments: list[str]) -> list[str]:
