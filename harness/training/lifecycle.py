@@ -300,6 +300,8 @@ class Lifecycle:
                 "no step has updated the model: each one overflowed in fp16 while the loss scale was coming down. "
                 "Train for longer, or lower precision.init_scale"
             )
+        elif is_fit and (skipped := loop.progress.step - loop.progress.updates):
+            loop.console.say(f"{skipped:,} of the run's {loop.progress.step:,} steps were skipped, and made no update")
         loop.reporter.flush()
         # Do not wait for the upload if Slurm is to requeue the job. The wait could outlast the time that is left for
         # requeueing, and the next job uploads what is missing.

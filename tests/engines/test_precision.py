@@ -11,7 +11,7 @@ from harness.engines import unsharded
 from harness.engines.transforms import emulation
 from harness.training.trainer import components_of
 from tests import reference, toys
-from tests.running import ENGINES, assert_close, on_ranks, train
+from tests.running import ENGINES, assert_close, logged, on_ranks, train
 
 SCALERS = [*ENGINES.values(), *({**ENGINES[name], "scaler": "fairscale"} for name in ("fairscale", "fairscale-flat"))]
 SCALERS.append({"name": "fairscale", "scaler": "fairscale", "cpu_offload": True})
@@ -220,7 +220,15 @@ def test_emulation_rounds_and_overflows_like_the_half_type(half):
 def test_a_run_whose_steps_all_overflow_says_so():
     for scale, has_updates in ((2**40, False), (8, True)):
         output = train(f"run-{scale}", "precision=fp16", f"precision.init_scale={scale}", "trainer.max_steps=2")
-        assert ("no step has updated the model" in output) != has_updates
+        assert ("no step has updated the model" in output) != has_updates and "were skipped" not in output
+
+
+def test_the_closing_lines_count_the_skipped_steps():
+    output = train(
+        "run", "precision=fp16", f"precision.init_scale={2**24}", "trainer.max_steps=16", "trainer.log_every=1"
+    )
+    skipped = logged("run", "train/skipped_steps")[-1][1]
+    assert 0 < skipped < 16 and f"{skipped} of the run's 16 steps were skipped" in output
 
 
 @pytest.mark.usually("torch")
