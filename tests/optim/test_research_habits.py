@@ -199,6 +199,10 @@ def test_a_backward_that_fp16_does_not_scale_is_noted():
         job = Trainer(Net, precision="fp16")
         with output_has("without fp16's loss scale"):
             job.step(points(8).tensors, loss=loss)
+        job = Trainer(Net, precision="fp16", folder="run")
+        with pytest.raises(Refusal, match="without fp16's loss scale"):
+            job.step(points(8).tensors, loss=loss)
+        assert job.steps == 0
 
     on_ranks(1, run)
 

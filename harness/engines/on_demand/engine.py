@@ -35,13 +35,13 @@ from harness.engines.on_demand.gradients import Gradients
 from harness.engines.shards import FlatBuffer, Shard, list_shards
 from harness.engines.transforms import blocks
 from harness.engines.transforms.activation_checkpoint import ModuleSnapshot
-from harness.errors import Refusal, byte_size
+from harness.errors import BlockingNote, Refusal, byte_size
 
 T = TypeVar("T")
 
-_UNSCALED_BACKWARD = (
-    "the loss calls backward() itself, which runs without fp16's loss scale, so small gradients become zero. Return "
-    "the whole loss instead, or use precision=bf16"
+_UNSCALED_BACKWARD = BlockingNote(
+    "the loss calls backward() itself, which runs without fp16's loss scale, so small gradients become zero.",
+    "Return the whole loss instead, or use precision=bf16.",
 )
 
 
