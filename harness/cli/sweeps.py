@@ -94,8 +94,9 @@ def dispatch(command: str, composed: DictConfig, checkpoint: StoredSettings | No
             return _score(jobs.run(request))
         finally:
             jobs.discard_if_empty(request.folder)
-    request.config_hash = _config_hash(composed)
-    if variables := _variables_in(_deciding_settings(composed)):
+    settings = _deciding_settings(composed)
+    request.config_hash = _config_hash(settings)
+    if variables := _variables_in(settings):
         request.environment_hash = _hash(variables)
     request.swept = _swept_values(composed, hydra)
     request.sweep = _sweep_folder().name
@@ -244,14 +245,13 @@ def _outcomes() -> dict[Path, int]:
     return {folder: status for folder in folders if (status := _outcome(folder)) is not None}
 
 
-def _config_hash(config: Any) -> str:
-    """Return the hash that identifies a job's config.
+def _config_hash(settings: dict[str, Any]) -> str:
+    """Return the hash that identifies a job's config, from the `settings` that `_deciding_settings` has returned.
 
     Settings that cannot change the job's result, such as `loggers`, are left out of the hash unless they are swept.
     The environment variables that the settings read are part of the hash, unless they hold a secret. Variables such
     as SLURM_JOB_ID and TMPDIR are left out too, since they change whenever a sweep is submitted again.
     """
-    settings = _deciding_settings(config)
     return _hash(settings | _variables_in(settings))
 
 
@@ -295,7 +295,7 @@ def _job_folder(*, _root_: DictConfig) -> str:
     """
     if _SWEEP_VARIABLE not in os.environ:
         return "job"
-    config_hash = _config_hash(_root_)
+    config_hash = _config_hash(_deciding_settings(_root_))
     # An earlier sweep in this folder may have varied other keys, and so have given this same job another name.
     if earlier := next(_sweep_folder().glob(f"*{config_hash}"), None):
         return earlier.name

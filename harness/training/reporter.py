@@ -93,11 +93,11 @@ class Reporter:
             earlier = summary.read(run.folder)
             self._earlier_perf = earlier.get("perf")
             self.earlier_test = earlier.get("test") if earlier.get("step") == self._progress.step else None
-            for row in history.read_metrics(run.folder):
-                if row["step"] == self._progress.step:
-                    self._kept_in_history |= {
-                        (row["step"], *item) for item in row.items() if item[0] in self._logged_at
-                    }
+            if self._logged_at:
+                rows = (row for row in history.read_metrics(run.folder) if row["step"] == self._progress.step)
+                self._kept_in_history = {
+                    (row["step"], name, row[name]) for row in rows for name in row.keys() & self._logged_at.keys()
+                }
             self._metrics_file = (run.folder / history_files.METRICS).open("a", buffering=1)
         with seeding.preserved():
             self.loggers.start(run)

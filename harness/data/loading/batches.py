@@ -227,9 +227,8 @@ class MapBatches:
         """Yield this rank's batches from `position` on, without end. The first is for `step`."""
         while True:
             self.set_epoch(position.epoch)
-            split = self._split.with_current_length()
-            self._order = order = self._order_of(split)
-            fetcher = Fetcher(split, self._settings.seed, has_draws=order.sampler is not None)
+            order = self._order
+            fetcher = Fetcher(self._split, self._settings.seed, has_draws=order.sampler is not None)
             requests = (self._request(*batch) for batch in self._global_batches(order, position, step))
             loader = Loader(
                 fetcher.fetch, requests, self._settings.loader, self._world, fetcher.may_be_random, is_training=True
@@ -239,7 +238,7 @@ class MapBatches:
                 yield batch
 
     def set_epoch(self, epoch: int) -> None:
-        """Call the dataset's `set_epoch` with `epoch`, and measure the dataset again.
+        """Call the dataset's `set_epoch` with `epoch` if it has that method, and measure the dataset again.
 
         The call has a seed of its own, so a dataset that draws the epoch's samples there draws the same ones on all
         ranks and after a resume.
@@ -250,7 +249,8 @@ class MapBatches:
                 for dataset in datasets:
                     dataset.set_epoch(epoch)
             _measure_concatenations(self._split.dataset)
-            self._order = self._order_of(self._split.with_current_length())
+        self._split = self._split.with_current_length()
+        self._order = self._order_of(self._split)
 
     def _request(self, epoch: int, positions: list[int], after: Position) -> BatchRequest:
         """Return this rank's request for the global batch of these `positions`."""
@@ -297,7 +297,8 @@ def _with_set_epoch(dataset: Any) -> list[Any]:
     These are `dataset` itself, the sources of a mixture, and what a Subset or a ConcatDataset wraps. A wrapper that has
     its own `set_epoch` is left to pass the call on.
     """
-    found, parts = [dataset] if hasattr(dataset, "set_epoch") else [], []
+    found = [dataset] if hasattr(dataset, "set_epoch") else []
+    parts = []
     if isinstance(sources := getattr(dataset, "sources", None), dict):
         parts = list(sources.values())
     elif not found and isinstance(dataset, Subset | ConcatDataset):
