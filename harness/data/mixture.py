@@ -96,9 +96,9 @@ def validation_sets(spec: Any) -> dict[str, tuple[Spec, float]] | None:
 
 
 def spec_for_prediction(spec: Spec) -> Spec:
-    """Return the spec of the source like which `harness predict` prepares its input, for the mixture of `spec`.
+    """Return the spec of one source of the mixture `spec`. `harness predict` prepares its input as that source does.
 
-    That is the first source, unless that source is plain text and a later one has conversations. A model that has
+    The first source is chosen, unless that source is plain text and a later one has conversations. A model that has
     trained on conversations must get its prompts through the chat template.
     """
     specs = (

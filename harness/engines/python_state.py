@@ -85,6 +85,7 @@ def _restore_faked(holder: Any, recorded: dict[str, tuple[Any, ExitStack]]) -> N
 
 
 def _holds_fake(value: Any, depth: int) -> bool:
+    """Return whether `value` is a FakeTensor, or holds one within `depth` levels. A huge container is not searched."""
     if isinstance(value, Tensor):
         return isinstance(value, FakeTensor)
     parts = plain_state.parts_of(value)

@@ -88,7 +88,7 @@ class DataSource:
         if self._stream:
             how = "each rank reads all of it and takes its share"
             if not self._stream.is_shared:
-                how = "each rank has its own. If they differ only by a shuffle with no seed, each reads all the data"
+                how = "each rank has its own. If the streams differ only by an unseeded shuffle, samples repeat"
             unused = "trainer.shuffle and loader.workers have" if name == "train" else "loader.workers has"
             self.notes.append(f"data.{name} is a stream, read in its own order, so {unused} no effect on it: {how}")
 

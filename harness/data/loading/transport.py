@@ -25,18 +25,18 @@ _ALIGNMENT = 64
 
 
 class BatchFiles:
-    """A worker's anonymous files, of which it keeps the latest `most` to use again.
+    """The anonymous files in which a loader worker sends batches. The latest `max_files` are kept for reuse.
 
     The kernel's work of providing fresh pages for each batch can take a third of a worker's time. A file is used again
     only if no process has it open or mapped any more, so a batch that the user's code keeps is never overwritten.
     """
 
-    def __init__(self, most: int = 0) -> None:
-        self._most = most
+    def __init__(self, max_files: int = 0) -> None:
+        self._max_files = max_files
         self._kept: list[IO[bytes]] = []
 
     def open(self) -> IO[bytes]:
-        """Return a file to write a batch to. It counts as in use until all copies of its descriptor are closed."""
+        """Return a file to write a batch to. The file is in use until all copies of its descriptor are closed."""
         file = next(filter(_is_unused, self._kept), None)
         if file is None:
             # The kernel counts only the openings that are made through a path, so the first descriptor is replaced.
@@ -44,7 +44,7 @@ class BatchFiles:
                 file = _reopen(first)
             self._kept.append(file)
         opened = _reopen(file)
-        if len(self._kept) > self._most:
+        if len(self._kept) > self._max_files:
             self._kept.pop(0).close()
         return opened
 
@@ -54,7 +54,7 @@ def _reopen(file: IO[bytes]) -> IO[bytes]:
 
 
 def _is_unused(file: IO[bytes]) -> bool:
-    """Return whether `file` is the only opening of its file. The kernel grants a write lease only in that case."""
+    """Return whether `file` is not open or mapped anywhere else. Only then does the kernel grant a write lease."""
     try:
         fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
     except OSError:

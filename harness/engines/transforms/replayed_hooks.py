@@ -1,8 +1,8 @@
 """Gives a checkpointed block's recomputation the forward hooks that its first run had.
 
 A loss may register a hook for one forward, and remove it before the backward. If that hook has changed a layer's input
-or output, the recomputation needs it again. If the hook has only looked, as one that collects features does, it must
-not run again. So each new hook is watched once, to learn which kind it is.
+or output, the recomputation needs the hook again. A hook that only reads, as one that collects features does, must not
+run again. So the first calls of each new hook are watched, to learn whether the hook changes anything.
 """
 
 from collections.abc import Callable, Iterator
